@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test lint bench docs
+
+install: $(INSTALLED)
+
+# Numba does not notice that a kernel's helper in another file has changed.
+$(INSTALLED): .venv/.packages $(wildcard backends/cpu/*.py)
+	find backends -name '*.nb[ic]' -delete
+	touch $@
+
+.venv/.packages: pyproject.toml constraints-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/rowmill run jobs/quickstart.yaml
+	$(BIN)/rowmill show jobs/out/quickstart
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED) build/typing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=build/typing $(BIN)/lint-imports
+
+# make bench GSM8K=folder takes the prompts from that folder's train.jsonl and test.jsonl.
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.generation $(if $(GSM8K),--gsm8k '$(GSM8K)') $(ARGS)
+
+docs: $(INSTALLED)
+	$(BIN)/python -m tests.job_reference
+
+# The source folders under their installed names, for mypy, import-linter and editors.
+build/typing:
+	mkdir -p $@/rowmill
+	for folder in schemas backends runner jobs; do ln -sfn ../../../$$folder $@/rowmill/$$folder; done

@@ -1,0 +1,128 @@
+"""The contract between the runner and every back end."""
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+from rowmill.schemas.job import Dtype
+from rowmill.schemas.stored import BatchLimits, Environment, Level
+
+# Part of the fingerprint. Raise it when the same logits and seed would give another token.
+SAMPLER_VERSION = 1
+
+FinishReason = Literal["eos", "stop", "length"]
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The sampling settings that the samples of one prompt share."""
+
+    max_new_tokens: int
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    filter_before_temperature: bool = False
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One result to generate. Its random draws are a function of `seed`, 64 bits, and the step alone."""
+
+    key: str
+    temperature: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    prompt: tuple[int, ...]
+    decoding: Decoding
+    samples: tuple[Sample, ...]
+
+    def only(self, keys: Container[str]) -> "GenerateRequest":
+        return replace(self, samples=tuple(sample for sample in self.samples if sample.key in keys))
+
+
+@dataclass(frozen=True)
+class Generation:
+    key: str
+    text: str | None
+    token_ids: list[int]
+    token_logprobs: list[float]
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Failure:
+    key: str
+    error: str  # "code: sentence"
+    # The machine's fault and not the row's, so another try may succeed.
+    retryable: bool = False
+
+
+Request = GenerateRequest
+Result = Generation | Failure
+
+
+@dataclass(frozen=True)
+class Group:
+    """Requests that are known together. At level `batch`, no batch mixes groups."""
+
+    id: int
+    requests: list[Request]
+
+
+@dataclass
+class Progress:
+    """What happened since the last report. Results come with their group's id, in any order."""
+
+    results: list[tuple[int, Result]] = field(default_factory=list)
+    # Groups that lost their promised level, because a batch had to be split.
+    degraded: set[int] = field(default_factory=set)
+    # Increments, such as steps, tokens_generated and prefix_hit_tokens.
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Local folders, ready to load."""
+
+    weights: str
+    tokenizer: str | None
+    adapter: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a job runs on this machine."""
+
+    engine: Literal["packed", "left_pad"]
+    level: Level
+    dtype: Dtype
+    # One entry per replica, such as "cpu" or "cuda:1".
+    devices: tuple[str, ...]
+    limits: BatchLimits
+    # The user set no size: the engine takes no more of `limits.cache_bytes` than its batch is likely to use.
+    cache_is_ceiling: bool
+    prefix_sharing: bool
+    environment: Environment
+    # Why `auto` did not take the packed engine.
+    note: str | None = None
+
+    @property
+    def summary(self) -> str:
+        device = self.devices[0].partition(":")[0]
+        return (
+            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype} on {device}, "
+            f"{len(self.devices)} x {self.limits.threads} threads, reproducibility `{self.level}`"
+        )
+
+
+class Backend(Protocol):
+    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+        """Give one result for each key, taking the next group only when there is room for it."""

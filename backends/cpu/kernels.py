@@ -1,0 +1,80 @@
+"""The decoder's kernels for float32 on a CPU. These give level `row`."""
+
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numba
+import numpy as np
+
+from rowmill.backends.blocks import BLOCK
+from rowmill.backends.cpu import attention as paged
+from rowmill.backends.cpu import rowwise
+from rowmill.backends.cpu.linear import PackedMatrix, linear
+from rowmill.backends.cpu.simd import LANES, aligned_zeros, round_up
+from rowmill.backends.decoder import Activation, Attention, FlatBatch, Norm, Weights
+from rowmill.backends.sequence import Step
+
+_ACTIVATIONS = {"silu": rowwise.SILU, "gelu": rowwise.GELU, "gelu_tanh": rowwise.GELU_TANH, "relu": rowwise.RELU}
+_NO_BIAS = np.zeros(0, np.float32)
+_NO_HEAD_NORM = Norm(np.zeros((0, 0), np.float32), None, 0.0)
+
+
+class CpuKernels:
+    def __init__(self) -> None:
+        # [layers, blocks, ...]; the rest of the shapes is in the attention module.
+        self._keys = self._values = np.zeros((0, 0), np.float32)
+
+    def matrix(self, weight: Any, bias: Any = None) -> PackedMatrix:
+        return PackedMatrix.pack(np.asarray(weight), None if bias is None else self.vector(bias))
+
+    def vector(self, tensor: Any) -> np.ndarray:
+        return np.asarray(tensor).copy()
+
+    def lookup(self, matrix: PackedMatrix, indices: np.ndarray) -> np.ndarray:
+        return matrix.rows(indices)
+
+    def linear(self, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+        return linear(x, matrix)
+
+    def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray:
+        return rowwise.normalize(x, norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon)
+
+    def activate(self, x: np.ndarray, activation: Activation, gated: bool) -> np.ndarray:
+        return rowwise.activate(x, _ACTIVATIONS[activation], gated)
+
+    def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
+        if step.blocks > self._keys.shape[1]:
+            self._grow(weights, step.blocks)
+        for source, target in step.copies:
+            self._keys[:, target] = self._keys[:, source]
+            self._values[:, target] = self._values[:, source]
+        heads = weights.layers[0].qkv.outputs // weights.head_size - 2 * weights.kv_heads
+        height = max(1, paged.QUERIES_PER_TILE * weights.kv_heads // heads)
+        tiles = [
+            (first, min(first + height, stop), span)
+            for span, (start, stop) in enumerate(pairwise(batch.borders.tolist()))
+            for first in range(start, stop, height)
+        ]
+        self._batch, self._tiles, self._visible = batch, np.array(tiles), cache(batch.visible)
+        self._rotary = rowwise.rotary_table(batch.positions, weights.frequencies, weights.rotary_scale)
+
+    def attend(self, qkv: np.ndarray, layer: int, attention: Attention) -> np.ndarray:
+        batch, keys, values = self._batch, self._keys[layer], self._values[layer]
+        heads = qkv.reshape(len(qkv), -1, keys.shape[2])
+        norm = attention.head_norm or _NO_HEAD_NORM
+        paged.rotate_and_store(heads, norm.weight, norm.epsilon, self._rotary, batch.slots, keys, values)
+        visible, threads = self._visible(attention.window), numba.get_num_threads()
+        attended = paged.attend(heads, visible, self._tiles, batch.tables, attention.scale, keys, values, threads)
+        return attended.reshape(len(qkv), -1)
+
+    def to_host(self, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def _grow(self, weights: Weights, blocks: int) -> None:
+        outer = (len(weights.layers), blocks, weights.kv_heads)
+        keys = aligned_zeros(*outer, weights.head_size, BLOCK)
+        values = aligned_zeros(*outer, BLOCK, round_up(weights.head_size, LANES))
+        if used := self._keys.shape[1]:
+            keys[:, :used], values[:, :used] = self._keys, self._values
+        self._keys, self._values = keys, values

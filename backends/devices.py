@@ -1,0 +1,76 @@
+"""What this machine has to compute on."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.stored import Environment
+
+_LIBRARIES = ("rowmill", "torch", "transformers", "tokenizers", "numba", "numpy")
+
+
+@dataclass(frozen=True)
+class Machine:
+    accelerator: str  # cpu, cuda or mps
+    processor: str
+    devices: int
+    # Of one device, in bytes. The total and not what is free: sizes that follow from it must repeat between runs.
+    memory: int
+    cores: int
+
+    @property
+    def environment(self) -> Environment:
+        return Environment(processor=self.processor, versions={name: version(name) for name in _LIBRARIES})
+
+
+def find_machine(accelerator: str) -> Machine:
+    import torch
+
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if accelerator == "auto":
+        accelerator = next(name for name, found in available.items() if found)
+    if not available[accelerator]:
+        raise JobError(
+            f"hardware.accelerator: torch {torch.__version__} finds no {accelerator} device here. "
+            "Set it to auto or cpu, or install a torch build for the device."
+        )
+    if accelerator == "cuda":
+        gpu = torch.cuda.get_device_properties(0)
+        return Machine("cuda", gpu.name, torch.cuda.device_count(), gpu.total_memory, _cores())
+    if accelerator == "mps":
+        return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), _cores())
+    return Machine("cpu", _cpu_name(), 1, _memory(), _cores())
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def _container_limit(name: str) -> list[int]:
+    """The numbers in a cgroup limit file. Empty if there is no limit."""
+    try:
+        return [int(word) for word in (Path("/sys/fs/cgroup") / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if quota := _container_limit("cpu.max"):
+        allowed = min(allowed, math.ceil(quota[0] / quota[1]))
+    return allowed
+
+
+def _memory() -> int:
+    return min([psutil.virtual_memory().total, *_container_limit("memory.max")])

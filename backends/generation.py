@@ -1,0 +1,68 @@
+"""The head that generates: turns logits into the next token of each sample."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from rowmill.backends.api import Decoding, Failure, GenerateRequest, Result, Sample
+from rowmill.backends.sampler import Draw, draw_tokens
+from rowmill.backends.sequence import Outcome, Sequence
+from rowmill.backends.stops import Draft
+from rowmill.backends.text import Tokenizer
+
+NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: float32."
+
+
+@dataclass(frozen=True)
+class _Work:
+    decoding: Decoding
+    # Several until the prompt is computed; then each goes on in a sequence of its own.
+    samples: list[tuple[Sample, Draft]]
+
+
+class GenerationHead:
+    def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = min(vocabulary, tokenizer.vocabulary) if tokenizer else vocabulary
+        if not eos_ids and tokenizer and tokenizer.eos_id is not None:
+            eos_ids = frozenset([tokenizer.eos_id])
+        self._eos_ids = eos_ids
+        # Compiles the sampler now, as part of loading.
+        draw_tokens(np.zeros((1, 1), np.float32), [Draw(0, Sample(""), Decoding(1), (), 0)], 1)
+
+    def start(self, group: int, request: GenerateRequest) -> Sequence:
+        prompt, decoding = request.prompt, request.decoding
+        samples = [(s, Draft(s.key, prompt, decoding, self._eos_ids, self._tokenizer)) for s in request.samples]
+        longest = len(prompt) + decoding.max_new_tokens - 1  # The last token is never fed back.
+        return Sequence(group, list(prompt), len(prompt), longest, _Work(decoding, samples), branches=len(samples))
+
+    def keys(self, sequence: Sequence) -> list[str]:
+        return [sample.key for sample, _ in sequence.work.samples]
+
+    def consume(self, sequences: list[Sequence], logits: np.ndarray) -> list[Outcome]:
+        """`logits` has a row for the last token of each sequence."""
+        draws = [
+            Draw(row, sample, sequence.work.decoding, sequence.tokens, len(draft.tokens))
+            for row, sequence in enumerate(sequences)
+            for sample, draft in sequence.work.samples
+        ]
+        drawn = zip(*draw_tokens(logits, draws, self._vocabulary), strict=True)
+        outcomes = []
+        for sequence in sequences:
+            results: list[Result] = []
+            successors = []
+            for sample, draft in sequence.work.samples:
+                token, logprob = next(drawn)
+                if not math.isfinite(logprob):
+                    results.append(Failure(sample.key, NOT_A_NUMBER))
+                elif result := draft.push(token, logprob):
+                    results.append(result)
+                elif sequence.branches == 1:
+                    sequence.tokens.append(token)
+                    successors.append(sequence)
+                else:
+                    work = _Work(sequence.work.decoding, [(sample, draft)])
+                    successors.append(sequence.branch([token], work))
+            outcomes.append(Outcome(sequence, results, successors, generated=len(sequence.work.samples)))
+        return outcomes

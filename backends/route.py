@@ -1,0 +1,131 @@
+"""From a job and its model's config to the engine that runs it and the level that it reaches, or to a refusal."""
+
+from importlib import import_module
+from importlib.util import find_spec
+
+from rowmill.backends.api import Backend, ModelFiles, Route
+from rowmill.backends.devices import Machine
+from rowmill.backends.support import ModelFacts
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.job import Dtype, Hardware, Job
+from rowmill.schemas.stored import BatchLimits
+
+# (engine, on a CPU) -> max_batch_rows, max_batch_tokens
+_AUTO_LIMITS = {
+    ("packed", True): (64, 768),
+    ("packed", False): (64, 4096),
+    ("left_pad", True): (32, 16384),
+    ("left_pad", False): (128, 65536),
+}
+_CORES_PER_REPLICA = 8
+_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def check_settings(job: Job) -> None:
+    """The refusals that need neither the model nor a device."""
+    if job.hardware.tensor_parallel != 1:
+        raise JobError(
+            "hardware.tensor_parallel: the torch back end keeps a replica on one device. "
+            "Set it to 1, and use hardware.data_parallel for more devices."
+        )
+    if job.model.adapter and find_spec("peft") is None:
+        raise JobError("model.adapter: adapters need PEFT. Install rowmill with its `lora` extra, or: pip install peft")
+
+
+def auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
+    if machine.accelerator != "cpu":
+        own = str(getattr(facts.config, "dtype", None)).removeprefix("torch.")
+        if own == "bfloat16":
+            return "bfloat16"
+        if own == "float16":
+            return "float16"
+    return "float32"
+
+
+def choose_route(hardware: Hardware, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
+    on_cpu = machine.accelerator == "cpu"
+    fast_kernels = on_cpu and dtype == "float32"
+    if hardware.batching == "packed" and facts.unpackable:
+        raise JobError(f"hardware.batching: this model cannot be packed: {facts.unpackable}. Use auto or left_pad.")
+    note = None
+    if hardware.batching == "auto":
+        note = facts.unpackable or (
+            None if fast_kernels else f"there is no fast kernel for {dtype} on {machine.accelerator}"
+        )
+    packed = hardware.batching != "left_pad" and note is None
+    if not packed and hardware.cache_memory != "auto":
+        raise JobError(
+            f"hardware.cache_memory: it sizes the packed engine's cache, and this job is left-padded"
+            f"{f' because {note}' if note else ''}. Remove it, and bound memory with hardware.max_batch_tokens."
+        )
+    row_level = packed and fast_kernels
+    weight_bytes = _estimate_parameters(facts) * _DTYPE_BYTES[dtype]
+    devices, threads = _replicas(hardware, machine, weight_bytes, row_level)
+    rows, tokens = _AUTO_LIMITS["packed" if packed else "left_pad", on_cpu]
+    if hardware.cache_memory != "auto":
+        cache_bytes = int(hardware.cache_memory)
+    else:
+        share = machine.memory // (len(devices) if on_cpu else 1)
+        cache_bytes = max(0, share - weight_bytes) // (4 if on_cpu else 2)
+    return Route(
+        engine="packed" if packed else "left_pad",
+        level="row" if row_level else "batch",
+        dtype=dtype,
+        devices=devices,
+        limits=BatchLimits(
+            max_batch_rows=rows if hardware.max_batch_rows == "auto" else hardware.max_batch_rows,
+            max_batch_tokens=tokens if hardware.max_batch_tokens == "auto" else hardware.max_batch_tokens,
+            threads=threads,
+            cache_bytes=cache_bytes if packed else 0,
+        ),
+        cache_is_ceiling=hardware.cache_memory == "auto",
+        prefix_sharing=hardware.prefix_sharing,
+        environment=machine.environment,
+        note=note,
+    )
+
+
+def import_libraries() -> None:
+    """The slow imports that every model needs. Numba is not among them: it reads its thread count when imported."""
+    import_module("transformers.modeling_utils")
+    import_module("transformers.generation.utils")
+
+
+def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
+    """Load the model. Only workers call this."""
+    from rowmill.backends.torch import backend
+
+    return backend.open_backend(files, route, replica)
+
+
+def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level: bool) -> tuple[tuple[str, ...], int]:
+    """A device for each replica, and the threads of each."""
+    on_cpu = machine.accelerator == "cpu"
+    threads = min(machine.cores, _CORES_PER_REPLICA) if hardware.threads == "auto" else hardware.threads
+    if hardware.data_parallel != "auto":
+        replicas = hardware.data_parallel
+    elif on_cpu:
+        replicas = max(1, min(machine.cores // threads, machine.memory // (3 * weight_bytes + 2**30)))
+    else:
+        replicas = machine.devices
+    if not on_cpu and replicas > machine.devices:
+        raise JobError(
+            f"hardware.data_parallel: {replicas} replicas need as many {machine.accelerator} devices, "
+            f"and there are {machine.devices}. Lower it, or set it to auto."
+        )
+    # torch's CPU kernels change bits with the thread count, so there it must not follow the number of replicas.
+    if hardware.threads == "auto" and (row_level or not on_cpu):
+        threads = max(1, machine.cores // replicas)
+    if machine.accelerator == "cuda":
+        return tuple(f"cuda:{index}" for index in range(replicas)), threads
+    return (machine.accelerator,) * replicas, threads
+
+
+def _estimate_parameters(facts: ModelFacts) -> int:
+    """Roughly, from the config: it only bounds `auto` settings."""
+    config = facts.config.get_text_config()
+    width, depth = getattr(config, "hidden_size", 0), getattr(config, "num_hidden_layers", 0)
+    inner = getattr(config, "intermediate_size", None)
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
+    mlp = 3 * (inner if isinstance(inner, int) else 4 * width) * experts
+    return width * (depth * (4 * width + mlp) + 2 * facts.vocabulary)

@@ -1,0 +1,114 @@
+"""The state of one sequence in an engine, and the parts that an engine's loop is made of."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from rowmill.backends.api import Result
+
+
+@dataclass(eq=False)
+class Sequence:
+    """The engine appends to `tokens`; the scheduler owns `computed` and `blocks`."""
+
+    group: int
+    tokens: list[int]
+    prompt_length: int
+    # The most positions that it can ever occupy in a cache.
+    max_length: int
+    # What the engine does with its logits. Schedulers and steppers never look inside.
+    work: Any = None
+    # Sequences share cached tokens only with others of the same scope.
+    scope: object = None
+    # How many sequences it becomes once its prompt is computed, and the one that it came from.
+    branches: int = 1
+    parent: "Sequence | None" = None
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+
+    def branch(self, tokens: list[int], work: Any) -> "Sequence":
+        return Sequence(self.group, self.tokens + tokens, self.prompt_length, self.max_length, work, self.scope)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a sequence's logits led to. It goes on as itself, as its branches, or not at all."""
+
+    sequence: Sequence
+    results: list[Result]
+    successors: list[Sequence]
+    generated: int = 0
+
+
+@dataclass(frozen=True)
+class Span:
+    """Positions `start` to `stop` of a sequence, to compute in this step. The last `outputs` need hidden states."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Step:
+    spans: list[Span]
+    # (source, target) cache blocks, to copy before anything is computed.
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    # How many blocks the cache must hold.
+    blocks: int = 0
+
+
+class OutOfMemoryError(Exception):
+    """The device cannot hold this step. A smaller one may fit."""
+
+
+class Scheduler(Protocol):
+    """Decides which tokens each step computes."""
+
+    counters: Counter[str]
+
+    @property
+    def wants_more(self) -> bool:
+        """Whether to take another group now."""
+
+    @property
+    def idle(self) -> bool: ...
+
+    def add(self, sequences: list[Sequence]) -> None:
+        """Queue the sequences of one group."""
+
+    def schedule(self) -> Step: ...
+
+    def advance(self, step: Step) -> None:
+        """The step has been computed."""
+
+    def fork(self, parent: Sequence, children: list[Sequence]) -> None:
+        """End `parent`, and go on with sequences that extend it."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+    def shrink(self, step: Step) -> bool:
+        """The step did not fit in memory. Requeue it in smaller pieces; False if it cannot get smaller."""
+
+
+class Stepper(Protocol):
+    """Runs the model."""
+
+    def forward(self, step: Step) -> Any:
+        """One state for each output of each span, in order, left on the device."""
+
+    def logits(self, states: Any) -> np.ndarray:
+        """A slice of those states as float32 [rows, vocabulary] on the host."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a left-padded model can put in one batch."""
+
+    # False: padding would change its results, so a batch takes prompts of one length.
+    pads: bool = True
+    # Rows that may grow past this length run alone, because the longest row decides the rotary frequencies.
+    alone_above: int | None = None

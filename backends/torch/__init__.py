@@ -1,0 +1,1 @@
+"""The torch back end: the packed decoder and left-padded transformers models."""

@@ -1,0 +1,102 @@
+"""The decoder's kernels in plain torch: for any device and type, and the readable twin of the CPU kernels."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from rowmill.backends.blocks import BLOCK
+from rowmill.backends.cpu.rowwise import rotary_table
+from rowmill.backends.decoder import Activation, Attention, FlatBatch, Norm, Weights
+from rowmill.backends.sequence import Step
+
+TorchMatrix = tuple[torch.Tensor, torch.Tensor | None]
+_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+class TorchKernels:
+    def __init__(self, device: str) -> None:
+        self._device = device
+        # [layers, keys and values, blocks * BLOCK, kv_heads, head_size]
+        self._cache = torch.zeros(0, 0, 0)
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> TorchMatrix:
+        return self.vector(weight), None if bias is None else self.vector(bias)
+
+    def vector(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._device).contiguous()
+
+    def lookup(self, matrix: TorchMatrix, indices: np.ndarray) -> torch.Tensor:
+        return matrix[0][self._from_host(indices)]
+
+    def linear(self, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
+        return F.linear(x, *matrix)
+
+    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        if norm.bias is None:
+            return F.rms_norm(x.float(), x.shape[-1:], eps=norm.epsilon).to(x.dtype) * norm.weight
+        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
+
+    def activate(self, x: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
+        if not gated:
+            return _ACTIVATIONS[activation](x)
+        gate, signal = x.chunk(2, dim=-1)
+        return _ACTIVATIONS[activation](gate) * signal
+
+    def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
+        if step.blocks * BLOCK > (used := self._cache.shape[2]):
+            shape = (len(weights.layers), 2, step.blocks * BLOCK, weights.kv_heads, weights.head_size)
+            cache = weights.head[0].new_empty(shape)
+            if used:
+                cache[:, :, :used] = self._cache
+            self._cache = cache
+        blocks = self._cache.unflatten(2, (-1, BLOCK))
+        for source, target in step.copies:
+            blocks[:, :, target] = blocks[:, :, source]
+        table = rotary_table(batch.positions, weights.frequencies, weights.rotary_scale)
+        self._cos, self._sin = self._from_host(table).to(self._cache.dtype).split(1, dim=1)  # [tokens, 1, half]
+        self._batch, self._slots = batch, self._from_host(batch.slots)
+        # [spans, positions]: where each position of each span's sequence lies in the cache
+        self._history = self._from_host(batch.tables[:, :, None] * BLOCK + np.arange(BLOCK)).flatten(1)
+
+    def attend(self, qkv: torch.Tensor, layer: int, attention: Attention) -> torch.Tensor:
+        cache = self._cache[layer]
+        kv_heads, size = cache.shape[2:]
+        heads = qkv.unflatten(1, (-1, size))
+        query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if norm := attention.head_norm:
+            query = self.norm(query, Norm(norm.weight[0], None, norm.epsilon))
+            key = self.norm(key, Norm(norm.weight[1], None, norm.epsilon))
+        query = self._rotate(query).transpose(0, 1)  # [heads, tokens, size]
+        cache[0, self._slots], cache[1, self._slots] = self._rotate(key), value
+        visible = self._from_host(self._batch.visible(attention.window))
+        attended = []
+        for span, (start, stop) in enumerate(pairwise(self._batch.borders.tolist())):
+            length = int(self._batch.positions[stop - 1]) + 1
+            keys, values = cache[:, self._history[span, :length]].transpose(1, 2)  # each [kv_heads, length, size]
+            seen = torch.arange(length, device=self._device)
+            mask = (seen >= visible[start:stop, :1]) & (seen < visible[start:stop, 1:])
+            attended.append(
+                F.scaled_dot_product_attention(
+                    query[None, :, start:stop], keys[None], values[None], mask, scale=attention.scale, enable_gqa=True
+                )[0]
+            )
+        return torch.cat(attended, dim=1).transpose(0, 1).flatten(1)
+
+    def to_host(self, x: torch.Tensor) -> np.ndarray:
+        return x.float().cpu().numpy()
+
+    def _from_host(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _rotate(self, x: torch.Tensor) -> torch.Tensor:
+        half = self._cos.shape[-1]
+        low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        return torch.cat([low * self._cos - high * self._sin, high * self._cos + low * self._sin, rest], dim=-1)

@@ -1,0 +1,3 @@
+"""Example jobs and their data."""
+
+__all__: list[str] = []

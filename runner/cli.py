@@ -1,0 +1,173 @@
+"""The `rowmill` command. Each command imports what it needs when it runs, so that help and mistakes answer at once."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from rowmill.runner.terminal import printable, say, start_logging
+
+_EXIT_STATUSES = """exit status: 0 done; 1 failed, a retry may help; 2 the job or its input is wrong;
+3 all rows written, but too many failed; 130 or 143 interrupted, with finished work kept"""
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, handled like Ctrl-C."""
+
+
+def _terminate(*_: Any) -> NoReturn:
+    raise _Terminated
+
+
+def _load(arguments: argparse.Namespace) -> Any:
+    from rowmill.schemas import load_job
+
+    return load_job(arguments.job, arguments.overrides)
+
+
+def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> None:
+    if arguments.json:
+        print(json.dumps(data))
+    else:
+        say(text)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    job = _load(arguments)
+    from loguru import logger
+
+    from rowmill.runner.run import run_job
+
+    result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors)
+    summary = (
+        f"{result.rows:,} rows in {result.output}: {result.rows_computed:,} computed, {result.rows_reused:,} reused, "
+        f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
+        f"reproducibility `{result.reproducibility}`"
+    )
+    _emit(arguments, asdict(result), summary)
+    if not result.ok:
+        logger.error(
+            "More rows failed than errors.max_fraction ({}) allows. Mend them, or raise it.", job.errors.max_fraction
+        )
+    return 0 if result.ok else 3
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    job = _load(arguments)
+    from rowmill.runner.preview import describe_preview, preview
+
+    found = preview(job, arguments.overwrite)
+    _emit(arguments, found, describe_preview(found))
+    return 0
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    from rowmill.runner.status import describe_status, read_status
+
+    found = read_status(arguments.output)
+    _emit(arguments, found, describe_status(found))
+    return 0
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    from rowmill.runner.show import show
+
+    show(arguments.output, arguments.rows)
+    return 0
+
+
+def _init(arguments: argparse.Namespace) -> int:
+    from rowmill.runner.starter import write_starter
+
+    say(write_starter(arguments.directory))
+    return 0
+
+
+def _schema(arguments: argparse.Namespace) -> int:
+    from rowmill.schemas.loader import job_file_schema
+
+    print(json.dumps(job_file_schema(), indent=2))
+    return 0
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="rowmill",
+        description="Offline batch inference: one YAML job in, Parquet out, the same bits every time.",
+        epilog=_EXIT_STATUSES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(action: Callable[[argparse.Namespace], int], summary: str, *shared: str) -> argparse.ArgumentParser:
+        own = commands.add_parser(action.__name__[1:], help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(action=action)
+        if "job" in shared:
+            own.add_argument("job", metavar="JOB", help="a YAML job file")
+            own.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as sampling.seed=1")
+            own.add_argument("--overwrite", action="store_true", help="allow replacing the results of other settings")
+        if "output" in shared:
+            own.add_argument("output", metavar="OUT", help="a job's output folder")
+        if "json" in shared:
+            own.add_argument("--json", action="store_true", help="print one JSON object")
+        own.add_argument("--verbose", action="store_true", help="also log tracebacks")
+        return own
+
+    run = command(_run, "run a job, or resume it", "job", "json")
+    run.add_argument("--retry-errors", action="store_true", help="retry rows that failed for lack of memory")
+    command(_plan, "check a job, and show sample prompts and totals; writes nothing", "job", "json")
+    command(_status, "progress and errors of an output folder", "output", "json")
+    show = command(_show, "the first results, as a table", "output")
+    show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")
+    init = command(_init, "write a starter job.yaml with its data")
+    init.add_argument("directory", metavar="DIR", nargs="?", default=".")
+    command(_schema, "the JSON Schema of the job file, for editors")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    # argparse cannot take up a list of positionals again after a flag.
+    if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
+    arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    previous = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        start_logging(arguments.verbose)
+        return arguments.action(arguments)
+    except KeyboardInterrupt as interruption:
+        print("Interrupted. Finished work is kept, and the same command resumes.", file=sys.stderr)
+        return 143 if isinstance(interruption, _Terminated) else 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader, such as head, has seen enough.
+        return 0
+    except Exception as error:
+        return _report(error, arguments.verbose)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _report(error: Exception, verbose: bool) -> int:
+    from rowmill.schemas.errors import RowmillError, describe
+    from rowmill.schemas.secrets import hide_uri_secrets
+
+    if isinstance(error, RowmillError):
+        message, status = str(error), error.exit_status
+    else:
+        message, status = f"unexpected {type(error).__name__}: {describe(error)}. --verbose shows where.", 1
+    if verbose:
+        message = "".join(traceback.format_exception(error))
+    print(f"error: {printable(hide_uri_secrets(message))}", file=sys.stderr)
+    return status

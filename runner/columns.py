@@ -1,0 +1,47 @@
+"""Checks the columns that a job names against the input's."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.schemas.errors import JobError, suggest
+from rowmill.schemas.job import Job
+
+
+def require_column(key: str, column: str, schema: pa.Schema) -> pa.DataType:
+    if column not in schema.names:
+        raise JobError(f"{key}: the input has no column {column!r}. {suggest(column, schema.names)}")
+    return schema.field(column).type
+
+
+def is_text(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def nested(value: Any) -> Any:
+    """A cell that should hold a list. CSV can only hold it as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            parsed = json.loads(value)
+            json.dumps(parsed, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
+        except (ValueError, RecursionError):
+            return value
+        return parsed
+    return value
+
+
+def kept_columns(job: Job, schema: pa.Schema, results: pa.Schema) -> pa.Schema:
+    """The input columns that are copied to the output."""
+    names = schema.names if job.input.keep_columns == "all" else list(dict.fromkeys(job.input.keep_columns))
+    kept = pa.schema({name: require_column("input.keep_columns", name, schema) for name in names})
+    # Spark and DuckDB ignore the case of column names.
+    taken = {(job.output.prefix + name).casefold() for name in results.names}
+    if collisions := [name for name in names if name.casefold() in taken]:
+        raise JobError(
+            f"output.prefix: the input column {collisions[0]!r} collides with a result column. "
+            "Choose another prefix, or leave the column out of input.keep_columns."
+        )
+    return kept

@@ -1,0 +1,59 @@
+"""Shows how far a run is: a bar on a terminal, a log line now and then elsewhere."""
+
+import sys
+import time
+from collections import Counter
+from datetime import timedelta
+
+from loguru import logger
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+LOG_SECONDS = 30.0
+
+
+class Meter:
+    def __init__(self, rows: int, done: int) -> None:
+        self._rows, self.done = rows, done
+        self.counters: Counter[str] = Counter()
+        self._computed = 0
+        self._started: float | None = None
+        self._latest = self._logged = 0.0
+        self._bar: Progress | None = None
+
+    @property
+    def seconds(self) -> float:
+        """From the moment that the first replica was ready to the latest report."""
+        return 0.0 if self._started is None else self._latest - self._started
+
+    def report(self, rows: int, counters: dict[str, int]) -> None:
+        """Rows that the model has finished, and the engine's counts."""
+        self._latest = time.monotonic()
+        if self._started is None:
+            self._started = self._logged = self._latest
+            if sys.stderr.isatty():
+                self._bar = Progress(
+                    BarColumn(), TextColumn("{task.description}"), console=Console(stderr=True), redirect_stdout=False
+                )
+                self._task = self._bar.add_task("", total=self._rows)
+                self._bar.start()
+        self.done += rows
+        self._computed += rows
+        self.counters.update(counters)
+        if self._bar:
+            self._bar.update(self._task, completed=self.done, description=self._line())
+        elif self._latest - self._logged >= LOG_SECONDS:
+            self._logged = self._latest
+            logger.info("{}", self._line())
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=self.done, description=self._line())
+            self._bar.stop()
+
+    def _line(self) -> str:
+        seconds = max(self.seconds, 1e-9)
+        rate = (self.counters["tokens_generated"] or self.counters["tokens_computed"]) / seconds
+        left = timedelta(seconds=round((self._rows - self.done) * seconds / self._computed)) if self._computed else "?"
+        unit = "new tokens/s" if self.counters["tokens_generated"] else "prompt tokens/s"
+        return f"{self.done:,}/{self._rows:,} rows, {rate:,.0f} {unit}, {left} left"

@@ -1,0 +1,113 @@
+"""The `generate` task."""
+
+import math
+from typing import Any, ClassVar
+
+import pyarrow as pa
+from pydantic import ValidationError
+
+from rowmill.backends.api import SAMPLER_VERSION, Decoding, GenerateRequest, Generation, Sample
+from rowmill.runner.columns import nested, require_column
+from rowmill.runner.identity import Identity
+from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import Job
+from rowmill.schemas.sampling import Sampling, TemperatureRange
+from rowmill.schemas.stored import digest
+
+
+class GenerateTask:
+    headline: ClassVar[tuple[str, ...]] = ("text",)
+
+    def __init__(self, job: Job) -> None:
+        self._sampling = job.sampling
+        self.results_per_row = job.sampling.n
+        fields = {
+            "sample_index": pa.int32(),
+            "text": pa.string(),
+            "token_ids": pa.list_(pa.int32()),
+            "logprob": pa.float64(),
+            "finish_reason": pa.string(),
+            "temperature": pa.float64(),
+        }
+        self.fields = pa.schema(fields | ({"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}))
+
+    def settings(self) -> dict[str, Any]:
+        changed = self._sampling.model_dump(mode="json", exclude_defaults=True)
+        return {f"sampling.{key}": value for key, value in changed.items()} | {"sampler version": SAMPLER_VERSION}
+
+    def input_columns(self, schema: pa.Schema) -> set[str]:
+        for setting, column in self._sampling.columns.items():
+            require_column(f"sampling.columns.{setting}", column, schema)
+        return set(self._sampling.columns.values())
+
+    def check(self, model: ModelView) -> None:
+        sampling = self._sampling
+        if "max_new_tokens" in sampling.columns:
+            sampling = sampling.model_copy(update={"max_new_tokens": 1})
+        if problem := _unfit(sampling, model):
+            raise JobError(f"sampling.{problem}")
+
+    def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
+        sampling, own = self._for_row(values)
+        if self._sampling.columns and (problem := _unfit(sampling, model)):
+            raise RowError("bad_setting", problem)
+        context = model.facts.context
+        prompt = model.prompter.tokens(values, None if context is None else context - sampling.max_new_tokens)
+        seen = digest(model.fingerprint, prompt.ids, own)
+        slots, samples = [], {}
+        for index in range(sampling.n):
+            sample = Sample(seen)
+            if sampling.temperature != 0:
+                entropy = digest(sampling.seed, identity, index)
+                temperature = _temperature(sampling.temperature, int(entropy[16:], 16) / 2**64)
+                sample = Sample(digest(seen, identity, index), temperature, int(entropy[:16], 16))
+            samples[sample.key] = sample
+            known = {"prompt_tokens": len(prompt.ids), "truncated_tokens": prompt.truncated}
+            slots.append(Slot(sample.key, known | {"sample_index": index, "temperature": sample.temperature}))
+        decoding = Decoding(**{name: getattr(sampling, name) for name in Decoding.__dataclass_fields__})
+        return RowWork(slots, GenerateRequest(tuple(prompt.ids), decoding, tuple(samples.values())))
+
+    def failed_cells(self, index: int) -> Cells:
+        return {"sample_index": index}
+
+    def cells(self, result: Generation, slot: Slot) -> Cells:
+        return {
+            "text": result.text,
+            "token_ids": result.token_ids,
+            "token_logprobs": result.token_logprobs,
+            "logprob": math.fsum(result.token_logprobs),
+            "finish_reason": result.finish_reason,
+        }
+
+    def _for_row(self, values: dict[str, Any]) -> tuple[Sampling, dict[str, Any]]:
+        """The job's settings with the row's own laid over them, and those of the row."""
+        columns = self._sampling.columns
+        own: dict[str, Any] = {
+            setting: nested(values[column]) for setting, column in columns.items() if values[column] not in (None, "")
+        }
+        if not own:
+            return self._sampling, {}
+        try:
+            checked = Sampling.model_validate(own)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            setting: Any = problem["loc"][0]
+            raise RowError("bad_setting", f"{setting} from column {columns[setting]}: {problem['msg']}.") from None
+        update: dict[str, Any] = {setting: getattr(checked, setting) for setting in own}
+        return self._sampling.model_copy(update=update), checked.model_dump(mode="json", include=set(own))
+
+
+def _temperature(setting: float | TemperatureRange, uniform: float) -> float:
+    return setting.min + uniform * (setting.max - setting.min) if isinstance(setting, TemperatureRange) else setting
+
+
+def _unfit(sampling: Sampling, model: ModelView) -> str | None:
+    context, vocabulary = model.facts.context, model.facts.vocabulary
+    if context is not None and sampling.max_new_tokens >= context:
+        return f"max_new_tokens: {sampling.max_new_tokens} leaves no room in the model's {context} positions. Lower it."
+    if outside := [token for token in sampling.stop_token_ids if token >= vocabulary]:
+        return f"stop_token_ids: {outside[0]} is not below the vocabulary's {vocabulary}. Remove it."
+    if sampling.stop and model.prompter.tokenizer is None:
+        return "stop: the model has no tokenizer. Set model.tokenizer, or use stop_token_ids."
+    return None

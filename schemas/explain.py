@@ -1,0 +1,107 @@
+"""Turns pydantic's findings into lines that name the file, the key and the fix."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from rowmill.schemas.errors import suggest
+from rowmill.schemas.fields import Section
+from rowmill.schemas.job import Job
+from rowmill.schemas.layers import Key, Layer
+
+# What other tools call our settings.
+_OTHER_NAMES = {
+    "max_tokens": "sampling.max_new_tokens",
+    "max_length": "sampling.max_new_tokens",
+    "num_return_sequences": "sampling.n",
+    "do_sample": "sampling.temperature",
+    "batch_size": "hardware.max_batch_rows",
+    "device": "hardware.accelerator",
+    "workers": "hardware.data_parallel",
+    "torch_dtype": "model.dtype",
+}
+_NAMES_FOR_URI = ("path", "name", "url", "file", "dir")
+# pydantic puts the branch of a union into an error's location, among the keys.
+_UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|TemperatureRange)$")
+
+
+def explain(error: ValidationError, layer: Layer) -> str:
+    reasons: dict[Key, list[str]] = {}
+    given: dict[Key, Any] = {}
+    for problem in error.errors():
+        *inner, last = (str(part) for part in problem["loc"] or [""])
+        key = tuple(part for part in inner if not _UNION_BRANCH.search(part))
+        if problem["type"] == "extra_forbidden":
+            reasons[(*key, last)] = [f"unknown key. {_suggest_key(key, last)}"]
+            continue
+        if last and not _UNION_BRANCH.search(last):
+            key = (*key, last)
+        if problem["type"] == "wrong_key":
+            reasons[(*key, problem["ctx"]["key"])] = [f"{problem['ctx']['reason']}."]
+        elif problem["type"] == "missing":
+            reasons[key] = ["it is required. Add it."]
+        elif problem["type"] == "model_type" and len(key) == 1:
+            example = "uri" if key[0] in ("input", "model", "output") else _child_names(key)[0]
+            reasons[key] = [f"it holds keys, not one value. Write {key[0]}: {{{example}: ...}}."]
+        else:
+            reasons.setdefault(key, []).append(_expectation(problem))
+            given[key] = problem["input"]
+    lines = []
+    for key, found in reasons.items():
+        # Where one branch of a union got further than the others, its complaint is the useful one.
+        if any(len(other) > len(key) and other[: len(key)] == key for other in reasons):
+            continue
+        reason = " or ".join(dict.fromkeys(found)).replace(" or it should be ", " or ")
+        if key in given:
+            reason += _about_value(key, given[key], reason)
+        lines.append(f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}")
+    return "\n".join(lines)
+
+
+def _expectation(problem: Any) -> str:
+    if problem["type"] == "model_type":
+        return "it should be a mapping"
+    message = problem["msg"].removeprefix("Value error, ").split(", unable to")[0]
+    message = re.sub(r"^(Input|String|Value|Tuple) should", "it should", message).replace("a valid ", "a ")
+    return message.replace("a integer", "a whole number").replace("a tuple", "a list").replace(" after validation", "")
+
+
+def _about_value(key: Key, value: Any, reason: str) -> str:
+    if "storage_options" in key or not isinstance(value, str | int | float):
+        return "."
+    close = difflib.get_close_matches(str(value).lower(), re.findall(r"'([^']+)'", reason), n=1)
+    return f" (got {value!r:.80})." + (f" Did you mean {close[0]!r}?" if close else "")
+
+
+def sections_in(annotation: Any) -> Iterator[type[Section]]:
+    """The sections that a field's type mentions."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from sections_in(argument)
+
+
+def _all_keys(section: type[Section] = Job, around: Key = ()) -> Iterator[Key]:
+    for name, field in section.model_fields.items():
+        yield (*around, name)
+        for inner in sections_in(field.annotation):
+            yield from _all_keys(inner, (*around, name))
+
+
+def _child_names(around: Key) -> list[str]:
+    named = tuple(part for part in around if not part.isdigit())
+    return [key[-1] for key in _all_keys() if key[:-1] == named] + ([] if around else ["extends"])
+
+
+def _suggest_key(around: Key, name: str) -> str:
+    siblings = _child_names(around)
+    if name in _OTHER_NAMES:
+        return f"Did you mean {_OTHER_NAMES[name]}?"
+    if name in _NAMES_FOR_URI and "uri" in siblings:
+        return "Did you mean 'uri'?"
+    if elsewhere := [".".join(key) for key in _all_keys() if key[-1] == name]:
+        return f"Did you mean {' or '.join(dict.fromkeys(elsewhere))}?"
+    return suggest(name, siblings)

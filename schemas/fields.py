@@ -1,0 +1,59 @@
+"""The base class and the value types that the sections of a job share."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+
+class Section(BaseModel):
+    """A frozen group of settings. The docstring under a field is its description in the JSON Schema and the docs."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        defer_build=True,
+    )
+
+    # Keys of the job format that this version cannot honour, each with the value that asks for nothing.
+    reserved: ClassVar[dict[str, Any]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_reserved(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key, idle in cls.reserved.items():
+            if data.get(key) not in (None, idle):
+                raise wrong(key, "this version of rowmill does not support it. Remove the key")
+        return {key: value for key, value in data.items() if key not in cls.reserved}
+
+
+def wrong(key: str, reason: str) -> PydanticCustomError:
+    """An error that a section's validator raises about one of its keys."""
+    return PydanticCustomError("wrong_key", "{key}: {reason}", {"key": key, "reason": reason})
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise PydanticCustomError("number", "Input should be a number")
+    return value
+
+
+Auto = Literal["auto"]
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_boolean)]
+Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_boolean)]
+# One value may stand for a list of one.
+Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list, json_schema_input_type=Name | list[Name])]
+TokenIds = Annotated[tuple[Natural, ...], BeforeValidator(_as_list, json_schema_input_type=Natural | list[Natural])]

@@ -1,0 +1,199 @@
+"""The job: every setting, documented at its field."""
+
+import codecs
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import ByteSize, Field, PrivateAttr, field_validator, model_validator
+
+from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, wrong
+from rowmill.schemas.sampling import Sampling
+from rowmill.schemas.secrets import Redactor
+from rowmill.schemas.tasks import Generate, TaskSettings
+
+PROMPT_SOURCES = ("column", "template", "template_file", "messages_column", "tokens_column")
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+class Stored(Section):
+    storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """Passed to the fsspec file system. Never written to logs or results."""
+
+
+class Input(Stored):
+    """The rows to process."""
+
+    reserved: ClassVar[dict[str, Any]] = {"sheet": "auto"}
+
+    uri: Annotated[Names, Field(min_length=1)]
+    """A file, folder, glob or list of them, on any fsspec file system. Files are read in the order of their paths."""
+    format: Literal["auto", "parquet", "jsonl", "csv"] = "auto"
+    """`auto` goes by the file extension."""
+    encoding: Name = "auto"
+    """The encoding of a text format. `auto` is UTF-8, or what a byte-order mark says."""
+    delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"
+    """CSV only. `auto` finds a comma, semicolon, tab or bar in the header."""
+    header_row: Auto | Count = "auto"
+    """CSV only: the line of the column names, from 1. `auto` is the first that is not empty."""
+    id_column: Names = ()
+    """One or more columns that identify a row, unique and stable. Without it a row's identity is its position."""
+    keep_columns: Literal["all"] | Names = "all"
+    """The input columns that are copied to the output, with their types."""
+    limit: Natural | None = None
+    """Process only the first rows."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str) -> str:
+        try:
+            if name != "auto":
+                "".encode(codecs.lookup(name).name)
+        except LookupError:
+            raise ValueError("no such text encoding. Try utf-8, utf-16 or cp1252") from None
+        return name
+
+
+class Prompt(Section):
+    """What the model sees. Give one source; with none, the column `prompt`, else `messages`, else the only text one."""
+
+    reserved: ClassVar[dict[str, Any]] = {"examples": None}
+
+    column: Name | None = None
+    """A column of text."""
+    template: Name | None = None
+    """Sandboxed Jinja over the row: `{{ question }}`, `{{ row['Any Name'] }}`, `{{ params.day }}`."""
+    template_file: Name | None = None
+    """A file that holds the template. One final line break is dropped."""
+    messages_column: Name | None = None
+    """A column of chats: `[{role, content}, ...]`."""
+    tokens_column: Name | None = None
+    """A column of token ids, used as they are."""
+    chat: Auto | bool = "auto"
+    """Whether text becomes a user turn of the chat template. `auto`: for `generate`, if the model has one."""
+    system: str | None = None
+    """A system message, put first in every chat that has none."""
+    chat_options: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{enable_thinking: false}`. Its clock is frozen in the plan."""
+    add_special_tokens: Auto | bool = "auto"
+    """Whether the tokenizer adds its own tokens, such as BOS. `auto`: to plain text only. BOS never doubles."""
+    overflow: Literal["auto", "error", "truncate_left", "truncate_right"] = "auto"
+    """What becomes of a prompt that leaves no room for `max_new_tokens`. `auto` is `error`: that row fails."""
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        given = [source for source in PROMPT_SOURCES if getattr(self, source) is not None]
+        if len(given) > 1:
+            raise wrong(given[1], f"the prompt already comes from prompt.{given[0]}. Keep one of them")
+        return self
+
+
+class Model(Stored):
+    """The model to run."""
+
+    uri: Name
+    """A hub name, a folder or an fsspec URI."""
+    revision: Name | None = None
+    """A hub branch, tag or commit. It is resolved to a commit once and pinned for the output folder."""
+    subfolder: Name | None = None
+    """The folder under `uri` that holds the model."""
+    tokenizer: Name | None = None
+    """A hub name, folder or URI of another tokenizer than the model's own."""
+    adapter: Name | None = None
+    """A hub name, folder or URI of a PEFT LoRA adapter, merged at load. Needs the `lora` extra."""
+    dtype: Auto | Dtype = "auto"
+    """`auto` is float32 on CPU and the checkpoint's own type elsewhere. Pinned for the output folder."""
+    trust_remote_code: bool = False
+    """Allow Python code that comes with the model to run."""
+
+
+class Hardware(Section):
+    """Where and how fast the job runs."""
+
+    reserved: ClassVar[dict[str, Any]] = {"server": None}
+
+    backend: Literal["torch"] = "torch"
+    """What runs the model."""
+    accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` takes CUDA, else MPS, else the CPU."""
+    batching: Literal["auto", "packed", "left_pad"] = "auto"
+    """`auto` takes `packed` where the model and the device have fast kernels for it."""
+    data_parallel: Auto | Count = "auto"
+    """Model replicas, each a worker process. `auto` is one per GPU, or one per 8 cores as far as memory allows."""
+    tensor_parallel: Count = 1
+    """Devices per replica. The torch back end takes only 1."""
+    threads: Auto | Count = "auto"
+    """Threads per replica. `auto` is its share of the cores; at level `batch`, the cores up to 8."""
+    max_batch_rows: Auto | Count = "auto"
+    """The most sequences in flight per replica."""
+    max_batch_tokens: Auto | Count = "auto"
+    """Packed: the most tokens in one step. Left-padded: the most in one batch, with padding and new tokens."""
+    cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
+    """The packed engine's KV cache per replica, such as `2GiB`. It grows only where one row alone needs more."""
+    prefix_sharing: bool = True
+    """Compute a prefix that rows share only once. Packed only."""
+    executor: Literal["local"] = "local"
+    """What starts the workers."""
+
+
+class Errors(Section):
+    """How many failed rows are acceptable."""
+
+    max_fraction: Fraction = 0.0
+    """With a larger share of failed rows, every row is still written and the exit status is 3."""
+
+
+class Output(Stored):
+    """Where the results go."""
+
+    reserved: ClassVar[dict[str, Any]] = {"reuse_from": []}
+
+    uri: Name
+    """A folder on any fsspec file system."""
+    rows_per_part: Auto | Count = "auto"
+    """Input rows per Parquet file. `auto` depends on the row count alone."""
+    prefix: str = "out_"
+    """What the names of the result columns start with."""
+    max_removed_fraction: Fraction = 0.1
+    """A rerun that would shrink the table by more than this needs `--overwrite`."""
+
+
+class Job(Section):
+    """One batch job. Only `input.uri`, `model.uri` and `output.uri` are required."""
+
+    reserved: ClassVar[dict[str, Any]] = {"xl_memory": None, "conditioning": None, "metrics": []}
+
+    params: dict[str, Any] = Field(default_factory=dict)
+    """Free values for `${params.day}` and `{{ params.day }}`. One set to `???` must be given."""
+    input: Input
+    """The rows to process."""
+    prompt: Prompt = Field(default_factory=Prompt)
+    """What the model sees of each row."""
+    model: Model
+    """The model to run."""
+    task: TaskSettings = Field(default_factory=Generate)
+    """What is computed for each row."""
+    sampling: Sampling = Field(default_factory=Sampling)
+    """How tokens are chosen."""
+    hardware: Hardware = Field(default_factory=Hardware)
+    """Where and how fast the job runs."""
+    errors: Errors = Field(default_factory=Errors)
+    """How many failed rows are acceptable."""
+    output: Output
+    """Where the results go."""
+
+    # The environment variables that the job file read: they may be secrets.
+    _environment: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def _redactor(self) -> Redactor:
+        return Redactor(self._environment, [part.storage_options for part in (self.input, self.model, self.output)])
+
+
+def redact(job: Job, value: Any) -> Any:
+    """`value`, a string or JSON-like data, without the job's secrets."""
+    return job._redactor.clean(value)
+
+
+def public_settings(job: Job) -> dict[str, Any]:
+    """The resolved job as JSON data, without its secrets."""
+    hidden = {section: {"storage_options"} for section in ("input", "model", "output")}
+    return redact(job, job.model_dump(mode="json", exclude=hidden))

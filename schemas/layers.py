@@ -1,0 +1,195 @@
+"""Reads job files and overrides into plain data, and stacks them, remembering where each key was written.
+
+YAML 1.1 would read `no` as false, `12:30` as 750 and `1234e56` as a number. Here a bare value becomes a number or a
+boolean only when nothing is lost; the rest stays text, and the schema converts it where a key wants another type.
+"""
+
+import json
+import posixpath
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rowmill.schemas.errors import JobError, describe
+from rowmill.schemas.job import PROMPT_SOURCES
+
+Key = tuple[str, ...]
+
+# Text meant for the model: no interpolation, and no value is read as a number.
+LITERAL_KEYS: tuple[Key, ...] = (("prompt", "template"), ("prompt", "system"), ("sampling", "stop"))
+# Keys that hold one string, so that an override such as prompt.template={{ q }} is not read as a mapping.
+_TEXT_KEYS: tuple[Key, ...] = (("prompt", "template"), ("prompt", "system"))
+_NULLS = ("", "~", "null", "Null", "NULL")
+_BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
+_MOST_VALUES = 100_000  # aliases can make a small file expand without bound
+
+
+@dataclass(frozen=True)
+class Origin:
+    label: str  # "job.yaml:12" or "command line"
+    folder: str  # what a relative path written there is relative to
+
+
+@dataclass
+class Layer:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[Key, Origin] = field(default_factory=dict)
+
+    def origin_of(self, key: Key) -> Origin:
+        """Where the key, or the nearest mapping around it, was written."""
+        return next(self.origins[key[:depth]] for depth in range(len(key), -1, -1) if key[:depth] in self.origins)
+
+    def update(self, above: "Layer") -> None:
+        """Lay `above` over this layer: null clears a key, and a new prompt source replaces the old."""
+        old, new = self.values.get("prompt"), above.values.get("prompt")
+        if isinstance(old, dict) and isinstance(new, dict) and any(new.get(s) is not None for s in PROMPT_SOURCES):
+            for source in PROMPT_SOURCES:
+                old.pop(source, None)
+        _merge(self.values, above.values)
+        self.origins.update(above.origins)
+
+
+def _merge(below: dict[str, Any], above: dict[str, Any]) -> None:
+    for name, value in above.items():
+        if value is None:
+            below.pop(name, None)
+        elif isinstance(value, dict):
+            if not isinstance(below.get(name), dict):
+                below[name] = {}
+            _merge(below[name], value)
+        else:
+            below[name] = value
+
+
+def locate(path: str, folder: str) -> str:
+    """`path` as an absolute path or URI."""
+    if "://" in path:
+        return path
+    if "://" in folder and not path.startswith(("/", "~")):
+        protocol, rest = folder.split("://", 1)
+        return f"{protocol}://{posixpath.normpath(posixpath.join(rest, path))}"
+    return posixpath.normpath(Path(folder) / Path(path).expanduser())
+
+
+def read_text(uri: str) -> str:
+    """A small text file, local or remote: UTF-8, or UTF-16 with a byte-order mark."""
+    try:
+        if "://" in uri:
+            import fsspec
+
+            filesystem, path = fsspec.url_to_fs(uri)
+            data = filesystem.cat_file(path)
+        else:
+            data = Path(uri).read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+    except FileNotFoundError:
+        raise JobError(f"{uri}: no such file. Check the path.") from None
+    except UnicodeDecodeError as error:
+        raise JobError(f"{uri}: byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
+    except (OSError, ValueError, ImportError) as error:
+        raise JobError(f"{uri}: cannot read it: {describe(error)}.") from None
+
+
+def file_layer(uri: str, children: tuple[str, ...] = ()) -> Layer:
+    """A job file laid over the files that it extends."""
+    if uri in children:
+        raise JobError(f"{children[-1]}: extends: {uri} leads back to itself. Remove one of the `extends` keys.")
+    folder = posixpath.dirname(uri)
+    builder = _Builder(uri, folder, numbered=True)
+    own = builder.parse(read_text(uri), ())
+    if not isinstance(own, dict):
+        raise JobError(f"{uri}: a job file holds keys such as input, model and output. `rowmill init` writes one.")
+    parents = own.pop("extends", None) or []
+    layer = Layer()
+    for parent in parents if isinstance(parents, list) else [parents]:
+        if not isinstance(parent, str):
+            raise JobError(f"{uri}: extends: give a path or a list of paths.")
+        layer.update(file_layer(locate(parent, folder), (*children, uri)))
+    layer.update(Layer(own, builder.origins))
+    return layer
+
+
+def override_layer(override: str) -> Layer:
+    """`a.b=value`. Brackets, braces and quotes around the whole value are YAML; anything else is one bare value."""
+    name, equals, text = override.partition("=")
+    key = tuple(name.strip().split("."))
+    if not equals or not all(key):
+        raise JobError(f"command line: {name!r} is not an override. Write key=value, as in sampling.seed=1.")
+    builder = _Builder("command line", str(Path.cwd()), numbered=False)
+    enclosed = text[:1] + text[-1:] if len(text) > 1 else ""
+    if enclosed in ("''", '""') or (enclosed in ("[]", "{}") and key not in _TEXT_KEYS):
+        value = builder.parse(text, key)
+    else:
+        value = _bare_value(text, key)
+    origins = {**builder.origins, key: builder.origins[()]}
+    del origins[()]
+    for part in reversed(key):
+        value = {part: value}
+    return Layer(value, origins)
+
+
+def _bare_value(text: str, key: Key) -> Any:
+    if text in _NULLS:
+        return None
+    if key[:2] in LITERAL_KEYS:
+        return text
+    if text in _BOOLEANS:
+        return _BOOLEANS[text]
+    try:
+        number = json.loads(text) if text[-1].isdigit() else None
+    except ValueError:
+        return text
+    return number if repr(number) == text else text
+
+
+class _Builder:
+    """Turns YAML nodes into plain data, noting the line of each key."""
+
+    def __init__(self, name: str, folder: str, numbered: bool) -> None:
+        self._name, self._folder, self._numbered = name, folder, numbered
+        self._values = 0
+        self.origins: dict[Key, Origin] = {(): Origin(name, folder)}
+
+    def parse(self, text: str, key: Key) -> Any:
+        try:
+            node = yaml.compose(text, yaml.SafeLoader)
+            return None if node is None else self._build(node, key)
+        except yaml.MarkedYAMLError as error:
+            hint = "Indent with spaces, and put quotes around text that holds ': ', '#' or starts with '{'."
+            raise JobError(f"{self._label(error.problem_mark)}: not valid YAML: {error.problem}. {hint}") from None
+        except yaml.YAMLError as error:
+            raise JobError(f"{self._name}: not valid YAML: {describe(error)}. Save it as UTF-8 text.") from None
+        except RecursionError:
+            raise JobError(f"{self._name}: it is nested too deeply, or an alias contains itself.") from None
+
+    def _label(self, mark: Any) -> str:
+        return f"{self._name}:{mark.line + 1}" if self._numbered and mark else self._name
+
+    def _build(self, node: yaml.Node, key: Key) -> Any:
+        self._values += 1
+        if self._values > _MOST_VALUES:
+            raise JobError(f"{self._name}: it expands to over {_MOST_VALUES:,} values. Keep data in the input.")
+        if isinstance(node, yaml.ScalarNode):
+            return _bare_value(node.value, key) if node.style is None else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._build(item, (*key, str(index))) for index, item in enumerate(node.value)]
+        merged: dict[str, Any] = {}
+        mapping: dict[str, Any] = {}
+        for name, value in node.value:
+            label = self._label(name.start_mark)
+            if not isinstance(name, yaml.ScalarNode):
+                raise JobError(f"{label}: {'.'.join(key)}: put quotes around a value that starts with '{{'.")
+            if name.value == "<<":
+                for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(source, yaml.MappingNode):
+                        raise JobError(f"{label}: `<<` takes a mapping or a list of mappings.")
+                    merged |= self._build(source, key)
+                continue
+            inner = (*key, name.value)
+            if name.value in mapping:
+                raise JobError(f"{label}: {'.'.join(inner)} is given twice. Keep one.")
+            self.origins[inner] = Origin(label, self._folder)
+            mapping[name.value] = self._build(value, inner)
+        return merged | mapping

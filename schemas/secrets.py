@@ -1,0 +1,44 @@
+"""Keeps credentials out of messages and stored files."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+# Shorter values, such as "1" or "cpu", would match ordinary text, and are no credentials.
+_SHORTEST_SECRET = 6
+_URI_LOGIN = re.compile(r"(?<=://)[^/@\s:]*:[^/@\s]*@")
+_URI_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*")
+
+
+def hide_uri_secrets(text: str) -> str:
+    """Remove passwords and the query strings of signed links."""
+    return _URI_QUERY.sub(r"\1?***", _URI_LOGIN.sub("***@", text))
+
+
+class Redactor:
+    """Replaces environment values by the `${oc.env:NAME}` that read them, and storage options by stars."""
+
+    def __init__(self, environment: Mapping[str, str], storage_options: Sequence[Any]) -> None:
+        stand_ins = dict.fromkeys(_strings(storage_options), "***")
+        stand_ins |= {value: f"${{oc.env:{name}}}" for name, value in environment.items()}
+        self._stand_ins = {secret: text for secret, text in stand_ins.items() if len(secret) >= _SHORTEST_SECRET}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._stand_ins, key=len, reverse=True))))
+
+    def clean(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self.clean(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.clean(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if self._stand_ins:
+            value = self._pattern.sub(lambda match: self._stand_ins[match[0]], value)
+        return hide_uri_secrets(value)
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
