@@ -22,7 +22,8 @@ _NO_HEAD_NORM = Norm(np.zeros((0, 0), np.float32), None, 0.0)
 
 class CpuKernels:
     def __init__(self) -> None:
-        # [layers, blocks, ...]; the rest of the shapes is in the attention module.
+        # [blocks, layers, ...]; the rest of the shapes is in the attention module. With blocks outermost, the part
+        # in use is contiguous, and the system commits no huge page for the rest.
         self._keys = self._values = np.zeros((0, 0), np.float32)
 
     def matrix(self, weight: Any, bias: Any = None) -> PackedMatrix:
@@ -44,11 +45,10 @@ class CpuKernels:
         return rowwise.activate(x, _ACTIVATIONS[activation], gated)
 
     def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
-        if step.blocks > self._keys.shape[1]:
+        if step.blocks > len(self._keys):
             self._grow(weights, step.blocks)
         for source, target in step.copies:
-            self._keys[:, target] = self._keys[:, source]
-            self._values[:, target] = self._values[:, source]
+            self._keys[target], self._values[target] = self._keys[source], self._values[source]
         heads = weights.layers[0].qkv.outputs // weights.head_size - 2 * weights.kv_heads
         height = max(1, paged.QUERIES_PER_TILE * weights.kv_heads // heads)
         tiles = [
@@ -56,25 +56,29 @@ class CpuKernels:
             for span, (start, stop) in enumerate(pairwise(batch.borders.tolist()))
             for first in range(start, stop, height)
         ]
-        self._batch, self._tiles, self._visible = batch, np.array(tiles), cache(batch.visible)
+        self._tiles, self._visible = np.array(tiles), cache(batch.visible)
+        layers = len(weights.layers)
+        self._tables, self._slots = batch.tables * layers, batch.slots // BLOCK * layers * BLOCK + batch.slots % BLOCK
         self._rotary = rowwise.rotary_table(batch.positions, weights.frequencies, weights.rotary_scale)
 
     def attend(self, qkv: np.ndarray, layer: int, attention: Attention) -> np.ndarray:
-        batch, keys, values = self._batch, self._keys[layer], self._values[layer]
+        # To the kernels, each layer's share of a block is a block of its own.
+        keys, values = (array.reshape(-1, *array.shape[2:]) for array in (self._keys, self._values))
+        tables, slots = self._tables + layer, self._slots + layer * BLOCK
         heads = qkv.reshape(len(qkv), -1, keys.shape[2])
         norm = attention.head_norm or _NO_HEAD_NORM
-        paged.rotate_and_store(heads, norm.weight, norm.epsilon, self._rotary, batch.slots, keys, values)
+        paged.rotate_and_store(heads, norm.weight, norm.epsilon, self._rotary, slots, keys, values)
         visible, threads = self._visible(attention.window), numba.get_num_threads()
-        attended = paged.attend(heads, visible, self._tiles, batch.tables, attention.scale, keys, values, threads)
+        attended = paged.attend(heads, visible, self._tiles, tables, attention.scale, keys, values, threads)
         return attended.reshape(len(qkv), -1)
 
     def to_host(self, x: np.ndarray) -> np.ndarray:
         return x
 
     def _grow(self, weights: Weights, blocks: int) -> None:
-        outer = (len(weights.layers), blocks, weights.kv_heads)
+        outer = (blocks, len(weights.layers), weights.kv_heads)
         keys = aligned_zeros(*outer, weights.head_size, BLOCK)
         values = aligned_zeros(*outer, BLOCK, round_up(weights.head_size, LANES))
-        if used := self._keys.shape[1]:
-            keys[:, :used], values[:, :used] = self._keys, self._values
+        if used := len(self._keys):
+            keys[:used], values[:used] = self._keys, self._values
         self._keys, self._values = keys, values

@@ -1,5 +1,7 @@
 """Puts an engine together for one replica."""
 
+import ctypes
+import gc
 from typing import Any
 
 import numba
@@ -50,6 +52,8 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
         raise JobError(
             f"The model and its cache do not fit on {device}. Use a smaller model.dtype or hardware.cache_memory."
         ) from None
+    del model
+    _return_freed_memory()
     head = GenerationHead(Tokenizer(files) if files.tokenizer else None, facts.vocabulary, facts.eos_ids)
     return Engine(scheduler, _MemoryGuard(stepper), head)
 
@@ -69,6 +73,13 @@ def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
     return decoder, PagedScheduler(
         blocks, limits.max_batch_rows, limits.max_batch_tokens, route.prefix_sharing, mix_groups
     )
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the holes that the checkpoint's tensors leave in the heap."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
