@@ -13,6 +13,14 @@ from rowmill.schemas.errors import JobError
 Messages = list[dict[str, Any]]
 _UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
+# transformers lets no function into a chat template, so its `strftime_now` is shadowed by a macro over plain data.
+_FROZEN_CLOCK = (
+    "{% macro strftime_now(format) %}{% for run in format.split('%%') %}{{ '' if loop.first else '%' }}"
+    "{% for piece in run.split('%') %}{% set size = 0 if loop.first else 2 if piece[0] == '-' else 1 %}"
+    "{{ frozen_clock[piece[:size]] if size else '' }}{{ piece[size:] }}{% endfor %}{% endfor %}{% endmacro +%}"
+)
+_CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", *(f"-{code}" for code in "dHIjmMS"))
 
 
 class Tokenizer:
@@ -53,16 +61,23 @@ class Tokenizer:
             before = []
         return before + tokens + after
 
-    def render_chat(self, messages: Messages, options: dict[str, Any], clock: datetime) -> str:
-        """A chat that ends with the assistant is continued; any other is answered."""
+    def encode_chat(self, messages: Messages, options: dict[str, Any], clock: datetime) -> list[int]:
+        """A chat that ends with the assistant is continued; any other is answered.
+
+        Text that spells a control token stays text, so that a row cannot end its turn and forge another.
+        """
         continued = messages[-1]["role"] == "assistant"
         defaults = {"add_generation_prompt": not continued, "continue_final_message": continued}
-        arguments = defaults | options | {"tokenize": False, "strftime_now": clock.strftime}
+        arguments = defaults | {"sanitize_control_tokens": True} | options | {"tokenize": True, "return_dict": False}
+        template = self._inner.get_chat_template(tools=options.get("tools"))
+        if "strftime_now" in template:
+            fields = {code: clock.strftime(f"%{code}") for code in _CLOCK_CODES}
+            arguments |= {"chat_template": _FROZEN_CLOCK + template, "frozen_clock": fields}
         return self._inner.apply_chat_template(messages, **arguments)
 
     def check_chat_options(self, options: dict[str, Any]) -> None:
         """A chat template silently ignores variables that it does not know."""
-        known = {*re.findall(r"\w+", str(self._inner.chat_template)), "add_generation_prompt", "continue_final_message"}
+        known = {*re.findall(r"\w+", str(self._inner.chat_template)), *_CHAT_ARGUMENTS}
         for name in options:
             if name not in known:
                 raise JobError(

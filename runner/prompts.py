@@ -151,10 +151,10 @@ class Prompter:
 
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
-            text = self._tokenizer.render_chat(messages, self._settings.chat_options, self._clock)
+            tokens = self._tokenizer.encode_chat(messages, self._settings.chat_options, self._clock)
         except Exception as error:
             raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
-        return self._frame(self._tokenizer.encode(text))
+        return self._frame(tokens)
 
     def _check(self, templated: bool) -> None:
         settings, source = self._settings, self.source.key

@@ -24,7 +24,8 @@ class CpuKernels:
     def __init__(self) -> None:
         # [blocks, layers, ...]; the rest of the shapes is in the attention module. With blocks outermost, the part
         # in use is contiguous, and the system commits no huge page for the rest.
-        self._keys = self._values = np.zeros((0, 0), np.float32)
+        self._keys: np.ndarray = np.zeros(0, np.float32)
+        self._values = self._keys
 
     def matrix(self, weight: Any, bias: Any = None) -> PackedMatrix:
         return PackedMatrix.pack(np.asarray(weight), None if bias is None else self.vector(bias))

@@ -16,7 +16,9 @@ def convert(model: Any, kernels: Kernels) -> Weights:
     embedding = kernels.matrix(table)
     head = embedding if output is table else kernels.matrix(output)
     family = _FAMILIES[PACKED_FAMILIES[model.config.model_type]]
-    return family(model.base_model, kernels, embedding, head)
+    weights = family(model.base_model, kernels, embedding, head)
+    model.to_empty(device="meta")
+    return weights
 
 
 def _drain(layers: Any) -> Iterator[Any]:

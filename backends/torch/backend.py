@@ -1,7 +1,6 @@
 """Puts an engine together for one replica."""
 
 import ctypes
-import gc
 from typing import Any
 
 import numba
@@ -52,7 +51,6 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
         raise JobError(
             f"The model and its cache do not fit on {device}. Use a smaller model.dtype or hardware.cache_memory."
         ) from None
-    del model
     _return_freed_memory()
     head = GenerationHead(Tokenizer(files) if files.tokenizer else None, facts.vocabulary, facts.eos_ids)
     return Engine(scheduler, _MemoryGuard(stepper), head)
@@ -77,7 +75,6 @@ def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
 
 def _return_freed_memory() -> None:
     """glibc would keep the holes that the checkpoint's tensors leave in the heap."""
-    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
