@@ -21,7 +21,7 @@ demo: $(INSTALLED)
 	$(BIN)/rowmill show jobs/out/quickstart
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(INSTALLED) build/typing
 	$(BIN)/ruff check .

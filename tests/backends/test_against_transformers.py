@@ -1,0 +1,171 @@
+"""Rows run together must give what transformers gives for each row alone."""
+
+from functools import cache
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from rowmill.backends.cpu.kernels import CpuKernels
+from rowmill.backends.support import PACKED_ACTIVATIONS, PACKED_FAMILIES, PACKED_ROTARY_TYPES
+from rowmill.backends.torch import backend
+from rowmill.backends.torch.kernels import TorchKernels
+from rowmill.schemas import JobError
+from tests.support.models import GPT2, PYTHIA, SMOLLM2, generate_alone, load_reference, tokenizer_of
+from tests.support.texts import prompts
+
+NEW_TOKENS = 12
+TINY_PROMPTS = ("the mill", *prompts(6))
+REAL_PROMPTS = (
+    "Rivers flow",
+    "The old mill by the river had ground the valley's grain for two hundred years, until one morning the",
+    "The old mill by the river had ground the valley's grain for two hundred years, and every child knew",
+    "def area(radius):\n    ",
+)
+ROTARY = {
+    "default": {},
+    "linear": {"factor": 2.0},
+    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
+    "yarn": {"factor": 8.0, "original_max_position_embeddings": 32},
+}
+
+
+@cache
+def reference(model, texts):
+    loaded, tokenizer = load_reference(model), tokenizer_of(model)
+    return [generate_alone(loaded, tokenizer.encode(text), NEW_TOKENS) for text in texts]
+
+
+def assert_matches(run, expected, tolerance=1e-3):
+    assert run["out_token_ids"] == [tokens for tokens, _ in expected]
+    for found, (_, logprobs) in zip(run["out_token_logprobs"], expected, strict=True):
+        assert found == pytest.approx(logprobs, abs=tolerance)
+
+
+def run_rows(mill, model, texts=TINY_PROMPTS, adapter=None, **hardware):
+    return mill.run(
+        texts,
+        model={"uri": str(model), "adapter": adapter},
+        prompt={"chat": False},
+        sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True},
+        hardware=hardware,
+    )
+
+
+@pytest.mark.parametrize("batching", ["packed", "left_pad"])
+@pytest.mark.parametrize("model", [SMOLLM2, GPT2, PYTHIA])
+def test_real_models(mill, model, batching):
+    run = run_rows(mill, model, REAL_PROMPTS, batching=batching, threads=2)
+    # Pythia's attention scores are so large that float32 itself is off by thousandths.
+    assert_matches(run, reference(model, REAL_PROMPTS), 2e-2 if model == PYTHIA else 1e-3)
+    assert run.result.reproducibility == {"packed": "row", "left_pad": "batch"}[batching]
+
+
+@pytest.mark.parametrize("path", ["packed", "twin", "left_pad"])
+@pytest.mark.parametrize("family", PACKED_FAMILIES)
+def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path):
+    if path == "twin":
+        monkeypatch.setattr(backend, CpuKernels.__name__, lambda: TorchKernels("cpu"))
+    model = zoo.folder(family)
+    limits = {"batching": "left_pad"} if path == "left_pad" else {"max_batch_tokens": 24}
+    run = run_rows(mill, model, **limits)
+    assert run.manifest["engines"] == ["left_pad" if path == "left_pad" else "packed"]
+    assert max(run["out_prompt_tokens"]) > 40
+    assert_matches(run, reference(model, TINY_PROMPTS))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *(("llama", {"hidden_act": name}) for name in PACKED_ACTIVATIONS),
+        *(("llama", {"rope_parameters": {"rope_type": name, **ROTARY[name]}}) for name in PACKED_ROTARY_TYPES),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 1}),
+        ("llama", {"head_dim": 80}),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+        ("gpt2", {"scale_attn_weights": False}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 0}),
+    ],
+    ids=str,
+)
+def test_packed_config_features(mill, zoo, family, changes):
+    model = zoo.folder(family, **changes)
+    assert_matches(run_rows(mill, model, batching="packed"), reference(model, TINY_PROMPTS))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *((family, {}) for family in ("gptj", "gemma2", "mixtral", "opt", "bloom", "mamba", "bart")),
+        ("llama", {"hidden_act": "tanh"}),
+    ],
+    ids=str,
+)
+def test_other_causal_models_are_left_padded(mill, zoo, family, changes):
+    model = zoo.folder(family, **changes)
+    run = run_rows(mill, model)
+    assert run.manifest["engines"] == ["left_pad"]
+    assert_matches(run, reference(model, TINY_PROMPTS))
+    with pytest.raises(JobError, match=r"hardware\.batching: this model cannot be packed"):
+        run_rows(mill, model, batching="packed")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_position_embeddings": 40, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+        {
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "factor": 4.0,
+                "short_factor": [1.0] * 6,
+                "long_factor": [4.0] * 6,
+                "original_max_position_embeddings": 40,
+            }
+        },
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_a_long_row_does_not_change_its_neighbours_rotary_frequencies(mill, zoo, changes):
+    model = zoo.folder("llama", **changes)
+    tokenizer = tokenizer_of(model)
+    # A fresh model for each row: transformers keeps the frequencies of the last long one.
+    expected = [generate_alone(load_reference(model), tokenizer.encode(text), NEW_TOKENS) for text in TINY_PROMPTS]
+    assert_matches(run_rows(mill, model), expected)
+
+
+@pytest.mark.parametrize("batching", ["packed", "left_pad"])
+def test_lora_adapter(mill, zoo, batching):
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    adapted = get_peft_model(load_reference(mill.model), config).eval()
+    adapted.save_pretrained(mill.folder / "adapter")
+    expected = [generate_alone(adapted, tokenizer_of(mill.model).encode(text), NEW_TOKENS) for text in TINY_PROMPTS]
+    assert [tokens for tokens, _ in expected] != [tokens for tokens, _ in reference(mill.model, TINY_PROMPTS)]
+    assert_matches(run_rows(mill, mill.model, adapter="adapter", batching=batching), expected)
+    with pytest.raises(JobError, match=r"model\.adapter: cannot merge it"):
+        run_rows(mill, zoo.folder("gpt2"), adapter="adapter")
+
+
+@pytest.mark.parametrize("batching", ["packed", "left_pad"])
+def test_repetition_penalty_counts_no_padding(mill, batching):
+    loaded, tokenizer = load_reference(mill.model), tokenizer_of(mill.model)
+    expected = [generate_alone(loaded, tokenizer.encode(text), 40, repetition_penalty=3.0)[0] for text in TINY_PROMPTS]
+    # Padding is id 0 here and EOS in transformers, so a row that produces one shows that it was not penalised.
+    assert {0, 1} & {token for tokens in expected for token in tokens}
+    run = mill.run(
+        TINY_PROMPTS, sampling={"max_new_tokens": 40, "repetition_penalty": 3.0}, hardware={"batching": batching}
+    )
+    assert run["out_token_ids"] == expected
+
+
+@pytest.mark.parametrize("batching", ["auto", "packed"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_stays_near_float32(mill, dtype, batching):
+    run = mill.run(
+        TINY_PROMPTS, model={"dtype": dtype}, sampling={"max_new_tokens": 1}, hardware={"batching": batching}
+    )
+    exact = [logprobs[0] for _, logprobs in reference(mill.model, TINY_PROMPTS)]
+    assert run["out_logprob"] == pytest.approx(exact, abs=0.25)
+    assert run["out_logprob"] != pytest.approx(exact, abs=1e-5)
+    assert run.result.reproducibility == "batch"

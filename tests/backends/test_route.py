@@ -1,0 +1,84 @@
+"""Which engine a job gets, on machines described by hand, and what happens when a device runs out of memory."""
+
+import pytest
+import torch
+
+from rowmill.backends.api import ModelFiles
+from rowmill.backends.decoder import PackedDecoder
+from rowmill.backends.devices import Machine
+from rowmill.backends.route import choose_route
+from rowmill.backends.support import read_facts
+from rowmill.backends.torch.padded import PaddedModel
+from rowmill.schemas import JobError
+from rowmill.schemas.job import Hardware
+from tests.support.texts import prompts
+
+CPU, CUDA, MPS = (Machine(kind, "x", n, 2**36, 32) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1)))
+
+
+@pytest.fixture
+def facts(zoo):
+    return read_facts(ModelFiles(str(zoo.folder("llama")), None))
+
+
+@pytest.mark.parametrize(
+    ("machine", "hardware", "expected"),
+    [
+        (CPU, {}, ("packed", "row", ("cpu",) * 4, 8)),
+        (CPU, {"data_parallel": 2}, ("packed", "row", ("cpu",) * 2, 16)),
+        (CPU, {"data_parallel": 2, "batching": "left_pad"}, ("left_pad", "batch", ("cpu",) * 2, 8)),
+        (CUDA, {}, ("left_pad", "batch", ("cuda:0", "cuda:1"), 16)),
+        (CUDA, {"batching": "packed", "data_parallel": 1}, ("packed", "batch", ("cuda:0",), 32)),
+        (MPS, {}, ("left_pad", "batch", ("mps",), 32)),
+    ],
+)
+def test_routes(facts, machine, hardware, expected):
+    route = choose_route(Hardware(**hardware), facts, "float32", machine)
+    assert (route.engine, route.level, route.devices, route.limits.threads) == expected
+
+
+@pytest.mark.parametrize("hardware", [{"data_parallel": 3}, {"cache_memory": "1GiB"}])
+def test_a_setting_that_the_path_cannot_honour_is_refused(facts, hardware):
+    with pytest.raises(JobError, match=rf"hardware\.{next(iter(hardware))}"):
+        choose_route(Hardware(**hardware), facts, "float32", CUDA)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_a_missing_device_is_refused(mill):
+    with pytest.raises(JobError, match="finds no cuda device"):
+        mill.run(["a"], hardware={"accelerator": "cuda"})
+
+
+def limit_memory(monkeypatch, stepper, too_large):
+    forward = stepper.forward
+
+    def guarded(self, step):
+        if too_large(step.spans):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(self, step)
+
+    monkeypatch.setattr(stepper, "forward", guarded)
+
+
+@pytest.mark.parametrize(
+    ("batching", "stepper", "level"), [("left_pad", PaddedModel, "none"), ("packed", PackedDecoder, "row")]
+)
+def test_a_batch_that_runs_out_of_memory_is_split(mill, monkeypatch, batching, stepper, level):
+    settings = {"hardware": {"batching": batching}, "sampling": {"temperature": 1, "n": 2}}
+    whole = mill.run(prompts(9), **settings)
+    limit_memory(monkeypatch, stepper, lambda spans: len(spans) > 3)
+    split = mill.run(prompts(9), **settings)
+    assert split.result.counters["batches_split"] > 0
+    assert split["out_token_ids"] == whole["out_token_ids"]
+    assert split.result.reproducibility == level
+
+
+@pytest.mark.parametrize(("batching", "stepper"), [("left_pad", PaddedModel), ("packed", PackedDecoder)])
+def test_a_row_too_large_for_memory_fails_alone_and_can_be_retried(mill, monkeypatch, batching, stepper):
+    rows, settings = ["a mill", "stone " * 60, "a river"], {"out": "out", "hardware": {"batching": batching}}
+    with monkeypatch.context() as patch:
+        limit_memory(patch, stepper, lambda spans: any(span.stop > 40 for span in spans))
+        assert mill.run(rows, **settings).error_codes == [None, "out_of_memory", None]
+    assert mill.run(rows, **settings).result.rows_failed == 1
+    retried = mill.run(rows, retry_errors=True, **settings)
+    assert (retried.result.rows_failed, retried.result.rows_computed) == (0, 1)

@@ -1,0 +1,125 @@
+"""Level `row`: nothing about how a job runs changes a bit of its results."""
+
+import random
+
+import numba
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from rowmill.backends.cpu.kernels import CpuKernels
+from tests.support.texts import prompts
+
+ROWS = [{"id": f"r{index}", "prompt": text} for index, text in enumerate(prompts(20))]
+SAMPLINGS = {
+    "greedy": {"max_new_tokens": 20},
+    "sampled": {"max_new_tokens": 20, "temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.2, "n": 3},
+}
+
+
+def run_with(mill, sampling, rows=ROWS, rows_per_part="auto", model=None, **hardware):
+    return mill.run(
+        rows,
+        input={"id_column": "id"},
+        model={"uri": str(model or mill.model)},
+        sampling=SAMPLINGS[sampling],
+        hardware=hardware,
+        output={"rows_per_part": rows_per_part},
+    )
+
+
+def bits(run):
+    assert run.result.reproducibility == "row"
+    assert not any(run["out_error"])
+    logprobs = [logprob.hex() for logprob in run["out_logprob"]]
+    return sorted(zip(run["id"], run["out_sample_index"], run["out_token_ids"], logprobs, strict=True))
+
+
+def rows_per_step(run):
+    return run.result.counters["step_rows"] / run.result.counters["steps"]
+
+
+@pytest.fixture(params=SAMPLINGS)
+def sampling(request):
+    return request.param
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mistral", "qwen3"])
+def test_batch_rows(mill, zoo, sampling, family):
+    one, five, many = (run_with(mill, sampling, model=zoo.folder(family), max_batch_rows=n) for n in (1, 5, 64))
+    assert rows_per_step(one) == 1 < rows_per_step(five) <= 5 < rows_per_step(many)
+    assert bits(one) == bits(five) == bits(many)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_token_budget(mill, zoo, sampling, family):
+    small, large = (run_with(mill, sampling, model=zoo.folder(family), max_batch_tokens=n) for n in (7, 2048))
+    per_step = [run.result.counters["tokens_computed"] / run.result.counters["steps"] for run in (small, large)]
+    assert per_step[0] <= 7 < per_step[1]
+    assert bits(small) == bits(large)
+
+
+def test_prefix_sharing(mill, sampling):
+    shared, separate = (run_with(mill, sampling, prefix_sharing=sharing) for sharing in (True, False))
+    assert separate.result.counters["tokens_computed"] - shared.result.counters["tokens_computed"] > 250
+    assert shared.result.counters["prefix_hit_tokens"] - separate.result.counters["prefix_hit_tokens"] > 250
+    assert bits(shared) == bits(separate)
+
+
+@pytest.mark.parametrize(("width", "activation"), [(100, "gelu"), (1536, "silu"), (2560, "silu"), (2560, "gelu_new")])
+def test_threads(mill, zoo, sampling, width, activation):
+    model = zoo.folder("llama", intermediate_size=width, hidden_act=activation)
+    found = []
+    for threads in range(1, 8):
+        run = run_with(mill, sampling, ROWS[:7], model=model, threads=threads, max_batch_rows=threads)
+        assert numba.get_num_threads() == threads
+        found.append(bits(run))
+    assert all(each == found[0] for each in found)
+
+
+def test_workers(spawning_mill, sampling):
+    one, two = (run_with(spawning_mill, sampling, rows_per_part=4, data_parallel=n, threads="auto") for n in (1, 2))
+    assert (one.result.workers, two.result.workers) == (1, 2)
+    assert one.table == two.table
+    assert bits(one) == bits(two)
+
+
+def test_part_size(mill, sampling):
+    small, large = (run_with(mill, sampling, rows_per_part=size) for size in (3, 64))
+    assert [len(run.manifest["parts"]) for run in (small, large)] == [7, 1]
+    assert bits(small) == bits(large)
+
+
+@pytest.mark.parametrize("cache_memory", ["90KiB", "1KiB"])
+def test_tight_cache(mill, sampling, cache_memory):
+    roomy, tight = run_with(mill, sampling), run_with(mill, sampling, cache_memory=cache_memory)
+    assert not {"evicted_blocks", "preemptions"} & roomy.result.counters.keys()
+    assert tight.result.counters["evicted_blocks"] > 0
+    assert tight.result.counters["preemptions"] > 0
+    assert bits(roomy) == bits(tight)
+
+
+def test_shuffled_input(mill, sampling):
+    ordered, shuffled = run_with(mill, sampling), run_with(mill, sampling, random.Random(0).sample(ROWS, len(ROWS)))
+    assert ordered["id"] != shuffled["id"]
+    assert bits(ordered) == bits(shuffled)
+
+
+def test_the_comparison_catches_torchs_own_linear(mill, sampling, monkeypatch):
+    def linear(self, x, matrix):
+        weight = torch.from_numpy(matrix.rows(np.arange(matrix.outputs)))
+        return F.linear(torch.from_numpy(x), weight).numpy()
+
+    monkeypatch.setattr(CpuKernels, "linear", linear)
+    one, many = (run_with(mill, sampling, max_batch_rows=rows) for rows in (1, 64))
+    assert one["out_token_ids"] == many["out_token_ids"]
+    assert bits(one) != bits(many)
+
+
+def test_left_padded_batches_repeat_for_any_number_of_workers(spawning_mill):
+    one, two = (
+        run_with(spawning_mill, "sampled", rows_per_part=5, batching="left_pad", data_parallel=n) for n in (1, 2)
+    )
+    assert (one.result.workers, two.result.workers, two.result.reproducibility) == (1, 2, "batch")
+    assert one.table == two.table

@@ -1,0 +1,45 @@
+import os
+
+# Numba reads this once, when it is imported. The tests then choose any count up to it.
+os.environ["NUMBA_NUM_THREADS"] = "7"
+os.environ["GOMP_SPINCOUNT"] = "10000"
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+from hypothesis import settings
+from loguru import logger
+
+from rowmill.runner.executors import EXECUTORS
+from tests.support.mill import InlineExecutor, Mill
+from tests.support.models import Zoo
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    return Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def spawning_mill(tmp_path, zoo):
+    """Runs jobs as users do, in worker processes."""
+    return Mill(tmp_path, zoo.folder("llama"))
+
+
+@pytest.fixture
+def mill(spawning_mill, monkeypatch):
+    """Runs the model in the test's own process, which spares each job the seconds that a worker takes to start."""
+    monkeypatch.setitem(EXECUTORS, "local", InlineExecutor)
+    return spawning_mill
+
+
+@pytest.fixture
+def log():
+    lines = []
+    logger.remove()
+    logger.add(lambda line: lines.append(line.record["message"]), level="DEBUG")
+    yield lines
+    logger.remove()

@@ -1,0 +1,103 @@
+"""Writes a job with its input, runs it, and reads the output back."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowmill.backends.api import Progress
+from rowmill.backends.route import open_backend
+from rowmill.runner import RunResult, run_job
+
+ROWMILL = str(Path(sys.executable).with_name("rowmill"))
+
+
+class InlineExecutor:
+    workers = 0
+
+    def warm_up(self, replicas):
+        pass
+
+    def run(self, files, route, groups):
+        backend = open_backend(files, route, 0)
+        self.workers = 1
+        yield Progress()
+        yield from backend.run(groups)
+
+    def close(self):
+        pass
+
+
+@dataclass(frozen=True)
+class Finished:
+    result: RunResult
+    table: pa.Table
+    folder: Path
+
+    def __getitem__(self, column):
+        return self.table[column].to_pylist()
+
+    @property
+    def manifest(self):
+        return json.loads((self.folder / "_rowmill/manifest.json").read_text())
+
+    @property
+    def error_codes(self):
+        return [error and error.partition(":")[0] for error in self["out_error"]]
+
+
+def merged(below, above):
+    inner = {key: merged(below[key], value) for key, value in above.items() if _both_dicts(below.get(key), value)}
+    return below | above | inner
+
+
+def _both_dicts(first, second):
+    return isinstance(first, dict) and isinstance(second, dict)
+
+
+def read_output(folder):
+    return pq.read_table(Path(folder) / "data")
+
+
+class Mill:
+    def __init__(self, folder, model):
+        self.folder, self.model = folder, model
+        self._outputs = count()
+
+    def write_rows(self, rows, name="rows.jsonl"):
+        """A string stands for a row with that prompt. A file that already holds these rows is left untouched."""
+        path = self.folder / name
+        text = "".join(json.dumps({"prompt": row} if isinstance(row, str) else row) + "\n" for row in rows)
+        if not path.exists() or path.read_text() != text:
+            path.write_text(text)
+        return path
+
+    def job(self, rows=None, out=None, **sections):
+        """The path of a job file. Without `out`, it writes to a folder of its own."""
+        if rows is not None:
+            self.write_rows(rows)
+        settings = {
+            "input": {"uri": "rows.jsonl"},
+            "model": {"uri": str(self.model)},
+            "hardware": {"accelerator": "cpu", "threads": 1},
+            "output": {"uri": out or f"out-{next(self._outputs)}"},
+        }
+        if sections.get("task", {}).get("kind", "generate") == "generate":
+            settings["sampling"] = {"max_new_tokens": 8}
+        path = self.folder / "job.yaml"
+        path.write_text(json.dumps(merged(settings, sections), ensure_ascii=False, indent=1))
+        return path
+
+    def run(self, rows=None, out=None, overwrite=False, retry_errors=False, **sections):
+        result = run_job(self.job(rows, out, **sections), overwrite=overwrite, retry_errors=retry_errors)
+        return Finished(result, read_output(result.output), Path(result.output))
+
+    def command(self, *arguments, **options):
+        return subprocess.run(
+            [ROWMILL, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, timeout=300, **options
+        )
