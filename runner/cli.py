@@ -1,6 +1,7 @@
 """The `rowmill` command. Each command imports what it needs when it runs, so that help and mistakes answer at once."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -137,6 +138,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Under cron the locale may be ASCII.
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
     # argparse cannot take up a list of positionals again after a flag.

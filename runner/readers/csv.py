@@ -72,6 +72,8 @@ class CsvReader:
                 "a title, set input.header_row; else check input.delimiter, and put quotes around cells that hold it."
             )
         for line, row in chain(start, cells):
+            if len(header) > 1 and not "".join(row).strip():
+                continue
             if any(row[len(header) :]):
                 yield RowError("bad_csv", f"line {line} has {len(row)} cells, and the header has {len(header)}.")
             else:

@@ -73,6 +73,11 @@ def test_show_keeps_text_as_text(mill, cli, monkeypatch):
     assert "[red]x[/red] \\x1b[2J" in out and "\x1b" not in out
 
 
+def test_show_in_an_ascii_locale(mill):
+    mill.run(["Zoë"], "out")
+    assert "Zo\\xeb" in mill.command("show", "out", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+
+
 def test_init_writes_a_job_and_replaces_nothing(mill, cli):
     assert cli("init", "start")[0] == 0
     assert load_job("start/job.yaml").input.uri == (str(mill.folder / "start/data/questions.jsonl"),)

@@ -47,7 +47,7 @@ def test_csv_cells_stay_as_typed(tmp_path):
     ("name", "data", "settings"),
     [
         ("a.csv", "\ufeffq,n\r\né,1\r\n\r\n", {}),
-        ("a.CSV", " q ; n \né;1\n;\n", {}),
+        ("a.CSV", " q ; n \né;1\n;\n  \n", {}),
         ("a.tsv", "q\tn\né\t1".encode("utf-16"), {}),
         ("a.csv", "q,n\né,1".encode("cp1252"), {"encoding": "cp1252"}),
         ("a.csv", "Title\nq,n\né,1", {"header_row": 2}),
