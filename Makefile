@@ -33,6 +33,10 @@ lint: $(INSTALLED) build/typing
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.generation $(if $(GSM8K),--gsm8k '$(GSM8K)') $(ARGS)
 
+# The other benchmarks, by their module's name: make bench-evaluation
+bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.job_reference
 

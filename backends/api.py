@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
+from rowmill.backends.window import Window
 from rowmill.schemas.job import Dtype
 from rowmill.schemas.stored import BatchLimits, Environment, Level
 
@@ -11,6 +12,8 @@ from rowmill.schemas.stored import BatchLimits, Environment, Level
 SAMPLER_VERSION = 1
 
 FinishReason = Literal["eos", "stop", "length"]
+RequestKind = Literal["generate", "score"]
+NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: float32."
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,34 @@ class GenerateRequest:
     def only(self, keys: Container[str]) -> "GenerateRequest":
         return replace(self, samples=tuple(sample for sample in self.samples if sample.key in keys))
 
+    @property
+    def most_new_tokens(self) -> int:
+        return self.decoding.max_new_tokens * len(self.samples)
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The last `scored` tokens are scored, each after all that come before it. At least one token is only context."""
+
+    tokens: tuple[int, ...]
+    scored: int
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    """The choices after one context, or the windows over one document."""
+
+    key: str
+    passages: tuple[Passage, ...]
+    most_new_tokens = 0
+
+    def only(self, keys: Container[str]) -> "ScoreRequest":
+        return self
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.passages[0].tokens
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -57,6 +88,14 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class Scores:
+    key: str
+    # For each passage: its scored tokens' log-probabilities, and whether greedy decoding gives them all.
+    token_logprobs: list[list[float]]
+    greedy: list[bool]
+
+
+@dataclass(frozen=True)
 class Failure:
     key: str
     error: str  # "code: sentence"
@@ -64,8 +103,8 @@ class Failure:
     retryable: bool = False
 
 
-Request = GenerateRequest
-Result = Generation | Failure
+Request = GenerateRequest | ScoreRequest
+Result = Generation | Scores | Failure
 
 
 @dataclass(frozen=True)
@@ -101,7 +140,9 @@ class ModelFiles:
 class Route:
     """How a job runs on this machine."""
 
+    request: RequestKind
     engine: Literal["packed", "left_pad"]
+    window: Window | None
     level: Level
     dtype: Dtype
     # One entry per replica, such as "cpu" or "cuda:1".

@@ -8,6 +8,9 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
 BLOCK = 16
+# Blocks kept only for their prefix may outnumber those ever held at once by this many. More would cost memory, and
+# gain little: rows with a common prefix are queued together.
+_SPARE_BLOCKS = 256
 
 
 def blocks_for(tokens: int) -> int:
@@ -56,6 +59,7 @@ class BlockTable:
         self._kept: OrderedDict[int, None] = OrderedDict()
         # Freed blocks go out again before untouched ones, which cost no memory yet.
         self._freed: list[int] = []
+        self._peak = self._reported_peak = 0
 
     @property
     def held(self) -> int:
@@ -85,6 +89,9 @@ class BlockTable:
 
     def cost_of_holding(self, blocks: list[int]) -> int:
         return sum(block in self._kept for block in blocks)
+
+    def gain_of_releasing(self, blocks: list[int]) -> int:
+        return sum(self._blocks[block].holders == 1 for block in blocks)
 
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
@@ -117,9 +124,14 @@ class BlockTable:
         self._children.clear()
         self._kept.clear()
         self._freed.clear()
+        self._peak = 0
 
     def _allocate(self, parent: object, first_token: int) -> int:
-        if len(self._blocks) == self.capacity:
+        self._peak = max(self._peak, self.held + 1)
+        if self._peak > self._reported_peak:
+            self._counters["peak_live_blocks"] += self._peak - self._reported_peak
+            self._reported_peak = self._peak
+        if len(self._blocks) == self.capacity or len(self._kept) > self._peak + _SPARE_BLOCKS:
             self._drop(next(iter(self._kept)))
             self._counters["evicted_blocks"] += 1
         block = self._freed.pop() if self._freed else len(self._blocks)

@@ -78,7 +78,7 @@ class FlatBatch:
             table[: len(span.sequence.blocks)] = span.sequence.blocks
         positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
         blocks = tables[np.repeat(np.arange(len(spans)), lengths), positions // BLOCK]
-        tokens = np.array([token for span in spans for token in span.sequence.tokens[span.start : span.stop]])
+        tokens = np.array([token for span in spans for token in span.sequence.view[span.start : span.stop]])
         outputs = [np.arange(end - span.outputs, end) for span, end in zip(spans, borders[1:], strict=True)]
         return cls(tokens, positions, blocks * BLOCK + positions % BLOCK, borders, tables, np.concatenate(outputs))
 
@@ -105,7 +105,7 @@ class Kernels(Protocol):
     def activate(self, x: Array, activation: Activation, gated: bool) -> Array: ...
 
     def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
-        """Size the cache, make the step's copies, and prepare what all layers share."""
+        """Size the cache, make the step's moves and copies, and prepare what all layers share."""
 
     def attend(self, qkv: Array, layer: int, attention: Attention) -> Array:
         """Rotate, write keys and values to the cache, then attend. A span may read what another has just written."""

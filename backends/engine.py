@@ -4,17 +4,14 @@ from collections.abc import Iterable, Iterator
 
 from loguru import logger
 
-from rowmill.backends.api import Failure, Group, Progress
-from rowmill.backends.generation import GenerationHead
-from rowmill.backends.sequence import Outcome, OutOfMemoryError, Scheduler, Step, Stepper
+from rowmill.backends.api import Group, Progress
+from rowmill.backends.sequence import Head, Outcome, OutOfMemoryError, Scheduler, Step, Stepper
 
-# Logits are as wide as the vocabulary, so only this many rows of them exist at a time.
-_LOGIT_ROWS = 128
 _TOO_LARGE = "out_of_memory: the row does not fit on the device even alone. Shorten it, or use a smaller model.dtype."
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, stepper: Stepper, head: GenerationHead) -> None:
+    def __init__(self, scheduler: Scheduler, stepper: Stepper, head: Head) -> None:
         self._scheduler, self._stepper, self._head = scheduler, stepper, head
         self._counters = scheduler.counters
 
@@ -22,7 +19,9 @@ class Engine:
         pending = iter(groups)
         while True:
             while self._scheduler.wants_more and (group := next(pending, None)):
-                self._scheduler.add([self._head.start(group.id, request) for request in group.requests])
+                self._scheduler.add(
+                    [each for request in group.requests for each in self._head.start(group.id, request)]
+                )
             if self._scheduler.idle:
                 return
             progress = self._step(self._scheduler.schedule())
@@ -38,11 +37,9 @@ class Engine:
         self._scheduler.advance(step)
         self._counters.update(steps=1, step_rows=len(step.spans))
         self._counters["tokens_computed"] += sum(span.stop - span.start for span in step.spans)
-        sequences = [span.sequence for span in step.spans if span.outputs]
         progress = Progress()
-        for start in range(0, len(sequences), _LOGIT_ROWS):
-            chunk = slice(start, start + _LOGIT_ROWS)
-            for outcome in self._head.consume(sequences[chunk], self._stepper.logits(states[chunk])):
+        if spans := [span for span in step.spans if span.outputs]:
+            for outcome in self._head.consume(spans, lambda rows: self._stepper.logits(states[rows])):
                 self._settle(outcome, progress)
         return progress
 
@@ -61,6 +58,5 @@ class Engine:
             logger.warning("A batch ran out of memory and is split. Lower hardware.max_batch_tokens to avoid that.")
         else:
             sequence = step.spans[0].sequence
-            failures = [Failure(key, _TOO_LARGE, retryable=True) for key in self._head.keys(sequence)]
-            self._settle(Outcome(sequence, [*failures], []), progress)
+            self._settle(Outcome(sequence, self._head.fail(sequence, _TOO_LARGE, retryable=True), []), progress)
         return progress

@@ -1,17 +1,16 @@
 """The head that generates: turns logits into the next token of each sample."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from rowmill.backends.api import Decoding, Failure, GenerateRequest, Result, Sample
+from rowmill.backends.api import NOT_A_NUMBER, Decoding, Failure, GenerateRequest, Result, Sample
 from rowmill.backends.sampler import Draw, draw_tokens
-from rowmill.backends.sequence import Outcome, Sequence
+from rowmill.backends.sequence import LOGIT_ROWS, Outcome, Sequence, Span
 from rowmill.backends.stops import Draft
 from rowmill.backends.text import Tokenizer
-
-NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: float32."
 
 
 @dataclass(frozen=True)
@@ -31,16 +30,21 @@ class GenerationHead:
         # Compiles the sampler now, as part of loading.
         draw_tokens(np.zeros((1, 1), np.float32), [Draw(0, Sample(""), Decoding(1), (), 0)], 1)
 
-    def start(self, group: int, request: GenerateRequest) -> Sequence:
+    def start(self, group: int, request: GenerateRequest) -> list[Sequence]:
         prompt, decoding = request.prompt, request.decoding
         samples = [(s, Draft(s.key, prompt, decoding, self._eos_ids, self._tokenizer)) for s in request.samples]
         longest = len(prompt) + decoding.max_new_tokens - 1  # The last token is never fed back.
-        return Sequence(group, list(prompt), len(prompt), longest, _Work(decoding, samples), branches=len(samples))
+        return [Sequence(group, list(prompt), len(prompt), longest, _Work(decoding, samples), branches=len(samples))]
 
-    def keys(self, sequence: Sequence) -> list[str]:
-        return [sample.key for sample, _ in sequence.work.samples]
+    def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
+        return [Failure(sample.key, error, retryable) for sample, _ in sequence.work.samples]
 
-    def consume(self, sequences: list[Sequence], logits: np.ndarray) -> list[Outcome]:
+    def consume(self, spans: list[Span], logits: Callable[[slice], np.ndarray]) -> list[Outcome]:
+        sequences = [span.sequence for span in spans]
+        chunks = (slice(start, start + LOGIT_ROWS) for start in range(0, len(spans), LOGIT_ROWS))
+        return [outcome for chunk in chunks for outcome in self._extend(sequences[chunk], logits(chunk))]
+
+    def _extend(self, sequences: list[Sequence], logits: np.ndarray) -> list[Outcome]:
         """`logits` has a row for the last token of each sequence."""
         draws = [
             Draw(row, sample, sequence.work.decoding, sequence.tokens, len(draft.tokens))

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 
-from rowmill.backends.sequence import Rules, Sequence, Span, Step
+from rowmill.backends.sequence import Rules, Sequence, Step
 
 
 class PaddedScheduler:
@@ -26,7 +26,7 @@ class PaddedScheduler:
     def schedule(self) -> Step:
         if not self._running:
             self._running = self._batches.popleft()
-        return Step([Span(sequence, sequence.computed, len(sequence.tokens), outputs=1) for sequence in self._running])
+        return Step([sequence.span(self._stop(sequence)) for sequence in self._running])
 
     def advance(self, step: Step) -> None:
         for span in step.spans:
@@ -54,6 +54,11 @@ class PaddedScheduler:
         self._running = []
         return True
 
+    def _stop(self, sequence: Sequence) -> int:
+        if window := self._rules.window:
+            return min(len(sequence.tokens), (sequence.computed // window.segment + 1) * window.segment)
+        return len(sequence.tokens)
+
     def _cut(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         batches: list[list[Sequence]] = []
         # Longest first: if memory is short, it shows at the start of the job.
@@ -65,11 +70,14 @@ class PaddedScheduler:
         return batches
 
     def _fits(self, batch: list[Sequence]) -> bool:
-        width = len(batch[0].tokens) + max(sequence.max_length - len(sequence.tokens) for sequence in batch)
+        lengths = {len(sequence.tokens) for sequence in batch}
+        width = max(lengths) + max(sequence.max_length - len(sequence.tokens) for sequence in batch)
+        if self._rules.window:
+            width = min(width, self._rules.window.reach)
         rows = sum(sequence.branches for sequence in batch)
         return (
             rows <= self._max_rows
             and rows * width <= self._max_tokens
-            and (self._rules.pads or len(batch[0].tokens) == len(batch[-1].tokens))
+            and (self._rules.pads or len(lengths) == 1)
             and (self._rules.alone_above is None or width <= self._rules.alone_above)
         )

@@ -3,9 +3,10 @@
 from importlib import import_module
 from importlib.util import find_spec
 
-from rowmill.backends.api import Backend, ModelFiles, Route
+from rowmill.backends.api import Backend, ModelFiles, RequestKind, Route
 from rowmill.backends.devices import Machine
 from rowmill.backends.support import ModelFacts
+from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype, Hardware, Job
 from rowmill.schemas.stored import BatchLimits
@@ -17,6 +18,7 @@ _AUTO_LIMITS = {
     ("left_pad", True): (32, 16384),
     ("left_pad", False): (128, 65536),
 }
+_REQUESTS: dict[str, RequestKind] = {"generate": "generate", "score": "score", "choose": "score"}
 _CORES_PER_REPLICA = 8
 _DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -42,7 +44,36 @@ def auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
     return "float32"
 
 
-def choose_route(hardware: Hardware, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
+def choose_window(job: Job, facts: ModelFacts) -> Window | None:
+    asked, own = job.xl_memory, facts.own_window
+    if asked is None:
+        return own
+    segment, memory = asked.segment_length, asked.memory_length
+    if own:
+        if asked.sinks:
+            raise JobError(
+                "xl_memory.sinks: this model was trained with a memory of its own, and none. Remove the key."
+            )
+        if segment and segment > own.segment:
+            raise JobError(f"xl_memory.segment_length: the model takes at most {own.segment}. Lower it, or remove it.")
+        return Window(segment or own.segment, own.memory if memory is None else memory, 0, "states")
+    if segment is None or memory is None:
+        key = "segment_length" if segment is None else "memory_length"
+        raise JobError(f"xl_memory.{key}: this model has none of its own. Give one, such as 256.")
+    if facts.unpackable or job.hardware.batching == "left_pad":
+        reason = facts.unpackable or "hardware.batching is left_pad"
+        raise JobError(f"xl_memory: it needs the packed engine, and {reason}. Change that, or remove the key.")
+    window = Window(segment, memory, asked.sinks, "keys" if facts.rotary else "tokens")
+    if facts.context and window.reach > facts.context:
+        raise JobError(
+            f"xl_memory: segment, memory and sinks come to {window.reach} tokens, and the model has {facts.context} "
+            "positions. Lower memory_length or segment_length."
+        )
+    return window
+
+
+def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
+    hardware, window = job.hardware, choose_window(job, facts)
     on_cpu = machine.accelerator == "cpu"
     fast_kernels = on_cpu and dtype == "float32"
     if hardware.batching == "packed" and facts.unpackable:
@@ -50,7 +81,7 @@ def choose_route(hardware: Hardware, facts: ModelFacts, dtype: Dtype, machine: M
     note = None
     if hardware.batching == "auto":
         note = facts.unpackable or (
-            None if fast_kernels else f"there is no fast kernel for {dtype} on {machine.accelerator}"
+            None if fast_kernels or window else f"there is no fast kernel for {dtype} on {machine.accelerator}"
         )
     packed = hardware.batching != "left_pad" and note is None
     if not packed and hardware.cache_memory != "auto":
@@ -59,7 +90,7 @@ def choose_route(hardware: Hardware, facts: ModelFacts, dtype: Dtype, machine: M
             f"{f' because {note}' if note else ''}. Remove it, and bound memory with hardware.max_batch_tokens."
         )
     row_level = packed and fast_kernels
-    weight_bytes = _estimate_parameters(facts) * _DTYPE_BYTES[dtype]
+    weight_bytes = facts.parameters * _DTYPE_BYTES[dtype]
     devices, threads = _replicas(hardware, machine, weight_bytes, row_level)
     rows, tokens = _AUTO_LIMITS["packed" if packed else "left_pad", on_cpu]
     if hardware.cache_memory != "auto":
@@ -68,7 +99,9 @@ def choose_route(hardware: Hardware, facts: ModelFacts, dtype: Dtype, machine: M
         share = machine.memory // (len(devices) if on_cpu else 1)
         cache_bytes = max(0, share - weight_bytes) // (4 if on_cpu else 2)
     return Route(
+        request=_REQUESTS[job.task.kind],
         engine="packed" if packed else "left_pad",
+        window=window,
         level="row" if row_level else "batch",
         dtype=dtype,
         devices=devices,
@@ -119,13 +152,3 @@ def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level
     if machine.accelerator == "cuda":
         return tuple(f"cuda:{index}" for index in range(replicas)), threads
     return (machine.accelerator,) * replicas, threads
-
-
-def _estimate_parameters(facts: ModelFacts) -> int:
-    """Roughly, from the config: it only bounds `auto` settings."""
-    config = facts.config.get_text_config()
-    width, depth = getattr(config, "hidden_size", 0), getattr(config, "num_hidden_layers", 0)
-    inner = getattr(config, "intermediate_size", None)
-    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
-    mlp = 3 * (inner if isinstance(inner, int) else 4 * width) * experts
-    return width * (depth * (4 * width + mlp) + 2 * facts.vocabulary)

@@ -4,14 +4,24 @@ from collections import Counter, deque
 
 from loguru import logger
 
-from rowmill.backends.blocks import BLOCK, BlockTable, blocks_for
-from rowmill.backends.sequence import Sequence, Span, Step
+from rowmill.backends.blocks import BLOCK, BlockTable, Match, blocks_for
+from rowmill.backends.sequence import Move, Sequence, Span, Step
+from rowmill.backends.window import Window
 
 
 class PagedScheduler:
     """Older sequences always win: when blocks run out the youngest is put back, so the oldest always finishes."""
 
-    def __init__(self, blocks: int, max_rows: int, max_tokens: int, prefix_sharing: bool, mix_groups: bool) -> None:
+    def __init__(
+        self,
+        blocks: int,
+        max_rows: int,
+        max_tokens: int,
+        prefix_sharing: bool,
+        mix_groups: bool,
+        window: Window | None = None,
+    ) -> None:
+        self._window = window
         self.counters: Counter[str] = Counter()
         self.table = BlockTable(blocks, self.counters)
         self._max_rows, self._max_tokens = max_rows, max_tokens
@@ -32,6 +42,8 @@ class PagedScheduler:
         if not self._mix_groups:
             self.table.clear()  # What an earlier group left would change this group's batches.
         for sequence in sequences:
+            if self._window:
+                sequence.window, sequence.max_length = self._window, min(sequence.max_length, self._window.reach)
             self._make_room_for(sequence)
             if not self._prefix_sharing:
                 sequence.scope = object()
@@ -41,30 +53,37 @@ class PagedScheduler:
     def schedule(self) -> Step:
         spans: list[Span] = []
         copies: list[tuple[int, int]] = []
+        moves: list[Move] = []
         budget = self._max_tokens
         crowded = False
         while len(spans) < len(self._running) and budget:
             sequence = self._running[len(spans)]
-            stop = min(len(sequence.tokens), sequence.computed + budget)
-            if blocks_for(stop) - len(sequence.blocks) > self.table.available:
+            length = len(sequence.view)
+            if sequence.computed == length:
+                fits = self._cross_border(sequence, moves)
+            else:
+                stop = min(length, sequence.computed + budget)
+                if fits := blocks_for(stop) - len(sequence.blocks) <= self.table.available:
+                    spans.append(self._span(sequence, stop))
+                    budget -= stop - sequence.computed
+            if not fits:
                 self._put_back(self._running[-1])
                 crowded = True
-                continue
-            spans.append(self._span(sequence, stop))
-            budget -= stop - sequence.computed
         while self._waiting and budget and not crowded and len(self._running) < self._max_rows:
             sequence = self._waiting[0]
             if not self._admit(sequence, copies):
                 break
             self._running.append(self._waiting.popleft())
-            spans.append(self._span(sequence, min(len(sequence.tokens), sequence.computed + budget)))
+            spans.append(self._span(sequence, min(len(sequence.view), sequence.computed + budget)))
             budget -= spans[-1].stop - spans[-1].start
-        return Step(spans, copies, self.table.capacity)
+        return Step(spans, copies, self.table.capacity, moves)
 
     def advance(self, step: Step) -> None:
         for span in step.spans:
             span.sequence.computed = span.stop
             self.table.mark_ready(span.sequence.blocks[span.start // BLOCK :])
+        for move in step.moves:
+            self.table.mark_ready(move.targets)
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
         # The children go first in the queue and find the parent's blocks in the tree.
@@ -72,7 +91,7 @@ class PagedScheduler:
         self._waiting.extendleft(reversed(children))
 
     def release(self, sequence: Sequence) -> None:
-        self._leave(sequence, keep=blocks_for(sequence.prompt_length))
+        self._leave(sequence, keep=0 if sequence.dropped else blocks_for(sequence.prompt_length))
 
     def shrink(self, step: Step) -> bool:
         tokens = sum(span.stop - span.start for span in step.spans)
@@ -90,25 +109,56 @@ class PagedScheduler:
         return True
 
     def _admit(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
-        # The last token is always computed: its logits are what is wanted.
-        match = self.table.match(sequence.scope, sequence.tokens[:-1])
-        needed = blocks_for(len(sequence.tokens)) - len(match.shared) + self.table.cost_of_holding(match.shared)
+        match = self._match(sequence)
+        needed = blocks_for(len(sequence.view)) - len(match.shared) + self.table.cost_of_holding(match.shared)
         # A spare block for each running row keeps a newcomer from being put back at once.
         if needed + len(self._running) > self.table.available:
             return False
         self.table.hold(match.shared)
         sequence.blocks, sequence.computed = list(match.shared), match.length
         if match.source is not None:
-            self.table.write(sequence.scope, sequence.blocks, sequence.tokens, match.length - 1, match.length)
+            self._write(sequence, match.length - 1, match.length)
             # If the source was evicted to make this very block, the tokens are already in place.
             if match.source != sequence.blocks[-1]:
                 copies.append((match.source, sequence.blocks[-1]))
         self.counters["prefix_hit_tokens"] += match.length
         return True
 
+    def _match(self, sequence: Sequence) -> Match:
+        window = sequence.window
+        if window and window.form == "tokens":
+            sequence.dropped = window.dropped_at(sequence.first_output)  # No earlier segment matters.
+        view = sequence.view
+        # Tokens whose logits are wanted are always computed.
+        known = view[: min(len(view) - 1, sequence.first_output - sequence.dropped)]
+        match = self.table.match(sequence.carried or sequence.scope, known)
+        if window and sequence.carried and match.length < window.sinks + window.memory:
+            sequence.dropped, sequence.carried = 0, None  # Its memory was evicted, so it starts again.
+            return self._match(sequence)
+        return match
+
+    def _cross_border(self, sequence: Sequence, moves: list[Move]) -> bool:
+        """Give a sequence that has computed its whole view the next one. False if there is no room for it."""
+        window, sources = sequence.window, sequence.blocks
+        assert window is not None
+        if blocks_for(sequence.max_length) > self.table.available + self.table.gain_of_releasing(sources):
+            return False
+        shift = window.dropped_at(sequence.dropped + sequence.computed) - sequence.dropped
+        self.table.release(sources, keep=0)
+        sequence.dropped, sequence.blocks, sequence.computed = sequence.dropped + shift, [], 0
+        if window.form == "keys":
+            sequence.carried, sequence.computed = object(), window.sinks + window.memory
+            if sequence.computed:
+                self._write(sequence, 0, sequence.computed)
+                moves.append(Move(sources, list(sequence.blocks), window.sinks, shift, sequence.computed))
+        return True
+
     def _span(self, sequence: Sequence, stop: int) -> Span:
-        self.table.write(sequence.scope, sequence.blocks, sequence.tokens, sequence.computed, stop)
-        return Span(sequence, sequence.computed, stop, outputs=int(stop == len(sequence.tokens)))
+        self._write(sequence, sequence.computed, stop)
+        return sequence.span(stop)
+
+    def _write(self, sequence: Sequence, start: int, stop: int) -> None:
+        self.table.write(sequence.carried or sequence.scope, sequence.blocks, sequence.view, start, stop)
 
     def _put_back(self, sequence: Sequence) -> None:
         self._leave(sequence, keep=len(sequence.blocks))

@@ -1,17 +1,22 @@
 """The state of one sequence in an engine, and the parts that an engine's loop is made of."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from rowmill.backends.api import Result
+from rowmill.backends.window import Window
+
+# Logits are as wide as the vocabulary, so only this many rows of them exist at a time.
+LOGIT_ROWS = 128
 
 
 @dataclass(eq=False)
 class Sequence:
-    """The engine appends to `tokens`; the scheduler owns `computed` and `blocks`."""
+    """The engine appends to `tokens`; the scheduler owns the fields from `computed` on."""
 
     group: int
     tokens: list[int]
@@ -25,11 +30,30 @@ class Sequence:
     # How many sequences it becomes once its prompt is computed, and the one that it came from.
     branches: int = 1
     parent: "Sequence | None" = None
+    # When scoring: how many positions' logits are used up, or not needed. Otherwise only the last are wanted.
+    scored: int | None = None
+    # Positions count within `view`, which leaves out `dropped` tokens.
     computed: int = 0
     blocks: list[int] = field(default_factory=list)
+    window: Window | None = None
+    dropped: int = 0
+    # Stands for keys and values that were carried over a segment border: the view's tokens no longer decide them.
+    carried: object = None
+
+    @property
+    def view(self) -> list[int]:
+        return self.window.view(self.tokens, self.dropped) if self.window else self.tokens
+
+    @property
+    def first_output(self) -> int:
+        """The first index of `tokens` whose logits are still wanted."""
+        return len(self.tokens) - 1 if self.scored is None else self.scored
+
+    def span(self, stop: int) -> "Span":
+        return Span(self, self.computed, stop, max(0, stop - max(self.computed, self.first_output - self.dropped)))
 
     def branch(self, tokens: list[int], work: Any) -> "Sequence":
-        return Sequence(self.group, self.tokens + tokens, self.prompt_length, self.max_length, work, self.scope)
+        return replace(self, tokens=self.tokens + tokens, work=work, branches=1, parent=None, computed=0, blocks=[])
 
 
 @dataclass(frozen=True)
@@ -53,12 +77,29 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Move:
+    """Carries a memory over a segment border. `sources` and `targets` are block tables, and may overlap.
+
+    The targets get `length` positions: the first `sinks` as they are, the others from `shift` further on, with
+    their keys turned back by as much.
+    """
+
+    sources: list[int]
+    targets: list[int]
+    sinks: int
+    shift: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Step:
     spans: list[Span]
     # (source, target) cache blocks, to copy before anything is computed.
     copies: list[tuple[int, int]] = field(default_factory=list)
     # How many blocks the cache must hold.
     blocks: int = 0
+    # Made in order, before the copies.
+    moves: list[Move] = field(default_factory=list)
 
 
 class OutOfMemoryError(Exception):
@@ -104,6 +145,17 @@ class Stepper(Protocol):
         """A slice of those states as float32 [rows, vocabulary] on the host."""
 
 
+class Head(Protocol):
+    """Turns requests into sequences, and their logits into results."""
+
+    def start(self, group: int, request: Any) -> list[Sequence]: ...
+
+    def consume(self, spans: list[Span], logits: Callable[[slice], np.ndarray]) -> list[Outcome]:
+        """One outcome for each span. `logits` gives rows of the spans' outputs, laid end to end."""
+
+    def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]: ...
+
+
 @dataclass(frozen=True)
 class Rules:
     """What a left-padded model can put in one batch."""
@@ -112,3 +164,5 @@ class Rules:
     pads: bool = True
     # Rows that may grow past this length run alone, because the longest row decides the rotary frequencies.
     alone_above: int | None = None
+    # The stepper keeps the memory itself, and takes a segment at a time.
+    window: Window | None = None

@@ -1,11 +1,14 @@
 """What a model's config says about it, and whether the packed engine takes it. Loads no weights."""
 
+import json
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rowmill.backends.api import ModelFiles
 from rowmill.backends.decoder import Activation
+from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError, describe
 
 # An allow-list: each entry is tested against transformers, past its window. Everything else is left-padded.
@@ -27,11 +30,14 @@ PACKED_ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 PACKED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
+# TransformerWrapper arguments that put more than one matrix between the last states and the logits.
+_OTHER_HEADS = ("mixture_of_softmax", "sigsoftmax_logits", "return_only_embed", "looped", "add_continuous_pred_head")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
 
 
 @dataclass(frozen=True)
 class ModelFacts:
+    # transformers' config, or the arguments of an x-transformers model.
     config: Any
     vocabulary: int
     # The most positions in one sequence, if the model has a limit.
@@ -41,6 +47,12 @@ class ModelFacts:
     rotary_threshold: int | None
     # Why the packed engine cannot run it.
     unpackable: str | None
+    # A rough count: it only bounds `auto` settings.
+    parameters: int
+    bos_id: int | None = None
+    rotary: bool = False
+    # The segments and memory that it was trained with.
+    own_window: Window | None = None
 
 
 def quiet_transformers() -> None:
@@ -56,9 +68,14 @@ def read_facts(files: ModelFiles) -> ModelFacts:
 
     quiet_transformers()
     try:
+        written = json.loads((Path(files.weights) / "config.json").read_bytes())
+        if "attn_layers" in written and "num_tokens" in written:
+            return _x_transformers_facts(written, files)
         config = AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
         has_own = (Path(files.weights) / "generation_config.json").exists()
         own_eos = GenerationConfig.from_pretrained(files.weights).eos_token_id if has_own else None
+    except JobError:
+        raise
     except Exception as error:
         raise load_error("its config", error) from None
     custom = files.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
@@ -85,7 +102,40 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         frozenset([eos] if isinstance(eos, int) else eos or ()),
         threshold,
         "it brings its own code" if custom else _why_unpackable(config, rotary),
+        _estimate_parameters(text),
+        getattr(text, "bos_token_id", None),
+        bool(rotary),
     )
+
+
+def _x_transformers_facts(written: dict[str, Any], files: ModelFiles) -> ModelFacts:
+    if find_spec("x_transformers") is None:
+        raise JobError("model.uri: it is an x-transformers model. Install rowmill with its `xl` extra.")
+    if files.adapter:
+        raise JobError("model.adapter: an x-transformers model takes none. Remove the key.")
+    if used := [name for name in _OTHER_HEADS if written.get(name)]:
+        raise JobError(f"model.uri: x-transformers' {used[0]} is not supported. Use a model without it.")
+    bos, eos = written.pop("bos_token_id", None), written.pop("eos_token_id", ())
+    width, depth = written["attn_layers"]["dim"], written["attn_layers"]["depth"]
+    return ModelFacts(
+        written,
+        written["num_tokens"],
+        context=None,
+        eos_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
+        rotary_threshold=None,
+        unpackable="it is an x-transformers model",
+        parameters=width * (12 * width * depth + 2 * written["num_tokens"]),
+        bos_id=bos,
+        own_window=Window(written["max_seq_len"], written.get("max_mem_len", 0), 0, "states"),
+    )
+
+
+def _estimate_parameters(config: Any) -> int:
+    width, depth = getattr(config, "hidden_size", 0), getattr(config, "num_hidden_layers", 0)
+    inner = getattr(config, "intermediate_size", None)
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
+    mlp = 3 * (inner if isinstance(inner, int) else 4 * width) * experts
+    return width * (depth * (4 * width + mlp) + 2 * config.vocab_size)
 
 
 def load_error(what: str, error: Exception) -> JobError:

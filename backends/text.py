@@ -54,12 +54,12 @@ class Tokenizer:
         """The tokens of the text alone."""
         return self._inner.encode(text, add_special_tokens=False)
 
-    def frame(self, tokens: list[int]) -> list[int]:
+    def frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         """Add the tokenizer's own special tokens, but no BOS to tokens that already start with one."""
         before, after = self._added_around
         if before and tokens[:1] == before[:1]:
             before = []
-        return before + tokens + after
+        return before + tokens + (after if ending else [])
 
     def encode_chat(self, messages: Messages, options: dict[str, Any], clock: datetime) -> list[int]:
         """A chat that ends with the assistant is continued; any other is answered.

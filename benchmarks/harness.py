@@ -2,14 +2,17 @@
 
 import json
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
+import pyarrow.parquet as pq
 
 _POLL_SECONDS = 0.1
 
@@ -20,6 +23,11 @@ class Measurement:
     report: dict[str, Any]
     # Resident memory, summed over the process and its children.
     peak_bytes: int
+    table: Any = None
+
+    @property
+    def seconds(self) -> float:
+        return self.report["inference_seconds"]
 
 
 def measure(command: list[str]) -> Measurement:
@@ -35,6 +43,31 @@ def measure(command: list[str]) -> Measurement:
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-2000:]}")
         output.seek(0)
         return Measurement(json.loads(output.read().splitlines()[-1]), peak)
+
+
+def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any]) -> Measurement:
+    with tempfile.TemporaryDirectory() as scratch:
+        write_jsonl(Path(scratch, "rows.jsonl"), rows)
+        Path(scratch, "job.yaml").write_text(
+            json.dumps({"input": {"uri": "rows.jsonl"}, "output": {"uri": "out"}} | job)
+        )
+        command = [str(Path(sys.executable).with_name("rowmill")), "run", f"{scratch}/job.yaml", "--json"]
+        return replace(measure([*command, "hardware.accelerator=cpu"]), table=pq.read_table(f"{scratch}/out/data"))
+
+
+def measure_peer(module: str, work: dict[str, Any], python: str = sys.executable) -> Measurement:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "work.json").write_text(json.dumps(work))
+        return measure([python, "-m", f"benchmarks.{module}", f"{scratch}/work.json"])
+
+
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def verdict(name: str, summary: str, passed: bool) -> bool:
+    print(f"{name}: {summary}: {'ok' if passed else 'MISSED'}\n", flush=True)
+    return passed
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:

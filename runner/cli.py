@@ -42,6 +42,7 @@ def _run(arguments: argparse.Namespace) -> int:
     job = _load(arguments)
     from loguru import logger
 
+    from rowmill.runner.metrics import metric_lines
     from rowmill.runner.run import run_job
 
     result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors)
@@ -50,7 +51,7 @@ def _run(arguments: argparse.Namespace) -> int:
         f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
         f"reproducibility `{result.reproducibility}`"
     )
-    _emit(arguments, asdict(result), summary)
+    _emit(arguments, asdict(result), "\n".join([summary, *metric_lines(result.metrics)]))
     if not result.ok:
         logger.error(
             "More rows failed than errors.max_fraction ({}) allows. Mend them, or raise it.", job.errors.max_fraction
@@ -82,6 +83,22 @@ def _show(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _verify(arguments: argparse.Namespace) -> int:
+    from rowmill.runner.verify import describe_verdict, verify
+
+    found = verify(arguments.output, arguments.rows, arguments.seed, arguments.overrides)
+    _emit(arguments, found, describe_verdict(found))
+    return 0 if found["ok"] else 1
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from rowmill.runner.compare import compare, describe_comparison
+
+    found = compare([arguments.output, *arguments.others])
+    _emit(arguments, found, describe_comparison(found))
+    return 0
+
+
 def _init(arguments: argparse.Namespace) -> int:
     from rowmill.runner.starter import write_starter
 
@@ -100,6 +117,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)
+
+
+def _count_or_all(text: str) -> int:
+    return sys.maxsize if text == "all" else 0 if text == "0" else _count(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -131,6 +152,14 @@ def _parser() -> argparse.ArgumentParser:
     command(_status, "progress and errors of an output folder", "output", "json")
     show = command(_show, "the first results, as a table", "output")
     show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")
+    verify = command(
+        _verify, "check every part, recompute some rows and compare; status 1 on a mismatch", "output", "json"
+    )
+    verify.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as model.uri=moved/model")
+    verify.add_argument("--rows", type=_count_or_all, default=32, metavar="N", help="how many, or all (default 32)")
+    verify.add_argument("--seed", type=int, metavar="S", help="decides which rows (default: a new one each time)")
+    compare = command(_compare, "which settings and rows differ, and the metrics, paired", "output", "json")
+    compare.add_argument("others", metavar="OUT", nargs="+", help="each is held against the first")
     init = command(_init, "write a starter job.yaml with its data")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".")
     command(_schema, "the JSON Schema of the job file, for editors")

@@ -55,7 +55,7 @@ class Execution:
     def _compute(self, executor: Executor, groups: Iterator[Group]) -> None:
         logger.info("Loading {}", self._plan.model.weights.uri)
         saved_at = time.monotonic()
-        for progress in executor.run(self._preparation.model_files(), self._preparation.route, groups):
+        for progress in executor.run(self._preparation.setup.model_files(), self._preparation.route, groups):
             for group in progress.degraded:
                 self._open[group].degraded = True
             rows = sum(self._open[group].accept(result) for group, result in progress.results)

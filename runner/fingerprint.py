@@ -12,8 +12,8 @@ from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import Fingerprint, ModelPin, Source, digest
 
 
-def make_fingerprint(job: Job, model: ModelPin, template: Template | None, of_task: dict[str, Any]) -> Fingerprint:
-    prompt = job.prompt.model_dump(mode="json", exclude_defaults=True, exclude={"template_file"})
+def make_fingerprint(job: Job, model: ModelPin, template: Template | None, others: dict[str, Any]) -> Fingerprint:
+    prompt = job.prompt.model_dump(mode="json", exclude_defaults=True, exclude={"template_file", "examples"})
     settings = {
         "weights": _content(model.weights, "weights"),
         "tokenizer": _content(model.tokenizer, "tokenizer"),
@@ -23,10 +23,14 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, of_ta
         "hardware.tensor_parallel": job.hardware.tensor_parallel,
         "task.kind": job.task.kind,
         **{f"prompt.{key}": value for key, value in prompt.items()},
-        **of_task,
+        **others,
     }
     if model.adapter:
         settings["model.adapter"] = _content(model.adapter, "weights")
+    if job.xl_memory:
+        settings |= {
+            f"xl_memory.{key}": value for key, value in job.xl_memory.model_dump(exclude_defaults=True).items()
+        }
     if template:
         settings |= template_settings("prompt.template", template)
     digests = {name: digest(value) for name, value in settings.items()}

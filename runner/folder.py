@@ -16,7 +16,7 @@ from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, Versioned
 
-PLAN, MANIFEST, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_SUCCESS"
+PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 FOOTER_KEY = b"rowmill"
 _PART = re.compile(r"data/part-\d{5,}\.parquet")

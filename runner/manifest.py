@@ -2,9 +2,13 @@
 
 from collections.abc import Iterable
 
-from rowmill.runner.folder import DATA, MANIFEST, SAVED, SUCCESS, TEMPORARY, OutputFolder, part_name
+from rowmill.runner.folder import DATA, MANIFEST, REPORT, SAVED, SUCCESS, TEMPORARY, OutputFolder, part_name
+from rowmill.runner.metrics import evaluate
 from rowmill.runner.parts import merge_errors
+from rowmill.runner.report import render_report
+from rowmill.runner.results import Results
 from rowmill.schemas.errors import RunError
+from rowmill.schemas.job import Job
 from rowmill.schemas.stored import Environment, Level, Manifest, PartFooter, Plan, RunRecord, lowest_level
 
 
@@ -33,7 +37,7 @@ def check_plan(folder: OutputFolder, plan: Plan) -> None:
         )
 
 
-def commit(folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
+def commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
     check_plan(folder, plan)
     found = folder.footers()
     parts = finished_parts(plan, found)
@@ -51,6 +55,7 @@ def commit(folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
         model=plan.model,
         inputs=plan.inputs,
         parts=folder.listing(DATA),
+        part_digests=tuple(footer.data_digest for footer in footers),
         reproducibility=level_of(footers),
         engines=tuple(sorted({footer.engine for footer in footers})),
         environments=tuple(environments_of(footers)),
@@ -61,7 +66,9 @@ def commit(folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
         prompt_tokens=sum(footer.prompt_tokens for footer in footers),
         generated_tokens=sum(footer.generated_tokens for footer in footers),
         run=run,
+        metrics=evaluate(Results(job, folder, plan)),
     )
+    folder.write(REPORT, render_report(folder, plan, manifest, footers).encode(errors="replace"))
     folder.write_record(MANIFEST, manifest)
     for leftover in folder.listing(SAVED) + folder.listing(TEMPORARY):
         folder.remove(leftover.path)

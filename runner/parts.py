@@ -1,5 +1,8 @@
 """Builds the Parquet files of an output folder, whole, in memory."""
 
+import hashlib
+import io
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -36,12 +39,33 @@ def repeat_rows(column: pa.ChunkedArray, times: int) -> pa.ChunkedArray:
 
 
 def encode_part(columns: dict[str, pa.Array], footer: PartFooter) -> bytes:
-    table, sink = pa.table(columns), pa.BufferOutputStream()
+    table, sink = pa.table(columns), io.BytesIO()
     # The footer stays out of the Arrow schema, which is the same for all parts.
     with pq.ParquetWriter(sink, table.schema, compression="zstd", write_page_checksum=True) as writer:
         writer.write_table(table)
+        data = sink.getvalue()
+        footer = footer.model_copy(update={"data_bytes": len(data), "data_digest": hashlib.sha256(data).hexdigest()})
         writer.add_key_value_metadata({FOOTER_KEY: footer.model_dump_json()})
-    return sink.getvalue().to_pybytes()
+    return sink.getvalue()
+
+
+def tally(rows: list[Cells]) -> dict[str, dict[str, int]]:
+    """What the report draws, so that it needs to read no rows."""
+    good = [row for row in rows if not row.get("error")]
+    lengths = {
+        "prompt tokens": [row["prompt_tokens"] for row in good if "prompt_tokens" in row],
+        "new tokens": [len(row["token_ids"]) for row in good if row.get("token_ids")],
+        "scored tokens": [row["scored_tokens"] for row in good if "scored_tokens" in row],
+    }
+    counts = {name: Counter(str(length_bucket(length)) for length in found) for name, found in lengths.items()}
+    counts["finish reasons"] = Counter(row["finish_reason"] for row in good if "finish_reason" in row)
+    return {name: dict(found) for name, found in counts.items() if found}
+
+
+def length_bucket(length: int) -> int:
+    """Rounded down to three significant bits."""
+    spare = max(0, length.bit_length() - 3)
+    return length >> spare << spare
 
 
 def count_errors(rows: Iterable[Cells]) -> dict[str, ErrorCount]:

@@ -25,7 +25,7 @@ def preview(job: Job, overwrite: bool = False) -> dict[str, Any]:
 
 
 def _survey(preparation: Preparation) -> dict[str, Any]:
-    plan, route, model = preparation.plan, preparation.route, preparation.model
+    plan, route, model = preparation.plan, preparation.route, preparation.setup.model
     tokenizer = model and model.prompter.tokenizer
     totals = dict.fromkeys(["prompt_tokens", "longest_prompt", "most_new_tokens", "rows_truncated"], 0)
     errors: dict[str, ErrorCount] = {}
@@ -38,9 +38,10 @@ def _survey(preparation: Preparation) -> dict[str, Any]:
             if row.request is None:
                 continue
             prompt = row.request.prompt
-            totals["prompt_tokens"] += len(prompt)
-            totals["longest_prompt"] = max(totals["longest_prompt"], len(prompt))
-            totals["most_new_tokens"] += row.request.decoding.max_new_tokens * len(row.slots)
+            length = row.slots[0].cells["prompt_tokens"]
+            totals["prompt_tokens"] += length
+            totals["longest_prompt"] = max(totals["longest_prompt"], length)
+            totals["most_new_tokens"] += row.request.most_new_tokens
             totals["rows_truncated"] += bool(row.slots[0].cells["truncated_tokens"])
             if len(samples) < _SAMPLES:
                 text = tokenizer.decode(prompt) if tokenizer else str(list(prompt))

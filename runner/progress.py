@@ -10,12 +10,15 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 LOG_SECONDS = 30.0
+_TIMELINE_POINTS = 60
 
 
 class Meter:
     def __init__(self, rows: int, done: int) -> None:
         self._rows, self.done = rows, done
         self.counters: Counter[str] = Counter()
+        self.timeline: list[tuple[float, int]] = []
+        self._timeline_step = 0.25
         self._computed = 0
         self._started: float | None = None
         self._latest = self._logged = 0.0
@@ -40,6 +43,7 @@ class Meter:
         self.done += rows
         self._computed += rows
         self.counters.update(counters)
+        self._note_throughput()
         if self._bar:
             self._bar.update(self._task, completed=self.done, description=self._line())
         elif self._latest - self._logged >= LOG_SECONDS:
@@ -50,6 +54,14 @@ class Meter:
         if self._bar:
             self._bar.update(self._task, completed=self.done, description=self._line())
             self._bar.stop()
+
+    def _note_throughput(self) -> None:
+        """The last point is always the latest. The others lie a step apart, which doubles as the run goes on."""
+        if len(self.timeline) > 1 and self.timeline[-1][0] - self.timeline[-2][0] < self._timeline_step:
+            self.timeline.pop()
+        if len(self.timeline) > _TIMELINE_POINTS:
+            self.timeline, self._timeline_step = self.timeline[::2], self._timeline_step * 2
+        self.timeline.append((round(self.seconds, 3), self.counters["tokens_computed"]))
 
     def _line(self) -> str:
         seconds = max(self.seconds, 1e-9)

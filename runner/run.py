@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from loguru import logger
 
@@ -36,6 +37,8 @@ class RunResult:
     inference_seconds: float
     reproducibility: str
     fingerprint: str
+    # As in the manifest: name, value, standard_error, rows, rows_failed, rows_left_out, groups.
+    metrics: list[dict[str, Any]]
     workers: int
     # The engine's own counts, for tuning. Their names may change.
     counters: dict[str, int]
@@ -68,6 +71,7 @@ def run_job(job: Job | str | os.PathLike[str], *, overwrite: bool = False, retry
         inference_seconds=run.inference_seconds,
         reproducibility=manifest.reproducibility,
         fingerprint=manifest.fingerprint.id,
+        metrics=[metric.model_dump() for metric in manifest.metrics],
         workers=run.workers,
         counters=run.counters,
     )
@@ -82,7 +86,8 @@ def _complete(preparation: Preparation, executor: Executor, retry_errors: bool) 
     plan = preparation.plan
     if manifest and manifest.plan_id != plan.id:
         manifest = None
-    if manifest and manifest.parts == folder.listing(DATA) and not retry_errors:
+    same_metrics = manifest and manifest.job["metrics"] == plan.job["metrics"]
+    if manifest and same_metrics and manifest.parts == folder.listing(DATA) and not retry_errors:
         logger.info("Nothing to do: the output is complete")
         return manifest, RunRecord(started=started, seconds=time.monotonic() - clock)
     found = folder.footers()
@@ -102,13 +107,14 @@ def _complete(preparation: Preparation, executor: Executor, retry_errors: bool) 
         rows_computed=execution.rows_computed if execution else 0,
         workers=executor.workers,
         counters=dict(execution.meter.counters) if execution else {},
+        timeline=tuple(execution.meter.timeline) if execution else (),
     )
-    return commit(folder, plan, manifest.run if manifest and not execution else run), run
+    return commit(preparation.job, folder, plan, manifest.run if manifest and not execution else run), run
 
 
 def _announce(preparation: Preparation, kept: dict[int, PartFooter]) -> Plan:
     """Make the last checks, say how the job will run, and freeze its batch limits if its level needs that."""
-    plan, route, model = preparation.plan, preparation.route, preparation.model
+    plan, route, model = preparation.plan, preparation.route, preparation.setup.model
     resumed = f", {len(kept):,} already finished" if kept else ""
     logger.info("{:,} input rows in {:,} parts{}", plan.input_rows, plan.parts, resumed)
     logger.info("{}", route.summary)

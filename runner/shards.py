@@ -4,35 +4,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from rowmill.backends.api import Failure, Group, Result, Route
-from rowmill.runner.identity import identity
 from rowmill.runner.inputs import Shard
-from rowmill.runner.parts import count_errors, encode_part, repeat_rows, result_columns
+from rowmill.runner.parts import count_errors, encode_part, repeat_rows, result_columns, tally
 from rowmill.runner.plan import Preparation
 from rowmill.runner.reuse import ResultIndex
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
-from rowmill.schemas.errors import RowError
 from rowmill.schemas.stored import Level, PartFooter, digest, lowest_level
 
 
 def read_shards(preparation: Preparation) -> Iterator[Shard]:
-    plan, columns = preparation.plan, {*preparation.value_columns, *preparation.kept.names}
+    plan, columns = preparation.plan, {*preparation.setup.columns, *preparation.kept.names}
     return preparation.inputs.shards(plan.rows_per_part, plan.input_rows, columns)
 
 
 def prepare_rows(preparation: Preparation, shard: Shard) -> list[RowWork]:
-    task, model = preparation.task, preparation.model
-    rows = []
-    for position, values in enumerate(shard.values(preparation.value_columns), shard.first_row):
-        assert model is not None
-        try:
-            if isinstance(values, RowError):
-                raise values
-            rows.append(task.prepare(values, identity(values, position, preparation.job.input.id_column), model))
-        except RowError as error:
-            key = digest(model.fingerprint, str(error))
-            cells = (task.failed_cells(index) | {"error": str(error)} for index in range(task.results_per_row))
-            rows.append(RowWork([Slot(key, each) for each in cells]))
-    return rows
+    setup = preparation.setup
+    return [setup.prepare(values, row) for row, values in enumerate(shard.values(setup.columns), shard.first_row)]
 
 
 class ShardWork:
@@ -90,6 +77,7 @@ class ShardWork:
             errors=count_errors(rows),
             retryable=[position for position, row in enumerate(rows) if row["key"] in self._retryable],
             prompt_tokens=sum(row.slots[0].cells.get("prompt_tokens", 0) for row in self._rows),
+            tallies=tally(rows),
             generated_tokens=sum(len(row.get("token_ids") or ()) for row in rows),
         )
         return encode_part(columns | result_columns(rows, preparation.task, footer.prefix), footer)

@@ -4,6 +4,7 @@ from typing import Any
 
 from rowmill.runner.folder import OutputFolder
 from rowmill.runner.manifest import finished_parts, level_of
+from rowmill.runner.metrics import metric_lines
 from rowmill.runner.parts import merge_errors
 
 
@@ -24,6 +25,7 @@ def read_status(uri: str) -> dict[str, Any]:
         "parts_finished": len(parts),
         "reproducibility": level_of(parts) if parts else None,
         "errors": {code: count.model_dump() for code, count in errors.items()},
+        "metrics": [metric.model_dump() for metric in manifest.metrics] if manifest else [],
     }
 
 
@@ -38,7 +40,7 @@ def describe_status(found: dict[str, Any]) -> str:
     ]
     if found["reproducibility"]:
         lines.append(f"level     {found['reproducibility']}")
-    return "\n".join(lines + error_lines(found["errors"]))
+    return "\n".join(lines + error_lines(found["errors"]) + metric_lines(found["metrics"]))
 
 
 def error_lines(errors: dict[str, Any]) -> list[str]:

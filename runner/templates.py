@@ -63,7 +63,7 @@ _ENVIRONMENT = _Environment()
 
 class Template:
     def __init__(self, key: str, source: str, params: dict[str, Any]) -> None:
-        self._key, self.source = key, source
+        self.key, self.source = key, source
         try:
             self._tree = _ENVIRONMENT.parse(source)
             self._template = _ENVIRONMENT.from_string(source)
@@ -76,15 +76,18 @@ class Template:
                 raise JobError(f"{key}: there is no params.{name}. {suggest(name, params)}")
             self.params |= params if name is None else {name: params[name]}
 
+    def mentions(self, variable: str) -> bool:
+        return variable in meta.find_undeclared_variables(self._tree)
+
     def columns(self, schema: pa.Schema) -> set[str]:
         """The input columns that it reads."""
         for name in schema.names:
             if f"{{{name}}}" in self.source and f"{{{{{name}}}}}" not in self.source:
-                logger.warning("{}: {{{}}} is left as it is. To insert the column, use double braces.", self._key, name)
+                logger.warning("{}: {{{}}} is left as it is. To insert the column, use double braces.", self.key, name)
         variables = meta.find_undeclared_variables(self._tree) - {"row", "params"}
         fields = set(self._fields_of("row"))
         for name in sorted(variables | {field for field in fields if field is not None}):
-            require_column(self._key, name, schema)
+            require_column(self.key, name, schema)
         # A column may share its name with one of Jinja's functions, such as `range`.
         mentioned = fields | {node.name for node in self._tree.find_all(nodes.Name)}
         return {name for name in schema.names if name in mentioned or None in fields}
@@ -96,7 +99,7 @@ class Template:
         except RowError:
             raise
         except Exception as error:
-            raise RowError("template_error", f"{self._key} failed: {describe(error)}.") from None
+            raise RowError("template_error", f"{self.key} failed: {describe(error)}.") from None
 
     def _fields_of(self, variable: str) -> Iterator[str | None]:
         """The constant keys read from `variable`, and None for each other use of it."""

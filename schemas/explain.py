@@ -40,9 +40,11 @@ def explain(error: ValidationError, layer: Layer) -> str:
         if last and not _UNION_BRANCH.search(last):
             key = (*key, last)
         if problem["type"] == "wrong_key":
-            reasons[(*key, problem["ctx"]["key"])] = [f"{problem['ctx']['reason']}."]
+            reasons[(*key, *problem["ctx"]["key"].split("."))] = [f"{problem['ctx']['reason']}."]
         elif problem["type"] == "missing":
             reasons[key] = ["it is required. Add it."]
+        elif problem["type"] == "tuple_type" and key == ("metrics",):
+            reasons[key] = ["it is a list. Write metrics: [{kind: ...}]."]
         elif problem["type"] == "model_type" and len(key) == 1:
             example = "uri" if key[0] in ("input", "model", "output") else _child_names(key)[0]
             reasons[key] = [f"it holds keys, not one value. Write {key[0]}: {{{example}: ...}}."]

@@ -1,5 +1,6 @@
 """The base class and the value types that the sections of a job share."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -36,6 +37,14 @@ class Section(BaseModel):
 def wrong(key: str, reason: str) -> PydanticCustomError:
     """An error that a section's validator raises about one of its keys."""
     return PydanticCustomError("wrong_key", "{key}: {reason}", {"key": key, "reason": reason})
+
+
+def check_applies(section: Any, keys_by_kind: Mapping[str, tuple[str, ...]]) -> None:
+    """Refuse a key that was given a value and belongs to other kinds than the section's."""
+    for key in section.model_dump(exclude_defaults=True):
+        kinds = [kind for kind, keys in keys_by_kind.items() if key in keys]
+        if kinds and section.kind not in kinds:
+            raise wrong(key, f"it applies to kind {' or '.join(kinds)}, not {section.kind}. Remove it, or set kind")
 
 
 def _as_list(value: Any) -> Any:

@@ -6,9 +6,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import ByteSize, Field, PrivateAttr, field_validator, model_validator
 
 from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, wrong
+from rowmill.schemas.metrics import Metric
 from rowmill.schemas.sampling import Sampling
 from rowmill.schemas.secrets import Redactor
-from rowmill.schemas.tasks import Generate, TaskSettings
+from rowmill.schemas.tasks import TaskSettings
 
 PROMPT_SOURCES = ("column", "template", "template_file", "messages_column", "tokens_column")
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -52,10 +53,25 @@ class Input(Stored):
         return name
 
 
+class FewShot(Section):
+    """Solved examples that go before each prompt, or where its template says `{{ examples }}`."""
+
+    uri: Annotated[Names, Field(min_length=1)]
+    """The files that hold them, read with `input.storage_options`."""
+    count: Natural
+    """How many each row gets. A row never gets itself."""
+    template: Name
+    """Renders one example, with its answer."""
+    seed: int | None = None
+    """Draws the examples, the same ones for every row. Without it the first ones are taken."""
+    match_column: Name | None = None
+    """A column in which examples must equal the row, such as its subject."""
+    separator: str = "\n\n"
+    """What follows each example."""
+
+
 class Prompt(Section):
     """What the model sees. Give one source; with none, the column `prompt`, else `messages`, else the only text one."""
-
-    reserved: ClassVar[dict[str, Any]] = {"examples": None}
 
     column: Name | None = None
     """A column of text."""
@@ -75,8 +91,10 @@ class Prompt(Section):
     """Variables for the chat template, such as `{enable_thinking: false}`. Its clock is frozen in the plan."""
     add_special_tokens: Auto | bool = "auto"
     """Whether the tokenizer adds its own tokens, such as BOS. `auto`: to plain text only. BOS never doubles."""
+    examples: FewShot | None = None
+    """Few-shot examples."""
     overflow: Literal["auto", "error", "truncate_left", "truncate_right"] = "auto"
-    """What becomes of a prompt that leaves no room for `max_new_tokens`. `auto` is `error`: that row fails."""
+    """What becomes of a prompt that does not fit. `auto`: a whole document is scored in windows; other rows fail."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -103,6 +121,17 @@ class Model(Stored):
     """`auto` is float32 on CPU and the checkpoint's own type elsewhere. Pinned for the output folder."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
+
+
+class XlMemory(Section):
+    """Reads a row in segments that each see a fixed memory of earlier tokens, so it may have any length."""
+
+    segment_length: Count | None = None
+    """Tokens per segment. Required, except that an x-transformers model has its own."""
+    memory_length: Natural | None = None
+    """How many tokens before it a segment sees. Required, except that an x-transformers model has its own."""
+    sinks: Natural = 0
+    """How many of a row's first tokens every segment also sees. A few help most pretrained models."""
 
 
 class Hardware(Section):
@@ -159,7 +188,7 @@ class Output(Stored):
 class Job(Section):
     """One batch job. Only `input.uri`, `model.uri` and `output.uri` are required."""
 
-    reserved: ClassVar[dict[str, Any]] = {"xl_memory": None, "conditioning": None, "metrics": []}
+    reserved: ClassVar[dict[str, Any]] = {"conditioning": None}
 
     params: dict[str, Any] = Field(default_factory=dict)
     """Free values for `${params.day}` and `{{ params.day }}`. One set to `???` must be given."""
@@ -169,12 +198,16 @@ class Job(Section):
     """What the model sees of each row."""
     model: Model
     """The model to run."""
-    task: TaskSettings = Field(default_factory=Generate)
+    task: TaskSettings = Field(default_factory=TaskSettings)
     """What is computed for each row."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How tokens are chosen."""
+    xl_memory: XlMemory | None = None
+    """Reads a row in segments that each see a fixed memory of earlier tokens, so it may have any length."""
     hardware: Hardware = Field(default_factory=Hardware)
     """Where and how fast the job runs."""
+    metrics: tuple[Metric, ...] = ()
+    """A list of figures to compute from the finished table. Changing it recomputes no row."""
     errors: Errors = Field(default_factory=Errors)
     """How many failed rows are acceptable."""
     output: Output
@@ -182,6 +215,14 @@ class Job(Section):
 
     # The environment variables that the job file read: they may be secrets.
     _environment: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        kind = self.task.kind
+        for key in self.sampling.model_dump(exclude_defaults=True):
+            if kind != "generate" and (kind, key) != ("score", "logprobs"):
+                raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")
+        return self
 
     @property
     def _redactor(self) -> Redactor:

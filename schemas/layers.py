@@ -17,13 +17,25 @@ from rowmill.schemas.job import PROMPT_SOURCES
 
 Key = tuple[str, ...]
 
-# Text meant for the model: no interpolation, and no value is read as a number.
-LITERAL_KEYS: tuple[Key, ...] = (("prompt", "template"), ("prompt", "system"), ("sampling", "stop"))
 # Keys that hold one string, so that an override such as prompt.template={{ q }} is not read as a mapping.
-_TEXT_KEYS: tuple[Key, ...] = (("prompt", "template"), ("prompt", "system"))
+_TEXT_KEYS = (
+    "prompt.template", "prompt.system", "prompt.examples.template", "prompt.examples.separator", "task.continuation",
+    "task.delimiter", "metrics.regex", "metrics.target_regex", "metrics.ignore",
+)  # fmt: skip
+_TEXT_LIST_KEYS = ("sampling.stop", "task.choices")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 _MOST_VALUES = 100_000  # aliases can make a small file expand without bound
+
+
+def dotted(key: Key) -> str:
+    """The name of a setting, without the positions in lists."""
+    return ".".join(part for part in key if not part.isdigit())
+
+
+def is_literal(key: Key) -> bool:
+    """Text meant for the model, or a pattern: no interpolation, and no value is read as a number."""
+    return dotted(key) in _TEXT_KEYS + _TEXT_LIST_KEYS
 
 
 @dataclass(frozen=True)
@@ -119,7 +131,7 @@ def override_layer(override: str) -> Layer:
         raise JobError(f"command line: {name!r} is not an override. Write key=value, as in sampling.seed=1.")
     builder = _Builder("command line", str(Path.cwd()), numbered=False)
     enclosed = text[:1] + text[-1:] if len(text) > 1 else ""
-    if enclosed in ("''", '""') or (enclosed in ("[]", "{}") and key not in _TEXT_KEYS):
+    if enclosed in ("''", '""') or (enclosed in ("[]", "{}") and dotted(key) not in _TEXT_KEYS):
         value = builder.parse(text, key)
     else:
         value = _bare_value(text, key)
@@ -133,7 +145,7 @@ def override_layer(override: str) -> Layer:
 def _bare_value(text: str, key: Key) -> Any:
     if text in _NULLS:
         return None
-    if key[:2] in LITERAL_KEYS:
+    if is_literal(key):
         return text
     if text in _BOOLEANS:
         return _BOOLEANS[text]

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,11 @@ from pydantic import ValidationError
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
 from rowmill.schemas.job import Job
-from rowmill.schemas.layers import LITERAL_KEYS, Key, Layer, file_layer, locate, override_layer
+from rowmill.schemas.layers import Key, Layer, Origin, dotted, file_layer, is_literal, locate, override_layer
 from rowmill.schemas.secrets import Redactor
 
-_PATH_KEYS: tuple[Key, ...] = (("input", "uri"), ("output", "uri"), ("prompt", "template_file"))
-_HUB_OR_PATH_KEYS: tuple[Key, ...] = (("model", "uri"), ("model", "tokenizer"), ("model", "adapter"))
+_PATH_KEYS = ("input.uri", "output.uri", "prompt.template_file", "prompt.examples.uri")
+_HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter")
 _NOW = re.compile(r"(?<!\\)\$\{now(?::([^}]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
 _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
@@ -27,9 +27,24 @@ _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 
 def load_job(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Job:
     """Read a job file, apply `key=value` overrides, and check the result. Raises `JobError` if it is wrong."""
+    return _resolve(lambda: file_layer(locate(os.fspath(path), str(Path.cwd()))), overrides)
+
+
+def stored_job(settings: dict[str, Any], overrides: Sequence[str]) -> Job:
+    """The job that an output folder records. It may be a stranger's, so it reads no environment variable, and runs
+    no code of the model's unless an override allows that."""
+    values = json.loads(json.dumps(settings))
+    values["model"]["trust_remote_code"] = False
+    for container, name, key in _leaves(values):
+        if isinstance(container[name], str) and not is_literal(key):
+            container[name] = re.sub(r"(\\*)\$\{", r"\1\1\\${", container[name])
+    return _resolve(lambda: Layer(values, {(): Origin("the stored job", str(Path.cwd()))}), overrides)
+
+
+def _resolve(read: Callable[[], Layer], overrides: Sequence[str]) -> Job:
     environment: dict[str, str] = {}
     try:
-        layer = file_layer(locate(os.fspath(path), str(Path.cwd())))
+        layer = read()
         for override in overrides:
             layer.update(override_layer(override))
         names = _ENVIRONMENT_NAME.findall(json.dumps(layer.values))
@@ -57,17 +72,16 @@ def _leaves(container: Any, key: Key = ()) -> Iterator[tuple[Any, Any, Key]]:
 
 def _interpolate(layer: Layer) -> dict[str, Any]:
     values = json.loads(json.dumps(layer.values))
-    literals = {
-        (section, name): values[section].pop(name)
-        for section, name in LITERAL_KEYS
-        if isinstance(values.get(section), dict) and name in values[section]
-    }
+    literals = {}
+    for container, name, key in _leaves(values):
+        if is_literal(key):
+            literals[key], container[name] = container[name], ""
     # `now` is filled in here: an OmegaConf resolver is global, and would collide with Hydra's of that name.
     now = datetime.now(UTC)
     for container, name, key in _leaves(values):
         if container[name] == "???":
-            dotted = ".".join(key)
-            raise JobError(f"{layer.origin_of(key).label}: {dotted} must be given. Add {dotted}=VALUE to the command.")
+            path = ".".join(key)
+            raise JobError(f"{layer.origin_of(key).label}: {path} must be given. Add {path}=VALUE to the command.")
         if isinstance(container[name], str):
             container[name] = _NOW.sub(lambda m: now.strftime((m[1] or "%Y-%m-%d").strip("'\"")), container[name])
     try:
@@ -79,17 +93,21 @@ def _interpolate(layer: Layer) -> dict[str, Any]:
             f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}. "
             "${...} takes another key, oc.env:NAME or now:FORMAT; write \\${ for the characters themselves."
         ) from None
-    for (section, name), value in literals.items():
-        resolved[section][name] = value
+    for container, name, key in _leaves(resolved):
+        container[name] = literals.get(key, container[name])
     return resolved
 
 
 def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
     for container, name, key in _leaves(values):
-        if key[:2] in _PATH_KEYS + _HUB_OR_PATH_KEYS and type(container[name]) in (str, int) and container[name] != "":
+        if (
+            dotted(key) in _PATH_KEYS + _HUB_OR_PATH_KEYS
+            and type(container[name]) in (str, int)
+            and container[name] != ""
+        ):
             text = str(container[name])
             path = locate(text, _folder_of(key, layer))
-            if key[:2] in _PATH_KEYS or text.startswith((".", "~")) or Path(path).is_dir():
+            if dotted(key) in _PATH_KEYS or text.startswith((".", "~")) or Path(path).is_dir():
                 container[name] = path
 
 

@@ -160,6 +160,28 @@ class PartFooter(Versioned):
     retryable: tuple[int, ...] = ()
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    # How many rows have each finish reason or length, by what is counted. Long lengths are rounded down.
+    tallies: dict[str, dict[str, int]] = {}
+    # The SHA-256 of the file's first `data_bytes` bytes, which hold all of its rows.
+    data_bytes: int = 0
+    data_digest: str = ""
+
+
+class Estimate(Record):
+    # None where no row has a value, or one row has no spread.
+    value: float | None
+    standard_error: float | None
+    rows: int
+    # Rows with an error. They count as wrong where a row can be, and are otherwise left out.
+    rows_failed: int
+    rows_left_out: int
+
+
+class MetricResult(Estimate):
+    name: str
+    kind: str
+    by: str | None = None
+    groups: dict[str, Estimate] = {}
 
 
 class RunRecord(Record):
@@ -171,6 +193,8 @@ class RunRecord(Record):
     rows_computed: int = 0
     workers: int = 0
     counters: dict[str, int] = {}
+    # (seconds of inference, tokens computed by then)
+    timeline: tuple[tuple[float, int], ...] = ()
 
 
 class Manifest(Versioned):
@@ -182,6 +206,7 @@ class Manifest(Versioned):
     model: ModelPin
     inputs: tuple[FileStamp, ...]
     parts: tuple[FileStamp, ...]
+    part_digests: tuple[str, ...]
     reproducibility: Level
     engines: tuple[str, ...]
     environments: tuple[Environment, ...]
@@ -193,4 +218,4 @@ class Manifest(Versioned):
     generated_tokens: int
     # The run that completed the table.
     run: RunRecord
-    metrics: tuple[dict[str, Any], ...] = ()
+    metrics: tuple[MetricResult, ...] = ()

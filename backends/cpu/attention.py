@@ -63,6 +63,40 @@ def rotate_and_store(
                 values[block, head, offset, index] = qkv[token, heads + kv_heads + head, index]
 
 
+@parallel_kernel
+def carry(
+    keys: np.ndarray,  # here with the layers as a second axis
+    values: np.ndarray,
+    sources: np.ndarray,
+    targets: np.ndarray,
+    sinks: int,
+    shift: int,
+    length: int,
+    turn: np.ndarray,  # [2, rotated size / 2]
+) -> None:
+    """Make a `Move`."""
+    half = turn.shape[1]
+    for task in prange(keys.shape[1] * keys.shape[2]):
+        layer, head = divmod(np.int64(task), keys.shape[2])
+        held_keys = np.empty((length, keys.shape[3]), np.float32)
+        held_values = np.empty((length, values.shape[4]), np.float32)
+        for position in range(length):
+            block, offset = divmod(position if position < sinks else position + shift, BLOCK)
+            key = held_keys[position]
+            for index in range(len(key)):
+                key[index] = keys[sources[block], layer, head, index, offset]
+                held_values[position, index] = values[sources[block], layer, head, offset, index]
+            for index in range(half if position >= sinks else 0):
+                a, b = key[index], key[half + index]
+                key[index] = a * turn[0, index] - b * turn[1, index]
+                key[half + index] = b * turn[0, index] + a * turn[1, index]
+        for position in range(length):
+            block, offset = divmod(position, BLOCK)
+            for index in range(keys.shape[3]):
+                keys[targets[block], layer, head, index, offset] = held_keys[position, index]
+                values[targets[block], layer, head, offset, index] = held_values[position, index]
+
+
 @kernel
 def _score(
     queries: np.ndarray, keys: np.ndarray, values: np.ndarray, blocks: np.ndarray, head: int, out: np.ndarray

@@ -48,6 +48,10 @@ class CpuKernels:
     def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
         if step.blocks > len(self._keys):
             self._grow(weights, step.blocks)
+        for move in step.moves:
+            turn = rowwise.rotary_table(np.array([-move.shift]), weights.frequencies, 1.0)[0]
+            tables = np.array(move.sources), np.array(move.targets)
+            paged.carry(self._keys, self._values, *tables, move.sinks, move.shift, move.length, turn)
         for source, target in step.copies:
             self._keys[target], self._values[target] = self._keys[source], self._values[source]
         heads = weights.layers[0].qkv.outputs // weights.head_size - 2 * weights.kv_heads

@@ -12,16 +12,16 @@ from rowmill.backends.blocks import BLOCK
 from rowmill.backends.cpu.kernels import CpuKernels
 from rowmill.backends.decoder import Kernels, PackedDecoder
 from rowmill.backends.engine import Engine
-from rowmill.backends.generation import GenerationHead
+from rowmill.backends.heads import open_head
 from rowmill.backends.padded_scheduler import PaddedScheduler
 from rowmill.backends.scheduler import PagedScheduler
 from rowmill.backends.sequence import OutOfMemoryError, Scheduler, Sequence, Span, Step, Stepper
 from rowmill.backends.support import read_facts
-from rowmill.backends.text import Tokenizer
 from rowmill.backends.torch.architectures import convert
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.kernels import TorchKernels
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.torch.segments import SegmentModel, load_network
 from rowmill.schemas.errors import JobError
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048
@@ -36,14 +36,17 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     torch_computes_here = device == "cpu" and route.level != "row"
     numba.set_num_threads(1 if torch_computes_here else min(limits.threads, numba.config.NUMBA_NUM_THREADS))
     facts = read_facts(files)
-    model = load_model(files, route.dtype)
     stepper: Stepper
     scheduler: Scheduler
     try:
         if route.engine == "packed":
-            stepper, scheduler = _packed(model, route, device)
+            stepper, scheduler = _packed(load_model(files, route.dtype), route, device)
         else:
-            stepper = padded = PaddedModel(model.to(device), facts.rotary_threshold)
+            stepper = padded = (
+                SegmentModel(load_network(files, facts.config, route.dtype).to(device), route.window)
+                if route.window
+                else PaddedModel(load_model(files, route.dtype).to(device), facts.rotary_threshold)
+            )
             scheduler = PaddedScheduler(limits.max_batch_rows, limits.max_batch_tokens, padded.rules)
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
@@ -52,8 +55,7 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
             f"The model and its cache do not fit on {device}. Use a smaller model.dtype or hardware.cache_memory."
         ) from None
     _return_freed_memory()
-    head = GenerationHead(Tokenizer(files) if files.tokenizer else None, facts.vocabulary, facts.eos_ids)
-    return Engine(scheduler, _MemoryGuard(stepper), head)
+    return Engine(scheduler, _MemoryGuard(stepper), open_head(files, facts, route))
 
 
 def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
@@ -69,7 +71,7 @@ def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
     decoder.forward(Step([Span(Sequence(0, [0], 1, 1, blocks=[0]), 0, 1, 1)], blocks=blocks))
     mix_groups = route.level == "row"
     return decoder, PagedScheduler(
-        blocks, limits.max_batch_rows, limits.max_batch_tokens, route.prefix_sharing, mix_groups
+        blocks, limits.max_batch_rows, limits.max_batch_tokens, route.prefix_sharing, mix_groups, route.window
     )
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from rowmill.backends.blocks import BLOCK
 from rowmill.backends.cpu.rowwise import rotary_table
 from rowmill.backends.decoder import Activation, Attention, FlatBatch, Norm, Weights
-from rowmill.backends.sequence import Step
+from rowmill.backends.sequence import Move, Step
 
 TorchMatrix = tuple[torch.Tensor, torch.Tensor | None]
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -57,11 +57,13 @@ class TorchKernels:
             if used:
                 cache[:, :, :used] = self._cache
             self._cache = cache
+        for move in step.moves:
+            self._carry(move, weights)
         blocks = self._cache.unflatten(2, (-1, BLOCK))
         for source, target in step.copies:
             blocks[:, :, target] = blocks[:, :, source]
         table = rotary_table(batch.positions, weights.frequencies, weights.rotary_scale)
-        self._cos, self._sin = self._from_host(table).to(self._cache.dtype).split(1, dim=1)  # [tokens, 1, half]
+        self._rotary = self._from_host(table).to(self._cache.dtype).split(1, dim=1)  # each [tokens, 1, half]
         self._batch, self._slots = batch, self._from_host(batch.slots)
         # [spans, positions]: where each position of each span's sequence lies in the cache
         self._history = self._from_host(batch.tables[:, :, None] * BLOCK + np.arange(BLOCK)).flatten(1)
@@ -74,8 +76,8 @@ class TorchKernels:
         if norm := attention.head_norm:
             query = self.norm(query, Norm(norm.weight[0], None, norm.epsilon))
             key = self.norm(key, Norm(norm.weight[1], None, norm.epsilon))
-        query = self._rotate(query).transpose(0, 1)  # [heads, tokens, size]
-        cache[0, self._slots], cache[1, self._slots] = self._rotate(key), value
+        query = _rotate(query, *self._rotary).transpose(0, 1)  # [heads, tokens, size]
+        cache[0, self._slots], cache[1, self._slots] = _rotate(key, *self._rotary), value
         visible = self._from_host(self._batch.visible(attention.window))
         attended = []
         for span, (start, stop) in enumerate(pairwise(self._batch.borders.tolist())):
@@ -96,7 +98,18 @@ class TorchKernels:
     def _from_host(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)
 
-    def _rotate(self, x: torch.Tensor) -> torch.Tensor:
-        half = self._cos.shape[-1]
-        low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-        return torch.cat([low * self._cos - high * self._sin, high * self._cos + low * self._sin, rest], dim=-1)
+    def _carry(self, move: Move, weights: Weights) -> None:
+        def slots(blocks: list[int], positions: np.ndarray) -> torch.Tensor:
+            return self._from_host(np.array(blocks)[positions // BLOCK] * BLOCK + positions % BLOCK)
+
+        positions = np.arange(move.length)
+        held = self._cache[:, :, slots(move.sources, positions + move.shift * (positions >= move.sinks))]
+        turn = self._from_host(rotary_table(np.array([-move.shift]), weights.frequencies, 1.0)[0])
+        held[:, 0, move.sinks :] = _rotate(held[:, 0, move.sinks :].float(), *turn)
+        self._cache[:, :, slots(move.targets, positions)] = held
+
+
+def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    half = cos.shape[-1]
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

@@ -1,10 +1,13 @@
 """Steps any causal transformers model over a left-padded batch."""
 
 import inspect
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.sequence import Rules, Sequence, Span, Step
 
@@ -22,6 +25,7 @@ class PaddedModel:
         self._cache: Any = None
         self._mask = torch.zeros(0, 0)  # [rows, columns so far]
         self._rows: dict[Sequence, int] = {}
+        self._states_are_logits = True
         self.rules = self._probe()
 
     @torch.inference_mode()
@@ -31,33 +35,71 @@ class PaddedModel:
         if step.spans[0].start == 0 or cache is None:
             cache = None
             rows = [span.sequence.tokens[: span.stop] for span in step.spans]
-            tokens, self._mask = self._pad(rows)
+            tokens, self._mask = self._pad(rows, "left")
+            ends = [tokens.shape[1]] * len(rows)
             if self._rotary_threshold is not None:
                 # Dynamic rotary embeddings keep the frequencies of the last long row until they see a short one.
                 self._model(input_ids=tokens[:1, -1:], use_cache=False)
         else:
             self._select_rows(cache, [span.sequence for span in step.spans])
-            tokens, mask = self._pad([span.sequence.tokens[span.start : span.stop] for span in step.spans])
+            # Only the choices after a context differ in length here, and nothing follows them.
+            tokens, mask = self._pad([span.sequence.tokens[span.start : span.stop] for span in step.spans], "right")
+            ends = [span.stop - span.start for span in step.spans]
             self._mask = torch.cat([self._mask, mask], dim=1)
         self._rows = {span.sequence: row for row, span in enumerate(step.spans)}
         positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional = {"attention_mask": self._mask, "position_ids": positions, "logits_to_keep": 1}
+        optional: dict[str, Any] = {"attention_mask": self._mask, "position_ids": positions}
+        self._states_are_logits = all(span.outputs == 1 for span in step.spans) and len(set(ends)) == 1
+        if self._states_are_logits:
+            optional["logits_to_keep"] = 1
         arguments = {name: value for name, value in optional.items() if name in self._parameters}
         if self._cache_argument:
             arguments[self._cache_argument] = cache
-        output = self._model(input_ids=tokens, use_cache=self._cache_argument is not None, **arguments)
+        states: list[torch.Tensor] = []
+
+        def intercept(hidden: torch.Tensor) -> torch.Tensor:
+            states.extend(
+                row[end - span.outputs : end] for row, end, span in zip(hidden, ends, step.spans, strict=True)
+            )
+            return hidden[:, -1:]
+
+        arguments |= {"input_ids": tokens, "use_cache": self._cache_argument is not None}
+        output = self._model(**arguments) if self._states_are_logits else self._with_head_input(intercept, arguments)
         if self._cache_argument:
             self._cache = getattr(output, self._cache_argument, None)
-        return output.logits[:, -1]
+        return output.logits[:, -1] if self._states_are_logits else torch.cat(states)
 
+    @torch.inference_mode()
     def logits(self, states: torch.Tensor) -> np.ndarray:
+        if not self._states_are_logits:
+            states = self._model.get_output_embeddings()(states) if self._head_is_plain else self._own_head(states)
         return states.float().contiguous().cpu().numpy()
 
-    def _pad(self, rows: list[list[int]]) -> tuple[torch.Tensor, torch.Tensor]:
-        width = max(map(len, rows))
-        tokens = torch.tensor([[0] * (width - len(row)) + row for row in rows])
-        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
-        return tokens.to(self._model.device), mask.to(self._model.device)
+    def _with_head_input(self, change: Callable[[torch.Tensor], torch.Tensor], arguments: dict[str, Any]) -> Any:
+        """Call the model, changing the states that reach its output layer."""
+        with self._model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),)):
+            return self._model(**arguments)
+
+    def _own_head(self, states: torch.Tensor) -> torch.Tensor:
+        """Some models scale or cap their logits. A pass over one token lets them do that to these states."""
+        token = torch.zeros(1, 1, dtype=torch.long, device=self._model.device)
+        return self._with_head_input(lambda _: states[None], {"input_ids": token, "use_cache": False}).logits[0]
+
+    @cached_property
+    def _head_is_plain(self) -> bool:
+        head = self._model.get_output_embeddings()
+        if not isinstance(head, torch.nn.Linear):
+            return False
+        states = torch.linspace(-3, 3, head.in_features).to(head.weight)[None]
+        return torch.equal(head(states).float(), self._own_head(states).float())
+
+    def _pad(self, rows: list[list[int]], side: str) -> tuple[torch.Tensor, torch.Tensor]:
+        def padded(values: list[list[int]]) -> torch.Tensor:
+            return pad_sequence([*map(torch.tensor, values)], batch_first=True, padding_side=side).to(
+                self._model.device
+            )
+
+        return padded(rows), padded([[1] * len(row) for row in rows])
 
     def _select_rows(self, cache: Any, sequences: list[Sequence]) -> None:
         """Drop the rows that have finished, and repeat those that have branched."""

@@ -1,6 +1,8 @@
 """One task per `task.kind`: a row to requests, results to columns."""
 
 from rowmill.runner.tasks.base import Task
+from rowmill.runner.tasks.choose import ChooseTask
 from rowmill.runner.tasks.generate import GenerateTask
+from rowmill.runner.tasks.score import ScoreTask
 
-TASKS: dict[str, type[Task]] = {"generate": GenerateTask}
+TASKS: dict[str, type[Task]] = {"generate": GenerateTask, "score": ScoreTask, "choose": ChooseTask}

@@ -52,9 +52,8 @@ class GenerateTask:
         sampling, own = self._for_row(values)
         if self._sampling.columns and (problem := _unfit(sampling, model)):
             raise RowError("bad_setting", problem)
-        context = model.facts.context
-        prompt = model.prompter.tokens(values, None if context is None else context - sampling.max_new_tokens)
-        seen = digest(model.fingerprint, prompt.ids, own)
+        prompt, truncated = model.prompter.tokens(values, model.context and model.context - sampling.max_new_tokens)
+        seen = digest(model.fingerprint, prompt, own)
         slots, samples = [], {}
         for index in range(sampling.n):
             sample = Sample(seen)
@@ -63,10 +62,10 @@ class GenerateTask:
                 temperature = _temperature(sampling.temperature, int(entropy[16:], 16) / 2**64)
                 sample = Sample(digest(seen, identity, index), temperature, int(entropy[:16], 16))
             samples[sample.key] = sample
-            known = {"prompt_tokens": len(prompt.ids), "truncated_tokens": prompt.truncated}
+            known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
             slots.append(Slot(sample.key, known | {"sample_index": index, "temperature": sample.temperature}))
         decoding = Decoding(**{name: getattr(sampling, name) for name in Decoding.__dataclass_fields__})
-        return RowWork(slots, GenerateRequest(tuple(prompt.ids), decoding, tuple(samples.values())))
+        return RowWork(slots, GenerateRequest(tuple(prompt), decoding, tuple(samples.values())))
 
     def failed_cells(self, index: int) -> Cells:
         return {"sample_index": index}
@@ -103,7 +102,7 @@ def _temperature(setting: float | TemperatureRange, uniform: float) -> float:
 
 
 def _unfit(sampling: Sampling, model: ModelView) -> str | None:
-    context, vocabulary = model.facts.context, model.facts.vocabulary
+    context, vocabulary = model.context, model.facts.vocabulary
     if context is not None and sampling.max_new_tokens >= context:
         return f"max_new_tokens: {sampling.max_new_tokens} leaves no room in the model's {context} positions. Lower it."
     if outside := [token for token in sampling.stop_token_ids if token >= vocabulary]:

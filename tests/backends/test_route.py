@@ -9,11 +9,14 @@ from rowmill.backends.devices import Machine
 from rowmill.backends.route import choose_route
 from rowmill.backends.support import read_facts
 from rowmill.backends.torch.padded import PaddedModel
-from rowmill.schemas import JobError
-from rowmill.schemas.job import Hardware
+from rowmill.schemas import Job, JobError
 from tests.support.texts import prompts
 
 CPU, CUDA, MPS = (Machine(kind, "x", n, 2**36, 32) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1)))
+
+
+def job_on(hardware):
+    return Job(input={"uri": "i"}, model={"uri": "m"}, output={"uri": "o"}, hardware=hardware)
 
 
 @pytest.fixture
@@ -33,14 +36,14 @@ def facts(zoo):
     ],
 )
 def test_routes(facts, machine, hardware, expected):
-    route = choose_route(Hardware(**hardware), facts, "float32", machine)
+    route = choose_route(job_on(hardware), facts, "float32", machine)
     assert (route.engine, route.level, route.devices, route.limits.threads) == expected
 
 
 @pytest.mark.parametrize("hardware", [{"data_parallel": 3}, {"cache_memory": "1GiB"}])
 def test_a_setting_that_the_path_cannot_honour_is_refused(facts, hardware):
     with pytest.raises(JobError, match=rf"hardware\.{next(iter(hardware))}"):
-        choose_route(Hardware(**hardware), facts, "float32", CUDA)
+        choose_route(job_on(hardware), facts, "float32", CUDA)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

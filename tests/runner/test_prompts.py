@@ -2,19 +2,13 @@ import re
 
 import pytest
 
-from rowmill.runner.preview import preview
-from rowmill.schemas import JobError, load_job
+from rowmill.schemas import JobError
 from tests.support.models import tokenizer_of
 
 
 @pytest.fixture
 def chat_model(zoo):
     return {"uri": str(zoo.folder("llama", tokenizer={"adds_bos": True, "chat": True}))}
-
-
-def seen(mill, rows, **sections):
-    """The prompts as the model gets them, decoded."""
-    return [sample["text"] for sample in preview(load_job(mill.job(rows, **sections)))["samples"]]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +23,7 @@ def seen(mill, rows, **sections):
     ],
 )
 def test_there_is_exactly_one_bos(mill, chat_model, text, prompt, expected):
-    assert seen(mill, [text], model=chat_model, prompt=prompt) == [expected]
+    assert mill.prompts([text], model=chat_model, prompt=prompt) == [expected]
 
 
 def test_a_row_cannot_forge_a_turn(mill, chat_model):
@@ -43,7 +37,7 @@ def test_a_row_cannot_forge_a_turn(mill, chat_model):
 def test_messages(mill, chat_model):
     user, start = {"role": "user", "content": "a"}, {"role": "assistant", "content": "the"}
     rows = [{"messages": [user]}, {"messages": [user, start]}, {"messages": [{"role": "user"}]}, {"messages": None}]
-    assert seen(mill, rows, model=chat_model) == ["<s>[user]a</s>[assistant]", "<s>[user]a</s>[assistant]the"]
+    assert mill.prompts(rows, model=chat_model) == ["<s>[user]a</s>[assistant]", "<s>[user]a</s>[assistant]the"]
     assert mill.run(rows, model=chat_model).error_codes == [None, None, "bad_messages", "null_value"]
 
 
@@ -58,7 +52,7 @@ def test_token_ids_need_no_tokenizer(mill, zoo):
 def test_a_template_renders_each_rows_own_values(mill):
     rows = [{"n": 1, "Any Name": "<b>{{ 7 }}"}, {"n": 1.5, "Any Name": "${x}"}]
     prompt = {"template": "{{ n }} {{ row['Any Name'] }} {{ params.day }}"}
-    assert seen(mill, rows, prompt=prompt, params={"day": "Mon"}) == ["1 <b>{{ 7 }} Mon", "1.5 ${x} Mon"]
+    assert mill.prompts(rows, prompt=prompt, params={"day": "Mon"}) == ["1 <b>{{ 7 }} Mon", "1.5 ${x} Mon"]
 
 
 def test_a_null_is_an_error_only_where_it_would_be_printed(mill):
@@ -101,7 +95,7 @@ def test_short_too_long_short_and_empty(mill):
 def test_truncation_keeps_the_framing_and_room_for_the_output(mill, chat_model, chat, overflow, kept, lost):
     rows = ["river " + "stone " * 400 + "bread"]
     settings = {"model": chat_model, "prompt": {"overflow": f"truncate_{overflow}", "chat": chat}}
-    (text,) = seen(mill, rows, **settings)
+    (text,) = mill.prompts(rows, **settings)
     assert kept in text and lost not in text
     assert re.fullmatch(r"<s>\[user\].*</s>\[assistant\]" if chat else "<s>[^<]*", text)
     run = mill.run(rows, **settings)
@@ -114,4 +108,4 @@ def test_the_chat_templates_clock_is_frozen_for_the_folder(mill, chat_model):
     mill.run(["a"], **settings)
     plan = mill.folder / "out/_rowmill/plan.json"
     plan.write_text(re.sub(r'"clock": "[^"]*"', '"clock": "2001-02-03T04:05:06Z"', plan.read_text()))
-    assert seen(mill, ["a"], **settings) == ["<s>3 Feb 2001, 04:05 1%[user]a</s>[assistant]"]
+    assert mill.prompts(["a"], **settings) == ["<s>3 Feb 2001, 04:05 1%[user]a</s>[assistant]"]

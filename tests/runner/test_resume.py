@@ -22,7 +22,13 @@ def files_of(folder):
 def test_the_output_folder(mill):
     run = mill.run(ROWS, **SMALL_PARTS)
     parts = [f"data/part-0000{index}.parquet" for index in range(4)]
-    assert files_of(run.folder) == ["_SUCCESS", "_rowmill/manifest.json", "_rowmill/plan.json", *parts]
+    assert files_of(run.folder) == [
+        "_SUCCESS",
+        "_rowmill/manifest.json",
+        "_rowmill/plan.json",
+        "_rowmill/report.html",
+        *parts,
+    ]
     manifest = run.manifest
     assert (manifest["format_version"], manifest["rows"], manifest["reproducibility"]) == (1, 10, "row")
     assert manifest["generated_tokens"] == sum(map(len, run["out_token_ids"]))

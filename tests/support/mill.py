@@ -13,6 +13,8 @@ import pyarrow.parquet as pq
 from rowmill.backends.api import Progress
 from rowmill.backends.route import open_backend
 from rowmill.runner import RunResult, run_job
+from rowmill.runner.preview import preview
+from rowmill.schemas import load_job
 
 ROWMILL = str(Path(sys.executable).with_name("rowmill"))
 
@@ -96,6 +98,10 @@ class Mill:
     def run(self, rows=None, out=None, overwrite=False, retry_errors=False, **sections):
         result = run_job(self.job(rows, out, **sections), overwrite=overwrite, retry_errors=retry_errors)
         return Finished(result, read_output(result.output), Path(result.output))
+
+    def prompts(self, rows, **sections):
+        """The first prompts as the model gets them, decoded."""
+        return [sample["text"] for sample in preview(load_job(self.job(rows, **sections)))["samples"]]
 
     def command(self, *arguments, **options):
         return subprocess.run(

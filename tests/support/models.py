@@ -84,3 +84,10 @@ def generate_alone(model, prompt, new_tokens, **options):
     return tokens, [
         logits[0].log_softmax(-1)[token].item() for logits, token in zip(output.logits, tokens, strict=True)
     ]
+
+
+@torch.no_grad()
+def token_logprobs(model, tokens):
+    """Of each token but the first, from one plain forward pass."""
+    logits = model(torch.tensor([tokens[:-1]])).logits[0]
+    return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].tolist()

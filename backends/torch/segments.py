@@ -1,0 +1,131 @@
+"""Loads and steps an x-transformers model that was trained with XL memory."""
+
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
+
+from rowmill.backends.api import ModelFiles
+from rowmill.backends.sequence import Rules, Sequence, Span, Step
+from rowmill.backends.support import load_error
+from rowmill.backends.window import Window
+from rowmill.schemas.job import Dtype
+
+# One [tokens, width] tensor for each attention layer.
+LayerStates = list[torch.Tensor]
+
+
+def load_network(files: ModelFiles, arguments: dict[str, Any], dtype: Dtype) -> Any:
+    from x_transformers import Decoder, TransformerWrapper
+
+    try:
+        network = TransformerWrapper(**arguments | {"attn_layers": Decoder(**arguments["attn_layers"])})
+        weights = load_file(Path(files.weights) / "model.safetensors")
+        # The training wrapper keeps the network under `net`.
+        network.load_state_dict({name.removeprefix("net."): tensor for name, tensor in weights.items()})
+    except Exception as error:
+        raise load_error("its weights", error) from None
+    return network.to(getattr(torch, dtype)).eval()
+
+
+@dataclass(frozen=True)
+class _State:
+    # The memory that the current segment sees, and the layers' inputs for the segment so far.
+    memory: LayerStates
+    segment: LayerStates
+
+
+class SegmentModel:
+    """Runs a segment from its start, as in training. Where a trial shows that it gives the same logits, a single
+    new token is run alone instead, with the segment's earlier states as more memory."""
+
+    def __init__(self, network: Any, window: Window) -> None:
+        self._network, self._window = network, window
+        self._device = next(network.parameters()).device
+        network.max_mem_len = window.memory
+        self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()
+        self.rules = Rules(window=window)
+        self._incremental = False
+        self._incremental = self._probe()
+
+    @torch.inference_mode()
+    def forward(self, step: Step) -> torch.Tensor:
+        before = {span.sequence: self._state_before(span) for span in step.spans}
+        single = [span for span in step.spans if self._runs_alone(span)]
+        found = self._run_tokens(single, before) if single else {}
+
+        def memory_length(span: Span) -> int:
+            return len(memory[0]) if (memory := before[span.sequence].memory) else 0
+
+        whole = sorted((span for span in step.spans if span.sequence not in found), key=memory_length)
+        for _, spans in groupby(whole, memory_length):
+            found |= self._run_segments(list(spans), before)
+        return torch.cat([found[span.sequence][len(found[span.sequence]) - span.outputs :] for span in step.spans])
+
+    @torch.inference_mode()
+    def logits(self, states: torch.Tensor) -> np.ndarray:
+        return self._network.to_logits(states).float().cpu().numpy()
+
+    def _state_before(self, span: Span) -> _State:
+        if span.start == 0:
+            return _State([], [])
+        return self._states.get(span.sequence) or self._states[span.sequence.parent or span.sequence]
+
+    def _runs_alone(self, span: Span) -> bool:
+        inside = span.start % self._window.segment and span.stop % self._window.segment
+        return bool(self._incremental and inside and span.stop - span.start == 1)
+
+    def _call(self, tokens: torch.Tensor, **arguments: Any) -> tuple[torch.Tensor, Any]:
+        return self._network(
+            tokens.to(self._device), return_embeddings=True, return_intermediates=True, return_mems=True, **arguments
+        )
+
+    def _run_segments(self, spans: list[Span], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
+        """Their memories have one length. Padding goes on the right, where no token sees it."""
+        size = self._window.segment
+        rows = [torch.tensor(span.sequence.tokens[span.start // size * size : span.stop]) for span in spans]
+        memories = [torch.stack(layer) for layer in zip(*(before[span.sequence].memory for span in spans), strict=True)]
+        states, found = self._call(pad_sequence(rows, batch_first=True), mems=memories or None)
+        for index, (span, row) in enumerate(zip(spans, rows, strict=True)):
+            if len(row) == size:
+                state = _State([layer[index] for layer in found.mems] if self._window.memory else [], [])
+            else:
+                state = _State(before[span.sequence].memory, [layer[index, : len(row)] for layer in found.hiddens])
+            self._states[span.sequence] = state
+        return {span.sequence: states[index, : len(rows[index])] for index, span in enumerate(spans)}
+
+    def _run_tokens(self, spans: list[Span], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
+        """Memories of different lengths are padded on the left, which keeps every distance."""
+        old = [before[span.sequence] for span in spans]
+        seen = [list(map(torch.cat, zip(s.memory, s.segment, strict=True))) if s.memory else s.segment for s in old]
+        memories = [pad_sequence(list(rows), batch_first=True, padding_side="left") for rows in zip(*seen, strict=True)]
+        lengths = torch.tensor([len(layers[0]) for layers in seen], device=self._device)
+        mask = torch.arange(memories[0].shape[1], 0, -1, device=self._device) <= lengths[:, None]
+        tokens = torch.tensor([[span.sequence.tokens[span.start]] for span in spans])
+        states, found = self._call(tokens, mems=memories, mem_masks=[mask] * len(memories))
+        for index, (span, state) in enumerate(zip(spans, old, strict=True)):
+            segment = [torch.cat([own, new[index]]) for own, new in zip(state.segment, found.hiddens, strict=True)]
+            self._states[span.sequence] = _State(state.memory, segment)
+        return {span.sequence: states[index] for index, span in enumerate(spans)}
+
+    def _probe(self) -> bool:
+        size = self._window.segment
+        if size < 4:
+            return False
+        tokens = [index * 7 % self._network.num_tokens for index in range(size + 3)]
+        found = []
+        for self._incremental in (False, True):
+            long, short = Sequence(0, tokens, 0, 0), Sequence(0, tokens[:2], 0, 0)
+            self.forward(Step([Span(long, 0, size, 0), Span(short, 0, 1, 0)]))
+            self.forward(Step([Span(long, size, size + 2, 0)]))
+            try:
+                found.append(self.logits(self.forward(Step([Span(long, size + 2, size + 3, 1), Span(short, 1, 2, 1)]))))
+            except (AssertionError, RuntimeError, TypeError, ValueError):
+                return False
+        return bool(np.abs(found[1] - found[0]).max() <= 1e-4 * found[0].std())

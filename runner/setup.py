@@ -1,0 +1,121 @@
+"""A job held against its model: the pinned files, the fingerprint, the route. Knows nothing of the rows' storage."""
+
+from datetime import UTC, datetime
+from functools import cached_property
+
+import pyarrow as pa
+
+from rowmill.backends.api import ModelFiles, Route
+from rowmill.backends.devices import Machine, find_machine
+from rowmill.backends.route import auto_dtype, check_settings, choose_route, choose_window
+from rowmill.backends.sources import ModelSources
+from rowmill.backends.support import ModelFacts, read_facts
+from rowmill.backends.text import Tokenizer
+from rowmill.runner.examples import Examples
+from rowmill.runner.fingerprint import make_fingerprint
+from rowmill.runner.identity import identity
+from rowmill.runner.prompt_source import PromptSource, load_template
+from rowmill.runner.prompts import Prompter
+from rowmill.runner.readers.base import Values
+from rowmill.runner.tasks import TASKS
+from rowmill.runner.tasks.base import ModelView, RowWork, Slot
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import Dtype, Job
+from rowmill.schemas.stored import Fingerprint, ModelPin, Plan, Source, digest
+
+
+class Setup:
+    """Whatever needs torch or transformers waits until it is used: a job with nothing left to do imports neither."""
+
+    def __init__(self, job: Job, earlier: Plan | None, schema: pa.Schema | None) -> None:
+        """What `earlier` pinned stays pinned. `schema` is None for an input without rows."""
+        check_settings(job)
+        self.job, self._earlier = job, earlier
+        self.task = TASKS[job.task.kind](job)
+        self._template = load_template(job)
+        self._examples = Examples(job) if job.prompt.examples else None
+        self._source: PromptSource | None = None
+        # The input columns that decide a row's result.
+        self.columns: set[str] = set()
+        if schema is not None:
+            self._source = PromptSource(job.prompt, self._template, self._examples, schema)
+            self.columns = {*self._source.columns, *self.task.input_columns(schema), *job.input.id_column}
+
+    @cached_property
+    def pin(self) -> ModelPin:
+        weights, tokenizer, adapter = self._sources.pinned
+        return ModelPin(weights=weights, tokenizer=tokenizer, adapter=adapter, dtype=self._dtype(weights))
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        others = self.task.settings() | (self._examples.settings() if self._examples else {})
+        return make_fingerprint(self.job, self.pin, self._template, others)
+
+    @cached_property
+    def clock(self) -> datetime:
+        if self._earlier and self._earlier.fingerprint.id == self.fingerprint.id:
+            return self._earlier.clock
+        return datetime.now(UTC).replace(microsecond=0)
+
+    @cached_property
+    def route(self) -> Route:
+        return choose_route(self.job, self.facts, self.pin.dtype, self._machine)
+
+    @cached_property
+    def model(self) -> ModelView | None:
+        """None for an input without rows: it has nothing to ask of the model."""
+        if self._source is None:
+            return None
+        files, facts = self._small_files, self.facts
+        tokenizer = Tokenizer(files) if files.tokenizer else None
+        if self.job.model.tokenizer and tokenizer and tokenizer.vocabulary > facts.vocabulary:
+            raise JobError(
+                f"model.tokenizer: it has {tokenizer.vocabulary} tokens, and the model only {facts.vocabulary}. "
+                "Use the tokenizer that the model was trained with."
+            )
+        prompter = Prompter(self.job, self._source, tokenizer, facts.vocabulary, self.clock)
+        view = ModelView(
+            prompter, facts, None if choose_window(self.job, facts) else facts.context, self.fingerprint.id
+        )
+        self.task.check(view)
+        return view
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        return read_facts(self._small_files)
+
+    def model_files(self) -> ModelFiles:
+        """With the weights, downloaded if need be."""
+        return self._sources.fetch(tensors=True)
+
+    def prepare(self, values: Values, position: int) -> RowWork:
+        task, model = self.task, self.model
+        assert model is not None
+        try:
+            if isinstance(values, RowError):
+                raise values
+            return task.prepare(values, identity(values, position, self.job.input.id_column), model)
+        except RowError as error:
+            key = digest(model.fingerprint, str(error))
+            cells = (task.failed_cells(index) | {"error": str(error)} for index in range(task.results_per_row))
+            return RowWork([Slot(key, each) for each in cells])
+
+    @cached_property
+    def _sources(self) -> ModelSources:
+        return ModelSources(self.job, self._earlier.model if self._earlier else None)
+
+    @cached_property
+    def _small_files(self) -> ModelFiles:
+        return self._sources.fetch(tensors=False)
+
+    @cached_property
+    def _machine(self) -> Machine:
+        return find_machine(self.job.hardware.accelerator)
+
+    def _dtype(self, weights: Source) -> Dtype:
+        if self.job.model.dtype != "auto":
+            return self.job.model.dtype
+        pinned = self._earlier.model if self._earlier and self._earlier.job["model"]["dtype"] == "auto" else None
+        if pinned and (pinned.weights.commit, pinned.weights.digests) == (weights.commit, weights.digests):
+            return pinned.dtype
+        return auto_dtype(self.facts, self._machine)

@@ -1,0 +1,19 @@
+from pathlib import Path
+
+import pytest
+
+from rowmill.runner import run_job
+from rowmill.schemas import load_job
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "jobs").glob("*.yaml"))
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_each_example_runs(mill, example):
+    overrides = [f"output.uri={mill.folder}/out", "input.limit=2"]
+    if load_job(example).task.kind == "generate":
+        overrides.append("sampling.max_new_tokens=4")
+    job = load_job(example, overrides)
+    result = run_job(job)
+    assert (result.rows, result.rows_failed) == (2 * job.sampling.n, 0)
+    assert [metric["value"] is None for metric in result.metrics] == [False] * len(job.metrics)
