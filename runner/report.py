@@ -48,7 +48,8 @@ def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers:
 
 
 def _histogram(name: str, counts: Counter[str]) -> Chart:
-    shortest, longest = min(map(int, counts)), max(map(int, counts))
+    # With some room on both sides, a narrow distribution looks narrow.
+    shortest, longest = length_bucket(min(map(int, counts)) * 2 // 3), max(map(int, counts)) * 4 // 3
     borders = [shortest]
     while borders[-1] <= longest:
         borders.append(length_bucket(borders[-1] + 2 ** max(0, borders[-1].bit_length() - 3)))

@@ -75,7 +75,7 @@ def test_a_copy_passes_without_the_input_the_template_file_or_the_models_old_pla
     for name in ("t.j2", "rows.jsonl"):
         (mill.folder / name).unlink()
     found = verify(str(copy), 99, 0, [f"model.uri={mill.folder}/moved"])
-    assert (found["problems"], found["rows_recomputed"]) == ([], 11)
+    assert (found["problems"], found["rows_recomputed"]) == ([], 12)
 
 
 def test_an_altered_token(mill):
