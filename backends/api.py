@@ -141,11 +141,12 @@ class Route:
     """How a job runs on this machine."""
 
     request: RequestKind
+    backend: str
     engine: Literal["packed", "left_pad"]
     window: Window | None
     level: Level
     dtype: Dtype
-    # One entry per replica, such as "cpu" or "cuda:1".
+    # One entry per worker, such as "cpu" or "cuda:1".
     devices: tuple[str, ...]
     limits: BatchLimits
     # The user set no size: the engine takes no more of `limits.cache_bytes` than its batch is likely to use.
@@ -154,13 +155,20 @@ class Route:
     environment: Environment
     # Why `auto` did not take the packed engine.
     note: str | None = None
+    # Within one JAX worker: replicas, and devices per replica.
+    mesh: tuple[int, int] = (1, 1)
 
     @property
     def summary(self) -> str:
         device = self.devices[0].partition(":")[0]
+        layout = (
+            "a {}x{} JAX mesh".format(*self.mesh)
+            if self.backend == "jax"
+            else f"{len(self.devices)} x {self.limits.threads} threads"
+        )
         return (
             f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype} on {device}, "
-            f"{len(self.devices)} x {self.limits.threads} threads, reproducibility `{self.level}`"
+            f"{layout}, reproducibility `{self.level}`"
         )
 
 

@@ -1,5 +1,6 @@
 """What this machine has to compute on."""
 
+import ctypes
 import math
 import os
 import platform
@@ -13,24 +14,37 @@ import psutil
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.stored import Environment
 
-_LIBRARIES = ("rowmill", "torch", "transformers", "tokenizers", "numba", "numpy")
+_LIBRARIES = ("rowmill", "transformers", "tokenizers", "numba", "numpy")
 
 
 @dataclass(frozen=True)
 class Machine:
-    accelerator: str  # cpu, cuda or mps
+    accelerator: str  # cpu, cuda, mps or tpu
     processor: str
     devices: int
     # Of one device, in bytes. The total and not what is free: sizes that follow from it must repeat between runs.
     memory: int
     cores: int
+    # Those that compute, beside the ones that every back end uses.
+    libraries: tuple[str, ...] = ("torch",)
 
     @property
     def environment(self) -> Environment:
-        return Environment(processor=self.processor, versions={name: version(name) for name in _LIBRARIES})
+        return Environment(
+            processor=self.processor, versions={name: version(name) for name in _LIBRARIES + self.libraries}
+        )
+
+
+def host_machine(libraries: tuple[str, ...]) -> Machine:
+    return Machine("cpu", _cpu_name(), 1, _memory(), _cores(), libraries)
 
 
 def find_machine(accelerator: str) -> Machine:
+    """As torch sees it."""
+    if accelerator == "tpu":
+        raise JobError("hardware.accelerator: a TPU needs hardware.backend: jax.")
+    if accelerator == "cpu":
+        return host_machine(("torch",))
     import torch
 
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -46,7 +60,13 @@ def find_machine(accelerator: str) -> Machine:
         return Machine("cuda", gpu.name, torch.cuda.device_count(), gpu.total_memory, _cores())
     if accelerator == "mps":
         return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), _cores())
-    return Machine("cpu", _cpu_name(), 1, _memory(), _cores())
+    return host_machine(("torch",))
+
+
+def return_freed_memory() -> None:
+    """glibc would keep the holes that a checkpoint's tensors leave in the heap."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _cpu_name() -> str:

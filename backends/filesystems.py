@@ -1,5 +1,6 @@
 """Opens fsspec file systems the one way that is safe for a long job."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ def open_filesystem(key: str, uri: str, options: dict[str, Any]) -> tuple[Any, s
         raise JobError(f"{key}: {uri} needs a package that is not installed: {describe(error)}.") from None
     except (TypeError, ValueError) as error:
         raise JobError(f"{key}: cannot open {uri}: {describe(error)}. Check the URI and storage_options.") from None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rowmill"
 
 
 def file_version(filesystem: Any, info: dict[str, Any]) -> str:

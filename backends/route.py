@@ -3,12 +3,14 @@
 from importlib import import_module
 from importlib.util import find_spec
 
+from rowmill.backends import devices as torch_devices
 from rowmill.backends.api import Backend, ModelFiles, RequestKind, Route
 from rowmill.backends.devices import Machine
+from rowmill.backends.jax import route as jax_route
 from rowmill.backends.support import ModelFacts
 from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import Dtype, Hardware, Job
+from rowmill.schemas.job import DTYPE_BYTES, Dtype, Hardware, Job
 from rowmill.schemas.stored import BatchLimits
 
 # (engine, on a CPU) -> max_batch_rows, max_batch_tokens
@@ -19,25 +21,34 @@ _AUTO_LIMITS = {
     ("left_pad", False): (128, 65536),
 }
 _REQUESTS: dict[str, RequestKind] = {"generate": "generate", "score": "score", "choose": "score"}
+_SLOW_IMPORTS = {
+    "torch": ("transformers.modeling_utils", "transformers.generation.utils"),
+    "jax": ("jax", "transformers.models.auto.tokenization_auto"),
+}
 _CORES_PER_REPLICA = 8
-_DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 def check_settings(job: Job) -> None:
     """The refusals that need neither the model nor a device."""
+    if job.hardware.backend != "torch":
+        return
     if job.hardware.tensor_parallel != 1:
         raise JobError(
             "hardware.tensor_parallel: the torch back end keeps a replica on one device. "
-            "Set it to 1, and use hardware.data_parallel for more devices."
+            "Set hardware.backend: jax to split the model, or use hardware.data_parallel for more replicas."
         )
     if job.model.adapter and find_spec("peft") is None:
         raise JobError("model.adapter: adapters need PEFT. Install rowmill with its `lora` extra, or: pip install peft")
 
 
+def find_machine(hardware: Hardware) -> Machine:
+    return (jax_route if hardware.backend == "jax" else torch_devices).find_machine(hardware.accelerator)
+
+
 def auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
     if machine.accelerator != "cpu":
         own = str(getattr(facts.config, "dtype", None)).removeprefix("torch.")
-        if own == "bfloat16":
+        if own == "bfloat16" or (own == "float16" and machine.accelerator == "tpu"):
             return "bfloat16"
         if own == "float16":
             return "float16"
@@ -60,7 +71,7 @@ def choose_window(job: Job, facts: ModelFacts) -> Window | None:
     if segment is None or memory is None:
         key = "segment_length" if segment is None else "memory_length"
         raise JobError(f"xl_memory.{key}: this model has none of its own. Give one, such as 256.")
-    if facts.unpackable or job.hardware.batching == "left_pad":
+    if job.hardware.backend == "torch" and (facts.unpackable or job.hardware.batching == "left_pad"):
         reason = facts.unpackable or "hardware.batching is left_pad"
         raise JobError(f"xl_memory: it needs the packed engine, and {reason}. Change that, or remove the key.")
     window = Window(segment, memory, asked.sinks, "keys" if facts.rotary else "tokens")
@@ -74,6 +85,8 @@ def choose_window(job: Job, facts: ModelFacts) -> Window | None:
 
 def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
     hardware, window = job.hardware, choose_window(job, facts)
+    if hardware.backend == "jax":
+        return jax_route.choose_route(hardware, _REQUESTS[job.task.kind], window, facts, dtype, machine)
     on_cpu = machine.accelerator == "cpu"
     fast_kernels = on_cpu and dtype == "float32"
     if hardware.batching == "packed" and facts.unpackable:
@@ -90,7 +103,7 @@ def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) ->
             f"{f' because {note}' if note else ''}. Remove it, and bound memory with hardware.max_batch_tokens."
         )
     row_level = packed and fast_kernels
-    weight_bytes = facts.parameters * _DTYPE_BYTES[dtype]
+    weight_bytes = facts.parameters * DTYPE_BYTES[dtype]
     devices, threads = _replicas(hardware, machine, weight_bytes, row_level)
     rows, tokens = _AUTO_LIMITS["packed" if packed else "left_pad", on_cpu]
     if hardware.cache_memory != "auto":
@@ -100,6 +113,7 @@ def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) ->
         cache_bytes = max(0, share - weight_bytes) // (4 if on_cpu else 2)
     return Route(
         request=_REQUESTS[job.task.kind],
+        backend="torch",
         engine="packed" if packed else "left_pad",
         window=window,
         level="row" if row_level else "batch",
@@ -118,17 +132,15 @@ def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) ->
     )
 
 
-def import_libraries() -> None:
+def import_libraries(backend: str) -> None:
     """The slow imports that every model needs. Numba is not among them: it reads its thread count when imported."""
-    import_module("transformers.modeling_utils")
-    import_module("transformers.generation.utils")
+    for name in _SLOW_IMPORTS[backend]:
+        import_module(name)
 
 
 def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     """Load the model. Only workers call this."""
-    from rowmill.backends.torch import backend
-
-    return backend.open_backend(files, route, replica)
+    return import_module(f"rowmill.backends.{route.backend}.backend").open_backend(files, route, replica)
 
 
 def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level: bool) -> tuple[tuple[str, ...], int]:

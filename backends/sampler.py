@@ -11,7 +11,7 @@ import numpy as np
 from numba import prange
 
 from rowmill.backends.api import Decoding, Sample
-from rowmill.backends.cpu.simd import address_of, exp, kernel, max_at, parallel_kernel, sum_at
+from rowmill.backends.cpu.simd import ONE_CALLER, address_of, exp, kernel, max_at, parallel_kernel, sum_at
 
 _BUCKETS = 2048
 _BUCKETS_PER_NAT = 48
@@ -40,15 +40,15 @@ def draw_tokens(logits: np.ndarray, draws: list[Draw], vocabulary: int) -> tuple
         for d in [draw.decoding]
     ]
     histories = [draw.history if draw.decoding.repetition_penalty != 1 else () for draw in draws]
-    tokens, logprobs = _draw_all(
-        logits,
-        vocabulary,
+    arguments = (
         np.array([draw.row for draw in draws]),
         np.array(settings, np.float64),
         np.array([(draw.sample.seed, draw.step) for draw in draws], np.uint64),
         np.concatenate([np.array(history, np.int64) for history in histories]),
         np.cumsum([0, *map(len, histories)]),
     )
+    with ONE_CALLER:
+        tokens, logprobs = _draw_all(logits, vocabulary, *arguments)
     return tokens.tolist(), logprobs.tolist()
 
 

@@ -26,6 +26,7 @@ class PagedScheduler:
         self.table = BlockTable(blocks, self.counters)
         self._max_rows, self._max_tokens = max_rows, max_tokens
         self._prefix_sharing, self._mix_groups = prefix_sharing, mix_groups
+        self._limits = blocks, max_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []
         self._warned = False
@@ -40,7 +41,9 @@ class PagedScheduler:
 
     def add(self, sequences: list[Sequence]) -> None:
         if not self._mix_groups:
-            self.table.clear()  # What an earlier group left would change this group's batches.
+            # What an earlier group left, or made the cache grow to, would change this group's batches.
+            self.table.clear()
+            self.table.capacity, self._max_tokens = self._limits
         for sequence in sequences:
             if self._window:
                 sequence.window, sequence.max_length = self._window, min(sequence.max_length, self._window.reach)

@@ -7,7 +7,7 @@ import numpy as np
 from numba import prange
 
 from rowmill.backends.api import NOT_A_NUMBER, Failure, Result, ScoreRequest, Scores
-from rowmill.backends.cpu.simd import parallel_kernel
+from rowmill.backends.cpu.simd import ONE_CALLER, parallel_kernel
 from rowmill.backends.sampler import log_probability
 from rowmill.backends.sequence import LOGIT_ROWS, Outcome, Sequence, Span
 
@@ -73,7 +73,8 @@ class ScoringHead:
         for start in range(0, row, LOGIT_ROWS):
             inside = (rows >= start) & (rows < start + LOGIT_ROWS)
             chunk = logits(slice(start, start + LOGIT_ROWS))
-            logprobs[inside], greedy[inside] = _score_all(chunk, rows[inside] - start, tokens[inside])
+            with ONE_CALLER:
+                logprobs[inside], greedy[inside] = _score_all(chunk, rows[inside] - start, tokens[inside])
         borders = np.cumsum([span.outputs * len(span.sequence.work.passages) for span in spans])[:-1]
         return list(map(self._record, spans, np.split(logprobs, borders), np.split(greedy, borders)))
 

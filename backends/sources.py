@@ -1,7 +1,6 @@
 """Pins a model to exact files, and brings those files to a local folder."""
 
 import hashlib
-import os
 import re
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rowmill.backends.api import ModelFiles
-from rowmill.backends.filesystems import file_version, open_filesystem
+from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import FileStamp, ModelPin, Source, digest
@@ -25,11 +24,13 @@ FILE_KINDS = {
     ),
     "weights": (
         "*config.json", "*.index.json", "*.py", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin",
+        "shard_*/*.npz",
     ),
 }  # fmt: skip
 _TOKENIZER_FILES = (*FILE_KINDS["chat template"], *FILE_KINDS["tokenizer"], "config.json", "*.py")
+_FOLDERS = ("shard_*",)
 _ADDRESS = {"uri", "revision", "subfolder"}
-_TENSOR_FILES = ("*.safetensors", "*.bin")
+_TENSOR_FILES = ("*.safetensors", "*.bin", "*.npz")
 
 
 def kind_of(name: str) -> str | None:
@@ -120,7 +121,10 @@ def _pin_folder(
         listing = {Path(path).name: filesystem.info(path) for path in filesystem.ls(folder, detail=False)}
     except (FileNotFoundError, NotADirectoryError):
         listing = {}
-    if not listing or (marker and marker not in listing):
+    for name in [name for name, info in listing.items() if info["type"] == "directory" and _matches(name, _FOLDERS)]:
+        inner = filesystem.ls(f"{folder}/{name}", detail=False)
+        listing |= {f"{name}/{Path(path).name}": filesystem.info(path) for path in inner}
+    if not listing or (marker and marker not in listing and "shard_0" not in listing):
         found = f"{folder} has no {marker}" if listing else f"there is no folder {folder}"
         raise JobError(f"{key}: {found}. Give a hub name, or a folder that save_pretrained wrote.")
     names = sorted(name for name, info in listing.items() if kind_of(name) and info["type"] != "directory")
@@ -152,13 +156,14 @@ def _fetch(key: str, source: Source, patterns: tuple[str, ...], tensors: bool, o
     filesystem, folder = _open_folder(key, source, options)
     if "file" in filesystem.protocol:
         return Path(folder)
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rowmill" / digest(source.digests)
+    cache = cache_folder() / digest(source.digests)
     cache.mkdir(parents=True, exist_ok=True)
     for name in source.digests:
+        (cache / name).parent.mkdir(exist_ok=True)
         if _matches(name, patterns) and (tensors or not _matches(name, _TENSOR_FILES)) and not (cache / name).exists():
             with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-                filesystem.get_file(f"{folder}/{name}", f"{scratch}/{name}")
-                Path(scratch, name).replace(cache / name)
+                filesystem.get_file(f"{folder}/{name}", f"{scratch}/file")
+                Path(scratch, "file").replace(cache / name)
     return cache
 
 

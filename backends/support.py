@@ -63,15 +63,23 @@ def quiet_transformers() -> None:
     logging.disable_progress_bar()
 
 
+def is_slim(folder: Path) -> bool:
+    """Whether it is a mesh-transformer-jax GPT-J checkpoint."""
+    return (folder / "shard_0").is_dir()
+
+
 def read_facts(files: ModelFiles) -> ModelFacts:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
 
     quiet_transformers()
     try:
-        written = json.loads((Path(files.weights) / "config.json").read_bytes())
-        if "attn_layers" in written and "num_tokens" in written:
+        path = Path(files.weights) / "config.json"
+        if is_slim(path.parent) and not path.exists():
+            config = AutoConfig.for_model("gptj")  # Its defaults are GPT-J 6B.
+        elif {"attn_layers", "num_tokens"} <= (written := json.loads(path.read_bytes())).keys():
             return _x_transformers_facts(written, files)
-        config = AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
+        else:
+            config = AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
         has_own = (Path(files.weights) / "generation_config.json").exists()
         own_eos = GenerationConfig.from_pretrained(files.weights).eos_token_id if has_own else None
     except JobError:
@@ -104,7 +112,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         "it brings its own code" if custom else _why_unpackable(config, rotary),
         _estimate_parameters(text),
         getattr(text, "bos_token_id", None),
-        bool(rotary),
+        bool(rotary) or config.model_type == "gptj",
     )
 
 

@@ -185,7 +185,7 @@ class Recomputation:
         if not groups:
             return {}
         logger.info("Computing {:,} requests: {}", sum(len(group.requests) for group in groups), route.summary)
-        with closing(EXECUTORS["local"]()) as executor:
+        with closing(EXECUTORS["local"](self._setup.job.hardware)) as executor:
             reports = executor.run(self._setup.model_files(), route, iter(groups))
             return {(group, result.key): result for progress in reports for group, result in progress.results}
 

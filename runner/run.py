@@ -53,7 +53,7 @@ def run_job(job: Job | str | os.PathLike[str], *, overwrite: bool = False, retry
     """
     job = job if isinstance(job, Job) else load_job(job)
     try:
-        with closing(EXECUTORS[job.hardware.executor]()) as executor:
+        with closing(EXECUTORS[job.hardware.executor](job.hardware)) as executor:
             manifest, run = _complete(Preparation(job, overwrite), executor, retry_errors)
     except RowmillError as error:
         raise type(error)(redact(job, str(error))) from None
@@ -82,7 +82,7 @@ def _complete(preparation: Preparation, executor: Executor, retry_errors: bool) 
     started, clock = datetime.now(UTC), time.monotonic()
     manifest = folder.manifest()
     if manifest is None:
-        executor.warm_up(1 if replicas == "auto" else replicas)
+        executor.warm_up(1 if replicas == "auto" or preparation.job.hardware.backend == "jax" else replicas)
     plan = preparation.plan
     if manifest and manifest.plan_id != plan.id:
         manifest = None

@@ -6,8 +6,8 @@ from functools import cached_property
 import pyarrow as pa
 
 from rowmill.backends.api import ModelFiles, Route
-from rowmill.backends.devices import Machine, find_machine
-from rowmill.backends.route import auto_dtype, check_settings, choose_route, choose_window
+from rowmill.backends.devices import Machine
+from rowmill.backends.route import auto_dtype, check_settings, choose_route, choose_window, find_machine
 from rowmill.backends.sources import ModelSources
 from rowmill.backends.support import ModelFacts, read_facts
 from rowmill.backends.text import Tokenizer
@@ -110,7 +110,7 @@ class Setup:
 
     @cached_property
     def _machine(self) -> Machine:
-        return find_machine(self.job.hardware.accelerator)
+        return find_machine(self.job.hardware)
 
     def _dtype(self, weights: Source) -> Dtype:
         if self.job.model.dtype != "auto":

@@ -81,7 +81,7 @@ def main() -> None:
     logger.add(lambda line: connection.send(Log(line.record["level"].name, line.record["message"])))
     from rowmill.backends.route import import_libraries
 
-    import_libraries()  # while the parent is still planning
+    import_libraries(sys.argv[2])  # while the parent is still planning
     try:
         load = connection.recv()
     except (ConnectionError, EOFError):

@@ -13,6 +13,7 @@ from rowmill.schemas.tasks import TaskSettings
 
 PROMPT_SOURCES = ("column", "template", "template_file", "messages_column", "tokens_column")
 Dtype = Literal["float32", "bfloat16", "float16"]
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 class Stored(Section):
@@ -139,26 +140,26 @@ class Hardware(Section):
 
     reserved: ClassVar[dict[str, Any]] = {"server": None}
 
-    backend: Literal["torch"] = "torch"
+    backend: Literal["torch", "jax"] = "torch"
     """What runs the model."""
-    accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """`auto` takes CUDA, else MPS, else the CPU."""
+    accelerator: Literal["auto", "cpu", "cuda", "mps", "tpu"] = "auto"
+    """`auto` takes an accelerator if there is one. `mps` needs torch, and `tpu` JAX."""
     batching: Literal["auto", "packed", "left_pad"] = "auto"
     """`auto` takes `packed` where the model and the device have fast kernels for it."""
     data_parallel: Auto | Count = "auto"
-    """Model replicas, each a worker process. `auto` is one per GPU, or one per 8 cores as far as memory allows."""
+    """Model replicas. `auto` uses all accelerators; for torch on a CPU, one per 8 cores as far as memory allows."""
     tensor_parallel: Count = 1
-    """Devices per replica. The torch back end takes only 1."""
+    """Devices per replica, over which JAX splits the model. The torch back end takes only 1."""
     threads: Auto | Count = "auto"
     """Threads per replica. `auto` is its share of the cores; at level `batch`, the cores up to 8."""
     max_batch_rows: Auto | Count = "auto"
     """The most sequences in flight per replica."""
     max_batch_tokens: Auto | Count = "auto"
-    """Packed: the most tokens in one step. Left-padded: the most in one batch, with padding and new tokens."""
+    """The most tokens in one step; for `left_pad` on torch, in one batch, with padding and new tokens."""
     cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
-    """The packed engine's KV cache per replica, such as `2GiB`. It grows only where one row alone needs more."""
+    """The KV cache per replica, packed or on JAX, such as `2GiB`. It grows only where one row alone needs more."""
     prefix_sharing: bool = True
-    """Compute a prefix that rows share only once. Packed only."""
+    """Compute a prefix that rows share only once, packed or on JAX."""
     executor: Literal["local"] = "local"
     """What starts the workers."""
 

@@ -2,10 +2,12 @@ import os
 
 # Numba reads this once, when it is imported. The tests then choose any count up to it.
 os.environ["NUMBA_NUM_THREADS"] = "7"
+os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["GOMP_SPINCOUNT"] = "10000"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import jax
 import pytest
 from hypothesis import settings
 from loguru import logger
@@ -14,6 +16,10 @@ from rowmill.runner.executors import EXECUTORS
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
 
+# JAX makes its devices once. Jobs that run in this process then take as many as they need.
+jax.config.update("jax_num_cpu_devices", 4)
+jax.devices()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -21,6 +27,15 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_home(tmp_path_factory):
+    """rowmill's own cache starts empty. The hub's models stay where they are."""
+    from huggingface_hub import constants
+
+    os.environ["HF_HOME"] = constants.HF_HOME
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

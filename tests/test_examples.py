@@ -9,8 +9,10 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "jobs").glob("*.yaml"))
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_each_example_runs(mill, example):
+def test_each_example_runs(mill, zoo, example):
     overrides = [f"output.uri={mill.folder}/out", "input.limit=2"]
+    if example.stem == "gpt-j":
+        overrides += [f"model.uri={zoo.folder('gptj')}", "hardware.tensor_parallel=4"]
     if load_job(example).task.kind == "generate":
         overrides.append("sampling.max_new_tokens=4")
     job = load_job(example, overrides)

@@ -4,6 +4,7 @@ Nothing here uses fast-math: the compiler may not reorder a sum, so vector and s
 Memory is passed as byte addresses of float32 values, and strides count values.
 """
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ LANES = 16
 TILE_ROWS = 6
 # A TILE_ROWS x PANEL tile of sums must fit in the vector registers. The width changes speed only, never bits.
 PANEL = 64 if "+avx512f" in (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else LANES
+# Numba's fallback thread pool aborts if two threads enter it. Held by the heads, which replicas may call at once.
+ONE_CALLER = threading.Lock()
 
 _F32, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 

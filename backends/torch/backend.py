@@ -1,6 +1,5 @@
 """Puts an engine together for one replica."""
 
-import ctypes
 from typing import Any
 
 import numba
@@ -11,6 +10,7 @@ from rowmill.backends.api import Backend, ModelFiles, Route
 from rowmill.backends.blocks import BLOCK
 from rowmill.backends.cpu.kernels import CpuKernels
 from rowmill.backends.decoder import Kernels, PackedDecoder
+from rowmill.backends.devices import return_freed_memory
 from rowmill.backends.engine import Engine
 from rowmill.backends.heads import open_head
 from rowmill.backends.padded_scheduler import PaddedScheduler
@@ -54,7 +54,7 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
         raise JobError(
             f"The model and its cache do not fit on {device}. Use a smaller model.dtype or hardware.cache_memory."
         ) from None
-    _return_freed_memory()
+    return_freed_memory()
     return Engine(scheduler, _MemoryGuard(stepper), open_head(files, facts, route))
 
 
@@ -73,12 +73,6 @@ def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
     return decoder, PagedScheduler(
         blocks, limits.max_batch_rows, limits.max_batch_tokens, route.prefix_sharing, mix_groups, route.window
     )
-
-
-def _return_freed_memory() -> None:
-    """glibc would keep the holes that the checkpoint's tensors leave in the heap."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

@@ -1,18 +1,21 @@
 """Loads a transformers model, with its adapter merged in."""
 
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from rowmill.backends.api import ModelFiles
-from rowmill.backends.support import load_error
+from rowmill.backends.support import is_slim, load_error
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
 
 
 def load_model(files: ModelFiles, dtype: Dtype) -> Any:
+    if is_slim(Path(files.weights)):
+        raise JobError("model.uri: it is a mesh-transformer-jax checkpoint. Set hardware.backend: jax.")
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             files.weights,

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from rowmill.backends.api import Group, ModelFiles, Progress, Route
 from rowmill.runner.executors.local import LocalExecutor
+from rowmill.schemas.job import Hardware
 
 
 class Executor(Protocol):
@@ -20,4 +21,4 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-EXECUTORS: dict[str, Callable[[], Executor]] = {"local": LocalExecutor}
+EXECUTORS: dict[str, Callable[[Hardware], Executor]] = {"local": LocalExecutor}

@@ -14,6 +14,7 @@ from loguru import logger
 from rowmill.backends.api import Group, ModelFiles, Progress, Route
 from rowmill.runner.worker import End, Load, Log, Pull
 from rowmill.schemas.errors import RunError
+from rowmill.schemas.job import Hardware
 
 # OpenMP's default of spinning for milliseconds cripples replicas that have to share a core.
 _WORKER_DEFAULTS = {"GOMP_SPINCOUNT": "10000", "TOKENIZERS_PARALLELISM": "false"}
@@ -22,11 +23,11 @@ _WORKER_DEFAULTS = {"GOMP_SPINCOUNT": "10000", "TOKENIZERS_PARALLELISM": "false"
 class WorkerProcess:
     """A fresh interpreter. Unlike multiprocessing's spawn, it does not run the user's main script again."""
 
-    def __init__(self) -> None:
+    def __init__(self, backend: str) -> None:
         self.connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rowmill.runner.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "rowmill.runner.worker", str(theirs.fileno()), backend],
                 stdin=subprocess.PIPE,
                 stdout=2,  # Our stdout holds only the result.
                 pass_fds=[theirs.fileno()],
@@ -43,12 +44,13 @@ class WorkerProcess:
 
 
 class LocalExecutor:
-    def __init__(self) -> None:
+    def __init__(self, hardware: Hardware) -> None:
+        self._backend = hardware.backend
         self._started: list[WorkerProcess] = []
         self.workers = 0
 
     def warm_up(self, replicas: int) -> None:
-        self._started += [WorkerProcess() for _ in range(replicas - len(self._started))]
+        self._started += [WorkerProcess(self._backend) for _ in range(replicas - len(self._started))]
 
     def run(self, files: ModelFiles, route: Route, groups: Iterator[Group]) -> Iterator[Progress]:
         # Each replica is promised a group, so no model is loaded for nothing and the first to load cannot take all.

@@ -1,55 +1,22 @@
 """Rows run together must give what transformers gives for each row alone."""
 
-from functools import cache
-
 import pytest
-import torch
-from peft import LoraConfig, get_peft_model
 
 from rowmill.backends.cpu.kernels import CpuKernels
-from rowmill.backends.support import PACKED_ACTIVATIONS, PACKED_FAMILIES, PACKED_ROTARY_TYPES
+from rowmill.backends.support import PACKED_FAMILIES
 from rowmill.backends.torch import backend
 from rowmill.backends.torch.kernels import TorchKernels
 from rowmill.schemas import JobError
-from tests.support.models import GPT2, PYTHIA, SMOLLM2, generate_alone, load_reference, tokenizer_of
-from tests.support.texts import prompts
-
-NEW_TOKENS = 12
-TINY_PROMPTS = ("the mill", *prompts(6))
-REAL_PROMPTS = (
-    "Rivers flow",
-    "The old mill by the river had ground the valley's grain for two hundred years, until one morning the",
-    "The old mill by the river had ground the valley's grain for two hundred years, and every child knew",
-    "def area(radius):\n    ",
+from tests.support.agreement import (
+    CONFIG_FEATURES,
+    NEW_TOKENS,
+    REAL_PROMPTS,
+    TINY_PROMPTS,
+    assert_matches,
+    reference,
+    run_rows,
 )
-ROTARY = {
-    "default": {},
-    "linear": {"factor": 2.0},
-    "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32},
-    "yarn": {"factor": 8.0, "original_max_position_embeddings": 32},
-}
-
-
-@cache
-def reference(model, texts):
-    loaded, tokenizer = load_reference(model), tokenizer_of(model)
-    return [generate_alone(loaded, tokenizer.encode(text), NEW_TOKENS) for text in texts]
-
-
-def assert_matches(run, expected, tolerance=1e-3):
-    assert run["out_token_ids"] == [tokens for tokens, _ in expected]
-    for found, (_, logprobs) in zip(run["out_token_logprobs"], expected, strict=True):
-        assert found == pytest.approx(logprobs, abs=tolerance)
-
-
-def run_rows(mill, model, texts=TINY_PROMPTS, adapter=None, **hardware):
-    return mill.run(
-        texts,
-        model={"uri": str(model), "adapter": adapter},
-        prompt={"chat": False},
-        sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True},
-        hardware=hardware,
-    )
+from tests.support.models import GPT2, PYTHIA, SMOLLM2, generate_alone, load_reference, tokenizer_of, with_lora
 
 
 @pytest.mark.parametrize("batching", ["packed", "left_pad"])
@@ -76,16 +43,7 @@ def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path)
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [
-        *(("llama", {"hidden_act": name}) for name in PACKED_ACTIVATIONS),
-        *(("llama", {"rope_parameters": {"rope_type": name, **ROTARY[name]}}) for name in PACKED_ROTARY_TYPES),
-        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 1}),
-        ("llama", {"head_dim": 80}),
-        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-        ("gpt2", {"scale_attn_weights": False}),
-        ("qwen3", {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 0}),
-    ],
+    CONFIG_FEATURES,
     ids=str,
 )
 def test_packed_config_features(mill, zoo, family, changes):
@@ -136,10 +94,7 @@ def test_a_long_row_does_not_change_its_neighbours_rotary_frequencies(mill, zoo,
 
 @pytest.mark.parametrize("batching", ["packed", "left_pad"])
 def test_lora_adapter(mill, zoo, batching):
-    torch.manual_seed(0)
-    config = LoraConfig(r=4, lora_alpha=8, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
-    adapted = get_peft_model(load_reference(mill.model), config).eval()
-    adapted.save_pretrained(mill.folder / "adapter")
+    adapted = with_lora(mill.model, mill.folder / "adapter")
     expected = [generate_alone(adapted, tokenizer_of(mill.model).encode(text), NEW_TOKENS) for text in TINY_PROMPTS]
     assert [tokens for tokens, _ in expected] != [tokens for tokens, _ in reference(mill.model, TINY_PROMPTS)]
     assert_matches(run_rows(mill, mill.model, adapter="adapter", batching=batching), expected)

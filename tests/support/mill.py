@@ -20,7 +20,8 @@ ROWMILL = str(Path(sys.executable).with_name("rowmill"))
 
 
 class InlineExecutor:
-    workers = 0
+    def __init__(self, hardware):
+        self.workers = 0
 
     def warm_up(self, replicas):
         pass

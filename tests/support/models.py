@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.texts import BOS, EOS, VOCABULARY, byte_level_tokenizer
@@ -56,6 +57,14 @@ class Zoo:
             if tokenizer is not False:
                 byte_level_tokenizer(**tokenizer or {}).save_pretrained(folder)
         return self._folders[key]
+
+
+def with_lora(model, folder, targets=("q_proj", "down_proj")):
+    torch.manual_seed(0)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules=list(targets), init_lora_weights=False)
+    adapted = get_peft_model(load_reference(model), config).eval()
+    adapted.save_pretrained(folder)
+    return adapted
 
 
 def load_reference(model):

@@ -1,0 +1,1 @@
+"""The JAX back end: one decoder over left-padded batches, on a data x model mesh."""

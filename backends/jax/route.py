@@ -1,0 +1,91 @@
+"""The mesh that a job gets on the JAX back end. Imports no JAX: only one process may open a TPU."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+
+from rowmill.backends.api import RequestKind, Route
+from rowmill.backends.devices import Machine, host_machine
+from rowmill.backends.jax.traits import Traits, read_traits
+from rowmill.backends.support import ModelFacts
+from rowmill.backends.window import Window
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.job import DTYPE_BYTES, Dtype, Hardware
+from rowmill.schemas.stored import BatchLimits
+
+_PLUGINS = {"tpu": "libtpu", "cuda": "jax_plugins"}
+_LIBRARIES = ("jax", "jaxlib")
+_MOST_THREADS = 64
+_PROBE = """
+import json, sys, jax
+devices = jax.devices(sys.argv[1])
+print(json.dumps([devices[0].device_kind, len(devices), devices[0].memory_stats()["bytes_limit"]]))
+"""
+
+
+def find_machine(accelerator: str) -> Machine:
+    if accelerator == "mps":
+        raise JobError("hardware.accelerator: the JAX back end takes cpu, cuda and tpu. Use backend torch for mps.")
+    host = host_machine(_LIBRARIES)
+    for platform, plugin in _PLUGINS.items():
+        if accelerator in ("auto", platform) and find_spec(plugin):
+            environment = dict(os.environ, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+            probe = subprocess.run([sys.executable, "-P", "-c", _PROBE, platform], capture_output=True, env=environment)
+            if probe.returncode == 0:
+                name, count, memory = json.loads(probe.stdout.splitlines()[-1])
+                return Machine(platform, name, count, memory, host.cores, _LIBRARIES)
+    if accelerator not in ("auto", "cpu"):
+        raise JobError(
+            f"hardware.accelerator: JAX finds no {accelerator} device here. "
+            "Set it to auto or cpu, or install JAX's plugin for the device."
+        )
+    return host
+
+
+def choose_route(
+    hardware: Hardware, request: RequestKind, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine
+) -> Route:
+    traits, on_cpu, shards = read_traits(facts.config), machine.accelerator == "cpu", hardware.tensor_parallel
+    if hardware.batching == "packed":
+        raise JobError("hardware.batching: the JAX back end runs left-padded batches. Use auto or left_pad.")
+    replicas = max(1, machine.devices // shards) if hardware.data_parallel == "auto" else hardware.data_parallel
+    _check_mesh(replicas, shards, traits, None if on_cpu else machine.devices)
+    # The number of replicas must not decide any limit, or it would decide bits.
+    spare = max(0, machine.memory * (1 if on_cpu else shards) - facts.parameters * DTYPE_BYTES[dtype])
+    rows, tokens = (32, 512) if on_cpu else (64, 4096)
+    return Route(
+        request=request,
+        backend="jax",
+        engine="left_pad",
+        window=window,
+        level="batch",
+        dtype=dtype,
+        devices=(machine.accelerator,),
+        mesh=(replicas, shards),
+        limits=BatchLimits(
+            max_batch_rows=rows if hardware.max_batch_rows == "auto" else hardware.max_batch_rows,
+            max_batch_tokens=tokens if hardware.max_batch_tokens == "auto" else hardware.max_batch_tokens,
+            threads=min(machine.cores, _MOST_THREADS) if hardware.threads == "auto" else hardware.threads,
+            cache_bytes=max(1, spare // (4 if on_cpu else 2))
+            if hardware.cache_memory == "auto"
+            else hardware.cache_memory,
+        ),
+        cache_is_ceiling=hardware.cache_memory == "auto",
+        prefix_sharing=hardware.prefix_sharing,
+        environment=machine.environment,
+    )
+
+
+def _check_mesh(replicas: int, shards: int, traits: Traits, devices: int | None) -> None:
+    if traits.splits_into(shards) and (devices is None or replicas * shards <= devices):
+        return
+    sizes = [size for size in range(1, min(traits.heads, devices or traits.heads) + 1) if traits.splits_into(size)]
+    meshes = ", ".join(f"{devices // size if devices else replicas}x{size}" for size in sizes)
+    cause = f"the model has {traits.heads} heads and {traits.kv_heads} KV heads"
+    raise JobError(
+        f"hardware.tensor_parallel: a {replicas}x{shards} mesh is impossible: {cause}"
+        f"{f', and there are {devices} devices' if devices else ''}. "
+        f"As data_parallel x tensor_parallel, choose from {meshes}, or fewer replicas."
+    )
