@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint bench docs
+.PHONY: install demo test test-services lint bench docs
 
 install: $(INSTALLED)
 
@@ -22,6 +22,16 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# The storage and Ray tests again, against real servers. Needs micromamba and npm.
+test-services: $(INSTALLED) build/services
+	PATH="$(CURDIR)/build/services/bin:$(CURDIR)/build/services/node_modules/.bin:$$PATH" ROWMILL_TEST_SERVICES=1 \
+		$(BIN)/pytest tests/runner/test_storage.py tests/runner/test_ray.py $(ARGS)
+
+build/services: | $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+	npm install --silent --prefix $@ azurite || (rm -r $@ && false)
 
 lint: $(INSTALLED) build/typing
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """The contract between the runner and every back end."""
 
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from rowmill.backends.window import Window
@@ -47,7 +47,11 @@ class GenerateRequest:
     samples: tuple[Sample, ...]
 
     def only(self, keys: Container[str]) -> "GenerateRequest":
-        return replace(self, samples=tuple(sample for sample in self.samples if sample.key in keys))
+        return GenerateRequest(self.prompt, self.decoding, tuple(each for each in self.samples if each.key in keys))
+
+    @property
+    def keys(self) -> list[str]:
+        return [sample.key for sample in self.samples]
 
     @property
     def most_new_tokens(self) -> int:
@@ -72,6 +76,10 @@ class ScoreRequest:
 
     def only(self, keys: Container[str]) -> "ScoreRequest":
         return self
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.key]
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -124,6 +132,8 @@ class Progress:
     degraded: set[int] = field(default_factory=set)
     # Increments, such as steps, tokens_generated and prefix_hit_tokens.
     counters: dict[str, int] = field(default_factory=dict)
+    # Where the results were computed, if that may not be the route's own environment.
+    environment: Environment | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.stored import Environment
 
 _LIBRARIES = ("rowmill", "transformers", "tokenizers", "numba", "numpy")
+_version = cache(version)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Machine:
     @property
     def environment(self) -> Environment:
         return Environment(
-            processor=self.processor, versions={name: version(name) for name in _LIBRARIES + self.libraries}
+            processor=self.processor, versions={name: _version(name) for name in _LIBRARIES + self.libraries}
         )
 
 

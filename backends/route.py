@@ -25,7 +25,7 @@ _SLOW_IMPORTS = {
     "torch": ("transformers.modeling_utils", "transformers.generation.utils"),
     "jax": ("jax", "transformers.models.auto.tokenization_auto"),
 }
-_CORES_PER_REPLICA = 8
+CORES_PER_REPLICA = 8
 
 
 def check_settings(job: Job) -> None:
@@ -146,7 +146,7 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
 def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level: bool) -> tuple[tuple[str, ...], int]:
     """A device for each replica, and the threads of each."""
     on_cpu = machine.accelerator == "cpu"
-    threads = min(machine.cores, _CORES_PER_REPLICA) if hardware.threads == "auto" else hardware.threads
+    threads = min(machine.cores, CORES_PER_REPLICA) if hardware.threads == "auto" else hardware.threads
     if hardware.data_parallel != "auto":
         replicas = hardware.data_parallel
     elif on_cpu:

@@ -7,11 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rowmill.backends.api import ModelFiles
-from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem
+from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem, retried, storage_error
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import FileStamp, ModelPin, Source, digest
@@ -95,7 +96,10 @@ class ModelSources:
         if _is_hub_name(source.uri):
             commit = (earlier and earlier.commit) or _resolve_commit(key, source, marker or "tokenizer_config.json")
             return source.model_copy(update={"commit": commit})
-        return _pin_folder(key, source, marker, self._job.model.storage_options, earlier)
+        try:
+            return retried(lambda: _pin_folder(key, source, marker, self._job.model.storage_options, earlier))
+        except Exception as error:
+            raise storage_error(key, f"read {source.uri}", error) from None
 
 
 def _is_hub_name(uri: str) -> bool:
@@ -134,7 +138,7 @@ def _pin_folder(
     )
     digests = {}
     for file in files:
-        if earlier and file in earlier.files:
+        if earlier and file.version and file in earlier.files:
             digests[file.path] = earlier.digests[file.path]
         else:
             with filesystem.open(f"{folder}/{file.path}") as stream:
@@ -162,7 +166,13 @@ def _fetch(key: str, source: Source, patterns: tuple[str, ...], tensors: bool, o
         (cache / name).parent.mkdir(exist_ok=True)
         if _matches(name, patterns) and (tensors or not _matches(name, _TENSOR_FILES)) and not (cache / name).exists():
             with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
-                filesystem.get_file(f"{folder}/{name}", f"{scratch}/file")
+                try:
+                    retried(partial(filesystem.get_file, f"{folder}/{name}", f"{scratch}/file"))
+                except Exception as error:
+                    raise storage_error(key, f"download {source.uri}", error) from None
+                with Path(scratch, "file").open("rb") as stream:
+                    if hashlib.file_digest(stream, "sha256").hexdigest() != source.digests[name]:
+                        raise RunError(f"{key}: {name} changed while the job was reading it. Run the command again.")
                 Path(scratch, "file").replace(cache / name)
     return cache
 

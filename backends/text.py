@@ -54,6 +54,9 @@ class Tokenizer:
         """The tokens of the text alone."""
         return self._inner.encode(text, add_special_tokens=False)
 
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        return self._inner(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
+
     def frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         """Add the tokenizer's own special tokens, but no BOS to tokens that already start with one."""
         before, after = self._added_around

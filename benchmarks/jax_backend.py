@@ -44,7 +44,7 @@ def load_here(model: str, shards: int) -> None:
 
     hardware = {"backend": "jax", "accelerator": "cpu", "tensor_parallel": shards}
     setup = Setup(Job(input={"uri": "-"}, model={"uri": model}, output={"uri": "-"}, hardware=hardware), None, None)
-    files, mesh = setup.model_files(), Mesh(device_grid(setup.route)[0], ("model",))
+    files, mesh = setup.sources.fetch(tensors=True), Mesh(device_grid(setup.route)[0], ("model",))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     idle = status("VmRSS")
     stepper = open_stepper(files, read_traits(setup.facts.config), setup.route, mesh, Counter())

@@ -8,10 +8,11 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-from rowmill.runner.terminal import printable, say, start_logging
+from rowmill.runner.terminal import hide_secrets, log_line, printable, say, start_logging
 
 _EXIT_STATUSES = """exit status: 0 done; 1 failed, a retry may help; 2 the job or its input is wrong;
 3 all rows written, but too many failed; 130 or 143 interrupted, with finished work kept"""
@@ -22,13 +23,17 @@ class _Terminated(KeyboardInterrupt):
 
 
 def _terminate(*_: Any) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Some schedulers send it twice, which must not cut the saving short.
     raise _Terminated
 
 
 def _load(arguments: argparse.Namespace) -> Any:
     from rowmill.schemas import load_job
+    from rowmill.schemas.job import redact
 
-    return load_job(arguments.job, arguments.overrides)
+    job = load_job(arguments.job, arguments.overrides)
+    hide_secrets(lambda text: redact(job, text))
+    return job
 
 
 def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> None:
@@ -45,11 +50,12 @@ def _run(arguments: argparse.Namespace) -> int:
     from rowmill.runner.metrics import metric_lines
     from rowmill.runner.run import run_job
 
-    result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors)
+    with redirect_stdout(sys.stderr):  # Ray prints its notices, and stdout holds only the result.
+        result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors, shard=arguments.shard)
     summary = (
         f"{result.rows:,} rows in {result.output}: {result.rows_computed:,} computed, {result.rows_reused:,} reused, "
         f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
-        f"reproducibility `{result.reproducibility}`"
+        f"reproducibility `{result.reproducibility}`{'' if result.complete else '; other shards are unfinished'}"
     )
     _emit(arguments, asdict(result), "\n".join([summary, *metric_lines(result.metrics)]))
     if not result.ok:
@@ -119,6 +125,13 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _share(text: str) -> tuple[int, int]:
+    index, _, total = text.partition("/")
+    if not (index.isdecimal() and total.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form 0/4")
+    return int(index), int(total)
+
+
 def _count_or_all(text: str) -> int:
     return sys.maxsize if text == "all" else 0 if text == "0" else _count(text)
 
@@ -144,10 +157,14 @@ def _parser() -> argparse.ArgumentParser:
         if "json" in shared:
             own.add_argument("--json", action="store_true", help="print one JSON object")
         own.add_argument("--verbose", action="store_true", help="also log tracebacks")
+        own.add_argument("--log-format", choices=["text", "json"], default="text", help="json: one object a line")
         return own
 
     run = command(_run, "run a job, or resume it", "job", "json")
-    run.add_argument("--retry-errors", action="store_true", help="retry rows that failed for lack of memory")
+    run.add_argument(
+        "--retry-errors", action="store_true", help="retry rows that failed by a crash or for lack of memory"
+    )
+    run.add_argument("--shard", type=_share, metavar="I/N", help="do only the I-th of N shares, from 0")
     command(_plan, "check a job, and show sample prompts and totals; writes nothing", "job", "json")
     command(_status, "progress and errors of an output folder", "output", "json")
     show = command(_show, "the first results, as a table", "output")
@@ -177,10 +194,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
     previous = signal.signal(signal.SIGTERM, _terminate)
     try:
-        start_logging(arguments.verbose)
+        start_logging(arguments.verbose, arguments.log_format == "json")
         return arguments.action(arguments)
     except KeyboardInterrupt as interruption:
-        print("Interrupted. Finished work is kept, and the same command resumes.", file=sys.stderr)
+        log_line("WARNING", "Interrupted. Finished work is kept, and the same command resumes.", "")
         return 143 if isinstance(interruption, _Terminated) else 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader, such as head, has seen enough.
@@ -201,5 +218,5 @@ def _report(error: Exception, verbose: bool) -> int:
         message, status = f"unexpected {type(error).__name__}: {describe(error)}. --verbose shows where.", 1
     if verbose:
         message = "".join(traceback.format_exception(error))
-    print(f"error: {printable(hide_uri_secrets(message))}", file=sys.stderr)
+    log_line("ERROR", hide_uri_secrets(message), "error: ")
     return status

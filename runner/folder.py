@@ -1,24 +1,30 @@
 """An output folder: its layout, and writes that a reader sees whole or not at all."""
 
 import os
+import posixpath
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowmill.backends.filesystems import file_version, open_filesystem
-from rowmill.schemas.errors import JobError, RunError, describe
+from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, retried, storage_error
+from rowmill.runner.background import in_parallel
+from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, Versioned
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 FOOTER_KEY = b"rowmill"
+_TAIL_BYTES = 1 << 16
+_READERS = 16
+# A finished part is worth minutes of trying.
+_PART_PATIENCE = 3
 _PART = re.compile(r"data/part-\d{5,}\.parquet")
 
 Stored = TypeVar("Stored", bound=Versioned)
@@ -31,8 +37,9 @@ def part_name(index: int) -> str:
 class OutputFolder:
     """Names are relative to the folder."""
 
-    def __init__(self, uri: str, storage_options: dict[str, Any] | None = None) -> None:
-        self._filesystem, root = open_filesystem("output.uri", uri, storage_options or {})
+    def __init__(self, uri: str, storage_options: dict[str, Any] | None = None, key: str = "output.uri") -> None:
+        self._key = key
+        self._filesystem, root = open_filesystem(key, uri, storage_options or {})
         self._root = root.rstrip("/")
         self._local = "file" in self._filesystem.protocol
         self.uri: str = self._filesystem.unstrip_protocol(self._root)
@@ -52,43 +59,38 @@ class OutputFolder:
 
     def exists(self, name: str) -> bool:
         with self._errors("read"):
-            return self._filesystem.exists(self._path(name))
+            return info_of(self._filesystem, self._path(name)) is not None
 
     def listing(self, directory: str) -> tuple[FileStamp, ...]:
-        with self._errors("list"):
-            found = self._filesystem.find(self._path(directory), detail=True)
-            stamps = []
-            for path, info in sorted(found.items()):
-                # Finder and network file systems leave hidden files about.
-                if not path.rpartition("/")[2].startswith((".DS_Store", ".nfs")):
-                    version = file_version(self._filesystem, info)
-                    stamps.append(FileStamp(path=path[len(self._root) + 1 :], size=info["size"], version=version))
-            return tuple(stamps)
+        with self._errors("list"), suppress(FileNotFoundError):
+            found = retried(lambda: self._filesystem.find(self._path(directory), detail=True))
+            return tuple(stamp for path, info in sorted(found.items()) if (stamp := self._stamp(path, info)))
+        return ()
 
-    def footer(self, name: str) -> PartFooter | None:
-        """None for a damaged file. Raises JobError for a sound one that rowmill did not write."""
-        with self._errors("read"), self._filesystem.open(self._path(name), "rb") as stream:
-            try:
-                metadata = pq.read_metadata(stream)
-            except (pa.ArrowException, OSError) as error:
-                if getattr(error, "errno", None):
-                    raise
-                return None
-        if FOOTER_KEY not in (metadata.metadata or {}):
-            raise self._foreign(name)
-        try:
-            footer = PartFooter.parse(metadata.metadata[FOOTER_KEY], f"{self.name}/{name}")
-        except ValueError:
-            return None
-        return footer if footer.rows == metadata.num_rows else None
+    def footer(self, name: str, size: int | None = None) -> PartFooter | None:
+        """None for a damaged or missing file. Raises JobError for a sound one that rowmill did not write."""
 
-    def footers(self) -> dict[str, PartFooter | None]:
+        def tail(length: int) -> bytes:
+            return retried(lambda: self._filesystem.cat_file(path, start=max(0, end - length), end=end))
+
+        with self._errors("read"), suppress(FileNotFoundError):
+            path = self._path(name)
+            end = retried(lambda: self._filesystem.size(path)) if size is None else size
+            data = tail(_TAIL_BYTES) if end else b""
+            # A Parquet file ends with its metadata, that one's length, and four magic bytes.
+            if (length := int.from_bytes(data[-8:-4], "little") + 12) > len(data) and data.endswith(b"PAR1"):
+                data = tail(length)
+            return self._parse_footer(name, data)
+        return None
+
+    def footers(self, listing: tuple[FileStamp, ...] | None = None) -> dict[str, PartFooter | None]:
         """Of everything in data/, which must all be parts."""
-        names = [stamp.path for stamp in self.listing(DATA)]
-        for name in names:
-            if not _PART.fullmatch(name):
-                raise self._foreign(name)
-        return {name: self.footer(name) for name in names}
+        stamps = self.listing(DATA) if listing is None else listing
+        for stamp in stamps:
+            if not _PART.fullmatch(stamp.path):
+                raise self._foreign(stamp.path)
+        found = in_parallel(lambda stamp: self.footer(stamp.path, stamp.size), stamps, 1 if self._local else _READERS)
+        return {stamp.path: footer for stamp, footer in zip(stamps, found, strict=True)}
 
     def holds_results(self) -> bool:
         return bool(self.listing(DATA) or self.listing(SAVED))
@@ -97,6 +99,8 @@ class OutputFolder:
         """A folder without a plan may hold other files, but none where ours would go."""
         if self._local and Path(self._root).is_file():
             raise JobError(f"output.uri: {self.name} is a file. Give a folder.")
+        if is_object_store(self._filesystem) and self._lacks_bucket():
+            raise JobError(f"output.uri: the bucket of {self.name} does not exist. Create it, or check its name.")
         for name, footer in self.footers().items():
             if footer is None:
                 raise self._foreign(name)
@@ -104,51 +108,101 @@ class OutputFolder:
             raise self._foreign(SUCCESS)
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        """Raises ValueError if the file is damaged."""
-        data = self.read(name)
-        try:
-            return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(columns)
-        except (pa.ArrowException, OSError) as error:
-            raise ValueError(describe(error)) from None
+        """Raises ValueError if the file is damaged or missing."""
+        return _decode(self.read(name) or b"", columns)
 
-    def read(self, name: str) -> bytes:
-        with self._errors("read"):
-            return self._filesystem.cat_file(self._path(name))
+    def results(self, name: str, fingerprint: str, columns: list[str]) -> tuple[PartFooter, pa.Table] | None:
+        """A file's footer and result columns, from one read, since another run may replace it at any time."""
+        data = self.read(name)
+        if data is None or (footer := self._parse_footer(name, data)) is None or footer.fingerprint != fingerprint:
+            return None
+        return footer, _decode(data, [footer.prefix + column for column in columns]).rename_columns(columns)
+
+    def read(self, name: str) -> bytes | None:
+        with self._errors("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return retried(lambda: self._filesystem.cat_file(self._path(name)))
+        return None
 
     def write_record(self, name: str, record: Versioned) -> None:
         self.write(name, record.model_dump_json(indent=2).encode() + b"\n")
 
-    def write(self, name: str, data: bytes) -> None:
-        """The data is complete before any of it is stored: an open upload would be published even after an error."""
+    def write(self, name: str, data: bytes, before: Callable[[], None] = lambda: None) -> None:
+        """The data is complete before any of it is stored: an open upload would be published even after an error.
+
+        `before` is called ahead of each attempt, and may forbid it.
+        """
+
+        def attempt() -> None:
+            before()
+            (self._upload if is_object_store(self._filesystem) else self._write_and_rename)(self._path(name), data)
+
         with self._errors("write to"):
-            if not self._local:
-                self._filesystem.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
-                self._filesystem.pipe_file(self._path(name), data)
-                return
-            target, draft = Path(self._path(name)), Path(self._path(f"{TEMPORARY}/{uuid.uuid4().hex}"))
-            for directory in (target.parent, draft.parent):
-                directory.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("wb") as stream:
-                    stream.write(data)
-                    stream.flush()
-                    os.fsync(stream.fileno())
-                draft.replace(target)
-            finally:
-                draft.unlink(missing_ok=True)
-            _sync_directory(target.parent)
+            retried(attempt, _PART_PATIENCE if _PART.fullmatch(name) else 1)
 
     def remove(self, name: str) -> None:
-        with self._errors("write to"), suppress(FileNotFoundError):
+        def attempt() -> None:
             self._filesystem.rm_file(self._path(name))
             if self._local:
-                _sync_directory(Path(self._path(name)).parent)
+                _sync(Path(self._path(name)).parent)
+
+        with self._errors("write to"), suppress(FileNotFoundError):
+            retried(attempt)
+
+    def _lacks_bucket(self) -> bool:
+        # Credentials may reach only a part of the bucket, and then cannot tell.
+        with suppress(JobError), self._errors("read"):
+            return info_of(self._filesystem, self._root.partition("/")[0]) is None
+        return False
+
+    def _upload(self, path: str, data: bytes) -> None:
+        self._filesystem.pipe_file(path, data)
+
+    def _write_and_rename(self, path: str, data: bytes) -> None:
+        filesystem, draft = self._filesystem, self._path(f"{TEMPORARY}/{uuid.uuid4().hex}")
+        for file in (path, draft):
+            filesystem.makedirs(posixpath.dirname(file), exist_ok=True)
+        try:
+            filesystem.pipe_file(draft, data)
+            if self._local:
+                _sync(Path(draft), required=True)
+                Path(draft).replace(path)
+                _sync(Path(path).parent)
+            else:
+                filesystem.mv(draft, path)
+        except FileNotFoundError:
+            raise OSError("another run's commit has cleared the temporary file away") from None
+        except BaseException:
+            with suppress(OSError):
+                filesystem.rm_file(draft)
+            raise
+
+    def _stamp(self, path: str, info: dict[str, Any]) -> FileStamp | None:
+        # Finder and network file systems leave hidden files about, and consoles leave markers for folders.
+        if posixpath.basename(path).startswith((".DS_Store", ".nfs")) or path.endswith("/") or info["type"] != "file":
+            return None
+        with suppress(FileNotFoundError):
+            version = file_version(self._filesystem, info)
+            return FileStamp(path=path[len(self._root) + 1 :], size=info["size"], version=version)
+        return None
+
+    def _parse_footer(self, name: str, data: bytes) -> PartFooter | None:
+        try:
+            metadata = pq.read_metadata(pa.BufferReader(data))
+        except (pa.ArrowException, OSError):
+            return None
+        if FOOTER_KEY not in (metadata.metadata or {}):
+            raise self._foreign(name)
+        try:
+            footer = PartFooter.parse(metadata.metadata[FOOTER_KEY], f"{self.name}/{name}")
+        except ValueError:
+            return None
+        return footer if footer.rows == metadata.num_rows else None
 
     def _read_record(self, name: str, kind: type[Stored]) -> Stored | None:
-        if not self.exists(name):
+        if (data := self.read(name)) is None:
             return None
         try:
-            return kind.parse(self.read(name), f"{self.name}/{name}")
+            return kind.parse(data, f"{self.name}/{name}")
         except ValueError:
             raise JobError(
                 f"{self.name}/{name} is damaged. Delete that file and run the job again; finished rows are reused."
@@ -166,18 +220,21 @@ class OutputFolder:
     def _errors(self, action: str) -> Iterator[None]:
         try:
             yield
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise JobError(f"output.uri: cannot {action} {self.name}: {describe(error)}. Check the path.") from None
-        except OSError as error:
-            raise RunError(
-                f"Cannot {action} {self.name}: {describe(error)}. Finished parts are kept; run the command again."
-            ) from None
+        except Exception as error:
+            raise storage_error(self._key, f"{action} {self.name}", error) from None
 
 
-def _sync_directory(directory: Path) -> None:
-    """Make a rename or a removal survive a power cut. Not every file system can."""
-    with suppress(OSError):
-        descriptor = os.open(directory, os.O_RDONLY)
+def _decode(data: bytes, columns: list[str] | None) -> pa.Table:
+    try:
+        return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(columns)
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError(describe(error)) from None
+
+
+def _sync(path: Path, required: bool = False) -> None:
+    """Make a write, a rename or a removal survive a power cut. Not every file system can for a folder."""
+    with nullcontext() if required else suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

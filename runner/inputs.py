@@ -1,32 +1,30 @@
-"""Finds the input files, counts their rows, and streams them as shards."""
+"""Counts the rows of the input files, and streams them as shards."""
 
-import posixpath
+import lzma
+import math
+import time
+import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from glob import has_magic
-from typing import Any
+from gzip import BadGzipFile
+from zipfile import BadZipFile
 
 import pyarrow as pa
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 from loguru import logger
 
-from rowmill.backends.filesystems import file_version, open_filesystem
+from rowmill.backends.filesystems import storage_error
 from rowmill.runner.identity import IdCheck
+from rowmill.runner.listing import InputFile, format_of, list_files
 from rowmill.runner.readers import READERS
 from rowmill.runner.readers.base import Batch, Reader, Values
 from rowmill.schemas.errors import JobError, RunError, describe
-from rowmill.schemas.job import Job, redact
-from rowmill.schemas.stored import FileStamp
+from rowmill.schemas.job import Job
 
 _READER_SETTINGS = ("encoding", "delimiter", "header_row")
-
-
-@dataclass(frozen=True)
-class InputFile:
-    filesystem: Any
-    path: str
-    stamp: FileStamp
+_DAMAGE = (EOFError, UnicodeError, BadGzipFile, BadZipFile, zlib.error, lzma.LZMAError)
+_CHECK_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,8 @@ class Shard:
 
 class Inputs:
     def __init__(self, job: Job, output_uri: str) -> None:
-        self._job, self._settings = job, job.input
-        found = {file.stamp.path: file for uri in job.input.uri for file in self._list(uri, output_uri)}
-        self._files = [found[path] for path in sorted(found)]
+        self._job, self._settings, self._output_uri = job, job.input, output_uri
+        self._files = list_files(job, output_uri)
         self.stamps = tuple(file.stamp for file in self._files)
         self._reader = self._choose_reader()
 
@@ -84,6 +81,19 @@ class Inputs:
             raise _changed("The input")
         yield Shard(index, index * rows_per_part, batches)
 
+    def check_unchanged(self) -> None:
+        """Before the table is declared complete. Files that have only arrived are left to the next run."""
+        try:
+            now = {file.stamp for file in list_files(self._job, self._output_uri)}
+        except JobError:
+            now = set()
+        if changed := [stamp.path for stamp in self.stamps if stamp not in now]:
+            raise _changed(changed[0])
+        if len(now) > len(self.stamps):
+            logger.warning(
+                "{} input files arrived during the run. Run it again to add them.", len(now) - len(self.stamps)
+            )
+
     def _batches(self, reader: Reader, columns: Collection[str]) -> Iterator[Batch]:
         left = self._settings.limit
         for file in self._files:
@@ -95,76 +105,32 @@ class Inputs:
                 yield batch
 
     def _read(self, file: InputFile, reader: Reader, columns: Collection[str]) -> Iterator[Batch]:
-        name, local = file.stamp.path, "file" in file.filesystem.protocol
-        codec = infer_compression(file.path.lower())
+        name, codec = file.stamp.path, infer_compression(file.plain_path)
         try:
-            with file.filesystem.open(file.path, "rb") as raw, compr[codec](raw, mode="rb") as stream:
+            with file.open() as raw, compr[codec](raw, mode="rb") as stream:
+                checked = -math.inf
                 for batch in reader.read(stream, name, columns):
-                    # Rows of a file that is being rewritten must not be stored under the old listing.
-                    if local and self._stamp(file.filesystem, file.filesystem.info(file.path)) != file.stamp:
-                        raise _changed(name)
+                    # Rows of a file that is being rewritten should not be paid for.
+                    if time.monotonic() - checked > _CHECK_SECONDS:
+                        checked = time.monotonic()
+                        if file.has_changed():
+                            raise _changed(name)
                     yield batch
-        except PermissionError:
-            raise JobError(f"{name}: no permission to read it. Check its owner or input.storage_options.") from None
-        except (JobError, RunError):
+        except RunError:
             raise
         except Exception as error:
-            if isinstance(error, OSError) and (error.errno or not codec):
-                raise RunError(f"{name}: reading failed: {describe(error)}. Run the command again.") from None
-            if not (codec or isinstance(error, UnicodeError)):
+            if not isinstance(error, PermissionError) and file.has_changed():
+                raise _changed(name) from None
+            if isinstance(error, JobError):
                 raise
-            raise JobError(f"{name}: the file is damaged or cut short: {describe(error)}. Copy it again.") from None
-
-    def _list(self, uri: str, output_uri: str) -> list[InputFile]:
-        filesystem, path = open_filesystem("input.uri", uri, self._settings.storage_options)
-        path = path.rstrip("/") or "/"
-        try:
-            # A name that exists is never a pattern, even with brackets in it.
-            if filesystem.isfile(path):
-                infos = [filesystem.info(path)]
-            elif filesystem.isdir(path):
-                infos = self._list_folder(filesystem, path, uri)
-            else:
-                matches = filesystem.glob(path) if has_magic(path) else []
-                infos = [filesystem.info(match) for match in matches if not _is_hidden(posixpath.basename(match))]
-        except PermissionError:
-            raise JobError(f"input.uri: no permission to list {uri}. Check input.storage_options.") from None
-        # The output may lie inside the input's folder; it is never input.
-        infos = [
-            info
-            for info in infos
-            if info["type"] == "file" and not filesystem.unstrip_protocol(info["name"]).startswith(output_uri + "/")
-        ]
-        if not infos:
-            raise JobError(f"input.uri: {uri} matches no input file outside the output folder. Check the path.")
-        return [InputFile(filesystem, info["name"], self._stamp(filesystem, info)) for info in infos]
-
-    def _list_folder(self, filesystem: Any, folder: str, uri: str) -> list[dict[str, Any]]:
-        if filesystem.exists(f"{folder}/_rowmill/plan.json"):
-            if not filesystem.exists(f"{folder}/_SUCCESS"):
-                raise JobError(f"input.uri: {uri} is the output of a job that has not finished. Finish that job first.")
-            folder += "/data"
-        listing = filesystem.find(folder, detail=True)
-        outputs = tuple(
-            path.removesuffix("_rowmill/plan.json") for path in listing if path.endswith("/_rowmill/plan.json")
-        )
-        paths = [path for path in listing if not _is_hidden(path[len(folder) :]) and not path.startswith(outputs)]
-        if self._settings.format == "auto" and (unknown := {path for path in paths if not _format_of(path)}):
-            example = posixpath.basename(min(unknown))
-            logger.warning(
-                "Skipping {} files of no known format in the input folder, such as {}", len(unknown), example
-            )
-            paths = [path for path in paths if path not in unknown]
-        return [filesystem.info(path) if listing[path].get("islink") else listing[path] for path in paths]
-
-    def _stamp(self, filesystem: Any, info: dict[str, Any]) -> FileStamp:
-        path = info["name"] if "file" in filesystem.protocol else filesystem.unstrip_protocol(info["name"])
-        return FileStamp(path=redact(self._job, path), size=info.get("size"), version=file_version(filesystem, info))
+            if isinstance(error, _DAMAGE) or (codec and type(error) is OSError and not error.errno):
+                raise JobError(f"{name}: the file is damaged or cut short: {describe(error)}. Copy it again.") from None
+            raise storage_error("input.uri", f"read {name}", error) from None
 
     def _choose_reader(self) -> type[Reader]:
         chosen: str = self._settings.format
         if chosen == "auto":
-            formats = {_format_of(file.path): file.stamp.path for file in self._files}
+            formats = {format_of(file.plain_path): file.stamp.path for file in self._files}
             if "" in formats:
                 raise JobError(f"{formats['']}: unknown extension. Set input.format to one of {', '.join(READERS)}.")
             if len(formats) > 1:
@@ -178,14 +144,3 @@ class Inputs:
 
 def _changed(what: str) -> RunError:
     return RunError(f"{what} changed while the job was reading it. Run the command again; finished rows are reused.")
-
-
-def _is_hidden(relative_path: str) -> bool:
-    return any(part.startswith(("_", ".", "~$")) for part in relative_path.split("/"))
-
-
-def _format_of(path: str) -> str:
-    path = path.lower()
-    if infer_compression(path):
-        path = posixpath.splitext(path)[0]
-    return next((name for name, reader in READERS.items() if path.endswith(reader.extensions)), "")

@@ -71,7 +71,7 @@ class Preparation:
             rows_per_part = earlier.rows_per_part if earlier and self._same_input else auto_rows_per_part(self._rows)
         stamps = [stamp.model_dump() for stamp in self.inputs.stamps]
         return Plan(
-            id=digest(fingerprint.id, stamps, self._layout, rows_per_part),
+            id=digest(fingerprint.id, stamps, self._layout, rows_per_part, self.setup.clock),
             fingerprint=fingerprint,
             model=self.setup.pin,
             job=public_settings(job),

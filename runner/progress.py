@@ -1,6 +1,5 @@
 """Shows how far a run is: a bar on a terminal, a log line now and then elsewhere."""
 
-import sys
 import time
 from collections import Counter
 from datetime import timedelta
@@ -9,13 +8,15 @@ from loguru import logger
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rowmill.runner import terminal
+
 LOG_SECONDS = 30.0
 _TIMELINE_POINTS = 60
 
 
 class Meter:
-    def __init__(self, rows: int, done: int) -> None:
-        self._rows, self.done = rows, done
+    def __init__(self, rows: int) -> None:
+        self._rows, self.done = rows, 0
         self.counters: Counter[str] = Counter()
         self.timeline: list[tuple[float, int]] = []
         self._timeline_step = 0.25
@@ -34,7 +35,7 @@ class Meter:
         self._latest = time.monotonic()
         if self._started is None:
             self._started = self._logged = self._latest
-            if sys.stderr.isatty():
+            if terminal.shows_bars():
                 self._bar = Progress(
                     BarColumn(), TextColumn("{task.description}"), console=Console(stderr=True), redirect_stdout=False
                 )

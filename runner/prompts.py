@@ -1,5 +1,6 @@
 """From a row's values to the tokens that the model sees."""
 
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -23,7 +24,16 @@ class Prompter:
         self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
         self.overflow = settings.overflow
+        self._encoded: dict[str, list[int]] = {}
         self._check(templated)
+
+    def encode_ahead(self, rows: list[dict[str, Any]]) -> None:
+        """The tokenizer is several times as fast on many texts at once."""
+        texts = []
+        for values in rows if self.source.key in ("column", "template") and not self.chat else ():
+            with suppress(RowError):
+                texts.append(self.source.read(values))
+        self._encoded = dict(zip(texts, self.text_tokenizer.encode_all(texts), strict=True)) if texts else {}
 
     def tokens(self, values: dict[str, Any], room: int | None) -> tuple[list[int], int]:
         """The row's prompt in at most `room` tokens, and how many were cut off."""
@@ -59,7 +69,7 @@ class Prompter:
 
     def _body(self, content: Any) -> list[int]:
         if self.source.key != "tokens_column":
-            return self.text_tokenizer.encode(content)
+            return self._encoded.get(content) or self.text_tokenizer.encode(content)
         if outside := [token for token in content if not 0 <= token < self._vocabulary]:
             raise RowError("bad_value", f"token id {outside[0]} is not below the vocabulary's {self._vocabulary}.")
         return content

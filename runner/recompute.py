@@ -12,12 +12,12 @@ from loguru import logger
 
 from rowmill.backends.api import Failure, GenerateRequest, Group, Passage, Request, Result, Route, ScoreRequest, Scores
 from rowmill.backends.text import Continuation
+from rowmill.runner.batches import cut_groups
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.fingerprint import differences
 from rowmill.runner.folder import part_name
 from rowmill.runner.manifest import environments_of, level_of
 from rowmill.runner.parts import result_columns, result_schema
-from rowmill.runner.readers.base import Values
 from rowmill.runner.readers.parquet import ArrowBatch
 from rowmill.runner.results import Results, input_schema
 from rowmill.runner.setup import Setup
@@ -101,7 +101,7 @@ class Recomputation:
             table, first = results.table(footer.index), footer.index * results.plan.rows_per_part
             stored = table.select([prefix + name for name in names]).rename_columns(names).to_pylist()
             values = [each for batch in table.to_batches() for each in ArrowBatch(batch).values(setup.columns)][::size]
-            rows = [] if dropped else self._prepare(values, first)
+            rows = [] if dropped else setup.prepare(values, first)
             # A line that could not be read has left no values there.
             rows = [_as_stored(stored[at * size : (at + 1) * size], row) for at, row in enumerate(rows)]
             if [slot.key for row in rows for slot in row.slots] != [row["key"] for row in stored]:
@@ -113,7 +113,7 @@ class Recomputation:
                         raise JobError(f"The output lacks the column {min(dropped)!r}, and {error}") from None
                     shards = None
                 else:
-                    rows = self._prepare(shard.values(setup.columns), first)
+                    rows = setup.prepare(shard.values(setup.columns), first)
                     for name, column in zip(kept.names, shard.arrays(kept), strict=True):
                         cells = enumerate(zip(column.to_pylist(), table[name].to_pylist()[::size], strict=True), first)
                         where = (f"{part_name(footer.index)}, row {at}" for at, (a, b) in cells if repr(a) != repr(b))
@@ -122,9 +122,6 @@ class Recomputation:
             for position, (own, (slot, request)) in enumerate(zip(stored, slots, strict=True)):
                 if position not in footer.retryable:
                     yield _Claim(footer.index, own, slot, request)
-
-    def _prepare(self, values: list[Values], first: int) -> list[RowWork]:
-        return [self._setup.prepare(own, position) for position, own in enumerate(values, first)]
 
     def _inconsistency(self, claim: _Claim) -> str | None:
         stored, model = claim.stored, self._setup.model
@@ -149,7 +146,9 @@ class Recomputation:
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
         self.rows = sum(map(len, groups.values()))
-        found = self._run(self._route, [_group(index, claims) for index, claims in groups.items()])
+        found = self._run(
+            self._route, [group for index, claims in groups.items() for group in _groups(self._route, index, claims)]
+        )
         task, diverged = self._setup.task, []
         for index, claims in groups.items():
             for claim in claims:
@@ -185,8 +184,8 @@ class Recomputation:
         if not groups:
             return {}
         logger.info("Computing {:,} requests: {}", sum(len(group.requests) for group in groups), route.summary)
-        with closing(EXECUTORS["local"](self._setup.job.hardware)) as executor:
-            reports = executor.run(self._setup.model_files(), route, iter(groups))
+        with closing(EXECUTORS[self._setup.job.hardware.executor](self._setup.job)) as executor:
+            reports = executor.run(self._setup.sources, route, iter(groups))
             return {(group, result.key): result for progress in reports for group, result in progress.results}
 
     def _agrees(self, stored: Any, fresh: Any) -> bool:
@@ -205,7 +204,7 @@ def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:
     return row
 
 
-def _group(index: int, claims: list[_Claim]) -> Group:
+def _groups(route: Route, index: int, claims: list[_Claim]) -> list[Group]:
     """The requests that a run would make for these rows: each key once."""
     keys: dict[int, tuple[Request, set[str]]] = {}
     seen: set[str] = set()
@@ -213,4 +212,4 @@ def _group(index: int, claims: list[_Claim]) -> Group:
         if claim.request and claim.slot.key not in seen:
             seen.add(claim.slot.key)
             keys.setdefault(claim.stored["row"], (claim.request, set()))[1].add(claim.slot.key)
-    return Group(index, [request.only(own) for request, own in keys.values()])
+    return [Group(index, each) for each in cut_groups(route, [request.only(own) for request, own in keys.values()])]

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from itertools import pairwise
 
 import yaml
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, StrictUndefined, Template
 
 from rowmill.runner.folder import OutputFolder
 from rowmill.runner.metrics import figure
@@ -36,15 +37,20 @@ def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers:
             tallies.setdefault(name, Counter()).update(counts)
     reasons = tallies.pop("finish reasons", Counter())
     charts = [_histogram(name, counts) for name, counts in tallies.items()]
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"figure": figure, "count": "{:,.0f}".format, "printable": printable}
-    return environment.from_string(files("rowmill.runner").joinpath("report.html").read_text("utf-8")).render(
+    return _page().render(
         manifest=manifest,
         charts=charts + _throughput(manifest.run.timeline),
         reasons=reasons.most_common(),
         rows=first_rows(folder, plan, _SAMPLE_ROWS),
         settings=yaml.safe_dump(manifest.job, sort_keys=False, allow_unicode=True),
     )
+
+
+@cache
+def _page() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"figure": figure, "count": "{:,.0f}".format, "printable": printable}
+    return environment.from_string(files("rowmill.runner").joinpath("report.html").read_text("utf-8"))
 
 
 def _histogram(name: str, counts: Counter[str]) -> Chart:

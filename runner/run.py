@@ -11,10 +11,11 @@ from loguru import logger
 
 from rowmill.runner.execution import Execution
 from rowmill.runner.executors import EXECUTORS, Executor
-from rowmill.runner.folder import DATA, PLAN, SUCCESS
-from rowmill.runner.manifest import commit, environments_of, finished_parts
+from rowmill.runner.folder import DATA, PLAN, SUCCESS, part_name
+from rowmill.runner.manifest import commit, environments_of, finished_parts, level_of
+from rowmill.runner.parts import merge_errors
 from rowmill.runner.plan import Preparation
-from rowmill.schemas import Job, RowmillError, load_job
+from rowmill.schemas import Job, JobError, RowmillError, RunError, load_job
 from rowmill.schemas.job import redact
 from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
 
@@ -24,6 +25,8 @@ class RunResult:
     """What a run did. Rows are output rows: with `n` samples, `n` for each input row."""
 
     output: str
+    # False for a shard that is done while others are not. Its counts are then those of its own share.
+    complete: bool
     # False if more rows failed than errors.max_fraction allows. Every row is written all the same.
     ok: bool
     rows: int
@@ -44,46 +47,72 @@ class RunResult:
     counters: dict[str, int]
 
 
-def run_job(job: Job | str | os.PathLike[str], *, overwrite: bool = False, retry_errors: bool = False) -> RunResult:
+def run_job(
+    job: Job | str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    retry_errors: bool = False,
+    shard: tuple[int, int] | None = None,
+) -> RunResult:
     """Run a job, or the job file at a path, to its end. Work that an earlier run finished is kept.
 
     `overwrite` allows replacing the results of other settings. `retry_errors` computes again the rows that failed
-    for a reason other than their data. Raises `JobError` if the job or its input is wrong, and `RunError` if
-    another try may help.
+    for a reason other than their data. `shard=(i, n)` does only the i-th of n shares, from 0. Raises `JobError` if
+    the job or its input is wrong, and `RunError` if another try may help.
     """
     job = job if isinstance(job, Job) else load_job(job)
+    if shard and not 0 <= shard[0] < shard[1]:
+        raise JobError(f"--shard: {shard[0]}/{shard[1]} is no share. They count from 0, as in 0/4 to 3/4.")
+    if shard and job._reads_clock:
+        raise JobError("--shard: each task would read its own ${now}. Pass the time in, as in params.day=2026-01-31.")
     try:
-        with closing(EXECUTORS[job.hardware.executor](job.hardware)) as executor:
-            manifest, run = _complete(Preparation(job, overwrite), executor, retry_errors)
+        with closing(EXECUTORS[job.hardware.executor](job)) as executor:
+            preparation = Preparation(job, overwrite)
+            written, run = _complete(preparation, executor, retry_errors, shard)
     except RowmillError as error:
         raise type(error)(redact(job, str(error))) from None
-    for code, count in manifest.errors.items():
+    if isinstance(written, Manifest):
+        rows, errors, level, metrics = written.rows, written.errors, written.reproducibility, written.metrics
+    else:
+        rows, level, metrics = sum(part.rows for part in written), level_of(written), ()
+        errors = merge_errors(part.errors for part in written)
+    for code, count in errors.items():
         logger.warning("{:,} rows failed with {}; the first is row {}: {}", count.rows, code, count.row, count.example)
+    failed = sum(count.rows for count in errors.values())
     return RunResult(
         output=redact(job, job.output.uri),
-        ok=manifest.rows_failed / max(1, manifest.rows) <= job.errors.max_fraction,
-        rows=manifest.rows,
+        complete=isinstance(written, Manifest),
+        ok=not isinstance(written, Manifest) or failed / max(1, rows) <= job.errors.max_fraction,
+        rows=rows,
         rows_computed=run.rows_computed,
-        rows_reused=manifest.rows - run.rows_computed,
-        rows_failed=manifest.rows_failed,
-        errors={code: count.rows for code, count in manifest.errors.items()},
+        rows_reused=rows - run.rows_computed,
+        rows_failed=failed,
+        errors={code: count.rows for code, count in errors.items()},
         seconds=run.seconds,
         inference_seconds=run.inference_seconds,
-        reproducibility=manifest.reproducibility,
-        fingerprint=manifest.fingerprint.id,
-        metrics=[metric.model_dump() for metric in manifest.metrics],
+        reproducibility=level,
+        fingerprint=preparation.plan.fingerprint.id,
+        metrics=[metric.model_dump() for metric in metrics],
         workers=run.workers,
         counters=run.counters,
     )
 
 
-def _complete(preparation: Preparation, executor: Executor, retry_errors: bool) -> tuple[Manifest, RunRecord]:
-    folder, replicas = preparation.folder, preparation.job.hardware.data_parallel
+def _complete(
+    preparation: Preparation, executor: Executor, retry_errors: bool, shard: tuple[int, int] | None
+) -> tuple[Manifest | list[PartFooter], RunRecord]:
+    """The manifest, or this task's own parts while others are still missing."""
+    folder, earlier = preparation.folder, preparation.earlier
     started, clock = datetime.now(UTC), time.monotonic()
     manifest = folder.manifest()
     if manifest is None:
-        executor.warm_up(1 if replicas == "auto" or preparation.job.hardware.backend == "jax" else replicas)
+        executor.warm_up()
     plan = preparation.plan
+    if shard and earlier and earlier.id != plan.id and not (manifest and manifest.plan_id == earlier.id):
+        raise JobError(
+            f"--shard: {folder.name} has an unfinished plan with other input or settings, which a task never replaces. "
+            "Give all tasks the same job and input, or run once without --shard."
+        )
     if manifest and manifest.plan_id != plan.id:
         manifest = None
     same_metrics = manifest and manifest.job["metrics"] == plan.job["metrics"]
@@ -92,24 +121,31 @@ def _complete(preparation: Preparation, executor: Executor, retry_errors: bool) 
         return manifest, RunRecord(started=started, seconds=time.monotonic() - clock)
     found = folder.footers()
     kept = {index: part for index, part in finished_parts(plan, found).items() if not (retry_errors and part.retryable)}
-    execution = None
-    if len(kept) < plan.parts:
+    share = range(shard[0], plan.parts, shard[1]) if shard else range(plan.parts)
+    if wanted := [index for index in share if index not in kept]:
         plan = _announce(preparation, kept)
-    folder.remove(SUCCESS)
-    folder.write_record(PLAN, plan)
-    if len(kept) < plan.parts:
-        execution = Execution(preparation, found, kept)
+    if wanted or plan != earlier:
+        folder.remove(SUCCESS)
+        folder.write_record(PLAN, plan)
+    execution = Execution(preparation, found, wanted)
+    if wanted:
         execution.run(executor)
+        executor.close()
+        preparation.inputs.check_unchanged()
     run = RunRecord(
         started=started,
         seconds=time.monotonic() - clock,
-        inference_seconds=execution.meter.seconds if execution else 0.0,
-        rows_computed=execution.rows_computed if execution else 0,
+        inference_seconds=execution.meter.seconds,
+        rows_computed=execution.rows_computed,
         workers=executor.workers,
-        counters=dict(execution.meter.counters) if execution else {},
-        timeline=tuple(execution.meter.timeline) if execution else (),
+        counters=dict(execution.meter.counters),
+        timeline=tuple(execution.meter.timeline),
     )
-    return commit(preparation.job, folder, plan, manifest.run if manifest and not execution else run), run
+    if shard and len(parts := finished_parts(plan, folder.footers())) < plan.parts:
+        if missing := [index for index in share if index not in parts]:
+            raise RunError(f"{folder.name}/{part_name(missing[0])} was replaced during the run. Run the command again.")
+        return [parts[index] for index in share], run
+    return commit(preparation.job, folder, plan, manifest.run if manifest and not wanted else run), run
 
 
 def _announce(preparation: Preparation, kept: dict[int, PartFooter]) -> Plan:

@@ -7,11 +7,12 @@ import pyarrow as pa
 
 from rowmill.backends.api import ModelFiles, Route
 from rowmill.backends.devices import Machine
-from rowmill.backends.route import auto_dtype, check_settings, choose_route, choose_window, find_machine
+from rowmill.backends.route import auto_dtype, check_settings, choose_window
 from rowmill.backends.sources import ModelSources
 from rowmill.backends.support import ModelFacts, read_facts
 from rowmill.backends.text import Tokenizer
 from rowmill.runner.examples import Examples
+from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.fingerprint import make_fingerprint
 from rowmill.runner.identity import identity
 from rowmill.runner.prompt_source import PromptSource, load_template
@@ -43,7 +44,7 @@ class Setup:
 
     @cached_property
     def pin(self) -> ModelPin:
-        weights, tokenizer, adapter = self._sources.pinned
+        weights, tokenizer, adapter = self.sources.pinned
         return ModelPin(weights=weights, tokenizer=tokenizer, adapter=adapter, dtype=self._dtype(weights))
 
     @cached_property
@@ -55,11 +56,12 @@ class Setup:
     def clock(self) -> datetime:
         if self._earlier and self._earlier.fingerprint.id == self.fingerprint.id:
             return self._earlier.clock
-        return datetime.now(UTC).replace(microsecond=0)
+        # The start of the day, so that tasks which start together agree on it.
+        return datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
 
     @cached_property
     def route(self) -> Route:
-        return choose_route(self.job, self.facts, self.pin.dtype, self._machine)
+        return EXECUTORS[self.job.hardware.executor].route(self.job, self.facts, self.pin.dtype, self._machine)
 
     @cached_property
     def model(self) -> ModelView | None:
@@ -84,11 +86,12 @@ class Setup:
     def facts(self) -> ModelFacts:
         return read_facts(self._small_files)
 
-    def model_files(self) -> ModelFiles:
-        """With the weights, downloaded if need be."""
-        return self._sources.fetch(tensors=True)
+    def prepare(self, rows: list[Values], first: int) -> list[RowWork]:
+        if self.model:
+            self.model.prompter.encode_ahead([row for row in rows if not isinstance(row, RowError)])
+        return [self._prepare(values, position) for position, values in enumerate(rows, first)]
 
-    def prepare(self, values: Values, position: int) -> RowWork:
+    def _prepare(self, values: Values, position: int) -> RowWork:
         task, model = self.task, self.model
         assert model is not None
         try:
@@ -101,16 +104,16 @@ class Setup:
             return RowWork([Slot(key, each) for each in cells])
 
     @cached_property
-    def _sources(self) -> ModelSources:
+    def sources(self) -> ModelSources:
         return ModelSources(self.job, self._earlier.model if self._earlier else None)
 
     @cached_property
     def _small_files(self) -> ModelFiles:
-        return self._sources.fetch(tensors=False)
+        return self.sources.fetch(tensors=False)
 
     @cached_property
     def _machine(self) -> Machine:
-        return find_machine(self.job.hardware)
+        return EXECUTORS[self.job.hardware.executor].machine(self.job)
 
     def _dtype(self, weights: Source) -> Dtype:
         if self.job.model.dtype != "auto":

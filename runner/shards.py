@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rowmill.backends.api import Failure, Group, Result, Route
+from rowmill.backends.api import Failure, Group, Request, Result, Route
+from rowmill.runner.batches import cut_groups
 from rowmill.runner.inputs import Shard
 from rowmill.runner.parts import count_errors, encode_part, repeat_rows, result_columns, tally
 from rowmill.runner.plan import Preparation
 from rowmill.runner.reuse import ResultIndex
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
-from rowmill.schemas.stored import Level, PartFooter, digest, lowest_level
+from rowmill.schemas.stored import Environment, PartFooter, digest, lowest_level
 
 
 def read_shards(preparation: Preparation) -> Iterator[Shard]:
@@ -18,30 +19,28 @@ def read_shards(preparation: Preparation) -> Iterator[Shard]:
 
 
 def prepare_rows(preparation: Preparation, shard: Shard) -> list[RowWork]:
-    setup = preparation.setup
-    return [setup.prepare(values, row) for row, values in enumerate(shard.values(setup.columns), shard.first_row)]
+    return preparation.setup.prepare(shard.values(preparation.setup.columns), shard.first_row)
 
 
 class ShardWork:
     """Collects a shard's results: from earlier runs where they exist, from the model for the rest."""
 
     def __init__(self, preparation: Preparation, route: Route, shard: Shard, index: ResultIndex) -> None:
-        self._preparation, self._route, self._shard = preparation, route, shard
+        self._preparation, self._route, self._shard, self.index = preparation, route, shard, shard.index
         self._rows = prepare_rows(preparation, shard)
         self._digest = digest([slot.key for row in self._rows for slot in row.slots])
         self._results: dict[str, Cells] = {}
         self._origins: dict[int, PartFooter] = {}
+        self._environments: list[Environment] = []
         self._retryable: set[str] = set()
-        self._unsaved: list[str] = []
         # Equal keys have equal results, so each is asked for once, however many output rows wait for it.
         self._waiting: dict[str, list[Slot]] = {}
         self.degraded = False
         self.rows_reused = 0
-        requests = []
-        for row in self._rows:
-            if row.request and (missing := {slot.key for slot in row.slots if self._needs_request(slot, index)}):
-                requests.append(row.request.only(missing))
-        self.group = Group(shard.index, requests)
+        whole = cut_groups(route, self._distinct_requests())
+        self.groups = [Group(shard.index, left) for each in whole if (left := self._look_up(each, index))]
+        # What can be saved as one, once it is finished.
+        self._unsaved = [[key for request in group.requests for key in request.keys] for group in self.groups]
         self.rows = sum(len(row.slots) for row in self._rows)
         self.rows_waiting = sum(map(len, self._waiting.values()))
 
@@ -52,18 +51,20 @@ class ShardWork:
     def accept(self, result: Result) -> int:
         """Returns how many output rows it completes."""
         slots = self._waiting[result.key]
-        if isinstance(result, Failure):
-            self._results[result.key] = {"error": result.error}
-        else:
+        if not isinstance(result, Failure):
             self._results[result.key] = self._preparation.task.cells(result, slots[0])
-        if isinstance(result, Failure) and result.retryable:
-            self._retryable.add(result.key)
         else:
-            self._unsaved.append(result.key)
+            if result.retryable:
+                self._retryable.add(result.key)
+            self._results[result.key] = {"error": result.error}
         del self._waiting[result.key]
         return len(slots)
 
-    def part(self) -> bytes:
+    def note_environment(self, environment: Environment | None) -> None:
+        if environment and environment not in self._environments:
+            self._environments.append(environment)
+
+    def part(self) -> tuple[PartFooter, bytes]:
         preparation = self._preparation
         rows: list[Cells] = [
             self._results.get(slot.key, {}) | slot.cells | {"row": position, "key": slot.key}
@@ -80,31 +81,44 @@ class ShardWork:
             tallies=tally(rows),
             generated_tokens=sum(len(row.get("token_ids") or ()) for row in rows),
         )
-        return encode_part(columns | result_columns(rows, preparation.task, footer.prefix), footer)
+        return footer, encode_part(columns | result_columns(rows, preparation.task, footer.prefix), footer)
 
-    def unsaved(self) -> bytes | None:
-        """The results since the last `mark_saved`, as a file. Only at level `row` do single rows repeat."""
-        if not self._unsaved or self._route.level != "row":
+    def take_unsaved(self) -> bytes | None:
+        """The results since the last call, as a file. At level `batch` only whole groups repeat, so only they count."""
+        finished = []
+        for keys in self._unsaved:
+            waiting = [key for key in keys if key in self._waiting]
+            if not waiting or self._route.level != "batch":
+                finished += [key for key in keys if key not in self._waiting and key not in self._retryable]
+                keys[:] = waiting
+        if not finished:
             return None
-        rows = [self._results[key] | {"key": key} for key in self._unsaved]
-        footer = self._footer(len(rows), **self._provenance([]))
+        rows = [self._results[key] | {"key": key} for key in finished]
+        footer = self._footer(len(rows))
         return encode_part(result_columns(rows, self._preparation.task, footer.prefix), footer)
 
-    def mark_saved(self) -> None:
-        self._unsaved.clear()
+    def _distinct_requests(self) -> list[Request]:
+        requests = []
+        for row in self._rows:
+            if row.request:
+                new = [slot.key for slot in row.slots if slot.key not in self._waiting]
+                for slot in row.slots:
+                    self._waiting.setdefault(slot.key, []).append(slot)
+                if new:
+                    requests.append(row.request if len(new) == len(row.slots) else row.request.only(set(new)))
+        return requests
 
-    def _needs_request(self, slot: Slot, index: ResultIndex) -> bool:
-        if slot.key in self._waiting:
-            self._waiting[slot.key].append(slot)
-            return False
-        if slot.key not in self._results and (found := index.find(slot.key, self._digest)):
-            self._results[slot.key] = found.cells
-            self._origins[id(found.origin)] = found.origin
-        if slot.key in self._results:
-            self.rows_reused += 1
-            return False
-        self._waiting[slot.key] = [slot]
-        return True
+    def _look_up(self, requests: list[Request], index: ResultIndex) -> list[Request]:
+        """Takes what earlier runs have computed, and returns the rest."""
+        keys = [key for request in requests for key in request.keys]
+        found = {key: finding for key in keys if (finding := index.find(key, self._digest))}
+        if not found:
+            return requests
+        for key, finding in found.items():
+            self._results[key], self._origins[id(finding.origin)] = finding.cells, finding.origin
+            self.rows_reused += len(self._waiting.pop(key))
+        self.degraded |= len(found) < len(keys)
+        return [request.only(self._waiting) for request in requests if not found.keys() >= set(request.keys)]
 
     def _footer(self, rows: int, **details: Any) -> PartFooter:
         plan = self._preparation.plan
@@ -115,27 +129,26 @@ class ShardWork:
             rows=rows,
             prefix=self._preparation.job.output.prefix,
             input_digest=self._digest,
-            **(self._provenance(list(self._origins.values())) | details),
+            **self._provenance(),
+            **details,
         )
 
-    def _provenance(self, origins: list[PartFooter]) -> dict[str, Any]:
-        """How the results were made, given the files that some of them came from."""
-        route, computed = self._route, bool(self.group.requests)
-        if not computed and len(origins) == 1 and origins[0].input_digest == self._digest:
-            return {name: getattr(origins[0], name) for name in ("level", "engine", "environments", "batch_limits")}
-        levels: list[Level] = [origin.level for origin in origins]
+    def _provenance(self) -> dict[str, Any]:
+        """How the results were made, by this run and by those that some of them came from."""
+        route, origins = self._route, list(self._origins.values())
+        ways = {(origin.level, origin.batch_limits) for origin in origins}
         environments = [environment for origin in origins for environment in origin.environments]
-        engine = route.engine if computed or not origins else origins[0].engine
-        if computed or not origins:
-            levels.append(route.level)
-            environments.append(route.environment)
-        level = lowest_level(levels)
-        # At level `batch`, only whole batches repeat.
-        if (self.degraded and route.level != "row") or (origins and level != "row"):
+        if computed := bool(self.groups or not origins):
+            ways.add((route.level, route.limits if route.level == "batch" else None))
+            environments += self._environments or [route.environment]
+        level = lowest_level(level for level, _ in ways)
+        # At level `batch`, only whole groups of the very same rows repeat.
+        other_rows = any(origin.input_digest != self._digest for origin in origins)
+        if level == "batch" and (self.degraded or other_rows or len(ways) > 1):
             level = "none"
         return {
             "level": level,
-            "engine": engine,
+            "engine": route.engine if computed else origins[0].engine,
             "environments": [each for i, each in enumerate(environments) if each not in environments[:i]],
-            "batch_limits": route.limits if level == "batch" else None,
+            "batch_limits": ways.pop()[1] if level == "batch" else None,
         }

@@ -1,8 +1,10 @@
 """Output for people. Whatever a row holds is shown as text, and never acts on the terminal."""
 
+import json
 import re
 import sys
-from typing import Any
+from collections.abc import Callable
+from datetime import datetime
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,15 +22,37 @@ def say(text: str) -> None:
     print(printable(text))
 
 
-def start_logging(verbose: bool) -> None:
+class _Log:
+    as_json = False
+    # Takes the job's secrets out of a line, once the job is known.
+    clean: Callable[[str], str] = staticmethod(str)
+
+
+def shows_bars() -> bool:
+    return sys.stderr.isatty() and not _Log.as_json
+
+
+def hide_secrets(clean: Callable[[str], str]) -> None:
+    _Log.clean = staticmethod(clean)
+
+
+def log_line(level: str, message: str, plain_prefix: str | None = None) -> None:
+    now, message = datetime.now().astimezone(), _Log.clean(message)
+    if _Log.as_json:
+        line = json.dumps({"time": now.isoformat(timespec="milliseconds"), "level": level, "message": message})
+    else:
+        prefix = f"{now:%Y-%m-%d %H:%M:%S} {level:<7} " if plain_prefix is None else plain_prefix
+        # Further lines are indented, so that no text can pass for a log line of its own.
+        line = prefix + printable(message).replace("\n", "\n    ")
+    # sys.stderr is looked up each time: the progress bar swaps it, to stay below the log.
+    print(line, file=sys.stderr, flush=True)
+
+
+def start_logging(verbose: bool, as_json: bool) -> None:
     from loguru import logger
 
-    def write(line: Any) -> None:
-        record = line.record
-        # Further lines are indented, so that no text can pass for a log line of its own.
-        message = printable(record["message"]).replace("\n", "\n    ")
-        # sys.stderr is looked up each time: the progress bar swaps it, to stay below the log.
-        print(f"{record['time']:%Y-%m-%d %H:%M:%S} {record['level'].name:<7} {message}", file=sys.stderr, flush=True)
-
+    _Log.as_json, _Log.clean = as_json, staticmethod(str)
     logger.remove()
-    logger.add(write, level="DEBUG" if verbose else "INFO")
+    logger.add(
+        lambda line: log_line(line.record["level"].name, line.record["message"]), level="DEBUG" if verbose else "INFO"
+    )

@@ -79,7 +79,7 @@ def _check_part(results: Results, index: int, manifest: Manifest | None, schemas
         raise ValueError("it is cut short or damaged")
     if (footer.plan_id, footer.index) != (plan.id, index):
         raise ValueError("it belongs to another plan or place")
-    content = hashlib.sha256(folder.read(name)[: footer.data_bytes]).hexdigest()
+    content = hashlib.sha256((folder.read(name) or b"")[: footer.data_bytes]).hexdigest()
     if content != footer.data_digest or (manifest and manifest.part_digests[index : index + 1] != (content,)):
         raise ValueError("its content has changed since it was written")
     table, first = folder.table(name), index * plan.rows_per_part

@@ -1,4 +1,4 @@
-"""A worker process: loads one replica of the model, and pulls groups of requests until there are none."""
+"""A worker: loads one replica of the model, and computes the groups that it is given."""
 
 import os
 import sys
@@ -6,27 +6,46 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from multiprocessing.connection import Connection
+from typing import Any
 
 from loguru import logger
 
-from rowmill.backends.api import Group, ModelFiles, Progress, Route
-from rowmill.schemas.errors import RowmillError, RunError, describe
+from rowmill.backends import route as routing
+from rowmill.backends.api import ModelFiles, Progress, Route
+from rowmill.backends.sources import ModelSources
+from rowmill.schemas.errors import RowmillError, describe
+from rowmill.schemas.stored import Environment
 
 _REPORT_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Load:
-    files: ModelFiles
+    # Sources, for a worker on another machine, which fetches its own copy.
+    model: ModelFiles | ModelSources
     route: Route
     replica: int
 
 
 @dataclass(frozen=True)
+class Started:
+    """The worker has a place to run. `environment` is given where it may differ from the parent's."""
+
+    environment: Environment | None = None
+
+
+@dataclass(frozen=True)
+class Idle:
+    """The worker has no work, and waits for a Group."""
+
+
+@dataclass(frozen=True)
 class Pull:
-    """Asks for a Group. None is the answer when there are no more."""
+    """The worker has room for another Group. After the answer None, it finishes what it has and becomes idle."""
 
 
 @dataclass(frozen=True)
@@ -36,36 +55,43 @@ class Log:
 
 
 @dataclass(frozen=True)
-class End:
-    error: RowmillError | None = None
+class Refusal:
+    """No other worker would do better."""
+
+    error: RowmillError
 
 
-def serve(connection: Connection, load: Load) -> None:
-    from rowmill.backends.route import open_backend
+@dataclass(frozen=True)
+class Died:
+    how: str
+    code: str = "worker_crashed"
 
-    def pull() -> Group | None:
-        connection.send(Pull())
-        return connection.recv()
 
+def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -> None:
+    def ask(question: Idle | Pull) -> Any:
+        send(question)
+        return receive()
+
+    logger.remove()
+    logger.add(lambda line: send(Log(line.record["level"].name, line.record["message"])))
+    os.environ["NUMBA_NUM_THREADS"] = str(load.route.limits.threads)
     try:
-        backend = open_backend(load.files, load.route, load.replica)
-        counters: Counter[str] = Counter()
-        reported = 0.0
-        for progress in backend.run(iter(pull, None)):
-            counters.update(progress.counters)
-            if progress.results or progress.degraded or time.monotonic() - reported > _REPORT_SECONDS:
-                connection.send(Progress(progress.results, progress.degraded, dict(counters)))
-                counters.clear()
-                reported = time.monotonic()
-        connection.send(End())
+        files = load.model if isinstance(load.model, ModelFiles) else load.model.fetch(tensors=True)
+        backend = routing.open_backend(files, load.route, load.replica)
+        while True:
+            counters: Counter[str] = Counter()
+            reported = 0.0
+            for progress in backend.run(chain([ask(Idle())], iter(lambda: ask(Pull()), None))):
+                counters.update(progress.counters)
+                if progress.results or progress.degraded or time.monotonic() - reported > _REPORT_SECONDS:
+                    send(Progress(progress.results, progress.degraded, dict(counters)))
+                    counters.clear()
+                    reported = time.monotonic()
     except RowmillError as error:
-        connection.send(End(error))
-    except (ConnectionError, EOFError):
-        pass  # The parent has gone.
+        send(Refusal(error))
     except Exception as error:
-        connection.send(Log("DEBUG", traceback.format_exc()))
-        reason = f"{type(error).__name__}: {describe(error)}"
-        connection.send(End(RunError(f"The model failed with {reason}. Finished work is kept; --verbose shows where.")))
+        send(Log("DEBUG", traceback.format_exc()))
+        send(Died(f"failed with {type(error).__name__}: {describe(error)}"))
 
 
 def _end_with_parent() -> None:
@@ -76,18 +102,18 @@ def _end_with_parent() -> None:
 
 def main() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    connection = Connection(int(sys.argv[1]))
-    logger.remove()
-    logger.add(lambda line: connection.send(Log(line.record["level"].name, line.record["message"])))
-    from rowmill.backends.route import import_libraries
+    connection, sending = Connection(int(sys.argv[1])), threading.Lock()
 
-    import_libraries(sys.argv[2])  # while the parent is still planning
+    def send(message: Any) -> None:
+        with sending:  # A back end may log from threads of its own.
+            connection.send(message)
+
     try:
-        load = connection.recv()
+        send(Started())
+        routing.import_libraries(sys.argv[2])  # while the parent is still planning
+        serve(send, connection.recv, connection.recv())
     except (ConnectionError, EOFError):
-        return
-    os.environ["NUMBA_NUM_THREADS"] = str(load.route.limits.threads)
-    serve(connection, load)
+        pass  # The parent has gone.
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ByteSize, Field, PrivateAttr, field_validator, model_validator
 
-from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, wrong
+from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, NonNegative, Section, wrong
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.sampling import Sampling
 from rowmill.schemas.secrets import Redactor
@@ -160,8 +160,10 @@ class Hardware(Section):
     """The KV cache per replica, packed or on JAX, such as `2GiB`. It grows only where one row alone needs more."""
     prefix_sharing: bool = True
     """Compute a prefix that rows share only once, packed or on JAX."""
-    executor: Literal["local"] = "local"
-    """What starts the workers."""
+    executor: Literal["local", "ray"] = "local"
+    """What starts the workers. `ray` joins the cluster at `RAY_ADDRESS`, or starts one. Needs the `ray` extra."""
+    worker_timeout: Annotated[NonNegative, Field(gt=0)] = 600.0
+    """A worker that finishes no step for this many seconds is replaced."""
 
 
 class Errors(Section):
@@ -174,14 +176,14 @@ class Errors(Section):
 class Output(Stored):
     """Where the results go."""
 
-    reserved: ClassVar[dict[str, Any]] = {"reuse_from": []}
-
     uri: Name
     """A folder on any fsspec file system."""
     rows_per_part: Auto | Count = "auto"
     """Input rows per Parquet file. `auto` depends on the row count alone."""
     prefix: str = "out_"
     """What the names of the result columns start with."""
+    reuse_from: Names = ()
+    """Earlier output folders whose matching rows are copied, not recomputed. One that does not exist is skipped."""
     max_removed_fraction: Fraction = 0.1
     """A rerun that would shrink the table by more than this needs `--overwrite`."""
 
@@ -216,6 +218,8 @@ class Job(Section):
 
     # The environment variables that the job file read: they may be secrets.
     _environment: dict[str, str] = PrivateAttr(default_factory=dict)
+    # Whether the job file read ${now}.
+    _reads_clock: bool = PrivateAttr(default=False)
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:

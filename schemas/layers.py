@@ -100,7 +100,9 @@ def read_text(uri: str) -> str:
         raise JobError(f"{uri}: no such file. Check the path.") from None
     except UnicodeDecodeError as error:
         raise JobError(f"{uri}: byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
-    except (OSError, ValueError, ImportError) as error:
+    except ImportError:
+        raise JobError(f"{uri}: its storage needs an extra of rowmill: `s3`, `gcs` or `azure`. Install it.") from None
+    except Exception as error:  # Each storage library has errors of its own.
         raise JobError(f"{uri}: cannot read it: {describe(error)}.") from None
 
 

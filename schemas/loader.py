@@ -18,7 +18,7 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.layers import Key, Layer, Origin, dotted, file_layer, is_literal, locate, override_layer
 from rowmill.schemas.secrets import Redactor
 
-_PATH_KEYS = ("input.uri", "output.uri", "prompt.template_file", "prompt.examples.uri")
+_PATH_KEYS = ("input.uri", "output.uri", "output.reuse_from", "prompt.template_file", "prompt.examples.uri")
 _HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter")
 _NOW = re.compile(r"(?<!\\)\$\{now(?::([^}]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
@@ -58,6 +58,7 @@ def _resolve(read: Callable[[], Layer], overrides: Sequence[str]) -> Job:
     except JobError as error:
         raise JobError(Redactor(environment, []).clean(str(error))) from None
     job._environment = environment
+    job._reads_clock = any(_NOW.search(str(at[name])) for at, name, key in _leaves(layer.values) if not is_literal(key))
     return job
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 # Shorter values, such as "1" or "cpu", would match ordinary text, and are no credentials.
 _SHORTEST_SECRET = 6
-_URI_LOGIN = re.compile(r"(?<=://)[^/@\s:]*:[^/@\s]*@")
-_URI_QUERY = re.compile(r"(https?://[^\s?'\"]*)\?[^\s'\"]*")
+_URI_LOGIN = re.compile(r"(?<=://)[^/@\s:]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]+@")
+_URI_QUERY = re.compile(r"(\w://[^\s?'\"]*)\?[^\s'\"=]*=[^\s'\"]*")
 
 
 def hide_uri_secrets(text: str) -> str:
@@ -39,6 +39,8 @@ class Redactor:
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
+        # A connection string, or a signed query: an error may quote one of its values alone.
+        yield from re.findall(r"(?i)(?:key|sig|signature)=([^;&]+)", value)
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _strings(item)

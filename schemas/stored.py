@@ -133,6 +133,9 @@ class Plan(Versioned):
     def rows(self) -> int:
         return self.input_rows * self.results_per_row
 
+    def rows_of(self, part: int) -> int:
+        return min(self.rows_per_part, self.input_rows - part * self.rows_per_part) * self.results_per_row
+
 
 class ErrorCount(Record):
     rows: int

@@ -5,6 +5,9 @@ os.environ["NUMBA_NUM_THREADS"] = "7"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["GOMP_SPINCOUNT"] = "10000"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# Unless told not to, the cloud libraries ask metadata addresses for credentials.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import jax
@@ -12,6 +15,7 @@ import pytest
 from hypothesis import settings
 from loguru import logger
 
+from rowmill.backends import filesystems
 from rowmill.runner.executors import EXECUTORS
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
@@ -36,6 +40,11 @@ def cache_home(tmp_path_factory):
 
     os.environ["HF_HOME"] = constants.HF_HOME
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(filesystems, "FIRST_WAIT", 0)
 
 
 @pytest.fixture

@@ -1,24 +1,9 @@
-"""One executor per `hardware.executor`: it starts the replicas and deals groups out to them."""
+"""One executor per `hardware.executor`: it knows what machine the workers have, and starts them."""
 
-from collections.abc import Callable, Iterator
-from typing import Protocol
-
-from rowmill.backends.api import Group, ModelFiles, Progress, Route
 from rowmill.runner.executors.local import LocalExecutor
-from rowmill.schemas.job import Hardware
+from rowmill.runner.executors.ray import RayExecutor
+from rowmill.runner.executors.supervisor import Executor
 
+__all__ = ["EXECUTORS", "Executor"]
 
-class Executor(Protocol):
-    # How many replicas were given work.
-    workers: int
-
-    def warm_up(self, replicas: int) -> None:
-        """Start what can be started before the model is known."""
-
-    def run(self, files: ModelFiles, route: Route, groups: Iterator[Group]) -> Iterator[Progress]:
-        """The first report comes when a replica has loaded its model."""
-
-    def close(self) -> None: ...
-
-
-EXECUTORS: dict[str, Callable[[Hardware], Executor]] = {"local": LocalExecutor}
+EXECUTORS: dict[str, type[Executor]] = {"local": LocalExecutor, "ray": RayExecutor}

@@ -34,7 +34,9 @@ def stepper_for(mill, model, shards=1):
     job = mill.job(["a"], model={"uri": str(model)}, hardware=JAX | {"tensor_parallel": shards})
     setup = Preparation(load_job(job)).setup
     mesh = Mesh(device_grid(setup.route)[0], ("model",))
-    return open_stepper(setup.model_files(), read_traits(setup.facts.config), setup.route, mesh, Counter())
+    return open_stepper(
+        setup.sources.fetch(tensors=True), read_traits(setup.facts.config), setup.route, mesh, Counter()
+    )
 
 
 def assert_logits_match(stepper, loaded, last_alone=0):

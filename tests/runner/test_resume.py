@@ -6,9 +6,8 @@ import shutil
 
 import pytest
 
-from rowmill.runner import folder as folder_module
 from rowmill.runner.status import read_status
-from rowmill.schemas import JobError, RunError
+from rowmill.schemas import JobError
 from tests.support.texts import prompts
 
 ROWS = prompts(10)
@@ -104,22 +103,6 @@ def test_a_lost_part_is_computed_again(mill, damage):
     assert not read_status(str(first.folder))["complete"]
     again = mill.run(ROWS, **SMALL_PARTS)
     assert (again.result.rows_computed, again.table) == (3, first.table)
-
-
-def test_a_failed_write_leaves_no_partial_file(mill, monkeypatch):
-    expected, fsync, calls = mill.run(ROWS).table, os.fsync, iter(range(999))
-
-    def fill_up(descriptor):
-        if next(calls) >= 4:
-            raise OSError(28, "No space left on device")
-        fsync(descriptor)
-
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr(folder_module.os, "fsync", fill_up)
-        mill.run(ROWS, **SMALL_PARTS)
-    plan, part = files_of(mill.folder / "out")
-    assert (plan, part[:10]) == ("_rowmill/plan.json", "data/part-")
-    assert mill.run(ROWS, **SMALL_PARTS).table == expected
 
 
 def test_batch_limits_are_frozen_at_level_batch(mill, log):

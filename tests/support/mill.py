@@ -13,27 +13,19 @@ import pyarrow.parquet as pq
 from rowmill.backends.api import Progress
 from rowmill.backends.route import open_backend
 from rowmill.runner import RunResult, run_job
+from rowmill.runner.executors import Executor
 from rowmill.runner.preview import preview
 from rowmill.schemas import load_job
 
 ROWMILL = str(Path(sys.executable).with_name("rowmill"))
 
 
-class InlineExecutor:
-    def __init__(self, hardware):
-        self.workers = 0
-
-    def warm_up(self, replicas):
-        pass
-
-    def run(self, files, route, groups):
-        backend = open_backend(files, route, 0)
+class InlineExecutor(Executor):
+    def run(self, sources, route, groups):
+        backend = open_backend(sources.fetch(tensors=True), route, 0)
         self.workers = 1
         yield Progress()
         yield from backend.run(groups)
-
-    def close(self):
-        pass
 
 
 @dataclass(frozen=True)
@@ -96,8 +88,8 @@ class Mill:
         path.write_text(json.dumps(merged(settings, sections), ensure_ascii=False, indent=1))
         return path
 
-    def run(self, rows=None, out=None, overwrite=False, retry_errors=False, **sections):
-        result = run_job(self.job(rows, out, **sections), overwrite=overwrite, retry_errors=retry_errors)
+    def run(self, rows=None, out=None, overwrite=False, retry_errors=False, shard=None, **sections):
+        result = run_job(self.job(rows, out, **sections), overwrite=overwrite, retry_errors=retry_errors, shard=shard)
         return Finished(result, read_output(result.output), Path(result.output))
 
     def prompts(self, rows, **sections):

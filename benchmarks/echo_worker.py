@@ -1,0 +1,29 @@
+"""A worker whose model costs nothing: it answers each prompt with its last tokens. Run as a module."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rowmill.backends import route
+from rowmill.backends.api import Generation, Group, Progress
+from rowmill.runner import worker
+
+
+def echo(request: Any) -> list[Generation]:
+    tokens = list(request.prompt[-4:])
+    return [Generation(sample.key, "echo", tokens, [-0.5] * len(tokens), "length") for sample in request.samples]
+
+
+class EchoBackend:
+    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+        for group in groups:
+            yield Progress([(group.id, result) for request in group.requests for result in echo(request)])
+
+
+def serve(backend: Any) -> None:
+    route.import_libraries = lambda name: None
+    route.open_backend = lambda *arguments: backend()
+    worker.main()
+
+
+if __name__ == "__main__":
+    serve(EchoBackend)

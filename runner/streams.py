@@ -1,0 +1,61 @@
+"""Opens an input file as a stream that outlasts a cut connection."""
+
+import hashlib
+import io
+import tempfile
+from typing import IO, Any
+
+from rowmill.backends.filesystems import protocols_of, retried
+
+_BLOCK_BYTES = 1 << 23
+
+
+class _RangeReader(io.RawIOBase):
+    """Each read is a request of its own, so it can be made again."""
+
+    def __init__(self, filesystem: Any, path: str, size: int) -> None:
+        self._filesystem, self._path, self._size, self._position = filesystem, path, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = self._position, min(self._size, self._position + len(buffer))
+        if start >= stop:
+            return 0
+        data = retried(lambda: self._filesystem.cat_file(self._path, start=start, end=stop))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class Download:
+    """A web server may know neither ranges nor versions, so its file is fetched once, to a temporary one."""
+
+    def __init__(self, filesystem: Any, url: str) -> None:
+        self._file = tempfile.NamedTemporaryFile(prefix="rowmill-")  # noqa: SIM115  It lives as long as this object.
+        retried(lambda: filesystem.get_file(url, self._file.name))
+
+    def open(self) -> IO[bytes]:
+        return open(self._file.name, "rb")  # noqa: PTH123
+
+    def digest(self) -> str:
+        with self.open() as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+def is_web(filesystem: Any) -> bool:
+    return "https" in protocols_of(filesystem) or "http" in protocols_of(filesystem)
+
+
+def open_stream(filesystem: Any, path: str, size: int | None) -> IO[bytes]:
+    if "file" in filesystem.protocol or size is None:
+        return filesystem.open(path, "rb")
+    return io.BufferedReader(_RangeReader(filesystem, path, size), min(_BLOCK_BYTES, max(size, 1)))

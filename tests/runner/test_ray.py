@@ -1,0 +1,124 @@
+"""Ray, on a cluster of this machine. Its nodes are started with `ray start`, as on a real one."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.mill import read_output
+from tests.support.processes import part_stamps, running, wait_until
+from tests.support.servers import free_port
+from tests.support.texts import prompts
+
+ROWS = prompts(240)
+SETTINGS = {
+    "sampling": {"max_new_tokens": 100, "temperature": 1, "ignore_eos": True},
+    "hardware": {"max_batch_rows": 4},
+    "output": {"rows_per_part": 12},
+}
+
+
+def kill_tree(process):
+    for member in [*process.children(recursive=True), process]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Starts a node with each call; the first is the head."""
+    with ExitStack() as stack:
+        # Short, because it holds sockets. The file in it keeps Ray from asking cloud metadata addresses where it runs.
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        port, nodes = free_port(), []
+        settings = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_ADDRESS": f"127.0.0.1:{port}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+            "RAY_USAGE_STATS_ENABLED": 0,
+            "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
+        }
+        for name, value in settings.items():
+            monkeypatch.setenv(name, str(value))
+
+        @contextmanager
+        def node(cores):
+            role = (
+                [f"--address=127.0.0.1:{port}"] if nodes else ["--head", f"--port={port}", "--include-dashboard=false"]
+            )
+            command = [Path(sys.executable).with_name("ray"), "start", "--block", f"--num-cpus={cores}", *role]
+            command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+            log = home / f"node-{len(nodes)}.log"
+            with (
+                log.open("w") as output,
+                psutil.Popen(
+                    command, stdout=output, stderr=output, env=os.environ | {"PYTHONUNBUFFERED": "1"}
+                ) as process,
+            ):
+                try:
+                    wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None)
+                    assert process.poll() is None, log.read_text()
+                    nodes.append(process)
+                    yield process
+                finally:
+                    with suppress(psutil.NoSuchProcess):
+                        kill_tree(process)
+
+        yield lambda cores: stack.enter_context(node(cores))
+
+
+def actors_on(node):
+    found = []
+    for process in node.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] if "ray::_Actor" in "".join(process.cmdline()) else []
+    return found
+
+
+def run_and_lose(mill, lose):
+    expected, out = mill.run(ROWS, **SETTINGS).table, mill.folder / "out"
+    with running(
+        mill.job(ROWS, "out", **SETTINGS), "hardware.executor=ray", "hardware.data_parallel=2", "--json"
+    ) as run:
+        wait_until(lambda: len(part_stamps(out)) >= 2 or run.poll() is not None)
+        assert run.poll() is None, run.stderr.read()
+        lose()
+        output, log = run.communicate(timeout=240)
+    assert run.returncode == 0, log
+    assert "another takes over" in log
+    assert (json.loads(output)["rows_computed"], read_output(out)) == (len(ROWS), expected)
+
+
+def test_ray_gives_the_local_bits_and_survives_lost_actors(mill, cluster):
+    head = cluster(2)
+    run_and_lose(mill, lambda: [actor.kill() for actor in actors_on(head)])
+
+
+@pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="part of make test-services")
+def test_ray_survives_a_lost_node(mill, cluster):
+    cluster(1)
+    other = cluster(1)
+
+    def lose():
+        assert actors_on(other)
+        kill_tree(other)
+
+    run_and_lose(mill, lose)
+
+
+def test_a_missing_cluster_library_is_named(mill):
+    script = "import sys; sys.modules['ray'] = None; from rowmill.runner.cli import main; sys.exit(main())"
+    done = subprocess.run(
+        [sys.executable, "-c", script, "run", mill.job(["a"]), "hardware.executor=ray"], capture_output=True
+    )
+    assert (done.returncode, b"`ray` extra" in done.stderr) == (2, True)
