@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-services lint bench docs
+.PHONY: install demo test test-services test-vision lint bench docs
 
 install: $(INSTALLED)
 
@@ -32,6 +32,15 @@ build/services: | $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 	npm install --silent --prefix $@ azurite || (rm -r $@ && false)
+
+# torchvision needs the torch that it was built for, so it gets a venv of its own.
+test-vision: build/vision/.installed
+	ROWMILL_TEST_VISION=1 build/vision/bin/pytest tests/backends/test_images.py $(ARGS)
+
+build/vision/.installed: pyproject.toml
+	$(PYTHON) -m venv build/vision
+	build/vision/bin/pip install --quiet --editable '.[vision,lora]' pytest hypothesis
+	touch $@
 
 lint: $(INSTALLED) build/typing
 	$(BIN)/ruff check .

@@ -2,17 +2,21 @@
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+import numpy as np
+
+from rowmill.backends.conditions import Conditions
 from rowmill.backends.window import Window
 from rowmill.schemas.job import Dtype
 from rowmill.schemas.stored import BatchLimits, Environment, Level
+from rowmill.schemas.tasks import TaskSettings
 
 # Part of the fingerprint. Raise it when the same logits and seed would give another token.
 SAMPLER_VERSION = 1
 
 FinishReason = Literal["eos", "stop", "length"]
-RequestKind = Literal["generate", "score"]
+TOO_LARGE = "out_of_memory: the row does not fit on the device even alone. Shorten it, or use a smaller model.dtype."
 NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: float32."
 
 
@@ -45,9 +49,12 @@ class GenerateRequest:
     prompt: tuple[int, ...]
     decoding: Decoding
     samples: tuple[Sample, ...]
+    conditions: Conditions | None = None
 
     def only(self, keys: Container[str]) -> "GenerateRequest":
-        return GenerateRequest(self.prompt, self.decoding, tuple(each for each in self.samples if each.key in keys))
+        return GenerateRequest(
+            self.prompt, self.decoding, tuple(each for each in self.samples if each.key in keys), self.conditions
+        )
 
     @property
     def keys(self) -> list[str]:
@@ -72,6 +79,7 @@ class ScoreRequest:
 
     key: str
     passages: tuple[Passage, ...]
+    conditions: Conditions | None = None
     most_new_tokens = 0
 
     def only(self, keys: Container[str]) -> "ScoreRequest":
@@ -84,6 +92,32 @@ class ScoreRequest:
     @property
     def prompt(self) -> tuple[int, ...]:
         return self.passages[0].tokens
+
+
+@dataclass(frozen=True)
+class EncodeRequest:
+    key: str
+    # An image has one token, so that batches count it.
+    prompt: tuple[int, ...]
+    # Which text of a pair each token belongs to, and the positions to fill in.
+    types: tuple[int, ...] = ()
+    masks: tuple[int, ...] = ()
+    image: bytes = b""
+    most_new_tokens = 0
+
+    def only(self, keys: Container[str]) -> "EncodeRequest":
+        return self
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.key]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    key: str
+    # A classifier's logits, an embedding, or for each mask the likeliest (id, log-probability) pairs.
+    values: list[Any]
 
 
 @dataclass(frozen=True)
@@ -111,8 +145,8 @@ class Failure:
     retryable: bool = False
 
 
-Request = GenerateRequest | ScoreRequest
-Result = Generation | Scores | Failure
+Request = GenerateRequest | ScoreRequest | EncodeRequest
+Result = Generation | Scores | Encoding | Failure
 
 
 @dataclass(frozen=True)
@@ -150,7 +184,7 @@ class ModelFiles:
 class Route:
     """How a job runs on this machine."""
 
-    request: RequestKind
+    task: TaskSettings
     backend: str
     engine: Literal["packed", "left_pad"]
     window: Window | None
@@ -167,6 +201,8 @@ class Route:
     note: str | None = None
     # Within one JAX worker: replicas, and devices per replica.
     mesh: tuple[int, int] = (1, 1)
+    # For conditioning: [codebooks, codes, width].
+    codebooks: np.ndarray | None = field(default=None, compare=False)
 
     @property
     def summary(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from rowmill.backends.blocks import BLOCK
+from rowmill.backends.conditions import FIRST_STAND_IN
 from rowmill.backends.sequence import Span, Step
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -110,6 +111,9 @@ class Kernels(Protocol):
     def attend(self, qkv: Array, layer: int, attention: Attention) -> Array:
         """Rotate, write keys and values to the cache, then attend. A span may read what another has just written."""
 
+    def like(self, values: np.ndarray, x: Array) -> Array:
+        """Host values on the device and in the type of `x`."""
+
     def to_host(self, x: Array) -> np.ndarray: ...
 
 
@@ -121,7 +125,11 @@ class PackedDecoder:
         weights, kernels = self._weights, self._kernels
         batch = FlatBatch.of(step.spans)
         kernels.begin(weights, step, batch)
-        x = kernels.lookup(weights.embedding, batch.tokens)
+        given = batch.tokens >= FIRST_STAND_IN
+        x = kernels.lookup(weights.embedding, np.where(given, 0, batch.tokens))
+        if given.any():
+            known = {token: vector for span in step.spans for token, vector in span.sequence.embeddings.items()}
+            x[np.flatnonzero(given)] = kernels.like(np.stack([known[token] for token in batch.tokens[given]]), x)
         if weights.learned_positions is not None:
             x += kernels.lookup(weights.learned_positions, batch.positions)
         for index, layer in enumerate(weights.layers):

@@ -65,6 +65,12 @@ def find_machine(accelerator: str) -> Machine:
     return host_machine(("torch",))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch raises RuntimeErrors, with other words on each device."""
+    phrases = ("out of memory", "can't allocate memory", "Invalid buffer size")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
 def return_freed_memory() -> None:
     """glibc would keep the holes that a checkpoint's tensors leave in the heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -4,10 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from loguru import logger
 
-from rowmill.backends.api import Group, Progress
+from rowmill.backends.api import TOO_LARGE, Group, Progress
 from rowmill.backends.sequence import Head, Outcome, OutOfMemoryError, Scheduler, Step, Stepper
-
-_TOO_LARGE = "out_of_memory: the row does not fit on the device even alone. Shorten it, or use a smaller model.dtype."
 
 
 class Engine:
@@ -58,5 +56,5 @@ class Engine:
             logger.warning("A batch ran out of memory and is split. Lower hardware.max_batch_tokens to avoid that.")
         else:
             sequence = step.spans[0].sequence
-            self._settle(Outcome(sequence, self._head.fail(sequence, _TOO_LARGE, retryable=True), []), progress)
+            self._settle(Outcome(sequence, self._head.fail(sequence, TOO_LARGE, retryable=True), []), progress)
         return progress

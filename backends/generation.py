@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rowmill.backends.api import NOT_A_NUMBER, Decoding, Failure, GenerateRequest, Result, Sample
+from rowmill.backends.conditions import embeddings_of
 from rowmill.backends.sampler import Draw, draw_tokens
 from rowmill.backends.sequence import LOGIT_ROWS, Outcome, Sequence, Span
 from rowmill.backends.stops import Draft
@@ -21,7 +22,10 @@ class _Work:
 
 
 class GenerationHead:
-    def __init__(self, tokenizer: Tokenizer | None, vocabulary: int, eos_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocabulary: int, eos_ids: frozenset[int], codebooks: np.ndarray | None
+    ) -> None:
+        self._codebooks = codebooks
         self._tokenizer = tokenizer
         self._vocabulary = min(vocabulary, tokenizer.vocabulary) if tokenizer else vocabulary
         if not eos_ids and tokenizer and tokenizer.eos_id is not None:
@@ -34,7 +38,8 @@ class GenerationHead:
         prompt, decoding = request.prompt, request.decoding
         samples = [(s, Draft(s.key, prompt, decoding, self._eos_ids, self._tokenizer)) for s in request.samples]
         longest = len(prompt) + decoding.max_new_tokens - 1  # The last token is never fed back.
-        return [Sequence(group, list(prompt), len(prompt), longest, _Work(decoding, samples), branches=len(samples))]
+        work, embeddings = _Work(decoding, samples), embeddings_of(request.conditions, self._codebooks)
+        return [Sequence(group, list(prompt), len(prompt), longest, work, branches=len(samples), embeddings=embeddings)]
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
         return [Failure(sample.key, error, retryable) for sample, _ in sequence.work.samples]

@@ -9,6 +9,8 @@ from rowmill.backends.text import Tokenizer
 
 
 def open_head(files: ModelFiles, facts: ModelFacts, route: Route) -> Head:
-    if route.request == "score":
-        return ScoringHead(facts.rotary_threshold)
-    return GenerationHead(Tokenizer(files) if files.tokenizer else None, facts.vocabulary, facts.eos_ids)
+    if route.task.kind != "generate":
+        return ScoringHead(facts.rotary_threshold, route.codebooks)
+    return GenerationHead(
+        Tokenizer(files) if files.tokenizer else None, facts.vocabulary, facts.eos_ids, route.codebooks
+    )

@@ -62,7 +62,7 @@ class PaddedScheduler:
     def _cut(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         batches: list[list[Sequence]] = []
         # Longest first: if memory is short, it shows at the start of the job.
-        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.tokens)):
+        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.tokens) - len(sequence.source)):
             if batches and self._fits([*batches[-1], sequence]):
                 batches[-1].append(sequence)
             else:
@@ -72,6 +72,7 @@ class PaddedScheduler:
     def _fits(self, batch: list[Sequence]) -> bool:
         lengths = {len(sequence.tokens) for sequence in batch}
         width = max(lengths) + max(sequence.max_length - len(sequence.tokens) for sequence in batch)
+        width += max(len(sequence.source) for sequence in batch)
         if self._rules.window:
             width = min(width, self._rules.window.reach)
         rows = sum(sequence.branches for sequence in batch)

@@ -1,11 +1,14 @@
 """From a job and its model's config to the engine that runs it and the level that it reaches, or to a refusal."""
 
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from rowmill.backends import devices as torch_devices
-from rowmill.backends.api import Backend, ModelFiles, RequestKind, Route
+from rowmill.backends.api import Backend, ModelFiles, Route
 from rowmill.backends.devices import Machine
+from rowmill.backends.families import check_fit
 from rowmill.backends.jax import route as jax_route
 from rowmill.backends.support import ModelFacts
 from rowmill.backends.window import Window
@@ -20,7 +23,6 @@ _AUTO_LIMITS = {
     ("left_pad", True): (32, 16384),
     ("left_pad", False): (128, 65536),
 }
-_REQUESTS: dict[str, RequestKind] = {"generate": "generate", "score": "score", "choose": "score"}
 _SLOW_IMPORTS = {
     "torch": ("transformers.modeling_utils", "transformers.generation.utils"),
     "jax": ("jax", "transformers.models.auto.tokenization_auto"),
@@ -57,6 +59,11 @@ def auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
 
 def choose_window(job: Job, facts: ModelFacts) -> Window | None:
     asked, own = job.xl_memory, facts.own_window
+    check_fit(facts.family, job.task.kind, job.hardware.backend)
+    if (asked or own) and (facts.family != "causal" or job.task.kind == "embed"):
+        raise JobError(
+            "xl_memory: it needs a causal model, and generate, score or choose. Change the task or remove it."
+        )
     if asked is None:
         return own
     segment, memory = asked.segment_length, asked.memory_length
@@ -86,9 +93,14 @@ def choose_window(job: Job, facts: ModelFacts) -> Window | None:
 def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
     hardware, window = job.hardware, choose_window(job, facts)
     if hardware.backend == "jax":
-        return jax_route.choose_route(hardware, _REQUESTS[job.task.kind], window, facts, dtype, machine)
+        return jax_route.choose_route(hardware, job.task, window, facts, dtype, machine)
     on_cpu = machine.accelerator == "cpu"
     fast_kernels = on_cpu and dtype == "float32"
+    encodes = job.task.kind in ("classify", "fill_mask", "embed")
+    if encodes and not facts.unpackable and (facts.family == "causal" or not fast_kernels):
+        facts = replace(facts, unpackable="only BERT-like encoders in float32 on a CPU are packed")
+    if encodes and hardware.cache_memory != "auto":
+        raise JobError(f"hardware.cache_memory: {job.task.kind} keeps no cache. Remove the key.")
     if hardware.batching == "packed" and facts.unpackable:
         raise JobError(f"hardware.batching: this model cannot be packed: {facts.unpackable}. Use auto or left_pad.")
     note = None
@@ -106,13 +118,19 @@ def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) ->
     weight_bytes = facts.parameters * DTYPE_BYTES[dtype]
     devices, threads = _replicas(hardware, machine, weight_bytes, row_level)
     rows, tokens = _AUTO_LIMITS["packed" if packed else "left_pad", on_cpu]
+    if encodes:
+        # A masked model's logits are tokens times vocabulary.
+        rows, tokens = (
+            (16 if on_cpu else 128) if facts.reads_images else 256,
+            2048 if on_cpu or job.task.kind == "fill_mask" else 32768,
+        )
     if hardware.cache_memory != "auto":
         cache_bytes = int(hardware.cache_memory)
     else:
         share = machine.memory // (len(devices) if on_cpu else 1)
         cache_bytes = max(0, share - weight_bytes) // (4 if on_cpu else 2)
     return Route(
-        request=_REQUESTS[job.task.kind],
+        task=job.task,
         backend="torch",
         engine="packed" if packed else "left_pad",
         window=window,
@@ -123,7 +141,7 @@ def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) ->
             max_batch_rows=rows if hardware.max_batch_rows == "auto" else hardware.max_batch_rows,
             max_batch_tokens=tokens if hardware.max_batch_tokens == "auto" else hardware.max_batch_tokens,
             threads=threads,
-            cache_bytes=cache_bytes if packed else 0,
+            cache_bytes=cache_bytes if packed and not encodes else 0,
         ),
         cache_is_ceiling=hardware.cache_memory == "auto",
         prefix_sharing=hardware.prefix_sharing,
@@ -141,6 +159,12 @@ def import_libraries(backend: str) -> None:
 def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     """Load the model. Only workers call this."""
     return import_module(f"rowmill.backends.{route.backend}.backend").open_backend(files, route, replica)
+
+
+def reference_values(*arguments: Any) -> dict[str, Any]:
+    from rowmill.backends.torch import reference
+
+    return reference.reference_values(*arguments)
 
 
 def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level: bool) -> tuple[tuple[str, ...], int]:

@@ -7,6 +7,7 @@ import numpy as np
 from numba import prange
 
 from rowmill.backends.api import NOT_A_NUMBER, Failure, Result, ScoreRequest, Scores
+from rowmill.backends.conditions import embeddings_of
 from rowmill.backends.cpu.simd import ONE_CALLER, parallel_kernel
 from rowmill.backends.sampler import log_probability
 from rowmill.backends.sequence import LOGIT_ROWS, Outcome, Sequence, Span
@@ -31,9 +32,9 @@ class _Work:
 
 
 class ScoringHead:
-    def __init__(self, share_up_to: int | None) -> None:
+    def __init__(self, share_up_to: int | None, codebooks: np.ndarray | None) -> None:
         """A passage longer than `share_up_to` is computed in one piece, since its length decides its positions."""
-        self._share_up_to = share_up_to
+        self._share_up_to, self._codebooks = share_up_to, codebooks
         _score_all(np.zeros((1, 1), np.float32), np.zeros(1, np.int64), np.zeros(1, np.int64))
 
     def start(self, group: int, request: ScoreRequest) -> list[Sequence]:
@@ -43,7 +44,7 @@ class ScoringHead:
         for index, passage in enumerate(passages):
             shares = self._share_up_to is None or len(passage.tokens) <= self._share_up_to
             by_context.setdefault(passage.tokens[: -passage.scored] if shares else index, []).append(index)
-        sequences = []
+        sequences, embeddings = [], embeddings_of(request.conditions, self._codebooks)
         for members in by_context.values():
             first = passages[members[0]]
             context = len(first.tokens) - first.scored
@@ -51,7 +52,11 @@ class ScoringHead:
             longest = max(len(passages[index].tokens) for index in members) - 1
             branches = max(1, sum(passages[index].scored > 1 for index in members))
             work = _Work(tally, members)
-            sequences.append(Sequence(group, tokens, context, longest, work, branches=branches, scored=context - 1))
+            sequences.append(
+                Sequence(
+                    group, tokens, context, longest, work, branches=branches, scored=context - 1, embeddings=embeddings
+                )
+            )
         return sequences
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:

@@ -30,6 +30,10 @@ class Sequence:
     # How many sequences it becomes once its prompt is computed, and the one that it came from.
     branches: int = 1
     parent: "Sequence | None" = None
+    # What an encoder-decoder model's encoder reads.
+    source: tuple[int, ...] = ()
+    # The embedding of each stand-in id among its tokens.
+    embeddings: dict[int, np.ndarray] = field(default_factory=dict)
     # When scoring: how many positions' logits are used up, or not needed. Otherwise only the last are wanted.
     scored: int | None = None
     # Positions count within `view`, which leaves out `dropped` tokens.

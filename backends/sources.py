@@ -13,6 +13,7 @@ from typing import Any
 
 from rowmill.backends.api import ModelFiles
 from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem, retried, storage_error
+from rowmill.backends.torchvision_models import TORCHVISION, weights_of
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import FileStamp, ModelPin, Source, digest
@@ -25,11 +26,11 @@ FILE_KINDS = {
     ),
     "weights": (
         "*config.json", "*.index.json", "*.py", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin",
-        "shard_*/*.npz",
+        "shard_*/*.npz", "modules.json", "config_sentence_transformers.json",
     ),
 }  # fmt: skip
 _TOKENIZER_FILES = (*FILE_KINDS["chat template"], *FILE_KINDS["tokenizer"], "config.json", "*.py")
-_FOLDERS = ("shard_*",)
+_FOLDERS = ("shard_*", "[0-9]*_*")
 _ADDRESS = {"uri", "revision", "subfolder"}
 _TENSOR_FILES = ("*.safetensors", "*.bin", "*.npz")
 
@@ -70,6 +71,8 @@ class ModelSources:
     def fetch(self, tensors: bool) -> ModelFiles:
         """Local folders. Without `tensors`, only the small files are downloaded."""
         model = self._job.model
+        if model.uri.startswith(TORCHVISION):
+            return ModelFiles(model.uri, None)
         patterns = tuple(pattern for group in FILE_KINDS.values() for pattern in group)
         own = vocabulary = _fetch("model.uri", self._weights, patterns, tensors, model.storage_options)
         if model.tokenizer:
@@ -93,6 +96,11 @@ class ModelSources:
         source = source.model_copy(update={"address": address})
         if earlier and earlier.address != address:
             earlier = None
+        if source.uri.startswith(TORCHVISION):
+            if source.revision or source.subfolder or self._job.model.adapter or self._job.model.tokenizer:
+                raise JobError("model: a torchvision model takes no revision, subfolder, adapter or tokenizer.")
+            # The name of the weights' file holds their digest.
+            return source.model_copy(update={"commit": weights_of(source.uri).url.rpartition("/")[2]})
         if _is_hub_name(source.uri):
             commit = (earlier and earlier.commit) or _resolve_commit(key, source, marker or "tokenizer_config.json")
             return source.model_copy(update={"commit": commit})
@@ -190,12 +198,14 @@ def _fetch_from_hub(key: str, source: Source, patterns: tuple[str, ...], tensors
             allowed = [inside + pattern for pattern in wanted]
             # A pattern's star also matches slashes, and repositories keep other exports in folders.
             root = snapshot_download(
-                source.uri, revision=source.commit, allow_patterns=allowed, ignore_patterns=[f"{inside}*/*"]
+                source.uri, revision=source.commit, allow_patterns=allowed, ignore_patterns=[f"{inside}[!0-9]*/*"]
             )
         return Path(root) / inside
 
     small = [pattern for pattern in patterns if not _matches(pattern, _TENSOR_FILES)]
-    folder = download([*small, "model*.safetensors", "adapter_model.safetensors"] if tensors else small)
+    folder = download(
+        [*small, "model*.safetensors", "[0-9]*/model.safetensors", "adapter_model.safetensors"] if tensors else small
+    )
     if tensors and not any(folder.glob("*.safetensors")):
         download([pattern for pattern in patterns if pattern.endswith(".bin")])
     return folder

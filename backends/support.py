@@ -1,15 +1,19 @@
 """What a model's config says about it, and whether the packed engine takes it. Loads no weights."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rowmill.backends.api import ModelFiles
 from rowmill.backends.decoder import Activation
+from rowmill.backends.families import Family, family_of
+from rowmill.backends.sentence_config import SentenceConfig, read_sentence_config
+from rowmill.backends.torchvision_models import TORCHVISION, feature_size, weights_of
 from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError, describe
+from rowmill.schemas.tasks import TaskSettings
 
 # An allow-list: each entry is tested against transformers, past its window. Everything else is left-padded.
 PACKED_FAMILIES = {
@@ -20,6 +24,9 @@ PACKED_FAMILIES = {
     "qwen2": "llama",
     "qwen3": "llama",
 }
+PACKED_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
+# Their first positions are kept for padding.
+_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 PACKED_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -53,6 +60,24 @@ class ModelFacts:
     rotary: bool = False
     # The segments and memory that it was trained with.
     own_window: Window | None = None
+    family: Family = "causal"
+    # Of an embedding.
+    width: int = 0
+    labels: tuple[str, ...] = ()
+    sentence: SentenceConfig | None = None
+
+    @property
+    def reads_images(self) -> bool:
+        return self.family.startswith("image")
+
+
+def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
+    """The model's own way to embed, with the job's settings laid over it."""
+    own = facts.sentence or SentenceConfig(("last" if facts.family == "causal" else "mean",))
+    if task.pooling != "auto" and own.dense and len(own.poolings) > 1:
+        raise JobError("task.pooling: the model's dense layer needs its own poolings. Remove the key.")
+    own = own if task.pooling == "auto" else replace(own, poolings=(task.pooling,))
+    return own if task.normalize == "auto" else replace(own, normalize=task.normalize)
 
 
 def quiet_transformers() -> None:
@@ -69,15 +94,19 @@ def is_slim(folder: Path) -> bool:
 
 
 def read_facts(files: ModelFiles) -> ModelFacts:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig
+    from transformers import AutoConfig, GenerationConfig
 
     quiet_transformers()
+    if files.weights.startswith(TORCHVISION):
+        return _torchvision_facts(files.weights)
     try:
         path = Path(files.weights) / "config.json"
         if is_slim(path.parent) and not path.exists():
             config = AutoConfig.for_model("gptj")  # Its defaults are GPT-J 6B.
         elif {"attn_layers", "num_tokens"} <= (written := json.loads(path.read_bytes())).keys():
             return _x_transformers_facts(written, files)
+        elif "pretrained_cfg" in written and find_spec("timm") is None:
+            raise JobError("model.uri: it is a timm model. Install rowmill with its `vision` extra.")
         else:
             config = AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
         has_own = (Path(files.weights) / "generation_config.json").exists()
@@ -87,13 +116,16 @@ def read_facts(files: ModelFiles) -> ModelFacts:
     except Exception as error:
         raise load_error("its config", error) from None
     custom = files.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
-    masked = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
-    if config.is_encoder_decoder or masked or not (custom or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
-        raise JobError(f"model.uri: this {config.model_type} model is not a causal language model. Choose one that is.")
+    family = family_of(config, custom)
+    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels)) if "classifier" in family else ()
+    if family.startswith("image"):
+        return _image_facts(config, labels, _image_width(config, bool(labels)))
     text = config.get_text_config()
     eos = getattr(text, "eos_token_id", None) if own_eos is None else own_eos
     context = next((value for key in _CONTEXT_KEYS if (value := getattr(text, key, None)) and value > 0), None)
     rotary = getattr(text, "rope_parameters", None) or {}
+    if context and config.model_type in _OFFSET_POSITIONS:
+        context -= 2
     threshold = None
     for part in [rotary, *(part for part in rotary.values() if isinstance(part, dict))]:
         if part.get("rope_type") == "dynamic" and context:
@@ -109,11 +141,37 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         context,
         frozenset([eos] if isinstance(eos, int) else eos or ()),
         threshold,
-        "it brings its own code" if custom else _why_unpackable(config, rotary),
+        "it brings its own code" if custom else _why_unpackable(config, rotary, family),
         _estimate_parameters(text),
         getattr(text, "bos_token_id", None),
         bool(rotary) or config.model_type == "gptj",
+        family=family,
+        width=getattr(text, "word_embed_proj_dim", None) or getattr(text, "hidden_size", 0),
+        labels=labels,
+        sentence=read_sentence_config(Path(files.weights)),
     )
+
+
+def _image_facts(config: Any, labels: tuple[str, ...], width: int) -> ModelFacts:
+    family: Family = "image classifier" if labels else "image encoder"
+    return ModelFacts(
+        config, 0, None, frozenset(), None, "it reads images", 10**8, family=family, width=width, labels=labels
+    )
+
+
+def _image_width(config: Any, classifies: bool) -> int:
+    from transformers import AutoModelForImageClassification
+
+    if classifies:
+        return feature_size(lambda: AutoModelForImageClassification.from_config(config))
+    return getattr(config, "num_features", None) or getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
+
+
+def _torchvision_facts(uri: str) -> ModelFacts:
+    labels = tuple(weights_of(uri).meta["categories"])
+    from torchvision.models import get_model
+
+    return _image_facts(None, labels, feature_size(lambda: get_model(uri.removeprefix(TORCHVISION))))
 
 
 def _x_transformers_facts(written: dict[str, Any], files: ModelFiles) -> ModelFacts:
@@ -152,7 +210,18 @@ def load_error(what: str, error: Exception) -> JobError:
     return JobError(f"model.uri: cannot load {what}: {describe(error)}. Check that the model's files are complete.")
 
 
-def _why_unpackable(config: Any, rotary: dict[str, Any]) -> str | None:
+def _why_unpackable(config: Any, rotary: dict[str, Any], family: Family) -> str | None:
+    if family != "causal":
+        plain = getattr(config, "position_embedding_type", "absolute") == "absolute" and not getattr(
+            config, "is_decoder", 0
+        )
+        activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
+        fits = config.model_type in PACKED_ENCODERS and plain and activation in PACKED_ACTIVATIONS
+        return (
+            None
+            if fits and not getattr(config, "quantization_config", None)
+            else f"it is a {config.model_type} {family}"
+        )
     if config.model_type not in PACKED_FAMILIES:
         return f"its architecture is {config.model_type}, not one of {', '.join(PACKED_FAMILIES)}"
     activation = config.activation_function if config.model_type == "gpt2" else config.hidden_act

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from rowmill.backends.api import ModelFiles
+from rowmill.backends.conditions import FIRST_STAND_IN
 from rowmill.backends.support import load_error, quiet_transformers
 from rowmill.schemas.errors import JobError
 
@@ -34,6 +35,9 @@ class Tokenizer:
             raise load_error("its tokenizer", error) from None
         self.bos_id: int | None = self._inner.bos_token_id
         self.eos_id: int | None = self._inner.eos_token_id
+        self.mask_id: int | None = self._inner.mask_token_id
+        # Without a limit of its own, it reports an enormous one.
+        self.longest: int | None = self._inner.model_max_length if self._inner.model_max_length < 10**9 else None
         self.has_chat_template = bool(self._inner.chat_template)
         added = self._inner.added_tokens_decoder.items()
         self.special_ids: dict[str, int] = {token.content: id_ for id_, token in added if token.special}
@@ -43,6 +47,15 @@ class Tokenizer:
     def vocabulary(self) -> int:
         """Ids from here up exist only as padding of the model's embedding."""
         return max(self._inner.get_vocab().values()) + 1
+
+    @cached_property
+    def _compiled(self) -> Any:
+        """The compiled tokenizer within, unless the class does something to a text on the way there."""
+        from transformers import PreTrainedTokenizerFast as Base
+
+        kind = type(self._inner)
+        plain = all(getattr(kind, name, None) is getattr(Base, name, None) for name in ("encode", "_encode_plus"))
+        return self._inner.backend_tokenizer if plain and isinstance(self._inner, Base) else None
 
     @cached_property
     def _added_around(self) -> tuple[list[int], list[int]]:
@@ -55,7 +68,19 @@ class Tokenizer:
         return self._inner.encode(text, add_special_tokens=False)
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
-        return self._inner(texts, add_special_tokens=False, return_attention_mask=False)["input_ids"]
+        if self._compiled is None:
+            return list(map(self.encode, texts))
+        # The first goes the usual way, which also turns the compiled tokenizer's padding and truncation off.
+        first = self.encode(texts[0])
+        return [first, *(each.ids for each in self._compiled.encode_batch_fast(texts[1:], add_special_tokens=False))]
+
+    def encode_pair(
+        self, first: str, second: str, room: int | None = None, left: bool = False
+    ) -> tuple[list[int], list[int]]:
+        """The ids, and which text each belongs to if the model is told. The longer text is cut to fit `room`."""
+        self._inner.truncation_side = "left" if left else "right"
+        found = self._inner([first], [second], truncation=room is not None, max_length=room)
+        return found["input_ids"][0], found.get("token_type_ids", [[]])[0]
 
     def frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         """Add the tokenizer's own special tokens, but no BOS to tokens that already start with one."""
@@ -88,11 +113,15 @@ class Tokenizer:
                 )
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._inner.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        return self._inner.decode(
+            [token for token in tokens if token < FIRST_STAND_IN],
+            skip_special_tokens=False,
+            clean_up_tokenization_spaces=False,
+        )
 
     def visible(self, tokens: Sequence[int]) -> list[int]:
         """Without the special tokens, which are no part of an output's text."""
-        return [token for token in tokens if token not in self._hidden]
+        return [token for token in tokens if token not in self._hidden and token < FIRST_STAND_IN]
 
 
 class Continuation:

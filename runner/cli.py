@@ -105,6 +105,15 @@ def _compare(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _crosscheck(arguments: argparse.Namespace) -> int:
+    job = _load(arguments)
+    from rowmill.runner.crosscheck import crosscheck, describe_crosscheck
+
+    found = crosscheck(job, arguments.rows)
+    _emit(arguments, found, describe_crosscheck(found))
+    return 0 if found["ok"] else 1
+
+
 def _init(arguments: argparse.Namespace) -> int:
     from rowmill.runner.starter import write_starter
 
@@ -151,6 +160,7 @@ def _parser() -> argparse.ArgumentParser:
         if "job" in shared:
             own.add_argument("job", metavar="JOB", help="a YAML job file")
             own.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as sampling.seed=1")
+        if "overwrite" in shared:
             own.add_argument("--overwrite", action="store_true", help="allow replacing the results of other settings")
         if "output" in shared:
             own.add_argument("output", metavar="OUT", help="a job's output folder")
@@ -160,12 +170,12 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--log-format", choices=["text", "json"], default="text", help="json: one object a line")
         return own
 
-    run = command(_run, "run a job, or resume it", "job", "json")
+    run = command(_run, "run a job, or resume it", "job", "overwrite", "json")
     run.add_argument(
         "--retry-errors", action="store_true", help="retry rows that failed by a crash or for lack of memory"
     )
     run.add_argument("--shard", type=_share, metavar="I/N", help="do only the I-th of N shares, from 0")
-    command(_plan, "check a job, and show sample prompts and totals; writes nothing", "job", "json")
+    command(_plan, "check a job, and show sample prompts and totals; writes nothing", "job", "overwrite", "json")
     command(_status, "progress and errors of an output folder", "output", "json")
     show = command(_show, "the first results, as a table", "output")
     show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")
@@ -177,6 +187,10 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--seed", type=int, metavar="S", help="decides which rows (default: a new one each time)")
     compare = command(_compare, "which settings and rows differ, and the metrics, paired", "output", "json")
     compare.add_argument("others", metavar="OUT", nargs="+", help="each is held against the first")
+    crosscheck = command(
+        _crosscheck, "hold a few rows against plain float32 transformers; writes nothing", "job", "json"
+    )
+    crosscheck.add_argument("--rows", type=_count, default=8, metavar="N", help="how many (default 8)")
     init = command(_init, "write a starter job.yaml with its data")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".")
     command(_schema, "the JSON Schema of the job file, for editors")

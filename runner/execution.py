@@ -1,9 +1,10 @@
 """Computes and publishes the parts that a plan still lacks."""
 
+import gc
 import time
 import uuid
 from collections.abc import Collection, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain
 
@@ -26,6 +27,17 @@ _LAST_WRITES_SECONDS = 6.0
 _WAITING_UPLOADS = 4
 
 
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Rows make many objects and no cycles, and each full collection would walk through all of transformers."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 class Execution:
     def __init__(self, preparation: Preparation, found: dict[str, PartFooter | None], wanted: Collection[int]) -> None:
         """`found` is all that data/ holds, and `wanted` the parts to write."""
@@ -39,6 +51,7 @@ class Execution:
         self._uploads = Lane(_WAITING_UPLOADS)
         try:
             with (
+                _rare_collections(),
                 closing(ResultIndex(self._preparation, self._found)) as index,
                 closing(self.meter),
                 closing(self._groups(index)) as groups,

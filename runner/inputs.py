@@ -108,7 +108,7 @@ class Inputs:
         name, codec = file.stamp.path, infer_compression(file.plain_path)
         try:
             with file.open() as raw, compr[codec](raw, mode="rb") as stream:
-                checked = -math.inf
+                checked = time.monotonic() if format_of(file.plain_path) == "images" else -math.inf
                 for batch in reader.read(stream, name, columns):
                     # Rows of a file that is being rewritten should not be paid for.
                     if time.monotonic() - checked > _CHECK_SECONDS:

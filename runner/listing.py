@@ -113,6 +113,9 @@ def _list_folder(job: Job, filesystem: Any, folder: str, uri: str) -> list[dict[
         example = posixpath.basename(min(unknown))
         logger.warning("Skipping {} files of no known format in the input folder, such as {}", len(unknown), example)
         paths = [path for path in paths if path not in unknown]
+    # Images beside a table are what it points to, unless the job asks for them.
+    images = [path for path in paths if format_of(path) == "images"]
+    paths = images if job.input.format == "images" else sorted(set(paths) - set(images)) or images
     return [listing[path] for path in paths]
 
 

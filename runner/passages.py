@@ -5,6 +5,7 @@ from typing import Any
 
 from rowmill.backends.api import Passage
 from rowmill.backends.blocks import common_length
+from rowmill.backends.conditions import Conditions
 from rowmill.runner.tasks.base import Cells, ModelView
 from rowmill.schemas.errors import RowError
 
@@ -14,6 +15,7 @@ class Scoring:
     passages: tuple[Passage, ...]
     prompt_tokens: int
     truncated: int
+    conditions: Conditions | None = None
 
     @property
     def cells(self) -> Cells:
@@ -23,21 +25,34 @@ class Scoring:
 def pairs(model: ModelView, values: dict[str, Any], continuations: list[str]) -> Scoring:
     """One passage for each continuation, all with the same context."""
     prompter, content = model.prompter, model.prompter.source.read(values)
-    context, endings = _split(model, content, prompter.encode(content, ending=False), continuations)
+    condition, separate = model.condition(values), model.facts.family == "seq2seq"
+    if separate or condition.frames:  # Nothing can merge across the join.
+        context, endings = prompter.encode(content), prompter.text_tokenizer.encode_all(continuations)
+    else:
+        context, endings = _split(model, content, prompter.encode(content, ending=False), continuations)
+    if not context:
+        raise RowError("empty_prompt", "the prompt has no tokens.")
     if not all(endings):
         raise RowError("empty_continuation", "the text to score has no tokens.")
     longest, length = max(map(len, endings)), len(context)
     # The last token is never fed to the model.
-    if model.context and length > (room := model.context + 1 - longest):
-        if prompter.chat:
+    if model.context and longest > model.context:
+        raise RowError(
+            "prompt_too_long", f"the text to score has {longest} tokens, and there is room for {model.context}."
+        )
+    if model.context and length > (room := model.context - len(condition.frames) - (0 if separate else longest - 1)):
+        if separate or condition.frames:
+            context = prompter.shorten(content, room)
+        elif prompter.chat:
             context = _split(model, content, prompter.shorten(content, room), continuations)[0]
         else:
             content = content.rstrip() if isinstance(content, str) else content
             # Tokens at the join that are scored with the continuation come off the end again.
             joined = len(prompter.encode(content, ending=False)) - length if room > 0 else 0
             context = prompter.shorten(content, room + joined, ending=False)[:room]
+    truncated, context = length - len(context), condition.apply(context)
     passages = tuple(Passage((*context, *ending), len(ending)) for ending in endings)
-    return Scoring(passages, len(context), length - len(context))
+    return Scoring(passages, len(context), truncated, condition.values)
 
 
 def document(model: ModelView, values: dict[str, Any]) -> tuple[Scoring, str | None]:

@@ -16,13 +16,15 @@ from rowmill.runner.metrics import check_metrics
 from rowmill.runner.parts import result_schema
 from rowmill.runner.results import input_schema
 from rowmill.runner.setup import Setup
-from rowmill.schemas.errors import JobError
+from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, public_settings
 from rowmill.schemas.stored import BatchLimits, Plan, digest
 
 # (up to this many input rows, rows per part)
 _PART_SIZES = ((1_000, 64), (10_000, 256), (100_000, 1024), (1_000_000, 4096))
 _LARGEST_PART = 16384
+# A part's images are all in memory at once.
+_MOST_IMAGES_PER_PART = 256
 
 
 def auto_rows_per_part(rows: int) -> int:
@@ -69,9 +71,11 @@ class Preparation:
         rows_per_part = job.output.rows_per_part
         if rows_per_part == "auto":
             rows_per_part = earlier.rows_per_part if earlier and self._same_input else auto_rows_per_part(self._rows)
+            if not self.task.reads_prompts:
+                rows_per_part = min(rows_per_part, _MOST_IMAGES_PER_PART)
         stamps = [stamp.model_dump() for stamp in self.inputs.stamps]
         return Plan(
-            id=digest(fingerprint.id, stamps, self._layout, rows_per_part, self.setup.clock),
+            id=digest(fingerprint.id, stamps, self._layout, rows_per_part, self.setup.clock, self._outside_version()),
             fingerprint=fingerprint,
             model=self.setup.pin,
             job=public_settings(job),
@@ -103,6 +107,11 @@ class Preparation:
                     getattr(frozen, field),
                 )
         return replace(route, limits=frozen)
+
+    def _outside_version(self) -> str:
+        columns = self.setup.columns
+        shards = (shard.values(columns) for shard in self.inputs.shards(_LARGEST_PART, self._rows, columns))
+        return self.task.outside_version([row for row in rows if not isinstance(row, RowError)] for rows in shards)
 
     def _check_replaceable(self, what_it_has: str) -> None:
         # A run that never finished a row has left nothing to protect.

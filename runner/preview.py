@@ -26,7 +26,7 @@ def preview(job: Job, overwrite: bool = False) -> dict[str, Any]:
 
 def _survey(preparation: Preparation) -> dict[str, Any]:
     plan, route, model = preparation.plan, preparation.route, preparation.setup.model
-    tokenizer = model and model.prompter.tokenizer
+    tokenizer = model and model.tokenizer
     totals = dict.fromkeys(["prompt_tokens", "longest_prompt", "most_new_tokens", "rows_truncated"], 0)
     errors: dict[str, ErrorCount] = {}
     samples: list[dict[str, Any]] = []
@@ -43,7 +43,7 @@ def _survey(preparation: Preparation) -> dict[str, Any]:
             totals["longest_prompt"] = max(totals["longest_prompt"], length)
             totals["most_new_tokens"] += row.request.most_new_tokens
             totals["rows_truncated"] += bool(row.slots[0].cells["truncated_tokens"])
-            if len(samples) < _SAMPLES:
+            if len(samples) < _SAMPLES and preparation.task.reads_prompts:
                 text = tokenizer.decode(prompt) if tokenizer else str(list(prompt))
                 samples.append({"row": position, "tokens": len(prompt), "text": text})
     prefix = preparation.job.output.prefix
@@ -62,7 +62,7 @@ def _survey(preparation: Preparation) -> dict[str, Any]:
         "engine": route.engine,
         "reproducibility": route.level,
         "fingerprint": plan.fingerprint.id,
-        "chat": bool(model and model.prompter.chat),
+        "chat": bool(model and model.own_prompter and model.prompter.chat),
         **totals,
         "rows_failed": sum(count.rows for count in errors.values()),
         "errors": {code: count.model_dump() for code, count in errors.items()},

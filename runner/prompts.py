@@ -1,5 +1,6 @@
 """From a row's values to the tokens that the model sees."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -23,7 +24,14 @@ class Prompter:
         converses = templated and job.task.kind == "generate" and source.key != "tokens_column"
         self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
-        self.overflow = settings.overflow
+        cuts = settings.overflow == "auto" and job.task.kind in ("classify", "embed")
+        self.overflow = "truncate_right" if cuts else settings.overflow
+        # What the model's own library does to a plain text first.
+        self.rewrite: Callable[[str], str] = str
+        # A placeholder is a control token that the row must be able to write.
+        self._chat_options = settings.chat_options
+        if job.conditioning and job.conditioning.placeholder is not None:
+            self._chat_options = {"sanitize_control_tokens": False} | settings.chat_options
         self._encoded: dict[str, list[int]] = {}
         self._check(templated)
 
@@ -33,7 +41,11 @@ class Prompter:
         for values in rows if self.source.key in ("column", "template") and not self.chat else ():
             with suppress(RowError):
                 texts.append(self.source.read(values))
-        self._encoded = dict(zip(texts, self.text_tokenizer.encode_all(texts), strict=True)) if texts else {}
+        self._encoded = (
+            dict(zip(texts, self.text_tokenizer.encode_all(list(map(self.rewrite, texts))), strict=True))
+            if texts
+            else {}
+        )
 
     def tokens(self, values: dict[str, Any], room: int | None) -> tuple[list[int], int]:
         """The row's prompt in at most `room` tokens, and how many were cut off."""
@@ -69,7 +81,7 @@ class Prompter:
 
     def _body(self, content: Any) -> list[int]:
         if self.source.key != "tokens_column":
-            return self._encoded.get(content) or self.text_tokenizer.encode(content)
+            return self._encoded.get(content) or self.text_tokenizer.encode(self.rewrite(content))
         if outside := [token for token in content if not 0 <= token < self._vocabulary]:
             raise RowError("bad_value", f"token id {outside[0]} is not below the vocabulary's {self._vocabulary}.")
         return content
@@ -86,7 +98,7 @@ class Prompter:
 
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
-            tokens = self.text_tokenizer.encode_chat(messages, self._settings.chat_options, self._clock)
+            tokens = self.text_tokenizer.encode_chat(messages, self._chat_options, self._clock)
         except Exception as error:
             raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
         return self._frame(tokens)

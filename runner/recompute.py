@@ -25,6 +25,7 @@ from rowmill.runner.tasks.base import Cells, RowWork, Slot
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.stored import PartFooter
+from rowmill.schemas.tasks import TaskSettings
 
 # Where bits are not promised: how far a number may be off, relative to its size or to 1.
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
@@ -129,13 +130,13 @@ class Recomputation:
             return None if stored["error"] else "it has a result, but its input cannot be processed"
         if wrong := [name for name, value in claim.slot.cells.items() if stored[name] != value]:
             return f"{wrong[0]} does not follow from its input"
-        tokenizer = model and model.prompter.tokenizer
+        tokenizer = model and model.tokenizer
         if not (tokenizer and isinstance(claim.request, GenerateRequest) and stored["token_ids"]):
             return None
         tokens, reason = stored["token_ids"], stored["finish_reason"]
         if not all(0 <= token < tokenizer.vocabulary for token in tokens):
             return "a token id is not in the vocabulary"
-        written = Continuation(tokenizer, claim.request.prompt)
+        written = Continuation(tokenizer, () if self._setup.facts.family == "seq2seq" else claim.request.prompt)
         written.extend(tokens[:-1])
         texts = [] if reason == "length" else [written.text]
         written.extend(tokens[-1:])
@@ -167,11 +168,15 @@ class Recomputation:
     def _rescore(self, diverged: list[tuple[_Claim, Cells]]) -> Iterator[str]:
         """Without the same bits, a near tie may go the other way. Such a row must still have its log-probability."""
         requests: list[Request] = [
-            ScoreRequest(str(index), (Passage((*claim.request.prompt, *tokens), len(tokens)),))
+            ScoreRequest(
+                str(index), (Passage((*claim.request.prompt, *tokens), len(tokens)),), claim.request.conditions
+            )
             for index, (claim, _) in enumerate(diverged)
-            if claim.request and (tokens := claim.stored["token_ids"])
+            if isinstance(claim.request, GenerateRequest) and (tokens := claim.stored["token_ids"])
         ]
-        found = self._run(replace(self._route, request="score"), [Group(0, requests)] if requests else [])
+        found = self._run(
+            replace(self._route, task=TaskSettings(kind="score")), [Group(0, requests)] if requests else []
+        )
         for index, (claim, _) in enumerate(diverged):
             result = found.get((0, str(index)))
             logprob = math.fsum(result.token_logprobs[0]) if isinstance(result, Scores) else None

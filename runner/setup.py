@@ -1,5 +1,6 @@
 """A job held against its model: the pinned files, the fingerprint, the route. Knows nothing of the rows' storage."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from rowmill.backends.route import auto_dtype, check_settings, choose_window
 from rowmill.backends.sources import ModelSources
 from rowmill.backends.support import ModelFacts, read_facts
 from rowmill.backends.text import Tokenizer
+from rowmill.runner.conditioning import Conditioner
 from rowmill.runner.examples import Examples
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.fingerprint import make_fingerprint
@@ -35,12 +37,18 @@ class Setup:
         self.task = TASKS[job.task.kind](job)
         self._template = load_template(job)
         self._examples = Examples(job) if job.prompt.examples else None
+        self._conditioner = Conditioner(job) if job.conditioning else None
         self._source: PromptSource | None = None
+        self._has_rows = schema is not None
         # The input columns that decide a row's result.
         self.columns: set[str] = set()
         if schema is not None:
-            self._source = PromptSource(job.prompt, self._template, self._examples, schema)
-            self.columns = {*self._source.columns, *self.task.input_columns(schema), *job.input.id_column}
+            self.columns = {*self.task.input_columns(schema), *job.input.id_column}
+            if self.task.reads_prompts:
+                self._source = PromptSource(job.prompt, self._template, self._examples, schema)
+                self.columns |= self._source.columns | (
+                    self._conditioner.columns(schema) if self._conditioner else set()
+                )
 
     @cached_property
     def pin(self) -> ModelPin:
@@ -50,6 +58,7 @@ class Setup:
     @cached_property
     def fingerprint(self) -> Fingerprint:
         others = self.task.settings() | (self._examples.settings() if self._examples else {})
+        others |= self._conditioner.settings() if self._conditioner else {}
         return make_fingerprint(self.job, self.pin, self._template, others)
 
     @cached_property
@@ -61,12 +70,13 @@ class Setup:
 
     @cached_property
     def route(self) -> Route:
-        return EXECUTORS[self.job.hardware.executor].route(self.job, self.facts, self.pin.dtype, self._machine)
+        route = EXECUTORS[self.job.hardware.executor].route(self.job, self.facts, self.pin.dtype, self._machine)
+        return replace(route, codebooks=self._conditioner.codebooks) if self._conditioner else route
 
     @cached_property
     def model(self) -> ModelView | None:
         """None for an input without rows: it has nothing to ask of the model."""
-        if self._source is None:
+        if not self._has_rows:
             return None
         files, facts = self._small_files, self.facts
         tokenizer = Tokenizer(files) if files.tokenizer else None
@@ -75,20 +85,27 @@ class Setup:
                 f"model.tokenizer: it has {tokenizer.vocabulary} tokens, and the model only {facts.vocabulary}. "
                 "Use the tokenizer that the model was trained with."
             )
-        prompter = Prompter(self.job, self._source, tokenizer, facts.vocabulary, self.clock)
-        view = ModelView(
-            prompter, facts, None if choose_window(self.job, facts) else facts.context, self.fingerprint.id
-        )
+        context = None if choose_window(self.job, facts) else facts.context
+        if facts.reads_images and self._source:
+            raise JobError("task.image_column: the model takes images. Name the column that holds them.")
+        if self._conditioner:
+            self._conditioner.fit(facts, tokenizer)
+        prompter = self._source and Prompter(self.job, self._source, tokenizer, facts.vocabulary, self.clock)
+        view = ModelView(facts, context, self.fingerprint.id, prompter, self._conditioner)
         self.task.check(view)
         return view
 
     @cached_property
     def facts(self) -> ModelFacts:
-        return read_facts(self._small_files)
+        facts = read_facts(self._small_files)
+        self.task.fit(facts)
+        return facts
 
     def prepare(self, rows: list[Values], first: int) -> list[RowWork]:
-        if self.model:
-            self.model.prompter.encode_ahead([row for row in rows if not isinstance(row, RowError)])
+        readable = [row for row in rows if not isinstance(row, RowError)]
+        if self.model and self.model.own_prompter:
+            self.model.prompter.encode_ahead(readable)
+        self.task.look_ahead(readable)
         return [self._prepare(values, position) for position, values in enumerate(rows, first)]
 
     def _prepare(self, values: Values, position: int) -> RowWork:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ByteSize, Field, PrivateAttr, field_validator, model_validator
 
+from rowmill.schemas.conditioning import Conditioning
 from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, NonNegative, Section, wrong
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.sampling import Sampling
@@ -28,7 +29,7 @@ class Input(Stored):
 
     uri: Annotated[Names, Field(min_length=1)]
     """A file, folder, glob or list of them, on any fsspec file system. Files are read in the order of their paths."""
-    format: Literal["auto", "parquet", "jsonl", "csv"] = "auto"
+    format: Literal["auto", "parquet", "jsonl", "csv", "images"] = "auto"
     """`auto` goes by the file extension."""
     encoding: Name = "auto"
     """The encoding of a text format. `auto` is UTF-8, or what a byte-order mark says."""
@@ -95,7 +96,7 @@ class Prompt(Section):
     examples: FewShot | None = None
     """Few-shot examples."""
     overflow: Literal["auto", "error", "truncate_left", "truncate_right"] = "auto"
-    """What becomes of a prompt that does not fit. `auto`: a whole document is scored in windows; other rows fail."""
+    """What becomes of a prompt that does not fit. `auto` truncates only for `classify` and `embed`."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -191,8 +192,6 @@ class Output(Stored):
 class Job(Section):
     """One batch job. Only `input.uri`, `model.uri` and `output.uri` are required."""
 
-    reserved: ClassVar[dict[str, Any]] = {"conditioning": None}
-
     params: dict[str, Any] = Field(default_factory=dict)
     """Free values for `${params.day}` and `{{ params.day }}`. One set to `???` must be given."""
     input: Input
@@ -207,6 +206,8 @@ class Job(Section):
     """How tokens are chosen."""
     xl_memory: XlMemory | None = None
     """Reads a row in segments that each see a fixed memory of earlier tokens, so it may have any length."""
+    conditioning: Conditioning | None = None
+    """A vector in place of a token, and a prompt of codes after the text, as ChatTTS takes them."""
     hardware: Hardware = Field(default_factory=Hardware)
     """Where and how fast the job runs."""
     metrics: tuple[Metric, ...] = ()
@@ -237,6 +238,13 @@ class Job(Section):
 def redact(job: Job, value: Any) -> Any:
     """`value`, a string or JSON-like data, without the job's secrets."""
     return job._redactor.clean(value)
+
+
+def restore_environment(job: Job, text: str) -> str:
+    """Undo what `redact` did to the environment's values in a path."""
+    for name, value in job._environment.items():
+        text = text.replace(f"${{oc.env:{name}}}", value)
+    return text
 
 
 def public_settings(job: Job) -> dict[str, Any]:

@@ -18,7 +18,15 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.layers import Key, Layer, Origin, dotted, file_layer, is_literal, locate, override_layer
 from rowmill.schemas.secrets import Redactor
 
-_PATH_KEYS = ("input.uri", "output.uri", "output.reuse_from", "prompt.template_file", "prompt.examples.uri")
+_PATH_KEYS = (
+    "input.uri",
+    "output.uri",
+    "output.reuse_from",
+    "prompt.template_file",
+    "prompt.examples.uri",
+    "task.image_roots",
+    "conditioning.codebooks",
+)
 _HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter")
 _NOW = re.compile(r"(?<!\\)\$\{now(?::([^}]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")

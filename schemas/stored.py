@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 
 Level = Literal["none", "batch", "row"]
 _LEVELS: tuple[Level, ...] = ("none", "batch", "row")
+_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str, check_circular=False).encode
 
 
 def lowest_level(levels: Iterable[Level]) -> Level:
@@ -26,8 +27,7 @@ def lowest_level(levels: Iterable[Level]) -> Level:
 
 def digest(*values: Any) -> str:
     """128 bits of SHA-256 over canonical JSON, in hex."""
-    text = json.dumps(values, sort_keys=True, separators=(",", ":"), default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(_canonical_json(values).encode()).hexdigest()[:32]
 
 
 class Record(BaseModel):

@@ -4,20 +4,23 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from rowmill.schemas.fields import Name, Names, Section, check_applies, wrong
+from rowmill.schemas.fields import Auto, Count, Name, Names, Section, check_applies, wrong
 
 _KEYS = {
     "generate": (),
     "score": ("continuation",),
     "choose": ("choices", "choices_column", "delimiter", "length_normalize"),
+    "classify": ("top_n", "pair_column", "image_column", "image_roots"),
+    "fill_mask": ("top_n",),
+    "embed": ("pooling", "normalize", "image_column", "image_roots"),
 }
 
 
 class TaskSettings(Section):
     """What is computed for each row."""
 
-    kind: Literal["generate", "score", "choose"] = "generate"
-    """`generate` continues the prompt, `score` gives a text's log-probability, `choose` picks the likeliest choice."""
+    kind: Literal["generate", "score", "choose", "classify", "fill_mask", "embed"] = "generate"
+    """What to compute. It must fit the model's family."""
     continuation: Name | None = None
     """`score`: a template for the text that is scored after the prompt. Without it the whole prompt is scored."""
     choices: Names = ()
@@ -28,6 +31,18 @@ class TaskSettings(Section):
     """`choose`: what stands between the prompt and a choice."""
     length_normalize: bool = False
     """`choose`: compare log-probabilities per character of the choice, as lm-evaluation-harness's `acc_norm` does."""
+    top_n: Count = 5
+    """`classify`, `fill_mask`: how many of the likeliest labels or words to list."""
+    pair_column: Name | None = None
+    """`classify`: a column with each prompt's second text, such as a hypothesis."""
+    image_column: Name | None = None
+    """`classify`, `embed`: a column of image URIs, bytes or `{bytes, path}`. A folder of images needs none."""
+    image_roots: Names = ()
+    """Folders beside the input's own that a URI in `image_column` may point into."""
+    pooling: Literal["auto", "mean", "cls", "last", "max"] = "auto"
+    """`embed`: how a text's states become one. `auto` is the model's own, else `mean`, or `last` for a decoder."""
+    normalize: Auto | bool = "auto"
+    """`embed`: scale to length 1. `auto` is what the model's sentence-transformers config says, else no."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

@@ -4,8 +4,16 @@ import pytest
 
 from rowmill.runner import run_job
 from rowmill.schemas import load_job
+from tests.support.encoders import saved
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "jobs").glob("*.yaml"))
+# To spare the downloads, these run on tiny models of the same class.
+STAND_INS = {
+    "seq2seq": "T5ForConditionalGeneration",
+    "classify": "DistilBertForSequenceClassification",
+    "fill-mask": "DistilBertForMaskedLM",
+    "images": "ResNetForImageClassification",
+}
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
@@ -13,6 +21,9 @@ def test_each_example_runs(mill, zoo, example):
     overrides = [f"output.uri={mill.folder}/out", "input.limit=2"]
     if example.stem == "gpt-j":
         overrides += [f"model.uri={zoo.folder('gptj')}", "hardware.tensor_parallel=4"]
+    if example.stem in STAND_INS:
+        saved(mill.folder / "model", STAND_INS[example.stem])
+        overrides.append(f"model.uri={mill.folder}/model")
     if load_job(example).task.kind == "generate":
         overrides.append("sampling.max_new_tokens=4")
     job = load_job(example, overrides)

@@ -77,6 +77,9 @@ class CpuKernels:
         attended = paged.attend(heads, visible, self._tiles, tables, attention.scale, keys, values, threads)
         return attended.reshape(len(qkv), -1)
 
+    def like(self, values: np.ndarray, x: np.ndarray) -> np.ndarray:
+        return values
+
     def to_host(self, x: np.ndarray) -> np.ndarray:
         return x
 

@@ -31,7 +31,7 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element
 
 
 class Batch(NamedTuple):
-    tokens: Any  # [rows, columns]
+    tokens: Any  # [rows, columns]; -1 has its embedding in the first layer's input, which is otherwise 0
     positions: Any  # [rows, columns]; -1 is padding, which sees nothing
     slots: Any  # [rows, columns]: where each token goes in the cache; padding goes to a spare block
     rotary: Any  # [rows, columns, 2, rotated size / 2]: cosines and sines
@@ -47,7 +47,7 @@ class Place(NamedTuple):
 
 
 def layer(traits: Traits, cache: Cache, x: Array, inputs: Modules, own: Modules, place: Place, batch: Batch) -> Any:
-    x = lax.cond(place.is_first, lambda: _embed(inputs, batch), lambda: x)
+    x = lax.cond(place.is_first, lambda: x + _embed(inputs, batch), lambda: x)
     normed = _norm(x, own["attention_norm"], traits.epsilon)
     query, key, value = (
         _linear(normed, own[role]).astype(x.dtype).reshape(*x.shape[:2], -1, traits.head_size)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
-from rowmill.backends.api import RequestKind, Route
+from rowmill.backends.api import Route
 from rowmill.backends.devices import Machine, host_machine
 from rowmill.backends.jax.traits import Traits, read_traits
 from rowmill.backends.support import ModelFacts
@@ -14,6 +14,7 @@ from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Hardware
 from rowmill.schemas.stored import BatchLimits
+from rowmill.schemas.tasks import TaskSettings
 
 _PLUGINS = {"tpu": "libtpu", "cuda": "jax_plugins"}
 _LIBRARIES = ("jax", "jaxlib")
@@ -45,7 +46,7 @@ def find_machine(accelerator: str) -> Machine:
 
 
 def choose_route(
-    hardware: Hardware, request: RequestKind, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine
+    hardware: Hardware, task: TaskSettings, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine
 ) -> Route:
     traits, on_cpu, shards = read_traits(facts.config), machine.accelerator == "cpu", hardware.tensor_parallel
     if hardware.batching == "packed":
@@ -56,7 +57,7 @@ def choose_route(
     spare = max(0, machine.memory * (1 if on_cpu else shards) - facts.parameters * DTYPE_BYTES[dtype])
     rows, tokens = (32, 512) if on_cpu else (64, 4096)
     return Route(
-        request=request,
+        task=task,
         backend="jax",
         engine="left_pad",
         window=window,

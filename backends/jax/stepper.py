@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rowmill.backends.api import Route
 from rowmill.backends.blocks import BLOCK
+from rowmill.backends.conditions import FIRST_STAND_IN
 from rowmill.backends.cpu.rowwise import rotary_table
 from rowmill.backends.cpu.simd import round_up
 from rowmill.backends.jax import model
@@ -120,7 +121,7 @@ class JaxStepper:
 
     def _run(self, bucket: Bucket, spans: list[Span]) -> jax.Array:
         shape = (bucket.height, bucket.columns)
-        x, batch = self._to_devices((np.zeros((*shape, self._traits.width), self._dtype), self._batch(bucket, spans)))
+        x, batch = self._to_devices(self._batch(bucket, spans))
         inputs = {role: module for role, module in self.outside.items() if role in ("embedding", "positions")}
         key, function = ("layer", *shape, self._blocks), partial(model.layer, self._traits)
         for index, (own, place) in enumerate(zip(self.layers, self._places, strict=True)):
@@ -129,18 +130,23 @@ class JaxStepper:
             )
         return x
 
-    def _batch(self, bucket: Bucket, spans: list[Span]) -> model.Batch:
+    def _batch(self, bucket: Bucket, spans: list[Span]) -> tuple[np.ndarray, model.Batch]:
         shape = (bucket.height, bucket.columns)
-        tokens, positions = np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
+        tokens, positions = np.zeros(shape, np.int64), np.full(shape, -1, np.int32)
+        given = np.zeros((*shape, self._traits.width), self._dtype)
         slots = np.full(shape, self._blocks * BLOCK, np.int32)
         tables = np.full((bucket.height, round_up(self._blocks, model.BLOCKS_PER_PASS)), self._blocks, np.int32)
         for index, row in enumerate(bucket.rows):
             sequence, own = spans[row.span].sequence, np.arange(row.start, row.stop)
             tokens[index, -len(own) :], positions[index, -len(own) :] = sequence.view[row.start : row.stop], own
+            for column in np.flatnonzero(tokens[index] >= FIRST_STAND_IN):
+                given[index, column], tokens[index, column] = sequence.embeddings[tokens[index, column]], -1
             slots[index, -len(own) :] = _slots(sequence.blocks, own)
             tables[index, : len(sequence.blocks)] = sequence.blocks
         rotary = rotary_table(positions.ravel().astype(int), self._traits.frequencies, self._traits.rotary_scale)
-        return model.Batch(tokens, positions, slots, rotary.reshape(*shape, *rotary.shape[1:]), tables)
+        return given, model.Batch(
+            tokens.astype(np.int32), positions, slots, rotary.reshape(*shape, *rotary.shape[1:]), tables
+        )
 
 
 def _slots(blocks: list[int], positions: np.ndarray) -> np.ndarray:

@@ -26,12 +26,12 @@ def _drain(layers: Any) -> Iterator[Any]:
         yield layers.pop(0)
 
 
-def _fused(kernels: Kernels, *linears: Any) -> Matrix:
+def fused(kernels: Kernels, *linears: Any) -> Matrix:
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
     return kernels.matrix(torch.cat([linear.weight for linear in linears]), bias)
 
 
-def _norm(kernels: Kernels, module: Any) -> Norm:
+def norm_of(kernels: Kernels, module: Any) -> Norm:
     if isinstance(module, torch.nn.LayerNorm):
         return Norm(kernels.vector(module.weight), kernels.vector(module.bias), module.eps)
     return Norm(kernels.vector(module.weight), None, module.variance_epsilon)
@@ -54,19 +54,19 @@ def _llama(body: Any, kernels: Kernels, embedding: Matrix, head: Matrix) -> Weig
             both = torch.stack([attention.q_norm.weight, attention.k_norm.weight])
             head_norm = Norm(kernels.vector(both), None, attention.q_norm.variance_epsilon)
         return Layer(
-            _norm(kernels, block.input_layernorm),
-            _fused(kernels, attention.q_proj, attention.k_proj, attention.v_proj),
+            norm_of(kernels, block.input_layernorm),
+            fused(kernels, attention.q_proj, attention.k_proj, attention.v_proj),
             Attention(attention.scaling, getattr(attention, "sliding_window", shared_window), head_norm),
-            _fused(kernels, attention.o_proj),
-            _norm(kernels, block.post_attention_layernorm),
-            _fused(kernels, block.mlp.gate_proj, block.mlp.up_proj),
-            _fused(kernels, block.mlp.down_proj),
+            fused(kernels, attention.o_proj),
+            norm_of(kernels, block.post_attention_layernorm),
+            fused(kernels, block.mlp.gate_proj, block.mlp.up_proj),
+            fused(kernels, block.mlp.down_proj),
         )
 
     return Weights(
         embedding,
         [layer(block) for block in _drain(body.layers)],
-        _norm(kernels, body.norm),
+        norm_of(kernels, body.norm),
         head,
         config.num_key_value_heads,
         head_size,
@@ -87,19 +87,19 @@ def _gpt_neox(body: Any, kernels: Kernels, embedding: Matrix, head: Matrix) -> W
     def layer(block: Any) -> Layer:
         qkv = block.attention.query_key_value
         return Layer(
-            _norm(kernels, block.input_layernorm),
+            norm_of(kernels, block.input_layernorm),
             kernels.matrix(by_kind(qkv.weight), by_kind(qkv.bias)),
             Attention(block.attention.scaling),
-            _fused(kernels, block.attention.dense),
-            _norm(kernels, block.post_attention_layernorm),
-            _fused(kernels, block.mlp.dense_h_to_4h),
-            _fused(kernels, block.mlp.dense_4h_to_h),
+            fused(kernels, block.attention.dense),
+            norm_of(kernels, block.post_attention_layernorm),
+            fused(kernels, block.mlp.dense_h_to_4h),
+            fused(kernels, block.mlp.dense_4h_to_h),
         )
 
     return Weights(
         embedding,
         [layer(block) for block in _drain(body.layers)],
-        _norm(kernels, body.final_layer_norm),
+        norm_of(kernels, body.final_layer_norm),
         head,
         heads,
         config.hidden_size // heads,
@@ -117,11 +117,11 @@ def _gpt2(body: Any, kernels: Kernels, embedding: Matrix, head: Matrix) -> Weigh
 
     def layer(block: Any) -> Layer:
         return Layer(
-            _norm(kernels, block.ln_1),
+            norm_of(kernels, block.ln_1),
             transposed(block.attn.c_attn),
             Attention(block.attn.scaling),
             transposed(block.attn.c_proj),
-            _norm(kernels, block.ln_2),
+            norm_of(kernels, block.ln_2),
             transposed(block.mlp.c_fc),
             transposed(block.mlp.c_proj),
         )
@@ -129,7 +129,7 @@ def _gpt2(body: Any, kernels: Kernels, embedding: Matrix, head: Matrix) -> Weigh
     return Weights(
         embedding,
         [layer(block) for block in _drain(body.h)],
-        _norm(kernels, body.ln_f),
+        norm_of(kernels, body.ln_f),
         head,
         config.n_head,
         config.n_embd // config.n_head,

@@ -10,18 +10,22 @@ from rowmill.backends.api import Backend, ModelFiles, Route
 from rowmill.backends.blocks import BLOCK
 from rowmill.backends.cpu.kernels import CpuKernels
 from rowmill.backends.decoder import Kernels, PackedDecoder
-from rowmill.backends.devices import return_freed_memory
+from rowmill.backends.devices import is_out_of_memory, return_freed_memory
 from rowmill.backends.engine import Engine
+from rowmill.backends.families import SUPPORT
 from rowmill.backends.heads import open_head
 from rowmill.backends.padded_scheduler import PaddedScheduler
 from rowmill.backends.scheduler import PagedScheduler
 from rowmill.backends.sequence import OutOfMemoryError, Scheduler, Sequence, Span, Step, Stepper
-from rowmill.backends.support import read_facts
+from rowmill.backends.support import ModelFacts, read_facts
 from rowmill.backends.torch.architectures import convert
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.kernels import TorchKernels
 from rowmill.backends.torch.padded import PaddedModel
 from rowmill.backends.torch.segments import SegmentModel, load_network
+from rowmill.backends.torch.seq2seq import Seq2SeqModel, SourceHead
+from rowmill.backends.torch.text_encoder import open_text_encoder
+from rowmill.backends.torch.vision import open_image_encoder
 from rowmill.schemas.errors import JobError
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048
@@ -32,30 +36,40 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     torch.set_num_threads(limits.threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
-    # Two thread pools that take turns on the same cores would spin against each other.
-    torch_computes_here = device == "cpu" and route.level != "row"
-    numba.set_num_threads(1 if torch_computes_here else min(limits.threads, numba.config.NUMBA_NUM_THREADS))
     facts = read_facts(files)
-    stepper: Stepper
-    scheduler: Scheduler
     try:
-        if route.engine == "packed":
-            stepper, scheduler = _packed(load_model(files, route.dtype), route, device)
-        else:
-            stepper = padded = (
-                SegmentModel(load_network(files, facts.config, route.dtype).to(device), route.window)
-                if route.window
-                else PaddedModel(load_model(files, route.dtype).to(device), facts.rotary_threshold)
-            )
-            scheduler = PaddedScheduler(limits.max_batch_rows, limits.max_batch_tokens, padded.rules)
+        backend = _open(files, facts, route, device)
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         raise JobError(
             f"The model and its cache do not fit on {device}. Use a smaller model.dtype or hardware.cache_memory."
         ) from None
+    if route.level == "row":
+        torch.set_num_threads(1)  # It runs only an encoder's heads, where its thread count would decide bits.
+    # Two thread pools that take turns on the same cores would spin against each other.
+    torch_computes_here = device == "cpu" and route.level != "row"
+    numba.set_num_threads(1 if torch_computes_here else min(limits.threads, numba.config.NUMBA_NUM_THREADS))
     return_freed_memory()
-    return Engine(scheduler, _MemoryGuard(stepper), open_head(files, facts, route))
+    return backend
+
+
+def _open(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Backend:
+    if route.task.kind not in SUPPORT["seq2seq"]["torch"]:
+        return (open_image_encoder if facts.reads_images else open_text_encoder)(files, facts, route, device)
+    head = open_head(files, facts, route)
+    padded: PaddedModel | SegmentModel
+    if facts.own_window and route.window:
+        padded = SegmentModel(load_network(files, facts.config, route.dtype).to(device), route.window)
+    else:
+        model = load_model(files, route.dtype, route.task.kind, facts.family)
+        if route.engine == "packed":
+            stepper, scheduler = _packed(model, route, device)
+            return Engine(scheduler, _MemoryGuard(stepper), head)
+        padded = (Seq2SeqModel if facts.family == "seq2seq" else PaddedModel)(model.to(device), facts.rotary_threshold)
+        head = SourceHead(head, model) if facts.family == "seq2seq" else head
+    scheduler = PaddedScheduler(route.limits.max_batch_rows, route.limits.max_batch_tokens, padded.rules)
+    return Engine(scheduler, _MemoryGuard(padded), head)
 
 
 def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
@@ -75,13 +89,6 @@ def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
     )
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
-    # MPS and the CPU allocator raise a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        phrase in str(error) for phrase in ("out of memory", "can't allocate memory", "Invalid buffer size")
-    )
-
-
 class _MemoryGuard:
     """Gives every device's way of running out of memory the one name that the engine knows."""
 
@@ -92,7 +99,7 @@ class _MemoryGuard:
         try:
             return self._stepper.forward(step)
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         # Raised out here, where the failed step's tensors are no longer held by a traceback.
         raise OutOfMemoryError

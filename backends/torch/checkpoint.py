@@ -5,33 +5,54 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
 from rowmill.backends.api import ModelFiles
+from rowmill.backends.families import Family
 from rowmill.backends.support import is_slim, load_error
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
 
+_AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "classifier": "AutoModelForSequenceClassification",
+    "masked": "AutoModelForMaskedLM",
+    "image classifier": "AutoModelForImageClassification",
+}
 
-def load_model(files: ModelFiles, dtype: Dtype) -> Any:
+
+def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family) -> Any:
     if is_slim(Path(files.weights)):
-        raise JobError("model.uri: it is a mesh-transformer-jax checkpoint. Set hardware.backend: jax.")
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            files.weights,
-            dtype=getattr(torch, dtype),
-            trust_remote_code=files.trust_remote_code,
-            output_loading_info=True,
+        raise JobError(
+            "model.uri: it is a mesh-transformer-jax checkpoint, which only JAX runs. Set hardware.backend: jax."
         )
+    options = {
+        "dtype": getattr(torch, dtype),
+        "trust_remote_code": files.trust_remote_code,
+        "output_loading_info": True,
+    }
+    try:
+        config = transformers.AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
+        name = "AutoModel" if task == "embed" and family != "image classifier" else _AUTO_CLASSES[family]
+        saved = (config.architectures or [""])[0]
+        # These share a config with another class, which would give them a second half or a head at random.
+        name = saved if saved.endswith(("EncoderModel", "WithTeacher")) else name
+        model, report = getattr(transformers, name).from_pretrained(files.weights, **options)
     except MemoryError:
         raise
     except Exception as error:
         raise load_error("its weights", error) from None
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if task == "embed" and any(key.startswith("pooler.") for key in missing):
+        model.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]
+    if missing:
         raise JobError(
-            f"model.uri: the checkpoint lacks {len(missing)} weights that generation needs, such as {missing[0]}; "
-            "they would be random. Choose a causal language model with its head."
+            f"model.uri: the checkpoint lacks {len(missing)} weights that {task} needs, such as {missing[0]}; "
+            "they would be random. Choose a model that was saved with its head, or task.kind embed."
         )
+    if task == "embed" and model.config.is_encoder_decoder:
+        model = model.get_encoder()
     return (_merge_adapter(model, files.adapter) if files.adapter else model).eval()
 
 

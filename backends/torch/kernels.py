@@ -92,6 +92,9 @@ class TorchKernels:
             )
         return torch.cat(attended, dim=1).transpose(0, 1).flatten(1)
 
+    def like(self, values: np.ndarray, x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(values).to(x)
+
     def to_host(self, x: torch.Tensor) -> np.ndarray:
         return x.float().cpu().numpy()
 

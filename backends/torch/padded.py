@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from rowmill.backends.conditions import FIRST_STAND_IN
 from rowmill.backends.sequence import Rules, Sequence, Span, Step
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -16,6 +17,8 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 class PaddedModel:
     """Masks and positions come from the rows' lengths, never from a pad id."""
+
+    _first_side = "left"
 
     def __init__(self, model: Any, rotary_threshold: int | None) -> None:
         self._model = model
@@ -35,11 +38,11 @@ class PaddedModel:
         if step.spans[0].start == 0 or cache is None:
             cache = None
             rows = [span.sequence.tokens[: span.stop] for span in step.spans]
-            tokens, self._mask = self._pad(rows, "left")
-            ends = [tokens.shape[1]] * len(rows)
+            tokens, self._mask = self._pad(rows, self._first_side)
+            ends = [tokens.shape[1] if self._first_side == "left" else len(row) for row in rows]
             if self._rotary_threshold is not None:
                 # Dynamic rotary embeddings keep the frequencies of the last long row until they see a short one.
-                self._model(input_ids=tokens[:1, -1:], use_cache=False)
+                self._model(input_ids=tokens[:1, -1:] * 0, use_cache=False)
         else:
             self._select_rows(cache, [span.sequence for span in step.spans])
             # Only the choices after a context differ in length here, and nothing follows them.
@@ -47,12 +50,10 @@ class PaddedModel:
             ends = [span.stop - span.start for span in step.spans]
             self._mask = torch.cat([self._mask, mask], dim=1)
         self._rows = {span.sequence: row for row, span in enumerate(step.spans)}
-        positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        optional: dict[str, Any] = {"attention_mask": self._mask, "position_ids": positions}
+        arguments = self._inputs(step, tokens)
         self._states_are_logits = all(span.outputs == 1 for span in step.spans) and len(set(ends)) == 1
-        if self._states_are_logits:
-            optional["logits_to_keep"] = 1
-        arguments = {name: value for name, value in optional.items() if name in self._parameters}
+        if self._states_are_logits and "logits_to_keep" in self._parameters:
+            arguments["logits_to_keep"] = 1
         if self._cache_argument:
             arguments[self._cache_argument] = cache
         states: list[torch.Tensor] = []
@@ -63,7 +64,7 @@ class PaddedModel:
             )
             return hidden[:, -1:]
 
-        arguments |= {"input_ids": tokens, "use_cache": self._cache_argument is not None}
+        arguments["use_cache"] = self._cache_argument is not None
         output = self._model(**arguments) if self._states_are_logits else self._with_head_input(intercept, arguments)
         if self._cache_argument:
             self._cache = getattr(output, self._cache_argument, None)
@@ -75,6 +76,20 @@ class PaddedModel:
             states = self._model.get_output_embeddings()(states) if self._head_is_plain else self._own_head(states)
         return states.float().contiguous().cpu().numpy()
 
+    def _inputs(self, step: Step, tokens: torch.Tensor) -> dict[str, Any]:
+        positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        optional = {"attention_mask": self._mask, "position_ids": positions}
+        inputs = {name: value for name, value in optional.items() if name in self._parameters}
+        known = {token: vector for span in step.spans for token, vector in span.sequence.embeddings.items()}
+        if not (known and (given := tokens >= FIRST_STAND_IN).any()):
+            return inputs | {"input_ids": tokens}
+        embedded = self._model.get_input_embeddings()(tokens.masked_fill(given, 0))
+        embedded[given] = torch.from_numpy(np.stack([known[token] for token in tokens[given].tolist()])).to(embedded)
+        return inputs | {"inputs_embeds": embedded}
+
+    def _any_input(self, token: torch.Tensor) -> dict[str, Any]:
+        return {"input_ids": token}
+
     def _with_head_input(self, change: Callable[[torch.Tensor], torch.Tensor], arguments: dict[str, Any]) -> Any:
         """Call the model, changing the states that reach its output layer."""
         with self._model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),)):
@@ -83,7 +98,7 @@ class PaddedModel:
     def _own_head(self, states: torch.Tensor) -> torch.Tensor:
         """Some models scale or cap their logits. A pass over one token lets them do that to these states."""
         token = torch.zeros(1, 1, dtype=torch.long, device=self._model.device)
-        return self._with_head_input(lambda _: states[None], {"input_ids": token, "use_cache": False}).logits[0]
+        return self._with_head_input(lambda _: states[None], self._any_input(token) | {"use_cache": False}).logits[0]
 
     @cached_property
     def _head_is_plain(self) -> bool:

@@ -140,14 +140,11 @@ class ChoiceAccuracy(Grader):
     def results(self) -> tuple[str, ...]:
         return ("choice_index", "choices")
 
-    def options(self, sample: dict[str, Any]) -> tuple[int, list[str]]:
-        return sample[f"{self.prefix}choice_index"], sample[f"{self.prefix}choices"]
-
     def term(self, samples: Samples) -> Term:
         if self.has_failed(samples[0]):
             self._as_indexes.extend((0.0, 1.0))
             return 0.0, 1.0
-        (chosen, choices), targets = self.options(samples[0]), self.targets(samples)
+        (chosen, choices), targets = (samples[0][self.prefix + name] for name in self.results()), self.targets(samples)
         numbers = {int(each) for each in targets if str(each).strip().isdecimal() or isinstance(each, bool)}
         indexes = numbers & set(range(len(choices)))
         texts = {each.strip() for each in targets if isinstance(each, str)}
@@ -163,6 +160,25 @@ class ChoiceAccuracy(Grader):
             return found
         amounts, weights = np.array(self._as_indexes).reshape(-1, 2).T
         return Terms(amounts, weights, found.failed)
+
+
+class LabelAccuracy(Grader):
+    """An integer is an index and a string a label, in any letter case. Digits are an index unless labels are digits."""
+
+    def results(self) -> tuple[str, ...]:
+        return ("label", "label_index")
+
+    def term(self, samples: Samples) -> Term:
+        if self.has_failed(samples[0]):
+            return 0.0, 1.0
+        label, index = (samples[0][self.prefix + name] for name in self.results())
+
+        def names_it(target: Any) -> bool:
+            if not isinstance(target, str):
+                return target == index
+            return target.strip().casefold() in (label.casefold(), None if label.isdecimal() else str(index))
+
+        return (float(any(map(names_it, targets))), 1.0) if (targets := self.targets(samples)) else _LEFT_OUT
 
 
 class Perplexity(Grader):
@@ -201,7 +217,7 @@ class _NoTarget(Grader):
 def _accuracy(metric: Metric, job: Job) -> Grader:
     if job.task.kind == "score":
         return GreedyAccuracy(metric, job)
-    by_task: dict[str, type[Grader]] = {"choose": ChoiceAccuracy}
+    by_task: dict[str, type[Grader]] = {"choose": ChoiceAccuracy, "classify": LabelAccuracy}
     return (by_task.get(job.task.kind, ExactMatch) if metric.target else _NoTarget)(metric, job)
 
 

@@ -2,7 +2,15 @@
 
 from rowmill.runner.tasks.base import Task
 from rowmill.runner.tasks.choose import ChooseTask
+from rowmill.runner.tasks.encode import ClassifyTask, EmbedTask, FillMaskTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.score import ScoreTask
 
-TASKS: dict[str, type[Task]] = {"generate": GenerateTask, "score": ScoreTask, "choose": ChooseTask}
+TASKS: dict[str, type[Task]] = {
+    "generate": GenerateTask,
+    "score": ScoreTask,
+    "choose": ChooseTask,
+    "classify": ClassifyTask,
+    "fill_mask": FillMaskTask,
+    "embed": EmbedTask,
+}

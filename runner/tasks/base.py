@@ -1,12 +1,15 @@
 """What every task provides."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from rowmill.backends.api import Request
 from rowmill.backends.support import ModelFacts
+from rowmill.backends.text import Tokenizer
+from rowmill.runner.conditioning import Condition, Conditioner
 from rowmill.runner.fingerprint import template_settings
 from rowmill.runner.identity import Identity
 from rowmill.runner.prompts import Prompter
@@ -16,6 +19,7 @@ from rowmill.schemas.job import Job
 
 # Values of result columns, by their names without the prefix.
 Cells = dict[str, Any]
+_UNCONDITIONED = Condition()
 
 
 @dataclass(frozen=True)
@@ -37,61 +41,78 @@ class RowWork:
 class ModelView:
     """What a task may know of the model."""
 
-    prompter: Prompter
     facts: ModelFacts
     # The most positions of one sequence. None: any number, as with XL memory.
     context: int | None
     fingerprint: str
+    # None for a task that reads no prompts.
+    own_prompter: Prompter | None
+    conditioner: Conditioner | None
+
+    @property
+    def prompter(self) -> Prompter:
+        assert self.own_prompter is not None
+        return self.own_prompter
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.own_prompter.tokenizer if self.own_prompter else None
+
+    def condition(self, values: dict[str, Any]) -> Condition:
+        return self.conditioner.read(values) if self.conditioner else _UNCONDITIONED
 
 
-class Task(Protocol):
+class Task:
+    """As it stands, a task with one output row for each input row."""
+
     # The result columns that a glance at the output shows.
     headline: ClassVar[tuple[str, ...]]
-    # The task's own result columns, without the prefix.
+    # The task's own result columns, without the prefix. Their types are final after `fit`.
     fields: pa.Schema
-    results_per_row: int
-
-    def __init__(self, job: Job) -> None: ...
-
-    def settings(self) -> dict[str, Any]:
-        """What it adds to the fingerprint."""
-
-    def input_columns(self, schema: pa.Schema) -> set[str]:
-        """The columns that it reads beside the prompt's. Refuses any that the input lacks."""
-
-    def check(self, model: ModelView) -> None:
-        """Refuse settings that this model cannot honour."""
-
-    def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        """Raises RowError for a row that cannot be processed."""
-
-    def failed_cells(self, index: int) -> Cells:
-        """What the index-th output row of such a row holds."""
-
-    def cells(self, result: Any, slot: Slot) -> Cells: ...
-
-
-class SingleResultTask:
-    """What the tasks with one output row for each input row have in common."""
-
     results_per_row = 1
+    # Final after `input_columns`.
+    reads_prompts = True
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.templates: list[Template] = []
 
     def settings(self) -> dict[str, Any]:
+        """What it adds to the fingerprint."""
         changed = self.job.model_dump(mode="json", include={"task", "sampling"}, exclude_defaults=True)
         settings = {f"{section}.{key}": value for section, keys in changed.items() for key, value in keys.items()}
+        settings.pop("task.image_roots", None)
         for template in self.templates:
             settings |= template_settings(template.key, template)
         return settings
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
+        """The columns that it reads beside the prompt's. Refuses any that the input lacks."""
         return {column for template in self.templates for column in template.columns(schema)}
 
+    def outside_version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
+        """Changes with whatever else it reads for these rows."""
+        return ""
+
+    def fit(self, facts: ModelFacts) -> None:
+        """Take what its columns need from the model's config."""
+
+    def check(self, model: ModelView) -> None:
+        """Refuse settings that this model cannot honour."""
+
+    def look_ahead(self, rows: list[dict[str, Any]]) -> None:
+        """These rows are prepared next."""
+
+    def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
+        """Raises RowError for a row that cannot be processed."""
+        raise NotImplementedError
+
     def failed_cells(self, index: int) -> Cells:
+        """What the index-th output row of such a row holds."""
         return {}
+
+    def cells(self, result: Any, slot: Slot) -> Cells:
+        raise NotImplementedError
 
 
 def require_tokenizer(key: str, model: ModelView) -> None:

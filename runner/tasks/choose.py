@@ -9,14 +9,14 @@ from rowmill.backends.api import Scores
 from rowmill.runner.columns import nested, require_column
 from rowmill.runner.identity import Identity
 from rowmill.runner.passages import pairs
-from rowmill.runner.tasks.base import Cells, ModelView, RowWork, SingleResultTask, Slot, require_tokenizer
+from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
 from rowmill.runner.tasks.score import scoring_work
 from rowmill.runner.templates import Template
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.job import Job
 
 
-class ChooseTask(SingleResultTask):
+class ChooseTask(Task):
     headline: ClassVar[tuple[str, ...]] = ("choice",)
     fields = pa.schema(
         {

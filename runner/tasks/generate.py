@@ -9,18 +9,19 @@ from pydantic import ValidationError
 from rowmill.backends.api import SAMPLER_VERSION, Decoding, GenerateRequest, Generation, Sample
 from rowmill.runner.columns import nested, require_column
 from rowmill.runner.identity import Identity
-from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot
+from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import Sampling, TemperatureRange
 from rowmill.schemas.stored import digest
 
 
-class GenerateTask:
+class GenerateTask(Task):
     headline: ClassVar[tuple[str, ...]] = ("text",)
 
     def __init__(self, job: Job) -> None:
-        self._sampling = job.sampling
+        super().__init__(job)
+        self._sampling, self._decoding = job.sampling, _decoding(job.sampling)
         self.results_per_row = job.sampling.n
         fields = {
             "sample_index": pa.int32(),
@@ -33,8 +34,7 @@ class GenerateTask:
         self.fields = pa.schema(fields | ({"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}))
 
     def settings(self) -> dict[str, Any]:
-        changed = self._sampling.model_dump(mode="json", exclude_defaults=True)
-        return {f"sampling.{key}": value for key, value in changed.items()} | {"sampler version": SAMPLER_VERSION}
+        return super().settings() | {"sampler version": SAMPLER_VERSION}
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
         for setting, column in self._sampling.columns.items():
@@ -52,7 +52,11 @@ class GenerateTask:
         sampling, own = self._for_row(values)
         if self._sampling.columns and (problem := _unfit(sampling, model)):
             raise RowError("bad_setting", problem)
-        prompt, truncated = model.prompter.tokens(values, model.context and model.context - sampling.max_new_tokens)
+        condition = model.condition(values)
+        # An encoder-decoder model writes in positions of its own.
+        follows = len(condition.frames) + (0 if model.facts.family == "seq2seq" else sampling.max_new_tokens)
+        prompt, truncated = model.prompter.tokens(values, model.context and model.context - follows)
+        prompt = condition.apply(prompt)
         seen = digest(model.fingerprint, prompt, own)
         slots, samples = [], {}
         for index in range(sampling.n):
@@ -64,8 +68,8 @@ class GenerateTask:
             samples[sample.key] = sample
             known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
             slots.append(Slot(sample.key, known | {"sample_index": index, "temperature": sample.temperature}))
-        decoding = Decoding(**{name: getattr(sampling, name) for name in Decoding.__dataclass_fields__})
-        return RowWork(slots, GenerateRequest(tuple(prompt), decoding, tuple(samples.values())))
+        decoding = _decoding(sampling) if own else self._decoding
+        return RowWork(slots, GenerateRequest(tuple(prompt), decoding, tuple(samples.values()), condition.values))
 
     def failed_cells(self, index: int) -> Cells:
         return {"sample_index": index}
@@ -95,6 +99,10 @@ class GenerateTask:
             raise RowError("bad_setting", f"{setting} from column {columns[setting]}: {problem['msg']}.") from None
         update: dict[str, Any] = {setting: getattr(checked, setting) for setting in own}
         return self._sampling.model_copy(update=update), checked.model_dump(mode="json", include=set(own))
+
+
+def _decoding(sampling: Sampling) -> Decoding:
+    return Decoding(**{name: getattr(sampling, name) for name in Decoding.__dataclass_fields__})
 
 
 def _temperature(setting: float | TemperatureRange, uniform: float) -> float:

@@ -9,18 +9,19 @@ import pyarrow as pa
 from rowmill.backends.api import ScoreRequest, Scores
 from rowmill.runner.identity import Identity
 from rowmill.runner.passages import Scoring, document, pairs
-from rowmill.runner.tasks.base import Cells, ModelView, RowWork, SingleResultTask, Slot, require_tokenizer
+from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
 from rowmill.runner.templates import Template
+from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import digest
 
 
 def scoring_work(scoring: Scoring, model: ModelView, cells: Cells, *also_deciding: Any) -> RowWork:
     key = digest(model.fingerprint, [(passage.tokens, passage.scored) for passage in scoring.passages], *also_deciding)
-    return RowWork([Slot(key, scoring.cells | cells)], ScoreRequest(key, scoring.passages))
+    return RowWork([Slot(key, scoring.cells | cells)], ScoreRequest(key, scoring.passages, scoring.conditions))
 
 
-class ScoreTask(SingleResultTask):
+class ScoreTask(Task):
     headline: ClassVar[tuple[str, ...]] = ("logprob", "scored_tokens", "is_greedy")
 
     def __init__(self, job: Job) -> None:
@@ -40,6 +41,8 @@ class ScoreTask(SingleResultTask):
     def check(self, model: ModelView) -> None:
         if self._continuation:
             require_tokenizer("task.continuation", model)
+        elif model.facts.family == "seq2seq":
+            raise JobError("task.continuation: an encoder-decoder model scores an answer to the prompt. Give one.")
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
         if self._continuation:

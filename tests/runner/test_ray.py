@@ -1,4 +1,4 @@
-"""Ray, on a cluster of this machine. Its nodes are started with `ray start`, as on a real one."""
+"""Ray, on a cluster of this machine."""
 
 import json
 import os
@@ -22,6 +22,16 @@ SETTINGS = {
     "hardware": {"max_batch_rows": 4},
     "output": {"rows_per_part": 12},
 }
+# `ray start --address` works only in the mode that looks for the machine's outward address.
+SECOND_NODE = """
+import os, signal, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+place = {"gcs_address": os.environ["RAY_ADDRESS"], "node_ip_address": "127.0.0.1"}
+node = Node(RayParams(num_cpus=int(sys.argv[1]), object_store_memory=10**8, **place), head=False)
+print("Ray runtime started")
+signal.pause()
+"""
 
 
 def kill_tree(process):
@@ -53,11 +63,16 @@ def cluster(monkeypatch):
 
         @contextmanager
         def node(cores):
-            role = (
-                [f"--address=127.0.0.1:{port}"] if nodes else ["--head", f"--port={port}", "--include-dashboard=false"]
-            )
-            command = [Path(sys.executable).with_name("ray"), "start", "--block", f"--num-cpus={cores}", *role]
-            command += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+            head = [
+                Path(sys.executable).with_name("ray"),
+                "start",
+                "--block",
+                "--head",
+                f"--port={port}",
+                f"--num-cpus={cores}",
+            ]
+            head += ["--include-dashboard=false", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
+            command = [sys.executable, "-c", SECOND_NODE, str(cores)] if nodes else head
             log = home / f"node-{len(nodes)}.log"
             with (
                 log.open("w") as output,

@@ -95,7 +95,7 @@ def test_a_missing_bucket_is_reported_and_not_made(mill, store, section, log):
     with pytest.raises(JobError, match=rf"{section}\.uri"):
         run_job(store.job(**{section: {"uri": uri, "storage_options": store.options}}))
     assert not any("Loading" in line for line in log)
-    assert "no-such-bucket" not in str(store.filesystem.ls(""))
+    assert not store.filesystem.exists("no-such-bucket")
 
 
 def through_proxy(store, fault):

@@ -1,0 +1,70 @@
+"""A model's family, from its config, and the one table of what each family can do on which back end."""
+
+from typing import Any, Literal
+
+from rowmill.schemas.errors import JobError
+
+Family = Literal["causal", "seq2seq", "classifier", "masked", "encoder", "image classifier", "image encoder"]
+
+_DECODING = ("generate", "score", "choose")
+# family -> back end -> tasks
+SUPPORT: dict[Family, dict[str, tuple[str, ...]]] = {
+    "causal": {"torch": (*_DECODING, "embed"), "jax": _DECODING},
+    "seq2seq": {"torch": _DECODING},
+    "classifier": {"torch": ("classify", "embed")},
+    "masked": {"torch": ("fill_mask", "embed")},
+    "encoder": {"torch": ("embed",)},
+    "image classifier": {"torch": ("classify", "embed")},
+    "image encoder": {"torch": ("embed",)},
+}
+_NAMES: dict[Family, str] = {
+    "causal": "a causal language model",
+    "seq2seq": "an encoder-decoder model",
+    "classifier": "a text classifier",
+    "masked": "a masked language model",
+    "encoder": "a text encoder without a head that rowmill can use",
+    "image classifier": "an image classifier",
+    "image encoder": "an image encoder without a classifier",
+}
+
+
+def family_of(config: Any, own_code: bool) -> Family:
+    """By the class that the checkpoint was saved from, since any other head would get random weights."""
+    from transformers.models.auto import modeling_auto as auto
+
+    kind, saved = config.model_type, (config.architectures or [""])[0]
+    if kind == "timm_wrapper" or saved.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):
+        return "image classifier" if config.num_labels else "image encoder"
+    if saved.endswith("ForSequenceClassification"):
+        return "classifier"
+    if config.is_encoder_decoder and not saved.endswith("EncoderModel"):
+        if kind not in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+            raise JobError(f"model.uri: this {kind} model does not turn text into text. Choose another.")
+        return "seq2seq"
+    masks = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    if saved.endswith("ForMaskedLM") or (masks and (not saved or saved.endswith("ForPreTraining"))):
+        return "masked"
+    if own_code or saved.endswith("ForCausalLM") or (kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not masks):
+        # Without its head, a decoder still generates if the head is its embedding.
+        headless = saved.endswith("Model") and "LMHead" not in saved and not config.tie_word_embeddings
+        return "encoder" if headless else "causal"
+    if hasattr(config, "num_channels"):
+        return "image encoder"
+    if not hasattr(config, "vocab_size"):
+        raise JobError(f"model.uri: this {kind} model takes neither text alone nor images alone. Choose another.")
+    return "encoder"
+
+
+def check_fit(family: Family, task: str, backend: str) -> None:
+    fitting = SUPPORT[family]["torch"]
+    if task not in fitting:
+        hint = (
+            " To classify with it, use choose, with the labels as choices."
+            if task == "classify" and "choose" in fitting
+            else ""
+        )
+        raise JobError(
+            f"task.kind: the model is {_NAMES[family]}, which cannot {task}. It fits: {', '.join(fitting)}.{hint}"
+        )
+    if task not in SUPPORT[family].get(backend, ()):
+        raise JobError(f"hardware.backend: {backend} cannot {task} with {_NAMES[family]}. Use backend torch.")

@@ -1,0 +1,40 @@
+"""From one text's states to its embedding."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from rowmill.backends.sentence_config import SentenceConfig
+
+
+class Pooler:
+    def __init__(self, config: SentenceConfig) -> None:
+        self._config = config
+        self._dense = torch.nn.Sequential(*(_dense_layer(*each) for each in config.dense))
+
+    def __call__(self, states: torch.Tensor) -> torch.Tensor:
+        """[tokens, width] in float32 on the host, to [embedding size]."""
+        vector = self._dense(torch.cat([_pool(states, mode) for mode in self._config.poolings]))
+        return torch.nn.functional.normalize(vector, dim=0) if self._config.normalize else vector
+
+
+def _pool(states: torch.Tensor, mode: str) -> torch.Tensor:
+    if mode in ("cls", "last"):
+        return states[0 if mode == "cls" else -1]
+    if mode == "max":
+        return states.amax(0)
+    if mode == "weightedmean":
+        weights = torch.arange(1.0, len(states) + 1)[:, None]
+        return (states * weights).sum(0) / weights.sum()
+    return states.sum(0) / (len(states) if mode == "mean" else len(states) ** 0.5)
+
+
+def _dense_layer(folder: Path, config: dict[str, Any]) -> torch.nn.Module:
+    linear = torch.nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
+    linear.load_state_dict(
+        {name.removeprefix("linear."): t for name, t in load_file(folder / "model.safetensors").items()}
+    )
+    # Only the name is taken from the file: the class is always one of torch's own.
+    return torch.nn.Sequential(linear, getattr(torch.nn, config["activation_function"].rpartition(".")[2])())

@@ -1,0 +1,48 @@
+"""Plain transformers on a CPU, one row at a time: what `crosscheck` holds a back end against."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rowmill.backends.api import Encoding, Group, ModelFiles, Passage, Request, Route, ScoreRequest
+from rowmill.backends.conditions import embeddings_of
+from rowmill.backends.support import ModelFacts
+from rowmill.backends.torch.checkpoint import load_model
+from rowmill.backends.torch.text_encoder import open_text_encoder
+from rowmill.backends.torch.vision import open_image_encoder
+from rowmill.schemas.job import Dtype
+
+
+@torch.inference_mode()
+def reference_values(
+    files: ModelFiles, facts: ModelFacts, route: Route, dtype: Dtype, requests: list[Request]
+) -> dict[str, Any]:
+    """By key: the log-probabilities of each passage's scored tokens, or an encoder's values."""
+    if isinstance(requests[0], ScoreRequest):
+        model = load_model(files, dtype, "score", facts.family)
+        return {
+            request.key: [
+                _score(model, passage, embeddings_of(request.conditions, route.codebooks))
+                for passage in request.passages
+            ]
+            for request in requests
+            if isinstance(request, ScoreRequest)
+        }
+    alone = replace(route, engine="left_pad", dtype=dtype, limits=route.limits.model_copy(update={"max_batch_rows": 1}))
+    encoder = (open_image_encoder if facts.reads_images else open_text_encoder)(files, facts, alone, "cpu")
+    found = [result for progress in encoder.run([Group(0, requests)]) for _, result in progress.results]
+    return {result.key: result.values for result in found if isinstance(result, Encoding)}
+
+
+def _score(model: Any, passage: Passage, embeddings: dict[int, Any]) -> list[float]:
+    context, targets = passage.tokens[: -passage.scored], torch.tensor(passage.tokens[-passage.scored :])
+    if model.config.is_encoder_decoder:
+        logits = model(input_ids=torch.tensor([context]), labels=targets[None]).logits
+    elif embeddings:
+        table = model.get_input_embeddings()
+        rows = [torch.tensor(embeddings[t]) if t in embeddings else table(torch.tensor(t)) for t in passage.tokens[:-1]]
+        logits = model(inputs_embeds=torch.stack(rows).to(model.dtype)[None]).logits
+    else:
+        logits = model(input_ids=torch.tensor([passage.tokens[:-1]])).logits
+    return logits[0, -passage.scored :].float().log_softmax(-1)[range(passage.scored), targets].tolist()

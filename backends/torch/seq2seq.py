@@ -1,0 +1,82 @@
+"""Encoder-decoder models under the decoders' engine: the prompt is the source, and a sequence is what is decoded."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.modeling_outputs import BaseModelOutput
+
+from rowmill.backends.api import Passage, Result, ScoreRequest
+from rowmill.backends.sequence import Head, Outcome, Rules, Sequence, Span, Step
+from rowmill.backends.torch.padded import PaddedModel
+from rowmill.schemas.errors import JobError
+
+
+class SourceHead:
+    """Moves each request's prompt to the source, and starts the decoder with the model's own first tokens."""
+
+    def __init__(self, inner: Head, model: Any) -> None:
+        self._inner = inner
+        configs = (model.generation_config, model.config)
+        starts = (
+            getattr(config, key, None) for key in ("decoder_start_token_id", "bos_token_id") for config in configs
+        )
+        if (start := next((token for token in starts if token is not None), None)) is None:
+            raise JobError("model.uri: its config has no decoder_start_token_id. Add the one that it was trained with.")
+        self._start, self._forced = start, model.generation_config.forced_bos_token_id
+
+    def start(self, group: int, request: Any) -> list[Sequence]:
+        if isinstance(request, ScoreRequest):
+            source = request.prompt[: -request.passages[0].scored]
+            passages = (Passage((self._start, *each.tokens[-each.scored :]), each.scored) for each in request.passages)
+            request = replace(request, passages=tuple(passages))
+        else:
+            source = request.prompt
+            request = replace(request, prompt=(self._start,) if self._forced is None else (self._start, self._forced))
+        return [replace(sequence, source=source) for sequence in self._inner.start(group, request)]
+
+    def consume(self, spans: list[Span], logits: Callable[[slice], np.ndarray]) -> list[Outcome]:
+        return self._inner.consume(spans, logits)
+
+    def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
+        return self._inner.fail(sequence, error, retryable)
+
+
+class Seq2SeqModel(PaddedModel):
+    """Everything is padded on the right. A batch's sources are encoded once."""
+
+    _first_side = "right"
+
+    def _probe(self) -> Rules:
+        self._sources: dict[tuple[int, ...], int] = {}
+        return Rules()
+
+    def _inputs(self, step: Step, tokens: torch.Tensor) -> dict[str, Any]:
+        sources = [span.sequence.source for span in step.spans]
+        if not self._sources.keys() >= set(sources):
+            distinct = list(dict.fromkeys(sources))
+            self._sources = {}
+            ids, self._source_mask = self._pad([list(source) for source in distinct], "right")
+            self._encoded = self._model.get_encoder()(input_ids=ids, attention_mask=self._source_mask).last_hidden_state
+            self._sources, self._chosen = (
+                {source: row for row, source in enumerate(distinct)},
+                list(range(len(distinct))),
+            )
+            self._selected = self._encoded, self._source_mask
+        if (rows := [self._sources[source] for source in sources]) != self._chosen:
+            self._chosen, self._selected = rows, (self._encoded[rows], self._source_mask[rows])
+        states, mask = self._selected
+        return {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
+
+    def forward(self, step: Step) -> torch.Tensor:
+        if step.spans[0].start == 0:
+            self._sources = {}  # What an earlier batch encoded had other padding, and so other bits.
+        states = super().forward(step)
+        if not self._mask.all():
+            self._cache = None  # It holds padding, which the next tokens would follow.
+        return states
+
+    def _any_input(self, token: torch.Tensor) -> dict[str, Any]:
+        return {"input_ids": token, "decoder_input_ids": token}

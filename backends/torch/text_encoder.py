@@ -1,0 +1,69 @@
+"""`classify`, `fill_mask` and `embed` on text."""
+
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from rowmill.backends.api import EncodeRequest, ModelFiles, Route
+from rowmill.backends.encoding import Encoder
+from rowmill.backends.support import ModelFacts, sentence_settings
+from rowmill.backends.torch.checkpoint import load_model
+from rowmill.backends.torch.packed_encoder import PackedEncoder
+from rowmill.backends.torch.pooling import Pooler
+
+
+class PaddedEncoder:
+    """Any transformers model, padded on the right."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # A decoder's classifier finds each row's last token by the pad id, so without one it takes a row at a time.
+        self._pad = getattr(model.config, "pad_token_id", None)
+
+    def classify(self, batch: list[EncodeRequest]) -> list[torch.Tensor]:
+        if len(batch) > 1 and (self._pad is None or self._model.config.is_encoder_decoder):
+            return [self.classify([request])[0] for request in batch]
+        return list(self._call(batch).logits.float().cpu())
+
+    def fill(self, batch: list[EncodeRequest]) -> list[torch.Tensor]:
+        rows = zip(self._call(batch).logits, batch, strict=True)
+        return [logits[list(request.masks)].float().cpu() for logits, request in rows]
+
+    def states(self, batch: list[EncodeRequest]) -> list[torch.Tensor]:
+        rows = zip(self._call(batch).last_hidden_state.float().cpu(), batch, strict=True)
+        return [states[: len(request.prompt)] for states, request in rows]
+
+    def _call(self, batch: list[EncodeRequest]) -> Any:
+        def padded(rows: list[tuple[int, ...]], value: int = 0) -> torch.Tensor:
+            return pad_sequence([*map(torch.tensor, rows)], batch_first=True, padding_value=value).to(
+                self._model.device
+            )
+
+        types = {}
+        if any(request.types for request in batch):
+            types["token_type_ids"] = padded([request.types or (0,) * len(request.prompt) for request in batch])
+        mask = padded([(1,) * len(request.prompt) for request in batch])
+        return self._model(
+            input_ids=padded([request.prompt for request in batch], self._pad or 0), attention_mask=mask, **types
+        )
+
+
+def open_text_encoder(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
+    task, model = route.task, load_model(files, route.dtype, route.task.kind, facts.family)
+    body = PackedEncoder(model) if route.engine == "packed" else PaddedEncoder(model.to(device))
+    pool = Pooler(sentence_settings(facts, task)) if task.kind == "embed" else None
+
+    def likeliest(logits: torch.Tensor) -> list[list[tuple[int, float]]]:
+        best = logits.log_softmax(-1).topk(min(task.top_n, logits.shape[-1]))
+        return [list(zip(*mask, strict=True)) for mask in zip(best.indices.tolist(), best.values.tolist(), strict=True)]
+
+    @torch.inference_mode()
+    def encode(batch: list[EncodeRequest]) -> list[Any]:
+        if pool:
+            return [pool(states).tolist() for states in body.states(batch)]
+        if task.kind == "classify":
+            return [logits.tolist() for logits in body.classify(batch)]
+        return [likeliest(logits) for logits in body.fill(batch)]
+
+    return Encoder(encode, route)

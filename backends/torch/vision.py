@@ -1,0 +1,79 @@
+"""`classify` and `embed` on images, with transformers' models, timm's or torchvision's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rowmill.backends.api import ModelFiles, Route
+from rowmill.backends.encoding import Encoder
+from rowmill.backends.images import decode_image
+from rowmill.backends.support import ModelFacts, load_error
+from rowmill.backends.torch.checkpoint import load_model
+from rowmill.backends.torchvision_models import TORCHVISION, last_layer, weights_of
+
+# The model, what makes its input of an image, and what gives its logits for a batch.
+_Parts = tuple[Any, Callable[[Any], torch.Tensor], Callable[[torch.Tensor], Any]]
+
+
+def open_image_encoder(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
+    model, transform, call = _torchvision(files) if files.weights.startswith(TORCHVISION) else _hub(files, facts, route)
+    dtype = getattr(torch, route.dtype)
+    model.to(device, dtype)
+
+    @torch.inference_mode()
+    def encode(batch: list[torch.Tensor]) -> list[Any]:
+        if len({pixels.shape for pixels in batch}) > 1:
+            return [encode([pixels])[0] for pixels in batch]
+        pixels = torch.stack(batch).to(device, dtype)
+        if route.task.kind == "classify":
+            return call(pixels).float().tolist()
+        vectors = (_features(model, call, pixels) if facts.labels else _pooled(model(pixel_values=pixels))).float()
+        return (torch.nn.functional.normalize(vectors) if route.task.normalize is True else vectors).tolist()
+
+    return Encoder(encode, route, lambda request: transform(decode_image(request.image)))
+
+
+def _hub(files: ModelFiles, facts: ModelFacts, route: Route) -> _Parts:
+    from transformers import AutoImageProcessor
+
+    try:
+        # Pillow even where torchvision is installed: the two resize with other rounding.
+        processor = AutoImageProcessor.from_pretrained(
+            files.weights, backend="pil", trust_remote_code=files.trust_remote_code
+        )
+    except Exception as error:
+        raise load_error("its image processor", error) from None
+    model = load_model(files, route.dtype, route.task.kind, facts.family)
+    return (
+        model,
+        lambda image: processor(image, return_tensors="pt")["pixel_values"][0],
+        lambda x: model(pixel_values=x).logits,
+    )
+
+
+def _torchvision(files: ModelFiles) -> _Parts:
+    from torchvision.models import get_model
+
+    weights = weights_of(files.weights)
+    try:
+        model = get_model(files.weights.removeprefix(TORCHVISION), weights=weights, progress=False).eval()
+    except OSError as error:
+        raise load_error("its weights", error) from None
+    return model, weights.transforms(), model
+
+
+def _features(model: Any, call: Callable[[torch.Tensor], Any], pixels: torch.Tensor) -> torch.Tensor:
+    """What the classifier's last layer is given."""
+    seen: list[torch.Tensor] = []
+    with last_layer(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        call(pixels)
+    return seen[0].mean((2, 3)) if seen[0].ndim == 4 else seen[0]
+
+
+def _pooled(output: Any) -> torch.Tensor:
+    """The model's own pooling, else the first token, or the mean of a feature map."""
+    if (pooled := getattr(output, "pooler_output", None)) is not None:
+        return pooled.flatten(1)
+    states = output.last_hidden_state
+    return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
