@@ -60,7 +60,8 @@ class Encoder:
         return progress
 
     def _cut(self, requests: list[Any]) -> list[list[Any]]:
-        limits, batches = self._route.limits, []
+        limits = self._route.limits
+        batches: list[list[Any]] = []
         batch: list[Any] = []
         for request in sorted(requests, key=lambda request: -len(request.prompt)):
             if (

@@ -90,7 +90,7 @@ class Setup:
             raise JobError("task.image_column: the model takes images. Name the column that holds them.")
         if self._conditioner:
             self._conditioner.fit(facts, tokenizer)
-        prompter = self._source and Prompter(self.job, self._source, tokenizer, facts.vocabulary, self.clock)
+        prompter = Prompter(self.job, self._source, tokenizer, facts.vocabulary, self.clock) if self._source else None
         view = ModelView(facts, context, self.fingerprint.id, prompter, self._conditioner)
         self.task.check(view)
         return view

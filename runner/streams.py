@@ -48,7 +48,7 @@ class Download:
 
     def digest(self) -> str:
         with self.open() as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def is_web(filesystem: Any) -> bool:

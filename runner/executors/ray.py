@@ -98,7 +98,8 @@ class RayExecutor(Executor):
     @classmethod
     def machine(cls, job: Job) -> Machine:
         """Asks a node, since the parent may have no accelerator. Asking also makes an autoscaler start one."""
-        ray, accelerator = _connect(), job.hardware.accelerator
+        ray = _connect()
+        accelerator: str = job.hardware.accelerator
         if accelerator == "auto":
             accelerator = next((name for name, own in _RESOURCES.items() if own in ray.cluster_resources()), "cpu")
         task = ray.remote(max_calls=1, **_needs(accelerator, job.hardware.tensor_parallel, 1))(_describe_node)

@@ -68,9 +68,9 @@ class _EncodingTask(Task):
 
     def _tokens(self, values: dict[str, Any], model: ModelView) -> tuple[list[int], list[int], int]:
         prompter, column = model.prompter, self.job.task.pair_column
-        room = min(filter(None, [model.context, prompter.tokenizer and prompter.tokenizer.longest]), default=None)
-        if self.job.task.kind == "embed" and model.facts.sentence and model.facts.sentence.max_tokens:
-            room = min(model.facts.sentence.max_tokens, model.context or math.inf)  # type: ignore[assignment]
+        sentence = model.facts.sentence if self.job.task.kind == "embed" else None
+        own = (sentence.max_tokens if sentence else None) or (model.tokenizer.longest if model.tokenizer else None)
+        room = min(filter(None, [model.context, own]), default=None)
         if not column:
             tokens, truncated = prompter.tokens(values, room)
             return tokens, [], truncated
