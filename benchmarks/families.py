@@ -61,7 +61,7 @@ def classifier(model: str, found: dict[str, list[Any]], theirs: list[dict[str, A
 
 def sentiment(path: Path) -> bool:
     rows = list(csv.DictReader(path.read_text().splitlines(), delimiter="\t", quoting=csv.QUOTE_NONE))
-    texts = [row["sentence"] for row in rows]
+    texts = [row.get("sentence") or row["text_a"] for row in rows]
     found = run(_SST2, {"kind": "classify"}, [{"prompt": text} for text in texts])
     theirs = pipeline("text-classification", _SST2)(texts, batch_size=8)
     return classifier(_SST2, found, theirs, [int(row["label"]) for row in rows])

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 
 from rowmill.runner.terminal import hide_secrets, log_line, printable, say, start_logging
 
+_SECONDS_TO_END = 9.0
 _EXIT_STATUSES = """exit status: 0 done; 1 failed, a retry may help; 2 the job or its input is wrong;
 3 all rows written, but too many failed; 130 or 143 interrupted, with finished work kept"""
 
@@ -22,9 +24,14 @@ class _Terminated(KeyboardInterrupt):
     """SIGTERM, handled like Ctrl-C."""
 
 
-def _terminate(*_: Any) -> NoReturn:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Some schedulers send it twice, which must not cut the saving short.
-    raise _Terminated
+def _interrupt(number: int, _: Any) -> NoReturn:
+    if number == signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)  # Some schedulers send it twice, which must not cut the saving short.
+    # A library's threads, such as a download's, could keep the process alive for minutes.
+    deadline = threading.Timer(_SECONDS_TO_END, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
 
 
 def _load(arguments: argparse.Namespace) -> Any:
@@ -206,7 +213,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
-    previous = signal.signal(signal.SIGTERM, _terminate)
+    previous = {number: signal.signal(number, _interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         start_logging(arguments.verbose, arguments.log_format == "json")
         return arguments.action(arguments)
@@ -219,7 +226,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         return _report(error, arguments.verbose)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _report(error: Exception, verbose: bool) -> int:
