@@ -114,7 +114,8 @@ class Kernels(Protocol):
     def like(self, values: np.ndarray, x: Array) -> Array:
         """Host values on the device and in the type of `x`."""
 
-    def to_host(self, x: Array) -> np.ndarray: ...
+    def logits(self, x: Array, head: Matrix) -> np.ndarray:
+        """In float32, on the host."""
 
 
 class PackedDecoder:
@@ -147,7 +148,7 @@ class PackedDecoder:
         return kernels.norm(x, weights.final_norm)
 
     def logits(self, states: Array) -> np.ndarray:
-        return self._kernels.to_host(self._kernels.linear(states, self._weights.head))
+        return self._kernels.logits(states, self._weights.head)
 
     def _mlp(self, x: Array, layer: Layer) -> Array:
         kernels = self._kernels

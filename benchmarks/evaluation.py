@@ -89,11 +89,16 @@ def main() -> None:
     parser.add_argument("--lambada", type=Path, help="lambada_test.jsonl, to compare pairs")
     parser.add_argument("--wikitext", type=Path, help="wiki.test.raw, to compare whole documents")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=["letters", "texts", "xl", "pairs", "documents"])
     arguments = parser.parse_args()
-    results = [choices("letters", 24, arguments.repeats), choices("texts", 12, arguments.repeats)]
-    results.append(xl_scaling(arguments.repeats))
-    results += [last_words(arguments.lambada)] if arguments.lambada else []
-    results += [documents(arguments.wikitext)] if arguments.wikitext else []
+    contests = {
+        "letters": lambda: choices("letters", 24, arguments.repeats),
+        "texts": lambda: choices("texts", 12, arguments.repeats),
+        "xl": lambda: xl_scaling(arguments.repeats),
+        "pairs": arguments.lambada and (lambda: last_words(arguments.lambada)),
+        "documents": arguments.wikitext and (lambda: documents(arguments.wikitext)),
+    }
+    results = [contest() for name, contest in contests.items() if contest and name in (arguments.only or contests)]
     sys.exit(0 if all(results) else 1)
 
 

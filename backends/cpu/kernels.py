@@ -10,7 +10,7 @@ import numpy as np
 from rowmill.backends.blocks import BLOCK
 from rowmill.backends.cpu import attention as paged
 from rowmill.backends.cpu import rowwise
-from rowmill.backends.cpu.linear import PackedMatrix, linear
+from rowmill.backends.cpu.linear import LOGIT_DEPTH, PackedMatrix, linear
 from rowmill.backends.cpu.simd import LANES, aligned_zeros, round_up
 from rowmill.backends.decoder import Activation, Attention, FlatBatch, Norm, Weights
 from rowmill.backends.sequence import Step
@@ -80,8 +80,8 @@ class CpuKernels:
     def like(self, values: np.ndarray, x: np.ndarray) -> np.ndarray:
         return values
 
-    def to_host(self, x: np.ndarray) -> np.ndarray:
-        return x
+    def logits(self, x: np.ndarray, head: PackedMatrix) -> np.ndarray:
+        return linear(x, head, LOGIT_DEPTH)
 
     def _grow(self, weights: Weights, blocks: int) -> None:
         outer = (blocks, len(weights.layers), weights.kv_heads)

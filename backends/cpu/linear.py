@@ -18,6 +18,8 @@ from rowmill.backends.cpu.simd import (
 
 # Each output is the sum, in order, of one chain per DEPTH inputs. Changing DEPTH changes bits; ROW_BLOCK does not.
 DEPTH = 768
+# Logits can be large sums of small terms, whose rounding adds up over a document. Shorter chains round less.
+LOGIT_DEPTH = 64
 ROW_BLOCK = 32 * TILE_ROWS
 _CACHE_LINE = 64
 
@@ -44,14 +46,14 @@ class PackedMatrix:
         return np.ascontiguousarray(self.panels[indices // PANEL, :, indices % PANEL])
 
 
-def linear(x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+def linear(x: np.ndarray, matrix: PackedMatrix, chain: int = DEPTH) -> np.ndarray:
     """[rows, inputs] -> [rows, outputs]"""
-    out = _multiply(np.ascontiguousarray(x), matrix.panels)[:, : matrix.outputs]
+    out = _multiply(np.ascontiguousarray(x), matrix.panels, chain)[:, : matrix.outputs]
     return np.ascontiguousarray(out) if matrix.bias is None else out + matrix.bias
 
 
 @parallel_kernel
-def _multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
+def _multiply(x: np.ndarray, panels: np.ndarray, chain: int) -> np.ndarray:
     rows, inputs = x.shape
     width = len(panels) * PANEL
     out = np.empty((rows, width), np.float32)
@@ -59,8 +61,8 @@ def _multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
         tiles = -(-min(ROW_BLOCK, rows - first) // TILE_ROWS)
         count = min(ROW_BLOCK, rows - first)
         for panel in prange(len(panels)):
-            for start in range(0, inputs, DEPTH):
-                depth = min(DEPTH, inputs - start)
+            for start in range(0, inputs, chain):
+                depth = min(chain, inputs - start)
                 weights = address_of(panels) + (np.int64(panel) * inputs + start) * PANEL * FLOAT_BYTES
                 # While the tiles reuse this slab of weights from cache, each fetches its share of the next.
                 slab = depth * PANEL * FLOAT_BYTES

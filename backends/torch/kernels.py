@@ -95,8 +95,8 @@ class TorchKernels:
     def like(self, values: np.ndarray, x: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(values).to(x)
 
-    def to_host(self, x: torch.Tensor) -> np.ndarray:
-        return x.float().cpu().numpy()
+    def logits(self, x: torch.Tensor, head: TorchMatrix) -> np.ndarray:
+        return self.linear(x, head).float().cpu().numpy()
 
     def _from_host(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)

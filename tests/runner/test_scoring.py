@@ -162,8 +162,8 @@ def test_the_same_bits(mill, task):
 
 
 def test_logits_exist_only_in_chunks(mill, monkeypatch):
-    heights = []
-    monkeypatch.setattr(CpuKernels, "to_host", lambda self, x: heights.append(len(x)) or x)
+    heights, logits = [], CpuKernels.logits
+    monkeypatch.setattr(CpuKernels, "logits", lambda self, x, head: heights.append(len(x)) or logits(self, x, head))
     mill.run(prompts(40), task={"kind": "score"})
     assert max(heights) == LOGIT_ROWS
 
