@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowmill.backends.api import (
+    NOT_A_NUMBER,
     Encoding,
     Failure,
     GenerateRequest,
@@ -61,9 +62,8 @@ def crosscheck(job: Job, rows: int) -> dict[str, Any]:
         for key in request.keys
         if not isinstance(results[key], Failure)
     ]
-    broken = [
-        result.error for result in results.values() if isinstance(result, Failure) and "image" not in result.error[:20]
-    ]
+    failures = [result for result in results.values() if isinstance(result, Failure)]
+    broken = [failure.error for failure in failures if failure.retryable or failure.error == NOT_A_NUMBER]
     if not (pairs or broken):
         raise JobError("crosscheck: none of the first rows can be processed. `rowmill plan` says why.")
     found = {"route": setup.route.summary, "rows": len(requests), "errors": broken}

@@ -51,6 +51,8 @@ class Recomputation:
         hardware: dict[str, Any] = {"data_parallel": 1}
         if job.hardware.batching == "auto" and footers[0].engine in ("packed", "left_pad"):
             hardware |= {"batching": footers[0].engine, "prefix_sharing": plan.job["hardware"]["prefix_sharing"]}
+        if job.hardware.accelerator == "auto" and level_of(footers) == "row":
+            hardware["accelerator"] = "cpu"
         job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
         self._setup = Setup(job, plan, input_schema(plan))
         if self._setup.fingerprint.id != plan.fingerprint.id:
