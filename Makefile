@@ -13,7 +13,7 @@ $(INSTALLED): .venv/.packages $(wildcard backends/cpu/*.py)
 
 .venv/.packages: pyproject.toml constraints-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints-dev.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[dev]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -29,7 +29,7 @@ test-services: $(INSTALLED) build/services
 		$(BIN)/pytest tests/runner/test_storage.py tests/runner/test_ray.py $(ARGS)
 
 build/services: | $(INSTALLED)
-	$(BIN)/pip install --quiet --no-compile --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator
+	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 	npm install --silent --prefix $@ azurite || (rm -r $@ && false)
 

@@ -9,7 +9,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -44,10 +43,7 @@ def _load(arguments: argparse.Namespace) -> Any:
 
 
 def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> None:
-    if arguments.json:
-        print(json.dumps(data))
-    else:
-        say(text)
+    print(json.dumps(data) if arguments.json else printable(text), file=arguments.stdout, flush=True)
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -57,8 +53,9 @@ def _run(arguments: argparse.Namespace) -> int:
     from rowmill.runner.metrics import metric_lines
     from rowmill.runner.run import run_job
 
-    with redirect_stdout(sys.stderr):  # Ray prints its notices, and stdout holds only the result.
-        result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors, shard=arguments.shard)
+    if job.hardware.executor == "ray":
+        sys.stdout = sys.stderr  # Ray prints notices until the process ends, and stdout holds only the result.
+    result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors, shard=arguments.shard)
     summary = (
         f"{result.rows:,} rows in {result.output}: {result.rows_computed:,} computed, {result.rows_reused:,} reused, "
         f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
@@ -213,6 +210,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {printable(' '.join(rest))}")
     arguments.overrides = [*getattr(arguments, "overrides", []), *rest]
+    arguments.stdout = sys.stdout
     previous = {number: signal.signal(number, _interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         start_logging(arguments.verbose, arguments.log_format == "json")

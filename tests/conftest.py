@@ -2,8 +2,9 @@ import os
 
 # Numba reads this once, when it is imported. The tests then choose any count up to it.
 os.environ["NUMBA_NUM_THREADS"] = "7"
+# Test processes share the cores, and torch's threads would spin against one another's.
+os.environ["GOMP_SPINCOUNT"] = "0"
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["GOMP_SPINCOUNT"] = "10000"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # Unless told not to, the cloud libraries ask metadata addresses for credentials.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}

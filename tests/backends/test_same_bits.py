@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from rowmill.backends.cpu.kernels import CpuKernels
+from rowmill.runner.executors import EXECUTORS
+from rowmill.runner.executors.local import LocalExecutor
 from tests.support.texts import prompts
 
 ROWS = [{"id": f"r{index}", "prompt": text} for index, text in enumerate(prompts(20))]
@@ -78,9 +80,16 @@ def test_threads(mill, zoo, sampling, width, activation):
     assert all(each == found[0] for each in found)
 
 
-def test_workers(spawning_mill, sampling):
-    one, two = (run_with(spawning_mill, sampling, rows_per_part=4, data_parallel=n, threads="auto") for n in (1, 2))
-    assert (one.result.workers, two.result.workers) == (1, 2)
+def with_two_workers(mill, monkeypatch, sampling, **settings):
+    with monkeypatch.context() as patch:
+        patch.setitem(EXECUTORS, "local", LocalExecutor)
+        run = run_with(mill, sampling, data_parallel=2, **settings)
+    assert run.result.workers == 2
+    return run
+
+
+def test_workers(mill, monkeypatch, sampling):
+    one, two = run_with(mill, sampling, rows_per_part=4), with_two_workers(mill, monkeypatch, sampling, rows_per_part=4)
     assert one.table == two.table
     assert bits(one) == bits(two)
 
@@ -117,9 +126,7 @@ def test_the_comparison_catches_torchs_own_linear(mill, sampling, monkeypatch):
     assert bits(one) != bits(many)
 
 
-def test_left_padded_batches_repeat_for_any_number_of_workers(spawning_mill):
-    one, two = (
-        run_with(spawning_mill, "sampled", rows_per_part=5, batching="left_pad", data_parallel=n) for n in (1, 2)
-    )
-    assert (one.result.workers, two.result.workers, two.result.reproducibility) == (1, 2, "batch")
-    assert one.table == two.table
+def test_left_padded_batches_repeat_for_any_number_of_workers(mill, monkeypatch):
+    two = with_two_workers(mill, monkeypatch, "sampled", rows_per_part=5, batching="left_pad")
+    assert two.result.reproducibility == "batch"
+    assert two.table == run_with(mill, "sampled", rows_per_part=5, batching="left_pad").table

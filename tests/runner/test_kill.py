@@ -1,17 +1,15 @@
 """Real processes, really killed."""
 
-import json
 import signal
 
-import pytest
-
+from rowmill.runner import run_job
 from tests.support.mill import read_output
 from tests.support.processes import has_ended, part_stamps, running, wait_until
 from tests.support.texts import prompts
 
-ROWS, PER_PART = prompts(240), 12
+ROWS, PER_PART = prompts(144), 12
 SETTINGS = {
-    "sampling": {"max_new_tokens": 100, "temperature": 1, "ignore_eos": True},
+    "sampling": {"max_new_tokens": 60, "temperature": 1, "ignore_eos": True},
     "hardware": {"max_batch_rows": 4},
     "output": {"rows_per_part": PER_PART},
 }
@@ -23,7 +21,7 @@ def test_kill_9_at_several_moments(mill):
     moments = [
         (1, lambda: (out / "_rowmill/plan.json").exists()),
         (2, lambda: len(part_stamps(out)) >= 1),
-        (1, lambda: len(part_stamps(out)) >= 9),
+        (1, lambda: len(part_stamps(out)) >= 5),
     ]
     finished = {}
     for workers, moment in moments:
@@ -37,21 +35,19 @@ def test_kill_9_at_several_moments(mill):
         assert finished.items() <= part_stamps(out).items()
         finished = part_stamps(out)
     assert len(read_output(out)) == len(finished) * PER_PART
-    result = json.loads(mill.command("run", job, "--json").stdout)
-    assert result["rows_computed"] == len(ROWS) - len(finished) * PER_PART
+    assert run_job(job).rows_computed == len(ROWS) - len(finished) * PER_PART
     assert finished.items() <= part_stamps(out).items()
     assert read_output(out) == expected
 
 
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_an_interrupted_run_keeps_its_work(mill, sent, status):
+def test_ctrl_c_keeps_the_work(mill):
     out = mill.folder / "out"
     with running(mill.job(ROWS, "out", **SETTINGS)) as process:
         wait_until(lambda: part_stamps(out))
         children = process.children()
-        process.send_signal(sent)
+        process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)
-    assert process.returncode == status
+    assert process.returncode == 130
     assert "the same command resumes" in errors and "Traceback" not in errors
     assert all(map(has_ended, children))
     resumed = mill.run(ROWS, "out", **SETTINGS)

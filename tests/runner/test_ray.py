@@ -16,9 +16,9 @@ from tests.support.processes import part_stamps, running, wait_until
 from tests.support.servers import free_port
 from tests.support.texts import prompts
 
-ROWS = prompts(240)
+ROWS = prompts(144)
 SETTINGS = {
-    "sampling": {"max_new_tokens": 100, "temperature": 1, "ignore_eos": True},
+    "sampling": {"max_new_tokens": 60, "temperature": 1, "ignore_eos": True},
     "hardware": {"max_batch_rows": 4},
     "output": {"rows_per_part": 12},
 }

@@ -3,14 +3,15 @@
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
-from rowmill.runner import execution
 from rowmill.runner.executors.local import WorkerProcess
 from rowmill.schemas import RunError
-from tests.support.faulty_worker import HANGS, KILLS, KILLS_ONCE, RAISES, SLOW
+from tests.support.faulty_worker import HANGS, KILLS, KILLS_ONCE, RAISES
 from tests.support.processes import wait_until
 
 WORKER = "tests.support.faulty_worker"
@@ -79,24 +80,26 @@ def start(job, seconds):
 
 
 @pytest.mark.parametrize(
-    ("sent", "batching", "save_seconds", "lost"),
-    [
-        (signal.SIGTERM, "packed", execution.SAVE_SECONDS, 4),
-        (signal.SIGTERM, "left_pad", 60, 9),
-        (signal.SIGKILL, "packed", 0.1, 15),
-    ],
+    ("sent", "batching", "kept"),
+    [(signal.SIGTERM, "packed", 33), (signal.SIGTERM, "left_pad", 30), (signal.SIGKILL, "packed", 33)],
 )
-def test_the_finished_rows_of_an_unfinished_shard_are_kept(mill, sent, batching, save_seconds, lost):
-    settings = SETTINGS | {"output": {"rows_per_part": 200}, "hardware": {"batching": batching, "max_batch_rows": 5}}
-    settings["hardware"]["data_parallel"] = 1
-    with start(mill.job(rows(200, SLOW), **settings), save_seconds) as process:
-        wait_until(lambda: computed(mill) >= 30)
-        process.send_signal(sent)
-        before = computed(mill)
+def test_the_finished_rows_of_an_unfinished_shard_are_kept(mill, sent, batching, kept):
+    hardware = {"batching": batching, "max_batch_rows": 5, "data_parallel": 1}
+    settings = SETTINGS | {"output": {"rows_per_part": 200}, "hardware": hardware}
+    save_seconds = 0.1 if sent == signal.SIGKILL else 600
+    with start(mill.job(rows(200, HANGS, at=33), **settings), save_seconds) as process:
+        try:
+            wait_until(lambda: computed(mill) == 33)
+            if sent == signal.SIGKILL:
+                saved = mill.folder / "out/_rowmill/saved"
+                wait_until(lambda: sum(pq.read_metadata(file).num_rows for file in saved.glob("*")) == 33)
+            else:
+                time.sleep(2)  # Nothing shows when the parent has taken the last result from its pipe.
+        finally:
+            process.send_signal(sent)
     assert process.returncode == (143 if sent == signal.SIGTERM else -9)
     assert not list(mill.folder.glob("out/data/*"))
     (mill.folder / "mended").touch()
     run = mill.run(**settings)
-    assert run.result.rows_reused >= before - lost
-    assert run["out_token_ids"] == run["ids"]
+    assert (run.result.rows_reused, run["out_token_ids"]) == (kept, run["ids"])
     assert run.result.reproducibility == {"packed": "row", "left_pad": "batch"}[batching]

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.echo_worker import echo, serve
 from rowmill.backends.api import Progress
 
-KILLS, HANGS, RAISES, KILLS_ONCE, SLOW = range(310, 315)
+KILLS, HANGS, RAISES, KILLS_ONCE = range(310, 314)
 
 
 class FaultyBackend:
@@ -33,7 +33,8 @@ class FaultyBackend:
             os.kill(os.getpid(), signal.SIGKILL)
         if RAISES in prompt:
             raise IndexError("index out of range in self")
-        time.sleep(999 if HANGS in prompt else 0.05 if SLOW in prompt else 0)
+        if HANGS in prompt:
+            time.sleep(999)
 
 
 if __name__ == "__main__":
