@@ -16,7 +16,7 @@ Identity = int | tuple[str, ...]
 
 def identity(values: dict[str, Any], position: int, id_columns: tuple[str, ...]) -> Identity:
     """Ids count as text, so that a table gives the same samples from CSV, JSONL or Parquet."""
-    return tuple(str(values[column]) for column in id_columns) or position
+    return tuple(str(values[column]) for column in id_columns) if id_columns else position
 
 
 class IdCheck:

@@ -57,7 +57,10 @@ def tally(rows: list[Cells]) -> dict[str, dict[str, int]]:
         "new tokens": [len(row["token_ids"]) for row in good if row.get("token_ids")],
         "scored tokens": [row["scored_tokens"] for row in good if "scored_tokens" in row],
     }
-    counts = {name: Counter(str(length_bucket(length)) for length in found) for name, found in lengths.items()}
+    counts: dict[str, Counter[str]] = {name: Counter() for name in lengths}
+    for name, found in lengths.items():
+        for length, times in Counter(found).items():
+            counts[name][str(length_bucket(length))] += times
     counts["finish reasons"] = Counter(row["finish_reason"] for row in good if "finish_reason" in row)
     return {name: dict(found) for name, found in counts.items() if found}
 

@@ -38,11 +38,10 @@ class ResultIndex:
         for other in self._other_folders():
             self._add(other, [stamp.path for stamp in other.listing(DATA) + other.listing(SAVED)])
         self._database.execute("CREATE INDEX by_key ON results (key)")
+        self.is_empty = not self._origins
 
     def find(self, key: str, input_digest: str) -> Finding | None:
         """Prefers a part made of the very same rows, and then the highest level."""
-        if not self._origins:
-            return None
         matches = self._database.execute("SELECT origin, cells FROM results WHERE key = ?", (key,)).fetchall()
         if not matches:
             return None

@@ -67,7 +67,7 @@ class ShardWork:
     def part(self) -> tuple[PartFooter, bytes]:
         preparation = self._preparation
         rows: list[Cells] = [
-            self._results.get(slot.key, {}) | slot.cells | {"row": position, "key": slot.key}
+            {**self._results.get(slot.key, {}), **slot.cells, "row": position, "key": slot.key}
             for position, row in enumerate(self._rows, self._shard.first_row)
             for slot in row.slots
         ]
@@ -110,7 +110,7 @@ class ShardWork:
 
     def _look_up(self, requests: list[Request], index: ResultIndex) -> list[Request]:
         """Takes what earlier runs have computed, and returns the rest."""
-        keys = [key for request in requests for key in request.keys]
+        keys = [] if index.is_empty else [key for request in requests for key in request.keys]
         found = {key: finding for key in keys if (finding := index.find(key, self._digest))}
         if not found:
             return requests

@@ -17,6 +17,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 # Parquet readers refuse schemas that are much deeper.
 _DEEPEST = 32
+_decode_start = json.JSONDecoder().raw_decode
 
 
 class JsonlReader:
@@ -48,6 +49,14 @@ class JsonlReader:
 
 
 def _parse(line: str, number: int) -> Values:
+    # Nearly every line is a shallow object that can hold no surrogate.
+    if line[0] == "{" and line.isascii() and "\\u" not in line and line.count("[") + line.count("{") <= _DEEPEST:
+        try:
+            record, end = _decode_start(line)
+            if not line[end:].strip(" \t\r\n"):
+                return record
+        except ValueError:
+            pass  # Explained below.
     if not line.isascii() and _SURROGATE.search(line):
         return RowError("bad_encoding", f"line {number} is not valid UTF-8. Set input.encoding, for example to cp1252.")
     try:

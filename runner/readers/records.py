@@ -43,7 +43,8 @@ def widen(shape: Shape, value: Any) -> Shape:
 
 def widen_fields(fields: dict[str, Shape], record: dict[str, Any]) -> dict[str, Shape]:
     for name, value in record.items():
-        fields[name] = widen(fields.get(name), value)
+        if (shape := fields.get(name)) != "text":
+            fields[name] = widen(shape, value)
     return fields
 
 
@@ -83,5 +84,8 @@ class RecordBatch:
 
     def arrays(self, schema: pa.Schema) -> list[pa.Array]:
         rows = [{} if isinstance(row, RowError) else row for row in self.records]
-        columns = [(field.name, field.type) for field in schema]
-        return [pa.array([_fit(row.get(name), kind) for row in rows], kind) for name, kind in columns]
+        return [_column([row.get(field.name) for row in rows], field.type) for field in schema]
+
+
+def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
+    return pa.array(values if pa.types.is_primitive(kind) else [_fit(value, kind) for value in values], kind)

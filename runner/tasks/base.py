@@ -22,7 +22,7 @@ Cells = dict[str, Any]
 _UNCONDITIONED = Condition()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Slot:
     """One output row. `cells` is what is known without the model, and is never reused from an earlier run."""
 
@@ -30,7 +30,7 @@ class Slot:
     cells: Cells
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class RowWork:
     slots: list[Slot]
     # None for a row that failed before it reached the model.
