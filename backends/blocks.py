@@ -7,6 +7,8 @@ full block that matches, and copies the one block in which it departs.
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
+import numpy as np
+
 BLOCK = 16
 # Blocks kept only for their prefix may outnumber those ever held at once by this many. More would cost memory, and
 # gain little: rows with a common prefix are queued together.
@@ -15,6 +17,11 @@ _SPARE_BLOCKS = 256
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK)
+
+
+def slots_of(blocks: list[int], positions: np.ndarray) -> np.ndarray:
+    """Where a sequence's positions lie in the cache."""
+    return np.array(blocks)[positions // BLOCK] * BLOCK + positions % BLOCK
 
 
 def common_length(first: list[int], second: list[int]) -> int:

@@ -129,8 +129,7 @@ class PackedDecoder:
         given = batch.tokens >= FIRST_STAND_IN
         x = kernels.lookup(weights.embedding, np.where(given, 0, batch.tokens))
         if given.any():
-            known = {token: vector for span in step.spans for token, vector in span.sequence.embeddings.items()}
-            x[np.flatnonzero(given)] = kernels.like(np.stack([known[token] for token in batch.tokens[given]]), x)
+            x[np.flatnonzero(given)] = kernels.like(step.embeddings(batch.tokens[given]), x)
         if weights.learned_positions is not None:
             x += kernels.lookup(weights.learned_positions, batch.positions)
         for index, layer in enumerate(weights.layers):

@@ -1,7 +1,7 @@
 """The state of one sequence in an engine, and the parts that an engine's loop is made of."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -104,6 +104,10 @@ class Step:
     blocks: int = 0
     # Made in order, before the copies.
     moves: list[Move] = field(default_factory=list)
+
+    def embeddings(self, stand_ins: Iterable[int]) -> np.ndarray:
+        known = {token: vector for span in self.spans for token, vector in span.sequence.embeddings.items()}
+        return np.stack([known[token] for token in stand_ins])
 
 
 class OutOfMemoryError(Exception):

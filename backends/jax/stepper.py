@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rowmill.backends.api import Route
-from rowmill.backends.blocks import BLOCK
+from rowmill.backends.blocks import BLOCK, slots_of
 from rowmill.backends.conditions import FIRST_STAND_IN
 from rowmill.backends.cpu.rowwise import rotary_table
 from rowmill.backends.cpu.simd import round_up
@@ -103,7 +103,7 @@ class JaxStepper:
             positions = np.arange(move.length)
             shifts = move.shift * (positions >= move.sinks)
             entries.append(
-                np.stack([_slots(move.sources, positions + shifts), _slots(move.targets, positions), -shifts])
+                np.stack([slots_of(move.sources, positions + shifts), slots_of(move.targets, positions), -shifts])
             )
         copies = np.array([(*pair, 0) for pair in step.copies], int).reshape(-1, 3)
         copied = (copies.T[:, :, None] * BLOCK + np.arange(BLOCK) * [[[1]], [[1]], [[0]]]).reshape(3, -1)
@@ -141,13 +141,9 @@ class JaxStepper:
             tokens[index, -len(own) :], positions[index, -len(own) :] = sequence.view[row.start : row.stop], own
             for column in np.flatnonzero(tokens[index] >= FIRST_STAND_IN):
                 given[index, column], tokens[index, column] = sequence.embeddings[tokens[index, column]], -1
-            slots[index, -len(own) :] = _slots(sequence.blocks, own)
+            slots[index, -len(own) :] = slots_of(sequence.blocks, own)
             tables[index, : len(sequence.blocks)] = sequence.blocks
         rotary = rotary_table(positions.ravel().astype(int), self._traits.frequencies, self._traits.rotary_scale)
         return given, model.Batch(
             tokens.astype(np.int32), positions, slots, rotary.reshape(*shape, *rotary.shape[1:]), tables
         )
-
-
-def _slots(blocks: list[int], positions: np.ndarray) -> np.ndarray:
-    return np.array(blocks)[positions // BLOCK] * BLOCK + positions % BLOCK

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from rowmill.backends.blocks import BLOCK
+from rowmill.backends.blocks import BLOCK, slots_of
 from rowmill.backends.cpu.rowwise import rotary_table
 from rowmill.backends.decoder import Activation, Attention, FlatBatch, Norm, Weights
 from rowmill.backends.sequence import Move, Step
@@ -103,7 +103,7 @@ class TorchKernels:
 
     def _carry(self, move: Move, weights: Weights) -> None:
         def slots(blocks: list[int], positions: np.ndarray) -> torch.Tensor:
-            return self._from_host(np.array(blocks)[positions // BLOCK] * BLOCK + positions % BLOCK)
+            return self._from_host(slots_of(blocks, positions))
 
         positions = np.arange(move.length)
         held = self._cache[:, :, slots(move.sources, positions + move.shift * (positions >= move.sinks))]

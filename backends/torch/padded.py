@@ -80,11 +80,11 @@ class PaddedModel:
         positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         optional = {"attention_mask": self._mask, "position_ids": positions}
         inputs = {name: value for name, value in optional.items() if name in self._parameters}
-        known = {token: vector for span in step.spans for token, vector in span.sequence.embeddings.items()}
-        if not (known and (given := tokens >= FIRST_STAND_IN).any()):
+        conditioned = any(span.sequence.embeddings for span in step.spans)
+        if not (conditioned and (given := tokens >= FIRST_STAND_IN).any()):
             return inputs | {"input_ids": tokens}
         embedded = self._model.get_input_embeddings()(tokens.masked_fill(given, 0))
-        embedded[given] = torch.from_numpy(np.stack([known[token] for token in tokens[given].tolist()])).to(embedded)
+        embedded[given] = torch.from_numpy(step.embeddings(tokens[given].tolist())).to(embedded)
         return inputs | {"inputs_embeds": embedded}
 
     def _any_input(self, token: torch.Tensor) -> dict[str, Any]:
