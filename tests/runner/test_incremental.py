@@ -2,6 +2,7 @@
 
 import json
 import random
+import threading
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -189,3 +190,31 @@ def test_other_libraries_read_the_table(mill, tmp_path):
         len(datasets.Dataset.from_parquet(f"{data}/*", cache_dir=str(tmp_path / "cache"))),
     ]
     assert counts == [42] * 4
+
+
+def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
+    publish, accept, read = execution.publish, execution.Execution._accept, execution.read_shards
+    second_read, later_result, overlaps = threading.Event(), threading.Event(), []
+
+    def noted_shards(preparation):
+        for shard in read(preparation):
+            if shard.index == 1:
+                second_read.set()
+            yield shard
+
+    def noted_accept(self, progress):
+        if not overlaps:  # The first report comes before the engine has asked for a second shard.
+            overlaps.append(second_read.wait(20))
+        if any(shard == 2 for shard, _ in progress.results):
+            later_result.set()
+        accept(self, progress)
+
+    def slow_publish(*arguments):
+        overlaps.append(later_result.wait(20))
+        publish(*arguments)
+
+    monkeypatch.setattr(execution, "read_shards", noted_shards)
+    monkeypatch.setattr(execution.Execution, "_accept", noted_accept)
+    monkeypatch.setattr(execution, "publish", slow_publish)
+    mill.run(ROWS, hardware={"max_batch_rows": 1}, **PARTS)
+    assert overlaps == [True] * 6
