@@ -23,14 +23,14 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-# The storage and Ray tests again, against real servers. Needs micromamba and npm.
+# The storage, Ray and server tests again, against real servers. Needs micromamba and npm.
 test-services: $(INSTALLED) build/services
 	PATH="$(CURDIR)/build/services/bin:$(CURDIR)/build/services/node_modules/.bin:$$PATH" ROWMILL_TEST_SERVICES=1 \
-		$(BIN)/pytest tests/runner/test_storage.py tests/runner/test_ray.py $(ARGS)
+		$(BIN)/pytest tests/runner/test_storage.py tests/runner/test_ray.py tests/runner/test_server.py $(ARGS)
 
 build/services: | $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator
-	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
+	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator gguf
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs 'llama.cpp=*=cpu*'
 	npm install --silent --prefix $@ azurite || (rm -r $@ && false)
 
 # torchvision needs the torch that it was built for, so it gets a venv of its own.

@@ -1,23 +1,35 @@
 """The contract between the runner and every back end."""
 
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from rowmill.backends.conditions import Conditions
 from rowmill.backends.window import Window
+from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Dtype
+from rowmill.schemas.sampling import Sampling
+from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.stored import BatchLimits, Environment, Level
 from rowmill.schemas.tasks import TaskSettings
 
 # Part of the fingerprint. Raise it when the same logits and seed would give another token.
 SAMPLER_VERSION = 1
 
+# Text, a chat or token ids.
+Content = str | list[dict[str, Any]] | list[int]
 FinishReason = Literal["eos", "stop", "length"]
 TOO_LARGE = "out_of_memory: the row does not fit on the device even alone. Shorten it, or use a smaller model.dtype."
 NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: float32."
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: Literal["json_schema", "regex", "choices"]
+    # The pattern; else JSON, since the order of a schema's keys is the order in which they are generated.
+    source: str
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,12 @@ class Decoding:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    constraint: Constraint | None = None
+
+    @classmethod
+    def of(cls, sampling: Sampling, constraint: Constraint | None) -> "Decoding":
+        names = cls.__dataclass_fields__.keys() - {"constraint"}
+        return cls(**{name: getattr(sampling, name) for name in names}, constraint=constraint)
 
 
 @dataclass(frozen=True)
@@ -50,11 +68,11 @@ class GenerateRequest:
     decoding: Decoding
     samples: tuple[Sample, ...]
     conditions: Conditions | None = None
+    # A server tokenises by itself, so it gets this in place of `prompt`.
+    content: Content | None = None
 
     def only(self, keys: Container[str]) -> "GenerateRequest":
-        return GenerateRequest(
-            self.prompt, self.decoding, tuple(each for each in self.samples if each.key in keys), self.conditions
-        )
+        return replace(self, samples=tuple(each for each in self.samples if each.key in keys))
 
     @property
     def keys(self) -> list[str]:
@@ -103,6 +121,7 @@ class EncodeRequest:
     types: tuple[int, ...] = ()
     masks: tuple[int, ...] = ()
     image: bytes = b""
+    content: Content | None = None
     most_new_tokens = 0
 
     def only(self, keys: Container[str]) -> "EncodeRequest":
@@ -114,19 +133,53 @@ class EncodeRequest:
 
 
 @dataclass(frozen=True)
+class Bundle:
+    """Several requests with one result between them, such as a line of a batch file that has a list of prompts."""
+
+    key: str
+    requests: tuple[GenerateRequest | EncodeRequest, ...]
+
+    def only(self, keys: Container[str]) -> "Bundle":
+        return self
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.key]
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.requests[0].prompt
+
+    @property
+    def most_new_tokens(self) -> int:
+        return sum(request.most_new_tokens for request in self.requests)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A server's own count."""
+
+    prompt_tokens: int | None
+    new_tokens: int | None
+
+
+@dataclass(frozen=True)
 class Encoding:
     key: str
     # A classifier's logits, an embedding, or for each mask the likeliest (id, log-probability) pairs.
     values: list[Any]
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True)
 class Generation:
     key: str
     text: str | None
-    token_ids: list[int]
-    token_logprobs: list[float]
+    # A server gives no ids, and log-probabilities only when asked.
+    token_ids: list[int] | None
+    token_logprobs: list[float] | None
     finish_reason: FinishReason
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True)
@@ -145,8 +198,15 @@ class Failure:
     retryable: bool = False
 
 
-Request = GenerateRequest | ScoreRequest | EncodeRequest
-Result = Generation | Scores | Encoding | Failure
+@dataclass(frozen=True)
+class Bundled:
+    key: str
+    # By the keys of the bundle's requests.
+    results: dict[str, Any]
+
+
+Request = GenerateRequest | ScoreRequest | EncodeRequest | Bundle
+Result = Generation | Scores | Encoding | Bundled | Failure
 
 
 @dataclass(frozen=True)
@@ -186,7 +246,7 @@ class Route:
 
     task: TaskSettings
     backend: str
-    engine: Literal["packed", "left_pad"]
+    engine: Literal["packed", "left_pad", "server"]
     window: Window | None
     level: Level
     dtype: Dtype
@@ -203,9 +263,16 @@ class Route:
     mesh: tuple[int, int] = (1, 1)
     # For conditioning: [codebooks, codes, width].
     codebooks: np.ndarray | None = field(default=None, compare=False)
+    # For a server: how to reach it, and the job's own settings, to tell a row that it refuses from a job.
+    server: Server | None = None
+    sampling: Sampling | None = None
+    chat_options: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def summary(self) -> str:
+        if self.server:
+            urls, most = ", ".join(self.server.urls), self.server.concurrency
+            return hide_uri_secrets(f"{urls}, with up to {most} requests at each, reproducibility `{self.level}`")
         device = self.devices[0].partition(":")[0]
         layout = (
             "a {}x{} JAX mesh".format(*self.mesh)

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from rowmill.backends.api import NOT_A_NUMBER, Decoding, Failure, GenerateRequest, Result, Sample
 from rowmill.backends.conditions import embeddings_of
+from rowmill.backends.constraints import Guides
 from rowmill.backends.sampler import Draw, draw_tokens
 from rowmill.backends.sequence import LOGIT_ROWS, Outcome, Sequence, Span
 from rowmill.backends.stops import Draft
@@ -56,7 +58,7 @@ class GenerationHead:
             for row, sequence in enumerate(sequences)
             for sample, draft in sequence.work.samples
         ]
-        drawn = zip(*draw_tokens(logits, draws, self._vocabulary), strict=True)
+        drawn = zip(*draw_tokens(logits, draws, self._vocabulary, self._masks(sequences)), strict=True)
         outcomes = []
         for sequence in sequences:
             results: list[Result] = []
@@ -75,3 +77,19 @@ class GenerationHead:
                     successors.append(sequence.branch([token], work))
             outcomes.append(Outcome(sequence, results, successors, generated=len(sequence.work.samples)))
         return outcomes
+
+    def _masks(self, sequences: list[Sequence]) -> np.ndarray | None:
+        if not any(sequence.work.decoding.constraint for sequence in sequences):
+            return None
+        matchers = []
+        for sequence in sequences:
+            for _, draft in sequence.work.samples:
+                if draft.matcher is None and (constraint := sequence.work.decoding.constraint):
+                    draft.matcher = self._guides.start(constraint)
+                matchers.append(draft.matcher)
+        return self._guides.masks(matchers)
+
+    @cached_property
+    def _guides(self) -> Guides:
+        assert self._tokenizer is not None
+        return Guides(self._tokenizer.to_json(), self._tokenizer.vocabulary, self._eos_ids)

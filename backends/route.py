@@ -7,13 +7,16 @@ from typing import Any
 
 from rowmill.backends import devices as torch_devices
 from rowmill.backends.api import Backend, ModelFiles, Route
+from rowmill.backends.bundles import Bundling
 from rowmill.backends.devices import Machine
 from rowmill.backends.families import check_fit
 from rowmill.backends.jax import route as jax_route
+from rowmill.backends.server import route as server_route
 from rowmill.backends.support import ModelFacts
 from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import DTYPE_BYTES, Dtype, Hardware, Job
+from rowmill.schemas.hardware import Hardware
+from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
 from rowmill.schemas.stored import BatchLimits
 
 # (engine, on a CPU) -> max_batch_rows, max_batch_tokens
@@ -26,12 +29,15 @@ _AUTO_LIMITS = {
 _SLOW_IMPORTS = {
     "torch": ("transformers.modeling_utils", "transformers.generation.utils"),
     "jax": ("jax", "transformers.models.auto.tokenization_auto"),
+    "server": (),
 }
 CORES_PER_REPLICA = 8
 
 
 def check_settings(job: Job) -> None:
     """The refusals that need neither the model nor a device."""
+    if job.hardware.backend == "server":
+        server_route.check_settings(job)
     if job.hardware.backend != "torch":
         return
     if job.hardware.tensor_parallel != 1:
@@ -158,7 +164,7 @@ def import_libraries(backend: str) -> None:
 
 def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     """Load the model. Only workers call this."""
-    return import_module(f"rowmill.backends.{route.backend}.backend").open_backend(files, route, replica)
+    return Bundling(import_module(f"rowmill.backends.{route.backend}.backend").open_backend(files, route, replica))
 
 
 def reference_values(*arguments: Any) -> dict[str, Any]:

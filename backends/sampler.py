@@ -29,9 +29,12 @@ class Draw:
     step: int
 
 
-def draw_tokens(logits: np.ndarray, draws: list[Draw], vocabulary: int) -> tuple[list[int], list[float]]:
+def draw_tokens(
+    logits: np.ndarray, draws: list[Draw], vocabulary: int, masks: np.ndarray | None = None
+) -> tuple[list[int], list[float]]:
     """A token below `vocabulary` for each draw, and its log-probability under the unmodified logits.
 
+    `masks` has a bit for each token that a draw may take.
     Where the logits are not numbers, neither is the log-probability.
     """
     settings = [
@@ -46,6 +49,7 @@ def draw_tokens(logits: np.ndarray, draws: list[Draw], vocabulary: int) -> tuple
         np.array([(draw.sample.seed, draw.step) for draw in draws], np.uint64),
         np.concatenate([np.array(history, np.int64) for history in histories]),
         np.cumsum([0, *map(len, histories)]),
+        np.zeros((len(draws), 0), np.uint32) if masks is None else masks,
     )
     with ONE_CALLER:
         tokens, logprobs = _draw_all(logits, vocabulary, *arguments)
@@ -72,6 +76,15 @@ def penalize(scores: np.ndarray, logits: np.ndarray, history: np.ndarray, penalt
     for token in history:
         if token < len(scores):
             scores[token] = logits[token] * factor if logits[token] < 0 else logits[token] / factor
+
+
+@kernel
+def _apply_mask(scores: np.ndarray, mask: np.ndarray) -> None:
+    for word in range(len(mask)):
+        bits, some = mask[word], scores[word * 32 : word * 32 + 32]
+        if bits != 0xFFFFFFFF:
+            for bit in range(len(some)):
+                some[bit] = some[bit] if (bits >> np.uint32(bit)) & np.uint32(1) else _DROPPED
 
 
 @kernel
@@ -169,10 +182,13 @@ def _race(scores: np.ndarray, stream: np.uint64) -> int:
 
 
 @kernel
-def _draw_one(logits: np.ndarray, settings: np.ndarray, stream: np.uint64, history: np.ndarray) -> int:
+def _draw_one(
+    logits: np.ndarray, settings: np.ndarray, stream: np.uint64, history: np.ndarray, mask: np.ndarray
+) -> int:
     temperature, top_k, top_p, min_p, penalty, filter_first = settings
     scores = logits.copy()
     penalize(scores, logits, history, penalty)
+    _apply_mask(scores, mask)
     top = max_at(address_of(scores), len(scores))
     if temperature == 0:
         token = 0
@@ -199,12 +215,14 @@ def _draw_all(
     counters: np.ndarray,  # [draws, 2]: seed and step
     histories: np.ndarray,
     borders: np.ndarray,  # [draws + 1], into `histories`
+    masks: np.ndarray,  # [draws, words], or no words
 ) -> tuple[np.ndarray, np.ndarray]:
     tokens = np.empty(len(rows), np.int64)
     logprobs = np.empty(len(rows), np.float32)
     for draw in prange(len(rows)):
         row = logits[rows[draw]]
         stream = _scramble(counters[draw, 0] + counters[draw, 1] * _GOLDEN)
-        tokens[draw] = _draw_one(row[:vocabulary], settings[draw], stream, histories[borders[draw] : borders[draw + 1]])
+        history = histories[borders[draw] : borders[draw + 1]]
+        tokens[draw] = _draw_one(row[:vocabulary], settings[draw], stream, history, masks[draw])
         logprobs[draw] = log_probability(row, tokens[draw])
     return tokens, logprobs

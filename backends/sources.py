@@ -13,6 +13,7 @@ from typing import Any
 
 from rowmill.backends.api import ModelFiles
 from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem, retried, storage_error
+from rowmill.backends.server.route import served_name
 from rowmill.backends.torchvision_models import TORCHVISION, weights_of
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import Job, redact
@@ -71,8 +72,8 @@ class ModelSources:
     def fetch(self, tensors: bool) -> ModelFiles:
         """Local folders. Without `tensors`, only the small files are downloaded."""
         model = self._job.model
-        if model.uri.startswith(TORCHVISION):
-            return ModelFiles(model.uri, None)
+        if self._job.hardware.server or model.uri.startswith(TORCHVISION):
+            return ModelFiles(served_name(self._job), None)
         patterns = tuple(pattern for group in FILE_KINDS.values() for pattern in group)
         own = vocabulary = _fetch("model.uri", self._weights, patterns, tensors, model.storage_options)
         if model.tokenizer:
@@ -96,6 +97,8 @@ class ModelSources:
         source = source.model_copy(update={"address": address})
         if earlier and earlier.address != address:
             earlier = None
+        if self._job.hardware.server:
+            return source
         if source.uri.startswith(TORCHVISION):
             if source.revision or source.subfolder or self._job.model.adapter or self._job.model.tokenizer:
                 raise JobError("model: a torchvision model takes no revision, subfolder, adapter or tokenizer.")

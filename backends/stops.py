@@ -1,6 +1,8 @@
 """Decides when a generated sequence ends, and what its text is."""
 
-from rowmill.backends.api import Decoding, FinishReason, Generation
+from llguidance import LLMatcher
+
+from rowmill.backends.api import Decoding, Failure, FinishReason, Generation
 from rowmill.backends.text import Continuation, Tokenizer
 
 
@@ -24,13 +26,20 @@ class Draft:
         self._decoded = 0
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
+        # Made when the sample's first token is due, so that waiting rows hold none.
+        self.matcher: LLMatcher | None = None
 
-    def push(self, token: int, logprob: float) -> Generation | None:
+    def push(self, token: int, logprob: float) -> Generation | Failure | None:
         """Take the next token. Returns the result if it is the last."""
         self.tokens.append(token)
         self._logprobs.append(logprob)
+        if self.matcher and not self.matcher.consume_token(token):
+            reason = self.matcher.get_error().partition("\n")[0][:200]
+            return Failure(self._key, f"constraint_failed: llguidance gave up ({reason}). Simplify the constraint.")
         if token in self._eos_ids or token in self._stop_ids:
             return self._finish(self._text(len(self.tokens) - 1), "eos" if token in self._eos_ids else "stop")
+        if self.matcher and self.matcher.is_stopped():
+            return self._finish(self._text(len(self.tokens)), "stop")  # Nothing may follow, so no step is spent on it.
         if self._decoding.stop and (text := self._text(len(self.tokens))):
             matches = [found for stop in self._decoding.stop if (found := text.find(stop)) >= 0]
             if matches:

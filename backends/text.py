@@ -63,6 +63,14 @@ class Tokenizer:
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         return framed[:start], framed[start + len(bare) :]
 
+    @property
+    def is_compiled(self) -> bool:
+        return hasattr(self._inner, "backend_tokenizer")
+
+    def to_json(self) -> str:
+        self.encode("")  # Turns the compiled tokenizer's padding and truncation off.
+        return self._inner.backend_tokenizer.to_str()
+
     def encode(self, text: str) -> list[int]:
         """The tokens of the text alone."""
         return self._inner.encode(text, add_special_tokens=False)

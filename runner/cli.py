@@ -73,7 +73,7 @@ def _plan(arguments: argparse.Namespace) -> int:
     job = _load(arguments)
     from rowmill.runner.preview import describe_preview, preview
 
-    found = preview(job, arguments.overwrite)
+    found = preview(job, arguments.overwrite, arguments.measure)
     _emit(arguments, found, describe_preview(found))
     return 0
 
@@ -116,6 +116,15 @@ def _crosscheck(arguments: argparse.Namespace) -> int:
     found = crosscheck(job, arguments.rows)
     _emit(arguments, found, describe_crosscheck(found))
     return 0 if found["ok"] else 1
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    from rowmill.runner.export import export
+    from rowmill.schemas.secrets import hide_uri_secrets
+
+    rows = export(arguments.output, arguments.file, arguments.format, arguments.verbatim)
+    say(f"{rows:,} rows in {hide_uri_secrets(arguments.file)}")
+    return 0
 
 
 def _init(arguments: argparse.Namespace) -> int:
@@ -179,7 +188,8 @@ def _parser() -> argparse.ArgumentParser:
         "--retry-errors", action="store_true", help="retry rows that failed by a crash or for lack of memory"
     )
     run.add_argument("--shard", type=_share, metavar="I/N", help="do only the I-th of N shares, from 0")
-    command(_plan, "check a job, and show sample prompts and totals; writes nothing", "job", "overwrite", "json")
+    plan = command(_plan, "check a job, and show sample prompts and totals; writes nothing", "job", "overwrite", "json")
+    plan.add_argument("--measure", action="store_true", help="time a sample, to estimate the duration and memory")
     command(_status, "progress and errors of an output folder", "output", "json")
     show = command(_show, "the first results, as a table", "output")
     show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")
@@ -195,6 +205,10 @@ def _parser() -> argparse.ArgumentParser:
         _crosscheck, "hold a few rows against plain float32 transformers; writes nothing", "job", "json"
     )
     crosscheck.add_argument("--rows", type=_count, default=8, metavar="N", help="how many (default 8)")
+    export = command(_export, "write a finished table as one file", "output")
+    export.add_argument("file", metavar="FILE", help="a path or URI")
+    export.add_argument("--format", choices=["csv", "xlsx", "jsonl", "openai_batch"], help="default: by the extension")
+    export.add_argument("--verbatim", action="store_true", help="csv: put no ' before text that looks like a formula")
     init = command(_init, "write a starter job.yaml with its data")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".")
     command(_schema, "the JSON Schema of the job file, for editors")

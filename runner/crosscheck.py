@@ -19,10 +19,12 @@ from rowmill.backends.api import (
     Result,
     ScoreRequest,
 )
+from rowmill.backends.bundles import unbundle
 from rowmill.backends.route import reference_values
 from rowmill.runner.batches import cut_groups
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.inputs import Inputs
+from rowmill.runner.openai_requests import fit_to_batch_file
 from rowmill.runner.setup import Setup
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, redact
@@ -35,6 +37,11 @@ _ROWS_READ, _NEW_TOKENS = 256, 32
 
 def crosscheck(job: Job, rows: int) -> dict[str, Any]:
     """XL memory is left out, since transformers has none."""
+    if job.hardware.server:
+        raise JobError(
+            "crosscheck: a server's model is not here to compare with. Run the job on both, and use `compare`."
+        )
+    job = fit_to_batch_file(job)
     limit = max(rows, _ROWS_READ) if job.input.limit is None else job.input.limit
     job = job.model_copy(update={"xl_memory": None, "input": job.input.model_copy(update={"limit": limit})})
     inputs = Inputs(job, job.output.uri)
@@ -47,7 +54,7 @@ def crosscheck(job: Job, rows: int) -> dict[str, Any]:
         for shard in inputs.shards(rows, count, setup.columns)
         for row in setup.prepare(shard.values(setup.columns), shard.first_row)
     )
-    chosen = islice(filter(None, (row.request for row in prepared)), rows)
+    chosen = islice((request for row in prepared if row.request for request in unbundle(row.request)), rows)
     requests = list({request.keys[0]: _shortened(request) for request in chosen}.values())
     with closing(EXECUTORS[job.hardware.executor](job)) as executor:
         groups = (Group(0, each) for each in cut_groups(setup.route, requests))
@@ -80,7 +87,7 @@ def _shortened(request: Request) -> Request:
 
 def _question(request: Request, result: Result) -> tuple[Request, Any]:
     """What to ask transformers, and our answer. It scores our tokens, so a near tie cannot send the two apart."""
-    if isinstance(result, Generation) and isinstance(request, GenerateRequest):
+    if isinstance(result, Generation) and isinstance(request, GenerateRequest) and result.token_ids:
         passage = Passage((*request.prompt, *result.token_ids), len(result.token_ids))
         return ScoreRequest(result.key, (passage,), request.conditions), [result.token_logprobs]
     return request, result.values if isinstance(result, Encoding) else getattr(result, "token_logprobs", None)

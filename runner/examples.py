@@ -27,8 +27,9 @@ class Examples:
         self._settings = settings = job.prompt.examples
         self._template = Template("prompt.examples.template", settings.template, job.params)
         source = Input(uri=settings.uri, storage_options=job.input.storage_options)
+        named = self._template.variables().union(filter(None, [settings.match_column]))
         try:
-            self._groups = self._read(Inputs(job.model_copy(update={"input": source}), job.output.uri))
+            self._groups = self._read(Inputs(job.model_copy(update={"input": source}), job.output.uri, named))
         except JobError as error:
             raise JobError(f"prompt.examples: {str(error).removeprefix('input.')}") from None
         self.match_column = settings.match_column

@@ -66,7 +66,9 @@ class Execution:
             self._uploads.close(_LAST_WRITES_SECONDS)
 
     def _compute(self, executor: Executor, groups: Iterator[Group]) -> None:
-        logger.info("Loading {}", self._plan.model.weights.uri)
+        logger.info(
+            "{} {}", "Asking for" if self._preparation.job.hardware.server else "Loading", self._plan.model.weights.uri
+        )
         saved_at = time.monotonic()
         for progress in executor.run(self._preparation.setup.sources, self._preparation.route, groups):
             self._accept(progress)

@@ -6,6 +6,7 @@ Settings at their defaults are left out, so that a new setting does not change t
 import json
 from typing import Any
 
+from rowmill.backends.server.route import served_name
 from rowmill.backends.sources import kind_of
 from rowmill.runner.templates import Template
 from rowmill.schemas.job import Job, redact
@@ -25,6 +26,8 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
         **{f"prompt.{key}": value for key, value in prompt.items()},
         **others,
     }
+    if job.hardware.server:
+        settings["weights"] = "@".join(filter(None, [served_name(job), job.model.revision]))
     if model.adapter:
         settings["model.adapter"] = _content(model.adapter, "weights")
     if job.xl_memory:

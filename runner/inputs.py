@@ -1,30 +1,30 @@
 """Counts the rows of the input files, and streams them as shards."""
 
-import lzma
 import math
 import time
-import zlib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from gzip import BadGzipFile
-from zipfile import BadZipFile
+from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
 from loguru import logger
 
 from rowmill.backends.filesystems import storage_error
 from rowmill.runner.identity import IdCheck
 from rowmill.runner.listing import InputFile, format_of, list_files
+from rowmill.runner.named_columns import named_columns
+from rowmill.runner.partitions import partitions_of
 from rowmill.runner.readers import READERS
 from rowmill.runner.readers.base import Batch, Reader, Values
-from rowmill.schemas.errors import JobError, RunError, describe
+from rowmill.runner.readers.compression import open_plain
+from rowmill.runner.readers.names import ColumnNames, fold
+from rowmill.schemas.errors import JobError, RunError
 from rowmill.schemas.job import Job
 
-_READER_SETTINGS = ("encoding", "delimiter", "header_row")
-_DAMAGE = (EOFError, UnicodeError, BadGzipFile, BadZipFile, zlib.error, lzma.LZMAError)
+_READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "sheet")
 _CHECK_SECONDS = 5.0
+_NOTES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -44,29 +44,47 @@ class Shard:
 
 
 class Inputs:
-    def __init__(self, job: Job, output_uri: str) -> None:
+    def __init__(self, job: Job, output_uri: str, named: Collection[str] | None = None) -> None:
+        """The columns of `named`, which are otherwise the job's, are found in any letter case."""
         self._job, self._settings, self._output_uri = job, job.input, output_uri
+        self._named = named_columns(job) if named is None else named
         self._files = list_files(job, output_uri)
         self.stamps = tuple(file.stamp for file in self._files)
         self._reader = self._choose_reader()
 
     def survey(self) -> tuple[int, pa.Schema]:
         """The counting pass: the number of rows, and columns with types that hold all of them."""
-        reader, ids = self._reader(self._settings), IdCheck(self._settings.id_column)
-        count = 0
-        for batch in self._batches(reader, ids.columns):
+        names, ids = self._names(self._named), IdCheck(self._settings.id_column)
+        reader, count = self._reader(self._settings, names), 0
+        for batch in self._batches(reader, names, ids.columns):
             reader.observe(batch)
             ids.add(batch)
             count += len(batch)
+        for note in reader.notes[:_NOTES_SHOWN]:
+            logger.info("{}", note)
+        if len(reader.notes) > _NOTES_SHOWN:
+            logger.info("{:,} more such notes are left out", len(reader.notes) - _NOTES_SHOWN)
         schema = reader.schema()
+        for name, kind in names.rename(self._partitions[1], "input.uri").items():
+            schema = schema if name in schema.names else schema.append(pa.field(name, kind))
         if count:
-            ids.finish(schema, self._batches(self._reader(self._settings), ids.columns))
+            ids.finish(schema, self.batches(ids.columns))
         return count, schema
+
+    def respells(self, schema: pa.Schema) -> bool:
+        """Whether the job now names a column of an earlier survey in another way."""
+        return not set(map(fold, schema.names)).isdisjoint(
+            fold(name) for name in self._named if name not in schema.names
+        )
+
+    def batches(self, columns: Collection[str]) -> Iterator[Batch]:
+        names = self._names(columns)
+        return self._batches(self._reader(self._settings, names), names, columns)
 
     def shards(self, rows_per_part: int, rows: int, columns: Collection[str]) -> Iterator[Shard]:
         index = filled = 0
         batches: list[Batch] = []
-        for batch in self._batches(self._reader(self._settings), columns):
+        for batch in self.batches(columns):
             start = 0
             while start < len(batch):
                 if filled == rows_per_part:
@@ -94,10 +112,20 @@ class Inputs:
                 "{} input files arrived during the run. Run it again to add them.", len(now) - len(self.stamps)
             )
 
-    def _batches(self, reader: Reader, columns: Collection[str]) -> Iterator[Batch]:
+    def _names(self, preferred: Collection[str]) -> ColumnNames:
+        return ColumnNames(preferred, [*self._named, "prompt", "messages"])
+
+    @cached_property
+    def _partitions(self) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
+        # A folder of images has one column.
+        return partitions_of(self._files) if self._reader is not READERS["images"] else ([{}] * len(self._files), {})
+
+    def _batches(self, reader: Reader, names: ColumnNames, columns: Collection[str]) -> Iterator[Batch]:
         left = self._settings.limit
-        for file in self._files:
+        for file, constants in zip(self._files, self._partitions[0], strict=True):
             for batch in self._read(file, reader, columns):
+                if constants:
+                    batch = batch.with_constants(names.rename(constants, file.stamp.path))
                 if left is not None and len(batch) >= left:
                     yield batch.slice(0, left)
                     return
@@ -105,10 +133,14 @@ class Inputs:
                 yield batch
 
     def _read(self, file: InputFile, reader: Reader, columns: Collection[str]) -> Iterator[Batch]:
-        name, codec = file.stamp.path, infer_compression(file.plain_path)
+        name, is_image = file.stamp.path, self._reader is READERS["images"]
         try:
-            with file.open() as raw, compr[codec](raw, mode="rb") as stream:
-                checked = time.monotonic() if format_of(file.plain_path) == "images" else -math.inf
+            with (
+                file.open()
+                if is_image
+                else open_plain(file.open, name, file.plain_path.endswith(".zip"), reader.seeks) as stream
+            ):
+                checked = time.monotonic() if is_image else -math.inf
                 for batch in reader.read(stream, name, columns):
                     # Rows of a file that is being rewritten should not be paid for.
                     if time.monotonic() - checked > _CHECK_SECONDS:
@@ -121,10 +153,6 @@ class Inputs:
         except Exception as error:
             if not isinstance(error, PermissionError) and file.has_changed():
                 raise _changed(name) from None
-            if isinstance(error, JobError):
-                raise
-            if isinstance(error, _DAMAGE) or (codec and type(error) is OSError and not error.errno):
-                raise JobError(f"{name}: the file is damaged or cut short: {describe(error)}. Copy it again.") from None
             raise storage_error("input.uri", f"read {name}", error) from None
 
     def _choose_reader(self) -> type[Reader]:

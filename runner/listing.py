@@ -4,17 +4,19 @@ import posixpath
 from dataclasses import dataclass
 from functools import cached_property
 from glob import has_magic
+from itertools import takewhile
 from typing import IO, Any
 
-from fsspec.utils import infer_compression
 from loguru import logger
 
 from rowmill.backends.filesystems import file_version, info_of, open_filesystem, retried, storage_error
-from rowmill.runner.readers import READERS
+from rowmill.runner.readers import READERS, compression
 from rowmill.runner.streams import Download, is_web, open_stream
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import FileStamp
+
+_LESSER_FORMATS = {"images": 1, "json": 2, "text": 3, "": 4}
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class InputFile:
     job: Job
     filesystem: Any
     info: dict[str, Any]
+    # The folders between the one that input.uri names and the file.
+    folders: tuple[str, ...] = ()
 
     @cached_property
     def uri(self) -> str:
@@ -71,7 +75,7 @@ def list_files(job: Job, output_uri: str) -> list[InputFile]:
 
 def format_of(path: str) -> str:
     path = path.lower()
-    if infer_compression(path):
+    if path.endswith(compression.EXTENSIONS):
         path = posixpath.splitext(path)[0]
     return next((name for name, reader in READERS.items() if path.endswith(reader.extensions)), "")
 
@@ -80,9 +84,11 @@ def _list(job: Job, uri: str, output_uri: str) -> list[InputFile]:
     filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
     path = path.rstrip("/") or "/"
     # A name that exists is never a pattern, even with brackets in it.
+    root = path.split("/")
     if info := info_of(filesystem, path):
         infos = [info] if info["type"] != "directory" else _list_folder(job, filesystem, path, uri)
     else:
+        root = list(takewhile(lambda part: not has_magic(part), root))
         matches = (
             retried(lambda: filesystem.glob(path, detail=True)) if has_magic(path) and not is_web(filesystem) else {}
         )
@@ -90,7 +96,7 @@ def _list(job: Job, uri: str, output_uri: str) -> list[InputFile]:
     infos = [filesystem.info(info["name"]) if info.get("islink") else info for info in infos]
     # The output may lie inside the input's folder; it is never input.
     files = [
-        InputFile(job, filesystem, info)
+        InputFile(job, filesystem, info, tuple(info["name"].split("/")[len(root) : -1]))
         for info in infos
         if info["type"] == "file" and not filesystem.unstrip_protocol(info["name"]).startswith(output_uri + "/")
     ]
@@ -109,14 +115,22 @@ def _list_folder(job: Job, filesystem: Any, folder: str, uri: str) -> list[dict[
     paths = [
         path for path in listing if not (_is_hidden(path[len(folder) :]) or path.startswith(outputs) or path[-1] == "/")
     ]
-    if job.input.format == "auto" and (unknown := {path for path in paths if not format_of(path)}):
-        example = posixpath.basename(min(unknown))
-        logger.warning("Skipping {} files of no known format in the input folder, such as {}", len(unknown), example)
-        paths = [path for path in paths if path not in unknown]
-    # Images beside a table are what it points to, unless the job asks for them.
-    images = [path for path in paths if format_of(path) == "images"]
-    paths = images if job.input.format == "images" else sorted(set(paths) - set(images)) or images
-    return [listing[path] for path in paths]
+    return [listing[path] for path in _data_among(paths, job.input.format)]
+
+
+def _data_among(paths: list[str], asked: str) -> list[str]:
+    """Images beside a table are what it points to, and JSON or text files beside either describe them."""
+    formats = {path: format_of(path) for path in paths}
+    if asked != "auto":
+        return [path for path in paths if (formats[path] == "images") == (asked == "images")]
+    ranks = {path: _LESSER_FORMATS.get(found, 0) for path, found in formats.items()}
+    best = min([*ranks.values(), _LESSER_FORMATS["text"]])
+    if skipped := [path for path in paths if ranks[path] != best and formats[path] != "images"]:
+        example = posixpath.basename(min(skipped))
+        logger.warning(
+            "Skipping {} files of another or no known format in the input folder, such as {}", len(skipped), example
+        )
+    return [path for path in paths if ranks[path] == best]
 
 
 def _is_hidden(relative_path: str) -> bool:

@@ -53,8 +53,8 @@ def tally(rows: list[Cells]) -> dict[str, dict[str, int]]:
     """What the report draws, so that it needs to read no rows."""
     good = [row for row in rows if not row.get("error")]
     lengths = {
-        "prompt tokens": [row["prompt_tokens"] for row in good if "prompt_tokens" in row],
-        "new tokens": [len(row["token_ids"]) for row in good if row.get("token_ids")],
+        "prompt tokens": [row["prompt_tokens"] for row in good if row.get("prompt_tokens") is not None],
+        "new tokens": list(filter(None, map(new_tokens, good))),
         "scored tokens": [row["scored_tokens"] for row in good if "scored_tokens" in row],
     }
     counts: dict[str, Counter[str]] = {name: Counter() for name in lengths}
@@ -63,6 +63,10 @@ def tally(rows: list[Cells]) -> dict[str, dict[str, int]]:
             counts[name][str(length_bucket(length))] += times
     counts["finish reasons"] = Counter(row["finish_reason"] for row in good if "finish_reason" in row)
     return {name: dict(found) for name, found in counts.items() if found}
+
+
+def new_tokens(row: Cells) -> int:
+    return row.get("new_tokens") or len(row.get("token_ids") or ())
 
 
 def length_bucket(length: int) -> int:

@@ -13,9 +13,10 @@ from rowmill.runner.fingerprint import differences
 from rowmill.runner.folder import OutputFolder
 from rowmill.runner.inputs import Inputs
 from rowmill.runner.metrics import check_metrics
+from rowmill.runner.openai_requests import fit_to_batch_file
 from rowmill.runner.parts import result_schema
 from rowmill.runner.results import input_schema
-from rowmill.runner.setup import Setup
+from rowmill.runner.setup import open_setup
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, public_settings
 from rowmill.schemas.stored import BatchLimits, Plan, digest
@@ -35,7 +36,8 @@ class Preparation:
     """A job held against its input and its output folder."""
 
     def __init__(self, job: Job, overwrite: bool = False) -> None:
-        self.job, self._overwrite = job, overwrite
+        self.job = job = fit_to_batch_file(job)
+        self._overwrite = overwrite
         self.folder = OutputFolder(job.output.uri, job.output.storage_options)
         self.earlier = earlier = self.folder.plan()
         if earlier is None:
@@ -44,13 +46,13 @@ class Preparation:
         layout = job.input.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
         self._layout = digest(layout, job.output.prefix)
         self._same_input = bool(earlier and (earlier.inputs, earlier.layout) == (self.inputs.stamps, self._layout))
-        if earlier and self._same_input:
+        if earlier and self._same_input and not self.inputs.respells(input_schema(earlier)):
             self._rows = earlier.input_rows
             self.input_schema = input_schema(earlier)
         else:
             self._rows, self.input_schema = self.inputs.survey()
         schema = self.input_schema
-        self.setup = Setup(job, earlier, schema if self._rows else None)
+        self.setup = open_setup(job, earlier, schema if self._rows else None)
         self.task = self.setup.task
         results = result_schema(self.task)
         self.kept = kept_columns(job, schema, results) if self._rows or schema.names else pa.schema([])
@@ -75,7 +77,15 @@ class Preparation:
                 rows_per_part = min(rows_per_part, _MOST_IMAGES_PER_PART)
         stamps = [stamp.model_dump() for stamp in self.inputs.stamps]
         return Plan(
-            id=digest(fingerprint.id, stamps, self._layout, rows_per_part, self.setup.clock, self._outside_version()),
+            id=digest(
+                fingerprint.id,
+                stamps,
+                self._layout,
+                self.kept.names,
+                rows_per_part,
+                self.setup.clock,
+                self._outside_version(),
+            ),
             fingerprint=fingerprint,
             model=self.setup.pin,
             job=public_settings(job),

@@ -9,14 +9,7 @@ from rowmill.runner.columns import is_text, nested, require_column
 from rowmill.runner.examples import Examples
 from rowmill.runner.templates import Template
 from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.job import Job, Prompt
-from rowmill.schemas.layers import read_text
-
-
-def load_template(job: Job) -> Template | None:
-    if job.prompt.template_file:
-        return Template("prompt.template_file", read_text(job.prompt.template_file).removesuffix("\n"), job.params)
-    return Template("prompt.template", job.prompt.template, job.params) if job.prompt.template else None
+from rowmill.schemas.job import Prompt
 
 
 class PromptSource:

@@ -5,11 +5,14 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+import pyarrow as pa
+
+from rowmill.backends.api import Content
 from rowmill.backends.text import Messages, Tokenizer
 from rowmill.runner.prompt_source import PromptSource
 from rowmill.runner.truncation import cut_chat, cut_tokens
 from rowmill.schemas.errors import JobError, RowError, describe
-from rowmill.schemas.job import Job
+from rowmill.schemas.job import Job, Prompt
 
 
 class Prompter:
@@ -18,9 +21,11 @@ class Prompter:
     def __init__(
         self, job: Job, source: PromptSource, tokenizer: Tokenizer | None, vocabulary: int, clock: datetime
     ) -> None:
-        self._settings = settings = job.prompt
+        self._job, self._settings, settings = job, job.prompt, job.prompt
+        # A server tokenises by itself, and is taken to have a chat template.
+        self.served = job.hardware.server is not None
         self.source, self.tokenizer, self._vocabulary, self._clock = source, tokenizer, vocabulary, clock
-        templated = tokenizer is not None and tokenizer.has_chat_template
+        templated = self.served or (tokenizer is not None and tokenizer.has_chat_template)
         converses = templated and job.task.kind == "generate" and source.key != "tokens_column"
         self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
@@ -35,10 +40,32 @@ class Prompter:
         self._encoded: dict[str, list[int]] = {}
         self._check(templated)
 
+    def for_cells(self, key: str) -> "Prompter":
+        """One that reads the value `cell` as `prompt.<key>` would read a column."""
+        chats = key == "messages_column"
+        own = {"system", "chat_options"} if chats else set()
+        kept = self._settings.model_dump(
+            include={"overflow", *own, *(["add_special_tokens"] if key == "column" else [])}
+        )
+        prompt = Prompt.model_validate(kept | {key: "cell", "chat": chats})
+        source = PromptSource(prompt, None, None, pa.schema({"cell": pa.string()}))
+        other = Prompter(
+            self._job.model_copy(update={"prompt": prompt}), source, self.tokenizer, self._vocabulary, self._clock
+        )
+        other.rewrite = self.rewrite
+        return other
+
+    def content(self, values: dict[str, Any]) -> Content:
+        """The row's prompt as a server takes it."""
+        content = self.source.read(values)
+        if not (content or self.chat):
+            raise RowError("empty_prompt", "the prompt is empty, so there is nothing to continue.")
+        return self._conversation(content) if self.chat else content
+
     def encode_ahead(self, rows: list[dict[str, Any]]) -> None:
         """The tokenizer is several times as fast on many texts at once."""
         texts = []
-        for values in rows if self.source.key in ("column", "template") and not self.chat else ():
+        for values in rows if self.source.key in ("column", "template") and not (self.chat or self.served) else ():
             with suppress(RowError):
                 texts.append(self.source.read(values))
         self._encoded = (
@@ -109,7 +136,7 @@ class Prompter:
             if settings.chat is True or settings.add_special_tokens is True:
                 key = "chat" if settings.chat is True else "add_special_tokens"
                 raise JobError(f"prompt.{key}: the ids of prompt.tokens_column are used as they are. Remove the key.")
-        elif self.tokenizer is None:
+        elif self.tokenizer is None and not self.served:
             raise JobError("model.uri: it has no tokenizer. Set model.tokenizer, or give ids in prompt.tokens_column.")
         if source == "messages_column" and not self.chat:
             raise JobError("prompt.chat: messages need the chat template. Remove the key, or use prompt.template.")
@@ -121,6 +148,10 @@ class Prompter:
                 f"prompt.{'chat_options' if settings.chat_options else 'system'}: it needs a chat, and this job's "
                 "prompts are plain. Put the text into prompt.template, or use a chat model with prompt.chat: true."
             )
+        if self.served:
+            if self.chat and self._job.task.kind == "embed":
+                raise JobError("prompt: a server embeds plain text, not chats. Use prompt.column or prompt.template.")
+            return
         if self.chat and source != "messages_column":
             self._check_chat_template()
         if settings.chat_options:

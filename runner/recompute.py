@@ -1,5 +1,6 @@
 """Holds a table's rows against the model that is said to have made them."""
 
+import json
 import math
 import random
 from collections.abc import Iterator
@@ -10,7 +11,18 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
-from rowmill.backends.api import Failure, GenerateRequest, Group, Passage, Request, Result, Route, ScoreRequest, Scores
+from rowmill.backends.api import (
+    Bundle,
+    Failure,
+    GenerateRequest,
+    Group,
+    Passage,
+    Request,
+    Result,
+    Route,
+    ScoreRequest,
+    Scores,
+)
 from rowmill.backends.text import Continuation
 from rowmill.runner.batches import cut_groups
 from rowmill.runner.executors import EXECUTORS
@@ -18,9 +30,9 @@ from rowmill.runner.fingerprint import differences
 from rowmill.runner.folder import part_name
 from rowmill.runner.manifest import environments_of, level_of
 from rowmill.runner.parts import result_columns, result_schema
-from rowmill.runner.readers.parquet import ArrowBatch
+from rowmill.runner.readers.arrow import ArrowBatch
 from rowmill.runner.results import Results, input_schema
-from rowmill.runner.setup import Setup
+from rowmill.runner.setup import open_setup
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.errors import JobError
@@ -54,7 +66,7 @@ class Recomputation:
         if job.hardware.accelerator == "auto" and level_of(footers) == "row":
             hardware["accelerator"] = "cpu"
         job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
-        self._setup = Setup(job, plan, input_schema(plan))
+        self._setup = open_setup(job, plan, input_schema(plan))
         if self._setup.fingerprint.id != plan.fingerprint.id:
             changed = "; ".join(differences(plan.fingerprint, self._setup.fingerprint))
             raise JobError(
@@ -65,7 +77,7 @@ class Recomputation:
             self._route = replace(self._route, limits=limits)
         same_machine = environments_of(footers) == [self._route.environment]
         self._exact = same_machine and self._level == self._route.level != "none"
-        self._tolerance = 0.0 if self._exact else _TOLERANCES[plan.model.dtype]
+        self._tolerance = 0.0 if self._exact else _TOLERANCES[plan.model.dtype or "bfloat16"]
         reason = "the level is `none`" if self._level == "none" else "the processor, libraries or engine differ"
         self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"
         self.rows = 0
@@ -152,7 +164,7 @@ class Recomputation:
         found = self._run(
             self._route, [group for index, claims in groups.items() for group in _groups(self._route, index, claims)]
         )
-        task, diverged = self._setup.task, []
+        task, diverged, unscorable = self._setup.task, [], []
         for index, claims in groups.items():
             for claim in claims:
                 result = found[index, claim.slot.key]
@@ -160,26 +172,44 @@ class Recomputation:
                 row = cells | claim.slot.cells | {name: claim.stored[name] for name in ("row", "key")}
                 fresh = {name: array[0].as_py() for name, array in result_columns([row], task, "").items()}
                 wrong = [name for name in fresh if not self._agrees(claim.stored[name], fresh[name])]
-                if "token_ids" in wrong and "error" not in wrong and not self._exact:
-                    diverged.append((claim, fresh))
+                if wrong == ["response"] and not self._exact:
+                    wrong *= not self._agrees(*(json.loads(each["response"] or "0") for each in (claim.stored, fresh)))
+                # A near tie may also decide whether a constrained row is cut short.
+                other_tokens = (
+                    not self._exact
+                    and task.job.task.kind == "generate"
+                    and {"token_ids", "text", "response"} & set(wrong)
+                    and not isinstance(result, Failure)
+                )
+                if other_tokens and "token_ids" in wrong and isinstance(claim.request, GenerateRequest):
+                    diverged.append(claim)
+                elif other_tokens and (self._route.server or isinstance(claim.request, Bundle)):
+                    unscorable.append(claim)
                 elif wrong:
                     old, new = (shorten(repr(cells[wrong[0]]), 80) for cells in (claim.stored, fresh))
                     yield claim.fault(f"{self._results.job.output.prefix}{wrong[0]} is {old}, recomputed {new}")
         yield from self._rescore(diverged)
+        if unscorable:
+            self.comparison += f"; {len(unscorable):,} came out with other texts, which cannot be scored here"
+        greedy = [claim for claim in unscorable if claim.stored.get("temperature") == 0]
+        if len(greedy) > self.rows / 2:
+            yield greedy[0].fault(
+                f"its text differs, like that of {len(greedy):,} of the {self.rows:,} recomputed rows"
+            )
 
-    def _rescore(self, diverged: list[tuple[_Claim, Cells]]) -> Iterator[str]:
+    def _rescore(self, diverged: list[_Claim]) -> Iterator[str]:
         """Without the same bits, a near tie may go the other way. Such a row must still have its log-probability."""
         requests: list[Request] = [
             ScoreRequest(
                 str(index), (Passage((*claim.request.prompt, *tokens), len(tokens)),), claim.request.conditions
             )
-            for index, (claim, _) in enumerate(diverged)
+            for index, claim in enumerate(diverged)
             if isinstance(claim.request, GenerateRequest) and (tokens := claim.stored["token_ids"])
         ]
         found = self._run(
             replace(self._route, task=TaskSettings(kind="score")), [Group(0, requests)] if requests else []
         )
-        for index, (claim, _) in enumerate(diverged):
+        for index, claim in enumerate(diverged):
             result = found.get((0, str(index)))
             logprob = math.fsum(result.token_logprobs[0]) if isinstance(result, Scores) else None
             if not self._agrees(claim.stored["logprob"], logprob):

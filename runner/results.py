@@ -31,6 +31,12 @@ class Results:
         folder = OutputFolder(uri)
         plan = folder.require_plan()
         settings = plan.job | {"hardware": {key: plan.job["hardware"][key] for key in ("backend", "tensor_parallel")}}
+        if server := plan.job["hardware"].get("server"):
+            # The folder may be a stranger's, who must not choose a variable of ours to be sent.
+            settings["hardware"]["server"] = server | {"api_key_env": None}
+        if isinstance(settings["sampling"].get("json_schema"), str):
+            schema = plan.fingerprint.shown["sampling.json_schema"]
+            settings["sampling"] = settings["sampling"] | {"json_schema": schema}
         if settings["prompt"]["template_file"]:
             source = plan.fingerprint.shown["prompt.template"]
             settings["prompt"] = settings["prompt"] | {"template_file": None, "template": source}

@@ -72,7 +72,7 @@ class ResultIndex:
                 yield other
 
     def _add(self, folder: OutputFolder, files: Iterable[str]) -> None:
-        names = ["key", "error", *self._preparation.task.fields.names]
+        names = ["key", "error", "prompt_tokens", *self._preparation.task.fields.names]
         for file in files:
             try:
                 found = folder.results(file, self._preparation.plan.fingerprint.id, names)

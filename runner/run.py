@@ -154,7 +154,8 @@ def _announce(preparation: Preparation, kept: dict[int, PartFooter]) -> Plan:
     resumed = f", {len(kept):,} already finished" if kept else ""
     logger.info("{:,} input rows in {:,} parts{}", plan.input_rows, plan.parts, resumed)
     logger.info("{}", route.summary)
-    if model and model.own_prompter and model.prompter.chat and model.prompter.source.key != "messages_column":
+    chats = model and model.own_prompter and model.prompter.chat and model.prompter.source.key != "messages_column"
+    if chats and preparation.job.input.format != "openai_batch":
         logger.info("Each prompt is a user turn of the model's chat template; prompt.chat=false sends it as it is")
     if route.devices[0] == "cpu" and route.level == "batch" and len(route.devices) > 1:
         logger.info("Threads stay the same for any number of replicas, to keep the bits; hardware.threads sets them")

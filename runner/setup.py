@@ -6,9 +6,10 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from rowmill.backends.api import ModelFiles, Route
+from rowmill.backends.api import EncodeRequest, Encoding, Group, ModelFiles, Route
 from rowmill.backends.devices import Machine
-from rowmill.backends.route import auto_dtype, check_settings, choose_window
+from rowmill.backends.route import auto_dtype, check_settings, choose_window, open_backend
+from rowmill.backends.server import route as server_route
 from rowmill.backends.sources import ModelSources
 from rowmill.backends.support import ModelFacts, read_facts
 from rowmill.backends.text import Tokenizer
@@ -17,12 +18,13 @@ from rowmill.runner.examples import Examples
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.fingerprint import make_fingerprint
 from rowmill.runner.identity import identity
-from rowmill.runner.prompt_source import PromptSource, load_template
+from rowmill.runner.prompt_source import PromptSource
 from rowmill.runner.prompts import Prompter
 from rowmill.runner.readers.base import Values
-from rowmill.runner.tasks import TASKS
+from rowmill.runner.tasks import task_of
 from rowmill.runner.tasks.base import ModelView, RowWork, Slot
-from rowmill.schemas.errors import JobError, RowError
+from rowmill.runner.templates import load_template
+from rowmill.schemas.errors import JobError, RowError, RunError
 from rowmill.schemas.job import Dtype, Job
 from rowmill.schemas.stored import Fingerprint, ModelPin, Plan, Source, digest
 
@@ -34,7 +36,7 @@ class Setup:
         """What `earlier` pinned stays pinned. `schema` is None for an input without rows."""
         check_settings(job)
         self.job, self._earlier = job, earlier
-        self.task = TASKS[job.task.kind](job)
+        self.task = task_of(job)
         self._template = load_template(job)
         self._examples = Examples(job) if job.prompt.examples else None
         self._conditioner = Conditioner(job) if job.conditioning else None
@@ -45,7 +47,7 @@ class Setup:
         if schema is not None:
             self.columns = {*self.task.input_columns(schema), *job.input.id_column}
             if self.task.reads_prompts:
-                self._source = PromptSource(job.prompt, self._template, self._examples, schema)
+                self._source = PromptSource(self.task.prompt, self._template, self._examples, schema)
                 self.columns |= self._source.columns | (
                     self._conditioner.columns(schema) if self._conditioner else set()
                 )
@@ -70,6 +72,7 @@ class Setup:
 
     @cached_property
     def route(self) -> Route:
+        assert self.pin.dtype is not None
         route = EXECUTORS[self.job.hardware.executor].route(self.job, self.facts, self.pin.dtype, self._machine)
         return replace(route, codebooks=self._conditioner.codebooks) if self._conditioner else route
 
@@ -85,7 +88,7 @@ class Setup:
                 f"model.tokenizer: it has {tokenizer.vocabulary} tokens, and the model only {facts.vocabulary}. "
                 "Use the tokenizer that the model was trained with."
             )
-        context = None if choose_window(self.job, facts) else facts.context
+        context = None if self.job.hardware.server or choose_window(self.job, facts) else facts.context
         if facts.reads_images and self._source:
             raise JobError("task.image_column: the model takes images. Name the column that holds them.")
         if self._conditioner:
@@ -132,10 +135,39 @@ class Setup:
     def _machine(self) -> Machine:
         return EXECUTORS[self.job.hardware.executor].machine(self.job)
 
-    def _dtype(self, weights: Source) -> Dtype:
+    def _dtype(self, weights: Source) -> Dtype | None:
         if self.job.model.dtype != "auto":
             return self.job.model.dtype
         pinned = self._earlier.model if self._earlier and self._earlier.job["model"]["dtype"] == "auto" else None
         if pinned and (pinned.weights.commit, pinned.weights.digests) == (weights.commit, weights.digests):
             return pinned.dtype
         return auto_dtype(self.facts, self._machine)
+
+
+class _ServedSetup(Setup):
+    """All that is known of a server's model is its name, and for embeddings the size of one."""
+
+    @cached_property
+    def route(self) -> Route:
+        return server_route.choose_route(self.job)
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        width = 0
+        if self.job.task.kind == "embed":
+            probe = Group(0, [EncodeRequest("", (), content="Hello")])
+            reports = open_backend(self._small_files, self.route, 0).run([probe])
+            (result,) = (result for report in reports for _, result in report.results)
+            if not isinstance(result, Encoding):
+                raise RunError(f"The server gave no embedding: {getattr(result, 'error', result)}")
+            width = len(result.values)
+        facts = ModelFacts(None, 0, None, frozenset(), None, None, 0, width=width)
+        self.task.fit(facts)
+        return facts
+
+    def _dtype(self, weights: Source) -> None:
+        return None
+
+
+def open_setup(job: Job, earlier: Plan | None, schema: pa.Schema | None) -> Setup:
+    return (_ServedSetup if job.hardware.server else Setup)(job, earlier, schema)

@@ -6,7 +6,7 @@ from typing import Any
 from rowmill.backends.api import Failure, Group, Request, Result, Route
 from rowmill.runner.batches import cut_groups
 from rowmill.runner.inputs import Shard
-from rowmill.runner.parts import count_errors, encode_part, repeat_rows, result_columns, tally
+from rowmill.runner.parts import count_errors, encode_part, new_tokens, repeat_rows, result_columns, tally
 from rowmill.runner.plan import Preparation
 from rowmill.runner.reuse import ResultIndex
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
@@ -77,9 +77,9 @@ class ShardWork:
             len(rows),
             errors=count_errors(rows),
             retryable=[position for position, row in enumerate(rows) if row["key"] in self._retryable],
-            prompt_tokens=sum(row.slots[0].cells.get("prompt_tokens", 0) for row in self._rows),
+            prompt_tokens=sum(row.get("prompt_tokens") or 0 for row in rows[:: preparation.task.results_per_row]),
             tallies=tally(rows),
-            generated_tokens=sum(len(row.get("token_ids") or ()) for row in rows),
+            generated_tokens=sum(map(new_tokens, rows)),
         )
         return footer, encode_part(columns | result_columns(rows, preparation.task, footer.prefix), footer)
 

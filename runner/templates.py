@@ -11,6 +11,8 @@ from loguru import logger
 
 from rowmill.runner.columns import require_column
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
+from rowmill.schemas.job import Job
+from rowmill.schemas.layers import read_text
 
 
 class _Null(Undefined):
@@ -79,14 +81,18 @@ class Template:
     def mentions(self, variable: str) -> bool:
         return variable in meta.find_undeclared_variables(self._tree)
 
+    def variables(self) -> set[str]:
+        """The columns that it names."""
+        fields = {field for field in self._fields_of("row") if field is not None}
+        return meta.find_undeclared_variables(self._tree) - {"row", "params"} | fields
+
     def columns(self, schema: pa.Schema) -> set[str]:
         """The input columns that it reads."""
         for name in schema.names:
             if f"{{{name}}}" in self.source and f"{{{{{name}}}}}" not in self.source:
                 logger.warning("{}: {{{}}} is left as it is. To insert the column, use double braces.", self.key, name)
-        variables = meta.find_undeclared_variables(self._tree) - {"row", "params"}
         fields = set(self._fields_of("row"))
-        for name in sorted(variables | {field for field in fields if field is not None}):
+        for name in sorted(self.variables()):
             require_column(self.key, name, schema)
         # A column may share its name with one of Jinja's functions, such as `range`.
         mentioned = fields | {node.name for node in self._tree.find_all(nodes.Name)}
@@ -116,3 +122,9 @@ class Template:
                 yield name
         if uses:
             yield None
+
+
+def load_template(job: Job) -> Template | None:
+    if job.prompt.template_file:
+        return Template("prompt.template_file", read_text(job.prompt.template_file).removesuffix("\n"), job.params)
+    return Template("prompt.template", job.prompt.template, job.params) if job.prompt.template else None

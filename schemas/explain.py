@@ -25,7 +25,7 @@ _OTHER_NAMES = {
 }
 _NAMES_FOR_URI = ("path", "name", "url", "file", "dir")
 # pydantic puts the branch of a union into an error's location, among the keys.
-_UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|TemperatureRange)$")
+_UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|function-\w+|TemperatureRange)$")
 
 
 def explain(error: ValidationError, layer: Layer) -> str:

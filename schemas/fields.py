@@ -1,9 +1,9 @@
 """The base class and the value types that the sections of a job share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
 
@@ -19,19 +19,6 @@ class Section(BaseModel):
         hide_input_in_errors=True,
         defer_build=True,
     )
-
-    # Keys of the job format that this version cannot honour, each with the value that asks for nothing.
-    reserved: ClassVar[dict[str, Any]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_reserved(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for key, idle in cls.reserved.items():
-            if data.get(key) not in (None, idle):
-                raise wrong(key, "this version of rowmill does not support it. Remove the key")
-        return {key: value for key, value in data.items() if key not in cls.reserved}
 
 
 def wrong(key: str, reason: str) -> PydanticCustomError:

@@ -1,12 +1,14 @@
 """The job: every setting, documented at its field."""
 
 import codecs
-from typing import Annotated, Any, ClassVar, Literal, Self
+import os
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from rowmill.schemas.conditioning import Conditioning
-from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, NonNegative, Section, wrong
+from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, wrong
+from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.sampling import Sampling
 from rowmill.schemas.secrets import Redactor
@@ -25,18 +27,22 @@ class Stored(Section):
 class Input(Stored):
     """The rows to process."""
 
-    reserved: ClassVar[dict[str, Any]] = {"sheet": "auto"}
-
     uri: Annotated[Names, Field(min_length=1)]
     """A file, folder, glob or list of them, on any fsspec file system. Files are read in the order of their paths."""
-    format: Literal["auto", "parquet", "jsonl", "csv", "images"] = "auto"
-    """`auto` goes by the file extension."""
+    format: Literal[
+        "auto", "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai_batch", "images"
+    ] = "auto"
+    """`auto` goes by the file extension. `openai_batch` must be named."""
     encoding: Name = "auto"
-    """The encoding of a text format. `auto` is UTF-8, or what a byte-order mark says."""
+    """The encoding of a text format. `auto` finds UTF-8, UTF-16 and Windows-1252."""
     delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"
-    """CSV only. `auto` finds a comma, semicolon, tab or bar in the header."""
+    """CSV only. `auto` finds a comma, semicolon, tab or bar."""
+    quoting: Auto | Literal[False] = "auto"
+    """CSV only. `false` takes quotes for ordinary characters, as many tab-separated files need."""
+    sheet: Name = "auto"
+    """xlsx only: a sheet's name, or its number from 1. `auto` is the only one with data, or with the job's columns."""
     header_row: Auto | Count = "auto"
-    """CSV only: the line of the column names, from 1. `auto` is the first that is not empty."""
+    """CSV and xlsx: the line of the column names, from 1. `auto` finds it below a title."""
     id_column: Names = ()
     """One or more columns that identify a row, unique and stable. Without it a row's identity is its position."""
     keep_columns: Literal["all"] | Names = "all"
@@ -110,9 +116,9 @@ class Model(Stored):
     """The model to run."""
 
     uri: Name
-    """A hub name, a folder or an fsspec URI."""
+    """A hub name, a folder or an fsspec URI. With a server, the name of the model there."""
     revision: Name | None = None
-    """A hub branch, tag or commit. It is resolved to a commit once and pinned for the output folder."""
+    """A hub branch, tag or commit, resolved once and pinned for the output folder. With a server, any label."""
     subfolder: Name | None = None
     """The folder under `uri` that holds the model."""
     tokenizer: Name | None = None
@@ -134,37 +140,6 @@ class XlMemory(Section):
     """How many tokens before it a segment sees. Required, except that an x-transformers model has its own."""
     sinks: Natural = 0
     """How many of a row's first tokens every segment also sees. A few help most pretrained models."""
-
-
-class Hardware(Section):
-    """Where and how fast the job runs."""
-
-    reserved: ClassVar[dict[str, Any]] = {"server": None}
-
-    backend: Literal["torch", "jax"] = "torch"
-    """What runs the model."""
-    accelerator: Literal["auto", "cpu", "cuda", "mps", "tpu"] = "auto"
-    """`auto` takes an accelerator if there is one. `mps` needs torch, and `tpu` JAX."""
-    batching: Literal["auto", "packed", "left_pad"] = "auto"
-    """`auto` takes `packed` where the model and the device have fast kernels for it."""
-    data_parallel: Auto | Count = "auto"
-    """Model replicas. `auto` uses all accelerators; for torch on a CPU, one per 8 cores as far as memory allows."""
-    tensor_parallel: Count = 1
-    """Devices per replica, over which JAX splits the model. The torch back end takes only 1."""
-    threads: Auto | Count = "auto"
-    """Threads per replica. `auto` is its share of the cores; at level `batch`, the cores up to 8."""
-    max_batch_rows: Auto | Count = "auto"
-    """The most sequences in flight per replica."""
-    max_batch_tokens: Auto | Count = "auto"
-    """The most tokens in one step; for `left_pad` on torch, in one batch, with padding and new tokens."""
-    cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
-    """The KV cache per replica, packed or on JAX, such as `2GiB`. It grows only where one row alone needs more."""
-    prefix_sharing: bool = True
-    """Compute a prefix that rows share only once, packed or on JAX."""
-    executor: Literal["local", "ray"] = "local"
-    """What starts the workers. `ray` joins the cluster at `RAY_ADDRESS`, or starts one. Needs the `ray` extra."""
-    worker_timeout: Annotated[NonNegative, Field(gt=0)] = 600.0
-    """A worker that finishes no step for this many seconds is replaced."""
 
 
 class Errors(Section):
@@ -232,7 +207,11 @@ class Job(Section):
 
     @property
     def _redactor(self) -> Redactor:
-        return Redactor(self._environment, [part.storage_options for part in (self.input, self.model, self.output)])
+        server = self.hardware.server
+        key = os.environ.get(server.api_key_env, "").strip() if server and server.api_key_env else ""
+        return Redactor(
+            self._environment, [key, *(part.storage_options for part in (self.input, self.model, self.output))]
+        )
 
 
 def redact(job: Job, value: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import PROMPT_SOURCES
 
@@ -20,9 +21,11 @@ Key = tuple[str, ...]
 # Keys that hold one string, so that an override such as prompt.template={{ q }} is not read as a mapping.
 _TEXT_KEYS = (
     "prompt.template", "prompt.system", "prompt.examples.template", "prompt.examples.separator", "task.continuation",
-    "task.delimiter", "metrics.regex", "metrics.target_regex", "metrics.ignore",
+    "task.delimiter", "metrics.regex", "metrics.target_regex", "metrics.ignore", "sampling.regex",
 )  # fmt: skip
-_TEXT_LIST_KEYS = ("sampling.stop", "task.choices")
+_TEXT_LIST_KEYS = ("sampling.stop", "sampling.choices", "task.choices")
+# One value, though it holds keys: it is never merged, and a null in it is a value.
+SCHEMA_KEY = ("sampling", "json_schema")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 _MOST_VALUES = 100_000  # aliases can make a small file expand without bound
@@ -34,8 +37,8 @@ def dotted(key: Key) -> str:
 
 
 def is_literal(key: Key) -> bool:
-    """Text meant for the model, or a pattern: no interpolation, and no value is read as a number."""
-    return dotted(key) in _TEXT_KEYS + _TEXT_LIST_KEYS
+    """Text meant for the model, or a pattern: no interpolation, and outside a schema no value is read as a number."""
+    return key[:2] == SCHEMA_KEY or dotted(key) in _TEXT_KEYS + _TEXT_LIST_KEYS
 
 
 @dataclass(frozen=True)
@@ -59,18 +62,18 @@ class Layer:
         if isinstance(old, dict) and isinstance(new, dict) and any(new.get(s) is not None for s in PROMPT_SOURCES):
             for source in PROMPT_SOURCES:
                 old.pop(source, None)
-        _merge(self.values, above.values)
+        _merge(self.values, above.values, ())
         self.origins.update(above.origins)
 
 
-def _merge(below: dict[str, Any], above: dict[str, Any]) -> None:
+def _merge(below: dict[str, Any], above: dict[str, Any], key: Key) -> None:
     for name, value in above.items():
         if value is None:
             below.pop(name, None)
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and (*key, name) != SCHEMA_KEY:
             if not isinstance(below.get(name), dict):
                 below[name] = {}
-            _merge(below[name], value)
+            _merge(below[name], value, (*key, name))
         else:
             below[name] = value
 
@@ -86,7 +89,7 @@ def locate(path: str, folder: str) -> str:
 
 
 def read_text(uri: str) -> str:
-    """A small text file, local or remote: UTF-8, or UTF-16 with a byte-order mark."""
+    """A small text file, local or remote: UTF-8, UTF-16 or Windows-1252."""
     try:
         if "://" in uri:
             import fsspec
@@ -95,7 +98,9 @@ def read_text(uri: str) -> str:
             data = filesystem.cat_file(path)
         else:
             data = Path(uri).read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+        good, bad = utf8_evidence(data)
+        western = bad and not good and looks_like_cp1252(data)
+        return data.decode(encoding_by_start(data) or ("cp1252" if western else "utf-8")).replace("\r\n", "\n")
     except FileNotFoundError:
         raise JobError(f"{uri}: no such file. Check the path.") from None
     except UnicodeDecodeError as error:
@@ -125,10 +130,23 @@ def file_layer(uri: str, children: tuple[str, ...] = ()) -> Layer:
     return layer
 
 
+def parse_schema(text: str, name: str) -> dict[str, Any]:
+    """A JSON Schema, written as JSON or YAML."""
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError):
+        schema = _Builder(name, "", numbered=True).parse(text, SCHEMA_KEY)
+    if not isinstance(schema, dict):
+        raise JobError(f'{name} holds no schema. Write one such as {{"type": "object", "properties": {{...}}}}.')
+    return schema
+
+
 def override_layer(override: str) -> Layer:
     """`a.b=value`. Brackets, braces and quotes around the whole value are YAML; anything else is one bare value."""
     name, equals, text = override.partition("=")
     key = tuple(name.strip().split("."))
+    if key[:2] == SCHEMA_KEY and len(key) > 2:
+        raise JobError("command line: sampling.json_schema is one value. Give the whole schema, or its file.")
     if not equals or not all(key):
         raise JobError(f"command line: {name!r} is not an override. Write key=value, as in sampling.seed=1.")
     builder = _Builder("command line", str(Path.cwd()), numbered=False)
@@ -147,7 +165,8 @@ def override_layer(override: str) -> Layer:
 def _bare_value(text: str, key: Key) -> Any:
     if text in _NULLS:
         return None
-    if is_literal(key):
+    in_schema = key[:2] == SCHEMA_KEY
+    if is_literal(key) and not in_schema:
         return text
     if text in _BOOLEANS:
         return _BOOLEANS[text]
@@ -155,7 +174,7 @@ def _bare_value(text: str, key: Key) -> Any:
         number = json.loads(text) if text[-1].isdigit() else None
     except ValueError:
         return text
-    return number if repr(number) == text else text
+    return number if repr(number) == text or (in_schema and number is not None) else text
 
 
 class _Builder:

@@ -15,7 +15,17 @@ from pydantic import ValidationError
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
 from rowmill.schemas.job import Job
-from rowmill.schemas.layers import Key, Layer, Origin, dotted, file_layer, is_literal, locate, override_layer
+from rowmill.schemas.layers import (
+    SCHEMA_KEY,
+    Key,
+    Layer,
+    Origin,
+    dotted,
+    file_layer,
+    is_literal,
+    locate,
+    override_layer,
+)
 from rowmill.schemas.secrets import Redactor
 
 _PATH_KEYS = (
@@ -26,6 +36,7 @@ _PATH_KEYS = (
     "prompt.examples.uri",
     "task.image_roots",
     "conditioning.codebooks",
+    "sampling.json_schema",
 )
 _HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter")
 _NOW = re.compile(r"(?<!\\)\$\{now(?::([^}]*))?\}")
@@ -113,6 +124,7 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             dotted(key) in _PATH_KEYS + _HUB_OR_PATH_KEYS
             and type(container[name]) in (str, int)
             and container[name] != ""
+            and not (key[:2] == SCHEMA_KEY and (len(key) > 2 or str(container[name]).lstrip().startswith("{")))
         ):
             text = str(container[name])
             path = locate(text, _folder_of(key, layer))

@@ -1,6 +1,6 @@
 """The `sampling` section: how each new token is chosen, and when a row ends."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,8 +8,11 @@ from rowmill.schemas.fields import Count, Fraction, Name, Names, Natural, NonNeg
 
 PerRowSetting = Literal[
     "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "stop_token_ids",
-    "ignore_eos", "seed",
+    "ignore_eos", "seed", "regex", "choices",
 ]  # fmt: skip
+CONSTRAINTS = ("json_schema", "regex", "choices")
+# Each could end a constrained result before it is complete, or prolong it.
+_EARLY_ENDS = ("stop", "stop_token_ids", "ignore_eos")
 
 
 class TemperatureRange(Section):
@@ -29,8 +32,6 @@ class TemperatureRange(Section):
 
 class Sampling(Section):
     """How tokens are chosen. A model's own generation_config.json supplies no default here."""
-
-    reserved: ClassVar[dict[str, Any]] = {"json_schema": None, "regex": None, "choices": None}
 
     max_new_tokens: Count = 256
     """The most tokens to generate for one result."""
@@ -60,3 +61,19 @@ class Sampling(Section):
     """Add the column `out_token_logprobs`."""
     columns: dict[PerRowSetting, Name] = Field(default_factory=dict)
     """Settings that each row takes from a column, such as `{max_new_tokens: budget}`. A null takes the job's value."""
+    json_schema: dict[str, Any] | Name | None = None
+    """A JSON Schema, or the path of one, that each result follows. Adds the typed column `out_json`."""
+    regex: Name | None = None
+    """A regular expression that each result matches as a whole."""
+    choices: Names = ()
+    """Texts of which each result is exactly one."""
+
+    @model_validator(mode="after")
+    def _check_constraints(self) -> Self:
+        given = [key for key in (*CONSTRAINTS, *_EARLY_ENDS) if self._is_given(key)]
+        if len(given) > 1 and given[0] in CONSTRAINTS:
+            raise wrong(given[1], f"{given[0]} already decides the text and where it ends. Keep one of them")
+        return self
+
+    def _is_given(self, key: str) -> bool:
+        return getattr(self, key) not in (None, (), False) or key in self.columns

@@ -74,7 +74,8 @@ class ModelPin(Record):
     weights: Source
     tokenizer: Source
     adapter: Source | None
-    dtype: Dtype
+    # None for a server, which does not say.
+    dtype: Dtype | None
 
 
 class Fingerprint(Record):

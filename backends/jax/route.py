@@ -12,7 +12,8 @@ from rowmill.backends.jax.traits import Traits, read_traits
 from rowmill.backends.support import ModelFacts
 from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import DTYPE_BYTES, Dtype, Hardware
+from rowmill.schemas.hardware import Hardware
+from rowmill.schemas.job import DTYPE_BYTES, Dtype
 from rowmill.schemas.stored import BatchLimits
 from rowmill.schemas.tasks import TaskSettings
 

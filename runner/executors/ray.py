@@ -18,7 +18,8 @@ from rowmill.runner.executors.local import WORKER_DEFAULTS
 from rowmill.runner.executors.supervisor import Executor, Worker
 from rowmill.runner.worker import Died, Started, serve
 from rowmill.schemas.errors import JobError, RowmillError, RunError, describe
-from rowmill.schemas.job import Dtype, Hardware, Job
+from rowmill.schemas.hardware import Hardware
+from rowmill.schemas.job import Dtype, Job
 
 _RESOURCES = {"cuda": "GPU", "tpu": "TPU"}
 _PLACEMENT_SECONDS = 900

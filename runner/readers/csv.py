@@ -2,107 +2,117 @@
 
 import csv
 import re
-import sys
-from collections.abc import Collection, Iterator
-from itertools import chain, dropwhile, islice
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice, takewhile
 from typing import IO, Any, ClassVar
 
-import pyarrow as pa
-
-from rowmill.runner.readers.base import BATCH_ROWS, Values, check_unique, open_text
-from rowmill.runner.readers.records import RecordBatch
-from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.job import Input
+from rowmill.runner.readers import limits
+from rowmill.runner.readers.base import Values
+from rowmill.runner.readers.decoding import has_bad_bytes, refuse_code_fence, split_lines, text_chunks
+from rowmill.runner.readers.grid import TOP_ROWS, GridReader, Line, without_gaps
+from rowmill.runner.readers.records import RecordBatch, bad_encoding, in_batches
+from rowmill.schemas.errors import JobError
 
 _DELIMITERS = ",;\t|"
-_QUOTED = re.compile(r'"[^"]*"')
 _EXCEL_DELIMITER = re.compile(r"sep=(.)\s*")
+_TOP_LINES = 1000
 
 
-class CsvReader:
+class CsvReader(GridReader):
     extensions: ClassVar[tuple[str, ...]] = (".csv", ".tsv")
-    settings: ClassVar[tuple[str, ...]] = ("encoding", "delimiter", "header_row")
-
-    def __init__(self, settings: Input) -> None:
-        self._settings = settings
-        self._columns: dict[str, None] = {}
-        csv.field_size_limit(sys.maxsize)
+    settings = ("encoding", "delimiter", "quoting", "header_row")
+    _unit, _misfit = "line", "bad_csv"
+    _expects_tabs = False
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
-        try:
-            rows = self._rows(open_text(stream, self._settings.encoding, errors="strict", newline=""), name)
-            while records := list(islice(rows, BATCH_ROWS)):
-                yield RecordBatch(records)
-        except UnicodeError as error:
-            raise JobError(
-                f"{name}: it is not {getattr(error, 'encoding', self._settings.encoding)} text. "
-                "Set input.encoding; files from Excel on Windows are often cp1252."
-            ) from None
+        csv.field_size_limit(limits.ROW_BYTES)
+        lines = chain.from_iterable(split_lines(text_chunks(stream, name, self._settings.encoding, self.notes), name))
+        return map(RecordBatch, in_batches(self._rows(lines, name)))
 
     def observe(self, batch: Any) -> None:
         """The header has already said all."""
 
-    def schema(self) -> pa.Schema:
-        return pa.schema(dict.fromkeys(self._columns, pa.string()))
-
-    def _rows(self, text: IO[str], name: str) -> Iterator[Values]:
-        lines = enumerate(text, 1)
-        if self._settings.header_row != "auto":
-            header_row = self._settings.header_row
-            lines = dropwhile(lambda line: line[0] < header_row, lines)  # type: ignore[assignment]
-        number, first = next(((n, line) for n, line in lines if line.strip(_DELIMITERS + " \r\n")), (0, ""))
-        if not first:
+    def _rows(self, lines: Iterator[str], name: str) -> Iterator[Values]:
+        asked = self._settings.header_row
+        first = 1 if asked == "auto" else asked
+        start = list(islice(lines, first - 1, first - 1 + _TOP_LINES))
+        if not start and first > 1:
+            raise JobError(f"input.header_row: {name} has no line {first}. Lower it.")
+        refuse_code_fence("".join(start[:3]), name)
+        delimiters = _DELIMITERS if self._settings.delimiter == "auto" else self._settings.delimiter
+        if start and (declared := _EXCEL_DELIMITER.fullmatch(start[0])):
+            delimiters, start, first = declared[1], start[1:], first + 1
+        if not "".join(start).strip(delimiters + ' \r\n"'):
             return
-        if declared := _EXCEL_DELIMITER.fullmatch(first):
-            number, first = next(lines, (0, ""))
-        delimiter = declared[1] if declared else self._delimiter(first, name)
-        cells = _cells(chain([first], (line for _, line in lines)), delimiter, number, name)
-        _, names = next(cells, (0, []))
-        header = [column.strip() for column in names]
-        while header and not header[-1]:
-            header.pop()
-        # pandas leaves the name of its index column empty.
-        header = [column or f"column_{index}" for index, column in enumerate(header, 1)]
-        check_unique(header, name)
-        self._columns |= dict.fromkeys(header)
-        start = list(islice(cells, 20))
-        if sum(any(row[len(header) :]) for _, row in start) > len(start) / 2:
+        delimiter, header = self._layout(start, first, delimiters, name)
+        if asked == "auto" and "".join(start[: header.number - first]).strip(delimiters + " \r\n"):
+            self.notes.append(f"{name}: the header is taken to be line {header.number}; input.header_row names another")
+        # Where even the names follow a space, that belongs to the delimiter.
+        spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+        rows = self._split(chain(start[header.number - first :], lines), header.number, delimiter, name, spaced)
+        found = (bad_encoding(line.number) if has_bad_bytes("".join(line.cells)) else line for line in rows)
+        seen = list(islice(found, TOP_ROWS))
+        top: list[Any] = list(takewhile(lambda line: isinstance(line, Line), seen))
+        if not top:
+            raise JobError(f"{name}: its header has bytes that its encoding lacks. Set input.encoding.")
+        yield from self._records(top, chain(seen[len(top) :], found), name)
+
+    def _layout(self, start: list[str], first: int, delimiters: str, name: str) -> tuple[str, Line]:
+        """The delimiter under which the header names the job's columns, and the rows are most alike."""
+        plain = "\t" if "\t" in delimiters and (self._expects_tabs or ".tsv" in name.lower()) else delimiters[0]
+        tops = {delimiter: self._top(start, first, delimiter, name) for delimiter in delimiters}
+        headers, scores = {}, {}
+        for delimiter, top in tops.items():
+            if top and (index := self._header_index(top)) is not None:
+                header = headers[delimiter] = top[index]
+                alike = [len(line.cells) == len(header.cells) for line in top[index:]]
+                if len(header.cells) > 1:
+                    scores[delimiter] = (header.matches(self._names.hints), sum(alike) / len(alike))
+        best = [delimiter for delimiter in scores if scores[delimiter] == max(scores.values())]
+        if len(best) > 1 and plain == "\t" and plain in best:
+            best = [plain]
+        if len(best) > 1:
             raise JobError(
-                f"{name}: line {number} names {len(header)} columns, but most rows below it have more cells. If it is "
-                "a title, set input.header_row; else check input.delimiter, and put quotes around cells that hold it."
+                f"{name}: both {best[0]!r} and {best[1]!r} would split it into columns. Set input.delimiter."
             )
-        for line, row in chain(start, cells):
-            if len(header) > 1 and not "".join(row).strip():
-                continue
-            if any(row[len(header) :]):
-                yield RowError("bad_csv", f"line {line} has {len(row)} cells, and the header has {len(header)}.")
-            else:
-                yield dict(zip(header, row, strict=False))
+        if (delimiter := best[0] if best else plain) not in headers:
+            top = tops[delimiter] or list(self._split(start, first, delimiter, name))
+            raise self._no_header(top, name, "; else check input.delimiter, and put quotes around cells that hold it")
+        return delimiter, headers[delimiter]
 
-    def _delimiter(self, header: str, name: str) -> str:
-        if self._settings.delimiter != "auto":
-            return self._settings.delimiter
-        unquoted = _QUOTED.sub("", header)
-        found = [delimiter for delimiter in _DELIMITERS if delimiter in unquoted]
-        if ".tsv" in name.lower() and ("\t" in found or not found):
-            return "\t"
-        if len(found) > 1:
-            raise JobError(f"{name}: its header holds both {found[0]!r} and {found[1]!r}. Set input.delimiter.")
-        return found[0] if found else ","
+    def _top(self, start: list[str], first: int, delimiter: str, name: str) -> list[Line]:
+        top: list[Line] = []
+        with suppress(JobError):
+            top.extend(islice(self._split(start, first, delimiter, name, strict=False), TOP_ROWS))
+        return top
+
+    def _split(
+        self, lines: Iterable[str], first: int, delimiter: str, name: str, spaced: bool = False, strict: bool = True
+    ) -> Iterator[Line]:
+        quoting: Any = csv.QUOTE_NONE if self._settings.quoting is False else csv.QUOTE_MINIMAL
+        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=strict)
+
+        def numbered() -> Iterator[tuple[int, list[str]]]:
+            number = first
+            try:
+                for cells in reader:
+                    yield number, cells
+                    number = first + reader.line_num
+            except csv.Error as error:
+                if "field limit" in str(error):
+                    raise limits.row_too_large(
+                        name, f"the row at line {number:,}, which may have an open quote,"
+                    ) from None
+                # An open quote swallows the rows after it, so going on would lose them.
+                raise JobError(
+                    f"{name}: the row at line {number} has a stray quote ({error}). Put quotes around the whole cell, "
+                    'and write a quote inside it as "". If quotes mean nothing in this file, set input.quoting: false.'
+                ) from None
+
+        return without_gaps(numbered())
 
 
-def _cells(lines: Iterator[str], delimiter: str, first_line: int, name: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its first line's number. Empty lines, and rows of several empty cells, are no rows."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
-    line = first_line
-    try:
-        for row in reader:
-            if any(row) or len(row) == 1:
-                yield line, row
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        # An open quote swallows the rows after it, so going on would lose them.
-        raise JobError(
-            f"{name}: the row at line {line} has a stray quote ({error}). "
-            'Put quotes around the whole cell, and write a quote inside it as "".'
-        ) from None
+class TsvReader(CsvReader):
+    extensions = ()
+    _expects_tabs = True

@@ -1,72 +1,17 @@
-"""Rows parsed from text, and the Arrow types that hold them all without loss.
+"""Rows that are parsed into Python values."""
 
-A column whose values share no type, such as numbers among strings, is stored as text, with other values as JSON.
-"""
-
-import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
 
-from rowmill.runner.readers.base import Values
+from rowmill.runner.readers.base import BATCH_ROWS, Reader, Values
+from rowmill.runner.readers.names import ColumnNames
+from rowmill.runner.shapes import Shape, arrow_type, fit, widen_fields
 from rowmill.schemas.errors import RowError
-
-# None (only nulls so far), the name of a scalar, [the shape of a list's items], or {field: shape}.
-Shape = Any
-_SCALARS = {"bool": pa.bool_(), "int": pa.int64(), "wide int": pa.int64(), "float": pa.float64()}
-_PROMOTIONS = {frozenset(["int", "wide int"]): "wide int", frozenset(["int", "float"]): "float"}
-# An object with more distinct keys is a map in disguise; as a struct it would cost a column for each.
-_MOST_FIELDS = 256
-
-
-def widen(shape: Shape, value: Any) -> Shape:
-    """The shape that also holds `value`. The order of the values does not change the types."""
-    if value is None or shape == "text":
-        return shape
-    if isinstance(value, list) and (shape is None or isinstance(shape, list)):
-        items = shape[0] if shape else None
-        for item in value:
-            items = widen(items, item)
-        return [items]
-    if isinstance(value, dict) and (shape is None or isinstance(shape, dict)):
-        fields = widen_fields(shape or {}, value)
-        return fields if len(fields) <= _MOST_FIELDS else "text"
-    if isinstance(value, str | list | dict) or isinstance(shape, list | dict):
-        return "text"
-    own = type(value).__name__
-    if own == "int" and abs(value) > 2**53:  # a float64 would round it
-        own = "wide int" if -(2**63) <= value < 2**63 else "text"
-    return own if shape in (None, own) else _PROMOTIONS.get(frozenset([shape, own]), "text")
-
-
-def widen_fields(fields: dict[str, Shape], record: dict[str, Any]) -> dict[str, Shape]:
-    for name, value in record.items():
-        if (shape := fields.get(name)) != "text":
-            fields[name] = widen(shape, value)
-    return fields
-
-
-def arrow_type(shape: Shape) -> pa.DataType:
-    if isinstance(shape, list):
-        return pa.list_(arrow_type(shape[0]))
-    if isinstance(shape, dict):
-        # Parquet has no struct without fields.
-        return pa.struct({name: arrow_type(inner) for name, inner in shape.items()}) if shape else pa.string()
-    return _SCALARS.get(shape, pa.string())
-
-
-def _fit(value: Any, kind: pa.DataType) -> Any:
-    if value is None or isinstance(value, str):
-        return value
-    if pa.types.is_string(kind):
-        return json.dumps(value, ensure_ascii=False)
-    if pa.types.is_list(kind):
-        return [_fit(item, kind.value_type) for item in value]
-    if pa.types.is_struct(kind):
-        return {field.name: _fit(value.get(field.name), field.type) for field in kind}
-    return value
+from rowmill.schemas.job import Input
 
 
 @dataclass(frozen=True)
@@ -79,6 +24,9 @@ class RecordBatch:
     def slice(self, start: int, stop: int) -> "RecordBatch":
         return RecordBatch(self.records[start:stop])
 
+    def with_constants(self, constants: dict[str, Any]) -> "RecordBatch":
+        return RecordBatch([row if isinstance(row, RowError) else row | (constants | row) for row in self.records])
+
     def values(self, columns: Collection[str]) -> list[Values]:
         return [row if isinstance(row, RowError) else {name: row.get(name) for name in columns} for row in self.records]
 
@@ -88,4 +36,30 @@ class RecordBatch:
 
 
 def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
-    return pa.array(values if pa.types.is_primitive(kind) else [_fit(value, kind) for value in values], kind)
+    return pa.array(values if pa.types.is_primitive(kind) else [fit(value, kind) for value in values], kind)
+
+
+class RecordReader(Reader):
+    """Its columns take the types that hold all of their values."""
+
+    def __init__(self, settings: Input, names: ColumnNames) -> None:
+        super().__init__(settings, names)
+        self._fields: dict[str, Shape] = {}
+
+    def observe(self, batch: RecordBatch) -> None:
+        for record in batch.records:
+            if not isinstance(record, RowError):
+                widen_fields(self._fields, record)
+
+    def schema(self) -> pa.Schema:
+        return pa.schema({name: arrow_type(shape) for name, shape in self._fields.items()})
+
+
+def in_batches(rows: Iterable[Values]) -> Iterator[list[Values]]:
+    left = iter(rows)
+    while records := list(islice(left, BATCH_ROWS)):
+        yield records
+
+
+def bad_encoding(line: int) -> RowError:
+    return RowError("bad_encoding", f"line {line} has bytes that its encoding lacks. Mend it, or set input.encoding.")

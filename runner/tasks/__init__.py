@@ -4,7 +4,9 @@ from rowmill.runner.tasks.base import Task
 from rowmill.runner.tasks.choose import ChooseTask
 from rowmill.runner.tasks.encode import ClassifyTask, EmbedTask, FillMaskTask
 from rowmill.runner.tasks.generate import GenerateTask
+from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
 from rowmill.runner.tasks.score import ScoreTask
+from rowmill.schemas.job import Job
 
 TASKS: dict[str, type[Task]] = {
     "generate": GenerateTask,
@@ -14,3 +16,7 @@ TASKS: dict[str, type[Task]] = {
     "fill_mask": FillMaskTask,
     "embed": EmbedTask,
 }
+
+
+def task_of(job: Job) -> Task:
+    return (OpenAiBatchTask if job.input.format == "openai_batch" else TASKS[job.task.kind])(job)

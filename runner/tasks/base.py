@@ -15,7 +15,7 @@ from rowmill.runner.identity import Identity
 from rowmill.runner.prompts import Prompter
 from rowmill.runner.templates import Template
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import Job
+from rowmill.schemas.job import Job, Prompt
 
 # Values of result columns, by their names without the prefix.
 Cells = dict[str, Any]
@@ -28,6 +28,8 @@ class Slot:
 
     key: str
     cells: Cells
+    # Whatever else the task needs to turn the result into cells.
+    detail: Any = None
 
 
 @dataclass(slots=True)
@@ -76,6 +78,10 @@ class Task:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.templates: list[Template] = []
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.job.prompt
 
     def settings(self) -> dict[str, Any]:
         """What it adds to the fingerprint."""

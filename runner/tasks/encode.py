@@ -61,6 +61,9 @@ class _EncodingTask(Task):
             return RowWork(
                 [Slot(key, {"prompt_tokens": 0, "truncated_tokens": 0})], EncodeRequest(key, (0,), image=image)
             )
+        if model.prompter.served:
+            key = digest(model.fingerprint, content := model.prompter.content(values))
+            return RowWork([Slot(key, {"truncated_tokens": 0})], EncodeRequest(key, (), content=content))
         tokens, types, truncated = self._tokens(values, model)
         key = digest(model.fingerprint, tokens, types)
         cells = {"prompt_tokens": len(tokens), "truncated_tokens": truncated}
@@ -158,4 +161,8 @@ class EmbedTask(_EncodingTask):
             model.prompter.rewrite = lambda text: (own.prefix + text).lower() if own.lower_case else own.prefix + text
 
     def cells(self, result: Encoding, slot: Slot) -> Cells:
-        return {"embedding": result.values}
+        if result.usage is None:
+            return {"embedding": result.values}
+        if len(result.values) != (size := self.fields.field("embedding").type.list_size):
+            return {"error": f"bad_output: the server gave {len(result.values)} numbers, and {size} before."}
+        return {"embedding": result.values, "prompt_tokens": result.usage.prompt_tokens}

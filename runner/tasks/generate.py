@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from rowmill.backends.api import SAMPLER_VERSION, Decoding, GenerateRequest, Generation, Sample
 from rowmill.runner.columns import nested, require_column
 from rowmill.runner.identity import Identity
+from rowmill.runner.structured import JsonColumn, constraint_of, flaw_of, job_constraint
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
-from rowmill.schemas.sampling import Sampling, TemperatureRange
+from rowmill.schemas.sampling import CONSTRAINTS, Sampling, TemperatureRange
 from rowmill.schemas.stored import digest
 
 
@@ -21,7 +22,8 @@ class GenerateTask(Task):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._sampling, self._decoding = job.sampling, _decoding(job.sampling)
+        self._sampling, self._constraint = job.sampling, job_constraint(job.sampling)
+        self._decoding = Decoding.of(job.sampling, self._constraint)
         self.results_per_row = job.sampling.n
         fields = {
             "sample_index": pa.int32(),
@@ -31,10 +33,16 @@ class GenerateTask(Task):
             "finish_reason": pa.string(),
             "temperature": pa.float64(),
         }
-        self.fields = pa.schema(fields | ({"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}))
+        self._json = (
+            JsonColumn(self._constraint) if self._constraint and self._constraint.kind == "json_schema" else None
+        )
+        fields |= {"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}
+        fields |= {"new_tokens": pa.int32()} if job.hardware.server else {}
+        self.fields = pa.schema(fields | ({"json": self._json.type} if self._json else {}))
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"sampler version": SAMPLER_VERSION}
+        schema = {"sampling.json_schema": self._constraint.source} if self._constraint and self._json else {}
+        return super().settings() | schema | {"sampler version": SAMPLER_VERSION}
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
         for setting, column in self._sampling.columns.items():
@@ -49,15 +57,28 @@ class GenerateTask(Task):
             raise JobError(f"sampling.{problem}")
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        sampling, own = self._for_row(values)
-        if self._sampling.columns and (problem := _unfit(sampling, model)):
+        return self.prepare_with(*self._for_row(values), values, identity, model)
+
+    def prepare_with(
+        self, sampling: Sampling, own: dict[str, Any], values: dict[str, Any], identity: Identity, model: ModelView
+    ) -> RowWork:
+        """`own` is where the row's settings depart from the job's."""
+        if (own or self._sampling.columns) and (problem := _unfit(sampling, model)):
             raise RowError("bad_setting", problem)
-        condition = model.condition(values)
-        # An encoder-decoder model writes in positions of its own.
-        follows = len(condition.frames) + (0 if model.facts.family == "seq2seq" else sampling.max_new_tokens)
-        prompt, truncated = model.prompter.tokens(values, model.context and model.context - follows)
-        prompt = condition.apply(prompt)
-        seen = digest(model.fingerprint, prompt, own)
+        decoding = self._decoding
+        if own:
+            decoding = Decoding.of(sampling, constraint_of(sampling) if own.keys() & CONSTRAINTS else self._constraint)
+        condition, content, known = model.condition(values), None, {}
+        prompt: list[int] = []
+        if model.prompter.served:
+            content = model.prompter.content(values)
+        else:
+            # An encoder-decoder model writes in positions of its own.
+            follows = len(condition.frames) + (0 if model.facts.family == "seq2seq" else sampling.max_new_tokens)
+            prompt, truncated = model.prompter.tokens(values, model.context and model.context - follows)
+            prompt = condition.apply(prompt)
+            known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
+        seen = digest(model.fingerprint, prompt or content, own)
         slots, samples = [], {}
         for index in range(sampling.n):
             sample = Sample(seen)
@@ -66,28 +87,36 @@ class GenerateTask(Task):
                 temperature = _temperature(sampling.temperature, int(entropy[16:], 16) / 2**64)
                 sample = Sample(digest(seen, identity, index), temperature, int(entropy[:16], 16))
             samples[sample.key] = sample
-            known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
-            slots.append(Slot(sample.key, known | {"sample_index": index, "temperature": sample.temperature}))
-        decoding = _decoding(sampling) if own else self._decoding
-        return RowWork(slots, GenerateRequest(tuple(prompt), decoding, tuple(samples.values()), condition.values))
+            cells = {"truncated_tokens": 0, **known, "sample_index": index, "temperature": sample.temperature}
+            slots.append(Slot(sample.key, cells, decoding.constraint))
+        return RowWork(
+            slots, GenerateRequest(tuple(prompt), decoding, tuple(samples.values()), condition.values, content)
+        )
 
     def failed_cells(self, index: int) -> Cells:
         return {"sample_index": index}
 
     def cells(self, result: Generation, slot: Slot) -> Cells:
-        return {
+        cells: Cells = {
             "text": result.text,
             "token_ids": result.token_ids,
             "token_logprobs": result.token_logprobs,
-            "logprob": math.fsum(result.token_logprobs),
+            "logprob": None if result.token_logprobs is None else math.fsum(result.token_logprobs),
             "finish_reason": result.finish_reason,
         }
+        if result.usage:
+            cells |= {"prompt_tokens": result.usage.prompt_tokens, "new_tokens": result.usage.new_tokens}
+        if slot.detail and (flaw := flaw_of(result, slot.detail)):
+            return cells | {"error": flaw}
+        return cells | self._json.cells(result.text or "") if self._json else cells
 
     def _for_row(self, values: dict[str, Any]) -> tuple[Sampling, dict[str, Any]]:
         """The job's settings with the row's own laid over them, and those of the row."""
         columns = self._sampling.columns
         own: dict[str, Any] = {
-            setting: nested(values[column]) for setting, column in columns.items() if values[column] not in (None, "")
+            setting: values[column] if setting == "regex" else nested(values[column])
+            for setting, column in columns.items()
+            if values[column] not in (None, "")
         }
         if not own:
             return self._sampling, {}
@@ -101,20 +130,21 @@ class GenerateTask(Task):
         return self._sampling.model_copy(update=update), checked.model_dump(mode="json", include=set(own))
 
 
-def _decoding(sampling: Sampling) -> Decoding:
-    return Decoding(**{name: getattr(sampling, name) for name in Decoding.__dataclass_fields__})
-
-
 def _temperature(setting: float | TemperatureRange, uniform: float) -> float:
     return setting.min + uniform * (setting.max - setting.min) if isinstance(setting, TemperatureRange) else setting
 
 
 def _unfit(sampling: Sampling, model: ModelView) -> str | None:
-    context, vocabulary = model.context, model.facts.vocabulary
+    if model.prompter.served:
+        return None
+    context, vocabulary, tokenizer = model.context, model.facts.vocabulary, model.tokenizer
     if context is not None and sampling.max_new_tokens >= context:
         return f"max_new_tokens: {sampling.max_new_tokens} leaves no room in the model's {context} positions. Lower it."
     if outside := [token for token in sampling.stop_token_ids if token >= vocabulary]:
         return f"stop_token_ids: {outside[0]} is not below the vocabulary's {vocabulary}. Remove it."
-    if sampling.stop and model.prompter.tokenizer is None:
+    if sampling.stop and tokenizer is None:
         return "stop: the model has no tokenizer. Set model.tokenizer, or use stop_token_ids."
+    constraints = [key for key in CONSTRAINTS if getattr(sampling, key) not in (None, ())]
+    if constraints and not (tokenizer and tokenizer.is_compiled and tokenizer.eos_id is not None):
+        return f"{constraints[0]}: it needs a tokenizer.json with an end-of-sequence token. Set model.tokenizer."
     return None

@@ -1,6 +1,3 @@
-import csv
-import gzip
-import json
 import re
 
 import fsspec
@@ -9,79 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from rowmill.runner import run_job
-from rowmill.runner.inputs import Inputs
-from rowmill.schemas import Job, JobError, RunError
-from rowmill.schemas.errors import RowError
+from rowmill.schemas import JobError, RunError
+from tests.support.files import open_inputs, written
 from tests.support.texts import prompts
-
-
-def open_inputs(uri, **settings):
-    return Inputs(Job(input={"uri": uri, **settings}, model={"uri": "m"}, output={"uri": "o"}), "file:///o")
-
-
-def read(path, **settings):
-    """The rows as prompts see them, with an error code for a bad one, and as the output gets them."""
-    inputs = open_inputs(str(path), **settings)
-    count, schema = inputs.survey()
-    (shard,) = inputs.shards(10**9, count, schema.names)
-    values = [row.args[0] if isinstance(row, RowError) else row for row in shard.values(schema.names)]
-    return values, pa.table(shard.arrays(schema), schema=schema)
-
-
-def written(folder, name, data):
-    (folder / name).parent.mkdir(exist_ok=True)
-    (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return folder / name
-
-
-def test_csv_cells_stay_as_typed(tmp_path):
-    cells = ["None", "NA", "007", "1.10", "1" * 23, "", " a ", 'line\r\nbreak, "quoted"'] * 12_000
-    with (tmp_path / "a.csv").open("w", newline="") as file:
-        csv.writer(file).writerows([("n", "cell"), *enumerate(cells)])
-    assert (tmp_path / "a.csv").stat().st_size > 2**20
-    values, table = read(tmp_path / "a.csv")
-    assert [row["cell"] for row in values] == table["cell"].to_pylist() == cells
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "settings"),
-    [
-        ("a.csv", "\ufeffq,n\r\né,1\r\n\r\n", {}),
-        ("a.CSV", " q ; n \né;1\n;\n  \n", {}),
-        ("a.tsv", "q\tn\né\t1".encode("utf-16"), {}),
-        ("a.csv", "q,n\né,1".encode("cp1252"), {"encoding": "cp1252"}),
-        ("a.csv", "Title\nq,n\né,1", {"header_row": 2}),
-        ("a[1].csv.gz", gzip.compress("q,n\né,1".encode(), mtime=0), {}),
-        ("a.txt", '{"q": "é", "n": "1"}', {"format": "jsonl"}),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, data, settings):
-    assert read(written(tmp_path, name, data), **settings)[0] == [{"q": "é", "n": "1"}]
-
-
-@pytest.mark.parametrize(
-    ("name", "data", "message"),
-    [
-        ("a.csv", "q,n\né,1".encode("cp1252"), "Set input.encoding"),
-        ("a.csv", 'q,n\n"a,1\nb,2\n', "line 2 has a stray quote"),
-        ("a.csv", "q,q\n1,2", "two columns are named 'q'"),
-        ("a.jsonl", '[\n {"a":\n 1}\n]', "not JSON Lines"),
-        ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 999, mtime=0)[:-12], "damaged or cut short"),
-        ("a.parquet", "PAR1 not really", "not a whole Parquet file"),
-        ("a.doc", "x", "Set input.format"),
-    ],
-)
-def test_unreadable_files(tmp_path, name, data, message):
-    with pytest.raises(JobError, match=re.escape(message)):
-        read(written(tmp_path, name, data))
-
-
-def test_jsonl_lines(tmp_path):
-    good = ["2024-01-02", "a\u2028b", "x" * 2_500_000]
-    lines = [*(json.dumps({"q": text}, ensure_ascii=False) for text in good), '{"q": "\\ud83d"}', '{"q": ', "", "7"]
-    values, table = read(written(tmp_path, "a.jsonl", "\n".join(lines)))
-    assert values == [*({"q": text} for text in good), "bad_encoding", "bad_json", "bad_json"]
-    assert table["q"].to_pylist() == [*good, None, None, None]
 
 
 def test_all_parts_have_one_schema(mill):
@@ -105,6 +32,23 @@ def test_parquet_columns_pass_through_with_their_types(mill):
     assert table.select(source.column_names) == pq.read_table(mill.folder / "in.parquet").take([0, 0, 1, 1])
 
 
+def test_columns_take_the_spelling_of_the_job(mill):
+    written(mill.folder, "in/a.csv", "ID ,Question,Note\n1,the mill,x\n")
+    written(mill.folder, "in/b.csv", "NOTE,id,question\ny,2,a stone\n")
+    written(mill.folder, "in/README.txt", "Not data.")
+    settings = {"input": {"uri": "in", "id_column": "id"}, "out": "out"}
+    run = mill.run(prompt={"template": "{{ question }}"}, **settings)
+    assert run.table.select([0, 1, 2]).to_pydict() == {
+        "id": ["1", "2"],
+        "question": ["the mill", "a stone"],
+        "Note": ["x", "y"],
+    }
+    assert run["out_token_ids"] == mill.run(["the mill", "a stone"])["out_token_ids"]
+    metrics = [{"kind": "mean", "column": "out_logprob", "by": "note"}]
+    again = mill.run(prompt={"template": "{{ question }}"}, metrics=metrics, **settings)
+    assert (again.result.rows_computed, list(again.result.metrics[0]["groups"])) == (0, ["x", "y"])
+
+
 def test_files_sort_by_path_and_parts_span_them(mill):
     for name in ("b", "a", "_hidden"):
         written(mill.folder, f"in/{name}.jsonl", "".join(f'{{"prompt": "{name}{n}", "n": {n}}}\n' for n in range(3)))
@@ -119,7 +63,7 @@ def test_files_sort_by_path_and_parts_span_them(mill):
     [
         ([{"id": 1}, {"id": 2}, {"id": 1}], {"id_column": "id"}, "rows 0 and 2"),
         ([{"id": 1}, {"id": None}], {"id_column": "id"}, "row 1 (from 0) has no id"),
-        ([{"id": 1}], {"id_column": "ID"}, "Did you mean 'id'?"),
+        ([{"id": 1}], {"id_column": "idd"}, "Did you mean 'id'?"),
         ([{"out_text": "x"}], {}, "output.prefix: the input column 'out_text' collides"),
         ([{}], {"uri": "nothing/*.csv"}, "matches no input file"),
         ([{}], {"delimiter": ";"}, "does not apply to jsonl"),

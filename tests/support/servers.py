@@ -31,7 +31,7 @@ def _succeeds(call):
 
 
 @contextmanager
-def _serving(command, port, **options):
+def serving(command, port, **options):
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options
     ) as process:
@@ -63,7 +63,7 @@ def s3_options(port):
 @contextmanager
 def moto(folder):
     port = free_port()
-    with _serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], port):
+    with serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], port):
         yield _bucket("s3", s3_options(port))
 
 
@@ -78,7 +78,7 @@ def seaweedfs(folder):
     }
     command = ["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", "-s3.port.iceberg=0"]
     command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", f"-s3.config={folder}/s3.json"]
-    with _serving([*command, *(f"-{name}={port}" for name, port in ports.items())], ports["s3.port"], cwd=folder):
+    with serving([*command, *(f"-{name}={port}" for name, port in ports.items())], ports["s3.port"], cwd=folder):
         yield _bucket("s3", s3_options(ports["s3.port"]))
 
 
@@ -94,7 +94,7 @@ def azurite(folder):
         "--blobPort",
         port,
     ]
-    with _serving([*command, "--inMemoryPersistence", "--skipApiVersionCheck", "--disableTelemetry"], port, cwd=folder):
+    with serving([*command, "--inMemoryPersistence", "--skipApiVersionCheck", "--disableTelemetry"], port, cwd=folder):
         account = f"AccountName=tests;AccountKey={_AZURE_KEY};BlobEndpoint=http://127.0.0.1:{port}/tests"
         yield _bucket("az", {"connection_string": f"DefaultEndpointsProtocol=http;{account}"})
 
@@ -113,7 +113,7 @@ def gcs_emulator(folder):
         port,
         "--in-memory",
     ]
-    with _serving(command, port, cwd=folder):
+    with serving(command, port, cwd=folder):
         yield _bucket("gs", {"token": "anon", "project": "tests", "endpoint_url": f"http://127.0.0.1:{port}"})
 
 

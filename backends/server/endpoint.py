@@ -1,0 +1,169 @@
+"""One server: sends it a question, sorts its failures, and keeps track of whether it is up."""
+
+import asyncio
+import json
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal
+from urllib.parse import urlsplit, urlunsplit
+
+import aiohttp
+from loguru import logger
+
+from rowmill.backends import filesystems
+from rowmill.backends.api import Encoding, GenerateRequest, Generation, Route
+from rowmill.backends.server import protocol
+from rowmill.backends.server.route import api_key
+from rowmill.schemas.errors import JobError, RowError, describe
+from rowmill.schemas.secrets import hide_uri_secrets
+
+_LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 30.0, 3600.0
+_CONNECT_SECONDS = 10.0
+_LARGEST_REPLY = 64 << 20
+
+
+class Fault(Exception):
+    """`busy` and `unreachable` are the server's. `broken` may be the server's or the request's."""
+
+    def __init__(self, kind: Literal["busy", "unreachable", "broken"], what: str, retry_after: float = 0.0) -> None:
+        super().__init__(what)
+        self.kind, self.retry_after = kind, retry_after
+
+
+def backoff(failures: int) -> float:
+    return min(filesystems.FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_BACKOFF)
+
+
+class Endpoint:
+    def __init__(self, url: str, model: str, route: Route, session: aiohttp.ClientSession) -> None:
+        assert route.server is not None
+        self._settings, self._model, self._route, self._session = route.server, model, route, session
+        self._url, self.name, self._key = urlsplit(url), hide_uri_secrets(url), api_key(route.server)
+        self._dialect: protocol.Dialect | None = None
+        self._asking = asyncio.Lock()
+        self._warned: set[str] = set()
+        # The paths at which it has given a result.
+        self.proven: set[str] = set()
+        self.paused_until = 0.0
+        # Why it is taken to be down.
+        self.down: str | None = None
+        self.strikes, self._struck = 0, 0.0
+        self._busy_since: float | None = None
+
+    async def ask(self, question: protocol.Question) -> Generation | Encoding:
+        """Raises RowError if the server refuses it, and Fault if another try may help."""
+        dialect, path = await self._find_dialect(), protocol.path_of(question)
+        if dialect is protocol.UNKNOWN and isinstance(question, GenerateRequest):
+            for name in protocol.extensions_of(question.decoding).keys() - self._warned:
+                self._warned.add(name)
+                logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
+        status, data = await self._send(path, protocol.body_of(question, self._model, self._route, dialect))
+        if status != 200:
+            raise self._refusal(status, path, data)
+        try:
+            result = protocol.result_of(question, json.loads(data))
+        except (ValueError, RecursionError) as error:
+            raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
+        self.proven.add(path)
+        self.down, self.strikes, self._busy_since = None, 0, None
+        return result
+
+    def strike(self, fault: Fault, sent: float) -> None:
+        """Pause for a fault of the server's. Requests that were in flight together count once."""
+        now = time.monotonic()
+        if sent >= self._struck:
+            self.strikes, self._struck = self.strikes + 1, now
+            wait = fault.retry_after or backoff(self.strikes)
+            logger.warning("{} {}; it is left alone for {:.1f} s", self.name, fault, wait)
+            self.pause(wait)
+        self.pause(fault.retry_after)
+        if fault.kind == "busy":
+            self._busy_since = self._busy_since or now
+        patient = fault.kind == "busy" and now - (self._busy_since or now) < self._settings.timeout
+        # A broken control question comes after a row has spent its retries.
+        if fault.kind == "broken" or (self.strikes > self._settings.retries and not patient):
+            self.down = str(fault)
+
+    def pause(self, seconds: float) -> None:
+        self.paused_until = max(self.paused_until, time.monotonic() + seconds)
+
+    async def _find_dialect(self) -> protocol.Dialect:
+        async with self._asking:
+            if self._dialect is None:
+                models = None
+                try:
+                    with suppress(ValueError):
+                        models = json.loads((await self._send("models", None))[1])
+                except Fault as fault:
+                    # llama.cpp answers 503 while it loads.
+                    if fault.kind == "unreachable" or "503" in str(fault):
+                        raise
+                self._dialect = protocol.dialect_of(models)
+            return self._dialect
+
+    async def _send(self, path: str, body: Any) -> tuple[int, bytes]:
+        url = urlunsplit(self._url._replace(path=f"{self._url.path.rstrip('/') or '/v1'}/{path}"))
+        seconds = self._settings.timeout if body else min(self._settings.timeout, _CONNECT_SECONDS)
+        try:
+            async with self._session.request(
+                "POST" if body else "GET",
+                url,
+                json=body,
+                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
+                # The key and the rows go only where the job says.
+                allow_redirects=False,
+            ) as reply:
+                data = bytearray()
+                async for piece in reply.content.iter_any():
+                    data += piece
+                    if len(data) > _LARGEST_REPLY:
+                        raise Fault("broken", "sent an endless reply")
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise Fault("unreachable", f"cannot be reached ({describe(getattr(error, 'os_error', error))})") from None
+        except TimeoutError:
+            raise Fault("broken", f"gave no reply in {seconds:g} seconds") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise Fault("broken", f"cut its reply short ({type(error).__name__})") from None
+        if reply.status in (408, 429) or reply.status >= 500:
+            kind: Any = "busy" if reply.status == 429 else "broken"
+            raise Fault(kind, self._answer(reply.status, data), _seconds(reply.headers.get("Retry-After", "")))
+        return reply.status, bytes(data)
+
+    def _refusal(self, status: int, path: str, data: bytes) -> Exception:
+        answer = self._answer(status, data)
+        if status in (401, 403):
+            return JobError(
+                f"hardware.server.api_key_env: {self.name} {answer}. Name the variable that holds a valid key."
+            )
+        if status in (404, 405) or status < 400:
+            return JobError(
+                f"hardware.server.urls: at /{path}, {self.name} {answer}. "
+                f"Check the URL, and that it serves the model {self._model!r}; hardware.server.model names another."
+            )
+        return RowError("server_refused", f"the server {answer}.")
+
+    def _answer(self, status: int, data: bytes | bytearray) -> str:
+        said: Any = data[: 1 << 16].decode(errors="replace")
+        with suppress(ValueError, RecursionError):
+            said = json.loads(said)
+        for name in ("error", "detail", "message"):
+            said = said.get(name, said) if isinstance(said, dict) else said
+        text = str(said).replace(self._key, "***") if self._key else str(said)
+        text = " ".join(text.encode(errors="replace").decode().split())[:300].rstrip(".")
+        return f"answered {status}{f': {text}' if text else ''}"
+
+
+def _seconds(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    try:
+        seconds = float(retry_after)
+    except ValueError:
+        try:
+            when = parsedate_to_datetime(retry_after)
+        except ValueError:
+            return 0.0
+        seconds = (when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    return min(seconds, _LONGEST_RETRY_AFTER) if seconds > 0 else 0.0

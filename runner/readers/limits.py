@@ -1,0 +1,24 @@
+"""What no real input comes near. Past these, a file is refused before it can fill the memory."""
+
+from rowmill.schemas.errors import JobError
+
+ROW_BYTES = 64 << 20
+# Parquet readers refuse schemas that are much deeper.
+DEEPEST = 32
+# A compressed file may always expand to the first, and beyond it by the second.
+FREE_EXPANSION_BYTES, MOST_EXPANSION = 512 << 20, 200
+
+
+def row_too_large(name: str, where: str) -> JobError:
+    return JobError(
+        f"{name}: {where} is larger than the limit of {ROW_BYTES >> 20} MiB for a row. "
+        "Shorten or split it, and check input.format."
+    )
+
+
+def check_expansion(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(FREE_EXPANSION_BYTES, MOST_EXPANSION * packed):
+        raise JobError(
+            f"{name}: it decompresses to over {FREE_EXPANSION_BYTES >> 20} MiB and over {MOST_EXPANSION} times its "
+            "size, which is the limit. If it is real data, store it as a plain file or as Parquet."
+        )

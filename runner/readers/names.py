@@ -1,0 +1,44 @@
+"""Column names that differ only in letter case or spaces are one column, unless a file has both."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rowmill.schemas.errors import JobError
+
+
+def fold(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+class ColumnNames:
+    """A column takes the spelling of `preferred`, else that of the first file which has it."""
+
+    def __init__(self, preferred: Iterable[str], header_hints: Iterable[str] = ()) -> None:
+        self._kept = set(preferred)
+        self._by_fold = {fold(name): name for name in sorted(self._kept)}
+        self._renamed: set[str] = set()
+        # Folded names by which a header is told from what stands above it.
+        self.hints = frozenset(map(fold, header_hints))
+
+    def settle(self, header: Sequence[str], file: str) -> list[str]:
+        if doubled := [name for name, count in Counter(header).items() if count > 1]:
+            raise JobError(f"{file}: two columns are named {doubled[0]!r}. Rename one.")
+        spellings = Counter(map(fold, header))
+        return [self._settle(name, spellings[fold(name)] > 1, file) for name in header]
+
+    def rename(self, record: dict[str, Any], file: str) -> dict[str, Any]:
+        if record.keys() <= self._kept:
+            return record
+        return dict(zip(self.settle(list(record), file), record.values(), strict=True))
+
+    def _settle(self, name: str, has_twin: bool, file: str) -> str:
+        known = self._by_fold.setdefault(fold(name), name)
+        if has_twin and name in self._renamed:
+            raise JobError(f"{file}: {name!r} and {known!r} are two columns here, and one in earlier rows. Rename one.")
+        if has_twin or name == known or name in self._kept:
+            self._kept.add(name)
+            return name
+        self._renamed.add(name)
+        return known

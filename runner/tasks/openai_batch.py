@@ -1,0 +1,133 @@
+"""The lines of an OpenAI Batch file: each is one row, with its own parameters, and its reply in `out_response`."""
+
+import base64
+import json
+import struct
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.backends.api import Bundle, Bundled
+from rowmill.backends.support import ModelFacts
+from rowmill.runner.identity import Identity
+from rowmill.runner.openai_requests import CHAT, EMBEDDINGS, BatchRequest, read_request
+from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
+from rowmill.runner.tasks.encode import EmbedTask
+from rowmill.runner.tasks.generate import GenerateTask
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import Job, Prompt
+from rowmill.schemas.stored import digest
+
+
+@dataclass(frozen=True)
+class _Line:
+    request: BatchRequest
+    # For each of its prompts, the slot of each sample.
+    slots: list[list[Slot]]
+
+
+class OpenAiBatchTask(Task):
+    """The usual result columns hold a line's first choice or embedding."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._inner = GenerateTask(job) if job.task.kind == "generate" else EmbedTask(job)
+        self._views: dict[str, ModelView | JobError] = {}
+
+    @property
+    def fields(self) -> pa.Schema:
+        return self._inner.fields.append(pa.field("response", pa.string()))
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.job.prompt.model_copy(update={"column": "body"})
+
+    def settings(self) -> dict[str, Any]:
+        return self._inner.settings() | {"input.format": "openai_batch"}
+
+    def input_columns(self, schema: pa.Schema) -> set[str]:
+        return {"method", "url"}
+
+    def fit(self, facts: ModelFacts) -> None:
+        self._inner.fit(facts)
+
+    def check(self, model: ModelView) -> None:
+        self._model = model
+        if isinstance(self._inner, EmbedTask):
+            self._inner.check(model)  # The job's max_new_tokens is only a default, so each line's is checked.
+
+    def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
+        request = read_request(values, self.job)
+        view, inner = self._view(request.source), self._inner
+        if isinstance(inner, GenerateTask):
+            rows = [
+                inner.prepare_with(request.sampling, request.own, {"cell": each}, identity, view)
+                for each in request.prompts
+            ]
+        else:
+            if request.dimensions not in (None, size := inner.fields.field("embedding").type.list_size):
+                raise RowError("unsupported_parameter", f"dimensions: the model's embeddings have {size}.")
+            rows = [inner.prepare({"cell": each}, identity, view) for each in request.prompts]
+        slots = [row.slots for row in rows]
+        key = digest([[slot.key for slot in own] for own in slots], request.url, request.logprobs, request.base64)
+        known = slots[0][0].cells | {
+            name: sum(own[0].cells[name] for own in slots)
+            for name in ("prompt_tokens", "truncated_tokens")
+            if name in slots[0][0].cells
+        }
+        distinct: Any = tuple({row.slots[0].key: row.request for row in rows}.values())
+        return RowWork([Slot(key, known, _Line(request, slots))], Bundle(key, distinct))
+
+    def cells(self, result: Bundled, slot: Slot) -> Cells:
+        line: _Line = slot.detail
+        found = [[self._inner.cells(result.results[each.key], each) | each.cells for each in own] for own in line.slots]
+        choices = [cells for own in found for cells in own]
+        counted = sum(own[0]["prompt_tokens"] or 0 for own in found)
+        first = choices[0] | {"prompt_tokens": counted}
+        if failed := next((cells for cells in choices if cells.get("error")), None):
+            return failed | {"prompt_tokens": counted}
+        if line.request.url == EMBEDDINGS:
+            data = [_embedding(index, cells["embedding"], line.request.base64) for index, cells in enumerate(choices)]
+            body = {"object": "list", "data": data, "usage": {"prompt_tokens": counted, "total_tokens": counted}}
+        else:
+            new = sum(cells.get("new_tokens") or len(cells["token_ids"] or ()) for cells in choices)
+            body = {
+                "object": "chat.completion" if line.request.url == CHAT else "text_completion",
+                "choices": [self._choice(index, cells, line.request) for index, cells in enumerate(choices)],
+                "usage": {"prompt_tokens": counted, "completion_tokens": new, "total_tokens": counted + new},
+            }
+        return first | {"response": json.dumps(body, ensure_ascii=False)}
+
+    def _view(self, source: str) -> ModelView:
+        if source not in self._views:
+            try:
+                self._views[source] = replace(self._model, own_prompter=self._model.prompter.for_cells(source))
+            except JobError as error:
+                self._views[source] = error
+        if isinstance(view := self._views[source], JobError):
+            raise RowError("bad_request", str(view).partition(": ")[2].partition(". ")[0] + ".")
+        return view
+
+    def _choice(self, index: int, cells: Cells, request: BatchRequest) -> dict[str, Any]:
+        choice = {"index": index, "finish_reason": "length" if cells["finish_reason"] == "length" else "stop"}
+        logprobs: Any = None
+        if request.logprobs:
+            tokens = [self._model.prompter.text_tokenizer.decode([token]) for token in cells["token_ids"]]
+            # The end token is no part of the text.
+            pairs = list(zip(tokens, cells["token_logprobs"], strict=True))[
+                : -1 if cells["finish_reason"] == "eos" else None
+            ]
+            logprobs = {"tokens": [token for token, _ in pairs], "token_logprobs": [value for _, value in pairs]}
+            if request.url == CHAT:
+                logprobs = {
+                    "content": [{"token": t, "logprob": value, "bytes": None, "top_logprobs": []} for t, value in pairs]
+                }
+        if request.url == CHAT:
+            return choice | {"message": {"role": "assistant", "content": cells["text"]}, "logprobs": logprobs}
+        return choice | {"text": cells["text"], "logprobs": logprobs}
+
+
+def _embedding(index: int, values: list[float], packed: bool) -> dict[str, Any]:
+    vector = base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode() if packed else values
+    return {"object": "embedding", "index": index, "embedding": vector}

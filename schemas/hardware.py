@@ -1,0 +1,78 @@
+"""The `hardware` section: where and how fast the job runs."""
+
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import ByteSize, Field, field_validator, model_validator
+
+from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, NonNegative, Section, wrong
+
+_KEYS_OF_SERVERS = ("backend", "server", "prefix_sharing", "worker_timeout")
+
+
+class Server(Section):
+    """OpenAI-compatible servers, such as vLLM, SGLang or llama.cpp, that all serve the job's model."""
+
+    urls: Annotated[Names, Field(min_length=1)]
+    """One or more base URLs, such as `http://gpu-1:8000/v1`. One without a path gets `/v1`."""
+    model: Name | None = None
+    """The model's name on the servers, if that is not `model.uri`."""
+    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    """The name of the environment variable that holds the key. Without it no key is sent."""
+    concurrency: Count = 64
+    """The most requests in flight at each URL."""
+    timeout: Annotated[NonNegative, Field(gt=0)] = 300.0
+    """Seconds to wait for one reply, and to go on asking a server that answers only 429."""
+    retries: Natural = 5
+    """How often a failed request is sent again. Waits double from half a second, or follow `Retry-After`."""
+
+    @field_validator("urls")
+    @classmethod
+    def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        # A stored job names the variable in place of what it held.
+        for parts in (urlsplit(url) for url in urls if "${oc.env:" not in url):
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("each must start with http:// or https:// and a host, as in http://gpu-1:8000/v1")
+        return urls
+
+
+class Hardware(Section):
+    """Where and how fast the job runs."""
+
+    backend: Literal["torch", "jax", "server"] = "torch"
+    """What runs the model."""
+    server: Server | None = None
+    """For `backend: server`."""
+    accelerator: Literal["auto", "cpu", "cuda", "mps", "tpu"] = "auto"
+    """`auto` takes an accelerator if there is one. `mps` needs torch, and `tpu` JAX."""
+    batching: Literal["auto", "packed", "left_pad"] = "auto"
+    """`auto` takes `packed` where the model and the device have fast kernels for it."""
+    data_parallel: Auto | Count = "auto"
+    """Model replicas. `auto` uses all accelerators; for torch on a CPU, one per 8 cores as far as memory allows."""
+    tensor_parallel: Count = 1
+    """Devices per replica, over which JAX splits the model. The torch back end takes only 1."""
+    threads: Auto | Count = "auto"
+    """Threads per replica. `auto` is its share of the cores; at level `batch`, the cores up to 8."""
+    max_batch_rows: Auto | Count = "auto"
+    """The most sequences in flight per replica."""
+    max_batch_tokens: Auto | Count = "auto"
+    """The most tokens in one step; for `left_pad` on torch, in one batch, with padding and new tokens."""
+    cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
+    """The KV cache per replica, packed or on JAX, such as `2GiB`. It grows only where one row alone needs more."""
+    prefix_sharing: bool = True
+    """Compute a prefix that rows share only once, packed or on JAX. A server gets such rows together."""
+    executor: Literal["local", "ray"] = "local"
+    """What starts the workers. `ray` joins the cluster at `RAY_ADDRESS`, or starts one. Needs the `ray` extra."""
+    worker_timeout: Annotated[NonNegative, Field(gt=0)] = 600.0
+    """A worker that finishes no step for this many seconds is replaced."""
+
+    @model_validator(mode="after")
+    def _check_server(self) -> Self:
+        if self.server and self.backend != "server":
+            raise wrong("server", f"it needs hardware.backend: server, not {self.backend}. Set that, or remove it")
+        if self.backend == "server":
+            if self.server is None:
+                raise wrong("server", "it is required for this back end. Add server: {urls: [...]}")
+            for key in self.model_dump(exclude_defaults=True, exclude=set(_KEYS_OF_SERVERS)):
+                raise wrong(key, "the server decides that. Remove it; hardware.server.concurrency sets the load")
+        return self

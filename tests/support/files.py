@@ -1,0 +1,29 @@
+"""Writes input files, and reads them as a job would."""
+
+import pyarrow as pa
+
+from rowmill.runner.inputs import Inputs
+from rowmill.schemas import Job
+from rowmill.schemas.errors import RowError
+
+
+def open_inputs(uri, column=None, **settings):
+    return Inputs(
+        Job(input={"uri": uri, **settings}, prompt={"column": column}, model={"uri": "m"}, output={"uri": "o"}),
+        "file:///o",
+    )
+
+
+def read(path, **settings):
+    """The rows as prompts see them, with an error code for a bad one, and as the output gets them."""
+    inputs = open_inputs(str(path), **settings)
+    count, schema = inputs.survey()
+    (shard,) = inputs.shards(10**9, count, schema.names)
+    values = [row.args[0] if isinstance(row, RowError) else row for row in shard.values(schema.names)]
+    return values, pa.table(shard.arrays(schema), schema=schema)
+
+
+def written(folder, name, data):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return folder / name

@@ -1,0 +1,136 @@
+"""OpenAI-compatible servers on loopback: a mock, and two real ones. Each yields its base URL."""
+
+import http.server
+import json
+import os
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.support.servers import free_port, serving, web_server
+
+
+@dataclass
+class Mock:
+    """Answers with the prompt in capitals. `fault(number, text)` may give a status, "silence", "half" or "junk"."""
+
+    fault: object = lambda number, text: None
+    owner: str = "someone"
+    retry_after: str = "0"
+    url: str = ""
+    # (time, text, body, Authorization) of each request
+    seen: list = field(default_factory=list)
+    in_flight: int = 0
+    most_in_flight: int = 0
+
+    @property
+    def texts(self):
+        return [text for _, text, _, _ in self.seen]
+
+
+def _reply(path, text):
+    usage = {"prompt_tokens": len(text), "completion_tokens": 2}
+    if path.endswith("embeddings"):
+        return {"data": [{"embedding": [len(text), 0.5, 1]}], "usage": usage}
+    own = {"message": {"content": text.upper()}} if "chat" in path else {"text": text.upper()}
+    return {"choices": [own | {"finish_reason": "stop"}], "usage": usage}
+
+
+@contextmanager
+def mock_server(**settings):
+    mock, lock, ending = Mock(**settings), threading.Lock(), threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(200, {"data": [{"owned_by": mock.owner}]})
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            text = body.get("prompt") or body.get("input") or body["messages"][-1]["content"]
+            with lock:
+                number = len(mock.seen)
+                mock.seen.append((time.monotonic(), text, body, self.headers["Authorization"]))
+                mock.in_flight += 1
+                mock.most_in_flight = max(mock.most_in_flight, mock.in_flight)
+            fault = mock.fault(number, text)
+            with lock:
+                mock.in_flight -= 1
+            if fault == "silence":
+                ending.wait()
+            elif isinstance(fault, int):
+                self.answer(fault, {"error": {"message": f"no, {self.headers['Authorization']}"}})
+            else:
+                self.answer(200, {} if fault == "junk" else _reply(self.path, text), fault == "half")
+
+        def answer(self, status, reply, half=False):
+            data = json.dumps(reply).encode()
+            with suppress(ConnectionError):
+                self.send_response_only(status)
+                self.send_header("Content-Length", len(data))
+                self.send_header("Retry-After", mock.retry_after)
+                self.end_headers()
+                self.wfile.write(data[: len(data) // 2] if half else data)
+
+    with web_server(Handler) as port:
+        mock.url = f"http://127.0.0.1:{port}/v1"
+        try:
+            yield mock
+        finally:
+            ending.set()
+
+
+@contextmanager
+def transformers_serve(model):
+    port = free_port()
+    command = [Path(sys.executable).with_name("transformers"), "serve", model, "--host", "127.0.0.1", "--port", port]
+    with serving([*command, "--device", "cpu", "--dtype", "float32"], port, env=os.environ | {"HF_HUB_OFFLINE": "1"}):
+        yield f"http://127.0.0.1:{port}/v1"
+
+
+@contextmanager
+def llama_server(file, *options):
+    port = free_port()
+    with serving(
+        ["llama-server", "--model", file, "--host", "127.0.0.1", "--port", port, "--parallel", 4, *options], port
+    ):
+        yield f"http://127.0.0.1:{port}"
+
+
+def write_gguf(name, file):
+    """SmolLM2 in float32, as llama.cpp reads it."""
+    import gguf
+
+    from tests.support.models import load_reference, tokenizer_of
+
+    model, tokenizer, writer = load_reference(name), tokenizer_of(name), gguf.GGUFWriter(file, "llama")
+    config, state = model.config, json.loads(tokenizer.backend_tokenizer.to_str())
+    writer.add_context_length(2048)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
+    writer.add_token_types([3 if token in tokenizer.added_tokens_decoder else 1 for token in range(len(tokenizer))])
+    writer.add_token_merges([" ".join(pair) for pair in state["model"]["merges"]])
+    writer.add_eos_token_id(tokenizer.eos_token_id)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for key, tensor in model.named_parameters():
+        if "q_proj" in key or "k_proj" in key:
+            # llama.cpp turns neighbouring values where transformers turns the two halves of a head.
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        writer.add_tensor(names.get_name(key, [".weight"]), tensor.detach().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file
