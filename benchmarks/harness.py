@@ -30,7 +30,7 @@ class Measurement:
         return self.report["inference_seconds"]
 
 
-def measure(command: list[str]) -> Measurement:
+def measure(command: list[str], statuses: tuple[int, ...] = (0,)) -> Measurement:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, stdout=output, stderr=log, stdin=subprocess.DEVNULL)
         peak = 0
@@ -38,21 +38,23 @@ def measure(command: list[str]) -> Measurement:
             with suppress(psutil.Error):
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
             time.sleep(_POLL_SECONDS)
-        if process.returncode:
+        if process.returncode not in statuses:
             log.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-2000:]}")
         output.seek(0)
         return Measurement(json.loads(output.read().splitlines()[-1]), peak)
 
 
-def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any]) -> Measurement:
+def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any], statuses: tuple[int, ...] = (0,)) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch:
         write_jsonl(Path(scratch, "rows.jsonl"), rows)
         Path(scratch, "job.yaml").write_text(
             json.dumps({"input": {"uri": "rows.jsonl"}, "output": {"uri": "out"}} | job)
         )
         command = [str(Path(sys.executable).with_name("rowmill")), "run", f"{scratch}/job.yaml", "--json"]
-        return replace(measure([*command, "hardware.accelerator=cpu"]), table=pq.read_table(f"{scratch}/out/data"))
+        return replace(
+            measure([*command, "hardware.accelerator=cpu"], statuses), table=pq.read_table(f"{scratch}/out/data")
+        )
 
 
 def measure_peer(module: str, work: dict[str, Any], python: str = sys.executable) -> Measurement:

@@ -1,8 +1,8 @@
 """`rowmill plan --measure`: runs a sample of the rows, and scales its time up to the whole job."""
 
-import time
 from contextlib import closing, suppress
 from datetime import timedelta
+from time import monotonic
 from typing import Any
 
 import psutil
@@ -31,7 +31,7 @@ class Trial:
         self._sample: dict[str, Request] = {}
         self._largest: Request | None = None
         self._whole_work = 0
-        self._started = time.monotonic()
+        self._started = monotonic()
 
     def offer(self, rows: list[tuple[int, RowWork]]) -> None:
         """One shard. As in a run, its equal rows count once."""
@@ -47,20 +47,20 @@ class Trial:
         """None if no row reaches the model."""
         if self._largest is None:
             return None
-        preparing, preparation = time.monotonic() - self._started, self._preparation
+        preparing, preparation = monotonic() - self._started, self._preparation
         # The largest row decides the memory.
         requests = list((self._sample | {self._largest.keys[0]: self._largest}).values())
         size = -(-len(requests) // self._replicas)
         shares = (requests[start : start + size] for start in range(0, len(requests), size))
         groups = (Group(0, each) for share in shares for each in cut_groups(preparation.route, share))
         logger.info("Timing {:,} rows: {}", len(requests), preparation.route.summary)
-        began, ready, peak, polled = time.monotonic(), None, 0, 0.0
+        began, ready, peak, polled = monotonic(), None, 0, 0.0
         with closing(EXECUTORS[preparation.job.hardware.executor](preparation.job)) as executor:
             for _ in executor.run(preparation.setup.sources, preparation.route, groups):
-                ready = ready or time.monotonic()
-                if time.monotonic() - polled > _POLL_SECONDS:
-                    peak, polled = max(peak, _resident_bytes()), time.monotonic()
-            ended, peak = time.monotonic(), max(peak, _resident_bytes())
+                ready = ready or monotonic()
+                if monotonic() - polled > _POLL_SECONDS:
+                    peak, polled = max(peak, _resident_bytes()), monotonic()
+            ended, peak = monotonic(), max(peak, _resident_bytes())
         assert ready is not None
         computing = (ended - ready) * self._whole_work / sum(map(_work, requests))
         return {

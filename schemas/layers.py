@@ -6,6 +6,7 @@ boolean only when nothing is lost; the rest stays text, and the schema converts 
 
 import json
 import posixpath
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ _TEXT_LIST_KEYS = ("sampling.stop", "sampling.choices", "task.choices")
 SCHEMA_KEY = ("sampling", "json_schema")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
+_NO_BREAK_SPACE = re.compile(r"^ *(\xa0|\w+:\xa0)", re.MULTILINE)
+_RETYPE = "It has a no-break space, as text from a web page may. Type an ordinary one."
 _MOST_VALUES = 100_000  # aliases can make a small file expand without bound
 
 
@@ -191,6 +194,10 @@ class _Builder:
             return None if node is None else self._build(node, key)
         except yaml.MarkedYAMLError as error:
             hint = "Indent with spaces, and put quotes around text that holds ': ', '#' or starts with '{'."
+            if text.lstrip().startswith("```"):
+                hint = "Remove the Markdown code fence around it."
+            elif _NO_BREAK_SPACE.search(text):
+                hint = _RETYPE
             raise JobError(f"{self._label(error.problem_mark)}: not valid YAML: {error.problem}. {hint}") from None
         except yaml.YAMLError as error:
             raise JobError(f"{self._name}: not valid YAML: {describe(error)}. Save it as UTF-8 text.") from None
@@ -205,6 +212,8 @@ class _Builder:
         if self._values > _MOST_VALUES:
             raise JobError(f"{self._name}: it expands to over {_MOST_VALUES:,} values. Keep data in the input.")
         if isinstance(node, yaml.ScalarNode):
+            if node.style is None and not is_literal(key) and _NO_BREAK_SPACE.match(node.value):
+                raise JobError(f"{self._label(node.start_mark)}: this is no key and value. {_RETYPE}")
             return _bare_value(node.value, key) if node.style is None else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self._build(item, (*key, str(index))) for index, item in enumerate(node.value)]
@@ -214,6 +223,8 @@ class _Builder:
             label = self._label(name.start_mark)
             if not isinstance(name, yaml.ScalarNode):
                 raise JobError(f"{label}: {'.'.join(key)}: put quotes around a value that starts with '{{'.")
+            if "\xa0" in name.value and not is_literal(key):
+                raise JobError(f"{label}: {name.value!r} is no key. {_RETYPE}")
             if name.value == "<<":
                 for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):

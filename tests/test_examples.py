@@ -24,7 +24,7 @@ def test_each_example_runs(mill, zoo, example):
     if example.stem in STAND_INS:
         saved(mill.folder / "model", STAND_INS[example.stem])
         overrides.append(f"model.uri={mill.folder}/model")
-    if load_job(example).task.kind == "generate":
+    if load_job(example).task.kind == "generate" and example.stem != "structured":
         overrides.append("sampling.max_new_tokens=4")
     job = load_job(example, overrides)
     result = run_job(job)

@@ -27,7 +27,8 @@ class CsvReader(GridReader):
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
         csv.field_size_limit(limits.ROW_BYTES)
-        lines = chain.from_iterable(split_lines(text_chunks(stream, name, self._settings.encoding, self.notes), name))
+        chunks = text_chunks(stream, name, self._settings.encoding, self.notes)
+        lines = chain.from_iterable(split_lines(chunks, name, _DELIMITERS))
         return map(RecordBatch, in_batches(self._rows(lines, name)))
 
     def observe(self, batch: Any) -> None:

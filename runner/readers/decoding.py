@@ -59,7 +59,7 @@ def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, notes: list[str]) -> Ite
     yield decoder.decode(b"", final=True)
 
 
-def split_lines(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
+def split_lines(chunks: Iterable[str], name: str, separators: str = "") -> Iterator[list[str]]:
     """The lines of each chunk, with their ends. Only CR and LF end a line; U+2028 does not."""
     held: list[str] = []
     size = count = 0
@@ -70,13 +70,16 @@ def split_lines(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
             first, *others = io.StringIO(chunk[:end], newline="")
             # A CR that was held back, and that no LF followed, ends a line of its own.
             lines = [*_split_held(held, first), *others]
+            limits.check_values(lines[0], separators, name, count + 1)
             held, size, count = [], 0, count + len(lines)
             yield lines
         held.append(chunk[end:])
         if (size := size + len(held[-1])) > limits.ROW_BYTES:
             raise limits.row_too_large(name, f"line {count + 1:,}")
     if size:
-        yield _split_held(held, "")
+        lines = _split_held(held, "")
+        limits.check_values(lines[-1], separators, name, count + 1)
+        yield lines
 
 
 def _split_held(held: list[str], rest: str) -> list[str]:

@@ -1,7 +1,9 @@
 """Finds the table in a grid of cells, as CSV files and sheets hold it: below a title, among empty rows."""
 
+import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -12,6 +14,7 @@ from rowmill.schemas.errors import JobError, RowError
 
 # How many rows are looked at to find the header.
 TOP_ROWS = 50
+_UNIT = re.compile(r"[-%]|\([^()]{1,12}\)|\[[^][,\"]{1,12}\]")
 _TOTALS = ("total", "totals", "sum", "grand total")
 
 
@@ -23,13 +26,13 @@ class Line:
     cells: Sequence[Any]
     after_gap: bool
 
-    @property
+    @cached_property
     def filled(self) -> list[int]:
         return [index for index, cell in enumerate(self.cells) if not is_blank(cell)]
 
     @property
     def extent(self) -> int:
-        return max(self.filled, default=-1) + 1
+        return self.filled[-1] + 1 if self.filled else 0
 
     def matches(self, hints: Container[str]) -> int:
         return sum(isinstance(cell, str) and fold(cell) in hints for cell in self.cells)
@@ -103,6 +106,10 @@ class GridReader(RecordReader):
         written = [f"column_{i + 1}" if is_blank(header.cells[i]) else str(header.cells[i]).strip() for i in used]
         names = self._names.settle(written, name)
         self._fields |= {column: self._fields.get(column) for column in names}
+        if len(names) > 1 and top[1:] and all(_UNIT.fullmatch(str(top[1].cells[i]).strip()) for i in top[1].filled):
+            self.notes.append(
+                f"{name}: {self._unit} {top[1].number} looks like a row of units; it is run like any other"
+            )
         is_dense, last = used == list(range(len(used))), header
         for line in chain(top[1:], rest):
             if isinstance(line, RowError):

@@ -28,6 +28,8 @@ class JsonlReader(RecordReader):
         chunks = text_chunks(stream, name, self._settings.encoding, self.notes)
         start = next(chunks, "")
         refuse_code_fence(start, name)
+        if start.lstrip().startswith(("//", "/*", "#")):
+            raise JobError(f"{name}: it starts with a comment, and JSON has none. Remove it.")
         chunks = chain([start], chunks)
         rows = _Document(chunks, name).rows() if self._is_document(start.lstrip()) else _lines(chunks, name)
         rename = self._names.rename
@@ -48,7 +50,7 @@ class JsonReader(JsonlReader):
 
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[Values]:
-    lines = enumerate(chain.from_iterable(split_lines(chunks, name)), 1)
+    lines = enumerate(chain.from_iterable(split_lines(chunks, name, ",")), 1)
     return (_parse(line, number) for number, line in lines if not line.isspace())
 
 
@@ -141,6 +143,7 @@ class _Document:
         pieces = [self._text[self._at :]]
         if len(pieces[0]) > limits.ROW_BYTES:
             raise limits.row_too_large(self._name, f"the value at line {self._line:,}")
+        limits.check_values(pieces[0], ",", self._name, self._line)
         for chunk in self._chunks:
             pieces.append(chunk)
             if sum(map(len, pieces)) > min(2 * len(pieces[0]), limits.ROW_BYTES):

@@ -3,6 +3,8 @@
 from rowmill.schemas.errors import JobError
 
 ROW_BYTES = 64 << 20
+# Parsed, a value takes many times its bytes.
+ROW_VALUES = 1 << 20
 # Parquet readers refuse schemas that are much deeper.
 DEEPEST = 32
 # A compressed file may always expand to the first, and beyond it by the second.
@@ -14,6 +16,11 @@ def row_too_large(name: str, where: str) -> JobError:
         f"{name}: {where} is larger than the limit of {ROW_BYTES >> 20} MiB for a row. "
         "Shorten or split it, and check input.format."
     )
+
+
+def check_values(text: str, separators: str, name: str, line: int) -> None:
+    if len(text) > ROW_VALUES and sum(map(text.count, separators)) > ROW_VALUES:
+        raise JobError(f"{name}: line {line:,} has more than the limit of {ROW_VALUES:,} values for a row. Split it.")
 
 
 def check_expansion(name: str, packed: int, unpacked: int) -> None:

@@ -262,3 +262,18 @@ def test_the_limit_for_decompression(tmp_path, monkeypatch):
     for name, data in {"a.csv.gz": gzip.compress(b"q,q" + b"\n" * (9 << 20)), "a.xlsx": zipped(a=LONG * 3)}.items():
         with pytest.raises(JobError, match="decompresses to over 8 MiB"):
             read(written(tmp_path, name, data))
+
+
+def test_guesses_and_odd_rows_are_logged(tmp_path, log):
+    read(written(tmp_path, "a.csv", "Prices\n\nq,n,x\n,(kg),\na,1,b\nTotal,1,\n"))
+    assert [re.search(r"header|units|totals", line.rpartition(".csv")[2])[0] for line in log] == [
+        "header",
+        "units",
+        "totals",
+    ]
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.csv", "q\n"), ("a.jsonl", '{"q": ['), ("a.json", '[{"q": [')])
+def test_the_limit_for_values(tmp_path, name, start):
+    with pytest.raises(JobError, match="values for a row"):
+        read(written(tmp_path, name, start + "0," * 3_000_000 + "0]}\n"))
