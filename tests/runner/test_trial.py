@@ -21,6 +21,8 @@ def test_a_sample_from_all_over_the_input_is_scaled_up(mill, monkeypatch):
 
 def test_the_largest_row_is_in_the_sample(mill):
     rows = [f"{number}" for number in range(100, 199)] + ["the mill " * 40]
-    found = preview(load_job(mill.job(rows, hardware={"max_batch_rows": 4, "data_parallel": 1})), measure=True)["estimate"]
+    found = preview(load_job(mill.job(rows, hardware={"max_batch_rows": 4, "data_parallel": 1})), measure=True)[
+        "estimate"
+    ]
     assert found["sample_rows"] == 9 and found["seconds"] > found["sample_seconds"] > 0
     assert found["memory_bytes"] > 10**8
