@@ -23,7 +23,7 @@ def contest(task: str, texts: list[str], repeats: int) -> bool:
     (model, column, target), sizes, ratios = _CONTESTS[task], [4, 16, 64], []
     for _ in range(repeats):
         ours = measure_rowmill([{"prompt": text} for text in texts], {"model": {"uri": model}, "task": {"kind": task}})
-        theirs = measure_peer("encoder_peer", {"task": task, "model": model, "texts": texts, "batch_sizes": sizes})
+        theirs = measure_peer("encoders", {"task": task, "model": model, "texts": texts, "batch_sizes": sizes})
         sizes, gap = (
             [theirs.report["batch_size"]],
             np.abs(np.array(ours.table[column].to_pylist()) - theirs.report["results"]).max(),

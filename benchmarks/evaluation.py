@@ -24,7 +24,7 @@ def against_lm_eval(
     for _ in range(repeats):
         ours = measure_rowmill(rows, job)
         work = {"model": job["model"]["uri"], "requests": requests, "batch_size": 1 if len(requests[0]) == 1 else 4}
-        theirs = measure_peer("lm_eval_peer", work)
+        theirs = measure_peer("evaluation", work)
         found = ours.table["out_choice_logprobs" if job["task"]["kind"] == "choose" else "out_logprob"].to_pylist()
         gaps = np.abs(np.ravel(found) - theirs.report["logprobs"])
         ratios.append(theirs.seconds / ours.seconds)

@@ -1,45 +1,85 @@
-"""rowmill against transformers' `generate`, on the CPU in float32. Fails if any token differs or a target is missed."""
+"""rowmill against the fastest CPU engines, in float32. Fails if tokens differ or a target is missed."""
 
 import argparse
+import math
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-from benchmarks.harness import measure_peer, measure_rowmill, spread, verdict
-from benchmarks.workloads import Workload, workloads
+from benchmarks.contestants import PEERS
+from benchmarks.harness import Measurement, measure, measure_rowmill, spread, verdict
+from benchmarks.limit import needed_flops
+from benchmarks.workloads import NAMES, Workload, workloads
 
-# On GSM8K.
-_TARGET_RATIOS = {"chat": 1.7, "fewshot": 5.0}
-_TARGET_BYTES = 2e9
+_TARGET_RATIOS = {"chat": 1.15, "fewshot": 1.15, "documents": 1.3, "samples": 1.3, "ragged": 1.15}
+_TARGET_SHARES = {"chat": 0.85}
+_TARGET_BYTES = {"chat": 2e9, "fewshot": 2e9}
 
 
-def compare(name: str, workload: Workload, repeats: int, judge: bool) -> bool:
-    ratios, peak, agreed = [], 0, True
-    for _ in range(repeats):
-        ours, theirs = measure_rowmill(workload.rows, workload.job), measure_peer("transformers_peer", asdict(workload))
-        tokens = ours.table["out_token_ids"].to_pylist()
-        equal = sum(a == b for a, b in zip(tokens, theirs.report["tokens"], strict=True))
-        ratios.append(theirs.seconds / ours.seconds)
-        peak, agreed = max(peak, ours.peak_bytes), agreed and equal == len(tokens)
-        print(
-            f"{name}: rowmill {ours.seconds:.1f} s, {ours.peak_bytes / 1e9:.2f} GB; "
-            f"transformers {theirs.seconds:.1f} s, {theirs.peak_bytes / 1e9:.2f} GB; "
-            f"equal tokens in {equal} of {len(tokens)} rows",
-            flush=True,
-        )
-    passed = agreed and peak < _TARGET_BYTES and (not judge or median(ratios) >= _TARGET_RATIOS[name])
-    return verdict(name, f"{spread(ratios)}, peak {peak / 1e9:.2f} GB", passed)
+def best_settings(workload: Workload, names: list[str], patience: float) -> dict[str, dict[str, Any]]:
+    """Tries each setting once. A peer drops out if none finishes within `patience` times the fastest so far."""
+    best: dict[str, tuple[float, dict[str, Any]]] = {}
+    for name in names:
+        for settings in PEERS[name].settings:
+            limit = patience * min(seconds for seconds, _ in best.values()) if best else None
+            seconds = PEERS[name].run(workload, settings, limit).seconds
+            if seconds < best.get(name, (math.inf,))[0]:
+                best[name] = seconds, settings
+            print(f"  {name} {settings}: {seconds:.1f} s".replace("inf s", f"over {limit or 0:.0f} s"), flush=True)
+    return {name: settings for name, (_, settings) in best.items()}
+
+
+def agreeing(workload: Workload, ours: list[list[int]], theirs: list[list[int]]) -> int:
+    """Each engine draws random numbers its own way, so samples can agree only in length."""
+    pairs = zip(ours, theirs, strict=True)
+    return sum(len(a) == len(b) if workload.temperature else a == b for a, b in pairs)
+
+
+def matmul_rates() -> dict[str, float]:
+    return measure([sys.executable, "-m", "benchmarks.limit"]).report
+
+
+def compare(name: str, workload: Workload, arguments: argparse.Namespace) -> bool:
+    print(f"{name}: {len(workload.prompts)} rows, {sum(map(len, workload.tokens)):,} prompt tokens", flush=True)
+    chosen = best_settings(workload, arguments.peers, arguments.patience)
+    ours: list[Measurement] = []
+    theirs: dict[str, list[Measurement]] = {peer: [] for peer in chosen}
+    shares = []
+    for _ in range(arguments.repeats):
+        before = matmul_rates()
+        ours.append(measure_rowmill(workload.rows, workload.job))
+        rates = {library: (rate + before[library]) / 2 for library, rate in matmul_rates().items()}
+        tokens = ours[-1].table["out_token_ids"].to_pylist()
+        shares.append(needed_flops(workload, tokens) / max(rates.values()) / ours[-1].seconds)
+        print(f"  rowmill {ours[-1].seconds:.1f} s; GFLOP/s", {key: round(rate / 1e9) for key, rate in rates.items()})
+        for peer, settings in chosen.items():
+            theirs[peer].append(PEERS[peer].run(workload, settings))
+            print(f"  {peer} {theirs[peer][-1].seconds:.1f} s", flush=True)
+    least, agreed = math.inf, True
+    for peer, runs in theirs.items():
+        ratios = [their.seconds / our.seconds for their, our in zip(runs, ours, strict=True)]
+        equal = min(agreeing(workload, tokens, run.report["tokens"]) for run in runs)
+        least, agreed = min(least, median(ratios)), agreed and equal == len(tokens)
+        print(f"  {peer}: {median(run.seconds for run in runs):.1f} s, {spread(ratios)}; {equal}/{len(tokens)} agree")
+    peak, share = max(run.peak_bytes for run in ours), median(shares)
+    summary = f"{median(run.seconds for run in ours):.1f} s, {peak / 1e9:.2f} GB, {share:.0%} of the limit"
+    # The targets were set for GSM8K's prompts.
+    fast = not arguments.gsm8k or (least >= _TARGET_RATIOS[name] and share >= _TARGET_SHARES.get(name, 0))
+    passed = agreed and fast and peak < _TARGET_BYTES.get(name, math.inf)
+    return verdict(name, f"{summary}, {least:.2f}x the fastest peer", passed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl; else made-up prompts")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", choices=list(_TARGET_RATIOS))
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--peers", nargs="+", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--patience", type=float, default=2.0, help="stop a peer at this multiple of the best one")
     arguments = parser.parse_args()
-    chosen = {name: each for name, each in workloads(arguments.gsm8k).items() if arguments.only in (None, name)}
-    results = [compare(name, each, arguments.repeats, bool(arguments.gsm8k)) for name, each in chosen.items()]
+    every = workloads(arguments.gsm8k)
+    results = [compare(name, every[name], arguments) for name in arguments.only]
     sys.exit(0 if all(results) else 1)
 
 

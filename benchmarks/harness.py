@@ -60,7 +60,7 @@ def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any], statuses: t
 def measure_peer(module: str, work: dict[str, Any], python: str = sys.executable) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "work.json").write_text(json.dumps(work))
-        return measure([python, "-m", f"benchmarks.{module}", f"{scratch}/work.json"])
+        return measure([python, "-m", f"benchmarks.peers.{module}", f"{scratch}/work.json"])
 
 
 def spread(ratios: list[float]) -> str:

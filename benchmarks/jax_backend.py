@@ -4,11 +4,11 @@ import argparse
 import json
 import sys
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import measure, measure_peer, measure_rowmill, spread, verdict
+from benchmarks.contestants import PEERS
+from benchmarks.harness import measure, measure_rowmill, spread, verdict
 from benchmarks.workloads import MODEL, Workload, workloads
 
 _TARGET_RATIOS = {"chat": 1.0, "fewshot": 3.0}
@@ -21,7 +21,7 @@ def speed(name: str, workload: Workload, repeats: int) -> bool:
     print(f"{name}: first run {measure_rowmill(workload.rows, job).seconds:.1f} s", flush=True)
     ratios, agreed = [], True
     for _ in range(repeats):
-        ours, theirs = measure_rowmill(workload.rows, job), measure_peer("transformers_peer", asdict(workload))
+        ours, theirs = measure_rowmill(workload.rows, job), PEERS["generate"].run(workload, {"rows": 32})
         agreed &= ours.table["out_token_ids"].to_pylist() == theirs.report["tokens"]
         ratios.append(theirs.seconds / ours.seconds)
         print(f"{name}: rowmill {ours.seconds:.1f} s, transformers {theirs.seconds:.1f} s", flush=True)

@@ -2,49 +2,91 @@
 
 import random
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import read_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_ROWS, _EXAMPLES = 32, 4
+NAMES = ("chat", "fewshot", "documents", "samples", "ragged")
+_RAGGED_ROWS, _DOCUMENTS, _PROBLEMS_PER_DOCUMENT = 96, 8, 4
 _GOODS = ["apples", "books", "coins", "tickets", "marbles", "pencils", "stamps", "eggs"]
 _PLACES = ["shop", "school", "farm", "club", "market", "library"]
+_ASKS = ("What is the answer to problem {}?", "What does problem {} ask for, in a few words?")
 
 
 @dataclass(frozen=True)
 class Workload:
     prompts: list[str]
-    chat: bool
-    max_new_tokens: int
-    # Made-up prompts would end at arbitrary lengths, so there every row runs to its limit.
-    ignore_eos: bool
+    # The most new tokens of each.
+    lengths: list[int]
+    chat: bool = True
+    # Where the engines would end at different lengths, every row runs to its limit, so that all do the same work.
+    ignore_eos: bool = True
+    n: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        return [{"prompt": prompt} for prompt in self.prompts]
+        return [{"prompt": prompt, "length": length} for prompt, length in zip(self.prompts, self.lengths, strict=True)]
 
     @property
     def job(self) -> dict[str, Any]:
-        sampling = {"max_new_tokens": self.max_new_tokens, "ignore_eos": self.ignore_eos}
+        sampling = {name: getattr(self, name) for name in ("ignore_eos", "n", "temperature", "top_p")}
+        sampling["columns"] = {"max_new_tokens": "length"}
         return {"prompt": {"chat": self.chat}, "model": {"uri": MODEL}, "sampling": sampling}
+
+    @cached_property
+    def tokens(self) -> list[list[int]]:
+        if not self.chat:
+            return self._tokenizer(self.prompts)["input_ids"]
+        chats = [[{"role": "user", "content": prompt}] for prompt in self.prompts]
+        return self._tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+    @property
+    def eos(self) -> int | None:
+        return None if self.ignore_eos else self._tokenizer.eos_token_id
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(MODEL)
 
 
 def workloads(gsm8k: Path | None) -> dict[str, Workload]:
+    generator = random.Random(0)
     if gsm8k:
-        questions, examples = read_jsonl(gsm8k / "test.jsonl")[:_ROWS], read_jsonl(gsm8k / "train.jsonl")[:_EXAMPLES]
+        asked, solved = read_jsonl(gsm8k / "test.jsonl"), read_jsonl(gsm8k / "train.jsonl")
     else:
-        generator = random.Random(0)
-        questions = [made_up(generator, generator.randint(1, 6)) for _ in range(_ROWS)]
-        examples = [made_up(generator, 3) for _ in range(_EXAMPLES)]
-    shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in examples)
+        asked = [made_up(generator, generator.randint(1, 6)) for _ in range(_RAGGED_ROWS)]
+        solved = [made_up(generator, 5) for _ in range(_DOCUMENTS * _PROBLEMS_PER_DOCUMENT)]
+    questions = [row["question"] for row in asked]
+    shots = "".join(f"Question: {row['question']}\nAnswer: {row['answer']}\n\n" for row in solved[:4])
+    fewshot = [f"{shots}Question: {question}\nAnswer:" for question in questions[:32]]
+    about_documents = _about_documents(solved)
+    ragged = [round(4 * 64 ** (row / (_RAGGED_ROWS - 1))) for row in range(_RAGGED_ROWS)]  # 4 to 256
+    generator.shuffle(about_documents)
+    generator.shuffle(ragged)
     return {
-        "chat": Workload([row["question"] for row in questions], True, 128, not gsm8k),
-        "fewshot": Workload(
-            [f"{shots}Question: {row['question']}\nAnswer:" for row in questions], False, 32, not gsm8k
-        ),
+        "chat": Workload(questions[:32], [128] * 32, ignore_eos=not gsm8k),
+        "fewshot": Workload(fewshot, [32] * 32, chat=False, ignore_eos=not gsm8k),
+        "documents": Workload(about_documents, [32] * len(about_documents), ignore_eos=not gsm8k),
+        "samples": Workload(questions[:8], [64] * 8, n=8, temperature=0.8, top_p=0.95),
+        "ragged": Workload(questions[:_RAGGED_ROWS], ragged),
     }
+
+
+def _about_documents(solved: list[dict[str, str]]) -> list[str]:
+    """A document is a few solved problems, and has two questions on each."""
+    prompts = []
+    for first in range(0, _DOCUMENTS * _PROBLEMS_PER_DOCUMENT, _PROBLEMS_PER_DOCUMENT):
+        problems = list(enumerate(solved[first : first + _PROBLEMS_PER_DOCUMENT], 1))
+        text = "".join(f"Problem {number}. {row['question']}\n{row['answer']}\n\n" for number, row in problems)
+        prompts += [text + ask.format(number) for number, _ in problems for ask in _ASKS]
+    return prompts
 
 
 def made_up(generator: random.Random, steps: int) -> dict[str, str]:
