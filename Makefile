@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-services test-vision lint bench docs
+.PHONY: install demo test test-services test-vision test-install lint peers bench docs
 
 install: $(INSTALLED)
 
@@ -42,14 +42,35 @@ build/vision/.installed: pyproject.toml
 	build/vision/bin/pip install --quiet --editable '.[vision,lora]' pytest hypothesis
 	touch $@
 
+# The wheel and a git URL, each in a fresh venv. The git URL gives the last commit.
+test-install: $(INSTALLED)
+	ROWMILL_TEST_INSTALL=1 $(BIN)/pytest tests/test_install.py $(ARGS)
+
 lint: $(INSTALLED) build/typing
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
+# The other engines of the generation benchmark: a venv each, with the model converted to float32.
+PEER_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+peers: build/peers/openvino/model build/peers/ctranslate2/model
+
+# Nothing here reads images, and a torchvision built for another torch fails on import.
+build/peers/openvino/model:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints-dev.txt openvino-genai 'optimum-intel[openvino]'
+	$(@D)/bin/pip uninstall --quiet --yes torchvision
+	$(@D)/bin/opt_in_out --opt_out
+	$(@D)/bin/optimum-cli export openvino --model $(PEER_MODEL) --weight-format fp32 --task text-generation-with-past $@
+
+build/peers/ctranslate2/model:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints-dev.txt ctranslate2 torch transformers
+	$(@D)/bin/ct2-transformers-converter --model $(PEER_MODEL) --quantization float32 --output_dir $@
+
 # make bench GSM8K=folder takes the prompts from that folder's train.jsonl and test.jsonl.
-bench: $(INSTALLED)
+bench: $(INSTALLED) peers
 	$(BIN)/python -m benchmarks.generation $(if $(GSM8K),--gsm8k '$(GSM8K)') $(ARGS)
 
 # The other benchmarks, by their module's name: make bench-evaluation

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -83,6 +83,17 @@ class GenerateRequest:
         return self.decoding.max_new_tokens * len(self.samples)
 
 
+class _WithOneResult:
+    key: str
+
+    def only(self, keys: Container[str]) -> Self:
+        return self
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.key]
+
+
 @dataclass(frozen=True)
 class Passage:
     """The last `scored` tokens are scored, each after all that come before it. At least one token is only context."""
@@ -92,7 +103,7 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class ScoreRequest:
+class ScoreRequest(_WithOneResult):
     """The choices after one context, or the windows over one document."""
 
     key: str
@@ -100,20 +111,13 @@ class ScoreRequest:
     conditions: Conditions | None = None
     most_new_tokens = 0
 
-    def only(self, keys: Container[str]) -> "ScoreRequest":
-        return self
-
-    @property
-    def keys(self) -> list[str]:
-        return [self.key]
-
     @property
     def prompt(self) -> tuple[int, ...]:
         return self.passages[0].tokens
 
 
 @dataclass(frozen=True)
-class EncodeRequest:
+class EncodeRequest(_WithOneResult):
     key: str
     # An image has one token, so that batches count it.
     prompt: tuple[int, ...]
@@ -124,27 +128,13 @@ class EncodeRequest:
     content: Content | None = None
     most_new_tokens = 0
 
-    def only(self, keys: Container[str]) -> "EncodeRequest":
-        return self
-
-    @property
-    def keys(self) -> list[str]:
-        return [self.key]
-
 
 @dataclass(frozen=True)
-class Bundle:
+class Bundle(_WithOneResult):
     """Several requests with one result between them, such as a line of a batch file that has a list of prompts."""
 
     key: str
     requests: tuple[GenerateRequest | EncodeRequest, ...]
-
-    def only(self, keys: Container[str]) -> "Bundle":
-        return self
-
-    @property
-    def keys(self) -> list[str]:
-        return [self.key]
 
     @property
     def prompt(self) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ class Layer:
     attention: Attention
     attention_out: Matrix
     mlp_norm: Norm
-    mlp_in: Matrix  # if gated: the gate, then what it multiplies
+    mlp_in: Matrix
     mlp_out: Matrix
 
 
@@ -51,7 +51,6 @@ class Weights:
     kv_heads: int
     head_size: int
     activation: Activation
-    gated: bool = False
     parallel_residual: bool = False
     learned_positions: Matrix | None = None
     # [rotated size / 2], on the host. Empty without rotary positions.
@@ -67,6 +66,7 @@ class FlatBatch:
     positions: np.ndarray  # [tokens]
     slots: np.ndarray  # [tokens]: where each goes in the cache, block * BLOCK + offset
     borders: np.ndarray  # [spans + 1]: span i is tokens borders[i] to borders[i + 1]
+    spans: np.ndarray  # [tokens]: the span that each belongs to
     tables: np.ndarray  # [spans, most blocks]
     outputs: np.ndarray  # the tokens whose states are wanted
 
@@ -78,10 +78,11 @@ class FlatBatch:
         for table, span in zip(tables, spans, strict=True):
             table[: len(span.sequence.blocks)] = span.sequence.blocks
         positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-        blocks = tables[np.repeat(np.arange(len(spans)), lengths), positions // BLOCK]
+        owners = np.repeat(np.arange(len(spans)), lengths)
+        slots = tables[owners, positions // BLOCK] * BLOCK + positions % BLOCK
         tokens = np.array([token for span in spans for token in span.sequence.view[span.start : span.stop]])
         outputs = [np.arange(end - span.outputs, end) for span, end in zip(spans, borders[1:], strict=True)]
-        return cls(tokens, positions, blocks * BLOCK + positions % BLOCK, borders, tables, np.concatenate(outputs))
+        return cls(tokens, positions, slots, borders, owners, tables, np.concatenate(outputs))
 
     def visible(self, window: int | None) -> np.ndarray:
         """[tokens, 2]: each token sees the positions from the first up to the second."""
@@ -92,8 +93,8 @@ class FlatBatch:
 class Kernels(Protocol):
     """The arithmetic of the decoder, and the cache. Arrays are [tokens, width]."""
 
-    def matrix(self, weight: Any, bias: Any = None) -> Matrix:
-        """Take over a checkpoint's [outputs, inputs] tensor."""
+    def matrix(self, weight: Any, bias: Any = None, gated: bool = False) -> Matrix:
+        """Take over an [outputs, inputs] tensor. If gated, its activated first half multiplies the second."""
 
     def vector(self, tensor: Any) -> Array: ...
 
@@ -103,13 +104,19 @@ class Kernels(Protocol):
 
     def norm(self, x: Array, norm: Norm) -> Array: ...
 
-    def activate(self, x: Array, activation: Activation, gated: bool) -> Array: ...
+    def activated(self, x: Array, matrix: Matrix, activation: Activation) -> Array: ...
+
+    def added(self, residual: Array, x: Array, matrix: Matrix) -> Array:
+        """The product plus `residual`, which it may overwrite."""
 
     def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
         """Size the cache, make the step's moves and copies, and prepare what all layers share."""
 
     def attend(self, qkv: Array, layer: int, attention: Attention) -> Array:
-        """Rotate, write keys and values to the cache, then attend. A span may read what another has just written."""
+        """Rotate, write keys and values to the cache, then attend. A span may read what another has just written.
+
+        In the last layer, only the rows of the batch's outputs are read.
+        """
 
     def like(self, values: np.ndarray, x: Array) -> Array:
         """Host values on the device and in the type of `x`."""
@@ -138,18 +145,13 @@ class PackedDecoder:
             if layer is weights.layers[-1]:
                 # The other tokens have left their keys and values, and nothing else of them is needed.
                 x, attended = x[batch.outputs], attended[batch.outputs]
-            attended = kernels.linear(attended, layer.attention_out)
             if weights.parallel_residual:
-                attended += self._mlp(x, layer)
-            x += attended
+                normed = kernels.norm(x, layer.mlp_norm)
+            x = kernels.added(x, attended, layer.attention_out)
             if not weights.parallel_residual:
-                x += self._mlp(x, layer)
+                normed = kernels.norm(x, layer.mlp_norm)
+            x = kernels.added(x, kernels.activated(normed, layer.mlp_in, weights.activation), layer.mlp_out)
         return kernels.norm(x, weights.final_norm)
 
     def logits(self, states: Array) -> np.ndarray:
         return self._kernels.logits(states, self._weights.head)
-
-    def _mlp(self, x: Array, layer: Layer) -> Array:
-        kernels = self._kernels
-        wide = kernels.linear(kernels.norm(x, layer.mlp_norm), layer.mlp_in)
-        return kernels.linear(kernels.activate(wide, self._weights.activation, self._weights.gated), layer.mlp_out)

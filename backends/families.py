@@ -6,11 +6,12 @@ from rowmill.schemas.errors import JobError
 
 Family = Literal["causal", "seq2seq", "classifier", "masked", "encoder", "image classifier", "image encoder"]
 
-_DECODING = ("generate", "score", "choose")
+# The tasks that the engine's loop runs. Encoders do the others.
+DECODING = ("generate", "score", "choose")
 # family -> back end -> tasks
 SUPPORT: dict[Family, dict[str, tuple[str, ...]]] = {
-    "causal": {"torch": (*_DECODING, "embed"), "jax": _DECODING},
-    "seq2seq": {"torch": _DECODING},
+    "causal": {"torch": (*DECODING, "embed"), "jax": DECODING},
+    "seq2seq": {"torch": DECODING},
     "classifier": {"torch": ("classify", "embed")},
     "masked": {"torch": ("fill_mask", "embed")},
     "encoder": {"torch": ("embed",)},

@@ -19,8 +19,17 @@ from rowmill.backends.text import Tokenizer
 @dataclass(frozen=True)
 class _Work:
     decoding: Decoding
-    # Several until the prompt is computed; then each goes on in a sequence of its own.
+    # Samples share a sequence for as long as they draw the same tokens.
     samples: list[tuple[Sample, Draft]]
+
+
+def _successors(sequence: Sequence, by_token: dict[int, list[tuple[Sample, Draft]]]) -> list[Sequence]:
+    works = {token: _Work(sequence.work.decoding, samples) for token, samples in by_token.items()}
+    if len(works) != 1:
+        return [sequence.branch([token], work, len(work.samples)) for token, work in works.items()]
+    token, sequence.work = works.popitem()
+    sequence.tokens.append(token)
+    return [sequence]
 
 
 class GenerationHead:
@@ -62,20 +71,17 @@ class GenerationHead:
         outcomes = []
         for sequence in sequences:
             results: list[Result] = []
-            successors = []
+            going_on: dict[int, list[tuple[Sample, Draft]]] = {}
             for sample, draft in sequence.work.samples:
                 token, logprob = next(drawn)
                 if not math.isfinite(logprob):
                     results.append(Failure(sample.key, NOT_A_NUMBER))
                 elif result := draft.push(token, logprob):
                     results.append(result)
-                elif sequence.branches == 1:
-                    sequence.tokens.append(token)
-                    successors.append(sequence)
                 else:
-                    work = _Work(sequence.work.decoding, [(sample, draft)])
-                    successors.append(sequence.branch([token], work))
-            outcomes.append(Outcome(sequence, results, successors, generated=len(sequence.work.samples)))
+                    going_on.setdefault(token, []).append((sample, draft))
+            generated = len(sequence.work.samples)
+            outcomes.append(Outcome(sequence, results, _successors(sequence, going_on), generated))
         return outcomes
 
     def _masks(self, sequences: list[Sequence]) -> np.ndarray | None:

@@ -11,9 +11,12 @@ import numpy as np
 from numba import prange
 
 from rowmill.backends.api import Decoding, Sample
-from rowmill.backends.cpu.simd import ONE_CALLER, address_of, exp, kernel, max_at, parallel_kernel, sum_at
+from rowmill.backends.cpu.compiling import ONE_CALLER, kernel, parallel_kernel
+from rowmill.backends.cpu.simd import address_of, exp, max_at, sum_at
 
 _BUCKETS = 2048
+# Most of a vocabulary is out of the running, and is passed over this many tokens at a time.
+_STRETCH = 64
 _BUCKETS_PER_NAT = 48
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _DROPPED = np.float32(-np.inf)
@@ -94,28 +97,38 @@ def _bucket(score: float, top: float) -> int:
 
 
 @kernel
-def _last_kept(scores: np.ndarray, weights: np.ndarray, share: float, of_total: bool) -> int:
-    """Walking down from the best score, the token at which the weights reach `share`; -1 if they never do.
+def _above(scores: np.ndarray, floor: float) -> np.ndarray:
+    tokens, count = np.empty(len(scores), np.int64), 0
+    for start in range(0, len(scores), _STRETCH):
+        some = scores[start : start + _STRETCH]
+        if max_at(address_of(some), len(some)) > floor:
+            for index in range(len(some)):
+                tokens[count] = start + index
+                count += some[index] > floor
+    return tokens[:count]
+
+
+@kernel
+def _last_kept(scores: np.ndarray, weights: np.ndarray, tokens: np.ndarray, missing: float) -> int:
+    """Walking down `tokens` from the best score, the one at which the weights reach `missing`; -1 if they never do.
 
     A histogram finds the bucket where that happens, and only that bucket is sorted. Of equal scores, the higher
     id comes first.
     """
     top = max_at(address_of(scores), len(scores))
     histogram = np.zeros(_BUCKETS)
-    for token in range(len(scores)):
-        if scores[token] > _DROPPED:
-            histogram[_bucket(scores[token], top)] += weights[token]
-    missing = share * histogram.sum() if of_total else share
+    for token in tokens:
+        histogram[_bucket(scores[token], top)] += weights[token]
     border = 0
     while histogram[border] < missing:
         missing -= histogram[border]
         border += 1
         if border == _BUCKETS:
             return -1
-    members = np.empty(len(scores), np.int64)
+    members = np.empty(len(tokens), np.int64)
     count = 0
-    for token in range(len(scores)):
-        if scores[token] > _DROPPED and _bucket(scores[token], top) == border:
+    for token in tokens:
+        if _bucket(scores[token], top) == border:
             members[count] = token
             count += 1
     last = -1
@@ -131,15 +144,18 @@ def _last_kept(scores: np.ndarray, weights: np.ndarray, share: float, of_total: 
 def apply_filters(scores: np.ndarray, top_k: int, top_p: float, min_p: float) -> None:
     """Set the score of each token that a filter drops to minus infinity."""
     top = max_at(address_of(scores), len(scores))
-    weights = np.ones_like(scores)
-    last = _last_kept(scores, weights, float(top_k), False) if top_k else -1
+    last = _last_kept(scores, np.ones_like(scores), _above(scores, -np.inf), float(top_k)) if top_k else -1
     if last >= 0:
         floor = scores[last]
         for token in range(len(scores)):
             scores[token] = _DROPPED if scores[token] < floor else scores[token]
     if top_p < 1:
-        _exponentials(scores, top, weights)
-        last = _last_kept(scores, weights, top_p, True)
+        weights, total = np.empty_like(scores), 0.0
+        for start in range(0, len(scores), 4 * _STRETCH):
+            total += _exponentials(scores[start : start + 4 * _STRETCH], top, weights[start:])
+        # All tokens below this score together weigh half of what is cut off, so none of them stays.
+        hopeless = top + np.log((1 - top_p) * total / (2 * len(scores)))
+        last = _last_kept(scores, weights, _above(scores, hopeless), top_p * total)
         if last >= 0:
             floor = scores[last]
             for token in range(len(scores)):
@@ -166,18 +182,21 @@ def _race(scores: np.ndarray, stream: np.uint64) -> int:
     Unlike one draw against a cumulative sum, a rounding error in the logits changes the winner only in a near tie,
     so other engines and devices nearly always draw the same token.
     """
-    weights = np.empty_like(scores)
-    _exponentials(scores, max_at(address_of(scores), len(scores)), weights)
+    top, weights = max_at(address_of(scores), len(scores)), np.empty(_STRETCH, np.float32)
     winner, best = 0, np.inf
-    for token in range(len(scores)):
-        if weights[token] > 0:
-            bits = _scramble(stream + np.uint64(token + 1) * _GOLDEN) >> np.uint64(12)
+    for start in range(0, len(scores), _STRETCH):
+        some = scores[start : start + _STRETCH]
+        if max_at(address_of(some), len(some)) == _DROPPED:
+            continue
+        _exponentials(some, top, weights)
+        for index in range(len(some)):
+            bits = _scramble(stream + np.uint64(start + index + 1) * _GOLDEN) >> np.uint64(12)
             uniform = (np.int64(bits) + 0.5) * 2.0**-52
             # The wait -log(1 - u) is at least u, so most tokens lose without a logarithm.
-            if uniform < best * weights[token]:
-                wait = -np.log1p(-uniform) / weights[token]
+            if uniform < best * weights[index]:
+                wait = -np.log1p(-uniform) / weights[index]
                 if wait < best:
-                    winner, best = token, wait
+                    winner, best = start + index, wait
     return winner
 
 

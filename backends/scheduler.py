@@ -4,9 +4,31 @@ from collections import Counter, deque
 
 from loguru import logger
 
+from rowmill.backends.api import Route
 from rowmill.backends.blocks import BLOCK, BlockTable, Match, blocks_for
 from rowmill.backends.sequence import Move, Sequence, Span, Step
 from rowmill.backends.window import Window
+
+
+def _in_starting_order(sequences: list[Sequence]) -> list[Sequence]:
+    """Rows with a common prefix are neighbours, so that it is still cached when needed. Within that, those that may
+    run longest go first: started last, they would end in a nearly empty batch."""
+
+    def ordered(family: list[Sequence], depth: int) -> list[list[Sequence]]:
+        branches: dict[tuple[int, ...], list[Sequence]] = {}
+        for sequence in family:
+            branches.setdefault(tuple(sequence.tokens[depth : depth + BLOCK]), []).append(sequence)
+        return sorted(branches.values(), key=lambda branch: -max(each.max_length - len(each.tokens) for each in branch))
+
+    found: list[Sequence] = []
+    pending = [(sorted(sequences, key=lambda sequence: sequence.tokens), 0)]
+    while pending:
+        family, depth = pending.pop()
+        if len(family) <= 1 or depth >= len(family[0].tokens) == len(family[-1].tokens):
+            found += family
+        else:
+            pending += [(branch, depth + BLOCK) for branch in reversed(ordered(family, depth))]
+    return found
 
 
 class PagedScheduler:
@@ -31,6 +53,15 @@ class PagedScheduler:
         self._running: list[Sequence] = []
         self._warned = False
 
+    @classmethod
+    def for_route(cls, route: Route, token_bytes: int, auto_tokens_per_row: int) -> "PagedScheduler":
+        limits = route.limits
+        tokens = limits.cache_bytes // token_bytes
+        if route.cache_is_ceiling:
+            tokens = min(tokens, limits.max_batch_rows * auto_tokens_per_row)
+        sizes = max(1, tokens // BLOCK), limits.max_batch_rows, limits.max_batch_tokens
+        return cls(*sizes, route.prefix_sharing, mix_groups=route.level == "row", window=route.window)
+
     @property
     def wants_more(self) -> bool:
         return self.idle or (self._mix_groups and not self._waiting and len(self._running) < self._max_rows)
@@ -50,8 +81,7 @@ class PagedScheduler:
             self._make_room_for(sequence)
             if not self._prefix_sharing:
                 sequence.scope = object()
-        # In token order, rows with a common prefix are neighbours, so the prefix is still cached when needed.
-        self._waiting.extend(sorted(sequences, key=lambda sequence: sequence.tokens))
+        self._waiting.extend(_in_starting_order(sequences))
 
     def schedule(self) -> Step:
         spans: list[Span] = []
@@ -79,6 +109,8 @@ class PagedScheduler:
             self._running.append(self._waiting.popleft())
             spans.append(self._span(sequence, min(len(sequence.view), sequence.computed + budget)))
             budget -= spans[-1].stop - spans[-1].start
+        # Neighbours that hold the same blocks can read them once between them.
+        spans.sort(key=lambda span: span.sequence.blocks)
         return Step(spans, copies, self.table.capacity, moves)
 
     def advance(self, step: Step) -> None:

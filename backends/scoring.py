@@ -8,7 +8,7 @@ from numba import prange
 
 from rowmill.backends.api import NOT_A_NUMBER, Failure, Result, ScoreRequest, Scores
 from rowmill.backends.conditions import embeddings_of
-from rowmill.backends.cpu.simd import ONE_CALLER, parallel_kernel
+from rowmill.backends.cpu.compiling import ONE_CALLER, parallel_kernel
 from rowmill.backends.sampler import log_probability
 from rowmill.backends.sequence import LOGIT_ROWS, Outcome, Sequence, Span
 

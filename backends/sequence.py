@@ -27,7 +27,7 @@ class Sequence:
     work: Any = None
     # Sequences share cached tokens only with others of the same scope.
     scope: object = None
-    # How many sequences it becomes once its prompt is computed, and the one that it came from.
+    # The most sequences that it can become, and the one that it came from.
     branches: int = 1
     parent: "Sequence | None" = None
     # What an encoder-decoder model's encoder reads.
@@ -56,8 +56,9 @@ class Sequence:
     def span(self, stop: int) -> "Span":
         return Span(self, self.computed, stop, max(0, stop - max(self.computed, self.first_output - self.dropped)))
 
-    def branch(self, tokens: list[int], work: Any) -> "Sequence":
-        return replace(self, tokens=self.tokens + tokens, work=work, branches=1, parent=None, computed=0, blocks=[])
+    def branch(self, tokens: list[int], work: Any, branches: int = 1) -> "Sequence":
+        tokens = self.tokens + tokens
+        return replace(self, tokens=tokens, work=work, branches=branches, parent=None, computed=0, blocks=[])
 
 
 @dataclass(frozen=True)

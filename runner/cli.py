@@ -1,18 +1,17 @@
-"""The `rowmill` command. Each command imports what it needs when it runs, so that help and mistakes answer at once."""
+"""The `rowmill` command: its arguments, signals and exit status."""
 
 import argparse
 import io
-import json
 import os
 import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any, NoReturn
 
-from rowmill.runner.terminal import hide_secrets, log_line, printable, say, start_logging
+from rowmill.runner import commands
+from rowmill.runner.terminal import log_line, printable, start_logging
 
 _SECONDS_TO_END = 9.0
 _EXIT_STATUSES = """exit status: 0 done; 1 failed, a retry may help; 2 the job or its input is wrong;
@@ -31,114 +30,6 @@ def _interrupt(number: int, _: Any) -> NoReturn:
     deadline.daemon = True
     deadline.start()
     raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
-
-
-def _load(arguments: argparse.Namespace) -> Any:
-    from rowmill.schemas import load_job
-    from rowmill.schemas.job import redact
-
-    job = load_job(arguments.job, arguments.overrides)
-    hide_secrets(lambda text: redact(job, text))
-    return job
-
-
-def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> None:
-    print(json.dumps(data) if arguments.json else printable(text), file=arguments.stdout, flush=True)
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    job = _load(arguments)
-    from loguru import logger
-
-    from rowmill.runner.metrics import metric_lines
-    from rowmill.runner.run import run_job
-
-    if job.hardware.executor == "ray":
-        sys.stdout = sys.stderr  # Ray prints notices until the process ends, and stdout holds only the result.
-    result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors, shard=arguments.shard)
-    summary = (
-        f"{result.rows:,} rows in {result.output}: {result.rows_computed:,} computed, {result.rows_reused:,} reused, "
-        f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
-        f"reproducibility `{result.reproducibility}`{'' if result.complete else '; other shards are unfinished'}"
-    )
-    _emit(arguments, asdict(result), "\n".join([summary, *metric_lines(result.metrics)]))
-    if not result.ok:
-        logger.error(
-            "More rows failed than errors.max_fraction ({}) allows. Mend them, or raise it.", job.errors.max_fraction
-        )
-    return 0 if result.ok else 3
-
-
-def _plan(arguments: argparse.Namespace) -> int:
-    job = _load(arguments)
-    from rowmill.runner.preview import describe_preview, preview
-
-    found = preview(job, arguments.overwrite, arguments.measure)
-    _emit(arguments, found, describe_preview(found))
-    return 0
-
-
-def _status(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.status import describe_status, read_status
-
-    found = read_status(arguments.output)
-    _emit(arguments, found, describe_status(found))
-    return 0
-
-
-def _show(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.show import show
-
-    show(arguments.output, arguments.rows)
-    return 0
-
-
-def _verify(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.verify import describe_verdict, verify
-
-    found = verify(arguments.output, arguments.rows, arguments.seed, arguments.overrides)
-    _emit(arguments, found, describe_verdict(found))
-    return 0 if found["ok"] else 1
-
-
-def _compare(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.compare import compare, describe_comparison
-
-    found = compare([arguments.output, *arguments.others])
-    _emit(arguments, found, describe_comparison(found))
-    return 0
-
-
-def _crosscheck(arguments: argparse.Namespace) -> int:
-    job = _load(arguments)
-    from rowmill.runner.crosscheck import crosscheck, describe_crosscheck
-
-    found = crosscheck(job, arguments.rows)
-    _emit(arguments, found, describe_crosscheck(found))
-    return 0 if found["ok"] else 1
-
-
-def _export(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.export import export
-    from rowmill.schemas.secrets import hide_uri_secrets
-
-    rows = export(arguments.output, arguments.file, arguments.format, arguments.verbatim)
-    say(f"{rows:,} rows in {hide_uri_secrets(arguments.file)}")
-    return 0
-
-
-def _init(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.starter import write_starter
-
-    say(write_starter(arguments.directory))
-    return 0
-
-
-def _schema(arguments: argparse.Namespace) -> int:
-    from rowmill.schemas.loader import job_file_schema
-
-    print(json.dumps(job_file_schema(), indent=2))
-    return 0
 
 
 def _count(text: str) -> int:
@@ -165,10 +56,11 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXIT_STATUSES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    parsers = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def command(action: Callable[[argparse.Namespace], int], summary: str, *shared: str) -> argparse.ArgumentParser:
-        own = commands.add_parser(action.__name__[1:], help=summary, description=summary, allow_abbrev=False)
+        name = action.__name__.removesuffix("_command")
+        own = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         own.set_defaults(action=action)
         if "job" in shared:
             own.add_argument("job", metavar="JOB", help="a YAML job file")
@@ -183,35 +75,46 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--log-format", choices=["text", "json"], default="text", help="json: one object a line")
         return own
 
-    run = command(_run, "run a job, or resume it", "job", "overwrite", "json")
+    run = command(commands.run_command, "run a job, or resume it", "job", "overwrite", "json")
     run.add_argument(
         "--retry-errors", action="store_true", help="retry rows that failed by a crash or for lack of memory"
     )
     run.add_argument("--shard", type=_share, metavar="I/N", help="do only the I-th of N shares, from 0")
-    plan = command(_plan, "check a job, and show sample prompts and totals; writes nothing", "job", "overwrite", "json")
+    plan = command(
+        commands.plan_command,
+        "check a job, and show sample prompts and totals; writes nothing",
+        "job",
+        "overwrite",
+        "json",
+    )
     plan.add_argument("--measure", action="store_true", help="time a sample, to estimate the duration and memory")
-    command(_status, "progress and errors of an output folder", "output", "json")
-    show = command(_show, "the first results, as a table", "output")
+    command(commands.status_command, "progress and errors of an output folder", "output", "json")
+    show = command(commands.show_command, "the first results, as a table", "output")
     show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")
     verify = command(
-        _verify, "check every part, recompute some rows and compare; status 1 on a mismatch", "output", "json"
+        commands.verify_command,
+        "check every part, recompute some rows and compare; status 1 on a mismatch",
+        "output",
+        "json",
     )
     verify.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as model.uri=moved/model")
     verify.add_argument("--rows", type=_count_or_all, default=32, metavar="N", help="how many, or all (default 32)")
     verify.add_argument("--seed", type=int, metavar="S", help="decides which rows (default: a new one each time)")
-    compare = command(_compare, "which settings and rows differ, and the metrics, paired", "output", "json")
+    compare = command(
+        commands.compare_command, "which settings and rows differ, and the metrics, paired", "output", "json"
+    )
     compare.add_argument("others", metavar="OUT", nargs="+", help="each is held against the first")
     crosscheck = command(
-        _crosscheck, "hold a few rows against plain float32 transformers; writes nothing", "job", "json"
+        commands.crosscheck_command, "hold a few rows against plain float32 transformers; writes nothing", "job", "json"
     )
     crosscheck.add_argument("--rows", type=_count, default=8, metavar="N", help="how many (default 8)")
-    export = command(_export, "write a finished table as one file", "output")
+    export = command(commands.export_command, "write a finished table as one file", "output")
     export.add_argument("file", metavar="FILE", help="a path or URI")
     export.add_argument("--format", choices=["csv", "xlsx", "jsonl", "openai_batch"], help="default: by the extension")
     export.add_argument("--verbatim", action="store_true", help="csv: put no ' before text that looks like a formula")
-    init = command(_init, "write a starter job.yaml with its data")
+    init = command(commands.init_command, "write a starter job.yaml with its data")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".")
-    command(_schema, "the JSON Schema of the job file, for editors")
+    command(commands.schema_command, "the JSON Schema of the job file, for editors")
     return parser
 
 

@@ -226,13 +226,19 @@ class Recomputation:
             return {(group, result.key): result for progress in reports for group, result in progress.results}
 
     def _agrees(self, stored: Any, fresh: Any) -> bool:
-        if isinstance(stored, dict) and isinstance(fresh, dict):
-            return self._agrees(list(stored.values()), list(fresh.values()))
-        if isinstance(stored, list) and isinstance(fresh, list):
-            return len(stored) == len(fresh) and all(map(self._agrees, stored, fresh))
-        if isinstance(stored, float) and isinstance(fresh, float):
-            return math.isclose(stored, fresh, rel_tol=self._tolerance, abs_tol=self._tolerance)
-        return stored == fresh
+        return nearly_equal(stored, fresh, self._tolerance)
+
+
+def nearly_equal(stored: Any, fresh: Any, tolerance: float) -> bool:
+    """Equal, but that each float within may be off by `tolerance`, relative to its size or to 1."""
+    if isinstance(stored, dict) and isinstance(fresh, dict):
+        return stored.keys() == fresh.keys() and all(nearly_equal(stored[key], fresh[key], tolerance) for key in stored)
+    if isinstance(stored, list) and isinstance(fresh, list):
+        pairs = zip(stored, fresh, strict=True)
+        return len(stored) == len(fresh) and all(nearly_equal(*pair, tolerance) for pair in pairs)
+    if isinstance(stored, float) and isinstance(fresh, float):
+        return math.isclose(stored, fresh, rel_tol=tolerance, abs_tol=tolerance)
+    return stored == fresh
 
 
 def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:

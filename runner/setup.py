@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from rowmill.backends.api import EncodeRequest, Encoding, Group, ModelFiles, Route
 from rowmill.backends.devices import Machine
+from rowmill.backends.families import check_fit
 from rowmill.backends.route import auto_dtype, check_settings, choose_window, open_backend
 from rowmill.backends.server import route as server_route
 from rowmill.backends.sources import ModelSources
@@ -101,6 +102,7 @@ class Setup:
     @cached_property
     def facts(self) -> ModelFacts:
         facts = read_facts(self._small_files)
+        check_fit(facts.family, self.job.task.kind, self.job.hardware.backend)
         self.task.fit(facts)
         return facts
 

@@ -1,7 +1,6 @@
 """`rowmill verify`: checks every part against its records, then recomputes some rows."""
 
 import hashlib
-import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,13 +9,15 @@ from rowmill.runner.folder import DATA, MANIFEST, SUCCESS, part_name
 from rowmill.runner.manifest import level_of
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.parts import count_errors
-from rowmill.runner.recompute import Recomputation
+from rowmill.runner.recompute import Recomputation, nearly_equal
 from rowmill.runner.results import Results
 from rowmill.schemas.errors import JobError, RowmillError
 from rowmill.schemas.job import redact
 from rowmill.schemas.stored import Manifest, PartFooter
 
 _PROBLEMS_SHOWN = 20
+# Another version of a library may round the last digits differently.
+_METRIC_ROUNDING = 1e-9
 
 
 def verify(uri: str, rows: int, seed: int | None, overrides: Sequence[str]) -> dict[str, Any]:
@@ -106,16 +107,5 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
     if (manifest.job, manifest.fingerprint) != (results.plan.job, results.plan.fingerprint):
         yield f"{MANIFEST}: its settings are not those of the plan"
     found = [metric.model_dump() for metric in evaluate(results)]
-    if not _close([metric.model_dump() for metric in manifest.metrics], found):
+    if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, _METRIC_ROUNDING):
         yield f"{MANIFEST}: its metrics are not those of the rows"
-
-
-def _close(claimed: Any, found: Any) -> bool:
-    """Equal, but for the last digits that another version of a library may round differently."""
-    if isinstance(claimed, dict) and isinstance(found, dict):
-        return list(claimed) == list(found) and _close(list(claimed.values()), list(found.values()))
-    if isinstance(claimed, list) and isinstance(found, list):
-        return len(claimed) == len(found) and all(map(_close, claimed, found))
-    if isinstance(claimed, float) and isinstance(found, float):
-        return math.isclose(claimed, found, rel_tol=1e-9, abs_tol=1e-12)
-    return claimed == found

@@ -53,3 +53,7 @@ Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_boolean)]
 # One value may stand for a list of one.
 Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list, json_schema_input_type=Name | list[Name])]
 TokenIds = Annotated[tuple[Natural, ...], BeforeValidator(_as_list, json_schema_input_type=Natural | list[Natural])]
+
+
+def unless_auto(setting: int | Literal["auto"], automatic: int) -> int:
+    return automatic if setting == "auto" else int(setting)

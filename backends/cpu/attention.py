@@ -1,181 +1,167 @@
-"""Attention over a paged cache, with one summation order per query whatever the batch, chunking or sharing.
+"""Attention over the paged cache, with one summation order per query whatever the batch, chunking or sharing.
 
-keys:   [blocks, kv_heads, head_size, BLOCK], transposed so that a block's scores are one small matrix product
-values: [blocks, kv_heads, BLOCK, head_size rounded up to LANES]
-
-Queries are handled in tiles that share their reads of the cache. A key that one query of a tile must not see gets
-the weight 0, and adding 0 changes no bit, so the tile's other members do not matter.
+Queries are handled in tiles that share their reads of the cache: neighbouring tokens of one row, and rows with a
+common prefix. A key that one query of a tile must not see gets the weight 0, and adding 0 changes no bit, so the
+tile's other members do not matter.
 """
 
 import numpy as np
 from numba import prange
 
 from rowmill.backends.blocks import BLOCK
-from rowmill.backends.cpu.rowwise import scale_by_rms
-from rowmill.backends.cpu.simd import (
-    FLOAT_BYTES,
-    LANES,
-    PANEL,
-    TILE_ROWS,
-    address_of,
-    exp,
-    kernel,
-    max_at,
-    narrow_tile,
-    parallel_kernel,
-    sum_at,
-    wide_tile,
-)
+from rowmill.backends.cpu.compiling import kernel, next_task, parallel_kernel
+from rowmill.backends.cpu.ir import FLOAT_BYTES
+from rowmill.backends.cpu.simd import CACHE_LINE, LANES, address_of, aligned_empty, fetch, softmax_at
+from rowmill.backends.cpu.tiles import PANEL, TILE_ROWS, paged_panel_tile, paged_vector_tile, vector_tile
 
 assert BLOCK == LANES, "one vector holds the scores of one block"
 
-QUERIES_PER_TILE = 8 * TILE_ROWS
-_CACHE_LINE = 64
+_QUERIES_PER_TILE = 8 * TILE_ROWS
+# Rows share a tile if this part of their blocks is common.
+_LEAST_COMMON = 1 / 3
+# The values of so many blocks stay in the first cache while all queries of a tile pass over them.
+_BLOCKS_AT_ONCE = 4
+_KEYS_AHEAD = 2
+_UNSEEN = np.float32(-np.inf)
 
 
-@parallel_kernel
-def rotate_and_store(
-    qkv: np.ndarray,  # [tokens, heads + 2 * kv_heads, head_size], changed in place
-    head_norms: np.ndarray,  # [2, head_size] for queries and keys, or empty
-    epsilon: float,
-    rotary: np.ndarray,  # [tokens, 2, rotated size / 2]
-    slots: np.ndarray,  # [tokens]: block * BLOCK + offset
-    keys: np.ndarray,
-    values: np.ndarray,
-) -> None:
-    kv_heads, size, half = keys.shape[1], qkv.shape[2], rotary.shape[2]
-    heads = qkv.shape[1] - 2 * kv_heads
-    for token in prange(len(qkv)):
-        cos, sin = rotary[token, 0], rotary[token, 1]
-        for head in range(heads + kv_heads):
-            if len(head_norms):
-                scale_by_rms(qkv[token, head], head_norms[int(head >= heads)], epsilon)
-            low, high = qkv[token, head, :half], qkv[token, head, half:]
-            for index in range(half):
-                a, b = low[index], high[index]
-                low[index] = a * cos[index] - b * sin[index]
-                high[index] = b * cos[index] + a * sin[index]
-        block, offset = slots[token] // BLOCK, slots[token] % BLOCK
-        for head in range(kv_heads):
-            for index in range(size):
-                keys[block, head, index, offset] = qkv[token, heads + head, index]
-            for index in range(size):
-                values[block, head, offset, index] = qkv[token, heads + kv_heads + head, index]
+@kernel
+def plan_tiles(borders: np.ndarray, tables: np.ndarray, settled: np.ndarray, group: int) -> np.ndarray:
+    """[tiles, 3]: first token, last token + 1, and how many first blocks the tile's spans have in common.
 
-
-@parallel_kernel
-def carry(
-    keys: np.ndarray,  # here with the layers as a second axis
-    values: np.ndarray,
-    sources: np.ndarray,
-    targets: np.ndarray,
-    sinks: int,
-    shift: int,
-    length: int,
-    turn: np.ndarray,  # [2, rotated size / 2]
-) -> None:
-    """Make a `Move`."""
-    half = turn.shape[1]
-    for task in prange(keys.shape[1] * keys.shape[2]):
-        layer, head = divmod(np.int64(task), keys.shape[2])
-        held_keys = np.empty((length, keys.shape[3]), np.float32)
-        held_values = np.empty((length, values.shape[4]), np.float32)
-        for position in range(length):
-            block, offset = divmod(position if position < sinks else position + shift, BLOCK)
-            key = held_keys[position]
-            for index in range(len(key)):
-                key[index] = keys[sources[block], layer, head, index, offset]
-                held_values[position, index] = values[sources[block], layer, head, offset, index]
-            for index in range(half if position >= sinks else 0):
-                a, b = key[index], key[half + index]
-                key[index] = a * turn[0, index] - b * turn[1, index]
-                key[half + index] = b * turn[0, index] + a * turn[1, index]
-        for position in range(length):
-            block, offset = divmod(position, BLOCK)
-            for index in range(keys.shape[3]):
-                keys[targets[block], layer, head, index, offset] = held_keys[position, index]
-                values[targets[block], layer, head, offset, index] = held_values[position, index]
+    Span i is tokens borders[i] to borders[i + 1], and all of them come after its first `settled[i]` blocks.
+    `group` is the number of query heads for each KV head.
+    """
+    height = max(1, _QUERIES_PER_TILE // group)
+    tiles, count = np.empty((borders[-1], 3), np.int64), 0
+    for span in range(len(tables)):
+        start, stop = borders[span], borders[span + 1]
+        if span and stop - tiles[count - 1, 0] <= height:
+            most = min(settled[span], tiles[count - 1, 2] or settled[span - 1])
+            common = 0
+            while common < most and tables[span, common] == tables[span - 1, common]:
+                common += 1
+            if common and common >= _LEAST_COMMON * max(settled[span], settled[span - 1]):
+                tiles[count - 1, 1], tiles[count - 1, 2] = stop, common
+                continue
+        for first in range(start, stop, height):
+            tiles[count, 0], tiles[count, 1], tiles[count, 2] = first, min(first + height, stop), 0
+            count += 1
+    return tiles[:count]
 
 
 @kernel
 def _score(
-    queries: np.ndarray, keys: np.ndarray, values: np.ndarray, blocks: np.ndarray, head: int, out: np.ndarray
+    queries: np.ndarray,  # [strips, rows, LANES]
+    scores: np.ndarray,  # [blocks, rows, BLOCK], from the first of `slabs`
+    first: int,
+    stop: int,
+    slabs: np.ndarray,  # block * kv_heads + head
+    keys: np.ndarray,
+    values: np.ndarray,
 ) -> None:
-    """out[query, position] = query . key, for every position of `blocks`."""
-    rows, size = queries.shape
-    stride = out.shape[1]
-    for index in range(len(blocks)):
-        slab = blocks[index] * keys.shape[1] + head
-        right = address_of(keys) + slab * size * BLOCK * FLOAT_BYTES
-        ahead = address_of(values) + slab * values.shape[3] * BLOCK * FLOAT_BYTES
-        for row in range(0, rows, TILE_ROWS):
-            target = address_of(out) + (row * stride + index * BLOCK) * FLOAT_BYTES
-            left = address_of(queries) + row * size * FLOAT_BYTES
-            step = 0 if row else _CACHE_LINE
-            narrow_tile(min(TILE_ROWS, rows - row), target, stride, left, size, right, BLOCK, size, 0, ahead, step)
+    """Rows `first` to `stop` against every key. Reading the cache is what decoding waits for, so it is asked early."""
+    size, rows = keys.shape[2], scores.shape[1]
+    key_bytes, value_bytes = size * BLOCK * FLOAT_BYTES, values.shape[3] * BLOCK * FLOAT_BYTES
+    lines = -(-key_bytes // CACHE_LINE // -(-(stop - first) // TILE_ROWS))
+    for index in range(len(slabs)):
+        right = address_of(keys) + slabs[index] * key_bytes
+        later_keys = address_of(keys) + slabs[min(index + _KEYS_AHEAD, len(slabs) - 1)] * key_bytes
+        own_values = address_of(values) + slabs[index] * value_bytes
+        for row in range(first, stop, TILE_ROWS):
+            done = (row - first) // TILE_ROWS * lines * CACHE_LINE
+            fetch(later_keys + done, lines)
+            fetch(own_values + done, lines)
+            target = address_of(scores) + (index * rows + row) * BLOCK * FLOAT_BYTES
+            left = address_of(queries) + row * LANES * FLOAT_BYTES
+            vector_tile(min(TILE_ROWS, stop - row), target, BLOCK, left, rows * LANES, right, size)
 
 
 @kernel
-def _weigh(scores: np.ndarray, first: int, stop: int) -> np.float32:
-    """Replace scores `first` to `stop` by their softmax numerators and the others by 0. Returns the sum."""
-    top = max_at(address_of(scores) + first * FLOAT_BYTES, stop - first)
-    for index in range(len(scores)):
-        scores[index] = exp(scores[index] - top)
-    scores[:first] = 0
-    scores[stop:] = 0
-    return sum_at(address_of(scores), len(scores))
+def _weigh(scores: np.ndarray, row: int, first: int, stop: int) -> np.float32:
+    """Replace a row's scores `first` to `stop` by their softmax numerators and the others by 0. Returns the sum."""
+    for position in range(first):
+        scores[position // BLOCK, row, position % BLOCK] = _UNSEEN
+    for position in range(stop, len(scores) * BLOCK):
+        scores[position // BLOCK, row, position % BLOCK] = _UNSEEN
+    return softmax_at(address_of(scores) + row * BLOCK * FLOAT_BYTES, scores.shape[1] * BLOCK, len(scores))
 
 
 @kernel
-def _mix(weights: np.ndarray, values: np.ndarray, blocks: np.ndarray, head: int, length: int, out: np.ndarray) -> None:
-    """out[query] = weights[query] @ values, over the first `length` positions: later ones hold stale data."""
-    rows, size = out.shape
-    stride = weights.shape[1]
-    for index in range(len(blocks)):
-        depth = min(BLOCK, length - index * BLOCK)
-        slab = address_of(values) + (blocks[index] * values.shape[1] + head) * BLOCK * size * FLOAT_BYTES
-        for row in range(0, rows, TILE_ROWS):
-            height = min(TILE_ROWS, rows - row)
-            left = address_of(weights) + (row * stride + index * BLOCK) * FLOAT_BYTES
+def _mix(
+    weights: np.ndarray, first: int, stop: int, slabs: np.ndarray, length: int, values: np.ndarray, out: np.ndarray
+) -> None:
+    """Rows `first` to `stop` of `out` take in the first `length` positions: later ones hold stale data."""
+    rows, size = weights.shape[1], out.shape[1]
+    pages = slabs * (BLOCK * size * FLOAT_BYTES)
+    for index in range(0, len(pages), _BLOCKS_AT_ONCE):
+        depth, own_pages = min(_BLOCKS_AT_ONCE * BLOCK, length - index * BLOCK), address_of(pages) + 8 * index
+        for row in range(first, stop, TILE_ROWS):
+            height = min(TILE_ROWS, stop - row)
+            left = address_of(weights) + (index * rows + row) * BLOCK * FLOAT_BYTES
             column = 0
             while column < size:
                 target = address_of(out) + (row * size + column) * FLOAT_BYTES
-                right = slab + column * FLOAT_BYTES
-                if size - column >= PANEL:
-                    wide_tile(height, target, size, left, stride, right, size, depth, index, right, 0)
+                right = address_of(values) + column * FLOAT_BYTES
+                if PANEL > LANES and size - column >= PANEL:
+                    paged_panel_tile(height, target, size, left, rows * BLOCK, right, size, own_pages, depth)
                     column += PANEL
                 else:
-                    narrow_tile(height, target, size, left, stride, right, size, depth, index, right, 0)
+                    paged_vector_tile(height, target, size, left, rows * BLOCK, right, size, own_pages, depth)
                     column += LANES
 
 
 @kernel
 def _attend_tile(
     qkv: np.ndarray,  # [the tile's tokens, heads + 2 * kv_heads, head_size]
-    visible: np.ndarray,  # [the tile's tokens, 2]
-    table: np.ndarray,
+    visible: np.ndarray,
+    spans: np.ndarray,
+    common: int,
+    tables: np.ndarray,
     head: int,
     scale: float,
     keys: np.ndarray,
     values: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    group, size = out.shape[1] // keys.shape[1], out.shape[2]
+    kv_heads, size, padded = keys.shape[1], out.shape[2], values.shape[3]
+    group = out.shape[1] // kv_heads
     rows = len(qkv) * group
-    blocks = table[visible[0, 0] // BLOCK : (visible[-1, 1] + BLOCK - 1) // BLOCK]
-    origin = visible[0, 0] // BLOCK * BLOCK
-    queries = np.empty((rows, size), np.float32)
+    # An odd number of rows keeps a row's vectors from all falling into the same few sets of the cache.
+    room = rows | 1
+    queries = np.empty((padded // LANES, room, LANES), np.float32)
     for row in range(rows):
         query = qkv[row // group, head * group + row % group]
-        for index in range(size):
-            queries[row, index] = query[index] * np.float32(scale)
-    weights = np.empty((rows, len(blocks) * BLOCK), np.float32)
-    _score(queries, keys, values, blocks, head, weights)
-    totals = np.empty(rows, np.float32)
-    for row in range(rows):
-        totals[row] = _weigh(weights[row], visible[row // group, 0] - origin, visible[row // group, 1] - origin)
-    mixed = np.empty((rows, values.shape[3]), np.float32)
-    _mix(weights, values, blocks, head, visible[-1, 1] - origin, mixed)
+        for start in range(0, size, LANES):
+            source, target = query[start : start + LANES], queries[start // LANES, row]
+            for index in range(len(source)):
+                target[index] = source[index] * np.float32(scale)
+    origin = visible[:, 0].min() // BLOCK
+    shared = max(0, common - origin)
+    blocks = -(-visible[:, 1].max() // BLOCK) - origin
+    scores = aligned_empty(blocks * room, BLOCK).reshape(blocks, room, BLOCK)
+    mixed, totals = np.zeros((rows, padded), np.float32), np.empty(rows, np.float32)
+    common_slabs = tables[spans[0], origin : origin + shared] * kv_heads + head
+    _score(queries, scores, 0, rows, common_slabs, keys, values)
+    for weighed in (False, True):
+        start = 0
+        while start < len(qkv):
+            stop = start + 1
+            while stop < len(qkv) and spans[stop] == spans[start]:
+                stop += 1
+            length = visible[stop - 1, 1] - origin * BLOCK
+            own = -(-length // BLOCK)
+            slabs = tables[spans[start], origin + shared : origin + own] * kv_heads + head
+            if weighed:
+                _mix(scores[shared:], start * group, stop * group, slabs, length - shared * BLOCK, values, mixed)
+            else:
+                _score(queries, scores[shared:], start * group, stop * group, slabs, keys, values)
+                for row in range(start * group, stop * group):
+                    seen = visible[row // group]
+                    totals[row] = _weigh(scores[:own], row, seen[0] - origin * BLOCK, seen[1] - origin * BLOCK)
+            start = stop
+        if not weighed:
+            _mix(scores, 0, rows, common_slabs, shared * BLOCK, values, mixed)
     for row in range(rows):
         target = out[row // group, head * group + row % group]
         for index in range(size):
@@ -186,20 +172,25 @@ def _attend_tile(
 def attend(
     qkv: np.ndarray,
     visible: np.ndarray,  # [tokens, 2]: each token sees the positions from the first up to the second
-    tiles: np.ndarray,  # [tiles, 3]: first token, last token + 1, row of `tables`
+    spans: np.ndarray,  # [tokens]: its row of `tables`
+    tiles: np.ndarray,
     tables: np.ndarray,  # [spans, blocks]
     scale: float,
     keys: np.ndarray,
     values: np.ndarray,
     threads: int,
 ) -> np.ndarray:
-    """[tokens, heads, head_size]"""
-    kv_heads = keys.shape[1]
+    """[tokens, heads, head_size], for the tokens of `tiles`."""
+    kv_heads, counter = keys.shape[1], np.zeros(1, np.int64)
     out = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]), np.float32)
-    # Tasks are dealt out in turn: a long prefill's tiles lie together, and cost far more than the others.
-    for thread in prange(threads):
-        for task in range(np.int64(thread), len(tiles) * kv_heads, threads):
+    for _ in prange(threads):
+        task = next_task(counter)
+        while task < len(tiles) * kv_heads:
             head, tile = divmod(task, len(tiles))
-            start, stop, span = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-            _attend_tile(qkv[start:stop], visible[start:stop], tables[span], head, scale, keys, values, out[start:stop])
+            start, stop, common = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+            _attend_tile(
+                qkv[start:stop], visible[start:stop], spans[start:stop], common, tables, head, scale, keys, values,
+                out[start:stop],
+            )  # fmt: skip
+            task = next_task(counter)
     return out

@@ -1,15 +1,15 @@
 """The decoder's kernels for float32 on a CPU. These give level `row`."""
 
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import numba
 import numpy as np
 
 from rowmill.backends.blocks import BLOCK
-from rowmill.backends.cpu import attention as paged
 from rowmill.backends.cpu import rowwise
+from rowmill.backends.cpu.attention import attend, plan_tiles
+from rowmill.backends.cpu.cache import carry, rotate_and_store
 from rowmill.backends.cpu.linear import LOGIT_DEPTH, PackedMatrix, linear
 from rowmill.backends.cpu.simd import LANES, aligned_zeros, round_up
 from rowmill.backends.decoder import Activation, Attention, FlatBatch, Norm, Weights
@@ -22,13 +22,13 @@ _NO_HEAD_NORM = Norm(np.zeros((0, 0), np.float32), None, 0.0)
 
 class CpuKernels:
     def __init__(self) -> None:
-        # [blocks, layers, ...]; the rest of the shapes is in the attention module. With blocks outermost, the part
+        # [blocks, layers, ...]; the rest of the shapes is in the cache module. With blocks outermost, the part
         # in use is contiguous, and the system commits no huge page for the rest.
         self._keys: np.ndarray = np.zeros(0, np.float32)
         self._values = self._keys
 
-    def matrix(self, weight: Any, bias: Any = None) -> PackedMatrix:
-        return PackedMatrix.pack(np.asarray(weight), None if bias is None else self.vector(bias))
+    def matrix(self, weight: Any, bias: Any = None, gated: bool = False) -> PackedMatrix:
+        return PackedMatrix.pack(np.asarray(weight), None if bias is None else np.asarray(bias), gated)
 
     def vector(self, tensor: Any) -> np.ndarray:
         return np.asarray(tensor).copy()
@@ -42,8 +42,11 @@ class CpuKernels:
     def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray:
         return rowwise.normalize(x, norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon)
 
-    def activate(self, x: np.ndarray, activation: Activation, gated: bool) -> np.ndarray:
-        return rowwise.activate(x, _ACTIVATIONS[activation], gated)
+    def activated(self, x: np.ndarray, matrix: PackedMatrix, activation: Activation) -> np.ndarray:
+        return linear(x, matrix, activation=_ACTIVATIONS[activation])
+
+    def added(self, residual: np.ndarray, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+        return linear(x, matrix, residual=residual)
 
     def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
         if step.blocks > len(self._keys):
@@ -51,17 +54,14 @@ class CpuKernels:
         for move in step.moves:
             turn = rowwise.rotary_table(np.array([-move.shift]), weights.frequencies, 1.0)[0]
             tables = np.array(move.sources), np.array(move.targets)
-            paged.carry(self._keys, self._values, *tables, move.sinks, move.shift, move.length, turn)
+            carry(self._keys, self._values, *tables, move.sinks, move.shift, move.length, turn)
         for source, target in step.copies:
             self._keys[target], self._values[target] = self._keys[source], self._values[source]
         heads = weights.layers[0].qkv.outputs // weights.head_size - 2 * weights.kv_heads
-        height = max(1, paged.QUERIES_PER_TILE * weights.kv_heads // heads)
-        tiles = [
-            (first, min(first + height, stop), span)
-            for span, (start, stop) in enumerate(pairwise(batch.borders.tolist()))
-            for first in range(start, stop, height)
-        ]
-        self._tiles, self._visible = np.array(tiles), cache(batch.visible)
+        settled = batch.positions[batch.borders[:-1]] // BLOCK
+        self._tiles = tiles = plan_tiles(batch.borders, batch.tables, settled, heads // weights.kv_heads)
+        self._output_tiles = tiles[np.unique(np.searchsorted(tiles[:, 1], batch.outputs, side="right"))]
+        self._spans, self._visible = batch.spans, cache(batch.visible)
         layers = len(weights.layers)
         self._tables, self._slots = batch.tables * layers, batch.slots // BLOCK * layers * BLOCK + batch.slots % BLOCK
         self._rotary = rowwise.rotary_table(batch.positions, weights.frequencies, weights.rotary_scale)
@@ -72,9 +72,10 @@ class CpuKernels:
         tables, slots = self._tables + layer, self._slots + layer * BLOCK
         heads = qkv.reshape(len(qkv), -1, keys.shape[2])
         norm = attention.head_norm or _NO_HEAD_NORM
-        paged.rotate_and_store(heads, norm.weight, norm.epsilon, self._rotary, slots, keys, values)
+        rotate_and_store(heads, norm.weight, norm.epsilon, self._rotary, slots, keys, values)
         visible, threads = self._visible(attention.window), numba.get_num_threads()
-        attended = paged.attend(heads, visible, self._tiles, tables, attention.scale, keys, values, threads)
+        tiles = self._output_tiles if layer == self._keys.shape[1] - 1 else self._tiles
+        attended = attend(heads, visible, self._spans, tiles, tables, attention.scale, keys, values, threads)
         return attended.reshape(len(qkv), -1)
 
     def like(self, values: np.ndarray, x: np.ndarray) -> np.ndarray:

@@ -5,9 +5,10 @@ import math
 import numpy as np
 from numba import prange
 
-from rowmill.backends.cpu.simd import address_of, exp, kernel, parallel_kernel, sum_at, sum_squares_at
+from rowmill.backends.cpu.compiling import kernel, parallel_kernel
+from rowmill.backends.cpu.simd import address_of, exp, sum_at, sum_squares_at
 
-SILU, GELU, GELU_TANH, RELU = range(4)
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
 _ONE, _HALF, _ZERO = np.float32(1), np.float32(0.5), np.float32(0)
 _TANH_LINEAR = np.float32(2 * math.sqrt(2 / math.pi))
 _TANH_CUBIC = np.float32(2 * math.sqrt(2 / math.pi) * 0.044715)
@@ -39,37 +40,27 @@ def normalize(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: floa
 
 
 @kernel
-def _activate_row(source: np.ndarray, target: np.ndarray, kind: int) -> None:
+def activate(values: np.ndarray, factors: np.ndarray, kind: int) -> None:
+    """In place. In a gated layer, `factors` then multiplies them; else it is empty."""
     if kind == SILU:
-        for index in range(len(target)):
-            target[index] = source[index] / (_ONE + exp(-source[index]))
+        for index in range(len(values)):
+            values[index] /= _ONE + exp(-values[index])
     elif kind == GELU_TANH:
-        for index in range(len(target)):
-            x = source[index]
-            target[index] = x / (_ONE + exp(-x * (_TANH_LINEAR + _TANH_CUBIC * x * x)))
+        for index in range(len(values)):
+            x = values[index]
+            values[index] = x / (_ONE + exp(-x * (_TANH_LINEAR + _TANH_CUBIC * x * x)))
     elif kind == GELU:
         a, b, c, d, e = _ERFC_TERMS
-        for index in range(len(target)):
-            x = source[index]
+        for index in range(len(values)):
+            x = values[index]
             t = _ONE / (_ONE + _ERFC_P * abs(x))
             tail = _HALF * t * ((((a * t + b) * t + c) * t + d) * t + e) * exp(-_HALF * x * x)
-            target[index] = x * (tail if x < 0 else _ONE - tail)
+            values[index] = x * (tail if x < 0 else _ONE - tail)
     else:
-        for index in range(len(target)):
-            target[index] = _ZERO if source[index] < 0 else source[index]
-
-
-@parallel_kernel
-def activate(x: np.ndarray, kind: int, gated: bool) -> np.ndarray:
-    """The activation of [rows, width]; if gated, of the first half of each row, times the second half."""
-    width = x.shape[1] // 2 if gated else x.shape[1]
-    out = np.empty((len(x), width), np.float32)
-    for row in prange(len(x)):
-        target, gate = out[row], x[row, width:]
-        _activate_row(x[row], target, kind)
-        for index in range(len(gate)):
-            target[index] *= gate[index]
-    return out
+        for index in range(len(values)):
+            values[index] = _ZERO if values[index] < 0 else values[index]
+    for index in range(len(factors)):
+        values[index] *= factors[index]
 
 
 @kernel

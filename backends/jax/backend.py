@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from rowmill.backends.api import Backend, ModelFiles, Route
-from rowmill.backends.blocks import BLOCK
 from rowmill.backends.devices import return_freed_memory
 from rowmill.backends.engine import Engine
 from rowmill.backends.heads import open_head
@@ -66,11 +65,6 @@ def open_stepper(files: ModelFiles, traits: Traits, route: Route, mesh: Mesh, co
 
 
 def _scheduler(traits: Traits, route: Route) -> PagedScheduler:
-    limits, kv_heads = route.limits, max(traits.kv_heads, route.mesh[1])
-    block_bytes = 2 * len(traits.scales) * kv_heads * traits.head_size * BLOCK * jnp.dtype(route.dtype).itemsize
-    blocks = limits.cache_bytes // block_bytes
-    if route.cache_is_ceiling:
-        blocks = min(blocks, limits.max_batch_rows * _AUTO_CACHE_TOKENS_PER_ROW[route.devices[0]] // BLOCK)
-    return PagedScheduler(
-        max(1, blocks), limits.max_batch_rows, limits.max_batch_tokens, route.prefix_sharing, False, route.window
-    )
+    kv_heads = max(traits.kv_heads, route.mesh[1])
+    token_bytes = 2 * len(traits.scales) * kv_heads * traits.head_size * jnp.dtype(route.dtype).itemsize
+    return PagedScheduler.for_route(route, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW[route.devices[0]])

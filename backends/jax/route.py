@@ -12,10 +12,9 @@ from rowmill.backends.jax.traits import Traits, read_traits
 from rowmill.backends.support import ModelFacts
 from rowmill.backends.window import Window
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.hardware import Hardware
-from rowmill.schemas.job import DTYPE_BYTES, Dtype
+from rowmill.schemas.fields import unless_auto
+from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
 from rowmill.schemas.stored import BatchLimits
-from rowmill.schemas.tasks import TaskSettings
 
 _PLUGINS = {"tpu": "libtpu", "cuda": "jax_plugins"}
 _LIBRARIES = ("jax", "jaxlib")
@@ -46,19 +45,18 @@ def find_machine(accelerator: str) -> Machine:
     return host
 
 
-def choose_route(
-    hardware: Hardware, task: TaskSettings, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine
-) -> Route:
+def choose_route(job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
+    hardware = job.hardware
     traits, on_cpu, shards = read_traits(facts.config), machine.accelerator == "cpu", hardware.tensor_parallel
     if hardware.batching == "packed":
         raise JobError("hardware.batching: the JAX back end runs left-padded batches. Use auto or left_pad.")
-    replicas = max(1, machine.devices // shards) if hardware.data_parallel == "auto" else hardware.data_parallel
+    replicas = unless_auto(hardware.data_parallel, max(1, machine.devices // shards))
     _check_mesh(replicas, shards, traits, None if on_cpu else machine.devices)
     # The number of replicas must not decide any limit, or it would decide bits.
     spare = max(0, machine.memory * (1 if on_cpu else shards) - facts.parameters * DTYPE_BYTES[dtype])
     rows, tokens = (32, 512) if on_cpu else (64, 4096)
     return Route(
-        task=task,
+        task=job.task,
         backend="jax",
         engine="left_pad",
         window=window,
@@ -67,12 +65,10 @@ def choose_route(
         devices=(machine.accelerator,),
         mesh=(replicas, shards),
         limits=BatchLimits(
-            max_batch_rows=rows if hardware.max_batch_rows == "auto" else hardware.max_batch_rows,
-            max_batch_tokens=tokens if hardware.max_batch_tokens == "auto" else hardware.max_batch_tokens,
-            threads=min(machine.cores, _MOST_THREADS) if hardware.threads == "auto" else hardware.threads,
-            cache_bytes=max(1, spare // (4 if on_cpu else 2))
-            if hardware.cache_memory == "auto"
-            else hardware.cache_memory,
+            max_batch_rows=unless_auto(hardware.max_batch_rows, rows),
+            max_batch_tokens=unless_auto(hardware.max_batch_tokens, tokens),
+            threads=unless_auto(hardware.threads, min(machine.cores, _MOST_THREADS)),
+            cache_bytes=unless_auto(hardware.cache_memory, max(1, spare // (4 if on_cpu else 2))),
         ),
         cache_is_ceiling=hardware.cache_memory == "auto",
         prefix_sharing=hardware.prefix_sharing,

@@ -10,7 +10,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rowmill.backends.api import ModelFiles
-from rowmill.backends.cpu.simd import FLOAT_BYTES, aligned_zeros, round_up
+from rowmill.backends.cpu.ir import FLOAT_BYTES
+from rowmill.backends.cpu.simd import aligned_zeros, round_up
 from rowmill.backends.jax.slim import read_slim
 from rowmill.backends.jax.tensors import Tensors, lora_updates, read_tensors
 from rowmill.backends.jax.traits import MODULE_NAMES, Traits

@@ -26,9 +26,9 @@ def _drain(layers: Any) -> Iterator[Any]:
         yield layers.pop(0)
 
 
-def fused(kernels: Kernels, *linears: Any) -> Matrix:
+def fused(kernels: Kernels, *linears: Any, gated: bool = False) -> Matrix:
     bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-    return kernels.matrix(torch.cat([linear.weight for linear in linears]), bias)
+    return kernels.matrix(torch.cat([linear.weight for linear in linears]), bias, gated)
 
 
 def norm_of(kernels: Kernels, module: Any) -> Norm:
@@ -59,7 +59,7 @@ def _llama(body: Any, kernels: Kernels, embedding: Matrix, head: Matrix) -> Weig
             Attention(attention.scaling, getattr(attention, "sliding_window", shared_window), head_norm),
             fused(kernels, attention.o_proj),
             norm_of(kernels, block.post_attention_layernorm),
-            fused(kernels, block.mlp.gate_proj, block.mlp.up_proj),
+            fused(kernels, block.mlp.gate_proj, block.mlp.up_proj, gated=True),
             fused(kernels, block.mlp.down_proj),
         )
 
@@ -71,7 +71,6 @@ def _llama(body: Any, kernels: Kernels, embedding: Matrix, head: Matrix) -> Weig
         config.num_key_value_heads,
         head_size,
         PACKED_ACTIVATIONS[config.hidden_act],
-        gated=True,
         **_rotary(body),
     )
 

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 
 from rowmill.backends.api import Backend, ModelFiles, Route
-from rowmill.backends.blocks import BLOCK
 from rowmill.backends.cpu.kernels import CpuKernels
 from rowmill.backends.decoder import Kernels, PackedDecoder
 from rowmill.backends.devices import is_out_of_memory, return_freed_memory
 from rowmill.backends.engine import Engine
-from rowmill.backends.families import SUPPORT
+from rowmill.backends.families import DECODING
 from rowmill.backends.heads import open_head
 from rowmill.backends.padded_scheduler import PaddedScheduler
 from rowmill.backends.scheduler import PagedScheduler
@@ -55,7 +54,7 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
 
 
 def _open(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Backend:
-    if route.task.kind not in SUPPORT["seq2seq"]["torch"]:
+    if route.task.kind not in DECODING:
         return (open_image_encoder if facts.reads_images else open_text_encoder)(files, facts, route, device)
     head = open_head(files, facts, route)
     padded: PaddedModel | SegmentModel
@@ -74,19 +73,13 @@ def _open(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Ba
 
 def _packed(model: Any, route: Route, device: str) -> tuple[Stepper, Scheduler]:
     kernels: Kernels = CpuKernels() if route.level == "row" else TorchKernels(device)
-    weights, limits = convert(model, kernels), route.limits
-    block_bytes = 2 * len(weights.layers) * weights.kv_heads * weights.head_size * BLOCK * model.dtype.itemsize
-    blocks = limits.cache_bytes // block_bytes
-    if route.cache_is_ceiling:
-        blocks = min(blocks, limits.max_batch_rows * _AUTO_CACHE_TOKENS_PER_ROW // BLOCK)
-    blocks = max(1, blocks)
+    weights = convert(model, kernels)
+    token_bytes = 2 * len(weights.layers) * weights.kv_heads * weights.head_size * model.dtype.itemsize
+    scheduler = PagedScheduler.for_route(route, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW)
     decoder = PackedDecoder(weights, kernels)
     # One token allocates the cache and compiles the kernels now, as part of loading.
-    decoder.forward(Step([Span(Sequence(0, [0], 1, 1, blocks=[0]), 0, 1, 1)], blocks=blocks))
-    mix_groups = route.level == "row"
-    return decoder, PagedScheduler(
-        blocks, limits.max_batch_rows, limits.max_batch_tokens, route.prefix_sharing, mix_groups, route.window
-    )
+    decoder.forward(Step([Span(Sequence(0, [0], 1, 1, blocks=[0]), 0, 1, 1)], blocks=scheduler.table.capacity))
+    return decoder, scheduler
 
 
 class _MemoryGuard:

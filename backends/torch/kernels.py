@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,6 @@ from rowmill.backends.cpu.rowwise import rotary_table
 from rowmill.backends.decoder import Activation, Attention, FlatBatch, Norm, Weights
 from rowmill.backends.sequence import Move, Step
 
-TorchMatrix = tuple[torch.Tensor, torch.Tensor | None]
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -21,39 +21,48 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
+class TorchMatrix(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    gated: bool
+
+
 class TorchKernels:
     def __init__(self, device: str) -> None:
         self._device = device
         # [layers, keys and values, blocks * BLOCK, kv_heads, head_size]
         self._cache = torch.zeros(0, 0, 0)
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> TorchMatrix:
-        return self.vector(weight), None if bias is None else self.vector(bias)
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None, gated: bool = False) -> TorchMatrix:
+        return TorchMatrix(self.vector(weight), None if bias is None else self.vector(bias), gated)
 
     def vector(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device).contiguous()
 
     def lookup(self, matrix: TorchMatrix, indices: np.ndarray) -> torch.Tensor:
-        return matrix[0][self._from_host(indices)]
+        return matrix.weight[self._from_host(indices)]
 
     def linear(self, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
-        return F.linear(x, *matrix)
+        return F.linear(x, matrix.weight, matrix.bias)
 
     def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         if norm.bias is None:
             return F.rms_norm(x.float(), x.shape[-1:], eps=norm.epsilon).to(x.dtype) * norm.weight
         return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
 
-    def activate(self, x: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
-        if not gated:
-            return _ACTIVATIONS[activation](x)
-        gate, signal = x.chunk(2, dim=-1)
+    def activated(self, x: torch.Tensor, matrix: TorchMatrix, activation: Activation) -> torch.Tensor:
+        if not matrix.gated:
+            return _ACTIVATIONS[activation](self.linear(x, matrix))
+        gate, signal = self.linear(x, matrix).chunk(2, dim=-1)
         return _ACTIVATIONS[activation](gate) * signal
+
+    def added(self, residual: torch.Tensor, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
+        return residual + self.linear(x, matrix)
 
     def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
         if step.blocks * BLOCK > (used := self._cache.shape[2]):
             shape = (len(weights.layers), 2, step.blocks * BLOCK, weights.kv_heads, weights.head_size)
-            cache = weights.head[0].new_empty(shape)
+            cache = weights.head.weight.new_empty(shape)
             if used:
                 cache[:, :, :used] = self._cache
             self._cache = cache

@@ -11,6 +11,7 @@ import torch
 from rowmill.backends.api import EncodeRequest
 from rowmill.backends.blocks import BLOCK, blocks_for
 from rowmill.backends.cpu import attention as paged
+from rowmill.backends.cpu.cache import rotate_and_store
 from rowmill.backends.cpu.kernels import CpuKernels
 from rowmill.backends.cpu.simd import LANES, aligned_zeros, round_up
 from rowmill.backends.decoder import Matrix, Norm
@@ -83,9 +84,9 @@ class PackedEncoder:
             attended = attend(kernels.linear(x, layer.qkv))
             if first_only and layer is self._layers[-1]:
                 x, attended, starts = x[starts], attended[starts], np.arange(len(batch))
-            x = kernels.norm(x + kernels.linear(attended, layer.attention_out), layer.attention_norm)
-            inner = kernels.activate(kernels.linear(x, layer.mlp_in), self._activation, False)
-            x = kernels.norm(x + kernels.linear(inner, layer.mlp_out), layer.mlp_norm)
+            x = kernels.norm(kernels.added(x, attended, layer.attention_out), layer.attention_norm)
+            inner = kernels.activated(x, layer.mlp_in, self._activation)
+            x = kernels.norm(kernels.added(x, inner, layer.mlp_out), layer.mlp_norm)
         # Each gets memory of its own: torch's sums can follow an address's alignment.
         return [torch.tensor(own) for own in np.split(x, starts[1:])]
 
@@ -100,18 +101,16 @@ class PackedEncoder:
         tables = (np.cumsum(counts) - counts)[:, None] + np.arange(counts.max())
         slots = np.concatenate([table[0] * BLOCK + np.arange(n) for table, n in zip(tables, lengths, strict=True)])
         visible = np.stack([np.zeros_like(slots), np.repeat(lengths, lengths)], axis=1)
-        rows, height = enumerate(zip(np.cumsum(lengths), lengths, strict=True)), paged.QUERIES_PER_TILE
-        tiles = np.array(
-            [(at, min(at + height, stop), row) for row, (stop, n) in rows for at in range(stop - n, stop, height)]
-        )
+        rows = np.repeat(np.arange(len(lengths)), lengths)
+        tiles = paged.plan_tiles(np.cumsum([0, *lengths]), tables, np.zeros_like(lengths), 1)
         keys = aligned_zeros(counts.sum(), heads, size, BLOCK)
         values = aligned_zeros(counts.sum(), heads, BLOCK, round_up(size, LANES))
         no_norm, no_rotation = np.zeros((0, 0), np.float32), np.zeros((len(slots), 2, 0), np.float32)
 
         def attend(qkv: np.ndarray) -> np.ndarray:
             split = qkv.reshape(len(qkv), -1, size)
-            paged.rotate_and_store(split, no_norm, 0.0, no_rotation, slots, keys, values)
-            found = paged.attend(split, visible, tiles, tables, size**-0.5, keys, values, numba.get_num_threads())
+            rotate_and_store(split, no_norm, 0.0, no_rotation, slots, keys, values)
+            found = paged.attend(split, visible, rows, tiles, tables, size**-0.5, keys, values, numba.get_num_threads())
             return found.reshape(len(qkv), -1)
 
         return attend

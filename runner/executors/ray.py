@@ -11,9 +11,10 @@ from typing import Any
 
 from rowmill.backends.api import Route
 from rowmill.backends.devices import Machine
-from rowmill.backends.route import CORES_PER_REPLICA, choose_route, find_machine
+from rowmill.backends.route import choose_route, find_machine
 from rowmill.backends.sources import ModelSources
 from rowmill.backends.support import ModelFacts
+from rowmill.backends.torch.route import CORES_PER_REPLICA
 from rowmill.runner.executors.local import WORKER_DEFAULTS
 from rowmill.runner.executors.supervisor import Executor, Worker
 from rowmill.runner.worker import Died, Started, serve

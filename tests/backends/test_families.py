@@ -238,10 +238,10 @@ def test_a_wrong_weight_fails_the_crosscheck(mill, monkeypatch, family, task, lo
 
     pack, calls = PackedMatrix.pack, iter(range(99))
 
-    def pack_one_wrongly(weight, bias):
+    def pack_one_wrongly(weight, *rest):
         weight = weight.copy()
         weight[3, 5] += 3 * (next(calls) == 2)
-        return pack(weight, bias)
+        return pack(weight, *rest)
 
     monkeypatch.setattr(PackedMatrix, "pack", pack_one_wrongly)
     assert main(["crosscheck", str(mill.job(**job_for(mill, family, task)))]) == 1

@@ -1,0 +1,40 @@
+"""How kernels are compiled, and how their work is spread over threads."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numba import types
+from numba.extending import intrinsic
+
+# Numba's fallback thread pool aborts if two threads enter it. Held by the heads, which replicas may call at once.
+ONE_CALLER = threading.Lock()
+# Array expressions stay serial: a parallel reduction would sum in an order that follows the thread count.
+_ONLY_LOOPS = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
+
+
+def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
+    """Compile `function` on first use, and keep the machine code on disk where some folder is writable."""
+    options = {"nogil": True, "error_model": "numpy", "parallel": {"prange": True} | _ONLY_LOOPS if parallel else False}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:
+        return numba.njit(**options)(function)
+
+
+def parallel_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel whose `prange` loops are spread over the threads."""
+    return kernel(function, parallel=True)
+
+
+@intrinsic
+def next_task(context: Any, counter: Any) -> Any:
+    """Take a number from `counter[0]`, atomically. Even shares would wait for the slowest core, which on a shared
+    host is often a fifth slower than the others."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(counter)(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", data, context.get_constant(types.int64, 1), "monotonic")
+
+    return types.int64(counter), generate
