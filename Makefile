@@ -52,8 +52,9 @@ lint: $(INSTALLED) build/typing
 	$(BIN)/mypy
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
-# The other engines of the generation benchmark: a venv each, with the model converted to float32.
+# The other engines of the generation benchmark: a venv each, with the model converted.
 PEER_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+EXPORT := optimum-cli export openvino --model $(PEER_MODEL) --task text-generation-with-past
 peers: build/peers/openvino/model build/peers/ctranslate2/model
 
 # Nothing here reads images, and a torchvision built for another torch fails on import.
@@ -62,7 +63,8 @@ build/peers/openvino/model:
 	$(@D)/bin/pip install --quiet --constraint constraints-dev.txt openvino-genai 'optimum-intel[openvino]'
 	$(@D)/bin/pip uninstall --quiet --yes torchvision
 	$(@D)/bin/opt_in_out --opt_out
-	$(@D)/bin/optimum-cli export openvino --model $(PEER_MODEL) --weight-format fp32 --task text-generation-with-past $@
+	$(@D)/bin/$(EXPORT) --weight-format fp32 $@/float32
+	$(@D)/bin/$(EXPORT) $@/bfloat16
 
 build/peers/ctranslate2/model:
 	$(PYTHON) -m venv $(@D)

@@ -29,7 +29,11 @@ class Peer:
 
 
 PEERS = {
-    "OpenVINO": Peer("openvino_batching", [{"tokens": 256}, {"tokens": 1024}], "openvino"),
+    "OpenVINO": Peer(
+        "openvino_batching",
+        [{"tokens": tokens, "weights": kind} for tokens in (256, 1024) for kind in ("float32", "bfloat16")],
+        "openvino",
+    ),
     "CTranslate2": Peer(
         "ctranslate2_batches", [{"replicas": 2, "rows": 16}, {"replicas": 1, "rows": 32}], "ctranslate2"
     ),

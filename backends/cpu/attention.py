@@ -11,8 +11,8 @@ from numba import prange
 from rowmill.backends.blocks import BLOCK
 from rowmill.backends.cpu.compiling import kernel, next_task, parallel_kernel
 from rowmill.backends.cpu.ir import FLOAT_BYTES
-from rowmill.backends.cpu.simd import CACHE_LINE, LANES, address_of, aligned_empty, fetch, softmax_at
-from rowmill.backends.cpu.tiles import PANEL, TILE_ROWS, paged_panel_tile, paged_vector_tile, vector_tile
+from rowmill.backends.cpu.simd import LANES, address_of, aligned_empty, softmax_at
+from rowmill.backends.cpu.tiles import PANEL, TILE_ROWS, VECTORS, key_tile, narrow_value_tile, value_tile
 
 assert BLOCK == LANES, "one vector holds the scores of one block"
 
@@ -21,7 +21,6 @@ _QUERIES_PER_TILE = 8 * TILE_ROWS
 _LEAST_COMMON = 1 / 3
 # The values of so many blocks stay in the first cache while all queries of a tile pass over them.
 _BLOCKS_AT_ONCE = 4
-_KEYS_AHEAD = 2
 _UNSEEN = np.float32(-np.inf)
 
 
@@ -53,28 +52,25 @@ def plan_tiles(borders: np.ndarray, tables: np.ndarray, settled: np.ndarray, gro
 @kernel
 def _score(
     queries: np.ndarray,  # [strips, rows, LANES]
-    scores: np.ndarray,  # [blocks, rows, BLOCK], from the first of `slabs`
+    scores: np.ndarray,  # [blocks and VECTORS spare ones, rows, BLOCK], from the first of `slabs`
     first: int,
     stop: int,
     slabs: np.ndarray,  # block * kv_heads + head
     keys: np.ndarray,
-    values: np.ndarray,
 ) -> None:
-    """Rows `first` to `stop` against every key. Reading the cache is what decoding waits for, so it is asked early."""
+    """Rows `first` to `stop` against every key. A tile takes VECTORS blocks, so the last block fills the last tile."""
     size, rows = keys.shape[2], scores.shape[1]
-    key_bytes, value_bytes = size * BLOCK * FLOAT_BYTES, values.shape[3] * BLOCK * FLOAT_BYTES
-    lines = -(-key_bytes // CACHE_LINE // -(-(stop - first) // TILE_ROWS))
-    for index in range(len(slabs)):
-        right = address_of(keys) + slabs[index] * key_bytes
-        later_keys = address_of(keys) + slabs[min(index + _KEYS_AHEAD, len(slabs) - 1)] * key_bytes
-        own_values = address_of(values) + slabs[index] * value_bytes
+    pages = np.empty(len(slabs) + VECTORS, np.int64)
+    for index in range(len(pages) if len(slabs) else 0):
+        pages[index] = slabs[min(index, len(slabs) - 1)] * size * BLOCK * FLOAT_BYTES
+    for index in range(0, len(slabs), VECTORS):
         for row in range(first, stop, TILE_ROWS):
-            done = (row - first) // TILE_ROWS * lines * CACHE_LINE
-            fetch(later_keys + done, lines)
-            fetch(own_values + done, lines)
             target = address_of(scores) + (index * rows + row) * BLOCK * FLOAT_BYTES
             left = address_of(queries) + row * LANES * FLOAT_BYTES
-            vector_tile(min(TILE_ROWS, stop - row), target, BLOCK, left, rows * LANES, right, size)
+            # While the tiles reuse these pages, each fetches one of the next.
+            ahead = address_of(keys) + pages[min(index + VECTORS + (row - first) // TILE_ROWS, len(pages) - 1)]
+            height, own_pages = min(TILE_ROWS, stop - row), address_of(pages[index:])
+            key_tile(height, target, left, rows * LANES, address_of(keys), own_pages, size, ahead)
 
 
 @kernel
@@ -99,15 +95,17 @@ def _mix(
         for row in range(first, stop, TILE_ROWS):
             height = min(TILE_ROWS, stop - row)
             left = address_of(weights) + (index * rows + row) * BLOCK * FLOAT_BYTES
-            column = 0
+            later = min(index + _BLOCKS_AT_ONCE + (row - first) // TILE_ROWS, len(pages) - 1)
+            column, ahead = 0, address_of(values) + pages[later]
             while column < size:
                 target = address_of(out) + (row * size + column) * FLOAT_BYTES
                 right = address_of(values) + column * FLOAT_BYTES
+                own_ahead = ahead + column * BLOCK * FLOAT_BYTES
                 if PANEL > LANES and size - column >= PANEL:
-                    paged_panel_tile(height, target, size, left, rows * BLOCK, right, size, own_pages, depth)
+                    value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, own_ahead)
                     column += PANEL
                 else:
-                    paged_vector_tile(height, target, size, left, rows * BLOCK, right, size, own_pages, depth)
+                    narrow_value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, own_ahead)
                     column += LANES
 
 
@@ -139,10 +137,10 @@ def _attend_tile(
     origin = visible[:, 0].min() // BLOCK
     shared = max(0, common - origin)
     blocks = -(-visible[:, 1].max() // BLOCK) - origin
-    scores = aligned_empty(blocks * room, BLOCK).reshape(blocks, room, BLOCK)
+    scores = aligned_empty((blocks + VECTORS) * room, BLOCK).reshape(-1, room, BLOCK)
     mixed, totals = np.zeros((rows, padded), np.float32), np.empty(rows, np.float32)
     common_slabs = tables[spans[0], origin : origin + shared] * kv_heads + head
-    _score(queries, scores, 0, rows, common_slabs, keys, values)
+    _score(queries, scores, 0, rows, common_slabs, keys)
     for weighed in (False, True):
         start = 0
         while start < len(qkv):
@@ -155,7 +153,7 @@ def _attend_tile(
             if weighed:
                 _mix(scores[shared:], start * group, stop * group, slabs, length - shared * BLOCK, values, mixed)
             else:
-                _score(queries, scores[shared:], start * group, stop * group, slabs, keys, values)
+                _score(queries, scores[shared:], start * group, stop * group, slabs, keys)
                 for row in range(start * group, stop * group):
                     seen = visible[row // group]
                     totals[row] = _weigh(scores[:own], row, seen[0] - origin * BLOCK, seen[1] - origin * BLOCK)

@@ -124,6 +124,14 @@ def copy_vector(context: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def add_vector(context: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        store(builder, builder.fadd(*(load(builder, each, _VECTOR) for each in arguments)), arguments[0])
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
 def fetch(context: Any, address: Any, lines: Any) -> Any:
     """Ask for so many cache lines, without waiting for them."""
 

@@ -5,7 +5,7 @@ other rows. `left` is cut along `depth` into strips of LANES values. Within a st
 are `strip_stride` apart, so that one pointer reaches all rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -14,131 +14,201 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rowmill.backends.cpu.ir import F32, I64, fma, load, offset, prefetch, spread, store
-from rowmill.backends.cpu.simd import LANES
+from rowmill.backends.cpu.ir import F32, I32, I64, fma, load, offset, prefetch, shuffle, spread, store
+from rowmill.backends.cpu.simd import CACHE_LINE, LANES
 
 TILE_ROWS = 6
 # A TILE_ROWS x PANEL tile of sums must fit in the vector registers. The width changes speed only, never bits.
 PANEL = 64 if "+avx512f" in (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else LANES
-# Of `panel_tile`, for each strip: enough for four tiles to fetch a whole panel.
-PREFETCHES = PANEL // 4
+VECTORS = PANEL // LANES
+# A tile prefetches once in so many steps of `depth`. In bursts, prefetches would hold up its own loads.
+STEPS_PER_PREFETCH = 4 // VECTORS
+_UNROLLED = 4
+_VECTOR = ir.VectorType(F32, LANES)
+# From a strip's number to a function that gives, for each step within the strip, the vectors of `right`.
+Right = Callable[[Any], Callable[[Any], list[Any]]]
 
 
 class _Tile:
     """The sums of one tile, while its code is written."""
 
-    def __init__(self, builder: Any, rows: int, width: int, out: Any, out_stride: Any) -> None:
-        self._builder, self._kind = builder, ir.VectorType(F32, width)
-        self.targets = [offset(builder, out, builder.mul(I64(row), out_stride)) for row in range(rows)]
-        self._sums = [cgutils.alloca_once_value(builder, self._kind(0.0)) for _ in range(rows)]
+    def __init__(self, builder: Any, rows: int, vectors: int) -> None:
+        self.builder = builder
+        self._sums = [[cgutils.alloca_once_value(builder, _VECTOR(0.0)) for _ in range(vectors)] for _ in range(rows)]
 
-    def resume(self) -> None:
-        for total, target in zip(self._sums, self.targets, strict=True):
-            self._builder.store(load(self._builder, target, self._kind), total)
+    def resume(self, address: Any, stride: Any) -> None:
+        for total, place in self._places(address, stride, I64(LANES)):
+            self.builder.store(load(self.builder, place, _VECTOR), total)
 
-    def add_targets(self) -> None:
-        builder = self._builder
-        for total, target in zip(self._sums, self.targets, strict=True):
-            builder.store(builder.fadd(load(builder, target, self._kind), builder.load(total)), total)
+    def add(self, address: Any, stride: Any) -> None:
+        builder = self.builder
+        for total, place in self._places(address, stride, I64(LANES)):
+            builder.store(builder.fadd(load(builder, place, _VECTOR), builder.load(total)), total)
 
-    def multiply(self, left: Any, strip_stride: Any, right_of: Callable[[Any], Any], stride: Any, depth: Any) -> None:
-        """`right_of` gives the address of `right` for a strip's number."""
-        builder = self._builder
-        strips = builder.sdiv(depth, I64(LANES))
+    def save(self, address: Any, stride: Any, vector_stride: Any = None) -> None:
+        for total, place in self._places(address, stride, vector_stride or I64(LANES)):
+            store(self.builder, self.builder.load(total), place)
+
+    def multiply(self, left: Any, strip_stride: Any, right: Right, depth: Any, ahead: Any, ahead_step: Any) -> None:
+        """On the way it prefetches from `ahead`, in steps of bytes."""
+        builder = self.builder
+        strips, cursor = builder.sdiv(depth, I64(LANES)), cgutils.alloca_once_value(builder, ahead)
         with cgutils.for_range(builder, strips) as loop:
-            strip, right = offset(builder, left, builder.mul(loop.index, strip_stride)), right_of(loop.index)
-            for step in range(LANES):
-                self._step(strip, right, stride, I64(step))
+            strip, right_at = offset(builder, left, builder.mul(loop.index, strip_stride)), right(loop.index)
+            with cgutils.for_range_slice(builder, I64(0), I64(LANES), I64(_UNROLLED)) as (first, _):
+                for unrolled in range(_UNROLLED):
+                    if unrolled % STEPS_PER_PREFETCH == 0:
+                        prefetch(builder, builder.load(cursor))
+                        builder.store(builder.add(builder.load(cursor), ahead_step), cursor)
+                    step = builder.add(first, I64(unrolled))
+                    self._step(offset(builder, strip, step), right_at(step))
         with cgutils.for_range(builder, builder.srem(depth, I64(LANES))) as loop:
-            self._step(offset(builder, left, builder.mul(strips, strip_stride)), right_of(strips), stride, loop.index)
+            place = offset(builder, left, builder.add(builder.mul(strips, strip_stride), loop.index))
+            self._step(place, right(strips)(loop.index))
 
-    def save(self) -> None:
-        for total, target in zip(self._sums, self.targets, strict=True):
-            store(self._builder, self._builder.load(total), target)
+    def _step(self, left: Any, right: list[Any]) -> None:
+        builder = self.builder
+        for row, sums in enumerate(self._sums):
+            value = spread(builder, load(builder, offset(builder, left, row * LANES), F32), LANES)
+            for total, vector in zip(sums, right, strict=True):
+                builder.store(fma(builder, value, vector, builder.load(total)), total)
+        # Left to itself, LLVM starts the next step's loads early, and runs out of registers for the sums.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
-    def _step(self, strip: Any, right: Any, stride: Any, step: Any) -> None:
-        builder = self._builder
-        right_row = load(builder, offset(builder, right, builder.mul(step, stride)), self._kind)
-        for row, total in enumerate(self._sums):
-            value = load(builder, offset(builder, strip, builder.add(step, I64(row * LANES))), F32)
-            builder.store(fma(builder, spread(builder, value, self._kind.count), right_row, builder.load(total)), total)
+    def _places(self, address: Any, stride: Any, vector_stride: Any) -> Iterator[tuple[Any, Any]]:
+        builder = self.builder
+        for row, sums in enumerate(self._sums):
+            start = offset(builder, address, builder.mul(I64(row), stride))
+            for index, total in enumerate(sums):
+                yield total, offset(builder, start, builder.mul(I64(index), vector_stride))
 
 
-def _for_each_height(width: int, count: int, write: Callable[..., None]) -> Any:
-    """The signature and code of an intrinsic whose `count` arguments start with rows, out and out_stride."""
+def _for_each_height(vectors: int, write: Callable[..., None]) -> Any:
+    """The signature and code of an intrinsic that takes `rows`, then what `write` takes after its tile."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         for rows in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", arguments[0], I64(rows))):
-                tile = _Tile(builder, rows, width, *arguments[1:3])
-                write(builder, tile, *arguments[3:])
-                tile.save()
+                write(_Tile(builder, rows, vectors), *arguments[1:])
 
-    return types.void(*[types.int64] * count), generate
+    return types.void(*[types.int64] * write.__code__.co_argcount), generate
 
 
-@intrinsic
-def panel_tile(
-    context: Any, rows: Any, out: Any, out_stride: Any, left: Any, strip_stride: Any, right: Any, depth: Any, add: Any,
-    ahead: Any, ahead_step: Any,
-) -> Any:  # fmt: skip
-    """out = (or +=, if `add`) the product, PANEL wide. On the way it prefetches from `ahead`, in steps of bytes."""
+def _vectors_at(builder: Any, address: Any, count: int) -> list[Any]:
+    return [load(builder, offset(builder, address, index * LANES), _VECTOR) for index in range(count)]
+
+
+def _widened(builder: Any, address: Any) -> list[Any]:
+    """PANEL / 2 words hold the upper halves of PANEL values: word i has value i below and i + PANEL / 2 above."""
+    kind = ir.VectorType(I32, PANEL // 2)
+    words = load(builder, address, kind)
+    halves = builder.shl(words, kind(16)), builder.and_(words, kind(-(2**16)))
+    row = builder.shuffle_vector(*halves, ir.VectorType(I32, PANEL)(list(range(PANEL))))
+    row = builder.bitcast(row, ir.VectorType(F32, PANEL))
+    return [shuffle(builder, row, list(range(start, start + LANES))) for start in range(0, PANEL, LANES)]
+
+
+def _panel_tile(widens: bool) -> Any:
+    """Goes on with the chains at `begun`, and stores them at `out`, or adds them to it. Both are [rows, PANEL].
+
+    If it `widens`, `right` is in bfloat16, and it leaves a float32 copy at `copy` for the tiles that follow.
+    """
 
     def write(
-        builder: Any, tile: _Tile, left: Any, strip_stride: Any, right: Any, depth: Any, add: Any, ahead: Any, step: Any
-    ) -> None:
-        def right_of(strip: Any) -> Any:
-            for index in range(PREFETCHES):
-                count = builder.add(builder.mul(strip, I64(PREFETCHES)), I64(index))
-                prefetch(builder, builder.add(ahead, builder.mul(count, step)))
-            return offset(builder, right, builder.mul(strip, I64(LANES * PANEL)))
+        tile: _Tile, out: Any, add: Any, begun: Any, left: Any, strip_stride: Any, right: Any, depth: Any, copy: Any,
+        ahead: Any, ahead_step: Any,
+    ) -> None:  # fmt: skip
+        builder = tile.builder
 
-        for target in tile.targets:
-            for column in range(0, PANEL, LANES):
-                prefetch(builder, offset(builder, target, column))
-        tile.multiply(left, strip_stride, right_of, I64(PANEL), depth)
+        def right_of(strip: Any) -> Any:
+            def row(step: Any) -> list[Any]:
+                index = builder.add(builder.mul(strip, I64(LANES)), step)
+                if not widens:
+                    return _vectors_at(builder, offset(builder, right, builder.mul(index, I64(PANEL))), VECTORS)
+                vectors = _widened(builder, offset(builder, right, builder.mul(index, I64(PANEL // 2))))
+                target = offset(builder, copy, builder.mul(index, I64(PANEL)))
+                for column, vector in enumerate(vectors):
+                    store(builder, vector, offset(builder, target, column * LANES))
+                return vectors
+
+            return row
+
+        tile.resume(begun, I64(PANEL))
+        tile.multiply(left, strip_stride, right_of, depth, ahead, ahead_step)
         with builder.if_then(builder.icmp_signed("!=", add, I64(0))):
-            tile.add_targets()
-
-    return _for_each_height(PANEL, 10, write)
-
-
-@intrinsic
-def vector_tile(
-    context: Any, rows: Any, out: Any, out_stride: Any, left: Any, strip_stride: Any, right: Any, depth: Any
-) -> Any:
-    """out = the product, LANES wide."""
-
-    def write(builder: Any, tile: _Tile, left: Any, strip_stride: Any, right: Any, depth: Any) -> None:
-        def right_of(strip: Any) -> Any:
-            return offset(builder, right, builder.mul(strip, I64(LANES * LANES)))
-
-        tile.multiply(left, strip_stride, right_of, I64(LANES), depth)
-
-    return _for_each_height(LANES, 7, write)
-
-
-def _paged_tile(width: int) -> Any:
-    """Goes on with the chains in `out`. At `pages`, an int64 for each strip says how many bytes past `right` it is."""
-
-    def write(
-        builder: Any, tile: _Tile, left: Any, strip_stride: Any, right: Any, right_stride: Any, pages: Any, depth: Any
-    ) -> None:
-        def right_of(strip: Any) -> Any:
-            return builder.add(right, load(builder, builder.add(pages, builder.mul(strip, I64(8))), I64))
-
-        tile.resume()
-        tile.multiply(left, strip_stride, right_of, right_stride, depth)
+            tile.add(out, I64(PANEL))
+        tile.save(out, I64(PANEL))
 
     @intrinsic
     def product(
-        context: Any, rows: Any, out: Any, out_stride: Any, left: Any, strip_stride: Any, right: Any,
-        right_stride: Any, pages: Any, depth: Any,
+        context: Any, rows: Any, out: Any, add: Any, begun: Any, left: Any, strip_stride: Any, right: Any, depth: Any,
+        copy: Any, ahead: Any, ahead_step: Any,
     ) -> Any:  # fmt: skip
-        return _for_each_height(width, 9, write)
+        return _for_each_height(VECTORS, write)
 
     return product
 
 
-paged_panel_tile = _paged_tile(PANEL)
-paged_vector_tile = _paged_tile(LANES)
+def _page(builder: Any, base: Any, pages: Any, index: Any) -> Any:
+    """`pages` is the address of int64 values, each a distance in bytes from `base`."""
+    return builder.add(base, load(builder, builder.add(pages, builder.mul(index, I64(8))), I64))
+
+
+@intrinsic
+def key_tile(
+    context: Any, rows: Any, out: Any, left: Any, stride: Any, keys: Any, pages: Any, depth: Any, ahead: Any
+) -> Any:
+    """`right` is VECTORS pages of [depth, LANES], side by side. `out` gets a strip for each, `stride` apart."""
+
+    def write(tile: _Tile, out: Any, left: Any, stride: Any, keys: Any, pages: Any, depth: Any, ahead: Any) -> None:
+        builder = tile.builder
+        starts = [_page(builder, keys, pages, I64(index)) for index in range(VECTORS)]
+
+        def right_of(strip: Any) -> Any:
+            own = [offset(builder, start, builder.mul(strip, I64(LANES * LANES))) for start in starts]
+            return lambda step: [
+                load(builder, offset(builder, each, builder.mul(step, I64(LANES))), _VECTOR) for each in own
+            ]
+
+        tile.multiply(left, stride, right_of, depth, ahead, I64(CACHE_LINE))
+        tile.save(out, I64(LANES), stride)
+
+    return _for_each_height(VECTORS, write)
+
+
+def _value_tile(vectors: int) -> Any:
+    """Goes on with the chains in `out`. `right` has a page for each strip. The rows of both are `size` apart."""
+
+    def write(
+        tile: _Tile, out: Any, size: Any, left: Any, stride: Any, values: Any, pages: Any, depth: Any, ahead: Any
+    ) -> None:
+        builder = tile.builder
+
+        def right_of(strip: Any) -> Any:
+            start = _page(builder, values, pages, strip)
+            return lambda step: _vectors_at(builder, offset(builder, start, builder.mul(step, size)), vectors)
+
+        tile.resume(out, size)
+        tile.multiply(left, stride, right_of, depth, ahead, I64(CACHE_LINE))
+        tile.save(out, size)
+
+    @intrinsic
+    def product(
+        context: Any,
+        rows: Any,
+        out: Any,
+        size: Any,
+        left: Any,
+        stride: Any,
+        values: Any,
+        pages: Any,
+        depth: Any,
+        ahead: Any,
+    ) -> Any:
+        return _for_each_height(vectors, write)
+
+    return product
+
+
+panel_tile, widening_tile = _panel_tile(widens=False), _panel_tile(widens=True)
+value_tile, narrow_value_tile = _value_tile(VECTORS), _value_tile(1)

@@ -15,7 +15,9 @@ def main() -> None:
     scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
     scheduler.max_num_batched_tokens = work.settings["tokens"]
     precision = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
-    pipeline = openvino_genai.ContinuousBatchingPipeline(work.model, scheduler, "CPU", precision)
+    # Like rowmill, it can keep the checkpoint's bfloat16 weights and widen them as it goes.
+    folder = f"{work.model}/{work.settings['weights']}"
+    pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", precision)
 
     def run(prompts: list[Tokens], lengths: list[int], n: int = 1) -> list[Tokens]:
         options = {"ignore_eos": True} if work.eos is None else {"stop_token_ids": {work.eos}}
