@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import safetensors
@@ -21,7 +20,6 @@ from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import digest
 
-_TYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _EPSILON = 1e-12
 
 
@@ -131,11 +129,13 @@ def _read_codebooks(job: Job, uri: str) -> np.ndarray:
         data = retried(lambda: filesystem.cat_file(path))
     except Exception as error:
         raise storage_error("model.uri", f"read conditioning.codebooks, {uri}", error) from None
+    from rowmill.backends.jax.tensors import FLOAT_TYPES  # Its bfloat16 is slow to import.
+
     try:
         entries = sorted(
             safetensors.deserialize(data), key=lambda entry: re.sub(r"\d+", lambda m: m[0].zfill(9), entry[0])
         )
-        tables = [np.frombuffer(entry["data"], _TYPES[entry["dtype"]]).reshape(entry["shape"]) for _, entry in entries]
+        tables = [np.frombuffer(each["data"], FLOAT_TYPES[each["dtype"]]).reshape(each["shape"]) for _, each in entries]
         return np.concatenate([table.reshape(-1, *table.shape[-2:]) for table in tables]).astype(np.float32)
     except Exception as error:
         raise JobError(

@@ -1,5 +1,6 @@
 """A worker: loads one replica of the model, and computes the groups that it is given."""
 
+import gc
 import os
 import sys
 import threading
@@ -110,7 +111,10 @@ def main() -> None:
 
     try:
         send(Started())
+        gc.disable()  # Collections would add about a quarter to the imports' time.
         routing.import_libraries(sys.argv[2])  # while the parent is still planning
+        gc.freeze()
+        gc.enable()
         serve(send, connection.recv, connection.recv())
     except (ConnectionError, EOFError):
         pass  # The parent has gone.

@@ -18,7 +18,7 @@ from rowmill.schemas.errors import JobError
 # Each tensor's name, and what reads it.
 Tensors = dict[str, Callable[[], np.ndarray]]
 
-_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _STORAGES = {"DoubleStorage": "F64", "FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16"}
 _LORA_FEATURES = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "layer_replication")
 
@@ -42,7 +42,7 @@ def _safetensors(path: Path) -> Iterator[tuple[str, Callable[[], np.ndarray]]]:
 
     def read(entry: dict[str, Any]) -> np.ndarray:
         start = 8 + size + entry["data_offsets"][0]
-        return np.fromfile(path, _TYPES[entry["dtype"]], math.prod(entry["shape"]), offset=start).reshape(
+        return np.fromfile(path, FLOAT_TYPES[entry["dtype"]], math.prod(entry["shape"]), offset=start).reshape(
             entry["shape"]
         )
 
@@ -57,7 +57,7 @@ def _pickled(path: Path) -> Iterator[tuple[str, Callable[[], np.ndarray]]]:
 
     def read(storage: tuple[Any, ...], offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
         with zipfile.ZipFile(path) as archive:
-            values = np.frombuffer(archive.read(f"{root}/data/{storage[2]}"), _TYPES[_STORAGES[storage[1]]])
+            values = np.frombuffer(archive.read(f"{root}/data/{storage[2]}"), FLOAT_TYPES[_STORAGES[storage[1]]])
         # Unlike as_strided, the constructor checks that the view lies within the buffer.
         steps = [stride * values.itemsize for stride in strides]
         return np.ndarray(shape, values.dtype, values.view(np.uint8), offset * values.itemsize, steps)

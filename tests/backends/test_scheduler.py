@@ -78,3 +78,16 @@ def test_a_shared_prefix_is_computed_once_across_groups():
 
 def test_samples_share_one_prefill_even_without_prefix_sharing():
     assert drive(PagedScheduler(100, 64, 999, False, True), [[(list(range(37)), 2, 8)]]) == (8, 37 + 8)
+
+
+def test_the_longest_rows_start_first_and_rows_with_a_common_prefix_stay_together():
+    prompts = {"short": [1] * 20, "twin": [2] * 32 + [1], "middle": [3] * 20, "long": [2] * 32 + [2]}
+    new_tokens = {"short": 2, "twin": 1, "middle": 5, "long": 9}
+    scheduler = PagedScheduler(99, 1, 999, True, True)
+    scheduler.add([Sequence(0, each, len(each), len(each) + new_tokens[name], name) for name, each in prompts.items()])
+    started = []
+    while not scheduler.idle:
+        (span,) = scheduler.schedule().spans
+        started.append(span.sequence.work)
+        scheduler.release(span.sequence)
+    assert started == ["long", "twin", "middle", "short"]

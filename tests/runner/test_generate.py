@@ -1,9 +1,12 @@
 import json
 import math
 import shutil
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
+from rowmill.backends import generation
 from rowmill.schemas import JobError
 from tests.support.models import tokenizer_of
 from tests.support.texts import VOCABULARY, prompts
@@ -41,6 +44,32 @@ def test_both_engines_draw_the_same_samples(mill):
         for name in ("packed", "left_pad")
     )
     assert packed["out_token_ids"] == padded["out_token_ids"]
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {},
+        {"hardware": {"batching": "left_pad"}},
+        {"hardware": {"batching": "left_pad", "max_batch_rows": 3}},
+        {"xl_memory": {"segment_length": 4, "memory_length": 8, "sinks": 2}},
+    ],
+    ids=str,
+)
+def test_samples_share_their_work_until_they_draw_different_tokens(mill, monkeypatch, sections):
+    def split_at_once(sequence, by_token):
+        work = sequence.work
+        return [sequence.branch([token], replace(work, samples=[one])) for token in by_token for one in by_token[token]]
+
+    sampling = {"n": 8, "temperature": 0.1, "max_new_tokens": 16}
+    shared = mill.run(prompts(4), sampling=sampling, **sections)
+    monkeypatch.setattr(generation, "_successors", split_at_once)
+    apart = mill.run(prompts(4), sampling=sampling, **sections)
+    tokens = shared["out_token_ids"]
+    assert any(a[:3] == b[:3] and a != b for a, b in pairwise(tokens)), "no samples parted late"
+    assert tokens == apart["out_token_ids"]
+    assert shared["out_logprob"] == pytest.approx(apart["out_logprob"], abs=1e-3 if "hardware" in sections else 0)
+    assert shared.result.counters["step_rows"] < 0.9 * apart.result.counters["step_rows"]
 
 
 def test_identical_greedy_rows_are_computed_once(mill):
