@@ -6,7 +6,7 @@ import openvino_genai
 
 from benchmarks.peers.work import Tokens, Work
 
-# Its cache shares whole blocks of this many tokens.
+# Its cache shares blocks of this many tokens. Primed with part of one, it gave wrong tokens (version 2026.4).
 _BLOCK = 32
 
 
@@ -33,7 +33,7 @@ def main() -> None:
     def generate() -> list[Tokens]:
         # Rows that start together would each compute their common prefix.
         if shared := [prefix for prefix, rows in work.families(_BLOCK) if len(rows) > 1]:
-            run(shared, [1] * len(shared))
+            run([prefix[: len(prefix) // _BLOCK * _BLOCK] for prefix in shared], [1] * len(shared))
         return run(work.prompts, work.lengths, work.n)
 
     run([[9] * 40] * 4, [4] * 4)
