@@ -17,6 +17,7 @@ from rowmill.schemas.stored import Environment
 
 _LIBRARIES = ("rowmill", "transformers", "tokenizers", "numba", "numpy")
 _version = cache(version)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,13 @@ def return_freed_memory() -> None:
     """glibc would keep the holes that a checkpoint's tensors leave in the heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def reuse_freed_memory() -> None:
+    """glibc would give each layer's large arrays back to the system, and fault them in again for the next."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_MMAP_THRESHOLD, 32 << 20)
+        tune(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _cpu_name() -> str:

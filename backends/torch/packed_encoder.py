@@ -15,6 +15,7 @@ from rowmill.backends.cpu.cache import rotate_and_store
 from rowmill.backends.cpu.kernels import CpuKernels
 from rowmill.backends.cpu.simd import LANES, aligned_zeros, round_up
 from rowmill.backends.decoder import Matrix, Norm
+from rowmill.backends.devices import reuse_freed_memory
 from rowmill.backends.support import PACKED_ACTIVATIONS
 from rowmill.backends.torch.architectures import fused, norm_of
 
@@ -58,6 +59,7 @@ class PackedEncoder:
                 )
             )  # fmt: skip
         self.states([EncodeRequest("", (0,))])  # Compiles the kernels now, as part of loading.
+        reuse_freed_memory()
 
     def classify(self, batch: list[EncodeRequest]) -> list[torch.Tensor]:
         model, firsts = self._model, [states[None] for states in self.states(batch, first_only=True)]
