@@ -45,16 +45,17 @@ def measure(command: list[str], statuses: tuple[int, ...] = (0,)) -> Measurement
         return Measurement(json.loads(output.read().splitlines()[-1]), peak)
 
 
+def write_job(folder: str, rows: list[dict[str, Any]], job: dict[str, Any]) -> list[str]:
+    """Returns the command that runs it, into `folder`/out."""
+    write_jsonl(Path(folder, "rows.jsonl"), rows)
+    Path(folder, "job.yaml").write_text(json.dumps({"input": {"uri": "rows.jsonl"}, "output": {"uri": "out"}} | job))
+    return [str(Path(sys.executable).with_name("rowmill")), "run", f"{folder}/job.yaml"]
+
+
 def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any], statuses: tuple[int, ...] = (0,)) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch:
-        write_jsonl(Path(scratch, "rows.jsonl"), rows)
-        Path(scratch, "job.yaml").write_text(
-            json.dumps({"input": {"uri": "rows.jsonl"}, "output": {"uri": "out"}} | job)
-        )
-        command = [str(Path(sys.executable).with_name("rowmill")), "run", f"{scratch}/job.yaml", "--json"]
-        return replace(
-            measure([*command, "hardware.accelerator=cpu"], statuses), table=pq.read_table(f"{scratch}/out/data")
-        )
+        command = [*write_job(scratch, rows, job), "--json", "hardware.accelerator=cpu"]
+        return replace(measure(command, statuses), table=pq.read_table(f"{scratch}/out/data"))
 
 
 def measure_peer(module: str, work: dict[str, Any], python: str = sys.executable) -> Measurement:

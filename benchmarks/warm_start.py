@@ -1,15 +1,13 @@
 """From the command to its first token, against importing torch and transformers and loading the model."""
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import verdict, write_jsonl
+from benchmarks.harness import verdict, write_job
 from benchmarks.workloads import MODEL
 
 _TARGET_SECONDS = 2.0
@@ -35,10 +33,8 @@ def seconds_to_first_line(command: list[str]) -> float:
 def one_token() -> float:
     """A whole job of one token, so the writing of its output counts too."""
     with tempfile.TemporaryDirectory() as scratch:
-        write_jsonl(Path(scratch, "rows.jsonl"), [{"prompt": "Hello"}])
-        uris = {"input": {"uri": "rows.jsonl"}, "model": {"uri": MODEL}, "output": {"uri": "out"}}
-        Path(scratch, "job.yaml").write_text(json.dumps(uris | {"sampling": {"max_new_tokens": 1}}))
-        return seconds_to_first_line([str(Path(sys.executable).with_name("rowmill")), "run", f"{scratch}/job.yaml"])
+        job = {"model": {"uri": MODEL}, "sampling": {"max_new_tokens": 1}}
+        return seconds_to_first_line(write_job(scratch, [{"prompt": "Hello"}], job))
 
 
 def main() -> None:

@@ -226,18 +226,18 @@ class Recomputation:
             return {(group, result.key): result for progress in reports for group, result in progress.results}
 
     def _agrees(self, stored: Any, fresh: Any) -> bool:
-        return nearly_equal(stored, fresh, self._tolerance)
+        return nearly_equal(stored, fresh, self._tolerance, self._tolerance)
 
 
-def nearly_equal(stored: Any, fresh: Any, tolerance: float) -> bool:
-    """Equal, but that each float within may be off by `tolerance`, relative to its size or to 1."""
+def nearly_equal(stored: Any, fresh: Any, relative: float, absolute: float) -> bool:
+    """Equal, with keys in the same order, but that each float within may be off by either tolerance."""
     if isinstance(stored, dict) and isinstance(fresh, dict):
-        return stored.keys() == fresh.keys() and all(nearly_equal(stored[key], fresh[key], tolerance) for key in stored)
+        return list(stored) == list(fresh) and nearly_equal([*stored.values()], [*fresh.values()], relative, absolute)
     if isinstance(stored, list) and isinstance(fresh, list):
         pairs = zip(stored, fresh, strict=True)
-        return len(stored) == len(fresh) and all(nearly_equal(*pair, tolerance) for pair in pairs)
+        return len(stored) == len(fresh) and all(nearly_equal(a, b, relative, absolute) for a, b in pairs)
     if isinstance(stored, float) and isinstance(fresh, float):
-        return math.isclose(stored, fresh, rel_tol=tolerance, abs_tol=tolerance)
+        return math.isclose(stored, fresh, rel_tol=relative, abs_tol=absolute)
     return stored == fresh
 
 

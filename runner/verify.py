@@ -16,8 +16,6 @@ from rowmill.schemas.job import redact
 from rowmill.schemas.stored import Manifest, PartFooter
 
 _PROBLEMS_SHOWN = 20
-# Another version of a library may round the last digits differently.
-_METRIC_ROUNDING = 1e-9
 
 
 def verify(uri: str, rows: int, seed: int | None, overrides: Sequence[str]) -> dict[str, Any]:
@@ -107,5 +105,6 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
     if (manifest.job, manifest.fingerprint) != (results.plan.job, results.plan.fingerprint):
         yield f"{MANIFEST}: its settings are not those of the plan"
     found = [metric.model_dump() for metric in evaluate(results)]
-    if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, _METRIC_ROUNDING):
+    # Another version of a library may round the last digits differently.
+    if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, relative=1e-9, absolute=1e-12):
         yield f"{MANIFEST}: its metrics are not those of the rows"

@@ -30,7 +30,7 @@ from rowmill.backends.cpu.ir import (
 
 LANES = 16
 CACHE_LINE = 64
-_VECTOR = ir.VectorType(F32, LANES)
+FLOATS = ir.VectorType(F32, LANES)
 
 
 def _add(builder: Any, total: Any, value: Any) -> Any:
@@ -55,7 +55,7 @@ def _over_vectors(
     join: Callable[..., Any],
 ) -> Any:
     """Each lane takes its value of `count` vectors in turn, by their addresses. Then the lanes join in a tree."""
-    lanes = cgutils.alloca_once_value(builder, _VECTOR(start))
+    lanes = cgutils.alloca_once_value(builder, FLOATS(start))
     with cgutils.for_range(builder, count) as loop:
         builder.store(take(builder.load(lanes), offset(builder, address, builder.mul(loop.index, stride))), lanes)
     tree = builder.load(lanes)
@@ -101,12 +101,12 @@ def softmax_at(context: Any, address: Any, stride: Any, count: Any) -> Any:
         address, stride, count = arguments
 
         def compare(best: Any, at: Any) -> Any:
-            return _larger(builder, best, load(builder, at, _VECTOR))
+            return _larger(builder, best, load(builder, at, FLOATS))
 
         top = spread(builder, _over_vectors(builder, address, stride, count, -np.inf, compare, _larger), LANES)
 
         def weigh(total: Any, at: Any) -> Any:
-            weights = exponential(builder, builder.fsub(load(builder, at, _VECTOR), top))
+            weights = exponential(builder, builder.fsub(load(builder, at, FLOATS), top))
             store(builder, weights, at)
             return builder.fadd(total, weights)
 
@@ -118,7 +118,7 @@ def softmax_at(context: Any, address: Any, stride: Any, count: Any) -> Any:
 @intrinsic
 def copy_vector(context: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        store(builder, load(builder, arguments[1], _VECTOR), arguments[0])
+        store(builder, load(builder, arguments[1], FLOATS), arguments[0])
 
     return types.void(types.int64, types.int64), generate
 
@@ -126,7 +126,7 @@ def copy_vector(context: Any, target: Any, source: Any) -> Any:
 @intrinsic
 def add_vector(context: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        store(builder, builder.fadd(*(load(builder, each, _VECTOR) for each in arguments)), arguments[0])
+        store(builder, builder.fadd(*(load(builder, each, FLOATS) for each in arguments)), arguments[0])
 
     return types.void(types.int64, types.int64), generate
 

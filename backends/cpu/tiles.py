@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rowmill.backends.cpu.ir import F32, I32, I64, fma, load, offset, prefetch, shuffle, spread, store
-from rowmill.backends.cpu.simd import CACHE_LINE, LANES
+from rowmill.backends.cpu.simd import CACHE_LINE, FLOATS, LANES
 
 TILE_ROWS = 6
 # A TILE_ROWS x PANEL tile of sums must fit in the vector registers. The width changes speed only, never bits.
@@ -24,7 +24,6 @@ VECTORS = PANEL // LANES
 # A tile prefetches once in so many steps of `depth`. In bursts, prefetches would hold up its own loads.
 STEPS_PER_PREFETCH = 4 // VECTORS
 _UNROLLED = 4
-_VECTOR = ir.VectorType(F32, LANES)
 # From a strip's number to a function that gives, for each step within the strip, the vectors of `right`.
 Right = Callable[[Any], Callable[[Any], list[Any]]]
 
@@ -34,16 +33,16 @@ class _Tile:
 
     def __init__(self, builder: Any, rows: int, vectors: int) -> None:
         self.builder = builder
-        self._sums = [[cgutils.alloca_once_value(builder, _VECTOR(0.0)) for _ in range(vectors)] for _ in range(rows)]
+        self._sums = [[cgutils.alloca_once_value(builder, FLOATS(0.0)) for _ in range(vectors)] for _ in range(rows)]
 
     def resume(self, address: Any, stride: Any) -> None:
         for total, place in self._places(address, stride, I64(LANES)):
-            self.builder.store(load(self.builder, place, _VECTOR), total)
+            self.builder.store(load(self.builder, place, FLOATS), total)
 
     def add(self, address: Any, stride: Any) -> None:
         builder = self.builder
         for total, place in self._places(address, stride, I64(LANES)):
-            builder.store(builder.fadd(load(builder, place, _VECTOR), builder.load(total)), total)
+            builder.store(builder.fadd(load(builder, place, FLOATS), builder.load(total)), total)
 
     def save(self, address: Any, stride: Any, vector_stride: Any = None) -> None:
         for total, place in self._places(address, stride, vector_stride or I64(LANES)):
@@ -95,7 +94,7 @@ def _for_each_height(vectors: int, write: Callable[..., None]) -> Any:
 
 
 def _vectors_at(builder: Any, address: Any, count: int) -> list[Any]:
-    return [load(builder, offset(builder, address, index * LANES), _VECTOR) for index in range(count)]
+    return [load(builder, offset(builder, address, index * LANES), FLOATS) for index in range(count)]
 
 
 def _widened(builder: Any, address: Any) -> list[Any]:
@@ -167,7 +166,7 @@ def key_tile(
         def right_of(strip: Any) -> Any:
             own = [offset(builder, start, builder.mul(strip, I64(LANES * LANES))) for start in starts]
             return lambda step: [
-                load(builder, offset(builder, each, builder.mul(step, I64(LANES))), _VECTOR) for each in own
+                load(builder, offset(builder, each, builder.mul(step, I64(LANES))), FLOATS) for each in own
             ]
 
         tile.multiply(left, stride, right_of, depth, ahead, I64(CACHE_LINE))
