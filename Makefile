@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 install: $(INSTALLED)
 
 # Numba does not notice that a kernel's helper in another file has changed.
-$(INSTALLED): .venv/.packages $(wildcard backends/cpu/*.py)
+$(INSTALLED): .venv/.packages $(wildcard backends/kernels/cpu/*.py)
 	find backends -name '*.nb[ic]' -delete
 	touch $@
 

@@ -1,26 +1,16 @@
 """From a job and its model's config to the engine that runs it and the level that it reaches, or to a refusal."""
 
-from importlib import import_module
-from typing import Any
-
 from rowmill.backends import devices as torch_devices
-from rowmill.backends.api import Backend, ModelFiles, Route
-from rowmill.backends.bundles import Bundling
 from rowmill.backends.devices import Machine
 from rowmill.backends.jax import route as jax_route
+from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.server import route as server_route
-from rowmill.backends.support import ModelFacts
 from rowmill.backends.torch import route as torch_route
-from rowmill.backends.window import Window
+from rowmill.backends.types.route import Route
+from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.job import Dtype, Job
-
-_SLOW_IMPORTS = {
-    "torch": ("transformers.modeling_utils", "transformers.generation.utils"),
-    "jax": ("jax", "transformers.models.auto.tokenization_auto"),
-    "server": (),
-}
 
 
 def check_settings(job: Job) -> None:
@@ -80,20 +70,3 @@ def choose_window(job: Job, facts: ModelFacts) -> Window | None:
 def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
     chooser = jax_route if job.hardware.backend == "jax" else torch_route
     return chooser.choose_route(job, choose_window(job, facts), facts, dtype, machine)
-
-
-def import_libraries(backend: str) -> None:
-    """The slow imports that every model needs. Numba is not among them: it reads its thread count when imported."""
-    for name in _SLOW_IMPORTS[backend]:
-        import_module(name)
-
-
-def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
-    """Load the model. Only workers call this."""
-    return Bundling(import_module(f"rowmill.backends.{route.backend}.backend").open_backend(files, route, replica))
-
-
-def reference_values(*arguments: Any) -> dict[str, Any]:
-    from rowmill.backends.torch import reference
-
-    return reference.reference_values(*arguments)

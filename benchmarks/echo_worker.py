@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rowmill.backends import route
-from rowmill.backends.api import Generation, Group, Progress
+from rowmill.backends import registry
+from rowmill.backends.types.requests import Group
+from rowmill.backends.types.results import Generation, Progress
 from rowmill.runner import worker
 
 
@@ -20,8 +21,8 @@ class EchoBackend:
 
 
 def serve(backend: Any) -> None:
-    route.import_libraries = lambda name: None
-    route.open_backend = lambda *arguments: backend()
+    registry.import_libraries = lambda name: None
+    registry.open_backend = lambda *arguments: backend()
     worker.main()
 
 

@@ -48,7 +48,7 @@ def main() -> None:
     import numpy as np
     import torch
 
-    from rowmill.backends.cpu.linear import PackedMatrix, linear
+    from rowmill.backends.kernels.cpu.linear import PackedMatrix, linear
 
     generator = np.random.default_rng(0)
     x, weight = generator.random((768, 768), np.float32), generator.random((3072, 768), np.float32)

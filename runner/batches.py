@@ -1,6 +1,7 @@
 """Cuts a shard's requests into the groups that back ends get."""
 
-from rowmill.backends.api import Request, Route
+from rowmill.backends.types.requests import Request
+from rowmill.backends.types.route import Route
 
 # A back end that refills its batch needs more rows at hand than the batch holds.
 _REFILLS = 4

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import safetensors
 
-from rowmill.backends.conditions import Conditions, stand_in
 from rowmill.backends.filesystems import open_filesystem, retried, storage_error
-from rowmill.backends.support import ModelFacts
-from rowmill.backends.text import Tokenizer
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.conditions import Conditions, stand_in
 from rowmill.runner.columns import nested, require_column
 from rowmill.runner.packed_strings import decode_codes, decode_vector
 from rowmill.schemas.errors import JobError, RowError, describe

@@ -7,20 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rowmill.backends.api import (
-    NOT_A_NUMBER,
-    Encoding,
-    Failure,
-    GenerateRequest,
-    Generation,
-    Group,
-    Passage,
-    Request,
-    Result,
-    ScoreRequest,
-)
-from rowmill.backends.bundles import unbundle
-from rowmill.backends.route import reference_values
+from rowmill.backends.registry import reference_values
+from rowmill.backends.types.requests import GenerateRequest, Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Generation, Result
+from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.batches import cut_groups
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.inputs import Inputs

@@ -10,7 +10,8 @@ from itertools import chain
 
 from loguru import logger
 
-from rowmill.backends.api import Group, Progress
+from rowmill.backends.types.requests import Group
+from rowmill.backends.types.results import Progress
 from rowmill.runner.background import Lane, read_ahead
 from rowmill.runner.executors import Executor
 from rowmill.runner.folder import SAVED

@@ -15,7 +15,7 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.backends.filesystems import open_filesystem, retried, storage_error
-from rowmill.backends.server.route import served_name
+from rowmill.backends.model.sources import served_name
 from rowmill.runner.results import Results
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.stored import digest

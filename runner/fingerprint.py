@@ -6,8 +6,7 @@ Settings at their defaults are left out, so that a new setting does not change t
 import json
 from typing import Any
 
-from rowmill.backends.server.route import served_name
-from rowmill.backends.sources import kind_of
+from rowmill.backends.model.sources import kind_of, served_name
 from rowmill.runner.templates import Template
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import Fingerprint, ModelPin, Source, digest

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rowmill.backends.api import Passage
-from rowmill.backends.blocks import common_length
-from rowmill.backends.conditions import Conditions
+from rowmill.backends.engine.blocks import common_length
+from rowmill.backends.types.conditions import Conditions
+from rowmill.backends.types.requests import Passage
 from rowmill.runner.tasks.base import Cells, ModelView
 from rowmill.schemas.errors import RowError
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import pyarrow as pa
 from loguru import logger
 
-from rowmill.backends.api import Route
+from rowmill.backends.types.route import Route
 from rowmill.runner.columns import kept_columns
 from rowmill.runner.fingerprint import differences
 from rowmill.runner.folder import OutputFolder

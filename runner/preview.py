@@ -4,9 +4,9 @@ import json
 from textwrap import indent
 from typing import Any
 
-from rowmill.backends.api import Request
-from rowmill.backends.bundles import unbundle
-from rowmill.backends.text import Tokenizer
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.requests import Request
+from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.manifest import finished_parts
 from rowmill.runner.parts import count_errors, merge_errors, result_schema
 from rowmill.runner.plan import Preparation

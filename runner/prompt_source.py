@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.text import Messages
+from rowmill.backends.model.text import Messages
 from rowmill.runner.columns import is_text, nested, require_column
 from rowmill.runner.examples import Examples
 from rowmill.runner.templates import Template

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.api import Content
-from rowmill.backends.text import Messages, Tokenizer
+from rowmill.backends.model.text import Messages, Tokenizer
+from rowmill.backends.types.requests import Content
 from rowmill.runner.prompt_source import PromptSource
 from rowmill.runner.truncation import cut_chat, cut_tokens
 from rowmill.schemas.errors import JobError, RowError, describe

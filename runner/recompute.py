@@ -11,19 +11,10 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
-from rowmill.backends.api import (
-    Bundle,
-    Failure,
-    GenerateRequest,
-    Group,
-    Passage,
-    Request,
-    Result,
-    Route,
-    ScoreRequest,
-    Scores,
-)
-from rowmill.backends.text import Continuation
+from rowmill.backends.model.text import Continuation
+from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.results import Failure, Result, Scores
+from rowmill.backends.types.route import Route
 from rowmill.runner.batches import cut_groups
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.fingerprint import differences

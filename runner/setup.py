@@ -6,14 +6,17 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from rowmill.backends.api import EncodeRequest, Encoding, Group, ModelFiles, Route
 from rowmill.backends.devices import Machine
-from rowmill.backends.families import check_fit
-from rowmill.backends.route import auto_dtype, check_settings, choose_window, open_backend
+from rowmill.backends.model.facts import ModelFacts, read_facts
+from rowmill.backends.model.families import check_fit
+from rowmill.backends.model.sources import ModelSources
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.registry import open_backend
+from rowmill.backends.route import auto_dtype, check_settings, choose_window
 from rowmill.backends.server import route as server_route
-from rowmill.backends.sources import ModelSources
-from rowmill.backends.support import ModelFacts, read_facts
-from rowmill.backends.text import Tokenizer
+from rowmill.backends.types.requests import EncodeRequest, Group
+from rowmill.backends.types.results import Encoding
+from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.runner.conditioning import Conditioner
 from rowmill.runner.examples import Examples
 from rowmill.runner.executors import EXECUTORS

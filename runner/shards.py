@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rowmill.backends.api import Failure, Group, Request, Result, Route
+from rowmill.backends.types.requests import Group, Request
+from rowmill.backends.types.results import Failure, Result
+from rowmill.backends.types.route import Route
 from rowmill.runner.batches import cut_groups
 from rowmill.runner.inputs import Shard
 from rowmill.runner.parts import count_errors, encode_part, new_tokens, repeat_rows, result_columns, tally

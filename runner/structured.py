@@ -9,8 +9,9 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from rowmill.backends.api import Constraint, Generation
-from rowmill.backends.constraints import follows, problem_with, subschemas
+from rowmill.backends.heads.constraints import follows, problem_with, subschemas
+from rowmill.backends.types.requests import Constraint
+from rowmill.backends.types.results import Generation
 from rowmill.runner.shapes import Shape, arrow_type, fit, merge, widen
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.layers import parse_schema, read_text

@@ -8,8 +8,8 @@ from typing import Any
 import psutil
 from loguru import logger
 
-from rowmill.backends.api import Group, Request
-from rowmill.backends.bundles import unbundle
+from rowmill.backends.types.requests import Group, Request
+from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.batches import cut_groups
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.plan import Preparation

@@ -15,9 +15,10 @@ from typing import Any
 
 from loguru import logger
 
-from rowmill.backends import route as routing
-from rowmill.backends.api import ModelFiles, Progress, Route
-from rowmill.backends.sources import ModelSources
+from rowmill.backends import registry
+from rowmill.backends.model.sources import ModelSources
+from rowmill.backends.types.results import Progress
+from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.schemas.errors import RowmillError, describe
 from rowmill.schemas.stored import Environment
 
@@ -78,7 +79,7 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
     os.environ["NUMBA_NUM_THREADS"] = str(load.route.limits.threads)
     try:
         files = load.model if isinstance(load.model, ModelFiles) else load.model.fetch(tensors=True)
-        backend = routing.open_backend(files, load.route, load.replica)
+        backend = registry.open_backend(files, load.route, load.replica)
         while True:
             counters: Counter[str] = Counter()
             reported = 0.0
@@ -112,7 +113,7 @@ def main() -> None:
     try:
         send(Started())
         gc.disable()  # Collections would add about a quarter to the imports' time.
-        routing.import_libraries(sys.argv[2])  # while the parent is still planning
+        registry.import_libraries(sys.argv[2])  # while the parent is still planning
         gc.freeze()
         gc.enable()
         serve(send, connection.recv, connection.recv())

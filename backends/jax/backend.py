@@ -10,17 +10,17 @@ import numba
 import numpy as np
 from jax.sharding import Mesh
 
-from rowmill.backends.api import Backend, ModelFiles, Route
 from rowmill.backends.devices import return_freed_memory
-from rowmill.backends.engine import Engine
-from rowmill.backends.heads import open_head
+from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.heads.opening import open_head
 from rowmill.backends.jax.programs import use_persistent_cache
 from rowmill.backends.jax.stepper import JaxStepper
 from rowmill.backends.jax.traits import Traits, read_traits
 from rowmill.backends.jax.weights import load_weights
-from rowmill.backends.replicas import Replicas
-from rowmill.backends.scheduler import PagedScheduler
-from rowmill.backends.support import read_facts
+from rowmill.backends.model.facts import read_facts
+from rowmill.backends.types.route import Backend, ModelFiles, Route
+from rowmill.backends.wrappers.replicas import Replicas
 from rowmill.schemas.errors import JobError
 
 # Unlike the packed engine's, this cache takes all of its memory at once.

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rowmill.backends.blocks import BLOCK, blocks_for
-from rowmill.backends.sequence import Span
+from rowmill.backends.types.paging import BLOCK, blocks_for
+from rowmill.backends.types.sequence import Span
 
 # A long span is cut into rows of this many columns. They attend through the cache, so they can share a batch.
 COLUMNS = 32

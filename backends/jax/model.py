@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rowmill.backends.blocks import BLOCK
 from rowmill.backends.jax.traits import Traits
 from rowmill.backends.jax.weights import Module, Modules
+from rowmill.backends.types.paging import BLOCK
 
 # Attention reads the cache this many blocks at a time, as often as the longest row needs: no shape follows a length.
 BLOCKS_PER_PASS = 4

@@ -6,11 +6,11 @@ import subprocess
 import sys
 from importlib.util import find_spec
 
-from rowmill.backends.api import Route
 from rowmill.backends.devices import Machine, host_machine
 from rowmill.backends.jax.traits import Traits, read_traits
-from rowmill.backends.support import ModelFacts
-from rowmill.backends.window import Window
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.types.route import Route
+from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rowmill.backends.api import Route
-from rowmill.backends.blocks import BLOCK, slots_of
-from rowmill.backends.conditions import FIRST_STAND_IN
-from rowmill.backends.cpu.rowwise import rotary_table
-from rowmill.backends.cpu.simd import round_up
 from rowmill.backends.jax import model
 from rowmill.backends.jax.layout import Bucket, buckets, cut, heights
 from rowmill.backends.jax.programs import Programs
 from rowmill.backends.jax.traits import Traits
 from rowmill.backends.jax.weights import Modules
-from rowmill.backends.sequence import LOGIT_ROWS, OutOfMemoryError, Span, Step
+from rowmill.backends.kernels.cpu.rowwise import rotary_table
+from rowmill.backends.kernels.cpu.simd import round_up
+from rowmill.backends.types.conditions import FIRST_STAND_IN
+from rowmill.backends.types.paging import BLOCK, slots_of
+from rowmill.backends.types.route import Route
+from rowmill.backends.types.sequence import LOGIT_ROWS, OutOfMemoryError, Span, Step
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("model")
 _NO_WINDOW = 2**30

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowmill.backends.decoder import Activation
-from rowmill.backends.support import PACKED_ACTIVATIONS, PACKED_ROTARY_TYPES
+from rowmill.backends.model.facts import PACKED_ACTIVATIONS, PACKED_ROTARY_TYPES, Activation
 from rowmill.schemas.errors import JobError
 
 # Our name for each module, and the checkpoint's. Those under "layers" are relative to one layer.

@@ -9,13 +9,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from rowmill.backends.api import ModelFiles
-from rowmill.backends.cpu.ir import FLOAT_BYTES
-from rowmill.backends.cpu.simd import aligned_zeros, round_up
 from rowmill.backends.jax.slim import read_slim
 from rowmill.backends.jax.tensors import Tensors, lora_updates, read_tensors
 from rowmill.backends.jax.traits import MODULE_NAMES, Traits
-from rowmill.backends.support import is_slim, load_error
+from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
+from rowmill.backends.kernels.cpu.simd import aligned_zeros, round_up
+from rowmill.backends.model.facts import is_slim, load_error
+from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError
 
 # {"weight": [outputs, inputs], "bias": [outputs]}; a module may have no bias.

@@ -10,9 +10,11 @@ from typing import Any
 
 import aiohttp
 
-from rowmill.backends.api import Backend, Failure, GenerateRequest, Group, ModelFiles, Progress, Result, Route
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint, Fault, backoff
+from rowmill.backends.types.requests import GenerateRequest, Group
+from rowmill.backends.types.results import Failure, Progress, Result
+from rowmill.backends.types.route import Backend, ModelFiles, Route
 from rowmill.schemas.errors import JobError, RowError, RunError
 
 _REPORT_SECONDS = 0.25

@@ -13,9 +13,11 @@ import aiohttp
 from loguru import logger
 
 from rowmill.backends import filesystems
-from rowmill.backends.api import Encoding, GenerateRequest, Generation, Route
 from rowmill.backends.server import protocol
 from rowmill.backends.server.route import api_key
+from rowmill.backends.types.requests import GenerateRequest
+from rowmill.backends.types.results import Encoding, Generation
+from rowmill.backends.types.route import Route
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.secrets import hide_uri_secrets
 

@@ -6,17 +6,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rowmill.backends.api import (
-    Constraint,
-    Decoding,
-    EncodeRequest,
-    Encoding,
-    GenerateRequest,
-    Generation,
-    Route,
-    Usage,
-)
-from rowmill.backends.constraints import closed
+from rowmill.backends.heads.constraints import closed
+from rowmill.backends.types.requests import Constraint, Decoding, EncodeRequest, GenerateRequest
+from rowmill.backends.types.results import Encoding, Generation, Usage
+from rowmill.backends.types.route import Route
 from rowmill.schemas.errors import RowError
 
 # Each has one result.

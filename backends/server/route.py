@@ -3,7 +3,7 @@
 import os
 from importlib.metadata import version
 
-from rowmill.backends.api import Route
+from rowmill.backends.types.route import Route
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Job
@@ -28,10 +28,6 @@ def check_settings(job: Job) -> None:
     keys += ["prompt.overflow"] if job.prompt.overflow.startswith("truncate") else []
     if keys:
         raise JobError(f"{keys[0]}: a server cannot be told that. Remove the key, or use backend torch.")
-
-
-def served_name(job: Job) -> str:
-    return (job.hardware.server and job.hardware.server.model) or job.model.uri
 
 
 def api_key(server: Server) -> str | None:

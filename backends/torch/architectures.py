@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from rowmill.backends.decoder import Attention, Kernels, Layer, Matrix, Norm, Weights
-from rowmill.backends.support import PACKED_ACTIVATIONS, PACKED_FAMILIES
+from rowmill.backends.kernels.protocol import Attention, Kernels, Layer, Matrix, Norm, Weights
+from rowmill.backends.model.facts import PACKED_ACTIVATIONS, PACKED_FAMILIES
 
 
 def convert(model: Any, kernels: Kernels) -> Weights:

@@ -6,25 +6,26 @@ import numba
 import numpy as np
 import torch
 
-from rowmill.backends.api import Backend, ModelFiles, Route
-from rowmill.backends.cpu.kernels import CpuKernels
-from rowmill.backends.decoder import Kernels, PackedDecoder
 from rowmill.backends.devices import is_out_of_memory, return_freed_memory
-from rowmill.backends.engine import Engine
-from rowmill.backends.families import DECODING
-from rowmill.backends.heads import open_head
-from rowmill.backends.padded_scheduler import PaddedScheduler
-from rowmill.backends.scheduler import PagedScheduler
-from rowmill.backends.sequence import OutOfMemoryError, Scheduler, Sequence, Span, Step, Stepper
-from rowmill.backends.support import ModelFacts, read_facts
+from rowmill.backends.engine.decoder import PackedDecoder
+from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.padded_scheduler import PaddedScheduler
+from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.heads.opening import open_head
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
+from rowmill.backends.kernels.protocol import Kernels
+from rowmill.backends.kernels.reference.kernels import TorchKernels
+from rowmill.backends.model.facts import ModelFacts, read_facts
+from rowmill.backends.model.families import DECODING
 from rowmill.backends.torch.architectures import convert
 from rowmill.backends.torch.checkpoint import load_model
-from rowmill.backends.torch.kernels import TorchKernels
 from rowmill.backends.torch.padded import PaddedModel
 from rowmill.backends.torch.segments import SegmentModel, load_network
 from rowmill.backends.torch.seq2seq import Seq2SeqModel, SourceHead
 from rowmill.backends.torch.text_encoder import open_text_encoder
 from rowmill.backends.torch.vision import open_image_encoder
+from rowmill.backends.types.route import Backend, ModelFiles, Route
+from rowmill.backends.types.sequence import OutOfMemoryError, Scheduler, Sequence, Span, Step, Stepper
 from rowmill.schemas.errors import JobError
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from rowmill.backends.api import ModelFiles
-from rowmill.backends.families import Family
-from rowmill.backends.support import is_slim, load_error
+from rowmill.backends.model.facts import is_slim, load_error
+from rowmill.backends.model.families import Family
+from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
 

@@ -8,16 +8,16 @@ import numba
 import numpy as np
 import torch
 
-from rowmill.backends.api import EncodeRequest
-from rowmill.backends.blocks import BLOCK, blocks_for
-from rowmill.backends.cpu import attention as paged
-from rowmill.backends.cpu.cache import rotate_and_store
-from rowmill.backends.cpu.kernels import CpuKernels
-from rowmill.backends.cpu.simd import LANES, aligned_zeros, round_up
-from rowmill.backends.decoder import Matrix, Norm
 from rowmill.backends.devices import reuse_freed_memory
-from rowmill.backends.support import PACKED_ACTIVATIONS
+from rowmill.backends.kernels.cpu import attention as paged
+from rowmill.backends.kernels.cpu.cache import rotate_and_store
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
+from rowmill.backends.kernels.cpu.simd import LANES, aligned_zeros, round_up
+from rowmill.backends.kernels.protocol import Matrix, Norm
+from rowmill.backends.model.facts import PACKED_ACTIVATIONS
 from rowmill.backends.torch.architectures import fused, norm_of
+from rowmill.backends.types.paging import BLOCK, blocks_for
+from rowmill.backends.types.requests import EncodeRequest
 
 # The list of layers; then, within one: query, key, value, attention out, its norm, MLP in, MLP out, its norm.
 _BERT = (

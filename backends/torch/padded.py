@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.conditions import FIRST_STAND_IN
-from rowmill.backends.sequence import Rules, Sequence, Span, Step
+from rowmill.backends.types.conditions import FIRST_STAND_IN
+from rowmill.backends.types.sequence import Rules, Sequence, Span, Step
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from rowmill.backends.sentence_config import SentenceConfig
+from rowmill.backends.model.sentence_config import SentenceConfig
 
 
 class Pooler:

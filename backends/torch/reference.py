@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
-from rowmill.backends.api import Encoding, Group, ModelFiles, Passage, Request, Route, ScoreRequest
-from rowmill.backends.conditions import embeddings_of
-from rowmill.backends.support import ModelFacts
+from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.text_encoder import open_text_encoder
 from rowmill.backends.torch.vision import open_image_encoder
+from rowmill.backends.types.conditions import embeddings_of
+from rowmill.backends.types.requests import Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.results import Encoding
+from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.schemas.job import Dtype
 
 

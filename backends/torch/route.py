@@ -2,11 +2,11 @@
 
 from importlib.util import find_spec
 
-from rowmill.backends.api import Route
 from rowmill.backends.devices import Machine
-from rowmill.backends.families import DECODING
-from rowmill.backends.support import ModelFacts
-from rowmill.backends.window import Window
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.families import DECODING
+from rowmill.backends.types.route import Route
+from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.hardware import Hardware

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.api import ModelFiles
-from rowmill.backends.sequence import Rules, Sequence, Span, Step
-from rowmill.backends.support import load_error
-from rowmill.backends.window import Window
+from rowmill.backends.model.facts import load_error
+from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.sequence import Rules, Sequence, Span, Step
+from rowmill.backends.types.window import Window
 from rowmill.schemas.job import Dtype
 
 # One [tokens, width] tensor for each attention layer.

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from rowmill.backends.api import Passage, Result, ScoreRequest
-from rowmill.backends.sequence import Head, Outcome, Rules, Sequence, Span, Step
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.types.requests import Passage, ScoreRequest
+from rowmill.backends.types.results import Result
+from rowmill.backends.types.sequence import Head, Outcome, Rules, Sequence, Span, Step
 from rowmill.schemas.errors import JobError
 
 

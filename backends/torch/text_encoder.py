@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.api import EncodeRequest, ModelFiles, Route
-from rowmill.backends.encoding import Encoder
-from rowmill.backends.support import ModelFacts, sentence_settings
+from rowmill.backends.engine.encoding import Encoder
+from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.packed_encoder import PackedEncoder
 from rowmill.backends.torch.pooling import Pooler
+from rowmill.backends.types.requests import EncodeRequest
+from rowmill.backends.types.route import ModelFiles, Route
 
 
 class PaddedEncoder:

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from rowmill.backends.api import ModelFiles, Route
-from rowmill.backends.encoding import Encoder
-from rowmill.backends.images import decode_image
-from rowmill.backends.support import ModelFacts, load_error
+from rowmill.backends.engine.encoding import Encoder
+from rowmill.backends.model.facts import ModelFacts, load_error
+from rowmill.backends.model.images import decode_image
+from rowmill.backends.model.torchvision_models import TORCHVISION, last_layer, weights_of
 from rowmill.backends.torch.checkpoint import load_model
-from rowmill.backends.torchvision_models import TORCHVISION, last_layer, weights_of
+from rowmill.backends.types.route import ModelFiles, Route
 
 # The model, what makes its input of an image, and what gives its logits for a batch.
 _Parts = tuple[Any, Callable[[Any], torch.Tensor], Callable[[torch.Tensor], Any]]

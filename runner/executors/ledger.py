@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rowmill.backends.api import Failure, Group, Progress, Request
+from rowmill.backends.types.requests import Group, Request
+from rowmill.backends.types.results import Failure, Progress
 from rowmill.runner.worker import Died
 from rowmill.schemas.errors import RunError
 

@@ -11,7 +11,7 @@ from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any
 
-from rowmill.backends.api import Route
+from rowmill.backends.types.route import Route
 from rowmill.runner.executors.supervisor import Executor, Worker
 from rowmill.runner.worker import Died
 from rowmill.schemas.job import Job

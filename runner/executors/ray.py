@@ -9,12 +9,12 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
-from rowmill.backends.api import Route
 from rowmill.backends.devices import Machine
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.route import choose_route, find_machine
-from rowmill.backends.sources import ModelSources
-from rowmill.backends.support import ModelFacts
 from rowmill.backends.torch.route import CORES_PER_REPLICA
+from rowmill.backends.types.route import Route
 from rowmill.runner.executors.local import WORKER_DEFAULTS
 from rowmill.runner.executors.supervisor import Executor, Worker
 from rowmill.runner.worker import Died, Started, serve

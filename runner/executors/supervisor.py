@@ -10,11 +10,13 @@ from typing import Any, Protocol
 
 from loguru import logger
 
-from rowmill.backends.api import Group, ModelFiles, Progress, Route
 from rowmill.backends.devices import Machine
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.route import choose_route, find_machine
-from rowmill.backends.sources import ModelSources
-from rowmill.backends.support import ModelFacts
+from rowmill.backends.types.requests import Group
+from rowmill.backends.types.results import Progress
+from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.runner.executors.ledger import Ledger, Ticket
 from rowmill.runner.worker import Died, Idle, Load, Log, Pull, Refusal, Started
 from rowmill.schemas.job import Dtype, Job, redact

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rowmill.backends.api import Request
-from rowmill.backends.support import ModelFacts
-from rowmill.backends.text import Tokenizer
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.requests import Request
 from rowmill.runner.conditioning import Condition, Conditioner
 from rowmill.runner.fingerprint import template_settings
 from rowmill.runner.identity import Identity

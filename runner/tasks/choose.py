@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rowmill.backends.api import Scores
+from rowmill.backends.types.results import Scores
 from rowmill.runner.columns import nested, require_column
 from rowmill.runner.identity import Identity
 from rowmill.runner.passages import pairs

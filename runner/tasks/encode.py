@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rowmill.backends.api import EncodeRequest, Encoding
-from rowmill.backends.support import ModelFacts, sentence_settings
+from rowmill.backends.model.facts import ModelFacts, sentence_settings
+from rowmill.backends.types.requests import EncodeRequest
+from rowmill.backends.types.results import Encoding
 from rowmill.runner.columns import require_column
 from rowmill.runner.identity import Identity
 from rowmill.runner.image_source import ImageSource

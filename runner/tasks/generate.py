@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pydantic import ValidationError
 
-from rowmill.backends.api import SAMPLER_VERSION, Decoding, GenerateRequest, Generation, Sample
+from rowmill.backends.types.requests import SAMPLER_VERSION, Decoding, GenerateRequest, Sample
+from rowmill.backends.types.results import Generation
 from rowmill.runner.columns import nested, require_column
 from rowmill.runner.identity import Identity
 from rowmill.runner.structured import JsonColumn, constraint_of, flaw_of, job_constraint

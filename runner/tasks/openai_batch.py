@@ -8,8 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.api import Bundle, Bundled
-from rowmill.backends.support import ModelFacts
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.types.requests import Bundle
+from rowmill.backends.types.results import Bundled
 from rowmill.runner.identity import Identity
 from rowmill.runner.openai_requests import CHAT, EMBEDDINGS, BatchRequest, read_request
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rowmill.backends.api import ScoreRequest, Scores
+from rowmill.backends.types.requests import ScoreRequest
+from rowmill.backends.types.results import Scores
 from rowmill.runner.identity import Identity
 from rowmill.runner.passages import Scoring, document, pairs
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer

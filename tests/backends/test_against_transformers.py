@@ -2,10 +2,10 @@
 
 import pytest
 
-from rowmill.backends.cpu.kernels import CpuKernels
-from rowmill.backends.support import PACKED_FAMILIES
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
+from rowmill.backends.kernels.reference.kernels import TorchKernels
+from rowmill.backends.model.facts import PACKED_FAMILIES
 from rowmill.backends.torch import backend
-from rowmill.backends.torch.kernels import TorchKernels
 from rowmill.schemas import JobError
 from tests.support.agreement import (
     CONFIG_FEATURES,

@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rowmill.backends.blocks import BLOCK
-from rowmill.backends.cpu.attention import attend, plan_tiles
-from rowmill.backends.cpu.kernels import CpuKernels
-from rowmill.backends.cpu.linear import PackedMatrix
+from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
+from rowmill.backends.kernels.cpu.linear import PackedMatrix
+from rowmill.backends.types.paging import BLOCK
 
 
 def normal(seed, *shape):

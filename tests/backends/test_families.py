@@ -11,8 +11,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import pipeline
 
-from rowmill.backends.cpu.linear import PackedMatrix
-from rowmill.backends.families import SUPPORT
+from rowmill.backends.kernels.cpu.linear import PackedMatrix
+from rowmill.backends.model.families import SUPPORT
 from rowmill.runner.crosscheck import crosscheck
 from rowmill.runner.tasks import TASKS
 from rowmill.runner.verify import verify

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from transformers import AutoImageProcessor
 
-from rowmill.backends.images import decode_image
+from rowmill.backends.model.images import decode_image
 from rowmill.schemas.errors import RowError
 from tests.support.encoders import file_of, picture, saved
 

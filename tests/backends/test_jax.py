@@ -17,7 +17,7 @@ from rowmill.backends.devices import Machine
 from rowmill.backends.jax.backend import device_grid, open_stepper
 from rowmill.backends.jax.traits import MODULE_NAMES, read_traits
 from rowmill.backends.route import choose_route
-from rowmill.backends.sequence import Sequence, Span, Step
+from rowmill.backends.types.sequence import Sequence, Span, Step
 from rowmill.runner.plan import Preparation
 from rowmill.runner.verify import verify
 from rowmill.schemas import JobError, load_job

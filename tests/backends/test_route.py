@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from rowmill.backends.api import ModelFiles
-from rowmill.backends.decoder import PackedDecoder
 from rowmill.backends.devices import Machine
+from rowmill.backends.engine.decoder import PackedDecoder
+from rowmill.backends.model.facts import read_facts
 from rowmill.backends.route import choose_route
-from rowmill.backends.support import read_facts
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas import Job, JobError
 from tests.support.texts import prompts
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from rowmill.backends.cpu.kernels import CpuKernels
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.executors.local import LocalExecutor
 from tests.support.texts import prompts

@@ -12,8 +12,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from rowmill.backends.api import Decoding, Sample
-from rowmill.backends.sampler import Draw, apply_filters, draw_tokens, penalize
+from rowmill.backends.kernels.cpu.sampler import Draw, apply_filters, draw_tokens, penalize
+from rowmill.backends.types.requests import Decoding, Sample
 
 seeds = st.integers(0, 2**32)
 

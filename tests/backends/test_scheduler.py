@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowmill.backends.blocks import BLOCK
-from rowmill.backends.scheduler import PagedScheduler
-from rowmill.backends.sequence import Sequence
+from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.types.paging import BLOCK
+from rowmill.backends.types.sequence import Sequence
 
 STEMS = [[], [1] * 16, [1] * 21, [1] * 21 + [2] * 30]
 rows = st.tuples(

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowmill.backends.api import Decoding, ModelFiles
-from rowmill.backends.stops import Draft
-from rowmill.backends.text import Tokenizer
+from rowmill.backends.heads.stops import Draft
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.requests import Decoding
+from rowmill.backends.types.route import ModelFiles
 from tests.support.texts import BOS, EOS, byte_level_tokenizer, sentencepiece_tokenizer
 
 

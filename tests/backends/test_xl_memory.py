@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_model
 from x_transformers import Decoder, TransformerWrapper, XLAutoregressiveWrapper
 
+from rowmill.backends.kernels.reference.kernels import TorchKernels
 from rowmill.backends.torch import backend
-from rowmill.backends.torch.kernels import TorchKernels
 from rowmill.backends.torch.segments import SegmentModel
 from rowmill.schemas import JobError
 from tests.support.models import load_reference

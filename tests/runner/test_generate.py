@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from rowmill.backends import generation
+from rowmill.backends.heads import generation
 from rowmill.schemas import JobError
 from tests.support.models import tokenizer_of
 from tests.support.texts import VOCABULARY, prompts

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from rowmill.backends.api import Constraint
+from rowmill.backends.types.requests import Constraint
 from rowmill.runner import run_job
 from rowmill.runner.structured import JsonColumn
 from rowmill.runner.verify import verify

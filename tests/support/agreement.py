@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from rowmill.backends.support import PACKED_ACTIVATIONS, PACKED_ROTARY_TYPES
+from rowmill.backends.model.facts import PACKED_ACTIVATIONS, PACKED_ROTARY_TYPES
 from tests.support.models import generate_alone, load_reference, tokenizer_of
 from tests.support.texts import prompts
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.echo_worker import echo, serve
-from rowmill.backends.api import Progress
+from rowmill.backends.types.results import Progress
 
 KILLS, HANGS, RAISES, KILLS_ONCE = range(310, 314)
 

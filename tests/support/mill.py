@@ -10,8 +10,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowmill.backends.api import Progress
-from rowmill.backends.route import open_backend
+from rowmill.backends.registry import open_backend
+from rowmill.backends.types.results import Progress
 from rowmill.runner import RunResult, run_job
 from rowmill.runner.executors import Executor
 from rowmill.runner.preview import preview

@@ -1,0 +1,84 @@
+"""Static batches of rows of similar length. A group and the limits alone decide them, which gives level `batch`."""
+
+from collections import Counter, deque
+
+from rowmill.backends.types.sequence import Rules, Sequence, Step
+
+
+class PaddedScheduler:
+    def __init__(self, max_rows: int, max_tokens: int, rules: Rules) -> None:
+        self.counters: Counter[str] = Counter()
+        self._max_rows, self._max_tokens, self._rules = max_rows, max_tokens, rules
+        self._batches: deque[list[Sequence]] = deque()
+        self._running: list[Sequence] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self._batches or self._running)
+
+    @property
+    def wants_more(self) -> bool:
+        return self.idle
+
+    def add(self, sequences: list[Sequence]) -> None:
+        self._batches.extend(self._cut(sequences))
+
+    def schedule(self) -> Step:
+        if not self._running:
+            self._running = self._batches.popleft()
+        return Step([sequence.span(self._stop(sequence)) for sequence in self._running])
+
+    def advance(self, step: Step) -> None:
+        for span in step.spans:
+            span.sequence.computed = span.stop
+
+    def fork(self, parent: Sequence, children: list[Sequence]) -> None:
+        self.release(parent)
+        # Children take over copies of the parent's cache row. Any that exceed the limits start afresh, later.
+        fitting = next((size for size in range(len(children), 1, -1) if self._fits(children[:size])), 1)
+        for child in children[:fitting]:
+            child.parent, child.computed = parent, parent.computed
+        self._running += children[:fitting]
+        self._batches.extendleft(reversed(self._cut(children[fitting:])))
+
+    def release(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+
+    def shrink(self, step: Step) -> bool:
+        if len(self._running) == 1:
+            return False
+        for sequence in self._running:
+            sequence.computed = 0
+        half = len(self._running) // 2
+        self._batches.extendleft([self._running[half:], self._running[:half]])
+        self._running = []
+        return True
+
+    def _stop(self, sequence: Sequence) -> int:
+        if window := self._rules.window:
+            return min(len(sequence.tokens), (sequence.computed // window.segment + 1) * window.segment)
+        return len(sequence.tokens)
+
+    def _cut(self, sequences: list[Sequence]) -> list[list[Sequence]]:
+        batches: list[list[Sequence]] = []
+        # Longest first: if memory is short, it shows at the start of the job.
+        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.tokens) - len(sequence.source)):
+            if batches and self._fits([*batches[-1], sequence]):
+                batches[-1].append(sequence)
+            else:
+                batches.append([sequence])
+        return batches
+
+    def _fits(self, batch: list[Sequence]) -> bool:
+        lengths = {len(sequence.tokens) for sequence in batch}
+        width = max(lengths) + max(sequence.max_length - len(sequence.tokens) for sequence in batch)
+        width += max(len(sequence.source) for sequence in batch)
+        if self._rules.window:
+            width = min(width, self._rules.window.reach)
+        rows = sum(sequence.branches for sequence in batch)
+        return (
+            rows <= self._max_rows
+            and rows * width <= self._max_tokens
+            and (self._rules.pads or len(lengths) == 1)
+            and (self._rules.alone_above is None or width <= self._rules.alone_above)
+        )

@@ -1,0 +1,1 @@
+"""What a task asks of a decoder, and makes of its answers."""

@@ -1,0 +1,101 @@
+"""Structured output: llguidance says which tokens may come next. A mask depends on its own sample's tokens alone."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+from rowmill.backends.types.requests import Constraint
+
+# With free white space, a small model may write line breaks until its tokens run out.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = LLParserLimits(verbose_errors=False)
+_COMBINING = ("allOf", "anyOf", "oneOf", "$ref")
+_ABOUT_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties")
+_CACHED = 256
+
+
+@lru_cache(_CACHED)
+def problem_with(constraint: Constraint) -> str | None:
+    """Why it cannot be enforced. Needs no model."""
+    try:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(_grammar(constraint), limits=_LIMITS)
+    except (ValueError, RecursionError) as error:
+        failed, messages = True, [str(error)]
+    # A warning means that some keyword would be ignored.
+    return re.sub(r"\s+", " ", messages[0]).strip().rstrip(".")[:300] if failed or messages else None
+
+
+def follows(text: str, constraint: Constraint) -> bool:
+    """For a pattern or choices."""
+    matcher = LLMatcher(_byte_tokenizer(), _grammar(constraint), log_level=0)
+    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+
+@cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def _grammar(constraint: Constraint) -> str:
+    if constraint.kind == "json_schema":
+        return LLMatcher.grammar_from_json_schema(json.dumps(closed(json.loads(constraint.source))), defaults=_LAYOUT)
+    if constraint.kind == "regex":
+        return grammar_from("regex", constraint.source)
+    return grammar_from("choice", constraint.source)
+
+
+def closed(schema: Any) -> Any:
+    """Forbids keys that an object does not list, unless it speaks of them: no column would hold them.
+
+    A schema that adds up the keys of several parts is left as it is, since each part would forbid the others'.
+    """
+    nodes = list(subschemas(schema))
+    if any(len(node.get("allOf", ())) > 1 or ("properties" in node and node.keys() & _COMBINING) for node in nodes):
+        return schema
+    for node in nodes:
+        listed = node.get("properties")
+        if listed and not node.keys() & _ABOUT_OTHER_KEYS and set(node.get("required", ())) <= set(listed):
+            node["additionalProperties"] = False
+    return schema
+
+
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for key, value in schema.items():
+        if key in ("properties", "patternProperties", "$defs", "definitions") and isinstance(value, dict):
+            value = list(value.values())
+        elif key not in ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"):
+            continue
+        for inner in value if isinstance(value, list) else [value]:
+            yield from subschemas(inner)
+
+
+class Guides:
+    """Makes a matcher for each sample."""
+
+    def __init__(self, tokenizer_json: str, vocabulary: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer = LLTokenizer(tokenizer_json, vocabulary, sorted(eos_ids) or None)
+        self._words = -(-vocabulary // 32)
+        self._compiled = lru_cache(_CACHED)(self._compile)
+
+    def start(self, constraint: Constraint) -> LLMatcher:
+        return self._compiled(constraint).deep_copy()
+
+    def masks(self, matchers: list[LLMatcher | None]) -> np.ndarray:
+        """[matchers, words]: bit `token % 32` of word `token // 32` allows the token."""
+        masks = np.full((len(matchers), self._words), 2**32 - 1, np.uint32)
+        address, size = masks.ctypes.data, masks.strides[0]
+        for row, matcher in enumerate(matchers):
+            if matcher:
+                matcher.unsafe_compute_mask_ptr(address + row * size, size)
+        return masks
+
+    def _compile(self, constraint: Constraint) -> LLMatcher:
+        return LLMatcher(self._tokenizer, _grammar(constraint), log_level=0, limits=_LIMITS)

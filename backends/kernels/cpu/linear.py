@@ -1,0 +1,219 @@
+"""Matrix products whose rows have the same bits in any batch and on any number of threads."""
+
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+from numba import prange
+
+from rowmill.backends.kernels.cpu.compiling import kernel, next_task, parallel_kernel
+from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
+from rowmill.backends.kernels.cpu.rowwise import NO_ACTIVATION, activate
+from rowmill.backends.kernels.cpu.simd import (
+    CACHE_LINE,
+    LANES,
+    add_vector,
+    address_of,
+    aligned_empty,
+    aligned_zeros,
+    copy_vector,
+    fetch,
+    round_up,
+)
+from rowmill.backends.kernels.cpu.tiles import PANEL, STEPS_PER_PREFETCH, TILE_ROWS, panel_tile, widening_tile
+
+# Each output is the sum, in order, of one chain per DEPTH inputs. Changing DEPTH changes bits.
+DEPTH = 768
+# Logits can be large sums of small terms, whose rounding adds up over a document. Shorter chains round less.
+LOGIT_DEPTH = 64
+# These change speed only. A slab of weights stays in the first cache while all tiles of a block of rows pass over it.
+_ROW_BLOCK = 16 * TILE_ROWS
+_SLAB = 4096 // PANEL
+_SLABS_AHEAD = 2
+_ROW_BYTES = PANEL * FLOAT_BYTES
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """A weight matrix cut into panels of PANEL outputs, each contiguous, so that it streams from memory.
+
+    Most checkpoints are in bfloat16, so that the lower half of each float32 is zero. Then only the upper halves are
+    kept, two to a word: the same values, at half the memory traffic.
+    """
+
+    # [ceil(outputs / PANEL), 1, inputs, PANEL or half as many words]. If gated, 2 for the 1: a panel of the gate, and
+    # the one that it multiplies.
+    panels: np.ndarray
+    bias: np.ndarray  # [as many panels or none, 1 or 2, PANEL]
+    outputs: int
+
+    @classmethod
+    def pack(cls, weight: np.ndarray, bias: np.ndarray | None, gated: bool = False) -> "PackedMatrix":
+        """`weight` is [outputs, inputs] in float32."""
+        words = np.ascontiguousarray(weight).view(np.uint32).reshape(1 + gated, -1, weight.shape[1])
+        count, outputs, inputs = words.shape
+        width = PANEL if np.bitwise_or.reduce(words, axis=None) & 0xFFFF else PANEL // 2
+        panels = aligned_zeros(round_up(outputs, PANEL) // PANEL, count, inputs, width).view(np.uint32)
+        _fill_panels(words, panels)
+        if bias is None:
+            return cls(panels, np.zeros((0, count, PANEL), np.float32), outputs)
+        by_panel = _padded(bias.reshape(count, outputs)).reshape(count, -1, PANEL).transpose(1, 0, 2)
+        return cls(panels, by_panel.copy(), outputs)
+
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        """Rows of the original matrix: an embedding tied to the output head needs no second copy."""
+        found, width = aligned_empty(len(indices), self.panels.shape[2]), self.panels.shape[3]
+        words = self.panels[indices // PANEL, 0, :, indices % width]
+        if width < PANEL:
+            words = np.where(indices[:, None] % PANEL < width, words << 16, words & 0xFFFF0000)
+        found[:] = words.view(np.float32)
+        return found
+
+
+@parallel_kernel
+def _fill_panels(words: np.ndarray, panels: np.ndarray) -> None:
+    width = panels.shape[3]
+    for index in prange(len(panels)):
+        for half in range(len(words)):
+            rows, panel = words[half, index * PANEL : (index + 1) * PANEL], panels[index, half]
+            for start in range(0, len(panel), LANES):
+                for row in range(len(rows)):
+                    shift, column = 16 if width < PANEL and row < width else 0, row % width
+                    for step in range(start, min(start + LANES, len(panel))):
+                        panel[step, column] |= rows[row, step] >> shift
+
+
+def linear(
+    x: np.ndarray,
+    matrix: PackedMatrix,
+    chain: int = DEPTH,
+    activation: int = NO_ACTIVATION,
+    residual: np.ndarray | None = None,
+) -> np.ndarray:
+    """[rows, inputs] -> [rows, outputs], either activated or added to `residual`, which it may overwrite."""
+    out = aligned_empty(len(x), len(matrix.panels) * PANEL) if residual is None else _padded(residual)
+    arguments = matrix.panels, matrix.bias, out, chain, activation, residual is not None
+    _multiply(np.ascontiguousarray(x), *arguments, numba.get_num_threads())
+    return np.ascontiguousarray(out[:, : matrix.outputs])
+
+
+def _padded(rows: np.ndarray) -> np.ndarray:
+    missing = -rows.shape[1] % PANEL
+    return np.pad(rows, [(0, 0), (0, missing)]) if missing else np.ascontiguousarray(rows)
+
+
+@kernel
+def _lay_out(x: np.ndarray, borders: np.ndarray, strips: np.ndarray) -> None:
+    """Copy rows into the form that tiles read. `strips` is [rows, inputs rounded up], and a tile fills its own rows."""
+    inputs, whole = x.shape[1], x.shape[1] // LANES * LANES
+    for tile in range(len(borders) - 1):
+        height = borders[tile + 1] - borders[tile]
+        own = strips[borders[tile] :].reshape(-1)
+        for row in range(height):
+            source = x[borders[tile] + row]
+            for start in range(0, whole, LANES):
+                target = address_of(own) + (start * height + row * LANES) * FLOAT_BYTES
+                copy_vector(target, address_of(source) + start * FLOAT_BYTES)
+            for index in range(whole, inputs):
+                own[whole * height + row * LANES + index - whole] = source[index]
+
+
+@kernel
+def _multiply_panel(
+    strips: np.ndarray,
+    borders: np.ndarray,
+    panel: np.ndarray,
+    following: int,  # the address of the panel that this thread takes next
+    chain: int,
+    sums: int,  # of [rows, PANEL], for the result
+    scratch: np.ndarray,  # rows of PANEL: a tile of zeros, a widened slab, and the unfinished chains
+    out: int,  # of where the result will go, to prefetch it
+    out_stride: int,
+) -> None:
+    (inputs, width), tiles = panel.shape, len(borders) - 1
+    widened = address_of(scratch) + TILE_ROWS * _ROW_BYTES
+    chains, row_bytes = widened + _SLAB * _ROW_BYTES, width * FLOAT_BYTES
+    step, start, slab = -(-row_bytes * STEPS_PER_PREFETCH // tiles), 0, 0
+    while start < inputs:
+        stop = min(start + _SLAB, start - start % chain + chain, inputs)
+        right, ends = address_of(panel) + start * row_bytes, stop == inputs or stop % chain == 0
+        # While the tiles reuse this slab, each fetches its share of a later one.
+        later = start + _SLABS_AHEAD * _SLAB
+        ahead = address_of(panel) + later * row_bytes if later < inputs else following + (later - inputs) * row_bytes
+        depth, adds, begins = stop - start, ends and start >= chain, start % chain == 0
+        for tile in range(tiles):
+            row, height = borders[tile], borders[tile + 1] - borders[tile]
+            if slab < height:
+                fetch(out + (row + slab) * out_stride, _ROW_BYTES // CACHE_LINE)
+            target = (sums if ends else chains) + row * _ROW_BYTES
+            begun = address_of(scratch) if begins else chains + row * _ROW_BYTES
+            left = address_of(strips) + (row * strips.shape[1] + start * height) * FLOAT_BYTES
+            if tile == 0 and width < PANEL:
+                widening_tile(height, target, adds, begun, left, height * LANES, right, depth, widened, ahead, step)
+                right = widened
+            else:
+                panel_tile(height, target, adds, begun, left, height * LANES, right, depth, 0, ahead, step)
+            ahead += depth // STEPS_PER_PREFETCH * step
+        start, slab = stop, slab + 1
+
+
+@kernel
+def _work(
+    x: np.ndarray,
+    panels: np.ndarray,
+    bias: np.ndarray,
+    out: np.ndarray,
+    chain: int,
+    activation: int,
+    add: bool,
+    counter: np.ndarray,
+) -> None:
+    """One thread's share. A task is one block of rows against one panel, or against a gated pair."""
+    (count, halves, inputs, _), stride = panels.shape, out.shape[1] * FLOAT_BYTES
+    blocks = -(-len(x) // _ROW_BLOCK)
+    strips = aligned_empty(min(len(x), _ROW_BLOCK), -(-inputs // LANES) * LANES)
+    sums = aligned_empty(2 * _ROW_BLOCK, PANEL).reshape(2, _ROW_BLOCK, PANEL)
+    scratch = aligned_empty(TILE_ROWS + _SLAB + _ROW_BLOCK, PANEL)
+    scratch[:TILE_ROWS] = 0
+    task = next_task(counter)
+    while task < blocks * count:
+        block = task // count
+        first, stop = block * len(x) // blocks, (block + 1) * len(x) // blocks
+        rows, tiles = stop - first, -(-(stop - first) // TILE_ROWS)
+        # Even tiles: 32 rows are 5+5+6+5+5+6, since a last tile of 2 would leave the multipliers idle.
+        borders = np.arange(tiles + 1) * rows // tiles
+        _lay_out(x[first:stop], borders, strips)
+        while task // count == block:
+            index, task = task % count, next_task(counter)
+            target = address_of(out) + first * stride + index * _ROW_BYTES
+            for half in range(halves):
+                following = address_of(panels[index, 1] if half + 1 < halves else panels[task % count, 0])
+                own = address_of(sums[half])
+                _multiply_panel(strips, borders, panels[index, half], following, chain, own, scratch, target, stride)
+                for row in range(rows if len(bias) else 0):
+                    for column in range(0, _ROW_BYTES, CACHE_LINE):
+                        add_vector(own + row * _ROW_BYTES + column, address_of(bias[index, half]) + column)
+            if activation != NO_ACTIVATION:
+                activate(sums[0, :rows].reshape(-1), sums[1, : rows * (halves - 1)].reshape(-1), activation)
+            for row in range(rows):
+                for column in range(0, _ROW_BYTES, CACHE_LINE):
+                    if add:
+                        add_vector(target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column)
+                    else:
+                        copy_vector(target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column)
+
+
+@parallel_kernel
+def _multiply(
+    x: np.ndarray,
+    panels: np.ndarray,
+    bias: np.ndarray,
+    out: np.ndarray,
+    chain: int,
+    activation: int,
+    add: bool,
+    threads: int,
+) -> None:
+    counter = np.zeros(1, np.int64)
+    for _ in prange(threads):
+        _work(x, panels, bias, out, chain, activation, add, counter)

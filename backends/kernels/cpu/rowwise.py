@@ -1,0 +1,75 @@
+"""Norms, activations and rotary angles, each row on its own."""
+
+import math
+
+import numpy as np
+from numba import prange
+
+from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel
+from rowmill.backends.kernels.cpu.simd import address_of, exp, sum_at, sum_squares_at
+
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
+_ONE, _HALF, _ZERO = np.float32(1), np.float32(0.5), np.float32(0)
+_TANH_LINEAR = np.float32(2 * math.sqrt(2 / math.pi))
+_TANH_CUBIC = np.float32(2 * math.sqrt(2 / math.pi) * 0.044715)
+# Abramowitz and Stegun 7.1.26: erfc(z) = polynomial(1 / (1 + p z)) exp(-z^2), within 1.5e-7.
+_ERFC_P = np.float32(0.3275911 / math.sqrt(2))
+_ERFC_TERMS = tuple(np.float32(a) for a in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592))
+
+
+@kernel
+def scale_by_rms(row: np.ndarray, weight: np.ndarray, epsilon: float) -> None:
+    scale = _ONE / np.sqrt(sum_squares_at(address_of(row), len(row)) / np.float32(len(row)) + np.float32(epsilon))
+    for index in range(len(row)):
+        row[index] = row[index] * scale * weight[index]
+
+
+@parallel_kernel
+def normalize(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float) -> np.ndarray:
+    """LayerNorm of [rows, width], or RMSNorm if `bias` is empty."""
+    out = np.empty_like(x)
+    for row in prange(len(x)):
+        source, target = x[row], out[row]
+        mean = sum_at(address_of(source), len(source)) / np.float32(len(source)) if len(bias) else _ZERO
+        for index in range(len(source)):
+            target[index] = source[index] - mean
+        scale_by_rms(target, weight, epsilon)
+        for index in range(len(bias)):
+            target[index] += bias[index]
+    return out
+
+
+@kernel
+def activate(values: np.ndarray, factors: np.ndarray, kind: int) -> None:
+    """In place. In a gated layer, `factors` then multiplies them; else it is empty."""
+    if kind == SILU:
+        for index in range(len(values)):
+            values[index] /= _ONE + exp(-values[index])
+    elif kind == GELU_TANH:
+        for index in range(len(values)):
+            x = values[index]
+            values[index] = x / (_ONE + exp(-x * (_TANH_LINEAR + _TANH_CUBIC * x * x)))
+    elif kind == GELU:
+        a, b, c, d, e = _ERFC_TERMS
+        for index in range(len(values)):
+            x = values[index]
+            t = _ONE / (_ONE + _ERFC_P * abs(x))
+            tail = _HALF * t * ((((a * t + b) * t + c) * t + d) * t + e) * exp(-_HALF * x * x)
+            values[index] = x * (tail if x < 0 else _ONE - tail)
+    else:
+        for index in range(len(values)):
+            values[index] = _ZERO if values[index] < 0 else values[index]
+    for index in range(len(factors)):
+        values[index] *= factors[index]
+
+
+@kernel
+def rotary_table(positions: np.ndarray, frequencies: np.ndarray, scale: float) -> np.ndarray:
+    """[tokens, 2, frequencies]: cosines, then sines. The angle is rounded to float32, as it was in training."""
+    table = np.empty((len(positions), 2, len(frequencies)), np.float32)
+    for token in range(len(positions)):
+        for index in range(len(frequencies)):
+            angle = np.float64(np.float32(positions[token]) * frequencies[index])
+            table[token, 0, index] = math.cos(angle) * scale
+            table[token, 1, index] = math.sin(angle) * scale
+    return table

@@ -1,0 +1,247 @@
+"""Chooses tokens from logits, for every engine.
+
+A draw is a function of one row's logits, its settings, its seed and the step: there is no generator state.
+The filters keep what transformers' own keep, in the same order, without sorting the vocabulary.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numba import prange
+
+from rowmill.backends.kernels.cpu.compiling import ONE_CALLER, kernel, parallel_kernel
+from rowmill.backends.kernels.cpu.simd import address_of, exp, max_at, sum_at
+from rowmill.backends.types.requests import Decoding, Sample
+
+_BUCKETS = 2048
+# Most of a vocabulary is out of the running, and is passed over this many tokens at a time.
+_STRETCH = 64
+_BUCKETS_PER_NAT = 48
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_DROPPED = np.float32(-np.inf)
+
+
+@dataclass(frozen=True)
+class Draw:
+    row: int  # of the logits
+    sample: Sample
+    decoding: Decoding
+    # The prompt and what has been generated. It never holds padding.
+    history: Sequence[int]
+    step: int
+
+
+def draw_tokens(
+    logits: np.ndarray, draws: list[Draw], vocabulary: int, masks: np.ndarray | None = None
+) -> tuple[list[int], list[float]]:
+    """A token below `vocabulary` for each draw, and its log-probability under the unmodified logits.
+
+    `masks` has a bit for each token that a draw may take.
+    Where the logits are not numbers, neither is the log-probability.
+    """
+    settings = [
+        (draw.sample.temperature, d.top_k, d.top_p, d.min_p, d.repetition_penalty, d.filter_before_temperature)
+        for draw in draws
+        for d in [draw.decoding]
+    ]
+    histories = [draw.history if draw.decoding.repetition_penalty != 1 else () for draw in draws]
+    arguments = (
+        np.array([draw.row for draw in draws]),
+        np.array(settings, np.float64),
+        np.array([(draw.sample.seed, draw.step) for draw in draws], np.uint64),
+        np.concatenate([np.array(history, np.int64) for history in histories]),
+        np.cumsum([0, *map(len, histories)]),
+        np.zeros((len(draws), 0), np.uint32) if masks is None else masks,
+    )
+    with ONE_CALLER:
+        tokens, logprobs = _draw_all(logits, vocabulary, *arguments)
+    return tokens.tolist(), logprobs.tolist()
+
+
+@kernel
+def _exponentials(scores: np.ndarray, top: float, out: np.ndarray) -> np.float32:
+    for token in range(len(scores)):
+        out[token] = exp(scores[token] - top)
+    return sum_at(address_of(out), len(scores))
+
+
+@kernel
+def log_probability(logits: np.ndarray, token: int) -> np.float32:
+    top = max_at(address_of(logits), len(logits))
+    total = _exponentials(logits, top, np.empty_like(logits))
+    return np.float32(np.float64(logits[token]) - top - np.log(np.float64(total)))
+
+
+@kernel
+def penalize(scores: np.ndarray, logits: np.ndarray, history: np.ndarray, penalty: float) -> None:
+    factor = np.float32(penalty)
+    for token in history:
+        if token < len(scores):
+            scores[token] = logits[token] * factor if logits[token] < 0 else logits[token] / factor
+
+
+@kernel
+def _apply_mask(scores: np.ndarray, mask: np.ndarray) -> None:
+    for word in range(len(mask)):
+        bits, some = mask[word], scores[word * 32 : word * 32 + 32]
+        if bits != 0xFFFFFFFF:
+            for bit in range(len(some)):
+                some[bit] = some[bit] if (bits >> np.uint32(bit)) & np.uint32(1) else _DROPPED
+
+
+@kernel
+def _bucket(score: float, top: float) -> int:
+    depth = (top - score) * np.float32(_BUCKETS_PER_NAT)
+    return int(depth) if depth < _BUCKETS - 1 else _BUCKETS - 1
+
+
+@kernel
+def _above(scores: np.ndarray, floor: float) -> np.ndarray:
+    tokens, count = np.empty(len(scores), np.int64), 0
+    for start in range(0, len(scores), _STRETCH):
+        some = scores[start : start + _STRETCH]
+        if max_at(address_of(some), len(some)) > floor:
+            for index in range(len(some)):
+                tokens[count] = start + index
+                count += some[index] > floor
+    return tokens[:count]
+
+
+@kernel
+def _last_kept(scores: np.ndarray, weights: np.ndarray, tokens: np.ndarray, missing: float) -> int:
+    """Walking down `tokens` from the best score, the one at which the weights reach `missing`; -1 if they never do.
+
+    A histogram finds the bucket where that happens, and only that bucket is sorted. Of equal scores, the higher
+    id comes first.
+    """
+    top = max_at(address_of(scores), len(scores))
+    histogram = np.zeros(_BUCKETS)
+    for token in tokens:
+        histogram[_bucket(scores[token], top)] += weights[token]
+    border = 0
+    while histogram[border] < missing:
+        missing -= histogram[border]
+        border += 1
+        if border == _BUCKETS:
+            return -1
+    members = np.empty(len(tokens), np.int64)
+    count = 0
+    for token in tokens:
+        if _bucket(scores[token], top) == border:
+            members[count] = token
+            count += 1
+    last = -1
+    for rank in np.argsort(scores[members[:count]], kind="mergesort")[::-1]:
+        last = members[rank]
+        missing -= weights[last]
+        if missing <= 0:
+            break
+    return last
+
+
+@kernel
+def apply_filters(scores: np.ndarray, top_k: int, top_p: float, min_p: float) -> None:
+    """Set the score of each token that a filter drops to minus infinity."""
+    top = max_at(address_of(scores), len(scores))
+    last = _last_kept(scores, np.ones_like(scores), _above(scores, -np.inf), float(top_k)) if top_k else -1
+    if last >= 0:
+        floor = scores[last]
+        for token in range(len(scores)):
+            scores[token] = _DROPPED if scores[token] < floor else scores[token]
+    if top_p < 1:
+        weights, total = np.empty_like(scores), 0.0
+        for start in range(0, len(scores), 4 * _STRETCH):
+            total += _exponentials(scores[start : start + 4 * _STRETCH], top, weights[start:])
+        # All tokens below this score together weigh half of what is cut off, so none of them stays.
+        hopeless = top + np.log((1 - top_p) * total / (2 * len(scores)))
+        last = _last_kept(scores, weights, _above(scores, hopeless), top_p * total)
+        if last >= 0:
+            floor = scores[last]
+            for token in range(len(scores)):
+                below = (scores[token] < floor) | ((scores[token] == floor) & (token < last))
+                scores[token] = _DROPPED if below else scores[token]
+    if min_p > 0:
+        gap = np.log(min_p)
+        for token in range(len(scores)):
+            scores[token] = _DROPPED if scores[token] - top < gap else scores[token]
+
+
+@kernel
+def _scramble(counter: np.uint64) -> np.uint64:
+    """The output function of SplitMix64."""
+    counter = (counter ^ (counter >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    counter = (counter ^ (counter >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return counter ^ (counter >> np.uint64(31))
+
+
+@kernel
+def _race(scores: np.ndarray, stream: np.uint64) -> int:
+    """Each token waits an exponential time, shorter by its weight, and the first to arrive wins.
+
+    Unlike one draw against a cumulative sum, a rounding error in the logits changes the winner only in a near tie,
+    so other engines and devices nearly always draw the same token.
+    """
+    top, weights = max_at(address_of(scores), len(scores)), np.empty(_STRETCH, np.float32)
+    winner, best = 0, np.inf
+    for start in range(0, len(scores), _STRETCH):
+        some = scores[start : start + _STRETCH]
+        if max_at(address_of(some), len(some)) == _DROPPED:
+            continue
+        _exponentials(some, top, weights)
+        for index in range(len(some)):
+            bits = _scramble(stream + np.uint64(start + index + 1) * _GOLDEN) >> np.uint64(12)
+            uniform = (np.int64(bits) + 0.5) * 2.0**-52
+            # The wait -log(1 - u) is at least u, so most tokens lose without a logarithm.
+            if uniform < best * weights[index]:
+                wait = -np.log1p(-uniform) / weights[index]
+                if wait < best:
+                    winner, best = start + index, wait
+    return winner
+
+
+@kernel
+def _draw_one(
+    logits: np.ndarray, settings: np.ndarray, stream: np.uint64, history: np.ndarray, mask: np.ndarray
+) -> int:
+    temperature, top_k, top_p, min_p, penalty, filter_first = settings
+    scores = logits.copy()
+    penalize(scores, logits, history, penalty)
+    _apply_mask(scores, mask)
+    top = max_at(address_of(scores), len(scores))
+    if temperature == 0:
+        token = 0
+        while token < len(scores) - 1 and scores[token] != top:
+            token += 1
+        return token
+    if filter_first:
+        apply_filters(scores, int(top_k), top_p, min_p)
+    # Measured from the top, a tiny temperature cannot overflow.
+    divisor = np.float32(max(temperature, 1e-30))
+    for token in range(len(scores)):
+        scores[token] = (scores[token] - top) / divisor
+    if not filter_first:
+        apply_filters(scores, int(top_k), top_p, min_p)
+    return _race(scores, stream)
+
+
+@parallel_kernel
+def _draw_all(
+    logits: np.ndarray,
+    vocabulary: int,
+    rows: np.ndarray,
+    settings: np.ndarray,
+    counters: np.ndarray,  # [draws, 2]: seed and step
+    histories: np.ndarray,
+    borders: np.ndarray,  # [draws + 1], into `histories`
+    masks: np.ndarray,  # [draws, words], or no words
+) -> tuple[np.ndarray, np.ndarray]:
+    tokens = np.empty(len(rows), np.int64)
+    logprobs = np.empty(len(rows), np.float32)
+    for draw in prange(len(rows)):
+        row = logits[rows[draw]]
+        stream = _scramble(counters[draw, 0] + counters[draw, 1] * _GOLDEN)
+        history = histories[borders[draw] : borders[draw + 1]]
+        tokens[draw] = _draw_one(row[:vocabulary], settings[draw], stream, history, masks[draw])
+        logprobs[draw] = log_probability(row, tokens[draw])
+    return tokens, logprobs

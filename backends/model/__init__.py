@@ -1,0 +1,1 @@
+"""A model as files, a config, weights and a tokenizer, whatever runs it."""

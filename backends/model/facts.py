@@ -1,0 +1,234 @@
+"""What a model's config says about it, and whether the packed engine takes it. Loads no weights."""
+
+import json
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+from rowmill.backends.model.families import Family, family_of
+from rowmill.backends.model.sentence_config import SentenceConfig, read_sentence_config
+from rowmill.backends.model.torchvision_models import TORCHVISION, feature_size, weights_of
+from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.window import Window
+from rowmill.schemas.errors import JobError, describe
+from rowmill.schemas.tasks import TaskSettings
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+# An allow-list: each entry is tested against transformers, past its window. Everything else is left-padded.
+PACKED_FAMILIES = {
+    "gpt2": "gpt2",
+    "gpt_neox": "gpt_neox",
+    "llama": "llama",
+    "mistral": "llama",
+    "qwen2": "llama",
+    "qwen3": "llama",
+}
+PACKED_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
+# Their first positions are kept for padding.
+_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+PACKED_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+PACKED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
+# TransformerWrapper arguments that put more than one matrix between the last states and the logits.
+_OTHER_HEADS = ("mixture_of_softmax", "sigsoftmax_logits", "return_only_embed", "looped", "add_continuous_pred_head")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    # transformers' config, or the arguments of an x-transformers model.
+    config: Any
+    vocabulary: int
+    # The most positions in one sequence, if the model has a limit.
+    context: int | None
+    eos_ids: frozenset[int]
+    # Past this length, the rotary frequencies follow the longest row of a batch.
+    rotary_threshold: int | None
+    # Why the packed engine cannot run it.
+    unpackable: str | None
+    # A rough count: it only bounds `auto` settings.
+    parameters: int
+    bos_id: int | None = None
+    rotary: bool = False
+    # The segments and memory that it was trained with.
+    own_window: Window | None = None
+    family: Family = "causal"
+    # Of an embedding.
+    width: int = 0
+    labels: tuple[str, ...] = ()
+    sentence: SentenceConfig | None = None
+
+    @property
+    def reads_images(self) -> bool:
+        return self.family.startswith("image")
+
+
+def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
+    """The model's own way to embed, with the job's settings laid over it."""
+    own = facts.sentence or SentenceConfig(("last" if facts.family == "causal" else "mean",))
+    if task.pooling != "auto" and own.dense and len(own.poolings) > 1:
+        raise JobError("task.pooling: the model's dense layer needs its own poolings. Remove the key.")
+    own = own if task.pooling == "auto" else replace(own, poolings=(task.pooling,))
+    return own if task.normalize == "auto" else replace(own, normalize=task.normalize)
+
+
+def quiet_transformers() -> None:
+    """Its warnings and bars would break into our log. What matters in them is checked and reported by name."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
+def is_slim(folder: Path) -> bool:
+    """Whether it is a mesh-transformer-jax GPT-J checkpoint."""
+    return (folder / "shard_0").is_dir()
+
+
+def read_facts(files: ModelFiles) -> ModelFacts:
+    from transformers import AutoConfig, GenerationConfig
+
+    quiet_transformers()
+    if files.weights.startswith(TORCHVISION):
+        return _torchvision_facts(files.weights)
+    try:
+        path = Path(files.weights) / "config.json"
+        if is_slim(path.parent) and not path.exists():
+            config = AutoConfig.for_model("gptj")  # Its defaults are GPT-J 6B.
+        elif {"attn_layers", "num_tokens"} <= (written := json.loads(path.read_bytes())).keys():
+            return _x_transformers_facts(written, files)
+        elif "pretrained_cfg" in written and find_spec("timm") is None:
+            raise JobError("model.uri: it is a timm model. Install rowmill with its `vision` extra.")
+        else:
+            config = AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
+        has_own = (Path(files.weights) / "generation_config.json").exists()
+        own_eos = GenerationConfig.from_pretrained(files.weights).eos_token_id if has_own else None
+    except JobError:
+        raise
+    except Exception as error:
+        raise load_error("its config", error) from None
+    custom = files.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
+    family = family_of(config, custom)
+    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels)) if "classifier" in family else ()
+    if family.startswith("image"):
+        return _image_facts(config, labels, _image_width(config, bool(labels)))
+    text = config.get_text_config()
+    eos = getattr(text, "eos_token_id", None) if own_eos is None else own_eos
+    context = next((value for key in _CONTEXT_KEYS if (value := getattr(text, key, None)) and value > 0), None)
+    rotary = getattr(text, "rope_parameters", None) or {}
+    if context and config.model_type in _OFFSET_POSITIONS:
+        context -= 2
+    threshold = None
+    for part in [rotary, *(part for part in rotary.values() if isinstance(part, dict))]:
+        if part.get("rope_type") == "dynamic" and context:
+            threshold, context = context, int(context * part["factor"])
+        elif part.get("rope_type") == "longrope":
+            threshold = part["original_max_position_embeddings"]
+        elif part.get("rope_type") in ("yarn", "linear") and context and part.get("factor"):
+            trained = part.get("original_max_position_embeddings", context)
+            context = max(context, int(trained * part["factor"]))
+    return ModelFacts(
+        config,
+        text.vocab_size,
+        context,
+        frozenset([eos] if isinstance(eos, int) else eos or ()),
+        threshold,
+        "it brings its own code" if custom else _why_unpackable(config, rotary, family),
+        _estimate_parameters(text),
+        getattr(text, "bos_token_id", None),
+        bool(rotary) or config.model_type == "gptj",
+        family=family,
+        width=getattr(text, "word_embed_proj_dim", None) or getattr(text, "hidden_size", 0),
+        labels=labels,
+        sentence=read_sentence_config(Path(files.weights)),
+    )
+
+
+def _image_facts(config: Any, labels: tuple[str, ...], width: int) -> ModelFacts:
+    family: Family = "image classifier" if labels else "image encoder"
+    return ModelFacts(
+        config, 0, None, frozenset(), None, "it reads images", 10**8, family=family, width=width, labels=labels
+    )
+
+
+def _image_width(config: Any, classifies: bool) -> int:
+    from transformers import AutoModelForImageClassification
+
+    if classifies:
+        return feature_size(lambda: AutoModelForImageClassification.from_config(config))
+    return getattr(config, "num_features", None) or getattr(config, "hidden_size", None) or config.hidden_sizes[-1]
+
+
+def _torchvision_facts(uri: str) -> ModelFacts:
+    labels = tuple(weights_of(uri).meta["categories"])
+    from torchvision.models import get_model
+
+    return _image_facts(None, labels, feature_size(lambda: get_model(uri.removeprefix(TORCHVISION))))
+
+
+def _x_transformers_facts(written: dict[str, Any], files: ModelFiles) -> ModelFacts:
+    if find_spec("x_transformers") is None:
+        raise JobError("model.uri: it is an x-transformers model. Install rowmill with its `xl` extra.")
+    if files.adapter:
+        raise JobError("model.adapter: an x-transformers model takes none. Remove the key.")
+    if used := [name for name in _OTHER_HEADS if written.get(name)]:
+        raise JobError(f"model.uri: x-transformers' {used[0]} is not supported. Use a model without it.")
+    bos, eos = written.pop("bos_token_id", None), written.pop("eos_token_id", ())
+    width, depth = written["attn_layers"]["dim"], written["attn_layers"]["depth"]
+    return ModelFacts(
+        written,
+        written["num_tokens"],
+        context=None,
+        eos_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
+        rotary_threshold=None,
+        unpackable="it is an x-transformers model",
+        parameters=width * (12 * width * depth + 2 * written["num_tokens"]),
+        bos_id=bos,
+        own_window=Window(written["max_seq_len"], written.get("max_mem_len", 0), 0, "states"),
+    )
+
+
+def _estimate_parameters(config: Any) -> int:
+    width, depth = getattr(config, "hidden_size", 0), getattr(config, "num_hidden_layers", 0)
+    inner = getattr(config, "intermediate_size", None)
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
+    mlp = 3 * (inner if isinstance(inner, int) else 4 * width) * experts
+    return width * (depth * (4 * width + mlp) + 2 * config.vocab_size)
+
+
+def load_error(what: str, error: Exception) -> JobError:
+    if "trust_remote_code" in str(error):
+        return JobError("model.uri: the model brings its own code. If you trust it, set model.trust_remote_code: true.")
+    return JobError(f"model.uri: cannot load {what}: {describe(error)}. Check that the model's files are complete.")
+
+
+def _why_unpackable(config: Any, rotary: dict[str, Any], family: Family) -> str | None:
+    if family != "causal":
+        plain = getattr(config, "position_embedding_type", "absolute") == "absolute" and not getattr(
+            config, "is_decoder", 0
+        )
+        activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
+        fits = config.model_type in PACKED_ENCODERS and plain and activation in PACKED_ACTIVATIONS
+        return (
+            None
+            if fits and not getattr(config, "quantization_config", None)
+            else f"it is a {config.model_type} {family}"
+        )
+    if config.model_type not in PACKED_FAMILIES:
+        return f"its architecture is {config.model_type}, not one of {', '.join(PACKED_FAMILIES)}"
+    activation = config.activation_function if config.model_type == "gpt2" else config.hidden_act
+    if activation not in PACKED_ACTIVATIONS:
+        return f"its activation is {activation}"
+    if rotary and rotary.get("rope_type") not in PACKED_ROTARY_TYPES:
+        return f"its rotary scaling is {rotary.get('rope_type')}"
+    if getattr(config, "quantization_config", None):
+        return "its weights are quantised"
+    return None

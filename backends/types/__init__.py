@@ -1,0 +1,1 @@
+"""The records and protocols that the stages share. Imports no framework."""

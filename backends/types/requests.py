@@ -1,0 +1,145 @@
+"""What the runner asks of a back end."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from rowmill.backends.types.conditions import Conditions
+from rowmill.schemas.sampling import Sampling
+
+# Part of the fingerprint. Raise it when the same logits and seed would give another token.
+SAMPLER_VERSION = 1
+
+# Text, a chat or token ids.
+Content = str | list[dict[str, Any]] | list[int]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: Literal["json_schema", "regex", "choices"]
+    # The pattern; else JSON, since the order of a schema's keys is the order in which they are generated.
+    source: str
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """The sampling settings that the samples of one prompt share."""
+
+    max_new_tokens: int
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    filter_before_temperature: bool = False
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    constraint: Constraint | None = None
+
+    @classmethod
+    def of(cls, sampling: Sampling, constraint: Constraint | None) -> "Decoding":
+        names = cls.__dataclass_fields__.keys() - {"constraint"}
+        return cls(**{name: getattr(sampling, name) for name in names}, constraint=constraint)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One result to generate. Its random draws are a function of `seed`, 64 bits, and the step alone."""
+
+    key: str
+    temperature: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class GenerateRequest:
+    prompt: tuple[int, ...]
+    decoding: Decoding
+    samples: tuple[Sample, ...]
+    conditions: Conditions | None = None
+    # A server tokenises by itself, so it gets this in place of `prompt`.
+    content: Content | None = None
+
+    def only(self, keys: Container[str]) -> "GenerateRequest":
+        return replace(self, samples=tuple(each for each in self.samples if each.key in keys))
+
+    @property
+    def keys(self) -> list[str]:
+        return [sample.key for sample in self.samples]
+
+    @property
+    def most_new_tokens(self) -> int:
+        return self.decoding.max_new_tokens * len(self.samples)
+
+
+class _WithOneResult:
+    key: str
+
+    def only(self, keys: Container[str]) -> Self:
+        return self
+
+    @property
+    def keys(self) -> list[str]:
+        return [self.key]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The last `scored` tokens are scored, each after all that come before it. At least one token is only context."""
+
+    tokens: tuple[int, ...]
+    scored: int
+
+
+@dataclass(frozen=True)
+class ScoreRequest(_WithOneResult):
+    """The choices after one context, or the windows over one document."""
+
+    key: str
+    passages: tuple[Passage, ...]
+    conditions: Conditions | None = None
+    most_new_tokens = 0
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.passages[0].tokens
+
+
+@dataclass(frozen=True)
+class EncodeRequest(_WithOneResult):
+    key: str
+    # An image has one token, so that batches count it.
+    prompt: tuple[int, ...]
+    # Which text of a pair each token belongs to, and the positions to fill in.
+    types: tuple[int, ...] = ()
+    masks: tuple[int, ...] = ()
+    image: bytes = b""
+    content: Content | None = None
+    most_new_tokens = 0
+
+
+@dataclass(frozen=True)
+class Bundle(_WithOneResult):
+    """Several requests with one result between them, such as a line of a batch file that has a list of prompts."""
+
+    key: str
+    requests: tuple[GenerateRequest | EncodeRequest, ...]
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return self.requests[0].prompt
+
+    @property
+    def most_new_tokens(self) -> int:
+        return sum(request.most_new_tokens for request in self.requests)
+
+
+Request = GenerateRequest | ScoreRequest | EncodeRequest | Bundle
+
+
+@dataclass(frozen=True)
+class Group:
+    """Requests that are known together. At level `batch`, no batch mixes groups."""
+
+    id: int
+    requests: list[Request]

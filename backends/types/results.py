@@ -1,0 +1,76 @@
+"""What a back end answers."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rowmill.schemas.stored import Environment
+
+FinishReason = Literal["eos", "stop", "length"]
+TOO_LARGE = "out_of_memory: the row does not fit on the device even alone. Shorten it, or use a smaller model.dtype."
+NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: float32."
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A server's own count."""
+
+    prompt_tokens: int | None
+    new_tokens: int | None
+
+
+@dataclass(frozen=True)
+class Encoding:
+    key: str
+    # A classifier's logits, an embedding, or for each mask the likeliest (id, log-probability) pairs.
+    values: list[Any]
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Generation:
+    key: str
+    text: str | None
+    # A server gives no ids, and log-probabilities only when asked.
+    token_ids: list[int] | None
+    token_logprobs: list[float] | None
+    finish_reason: FinishReason
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True)
+class Scores:
+    key: str
+    # For each passage: its scored tokens' log-probabilities, and whether greedy decoding gives them all.
+    token_logprobs: list[list[float]]
+    greedy: list[bool]
+
+
+@dataclass(frozen=True)
+class Failure:
+    key: str
+    error: str  # "code: sentence"
+    # The machine's fault and not the row's, so another try may succeed.
+    retryable: bool = False
+
+
+@dataclass(frozen=True)
+class Bundled:
+    key: str
+    # By the keys of the bundle's requests.
+    results: dict[str, Any]
+
+
+Result = Generation | Scores | Encoding | Bundled | Failure
+
+
+@dataclass
+class Progress:
+    """What happened since the last report. Results come with their group's id, in any order."""
+
+    results: list[tuple[int, Result]] = field(default_factory=list)
+    # Groups that lost their promised level, because a batch had to be split.
+    degraded: set[int] = field(default_factory=set)
+    # Increments, such as steps, tokens_generated and prefix_hit_tokens.
+    counters: dict[str, int] = field(default_factory=dict)
+    # Where the results were computed, if that may not be the route's own environment.
+    environment: Environment | None = None

@@ -1,0 +1,77 @@
+"""How a job runs on a machine, and the back end that this opens."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+import numpy as np
+
+from rowmill.backends.types.requests import Group
+from rowmill.backends.types.results import Progress
+from rowmill.backends.types.window import Window
+from rowmill.schemas.hardware import Server
+from rowmill.schemas.job import Dtype
+from rowmill.schemas.sampling import Sampling
+from rowmill.schemas.secrets import hide_uri_secrets
+from rowmill.schemas.stored import BatchLimits, Environment, Level
+from rowmill.schemas.tasks import TaskSettings
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Local folders, ready to load."""
+
+    weights: str
+    tokenizer: str | None
+    adapter: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a job runs on this machine."""
+
+    task: TaskSettings
+    backend: str
+    engine: Literal["packed", "left_pad", "server"]
+    window: Window | None
+    level: Level
+    dtype: Dtype
+    # One entry per worker, such as "cpu" or "cuda:1".
+    devices: tuple[str, ...]
+    limits: BatchLimits
+    # The user set no size: the engine takes no more of `limits.cache_bytes` than its batch is likely to use.
+    cache_is_ceiling: bool
+    prefix_sharing: bool
+    environment: Environment
+    # Why `auto` did not take the packed engine.
+    note: str | None = None
+    # Within one JAX worker: replicas, and devices per replica.
+    mesh: tuple[int, int] = (1, 1)
+    # For conditioning: [codebooks, codes, width].
+    codebooks: np.ndarray | None = field(default=None, compare=False)
+    # For a server: how to reach it, and the job's own settings, to tell a row that it refuses from a job.
+    server: Server | None = None
+    sampling: Sampling | None = None
+    chat_options: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def summary(self) -> str:
+        if self.server:
+            urls, most = ", ".join(self.server.urls), self.server.concurrency
+            return hide_uri_secrets(f"{urls}, with up to {most} requests at each, reproducibility `{self.level}`")
+        device = self.devices[0].partition(":")[0]
+        layout = (
+            "a {}x{} JAX mesh".format(*self.mesh)
+            if self.backend == "jax"
+            else f"{len(self.devices)} x {self.limits.threads} threads"
+        )
+        return (
+            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype} on {device}, "
+            f"{layout}, reproducibility `{self.level}`"
+        )
+
+
+class Backend(Protocol):
+    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+        """Give one result for each key, taking the next group only when there is room for it."""

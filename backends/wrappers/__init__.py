@@ -1,0 +1,1 @@
+"""Back ends made of other back ends."""
