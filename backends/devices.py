@@ -4,20 +4,27 @@ import ctypes
 import math
 import os
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from rowmill.schemas.errors import JobError
+from rowmill.schemas.job import Dtype
 from rowmill.schemas.stored import Environment
 
 _LIBRARIES = ("rowmill", "transformers", "tokenizers", "numba", "numpy")
-_version = cache(version)
+# Raise one whenever a change can move its bits. Below level `row`, a change to the scheduler can.
+KERNEL_VERSIONS = {"cpu": 1, "cuda": 1, "reference": 2, "jax": 2}
+_CUDA_LIBRARIES = ("torch", "triton", "nvidia-cublas", "nvidia-cublas-cu12")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -30,12 +37,28 @@ class Machine:
     cores: int
     # Those that compute, beside the ones that every back end uses.
     libraries: tuple[str, ...] = ("torch",)
+    # The types in which the CUDA kernels run on it.
+    kernel_dtypes: tuple[Dtype, ...] = ()
 
-    @property
-    def environment(self) -> Environment:
+    def environment(self, kernels: str | None) -> Environment:
         return Environment(
-            processor=self.processor, versions={name: _version(name) for name in _LIBRARIES + self.libraries}
+            processor=self.processor,
+            versions={name: found for name in _LIBRARIES + self.libraries if (found := _version(name))},
+            kernels=kernels and f"{kernels} {KERNEL_VERSIONS[kernels]}",
         )
+
+
+@cache
+def _version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None
+
+
+def interprets_cuda() -> bool:
+    """Whether Triton's interpreter, on the host, stands in for a GPU."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def host_machine(libraries: tuple[str, ...]) -> Machine:
@@ -48,6 +71,8 @@ def find_machine(accelerator: str) -> Machine:
         raise JobError("hardware.accelerator: a TPU needs hardware.backend: jax.")
     if accelerator == "cpu":
         return host_machine(("torch",))
+    if accelerator == "cuda" and interprets_cuda():
+        return Machine("cuda", "Triton's interpreter", 1, 2**30, _cores(), _CUDA_LIBRARIES, ("float16", "float32"))
     import torch
 
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -59,17 +84,32 @@ def find_machine(accelerator: str) -> Machine:
             "Set it to auto or cpu, or install a torch build for the device."
         )
     if accelerator == "cuda":
-        gpu = torch.cuda.get_device_properties(0)
-        return Machine("cuda", gpu.name, torch.cuda.device_count(), gpu.total_memory, _cores())
+        gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+        name, memory = " and ".join(sorted({gpu.name for gpu in gpus})), min(gpu.total_memory for gpu in gpus)
+        # torch also calls AMD's GPUs cuda.
+        fits = torch.version.cuda and all(gpu.major >= 8 for gpu in gpus)
+        return Machine(
+            "cuda", name, len(gpus), memory, _cores(), _CUDA_LIBRARIES, ("bfloat16", "float16") if fits else ()
+        )
     if accelerator == "mps":
         return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), _cores())
     return host_machine(("torch",))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch raises RuntimeErrors, with other words on each device."""
-    phrases = ("out of memory", "can't allocate memory", "Invalid buffer size")
+    """torch and JAX raise RuntimeErrors, with other words on each device."""
+    phrases = ("out of memory", "can't allocate memory", "Invalid buffer size", "RESOURCE_EXHAUSTED")
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def if_it_fits(work: Callable[[], Value]) -> Value | None:
+    """None if memory ran out. The traceback, which holds the tensors of `work`, is gone by then."""
+    try:
+        return work()
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+    return None
 
 
 def return_freed_memory() -> None:

@@ -6,6 +6,7 @@ from rowmill.backends.jax import route as jax_route
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.server import route as server_route
 from rowmill.backends.torch import route as torch_route
+from rowmill.backends.torch.verdicts import SelfTest, cuda_verdict
 from rowmill.backends.types.route import Route
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
@@ -67,6 +68,11 @@ def choose_window(job: Job, facts: ModelFacts) -> Window | None:
     return window
 
 
-def choose_route(job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
-    chooser = jax_route if job.hardware.backend == "jax" else torch_route
-    return chooser.choose_route(job, choose_window(job, facts), facts, dtype, machine)
+def choose_route(
+    job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, self_test: SelfTest = cuda_verdict
+) -> Route:
+    """`self_test` must run on `machine`."""
+    window = choose_window(job, facts)
+    if job.hardware.backend == "jax":
+        return jax_route.choose_route(job, window, facts, dtype, machine)
+    return torch_route.choose_route(job, window, facts, dtype, machine, self_test)

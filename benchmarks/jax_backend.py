@@ -35,7 +35,6 @@ def load_here(model: str, shards: int) -> None:
     from jax.sharding import Mesh
 
     from rowmill.backends.jax.backend import device_grid, open_stepper
-    from rowmill.backends.jax.traits import read_traits
     from rowmill.runner.setup import Setup
     from rowmill.schemas import Job
 
@@ -47,7 +46,7 @@ def load_here(model: str, shards: int) -> None:
     files, mesh = setup.sources.fetch(tensors=True), Mesh(device_grid(setup.route)[0], ("model",))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     idle = status("VmRSS")
-    stepper = open_stepper(files, read_traits(setup.facts.config), setup.route, mesh, Counter())
+    stepper = open_stepper(files, setup.facts, setup.route, mesh, Counter())
     weights = {id(leaf): leaf.nbytes for leaf in jax.tree.leaves((stepper.outside, stepper.layers))}
     print(json.dumps({"peak": status("VmHWM") - idle, "weights": sum(weights.values())}))
 

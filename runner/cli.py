@@ -112,6 +112,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("file", metavar="FILE", help="a path or URI")
     export.add_argument("--format", choices=["csv", "xlsx", "jsonl", "openai_batch"], help="default: by the extension")
     export.add_argument("--verbatim", action="store_true", help="csv: put no ' before text that looks like a formula")
+    command(commands.doctor_command, "the devices and versions here, and a test of the CUDA kernels", "json")
     init = command(commands.init_command, "write a starter job.yaml with its data")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".")
     command(commands.schema_command, "the JSON Schema of the job file, for editors")
@@ -157,3 +158,7 @@ def _report(error: Exception, verbose: bool) -> int:
         message = "".join(traceback.format_exception(error))
     log_line("ERROR", hide_uri_secrets(message), "error: ")
     return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

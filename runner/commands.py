@@ -103,6 +103,14 @@ def export_command(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def doctor_command(arguments: argparse.Namespace) -> int:
+    from rowmill.runner.doctor import describe_examination, examine
+
+    found = examine()
+    _emit(arguments, found, describe_examination(found))
+    return 0 if found["ok"] else 1
+
+
 def init_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.starter import write_starter
 

@@ -13,7 +13,7 @@ import safetensors
 from rowmill.backends.filesystems import open_filesystem, retried, storage_error
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.conditions import Conditions, stand_in
+from rowmill.backends.types.conditions import Conditions, virtual_token
 from rowmill.runner.columns import nested, require_column
 from rowmill.runner.packed_strings import decode_codes, decode_vector
 from rowmill.schemas.errors import JobError, RowError, describe
@@ -92,8 +92,10 @@ class Conditioner:
             self._parse(kind, nested(values[column])) if column else shared
             for kind, column, shared in zip(("vector", "codes"), columns, self._shared, strict=True)
         )
-        found = {stand_in(each): each for each in (*vector, *codes)}
-        return Condition(self._placeholder, stand_in(vector[0]) if vector else None, list(map(stand_in, codes)), found)
+        found = {virtual_token(each): each for each in (*vector, *codes)}
+        return Condition(
+            self._placeholder, virtual_token(vector[0]) if vector else None, list(map(virtual_token, codes)), found
+        )
 
     def _parse(self, kind: str, value: Any) -> list[np.ndarray]:
         parse: Callable[[Any], list[np.ndarray]] = self._vector if kind == "vector" else self._frames
@@ -129,7 +131,7 @@ def _read_codebooks(job: Job, uri: str) -> np.ndarray:
         data = retried(lambda: filesystem.cat_file(path))
     except Exception as error:
         raise storage_error("model.uri", f"read conditioning.codebooks, {uri}", error) from None
-    from rowmill.backends.jax.tensors import FLOAT_TYPES  # Its bfloat16 is slow to import.
+    from rowmill.backends.model.tensors import FLOAT_TYPES
 
     try:
         entries = sorted(

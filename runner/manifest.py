@@ -9,7 +9,7 @@ from rowmill.runner.report import render_report
 from rowmill.runner.results import Results
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import Environment, FileStamp, Level, Manifest, PartFooter, Plan, RunRecord, lowest_level
+from rowmill.schemas.stored import Environment, FileStamp, Level, Manifest, PartFooter, Plan, RunRecord, combined_level
 
 
 def finished_parts(plan: Plan, footers: dict[str, PartFooter | None]) -> dict[int, PartFooter]:
@@ -23,8 +23,7 @@ def environments_of(footers: Iterable[PartFooter]) -> list[Environment]:
 
 
 def level_of(footers: list[PartFooter]) -> Level:
-    limits = {footer.batch_limits for footer in footers} - {None}
-    return "none" if len(limits) > 1 else lowest_level(footer.level for footer in footers)
+    return combined_level(footer.way for footer in footers)
 
 
 def check_plan(folder: OutputFolder, plan: Plan, withdraw: bool = False) -> None:

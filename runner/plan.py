@@ -3,6 +3,7 @@
 import base64
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 from loguru import logger
@@ -19,7 +20,7 @@ from rowmill.runner.results import input_schema
 from rowmill.runner.setup import open_setup
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, public_settings
-from rowmill.schemas.stored import BatchLimits, Plan, digest
+from rowmill.schemas.stored import Plan, digest
 
 # (up to this many input rows, rows per part)
 _PART_SIZES = ((1_000, 64), (10_000, 256), (100_000, 1024), (1_000_000, 4096))
@@ -101,20 +102,29 @@ class Preparation:
 
     @cached_property
     def route(self) -> Route:
-        frozen, hardware = self.plan.batch_limits, self.job.hardware
-        route = self.setup.route
-        if route.level != "batch" or frozen is None or frozen == route.limits or not self.folder.footers():
+        """At level `batch`, whatever decides bits stays as it was for the finished parts."""
+        frozen = self.plan.batch_limits
+        if frozen is None or self._overwrite or not self.folder.holds_results():
+            return self.setup.route
+        route = (
+            self.setup.route if frozen.cache_bytes else self.setup.route_with(batching="left_pad", cache_memory="auto")
+        )
+        if route.level != "batch" or bool(frozen.cache_bytes) != bool(route.limits.cache_bytes):
             return route
-        if self._overwrite or bool(frozen.cache_bytes) != bool(route.limits.cache_bytes):
-            return route
-        asked = ("max_batch_rows", "max_batch_tokens", "threads", "cache_memory")
-        for key, field in zip(asked, BatchLimits.model_fields, strict=True):
-            if getattr(hardware, key) not in ("auto", getattr(frozen, field)):
+        kept: dict[str, Any] = frozen.model_dump(include={"max_batch_rows", "max_batch_tokens", "threads"})
+        if frozen.cache_bytes:
+            size = "auto" if frozen.cache_is_ceiling else frozen.cache_bytes
+            kept |= {"cache_memory": size, "prefix_sharing": frozen.prefix_sharing}
+        else:
+            kept |= {"cache_memory": "auto", "batching": "left_pad"}
+            route = replace(route, note="the plan was begun so") if self.job.hardware.batching != "left_pad" else route
+        for key, value in kept.items():
+            if getattr(self.job.hardware, key) not in ("auto", value):
                 logger.warning(
                     "hardware.{} stays {}: at level `batch` it decides bits, so the plan froze it. "
                     "--overwrite takes the new value for the remaining parts, at level `none`.",
                     key,
-                    getattr(frozen, field),
+                    str(value).lower(),
                 )
         return replace(route, limits=frozen)
 

@@ -52,9 +52,11 @@ class Recomputation:
         self._results, self._footers = results, footers
         job, plan = results.job, results.plan
         hardware: dict[str, Any] = {"data_parallel": 1}
-        if job.hardware.batching == "auto" and footers[0].engine in ("packed", "left_pad"):
-            hardware |= {"batching": footers[0].engine, "prefix_sharing": plan.job["hardware"]["prefix_sharing"]}
-        if job.hardware.accelerator == "auto" and level_of(footers) == "row":
+        engines = {footer.engine for footer in footers}
+        if job.hardware.batching == "auto" and engines in ({"packed"}, {"left_pad"}):
+            hardware["batching"] = footers[0].engine
+        # Any other accelerator is what `auto` takes where there is one. Without it, rows are checked within tolerances.
+        if job.hardware.accelerator == "auto" and {footer.accelerator for footer in footers} == {"cpu"}:
             hardware["accelerator"] = "cpu"
         job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
         self._setup = open_setup(job, plan, input_schema(plan))
@@ -65,9 +67,9 @@ class Recomputation:
             )
         self._route, self._level = self._setup.route, level_of(footers)
         if self._level == "batch" and (limits := next((f.batch_limits for f in footers if f.batch_limits), None)):
-            self._route = replace(self._route, limits=limits)
+            self._route = replace(self._route, limits=limits.completed_by(plan.batch_limits or limits))
         same_machine = environments_of(footers) == [self._route.environment]
-        self._exact = same_machine and self._level == self._route.level != "none"
+        self._exact = same_machine and engines == {self._route.engine} and self._level == self._route.level != "none"
         self._tolerance = 0.0 if self._exact else _TOLERANCES[plan.model.dtype or "bfloat16"]
         reason = "the level is `none`" if self._level == "none" else "the processor, libraries or engine differ"
         self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"

@@ -36,7 +36,7 @@ class RunResult:
     # Failed rows by error code.
     errors: dict[str, int]
     seconds: float
-    # Model loading is left out.
+    # From the moment that a replica is ready until the last part is written.
     inference_seconds: float
     reproducibility: str
     fingerprint: str
@@ -157,7 +157,7 @@ def _announce(preparation: Preparation, kept: dict[int, PartFooter]) -> Plan:
     chats = model and model.own_prompter and model.prompter.chat and model.prompter.source.key != "messages_column"
     if chats and preparation.job.input.format != "openai_batch":
         logger.info("Each prompt is a user turn of the model's chat template; prompt.chat=false sends it as it is")
-    if route.devices[0] == "cpu" and route.level == "batch" and len(route.devices) > 1:
+    if route.accelerator == "cpu" and route.level == "batch" and len(route.devices) > 1:
         logger.info("Threads stay the same for any number of replicas, to keep the bits; hardware.threads sets them")
     for other in environments_of(kept.values()):
         if other != route.environment:
@@ -165,4 +165,4 @@ def _announce(preparation: Preparation, kept: dict[int, PartFooter]) -> Plan:
                 "Earlier parts were computed elsewhere ({}), so their bits may differ from this machine's",
                 other.difference_from(route.environment),
             )
-    return plan.model_copy(update={"batch_limits": route.limits}) if route.level == "batch" else plan
+    return plan.model_copy(update={"batch_limits": route.limits if route.level == "batch" else None})

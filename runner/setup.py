@@ -3,6 +3,7 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -76,8 +77,13 @@ class Setup:
 
     @cached_property
     def route(self) -> Route:
+        return self.route_with()
+
+    def route_with(self, **hardware: Any) -> Route:
+        """With these settings of `hardware` in place of the job's."""
         assert self.pin.dtype is not None
-        route = EXECUTORS[self.job.hardware.executor].route(self.job, self.facts, self.pin.dtype, self._machine)
+        job = self.job.model_copy(update={"hardware": self.job.hardware.model_copy(update=hardware)})
+        route = EXECUTORS[job.hardware.executor].route(job, self.facts, self.pin.dtype, self._machine)
         return replace(route, codebooks=self._conditioner.codebooks) if self._conditioner else route
 
     @cached_property

@@ -12,7 +12,7 @@ from rowmill.runner.parts import count_errors, encode_part, new_tokens, repeat_r
 from rowmill.runner.plan import Preparation
 from rowmill.runner.reuse import ResultIndex
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
-from rowmill.schemas.stored import Environment, PartFooter, digest, lowest_level
+from rowmill.schemas.stored import Environment, PartFooter, combined_level, digest
 
 
 def read_shards(preparation: Preparation) -> Iterator[Shard]:
@@ -138,19 +138,21 @@ class ShardWork:
     def _provenance(self) -> dict[str, Any]:
         """How the results were made, by this run and by those that some of them came from."""
         route, origins = self._route, list(self._origins.values())
-        ways = {(origin.level, origin.batch_limits) for origin in origins}
+        ways = [origin.way for origin in origins]
+        accelerators = {origin.accelerator for origin in origins}
         environments = [environment for origin in origins for environment in origin.environments]
-        if computed := bool(self.groups or not origins):
-            ways.add((route.level, route.limits if route.level == "batch" else None))
+        if self.groups or not origins:
+            ways.insert(0, (route.level, route.engine, route.limits if route.level == "batch" else None))
+            accelerators.add(route.accelerator)
             environments += self._environments or [route.environment]
-        level = lowest_level(level for level, _ in ways)
+        level, (_, engine, limits) = combined_level(ways), ways[0]
         # At level `batch`, only whole groups of the very same rows repeat.
-        other_rows = any(origin.input_digest != self._digest for origin in origins)
-        if level == "batch" and (self.degraded or other_rows or len(ways) > 1):
+        if level == "batch" and (self.degraded or any(origin.input_digest != self._digest for origin in origins)):
             level = "none"
         return {
             "level": level,
-            "engine": route.engine if computed else origins[0].engine,
+            "engine": engine,
+            "accelerator": accelerators.pop() if len(accelerators) == 1 else None,
             "environments": [each for i, each in enumerate(environments) if each not in environments[:i]],
-            "batch_limits": ways.pop()[1] if level == "batch" else None,
+            "batch_limits": limits if level == "batch" else None,
         }

@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,11 +17,12 @@ from typing import Any
 from loguru import logger
 
 from rowmill.backends import registry
+from rowmill.backends.devices import Machine
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.types.results import Progress
 from rowmill.backends.types.route import ModelFiles, Route
+from rowmill.runner.intake import pulled_ahead
 from rowmill.schemas.errors import RowmillError, describe
-from rowmill.schemas.stored import Environment
 
 _REPORT_SECONDS = 0.25
 
@@ -35,9 +37,9 @@ class Load:
 
 @dataclass(frozen=True)
 class Started:
-    """The worker has a place to run. `environment` is given where it may differ from the parent's."""
+    """The worker has a place to run. `machine` is given where it may differ from the parent's."""
 
-    environment: Environment | None = None
+    machine: Machine | None = None
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,14 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
     try:
         files = load.model if isinstance(load.model, ModelFiles) else load.model.fetch(tensors=True)
         backend = registry.open_backend(files, load.route, load.replica)
+        # Steps make many objects and no cycles, and a full collection would walk through every token of every row.
+        gc.set_threshold(200_000, *gc.get_threshold()[1:])
+        pull = partial(ask, Pull())
         while True:
             counters: Counter[str] = Counter()
             reported = 0.0
-            for progress in backend.run(chain([ask(Idle())], iter(lambda: ask(Pull()), None))):
+            later = pulled_ahead(pull) if load.route.plans_ahead else iter(pull, None)
+            for progress in backend.run(chain([ask(Idle())], later)):
                 counters.update(progress.counters)
                 if progress.results or progress.degraded or time.monotonic() - reported > _REPORT_SECONDS:
                     send(Progress(progress.results, progress.degraded, dict(counters)))

@@ -61,6 +61,8 @@ class Hardware(Section):
     """The KV cache per replica, packed or on JAX, such as `2GiB`. It grows only where one row alone needs more."""
     prefix_sharing: bool = True
     """Compute a prefix that rows share only once, packed or on JAX. A server gets such rows together."""
+    cuda_graphs: bool = True
+    """Launch each step of the packed engine on CUDA as one graph. `false` is slower and changes no bit."""
     executor: Literal["local", "ray"] = "local"
     """What starts the workers. `ray` joins the cluster at `RAY_ADDRESS`, or starts one. Needs the `ray` extra."""
     worker_timeout: Annotated[NonNegative, Field(gt=0)] = 600.0

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
@@ -19,10 +19,6 @@ FORMAT_VERSION = 1
 Level = Literal["none", "batch", "row"]
 _LEVELS: tuple[Level, ...] = ("none", "batch", "row")
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str, check_circular=False).encode
-
-
-def lowest_level(levels: Iterable[Level]) -> Level:
-    return min(levels, key=_LEVELS.index, default="row")
 
 
 def digest(*values: Any) -> str:
@@ -93,6 +89,26 @@ class BatchLimits(Record):
     max_batch_tokens: int
     threads: int
     cache_bytes: int = 0
+    # These two are None without a paged cache, and in parts that the first release wrote.
+    # The user set no size: the engine takes no more of `cache_bytes` than its batch is likely to use.
+    cache_is_ceiling: bool | None = None
+    prefix_sharing: bool | None = None
+
+    def completed_by(self, other: "BatchLimits") -> "BatchLimits":
+        return other.model_copy(update=self.model_dump(exclude_none=True))
+
+
+# How some results were computed: at which level, by which engine, and at level `batch` under which limits.
+Way = tuple[Level, str, BatchLimits | None]
+
+
+def combined_level(ways: Iterable[Way]) -> Level:
+    """Results at level `batch` repeat only if one engine with one set of limits would compute them all again."""
+    distinct = set(ways)
+    level: Level = min((way[0] for way in distinct), key=_LEVELS.index, default="row")
+    settings = {item for _, _, limits in distinct if limits for item in limits.model_dump(exclude_none=True).items()}
+    mixed = len({way[:2] for way in distinct}) > 1 or len(settings) > len(dict(settings))
+    return "none" if level == "batch" and mixed else level
 
 
 class Environment(Record):
@@ -100,9 +116,12 @@ class Environment(Record):
 
     processor: str
     versions: dict[str, str]
+    # The name and version of rowmill's own, such as "cuda 1", where they did the arithmetic.
+    kernels: str | None = None
 
     def difference_from(self, other: "Environment") -> str:
         own = [f"{name} {number}" for name, number in self.versions.items() if other.versions.get(name) != number]
+        own += [f"kernels {self.kernels or 'of the model'}"] if self.kernels != other.kernels else []
         return ", ".join(own if self.processor == other.processor else [self.processor, *own])
 
 
@@ -124,6 +143,20 @@ class Plan(Versioned):
     results_per_row: int
     rows_per_part: int
     batch_limits: BatchLimits | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The first release left two of the limits in the job."""
+        limits = fields.get("batch_limits")
+        if not (isinstance(limits, dict) and limits.get("cache_bytes") and "prefix_sharing" not in limits):
+            return fields
+        hardware = fields.get("job", {}).get("hardware", {})
+        own = {
+            "cache_is_ceiling": hardware.get("cache_memory") == "auto",
+            "prefix_sharing": hardware.get("prefix_sharing"),
+        }
+        return fields | {"batch_limits": limits | own}
 
     @property
     def parts(self) -> int:
@@ -157,6 +190,8 @@ class PartFooter(Versioned):
     input_digest: str
     level: Level
     engine: str
+    # cpu, cuda, mps, tpu or server. None where it is not known.
+    accelerator: str | None = None
     environments: tuple[Environment, ...]
     batch_limits: BatchLimits | None = None
     errors: dict[str, ErrorCount] = {}
@@ -169,6 +204,30 @@ class PartFooter(Versioned):
     # The SHA-256 of the file's first `data_bytes` bytes, which hold all of its rows.
     data_bytes: int = 0
     data_digest: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The first release named neither the accelerator nor the kernels, and called JAX's engine left_pad."""
+        if "accelerator" in fields or not isinstance(environments := fields.get("environments"), list):
+            return fields
+        if _ran_on_jax(fields):
+            own, kernels = {"engine": "paged"}, "jax 1"
+        elif fields.get("level") == "row":
+            own, kernels = {"accelerator": "cpu"}, "cpu 1"
+        elif fields.get("engine") == "packed":
+            own, kernels = {}, "reference 1"
+        else:
+            return fields
+        return fields | own | {"environments": [isinstance(e, dict) and e | {"kernels": kernels} for e in environments]}
+
+    @property
+    def way(self) -> Way:
+        return self.level, self.engine, self.batch_limits
+
+
+def _ran_on_jax(fields: dict[str, Any]) -> bool:
+    return '"jaxlib":' in _canonical_json(fields.get("environments"))
 
 
 class Estimate(Record):
@@ -223,3 +282,11 @@ class Manifest(Versioned):
     # The run that completed the table.
     run: RunRecord
     metrics: tuple[MetricResult, ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The first release called JAX's engine left_pad, and claimed level `batch` for a table of two engines."""
+        if fields.get("engines") == ["left_pad"] and _ran_on_jax(fields):
+            return fields | {"engines": ["paged"]}
+        return fields | {"reproducibility": "none"} if fields.get("engines") == ["left_pad", "packed"] else fields

@@ -10,6 +10,8 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Triton reads this when it is imported. `make test-gpu` runs the same tests of the CUDA engine on a real GPU.
+os.environ["TRITON_INTERPRET"] = "0" if os.environ.get("ROWMILL_TEST_GPU") else "1"
 
 import jax
 import pytest

@@ -4,14 +4,15 @@ Blocks form a tree: a block's parent holds the tokens before it. A new sequence 
 full block that matches, and copies the one block in which it departs.
 """
 
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
+from collections.abc import Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-from rowmill.backends.types.paging import BLOCK, blocks_for
+from rowmill.backends.types.paging import blocks_for
 
-# Blocks kept only for their prefix may outnumber those ever held at once by this many. More would cost memory, and
-# gain little: rows with a common prefix are queued together.
-_SPARE_BLOCKS = 256
+_TOKENS = attrgetter("tokens")
 
 
 def common_length(first: list[int], second: list[int]) -> int:
@@ -21,10 +22,12 @@ def common_length(first: list[int], second: list[int]) -> int:
     return min(len(first), len(second))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Block:
-    # Its parent's id, or ("scope", scope) for a first block.
+    number: int
+    # Its parent's number, or ("scope", scope) for a first block.
     parent: object
+    # Those that other sequences can find in it.
     tokens: list[int] = field(default_factory=list)
     # How many of `tokens` earlier steps computed. The rest are computed in the step being planned.
     ready: int = 0
@@ -34,28 +37,26 @@ class _Block:
 
 @dataclass(frozen=True)
 class Match:
-    """The cached start of a sequence: full blocks to share, then `partial` tokens to copy from `source`."""
+    """The first `length` tokens of a sequence are cached: in full blocks to share, and the rest in `source`."""
 
+    length: int
     shared: list[int]
     source: int | None = None
-    partial: int = 0
-
-    @property
-    def length(self) -> int:
-        return len(self.shared) * BLOCK + self.partial
 
 
 class BlockTable:
-    def __init__(self, capacity: int, counters: Counter[str]) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int, block_size: int, spare: int | None, counters: Counter[str]) -> None:
+        """Blocks that are kept only for their prefix may outnumber those ever held at once by `spare`."""
+        self.capacity, self._size, self._spare = capacity, block_size, spare
         self._counters = counters
         self._blocks: dict[int, _Block] = {}
-        # (parent, first token) -> blocks. Dicts serve as ordered sets, so that runs repeat exactly.
-        self._children: dict[tuple[object, int], dict[int, None]] = {}
+        # By parent, sorted by their tokens, so that the best match among thousands is found by bisection.
+        self._children: dict[object, list[_Block]] = {}
         # Held by no sequence, least recently used first. A block always comes before its parent.
         self._kept: OrderedDict[int, None] = OrderedDict()
         # Freed blocks go out again before untouched ones, which cost no memory yet.
         self._freed: list[int] = []
+        self._unready: list[_Block] = []
         self._peak = self._reported_peak = 0
 
     @property
@@ -69,45 +70,52 @@ class BlockTable:
     def match(self, scope: object, tokens: list[int]) -> Match:
         """The longest cached prefix of `tokens`."""
         shared: list[int] = []
-        while piece := tokens[len(shared) * BLOCK : (len(shared) + 1) * BLOCK]:
-            best, best_length = None, 0
-            for candidate in self._children.get((shared[-1] if shared else ("scope", scope), piece[0]), ()):
-                block = self._blocks[candidate]
-                length = common_length(block.tokens, piece)
-                if length == BLOCK:
-                    shared.append(candidate)
-                    break
-                # A copy is made before the step, so it cannot take tokens that the step has yet to compute.
-                if min(length, block.ready) > best_length:
-                    best, best_length = candidate, min(length, block.ready)
-            else:
-                return Match(shared, best, best_length)
-        return Match(shared)
+        while piece := tokens[len(shared) * self._size : (len(shared) + 1) * self._size]:
+            siblings = self._children.get(shared[-1] if shared else ("scope", scope), [])
+            at = bisect_left(siblings, piece, key=_TOKENS)
+            if len(piece) < self._size or at == len(siblings) or siblings[at].tokens != piece:
+                source, length = _best_to_copy(siblings, at, piece)
+                return Match(len(shared) * self._size + length, shared, source)
+            shared.append(siblings[at].number)
+        return Match(len(shared) * self._size, shared)
 
-    def cost_of_holding(self, blocks: list[int]) -> int:
+    def cost_of_holding(self, blocks: Iterable[int]) -> int:
         return sum(block in self._kept for block in blocks)
 
-    def gain_of_releasing(self, blocks: list[int]) -> int:
+    def gain_of_releasing(self, blocks: Iterable[int]) -> int:
         return sum(self._blocks[block].holders == 1 for block in blocks)
 
-    def hold(self, blocks: list[int]) -> None:
+    def hold(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._blocks[block].holders += 1
             self._kept.pop(block, None)
 
-    def write(self, scope: object, blocks: list[int], tokens: list[int], start: int, stop: int) -> None:
-        """Record that positions `start` to `stop` of `tokens` go into `blocks`, which grows as needed."""
-        for index in range(start // BLOCK, blocks_for(stop)):
-            if index == len(blocks):
-                parent = blocks[-1] if blocks else ("scope", scope)
-                blocks.append(self._allocate(parent, tokens[index * BLOCK]))
-            self._blocks[blocks[index]].tokens = tokens[index * BLOCK : min(stop, (index + 1) * BLOCK)]
+    def extend(self, scope: object, blocks: MutableSequence[int], positions: int) -> None:
+        """Allocate until `blocks` has room for so many positions."""
+        while len(blocks) * self._size < positions:
+            blocks.append(self._allocate(blocks[-1] if blocks else ("scope", scope)))
 
-    def mark_ready(self, blocks: list[int]) -> None:
-        for block in blocks:
-            self._blocks[block].ready = len(self._blocks[block].tokens)
+    def index(self, blocks: Sequence[int], tokens: list[int], start: int, stop: int, ready: bool) -> None:
+        """Let other sequences find positions `start` to `stop` of `tokens` in `blocks`.
 
-    def release(self, blocks: list[int], keep: int) -> None:
+        Unless `ready`, the step being planned computes them.
+        """
+        for at in range(start // self._size, blocks_for(stop, self._size)):
+            block = self._blocks[blocks[at]]
+            self._unlink(block)
+            block.tokens = tokens[at * self._size : min(stop, (at + 1) * self._size)]
+            insort(self._children.setdefault(block.parent, []), block, key=_TOKENS)
+            if ready:
+                block.ready = len(block.tokens)
+            else:
+                self._unready.append(block)
+
+    def mark_ready(self) -> None:
+        for block in self._unready:
+            block.ready = len(block.tokens)
+        self._unready.clear()
+
+    def release(self, blocks: Sequence[int], keep: int) -> None:
         """Let go of a sequence's blocks. The first `keep` stay in the tree until their room is needed."""
         for index, block in reversed(list(enumerate(blocks))):
             self._blocks[block].holders -= 1
@@ -117,33 +125,49 @@ class BlockTable:
                     self._drop(block)
 
     def clear(self) -> None:
-        self._blocks.clear()
-        self._children.clear()
-        self._kept.clear()
-        self._freed.clear()
+        for each in (self._blocks, self._children, self._kept, self._freed, self._unready):
+            each.clear()
         self._peak = 0
 
-    def _allocate(self, parent: object, first_token: int) -> int:
+    def _allocate(self, parent: object) -> int:
         self._peak = max(self._peak, self.held + 1)
         if self._peak > self._reported_peak:
             self._counters["peak_live_blocks"] += self._peak - self._reported_peak
             self._reported_peak = self._peak
-        if len(self._blocks) == self.capacity or len(self._kept) > self._peak + _SPARE_BLOCKS:
+        too_many_kept = self._spare is not None and len(self._kept) > self._peak + self._spare
+        if len(self._blocks) == self.capacity or too_many_kept:
             self._drop(next(iter(self._kept)))
             self._counters["evicted_blocks"] += 1
-        block = self._freed.pop() if self._freed else len(self._blocks)
-        self._blocks[block] = _Block(parent)
-        self._children.setdefault((parent, first_token), {})[block] = None
+        number = self._freed.pop() if self._freed else len(self._blocks)
+        self._blocks[number] = _Block(number, parent)
         if isinstance(parent, int):
             self._blocks[parent].children += 1
-        return block
+        return number
 
-    def _drop(self, block: int) -> None:
-        entry = self._blocks.pop(block)
-        siblings = self._children[entry.parent, entry.tokens[0]]
-        del siblings[block], self._kept[block]
-        if not siblings:
-            del self._children[entry.parent, entry.tokens[0]]
-        if isinstance(entry.parent, int):
-            self._blocks[entry.parent].children -= 1
-        self._freed.append(block)
+    def _drop(self, number: int) -> None:
+        block = self._blocks.pop(number)
+        self._unlink(block)
+        del self._kept[number]
+        if isinstance(block.parent, int):
+            self._blocks[block.parent].children -= 1
+        self._freed.append(number)
+
+    def _unlink(self, block: _Block) -> None:
+        if block.tokens:
+            siblings = self._children[block.parent]
+            del siblings[siblings.index(block, bisect_left(siblings, block.tokens, key=_TOKENS))]
+            if not siblings:
+                del self._children[block.parent]
+
+
+def _best_to_copy(siblings: list[_Block], at: int, piece: list[int]) -> tuple[int | None, int]:
+    """The block with the most of `piece`, and how much. The further from `at`, the less each has in common with it."""
+    best, best_length = None, 0
+    for side in (range(at, len(siblings)), range(at - 1, -1, -1)):
+        for block in map(siblings.__getitem__, side):
+            if block.ready <= best_length:
+                continue  # A copy is made before the step, so it cannot take tokens that the step has yet to compute.
+            if (length := common_length(block.tokens, piece)) <= best_length:
+                break
+            best, best_length = block.number, min(length, block.ready)
+    return best, best_length

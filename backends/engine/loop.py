@@ -1,61 +1,85 @@
-"""The one loop for decoders: schedule, step, sample, finish."""
+"""The one loop for decoders: schedule a batch, run it, and settle its results."""
 
 from collections.abc import Iterable, Iterator
 
 from loguru import logger
 
+from rowmill.backends.devices import if_it_fits
+from rowmill.backends.types.outputs import Pending
+from rowmill.backends.types.protocols import Collected, Head, Outcome, Scheduler, Stepper
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import TOO_LARGE, Progress
-from rowmill.backends.types.sequence import Head, Outcome, OutOfMemoryError, Scheduler, Step, Stepper
+from rowmill.backends.types.sequence import Batch
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, stepper: Stepper, head: Head) -> None:
-        self._scheduler, self._stepper, self._head = scheduler, stepper, head
+    def __init__(self, scheduler: Scheduler, stepper: Stepper, head: Head, plan_ahead: bool = False) -> None:
+        """With `plan_ahead`, a step is settled only when the device has been given the next, and so while that runs.
+
+        The stepper must then take a `pending_token`. A row that ends by what it drew is retired a step late.
+        """
+        self._scheduler, self._stepper, self._head, self._plan_ahead = scheduler, stepper, head, plan_ahead
         self._counters = scheduler.counters
+        self._unsettled: Pending[Collected] | None = None
 
     def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
         pending = iter(groups)
         while True:
             while self._scheduler.wants_more and (group := next(pending, None)):
-                self._scheduler.add(
-                    [each for request in group.requests for each in self._head.start(group.id, request)]
-                )
+                if group.requests:
+                    self._scheduler.add([each for one in group.requests for each in self._head.start(group.id, one)])
+                elif not self._scheduler.idle:
+                    break
             if self._scheduler.idle:
                 return
-            progress = self._step(self._scheduler.schedule())
+            progress = Progress()
+            self._step(self._scheduler.schedule(), progress)
             progress.counters = dict(self._counters)
             self._counters.clear()
             yield progress
 
-    def _step(self, step: Step) -> Progress:
-        try:
-            states = self._stepper.forward(step)
-        except OutOfMemoryError:
-            return self._split(step)
-        self._scheduler.advance(step)
-        self._counters.update(steps=1, step_rows=len(step.spans))
-        self._counters["tokens_computed"] += sum(span.stop - span.start for span in step.spans)
-        progress = Progress()
-        if spans := [span for span in step.spans if span.outputs]:
-            for outcome in self._head.consume(spans, lambda rows: self._stepper.logits(states[rows])):
-                self._settle(outcome, progress)
-        return progress
+    def _step(self, batch: Batch, progress: Progress) -> None:
+        for sequence in batch.too_large:
+            progress.results += [
+                (sequence.group, each) for each in self._head.fail(sequence, TOO_LARGE, retryable=True)
+            ]
+        if not batch.spans:
+            return self._settle(progress)
+        outputs = if_it_fits(lambda: self._stepper.forward(batch))
+        if outputs is not None:
+            self._scheduler.advance(batch)
+        # Before the next draw, which needs each row's constraint and history to be up to date.
+        self._settle(progress)
+        if outputs is None:
+            return self._split(batch, progress)
+        if spans := [span for span in batch.spans if span.outputs]:
+            self._unsettled = if_it_fits(lambda: self._head.submit(spans, outputs))
+            if self._unsettled is None:
+                return self._split(batch, progress)
+        self._counters.update(steps=1, step_rows=len(batch.spans), tokens_computed=batch.tokens)
+        return None if self._plan_ahead else self._settle(progress)
 
-    def _settle(self, outcome: Outcome, progress: Progress) -> None:
-        progress.results += [(outcome.sequence.group, result) for result in outcome.results]
-        self._counters["tokens_generated"] += outcome.generated
-        if not outcome.successors:
-            self._scheduler.release(outcome.sequence)
-        elif outcome.successors != [outcome.sequence]:
-            self._scheduler.fork(outcome.sequence, outcome.successors)
+    def _settle(self, progress: Progress) -> None:
+        unsettled, self._unsettled = self._unsettled, None
+        if unsettled:
+            outcomes, generated = unsettled()
+            self._counters["tokens_generated"] += generated
+            for outcome in outcomes:
+                self._follow(outcome, progress)
 
-    def _split(self, step: Step) -> Progress:
+    def _follow(self, outcome: Outcome, progress: Progress) -> None:
+        sequence, results, successors = outcome
+        progress.results += [(sequence.group, result) for result in results]
+        sequence.ended = successors != [sequence]
+        if not successors:
+            self._scheduler.release(sequence)
+        elif sequence.ended:
+            self._scheduler.fork(sequence, successors)
+
+    def _split(self, batch: Batch, progress: Progress) -> None:
         self._counters["batches_split"] += 1
-        progress = Progress(degraded={span.sequence.group for span in step.spans})
-        if self._scheduler.shrink(step):
+        progress.degraded |= {span.sequence.group for span in batch.spans}
+        if self._scheduler.shrink(batch):
             logger.warning("A batch ran out of memory and is split. Lower hardware.max_batch_tokens to avoid that.")
-        else:
-            sequence = step.spans[0].sequence
-            self._settle(Outcome(sequence, self._head.fail(sequence, TOO_LARGE, retryable=True), []), progress)
-        return progress
+        elif not (sequence := batch.spans[0].sequence).ended:
+            self._follow(Outcome(sequence, self._head.fail(sequence, TOO_LARGE, retryable=True), []), progress)

@@ -2,7 +2,8 @@
 
 from collections import Counter, deque
 
-from rowmill.backends.types.sequence import Rules, Sequence, Step
+from rowmill.backends.types.protocols import Rules
+from rowmill.backends.types.sequence import Batch, Sequence
 
 
 class PaddedScheduler:
@@ -23,13 +24,13 @@ class PaddedScheduler:
     def add(self, sequences: list[Sequence]) -> None:
         self._batches.extend(self._cut(sequences))
 
-    def schedule(self) -> Step:
+    def schedule(self) -> Batch:
         if not self._running:
             self._running = self._batches.popleft()
-        return Step([sequence.span(self._stop(sequence)) for sequence in self._running])
+        return Batch([sequence.span(self._stop(sequence)) for sequence in self._running])
 
-    def advance(self, step: Step) -> None:
-        for span in step.spans:
+    def advance(self, batch: Batch) -> None:
+        for span in batch.spans:
             span.sequence.computed = span.stop
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
@@ -44,7 +45,7 @@ class PaddedScheduler:
     def release(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
 
-    def shrink(self, step: Step) -> bool:
+    def shrink(self, batch: Batch) -> bool:
         if len(self._running) == 1:
             return False
         for sequence in self._running:

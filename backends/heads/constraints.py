@@ -7,7 +7,8 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from rowmill.backends.types.requests import Constraint
 
@@ -80,7 +81,8 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 class Guides:
     """Makes a matcher for each sample."""
 
-    def __init__(self, tokenizer_json: str, vocabulary: int, eos_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer_json: str, vocabulary: int, eos_ids: frozenset[int], threads: int) -> None:
+        self._executor = LLExecutor(threads)
         self._tokenizer = LLTokenizer(tokenizer_json, vocabulary, sorted(eos_ids) or None)
         self._words = -(-vocabulary // 32)
         self._compiled = lru_cache(_CACHED)(self._compile)
@@ -90,11 +92,9 @@ class Guides:
 
     def masks(self, matchers: list[LLMatcher | None]) -> np.ndarray:
         """[matchers, words]: bit `token % 32` of word `token // 32` allows the token."""
-        masks = np.full((len(matchers), self._words), 2**32 - 1, np.uint32)
-        address, size = masks.ctypes.data, masks.strides[0]
-        for row, matcher in enumerate(matchers):
-            if matcher:
-                matcher.unsafe_compute_mask_ptr(address + row * size, size)
+        masks = np.empty((len(matchers), self._words), np.int32)
+        masks[[row for row, matcher in enumerate(matchers) if matcher is None]] = -1
+        fill_next_token_bitmask_par(self._executor, [(each, row) for row, each in enumerate(matchers) if each], masks)
         return masks
 
     def _compile(self, constraint: Constraint) -> LLMatcher:

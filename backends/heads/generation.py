@@ -1,102 +1,134 @@
-"""The head that generates: turns logits into the next token of each sample."""
+"""The head that generates: has the next token of each sample drawn, and ends or forks its sequence."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
+from rowmill.backends.heads.completion import Completion
 from rowmill.backends.heads.constraints import Guides
-from rowmill.backends.heads.stops import Draft
-from rowmill.backends.kernels.cpu.sampler import Draw, draw_tokens
+from rowmill.backends.heads.stops import Stops
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.conditions import embeddings_of
-from rowmill.backends.types.requests import Decoding, GenerateRequest, Sample
-from rowmill.backends.types.results import NOT_A_NUMBER, Failure, Result
-from rowmill.backends.types.sequence import LOGIT_ROWS, Outcome, Sequence, Span
+from rowmill.backends.types.outputs import Drawn, Draws, Outputs, Pending
+from rowmill.backends.types.protocols import Collected, Outcome
+from rowmill.backends.types.requests import Decoding, GenerateRequest
+from rowmill.backends.types.results import Failure, Result
+from rowmill.backends.types.sequence import Sequence, Span, pending_token
 
-
-@dataclass(frozen=True)
-class _Work:
-    decoding: Decoding
-    # Samples share a sequence for as long as they draw the same tokens.
-    samples: list[tuple[Sample, Draft]]
-
-
-def _successors(sequence: Sequence, by_token: dict[int, list[tuple[Sample, Draft]]]) -> list[Sequence]:
-    works = {token: _Work(sequence.work.decoding, samples) for token, samples in by_token.items()}
-    if len(works) != 1:
-        return [sequence.branch([token], work, len(work.samples)) for token, work in works.items()]
-    token, sequence.work = works.popitem()
-    sequence.tokens.append(token)
-    return [sequence]
+_CACHED_STOPS = 256
 
 
 class GenerationHead:
+    """A sequence's `work` is the list of the completions that share it."""
+
     def __init__(
-        self, tokenizer: Tokenizer | None, vocabulary: int, eos_ids: frozenset[int], codebooks: np.ndarray | None
+        self,
+        tokenizer: Tokenizer | None,
+        vocabulary: int,
+        eos_ids: frozenset[int],
+        codebooks: np.ndarray | None = None,
+        fork_at_once: bool = False,
+        threads: int = 1,
     ) -> None:
-        self._codebooks = codebooks
-        self._tokenizer = tokenizer
+        """Samples share a sequence for as long as they draw the same tokens, or with `fork_at_once` only the prompt.
+
+        That is for an engine which plans ahead: there a shared sequence would wait for each of its tokens.
+        """
+        self._tokenizer, self._codebooks, self._fork_at_once, self._threads = (
+            tokenizer,
+            codebooks,
+            fork_at_once,
+            threads,
+        )
         self._vocabulary = min(vocabulary, tokenizer.vocabulary) if tokenizer else vocabulary
         if not eos_ids and tokenizer and tokenizer.eos_id is not None:
             eos_ids = frozenset([tokenizer.eos_id])
         self._eos_ids = eos_ids
-        # Compiles the sampler now, as part of loading.
-        draw_tokens(np.zeros((1, 1), np.float32), [Draw(0, Sample(""), Decoding(1), (), 0)], 1)
+        self._stops = lru_cache(_CACHED_STOPS)(partial(Stops, eos_ids=eos_ids, tokenizer=tokenizer))
 
     def start(self, group: int, request: GenerateRequest) -> list[Sequence]:
         prompt, decoding = request.prompt, request.decoding
-        samples = [(s, Draft(s.key, prompt, decoding, self._eos_ids, self._tokenizer)) for s in request.samples]
+        stops = self._stops(
+            Decoding(0, stop=decoding.stop, stop_token_ids=decoding.stop_token_ids, ignore_eos=decoding.ignore_eos)
+        )
+        work = [Completion(sample, prompt, decoding, stops, self._tokenizer) for sample in request.samples]
         longest = len(prompt) + decoding.max_new_tokens - 1  # The last token is never fed back.
-        work, embeddings = _Work(decoding, samples), embeddings_of(request.conditions, self._codebooks)
-        return [Sequence(group, list(prompt), len(prompt), longest, work, branches=len(samples), embeddings=embeddings)]
+        embeddings = embeddings_of(request.conditions, self._codebooks)
+        return [Sequence(group, list(prompt), len(prompt), longest, work, branches=len(work), embeddings=embeddings)]
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
-        return [Failure(sample.key, error, retryable) for sample, _ in sequence.work.samples]
+        return [Failure(completion.key, error, retryable) for completion in sequence.work]
 
-    def consume(self, spans: list[Span], logits: Callable[[slice], np.ndarray]) -> list[Outcome]:
-        sequences = [span.sequence for span in spans]
-        chunks = (slice(start, start + LOGIT_ROWS) for start in range(0, len(spans), LOGIT_ROWS))
-        return [outcome for chunk in chunks for outcome in self._extend(sequences[chunk], logits(chunk))]
+    def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
+        live = {output: span.sequence for output, span in enumerate(spans) if not span.sequence.ended}
+        if not live:
+            return lambda: Collected([])
+        drawn = outputs.draw(self._draws(live))
+        for output, sequence in live.items():
+            work = sequence.work
+            if len(work) == 1 and len(work[0].tokens) + 1 < work[0].decoding.max_new_tokens:
+                sequence.tokens.append(pending_token(output))
+            else:
+                sequence.blocked = True
+        return partial(self._collect, list(live.values()), drawn)
 
-    def _extend(self, sequences: list[Sequence], logits: np.ndarray) -> list[Outcome]:
-        """`logits` has a row for the last token of each sequence."""
-        draws = [
-            Draw(row, sample, sequence.work.decoding, sequence.tokens, len(draft.tokens))
-            for row, sequence in enumerate(sequences)
-            for sample, draft in sequence.work.samples
-        ]
-        drawn = zip(*draw_tokens(logits, draws, self._vocabulary, self._masks(sequences)), strict=True)
-        outcomes = []
+    def _draws(self, live: dict[int, Sequence]) -> Draws:
+        completions: list[Completion] = [each for sequence in live.values() for each in sequence.work]
+        outputs = np.repeat(list(live), [len(sequence.work) for sequence in live.values()])
+        counters = np.empty((len(completions), 2), np.uint64)
+        counters[:, 0] = np.array([each.seed for each in completions], np.uint64)
+        counters[:, 1] = [len(each.tokens) for each in completions]
+        histories = [each.history() for each in completions]
+        return Draws(
+            outputs=outputs,
+            settings=np.frombuffer(bytearray().join([each.settings for each in completions])).reshape(len(outputs), -1),
+            counters=counters,
+            histories=np.frombuffer(bytearray().join(histories), np.int64),
+            history_offsets=np.cumsum([0, *map(len, histories)]),
+            masks=self._masks(completions),
+            vocabulary=self._vocabulary,
+        )
+
+    def _collect(self, sequences: list[Sequence], pending: Pending[Drawn]) -> Collected:
+        tokens, logprobs = pending()
+        drawn, outcomes = zip(tokens.tolist(), logprobs.tolist(), strict=True), []
         for sequence in sequences:
-            results: list[Result] = []
-            going_on: dict[int, list[tuple[Sample, Draft]]] = {}
-            for sample, draft in sequence.work.samples:
-                token, logprob = next(drawn)
-                if not math.isfinite(logprob):
-                    results.append(Failure(sample.key, NOT_A_NUMBER))
-                elif result := draft.push(token, logprob):
-                    results.append(result)
-                else:
-                    going_on.setdefault(token, []).append((sample, draft))
-            generated = len(sequence.work.samples)
-            outcomes.append(Outcome(sequence, results, _successors(sequence, going_on), generated))
-        return outcomes
+            if sequence.blocked:
+                outcomes += self._unblock(sequence, drawn)
+                continue
+            token, logprob = next(drawn)
+            sequence.tokens[-1] = token
+            if result := sequence.work[0].push(token, logprob):
+                outcomes.append(Outcome(sequence, [result], []))
+        return Collected(outcomes, len(tokens))
 
-    def _masks(self, sequences: list[Sequence]) -> np.ndarray | None:
-        if not any(sequence.work.decoding.constraint for sequence in sequences):
-            return None
-        matchers = []
-        for sequence in sequences:
-            for _, draft in sequence.work.samples:
-                if draft.matcher is None and (constraint := sequence.work.decoding.constraint):
-                    draft.matcher = self._guides.start(constraint)
-                matchers.append(draft.matcher)
-        return self._guides.masks(matchers)
+    def _unblock(self, sequence: Sequence, drawn: Iterator[tuple[int, float]]) -> list[Outcome]:
+        """Its samples end, part ways, or go on together."""
+        results: list[Result] = []
+        going_on: dict[object, list[Completion]] = {}
+        for completion in sequence.work:
+            token, logprob = next(drawn)
+            if result := completion.push(token, logprob):
+                results.append(result)
+            else:
+                going_on.setdefault(completion if self._fork_at_once else token, []).append(completion)
+        if len(going_on) != 1:
+            branches = [sequence.branch(work[0].tokens[-1:], work, len(work)) for work in going_on.values()]
+            return [Outcome(sequence, results, branches)]
+        sequence.work, sequence.blocked = going_on.popitem()[1], False
+        sequence.tokens.append(sequence.work[0].tokens[-1])
+        return [Outcome(sequence, results, [sequence])] if results else []
+
+    def _masks(self, completions: list[Completion]) -> np.ndarray:
+        if not any([each.decoding.constraint for each in completions]):  # noqa: C419 (a generator is slower)
+            return np.zeros((len(completions), 0), np.int32)
+        for each in completions:
+            if each.matcher is None and (constraint := each.decoding.constraint):
+                each.matcher = self._guides.start(constraint)
+        return self._guides.masks([each.matcher for each in completions])
 
     @cached_property
     def _guides(self) -> Guides:
         assert self._tokenizer is not None
-        return Guides(self._tokenizer.to_json(), self._tokenizer.vocabulary, self._eos_ids)
+        return Guides(self._tokenizer.to_json(), self._tokenizer.vocabulary, self._eos_ids, self._threads)

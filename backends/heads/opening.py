@@ -1,16 +1,17 @@
-"""The head for each kind of request that a decoder serves."""
+"""The head that turns a decoder's logits into the results of a task."""
 
 from rowmill.backends.heads.generation import GenerationHead
 from rowmill.backends.heads.scoring import ScoringHead
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.protocols import Head
 from rowmill.backends.types.route import ModelFiles, Route
-from rowmill.backends.types.sequence import Head
 
 
 def open_head(files: ModelFiles, facts: ModelFacts, route: Route) -> Head:
     if route.task.kind != "generate":
         return ScoringHead(facts.rotary_threshold, route.codebooks)
+    tokenizer = Tokenizer(files) if files.tokenizer else None
     return GenerationHead(
-        Tokenizer(files) if files.tokenizer else None, facts.vocabulary, facts.eos_ids, route.codebooks
+        tokenizer, facts.vocabulary, facts.eos_ids, route.codebooks, route.plans_ahead, route.limits.threads
     )

@@ -1,1 +1,1 @@
-"""The JAX back end: one decoder over left-padded batches, on a data x model mesh."""
+"""The JAX back end: one decoder over a paged cache, on a data x model mesh."""

@@ -5,23 +5,26 @@ from collections import Counter
 from contextlib import suppress
 
 import jax
-import jax.numpy as jnp
 import numba
 import numpy as np
 from jax.sharding import Mesh
 
-from rowmill.backends.devices import return_freed_memory
+from rowmill.backends.devices import is_out_of_memory, return_freed_memory
 from rowmill.backends.engine.loop import Engine
-from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.engine.scheduler import PagedScheduler, Paging
 from rowmill.backends.heads.opening import open_head
+from rowmill.backends.jax.layout import BLOCK
 from rowmill.backends.jax.programs import use_persistent_cache
 from rowmill.backends.jax.stepper import JaxStepper
-from rowmill.backends.jax.traits import Traits, read_traits
-from rowmill.backends.jax.weights import load_weights
-from rowmill.backends.model.facts import read_facts
+from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
+from rowmill.backends.model.architectures import Architecture, read_architecture
+from rowmill.backends.model.facts import ModelFacts, read_facts
+from rowmill.backends.model.lora import Lora
+from rowmill.backends.model.weights import Checkpoint
 from rowmill.backends.types.route import Backend, ModelFiles, Route
 from rowmill.backends.wrappers.replicas import Replicas
 from rowmill.schemas.errors import JobError
+from rowmill.schemas.job import DTYPE_BYTES
 
 # Unlike the packed engine's, this cache takes all of its memory at once.
 _AUTO_CACHE_TOKENS_PER_ROW = {"cpu": 512, "cuda": 2048, "tpu": 2048}
@@ -29,13 +32,23 @@ _AUTO_CACHE_TOKENS_PER_ROW = {"cpu": 512, "cuda": 2048, "tpu": 2048}
 
 def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     facts = read_facts(files)
-    traits, grid = read_traits(facts.config), device_grid(route)
+    architecture, grid = read_architecture(facts.config), device_grid(route)
     numba.set_num_threads(1 if route.devices[0] == "cpu" else min(route.limits.threads, numba.config.NUMBA_NUM_THREADS))
+    compile_sampler(route.task.kind)
     engines = []
-    for row in grid:
-        scheduler = _scheduler(traits, route)
-        stepper = open_stepper(files, traits, route, Mesh(row, ("model",)), scheduler.counters)
-        engines.append(Engine(scheduler, stepper, open_head(files, facts, route)))
+    try:
+        for row in grid:
+            stepper = open_stepper(files, facts, route, Mesh(row, ("model",)), counters := Counter[str]())
+            scheduler = PagedScheduler(_paging(architecture, route), stepper.reserve, counters)
+            engines.append(Engine(scheduler, HostSampling(stepper), open_head(files, facts, route)))
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise JobError(
+            "The model and its cache do not fit. Raise hardware.tensor_parallel, or use a smaller model.dtype or "
+            "hardware.cache_memory."
+        ) from None
+    return_freed_memory()
     return engines[0] if len(engines) == 1 else Replicas(engines)
 
 
@@ -51,20 +64,14 @@ def device_grid(route: Route) -> np.ndarray:
     return np.array(jax.devices(platform)[:count]).reshape(route.mesh)
 
 
-def open_stepper(files: ModelFiles, traits: Traits, route: Route, mesh: Mesh, counters: Counter[str]) -> JaxStepper:
-    try:
-        weights = load_weights(files, traits, mesh, jnp.dtype(route.dtype))
-    except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise JobError(
-            "The model does not fit. Raise hardware.tensor_parallel, or use a smaller model.dtype."
-        ) from None
-    return_freed_memory()
-    return JaxStepper(traits, weights, mesh, route, counters)
+def open_stepper(files: ModelFiles, facts: ModelFacts, route: Route, mesh: Mesh, counters: Counter[str]) -> JaxStepper:
+    lora = Lora(files.adapter) if files.adapter else None
+    if lora and (feature := lora.other_feature):
+        raise JobError(f"model.adapter: the JAX back end merges plain LoRA, not {feature}. Use backend torch.")
+    return JaxStepper(Checkpoint.open(files.weights, facts.config, route.dtype, lora), mesh, route, counters)
 
 
-def _scheduler(traits: Traits, route: Route) -> PagedScheduler:
-    kv_heads = max(traits.kv_heads, route.mesh[1])
-    token_bytes = 2 * len(traits.scales) * kv_heads * traits.head_size * jnp.dtype(route.dtype).itemsize
-    return PagedScheduler.for_route(route, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW[route.devices[0]])
+def _paging(architecture: Architecture, route: Route) -> Paging:
+    copies = max(1, route.mesh[1] // architecture.layers[0].kv_heads)
+    token_bytes = architecture.cached_values * copies * DTYPE_BYTES[route.dtype]
+    return Paging.of(route, BLOCK, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW[route.devices[0]])

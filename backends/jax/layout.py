@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
-from rowmill.backends.types.paging import BLOCK, blocks_for
-from rowmill.backends.types.sequence import Span
+from rowmill.backends.types.step import Step
 
+BLOCK = 16
 # A long span is cut into rows of this many columns. They attend through the cache, so they can share a batch.
 COLUMNS = 32
 # A span up to this long gets a row for each token: padding it would cost more.
@@ -14,7 +15,8 @@ _SHORT = 8
 
 @dataclass(frozen=True)
 class Row:
-    span: int  # its index in the step
+    """Some tokens of the step, all of one span."""
+
     start: int
     stop: int
 
@@ -37,19 +39,18 @@ def cut(count: int, sizes: list[int]) -> Iterator[tuple[slice, int]]:
         yield slice(start, stop), next(size for size in sizes if size >= stop - start)
 
 
-def buckets(spans: list[Span], max_rows: int, max_tokens: int) -> Iterator[Bucket]:
+def buckets(step: Step, max_rows: int, max_tokens: int) -> Iterator[Bucket]:
     """In an order in which every token comes after those that it sees."""
     narrow: list[Row] = []
     wide: list[Row] = []
     written_late: set[int] = set()
-    for index, span in enumerate(spans):
-        blocks = span.sequence.blocks
-        if span.stop - span.start <= _SHORT and written_late.isdisjoint(blocks):
-            narrow += [Row(index, position, position + 1) for position in range(span.start, span.stop)]
+    for table, (first, end) in zip(step.tables, pairwise(step.offsets.tolist()), strict=True):
+        blocks = table[: step.positions[end - 1] // BLOCK + 1].tolist()
+        if end - first <= _SHORT and written_late.isdisjoint(blocks):
+            narrow += [Row(token, token + 1) for token in range(first, end)]
             continue
-        stops = reversed(range(span.stop, span.start, -COLUMNS))
-        wide += [Row(index, max(span.start, stop - COLUMNS), stop) for stop in stops]
-        written_late.update(blocks[span.start // BLOCK : blocks_for(span.stop)])
+        wide += [Row(max(first, stop - COLUMNS), stop) for stop in reversed(range(end, first, -COLUMNS))]
+        written_late.update(blocks[step.positions[first] // BLOCK :])
     for rows, height in cut(len(narrow), heights(max_rows, (1, 2, 8))):
         yield Bucket(height, 1, narrow[rows])
     for rows, height in cut(len(wide), heights(-(-max_tokens // COLUMNS), (1, 4))):

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rowmill.backends.jax.traits import Traits
+from rowmill.backends.jax.layout import BLOCK
 from rowmill.backends.jax.weights import Module, Modules
-from rowmill.backends.types.paging import BLOCK
+from rowmill.backends.model.architectures import Architecture
 
 # Attention reads the cache this many blocks at a time, as often as the longest row needs: no shape follows a length.
 BLOCKS_PER_PASS = 4
@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
-class Batch(NamedTuple):
+class Inputs(NamedTuple):
     tokens: Any  # [rows, columns]; -1 has its embedding in the first layer's input, which is otherwise 0
     positions: Any  # [rows, columns]; -1 is padding, which sees nothing
     slots: Any  # [rows, columns]: where each token goes in the cache; padding goes to a spare block
@@ -46,39 +46,41 @@ class Place(NamedTuple):
     window: Any
 
 
-def layer(traits: Traits, cache: Cache, x: Array, inputs: Modules, own: Modules, place: Place, batch: Batch) -> Any:
+def layer(
+    model: Architecture, cache: Cache, x: Array, inputs: Modules, own: Modules, place: Place, batch: Inputs
+) -> Any:
     x = lax.cond(place.is_first, lambda: x + _embed(inputs, batch), lambda: x)
-    normed = _norm(x, own["attention_norm"], traits.epsilon)
+    normed = _norm(x, own["attention_norm"], model.epsilon)
     query, key, value = (
-        _linear(normed, own[role]).astype(x.dtype).reshape(*x.shape[:2], -1, traits.head_size)
+        _linear(normed, own[role]).astype(x.dtype).reshape(*x.shape[:2], -1, model.layers[0].head_size)
         for role in ("query", "key", "value")
     )
     if "query_norm" in own:
-        query, key = _norm(query, own["query_norm"], traits.epsilon), _norm(key, own["key_norm"], traits.epsilon)
+        query, key = _norm(query, own["query_norm"], model.epsilon), _norm(key, own["key_norm"], model.epsilon)
     query, key = _rotate(query, batch.rotary), _rotate(key, batch.rotary)
     where = _cache_rows(cache, batch.slots, key.shape[2])
     cache = cache[0].at[where].set(key), cache[1].at[where].set(value)
     attended = _join(_attend(query, cache, key.shape[2], place, batch), own["out"])
     if "mlp_norm" in own:
-        normed = _norm(x if traits.parallel_residual else x + attended, own["mlp_norm"], traits.epsilon)
-    inner = _ACTIVATIONS[traits.activation](_linear(normed, own.get("gate", own["up"])))
+        normed = _norm(x if model.parallel_residual else x + attended, own["mlp_norm"], model.epsilon)
+    inner = _ACTIVATIONS[model.activation](_linear(normed, own.get("gate", own["up"])))
     if "gate" in own:
         inner *= _linear(normed, own["up"])
     return cache, x + attended + _join(inner.astype(x.dtype), own["down"])
 
 
-def head(traits: Traits, states: Array, modules: Modules) -> Array:
+def head(model: Architecture, states: Array, modules: Modules) -> Array:
     """This shard's part of the logits, in float32."""
-    return _linear(_norm(states, modules["final_norm"], traits.epsilon), modules["head"])
+    return _linear(_norm(states, modules["final_norm"], model.epsilon), modules["head"])
 
 
 def move(kv_heads: int, cache: Cache, sources: Array, targets: Array, rotary: Array) -> Cache:
-    """Copy slots, turning their keys."""
+    """Copy slots, rotating their keys."""
     read, write = _cache_rows(cache, sources, kv_heads), _cache_rows(cache, targets, kv_heads)
     return cache[0].at[write].set(_rotate(cache[0][read], rotary)), cache[1].at[write].set(cache[1][read])
 
 
-def _embed(modules: Modules, batch: Batch) -> Array:
+def _embed(modules: Modules, batch: Inputs) -> Array:
     """Each shard looks up the ids in its own range of the vocabulary, and gives zeros for the others."""
     table = modules["embedding"]["weight"]
     own = batch.tokens - lax.axis_index("model") * len(table)
@@ -116,7 +118,7 @@ def _cache_rows(cache: Cache, slots: Array, kv_heads: int) -> Array:
     return slots[..., None] + jnp.arange(kv_heads) * (len(cache[0]) // kv_heads)
 
 
-def _attend(query: Array, cache: Cache, kv_heads: int, place: Place, batch: Batch) -> Array:
+def _attend(query: Array, cache: Cache, kv_heads: int, place: Place, batch: Inputs) -> Array:
     """Softmax in passes over the cache, rescaling the running sums whenever a pass finds a higher score."""
     rows, columns, heads, size = query.shape
     group, reach = heads // kv_heads, BLOCKS_PER_PASS * BLOCK

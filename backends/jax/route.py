@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 
 from rowmill.backends.devices import Machine, host_machine
-from rowmill.backends.jax.traits import Traits, read_traits
+from rowmill.backends.model.architectures import AttentionShape, obstacle, read_architecture
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.types.route import Route
 from rowmill.backends.types.window import Window
@@ -47,18 +47,21 @@ def find_machine(accelerator: str) -> Machine:
 
 def choose_route(job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
     hardware = job.hardware
-    traits, on_cpu, shards = read_traits(facts.config), machine.accelerator == "cpu", hardware.tensor_parallel
+    on_cpu, shards = machine.accelerator == "cpu", hardware.tensor_parallel
+    if cause := obstacle(facts.config, "jax"):
+        raise JobError(f"hardware.backend: the JAX decoder cannot run this model: {cause}. Use backend torch.")
     if hardware.batching == "packed":
-        raise JobError("hardware.batching: the JAX back end runs left-padded batches. Use auto or left_pad.")
+        raise JobError("hardware.batching: JAX has one engine, which pads its steps over a paged cache. Use auto.")
     replicas = unless_auto(hardware.data_parallel, max(1, machine.devices // shards))
-    _check_mesh(replicas, shards, traits, None if on_cpu else machine.devices)
+    _check_mesh(replicas, shards, read_architecture(facts.config).layers[0], None if on_cpu else machine.devices)
     # The number of replicas must not decide any limit, or it would decide bits.
     spare = max(0, machine.memory * (1 if on_cpu else shards) - facts.parameters * DTYPE_BYTES[dtype])
     rows, tokens = (32, 512) if on_cpu else (64, 4096)
     return Route(
         task=job.task,
         backend="jax",
-        engine="left_pad",
+        engine="paged",
+        kernels="jax",
         window=window,
         level="batch",
         dtype=dtype,
@@ -69,19 +72,23 @@ def choose_route(job: Job, window: Window | None, facts: ModelFacts, dtype: Dtyp
             max_batch_tokens=unless_auto(hardware.max_batch_tokens, tokens),
             threads=unless_auto(hardware.threads, min(machine.cores, _MOST_THREADS)),
             cache_bytes=unless_auto(hardware.cache_memory, max(1, spare // (4 if on_cpu else 2))),
+            cache_is_ceiling=hardware.cache_memory == "auto",
+            prefix_sharing=hardware.prefix_sharing,
         ),
-        cache_is_ceiling=hardware.cache_memory == "auto",
-        prefix_sharing=hardware.prefix_sharing,
-        environment=machine.environment,
+        environment=machine.environment("jax"),
     )
 
 
-def _check_mesh(replicas: int, shards: int, traits: Traits, devices: int | None) -> None:
-    if traits.splits_into(shards) and (devices is None or replicas * shards <= devices):
+def _check_mesh(replicas: int, shards: int, shape: AttentionShape, devices: int | None) -> None:
+    def splits_into(count: int) -> bool:
+        """Whole heads go to each shard. With fewer KV heads than shards, each is copied to several."""
+        return shape.heads % count == 0 and (shape.kv_heads % count == 0 or count % shape.kv_heads == 0)
+
+    if splits_into(shards) and (devices is None or replicas * shards <= devices):
         return
-    sizes = [size for size in range(1, min(traits.heads, devices or traits.heads) + 1) if traits.splits_into(size)]
+    sizes = [size for size in range(1, min(shape.heads, devices or shape.heads) + 1) if splits_into(size)]
     meshes = ", ".join(f"{devices // size if devices else replicas}x{size}" for size in sizes)
-    cause = f"the model has {traits.heads} heads and {traits.kv_heads} KV heads"
+    cause = f"the model has {shape.heads} heads and {shape.kv_heads} KV heads"
     raise JobError(
         f"hardware.tensor_parallel: a {replicas}x{shards} mesh is impossible: {cause}"
         f"{f', and there are {devices} devices' if devices else ''}. "

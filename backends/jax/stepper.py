@@ -10,16 +10,17 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rowmill.backends.jax import model
-from rowmill.backends.jax.layout import Bucket, buckets, cut, heights
+from rowmill.backends.jax.layout import BLOCK, Bucket, buckets, cut, heights
 from rowmill.backends.jax.programs import Programs
-from rowmill.backends.jax.traits import Traits
-from rowmill.backends.jax.weights import Modules
+from rowmill.backends.jax.weights import load_weights
+from rowmill.backends.kernels.cpu.outputs import LOGIT_ROWS
 from rowmill.backends.kernels.cpu.rowwise import rotary_table
 from rowmill.backends.kernels.cpu.simd import round_up
-from rowmill.backends.types.conditions import FIRST_STAND_IN
-from rowmill.backends.types.paging import BLOCK, slots_of
+from rowmill.backends.model.weights import Checkpoint
+from rowmill.backends.types.paging import slots_of
 from rowmill.backends.types.route import Route
-from rowmill.backends.types.sequence import LOGIT_ROWS, OutOfMemoryError, Span, Step
+from rowmill.backends.types.sequence import Batch
+from rowmill.backends.types.step import Step
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("model")
 _NO_WINDOW = 2**30
@@ -27,56 +28,56 @@ _SLOTS_PER_MOVE = 16 * BLOCK
 
 
 class JaxStepper:
-    def __init__(
-        self, traits: Traits, weights: tuple[Modules, list[Modules]], mesh: Mesh, route: Route, counters: Counter[str]
-    ) -> None:
-        self._traits, self._mesh, self._limits = traits, mesh, route.limits
-        self.outside, self.layers = weights
+    def __init__(self, checkpoint: Checkpoint, mesh: Mesh, route: Route, counters: Counter[str]) -> None:
+        self._architecture, self._mesh, self._limits = checkpoint.architecture, mesh, route.limits
+        # One program serves all layers, so they have one shape.
+        self._shape = self._architecture.layers[0]
+        self._rotary = checkpoint.rotary(self._shape.rotated)
+        self.outside, self.layers = load_weights(checkpoint, mesh)
         self.programs = Programs(mesh, counters)
         self._dtype = self.outside["embedding"]["weight"].dtype
-        self._kv_heads = max(1, traits.kv_heads // mesh.size)  # on each shard
+        self._kv_heads = max(1, self._shape.kv_heads // mesh.size)  # on each shard
         self._places = [
-            self._to_devices(model.Place(np.bool_(index == 0), np.float32(scale), np.int32(window or _NO_WINDOW)))
-            for index, (scale, window) in enumerate(zip(traits.scales, traits.windows, strict=True))
+            self._to_devices(
+                model.Place(np.bool_(index == 0), np.float32(own.scale), np.int32(own.window or _NO_WINDOW))
+            )
+            for index, own in enumerate(self._architecture.layers)
         ]
         self._move_slots = max(_SLOTS_PER_MOVE, route.window.sinks + route.window.memory if route.window else 0)
         self.caches: list[model.Cache] = []
         # The block after these takes the writes of padding.
         self._blocks = 0
 
-    def forward(self, step: Step) -> np.ndarray:
+    def reserve(self, blocks: int) -> None:
+        """Each size is a new set of programs, so it at least doubles."""
+        if blocks > self._blocks:
+            self._allocate(max(blocks, 2 * self._blocks))
+
+    def forward(self, batch: Batch) -> np.ndarray:
         """The states are a few numbers for each token, so they wait on the host."""
+        step, limits = Step.of(batch, BLOCK), self._limits
         try:
-            if step.blocks > self._blocks:
-                self._allocate(max(step.blocks, 2 * self._blocks))
+            if not self.caches:
+                self._allocate(self._blocks)
             self._move(step)
-            limits = self._limits
-            found = [
-                (b, self._run(b, step.spans))
-                for b in buckets(step.spans, limits.max_batch_rows, limits.max_batch_tokens)
-            ]
-            outputs: list[list[np.ndarray]] = [[] for _ in step.spans]
-            for bucket, states in found:
-                for row, own in zip(bucket.rows, np.asarray(states), strict=False):
-                    span = step.spans[row.span]
-                    outputs[row.span].append(
-                        own[max(0, bucket.columns - row.stop + max(row.start, span.stop - span.outputs)) :]
-                    )
-            return np.concatenate([piece for pieces in outputs for piece in pieces])
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-        self.caches, self._blocks = [], 0  # They were given to the program that failed.
-        raise OutOfMemoryError
+            found = [(b, self._run(b, step)) for b in buckets(step, limits.max_batch_rows, limits.max_batch_tokens)]
+            states = np.empty((len(step.tokens), self._architecture.width), self._dtype)
+            for bucket, padded in found:
+                for row, own in zip(bucket.rows, np.asarray(padded), strict=False):
+                    states[row.start : row.stop] = own[row.start - row.stop :]
+        except jax.errors.JaxRuntimeError:
+            self.caches = []  # They were given to the program that failed.
+            raise
+        return states[step.outputs]
 
     def logits(self, states: np.ndarray) -> np.ndarray:
         modules, pieces = {role: self.outside[role] for role in ("final_norm", "head")}, []
         sizes = heights(min(self._limits.max_batch_rows, LOGIT_ROWS), (1, 4))
         for rows, height in cut(len(states), sorted({*sizes, LOGIT_ROWS})):
             padded = np.pad(states[rows], ((0, height - len(states[rows])), (0, 0)))
-            head, outputs = partial(model.head, self._traits), PartitionSpec(None, "model")
+            head, outputs = partial(model.head, self._architecture), PartitionSpec(None, "model")
             logits = self.programs.call(("head", height), head, outputs, self._to_devices(padded), modules)
-            pieces.append(np.asarray(logits)[: len(states[rows]), : self._traits.vocabulary])
+            pieces.append(np.asarray(logits)[: len(states[rows]), : self._architecture.vocabulary])
         return np.concatenate(pieces)
 
     def _to_devices(self, tree: Any) -> Any:
@@ -89,29 +90,33 @@ class JaxStepper:
                 larger = jax.lax.dynamic_update_slice(larger, old.reshape(self._kv_heads, -1, size), (0, 0, 0))
             return larger.reshape(-1, size)
 
-        size, key = self._traits.head_size, ("allocate", self._blocks, blocks)
+        size, key = self._shape.head_size, ("allocate", self._blocks if self.caches else 0, blocks)
         olds: list[Any] = self.caches or [(None, None)] * len(self.layers)
-        self.caches = olds
-        for index, old in enumerate(olds):
-            self.caches[index] = tuple(self.programs.call(key, grown, _SPLIT, each) for each in old)
-        self._blocks = blocks
+        larger = [tuple(self.programs.call(key, grown, _SPLIT, each) for each in old) for old in olds]
+        self.caches, self._blocks = jax.block_until_ready(larger), blocks
 
     def _move(self, step: Step) -> None:
-        """Each entry is [3, slots]: sources, targets, and how far the keys turn."""
+        """Each entry is [3, slots]: sources, targets, and how far the keys rotate."""
         entries = []
         for move in step.moves:
             positions = np.arange(move.length)
             shifts = move.shift * (positions >= move.sinks)
             entries.append(
-                np.stack([slots_of(move.sources, positions + shifts), slots_of(move.targets, positions), -shifts])
+                np.stack(
+                    [
+                        slots_of(move.sources, positions + shifts, BLOCK),
+                        slots_of(move.targets, positions, BLOCK),
+                        -shifts,
+                    ]
+                )
             )
-        copies = np.array([(*pair, 0) for pair in step.copies], int).reshape(-1, 3)
+        copies = np.pad(step.copies, ((0, 0), (0, 1)))
         copied = (copies.T[:, :, None] * BLOCK + np.arange(BLOCK) * [[[1]], [[1]], [[0]]]).reshape(3, -1)
         entries += [copied[:, run] for run, _ in cut(copied.shape[1], [self._move_slots // BLOCK * BLOCK])]
         for entry in entries:
             padded = np.tile([[self._blocks * BLOCK]] * 2 + [[0]], self._move_slots)
             padded[:, : entry.shape[1]] = entry
-            rotary = rotary_table(padded[2], self._traits.frequencies, 1.0)
+            rotary = rotary_table(padded[2], self._rotary.frequencies, 1.0)
             arguments = self._to_devices((*padded[:2].astype(np.int32), rotary))
             for index, cache in enumerate(self.caches):
                 function = partial(model.move, self._kv_heads)
@@ -119,31 +124,31 @@ class JaxStepper:
                     ("move", self._blocks), function, _SPLIT, cache, *arguments, donate=1
                 )
 
-    def _run(self, bucket: Bucket, spans: list[Span]) -> jax.Array:
+    def _run(self, bucket: Bucket, step: Step) -> jax.Array:
         shape = (bucket.height, bucket.columns)
-        x, batch = self._to_devices(self._batch(bucket, spans))
+        x, batch = self._to_devices(self._inputs(bucket, step))
         inputs = {role: module for role, module in self.outside.items() if role in ("embedding", "positions")}
-        key, function = ("layer", *shape, self._blocks), partial(model.layer, self._traits)
+        key, function = ("layer", *shape, self._blocks), partial(model.layer, self._architecture)
         for index, (own, place) in enumerate(zip(self.layers, self._places, strict=True)):
             self.caches[index], x = self.programs.call(
                 key, function, (_SPLIT, _WHOLE), self.caches[index], x, inputs, own, place, batch, donate=1
             )
         return x
 
-    def _batch(self, bucket: Bucket, spans: list[Span]) -> tuple[np.ndarray, model.Batch]:
-        shape = (bucket.height, bucket.columns)
-        tokens, positions = np.zeros(shape, np.int64), np.full(shape, -1, np.int32)
-        given = np.zeros((*shape, self._traits.width), self._dtype)
-        slots = np.full(shape, self._blocks * BLOCK, np.int32)
+    def _inputs(self, bucket: Bucket, step: Step) -> tuple[np.ndarray, model.Inputs]:
+        # The token of the step in each place. -1 is padding.
+        index = np.full((bucket.height, bucket.columns), -1)
         tables = np.full((bucket.height, round_up(self._blocks, model.BLOCKS_PER_PASS)), self._blocks, np.int32)
-        for index, row in enumerate(bucket.rows):
-            sequence, own = spans[row.span].sequence, np.arange(row.start, row.stop)
-            tokens[index, -len(own) :], positions[index, -len(own) :] = sequence.view[row.start : row.stop], own
-            for column in np.flatnonzero(tokens[index] >= FIRST_STAND_IN):
-                given[index, column], tokens[index, column] = sequence.embeddings[tokens[index, column]], -1
-            slots[index, -len(own) :] = slots_of(sequence.blocks, own)
-            tables[index, : len(sequence.blocks)] = sequence.blocks
-        rotary = rotary_table(positions.ravel().astype(int), self._traits.frequencies, self._traits.rotary_scale)
-        return given, model.Batch(
-            tokens.astype(np.int32), positions, slots, rotary.reshape(*shape, *rotary.shape[1:]), tables
+        for at, row in enumerate(bucket.rows):
+            index[at, row.start - row.stop :] = np.arange(row.start, row.stop)
+            held = step.positions[row.stop - 1] // BLOCK + 1
+            tables[at, :held] = step.tables[step.spans[row.start], :held]
+        tokens, positions, slots = (
+            np.where(index < 0, padding, values[index]).astype(np.int32)
+            for values, padding in ((step.tokens, 0), (step.positions, -1), (step.slots, self._blocks * BLOCK))
         )
+        given = np.zeros((*index.shape, self._architecture.width), self._dtype)
+        if (virtual := np.isin(index, step.virtual)).any():
+            given[virtual], tokens[virtual] = step.embeddings[np.searchsorted(step.virtual, index[virtual])], -1
+        rotary = rotary_table(positions.ravel().astype(int), self._rotary.frequencies, self._rotary.scale)
+        return given, model.Inputs(tokens, positions, slots, rotary.reshape(*index.shape, *rotary.shape[1:]), tables)

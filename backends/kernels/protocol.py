@@ -1,124 +1,90 @@
-"""What a set of kernels must do."""
+"""What a set of kernels must do to run the packed decoder."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from rowmill.backends.model.facts import Activation
-from rowmill.backends.types.paging import BLOCK
-from rowmill.backends.types.sequence import Span, Step
+from rowmill.backends.model.architectures import Activation, AttentionShape
+from rowmill.backends.model.rotary import Rotary
+from rowmill.backends.types.outputs import Outputs
+from rowmill.backends.types.step import Step
 
-# Whatever the kernels in use compute on, and their own form of a weight matrix with its bias.
-Array = Any
+# A set's own forms of [tokens, width] values, of a vector of weights, and of a weight matrix with its bias.
+Rows = Any
+Vector = Any
 Matrix = Any
 
 
 @dataclass(frozen=True)
 class Norm:
-    weight: Array
-    bias: Array | None  # None for RMSNorm
+    weight: Vector
+    bias: Vector | None  # None for RMSNorm
     epsilon: float
 
 
 @dataclass(frozen=True)
 class Attention:
-    scale: float
-    # A token sees this many positions, itself included. None: all before it.
-    window: int | None = None
+    """One layer's."""
+
+    shape: AttentionShape
+    rotary: Rotary
     # RMSNorm of each query head and key head; its weight is [2, head_size].
     head_norm: Norm | None = None
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Matrix  # all query heads, then all key heads, then all value heads
-    attention: Attention
-    attention_out: Matrix
-    mlp_norm: Norm
-    mlp_in: Matrix
-    mlp_out: Matrix
-
-
-@dataclass(frozen=True)
-class Weights:
-    embedding: Matrix
-    layers: list[Layer]
-    final_norm: Norm
-    head: Matrix
-    kv_heads: int
-    head_size: int
-    activation: Activation
-    parallel_residual: bool = False
-    learned_positions: Matrix | None = None
-    # [rotated size / 2], on the host. Empty without rotary positions.
-    frequencies: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
-    rotary_scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class FlatBatch:
-    """The tokens of all spans, end to end."""
-
-    tokens: np.ndarray  # [tokens]
-    positions: np.ndarray  # [tokens]
-    slots: np.ndarray  # [tokens]: where each goes in the cache, block * BLOCK + offset
-    borders: np.ndarray  # [spans + 1]: span i is tokens borders[i] to borders[i + 1]
-    spans: np.ndarray  # [tokens]: the span that each belongs to
-    tables: np.ndarray  # [spans, most blocks]
-    outputs: np.ndarray  # the tokens whose states are wanted
-
-    @classmethod
-    def of(cls, spans: list[Span]) -> "FlatBatch":
-        lengths = [span.stop - span.start for span in spans]
-        borders = np.cumsum([0, *lengths])
-        tables = np.zeros((len(spans), max(len(span.sequence.blocks) for span in spans)), np.int64)
-        for table, span in zip(tables, spans, strict=True):
-            table[: len(span.sequence.blocks)] = span.sequence.blocks
-        positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-        owners = np.repeat(np.arange(len(spans)), lengths)
-        slots = tables[owners, positions // BLOCK] * BLOCK + positions % BLOCK
-        tokens = np.array([token for span in spans for token in span.sequence.view[span.start : span.stop]])
-        outputs = [np.arange(end - span.outputs, end) for span, end in zip(spans, borders[1:], strict=True)]
-        return cls(tokens, positions, slots, borders, owners, tables, np.concatenate(outputs))
-
-    def visible(self, window: int | None) -> np.ndarray:
-        """[tokens, 2]: each token sees the positions from the first up to the second."""
-        stop = self.positions + 1
-        return np.stack([np.maximum(stop - window, 0) if window else np.zeros_like(stop), stop], axis=1)
-
-
 class Kernels(Protocol):
-    """The arithmetic of the decoder, and the cache. Arrays are [tokens, width]."""
+    """The arithmetic of the decoder, and its cache."""
 
-    def matrix(self, weight: Any, bias: Any = None, gated: bool = False) -> Matrix:
-        """Take over an [outputs, inputs] tensor. If gated, its activated first half multiplies the second."""
+    # The positions in one block of the cache.
+    block_size: int
 
-    def vector(self, tensor: Any) -> Array: ...
+    def matrix(self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False) -> Matrix:
+        """Take over an [outputs, inputs] array. If gated, its activated first half multiplies the second."""
 
-    def lookup(self, matrix: Matrix, indices: np.ndarray) -> Array: ...
+    def vector(self, values: np.ndarray) -> Vector: ...
 
-    def linear(self, x: Array, matrix: Matrix) -> Array: ...
+    def open_cache(self, layers: Sequence[Attention], width: int) -> None:
+        """An empty one. `width` is that of the model's states."""
 
-    def norm(self, x: Array, norm: Norm) -> Array: ...
+    def reserve(self, blocks: int) -> None:
+        """Make the cache hold at least so many blocks. If memory runs out, it stays as it was."""
 
-    def activated(self, x: Array, matrix: Matrix, activation: Activation) -> Array: ...
+    def run(self, step: Step, layers: Callable[[], Rows]) -> Any:
+        """Make the step's moves and copies, and do what `layers` does with the methods below.
 
-    def added(self, residual: Array, x: Array, matrix: Matrix) -> Array:
-        """The product plus `residual`, which it may overwrite."""
-
-    def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
-        """Size the cache, make the step's moves and copies, and prepare what all layers share."""
-
-    def attend(self, qkv: Array, layer: int, attention: Attention) -> Array:
-        """Rotate, write keys and values to the cache, then attend. A span may read what another has just written.
-
-        In the last layer, only the rows of the batch's outputs are read.
+        `layers` makes the same calls for any step, so a set may record them once and replay that. Returns the
+        states of the step's outputs.
         """
 
-    def like(self, values: np.ndarray, x: Array) -> Array:
-        """Host values on the device and in the type of `x`."""
+    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows: ...
 
-    def logits(self, x: Array, head: Matrix) -> np.ndarray:
-        """In float32, on the host."""
+    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+
+    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+
+    def activated(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows: ...
+
+    def added(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+        """The product plus `residual`, which it may overwrite."""
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        """Rotate, write keys and values to the cache, then attend. A span may read what another has just written.
+
+        `qkv` has all query heads, then all key heads, then all value heads. Of the last layer's result, only the
+        step's outputs are read.
+        """
+
+    def select_outputs(self, x: Rows) -> Rows: ...
+
+    def outputs(self, states: Any, head: Matrix) -> Outputs:
+        """What the step that has just run can be asked. If `head` is None, only its states."""
+
+
+def cache_pools(layers: Sequence[Attention]) -> dict[tuple[int, int], list[int]]:
+    """Layers with the same (KV heads, head size) keep their keys and values in one array."""
+    pools: dict[tuple[int, int], list[int]] = {}
+    for index, layer in enumerate(layers):
+        pools.setdefault((layer.shape.kv_heads, layer.shape.head_size), []).append(index)
+    return pools

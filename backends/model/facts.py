@@ -4,9 +4,11 @@ import json
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from rowmill.backends.model.architectures import ACTIVATIONS, TABLE, obstacle
 from rowmill.backends.model.families import Family, family_of
+from rowmill.backends.model.parameters import estimate_parameters
 from rowmill.backends.model.sentence_config import SentenceConfig, read_sentence_config
 from rowmill.backends.model.torchvision_models import TORCHVISION, feature_size, weights_of
 from rowmill.backends.types.route import ModelFiles
@@ -14,29 +16,9 @@ from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.tasks import TaskSettings
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-# An allow-list: each entry is tested against transformers, past its window. Everything else is left-padded.
-PACKED_FAMILIES = {
-    "gpt2": "gpt2",
-    "gpt_neox": "gpt_neox",
-    "llama": "llama",
-    "mistral": "llama",
-    "qwen2": "llama",
-    "qwen3": "llama",
-}
 PACKED_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
 # Their first positions are kept for padding.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
-PACKED_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
-PACKED_ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
 # TransformerWrapper arguments that put more than one matrix between the last states and the logits.
 _OTHER_HEADS = ("mixture_of_softmax", "sigsoftmax_logits", "return_only_embed", "looped", "add_continuous_pred_head")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions")
@@ -65,10 +47,17 @@ class ModelFacts:
     width: int = 0
     labels: tuple[str, ...] = ()
     sentence: SentenceConfig | None = None
+    # The model without its head is code of its own, which `embed` would run.
+    own_body: bool = False
 
     @property
     def reads_images(self) -> bool:
         return self.family.startswith("image")
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whatever head it has, its body is a causal model."""
+        return self.family == "causal" or getattr(self.config, "model_type", None) in TABLE
 
 
 def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
@@ -126,30 +115,39 @@ def read_facts(files: ModelFiles) -> ModelFacts:
     rotary = getattr(text, "rope_parameters", None) or {}
     if context and config.model_type in _OFFSET_POSITIONS:
         context -= 2
-    threshold = None
-    for part in [rotary, *(part for part in rotary.values() if isinstance(part, dict))]:
-        if part.get("rope_type") == "dynamic" and context:
-            threshold, context = context, int(context * part["factor"])
-        elif part.get("rope_type") == "longrope":
-            threshold = part["original_max_position_embeddings"]
-        elif part.get("rope_type") in ("yarn", "linear") and context and part.get("factor"):
-            trained = part.get("original_max_position_embeddings", context)
-            context = max(context, int(trained * part["factor"]))
+    context, threshold = _scaled_context(context, rotary)
     return ModelFacts(
         config,
         text.vocab_size,
         context,
         frozenset([eos] if isinstance(eos, int) else eos or ()),
         threshold,
-        "it brings its own code" if custom else _why_unpackable(config, rotary, family),
-        _estimate_parameters(text),
+        "it brings its own code" if custom else _why_unpackable(config, family),
+        estimate_parameters(text),
         getattr(text, "bos_token_id", None),
         bool(rotary) or config.model_type == "gptj",
         family=family,
         width=getattr(text, "word_embed_proj_dim", None) or getattr(text, "hidden_size", 0),
         labels=labels,
         sentence=read_sentence_config(Path(files.weights)),
+        own_body=files.trust_remote_code and "AutoModel" in getattr(config, "auto_map", {}),
     )
+
+
+def _scaled_context(context: int | None, rotary: dict[str, Any]) -> tuple[int | None, int | None]:
+    """The context that rotary scaling gives, and the length past which the frequencies follow a row's own."""
+    reaches, threshold = [], None
+    # With one setting for each type of layer, a scaled layer reaches no further than the others.
+    for part in [part for part in rotary.values() if isinstance(part, dict)] or [rotary]:
+        kind, reach = part.get("rope_type"), context or 0
+        if kind == "dynamic" and context:
+            threshold, reach = context, int(context * part["factor"])
+        elif kind == "longrope":
+            threshold = part["original_max_position_embeddings"]
+        elif kind in ("yarn", "linear") and context and part.get("factor"):
+            reach = max(context, int(part.get("original_max_position_embeddings", context) * part["factor"]))
+        reaches.append(reach)
+    return min(reaches) or None, threshold
 
 
 def _image_facts(config: Any, labels: tuple[str, ...], width: int) -> ModelFacts:
@@ -196,39 +194,20 @@ def _x_transformers_facts(written: dict[str, Any], files: ModelFiles) -> ModelFa
     )
 
 
-def _estimate_parameters(config: Any) -> int:
-    width, depth = getattr(config, "hidden_size", 0), getattr(config, "num_hidden_layers", 0)
-    inner = getattr(config, "intermediate_size", None)
-    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
-    mlp = 3 * (inner if isinstance(inner, int) else 4 * width) * experts
-    return width * (depth * (4 * width + mlp) + 2 * config.vocab_size)
-
-
 def load_error(what: str, error: Exception) -> JobError:
     if "trust_remote_code" in str(error):
         return JobError("model.uri: the model brings its own code. If you trust it, set model.trust_remote_code: true.")
     return JobError(f"model.uri: cannot load {what}: {describe(error)}. Check that the model's files are complete.")
 
 
-def _why_unpackable(config: Any, rotary: dict[str, Any], family: Family) -> str | None:
-    if family != "causal":
-        plain = getattr(config, "position_embedding_type", "absolute") == "absolute" and not getattr(
-            config, "is_decoder", 0
-        )
-        activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
-        fits = config.model_type in PACKED_ENCODERS and plain and activation in PACKED_ACTIVATIONS
-        return (
-            None
-            if fits and not getattr(config, "quantization_config", None)
-            else f"it is a {config.model_type} {family}"
-        )
-    if config.model_type not in PACKED_FAMILIES:
-        return f"its architecture is {config.model_type}, not one of {', '.join(PACKED_FAMILIES)}"
-    activation = config.activation_function if config.model_type == "gpt2" else config.hidden_act
-    if activation not in PACKED_ACTIVATIONS:
-        return f"its activation is {activation}"
-    if rotary and rotary.get("rope_type") not in PACKED_ROTARY_TYPES:
-        return f"its rotary scaling is {rotary.get('rope_type')}"
-    if getattr(config, "quantization_config", None):
-        return "its weights are quantised"
-    return None
+def _why_unpackable(config: Any, family: Family) -> str | None:
+    if family == "causal" or config.model_type in TABLE:
+        return obstacle(config, "torch")
+    plain = getattr(config, "position_embedding_type", "absolute") == "absolute" and not getattr(
+        config, "is_decoder", 0
+    )
+    activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
+    fits = config.model_type in PACKED_ENCODERS and plain and activation in ACTIVATIONS
+    return (
+        None if fits and not getattr(config, "quantization_config", None) else f"it is a {config.model_type} {family}"
+    )

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from rowmill.backends.model.facts import load_error, quiet_transformers
-from rowmill.backends.types.conditions import FIRST_STAND_IN
+from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError
 
 Messages = list[dict[str, Any]]
-_UNFINISHED = "\ufffd"
+# What a character that is cut short decodes to.
+UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
 # transformers lets no function into a chat template, so its `strftime_now` is shadowed by a macro over plain data.
@@ -122,14 +123,14 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._inner.decode(
-            [token for token in tokens if token < FIRST_STAND_IN],
+            [token for token in tokens if token < FIRST_VIRTUAL_TOKEN],
             skip_special_tokens=False,
             clean_up_tokenization_spaces=False,
         )
 
     def visible(self, tokens: Sequence[int]) -> list[int]:
         """Without the special tokens, which are no part of an output's text."""
-        return [token for token in tokens if token not in self._hidden and token < FIRST_STAND_IN]
+        return [token for token in tokens if token not in self._hidden and token < FIRST_VIRTUAL_TOKEN]
 
 
 class Continuation:
@@ -141,7 +142,9 @@ class Continuation:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._settled = ""
+        # The text that no later token can change, in pieces, and its length.
+        self._pieces: list[str] = []
+        self.settled = 0
         self._waiting: list[int] = []
         self._waiting_text = ""
         self._set_context(tokenizer.visible(prompt[-8 * _LONGEST_CHARACTER :]))
@@ -149,19 +152,28 @@ class Continuation:
     @property
     def text(self) -> str:
         """A character that is cut short shows as U+FFFD."""
-        return self._settled + self._waiting_text
+        return self.text_from(0)
+
+    def text_from(self, start: int) -> str:
+        """Takes as long as the text that it returns."""
+        first, before = len(self._pieces), self.settled
+        while before > start:
+            first -= 1
+            before -= len(self._pieces[first])
+        return "".join([*self._pieces[first:], self._waiting_text])[start - before :]
 
     def extend(self, tokens: Sequence[int]) -> None:
         tokens = self._tokenizer.visible(tokens)
         # Some decoders give up on a whole run of byte tokens if one is bad, so trouble is taken token by token.
-        if len(tokens) > 1 and _UNFINISHED in self._decode(self._waiting + tokens):
+        if len(tokens) > 1 and UNFINISHED in self._decode(self._waiting + tokens):
             for token in tokens:
                 self.extend([token])
             return
         self._waiting += tokens
         self._waiting_text = self._decode(self._waiting)
-        if not self._waiting_text.endswith(_UNFINISHED):
-            self._settled += self._waiting_text
+        if not self._waiting_text.endswith(UNFINISHED):
+            self._pieces.append(self._waiting_text)
+            self.settled += len(self._waiting_text)
             self._set_context(self._context + self._waiting)
             self._waiting, self._waiting_text = [], ""
 
@@ -176,6 +188,6 @@ class Continuation:
         for length in range(1, 2 * _LONGEST_CHARACTER + 1):
             self._context = tokens[-length:]
             self._context_text = self._tokenizer.decode(self._context)
-            if _UNFINISHED not in self._context_text:
+            if UNFINISHED not in self._context_text:
                 return
         self._context, self._context_text = [], ""

@@ -80,7 +80,7 @@ class ServerBackend:
                 questions += [replace(request, samples=(sample,)) for sample in request.samples]
             else:
                 questions.append(request)
-        if self._route.prefix_sharing:
+        if self._route.limits.prefix_sharing:
             questions.sort(key=lambda question: json.dumps(question.content))
         self._queue += (_Call(group.id, question) for question in questions)
         self._unanswered += len(questions)

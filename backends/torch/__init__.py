@@ -1,1 +1,1 @@
-"""The torch back end: the packed decoder and left-padded transformers models."""
+"""The torch back end: opens the packed engine, or a model's own code in padded batches."""

@@ -9,6 +9,7 @@ import transformers
 
 from rowmill.backends.model.facts import is_slim, load_error
 from rowmill.backends.model.families import Family
+from rowmill.backends.model.lora import adapter_error
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
@@ -22,11 +23,15 @@ _AUTO_CLASSES = {
 }
 
 
-def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family) -> Any:
+def refuse_slim(files: ModelFiles) -> None:
     if is_slim(Path(files.weights)):
         raise JobError(
             "model.uri: it is a mesh-transformer-jax checkpoint, which only JAX runs. Set hardware.backend: jax."
         )
+
+
+def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family) -> Any:
+    refuse_slim(files)
     options = {
         "dtype": getattr(torch, dtype),
         "trust_remote_code": files.trust_remote_code,
@@ -69,6 +74,4 @@ def _merge_adapter(model: Any, folder: str) -> Any:
             warnings.filterwarnings("error", message=".*missing adapter keys")
             return PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
     except Exception as error:
-        raise JobError(
-            f"model.adapter: cannot merge it: {describe(error)}. Give a LoRA adapter that was trained on this model."
-        ) from None
+        raise adapter_error(describe(error)) from None

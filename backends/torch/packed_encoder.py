@@ -10,13 +10,12 @@ import torch
 
 from rowmill.backends.devices import reuse_freed_memory
 from rowmill.backends.kernels.cpu import attention as paged
-from rowmill.backends.kernels.cpu.cache import rotate_and_store
+from rowmill.backends.kernels.cpu.cache import BLOCK, rotate_and_store
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.simd import LANES, aligned_zeros, round_up
 from rowmill.backends.kernels.protocol import Matrix, Norm
-from rowmill.backends.model.facts import PACKED_ACTIVATIONS
-from rowmill.backends.torch.architectures import fused, norm_of
-from rowmill.backends.types.paging import BLOCK, blocks_for
+from rowmill.backends.model.architectures import ACTIVATIONS
+from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.requests import EncodeRequest
 
 # The list of layers; then, within one: query, key, value, attention out, its norm, MLP in, MLP out, its norm.
@@ -47,15 +46,15 @@ class PackedEncoder:
         self._model, self._kernels = model.requires_grad_(False), CpuKernels()
         config, kernels = model.config, self._kernels
         self._distilled = config.model_type == "distilbert"
-        self._activation = PACKED_ACTIVATIONS[config.activation if self._distilled else config.hidden_act]
+        self._activation = ACTIVATIONS[config.activation if self._distilled else config.hidden_act]
         stack, *names = _DISTILBERT if self._distilled else _BERT
         blocks, self._layers = attrgetter(stack)(model.base_model), []
         while len(blocks):
             query, key, value, out, first, up, down, second = attrgetter(*names)(blocks.pop(0))
             self._layers.append(
                 _Layer(
-                    fused(kernels, query, key, value), fused(kernels, out), norm_of(kernels, first),
-                    fused(kernels, up), fused(kernels, down), norm_of(kernels, second),
+                    _fused(kernels, query, key, value), _fused(kernels, out), _norm_of(kernels, first),
+                    _fused(kernels, up), _fused(kernels, down), _norm_of(kernels, second),
                 )
             )  # fmt: skip
         self.states([EncodeRequest("", (0,))])  # Compiles the kernels now, as part of loading.
@@ -98,7 +97,7 @@ class PackedEncoder:
 
     def _attention(self, lengths: np.ndarray) -> Any:
         """The decoder's paged attention, over a cache for one layer, with every token seeing its whole row."""
-        config, counts = self._model.config, np.array([blocks_for(length) for length in lengths])
+        config, counts = self._model.config, np.array([blocks_for(length, BLOCK) for length in lengths])
         heads, size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
         tables = (np.cumsum(counts) - counts)[:, None] + np.arange(counts.max())
         slots = np.concatenate([table[0] * BLOCK + np.arange(n) for table, n in zip(tables, lengths, strict=True)])
@@ -116,3 +115,12 @@ class PackedEncoder:
             return found.reshape(len(qkv), -1)
 
         return attend
+
+
+def _fused(kernels: CpuKernels, *linears: Any) -> Matrix:
+    weight, bias = (np.concatenate([getattr(linear, name) for linear in linears]) for name in ("weight", "bias"))
+    return kernels.matrix(weight, bias)
+
+
+def _norm_of(kernels: CpuKernels, module: Any) -> Norm:
+    return Norm(kernels.vector(module.weight.numpy()), kernels.vector(module.bias.numpy()), module.eps)

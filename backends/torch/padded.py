@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.types.conditions import FIRST_STAND_IN
-from rowmill.backends.types.sequence import Rules, Sequence, Span, Step
+from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.protocols import Rules
+from rowmill.backends.types.sequence import Batch, Sequence, Span
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -32,26 +33,26 @@ class PaddedModel:
         self.rules = self._probe()
 
     @torch.inference_mode()
-    def forward(self, step: Step) -> torch.Tensor:
+    def forward(self, batch: Batch) -> torch.Tensor:
         # Should this step fail, the old cache must not keep the memory that a smaller batch needs.
         cache, self._cache = self._cache, None
-        if step.spans[0].start == 0 or cache is None:
+        if batch.spans[0].start == 0 or cache is None:
             cache = None
-            rows = [span.sequence.tokens[: span.stop] for span in step.spans]
+            rows = [span.sequence.tokens[: span.stop] for span in batch.spans]
             tokens, self._mask = self._pad(rows, self._first_side)
             ends = [tokens.shape[1] if self._first_side == "left" else len(row) for row in rows]
             if self._rotary_threshold is not None:
                 # Dynamic rotary embeddings keep the frequencies of the last long row until they see a short one.
                 self._model(input_ids=tokens[:1, -1:] * 0, use_cache=False)
         else:
-            self._select_rows(cache, [span.sequence for span in step.spans])
+            self._select_rows(cache, [span.sequence for span in batch.spans])
             # Only the choices after a context differ in length here, and nothing follows them.
-            tokens, mask = self._pad([span.sequence.tokens[span.start : span.stop] for span in step.spans], "right")
-            ends = [span.stop - span.start for span in step.spans]
+            tokens, mask = self._pad([span.sequence.tokens[span.start : span.stop] for span in batch.spans], "right")
+            ends = [span.stop - span.start for span in batch.spans]
             self._mask = torch.cat([self._mask, mask], dim=1)
-        self._rows = {span.sequence: row for row, span in enumerate(step.spans)}
-        arguments = self._inputs(step, tokens)
-        self._states_are_logits = all(span.outputs == 1 for span in step.spans) and len(set(ends)) == 1
+        self._rows = {span.sequence: row for row, span in enumerate(batch.spans)}
+        arguments = self._inputs(batch, tokens)
+        self._states_are_logits = all(span.outputs == 1 for span in batch.spans) and len(set(ends)) == 1
         if self._states_are_logits and "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = 1
         if self._cache_argument:
@@ -60,7 +61,7 @@ class PaddedModel:
 
         def intercept(hidden: torch.Tensor) -> torch.Tensor:
             states.extend(
-                row[end - span.outputs : end] for row, end, span in zip(hidden, ends, step.spans, strict=True)
+                row[end - span.outputs : end] for row, end, span in zip(hidden, ends, batch.spans, strict=True)
             )
             return hidden[:, -1:]
 
@@ -76,15 +77,15 @@ class PaddedModel:
             states = self._model.get_output_embeddings()(states) if self._head_is_plain else self._own_head(states)
         return states.float().contiguous().cpu().numpy()
 
-    def _inputs(self, step: Step, tokens: torch.Tensor) -> dict[str, Any]:
+    def _inputs(self, batch: Batch, tokens: torch.Tensor) -> dict[str, Any]:
         positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         optional = {"attention_mask": self._mask, "position_ids": positions}
         inputs = {name: value for name, value in optional.items() if name in self._parameters}
-        conditioned = any(span.sequence.embeddings for span in step.spans)
-        if not (conditioned and (given := tokens >= FIRST_STAND_IN).any()):
+        conditioned = any(span.sequence.embeddings for span in batch.spans)
+        if not (conditioned and (given := tokens >= FIRST_VIRTUAL_TOKEN).any()):
             return inputs | {"input_ids": tokens}
         embedded = self._model.get_input_embeddings()(tokens.masked_fill(given, 0))
-        embedded[given] = torch.from_numpy(step.embeddings(tokens[given].tolist())).to(embedded)
+        embedded[given] = torch.from_numpy(batch.embeddings(tokens[given].tolist())).to(embedded)
         return inputs | {"inputs_embeds": embedded}
 
     def _any_input(self, token: torch.Tensor) -> dict[str, Any]:
@@ -152,7 +153,7 @@ class PaddedModel:
     def _try(self, rows: list[list[int]], cached: bool) -> np.ndarray:
         """The logits after the last row; if `cached`, with its last token in a step of its own."""
         sequences = [Sequence(0, row, len(row), len(row)) for row in rows]
-        states = self.forward(Step([Span(each, 0, len(each.tokens) - cached, 1) for each in sequences]))
+        states = self.forward(Batch([Span(each, 0, len(each.tokens) - cached, 1) for each in sequences]))
         if cached:
-            states = self.forward(Step([Span(sequences[-1], len(rows[-1]) - 1, len(rows[-1]), 1)]))
+            states = self.forward(Batch([Span(sequences[-1], len(rows[-1]) - 1, len(rows[-1]), 1)]))
         return self.logits(states)[-1]

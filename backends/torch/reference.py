@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.torch import text_encoder, vision
 from rowmill.backends.torch.checkpoint import load_model
-from rowmill.backends.torch.text_encoder import open_text_encoder
-from rowmill.backends.torch.vision import open_image_encoder
 from rowmill.backends.types.conditions import embeddings_of
 from rowmill.backends.types.requests import Group, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import Encoding
@@ -31,8 +30,14 @@ def reference_values(
             for request in requests
             if isinstance(request, ScoreRequest)
         }
-    alone = replace(route, engine="left_pad", dtype=dtype, limits=route.limits.model_copy(update={"max_batch_rows": 1}))
-    encoder = (open_image_encoder if facts.reads_images else open_text_encoder)(files, facts, alone, "cpu")
+    alone = replace(
+        route,
+        engine="left_pad",
+        kernels=None,
+        dtype=dtype,
+        limits=route.limits.model_copy(update={"max_batch_rows": 1}),
+    )
+    encoder = (vision if facts.reads_images else text_encoder).open_model(files, facts, alone, "cpu")
     found = [result for progress in encoder.run([Group(0, requests)]) for _, result in progress.results]
     return {result.key: result.values for result in found if isinstance(result, Encoding)}
 

@@ -1,17 +1,23 @@
-"""The engine, devices and limits that a job gets on the torch back end. Imports no torch."""
+"""The engine, kernels, devices and limits that a job gets on the torch back end. Imports no torch."""
 
 from importlib.util import find_spec
+from typing import NamedTuple
+
+from loguru import logger
 
 from rowmill.backends.devices import Machine
+from rowmill.backends.kernels.cuda.tiling import LARGEST_HEAD
+from rowmill.backends.model.architectures import read_architecture
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.families import DECODING
-from rowmill.backends.types.route import Route
+from rowmill.backends.torch.verdicts import SelfTest
+from rowmill.backends.types.route import KernelSet, Route
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
-from rowmill.schemas.stored import BatchLimits
+from rowmill.schemas.stored import BatchLimits, Level
 
 # (engine, on a CPU) -> max_batch_rows, max_batch_tokens
 _AUTO_LIMITS = {
@@ -20,7 +26,17 @@ _AUTO_LIMITS = {
     ("left_pad", True): (32, 16384),
     ("left_pad", False): (128, 65536),
 }
+# The same for the CUDA kernels, from so many GiB on the GPU.
+_CUDA_LIMITS = {30: (1024, 8192), 6: (256, 4096), 0: (64, 256)}
 CORES_PER_REPLICA = 8
+
+
+class _Choice(NamedTuple):
+    # None: the model's own code, left-padded.
+    kernels: KernelSet | None
+    level: Level = "batch"
+    # Why it is not something better.
+    note: str | None = None
 
 
 def check_settings(job: Job) -> None:
@@ -33,64 +49,114 @@ def check_settings(job: Job) -> None:
         raise JobError("model.adapter: adapters need PEFT. Install rowmill with its `lora` extra, or: pip install peft")
 
 
-def choose_route(job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
+def choose_route(
+    job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, self_test: SelfTest
+) -> Route:
     hardware, on_cpu = job.hardware, machine.accelerator == "cpu"
-    packed, note = _packing(job, window, facts, dtype, machine)
-    keeps_cache = packed and job.task.kind in DECODING
-    row_level = packed and on_cpu and dtype == "float32"
-    weight_bytes = facts.parameters * DTYPE_BYTES[dtype]
-    devices, threads = _replicas(hardware, machine, weight_bytes, row_level)
-    rows, tokens = _auto_limits(job.task.kind, facts, packed, on_cpu)
-    spare = max(0, machine.memory // (len(devices) if on_cpu else 1) - weight_bytes)
-    return Route(
-        task=job.task,
-        backend="torch",
-        engine="packed" if packed else "left_pad",
-        window=window,
-        level="row" if row_level else "batch",
-        dtype=dtype,
-        devices=devices,
-        limits=BatchLimits(
-            max_batch_rows=unless_auto(hardware.max_batch_rows, rows),
-            max_batch_tokens=unless_auto(hardware.max_batch_tokens, tokens),
-            threads=threads,
-            cache_bytes=unless_auto(hardware.cache_memory, spare // (4 if on_cpu else 2)) if keeps_cache else 0,
-        ),
-        cache_is_ceiling=hardware.cache_memory == "auto",
-        prefix_sharing=hardware.prefix_sharing,
-        environment=machine.environment,
-        note=note,
-    )
-
-
-def _packing(
-    job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine
-) -> tuple[bool, str | None]:
-    """Whether the packed engine runs the job, and why `auto` did not take it."""
-    hardware, obstacle = job.hardware, facts.unpackable
-    fast_kernels = machine.accelerator == "cpu" and dtype == "float32"
-    if job.task.kind not in DECODING:
-        if hardware.cache_memory != "auto":
-            raise JobError(f"hardware.cache_memory: {job.task.kind} keeps no cache. Remove the key.")
-        if facts.family == "causal" or not fast_kernels:
-            obstacle = obstacle or "only BERT-like encoders in float32 on a CPU are packed"
-    if hardware.batching == "packed" and obstacle:
-        raise JobError(f"hardware.batching: this model cannot be packed: {obstacle}. Use auto or left_pad.")
-    if not (fast_kernels or window):
-        obstacle = obstacle or f"there is no fast kernel for {dtype} on {machine.accelerator}"
-    note = obstacle if hardware.batching == "auto" else None
-    packed = hardware.batching != "left_pad" and note is None
-    if not packed and hardware.cache_memory != "auto":
+    kernels, level, note = _choose(job, window, facts, dtype, machine, self_test)
+    keeps_cache = kernels is not None and facts.is_decoder
+    if hardware.cache_memory != "auto" and not keeps_cache:
+        if job.task.kind not in DECODING:
+            raise JobError(f"hardware.cache_memory: {job.task.kind} keeps no cache here. Remove the key.")
         raise JobError(
             f"hardware.cache_memory: it sizes the packed engine's cache, and this job is left-padded"
             f"{f' because {note}' if note else ''}. Remove it, and bound memory with hardware.max_batch_tokens."
         )
-    return packed, note
+    weight_bytes = facts.parameters * DTYPE_BYTES[dtype]
+    devices, threads = _replicas(hardware, machine, weight_bytes, level == "row")
+    rows, tokens = _auto_limits(job.task.kind, facts, kernels, machine)
+    limits = BatchLimits(
+        max_batch_rows=unless_auto(hardware.max_batch_rows, rows),
+        max_batch_tokens=unless_auto(hardware.max_batch_tokens, tokens),
+        threads=threads,
+    )
+    if keeps_cache:
+        spare = max(0, machine.memory // (len(devices) if on_cpu else 1) - weight_bytes)
+        # At level `row` a GPU's worker takes what it finds free.
+        auto = spare // 4 if on_cpu else machine.memory if level == "row" else spare // 2
+        cache = {
+            "cache_bytes": unless_auto(hardware.cache_memory, max(1, auto)),
+            "prefix_sharing": hardware.prefix_sharing,
+        }
+        limits = limits.model_copy(update=cache | {"cache_is_ceiling": hardware.cache_memory == "auto"})
+    return Route(
+        task=job.task,
+        backend="torch",
+        engine="packed" if kernels else "left_pad",
+        kernels=kernels,
+        window=window,
+        level=level,
+        dtype=dtype,
+        devices=devices,
+        limits=limits,
+        environment=machine.environment(kernels),
+        note=note,
+        cuda_graphs=hardware.cuda_graphs,
+    )
 
 
-def _auto_limits(task: str, facts: ModelFacts, packed: bool, on_cpu: bool) -> tuple[int, int]:
-    if task in DECODING:
-        return _AUTO_LIMITS["packed" if packed else "left_pad", on_cpu]
+def _choose(
+    job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, self_test: SelfTest
+) -> _Choice:
+    batching, fits_cpu_kernels = job.hardware.batching, machine.accelerator == "cpu" and dtype == "float32"
+    obstacle = _obstacle(job.task.kind, facts, fits_cpu_kernels)
+    if batching == "packed" and obstacle:
+        raise JobError(f"hardware.batching: this model cannot be packed: {obstacle}. Use auto or left_pad.")
+    if batching == "left_pad" or obstacle:
+        return _Choice(None, note=obstacle if batching == "auto" else None)
+    must_pack = batching == "packed" or window is not None
+    if fits_cpu_kernels:
+        # Packing them by default would change the bits of the embeddings that CPUs have always given.
+        if job.task.kind == "embed" and facts.is_decoder and not must_pack:
+            return _Choice(None, note="on a CPU, a decoder's embeddings are packed only with hardware.batching: packed")
+        return _Choice("cpu", "row")
+    if not (note := cuda_obstacle(machine, dtype)):
+        architecture = read_architecture(facts.config)
+        if max(layer.head_size for layer in architecture.layers) > LARGEST_HEAD:
+            note = f"the CUDA kernels take heads of up to {LARGEST_HEAD}"
+        elif (verdict := self_test(machine, architecture, dtype)).level:
+            if verdict.problem:
+                logger.warning(
+                    "On this GPU {}, so the level is `{}`. `rowmill doctor` says more.", verdict.problem, verdict.level
+                )
+            return _Choice("cuda", verdict.level, verdict.problem)
+        else:
+            instead = "plain torch operations" if must_pack else "left-padded batches"
+            note = "the CUDA kernels failed their self-test"
+            logger.warning(
+                "The job runs on {}, since {}: {}. `rowmill doctor` tests again.", instead, note, verdict.problem
+            )
+    return _Choice("reference" if must_pack else None, note=note)
+
+
+def _obstacle(task: str, facts: ModelFacts, fits_cpu_kernels: bool) -> str | None:
+    """Why no set of kernels can run it."""
+    if facts.unpackable or task in DECODING:
+        return facts.unpackable
+    if facts.is_decoder:
+        return (
+            "it brings its own code" if facts.own_body else None if task == "embed" else "it is a decoder's classifier"
+        )
+    return None if fits_cpu_kernels else "encoders are packed only in float32 on a CPU"
+
+
+def cuda_obstacle(machine: Machine, dtype: Dtype) -> str | None:
+    """Why the CUDA kernels are not even tried."""
+    if machine.accelerator != "cuda":
+        return f"there is no fast kernel for {dtype} on {machine.accelerator}"
+    if not machine.kernel_dtypes:
+        return "the CUDA kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    if dtype not in machine.kernel_dtypes:
+        return f"the CUDA kernels need model.dtype {' or '.join(machine.kernel_dtypes)}"
+    return None
+
+
+def _auto_limits(task: str, facts: ModelFacts, kernels: KernelSet | None, machine: Machine) -> tuple[int, int]:
+    on_cpu = machine.accelerator == "cpu"
+    if kernels == "cuda":
+        return next(limits for least, limits in _CUDA_LIMITS.items() if machine.memory >= least * 2**30)
+    if task in DECODING or (kernels and facts.is_decoder):
+        return _AUTO_LIMITS["packed" if kernels else "left_pad", on_cpu]
     rows = (16 if on_cpu else 128) if facts.reads_images else 256
     # A masked model's logits are tokens times vocabulary.
     return rows, 2048 if on_cpu or task == "fill_mask" else 32768

@@ -12,8 +12,9 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.model.facts import load_error
+from rowmill.backends.types.protocols import Rules
 from rowmill.backends.types.route import ModelFiles
-from rowmill.backends.types.sequence import Rules, Sequence, Span, Step
+from rowmill.backends.types.sequence import Batch, Sequence, Span
 from rowmill.backends.types.window import Window
 from rowmill.schemas.job import Dtype
 
@@ -55,18 +56,18 @@ class SegmentModel:
         self._incremental = self._probe()
 
     @torch.inference_mode()
-    def forward(self, step: Step) -> torch.Tensor:
-        before = {span.sequence: self._state_before(span) for span in step.spans}
-        single = [span for span in step.spans if self._runs_alone(span)]
+    def forward(self, batch: Batch) -> torch.Tensor:
+        before = {span.sequence: self._state_before(span) for span in batch.spans}
+        single = [span for span in batch.spans if self._runs_alone(span)]
         found = self._run_tokens(single, before) if single else {}
 
         def memory_length(span: Span) -> int:
             return len(memory[0]) if (memory := before[span.sequence].memory) else 0
 
-        whole = sorted((span for span in step.spans if span.sequence not in found), key=memory_length)
+        whole = sorted((span for span in batch.spans if span.sequence not in found), key=memory_length)
         for _, spans in groupby(whole, memory_length):
             found |= self._run_segments(list(spans), before)
-        return torch.cat([found[span.sequence][len(found[span.sequence]) - span.outputs :] for span in step.spans])
+        return torch.cat([found[span.sequence][len(found[span.sequence]) - span.outputs :] for span in batch.spans])
 
     @torch.inference_mode()
     def logits(self, states: torch.Tensor) -> np.ndarray:
@@ -122,10 +123,12 @@ class SegmentModel:
         found = []
         for self._incremental in (False, True):
             long, short = Sequence(0, tokens, 0, 0), Sequence(0, tokens[:2], 0, 0)
-            self.forward(Step([Span(long, 0, size, 0), Span(short, 0, 1, 0)]))
-            self.forward(Step([Span(long, size, size + 2, 0)]))
+            self.forward(Batch([Span(long, 0, size, 0), Span(short, 0, 1, 0)]))
+            self.forward(Batch([Span(long, size, size + 2, 0)]))
             try:
-                found.append(self.logits(self.forward(Step([Span(long, size + 2, size + 3, 1), Span(short, 1, 2, 1)]))))
+                found.append(
+                    self.logits(self.forward(Batch([Span(long, size + 2, size + 3, 1), Span(short, 1, 2, 1)])))
+                )
             except (AssertionError, RuntimeError, TypeError, ValueError):
                 return False
         return bool(np.abs(found[1] - found[0]).max() <= 1e-4 * found[0].std())

@@ -1,17 +1,17 @@
 """Encoder-decoder models under the decoders' engine: the prompt is the source, and a sequence is what is decoded."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.types.outputs import Outputs, Pending
+from rowmill.backends.types.protocols import Collected, Head, Rules
 from rowmill.backends.types.requests import Passage, ScoreRequest
 from rowmill.backends.types.results import Result
-from rowmill.backends.types.sequence import Head, Outcome, Rules, Sequence, Span, Step
+from rowmill.backends.types.sequence import Batch, Sequence, Span
 from rowmill.schemas.errors import JobError
 
 
@@ -38,8 +38,8 @@ class SourceHead:
             request = replace(request, prompt=(self._start,) if self._forced is None else (self._start, self._forced))
         return [replace(sequence, source=source) for sequence in self._inner.start(group, request)]
 
-    def consume(self, spans: list[Span], logits: Callable[[slice], np.ndarray]) -> list[Outcome]:
-        return self._inner.consume(spans, logits)
+    def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
+        return self._inner.submit(spans, outputs)
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
         return self._inner.fail(sequence, error, retryable)
@@ -54,8 +54,8 @@ class Seq2SeqModel(PaddedModel):
         self._sources: dict[tuple[int, ...], int] = {}
         return Rules()
 
-    def _inputs(self, step: Step, tokens: torch.Tensor) -> dict[str, Any]:
-        sources = [span.sequence.source for span in step.spans]
+    def _inputs(self, batch: Batch, tokens: torch.Tensor) -> dict[str, Any]:
+        sources = [span.sequence.source for span in batch.spans]
         if not self._sources.keys() >= set(sources):
             distinct = list(dict.fromkeys(sources))
             self._sources = {}
@@ -71,10 +71,10 @@ class Seq2SeqModel(PaddedModel):
         states, mask = self._selected
         return {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
 
-    def forward(self, step: Step) -> torch.Tensor:
-        if step.spans[0].start == 0:
+    def forward(self, batch: Batch) -> torch.Tensor:
+        if batch.spans[0].start == 0:
             self._sources = {}  # What an earlier batch encoded had other padding, and so other bits.
-        states = super().forward(step)
+        states = super().forward(batch)
         if not self._mask.all():
             self._cache = None  # It holds padding, which the next tokens would follow.
         return states

@@ -50,7 +50,7 @@ class PaddedEncoder:
         )
 
 
-def open_text_encoder(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
+def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
     task, model = route.task, load_model(files, route.dtype, route.task.kind, facts.family)
     body = PackedEncoder(model) if route.engine == "packed" else PaddedEncoder(model.to(device))
     pool = Pooler(sentence_settings(facts, task)) if task.kind == "embed" else None

@@ -16,7 +16,7 @@ from rowmill.backends.types.route import ModelFiles, Route
 _Parts = tuple[Any, Callable[[Any], torch.Tensor], Callable[[torch.Tensor], Any]]
 
 
-def open_image_encoder(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
+def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
     model, transform, call = _torchvision(files) if files.weights.startswith(TORCHVISION) else _hub(files, facts, route)
     dtype = getattr(torch, route.dtype)
     model.to(device, dtype)

@@ -1,19 +1,19 @@
-"""Conditioning travels as stand-in token ids, made from its content, so caches and keys tell such rows apart."""
+"""Conditioning travels as virtual tokens: ids made from its content, so caches and keys tell such rows apart."""
 
 import hashlib
 
 import numpy as np
 
 # No vocabulary reaches this far.
-FIRST_STAND_IN = 1 << 62
+FIRST_VIRTUAL_TOKEN = 1 << 62
 
-# By stand-in id: a float32 vector, or one frame's code for each codebook.
+# By virtual token: a float32 vector, or one frame's code for each codebook.
 Conditions = dict[int, np.ndarray]
 
 
-def stand_in(values: np.ndarray) -> int:
+def virtual_token(values: np.ndarray) -> int:
     content = hashlib.sha256(values.dtype.str.encode() + values.tobytes()).digest()
-    return FIRST_STAND_IN | int.from_bytes(content[:8]) >> 2
+    return FIRST_VIRTUAL_TOKEN | int.from_bytes(content[:8]) >> 2
 
 
 def embeddings_of(conditions: Conditions | None, codebooks: np.ndarray | None) -> dict[int, np.ndarray]:

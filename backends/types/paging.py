@@ -1,14 +1,14 @@
-"""A paged cache is cut into blocks of positions."""
+"""A paged cache is cut into blocks of positions. Each set of kernels has its own size of block."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-BLOCK = 16
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
-
-
-def slots_of(blocks: list[int], positions: np.ndarray) -> np.ndarray:
+def slots_of(blocks: Sequence[int] | np.ndarray, positions: np.ndarray, block_size: int) -> np.ndarray:
     """Where a sequence's positions lie in the cache."""
-    return np.array(blocks)[positions // BLOCK] * BLOCK + positions % BLOCK
+    return np.asarray(blocks, np.int64)[positions // block_size] * block_size + positions % block_size

@@ -139,7 +139,10 @@ Request = GenerateRequest | ScoreRequest | EncodeRequest | Bundle
 
 @dataclass(frozen=True)
 class Group:
-    """Requests that are known together. At level `batch`, no batch mixes groups."""
+    """Requests that are known together. At level `batch`, no batch mixes groups.
+
+    An engine that plans ahead may also be given an empty one, which says that the next has yet to come.
+    """
 
     id: int
     requests: list[Request]

@@ -16,6 +16,8 @@ from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.stored import BatchLimits, Environment, Level
 from rowmill.schemas.tasks import TaskSettings
 
+KernelSet = Literal["cpu", "cuda", "reference", "jax"]
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -33,19 +35,19 @@ class Route:
 
     task: TaskSettings
     backend: str
-    engine: Literal["packed", "left_pad", "server"]
+    engine: Literal["packed", "left_pad", "paged", "server"]
+    # None where the arithmetic is not ours.
+    kernels: KernelSet | None
     window: Window | None
     level: Level
     dtype: Dtype
     # One entry per worker, such as "cpu" or "cuda:1".
     devices: tuple[str, ...]
     limits: BatchLimits
-    # The user set no size: the engine takes no more of `limits.cache_bytes` than its batch is likely to use.
-    cache_is_ceiling: bool
-    prefix_sharing: bool
     environment: Environment
-    # Why `auto` did not take the packed engine.
+    # Why it did not get the fast kernels, or their full level.
     note: str | None = None
+    cuda_graphs: bool = True
     # Within one JAX worker: replicas, and devices per replica.
     mesh: tuple[int, int] = (1, 1)
     # For conditioning: [codebooks, codes, width].
@@ -56,18 +58,26 @@ class Route:
     chat_options: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
+    def accelerator(self) -> str:
+        return self.devices[0].partition(":")[0]
+
+    @property
+    def plans_ahead(self) -> bool:
+        """Whether its device computes while the host goes on, and so must never be kept waiting."""
+        return self.kernels == "cuda"
+
+    @property
     def summary(self) -> str:
         if self.server:
             urls, most = ", ".join(self.server.urls), self.server.concurrency
             return hide_uri_secrets(f"{urls}, with up to {most} requests at each, reproducibility `{self.level}`")
-        device = self.devices[0].partition(":")[0]
         layout = (
             "a {}x{} JAX mesh".format(*self.mesh)
             if self.backend == "jax"
             else f"{len(self.devices)} x {self.limits.threads} threads"
         )
         return (
-            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype} on {device}, "
+            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype} on {self.accelerator}, "
             f"{layout}, reproducibility `{self.level}`"
         )
 

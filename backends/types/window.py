@@ -26,6 +26,6 @@ class Window:
         return max(0, position // self.segment * self.segment - self.memory - self.sinks)
 
     def view(self, tokens: list[int], dropped: int) -> list[int]:
-        """Up to the border at which more is dropped."""
-        border = ((dropped + self.memory + self.sinks) // self.segment + 1) * self.segment
-        return tokens[: self.sinks] + tokens[self.sinks + dropped : border]
+        """Up to the boundary at which more is dropped."""
+        boundary = ((dropped + self.memory + self.sinks) // self.segment + 1) * self.segment
+        return tokens[: self.sinks] + tokens[self.sinks + dropped : boundary]

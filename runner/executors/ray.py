@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -14,6 +15,7 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.route import choose_route, find_machine
 from rowmill.backends.torch.route import CORES_PER_REPLICA
+from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.route import Route
 from rowmill.runner.executors.local import WORKER_DEFAULTS
 from rowmill.runner.executors.supervisor import Executor, Worker
@@ -50,11 +52,26 @@ def _needs(accelerator: str, devices: int, cores: float) -> dict[str, Any]:
     }
 
 
-def _describe_node(hardware: Hardware) -> Machine | RowmillError:
+def _or_its_error(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        return find_machine(hardware)
+        return function(*arguments)
     except RowmillError as error:
         return error
+
+
+def _on_a_node(accelerator: str, devices: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """The parent may have no accelerator. Asking also makes an autoscaler start a node."""
+    ray = _connect()
+    task = ray.remote(max_calls=1, **_needs(accelerator, devices, 1))(_or_its_error)
+    try:
+        found = ray.get(task.remote(function, *arguments), timeout=_PLACEMENT_SECONDS)
+    except (ray.exceptions.RayError, TimeoutError) as error:
+        raise RunError(
+            f"Ray ran nothing on a {accelerator} node: {describe(error)}. Check that one is free and has rowmill."
+        ) from None
+    if isinstance(found, RowmillError):
+        raise found
+    return found
 
 
 class _Actor:
@@ -62,7 +79,7 @@ class _Actor:
         os.environ.update(WORKER_DEFAULTS | dict(os.environ))
         self._inbox: SimpleQueue[Any] = SimpleQueue()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
-        self._outbox.put(Started(find_machine(hardware).environment))
+        self._outbox.put(Started(find_machine(hardware)))
         threading.Thread(
             target=lambda: serve(self._outbox.put, self._inbox.get, self._inbox.get()), daemon=True
         ).start()
@@ -99,22 +116,12 @@ class _ActorWorker:
 class RayExecutor(Executor):
     @classmethod
     def machine(cls, job: Job) -> Machine:
-        """Asks a node, since the parent may have no accelerator. Asking also makes an autoscaler start one."""
         ray = _connect()
         accelerator: str = job.hardware.accelerator
         if accelerator == "auto":
             accelerator = next((name for name, own in _RESOURCES.items() if own in ray.cluster_resources()), "cpu")
-        task = ray.remote(max_calls=1, **_needs(accelerator, job.hardware.tensor_parallel, 1))(_describe_node)
-        try:
-            found = ray.get(
-                task.remote(job.hardware.model_copy(update={"accelerator": accelerator})), timeout=_PLACEMENT_SECONDS
-            )
-        except (ray.exceptions.RayError, TimeoutError) as error:
-            raise RunError(
-                f"Ray ran nothing on a {accelerator} node: {describe(error)}. Check that one is free and has rowmill."
-            ) from None
-        if isinstance(found, RowmillError):
-            raise found
+        hardware = job.hardware.model_copy(update={"accelerator": accelerator})
+        found = _on_a_node(accelerator, hardware.tensor_parallel, find_machine, hardware)
         largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
         return replace(found, cores=max(1, min(found.cores, int(largest))))
 
@@ -130,7 +137,8 @@ class RayExecutor(Executor):
         else:
             replicas = max(1, int(cluster[_RESOURCES[machine.accelerator]] // hardware.tensor_parallel))
         alone = hardware.model_copy(update={"data_parallel": 1, "threads": threads})
-        route = choose_route(job.model_copy(update={"hardware": alone}), facts, dtype, machine)
+        self_test = partial(_on_a_node, "cuda", 1, cuda_verdict)
+        route = choose_route(job.model_copy(update={"hardware": alone}), facts, dtype, machine, self_test)
         if route.level == "row" and hardware.threads == "auto":
             threads = max(1, min(threads, int(cluster["CPU"] // replicas)))
         return replace(
@@ -141,7 +149,7 @@ class RayExecutor(Executor):
         return sources
 
     def start(self, route: Route, report: Callable[[Worker, Any], None]) -> Worker:
-        accelerator, hardware = route.devices[0].partition(":")[0], self.job.hardware
+        accelerator, hardware = route.accelerator, self.job.hardware
         share = max(1, int(_connect().cluster_resources().get("CPU", 1) // len(route.devices)))
         needs = _needs(accelerator, hardware.tensor_parallel, min(route.limits.threads, share))
         return _ActorWorker(hardware.model_copy(update={"accelerator": accelerator}), needs, report)

@@ -112,8 +112,11 @@ class Executor:
     def _handle(self, post: _Post, message: Any) -> Progress | None:
         post.heard = time.monotonic()
         match message:
-            case Started(environment):
-                post.started, post.environment = True, environment
+            case Started(machine):
+                post.started, post.environment = (
+                    True,
+                    machine.environment(self._load.route.kernels) if machine else None,
+                )
             case Idle():
                 post.loaded = post.idle = True
                 return Progress()

@@ -1,11 +1,12 @@
 """Rows run together must give what transformers gives for each row alone."""
 
 import pytest
+import torch
 
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
-from rowmill.backends.kernels.reference.kernels import TorchKernels
-from rowmill.backends.model.facts import PACKED_FAMILIES
-from rowmill.backends.torch import backend
+from rowmill.backends.kernels.reference.kernels import ReferenceKernels
+from rowmill.backends.model.architectures import model_types
+from rowmill.backends.torch import packed
 from rowmill.schemas import JobError
 from tests.support.agreement import (
     CONFIG_FEATURES,
@@ -29,10 +30,10 @@ def test_real_models(mill, model, batching):
 
 
 @pytest.mark.parametrize("path", ["packed", "twin", "left_pad"])
-@pytest.mark.parametrize("family", PACKED_FAMILIES)
+@pytest.mark.parametrize("family", model_types("torch"))
 def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path):
     if path == "twin":
-        monkeypatch.setattr(backend, CpuKernels.__name__, lambda: TorchKernels("cpu"))
+        monkeypatch.setattr(packed, CpuKernels.__name__, lambda: ReferenceKernels("cpu", torch.float32))
     model = zoo.folder(family)
     limits = {"batching": "left_pad"} if path == "left_pad" else {"max_batch_tokens": 24}
     run = run_rows(mill, model, **limits)

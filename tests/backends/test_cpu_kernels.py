@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
+from rowmill.backends.kernels.cpu.cache import BLOCK
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.linear import PackedMatrix
-from rowmill.backends.types.paging import BLOCK
 
 
 def normal(seed, *shape):

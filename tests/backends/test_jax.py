@@ -3,6 +3,7 @@ import os
 import random
 import re
 import shutil
+from array import array
 from collections import Counter
 
 import jax
@@ -15,9 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rowmill.backends.devices import Machine
 from rowmill.backends.jax.backend import device_grid, open_stepper
-from rowmill.backends.jax.traits import MODULE_NAMES, read_traits
+from rowmill.backends.model import weights
+from rowmill.backends.model.architectures import model_types
 from rowmill.backends.route import choose_route
-from rowmill.backends.types.sequence import Sequence, Span, Step
+from rowmill.backends.types.sequence import Batch, Sequence, Span
 from rowmill.runner.plan import Preparation
 from rowmill.runner.verify import verify
 from rowmill.schemas import JobError, load_job
@@ -34,19 +36,23 @@ def stepper_for(mill, model, shards=1):
     job = mill.job(["a"], model={"uri": str(model)}, hardware=JAX | {"tensor_parallel": shards})
     setup = Preparation(load_job(job)).setup
     mesh = Mesh(device_grid(setup.route)[0], ("model",))
-    return open_stepper(
-        setup.sources.fetch(tensors=True), read_traits(setup.facts.config), setup.route, mesh, Counter()
-    )
+    return open_stepper(setup.sources.fetch(tensors=True), setup.facts, setup.route, mesh, Counter())
 
 
 def assert_logits_match(stepper, loaded, last_alone=0):
-    sequence, border = Sequence(0, TOKENS, 0, 0, blocks=[3, 1, 4, 0, 2]), len(TOKENS) - last_alone
-    spans = [Span(sequence, 0, border, border), *([Span(sequence, border, len(TOKENS), last_alone)] * bool(last_alone))]
-    found = np.concatenate([stepper.logits(stepper.forward(Step([span], blocks=5))) for span in spans])
+    def span(start, stop):
+        return Span(Sequence(0, TOKENS, 0, 0, blocks=array("i", [3, 1, 4, 0, 2])), start, stop, stop - start)
+
+    stepper.reserve(5)
+    split = len(TOKENS) - last_alone
+    spans = [span(0, split), span(split, len(TOKENS))][: 1 + bool(last_alone)]
+    found = np.concatenate([stepper.logits(stepper.forward(Batch([span]))) for span in spans])
     np.testing.assert_allclose(found, loaded(torch.tensor([TOKENS])).logits[0].detach(), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("family", "changes"), [*((family, {}) for family in MODULE_NAMES), *CONFIG_FEATURES], ids=str)
+@pytest.mark.parametrize(
+    ("family", "changes"), [*((family, {}) for family in model_types("jax")), *CONFIG_FEATURES], ids=str
+)
 def test_logits_match_transformers(mill, zoo, family, changes):
     model = zoo.folder(family, **changes)
     assert_logits_match(stepper_for(mill, model), load_reference(model), last_alone=0 if changes else 2)
@@ -83,7 +89,8 @@ def test_meshes(mill, zoo):
 
 def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
     stepper = stepper_for(mill, zoo.folder("llama", num_key_value_heads=4, hidden_size=128, vocab_size=1000), 4)
-    stepper.forward(Step([Span(Sequence(0, [5], 0, 0, blocks=[0]), 0, 1, 1)], blocks=9))
+    stepper.reserve(9)
+    stepper.forward(Batch([Span(Sequence(0, [5], 0, 0, blocks=array("i", [0])), 0, 1, 1)]))
     for arrays in ((stepper.outside, stepper.layers), stepper.caches):
         leaves, held = jax.tree.leaves(arrays), Counter()
         for shard in (shard for leaf in leaves for shard in leaf.addressable_shards):
@@ -156,11 +163,13 @@ def test_the_command_makes_its_own_devices_and_mends_its_compilation_cache(mill)
     assert read_output(mill.folder / "a") == read_output(mill.folder / "b")
 
 
-def test_no_torch_operation_runs(mill):
+def test_no_torch_operation_runs_but_for_transformers_rotary_frequencies(mill, monkeypatch):
     class Forbidden(TorchDispatchMode):
         def __torch_dispatch__(self, operation, *_, **__):
             raise AssertionError(operation)
 
+    rotary = weights.rotary_of(load_reference(mill.model).config, 12)
+    monkeypatch.setattr(weights, "rotary_of", lambda *_: rotary)
     with Forbidden():
         assert mill.run(["the mill"], hardware=JAX).result.rows_failed == 0
 

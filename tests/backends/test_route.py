@@ -1,22 +1,29 @@
 """Which engine a job gets, on machines described by hand, and what happens when a device runs out of memory."""
 
+from dataclasses import replace
+from itertools import count
+
 import pytest
 import torch
 
 from rowmill.backends.devices import Machine
 from rowmill.backends.engine.decoder import PackedDecoder
+from rowmill.backends.jax.stepper import JaxStepper
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.model.facts import read_facts
 from rowmill.backends.route import choose_route
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.torch.verdicts import Verdict
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas import Job, JobError
 from tests.support.texts import prompts
 
-CPU, CUDA, MPS = (Machine(kind, "x", n, 2**36, 32) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1)))
+CPU, OLD_GPU, MPS = (Machine(kind, "x", n, 2**36, 32) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1)))
+CUDA = replace(OLD_GPU, kernel_dtypes=("bfloat16", "float16"))
 
 
-def job_on(hardware):
-    return Job(input={"uri": "i"}, model={"uri": "m"}, output={"uri": "o"}, hardware=hardware)
+def job_on(hardware, **sections):
+    return Job(input={"uri": "i"}, model={"uri": "m"}, output={"uri": "o"}, hardware=hardware, **sections)
 
 
 @pytest.fixture
@@ -40,6 +47,31 @@ def test_routes(facts, machine, hardware, expected):
     assert (route.engine, route.level, route.devices, route.limits.threads) == expected
 
 
+PASSED, OTHER_BITS, WRONG = Verdict("row"), Verdict("batch", "other bits"), Verdict(None, "wrong values")
+XL = {"xl_memory": {"segment_length": 8, "memory_length": 8}}
+
+
+@pytest.mark.parametrize(
+    ("machine", "verdict", "hardware", "sections", "expected"),
+    [
+        (CUDA, PASSED, {}, {}, ("cuda", "row")),
+        (CUDA, PASSED, {}, XL, ("cuda", "row")),
+        (CUDA, PASSED, {}, {"task": {"kind": "embed"}}, ("cuda", "row")),
+        (CUDA, OTHER_BITS, {}, {}, ("cuda", "batch")),
+        (CUDA, WRONG, {}, {}, (None, "batch")),
+        (CUDA, WRONG, {}, XL, ("reference", "batch")),
+        (CUDA, WRONG, {"batching": "packed"}, {}, ("reference", "batch")),
+        (CUDA, None, {"batching": "left_pad"}, {}, (None, "batch")),
+        (OLD_GPU, None, {}, {}, (None, "batch")),
+    ],
+)
+def test_the_self_test_decides_the_kernels_and_the_level(facts, log, machine, verdict, hardware, sections, expected):
+    route = choose_route(job_on(hardware, **sections), facts, "bfloat16", machine, lambda *_: verdict)
+    assert (route.kernels, route.level, route.devices) == (*expected, ("cuda:0", "cuda:1"))
+    assert route.environment.kernels == {"cuda": "cuda 1", "reference": "reference 2", None: None}[route.kernels]
+    assert [verdict.problem in line for line in log] == [True] * (verdict in (OTHER_BITS, WRONG))
+
+
 @pytest.mark.parametrize("hardware", [{"data_parallel": 3}, {"cache_memory": "1GiB"}])
 def test_a_setting_that_the_path_cannot_honour_is_refused(facts, hardware):
     with pytest.raises(JobError, match=rf"hardware\.{next(iter(hardware))}"):
@@ -47,7 +79,8 @@ def test_a_setting_that_the_path_cannot_honour_is_refused(facts, hardware):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_a_missing_device_is_refused(mill):
+def test_a_missing_device_is_refused(mill, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
     with pytest.raises(JobError, match="finds no cuda device"):
         mill.run(["a"], hardware={"accelerator": "cuda"})
 
@@ -55,10 +88,10 @@ def test_a_missing_device_is_refused(mill):
 def limit_memory(monkeypatch, stepper, too_large):
     forward = stepper.forward
 
-    def guarded(self, step):
-        if too_large(step.spans):
+    def guarded(self, batch):
+        if too_large(batch.spans):
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(self, step)
+        return forward(self, batch)
 
     monkeypatch.setattr(stepper, "forward", guarded)
 
@@ -85,3 +118,23 @@ def test_a_row_too_large_for_memory_fails_alone_and_can_be_retried(mill, monkeyp
     assert mill.run(rows, **settings).result.rows_failed == 1
     retried = mill.run(rows, retry_errors=True, **settings)
     assert (retried.result.rows_failed, retried.result.rows_computed) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "owner"),
+    [({"batching": "left_pad"}, PaddedModel), ({}, CpuKernels), ({"backend": "jax"}, JaxStepper)],
+    ids=str,
+)
+@pytest.mark.parametrize("settings", [{"sampling": {"temperature": 1, "n": 2}}, {"task": {"kind": "score"}}], ids=str)
+def test_running_out_of_memory_in_the_logits_splits_the_batch_too(mill, monkeypatch, hardware, owner, settings):
+    whole, logits, calls = mill.run(prompts(9), hardware=hardware, **settings), owner.logits, count()
+
+    def limited(self, states, *head):
+        if len(states) > 2 and next(calls) < 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return logits(self, states, *head)
+
+    monkeypatch.setattr(owner, "logits", limited)
+    split = mill.run(prompts(9), hardware=hardware, **settings)
+    assert split.result.counters["batches_split"] == 2
+    assert split["out_logprob"] == pytest.approx(whole["out_logprob"], abs=1e-3 if hardware else 0)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -12,8 +14,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from rowmill.backends.kernels.cpu.sampler import Draw, apply_filters, draw_tokens, penalize
-from rowmill.backends.types.requests import Decoding, Sample
+from rowmill.backends.kernels.cpu.sampler import apply_filters, draw_tokens, penalize
+from rowmill.backends.kernels.reference.sampler import draw_token
+from rowmill.backends.types.outputs import Draws, DrawSettings
+from tests.support.draws import random_draws
 
 seeds = st.integers(0, 2**32)
 
@@ -36,10 +40,15 @@ def through(processors, logits, history=()):
 
 
 def draw_many(logits, count, temperature=1.0, vocabulary=None, by="seed", history=(), **decoding):
-    settings = Decoding(1, **decoding)
     counters = [(index, 0) if by == "seed" else (7, index) for index in range(count)]
-    draws = [Draw(0, Sample("", temperature, seed), settings, history, step) for seed, step in counters]
-    return draw_tokens(logits[None], draws, vocabulary or len(logits))
+    draws = replace(
+        Draws.of([DrawSettings(temperature, **decoding)] * count, vocabulary or len(logits)),
+        outputs=np.zeros(count, np.int64),
+        counters=np.array(counters, np.uint64),
+        histories=np.array(history * count, np.int64),
+        history_offsets=np.arange(count + 1) * len(history),
+    )
+    return [each.tolist() for each in draw_tokens(logits[None], 0, draws)]
 
 
 @given(
@@ -118,3 +127,11 @@ def test_the_log_probability_is_the_unmodified_models():
 def test_ids_of_a_padded_vocabulary_are_never_drawn(temperature):
     logits = np.array([0, 1, 0.5, 50, 50], np.float32)
     assert set(draw_many(logits, 200, temperature, vocabulary=3)[0]) == ({0, 1, 2} if temperature == 1 else {1})
+
+
+@pytest.mark.parametrize("size", [37, 5000])
+def test_the_plain_twin_draws_the_same_tokens(size):
+    logits, draws = random_draws(400, size)
+    assert draw_tokens(logits, 0, draws).tokens.tolist() == [
+        draw_token(logits[output], draws, draw) for draw, output in enumerate(draws.outputs)
+    ]

@@ -1,93 +1,195 @@
-"""Drives the paged scheduler against a simulated cache, whose every entry remembers the whole prefix behind it."""
+"""Drives the engine, its heads and the paged scheduler against a simulated model."""
 
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowmill.backends.engine.scheduler import PagedScheduler
-from rowmill.backends.types.paging import BLOCK
+from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.scheduler import PagedScheduler, Paging
+from rowmill.backends.heads.generation import GenerationHead
+from rowmill.backends.heads.scoring import ScoringHead
+from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Passage, Sample, ScoreRequest
+from rowmill.backends.types.results import Failure
 from rowmill.backends.types.sequence import Sequence
+from rowmill.backends.types.window import Window
+from tests.support.simulated_model import EOS, SimulatedModel, logprob, next_token
 
 STEMS = [[], [1] * 16, [1] * 21, [1] * 21 + [2] * 30]
-rows = st.tuples(
-    st.builds(list.__add__, st.sampled_from(STEMS), st.lists(st.integers(1, 2), min_size=1, max_size=20)),
-    st.integers(1, 25),  # new tokens
-    st.integers(1, 3),  # samples
+endings = st.lists(st.integers(1, 2), min_size=1, max_size=20)
+texts = st.builds(list.__add__, st.sampled_from(STEMS), endings)
+pagings = st.builds(
+    Paging,
+    blocks=st.sampled_from([1, 6, 9, 14, 200]),
+    block_size=st.sampled_from([4, 16]),
+    max_rows=st.sampled_from([1, 3, 64]),
+    max_tokens=st.sampled_from([2, 19, 999]),
+    prefix_sharing=st.booleans(),
+    mix_groups=st.booleans(),
+    window=st.sampled_from([None, None, Window(5, 7, 2, "keys"), Window(4, 6, 1, "tokens")]),
+    spare_blocks=st.sampled_from([None, 0]),
+    backlog=st.sampled_from([0, 9]),
 )
+ROOMY = Paging(999, 16, 64, 999)
 
 
-def compute(step, cache):
-    for source, target in step.copies:
-        for offset in range(BLOCK):
-            cache[target, offset] = cache.get((source, offset))
-    for span in step.spans:
-        for position in range(span.start, span.stop):
-            cache[span.sequence.blocks[position // BLOCK], position % BLOCK] = span.sequence.tokens[: position + 1]
-    for span in step.spans:
-        assert max(span.sequence.blocks) < step.blocks
-        for position in range(span.stop):
-            found = cache[span.sequence.blocks[position // BLOCK], position % BLOCK]
-            assert found == span.sequence.tokens[: position + 1]
+def in_groups(rows):
+    return st.lists(st.lists(rows, min_size=1, max_size=6), min_size=1, max_size=3)
 
 
-def drive(scheduler, groups, max_rows=64, max_tokens=999):
-    """Returns the finished samples and the number of tokens computed."""
-    pending, cache, finished, computed = list(enumerate(groups)), {}, 0, 0
-    for _ in range(20_000):
-        while scheduler.wants_more and pending:
-            index, group = pending.pop(0)
-            scheduler.add([Sequence(index, list(p), len(p), len(p) + new - 1, branches=n) for p, new, n in group])
-        if scheduler.idle:
-            assert scheduler.table.held == 0
-            return finished, computed
-        step = scheduler.schedule()
-        tokens = sum(span.stop - span.start for span in step.spans)
-        assert 0 < len(step.spans) <= max_rows and tokens <= max_tokens
-        compute(step, cache)
-        computed += tokens
-        scheduler.advance(step)
-        for sequence in [span.sequence for span in step.spans if span.outputs]:
-            if len(sequence.tokens) == sequence.max_length:
-                finished += sequence.branches
-                scheduler.release(sequence)
-            elif sequence.branches > 1:
-                scheduler.fork(sequence, [sequence.branch([1 + n % 2], None) for n in range(sequence.branches)])
-            else:
-                sequence.tokens.append(1 + len(sequence.tokens) % 2)
-    raise AssertionError("the scheduler makes no progress")
+def sometimes(seed):
+    """Memory runs out now and then, in any step that could be smaller."""
+    generator = random.Random(seed)
+    return lambda place, batch: bool(seed) and batch.tokens > 1 and generator.random() < 0.04
 
 
-@settings(max_examples=300)
+def run(paging, head, groups, plan_ahead, **faults):
+    model, results = SimulatedModel(paging.block_size, **faults), {}
+    scheduler = PagedScheduler(paging, model.reserve)
+    reports = Engine(scheduler, model, head, plan_ahead).run(Group(*each) for each in enumerate(groups))
+    for step, report in enumerate(reports):
+        assert step < 50_000, "the engine makes no progress"
+        for _, result in report.results:
+            assert results.setdefault(result.key, result) is result
+    assert scheduler.table.held == 0
+    assert all(len(batch.spans) <= paging.max_rows and batch.tokens <= paging.max_tokens for batch in model.batches)
+    return results, model.batches
+
+
+def generate(groups, paging=ROOMY, plan_ahead=False, ignore_eos=True, **faults):
+    """A row is a prompt, its new tokens and its samples."""
+
+    def request(name, prompt, new, samples):
+        own = tuple(Sample(f"{name}.{seed}", 1.0, seed) for seed in range(samples))
+        return GenerateRequest(tuple(prompt), Decoding(new, ignore_eos=ignore_eos), own)
+
+    requests = [[request(f"{g}.{r}", *row) for r, row in enumerate(group)] for g, group in enumerate(groups)]
+    return run(
+        paging, GenerationHead(None, 10, frozenset([EOS]), fork_at_once=plan_ahead), requests, plan_ahead, **faults
+    )
+
+
+def seen(tokens, window):
+    return window.view(tokens, window.dropped_at(len(tokens) - 1)) if window else tokens
+
+
+@settings(max_examples=400)
+@given(in_groups(st.tuples(texts, st.integers(1, 25), st.integers(1, 3))), pagings, st.booleans(), st.integers(0, 2))
+def test_every_sample_gets_what_it_would_get_alone(groups, paging, plan_ahead, faults):
+    results, _ = generate(groups, paging, plan_ahead, fails=sometimes(faults), ignore_eos=False)
+    for g, group in enumerate(groups):
+        for r, (prompt, new, samples) in enumerate(group):
+            for seed in range(samples):
+                tokens, logprobs = [], []
+                while len(tokens) < new and EOS not in tokens:
+                    text = seen(prompt + tokens, paging.window)
+                    tokens.append(next_token(text, seed))
+                    logprobs.append(logprob(text, tokens[-1]))
+                result = results.pop(f"{g}.{r}.{seed}")
+                assert (result.token_ids, result.token_logprobs) == (tokens, logprobs)
+    assert not results
+
+
+@settings(max_examples=200)
 @given(
-    st.lists(st.lists(rows, min_size=1, max_size=6), min_size=1, max_size=3),
-    st.sampled_from([1, 6, 9, 14, 200]),
-    st.sampled_from([1, 3, 64]),
-    st.sampled_from([2, 19, 999]),
-    st.booleans(),
-    st.booleans(),
+    in_groups(st.tuples(texts, st.lists(endings, min_size=1, max_size=3))), pagings, st.booleans(), st.integers(0, 2)
 )
-def test_every_row_finishes_and_reads_only_its_own_prefix(groups, blocks, max_rows, max_tokens, sharing, mixing):
-    finished, _ = drive(PagedScheduler(blocks, max_rows, max_tokens, sharing, mixing), groups, max_rows, max_tokens)
-    assert finished == sum(samples for group in groups for _, _, samples in group)
+def test_every_passage_is_scored_as_it_would_be_alone(groups, paging, plan_ahead, faults):
+    requests = [
+        [
+            ScoreRequest(f"{g}.{r}", tuple(Passage((*text, *end), len(end)) for end in ends))
+            for r, (text, ends) in enumerate(group)
+        ]
+        for g, group in enumerate(groups)
+    ]
+    results, _ = run(paging, ScoringHead(None, None), requests, plan_ahead, fails=sometimes(faults))
+    for request in (request for group in requests for request in group):
+        assert results[request.key].token_logprobs == [
+            [logprob(seen(list(each.tokens[:at]), paging.window), each.tokens[at]) for at in range(-each.scored, 0)]
+            for each in request.passages
+        ]
+
+
+def tokens_computed(*arguments, **options):
+    return sum(batch.tokens for batch in generate(*arguments, **options)[1])
 
 
 def test_a_shared_prefix_is_computed_once_across_groups():
     prefix = list(range(10, 74))
-    groups = [[([*prefix, last], 1, 1) for last in lasts] for lasts in ((1, 2, 3), (4, 5))]
-    assert drive(PagedScheduler(100, 64, 999, True, True), groups) == (5, 64 + 5)
+    assert tokens_computed([[([*prefix, last], 1, 1) for last in lasts] for lasts in ((1, 2, 3), (4, 5))]) == 64 + 5
 
 
 def test_samples_share_one_prefill_even_without_prefix_sharing():
-    assert drive(PagedScheduler(100, 64, 999, False, True), [[(list(range(37)), 2, 8)]]) == (8, 37 + 8)
+    apart = Paging(100, 16, 64, 999, prefix_sharing=False)
+    assert tokens_computed([[(list(range(37)), 2, 8)]], apart, plan_ahead=True) == 37 + 8
+
+
+def test_planning_ahead_wastes_no_step_on_a_row_that_runs_to_its_length():
+    assert [batch.tokens for batch in generate([[([1] * 5, 4, 1), ([2] * 7, 3, 1)]], plan_ahead=True)[1]] == [
+        12,
+        2,
+        2,
+        1,
+    ]
+
+
+def test_planning_ahead_gives_the_device_its_next_step_before_it_waits_for_the_last(monkeypatch):
+    events, draw = [], SimulatedModel.draw
+
+    def noted(self, draws):
+        pending = draw(self, draws)
+        return lambda: events.append("wait") or pending()
+
+    monkeypatch.setattr(SimulatedModel, "draw", noted)
+    generate([[([1], 3, 1)]], plan_ahead=True, fails=lambda place, batch: events.append(place))
+    assert events == ["forward", "logits", *["forward", "wait", "logits"] * 2, "wait"]
+
+
+def started(scheduler):
+    names = []
+    while not scheduler.idle:
+        (span,) = scheduler.schedule().spans
+        names.append(span.sequence.work)
+        scheduler.release(span.sequence)
+    return names
 
 
 def test_the_longest_rows_start_first_and_rows_with_a_common_prefix_stay_together():
     prompts = {"short": [1] * 20, "twin": [2] * 32 + [1], "middle": [3] * 20, "long": [2] * 32 + [2]}
     new_tokens = {"short": 2, "twin": 1, "middle": 5, "long": 9}
-    scheduler = PagedScheduler(99, 1, 999, True, True)
+    scheduler = PagedScheduler(Paging(99, 16, 1, 999), SimulatedModel(16).reserve)
     scheduler.add([Sequence(0, each, len(each), len(each) + new_tokens[name], name) for name, each in prompts.items()])
-    started = []
-    while not scheduler.idle:
-        (span,) = scheduler.schedule().spans
-        started.append(span.sequence.work)
-        scheduler.release(span.sequence)
-    assert started == ["long", "twin", "middle", "short"]
+    scheduler.add([Sequence(1, [4] * 20, 20, 99, "later"), Sequence(1, [3] * 21, 21, 22, "later, like middle")])
+    assert started(scheduler) == ["long", "twin", "middle", "later, like middle", "short", "later"]
+
+
+@pytest.mark.parametrize("plan_ahead", [False, True])
+def test_rows_after_one_that_ran_out_of_memory_get_the_whole_budget_again(plan_ahead):
+    later = [([3, n, *[1] * 20], 3, 1) for n in range(192)]
+    results, batches = generate(
+        [[([2] * 90, 3, 1)], later],
+        Paging(999, 16, 64, 768),
+        plan_ahead,
+        fails=lambda place, batch: any(span.stop > 40 for span in batch.spans),
+    )
+    assert [key for key, result in results.items() if isinstance(result, Failure)] == ["0.0.0"]
+    last = max(at for at, batch in enumerate(batches) if any(span.sequence.group == 0 for span in batch.spans))
+    assert len(batches) - last <= len(generate([later], Paging(999, 16, 64, 768), plan_ahead)[1]) + 1
+
+
+def test_the_budget_recovers_from_a_passing_shortage_and_settles_below_a_lasting_one():
+    rows, paging = [[([3, n % 9, n // 9, *[1] * 20], 1, 1) for n in range(600)]], Paging(999, 16, 64, 512)
+    shortages = iter([True] * 8)
+    _, batches = generate(rows, paging, fails=lambda place, batch: next(shortages, False))
+    assert batches[0].tokens == 2 and max(batch.tokens for batch in batches) == 512
+    failures = []
+    generate(rows, paging, fails=lambda place, batch: batch.tokens > 100 and not failures.append(batch))
+    assert 3 < len(failures) < 15
+
+
+@pytest.mark.parametrize("plan_ahead", [False, True])
+def test_a_row_that_outgrows_the_device_fails_alone(plan_ahead):
+    rows = [([1] * 20, 5, 1), ([2] * 150, 5, 1), ([3] * 90, 9999, 1), ([4] * 200, 5, 1), ([5] * 20, 5, 1)]
+    results, _ = generate([rows], Paging(3, 16, 64, 999), plan_ahead, most_blocks=10)
+    assert [isinstance(results[f"0.{row}.0"], Failure) for row in range(5)] == [False, False, True, True, False]

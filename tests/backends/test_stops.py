@@ -1,12 +1,13 @@
 """Where a result ends and what its text is, with the tokens given by hand."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowmill.backends.heads.stops import Draft
-from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.requests import Decoding
+from rowmill.backends.heads.completion import Completion
+from rowmill.backends.heads.stops import Stops
+from rowmill.backends.model.text import Continuation, Tokenizer
+from rowmill.backends.types.requests import Decoding, Sample
 from rowmill.backends.types.route import ModelFiles
 from tests.support.texts import BOS, EOS, byte_level_tokenizer, sentencepiece_tokenizer
 
@@ -22,8 +23,12 @@ def finish(tokenizer, text, then=(), prompt="the mill", eos=(EOS,), cut=0, **dec
     """The result when the model writes `text` and then the ids `then`."""
     prompt_ids = tokenizer.encode(prompt)
     tokens = [*tokenizer.encode(prompt + text)[len(prompt_ids) :], *then]
-    draft = Draft("key", tuple(prompt_ids), Decoding(len(tokens) - cut, **decoding), frozenset(eos), tokenizer)
-    return next(result for token in tokens if (result := draft.push(token, -1.0)))
+    return complete(tokenizer, prompt_ids, tokens, Decoding(len(tokens) - cut, **decoding), eos)
+
+
+def complete(tokenizer, prompt, tokens, decoding, eos=(EOS,)):
+    completion = Completion(Sample("key"), prompt, decoding, Stops(decoding, frozenset(eos), tokenizer), tokenizer)
+    return next(result for token in tokens if (result := completion.push(token, -1.0)))
 
 
 def test_leading_and_inner_spaces_are_kept(tokenizer):
@@ -81,3 +86,29 @@ def test_a_length_cut_inside_a_character_spoils_no_other(tokenizer, cut, stop):
 @given(st.text("ab é漢🙂\n,", max_size=12), st.sampled_from([(), ("never",)]))
 def test_characters_split_over_tokens_come_out_whole(tokenizer, text, stop):
     assert finish(tokenizer, f" {text}.", prompt="mill 漢", stop=stop).text == f" {text}."
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_stop_strings_are_found_where_a_search_of_the_whole_text_finds_them(tokenizer, data):
+    alphabet = sorted({token for piece in (" the mill", " é漢", "\n", "a") for token in tokenizer.encode(piece)})
+    tokens, prompt = data.draw(st.lists(st.sampled_from(alphabet), min_size=1, max_size=20)), tokenizer.encode("the")
+    whole, texts = Continuation(tokenizer, prompt), []
+    for token in tokens:
+        whole.extend([token])
+        texts.append(whole.text)
+    pieces = st.builds(
+        lambda at, size: texts[-1][at : at + size] or "x", st.integers(0, len(texts[-1])), st.integers(1, 6)
+    )
+    stops = tuple(data.draw(st.lists(pieces, min_size=1, max_size=2)))
+    count, text = next(((n, t) for n, t in enumerate(texts, 1) if any(s in t for s in stops)), (len(tokens), texts[-1]))
+    result = complete(tokenizer, prompt, tokens, Decoding(len(tokens), stop=stops))
+    assert result.token_ids == tokens[:count]
+    assert result.text == text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
+
+
+def test_the_work_for_a_stop_string_does_not_grow_with_the_text(tokenizer, monkeypatch):
+    searched, search = [], Stops.earliest_in
+    monkeypatch.setattr(Stops, "earliest_in", lambda self, text: searched.append(len(text)) or search(self, text))
+    assert finish(tokenizer, " the old mill turns" * 300, stop=("windmills",)).finish_reason == "length"
+    assert len(searched) == 300 and max(searched) < 30

@@ -4,12 +4,12 @@ import pty
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from rowmill.runner.cli import main
 from rowmill.schemas import load_job
-from tests.support.mill import ROWMILL
 from tests.support.texts import prompts
 
 
@@ -110,7 +110,7 @@ def test_help_and_mistakes_import_no_heavy_library(mill, arguments):
 
 def test_a_terminal_gets_a_bar(mill):
     ours, theirs = pty.openpty()
-    command, screen = [ROWMILL, "run", mill.job(prompts(5))], b""
+    command, screen = [Path(sys.executable).with_name("rowmill"), "run", mill.job(prompts(5))], b""
     with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}):
         os.close(theirs)
         with suppress(OSError):

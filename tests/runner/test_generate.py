@@ -1,12 +1,12 @@
 import json
 import math
 import shutil
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
-from rowmill.backends.heads import generation
+from rowmill.backends.heads import opening
+from rowmill.backends.heads.generation import GenerationHead
 from rowmill.schemas import JobError
 from tests.support.models import tokenizer_of
 from tests.support.texts import VOCABULARY, prompts
@@ -57,13 +57,9 @@ def test_both_engines_draw_the_same_samples(mill):
     ids=str,
 )
 def test_samples_share_their_work_until_they_draw_different_tokens(mill, monkeypatch, sections):
-    def split_at_once(sequence, by_token):
-        work = sequence.work
-        return [sequence.branch([token], replace(work, samples=[one])) for token in by_token for one in by_token[token]]
-
     sampling = {"n": 8, "temperature": 0.1, "max_new_tokens": 16}
     shared = mill.run(prompts(4), sampling=sampling, **sections)
-    monkeypatch.setattr(generation, "_successors", split_at_once)
+    monkeypatch.setattr(opening, "GenerationHead", lambda *given: GenerationHead(*given[:4], fork_at_once=True))
     apart = mill.run(prompts(4), sampling=sampling, **sections)
     tokens = shared["out_token_ids"]
     assert any(a[:3] == b[:3] and a != b for a, b in pairwise(tokens)), "no samples parted late"

@@ -8,7 +8,7 @@ import torch
 from lm_eval.models.huggingface import HFLM
 
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
-from rowmill.backends.types.sequence import LOGIT_ROWS
+from rowmill.backends.kernels.cpu.outputs import LOGIT_ROWS
 from rowmill.schemas import JobError
 from tests.support.models import GPT2, load_reference, token_logprobs, tokenizer_of
 from tests.support.texts import BOS, prompts, sentence

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from rowmill.backends.model.facts import PACKED_ACTIVATIONS, PACKED_ROTARY_TYPES
+from rowmill.backends.model.architectures import ACTIVATIONS, ROTARY_TYPES
 from tests.support.models import generate_alone, load_reference, tokenizer_of
 from tests.support.texts import prompts
 
@@ -23,8 +23,8 @@ ROTARY = {
     "yarn": {"factor": 8.0, "original_max_position_embeddings": 32},
 }
 CONFIG_FEATURES = [
-    *(("llama", {"hidden_act": name}) for name in PACKED_ACTIVATIONS),
-    *(("llama", {"rope_parameters": {"rope_type": name, **ROTARY[name]}}) for name in PACKED_ROTARY_TYPES),
+    *(("llama", {"hidden_act": name}) for name in ACTIVATIONS),
+    *(("llama", {"rope_parameters": {"rope_type": name, **ROTARY[name]}}) for name in ROTARY_TYPES),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 1}),
     ("llama", {"head_dim": 80}),
     ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),

@@ -17,7 +17,7 @@ from rowmill.runner.executors import Executor
 from rowmill.runner.preview import preview
 from rowmill.schemas import load_job
 
-ROWMILL = str(Path(sys.executable).with_name("rowmill"))
+ROWMILL = (sys.executable, "-P", "-m", "rowmill.runner.cli")
 
 
 class InlineExecutor(Executor):
@@ -98,5 +98,5 @@ class Mill:
 
     def command(self, *arguments, **options):
         return subprocess.run(
-            [ROWMILL, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, timeout=300, **options
+            [*ROWMILL, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, timeout=300, **options
         )

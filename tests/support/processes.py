@@ -24,7 +24,7 @@ def has_ended(process):
 
 @contextmanager
 def running(job, *arguments):
-    command = [ROWMILL, "run", str(job), *arguments]
+    command = [*ROWMILL, "run", str(job), *arguments]
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process

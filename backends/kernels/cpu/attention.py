@@ -8,13 +8,11 @@ tile's other members do not matter.
 import numpy as np
 from numba import prange
 
+from rowmill.backends.kernels.cpu.cache import BLOCK
 from rowmill.backends.kernels.cpu.compiling import kernel, next_task, parallel_kernel
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, aligned_empty, softmax_at
 from rowmill.backends.kernels.cpu.tiles import PANEL, TILE_ROWS, VECTORS, key_tile, narrow_value_tile, value_tile
-from rowmill.backends.types.paging import BLOCK
-
-assert BLOCK == LANES, "one vector holds the scores of one block"
 
 _QUERIES_PER_TILE = 8 * TILE_ROWS
 # Rows share a tile if this part of their blocks is common.
@@ -25,16 +23,16 @@ _UNSEEN = np.float32(-np.inf)
 
 
 @kernel
-def plan_tiles(borders: np.ndarray, tables: np.ndarray, settled: np.ndarray, group: int) -> np.ndarray:
+def plan_tiles(offsets: np.ndarray, tables: np.ndarray, settled: np.ndarray, group: int) -> np.ndarray:
     """[tiles, 3]: first token, last token + 1, and how many first blocks the tile's spans have in common.
 
-    Span i is tokens borders[i] to borders[i + 1], and all of them come after its first `settled[i]` blocks.
+    Span i is tokens offsets[i] to offsets[i + 1], and all of them come after its first `settled[i]` blocks.
     `group` is the number of query heads for each KV head.
     """
     height = max(1, _QUERIES_PER_TILE // group)
-    tiles, count = np.empty((borders[-1], 3), np.int64), 0
+    tiles, count = np.empty((offsets[-1], 3), np.int64), 0
     for span in range(len(tables)):
-        start, stop = borders[span], borders[span + 1]
+        start, stop = offsets[span], offsets[span + 1]
         if span and stop - tiles[count - 1, 0] <= height:
             most = min(settled[span], tiles[count - 1, 2] or settled[span - 1])
             common = 0

@@ -1,20 +1,19 @@
 """The decoder's kernels for float32 on a CPU. These give level `row`."""
 
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numba
 import numpy as np
 
 from rowmill.backends.kernels.cpu import rowwise
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
-from rowmill.backends.kernels.cpu.cache import carry, rotate_and_store
+from rowmill.backends.kernels.cpu.cache import BLOCK, Pool, carry, rotate_and_store
 from rowmill.backends.kernels.cpu.linear import LOGIT_DEPTH, PackedMatrix, linear
-from rowmill.backends.kernels.cpu.simd import LANES, aligned_zeros, round_up
-from rowmill.backends.kernels.protocol import Attention, FlatBatch, Norm, Weights
-from rowmill.backends.model.facts import Activation
-from rowmill.backends.types.paging import BLOCK
-from rowmill.backends.types.sequence import Step
+from rowmill.backends.kernels.cpu.outputs import HostOutputs
+from rowmill.backends.kernels.protocol import Attention, Norm, cache_pools
+from rowmill.backends.model.architectures import Activation
+from rowmill.backends.types.step import Step
 
 _ACTIVATIONS = {"silu": rowwise.SILU, "gelu": rowwise.GELU, "gelu_tanh": rowwise.GELU_TANH, "relu": rowwise.RELU}
 _NO_BIAS = np.zeros(0, np.float32)
@@ -22,20 +21,48 @@ _NO_HEAD_NORM = Norm(np.zeros((0, 0), np.float32), None, 0.0)
 
 
 class CpuKernels:
-    def __init__(self) -> None:
-        # [blocks, layers, ...]; the rest of the shapes is in the cache module. With blocks outermost, the part
-        # in use is contiguous, and the system commits no huge page for the rest.
-        self._keys: np.ndarray = np.zeros(0, np.float32)
-        self._values = self._keys
+    block_size = BLOCK
 
-    def matrix(self, weight: Any, bias: Any = None, gated: bool = False) -> PackedMatrix:
-        return PackedMatrix.pack(np.asarray(weight), None if bias is None else np.asarray(bias), gated)
+    def matrix(self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False) -> PackedMatrix:
+        return PackedMatrix.pack(weight, bias, gated)
 
-    def vector(self, tensor: Any) -> np.ndarray:
-        return np.asarray(tensor).copy()
+    def vector(self, values: np.ndarray) -> np.ndarray:
+        return values.copy()
 
-    def lookup(self, matrix: PackedMatrix, indices: np.ndarray) -> np.ndarray:
-        return matrix.rows(indices)
+    def open_cache(self, layers: Sequence[Attention], width: int) -> None:
+        self._layers = layers
+        pools = {Pool(len(members), *shape): members for shape, members in cache_pools(layers).items()}
+        # Each layer's pool, and its place among that pool's layers.
+        self._places = {layer: (pool, at) for pool, members in pools.items() for at, layer in enumerate(members)}
+        self._pools = list(pools)
+
+    def reserve(self, blocks: int) -> None:
+        for pool in self._pools:
+            pool.grow(blocks)
+
+    def run(self, step: Step, layers: Callable[[], np.ndarray]) -> np.ndarray:
+        for move in step.moves:
+            for layer, (pool, at) in self._places.items():
+                rotation = rowwise.rotary_table(np.array([-move.shift]), self._layers[layer].rotary.frequencies, 1.0)[0]
+                tables = (pool.slabs(np.array(blocks), at) for blocks in (move.sources, move.targets))
+                carry(*pool.flat, *tables, move.sinks, move.shift, move.length, rotation)
+        for pool in self._pools:
+            for source, target in step.copies:
+                pool.copy(source, target)
+        self._step, self._tables, self._visible = step, step.tables.astype(np.int64), cache(step.visible)
+        # Layers of one kind share these.
+        self._angles = cache(lambda rotary: rowwise.rotary_table(step.positions, rotary.frequencies, rotary.scale))
+        self._tiles = cache(partial(plan_tiles, step.offsets, self._tables, step.starts // BLOCK))
+        return layers()
+
+    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> np.ndarray:
+        step = self._step
+        x = tokens.rows(step.tokens)
+        if len(step.virtual):
+            x[step.virtual] = step.embeddings
+        if positions is not None:
+            x += positions.rows(step.positions)
+        return x
 
     def linear(self, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
         return linear(x, matrix)
@@ -49,46 +76,25 @@ class CpuKernels:
     def added(self, residual: np.ndarray, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
         return linear(x, matrix, residual=residual)
 
-    def begin(self, weights: Weights, step: Step, batch: FlatBatch) -> None:
-        if step.blocks > len(self._keys):
-            self._grow(weights, step.blocks)
-        for move in step.moves:
-            turn = rowwise.rotary_table(np.array([-move.shift]), weights.frequencies, 1.0)[0]
-            tables = np.array(move.sources), np.array(move.targets)
-            carry(self._keys, self._values, *tables, move.sinks, move.shift, move.length, turn)
-        for source, target in step.copies:
-            self._keys[target], self._values[target] = self._keys[source], self._values[source]
-        heads = weights.layers[0].qkv.outputs // weights.head_size - 2 * weights.kv_heads
-        settled = batch.positions[batch.borders[:-1]] // BLOCK
-        self._tiles = tiles = plan_tiles(batch.borders, batch.tables, settled, heads // weights.kv_heads)
-        self._output_tiles = tiles[np.unique(np.searchsorted(tiles[:, 1], batch.outputs, side="right"))]
-        self._spans, self._visible = batch.spans, cache(batch.visible)
-        layers = len(weights.layers)
-        self._tables, self._slots = batch.tables * layers, batch.slots // BLOCK * layers * BLOCK + batch.slots % BLOCK
-        self._rotary = rowwise.rotary_table(batch.positions, weights.frequencies, weights.rotary_scale)
+    def attend(self, qkv: np.ndarray, layer: int) -> np.ndarray:
+        step, attention, (pool, at) = self._step, self._layers[layer], self._places[layer]
+        shape, norm, (keys, values) = attention.shape, attention.head_norm or _NO_HEAD_NORM, pool.flat
+        heads = qkv.reshape(len(qkv), -1, shape.head_size)
+        slots = pool.slabs(step.slots // BLOCK, at) * BLOCK + step.slots % BLOCK
+        rotate_and_store(heads, norm.weight, norm.epsilon, self._angles(attention.rotary), slots, keys, values)
+        tiles = self._tiles(shape.group)
+        if layer == len(self._layers) - 1:
+            tiles = tiles[np.unique(np.searchsorted(tiles[:, 1], step.outputs, side="right"))]
+        visible, tables, threads = self._visible(shape.window), pool.slabs(self._tables, at), numba.get_num_threads()
+        return attend(heads, visible, step.spans, tiles, tables, shape.scale, keys, values, threads).reshape(
+            len(qkv), -1
+        )
 
-    def attend(self, qkv: np.ndarray, layer: int, attention: Attention) -> np.ndarray:
-        # To the kernels, each layer's share of a block is a block of its own.
-        keys, values = (array.reshape(-1, *array.shape[2:]) for array in (self._keys, self._values))
-        tables, slots = self._tables + layer, self._slots + layer * BLOCK
-        heads = qkv.reshape(len(qkv), -1, keys.shape[2])
-        norm = attention.head_norm or _NO_HEAD_NORM
-        rotate_and_store(heads, norm.weight, norm.epsilon, self._rotary, slots, keys, values)
-        visible, threads = self._visible(attention.window), numba.get_num_threads()
-        tiles = self._output_tiles if layer == self._keys.shape[1] - 1 else self._tiles
-        attended = attend(heads, visible, self._spans, tiles, tables, attention.scale, keys, values, threads)
-        return attended.reshape(len(qkv), -1)
+    def select_outputs(self, x: np.ndarray) -> np.ndarray:
+        return x[self._step.outputs]
 
-    def like(self, values: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return values
+    def outputs(self, states: np.ndarray, head: PackedMatrix) -> HostOutputs:
+        return HostOutputs(states, lambda some: self.logits(some, head))
 
     def logits(self, x: np.ndarray, head: PackedMatrix) -> np.ndarray:
         return linear(x, head, LOGIT_DEPTH)
-
-    def _grow(self, weights: Weights, blocks: int) -> None:
-        outer = (blocks, len(weights.layers), weights.kv_heads)
-        keys = aligned_zeros(*outer, weights.head_size, BLOCK)
-        values = aligned_zeros(*outer, BLOCK, round_up(weights.head_size, LANES))
-        if used := len(self._keys):
-            keys[:used], values[:used] = self._keys, self._values
-        self._keys, self._values = keys, values

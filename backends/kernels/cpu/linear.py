@@ -103,14 +103,14 @@ def _padded(rows: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _lay_out(x: np.ndarray, borders: np.ndarray, strips: np.ndarray) -> None:
+def _lay_out(x: np.ndarray, offsets: np.ndarray, strips: np.ndarray) -> None:
     """Copy rows into the form that tiles read. `strips` is [rows, inputs rounded up], and a tile fills its own rows."""
     inputs, whole = x.shape[1], x.shape[1] // LANES * LANES
-    for tile in range(len(borders) - 1):
-        height = borders[tile + 1] - borders[tile]
-        own = strips[borders[tile] :].reshape(-1)
+    for tile in range(len(offsets) - 1):
+        height = offsets[tile + 1] - offsets[tile]
+        own = strips[offsets[tile] :].reshape(-1)
         for row in range(height):
-            source = x[borders[tile] + row]
+            source = x[offsets[tile] + row]
             for start in range(0, whole, LANES):
                 target = address_of(own) + (start * height + row * LANES) * FLOAT_BYTES
                 copy_vector(target, address_of(source) + start * FLOAT_BYTES)
@@ -121,7 +121,7 @@ def _lay_out(x: np.ndarray, borders: np.ndarray, strips: np.ndarray) -> None:
 @kernel
 def _multiply_panel(
     strips: np.ndarray,
-    borders: np.ndarray,
+    offsets: np.ndarray,
     panel: np.ndarray,
     following: int,  # the address of the panel that this thread takes next
     chain: int,
@@ -130,7 +130,7 @@ def _multiply_panel(
     out: int,  # of where the result will go, to prefetch it
     out_stride: int,
 ) -> None:
-    (inputs, width), tiles = panel.shape, len(borders) - 1
+    (inputs, width), tiles = panel.shape, len(offsets) - 1
     widened = address_of(scratch) + TILE_ROWS * _ROW_BYTES
     chains, row_bytes = widened + _SLAB * _ROW_BYTES, width * FLOAT_BYTES
     step, start, slab = -(-row_bytes * STEPS_PER_PREFETCH // tiles), 0, 0
@@ -142,7 +142,7 @@ def _multiply_panel(
         ahead = address_of(panel) + later * row_bytes if later < inputs else following + (later - inputs) * row_bytes
         depth, adds, begins = stop - start, ends and start >= chain, start % chain == 0
         for tile in range(tiles):
-            row, height = borders[tile], borders[tile + 1] - borders[tile]
+            row, height = offsets[tile], offsets[tile + 1] - offsets[tile]
             if slab < height:
                 fetch(out + (row + slab) * out_stride, _ROW_BYTES // CACHE_LINE)
             target = (sums if ends else chains) + row * _ROW_BYTES
@@ -181,15 +181,15 @@ def _work(
         first, stop = block * len(x) // blocks, (block + 1) * len(x) // blocks
         rows, tiles = stop - first, -(-(stop - first) // TILE_ROWS)
         # Even tiles: 32 rows are 5+5+6+5+5+6, since a last tile of 2 would leave the multipliers idle.
-        borders = np.arange(tiles + 1) * rows // tiles
-        _lay_out(x[first:stop], borders, strips)
+        offsets = np.arange(tiles + 1) * rows // tiles
+        _lay_out(x[first:stop], offsets, strips)
         while task // count == block:
             index, task = task % count, next_task(counter)
             target = address_of(out) + first * stride + index * _ROW_BYTES
             for half in range(halves):
                 following = address_of(panels[index, 1] if half + 1 < halves else panels[task % count, 0])
                 own = address_of(sums[half])
-                _multiply_panel(strips, borders, panels[index, half], following, chain, own, scratch, target, stride)
+                _multiply_panel(strips, offsets, panels[index, half], following, chain, own, scratch, target, stride)
                 for row in range(rows if len(bias) else 0):
                     for column in range(0, _ROW_BYTES, CACHE_LINE):
                         add_vector(own + row * _ROW_BYTES + column, address_of(bias[index, half]) + column)

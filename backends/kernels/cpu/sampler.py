@@ -1,18 +1,15 @@
-"""Chooses tokens from logits, for every engine.
+"""Chooses and scores tokens on the host.
 
 A draw is a function of one row's logits, its settings, its seed and the step: there is no generator state.
 The filters keep what transformers' own keep, in the same order, without sorting the vocabulary.
 """
-
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numba import prange
 
 from rowmill.backends.kernels.cpu.compiling import ONE_CALLER, kernel, parallel_kernel
 from rowmill.backends.kernels.cpu.simd import address_of, exp, max_at, sum_at
-from rowmill.backends.types.requests import Decoding, Sample
+from rowmill.backends.types.outputs import Drawn, Draws, Scored
 
 _BUCKETS = 2048
 # Most of a vocabulary is out of the running, and is passed over this many tokens at a time.
@@ -22,41 +19,16 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _DROPPED = np.float32(-np.inf)
 
 
-@dataclass(frozen=True)
-class Draw:
-    row: int  # of the logits
-    sample: Sample
-    decoding: Decoding
-    # The prompt and what has been generated. It never holds padding.
-    history: Sequence[int]
-    step: int
-
-
-def draw_tokens(
-    logits: np.ndarray, draws: list[Draw], vocabulary: int, masks: np.ndarray | None = None
-) -> tuple[list[int], list[float]]:
-    """A token below `vocabulary` for each draw, and its log-probability under the unmodified logits.
-
-    `masks` has a bit for each token that a draw may take.
-    Where the logits are not numbers, neither is the log-probability.
-    """
-    settings = [
-        (draw.sample.temperature, d.top_k, d.top_p, d.min_p, d.repetition_penalty, d.filter_before_temperature)
-        for draw in draws
-        for d in [draw.decoding]
-    ]
-    histories = [draw.history if draw.decoding.repetition_penalty != 1 else () for draw in draws]
-    arguments = (
-        np.array([draw.row for draw in draws]),
-        np.array(settings, np.float64),
-        np.array([(draw.sample.seed, draw.step) for draw in draws], np.uint64),
-        np.concatenate([np.array(history, np.int64) for history in histories]),
-        np.cumsum([0, *map(len, histories)]),
-        np.zeros((len(draws), 0), np.uint32) if masks is None else masks,
-    )
+def draw_tokens(logits: np.ndarray, first: int, draws: Draws) -> Drawn:
+    """`logits` has a row for each output from `first` on."""
+    arguments = draws.settings, draws.counters, draws.histories, draws.history_offsets, draws.masks.view(np.uint32)
     with ONE_CALLER:
-        tokens, logprobs = _draw_all(logits, vocabulary, *arguments)
-    return tokens.tolist(), logprobs.tolist()
+        return Drawn(*_draw_all(logits, draws.vocabulary, draws.outputs - first, *arguments))
+
+
+def score_tokens(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> Scored:
+    with ONE_CALLER:
+        return Scored(*_score_all(logits, rows, tokens))
 
 
 @kernel
@@ -67,7 +39,7 @@ def _exponentials(scores: np.ndarray, top: float, out: np.ndarray) -> np.float32
 
 
 @kernel
-def log_probability(logits: np.ndarray, token: int) -> np.float32:
+def _log_probability(logits: np.ndarray, token: int) -> np.float32:
     top = max_at(address_of(logits), len(logits))
     total = _exponentials(logits, top, np.empty_like(logits))
     return np.float32(np.float64(logits[token]) - top - np.log(np.float64(total)))
@@ -119,16 +91,16 @@ def _last_kept(scores: np.ndarray, weights: np.ndarray, tokens: np.ndarray, miss
     histogram = np.zeros(_BUCKETS)
     for token in tokens:
         histogram[_bucket(scores[token], top)] += weights[token]
-    border = 0
-    while histogram[border] < missing:
-        missing -= histogram[border]
-        border += 1
-        if border == _BUCKETS:
+    last_bucket = 0
+    while histogram[last_bucket] < missing:
+        missing -= histogram[last_bucket]
+        last_bucket += 1
+        if last_bucket == _BUCKETS:
             return -1
     members = np.empty(len(tokens), np.int64)
     count = 0
     for token in tokens:
-        if _bucket(scores[token], top) == border:
+        if _bucket(scores[token], top) == last_bucket:
             members[count] = token
             count += 1
     last = -1
@@ -176,8 +148,8 @@ def _scramble(counter: np.uint64) -> np.uint64:
 
 
 @kernel
-def _race(scores: np.ndarray, stream: np.uint64) -> int:
-    """Each token waits an exponential time, shorter by its weight, and the first to arrive wins.
+def _sample(scores: np.ndarray, stream: np.uint64) -> int:
+    """Exponential sampling: each token waits a random time, shorter by its weight, and the first to arrive wins.
 
     Unlike one draw against a cumulative sum, a rounding error in the logits changes the winner only in a near tie,
     so other engines and devices nearly always draw the same token.
@@ -222,7 +194,7 @@ def _draw_one(
         scores[token] = (scores[token] - top) / divisor
     if not filter_first:
         apply_filters(scores, int(top_k), top_p, min_p)
-    return _race(scores, stream)
+    return _sample(scores, stream)
 
 
 @parallel_kernel
@@ -233,7 +205,7 @@ def _draw_all(
     settings: np.ndarray,
     counters: np.ndarray,  # [draws, 2]: seed and step
     histories: np.ndarray,
-    borders: np.ndarray,  # [draws + 1], into `histories`
+    offsets: np.ndarray,  # [draws + 1], into `histories`
     masks: np.ndarray,  # [draws, words], or no words
 ) -> tuple[np.ndarray, np.ndarray]:
     tokens = np.empty(len(rows), np.int64)
@@ -241,7 +213,20 @@ def _draw_all(
     for draw in prange(len(rows)):
         row = logits[rows[draw]]
         stream = _scramble(counters[draw, 0] + counters[draw, 1] * _GOLDEN)
-        history = histories[borders[draw] : borders[draw + 1]]
+        history = histories[offsets[draw] : offsets[draw + 1]]
         tokens[draw] = _draw_one(row[:vocabulary], settings[draw], stream, history, masks[draw])
-        logprobs[draw] = log_probability(row, tokens[draw])
+        logprobs[draw] = _log_probability(row, tokens[draw])
     return tokens, logprobs
+
+
+@parallel_kernel
+def _score_all(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    logprobs, greedy = np.empty(len(rows), np.float32), np.empty(len(rows), np.bool_)
+    for index in prange(len(rows)):
+        row, token = logits[rows[index]], tokens[index]
+        logprobs[index] = _log_probability(row, token)
+        better = 0
+        for other in range(len(row)):
+            better += (row[other] > row[token]) | ((row[other] == row[token]) & (other < token))
+        greedy[index] = better == 0
+    return logprobs, greedy

@@ -6,7 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from rowmill.backends.jax.tensors import Tensors
+from rowmill.backends.model.tensors import Tensors
 
 # The arrays have no names: they come in the order of the flattened parameter tree. Beside each, how its shards join.
 _LAYER = {

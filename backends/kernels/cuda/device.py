@@ -1,0 +1,155 @@
+"""All that the kernels ask of a GPU, and the same from Triton's interpreter, which runs them on the host."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import psutil
+import torch
+import triton
+
+from rowmill.backends.devices import interprets_cuda
+from rowmill.backends.model.tensors import to_torch
+from rowmill.backends.types.outputs import Pending
+
+Value = TypeVar("Value")
+
+
+class Rows(NamedTuple):
+    values: torch.Tensor  # [room, width]
+    # How many of them are in use: one int32, on the device.
+    used: torch.Tensor
+
+
+class Gpu:
+    """Nothing here waits for the device, but a `Pending` when it is called."""
+
+    def __init__(self, name: str) -> None:
+        self.place = torch.device(name)
+        torch.cuda.set_device(self.place)
+        properties = triton.runtime.driver.active.utils.get_device_properties(self.place.index)
+        self.multiprocessors: int = properties["multiprocessor_count"]
+        # The most that one program may use.
+        self.shared_memory: int = properties["max_shared_mem"]
+        self.forget_graphs()
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        # Whether a multiply and an add were fused would be the compiler's choice, anew for each variant.
+        kernel[grid](*arguments, enable_fp_fusion=False, **options)
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def upload(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
+        """torch keeps a pinned buffer until its copy is done."""
+        source = to_torch(np.ascontiguousarray(array))
+        target = self.empty(*source.shape, dtype=source.dtype) if target is None else target
+        return target.copy_(source.pin_memory(), non_blocking=True)
+
+    def download(self, tensor: torch.Tensor) -> Pending[np.ndarray]:
+        host, arrived = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True), torch.cuda.Event()
+        host.copy_(tensor, non_blocking=True)
+        arrived.record()
+
+        def wait() -> np.ndarray:
+            arrived.synchronize()
+            return host.numpy()
+
+        return wait
+
+    def capture(self, work: Callable[[], Value]) -> Callable[[], Value]:
+        """Records the launches of `work`, and runs none. Graphs share their memory: each overwrites the others'."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, self._pool):
+            result = work()
+
+        def replay() -> Value:
+            graph.replay()
+            return result
+
+        return replay
+
+    def forget_graphs(self) -> None:
+        """torch takes no new graph into a pool whose graphs have all gone."""
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def free_memory(self) -> int:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+
+    def peak_memory(self, work: Callable[[], Any]) -> int:
+        """How much `work` takes beyond what is in use."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_reserved()
+        work()
+        return torch.cuda.max_memory_reserved() - before
+
+
+class Interpreter(Gpu):
+    """For working on the kernels without a GPU. It is slow, and wrong in bfloat16."""
+
+    def __init__(self) -> None:
+        self.place, self.multiprocessors, self.shared_memory = torch.device("cpu"), 2, 227 * 1024
+        self._recorded: list[Callable[[], None]] | None = None
+        self._allocated = 0
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # A third of its time would go into assertions that it then skips.
+        builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        def run() -> None:
+            with np.errstate(all="ignore"):
+                kernel[grid](*arguments, **options)
+
+        if self._recorded is None:
+            run()
+        else:
+            self._recorded.append(run)
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        """A kernel that reads what nothing has written shows it."""
+        tensor = torch.full(shape, torch.nan if dtype.is_floating_point else -(2**30), dtype=dtype)
+        self._allocated += tensor.nbytes
+        return tensor
+
+    def upload(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
+        source = to_torch(np.array(array, order="C"))
+        return source if target is None else target.copy_(source)
+
+    def download(self, tensor: torch.Tensor) -> Pending[np.ndarray]:
+        return tensor.clone().numpy
+
+    def capture(self, work: Callable[[], Value]) -> Callable[[], Value]:
+        """Like a CUDA graph, it replays the launches with the very arguments that they had."""
+        launches: list[Callable[[], None]] = []
+        self._recorded = launches
+        try:
+            result = work()
+        finally:
+            self._recorded = None
+
+        def replay() -> Value:
+            for launch in launches:
+                launch()
+            return result
+
+        return replay
+
+    def forget_graphs(self) -> None:
+        """Its graphs share nothing."""
+
+    def free_memory(self) -> int:
+        return min(psutil.virtual_memory().available, 2**30)
+
+    def peak_memory(self, work: Callable[[], Any]) -> int:
+        before = self._allocated
+        work()
+        return self._allocated - before
+
+
+def open_device(name: str) -> Gpu:
+    return Interpreter() if interprets_cuda() else Gpu(name)

@@ -1,0 +1,39 @@
+"""A CUDA graph for each of a few sizes of step, so that the host launches a whole step at once."""
+
+from collections.abc import Callable
+
+from loguru import logger
+
+from rowmill.backends.devices import if_it_fits
+from rowmill.backends.kernels.cuda.device import Gpu, Rows
+
+_SMALLEST = 64
+
+
+def step_sizes(most: int) -> list[int]:
+    """Multiples of 64, each at most twice the one before: 64, 128, 192, 256, 384, 512 and so on."""
+    sizes = [_SMALLEST * (factor << power) // 2 for power in range(most.bit_length()) for factor in (2, 3)]
+    return [*(size for size in sizes if size < most and size % _SMALLEST == 0), -(-most // _SMALLEST) * _SMALLEST]
+
+
+class Graphs:
+    def __init__(self, gpu: Gpu, max_tokens: int, enabled: bool) -> None:
+        self._gpu, self.enabled, self.sizes = gpu, enabled, step_sizes(max_tokens)
+        self._captured: dict[int, Callable[[], Rows]] = {}
+
+    def run(self, tokens: int, work: Callable[[int], Rows]) -> Rows:
+        """`work` is given the size. The first step of a size runs it, which compiles its kernels."""
+        size = next(size for size in self.sizes if size >= tokens)
+        if replay := self._captured.get(size):
+            return replay()
+        result = work(size)
+        if self.enabled and (replay := if_it_fits(lambda: self._gpu.capture(lambda: work(size)))):
+            self._captured[size] = replay
+        elif self.enabled:
+            logger.warning("There is no memory for CUDA graphs, so steps run without them, more slowly")
+            self.enabled = False
+        return result
+
+    def forget(self) -> None:
+        self._captured.clear()
+        self._gpu.forget_graphs()

@@ -1,0 +1,77 @@
+"""A step on the device: one buffer of integers at fixed places, which one copy fills and any graph can read."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import torch
+
+from rowmill.backends.kernels.cuda.device import Gpu
+from rowmill.backends.kernels.cuda.tiling import TILE_FIELDS, TileShape, find_prefixes, plan_tiles
+from rowmill.backends.model.architectures import AttentionShape
+from rowmill.backends.types.step import Step
+
+# Triton compiles apart for pointers that are not aligned.
+_ALIGNMENT = 16
+
+
+class StepInputs:
+    """Its arrays go by name. Each has a count, of tokens or tiles, that kernels read in place of an argument."""
+
+    def __init__(
+        self, gpu: Gpu, layers: Sequence[AttentionShape], width: int, dtype: torch.dtype, tokens: int, spans: int
+    ) -> None:
+        self._gpu, self._spans = gpu, spans
+        self._windows = list(dict.fromkeys(layer.window for layer in layers))
+        self._tile_tokens = list(dict.fromkeys(TileShape.of(layer).tokens for layer in layers))
+        names = ("tokens", "virtual", "positions", "slots", "outputs", "last", *(("first", w) for w in self._windows))
+        sizes: dict[Hashable, int] = dict.fromkeys(names, tokens)
+        for each in self._tile_tokens:
+            sizes |= {(kind, each): TILE_FIELDS * (spans + tokens // each) for kind in ("prefix tiles", "tiles")}
+        # The counts go first, and the tables last: only as much of them as a step has is copied.
+        self._numbers = {name: number for number, name in enumerate([*sizes, "tables"])}
+        starts = np.cumsum([-(-size // _ALIGNMENT) * _ALIGNMENT for size in (len(self._numbers), *sizes.values())])
+        self._starts: dict[Hashable, int] = dict(zip(self._numbers, starts.tolist(), strict=True))
+        self._host = np.zeros(0, np.int32)
+        self.make_room_for_tables(1)
+        # Those of the step's virtual tokens.
+        self.embeddings = gpu.empty(tokens, width, dtype=dtype)
+        # By output, the token that was last drawn from it.
+        self.drawn = gpu.upload(np.zeros(tokens, np.int32))
+
+    def __getitem__(self, name: Hashable) -> torch.Tensor:
+        """From its start on."""
+        return self._buffer[self._starts[name] :]
+
+    def count(self, name: Hashable) -> torch.Tensor:
+        return self._buffer[self._numbers[name] :]
+
+    def make_room_for_tables(self, blocks: int) -> bool:
+        """For rows of so many blocks. Whether the buffer had to move, which no graph survives."""
+        if self._starts["tables"] + self._spans * blocks <= len(self._host):
+            return False
+        host = np.zeros(self._starts["tables"] + self._spans * 2 * blocks, np.int32)
+        self._buffer, self._host = self._gpu.upload(host), host
+        return True
+
+    def clear(self) -> None:
+        """A step without tokens, in which every kernel is compiled and does nothing."""
+        self._buffer[: len(self._numbers)] = 0
+
+    def fill(self, step: Step) -> None:
+        virtual = np.full(len(step.tokens), -1)
+        virtual[step.virtual] = np.arange(len(step.virtual))
+        arrays: dict[Hashable, np.ndarray] = {
+            "tokens": step.tokens, "virtual": virtual, "positions": step.positions, "slots": step.slots,
+            "outputs": step.outputs, "last": step.positions, "tables": step.tables,
+            **{("first", window): step.visible(window)[:, 0] for window in self._windows},
+        }  # fmt: skip
+        prefixes = find_prefixes(step)
+        for each in self._tile_tokens:
+            arrays["prefix tiles", each], arrays["tiles", each] = plan_tiles(step, prefixes, each)
+        for name, array in arrays.items():
+            self._host[self._numbers[name]] = len(array)
+            self._host[self._starts[name] : self._starts[name] + array.size] = array.ravel()
+        end = self._starts["tables"] + step.tables.size
+        self._gpu.upload(self._host[:end], self._buffer[:end])
+        if len(step.virtual):
+            self.embeddings[: len(step.virtual)] = self._gpu.upload(step.embeddings)

@@ -1,0 +1,66 @@
+"""Reads a checkpoint's tensors as NumPy arrays, one at a time."""
+
+import json
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import safe_open
+
+# Each tensor's name, and what reads it.
+Tensors = dict[str, Callable[[], np.ndarray]]
+
+FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+
+def read_tensors(folder: Path, *names: str) -> Tensors:
+    """From the first of these files that exists, whole or in shards."""
+    for name in names:
+        if (folder / name).exists() and not name.endswith(".json"):
+            return _read_file(folder / name)
+        if (index := folder / f"{name.removesuffix('.index.json')}.index.json").exists():
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            return {key: read for shard in shards for key, read in _read_file(folder / Path(shard).name).items()}
+    raise FileNotFoundError(f"there is no {names[0]}")
+
+
+def _read_file(path: Path) -> Tensors:
+    if path.suffix == ".safetensors":
+        with safe_open(path, "numpy") as file:
+            return {name: partial(_read_safetensor, path, name) for name in file.keys()}  # noqa: SIM118
+    import torch
+
+    return tensors_of(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+
+
+def _read_safetensor(path: Path, name: str) -> np.ndarray:
+    """The file is opened for each tensor: its mapped pages would otherwise stay beside our copy of them."""
+    with safe_open(path, "numpy") as file:
+        return file.get_tensor(name)
+
+
+def tensors_of(state: Mapping[str, Any]) -> Tensors:
+    """Of a torch state dict."""
+    return {name: partial(to_numpy, tensor) for name, tensor in state.items()}
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """Shares the memory. NumPy has no bfloat16 of its own, so that travels as integers."""
+    import torch
+
+    tensor = tensor.detach()
+    return (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )
+
+
+def to_torch(array: np.ndarray) -> Any:
+    import torch
+
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,26 @@
+"""Opens the engine that runs a model's own code, in left-padded batches."""
+
+from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.padded_scheduler import PaddedScheduler
+from rowmill.backends.heads.opening import open_head
+from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.torch.checkpoint import load_model
+from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.torch.segments import SegmentModel, load_network
+from rowmill.backends.torch.seq2seq import Seq2SeqModel, SourceHead
+from rowmill.backends.types.route import ModelFiles, Route
+
+
+def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Engine:
+    head = open_head(files, facts, route)
+    padded: PaddedModel | SegmentModel
+    if facts.own_window and route.window:
+        padded = SegmentModel(load_network(files, facts.config, route.dtype).to(device), route.window)
+    else:
+        model = load_model(files, route.dtype, route.task.kind, facts.family)
+        padded = (Seq2SeqModel if facts.family == "seq2seq" else PaddedModel)(model.to(device), facts.rotary_threshold)
+        head = SourceHead(head, model) if facts.family == "seq2seq" else head
+    compile_sampler(route.task.kind)
+    scheduler = PaddedScheduler(route.limits.max_batch_rows, route.limits.max_batch_tokens, padded.rules)
+    return Engine(scheduler, HostSampling(padded), head)

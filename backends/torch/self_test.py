@@ -1,0 +1,171 @@
+"""Holds the CUDA kernels against their plain twin, and against themselves in other batches. Run as a module.
+
+It reads a pickled miniature model and its type from stdin, and prints a `Verdict` as JSON.
+"""
+
+import json
+import pickle
+import sys
+import time
+import zlib
+from array import array
+from dataclasses import asdict, replace
+from functools import cache
+
+import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
+import numpy as np
+import torch
+
+from rowmill.backends.engine.decoder import PackedDecoder
+from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.scheduler import PagedScheduler, Paging
+from rowmill.backends.heads.generation import GenerationHead
+from rowmill.backends.kernels.cuda.device import Gpu, open_device
+from rowmill.backends.kernels.cuda.kernels import CudaKernels
+from rowmill.backends.kernels.cuda.linear import TILES, Tile
+from rowmill.backends.kernels.cuda.outputs import CudaOutputs
+from rowmill.backends.kernels.cuda.tiling import BLOCK
+from rowmill.backends.kernels.reference.kernels import ReferenceKernels
+from rowmill.backends.kernels.reference.sampler import draw_token
+from rowmill.backends.model.architectures import Architecture
+from rowmill.backends.model.rotary import Rotary
+from rowmill.backends.model.weights import Module
+from rowmill.backends.torch.verdicts import Verdict
+from rowmill.backends.types.outputs import Draws, DrawSettings
+from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Sample
+from rowmill.backends.types.results import Generation, Result
+from rowmill.backends.types.sequence import Batch, Sequence, Span
+from rowmill.schemas.job import Dtype
+
+_NEW_TOKENS = 3
+# (max_rows, max_tokens, prefix sharing and graphs). Each runs on another tile of the matrix product.
+_BATCHES = ((64, 256, True), (2, 256, False), (3, 50, True), (64, 128, False))
+# The kernels may be so many times as far from float32 as the twin is in the same type.
+_MARGIN, _FLOOR = 3.0, 1e-4
+_DRAWS = (
+    DrawSettings(repetition_penalty=1.7),
+    DrawSettings(1.5),
+    DrawSettings(2.0, top_k=9, repetition_penalty=0.6),
+    DrawSettings(3.0, top_p=0.3, filter_before_temperature=True),
+    DrawSettings(2.0, top_k=300, top_p=0.9, min_p=0.2),
+)
+
+
+class RandomWeights:
+    """Large enough that a wrong mask or position shows."""
+
+    tied_head = False
+
+    def __init__(self, architecture: Architecture, dtype: Dtype) -> None:
+        self.architecture, self._dtype = architecture, np.dtype(dtype)
+
+    def module(self, role: str, layer: int | None = None) -> Module:
+        random, shape = (
+            np.random.default_rng(zlib.crc32(f"{role}{layer}".encode())),
+            self.architecture.shape_of(role, layer),
+        )
+        weight = random.normal(1, 0.2, shape) if len(shape) == 1 else random.normal(0, 1.5 / shape[1] ** 0.5, shape)
+        bias = random.normal(0, 0.2, shape[0]).astype(self._dtype) if role in self.architecture.biases else None
+        return Module(weight.astype(self._dtype), bias)
+
+    def rotary(self, rotated: int) -> Rotary:
+        return _rotary(rotated)
+
+
+@cache
+def _rotary(rotated: int) -> Rotary:
+    return Rotary(np.geomspace(1, 1e-3, rotated // 2, dtype=np.float32), 1.1)
+
+
+def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
+    started, weights, requests = time.monotonic(), RandomWeights(architecture, dtype), _requests(architecture)
+    runs = [(tile, *_BATCHES[index % len(_BATCHES)]) for index, tile in enumerate(TILES)]
+
+    def generate(tile: Tile, rows: int, tokens: int, shortcuts: bool) -> dict[str, Result]:
+        kernels = CudaKernels(gpu, getattr(torch, dtype), rows, tokens, shortcuts, [tile])
+        decoder = PackedDecoder(weights, kernels)
+        scheduler = PagedScheduler(Paging(32, BLOCK, rows, tokens, prefix_sharing=shortcuts), decoder.reserve)
+        head = GenerationHead(None, architecture.vocabulary, frozenset(), fork_at_once=True)
+        engine = Engine(scheduler, decoder, head, plan_ahead=True)
+        return {result.key: result for report in engine.run([Group(0, [*requests])]) for _, result in report.results}
+
+    def verdict() -> Verdict:
+        if problem := _sampler_problem(gpu):
+            return Verdict(None, problem)
+        found: list[dict[str, Result]] = []
+        for run in runs:
+            results = generate(*run)
+            if results not in found:
+                if problem := _decoder_problem(weights, dtype, requests, results):
+                    return Verdict(None, problem)
+                found.append(results)
+        if len(found) == 1:
+            return Verdict("row")
+        if generate(*runs[0]) == found[0]:
+            return Verdict("batch", "a row's bits follow its batch")
+        return Verdict("none", "the same batch gives other bits each time")
+
+    return replace(verdict(), seconds=time.monotonic() - started)
+
+
+def _requests(architecture: Architecture) -> list[GenerateRequest]:
+    """Three have a prefix in common that ends inside a block, and one of those forks."""
+    random = np.random.default_rng(0)
+    prefix, *endings = (tuple(random.integers(architecture.vocabulary, size=n).tolist()) for n in (70, 1, 9, 57, 20))
+    prompts = [*(prefix + ending for ending in endings[:-1]), endings[-1]]
+    return [
+        GenerateRequest(
+            prompt, Decoding(_NEW_TOKENS), tuple(Sample(f"{row}.{n}", row / 2, n) for n in range(1 + (row == 1)))
+        )
+        for row, prompt in enumerate(prompts)
+    ]
+
+
+def _decoder_problem(
+    weights: RandomWeights, dtype: Dtype, requests: list[GenerateRequest], results: dict[str, Result]
+) -> str | None:
+    twins = [PackedDecoder(weights, ReferenceKernels("cpu", getattr(torch, each), 1)) for each in ("float32", dtype)]
+    error = twins_error = 0.0
+    for request in requests:
+        for result in map(results.__getitem__, request.keys):
+            if not (isinstance(result, Generation) and result.token_ids):
+                return "the decoder's values are not numbers"
+            exact, rounded = (_logprobs(twin, [*request.prompt, *result.token_ids[:-1]]) for twin in twins)
+            error = max(error, np.abs(exact[range(_NEW_TOKENS), result.token_ids] - result.token_logprobs).max())
+            twins_error = max(twins_error, np.abs(exact - rounded).max())
+    if error > _MARGIN * twins_error + _FLOOR:
+        return f"the decoder's log-probabilities are off by {error:.2g}, and those of plain torch by {twins_error:.2g}"
+    return None
+
+
+def _logprobs(twin: PackedDecoder, tokens: list[int]) -> np.ndarray:
+    """[new tokens, vocabulary]"""
+    sequence = Sequence(0, tokens, 0, 0, blocks=array("i", range(len(tokens))))
+    twin.reserve(len(tokens))
+    outputs = twin.forward(Batch([Span(sequence, 0, len(tokens), _NEW_TOKENS)]))
+    return torch.from_numpy(outputs.logits(slice(None))).log_softmax(-1).numpy()  # type: ignore[attr-defined]
+
+
+def _sampler_problem(gpu: Gpu) -> str | None:
+    random, count, size = np.random.default_rng(0), len(_DRAWS), 5120
+    logits = random.normal(0, 2, (count, size)).astype(np.float32)
+    histories = np.argsort(logits)[:, -20:].ravel()
+    masks = random.integers(2**32, size=(count, size // 32), dtype=np.uint32).view(np.int32)
+    draws = replace(
+        Draws.of(_DRAWS, size - 9), histories=histories, history_offsets=20 * np.arange(count + 1), masks=masks
+    )
+    outputs = CudaOutputs(gpu, gpu.upload(logits), torch.clone, size, count, gpu.empty(count, dtype=torch.int32))
+    tokens, logprobs = outputs.draw(draws)()
+    if tokens.tolist() != [draw_token(logits[draw], draws, draw) for draw in range(count)]:
+        return "the sampler draws other tokens than the plain one"
+    expected = torch.from_numpy(logits).log_softmax(-1).numpy()[range(count), tokens]
+    return None if np.allclose(logprobs, expected, atol=_FLOOR) else "the sampler's log-probabilities are wrong"
+
+
+def main() -> None:
+    architecture, dtype = pickle.load(sys.stdin.buffer)
+    print(json.dumps(asdict(self_test(open_device("cuda:0"), architecture, dtype))))
+
+
+if __name__ == "__main__":
+    main()

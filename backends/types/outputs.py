@@ -1,0 +1,86 @@
+"""What can be asked of a step's outputs while they stay on their device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+Value = TypeVar("Value")
+# Work that a device has been given. Calling it waits for the result.
+Pending = Callable[[], Value]
+
+
+class DrawSettings(NamedTuple):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    filter_before_temperature: bool = False
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Tokens to choose. Each depends on its own output, settings, seed and step alone: there is no generator."""
+
+    outputs: np.ndarray  # [draws], ascending: whose logits each is drawn from
+    settings: np.ndarray  # [draws, the fields of DrawSettings] in float64
+    counters: np.ndarray  # [draws, 2] in uint64: seed and step
+    # The ids that the repetition penalty applies to. Draw i has those from history_offsets[i] to the next.
+    histories: np.ndarray
+    history_offsets: np.ndarray
+    # [draws, words or none] in int32: bit `token % 32` of word `token // 32` allows the token.
+    masks: np.ndarray
+    # Ids from here up only pad the model's embedding, and are never drawn.
+    vocabulary: int
+
+    @classmethod
+    def of(cls, settings: Sequence[DrawSettings], vocabulary: int) -> "Draws":
+        """One draw from each of the first outputs, with its index as the seed, and no history or mask."""
+        outputs = np.arange(len(settings))
+        counters = np.stack([outputs, 0 * outputs], axis=1).astype(np.uint64)
+        nothing = np.zeros(0, np.int64), np.zeros(len(outputs) + 1, np.int64), np.zeros((len(outputs), 0), np.int32)
+        return cls(outputs, np.array(settings, np.float64), counters, *nothing, vocabulary)
+
+    def __getitem__(self, some: slice) -> "Draws":
+        offsets = self.history_offsets[some.start : some.stop + 1]
+        own = self.outputs[some], self.settings[some], self.counters[some]
+        histories = self.histories[offsets[0] : offsets[-1]]
+        return Draws(*own, histories, offsets - offsets[0], self.masks[some], self.vocabulary)
+
+    def setting(self, name: str) -> np.ndarray:
+        return self.settings[:, DrawSettings._fields.index(name)]
+
+
+class Drawn(NamedTuple):
+    tokens: np.ndarray
+    # Under the unmodified logits. Where those are not numbers, neither is this.
+    logprobs: np.ndarray
+
+
+class Scored(NamedTuple):
+    logprobs: np.ndarray
+    # Whether greedy decoding would choose the token.
+    greedy: np.ndarray
+
+
+class Outputs(Protocol):
+    """One final state for each output of each span, in order. They last until the next step."""
+
+    def draw(self, draws: Draws) -> Pending[Drawn]: ...
+
+    def score(self, outputs: np.ndarray, tokens: np.ndarray) -> Pending[Scored]:
+        """Each token under the logits of its output. `outputs` ascends."""
+
+    def states(self) -> Pending[np.ndarray]:
+        """[outputs, width] in float32."""
+
+
+def chunks_of(outputs: np.ndarray, rows: int) -> Iterator[tuple[slice, slice]]:
+    """Runs of at most `rows` outputs whose logits are wanted, each with the entries of `outputs` that fall in it."""
+    end = int(outputs[-1]) + 1
+    for start in range(0, end, rows):
+        first, stop = np.searchsorted(outputs, [start, start + rows]).tolist()
+        if first < stop:
+            yield slice(start, min(start + rows, end)), slice(first, stop)

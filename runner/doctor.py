@@ -1,0 +1,50 @@
+"""`rowmill doctor`: what this machine has to compute on, and whether the CUDA kernels work on it."""
+
+import platform
+from dataclasses import asdict
+from typing import Any
+
+from rowmill.backends.devices import find_machine, interprets_cuda
+from rowmill.backends.torch.route import cuda_obstacle
+from rowmill.backends.torch.verdicts import TYPICAL, cuda_verdict
+
+
+def examine() -> dict[str, Any]:
+    """Runs the self-test afresh, whatever is remembered."""
+    host, machine = find_machine("cpu"), find_machine("cuda" if interprets_cuda() else "auto")
+    tests = {dtype: asdict(cuda_verdict(machine, TYPICAL, dtype, afresh=True)) for dtype in machine.kernel_dtypes}
+    return {
+        "host": {"processor": host.processor, "cores": host.cores, "memory_bytes": host.memory},
+        "accelerator": {"kind": machine.accelerator, "name": machine.processor, "devices": machine.devices}
+        | {"memory_bytes": machine.memory},
+        "versions": {"python": platform.python_version()} | machine.environment(None).versions,
+        "kernels": machine.environment("cuda" if tests else "cpu").kernels,
+        "self_tests": tests,
+        "not_tested": None
+        if tests
+        else cuda_obstacle(machine, "bfloat16")
+        if machine.accelerator == "cuda"
+        else "torch finds no CUDA device",
+        "ok": all(test["level"] == "row" for test in tests.values()),
+    }
+
+
+def describe_examination(found: dict[str, Any]) -> str:
+    host, accelerator = found["host"], found["accelerator"]
+    lines = [f"cpu       {host['processor']}, {host['cores']} cores, {host['memory_bytes'] / 2**30:.0f} GiB"]
+    if accelerator["kind"] != "cpu":
+        each = f"{accelerator['memory_bytes'] / 2**30:.0f} GiB each"
+        lines.append(f"{accelerator['kind']:<10}{accelerator['devices']} x {accelerator['name']}, {each}")
+    lines.append("versions  " + ", ".join(f"{name} {number}" for name, number in found["versions"].items()))
+    lines.append(f"kernels   {found['kernels']}")
+    for dtype, test in found["self_tests"].items():
+        if test["level"] is None:
+            lines.append(
+                f"self-test {dtype}: FAILED, so jobs run left-padded: {test['problem']}. --verbose shows more."
+            )
+        else:
+            cause = f", since {test['problem']}" if test["problem"] else ""
+            lines.append(f"self-test {dtype}: right values, level `{test['level']}`{cause} ({test['seconds']:.1f} s)")
+    if found["not_tested"]:
+        lines.append(f"self-test none: {found['not_tested']}")
+    return "\n".join(lines)

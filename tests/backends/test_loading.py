@@ -1,0 +1,174 @@
+"""The architecture table, the streaming loader and what is read from a config, against transformers and PEFT."""
+
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rowmill.backends.engine.decoder import PackedDecoder
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
+from rowmill.backends.model import tensors
+from rowmill.backends.model.architectures import read_architecture
+from rowmill.backends.model.facts import read_facts
+from rowmill.backends.model.rotary import rotary_of
+from rowmill.backends.model.weights import Checkpoint
+from rowmill.backends.types.route import ModelFiles
+from rowmill.schemas import JobError
+from tests.support.agreement import CONFIG_FEATURES, NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
+from tests.support.models import generate_alone, load_reference, random_model, tokenizer_of
+
+QWEN3_30B_A3B = {
+    "hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "num_hidden_layers": 48,
+    "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
+}  # fmt: skip
+
+
+def facts_of(folder, family, **settings):
+    AutoConfig.for_model(family, **settings).save_pretrained(folder)
+    return read_facts(ModelFiles(str(folder), None))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_moe", QWEN3_30B_A3B),
+        *((family, {}) for family in ("gpt2", "gpt_neox", "llama", "gemma3_text", "mixtral", "qwen2_moe", "gpt_oss")),
+    ],
+)
+def test_the_estimate_of_parameters(tmp_path, family, settings):
+    facts = facts_of(tmp_path, family, **settings)
+    with torch.device("meta"):
+        counted = AutoModelForCausalLM.from_config(facts.config).num_parameters()
+    assert facts.parameters == pytest.approx(counted, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "context"),
+    [
+        ("gemma3_text", {"max_position_embeddings": 131072, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}, 131072),
+        ("llama", {"max_position_embeddings": 4096, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}, 32768),
+    ],
+)  # fmt: skip
+def test_scaling_lengthens_the_context_only_if_every_layer_has_it(tmp_path, family, settings, context):
+    assert facts_of(tmp_path, family, **settings).context == context
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("gpt_neox", {}), *(each for each in CONFIG_FEATURES if "rope_parameters" in each[1])],
+    ids=str,
+)
+def test_rotary_frequencies_have_transformers_bits(family, changes):
+    model = random_model(family, **changes)
+    ours, theirs = (
+        rotary_of(model.config, read_architecture(model.config).layers[0].rotated),
+        model.base_model.rotary_emb,
+    )
+    assert (ours.frequencies.tobytes(), ours.scale) == (theirs.inv_freq.numpy().tobytes(), theirs.attention_scaling)
+
+
+def edited(mill, source, edit):
+    """A copy of a model, with `edit` applied to its tensors."""
+    folder = shutil.copytree(source, mill.folder / "model")
+    state = load_file(folder / "model.safetensors")
+    edit(state)
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda state: state.update({HEAD: state.pop(EMBEDDING)}),
+        lambda state: state.update({HEAD: state[EMBEDDING].clone()}),
+        lambda state: state.update({HEAD: state[EMBEDDING].flip(0)}),
+    ],
+    ids=["only the head", "both", "both, and they differ"],
+)
+def test_a_tied_head_is_whatever_transformers_makes_of_it(mill, zoo, edit):
+    folder = edited(mill, zoo.folder("llama", tie_word_embeddings=True), edit)
+    assert_matches(run_rows(mill, folder, batching="packed"), reference(folder, TINY_PROMPTS))
+
+
+@pytest.mark.parametrize("form", ["shards", "zip", "before zip", "without the model's prefix"])
+def test_checkpoint_formats(mill, form):
+    folder, model = shutil.copytree(mill.model, mill.folder / "model"), load_reference(mill.model)
+    (folder / "model.safetensors").unlink()
+    if form == "shards":
+        model.save_pretrained(folder, max_shard_size="50KB")
+    elif "zip" in form:
+        torch.save(model.state_dict(), folder / "pytorch_model.bin", _use_new_zipfile_serialization=form == "zip")
+    else:
+        state = {name.removeprefix("model."): tensor for name, tensor in model.state_dict().items()}
+        save_file(state, folder / "model.safetensors")
+    assert_matches(run_rows(mill, folder, batching="packed"), reference(mill.model, TINY_PROMPTS))
+
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda state: state.pop(UP), r"lacks layers\.1\.mlp\.up_proj\.weight"),
+        (lambda state: state.update({UP: state[UP][:7].clone()}), r"has the shape \(7, 48\)"),
+    ],
+    ids=["missing", "another shape"],
+)
+def test_a_checkpoint_that_does_not_fit_its_config_is_refused(mill, edit, message):
+    with pytest.raises(JobError, match=rf"model\.uri: .*{message}"):
+        run_rows(mill, edited(mill, mill.model, edit))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_rslora": True, "target_modules": ["k_proj", "gate_proj", "lm_head"]},
+        {"layers_to_transform": [1]},
+        {"use_dora": True},
+        {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 3}},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_adapters_give_pefts_results(mill, options):
+    torch.manual_seed(0)
+    settings = {"r": 4, "lora_alpha": 8, "init_lora_weights": False, "target_modules": ["q_proj", "v_proj"]}
+    adapted = get_peft_model(load_reference(mill.model), LoraConfig(**settings | options)).eval()
+    adapted.save_pretrained(mill.folder / "adapter", save_embedding_layers=False)
+    expected = [generate_alone(adapted, tokenizer_of(mill.model).encode(text), NEW_TOKENS) for text in TINY_PROMPTS]
+    assert_matches(run_rows(mill, mill.model, adapter="adapter", batching="packed"), expected)
+
+
+def test_weights_stream_without_a_full_copy_on_the_host(zoo, monkeypatch):
+    folder, read = zoo.folder("llama", num_hidden_layers=8), tensors._read_safetensor
+    alive, peaks = weakref.WeakValueDictionary(), []
+
+    def watched(path, name):
+        alive[name] = tensor = read(path, name)
+        peaks.append(sum(each.nbytes for each in alive.values()))
+        return tensor
+
+    monkeypatch.setattr(tensors, "_read_safetensor", watched)
+    PackedDecoder(Checkpoint.open(str(folder), AutoConfig.from_pretrained(folder), "float32", None), CpuKernels())
+    sizes = [tensor.nbytes for tensor in load_file(folder / "model.safetensors").values()]
+    assert len(peaks) == len(sizes)
+    assert max(peaks) < 1.2 * max(sizes) < sum(sizes) / 8
+
+
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+def test_a_decoders_packed_embeddings_equal_transformers_and_keep_their_bits(mill, pooling):
+    task = {"kind": "embed", "pooling": pooling}
+    runs = [
+        mill.run(TINY_PROMPTS, task=task, hardware={"batching": "packed"} | limits)
+        for limits in ({}, {"max_batch_rows": 1, "max_batch_tokens": 7})
+    ]
+    assert (runs[0].result.reproducibility, runs[0]["out_embedding"]) == ("row", runs[1]["out_embedding"])
+    np.testing.assert_allclose(runs[0]["out_embedding"], mill.run(TINY_PROMPTS, task=task)["out_embedding"], atol=1e-4)

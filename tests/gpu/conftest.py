@@ -1,0 +1,26 @@
+from functools import partial
+
+import pytest
+import torch
+
+from rowmill.backends.route import choose_route
+from rowmill.backends.torch.verdicts import Verdict
+from rowmill.runner.executors import supervisor
+from tests.support.gpu import ON_GPU
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpu():
+    from rowmill.backends.kernels.cuda.device import open_device
+
+    assert torch.cuda.is_available() or not ON_GPU, f"torch {torch.__version__} finds no GPU"
+    return open_device("cuda:0")
+
+
+@pytest.fixture
+def trusting_mill(mill, monkeypatch):
+    """Spares each model its self-test, which has tests of its own."""
+    monkeypatch.setattr(supervisor, "choose_route", partial(choose_route, self_test=lambda *_: Verdict("row")))
+    return mill

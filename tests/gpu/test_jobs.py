@@ -1,0 +1,122 @@
+"""Whole jobs on the CUDA kernels, against transformers and against the CPU engine."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from rowmill.backends.model.architectures import model_types
+from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES, by_device
+from tests.support.models import generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
+from tests.support.texts import prompts
+
+TEXTS = by_device(["the mill", *(f"{prompts(1)[0]} {word} and a stone" for word in ("old", "new"))], prompts(40))
+NEW_TOKENS = by_device(3, 24)
+# Of a log-probability, whose logits are some times larger than 1.
+TOLERANCE = 10 * TOLERANCES[FINEST]
+XL = {"segment_length": 16, "memory_length": 20, "sinks": 3}
+
+
+@pytest.fixture
+def on_cuda(trusting_mill):
+    def run(rows=TEXTS, model=None, dtype=FINEST, **sections):
+        model = {"uri": str(trusting_mill.model), "dtype": dtype} | (model or {})
+        found = trusting_mill.run(rows, model=model, hardware={"accelerator": "cuda", "data_parallel": 1}, **sections)
+        assert (found.manifest["environments"][0]["kernels"], found.result.reproducibility) == ("cuda 1", "row")
+        assert not any(found["out_error"])
+        return found
+
+    return run
+
+
+@torch.no_grad()
+def assert_greedy(run, model, tokenizer):
+    """In a half type a near tie may go the other way, so there transformers is given our tokens."""
+    for text, tokens, logprobs in zip(TEXTS, run["out_token_ids"], run["out_token_logprobs"], strict=True):
+        prompt = tokenizer.encode(text)
+        expected = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :].log_softmax(-1)
+        assert logprobs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=TOLERANCE)
+        assert logprobs == pytest.approx(expected.amax(-1).tolist(), abs=2 * TOLERANCE)
+        assert ON_GPU or tokens == generate_alone(model, prompt, NEW_TOKENS)[0]
+
+
+@pytest.mark.parametrize("family", model_types("torch"))
+def test_each_architecture_past_its_window(on_cuda, zoo, family):
+    folder = zoo.folder(family)
+    run = on_cuda(model={"uri": str(folder)}, sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True})
+    assert max(run["out_prompt_tokens"]) > 64
+    assert_greedy(run, load_reference(folder), tokenizer_of(folder))
+
+
+def test_lora(on_cuda, mill):
+    adapted = with_lora(mill.model, mill.folder / "adapter")
+    run = on_cuda(model={"adapter": "adapter"}, sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True})
+    assert_greedy(run, adapted, tokenizer_of(mill.model))
+
+
+@pytest.mark.parametrize(
+    ("family", "sections", "column"),
+    [
+        ("llama", {"task": {"kind": "choose", "choices": ["mill", "the old wheel", "a river"]}}, "choice_logprobs"),
+        ("llama", {"task": {"kind": "score"}, "sampling": {"logprobs": True}, "xl_memory": XL}, "token_logprobs"),
+        ("gpt2", {"task": {"kind": "score"}, "sampling": {"logprobs": True}, "xl_memory": XL}, "token_logprobs"),
+        ("qwen3", {"task": {"kind": "embed"}}, "embedding"),
+        ("mistral", {"task": {"kind": "embed", "pooling": "mean", "normalize": True}}, "embedding"),
+        (
+            "llama",
+            {"task": {"kind": "choose", "choices": ["mill", "river"]}}
+            | {
+                "conditioning": {"placeholder": "<s>", "vector": [1.0, -2.0] * 24},
+                "prompt": {"template": "<s>{{ prompt }}"},
+            },
+            "choice_logprobs",
+        ),
+    ],
+    ids=["choose", "xl-keys", "xl-tokens", "embed-last", "embed-mean", "conditioning"],
+)
+def test_tasks_equal_those_on_the_cpu(on_cuda, mill, zoo, family, sections, column):
+    """A decoder's embeddings on the CPU are transformers' own."""
+    rows = by_device([prompts(2, longest=3)[1], "the mill"], TEXTS) if "xl_memory" in sections else TEXTS
+    model = {"uri": str(zoo.folder(family))}
+    found, expected = (run(rows, model=model, **sections)[f"out_{column}"] for run in (on_cuda, mill.run))
+    assert found == [pytest.approx(each, abs=TOLERANCE) for each in expected]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sampling": {"n": 2, "temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.4}},
+        {"sampling": {"temperature": 1, "regex": "(the|a) (mill|river)s?"}},
+        {"sampling": {"temperature": 1, "stop": ["e", "l", " "]}},
+        {"sampling": {"ignore_eos": True}, "xl_memory": {"segment_length": 2, "memory_length": 2, "sinks": 1}},
+    ],
+    ids=["filters", "constraint", "stop", "xl"],
+)
+def test_samples_are_those_of_the_cpu(on_cuda, mill, settings):
+    rows = by_device(["the mill", "a river"], TEXTS)
+    settings["sampling"] |= {"max_new_tokens": 12 if "regex" in settings["sampling"] else 5}
+    found, expected = (
+        list(zip(run["out_token_ids"], run["out_text"], run["out_finish_reason"], strict=True))
+        for run in (on_cuda(rows, **settings), mill.run(rows, **settings))
+    )
+    # In a half type a near tie may go the other way.
+    assert sum(a == b for a, b in zip(found, expected, strict=True)) >= by_device(1, 0.8) * len(expected)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_the_error_is_no_more_than_one_and_a_half_times_transformers_own(on_cuda, zoo, gpu, dtype):
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}
+    folder = zoo.folder("qwen3", **by_device({}, sizes | {"num_hidden_layers": 8}))
+    rows = np.random.default_rng(0).integers(2, 320, by_device((1, 60), (16, 250))).tolist()
+    settings = {"prompt": {"tokens_column": "ids"}, "task": {"kind": "score"}, "sampling": {"logprobs": True}}
+    ours = on_cuda([{"ids": [0, *row]} for row in rows], {"uri": str(folder)}, dtype, **settings)["out_token_logprobs"]
+    exact = np.array([token_logprobs(load_reference(folder), [0, *row]) for row in rows])
+    half, ids = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(gpu.place), torch.tensor(rows)
+    with torch.no_grad():
+        logits = half(torch.nn.functional.pad(ids, (1, -1)).to(gpu.place)).logits.float().cpu()
+    theirs = logits.log_softmax(-1).gather(2, ids[..., None])[..., 0].numpy()
+    errors = [float(np.sqrt(np.mean(np.square(each - exact)))) for each in (np.array(ours), theirs)]
+    print(json.dumps({"dtype": dtype, "rowmill": errors[0], "transformers": errors[1]}))
+    assert 0 < errors[0] <= 1.5 * errors[1]

@@ -1,0 +1,231 @@
+"""Each CUDA kernel against its plain twin, at sizes that tiny models do not reach."""
+
+from array import array
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from rowmill.backends.kernels.cpu.sampler import draw_tokens, score_tokens
+from rowmill.backends.kernels.cuda.device import Rows
+from rowmill.backends.kernels.cuda.kernels import CudaKernels
+from rowmill.backends.kernels.cuda.linear import TILES
+from rowmill.backends.kernels.cuda.outputs import CudaOutputs
+from rowmill.backends.kernels.cuda.tiling import BLOCK, find_prefixes
+from rowmill.backends.kernels.protocol import Attention, Norm
+from rowmill.backends.kernels.reference.kernels import ReferenceKernels
+from rowmill.backends.model.architectures import AttentionShape
+from rowmill.backends.model.rotary import Rotary
+from rowmill.backends.types.sequence import Batch, Move, Sequence, Span
+from rowmill.backends.types.step import Step
+from tests.support.draws import random_draws
+from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device
+
+TYPES = list(dict.fromkeys([FINEST, *HALF_TYPES]))
+
+
+def twin():
+    return ReferenceKernels("cpu", torch.float32, BLOCK)
+
+
+def normal(seed, *shape, scale=1.0):
+    """Values that both half types hold exactly."""
+    values = torch.from_numpy(np.random.default_rng(seed).normal(0, scale, shape))
+    return values.half().bfloat16().half().float().numpy()
+
+
+def rows_of(gpu, kernels, values, spare=7):
+    """What lies beyond the rows in use is NaN."""
+    padded = np.pad(values, ((0, spare), (0, 0)), constant_values=np.nan)
+    return Rows(kernels.vector(padded), gpu.upload(np.array([len(values)], np.int32)))
+
+
+def on_host(rows):
+    return rows.values[: int(rows.used[0])].float().cpu()
+
+
+def assert_close(found, expected, dtype):
+    torch.testing.assert_close(found, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), by_device([(3, 100, 70)], [(3, 100, 70), (1300, 1024, 3072)]))
+def test_products_with_each_epilogue(gpu, dtype, rows, inputs, outputs):
+    x, residual = normal(0, rows, inputs), normal(1, rows, outputs)
+    weight, bias = normal(2, outputs, inputs, scale=inputs**-0.5), normal(3, outputs)
+
+    def products(kernels, given):
+        plain, gated = kernels.matrix(weight, bias), kernels.matrix(weight, bias, gated=True)
+        yield kernels.linear(given(x), kernels.matrix(weight))
+        yield kernels.added(given(residual), given(x), plain)
+        yield kernels.activated(given(x), gated, "silu")
+        yield from (kernels.activated(given(x), plain, kind) for kind in ("gelu", "gelu_tanh", "relu"))
+
+    kernels = CudaKernels(gpu, getattr(torch, dtype), 1, 1)
+    ours = products(kernels, lambda values: rows_of(gpu, kernels, values))
+    for found, expected in zip(ours, products(twin(), torch.from_numpy), strict=True):
+        assert_close(on_host(found), expected, dtype)
+    logits = kernels.logits(kernels.vector(x[:9]), kernels.matrix(weight))
+    assert_close(logits[:, :outputs].cpu(), torch.from_numpy(x[:9] @ weight.T), "float32")
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_a_row_of_a_product_has_the_same_bits_in_every_tile_and_place(gpu, dtype):
+    count, inputs, outputs = by_device((530, 128, 64), (4000, 4096, 2048))
+    x, weight, found = normal(0, count, inputs), normal(1, outputs, inputs, scale=inputs**-0.5), []
+    for tile in TILES:
+        kernels = CudaKernels(gpu, getattr(torch, dtype), 1, 1, tiles=[tile])
+        matrix = kernels.matrix(weight, gated=True)
+        found += [on_host(kernels.activated(rows_of(gpu, kernels, some), matrix, "silu")) for some in (x, x[-5:])]
+    gate, signal = torch.from_numpy(x @ weight.T).chunk(2, dim=1)
+    assert_close(found[0], torch.nn.functional.silu(gate) * signal, dtype)
+    assert all(torch.equal(each, found[0][-len(each) :]) for each in found)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize(("width", "biased"), [(100, True), (576, False), (5120, False), (8200, True)])
+def test_norms(gpu, dtype, width, biased):
+    kernels, x = CudaKernels(gpu, getattr(torch, dtype), 1, 1), normal(0, 6, width, scale=8).round() + 4
+
+    def norm(kernels):
+        return Norm(kernels.vector(normal(1, width)), kernels.vector(normal(2, width)) if biased else None, 0.1)
+
+    found = on_host(kernels.norm(rows_of(gpu, kernels, x), norm(kernels)))
+    assert_close(found, twin().norm(torch.from_numpy(x), norm(twin())), dtype)
+    assert torch.equal(on_host(kernels.norm(rows_of(gpu, kernels, x[-1:]), norm(kernels))), found[-1:])
+
+
+class Attending:
+    """Runs the attention of some layers over steps. A token's q, k and v are its row of a random table."""
+
+    def __init__(self, kernels, shapes, spoilt=None):
+        self._kernels, self._layers, self._tables = kernels, [], []
+        for index, shape in enumerate(shapes):
+            head_norm = (
+                Norm(kernels.vector(1 + normal(0, 2, shape.head_size).round() / 4), None, 1e-6) if index % 2 else None
+            )
+            rotary = Rotary(np.geomspace(1, 1e-3, shape.rotated // 2, dtype=np.float32), 1.25)
+            self._layers.append(Attention(shape, rotary, head_norm))
+            table = normal(index, 200, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+            if spoilt:
+                table[spoilt, -1] = np.inf
+            self._tables.append(kernels.matrix(table))
+        kernels.open_cache(self._layers, 1)
+        kernels.reserve(40)
+
+    def run(self, *spans, **changes):
+        """A span is (tokens, blocks, start). Gives each layer's result."""
+        own = [Span(Sequence(0, t, 0, 0, blocks=array("i", b)), at, len(t), len(t) - at) for t, b, at in spans]
+        self.step, kernels = Step.of(Batch(own, **changes), BLOCK), self._kernels
+        return [
+            kernels.run(self.step, lambda at=at, table=table: kernels.attend(kernels.embed(table, None), at))
+            .float()
+            .cpu()
+            for at, table in enumerate(self._tables)
+        ]
+
+
+def attending(gpu, dtype, shapes, **options):
+    return Attending(CudaKernels(gpu, getattr(torch, dtype), 8, 256, graphs=False), shapes, **options)
+
+
+def shape_of(heads, kv_heads, size, rotated, window=None):
+    return AttentionShape(heads, kv_heads, size, rotated, size**-0.5, window)
+
+
+STEM = np.random.default_rng(0).integers(1, 199, 140).tolist()
+# The first is computed before. Then it goes on, and three others share its full blocks; one copies its last.
+ROWS = [([*STEM, 5], [7, 2, 9], 140), ([*STEM[:128], 6, 7, 8], [7, 2, 4], 128), ([*STEM[:135], 9], [7, 2, 11], 135)]
+ROWS += [([*STEM[:64], *STEM[:9]], [7, 5], 64), (STEM[3:20], [1], 0)]
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [shape_of(3, 1, 64, 64), shape_of(2, 2, 80, 20, window=70)],
+        [shape_of(2, 1, 256, 256, window=9), shape_of(1, 1, 512, 128)],
+        *by_device(
+            [],
+            [[shape_of(32, 8, 128, 128), shape_of(71, 1, 96, 0)], [shape_of(16, 2, 192, 64), shape_of(4, 4, 12, 12)]],
+        ),
+    ],
+    ids=lambda shapes: "-".join(str(shape.head_size) for shape in shapes),
+)
+def test_attention_equals_the_twin_and_a_shared_prefix_changes_no_bit(gpu, dtype, shapes):
+    ours, theirs = attending(gpu, dtype, shapes), Attending(twin(), shapes)
+    for spans, changes in [([(STEM, [7, 2, 9], 0)], {}), (ROWS, {"copies": [(9, 11)]})]:
+        found = ours.run(*spans, **changes)
+        for own, expected in zip(found, theirs.run(*spans, **changes), strict=True):
+            assert_close(own, expected, dtype)
+    assert find_prefixes(ours.step).by_span.tolist() == [1, 1, 1, 1, 0]
+    offsets = ours.step.offsets
+    for row in by_device([1], range(len(ROWS))):
+        tokens, _, start = ROWS[row]
+        alone = ours.run((tokens, [30, 21, 35][: -(-len(tokens) // BLOCK)], 0))
+        assert all(
+            torch.equal(a[start:], b[offsets[row] : offsets[row + 1]]) for a, b in zip(alone, found, strict=True)
+        )
+
+
+def test_a_group_of_more_heads_than_a_tile_has_rows(gpu):
+    shapes, span = [shape_of(71, 1, 16, 0)], (STEM[:3], [4], 0)
+    assert_close(attending(gpu, FINEST, shapes).run(span)[0], Attending(twin(), shapes).run(span)[0], FINEST)
+
+
+def test_a_memory_is_carried_into_the_next_segment(gpu):
+    shapes, found = [shape_of(2, 1, 24, 12)], []
+    for each in (attending(gpu, FINEST, shapes), Attending(twin(), shapes)):
+        each.run((STEM[:100], [3, 1], 0))
+        found += each.run((STEM[:71], [1, 3], 70), moves=[Move([3, 1], [1, 3], sinks=4, shift=30, length=70)])
+    assert_close(*found, FINEST)
+
+
+def test_copies_are_made_in_order(gpu):
+    ours = attending(gpu, FINEST, [shape_of(1, 1, 16, 16)])
+    (first,) = ours.run((STEM[:5], [1], 0), (STEM[5:10], [2], 0))
+    (again,) = ours.run((STEM[:5], [3], 4), (STEM[5:10], [1], 4), copies=[(1, 3), (2, 1)])
+    assert torch.equal(again, first[[4, 9]])
+
+
+def test_an_infinite_value_reaches_only_the_tokens_that_see_it(gpu):
+    shapes, span = [shape_of(2, 1, 16, 16, window=3)], ([*STEM[:4], 199, *STEM[:5]], [1], 0)
+    (clean,), (found,) = (
+        attending(gpu, "float16", shapes).run(span),
+        attending(gpu, "float16", shapes, spoilt=199).run(span),
+    )
+    assert found.isnan().all(dim=1).tolist() == [False] * 4 + [True] * 3 + [False] * 3
+    assert torch.equal(found[:4], clean[:4]) and torch.equal(found[7:], clean[7:])
+
+
+def outputs_of(gpu, logits, rows_at_once=16):
+    padded = np.pad(logits, ((0, 0), (0, -logits.shape[1] % 256)), constant_values=99)
+    drawn = gpu.empty(len(logits), dtype=torch.int32)
+    return CudaOutputs(gpu, gpu.upload(padded), torch.clone, logits.shape[1], rows_at_once, drawn)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "masked"),
+    by_device([(40, 37, True), (16, 4500, False)], [(999, 37, True), (999, 50257, False), (500, 151936, True)]),
+)
+def test_the_sampler_draws_what_the_cpus_draws(gpu, count, size, masked):
+    logits, draws = random_draws(count, size, masked=masked)
+    found, expected = outputs_of(gpu, logits).draw(draws)(), draw_tokens(logits, 0, draws)
+    assert found.tokens.tolist() == expected.tokens.tolist()
+    np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=2e-5)
+    scored = outputs_of(gpu, logits, 64).score(draws.outputs, found.tokens)()
+    assert scored.logprobs.tobytes() == found.logprobs.tobytes()
+    assert scored.greedy.tolist() == score_tokens(logits, draws.outputs, expected.tokens).greedy.tolist()
+    assert 0 < scored.greedy.sum() < count
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_logits_that_are_not_numbers_give_an_id_of_the_vocabulary_and_say_so(gpu, value):
+    logits, draws = random_draws(8, 37)
+    logits[:, 5], draws = (
+        value,
+        replace(draws, histories=draws.histories[:0], history_offsets=draws.history_offsets * 0),
+    )
+    tokens, logprobs = outputs_of(gpu, logits).draw(draws)()
+    assert set(tokens) <= set(range(draws.vocabulary)) and not np.isfinite(logprobs).any()

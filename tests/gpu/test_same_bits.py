@@ -1,0 +1,162 @@
+"""Level `row` on CUDA: nothing about how a job runs changes a bit of its results."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from rowmill.backends.kernels.cuda.device import Gpu, Interpreter
+from rowmill.backends.kernels.cuda.kernels import CudaKernels
+from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
+from tests.support.mill import read_output
+from tests.support.processes import has_ended, part_stamps, running, wait_until
+from tests.support.texts import BOS
+
+DEVICE = Gpu if ON_GPU else Interpreter
+SHAPE = by_device(
+    {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1},
+    {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    | {"head_dim": 128, "num_hidden_layers": 4, "vocab_size": 32_000, "max_position_embeddings": 2048},
+)
+SAMPLING = {"max_new_tokens": by_device(3, 40), "temperature": 0.9, "ignore_eos": True, "logprobs": True}
+SAMPLING |= by_device({}, {"top_p": 0.9, "repetition_penalty": 1.2, "n": 2})
+
+
+def id_rows(count):
+    """Two in three share a prefix, and each of the first few ends with a block."""
+    random = np.random.default_rng(0)
+    prefix = random.integers(2, 320, by_device(70, 700)).tolist()
+    rows = [
+        prefix * bool(row % 3) + random.integers(2, 320, random.integers(1, by_device(9, 300))).tolist()
+        for row in range(count)
+    ]
+    return [
+        {"ids": [BOS, *((ids * 63)[: len(ids) // 64 * 64 + 63] if row < 4 else ids)]} for row, ids in enumerate(rows)
+    ]
+
+
+ROWS = id_rows(by_device(4, 96))
+BLOCK_BYTES = 64 * 2 * 2 * by_device(24, 4 * 8 * 128)
+# Settings of `hardware`, and what shows that they changed how the job ran.
+VARIANTS = {
+    "one row": ({"max_batch_rows": 1}, lambda counts: counts["step_rows"] == counts["steps"]),
+    "few rows": ({"max_batch_rows": by_device(2, 5)}, lambda counts: 1 < counts["step_rows"] / counts["steps"] <= 5),
+    "small budget": ({"max_batch_tokens": 53}, lambda counts: counts["tokens_computed"] <= 53 * counts["steps"]),
+    "other budget": ({"max_batch_tokens": by_device(130, 1000)}, lambda counts: True),
+    "no sharing": ({"prefix_sharing": False}, lambda counts: True),
+    "no graphs": ({"cuda_graphs": False}, lambda counts: "replays" not in counts),
+    "tight cache": ({"cache_memory": by_device(6, 36) * BLOCK_BYTES}, lambda counts: counts["preemptions"] > 0),
+}
+
+
+def settings(zoo, dtype, **hardware):
+    return {
+        "model": {"uri": str(zoo.folder("qwen3", tokenizer=False, **SHAPE)), "dtype": dtype},
+        "prompt": {"tokens_column": "ids"},
+        "sampling": SAMPLING,
+        "hardware": {"accelerator": "cuda", "data_parallel": 1} | hardware,
+    }
+
+
+def bits(run):
+    assert run.result.reproducibility == "row"
+    assert not any(run["out_error"])
+    return run["out_token_ids"], [[each.hex() for each in row] for row in run["out_token_logprobs"]]
+
+
+def count_replays(monkeypatch):
+    replays, capture = [], DEVICE.capture
+
+    def counted(self, work):
+        replay = capture(self, work)
+        return lambda: replays.append(1) or replay()
+
+    monkeypatch.setattr(DEVICE, "capture", counted)
+    return replays
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_batches_sharing_graphs_and_the_cache(trusting_mill, zoo, monkeypatch, dtype):
+    replays, found = count_replays(monkeypatch), {}
+    for name, (hardware, differed) in ({"default": ({}, lambda counts: counts["replays"] > 2)} | VARIANTS).items():
+        replays.clear()
+        run = trusting_mill.run(ROWS, **settings(zoo, dtype, **hardware))
+        counts = run.result.counters | ({"replays": len(replays)} if replays else {})
+        found[name] = bits(run), counts
+        assert differed(counts), (name, counts)
+    assert [name for name, (own, _) in found.items() if own != found["default"][0]] == []
+    assert len({json.dumps(counts) for _, counts in found.values()}) == len(found)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_scoring_a_generated_row_repeats_its_bits(trusting_mill, zoo, dtype):
+    generated = trusting_mill.run(ROWS, **settings(zoo, dtype))
+    rows = [{"ids": ids + new} for ids, new in zip(generated["ids"], generated["out_token_ids"], strict=True)]
+    scoring = settings(zoo, dtype) | {"task": {"kind": "score"}, "sampling": {"logprobs": True}}
+    scored = trusting_mill.run(rows[: by_device(1, None)], **scoring)["out_token_logprobs"]
+    assert [row[-SAMPLING["max_new_tokens"] :] for row in scored] == generated["out_token_logprobs"][: len(scored)]
+
+
+@pytest.mark.parametrize("place", ["run", "logits", "capture", "load"])
+def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, log, place):
+    rows, own = by_device(ROWS[:2], ROWS), settings(zoo, HALF_TYPES[0])
+    expected, engine_started = bits(trusting_mill.run(rows, **own)), []
+
+    def failing(owner, name, when):
+        method = getattr(owner, name)
+
+        def fails_once(self, *arguments, **options):
+            if when(*arguments) and not failures:
+                failures.append(name)
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return method(self, *arguments, **options)
+
+        monkeypatch.setattr(owner, name, fails_once)
+
+    failures = []
+    if place == "capture":
+        failing(DEVICE, "capture", lambda work: True)
+    elif place == "load":
+        failing(CudaKernels, "rehearse", lambda tokens, layers: True)
+    else:
+        failing(
+            CudaKernels,
+            "run",
+            lambda step, _: not engine_started.append(1) and place == "run" and len(engine_started) > 1,
+        )
+        failing(CudaKernels, "logits", lambda states: place == "logits" and len(engine_started) > 1)
+    assert bits(trusting_mill.run(rows, **own)) == expected
+    assert failures and any("memory" in line for line in log)
+
+
+def test_the_cache_takes_what_is_free(trusting_mill, zoo, monkeypatch):
+    reserved, reserve = [], CudaKernels.reserve
+    monkeypatch.setattr(CudaKernels, "reserve", lambda self, blocks: reserved.append(blocks) or reserve(self, blocks))
+    sizes = []
+    for free in (1000, 1400):
+        monkeypatch.setattr(DEVICE, "free_memory", lambda self, free=free: free * BLOCK_BYTES)
+        own = settings(zoo, HALF_TYPES[0], max_batch_rows=999, max_batch_tokens=64)
+        trusting_mill.run([{"ids": [5]}], **own | {"sampling": {"max_new_tokens": 1}})
+        sizes.append(reserved[-1])
+    assert 500 < sizes[0] < 1000 and 380 < sizes[1] - sizes[0] <= 400
+
+
+def test_kill_9_then_run_then_verify(trusting_mill, zoo):
+    """As users run it: with the self-test, a worker that is given its groups ahead, and the command."""
+    mill, rows = trusting_mill, by_device([{"ids": [5 + n, 6]} for n in range(6)], ROWS * 4)
+    own = settings(zoo, HALF_TYPES[0], max_batch_rows=by_device(1, 5)) | {"output": {"rows_per_part": by_device(2, 16)}}
+    job, out = mill.job(rows, "out", **own), mill.folder / "out"
+    with running(job) as process:
+        wait_until(lambda: part_stamps(out) or has_ended(process))
+        children = process.children()
+        process.kill()
+    wait_until(lambda: all(map(has_ended, children)), seconds=20)
+    assert part_stamps(out) and not (out / "_SUCCESS").exists()
+    done = mill.command("run", job, "hardware.max_batch_rows=auto", "--json")
+    result = json.loads(done.stdout)
+    assert result["reproducibility"] == "row" and result["rows_reused"] and result["rows_computed"]
+    assert "testing the CUDA kernels" not in done.stderr
+    verified = json.loads(mill.command("verify", "out", "--json", *by_device(["hardware.accelerator=cuda"], [])).stdout)
+    assert (verified["problems"], verified["comparison"]) == ([], "bit for bit")
+    assert read_output(out) == mill.run(rows, **settings(zoo, HALF_TYPES[0])).table
