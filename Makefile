@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-services test-vision test-install lint peers bench docs
+.PHONY: install demo test test-gpu test-variants test-services test-vision test-install lint peers bench bench-gpu docs
 
 install: $(INSTALLED)
 
@@ -11,9 +11,11 @@ $(INSTALLED): .venv/.packages $(wildcard backends/kernels/cpu/*.py)
 	find backends -name '*.nb[ic]' -delete
 	touch $@
 
+# pip would compile the packages on one core, with their own tests. A few files are for other Pythons, and fail.
 .venv/.packages: pyproject.toml constraints-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints-dev.txt --editable '.[dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@
 
 demo: $(INSTALLED)
@@ -22,6 +24,24 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# The two GPU targets install nothing. They run this checkout in .venv if there is one, and otherwise in $(PYTHON).
+ON_GPU := PYTHONPATH="$(CURDIR)/build/typing$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 \
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
+
+# Most of the time goes into compiling, so several processes share the GPU.
+test-gpu: build/typing
+	ROWMILL_TEST_GPU=1 $(ON_GPU) -m pytest tests/gpu --ignore tests/gpu/test_compiling.py \
+		--numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+# It ends after five minutes, unless one of SIZE, WORKLOADS and PEERS says what to run.
+bench-gpu: build/typing
+	$(ON_GPU) -m benchmarks.gpu $(if $(SIZE)$(WORKLOADS)$(PEERS),,--seconds 290) $(if $(SIZE),--sizes $(SIZE)) \
+		$(if $(WORKLOADS),--workloads $(WORKLOADS)) $(if $(PEERS),--peers $(PEERS)) $(ARGS)
+
+# Compiles the CUDA kernels in every combination of their options, for three GPUs and both half types. Needs no GPU.
+test-variants: $(INSTALLED)
+	ROWMILL_TEST_EVERY_VARIANT=1 $(BIN)/pytest tests/gpu/test_compiling.py --numprocesses auto $(ARGS)
 
 # The storage, Ray and server tests again, against real servers. Needs micromamba and npm.
 test-services: $(INSTALLED) build/services
@@ -82,7 +102,7 @@ bench-%: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.job_reference
 
-# The source folders under their installed names, for mypy, import-linter and editors.
+# The source folders under their installed names, for mypy, import-linter, editors and the GPU targets.
 build/typing:
 	mkdir -p $@/rowmill
 	for folder in schemas backends runner jobs; do ln -sfn ../../../$$folder $@/rowmill/$$folder; done

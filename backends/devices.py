@@ -1,16 +1,13 @@
 """What this machine has to compute on."""
 
-import ctypes
 import math
 import os
 import platform
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 
@@ -22,9 +19,6 @@ _LIBRARIES = ("rowmill", "transformers", "tokenizers", "numba", "numpy")
 # Raise one whenever a change can move its bits. Below level `row`, a change to the scheduler can.
 KERNEL_VERSIONS = {"cpu": 1, "cuda": 1, "reference": 2, "jax": 2}
 _CUDA_LIBRARIES = ("torch", "triton", "nvidia-cublas", "nvidia-cublas-cu12")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -94,35 +88,6 @@ def find_machine(accelerator: str) -> Machine:
     if accelerator == "mps":
         return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), _cores())
     return host_machine(("torch",))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch and JAX raise RuntimeErrors, with other words on each device."""
-    phrases = ("out of memory", "can't allocate memory", "Invalid buffer size", "RESOURCE_EXHAUSTED")
-    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
-
-
-def if_it_fits(work: Callable[[], Value]) -> Value | None:
-    """None if memory ran out. The traceback, which holds the tensors of `work`, is gone by then."""
-    try:
-        return work()
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-    return None
-
-
-def return_freed_memory() -> None:
-    """glibc would keep the holes that a checkpoint's tensors leave in the heap."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
-def reuse_freed_memory() -> None:
-    """glibc would give each layer's large arrays back to the system, and fault them in again for the next."""
-    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
-        tune(_M_MMAP_THRESHOLD, 32 << 20)
-        tune(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _cpu_name() -> str:

@@ -1,6 +1,7 @@
 """Runs contestants in turn, each in a fresh process, and takes their time and peak memory."""
 
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ from typing import Any
 import psutil
 import pyarrow.parquet as pq
 
+ROWMILL = (sys.executable, "-P", "-m", "rowmill.runner.cli")
 _POLL_SECONDS = 0.1
 
 
@@ -30,14 +32,25 @@ class Measurement:
         return self.report["inference_seconds"]
 
 
-def measure(command: list[str], statuses: tuple[int, ...] = (0,)) -> Measurement:
+def measure(command: list[str], statuses: tuple[int, ...] = (0,), until: float = math.inf) -> Measurement:
+    """`until` is a deadline on the monotonic clock."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, stdout=output, stderr=log, stdin=subprocess.DEVNULL)
-        peak = 0
-        while process.poll() is None:
+        peak, started = 0, {process}
+        while process.poll() is None and time.monotonic() < until:
             with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+                started.update(children := process.children(recursive=True))
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *children]))
             time.sleep(_POLL_SECONDS)
+        late = process.poll() is None
+        # A child that outlived it would hold on to its cores or its GPU.
+        for each in started:
+            with suppress(psutil.Error):
+                each.kill()
+        psutil.wait_procs(started - {process}, timeout=10)
+        if late:
+            process.wait()
+            raise SystemExit("not finished, since the benchmark's time is up")
         if process.returncode not in statuses:
             log.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-2000:]}")
@@ -49,7 +62,7 @@ def write_job(folder: str, rows: list[dict[str, Any]], job: dict[str, Any]) -> l
     """Returns the command that runs it, into `folder`/out."""
     write_jsonl(Path(folder, "rows.jsonl"), rows)
     Path(folder, "job.yaml").write_text(json.dumps({"input": {"uri": "rows.jsonl"}, "output": {"uri": "out"}} | job))
-    return [str(Path(sys.executable).with_name("rowmill")), "run", f"{folder}/job.yaml"]
+    return [*ROWMILL, "run", f"{folder}/job.yaml"]
 
 
 def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any], statuses: tuple[int, ...] = (0,)) -> Measurement:
@@ -58,10 +71,12 @@ def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any], statuses: t
         return replace(measure(command, statuses), table=pq.read_table(f"{scratch}/out/data"))
 
 
-def measure_peer(module: str, work: dict[str, Any], python: str = sys.executable) -> Measurement:
+def measure_peer(
+    module: str, work: dict[str, Any], python: str = sys.executable, until: float = math.inf
+) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "work.json").write_text(json.dumps(work))
-        return measure([python, "-m", f"benchmarks.peers.{module}", f"{scratch}/work.json"])
+        return measure([python, "-m", f"benchmarks.peers.{module}", f"{scratch}/work.json"], until=until)
 
 
 def spread(ratios: list[float]) -> str:

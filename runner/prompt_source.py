@@ -59,7 +59,7 @@ class PromptSource:
         value = nested(value)
         if self.key == "messages_column":
             return _messages(value, self._column)
-        if not isinstance(value, list) or not all(type(token) is int for token in value):
+        if not isinstance(value, list) or not set(map(type, value)) <= {int}:
             raise RowError("bad_value", f"{self._column} is not a list of whole numbers.")
         return value
 

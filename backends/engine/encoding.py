@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowmill.backends.devices import is_out_of_memory
+from rowmill.backends.memory import is_out_of_memory
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import NOT_A_NUMBER, TOO_LARGE, Encoding, Failure, Progress, Result
 from rowmill.backends.types.route import Route

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from loguru import logger
 
-from rowmill.backends.devices import if_it_fits
+from rowmill.backends.memory import if_it_fits
 from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.protocols import Collected, Head, Outcome, Scheduler, Stepper
 from rowmill.backends.types.requests import Group
@@ -52,7 +52,7 @@ class Engine:
         self._settle(progress)
         if outputs is None:
             return self._split(batch, progress)
-        if spans := [span for span in batch.spans if span.outputs]:
+        if spans := batch.with_outputs:
             self._unsettled = if_it_fits(lambda: self._head.submit(spans, outputs))
             if self._unsettled is None:
                 return self._split(batch, progress)

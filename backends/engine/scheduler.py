@@ -4,17 +4,22 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from loguru import logger
 
-from rowmill.backends.devices import if_it_fits
 from rowmill.backends.engine.blocks import BlockTable, Match
 from rowmill.backends.engine.budget import TokenBudget
 from rowmill.backends.engine.queue import WaitingQueue
+from rowmill.backends.memory import if_it_fits
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.route import Route
 from rowmill.backends.types.sequence import Batch, Move, Sequence, Span, no_blocks
 from rowmill.backends.types.window import Window
+
+_BLOCKS = attrgetter("sequence.blocks")
+# Half as slow as calling Span, whose constructor is written in Python.
+_new_span = partial(tuple.__new__, Span)
 
 
 @dataclass(frozen=True)
@@ -87,24 +92,20 @@ class PagedScheduler:
         copies: list[tuple[int, int]] = []
         moves: list[Move] = []
         too_large: list[Sequence] = []
-        running, size, budget, index, crowded = self._running, self._size, self._budget.tokens, 0, False
-        while index < len(running) and budget:
-            sequence = running[index]
+        running, size, budget, crowded = self._running, self._size, self._budget.tokens, False
+        for sequence in running:  # Preempting shortens the list, but only at its end.
             start = sequence.computed
-            length = len(sequence.view if sequence.window else sequence.tokens)
-            if sequence.blocked:
-                index += 1
-            elif sequence.prompt_length <= start == length - 1 and start % size and not sequence.window:
-                spans.append(Span(sequence, start, length, 1))  # Decoding within a block, as nearly all rows are.
-                budget, index = budget - 1, index + 1
-            elif start == length and self._can_enter_segment(sequence):
-                self._enter_segment(sequence, moves)
-            elif start < length and self._has_room(sequence, stop := min(length, start + budget)):
-                spans.append(self._span(sequence, stop))
-                budget, index = budget - (stop - start), index + 1
+            if not budget or sequence.blocked:
+                continue
+            if start % size and sequence.prompt_length <= start == len(sequence.tokens) - 1 and not sequence.window:
+                spans.append(_new_span((sequence, start, start + 1, 1)))  # Decoding within a block, as most rows are.
+                budget -= 1
             else:
-                self._preempt(running[-1])
-                crowded = True
+                span, preempted = self._next_span(sequence, budget, moves)
+                crowded |= preempted
+                if span:
+                    spans.append(span)
+                    budget -= span.stop - span.start
         while self._waiting and budget and not crowded and len(running) < self._paging.max_rows:
             sequence = self._waiting.first
             if not self._cache_can_hold(sequence):
@@ -116,7 +117,7 @@ class PagedScheduler:
             else:
                 break
         # Neighbours that hold the same blocks can read them once between them.
-        spans.sort(key=lambda span: span.sequence.blocks)
+        spans.sort(key=_BLOCKS)
         return Batch(spans, copies, moves, too_large)
 
     def advance(self, batch: Batch) -> None:
@@ -145,6 +146,19 @@ class PagedScheduler:
             return False
         self._budget.halve(batch.tokens)
         return True
+
+    def _next_span(self, sequence: Sequence, budget: int, moves: list[Move]) -> tuple[Span | None, bool]:
+        """Of a running sequence, and whether any had to be preempted to make room. None if it was itself."""
+        preempted = None
+        while preempted is not sequence:
+            start, length = sequence.computed, len(sequence.view)
+            if start == length and self._can_enter_segment(sequence):
+                self._enter_segment(sequence, moves)
+            elif start < length and self._has_room(sequence, stop := min(length, start + budget)):
+                return self._span(sequence, stop), preempted is not None
+            else:
+                self._preempt(preempted := self._running[-1])
+        return None, True
 
     def _cache_can_hold(self, sequence: Sequence) -> bool:
         """The cache grows for a row that would not fit into it alone, as far as the device allows."""

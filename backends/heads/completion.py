@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
 from llguidance import LLMatcher
 
 from rowmill.backends.heads.stops import Stops
@@ -12,16 +13,23 @@ from rowmill.backends.types.outputs import DrawSettings
 from rowmill.backends.types.requests import Decoding, Sample
 from rowmill.backends.types.results import NOT_A_NUMBER, Failure, FinishReason, Generation
 
+RECORD = np.dtype([("settings", np.float64, len(DrawSettings._fields)), ("seed", np.uint64)])
+
 
 class Completion:
+    __slots__ = (
+        "_continuation", "_decoded", "_history", "_logprobs", "_noted", "_prompt", "_seen", "_stops", "_tokenizer",
+        "decoding", "key", "limit", "matcher", "record", "tokens",
+    )  # fmt: skip
+
     def __init__(
         self, sample: Sample, prompt: Sequence[int], decoding: Decoding, stops: Stops, tokenizer: Tokenizer | None
     ) -> None:
-        self.key, self.seed, self.decoding = sample.key, sample.seed, decoding
+        self.key, self.decoding, self.limit = sample.key, decoding, decoding.max_new_tokens
         self._prompt, self._stops, self._tokenizer = prompt, stops, tokenizer
         settings = DrawSettings(sample.temperature, *(getattr(decoding, name) for name in DrawSettings._fields[1:]))
-        # As bytes, since every step joins those of all samples.
-        self.settings = array("d", settings).tobytes()
+        # One RECORD as bytes, since every step joins those of all samples.
+        self.record = np.array((settings, sample.seed), RECORD).tobytes()
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
         # These are made when they are first needed, so that waiting rows hold none.
@@ -57,7 +65,7 @@ class Completion:
             return self._finish(self._text(len(tokens)), "stop")  # Nothing may follow, so no step is spent on it.
         if stops.strings and stops.may_complete_a_string(token) and (text := self._text_before_stop()) is not None:
             return self._finish(text, "stop")
-        if len(tokens) == self.decoding.max_new_tokens:
+        if len(tokens) == self.limit:
             return self._finish(self._text(len(tokens)), "length")
         return None
 

@@ -1,11 +1,14 @@
 """The head that generates: has the next token of each sample drawn, and ends or forks its sequence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 
-from rowmill.backends.heads.completion import Completion
+from rowmill.backends.heads.completion import RECORD, Completion
 from rowmill.backends.heads.constraints import Guides
 from rowmill.backends.heads.stops import Stops
 from rowmill.backends.model.text import Tokenizer
@@ -17,6 +20,12 @@ from rowmill.backends.types.results import Failure, Result
 from rowmill.backends.types.sequence import Sequence, Span, pending_token
 
 _CACHED_STOPS = 256
+# A GPU's step has a thousand samples, so these are gathered without a loop in Python.
+_TOKENS, _LIMIT, _RECORD = map(attrgetter, ("tokens", "limit", "record"))
+
+
+def _integers(values: Iterable[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64)
 
 
 class GenerationHead:
@@ -35,12 +44,8 @@ class GenerationHead:
 
         That is for an engine which plans ahead: there a shared sequence would wait for each of its tokens.
         """
-        self._tokenizer, self._codebooks, self._fork_at_once, self._threads = (
-            tokenizer,
-            codebooks,
-            fork_at_once,
-            threads,
-        )
+        self._tokenizer, self._codebooks = tokenizer, codebooks
+        self._fork_at_once, self._threads, self._any_constraint = fork_at_once, threads, False
         self._vocabulary = min(vocabulary, tokenizer.vocabulary) if tokenizer else vocabulary
         if not eos_ids and tokenizer and tokenizer.eos_id is not None:
             eos_ids = frozenset([tokenizer.eos_id])
@@ -49,6 +54,7 @@ class GenerationHead:
 
     def start(self, group: int, request: GenerateRequest) -> list[Sequence]:
         prompt, decoding = request.prompt, request.decoding
+        self._any_constraint |= bool(decoding.constraint)
         stops = self._stops(
             Decoding(0, stop=decoding.stop, stop_token_ids=decoding.stop_token_ids, ignore_eos=decoding.ignore_eos)
         )
@@ -61,34 +67,39 @@ class GenerationHead:
         return [Failure(completion.key, error, retryable) for completion in sequence.work]
 
     def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
-        live = {output: span.sequence for output, span in enumerate(spans) if not span.sequence.ended}
+        live = [output for output, span in enumerate(spans) if not span.sequence.ended]
         if not live:
             return lambda: Collected([])
-        drawn = outputs.draw(self._draws(live))
-        for output, sequence in live.items():
-            work = sequence.work
-            if len(work) == 1 and len(work[0].tokens) + 1 < work[0].decoding.max_new_tokens:
-                sequence.tokens.append(pending_token(output))
+        sequences = [spans[output].sequence for output in live]
+        works: list[list[Completion]] = [sequence.work for sequence in sequences]
+        completions, sizes = list(chain.from_iterable(works)), _integers(map(len, works))
+        steps = _integers(map(len, map(_TOKENS, completions)))
+        drawn = outputs.draw(self._draws(completions, _integers(live).repeat(sizes), steps))
+        # Only a lone sample with tokens left to draw can take its next step before this one's result is back.
+        goes_on = (sizes == 1) & (steps + 1 < _integers(map(_LIMIT, completions)))[sizes.cumsum() - 1]
+        for sequence, token in zip(sequences, (pending_token(_integers(live)) * goes_on).tolist(), strict=True):
+            if token:
+                sequence.tokens.append(token)
             else:
                 sequence.blocked = True
-        return partial(self._collect, list(live.values()), drawn)
+        return partial(self._collect, sequences, drawn)
 
-    def _draws(self, live: dict[int, Sequence]) -> Draws:
-        completions: list[Completion] = [each for sequence in live.values() for each in sequence.work]
-        outputs = np.repeat(list(live), [len(sequence.work) for sequence in live.values()])
-        counters = np.empty((len(completions), 2), np.uint64)
-        counters[:, 0] = np.array([each.seed for each in completions], np.uint64)
-        counters[:, 1] = [len(each.tokens) for each in completions]
-        histories = [each.history() for each in completions]
-        return Draws(
+    def _draws(self, completions: list[Completion], outputs: np.ndarray, steps: np.ndarray) -> Draws:
+        records = np.frombuffer(b"".join(map(_RECORD, completions)), RECORD)
+        draws = Draws(
             outputs=outputs,
-            settings=np.frombuffer(bytearray().join([each.settings for each in completions])).reshape(len(outputs), -1),
-            counters=counters,
-            histories=np.frombuffer(bytearray().join(histories), np.int64),
-            history_offsets=np.cumsum([0, *map(len, histories)]),
+            settings=records["settings"].copy(),
+            counters=np.stack([records["seed"], steps.astype(np.uint64)], axis=1),
+            histories=np.zeros(0, np.int64),
+            history_offsets=np.zeros(len(outputs) + 1, np.int64),
             masks=self._masks(completions),
             vocabulary=self._vocabulary,
         )
+        if (draws.setting("repetition_penalty") == 1).all():
+            return draws
+        histories = [each.history() for each in completions]
+        joined = np.frombuffer(bytearray().join(histories), np.int64)
+        return replace(draws, histories=joined, history_offsets=np.cumsum([0, *map(len, histories)]))
 
     def _collect(self, sequences: list[Sequence], pending: Pending[Drawn]) -> Collected:
         tokens, logprobs = pending()
@@ -121,7 +132,7 @@ class GenerationHead:
         return [Outcome(sequence, results, [sequence])] if results else []
 
     def _masks(self, completions: list[Completion]) -> np.ndarray:
-        if not any([each.decoding.constraint for each in completions]):  # noqa: C419 (a generator is slower)
+        if not (self._any_constraint and any(each.decoding.constraint for each in completions)):
             return np.zeros((len(completions), 0), np.int32)
         for each in completions:
             if each.matcher is None and (constraint := each.decoding.constraint):

@@ -9,7 +9,6 @@ import numba
 import numpy as np
 from jax.sharding import Mesh
 
-from rowmill.backends.devices import is_out_of_memory, return_freed_memory
 from rowmill.backends.engine.loop import Engine
 from rowmill.backends.engine.scheduler import PagedScheduler, Paging
 from rowmill.backends.heads.opening import open_head
@@ -17,6 +16,7 @@ from rowmill.backends.jax.layout import BLOCK
 from rowmill.backends.jax.programs import use_persistent_cache
 from rowmill.backends.jax.stepper import JaxStepper
 from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
+from rowmill.backends.memory import is_out_of_memory, return_freed_memory
 from rowmill.backends.model.architectures import Architecture, read_architecture
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.lora import Lora

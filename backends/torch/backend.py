@@ -5,7 +5,8 @@ from importlib import import_module
 import numba
 import torch
 
-from rowmill.backends.devices import interprets_cuda, is_out_of_memory, return_freed_memory
+from rowmill.backends.devices import interprets_cuda
+from rowmill.backends.memory import is_out_of_memory, return_freed_memory
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.types.route import Backend, ModelFiles, Route

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from loguru import logger
 
-from rowmill.backends.devices import if_it_fits
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.engine.scheduler import Paging
 from rowmill.backends.kernels.cuda.device import Gpu, open_device
 from rowmill.backends.kernels.cuda.graphs import step_sizes
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.tiling import BLOCK
+from rowmill.backends.memory import if_it_fits
 from rowmill.backends.model.weights import Weights
 from rowmill.backends.types.outputs import Draws, DrawSettings
 from rowmill.backends.types.paging import blocks_for

@@ -8,12 +8,12 @@ import numba
 import numpy as np
 import torch
 
-from rowmill.backends.devices import reuse_freed_memory
 from rowmill.backends.kernels.cpu import attention as paged
 from rowmill.backends.kernels.cpu.cache import BLOCK, rotate_and_store
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.simd import LANES, aligned_zeros, round_up
 from rowmill.backends.kernels.protocol import Matrix, Norm
+from rowmill.backends.memory import reuse_freed_memory
 from rowmill.backends.model.architectures import ACTIVATIONS
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.requests import EncodeRequest

@@ -7,12 +7,9 @@ import json
 import pickle
 import sys
 import time
-import zlib
 from array import array
 from dataclasses import asdict, replace
-from functools import cache
 
-import ml_dtypes  # noqa: F401 (gives NumPy the name bfloat16)
 import numpy as np
 import torch
 
@@ -28,8 +25,7 @@ from rowmill.backends.kernels.cuda.tiling import BLOCK
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
 from rowmill.backends.kernels.reference.sampler import draw_token
 from rowmill.backends.model.architectures import Architecture
-from rowmill.backends.model.rotary import Rotary
-from rowmill.backends.model.weights import Module
+from rowmill.backends.model.random_weights import RandomWeights
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.backends.types.outputs import Draws, DrawSettings
 from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Sample
@@ -49,32 +45,6 @@ _DRAWS = (
     DrawSettings(3.0, top_p=0.3, filter_before_temperature=True),
     DrawSettings(2.0, top_k=300, top_p=0.9, min_p=0.2),
 )
-
-
-class RandomWeights:
-    """Large enough that a wrong mask or position shows."""
-
-    tied_head = False
-
-    def __init__(self, architecture: Architecture, dtype: Dtype) -> None:
-        self.architecture, self._dtype = architecture, np.dtype(dtype)
-
-    def module(self, role: str, layer: int | None = None) -> Module:
-        random, shape = (
-            np.random.default_rng(zlib.crc32(f"{role}{layer}".encode())),
-            self.architecture.shape_of(role, layer),
-        )
-        weight = random.normal(1, 0.2, shape) if len(shape) == 1 else random.normal(0, 1.5 / shape[1] ** 0.5, shape)
-        bias = random.normal(0, 0.2, shape[0]).astype(self._dtype) if role in self.architecture.biases else None
-        return Module(weight.astype(self._dtype), bias)
-
-    def rotary(self, rotated: int) -> Rotary:
-        return _rotary(rotated)
-
-
-@cache
-def _rotary(rotated: int) -> Rotary:
-    return Rotary(np.geomspace(1, 1e-3, rotated // 2, dtype=np.float32), 1.1)
 
 
 def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:

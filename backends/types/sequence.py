@@ -2,11 +2,15 @@
 
 from array import array
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from itertools import compress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from rowmill.backends.types.window import Window
+
+Indices = TypeVar("Indices", int, np.ndarray)
 
 
 def no_blocks() -> "array[int]":
@@ -14,7 +18,7 @@ def no_blocks() -> "array[int]":
     return array("i")
 
 
-def pending_token(output: int) -> int:
+def pending_token(output: Indices) -> Indices:
     """Holds the place of the token that is being drawn from that output of the last step."""
     return -1 - output
 
@@ -84,6 +88,15 @@ class Span(NamedTuple):
     outputs: int
 
 
+class Columns(NamedTuple):
+    """The fields of a batch's spans. A GPU's step has a thousand, and each loop over them in Python counts."""
+
+    sequences: tuple[Sequence, ...] = ()
+    starts: tuple[int, ...] = ()
+    stops: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class Move:
     """Carries a memory into a new segment. `sources` and `targets` are block tables, and may overlap.
@@ -109,9 +122,17 @@ class Batch:
     # Sequences that no cache on this device can hold.
     too_large: list[Sequence] = field(default_factory=list)
 
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns(*zip(*self.spans, strict=True))
+
     @property
     def tokens(self) -> int:
-        return sum(span.stop - span.start for span in self.spans)
+        return sum(self.columns.stops) - sum(self.columns.starts)
+
+    @property
+    def with_outputs(self) -> list[Span]:
+        return list(compress(self.spans, self.columns.outputs))
 
     def embeddings(self, virtual_tokens: list[int]) -> np.ndarray:
         known = {token: vector for span in self.spans for token, vector in span.sequence.embeddings.items()}

@@ -1,6 +1,7 @@
 """A step as kernels see it: the tokens of all spans end to end, in a few arrays of integers."""
 
 from dataclasses import dataclass
+from operator import getitem
 
 import numpy as np
 
@@ -25,8 +26,8 @@ class Step:
     @classmethod
     def of(cls, batch: Batch, block_size: int) -> "Step":
         """A GPU waits for this, so it does as little as it can for each row in Python."""
-        sequences, *columns = zip(*batch.spans, strict=True)
-        starts, stops, wanted = np.array(columns, np.int64)
+        sequences, *columns = batch.columns
+        starts, stops, wanted = (np.fromiter(column, np.int64, len(sequences)) for column in columns)
         lengths, counts = stops - starts, -(-stops // block_size)
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         spans, indices = np.repeat(np.arange(len(lengths)), lengths), np.arange(offsets[-1])
@@ -34,10 +35,10 @@ class Step:
         tables = np.zeros((len(counts), counts.max()), np.int32)
         blocks = np.frombuffer(b"".join([sequence.blocks for sequence in sequences]), np.int32)
         tables[np.arange(tables.shape[1]) < counts[:, None]] = blocks
-        listed: list[int] = []
-        for sequence, start, stop, _ in batch.spans:
-            listed += (sequence.view if sequence.window else sequence.tokens)[start:stop]
-        tokens = np.array(listed, np.int64)
+        views = [sequence.view if sequence.window else sequence.tokens for sequence in sequences]
+        tokens = np.fromiter(map(getitem, views, batch.columns.starts), np.int64, len(views))[spans]
+        for span in np.flatnonzero(lengths > 1).tolist():
+            tokens[offsets[span] : offsets[span + 1]] = views[span][starts[span] : stops[span]]
         virtual = np.flatnonzero(tokens >= FIRST_VIRTUAL_TOKEN)
         embeddings = batch.embeddings(tokens[virtual].tolist()) if len(virtual) else np.zeros((0, 0), np.float32)
         tokens[virtual] = 0

@@ -28,7 +28,10 @@ def padded(model: Any, config: GenerationConfig, work: Work) -> None:
 
 def continuous(model: Any, config: GenerationConfig, work: Work) -> None:
     """`generate_batch` is this loop with one length for all rows, and with the cache's allocation inside."""
-    batching = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=work.settings["tokens"])
+    batching = ContinuousBatchingConfig()  # On a GPU it sizes itself from the free memory.
+    if model.device.type == "cpu":
+        tokens = work.settings.get("tokens", 256)
+        batching = ContinuousBatchingConfig(page_size=32, num_blocks=1024, max_batch_tokens=tokens)
     config.eos_token_id = -1 if work.eos is None else work.eos
     with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
 
@@ -47,7 +50,9 @@ def continuous(model: Any, config: GenerationConfig, work: Work) -> None:
 
 def main() -> None:
     work = Work.from_arguments()
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32)
+    on_gpu = work.settings.get("gpu") and torch.cuda.is_available()
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype="auto" if on_gpu else torch.float32)
+    model.to("cuda" if on_gpu else "cpu")
     model.generation_config = config = GenerationConfig(eos_token_id=work.eos, pad_token_id=0)
     if work.temperature:
         config.update(do_sample=True, temperature=work.temperature, top_p=work.top_p, top_k=0)

@@ -1,15 +1,25 @@
 """The matrix product and attention on their own, against torch, at sizes that tiny models do not reach."""
 
+from array import array
+from dataclasses import replace
+
 import numba
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
 from rowmill.backends.kernels.cpu.cache import BLOCK
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.linear import PackedMatrix
+from rowmill.backends.kernels.reference.kernels import ReferenceKernels
+from rowmill.backends.model.architectures import AttentionShape
+from rowmill.backends.model.random_weights import RandomWeights
+from rowmill.backends.torch.verdicts import TYPICAL, miniature
+from rowmill.backends.types.paging import blocks_for
+from rowmill.backends.types.sequence import Batch, Sequence, Span
 
 
 def normal(seed, *shape):
@@ -84,3 +94,16 @@ def test_rows_that_share_a_tile_get_the_bits_that_they_get_alone(size, window):
         query = torch.from_numpy(qkv[token, :heads, None])
         expected = F.scaled_dot_product_attention(query, own_keys, own_values, enable_gqa=True)
         np.testing.assert_allclose(found[token], expected[:, 0].numpy(), atol=1e-5)
+
+
+def test_layers_may_differ_in_their_heads():
+    usual = AttentionShape(4, 2, 24, 24, 0.2)
+    shapes = usual, AttentionShape(2, 1, 80, 20, 0.1, window=9), usual
+    weights, found = RandomWeights(replace(miniature(TYPICAL), layers=shapes), "float32"), []
+    for kernels in (CpuKernels(), ReferenceKernels("cpu", torch.float32)):
+        decoder = PackedDecoder(weights, kernels)
+        decoder.reserve(40)
+        blocks = array("i", range(39, 39 - blocks_for(40, kernels.block_size), -1))
+        outputs = decoder.forward(Batch([Span(Sequence(0, list(range(40)), 0, 0, blocks=blocks), 0, 40, 40)]))
+        found.append(outputs.states()())
+    np.testing.assert_allclose(*found, atol=1e-4)

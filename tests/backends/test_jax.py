@@ -127,6 +127,7 @@ def test_tasks_match_the_torch_back_end(mill, settings):
 def test_a_shared_prefix_is_computed_once_and_places_are_reused(mill):
     rows = [{"prompt": "stone " * 99 + text, "budget": 1 + 29 * (n % 4 == 0)} for n, text in enumerate(prompts(16))]
     run = mill.run(rows, sampling={"columns": {"max_new_tokens": "budget"}}, hardware=JAX | {"max_batch_rows": 4})
+    assert run.manifest["engines"] == ["paged"]
     assert run.result.counters["prefix_hit_tokens"] >= 15 * 96
     assert run.result.counters["steps"] < 2 * 30
 

@@ -47,15 +47,10 @@ def test_the_estimate_of_parameters(tmp_path, family, settings):
     assert facts.parameters == pytest.approx(counted, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "context"),
-    [
-        ("gemma3_text", {"max_position_embeddings": 131072, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}, 131072),
-        ("llama", {"max_position_embeddings": 4096, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}, 32768),
-    ],
-)  # fmt: skip
-def test_scaling_lengthens_the_context_only_if_every_layer_has_it(tmp_path, family, settings, context):
-    assert facts_of(tmp_path, family, **settings).context == context
+@pytest.mark.parametrize(("family", "context"), [("gemma3_text", 4096), ("llama", 32768)])
+def test_scaling_lengthens_the_context_only_if_every_layer_has_it(tmp_path, family, context):
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    assert facts_of(tmp_path, family, max_position_embeddings=4096, rope_scaling=scaling).context == context
 
 
 @pytest.mark.parametrize(

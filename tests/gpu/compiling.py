@@ -1,4 +1,4 @@
-"""Compiles the kernels for a GPU that is not there. Run as a module, with a compute capability and a part.
+"""Compiles the kernels for a GPU that is not there. Run as a module, with a compute capability and a type.
 
 The real launching code runs on tensors without memory, so each variant is specialised exactly as on that GPU.
 Prints a line of JSON for each.
@@ -117,5 +117,7 @@ def others(gpu, dtype, every):
 
 
 if __name__ == "__main__":
-    capability, dtype, part, *every = sys.argv[1:]
-    globals()[part](AbsentGpu(int(capability)), getattr(torch, dtype), bool(every))
+    capability, dtype, *every = sys.argv[1:]
+    absent = AbsentGpu(int(capability))
+    for compile_some in (products, attention, others):
+        compile_some(absent, getattr(torch, dtype), bool(every))

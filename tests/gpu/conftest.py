@@ -24,3 +24,18 @@ def trusting_mill(mill, monkeypatch):
     """Spares each model its self-test, which has tests of its own."""
     monkeypatch.setattr(supervisor, "choose_route", partial(choose_route, self_test=lambda *_: Verdict("row")))
     return mill
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """It spends a third of its time patching Triton's language again for each call within a kernel. Once will do."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call, patched = InterpretedFunction.__call__, set()
+
+    def quick(self, *arguments, **options):
+        function = self.rewrite() if self.fn in patched else partial(call, self)
+        patched.add(self.fn)
+        return function(*arguments, **options)
+
+    InterpretedFunction.__call__ = quick

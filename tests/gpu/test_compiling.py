@@ -11,12 +11,8 @@ import pytest
 from tests.gpu.compiling import SHARED_MEMORY
 
 EVERY = ["every"] if os.environ.get("ROWMILL_TEST_EVERY_VARIANT") else []
-KERNELS = {
-    "products": {"_multiply"},
-    "attention": {"_attend"},
-    "others": {"_embed", "_select", "_normalize", "_angles", "_rotate_and_store", "_copy", "_attend", "_multiply"}
-    | {"adjust", "find_cuts", "choose", "score"},
-}
+KERNELS = {"_multiply", "_attend", "_embed", "_select", "_normalize", "_angles", "_rotate_and_store", "_copy"}
+KERNELS |= {"adjust", "find_cuts", "choose", "score"}
 TARGETS = (
     [(c, t) for c in SHARED_MEMORY for t in ("bfloat16", "float16")] if EVERY else [(80, "float16"), (90, "bfloat16")]
 )
@@ -24,11 +20,10 @@ TARGETS = (
 MOST_STACK_BYTES = 64
 
 
-@pytest.mark.parametrize("part", KERNELS)
 @pytest.mark.parametrize(("capability", "dtype"), TARGETS)
-def test_each_variant_compiles_and_fits(tmp_path, capability, dtype, part):
+def test_each_variant_compiles_and_fits(tmp_path, capability, dtype):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compiling", str(capability), dtype, part, *EVERY],
+        [sys.executable, "-m", "tests.gpu.compiling", str(capability), dtype, *EVERY],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         capture_output=True,
@@ -36,9 +31,9 @@ def test_each_variant_compiles_and_fits(tmp_path, capability, dtype, part):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     variants = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {each["kernel"] for each in variants} == KERNELS[part]
+    assert {each["kernel"] for each in variants} == KERNELS
     assert [each for each in variants if each["shared"] > SHARED_MEMORY[capability]] == []
     assert [each for each in variants if each["stack"] > MOST_STACK_BYTES] == []
     # A product's bits may follow its instruction, so that must not follow the tile.
     instructions = {tuple(each["tensor cores"]) for each in variants if each["kernel"] == "_multiply"}
-    assert instructions <= {("wgmma.mma_async",) if capability == 90 else ("mma.sync",)}
+    assert instructions == {("wgmma.mma_async",) if capability == 90 else ("mma.sync",)}

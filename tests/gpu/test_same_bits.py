@@ -5,9 +5,15 @@ import json
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
+from rowmill.backends.devices import find_machine
 from rowmill.backends.kernels.cuda.device import Gpu, Interpreter
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
+from rowmill.backends.model.architectures import read_architecture
+from rowmill.backends.torch import verdicts
+from rowmill.backends.torch.verdicts import Verdict
+from rowmill.runner.verify import verify
 from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
 from tests.support.mill import read_output
 from tests.support.processes import has_ended, part_stamps, running, wait_until
@@ -100,7 +106,7 @@ def test_scoring_a_generated_row_repeats_its_bits(trusting_mill, zoo, dtype):
 
 @pytest.mark.parametrize("place", ["run", "logits", "capture", "load"])
 def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, log, place):
-    rows, own = by_device(ROWS[:2], ROWS), settings(zoo, HALF_TYPES[0])
+    rows, own = by_device([{"ids": [BOS, 5, 6]}, {"ids": [BOS, 7]}], ROWS), settings(zoo, HALF_TYPES[0])
     expected, engine_started = bits(trusting_mill.run(rows, **own)), []
 
     def failing(owner, name, when):
@@ -142,11 +148,15 @@ def test_the_cache_takes_what_is_free(trusting_mill, zoo, monkeypatch):
     assert 500 < sizes[0] < 1000 and 380 < sizes[1] - sizes[0] <= 400
 
 
-def test_kill_9_then_run_then_verify(trusting_mill, zoo):
-    """As users run it: with the self-test, a worker that is given its groups ahead, and the command."""
+def test_kill_9_then_run_then_verify(trusting_mill, zoo, monkeypatch):
+    """As users run it: by the command, with a worker that is given its groups ahead, and on a GPU the self-test."""
     mill, rows = trusting_mill, by_device([{"ids": [5 + n, 6]} for n in range(6)], ROWS * 4)
     own = settings(zoo, HALF_TYPES[0], max_batch_rows=by_device(1, 5)) | {"output": {"rows_per_part": by_device(2, 16)}}
     job, out = mill.job(rows, "out", **own), mill.folder / "out"
+    if not ON_GPU:
+        monkeypatch.setattr(verdicts, "_run_apart", lambda *_: Verdict("row"))
+        architecture = read_architecture(AutoConfig.from_pretrained(own["model"]["uri"]))
+        verdicts.cuda_verdict(find_machine("cuda"), architecture, HALF_TYPES[0])
     with running(job) as process:
         wait_until(lambda: part_stamps(out) or has_ended(process))
         children = process.children()
@@ -157,6 +167,6 @@ def test_kill_9_then_run_then_verify(trusting_mill, zoo):
     result = json.loads(done.stdout)
     assert result["reproducibility"] == "row" and result["rows_reused"] and result["rows_computed"]
     assert "testing the CUDA kernels" not in done.stderr
-    verified = json.loads(mill.command("verify", "out", "--json", *by_device(["hardware.accelerator=cuda"], [])).stdout)
+    verified = verify(str(out), 32, 0, by_device(["hardware.accelerator=cuda"], []))
     assert (verified["problems"], verified["comparison"]) == ([], "bit for bit")
     assert read_output(out) == mill.run(rows, **settings(zoo, HALF_TYPES[0])).table

@@ -1,4 +1,4 @@
-"""What the self-test finds, and what a job makes of it. That it passes is tested where a job is run as users run it."""
+"""What the self-test finds, and what a job makes of it."""
 
 import json
 import os
@@ -50,6 +50,12 @@ def test_a_planted_fault_makes_the_job_fall_back(mill, monkeypatch, log, file, r
     assert (run.manifest["engines"], run.result.reproducibility, run.result.rows_failed) == (["left_pad"], "batch", 0)
     assert any("left-padded batches" in line and problem in line for line in log)
     assert any((mill.folder / "cache").rglob("*.json")) == ("compile" not in problem)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_the_kernels_pass(gpu, dtype):
+    verdict = self_test.self_test(gpu, by_device(replace(SMALL, layers=SMALL.layers[:1]), miniature(TYPICAL)), dtype)
+    assert (verdict.level, verdict.problem) == ("row", None)
 
 
 @pytest.mark.parametrize("level", ["batch", "none"])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 from rowmill.runner.cli import main
 from rowmill.schemas import load_job
@@ -83,6 +84,14 @@ def test_init_writes_a_job_and_replaces_nothing(mill, cli):
     assert load_job("start/job.yaml").input.uri == (str(mill.folder / "start/data/questions.jsonl"),)
     assert cli("run", "start/job.yaml", "input.limit=2", "sampling.max_new_tokens=2")[0] == 0
     assert cli("init", "start")[0] == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_doctor_without_a_gpu(cli, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    status, printed, _ = cli("doctor")
+    assert status == 0
+    assert f"torch {torch.__version__}" in printed and "self-test none: torch finds no CUDA device" in printed
 
 
 def test_schema(cli):

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from loguru import logger
 
-from rowmill.backends.devices import if_it_fits
 from rowmill.backends.kernels.cuda.device import Gpu, Rows
+from rowmill.backends.memory import if_it_fits
 
 _SMALLEST = 64
 

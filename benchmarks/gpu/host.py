@@ -1,0 +1,60 @@
+"""What the host spends on the GPU workloads: whole jobs on a GPU that takes no time. It needs none.
+
+The host works beside the GPU, so a job is as slow as the slower of the two. This gives the host's side.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+from benchmarks.gpu.limit import H100, TARGETS, limit_seconds
+from benchmarks.gpu.models import SHAPES, write_model
+from benchmarks.gpu.workloads import NAMES, Workload
+from benchmarks.harness import measure, verdict
+
+_SIZE = "0.6b"
+# What the host does follows the heads, the vocabulary and the tokens in the cache, and no other size.
+_THIN = SHAPES[_SIZE]._replace(width=16, mlp_width=16, layers=1, head_size=2, dtype="float16")
+_CACHE_TOKENS = 72 * 2**30 // SHAPES[_SIZE].cache_bytes_per_token
+_HARDWARE = {"accelerator": "cuda", "max_batch_rows": 1024, "max_batch_tokens": 8192}
+_COMMAND = (
+    "import sys; from rowmill.backends.torch import verdicts; from rowmill.runner import cli;"
+    "from rowmill.runner.executors.local import WorkerProcess; WorkerProcess.module = 'benchmarks.gpu.instant_worker';"
+    "verdicts._run_apart = lambda *_: verdicts.Verdict('row'); sys.exit(cli.main())"
+)
+
+
+def host_seconds(workload: Workload, model: Path) -> float:
+    with tempfile.TemporaryDirectory() as scratch:
+        hardware = _HARDWARE | {"cache_memory": _CACHE_TOKENS * _THIN.cache_bytes_per_token}
+        job = workload.write_input(Path(scratch)) | {"model": {"uri": str(model)}, "hardware": hardware}
+        Path(scratch, "job.yaml").write_text(json.dumps(job))
+        found = measure([sys.executable, "-c", _COMMAND, "run", f"{scratch}/job.yaml", "--json"])
+    if found.report["counters"]["tokens_generated"] != sum(workload.lengths):
+        raise SystemExit(f"The job did other work than the workload asks for: {found.report}")
+    return found.seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        write_model(_THIN, model := Path(scratch, "model"))
+        # A cache of its own, so that no real job finds the verdict of a self-test that never ran.
+        os.environ |= {"TRITON_INTERPRET": "1", "XDG_CACHE_HOME": scratch, "PYTHONPATH": str(Path(__file__).parents[2])}
+        for name in arguments.workloads:
+            workload = Workload.named(name, _THIN.vocabulary)
+            times = [host_seconds(workload, model) for _ in range(arguments.repeats)]
+            allowed = limit_seconds(SHAPES[_SIZE], workload, H100) / TARGETS[_SIZE][name]
+            summary = f"{median(times):.1f} s ({min(times):.1f} to {max(times):.1f}) of the {allowed:.1f} s"
+            verdict(name, f"{summary} that the target allows {_SIZE} on an H100", median(times) < allowed)
+
+
+if __name__ == "__main__":
+    main()
