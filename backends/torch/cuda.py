@@ -45,7 +45,7 @@ def open_cuda_decoder(weights: Weights, route: Route, device: str, context: int 
         kernels.reserve(max(1, blocks))
         sampler_bytes = 0 if task == "embed" else _SAMPLER_BYTES * architecture.vocabulary
         tokens, free = _fit_steps(gpu, kernels, decoder, paging.max_tokens, sampler_bytes, shared=not blocks)
-        blocks = blocks or max(1, min(paging.blocks, free // (token_bytes * BLOCK)))
+        blocks = blocks or _reserve_up_to(kernels, min(paging.blocks, free // (token_bytes * BLOCK)))
         paging = replace(paging, blocks=blocks, max_tokens=tokens)
     kernels.reserve(paging.blocks)
     kernels.reserve_tables(blocks_for(min(row_tokens, _USUAL_ROW_TOKENS), BLOCK))
@@ -70,6 +70,19 @@ def _fit_steps(
     if size < most:
         logger.warning("The GPU has little free memory, so a step has at most {} tokens. That changes no result.", size)
     return min(size, most), int(left)
+
+
+def _reserve_up_to(kernels: CudaKernels, blocks: int) -> int:
+    """Another program may have taken memory since it was measured."""
+
+    def reserve() -> int:
+        kernels.reserve(blocks)
+        return blocks
+
+    while blocks > 1 and not if_it_fits(reserve):
+        blocks //= 2
+        logger.warning("The GPU has less free memory than a moment ago, so the cache is halved")
+    return max(1, blocks)
 
 
 def _rehearse(kernels: CudaKernels, decoder: PackedDecoder, task: str, vocabulary: int) -> None:

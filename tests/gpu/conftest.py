@@ -19,6 +19,13 @@ def gpu():
     return open_device("cuda:0")
 
 
+@pytest.fixture(autouse=True)
+def share_of_the_gpu(gpu, monkeypatch):
+    """Several test processes use it at once, and a job would give its cache all that is free."""
+    free_memory = type(gpu).free_memory
+    monkeypatch.setattr(type(gpu), "free_memory", lambda self: min(free_memory(self), 3 * 2**30))
+
+
 @pytest.fixture
 def trusting_mill(mill, monkeypatch):
     """Spares each model its self-test, which has tests of its own."""

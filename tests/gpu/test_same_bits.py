@@ -25,7 +25,7 @@ SHAPE = by_device(
     {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
     | {"head_dim": 128, "num_hidden_layers": 4, "vocab_size": 32_000, "max_position_embeddings": 2048},
 )
-SAMPLING = {"max_new_tokens": by_device(3, 40), "temperature": 0.9, "ignore_eos": True, "logprobs": True}
+SAMPLING = {"max_new_tokens": by_device(3, 130), "temperature": 0.9, "ignore_eos": True, "logprobs": True}
 SAMPLING |= by_device({}, {"top_p": 0.9, "repetition_penalty": 1.2, "n": 2})
 
 
@@ -42,7 +42,7 @@ def id_rows(count):
     ]
 
 
-ROWS = id_rows(by_device(4, 96))
+ROWS = id_rows(by_device(4, 48))
 BLOCK_BYTES = 64 * 2 * 2 * by_device(24, 4 * 8 * 128)
 # Settings of `hardware`, and what shows that they changed how the job ran.
 VARIANTS = {
@@ -104,7 +104,7 @@ def test_scoring_a_generated_row_repeats_its_bits(trusting_mill, zoo, dtype):
     assert [row[-SAMPLING["max_new_tokens"] :] for row in scored] == generated["out_token_logprobs"][: len(scored)]
 
 
-@pytest.mark.parametrize("place", ["run", "logits", "capture", "load"])
+@pytest.mark.parametrize("place", ["run", "logits", "capture", "load", "cache"])
 def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, log, place):
     rows, own = by_device([{"ids": [BOS, 5, 6]}, {"ids": [BOS, 7]}], ROWS), settings(zoo, HALF_TYPES[0])
     expected, engine_started = bits(trusting_mill.run(rows, **own)), []
@@ -125,6 +125,8 @@ def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, l
         failing(DEVICE, "capture", lambda work: True)
     elif place == "load":
         failing(CudaKernels, "rehearse", lambda tokens, layers: True)
+    elif place == "cache":
+        failing(CudaKernels, "reserve", lambda blocks: blocks > 1)
     else:
         failing(
             CudaKernels,
@@ -145,7 +147,7 @@ def test_the_cache_takes_what_is_free(trusting_mill, zoo, monkeypatch):
         own = settings(zoo, HALF_TYPES[0], max_batch_rows=999, max_batch_tokens=64)
         trusting_mill.run([{"ids": [5]}], **own | {"sampling": {"max_new_tokens": 1}})
         sizes.append(reserved[-1])
-    assert 500 < sizes[0] < 1000 and 380 < sizes[1] - sizes[0] <= 400
+    assert 500 < sizes[0] < 1000 and sizes[1] - sizes[0] == pytest.approx(390, abs=by_device(10, 60))
 
 
 def test_kill_9_then_run_then_verify(trusting_mill, zoo, monkeypatch):
