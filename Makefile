@@ -15,7 +15,7 @@ $(INSTALLED): .venv/.packages $(wildcard backends/kernels/cpu/*.py)
 .venv/.packages: pyproject.toml constraints-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints-dev.txt --editable '.[dev]'
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib backends runner schemas || true
 	touch $@
 
 demo: $(INSTALLED)

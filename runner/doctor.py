@@ -13,6 +13,7 @@ def examine() -> dict[str, Any]:
     """Runs the self-test afresh, whatever is remembered."""
     host, machine = find_machine("cpu"), find_machine("cuda" if interprets_cuda() else "auto")
     tests = {dtype: asdict(cuda_verdict(machine, TYPICAL, dtype, afresh=True)) for dtype in machine.kernel_dtypes}
+    obstacle = cuda_obstacle(machine, "bfloat16") if machine.accelerator == "cuda" else "torch finds no CUDA device"
     return {
         "host": {"processor": host.processor, "cores": host.cores, "memory_bytes": host.memory},
         "accelerator": {"kind": machine.accelerator, "name": machine.processor, "devices": machine.devices}
@@ -20,11 +21,7 @@ def examine() -> dict[str, Any]:
         "versions": {"python": platform.python_version()} | machine.environment(None).versions,
         "kernels": machine.environment("cuda" if tests else "cpu").kernels,
         "self_tests": tests,
-        "not_tested": None
-        if tests
-        else cuda_obstacle(machine, "bfloat16")
-        if machine.accelerator == "cuda"
-        else "torch finds no CUDA device",
+        "not_tested": None if tests else obstacle,
         "ok": all(test["level"] == "row" for test in tests.values()),
     }
 

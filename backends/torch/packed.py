@@ -68,8 +68,7 @@ def _embedding_head(facts: ModelFacts, route: Route) -> EmbeddingHead:
 
     @torch.inference_mode()
     def pool(states: np.ndarray) -> np.ndarray:
-        return pooler(
-            torch.tensor(states)
-        ).numpy()  # A copy of its own: torch's sums can follow an address's alignment.
+        # A copy of its own: torch's sums can follow an address's alignment.
+        return pooler(torch.tensor(states)).numpy()
 
     return EmbeddingHead(pool, last_only=set(settings.poolings) == {"last"})

@@ -133,10 +133,10 @@ def _obstacle(task: str, facts: ModelFacts, fits_cpu_kernels: bool) -> str | Non
     """Why no set of kernels can run it."""
     if facts.unpackable or task in DECODING:
         return facts.unpackable
+    if facts.is_decoder and facts.own_body:
+        return "it brings its own code"
     if facts.is_decoder:
-        return (
-            "it brings its own code" if facts.own_body else None if task == "embed" else "it is a decoder's classifier"
-        )
+        return None if task == "embed" else "it is a decoder's classifier"
     return None if fits_cpu_kernels else "encoders are packed only in float32 on a CPU"
 
 

@@ -113,10 +113,8 @@ class Executor:
         post.heard = time.monotonic()
         match message:
             case Started(machine):
-                post.started, post.environment = (
-                    True,
-                    machine.environment(self._load.route.kernels) if machine else None,
-                )
+                post.started = True
+                post.environment = machine.environment(self._load.route.kernels) if machine else None
             case Idle():
                 post.loaded = post.idle = True
                 return Progress()

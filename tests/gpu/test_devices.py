@@ -1,0 +1,35 @@
+"""`data_parallel` gives a worker to each GPU."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rowmill.backends.registry import open_backend
+from rowmill.backends.torch import backend, cuda
+from rowmill.runner.setup import Setup
+from rowmill.schemas import load_job
+from tests.support.gpu import HALF_TYPES, ON_GPU
+from tests.support.texts import prompts
+
+JOB = {"model": {"dtype": HALF_TYPES[0]}, "output": {"rows_per_part": 8}, "sampling": {"logprobs": True}}
+
+
+@pytest.mark.skipif(ON_GPU, reason="it makes up a second device")
+def test_each_replica_opens_its_own_device(trusting_mill, gpu, monkeypatch):
+    setup = Setup(load_job(trusting_mill.job(hardware={"accelerator": "cuda"}, **JOB)), None, None)
+    route, opened = replace(setup.route, devices=("cuda:0", "cuda:1")), []
+    monkeypatch.setattr(backend, "interprets_cuda", lambda: False)
+    monkeypatch.setattr(torch.cuda, "set_device", opened.append)
+    monkeypatch.setattr(cuda, "open_device", lambda name: opened.append(name) or gpu)
+    open_backend(setup.sources.fetch(tensors=True), route, 1)
+    assert opened == ["cuda:1"] * 2
+
+
+@pytest.mark.skipif(not ON_GPU or torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_two_gpus_give_the_bits_of_one(spawning_mill):
+    one, two = (
+        spawning_mill.run(prompts(64), hardware={"accelerator": "cuda", "data_parallel": count}, **JOB)
+        for count in (1, 2)
+    )
+    assert (two.result.workers, two.result.reproducibility, two.table) == (2, "row", one.table)
