@@ -77,8 +77,6 @@ class Execution:
             if time.monotonic() - saved_at >= SAVE_SECONDS:
                 self._save()
                 saved_at = time.monotonic()
-        self._uploads.finish()
-        self.meter.report(0, {})  # The time of inference ends with the last part.
 
     def _accept(self, progress: Progress) -> None:
         for shard in progress.degraded:

@@ -21,20 +21,20 @@ class Meter:
         self.timeline: list[tuple[float, int]] = []
         self._timeline_step = 0.25
         self._computed = 0
-        self._started: float | None = None
+        self.started: float | None = None
         self._latest = self._logged = 0.0
         self._bar: Progress | None = None
 
     @property
     def seconds(self) -> float:
         """From the moment that the first replica was ready to the latest report."""
-        return 0.0 if self._started is None else self._latest - self._started
+        return 0.0 if self.started is None else self._latest - self.started
 
     def report(self, rows: int, counters: dict[str, int]) -> None:
         """Rows that the model has finished, and the engine's counts."""
         self._latest = time.monotonic()
-        if self._started is None:
-            self._started = self._logged = self._latest
+        if self.started is None:
+            self.started = self._logged = self._latest
             if terminal.shows_bars():
                 self._bar = Progress(
                     BarColumn(), TextColumn("{task.description}"), console=Console(stderr=True), redirect_stdout=False

@@ -36,7 +36,7 @@ class RunResult:
     # Failed rows by error code.
     errors: dict[str, int]
     seconds: float
-    # From the moment that a replica is ready until the last part is written.
+    # Model loading is left out.
     inference_seconds: float
     reproducibility: str
     fingerprint: str
@@ -135,6 +135,7 @@ def _complete(
     run = RunRecord(
         started=started,
         seconds=time.monotonic() - clock,
+        loading_seconds=(execution.meter.started or clock) - clock,
         inference_seconds=execution.meter.seconds,
         rows_computed=execution.rows_computed,
         workers=executor.workers,

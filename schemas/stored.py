@@ -252,6 +252,8 @@ class RunRecord(Record):
 
     started: datetime
     seconds: float
+    # Until the first replica was ready.
+    loading_seconds: float = 0.0
     inference_seconds: float = 0.0
     rows_computed: int = 0
     workers: int = 0

@@ -5,18 +5,16 @@ import json
 import math
 import os
 import sys
-import tempfile
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
+from benchmarks.gpu.jobs import Finished, run_workload
 from benchmarks.gpu.limit import TARGETS, Rates, limit_seconds
 from benchmarks.gpu.models import SHAPES
 from benchmarks.gpu.workloads import NAMES, Workload
-from benchmarks.harness import ROWMILL, Measurement, measure, measure_peer, verdict
+from benchmarks.harness import ROWMILL, measure, measure_peer, verdict
 from benchmarks.peers.work import Work
 
 _MODELS = Path(__file__).parents[2] / "build" / "gpu-models"
@@ -36,7 +34,7 @@ class Benchmark:
         if not self._model.exists():
             measure([sys.executable, "-m", "benchmarks.gpu.models", self._size, str(self._model)], until=self._deadline)
         first = self._rowmill(Workload.named("long", self._shape.vocabulary, miniature=True))
-        print(f"{self._size}: a first small job, with any compiling, took {first.report['seconds']:.0f} s\n")
+        print(f"{self._size}: a first small job, with any compiling, took {first.manifest.run.seconds:.0f} s\n")
         names, vocabulary = self._arguments.workloads, self._shape.vocabulary
         workloads = {name: Workload.named(name, vocabulary, miniature=self._size not in TARGETS) for name in names}
         ours = {name: self._against_limit(name, workload, rates) for name, workload in workloads.items()}
@@ -44,22 +42,21 @@ class Benchmark:
             for peer in self._arguments.peers:
                 self._against_peer(name, workload, peer, ours[name])
 
-    def _rowmill(self, workload: Workload) -> Measurement:
-        with tempfile.TemporaryDirectory() as scratch:
-            job = workload.write_input(Path(scratch))
-            job |= {"model": {"uri": str(self._model)}, "hardware": {"accelerator": "cuda", "data_parallel": 1}}
-            Path(scratch, "job.yaml").write_text(json.dumps(job))
-            command = [*ROWMILL, "run", f"{scratch}/job.yaml", "--json", *self._arguments.set]
-            found = measure(command, until=self._deadline)
-            return replace(found, table=pq.read_table(f"{scratch}/out/data", columns=["out_token_ids"]))
+    def _rowmill(self, workload: Workload) -> Finished:
+        hardware = {"accelerator": "cuda", "data_parallel": 1} | self._arguments.hardware
+        return run_workload(
+            workload, {"model": {"uri": str(self._model)}, "hardware": hardware}, ROWMILL, self._deadline
+        )
 
-    def _against_limit(self, name: str, workload: Workload, rates: Rates) -> Measurement:
+    def _against_limit(self, name: str, workload: Workload, rates: Rates) -> Finished:
         ours = self._rowmill(workload)
-        level, starting = ours.report["reproducibility"], ours.report["seconds"] - ours.seconds
-        complete = [len(tokens or ()) for tokens in ours.table["out_token_ids"].to_pylist()] == workload.lengths
+        level, starting = ours.manifest.reproducibility, ours.manifest.run.loading_seconds
+        complete = list(map(len, ours.tokens)) == workload.lengths
         self.agreed &= complete and level == "row"
         limit, target = limit_seconds(self._shape, workload, rates), TARGETS.get(self._size, {}).get(name, 0)
-        print(f"{self._size} {name}: level {level}{'' if complete else ', ROWS CUT SHORT'}, {ours.report['counters']}")
+        print(
+            f"{self._size} {name}: level {level}{'' if complete else ', ROWS CUT SHORT'}, {ours.manifest.run.counters}"
+        )
         summary = (
             f"{ours.seconds:.2f} s, {sum(workload.lengths) / ours.seconds:,.0f} new tokens/s, "
             f"{limit / ours.seconds:.0%} of the limit of {limit:.1f} s (target {target:.0%}); "
@@ -68,7 +65,7 @@ class Benchmark:
         verdict(f"{self._size} {name}", summary, limit / ours.seconds >= target and starting < _STARTING_TARGET_SECONDS)
         return ours
 
-    def _against_peer(self, name: str, workload: Workload, peer: str, ours: Measurement) -> None:
+    def _against_peer(self, name: str, workload: Workload, peer: str, ours: Finished) -> None:
         title, patience = f"{self._size} {name} against {peer}", self._arguments.patience
         work = Work(
             str(self._model), workload.prompts, workload.lengths[:: workload.n], None, workload.n, workload.temperature,
@@ -89,8 +86,7 @@ class Benchmark:
             self.agreed, summary = False, f"{summary}, but ITS ROWS HAVE OTHER LENGTHS"
         elif not workload.temperature:
             # Random weights leave many near ties, so rows soon part ways. A wrong model would not even start alike.
-            pairs = zip(ours.table["out_token_ids"].to_pylist(), tokens, strict=True)
-            alike = sum((our or [])[:1] == their[:1] for our, their in pairs) / len(tokens)
+            alike = sum(our[0] == their[0] for our, their in zip(ours.tokens, tokens, strict=True)) / len(tokens)
             self.agreed, summary = self.agreed and alike >= 0.5, f"{summary}; {alike:.0%} of first tokens are equal"
         verdict(title, summary, ratio >= (_VLLM_TARGETS[name] if peer == "vllm" else 1))
 
@@ -103,7 +99,7 @@ def main() -> None:
     parser.add_argument("--vllm-python", default=sys.executable, help="where vLLM has a venv of its own")
     parser.add_argument("--patience", type=float, default=3.0, help="stop a peer at this multiple of rowmill's time")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop everything after so long")
-    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings for rowmill's jobs")
+    parser.add_argument("--hardware", type=json.loads, default={}, help="rowmill's settings, as a JSON object")
     arguments = parser.parse_args()
     has_vllm = arguments.vllm_python != sys.executable or find_spec("vllm")
     installed = [peer for peer in _PEERS if peer != "vllm" or has_vllm]

@@ -4,17 +4,17 @@ The host works beside the GPU, so a job is as slow as the slower of the two. Thi
 """
 
 import argparse
-import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
+from benchmarks.gpu.jobs import run_workload
 from benchmarks.gpu.limit import H100, TARGETS, limit_seconds
 from benchmarks.gpu.models import SHAPES, write_model
 from benchmarks.gpu.workloads import NAMES, Workload
-from benchmarks.harness import measure, verdict
+from benchmarks.harness import verdict
 
 _SIZE = "0.6b"
 # What the host does follows the heads, the vocabulary and the tokens in the cache, and no other size.
@@ -29,13 +29,12 @@ _COMMAND = (
 
 
 def host_seconds(workload: Workload, model: Path) -> float:
-    with tempfile.TemporaryDirectory() as scratch:
-        hardware = _HARDWARE | {"cache_memory": _CACHE_TOKENS * _THIN.cache_bytes_per_token}
-        job = workload.write_input(Path(scratch)) | {"model": {"uri": str(model)}, "hardware": hardware}
-        Path(scratch, "job.yaml").write_text(json.dumps(job))
-        found = measure([sys.executable, "-c", _COMMAND, "run", f"{scratch}/job.yaml", "--json"])
-    if found.report["counters"]["tokens_generated"] != sum(workload.lengths):
-        raise SystemExit(f"The job did other work than the workload asks for: {found.report}")
+    hardware = _HARDWARE | {"cache_memory": _CACHE_TOKENS * _THIN.cache_bytes_per_token}
+    found = run_workload(
+        workload, {"model": {"uri": str(model)}, "hardware": hardware}, [sys.executable, "-c", _COMMAND]
+    )
+    if list(map(len, found.tokens)) != workload.lengths:
+        raise SystemExit("The job's rows have other lengths than the workload asks for.")
     return found.seconds
 
 

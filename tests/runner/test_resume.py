@@ -31,6 +31,7 @@ def test_the_output_folder(mill):
     manifest = run.manifest
     assert (manifest["format_version"], manifest["rows"], manifest["reproducibility"]) == (1, 10, "row")
     assert manifest["generated_tokens"] == sum(map(len, run["out_token_ids"]))
+    assert 0 < manifest["run"]["loading_seconds"] < manifest["run"]["seconds"] - manifest["run"]["inference_seconds"]
     assert manifest["job"]["sampling"]["max_new_tokens"] == 8
     assert "model.safetensors" in manifest["model"]["weights"]["digests"]
     assert "torch" in manifest["environments"][0]["versions"]
