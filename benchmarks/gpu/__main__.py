@@ -44,9 +44,8 @@ class Benchmark:
 
     def _rowmill(self, workload: Workload) -> Finished:
         hardware = {"accelerator": "cuda", "data_parallel": 1} | self._arguments.hardware
-        return run_workload(
-            workload, {"model": {"uri": str(self._model)}, "hardware": hardware}, ROWMILL, self._deadline
-        )
+        job = {"model": {"uri": str(self._model)}, "hardware": hardware}
+        return run_workload(workload, job, ROWMILL, self._deadline)
 
     def _against_limit(self, name: str, workload: Workload, rates: Rates) -> Finished:
         ours = self._rowmill(workload)
@@ -54,9 +53,8 @@ class Benchmark:
         complete = list(map(len, ours.tokens)) == workload.lengths
         self.agreed &= complete and level == "row"
         limit, target = limit_seconds(self._shape, workload, rates), TARGETS.get(self._size, {}).get(name, 0)
-        print(
-            f"{self._size} {name}: level {level}{'' if complete else ', ROWS CUT SHORT'}, {ours.manifest.run.counters}"
-        )
+        counters = ours.manifest.run.counters
+        print(f"{self._size} {name}: level {level}{'' if complete else ', ROWS CUT SHORT'}, {counters}")
         summary = (
             f"{ours.seconds:.2f} s, {sum(workload.lengths) / ours.seconds:,.0f} new tokens/s, "
             f"{limit / ours.seconds:.0%} of the limit of {limit:.1f} s (target {target:.0%}); "

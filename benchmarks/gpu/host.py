@@ -30,9 +30,8 @@ _COMMAND = (
 
 def host_seconds(workload: Workload, model: Path) -> float:
     hardware = _HARDWARE | {"cache_memory": _CACHE_TOKENS * _THIN.cache_bytes_per_token}
-    found = run_workload(
-        workload, {"model": {"uri": str(model)}, "hardware": hardware}, [sys.executable, "-c", _COMMAND]
-    )
+    job = {"model": {"uri": str(model)}, "hardware": hardware}
+    found = run_workload(workload, job, [sys.executable, "-c", _COMMAND])
     if list(map(len, found.tokens)) != workload.lengths:
         raise SystemExit("The job's rows have other lengths than the workload asks for.")
     return found.seconds

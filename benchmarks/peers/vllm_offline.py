@@ -6,7 +6,7 @@ from benchmarks.peers.work import Tokens, Work
 
 
 def main() -> None:
-    # It would report its use, look for its own address, and compile two libraries that it downloads parts of.
+    # It would report its use and look for its own address. The last two keep it to the kernels that it ships with.
     os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
     os.environ |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
     from vllm import LLM, SamplingParams
