@@ -124,6 +124,8 @@ def multiply(
 
     # The multiprocessors take programs in waves, and a program's time follows the values that it loads.
     tile = min(tiles, key=lambda tile: triton.cdiv(programs(tile), gpu.multiprocessors) * (tile.rows + tile.columns))
+    if activation == "gelu" and not matrix.gated:  # Beside the widest tile's sums, erf finds no registers.
+        tile = tile._replace(columns=min(tile.columns, _WIDEST // 2))
     stage_bytes = (tile.rows + tile.columns) * DEPTH * x.values.itemsize
     gpu.launch(
         _multiply, (programs(tile),), x.values, matrix.weight, matrix.bias, out, x.used, inputs, out.shape[1],
