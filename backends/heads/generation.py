@@ -73,11 +73,11 @@ class GenerationHead:
         sequences = [spans[output].sequence for output in live]
         works: list[list[Completion]] = [sequence.work for sequence in sequences]
         completions, sizes = list(chain.from_iterable(works)), _integers(map(len, works))
-        steps = _integers(map(len, map(_TOKENS, completions)))
-        drawn = outputs.draw(self._draws(completions, _integers(live).repeat(sizes), steps))
+        indices, steps = _integers(live), _integers(map(len, map(_TOKENS, completions)))
+        drawn = outputs.draw(self._draws(completions, indices.repeat(sizes), steps))
         # Only a lone sample with tokens left to draw can take its next step before this one's result is back.
         goes_on = (sizes == 1) & (steps + 1 < _integers(map(_LIMIT, completions)))[sizes.cumsum() - 1]
-        for sequence, token in zip(sequences, (pending_token(_integers(live)) * goes_on).tolist(), strict=True):
+        for sequence, token in zip(sequences, (pending_token(indices) * goes_on).tolist(), strict=True):
             if token:
                 sequence.tokens.append(token)
             else:

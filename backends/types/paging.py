@@ -1,11 +1,14 @@
 """A paged cache is cut into blocks of positions. Each set of kernels has its own size of block."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
+Integers = TypeVar("Integers", int, np.ndarray)
 
-def blocks_for(tokens: int, block_size: int) -> int:
+
+def blocks_for(tokens: Integers, block_size: int) -> Integers:
     return -(-tokens // block_size)
 
 

@@ -4,13 +4,12 @@ from array import array
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowmill.backends.types.paging import Integers
 from rowmill.backends.types.window import Window
-
-Indices = TypeVar("Indices", int, np.ndarray)
 
 
 def no_blocks() -> "array[int]":
@@ -18,7 +17,7 @@ def no_blocks() -> "array[int]":
     return array("i")
 
 
-def pending_token(output: Indices) -> Indices:
+def pending_token(output: Integers) -> Integers:
     """Holds the place of the token that is being drawn from that output of the last step."""
     return -1 - output
 

@@ -6,6 +6,7 @@ from operator import getitem
 import numpy as np
 
 from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.sequence import Batch, Move
 
 
@@ -28,7 +29,7 @@ class Step:
         """A GPU waits for this, so it does as little as it can for each row in Python."""
         sequences, *columns = batch.columns
         starts, stops, wanted = (np.fromiter(column, np.int64, len(sequences)) for column in columns)
-        lengths, counts = stops - starts, -(-stops // block_size)
+        lengths, counts = stops - starts, blocks_for(stops, block_size)
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         spans, indices = np.repeat(np.arange(len(lengths)), lengths), np.arange(offsets[-1])
         positions = indices + (starts - offsets[:-1])[spans]
