@@ -39,7 +39,7 @@ bench-gpu: build/typing
 	$(ON_GPU) -m benchmarks.gpu $(if $(SIZE)$(WORKLOADS)$(PEERS),,--seconds 290) $(if $(SIZE),--sizes $(SIZE)) \
 		$(if $(WORKLOADS),--workloads $(WORKLOADS)) $(if $(PEERS),--peers $(PEERS)) $(ARGS)
 
-# Compiles the CUDA kernels in every combination of their options, for three GPUs and both half types. Needs no GPU.
+# Compiles the CUDA kernels with each tile under each epilogue, for three GPUs and both half types. Needs no GPU.
 test-variants: $(INSTALLED)
 	ROWMILL_TEST_EVERY_VARIANT=1 $(BIN)/pytest tests/gpu/test_compiling.py --numprocesses auto $(ARGS)
 

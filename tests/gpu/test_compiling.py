@@ -1,4 +1,4 @@
-"""The kernels compile for GPUs that are not here. With ROWMILL_TEST_EVERY_VARIANT, in every combination of options."""
+"""The kernels compile for GPUs that are not here. With ROWMILL_TEST_EVERY_VARIANT, each tile under each epilogue."""
 
 import json
 import os
