@@ -46,7 +46,7 @@ test-variants: $(INSTALLED)
 # The storage, Ray and server tests again, against real servers. Needs micromamba and npm.
 test-services: $(INSTALLED) build/services
 	PATH="$(CURDIR)/build/services/bin:$(CURDIR)/build/services/node_modules/.bin:$$PATH" ROWMILL_TEST_SERVICES=1 \
-		$(BIN)/pytest tests/runner/test_storage.py tests/runner/test_ray.py tests/runner/test_server.py $(ARGS)
+		$(BIN)/pytest tests/runner/output/test_storage.py tests/runner/executors/test_ray.py tests/runner/tasks/test_server.py $(ARGS)
 
 build/services: | $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator gguf

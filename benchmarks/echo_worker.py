@@ -6,7 +6,7 @@ from typing import Any
 from rowmill.backends import registry
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import Generation, Progress
-from rowmill.runner import worker
+from rowmill.runner.executors import replica
 
 
 def echo(request: Any) -> list[Generation]:
@@ -23,7 +23,7 @@ class EchoBackend:
 def serve(backend: Any) -> None:
     registry.import_libraries = lambda name: None
     registry.open_backend = lambda *arguments: backend()
-    worker.main()
+    replica.main()
 
 
 if __name__ == "__main__":

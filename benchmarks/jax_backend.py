@@ -35,14 +35,16 @@ def load_here(model: str, shards: int) -> None:
     from jax.sharding import Mesh
 
     from rowmill.backends.jax.backend import device_grid, open_stepper
-    from rowmill.runner.setup import Setup
+    from rowmill.runner.executors import executor_of
+    from rowmill.runner.planning.setup import Setup
     from rowmill.schemas import Job
 
     def status(field: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
 
     hardware = {"backend": "jax", "accelerator": "cpu", "tensor_parallel": shards}
-    setup = Setup(Job(input={"uri": "-"}, model={"uri": model}, output={"uri": "-"}, hardware=hardware), None, None)
+    job = Job(input={"uri": "-"}, model={"uri": model}, output={"uri": "-"}, hardware=hardware)
+    setup = Setup(job, executor_of(job), None, None)
     files, mesh = setup.sources.fetch(tensors=True), Mesh(device_grid(setup.route)[0], ("model",))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     idle = status("VmRSS")

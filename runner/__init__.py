@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rowmill.runner.packed_strings import decode_codes, decode_vector, encode_codes, encode_vector
+    from rowmill.runner.prompts.packed_strings import decode_codes, decode_vector, encode_codes, encode_vector
     from rowmill.runner.run import RunResult, run_job
 
 __all__ = ["RunResult", "decode_codes", "decode_vector", "encode_codes", "encode_vector", "run_job"]
@@ -13,5 +13,5 @@ __all__ = ["RunResult", "decode_codes", "decode_vector", "encode_codes", "encode
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `rowmill --help` and the workers need not wait for Arrow.
     if name in __all__:
-        return getattr(import_module(f"{__name__}.{'packed_strings' if 'code_' in name else 'run'}"), name)
+        return getattr(import_module(f"{__name__}.{'prompts.packed_strings' if 'code_' in name else 'run'}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,12 +9,13 @@ from typing import Any
 
 from loguru import logger
 
-from rowmill.runner.execution import Execution
-from rowmill.runner.executors import EXECUTORS, Executor
-from rowmill.runner.folder import DATA, PLAN, SUCCESS, part_name
-from rowmill.runner.manifest import commit, environments_of, finished_parts, level_of
-from rowmill.runner.parts import merge_errors
-from rowmill.runner.plan import Preparation
+from rowmill.runner.commit.manifest import commit
+from rowmill.runner.executors import Executor, executor_of
+from rowmill.runner.executors.execution import Execution
+from rowmill.runner.output.folder import DATA, PLAN, SUCCESS, part_name
+from rowmill.runner.output.footers import environments_of, finished_parts, level_of
+from rowmill.runner.output.parts import merge_errors
+from rowmill.runner.planning.plan import Preparation
 from rowmill.schemas import Job, JobError, RowmillError, RunError, load_job
 from rowmill.schemas.job import redact
 from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
@@ -66,8 +67,8 @@ def run_job(
     if shard and job._reads_clock:
         raise JobError("--shard: each task would read its own ${now}. Pass the time in, as in params.day=2026-01-31.")
     try:
-        with closing(EXECUTORS[job.hardware.executor](job)) as executor:
-            preparation = Preparation(job, overwrite)
+        with closing(executor_of(job)) as executor:
+            preparation = Preparation(job, executor, overwrite)
             written, run = _complete(preparation, executor, retry_errors, shard)
     except RowmillError as error:
         raise type(error)(redact(job, str(error))) from None

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rowmill.backends.kernels.cuda import device
-from rowmill.runner import worker
+from rowmill.runner.executors import replica
 
 
 class InstantGpu(device.Interpreter):
@@ -32,4 +32,4 @@ class InstantGpu(device.Interpreter):
 
 if __name__ == "__main__":
     device.Interpreter = InstantGpu
-    worker.main()
+    replica.main()

@@ -3,7 +3,13 @@
 from rowmill.runner.executors.local import LocalExecutor
 from rowmill.runner.executors.ray import RayExecutor
 from rowmill.runner.executors.supervisor import Executor
+from rowmill.schemas.job import Job
 
-__all__ = ["EXECUTORS", "Executor"]
+__all__ = ["EXECUTORS", "Executor", "executor_of"]
 
 EXECUTORS: dict[str, type[Executor]] = {"local": LocalExecutor, "ray": RayExecutor}
+
+
+def executor_of(job: Job) -> Executor:
+    """It starts nothing until it is asked to."""
+    return EXECUTORS[job.hardware.executor](job)

@@ -12,8 +12,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from rowmill.backends.types.route import Route
+from rowmill.runner.executors.replica import Died
 from rowmill.runner.executors.supervisor import Executor, Worker
-from rowmill.runner.worker import Died
 from rowmill.schemas.job import Job
 
 # OpenMP's default of spinning for milliseconds cripples replicas that have to share a core.
@@ -24,7 +24,7 @@ _STOP = object()
 class WorkerProcess:
     """A fresh interpreter. Unlike multiprocessing's spawn, it does not run the user's main script again."""
 
-    module = "rowmill.runner.worker"
+    module = "rowmill.runner.executors.replica"
 
     def __init__(self, backend: str) -> None:
         self._connection, theirs = Pipe()

@@ -18,8 +18,8 @@ from rowmill.backends.torch.route import CORES_PER_REPLICA
 from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.route import Route
 from rowmill.runner.executors.local import WORKER_DEFAULTS
+from rowmill.runner.executors.replica import Died, Started, serve
 from rowmill.runner.executors.supervisor import Executor, Worker
-from rowmill.runner.worker import Died, Started, serve
 from rowmill.schemas.errors import JobError, RowmillError, RunError, describe
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.job import Dtype, Job

@@ -18,7 +18,7 @@ from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import Progress
 from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.runner.executors.ledger import Ledger, Ticket
-from rowmill.runner.worker import Died, Idle, Load, Log, Pull, Refusal, Started
+from rowmill.runner.executors.replica import Died, Idle, Load, Log, Pull, Refusal, Started
 from rowmill.schemas.job import Dtype, Job, redact
 from rowmill.schemas.stored import Environment
 

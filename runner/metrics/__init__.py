@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.columns import require_column
+from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.metrics.estimates import Terms, estimate
 from rowmill.runner.metrics.graders import GRADERS, Grader
-from rowmill.runner.results import Results
+from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric

@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rowmill.runner.columns import nested
+from rowmill.runner.inputs.columns import nested
 from rowmill.runner.metrics.estimates import Terms
-from rowmill.runner.results import Samples
+from rowmill.runner.output.results import Samples
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 

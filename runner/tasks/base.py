@@ -9,11 +9,10 @@ import pyarrow as pa
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Request
-from rowmill.runner.conditioning import Condition, Conditioner
-from rowmill.runner.fingerprint import template_settings
-from rowmill.runner.identity import Identity
-from rowmill.runner.prompts import Prompter
-from rowmill.runner.templates import Template
+from rowmill.runner.inputs.identity import Identity
+from rowmill.runner.prompts.conditioning import Condition, Conditioner
+from rowmill.runner.prompts.prompter import Prompter
+from rowmill.runner.prompts.templates import Template
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, Prompt
 
@@ -89,7 +88,7 @@ class Task:
         settings = {f"{section}.{key}": value for section, keys in changed.items() for key, value in keys.items()}
         settings.pop("task.image_roots", None)
         for template in self.templates:
-            settings |= template_settings(template.key, template)
+            settings |= template.settings(template.key)
         return settings
 
     def input_columns(self, schema: pa.Schema) -> set[str]:

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from rowmill.backends.types.results import Scores
-from rowmill.runner.columns import nested, require_column
-from rowmill.runner.identity import Identity
-from rowmill.runner.passages import pairs
+from rowmill.runner.inputs.columns import nested, require_column
+from rowmill.runner.inputs.identity import Identity
+from rowmill.runner.prompts.templates import Template
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
+from rowmill.runner.tasks.passages import pairs
 from rowmill.runner.tasks.score import scoring_work
-from rowmill.runner.templates import Template
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.job import Job
 

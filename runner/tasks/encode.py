@@ -11,9 +11,9 @@ import pyarrow as pa
 from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.results import Encoding
-from rowmill.runner.columns import require_column
-from rowmill.runner.identity import Identity
-from rowmill.runner.image_source import ImageSource
+from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.identity import Identity
+from rowmill.runner.prompts.images import ImageSource
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job

@@ -8,10 +8,10 @@ from pydantic import ValidationError
 
 from rowmill.backends.types.requests import SAMPLER_VERSION, Decoding, GenerateRequest, Sample
 from rowmill.backends.types.results import Generation
-from rowmill.runner.columns import nested, require_column
-from rowmill.runner.identity import Identity
-from rowmill.runner.structured import JsonColumn, constraint_of, flaw_of, job_constraint
+from rowmill.runner.inputs.columns import nested, require_column
+from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
+from rowmill.runner.tasks.structured import JsonColumn, constraint_of, flaw_of, job_constraint
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CONSTRAINTS, Sampling, TemperatureRange

@@ -11,11 +11,11 @@ import pyarrow as pa
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.types.requests import Bundle
 from rowmill.backends.types.results import Bundled
-from rowmill.runner.identity import Identity
-from rowmill.runner.openai_requests import CHAT, EMBEDDINGS, BatchRequest, read_request
+from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.runner.tasks.encode import EmbedTask
 from rowmill.runner.tasks.generate import GenerateTask
+from rowmill.runner.tasks.openai_requests import CHAT, EMBEDDINGS, BatchRequest, read_request
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, Prompt
 from rowmill.schemas.stored import digest

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from rowmill.backends.types.requests import ScoreRequest
 from rowmill.backends.types.results import Scores
-from rowmill.runner.identity import Identity
-from rowmill.runner.passages import Scoring, document, pairs
+from rowmill.runner.inputs.identity import Identity
+from rowmill.runner.prompts.templates import Template
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
-from rowmill.runner.templates import Template
+from rowmill.runner.tasks.passages import Scoring, document, pairs
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import digest

@@ -13,9 +13,9 @@ from transformers import pipeline
 
 from rowmill.backends.kernels.cpu.linear import PackedMatrix
 from rowmill.backends.model.families import SUPPORT
-from rowmill.runner.crosscheck import crosscheck
+from rowmill.runner.audit.crosscheck import crosscheck
+from rowmill.runner.audit.verify import verify
 from rowmill.runner.tasks import TASKS
-from rowmill.runner.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.encoders import file_of, picture, saved, word_tokenizer
 from tests.support.models import load_reference, random_model, tokenizer_of

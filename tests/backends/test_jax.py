@@ -20,11 +20,10 @@ from rowmill.backends.model import weights
 from rowmill.backends.model.architectures import model_types
 from rowmill.backends.route import choose_route
 from rowmill.backends.types.sequence import Batch, Sequence, Span
-from rowmill.runner.plan import Preparation
-from rowmill.runner.verify import verify
+from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import CONFIG_FEATURES, REAL_PROMPTS, TINY_PROMPTS, assert_matches, reference, run_rows
-from tests.support.mill import read_output
+from tests.support.mill import read_output, setup_of
 from tests.support.models import GPT2, PYTHIA, SMOLLM2, load_reference, random_model, with_lora
 from tests.support.texts import byte_level_tokenizer, prompts
 
@@ -34,7 +33,7 @@ TOKENS = random.Random(0).choices(range(320), k=70)
 
 def stepper_for(mill, model, shards=1):
     job = mill.job(["a"], model={"uri": str(model)}, hardware=JAX | {"tensor_parallel": shards})
-    setup = Preparation(load_job(job)).setup
+    setup = setup_of(load_job(job))
     mesh = Mesh(device_grid(setup.route)[0], ("model",))
     return open_stepper(setup.sources.fetch(tensors=True), setup.facts, setup.route, mesh, Counter())
 
@@ -279,7 +278,7 @@ def test_a_tensor_that_the_decoder_would_ignore_is_refused(mill, zoo):
 
 def test_meshes_on_a_tpu_host(mill):
     def mesh(**hardware):
-        setup = Preparation(load_job(mill.job(["a"], hardware=JAX | hardware))).setup
+        setup = setup_of(load_job(mill.job(["a"], hardware=JAX | hardware)))
         return choose_route(setup.job, setup.facts, "bfloat16", Machine("tpu", "TPU", 8, 2**34, 96)).mesh
 
     assert mesh(tensor_parallel=2) == (4, 2)

@@ -7,9 +7,9 @@ import torch
 
 from rowmill.backends.registry import open_backend
 from rowmill.backends.torch import backend, cuda
-from rowmill.runner.setup import Setup
 from rowmill.schemas import load_job
 from tests.support.gpu import HALF_TYPES, ON_GPU
+from tests.support.mill import setup_of
 from tests.support.texts import prompts
 
 JOB = {"model": {"dtype": HALF_TYPES[0]}, "output": {"rows_per_part": 8}, "sampling": {"logprobs": True}}
@@ -17,7 +17,7 @@ JOB = {"model": {"dtype": HALF_TYPES[0]}, "output": {"rows_per_part": 8}, "sampl
 
 @pytest.mark.skipif(ON_GPU, reason="it makes up a second device")
 def test_each_replica_opens_its_own_device(trusting_mill, gpu, monkeypatch):
-    setup = Setup(load_job(trusting_mill.job(hardware={"accelerator": "cuda"}, **JOB)), None, None)
+    setup = setup_of(load_job(trusting_mill.job(hardware={"accelerator": "cuda"}, **JOB)))
     route, opened = replace(setup.route, devices=("cuda:0", "cuda:1")), []
     monkeypatch.setattr(backend, "interprets_cuda", lambda: False)
     monkeypatch.setattr(torch.cuda, "set_device", opened.append)

@@ -13,7 +13,7 @@ from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.model.architectures import read_architecture
 from rowmill.backends.torch import verdicts
 from rowmill.backends.torch.verdicts import Verdict
-from rowmill.runner.verify import verify
+from rowmill.runner.audit.verify import verify
 from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
 from tests.support.mill import read_output
 from tests.support.processes import has_ended, part_stamps, running, wait_until

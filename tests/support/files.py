@@ -2,13 +2,13 @@
 
 import pyarrow as pa
 
-from rowmill.runner.inputs import Inputs
+from rowmill.runner.prompts import named_columns
 from rowmill.schemas import Job
 from rowmill.schemas.errors import RowError
 
 
 def open_inputs(uri, column=None, **settings):
-    return Inputs(
+    return named_columns.open_inputs(
         Job(input={"uri": uri, **settings}, prompt={"column": column}, model={"uri": "m"}, output={"uri": "o"}),
         "file:///o",
     )

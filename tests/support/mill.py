@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 from rowmill.backends.registry import open_backend
 from rowmill.backends.types.results import Progress
 from rowmill.runner import RunResult, run_job
-from rowmill.runner.executors import Executor
-from rowmill.runner.preview import preview
+from rowmill.runner.cli.preview import preview
+from rowmill.runner.executors import Executor, executor_of
+from rowmill.runner.planning.setup import Setup
 from rowmill.schemas import load_job
 
 ROWMILL = (sys.executable, "-P", "-m", "rowmill.runner.cli")
@@ -53,6 +54,10 @@ def merged(below, above):
 
 def _both_dicts(first, second):
     return isinstance(first, dict) and isinstance(second, dict)
+
+
+def setup_of(job):
+    return Setup(job, executor_of(job), None, None)
 
 
 def read_output(folder):

@@ -1,0 +1,1 @@
+"""Holds finished tables against their model and one another, and exports them."""

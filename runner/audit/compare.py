@@ -1,0 +1,170 @@
+"""`rowmill compare`: each output held against the first."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rowmill.runner.metrics import check_metrics, figure, grade
+from rowmill.runner.metrics.estimates import CONFIDENCE, paired_difference
+from rowmill.runner.output.parts import result_schema
+from rowmill.runner.output.results import Results, input_schema
+from rowmill.runner.tasks import TASKS
+from rowmill.runner.terminal import shorten
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.metrics import Metric
+from rowmill.schemas.stored import digest
+
+_EXAMPLES = 5
+_ROWS_LISTED = 1000
+
+
+def compare(uris: list[str]) -> dict[str, Any]:
+    first, *others = outputs = [Results.open(uri) for uri in uris]
+    for output in outputs:
+        if output.folder.manifest() is None:
+            raise JobError(f"{output.folder.name} is not complete. Finish its job first.")
+    return {"first": first.folder.name, "comparisons": [_compare_pair(first, other) for other in others]}
+
+
+def _compare_pair(first: Results, second: Results) -> dict[str, Any]:
+    old, new = _settings(first), _settings(second)
+    ids = first.job.input.id_column if first.job.input.id_column == second.job.input.id_column else ()
+    shared = [name for name in _result_names(first) if name in _result_names(second)]
+    places = [{name: position for position, name in enumerate(_identities(side, ids))} for side in (first, second)]
+    pairs = np.array([(at, places[1][name]) for name, at in places[0].items() if name in places[1]], int).reshape(-1, 2)
+    unequal = _digests(first, shared)[pairs[:, 0]] != _digests(second, shared)[pairs[:, 1]]  # [pairs, columns]
+    differing = pairs[unequal.any(axis=1)]
+    return {
+        "second": second.folder.name,
+        "settings": {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)},
+        "paired_by": ", ".join(ids) or "position",
+        "rows_paired": len(pairs),
+        "rows_unpaired": [len(side) - len(pairs) for side in places],
+        "rows_differing": len(differing),
+        "differing_rows": differing[:_ROWS_LISTED, 0].tolist(),
+        "differing_columns": {
+            name: int(count) for name, count in zip(shared, unequal.sum(axis=0), strict=True) if count
+        },
+        "examples": _examples(first, second, shared, pairs, unequal),
+        "metrics": list(_metrics(first, second, pairs)),
+    }
+
+
+def _settings(results: Results) -> dict[str, Any]:
+    def flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict):
+            for name, inner in value.items():
+                yield from flat(inner, f"{key}.{name}" if key else name)
+        elif key != "output.uri":
+            yield key, value
+
+    manifest = results.folder.manifest()
+    assert manifest is not None
+    machines = [{"processor": each.processor, **each.versions} for each in manifest.environments]
+    environment = {key: " and ".join(sorted({each.get(key, "") for each in machines})) for key in machines[0]}
+    recorded = {"engine": " and ".join(manifest.engines), "reproducibility": manifest.reproducibility}
+    return dict(flat(results.plan.job | recorded | environment, "")) | dict(flat(manifest.fingerprint.shown, ""))
+
+
+def _result_names(results: Results) -> list[str]:
+    names = result_schema(TASKS[results.job.task.kind](results.job)).names
+    return [name for name in names if name not in ("row", "key")]
+
+
+def _identities(results: Results, ids: tuple[str, ...]) -> Iterator[Any]:
+    if not ids:
+        yield from range(results.plan.input_rows)
+        return
+    # Lines that could not be read have no id, and pair in their order.
+    seen: Counter[tuple[str, ...]] = Counter()
+    for samples in results.rows(ids):
+        name = tuple(str(samples[0][column]) for column in ids)
+        seen[name] += 1
+        yield name, seen[name]
+
+
+def _cells(results: Results, names: list[str]) -> Iterator[list[Any]]:
+    """For each input row, each column's value, or its values over the samples."""
+    columns = [results.job.output.prefix + name for name in names]
+    for samples in results.rows(columns):
+        yield [[sample[column] for sample in samples] if len(samples) > 1 else samples[0][column] for column in columns]
+
+
+def _digests(results: Results, names: list[str]) -> np.ndarray:
+    """[input rows, columns]: eight bytes a cell, so that large tables fit in memory."""
+    hashes = (int(digest(cell)[:16], 16) for row in _cells(results, names) for cell in row)
+    return np.fromiter(hashes, np.uint64).reshape(-1, len(names))
+
+
+def _examples(first: Results, second: Results, names: list[str], pairs: np.ndarray, unequal: np.ndarray) -> list[Any]:
+    """Rows that differ in the earliest column come first: another text says more than another last digit."""
+    rows = np.flatnonzero(unequal.any(axis=1))
+    rows = rows[np.argsort(unequal[rows].argmax(axis=1), kind="stable")[:_EXAMPLES]]
+    if not len(rows):
+        return []
+    old, new = (
+        {at: cells for at, cells in zip(range(max(wanted) + 1), _cells(side, names), strict=False) if at in wanted}
+        for side, wanted in ((first, set(pairs[rows, 0].tolist())), (second, set(pairs[rows, 1].tolist())))
+    )
+    return [
+        {"row": at, "column": names[column], "values": [old[at][column], new[other][column]]}
+        for (at, other), column in zip(pairs[rows].tolist(), unequal[rows].argmax(axis=1), strict=True)
+    ]
+
+
+def _metrics(first: Results, second: Results, pairs: np.ndarray) -> Iterator[dict[str, Any]]:
+    """A metric that only one job names is also computed for the other, where it fits."""
+    own = [{metric.label: metric for metric in side.job.metrics} for side in (first, second)]
+    for label, fallback in (own[1] | own[0]).items():
+        a, b = (named.get(label, fallback) for named in own)
+        if not (_fits(first, a) and _fits(second, b)):
+            continue
+        (old,), (new,) = grade(first, (a,)), grade(second, (b,))
+
+        def over(rows: np.ndarray, old: Any = old.terms, new: Any = new.terms) -> dict[str, Any]:
+            return paired_difference(old.take(rows[:, 0]), new.take(rows[:, 1]))
+
+        groups = {name: over(pairs[np.isin(pairs[:, 0], rows)]) for name, rows in sorted(old.groups.items())}
+        yield {"name": label, **over(pairs), "by": a.by, "groups": groups}
+
+
+def _fits(results: Results, metric: Metric) -> bool:
+    job = results.job.model_copy(update={"metrics": (metric,)})
+    try:
+        check_metrics(job, input_schema(results.plan), result_schema(TASKS[job.task.kind](job)))
+    except JobError:
+        return False
+    return True
+
+
+def describe_comparison(found: dict[str, Any]) -> str:
+    def both(values: list[Any]) -> str:
+        return " -> ".join(shorten(json.dumps(value, ensure_ascii=False, default=str), 60) for value in values)
+
+    def paired(name: str, metric: dict[str, Any]) -> str:
+        interval = " to ".join(map(figure, metric["interval"] or [None]))
+        return (
+            f"metric    {name}: {figure(metric['first'])} -> {figure(metric['second'])}, difference "
+            f"{figure(metric['difference'])} ({CONFIDENCE:.0%} interval {interval}; {metric['rows']:,} pairs)"
+        )
+
+    blocks = []
+    for pair in found["comparisons"]:
+        lines = [f"{found['first']} -> {pair['second']}"]
+        lines += [f"setting   {key}: {both(values)}" for key, values in pair["settings"].items()] or ["settings  equal"]
+        lines.append(
+            f"rows      {pair['rows_differing']:,} of {pair['rows_paired']:,} differ, paired by {pair['paired_by']}"
+        )
+        if any(pair["rows_unpaired"]):
+            lines.append("unpaired  {:,} only in the first, {:,} only in the second".format(*pair["rows_unpaired"]))
+        if pair["differing_columns"]:
+            lines.append("columns   " + ", ".join(f"{name} in {n:,}" for name, n in pair["differing_columns"].items()))
+        lines += [f"row {each['row']:<5} {each['column']}: {both(each['values'])}" for each in pair["examples"]]
+        for metric in pair["metrics"]:
+            lines.append(paired(metric["name"], metric))
+            lines += [paired(f"  {metric['by']} = {name}", group) for name, group in metric["groups"].items()]
+        blocks.append("\n".join(lines))
+    return "\n\n".join(blocks)

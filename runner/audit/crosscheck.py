@@ -1,0 +1,124 @@
+"""`rowmill crosscheck`: a few rows on the job's own back end, precision and mesh, against plain transformers."""
+
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from rowmill.backends.registry import reference_values
+from rowmill.backends.types.requests import GenerateRequest, Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Generation, Result
+from rowmill.backends.wrappers.bundles import unbundle
+from rowmill.runner.executors import executor_of
+from rowmill.runner.pipeline.groups import cut_groups
+from rowmill.runner.planning.setup import Setup
+from rowmill.runner.prompts.named_columns import open_inputs
+from rowmill.runner.tasks.openai_requests import fit_to_batch_file
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.job import Job, redact
+
+RELATIVE, ABSOLUTE = 1e-2, 1e-3
+# In half precision, how many times transformers' own largest error in that type is allowed.
+_HALF_MARGIN = 4.0
+_ROWS_READ, _NEW_TOKENS = 256, 32
+
+
+def crosscheck(job: Job, rows: int) -> dict[str, Any]:
+    """XL memory is left out, since transformers has none."""
+    if job.hardware.server:
+        raise JobError(
+            "crosscheck: a server's model is not here to compare with. Run the job on both, and use `compare`."
+        )
+    job = fit_to_batch_file(job)
+    limit = max(rows, _ROWS_READ) if job.input.limit is None else job.input.limit
+    job = job.model_copy(update={"xl_memory": None, "input": job.input.model_copy(update={"limit": limit})})
+    inputs = open_inputs(job, job.output.uri)
+    count, schema = inputs.survey()
+    setup = Setup(job, executor_of(job), None, schema if count else None)
+    if setup.facts.own_window:
+        raise JobError("crosscheck: transformers cannot run this model, so there is nothing to compare it with.")
+    prepared = (
+        row
+        for shard in inputs.shards(rows, count, setup.columns)
+        for row in setup.prepare(shard.values(setup.columns), shard.first_row)
+    )
+    chosen = islice((request for row in prepared if row.request for request in unbundle(row.request)), rows)
+    requests = list({request.keys[0]: _shortened(request) for request in chosen}.values())
+    with closing(executor_of(job)) as executor:
+        groups = (Group(0, each) for each in cut_groups(setup.route, requests))
+        results = {
+            result.key: result
+            for report in executor.run(setup.sources, setup.route, groups)
+            for _, result in report.results
+        }
+    pairs = [
+        _question(request, results[key])
+        for request in requests
+        for key in request.keys
+        if not isinstance(results[key], Failure)
+    ]
+    failures = [result for result in results.values() if isinstance(result, Failure)]
+    broken = [failure.error for failure in failures if failure.retryable or failure.error == NOT_A_NUMBER]
+    if not (pairs or broken):
+        raise JobError("crosscheck: none of the first rows can be processed. `rowmill plan` says why.")
+    found = {"route": setup.route.summary, "rows": len(requests), "errors": broken}
+    return redact(job, found | (_compare(setup, pairs) if pairs else {}) | ({"ok": False} if broken else {}))
+
+
+def _shortened(request: Request) -> Request:
+    if not isinstance(request, GenerateRequest):
+        return request
+    return replace(
+        request, decoding=replace(request.decoding, max_new_tokens=min(request.decoding.max_new_tokens, _NEW_TOKENS))
+    )
+
+
+def _question(request: Request, result: Result) -> tuple[Request, Any]:
+    """What to ask transformers, and our answer. It scores our tokens, so a near tie cannot send the two apart."""
+    if isinstance(result, Generation) and isinstance(request, GenerateRequest) and result.token_ids:
+        passage = Passage((*request.prompt, *result.token_ids), len(result.token_ids))
+        return ScoreRequest(result.key, (passage,), request.conditions), [result.token_logprobs]
+    return request, result.values if isinstance(result, Encoding) else getattr(result, "token_logprobs", None)
+
+
+def _compare(setup: Setup, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
+    def flat(values: Any) -> list[float]:
+        # A masked word is a pair of its id and its log-probability.
+        return (
+            [values[1]]
+            if isinstance(values, tuple)
+            else [x for each in values for x in flat(each)]
+            if isinstance(values, list)
+            else [values]
+        )
+
+    def reference(dtype: Any) -> np.ndarray:
+        files, questions = setup.sources.fetch(tensors=True), [question for question, _ in pairs]
+        found = reference_values(files, setup.facts, setup.route, dtype, questions)
+        return np.array(flat([found[question.keys[0]] for question in questions]))
+
+    ours, exact, dtype = np.array(flat([answer for _, answer in pairs])), reference("float32"), setup.route.dtype
+    own_error = 0.0 if dtype == "float32" else float(np.abs(reference(dtype) - exact).max())
+    absolute, gaps = ABSOLUTE + _HALF_MARGIN * own_error, np.abs(ours - exact)
+    shares = gaps / (absolute + RELATIVE * np.abs(exact))
+    return {
+        "ok": bool(shares.max() <= 1),
+        "values": len(ours),
+        "largest_difference": float(gaps.max()),
+        "share_of_tolerance": float(shares.max()),
+        "rtol": RELATIVE,
+        "atol": absolute,
+    }
+
+
+def describe_crosscheck(found: dict[str, Any]) -> str:
+    lines = [f"runs on   {found['route']}", *(f"error     {error}" for error in found["errors"][:3])]
+    if "values" in found:
+        lines += [
+            f"compared  {found['values']:,} values of {found['rows']} rows with float32 transformers",
+            f"largest   difference {found['largest_difference']:.3g}; the worst value uses "
+            f"{found['share_of_tolerance']:.1%} of its tolerance (rtol {found['rtol']:g}, atol {found['atol']:.3g})",
+        ]
+    return "\n".join([*lines, "ok" if found["ok"] else "FAILED"])

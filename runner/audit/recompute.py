@@ -1,0 +1,251 @@
+"""Holds a table's rows against the model that is said to have made them."""
+
+import json
+import math
+import random
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+from loguru import logger
+
+from rowmill.backends.model.text import Continuation
+from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.results import Failure, Result, Scores
+from rowmill.backends.types.route import Route
+from rowmill.runner.executors import executor_of
+from rowmill.runner.inputs.readers.arrow import ArrowBatch
+from rowmill.runner.output.folder import part_name
+from rowmill.runner.output.footers import environments_of, level_of
+from rowmill.runner.output.parts import result_columns, result_schema
+from rowmill.runner.output.results import Results, input_schema
+from rowmill.runner.pipeline.groups import cut_groups
+from rowmill.runner.planning.fingerprint import differences
+from rowmill.runner.planning.setup import open_setup
+from rowmill.runner.tasks.base import Cells, RowWork, Slot
+from rowmill.runner.terminal import shorten
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.stored import PartFooter
+from rowmill.schemas.tasks import TaskSettings
+
+# Where bits are not promised: how far a number may be off, relative to its size or to 1.
+_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """One stored output row, and what it should be the result of."""
+
+    part: int
+    stored: Cells
+    slot: Slot
+    request: Request | None
+
+    def fault(self, what: str) -> str:
+        return f"{part_name(self.part)}, row {self.stored['row']}: {what}"
+
+
+class Recomputation:
+    def __init__(self, results: Results, footers: list[PartFooter]) -> None:
+        self._results, self._footers = results, footers
+        job, plan = results.job, results.plan
+        hardware: dict[str, Any] = {"data_parallel": 1}
+        engines = {footer.engine for footer in footers}
+        if job.hardware.batching == "auto" and engines in ({"packed"}, {"left_pad"}):
+            hardware["batching"] = footers[0].engine
+        # Any other accelerator is what `auto` takes where there is one. Without it, rows are checked within tolerances.
+        if job.hardware.accelerator == "auto" and {footer.accelerator for footer in footers} == {"cpu"}:
+            hardware["accelerator"] = "cpu"
+        job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
+        self._setup = open_setup(job, executor_of(job), plan, input_schema(plan))
+        if self._setup.fingerprint.id != plan.fingerprint.id:
+            changed = "; ".join(differences(plan.fingerprint, self._setup.fingerprint))
+            raise JobError(
+                f"The rows cannot be recomputed: {changed}. Name the original files, as in model.uri=FOLDER."
+            )
+        self._route, self._level = self._setup.route, level_of(footers)
+        if self._level == "batch" and (limits := next((f.batch_limits for f in footers if f.batch_limits), None)):
+            self._route = replace(self._route, limits=limits.completed_by(plan.batch_limits or limits))
+        same_machine = environments_of(footers) == [self._route.environment]
+        self._exact = same_machine and engines == {self._route.engine} and self._level == self._route.level != "none"
+        self._tolerance = 0.0 if self._exact else _TOLERANCES[plan.model.dtype or "bfloat16"]
+        reason = "the level is `none`" if self._level == "none" else "the processor, libraries or engine differ"
+        self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"
+        self.rows = 0
+
+    def check(self, count: int, generator: random.Random) -> Iterator[str]:
+        """Every row's key and text are checked, and `count` input rows are computed again."""
+        plan = self._results.plan
+        chosen = set(generator.sample(range(plan.input_rows), min(count, plan.input_rows)))
+        if self._exact and self._level == "batch":
+            # Only whole batches repeat.
+            parts = generator.sample(range(plan.parts), min(plan.parts, -(-count // plan.rows_per_part)))
+            chosen = {
+                row for part in parts for row in range(part * plan.rows_per_part, (part + 1) * plan.rows_per_part)
+            }
+        groups: dict[int, list[_Claim]] = {}
+        for claim in self._claims():
+            if isinstance(claim, str):
+                yield claim
+            elif claim.stored["key"] != claim.slot.key:
+                yield claim.fault("its key is not that of its input, so one of them was changed")
+            elif fault := self._inconsistency(claim):
+                yield claim.fault(fault)
+            elif claim.stored["row"] in chosen and claim.request:
+                groups.setdefault(claim.part if self._level == "batch" else 0, []).append(claim)
+        yield from self._recompute(groups)
+
+    def _claims(self) -> Iterator[_Claim | str]:
+        """Prompts come from the output's own copy of the input columns, so that someone without the input can check
+        it. The input is read only where that copy is missing, or has lost something by its change of type."""
+        results, setup, size = self._results, self._setup, self._results.plan.results_per_row
+        names, prefix = result_schema(setup.task).names, results.job.output.prefix
+        dropped = set(filter(results.is_dropped, setup.columns))
+        kept = pa.schema([field for field in input_schema(results.plan) if field.name in setup.columns - dropped])
+        shards = None
+        for footer in self._footers:
+            table, first = results.table(footer.index), footer.index * results.plan.rows_per_part
+            stored = table.select([prefix + name for name in names]).rename_columns(names).to_pylist()
+            values = [each for batch in table.to_batches() for each in ArrowBatch(batch).values(setup.columns)][::size]
+            rows = [] if dropped else setup.prepare(values, first)
+            # A line that could not be read has left no values there.
+            rows = [_as_stored(stored[at * size : (at + 1) * size], row) for at, row in enumerate(rows)]
+            if [slot.key for row in rows for slot in row.slots] != [row["key"] for row in stored]:
+                try:
+                    shards = shards or results.shards(setup.columns)
+                    shard = next(shard for shard in shards if shard.index == footer.index)
+                except JobError as error:
+                    if dropped:
+                        raise JobError(f"The output lacks the column {min(dropped)!r}, and {error}") from None
+                    shards = None
+                else:
+                    rows = setup.prepare(shard.values(setup.columns), first)
+                    for name, column in zip(kept.names, shard.arrays(kept), strict=True):
+                        cells = enumerate(zip(column.to_pylist(), table[name].to_pylist()[::size], strict=True), first)
+                        where = (f"{part_name(footer.index)}, row {at}" for at, (a, b) in cells if repr(a) != repr(b))
+                        yield from (f"{place}: its input columns are not those of the input" for place in where)
+            slots = [(slot, row.request) for row in rows for slot in row.slots]
+            for position, (own, (slot, request)) in enumerate(zip(stored, slots, strict=True)):
+                if position not in footer.retryable:
+                    yield _Claim(footer.index, own, slot, request)
+
+    def _inconsistency(self, claim: _Claim) -> str | None:
+        stored, model = claim.stored, self._setup.model
+        if claim.request is None:
+            return None if stored["error"] else "it has a result, but its input cannot be processed"
+        if wrong := [name for name, value in claim.slot.cells.items() if stored[name] != value]:
+            return f"{wrong[0]} does not follow from its input"
+        tokenizer = model and model.tokenizer
+        if not (tokenizer and isinstance(claim.request, GenerateRequest) and stored["token_ids"]):
+            return None
+        tokens, reason = stored["token_ids"], stored["finish_reason"]
+        if not all(0 <= token < tokenizer.vocabulary for token in tokens):
+            return "a token id is not in the vocabulary"
+        written = Continuation(tokenizer, () if self._setup.facts.family == "seq2seq" else claim.request.prompt)
+        written.extend(tokens[:-1])
+        texts = [] if reason == "length" else [written.text]
+        written.extend(tokens[-1:])
+        texts += [] if reason == "eos" else [written.text]
+        stops = claim.request.decoding.stop if reason == "stop" else ()
+        texts += [written.text.partition(stop)[0] for stop in stops]
+        return None if stored["text"] in texts else "its text is not what its token ids spell"
+
+    def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
+        self.rows = sum(map(len, groups.values()))
+        found = self._run(
+            self._route, [group for index, claims in groups.items() for group in _groups(self._route, index, claims)]
+        )
+        task, diverged, unscorable = self._setup.task, [], []
+        for index, claims in groups.items():
+            for claim in claims:
+                result = found[index, claim.slot.key]
+                cells = {"error": result.error} if isinstance(result, Failure) else task.cells(result, claim.slot)
+                row = cells | claim.slot.cells | {name: claim.stored[name] for name in ("row", "key")}
+                fresh = {name: array[0].as_py() for name, array in result_columns([row], task, "").items()}
+                wrong = [name for name in fresh if not self._agrees(claim.stored[name], fresh[name])]
+                if wrong == ["response"] and not self._exact:
+                    wrong *= not self._agrees(*(json.loads(each["response"] or "0") for each in (claim.stored, fresh)))
+                # A near tie may also decide whether a constrained row is cut short.
+                other_tokens = (
+                    not self._exact
+                    and task.job.task.kind == "generate"
+                    and {"token_ids", "text", "response"} & set(wrong)
+                    and not isinstance(result, Failure)
+                )
+                if other_tokens and "token_ids" in wrong and isinstance(claim.request, GenerateRequest):
+                    diverged.append(claim)
+                elif other_tokens and (self._route.server or isinstance(claim.request, Bundle)):
+                    unscorable.append(claim)
+                elif wrong:
+                    old, new = (shorten(repr(cells[wrong[0]]), 80) for cells in (claim.stored, fresh))
+                    yield claim.fault(f"{self._results.job.output.prefix}{wrong[0]} is {old}, recomputed {new}")
+        yield from self._rescore(diverged)
+        if unscorable:
+            self.comparison += f"; {len(unscorable):,} came out with other texts, which cannot be scored here"
+        greedy = [claim for claim in unscorable if claim.stored.get("temperature") == 0]
+        if len(greedy) > self.rows / 2:
+            yield greedy[0].fault(
+                f"its text differs, like that of {len(greedy):,} of the {self.rows:,} recomputed rows"
+            )
+
+    def _rescore(self, diverged: list[_Claim]) -> Iterator[str]:
+        """Without the same bits, a near tie may go the other way. Such a row must still have its log-probability."""
+        requests: list[Request] = [
+            ScoreRequest(
+                str(index), (Passage((*claim.request.prompt, *tokens), len(tokens)),), claim.request.conditions
+            )
+            for index, claim in enumerate(diverged)
+            if isinstance(claim.request, GenerateRequest) and (tokens := claim.stored["token_ids"])
+        ]
+        found = self._run(
+            replace(self._route, task=TaskSettings(kind="score")), [Group(0, requests)] if requests else []
+        )
+        for index, claim in enumerate(diverged):
+            result = found.get((0, str(index)))
+            logprob = math.fsum(result.token_logprobs[0]) if isinstance(result, Scores) else None
+            if not self._agrees(claim.stored["logprob"], logprob):
+                yield claim.fault(f"its tokens have the log-probability {logprob}, not {claim.stored['logprob']}")
+        if diverged:
+            self.comparison += f"; {len(diverged):,} came out with other tokens, so the stored ones were scored"
+
+    def _run(self, route: Route, groups: list[Group]) -> dict[tuple[int, str], Result]:
+        if not groups:
+            return {}
+        logger.info("Computing {:,} requests: {}", sum(len(group.requests) for group in groups), route.summary)
+        with closing(executor_of(self._setup.job)) as executor:
+            reports = executor.run(self._setup.sources, route, iter(groups))
+            return {(group, result.key): result for progress in reports for group, result in progress.results}
+
+    def _agrees(self, stored: Any, fresh: Any) -> bool:
+        return nearly_equal(stored, fresh, self._tolerance, self._tolerance)
+
+
+def nearly_equal(stored: Any, fresh: Any, relative: float, absolute: float) -> bool:
+    """Equal, with keys in the same order, but that each float within may be off by either tolerance."""
+    if isinstance(stored, dict) and isinstance(fresh, dict):
+        return list(stored) == list(fresh) and nearly_equal([*stored.values()], [*fresh.values()], relative, absolute)
+    if isinstance(stored, list) and isinstance(fresh, list):
+        pairs = zip(stored, fresh, strict=True)
+        return len(stored) == len(fresh) and all(nearly_equal(a, b, relative, absolute) for a, b in pairs)
+    if isinstance(stored, float) and isinstance(fresh, float):
+        return math.isclose(stored, fresh, rel_tol=relative, abs_tol=absolute)
+    return stored == fresh
+
+
+def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:
+    if row.request is None and all(cells["error"] for cells in stored):
+        return RowWork([Slot(cells["key"], {}) for cells in stored])
+    return row
+
+
+def _groups(route: Route, index: int, claims: list[_Claim]) -> list[Group]:
+    """The requests that a run would make for these rows: each key once."""
+    keys: dict[int, tuple[Request, set[str]]] = {}
+    seen: set[str] = set()
+    for claim in claims:
+        if claim.request and claim.slot.key not in seen:
+            seen.add(claim.slot.key)
+            keys.setdefault(claim.stored["row"], (claim.request, set()))[1].add(claim.slot.key)
+    return [Group(index, each) for each in cut_groups(route, [request.only(own) for request, own in keys.values()])]

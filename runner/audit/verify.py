@@ -1,0 +1,110 @@
+"""`rowmill verify`: checks every part against its records, then recomputes some rows."""
+
+import hashlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rowmill.runner.audit.recompute import Recomputation, nearly_equal
+from rowmill.runner.metrics import evaluate
+from rowmill.runner.output.folder import DATA, MANIFEST, SUCCESS, part_name
+from rowmill.runner.output.footers import level_of
+from rowmill.runner.output.parts import count_errors
+from rowmill.runner.output.results import Results
+from rowmill.schemas.errors import JobError, RowmillError
+from rowmill.schemas.job import redact
+from rowmill.schemas.stored import Manifest, PartFooter
+
+_PROBLEMS_SHOWN = 20
+
+
+def verify(uri: str, rows: int, seed: int | None, overrides: Sequence[str]) -> dict[str, Any]:
+    results = Results.open(uri, overrides)
+    seed = random.randrange(10**6) if seed is None else seed
+    footers: list[PartFooter] = []
+    found: dict[str, Any] = {"output": results.folder.name, "parts": results.plan.parts, "rows": results.plan.rows}
+    found |= {"seed": seed, "rows_recomputed": 0, "comparison": None}
+    try:
+        problems = list(_check_storage(results, footers))
+        if not problems and rows and results.plan.input_rows:
+            recomputation = Recomputation(results, footers)
+            problems = list(recomputation.check(rows, random.Random(seed)))
+            found |= {"rows_recomputed": recomputation.rows, "comparison": recomputation.comparison}
+    except RowmillError as error:
+        raise type(error)(redact(results.job, str(error))) from None
+    return redact(results.job, found | {"ok": not problems, "problems": problems})
+
+
+def describe_verdict(found: dict[str, Any]) -> str:
+    lines = [f"MISMATCH  {problem}" for problem in found["problems"][:_PROBLEMS_SHOWN]]
+    if len(found["problems"]) > _PROBLEMS_SHOWN:
+        lines.append(f"and {len(found['problems']) - _PROBLEMS_SHOWN:,} more; --json lists all")
+    recomputed = f"{found['rows_recomputed']:,} of {found['rows']:,} rows recomputed"
+    if found["comparison"]:
+        recomputed += f" (--seed {found['seed']}) and compared {found['comparison']}"
+    verdict = "ok" if found["ok"] else "FAILED"
+    return "\n".join([*lines, f"{verdict}: {found['output']}: {found['parts']:,} parts checked; {recomputed}"])
+
+
+def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]:
+    """Fills `footers` with those of the sound parts."""
+    folder, plan = results.folder, results.plan
+    manifest = folder.manifest()
+    if manifest is None or manifest.plan_id != plan.id:
+        yield f"the table is not complete: {SUCCESS} or {MANIFEST} is missing, or from another plan"
+        manifest = None
+    expected, present = list(map(part_name, range(plan.parts))), {stamp.path for stamp in folder.listing(DATA)}
+    yield from (f"{name} does not belong to the table" for name in sorted(present.difference(expected)))
+    schemas: list[Any] = []
+    for index, name in enumerate(expected):
+        try:
+            if name not in present:
+                raise ValueError("it is missing")
+            footers.append(_check_part(results, index, manifest, schemas))
+        except ValueError as error:
+            yield f"{name}: {error}"
+    if manifest and len(footers) == plan.parts:
+        yield from _check_manifest(results, manifest, footers)
+
+
+def _check_part(results: Results, index: int, manifest: Manifest | None, schemas: list[Any]) -> PartFooter:
+    """Raises ValueError with what is wrong."""
+    folder, plan, name = results.folder, results.plan, part_name(index)
+    try:
+        footer = folder.footer(name)
+    except JobError:
+        raise ValueError("it has lost rowmill's footer, so another program has written it") from None
+    if footer is None:
+        raise ValueError("it is cut short or damaged")
+    if (footer.plan_id, footer.index) != (plan.id, index):
+        raise ValueError("it belongs to another plan or place")
+    content = hashlib.sha256((folder.read(name) or b"")[: footer.data_bytes]).hexdigest()
+    if content != footer.data_digest or (manifest and manifest.part_digests[index : index + 1] != (content,)):
+        raise ValueError("its content has changed since it was written")
+    table, first = folder.table(name), index * plan.rows_per_part
+    positions = range(first, min(first + plan.rows_per_part, plan.input_rows))
+    schemas[:] = schemas or [table.schema]
+    if table.schema != schemas[0]:
+        raise ValueError("its columns differ from the other parts'")
+    rows = table.select([f"{footer.prefix}row", f"{footer.prefix}error"]).rename_columns(["row", "error"]).to_pylist()
+    if [row["row"] for row in rows] != [position for position in positions for _ in range(plan.results_per_row)]:
+        raise ValueError(f"it does not hold the input's rows from {first} on, each once")
+    if count_errors(rows) != footer.errors:
+        raise ValueError("its failed rows are not those that its footer counts")
+    return footer
+
+
+def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFooter]) -> Iterator[str]:
+    failed = sum(count.rows for footer in footers for count in footer.errors.values())
+    if (manifest.rows, manifest.rows_failed, manifest.reproducibility) != (
+        results.plan.rows,
+        failed,
+        level_of(footers),
+    ):
+        yield f"{MANIFEST}: its counts or its level are not those of the parts"
+    if (manifest.job, manifest.fingerprint) != (results.plan.job, results.plan.fingerprint):
+        yield f"{MANIFEST}: its settings are not those of the plan"
+    found = [metric.model_dump() for metric in evaluate(results)]
+    # Another version of a library may round the last digits differently.
+    if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, relative=1e-9, absolute=1e-12):
+        yield f"{MANIFEST}: its metrics are not those of the rows"

@@ -1,0 +1,5 @@
+"""The `rowmill` command."""
+
+from rowmill.runner.cli.dispatch import main
+
+__all__ = ["main"]

@@ -1,0 +1,5 @@
+import sys
+
+from rowmill.runner.cli import main
+
+sys.exit(main())

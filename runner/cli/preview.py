@@ -1,0 +1,115 @@
+"""`rowmill plan`: what a run would do."""
+
+import json
+from textwrap import indent
+from typing import Any
+
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.requests import Request
+from rowmill.backends.wrappers.bundles import unbundle
+from rowmill.runner.cli.status import error_lines
+from rowmill.runner.cli.trial import Trial, describe_estimate
+from rowmill.runner.executors import executor_of
+from rowmill.runner.output.footers import finished_parts
+from rowmill.runner.output.parts import count_errors, merge_errors, result_schema
+from rowmill.runner.pipeline.shards import prepare_rows, read_shards
+from rowmill.runner.planning.plan import Preparation
+from rowmill.schemas.errors import RowmillError
+from rowmill.schemas.job import Job, redact
+from rowmill.schemas.stored import ErrorCount
+
+_SAMPLES = 3
+_SAMPLE_LENGTH = 1200
+
+
+def preview(job: Job, overwrite: bool = False, measure: bool = False) -> dict[str, Any]:
+    """Tokenises every row, so the totals are exact."""
+    try:
+        return redact(job, _survey(Preparation(job, executor_of(job), overwrite), measure))
+    except RowmillError as error:
+        raise type(error)(redact(job, str(error))) from None
+
+
+def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
+    plan, route, model = preparation.plan, preparation.route, preparation.setup.model
+    tokenizer = model.tokenizer if model else None
+    totals: dict[str, Any] = dict.fromkeys(["prompt_tokens", "longest_prompt", "most_new_tokens", "rows_truncated"], 0)
+    errors: dict[str, ErrorCount] = {}
+    samples: list[dict[str, Any]] = []
+    trial = Trial(preparation) if measure else None
+    for shard in read_shards(preparation):
+        rows = list(enumerate(prepare_rows(preparation, shard), shard.first_row))
+        if trial:
+            trial.offer(rows)
+        failed = count_errors(slot.cells | {"row": position} for position, row in rows for slot in row.slots)
+        errors = merge_errors([errors, failed])
+        for position, row in rows:
+            if row.request is None:
+                continue
+            length = row.slots[0].cells.get("prompt_tokens", 0)
+            totals["prompt_tokens"] += length
+            totals["longest_prompt"] = max(totals["longest_prompt"], length)
+            totals["most_new_tokens"] += row.request.most_new_tokens
+            totals["rows_truncated"] += bool(row.slots[0].cells["truncated_tokens"])
+            if len(samples) < _SAMPLES and preparation.task.reads_prompts:
+                samples.append({"row": position, **_sample(unbundle(row.request)[0], tokenizer)})
+    if route.server:
+        totals |= {"prompt_tokens": None, "longest_prompt": None}
+    prefix = preparation.job.output.prefix
+    return {
+        "input_files": len(plan.inputs),
+        "input_rows": plan.input_rows,
+        "rows": plan.rows,
+        "parts": plan.parts,
+        "parts_finished": len(finished_parts(plan, preparation.folder.footers())),
+        "rows_per_part": plan.rows_per_part,
+        "output": preparation.folder.name,
+        "columns": preparation.kept.names + [prefix + name for name in result_schema(preparation.task).names],
+        "model": plan.model.weights.uri,
+        "commit": plan.model.weights.commit,
+        "route": route.summary,
+        "engine": route.engine,
+        "reproducibility": route.level,
+        "fingerprint": plan.fingerprint.id,
+        "chat": bool(model and model.own_prompter and model.prompter.chat),
+        **totals,
+        "rows_failed": sum(count.rows for count in errors.values()),
+        "errors": {code: count.model_dump() for code, count in errors.items()},
+        "samples": samples,
+    } | ({"estimate": trial.estimate()} if trial else {})
+
+
+def _sample(request: Request, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    if (content := getattr(request, "content", None)) is not None:
+        return {
+            "tokens": None,
+            "text": content if isinstance(content, str) else json.dumps(content, ensure_ascii=False),
+        }
+    prompt = request.prompt
+    return {"tokens": len(prompt), "text": tokenizer.decode(prompt) if tokenizer else str(list(prompt))}
+
+
+def describe_preview(found: dict[str, Any]) -> str:
+    sizes = "tokenised by the server"
+    if found["prompt_tokens"] is not None:
+        sizes = "{prompt_tokens:,} tokens, the longest {longest_prompt:,}; {rows_truncated:,} truncated".format(**found)
+    commit = f" at {found['commit'][:12]}" if found["commit"] else ""
+    lines = [
+        f"input     {found['input_rows']:,} rows in {found['input_files']:,} files",
+        f"model     {found['model']}{commit}",
+        f"runs on   {found['route']}",
+        f"prompts   {sizes}; {'through the chat template' if found['chat'] else 'plain'}",
+        f"new       at most {found['most_new_tokens']:,} tokens",
+        f"output    {found['rows']:,} rows in {found['parts']:,} parts ({found['parts_finished']:,} finished), "
+        f"to {found['output']}",
+        f"columns   {', '.join(found['columns'])}",
+        *(describe_estimate(found["estimate"]) if found.get("estimate") else ()),
+        *error_lines(found["errors"]),
+    ]
+    for sample in found["samples"]:
+        text = sample["text"]
+        if len(text) > _SAMPLE_LENGTH:
+            text = f"{text[: _SAMPLE_LENGTH // 2]}\n[...]\n{text[-_SAMPLE_LENGTH // 2 :]}"
+        size = "" if sample["tokens"] is None else f", {sample['tokens']:,} tokens"
+        lines += ["", f"row {sample['row']}{size}:", indent(text, "  | ", lambda _: True)]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What ends a run: the manifest, the report and `_SUCCESS`."""

@@ -1,0 +1,74 @@
+"""The commit that ends a run. It is idempotent, and trusts only what storage holds."""
+
+from rowmill.runner.commit.report import render_report
+from rowmill.runner.metrics import evaluate
+from rowmill.runner.output.folder import DATA, MANIFEST, REPORT, SAVED, SUCCESS, TEMPORARY, OutputFolder, part_name
+from rowmill.runner.output.footers import environments_of, finished_parts, level_of
+from rowmill.runner.output.parts import merge_errors
+from rowmill.runner.output.publishing import check_plan
+from rowmill.runner.output.results import Results
+from rowmill.schemas.errors import RunError
+from rowmill.schemas.job import Job
+from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord
+
+
+def commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
+    check_plan(folder, plan)
+    try:
+        return _commit(job, folder, plan, run)
+    finally:
+        check_plan(folder, plan, withdraw=True)
+
+
+def _whole_table(folder: OutputFolder, plan: Plan, listing: tuple[FileStamp, ...]) -> dict[int, PartFooter]:
+    parts = finished_parts(plan, folder.footers(listing))
+    if len(parts) < plan.parts:
+        folder.remove(SUCCESS)
+        missing = next(index for index in range(plan.parts) if index not in parts)
+        raise RunError(
+            f"{folder.name}/{part_name(missing)} was removed or replaced during the run. Run the command again."
+        )
+    return parts
+
+
+def _commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
+    everything, names = folder.listing(DATA), set(map(part_name, range(plan.parts)))
+    parts = _whole_table(folder, plan, everything)
+    listing = tuple(stamp for stamp in everything if stamp.path in names)
+    for stamp in everything:
+        if stamp.path not in names:
+            folder.remove(stamp.path)
+    footers = list(parts.values())
+    errors = merge_errors(footer.errors for footer in footers)
+    manifest = Manifest(
+        plan_id=plan.id,
+        fingerprint=plan.fingerprint,
+        job=plan.job,
+        model=plan.model,
+        inputs=plan.inputs,
+        parts=listing,
+        part_digests=tuple(footer.data_digest for footer in footers),
+        reproducibility=level_of(footers),
+        engines=tuple(sorted({footer.engine for footer in footers})),
+        environments=tuple(environments_of(footers)),
+        input_rows=plan.input_rows,
+        rows=sum(footer.rows for footer in footers),
+        rows_failed=sum(count.rows for count in errors.values()),
+        errors=errors,
+        prompt_tokens=sum(footer.prompt_tokens for footer in footers),
+        generated_tokens=sum(footer.generated_tokens for footer in footers),
+        run=run,
+        metrics=evaluate(Results(job, folder, plan)),
+    )
+    folder.write(REPORT, render_report(folder, plan, manifest, footers).encode(errors="replace"))
+    folder.write_record(MANIFEST, manifest)
+    for leftover in folder.listing(SAVED) + folder.listing(TEMPORARY):
+        folder.remove(leftover.path)
+    folder.write(SUCCESS, b"")
+    # An overtaken run may have landed a part since the first listing, and looked for _SUCCESS too early.
+    if (again := folder.listing(DATA)) != listing:
+        digests = tuple(part.data_digest for part in _whole_table(folder, plan, again).values())
+        if len(again) > plan.parts or digests != manifest.part_digests:
+            folder.remove(SUCCESS)
+            raise RunError(f"Another run has written to {folder.name}. Let it end, then run the command again.")
+    return manifest

@@ -1,0 +1,77 @@
+"""`report.html`: one file that needs no network and runs no script."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from itertools import pairwise
+
+import yaml
+from jinja2 import Environment, StrictUndefined, Template
+
+from rowmill.runner.metrics import figure
+from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.glance import first_rows
+from rowmill.runner.output.parts import length_bucket
+from rowmill.runner.terminal import printable
+from rowmill.schemas.stored import Manifest, PartFooter, Plan
+
+_SAMPLE_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    # (what the bar stands for, its value, its width)
+    bars: list[tuple[str, float, float]]
+    unit: str
+    left: str
+    axis: str
+    right: str
+
+
+def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers: list[PartFooter]) -> str:
+    tallies: dict[str, Counter[str]] = {}
+    for footer in footers:
+        for name, counts in footer.tallies.items():
+            tallies.setdefault(name, Counter()).update(counts)
+    reasons = tallies.pop("finish reasons", Counter())
+    charts = [_histogram(name, counts) for name, counts in tallies.items()]
+    return _page().render(
+        manifest=manifest,
+        charts=charts + _throughput(manifest.run.timeline),
+        reasons=reasons.most_common(),
+        rows=first_rows(folder, plan, _SAMPLE_ROWS),
+        settings=yaml.safe_dump(manifest.job, sort_keys=False, allow_unicode=True),
+    )
+
+
+@cache
+def _page() -> Template:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"figure": figure, "count": "{:,.0f}".format, "printable": printable}
+    return environment.from_string(files("rowmill.runner.commit").joinpath("report.html").read_text("utf-8"))
+
+
+def _histogram(name: str, counts: Counter[str]) -> Chart:
+    # With some room on both sides, a narrow distribution looks narrow.
+    shortest, longest = length_bucket(min(map(int, counts)) * 2 // 3), max(map(int, counts)) * 4 // 3
+    borders = [shortest]
+    while borders[-1] <= longest:
+        borders.append(length_bucket(borders[-1] + 2 ** max(0, borders[-1].bit_length() - 3)))
+    bars = [
+        (f"{low:,}" if high == low + 1 else f"{low:,} to {high - 1:,}", float(counts[str(low)]), 1.0)
+        for low, high in pairwise(borders)
+    ]
+    return Chart(name.capitalize(), bars, "rows", f"{shortest:,}", "tokens, log scale", f"{borders[-1] - 1:,}")
+
+
+def _throughput(timeline: tuple[tuple[float, int], ...]) -> list[Chart]:
+    bars = [
+        (f"{start:.1f} to {stop:.1f} s", (after - before) / (stop - start), stop - start)
+        for (start, before), (stop, after) in pairwise(timeline)
+        if stop > start
+    ]
+    if not bars:
+        return []
+    return [Chart("Throughput", bars, "tokens/s", "0", "seconds of the last run", f"{timeline[-1][0]:,.1f}")]

@@ -1,0 +1,1 @@
+"""Finds the input files, counts their rows and reads them."""

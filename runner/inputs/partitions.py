@@ -1,0 +1,30 @@
+"""Hive partitions: folders named `key=value` give the rows below them a column."""
+
+import re
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from rowmill.runner.inputs.listing import InputFile
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def partitions_of(files: list[InputFile]) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
+    """Each file's values, and the columns. One holds numbers only if that loses nothing: `01` stays text."""
+    found: list[dict[str, Any]] = []
+    for file in files:
+        pairs = (folder.partition("=") for folder in file.folders)
+        found.append(
+            {unquote(key): None if text == _NULL else unquote(text) for key, equals, text in pairs if key and equals}
+        )
+    types = {}
+    for name in dict.fromkeys(name for own in found for name in own):
+        given = [own for own in found if own.get(name) is not None]
+        numbers = given and all(_WHOLE_NUMBER.fullmatch(own[name]) for own in given)
+        types[name] = pa.int64() if numbers else pa.string()
+        for own in given if numbers else ():
+            own[name] = int(own[name])
+    return found, types

@@ -1,0 +1,23 @@
+"""One reader per input format."""
+
+from rowmill.runner.inputs.readers.arrow import ArrowReader, ParquetReader
+from rowmill.runner.inputs.readers.base import Reader
+from rowmill.runner.inputs.readers.csv import CsvReader, TsvReader
+from rowmill.runner.inputs.readers.images import ImageReader
+from rowmill.runner.inputs.readers.json import JsonlReader, JsonReader
+from rowmill.runner.inputs.readers.openai_batch import OpenAiBatchReader
+from rowmill.runner.inputs.readers.text import TextReader
+from rowmill.runner.inputs.readers.xlsx import XlsxReader
+
+READERS: dict[str, type[Reader]] = {
+    "parquet": ParquetReader,
+    "arrow": ArrowReader,
+    "jsonl": JsonlReader,
+    "json": JsonReader,
+    "csv": CsvReader,
+    "tsv": TsvReader,
+    "xlsx": XlsxReader,
+    "text": TextReader,
+    "openai_batch": OpenAiBatchReader,
+    "images": ImageReader,
+}

@@ -1,0 +1,57 @@
+"""What every reader provides."""
+
+from collections.abc import Collection, Iterator
+from typing import IO, Any, ClassVar, Protocol
+
+import pyarrow as pa
+
+from rowmill.runner.inputs.readers.names import ColumnNames
+from rowmill.schemas.errors import RowError
+from rowmill.schemas.job import Input
+
+BATCH_ROWS = 1024
+# A row's own values by column, or why it could not be read. A column that the row lacks is None.
+Values = dict[str, Any] | RowError
+
+
+class Batch(Protocol):
+    """Consecutive rows of one file."""
+
+    def __len__(self) -> int: ...
+
+    def slice(self, start: int, stop: int) -> "Batch": ...
+
+    def with_constants(self, constants: dict[str, Any]) -> "Batch":
+        """With those of these columns that it lacks."""
+
+    def values(self, columns: Collection[str]) -> list[Values]:
+        """For prompts. They depend on no other row."""
+
+    def arrays(self, schema: pa.Schema) -> list[pa.Array]:
+        """For the output, in the types that the counting pass settled."""
+
+
+class Reader:
+    """Makes one pass over the files of an input."""
+
+    extensions: ClassVar[tuple[str, ...]] = ()
+    # The keys of `input` that apply to this format.
+    settings: ClassVar[tuple[str, ...]] = ()
+    # Whether it needs a stream that can seek.
+    seeks: ClassVar[bool] = False
+
+    def __init__(self, settings: Input, names: ColumnNames) -> None:
+        self._settings, self._names = settings, names
+        # How it took what a file left open. The counting pass logs these.
+        self.notes: list[str] = []
+
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[Batch]:
+        """The rows of one file, with at least `columns`."""
+        raise NotImplementedError
+
+    def observe(self, batch: Any) -> None:
+        """Take note of a batch's types, where no header or footer states them."""
+
+    def schema(self) -> pa.Schema:
+        """The columns of all that has been read and observed."""
+        raise NotImplementedError

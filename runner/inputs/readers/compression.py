@@ -1,0 +1,105 @@
+"""Decompresses a file, going by its first bytes: browsers and servers unpack files without renaming them."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+
+from rowmill.runner.inputs.readers import limits
+from rowmill.schemas.errors import JobError, describe
+
+EXTENSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
+_CODECS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd": partial(pa.CompressedInputStream, compression="zstd"),
+    rb"\x04\x22\x4d\x18": partial(pa.CompressedInputStream, compression="lz4"),
+}
+_DAMAGE = (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_PIECE_BYTES = 1 << 20
+
+
+def is_damage(error: Exception) -> bool:
+    """bz2 and Arrow report it as a bare OSError; the system's own errors have a number or a subclass."""
+    return isinstance(error, (*_DAMAGE, pa.ArrowException)) or (type(error) is OSError and not error.errno)
+
+
+def damaged(name: str, error: Exception) -> JobError:
+    return JobError(f"{name}: the file is damaged or cut short: {describe(error)}. Copy it again.")
+
+
+@contextmanager
+def open_plain(reopen: Callable[[], IO[bytes]], name: str, zipped: bool, seekable: bool) -> Iterator[IO[bytes]]:
+    with ExitStack() as stack:
+        raw = stack.enter_context(reopen())
+        start, size = raw.read(10), raw.seek(0, io.SEEK_END)
+        raw.seek(0)
+        codec = next((codec for magic, codec in _CODECS.items() if re.match(magic, start)), None)
+        if zipped and start.startswith(b"PK"):
+            codec = partial(_only_member, name=name)
+        if codec is None:
+            yield raw
+            return
+
+        def look_ahead() -> None:
+            with reopen() as again:
+                whole = _Expansion(again, codec, name, size, None)
+                while whole.read(_PIECE_BYTES):
+                    pass
+
+        plain: IO[bytes] = io.BufferedReader(_Expansion(raw, codec, name, size, look_ahead), _PIECE_BYTES)
+        if seekable:
+            spool = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(plain, spool)
+            spool.seek(0)
+            plain = spool
+        yield plain
+
+
+class _Expansion(io.RawIOBase):
+    """Parsing is far slower than decompressing, so at the first suspicion `look_ahead` measures the whole file."""
+
+    def __init__(
+        self, raw: IO[bytes], codec: Callable[..., Any], name: str, size: int, look_ahead: Callable[[], None] | None
+    ) -> None:
+        self._raw, self._name, self._size, self._look_ahead = raw, name, size, look_ahead
+        self._plain, self._given = codec(raw), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._plain.read(len(buffer))
+        except Exception as error:
+            raise damaged(self._name, error) if is_damage(error) else error from None
+        buffer[: len(data)] = data
+        self._given += len(data)
+        limits.check_expansion(self._name, self._size, self._given)
+        if self._look_ahead and self._given > limits.MOST_EXPANSION * self._raw.tell():
+            look_ahead, self._look_ahead = self._look_ahead, None
+            look_ahead()
+        return len(data)
+
+
+def _only_member(raw: IO[bytes], name: str) -> IO[bytes]:
+    try:
+        archive = zipfile.ZipFile(raw)
+        members = [each for each in archive.infolist() if not (each.is_dir() or each.filename.startswith("__MACOSX/"))]
+        if len(members) != 1:
+            raise JobError(f"{name}: the archive holds {len(members)} files, not one. Unpack it, and name the folder.")
+        return archive.open(members[0])
+    except (zipfile.BadZipFile, RuntimeError) as error:
+        raise damaged(name, error) from None

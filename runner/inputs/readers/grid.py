@@ -1,0 +1,131 @@
+"""Finds the table in a grid of cells, as CSV files and sheets hold it: below a title, among empty rows."""
+
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from rowmill.runner.inputs.readers.base import Values
+from rowmill.runner.inputs.readers.names import fold
+from rowmill.runner.inputs.readers.records import RecordReader
+from rowmill.schemas.errors import JobError, RowError
+
+# How many rows are looked at to find the header.
+TOP_ROWS = 50
+_UNIT = re.compile(r"[-%]|\([^()]{1,12}\)|\[[^][,\"]{1,12}\]")
+_TOTALS = ("total", "totals", "sum", "grand total")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A row that is not empty."""
+
+    number: int
+    cells: Sequence[Any]
+    after_gap: bool
+
+    @cached_property
+    def filled(self) -> list[int]:
+        return [index for index, cell in enumerate(self.cells) if not is_blank(cell)]
+
+    @property
+    def extent(self) -> int:
+        return self.filled[-1] + 1 if self.filled else 0
+
+    def matches(self, hints: Container[str]) -> int:
+        return sum(isinstance(cell, str) and fold(cell) in hints for cell in self.cells)
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def without_gaps(rows: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[Line]:
+    after_gap = False
+    for number, cells in rows:
+        # In a table of one column, "" is a row with an empty text.
+        if all(map(is_blank, cells)) and cells != [""]:
+            after_gap = True
+        else:
+            yield Line(number, cells, after_gap)
+            after_gap = False
+
+
+def find_header(top: list[Line], hints: Container[str]) -> int | None:
+    """Which of the first rows names the columns. None if that is ambiguous."""
+    fitting = [index for index in range(len(top)) if _covers_rows_below(top, index)]
+    for index in fitting:
+        line = top[index]
+        # A cell of the data may also spell a column's name, so the rows above must not look like the table's.
+        narrower = all(len(above.filled) < len(line.filled) for above in top[:index])
+        if line.matches(hints) and (narrower or line.after_gap or (index, line.extent) == (1, 1)):
+            return index
+    if top[0].matches(hints):
+        return None
+    if fitting[0] == 0:
+        # One cell over a gap, over one column: a title, or the column's name?
+        titled = len(top) > 2 and len(top[0].filled) == 1 and top[1].after_gap and not top[2].after_gap
+        return None if titled else 0
+    line = top[fitting[0]]
+    padded = all(len(above.cells) >= line.extent for above in top[: fitting[0]])
+    return (
+        fitting[0] if (line.after_gap or padded) and all(isinstance(line.cells[i], str) for i in line.filled) else None
+    )
+
+
+def _covers_rows_below(top: list[Line], index: int) -> bool:
+    extent, below = top[index].extent, top[index + 1 :]
+    return sum(line.extent > extent for line in below) <= len(below) / 2
+
+
+class GridReader(RecordReader):
+    # What a row is called in messages, and the code of a row that does not fit the header.
+    _unit, _misfit = "row", "bad_row"
+
+    def _header_index(self, top: list[Line]) -> int | None:
+        if self._settings.header_row == "auto":
+            return find_header(top, self._names.hints)
+        return 0 if _covers_rows_below(top, 0) else None
+
+    def _no_header(self, top: list[Line], name: str, other_fix: str = "") -> JobError:
+        where = f"{self._unit} {top[0].number}"
+        if _covers_rows_below(top, 0):
+            return JobError(f"{name}: {where} may be a title or the header. Set input.header_row.")
+        return JobError(
+            f"{name}: {where} names {top[0].extent} columns, but most rows below it have more cells. "
+            f"If it is a title, set input.header_row{other_fix}."
+        )
+
+    def _records(self, top: list[Line], rest: Iterable[Line | RowError], name: str) -> Iterator[Values]:
+        """`top` starts with the header."""
+        header = top[0]
+        # pandas leaves the name of its index column empty. A column with neither name nor values is a margin.
+        used = sorted({index for line in top for index in line.filled if index < header.extent})
+        written = [f"column_{i + 1}" if is_blank(header.cells[i]) else str(header.cells[i]).strip() for i in used]
+        names = self._names.settle(written, name)
+        self._fields |= {column: self._fields.get(column) for column in names}
+        if len(names) > 1 and top[1:] and all(_UNIT.fullmatch(str(top[1].cells[i]).strip()) for i in top[1].filled):
+            self.notes.append(
+                f"{name}: {self._unit} {top[1].number} looks like a row of units; it is run like any other"
+            )
+        is_dense, last = used == list(range(len(used))), header
+        for line in chain(top[1:], rest):
+            if isinstance(line, RowError):
+                yield line
+                continue
+            cells, last = line.cells, line
+            if len(names) > 1 and cells == [""]:
+                continue
+            if is_dense and len(cells) <= len(names):
+                yield dict(zip(names, cells, strict=False))
+            elif stray := set(line.filled).difference(used):
+                where = f"{self._unit} {line.number} has a value in cell {min(stray) + 1}"
+                yield RowError(self._misfit, f"{where}, and the header names no column there.")
+            else:
+                yield {column: cells[i] for column, i in zip(names, used, strict=True) if i < len(cells)}
+        if 0 < len(last.filled) < len(names) and fold(str(last.cells[last.filled[0]])).rstrip(":") in _TOTALS:
+            self.notes.append(
+                f"{name}: {self._unit} {last.number} looks like a row of totals; it is run like any other"
+            )

@@ -1,0 +1,172 @@
+"""JSON Lines and JSON arrays. A line that cannot be read is that row's error; an empty line is no row."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from itertools import chain
+from typing import IO, Any, ClassVar
+
+from rowmill.runner.inputs.readers import limits
+from rowmill.runner.inputs.readers.base import Values
+from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence, split_lines, text_chunks
+from rowmill.runner.inputs.readers.limits import DEEPEST
+from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding, in_batches
+from rowmill.schemas.errors import JobError, RowError
+
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SPACE = re.compile(r"\s*")
+_decode_start = json.JSONDecoder().raw_decode
+
+
+class JsonlReader(RecordReader):
+    """Either extension may hold either form, so the first characters decide."""
+
+    extensions: ClassVar[tuple[str, ...]] = (".jsonl", ".ndjson")
+    settings = ("encoding",)
+
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
+        chunks = text_chunks(stream, name, self._settings.encoding, self.notes)
+        start = next(chunks, "")
+        refuse_code_fence(start, name)
+        if start.lstrip().startswith(("//", "/*", "#")):
+            raise JobError(f"{name}: it starts with a comment, and JSON has none. Remove it.")
+        chunks = chain([start], chunks)
+        rows = _Document(chunks, name).rows() if self._is_document(start.lstrip()) else _lines(chunks, name)
+        rename = self._names.rename
+        for index, records in enumerate(in_batches(rows)):
+            if not index and all(isinstance(record, RowError) for record in records):
+                raise JobError(f"{name}: not JSON Lines ({records[0]}) Write one object a line, or set input.format.")
+            yield RecordBatch([row if isinstance(row, RowError) else rename(row, name) for row in records])
+
+    def _is_document(self, start: str) -> bool:
+        return re.match(r"\[\s*(\{|\"|\]\s*\Z)|\{\s*\n\s+\"", start) is not None
+
+
+class JsonReader(JsonlReader):
+    extensions = (".json",)
+
+    def _is_document(self, start: str) -> bool:
+        return start.startswith("[") or super()._is_document(start)
+
+
+def _lines(chunks: Iterator[str], name: str) -> Iterator[Values]:
+    lines = enumerate(chain.from_iterable(split_lines(chunks, name, ",")), 1)
+    return (_parse(line, number) for number, line in lines if not line.isspace())
+
+
+def _parse(line: str, number: int) -> Values:
+    # Nearly every line is a shallow object that can hold no surrogate.
+    if line[0] == "{" and line.isascii() and "\\u" not in line and line.count("[") + line.count("{") <= DEEPEST:
+        try:
+            record, end = _decode_start(line)
+            if not line[end:].strip(" \t\r\n"):
+                return record
+        except ValueError:
+            pass  # Explained below.
+    try:
+        record = json.loads(line.lstrip("\ufeff"))  # Joined files have a byte-order mark in the middle.
+    except RecursionError:
+        return _too_deep(number)
+    except ValueError as error:
+        return RowError("bad_json", f"line {number} is not valid JSON: {_reason(error)}.")
+    return _checked(record, line, number)
+
+
+def _checked(record: Any, text: str, number: int) -> Values:
+    if has_bad_bytes(text):
+        return bad_encoding(number)
+    if not isinstance(record, dict):
+        return RowError("bad_json", f"line {number} is not a JSON object.")
+    if text.count("[") + text.count("{") > DEEPEST and _is_deeper(record, DEEPEST):
+        return _too_deep(number)
+    if _ESCAPED_SURROGATE.search(text) and has_bad_bytes(json.dumps(record, ensure_ascii=False)):
+        return RowError("bad_encoding", f"line {number} holds half of a surrogate pair.")
+    return record
+
+
+def _too_deep(number: int) -> RowError:
+    return RowError("bad_json", f"line {number} is nested more than {DEEPEST} deep.")
+
+
+def _reason(error: ValueError) -> str:
+    return getattr(error, "msg", "a number is too long")
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(_is_deeper(item, levels - 1) for item in items)
+
+
+class _Document:
+    """The items of an array, or indented objects one after another, read a chunk at a time.
+
+    After a syntax error nothing says where the next row starts, so that refuses the file.
+    """
+
+    def __init__(self, chunks: Iterator[str], name: str) -> None:
+        self._chunks, self._name = chunks, name
+        self._text, self._at, self._line = "", 0, 1
+
+    def rows(self) -> Iterator[Values]:
+        while self._peek():
+            if not self._take("["):
+                yield self._row()
+                continue
+            while not self._take("]"):
+                yield self._row()
+                if not self._take(",") and self._peek() != "]":
+                    raise self._refusal(self._line, "a comma or ] is missing")
+
+    def _row(self) -> Values:
+        self._peek()
+        while True:
+            try:
+                value, end = _decode_start(self._text, self._at)
+                # A number at the end of a chunk may go on in the next.
+                if end < len(self._text) or not self._read_more():
+                    break
+            except RecursionError:
+                raise self._refusal(self._line, f"it is nested more than {DEEPEST} deep") from None
+            except ValueError as error:
+                place = getattr(error, "pos", self._at)
+                line = self._line + self._text.count("\n", self._at, place)
+                maybe_cut = place > len(self._text) - 16 or _reason(error).startswith("Unterminated")
+                if not (maybe_cut and self._read_more()):
+                    raise self._refusal(line, _reason(error)) from None
+        line, text = self._line, self._advance(end)
+        return _checked({"text": value} if isinstance(value, str) else value, text, line)
+
+    def _read_more(self) -> bool:
+        """Doubles what is held, so that a long row is parsed only a few times."""
+        pieces = [self._text[self._at :]]
+        if len(pieces[0]) > limits.ROW_BYTES:
+            raise limits.row_too_large(self._name, f"the value at line {self._line:,}")
+        limits.check_values(pieces[0], ",", self._name, self._line)
+        for chunk in self._chunks:
+            pieces.append(chunk)
+            if sum(map(len, pieces)) > min(2 * len(pieces[0]), limits.ROW_BYTES):
+                break
+        if any(pieces[1:]):
+            self._text, self._at = "".join(pieces), 0
+        return any(pieces[1:])
+
+    def _peek(self) -> str:
+        while True:
+            self._advance(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._at += found
+        return found
+
+    def _advance(self, end: int) -> str:
+        passed, self._at = self._text[self._at : end], end
+        self._line += passed.count("\n")
+        return passed
+
+    def _refusal(self, line: int, reason: str) -> JobError:
+        return JobError(f"{self._name}: line {line:,} is not valid JSON: {reason}. Mend it, or copy the file again.")

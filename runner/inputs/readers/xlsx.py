@@ -1,0 +1,132 @@
+"""Excel workbooks. Cells keep their types, and a formula gives the value that was last saved for it."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from datetime import datetime, time, timedelta
+from itertools import chain, islice
+from typing import IO, Any
+
+from rowmill.runner.inputs.readers import limits
+from rowmill.runner.inputs.readers.compression import is_damage
+from rowmill.runner.inputs.readers.grid import TOP_ROWS, GridReader, Line, without_gaps
+from rowmill.runner.inputs.readers.names import fold
+from rowmill.runner.inputs.readers.records import RecordBatch, in_batches
+from rowmill.schemas.errors import JobError, describe, suggest
+
+# Programs that write a workbook without calculating it leave these.
+_FORMULA_WITHOUT_VALUE = re.compile(
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>',
+)
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
+_LAST_ROW = 1 << 20
+
+
+class XlsxReader(GridReader):
+    extensions = (".xlsx", ".xlsm")
+    settings = ("sheet", "header_row")
+    seeks = True
+
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
+        try:
+            yield from self._read(stream, name)
+        except JobError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and not is_damage(error):
+                raise
+            raise JobError(
+                f"{name}: not a whole xlsx workbook: {describe(error)}. Save it again as .xlsx, without a password."
+            ) from None
+
+    def _read(self, stream: IO[bytes], name: str) -> Iterator[RecordBatch]:
+        from openpyxl import load_workbook
+
+        archive = zipfile.ZipFile(stream)
+        members = archive.infolist()
+        limits.check_expansion(
+            name, sum(each.compress_size for each in members), sum(each.file_size for each in members)
+        )
+        for member in members:
+            if member.filename.startswith("xl/") and member.filename.endswith(".xml"):
+                _check_text_sizes(archive, member.filename, name)
+        # It warns of each style and extension that it skips.
+        with warnings.catch_warnings(action="ignore"):
+            book = load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+        with closing(book):
+            sheet = self._choose_sheet(book.worksheets, name)
+            _check_formulas(archive, sheet, name)
+            lines = self._lines(sheet)
+            if not (top := list(islice(lines, TOP_ROWS))):
+                if self._settings.header_row != "auto":
+                    raise JobError(f"input.header_row: {name} has nothing from row {self._settings.header_row} on.")
+                return
+            if (index := self._header_index(top)) is None:
+                raise self._no_header(top, name)
+            if index:
+                self.notes.append(
+                    f"{name}: the header is taken to be row {top[index].number}; input.header_row names another"
+                )
+            yield from map(RecordBatch, in_batches(self._records(top[index:], lines, name)))
+
+    def _choose_sheet(self, sheets: list[Any], name: str) -> Any:
+        asked, titles = self._settings.sheet, [sheet.title for sheet in sheets]
+        if asked != "auto":
+            if named := [sheet for sheet in sheets if fold(sheet.title) == fold(asked)]:
+                return named[0]
+            if asked.isdecimal() and 1 <= int(asked) <= len(sheets):
+                return sheets[int(asked) - 1]
+            raise JobError(f"input.sheet: {name} has no sheet {asked!r}. {suggest(asked, titles)}")
+        tops = [(s, list(islice(self._lines(s), TOP_ROWS))) for s in sheets if s.sheet_state == "visible"]
+        filled = [sheet for sheet, top in tops if top]
+        if len(filled) < 2:
+            return next(chain(filled, sheets))
+        fitting = [sheet for sheet, top in tops if any(line.matches(self._names.hints) for line in top)]
+        if len(fitting) != 1:
+            raise JobError(
+                f"{name}: it has several sheets: {', '.join(repr(s.title) for s in filled)}. Set input.sheet."
+            )
+        self.notes.append(f"{name}: only sheet {fitting[0].title!r} has the job's columns; input.sheet names another")
+        return fitting[0]
+
+    def _lines(self, sheet: Any) -> Iterator[Line]:
+        sheet.reset_dimensions()  # Some programs state them wrongly, which would hide rows.
+        first = 1 if self._settings.header_row == "auto" else self._settings.header_row
+        rows = enumerate(islice(sheet.iter_rows(min_row=first), _LAST_ROW), first)
+        return without_gaps((number, tuple(map(_value, cells))) for number, cells in rows)
+
+
+def _value(cell: Any) -> Any:
+    value = cell.value
+    if isinstance(value, str):
+        return _ESCAPED_CONTROL.sub(lambda match: chr(int(match[1], 16)), value)
+    if isinstance(value, datetime) and value.time() == time() and "h" not in cell.number_format.lower():
+        return value.date()
+    return str(value) if isinstance(value, time | timedelta) else value
+
+
+def _pieces(archive: zipfile.ZipFile, member: str) -> Iterator[bytes]:
+    with archive.open(member) as stream:
+        yield from iter(lambda: stream.read(1 << 20), b"")
+
+
+def _check_text_sizes(archive: zipfile.ZipFile, member: str, name: str) -> None:
+    """Before the XML parser would hold such a text whole."""
+    since_tag = 0
+    for piece in _pieces(archive, member):
+        since_tag = 0 if b"<" in piece else since_tag + len(piece)
+        if since_tag > limits.ROW_BYTES:
+            raise limits.row_too_large(name, "a cell")
+
+
+def _check_formulas(archive: zipfile.ZipFile, sheet: Any, name: str) -> None:
+    tail = b""
+    for piece in _pieces(archive, sheet._worksheet_path):
+        if b"</f>" in (text := tail + piece) and (found := _FORMULA_WITHOUT_VALUE.search(text)):
+            raise JobError(
+                f"{name}: the formula in cell {found[1].decode()} has no saved value. "
+                "Open the workbook in a spreadsheet program and save it."
+            )
+        tail = piece[-(1 << 14) :]

@@ -1,0 +1,1 @@
+"""The output folder: its layout, its parts, and reading them back."""

@@ -1,0 +1,45 @@
+"""The first rows of a table as text, for `show` and the report."""
+
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.runner.inputs.columns import is_text
+from rowmill.runner.output.folder import OutputFolder, part_name
+from rowmill.runner.tasks import TASKS
+from rowmill.runner.terminal import shorten
+from rowmill.schemas.errors import RunError
+from rowmill.schemas.stored import Plan
+
+_CELL_LENGTH = 300
+_INPUT_COLUMNS = 2
+
+
+def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, str]]:
+    """Up to `count` finished rows as text: the input columns that say most, and the main results."""
+    present = {stamp.path for stamp in folder.listing("data")}
+    tables: list[pa.Table] = []
+    for name in map(part_name, range(plan.parts)):
+        if sum(map(len, tables)) >= count:
+            break
+        if name in present and (footer := folder.footer(name)) and footer.plan_id == plan.id:
+            try:
+                tables.append(folder.table(name))
+            except ValueError as error:
+                raise RunError(f"{folder.name}/{name} is damaged: {error}. Delete it and run the job again.") from None
+    if not tables:
+        return []
+    table, prefix = pa.concat_tables(tables).slice(0, count), plan.job["output"]["prefix"]
+    inputs = [
+        field.name for field in list(table.schema)[: table.column_names.index(f"{prefix}row")] if is_text(field.type)
+    ]
+    # The longest texts are most likely what the prompt was made of.
+    longest = sorted(inputs, key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
+    results = [prefix + name for name in (*TASKS[plan.job["task"]["kind"]].headline, "error")]
+    names = [f"{prefix}row", *(name for name in inputs if name in longest[:_INPUT_COLUMNS])]
+    names += [name for name in results if table[name].null_count < len(table)]
+    return [{name: _as_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else shorten(f"{value:.4g}" if isinstance(value, float) else str(value), _CELL_LENGTH)

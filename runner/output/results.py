@@ -1,0 +1,74 @@
+"""Reads a finished table back, for metrics, `verify` and `compare`."""
+
+import base64
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.runner.inputs.files import Shard
+from rowmill.runner.output.folder import OutputFolder, part_name
+from rowmill.runner.prompts.named_columns import open_inputs
+from rowmill.schemas.errors import JobError, RowError, RunError
+from rowmill.schemas.job import Job
+from rowmill.schemas.loader import stored_job
+from rowmill.schemas.stored import Plan
+
+# The output rows of one input row.
+Samples = list[dict[str, Any]]
+
+
+def input_schema(plan: Plan) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(plan.input_schema)))
+
+
+class Results:
+    def __init__(self, job: Job, folder: OutputFolder, plan: Plan) -> None:
+        self.job, self.folder, self.plan = job, folder, plan
+
+    @classmethod
+    def open(cls, uri: str, overrides: Collection[str] = ()) -> "Results":
+        """With the job that the folder records, fitted to this machine."""
+        folder = OutputFolder(uri)
+        plan = folder.require_plan()
+        settings = plan.job | {"hardware": {key: plan.job["hardware"][key] for key in ("backend", "tensor_parallel")}}
+        if server := plan.job["hardware"].get("server"):
+            # The folder may be a stranger's, who must not choose a variable of ours to be sent.
+            settings["hardware"]["server"] = server | {"api_key_env": None}
+        if isinstance(settings["sampling"].get("json_schema"), str):
+            schema = plan.fingerprint.shown["sampling.json_schema"]
+            settings["sampling"] = settings["sampling"] | {"json_schema": schema}
+        if settings["prompt"]["template_file"]:
+            source = plan.fingerprint.shown["prompt.template"]
+            settings["prompt"] = settings["prompt"] | {"template_file": None, "template": source}
+        return cls(stored_job(settings, list(overrides)), folder, plan)
+
+    def is_dropped(self, column: str) -> bool:
+        """Whether it is an input column that the output does not keep."""
+        kept = self.job.input.keep_columns
+        return kept != "all" and column not in kept and column in input_schema(self.plan).names
+
+    def table(self, index: int, columns: Collection[str] | None = None) -> pa.Table:
+        try:
+            return self.folder.table(part_name(index), None if columns is None else sorted(columns))
+        except ValueError as error:
+            raise RunError(
+                f"{self.folder.name}/{part_name(index)} is damaged: {error}. Delete it and run the job again."
+            ) from None
+
+    def shards(self, columns: Collection[str]) -> Iterator[Shard]:
+        """The input, cut as the parts are."""
+        return open_inputs(self.job, self.folder.uri).shards(self.plan.rows_per_part, self.plan.input_rows, columns)
+
+    def rows(self, columns: Collection[str]) -> Iterator[Samples]:
+        """In input order. Columns that were not kept come from the input, which must be as it was."""
+        dropped, size = set(filter(self.is_dropped, columns)), self.plan.results_per_row
+        if dropped and open_inputs(self.job, self.folder.uri).stamps != self.plan.inputs:
+            raise JobError(f"{self.folder.name} lacks the column {min(dropped)!r}, and its input has changed since.")
+        shards = self.shards(dropped) if dropped else None
+        for index in range(self.plan.parts if self.plan.input_rows else 0):
+            rows = self.table(index, {*columns, f"{self.job.output.prefix}row"} - dropped).to_pylist()
+            extras = next(shards).values(dropped) if shards else [{}] * (len(rows) // size)
+            for position, extra in enumerate(extras):
+                values = dict.fromkeys(dropped) if isinstance(extra, RowError) else extra
+                yield [row | values for row in rows[position * size : (position + 1) * size]]

@@ -1,0 +1,1 @@
+"""One shard from storage to storage: read, prepare, run, write."""

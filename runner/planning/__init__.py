@@ -1,0 +1,1 @@
+"""Settles everything about a job before any row is computed. Writes nothing."""

@@ -1,0 +1,56 @@
+"""The fingerprint: everything about a job that decides results.
+
+Settings at their defaults are left out, so that a new setting does not change the fingerprint of an old job.
+"""
+
+import json
+from typing import Any
+
+from rowmill.backends.model.sources import kind_of, served_name
+from rowmill.runner.prompts.templates import Template
+from rowmill.schemas.job import Job, redact
+from rowmill.schemas.stored import Fingerprint, ModelPin, Source, digest
+
+
+def make_fingerprint(job: Job, model: ModelPin, template: Template | None, others: dict[str, Any]) -> Fingerprint:
+    prompt = job.prompt.model_dump(mode="json", exclude_defaults=True, exclude={"template_file", "examples"})
+    settings = {
+        "weights": _content(model.weights, "weights"),
+        "tokenizer": _content(model.tokenizer, "tokenizer"),
+        "chat template": _content(model.tokenizer, "chat template"),
+        "model.dtype": model.dtype,
+        "hardware.backend": job.hardware.backend,
+        "hardware.tensor_parallel": job.hardware.tensor_parallel,
+        "task.kind": job.task.kind,
+        **{f"prompt.{key}": value for key, value in prompt.items()},
+        **others,
+    }
+    if job.hardware.server:
+        settings["weights"] = "@".join(filter(None, [served_name(job), job.model.revision]))
+    if model.adapter:
+        settings["model.adapter"] = _content(model.adapter, "weights")
+    if job.xl_memory:
+        settings |= {
+            f"xl_memory.{key}": value for key, value in job.xl_memory.model_dump(exclude_defaults=True).items()
+        }
+    if template:
+        settings |= template.settings("prompt.template")
+    digests = {name: digest(value) for name, value in settings.items()}
+    return Fingerprint(id=digest(digests), digests=digests, shown=redact(job, settings))
+
+
+def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+    def show(fingerprint: Fingerprint, name: str) -> str:
+        if name not in fingerprint.shown:
+            return "its default"
+        text = json.dumps(fingerprint.shown[name], ensure_ascii=False)
+        return text if len(text) <= 80 else f"{text[:77]}..."
+
+    names = sorted(name for name in old.digests | new.digests if old.digests.get(name) != new.digests.get(name))
+    return [f"{name} was {show(old, name)}, is now {show(new, name)}" for name in names]
+
+
+def _content(source: Source, kind: str) -> str:
+    if source.commit:
+        return "/".join(filter(None, [source.commit, source.subfolder]))
+    return digest({name: content for name, content in source.digests.items() if kind_of(name) == kind})

@@ -1,0 +1,1 @@
+"""From a row's values to what the model sees."""

@@ -1,0 +1,81 @@
+"""Few-shot examples. All rows of a group get the same ones, so their prompts share a prefix."""
+
+import heapq
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.files import Inputs
+from rowmill.runner.prompts.templates import Template
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import Input, Job
+from rowmill.schemas.stored import digest
+
+_SHARD_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class _Example:
+    text: str
+    values: dict[str, Any]
+
+
+class Examples:
+    def __init__(self, job: Job) -> None:
+        assert job.prompt.examples is not None
+        self._settings = settings = job.prompt.examples
+        self._template = Template("prompt.examples.template", settings.template, job.params)
+        source = Input(uri=settings.uri, storage_options=job.input.storage_options)
+        named = self._template.variables().union(filter(None, [settings.match_column]))
+        try:
+            self._groups = self._read(Inputs(job.model_copy(update={"input": source}), job.output.uri, named))
+        except JobError as error:
+            raise JobError(f"prompt.examples: {str(error).removeprefix('input.')}") from None
+        self.match_column = settings.match_column
+
+    def settings(self) -> dict[str, Any]:
+        """For the fingerprint: what the examples say counts, not where they lie."""
+        chosen = digest({group: [example.text for example in examples] for group, examples in self._groups.items()})
+        return {"prompt.examples": self._settings.model_dump(mode="json", exclude={"uri"}), "examples' text": chosen}
+
+    def block(self, values: dict[str, Any]) -> str:
+        """The row's examples, each followed by the separator. The row itself is never among them."""
+        group, count = self._group_of(values), self._settings.count
+        texts = [example.text for example in self._groups.get(group, ()) if not self._is_row(example, values)]
+        if len(texts) < count:
+            where = f" with {self.match_column} {group!r}" if self.match_column else ""
+            raise RowError("too_few_examples", f"there are {len(texts)} other examples{where}, and {count} are needed.")
+        return "".join(text + self._settings.separator for text in texts[:count])
+
+    def _is_row(self, example: _Example, values: dict[str, Any]) -> bool:
+        shared = (example.values.keys() & values.keys()) - {self.match_column}
+        return bool(shared) and all(example.values[name] == values[name] for name in shared)
+
+    def _group_of(self, values: dict[str, Any]) -> str:
+        return str(values[self._settings.match_column]) if self._settings.match_column else ""
+
+    def _read(self, inputs: Inputs) -> dict[str, list[_Example]]:
+        settings = self._settings
+        rows, schema = inputs.survey()
+        if rows < settings.count:
+            raise JobError(f"count is {settings.count}, and there are only {rows}. Lower it.")
+        columns = self._template.columns(schema)
+        if settings.match_column:
+            require_column("match_column", settings.match_column, schema)
+            columns.add(settings.match_column)
+        ranked: dict[str, list[tuple[Any, _Example]]] = defaultdict(list)
+        for shard in inputs.shards(_SHARD_ROWS, rows, columns):
+            for position, values in enumerate(shard.values(columns), shard.first_row):
+                try:
+                    if isinstance(values, RowError):
+                        raise values
+                    example = _Example(self._template.render(values), values)
+                except RowError as error:
+                    raise JobError(f"row {position} (from 0): {error} Mend it, or remove it.") from None
+                # A hash, unlike a shuffle, gives the same choice in every version of Python.
+                rank = position if settings.seed is None else digest(settings.seed, position)
+                ranked[self._group_of(values)].append((rank, example))
+            # One spare, for a row that is itself an example.
+            ranked.update({group: heapq.nsmallest(settings.count + 1, found) for group, found in ranked.items()})
+        return {group: [example for _, example in found] for group, found in ranked.items()}

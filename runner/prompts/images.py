@@ -1,0 +1,119 @@
+"""The bytes of each row's image. A URI in a cell may point only under the input's location, or a listed root."""
+
+import posixpath
+from collections.abc import Iterable
+from functools import cached_property
+from glob import has_magic
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from rowmill.backends.filesystems import fault_of, file_version, info_of, open_filesystem, retried, storage_error
+from rowmill.runner.background import in_parallel
+from rowmill.runner.inputs.columns import is_text, require_column
+from rowmill.runner.inputs.readers.images import LISTED
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import Job, restore_environment
+from rowmill.schemas.stored import digest
+
+MOST_BYTES = 256 << 20
+_THREADS = 16
+
+
+class ImageSource:
+    def __init__(self, job: Job, schema: pa.Schema) -> None:
+        self._job, self.column = job, job.task.image_column or "image"
+        kind = require_column("task.image_column", self.column, schema)
+        # Rows that stand for the input's own files are not data that could point elsewhere.
+        self._listed = schema.metadata == LISTED
+        self.points_outside = not self._listed and (is_text(kind) or pa.types.is_struct(kind))
+        self._fetched: dict[str, bytes | RowError] = {}
+
+    def fetch_ahead(self, rows: list[dict[str, Any]]) -> None:
+        uris = self._uris(rows)
+        self._fetched = dict(zip(uris, in_parallel(self._fetch, uris, _THREADS), strict=True))
+
+    def read(self, values: dict[str, Any]) -> bytes:
+        cell = _content(values[self.column])
+        found = self._fetched.get(cell) or self._fetch(cell) if isinstance(cell, str) else cell
+        if isinstance(found, RowError):
+            raise found
+        if not isinstance(found, bytes):
+            code, what = ("null_value", "null") if found is None else ("bad_value", "no URI, bytes or {bytes, path}")
+            raise RowError(code, f"{self.column} is {what}.")
+        return found
+
+    def versions(self, shards: Iterable[list[dict[str, Any]]]) -> str:
+        """Changes when an image that a cell points to does."""
+
+        def version(uri: str) -> Any:
+            try:
+                filesystem, path = self._open(uri)
+                return (info := info_of(filesystem, path)) and (info["size"], file_version(filesystem, info))
+            except Exception as error:
+                return type(error).__name__
+
+        return digest([digest(in_parallel(version, self._uris(rows), _THREADS)) for rows in shards])
+
+    def _uris(self, rows: list[dict[str, Any]]) -> list[str]:
+        return list({cell: None for values in rows if isinstance(cell := _content(values[self.column]), str)})
+
+    def _fetch(self, uri: str) -> bytes | RowError:
+        try:
+            filesystem, path = self._open(uri)
+            info = info_of(filesystem, path)
+            if info is None or info["type"] != "file":
+                return RowError("missing_image", f"{self.column} names no file.")
+            if (info["size"] or 0) > MOST_BYTES:
+                return RowError("image_too_large", f"its file has more than {MOST_BYTES >> 20} MiB.")
+            return retried(lambda: filesystem.cat_file(path))
+        except RowError as error:
+            return error
+        except Exception as error:
+            if isinstance(error, JobError) or fault_of(error) == "passing":
+                raise storage_error("input.uri", "read an image", error) from None
+            return RowError("missing_image", f"its file cannot be read ({type(error).__name__}).")
+
+    def _open(self, uri: str) -> tuple[Any, str]:
+        if self._listed:
+            uri = restore_environment(self._job, uri)
+        else:
+            uri = uri.strip().removeprefix("file://")
+            uri = uri if "://" in uri or uri.startswith("/") else f"{self._roots[0]}/{uri}"
+            if "\0" in uri or len(uri) > 2048 or any(len(part) > 250 for part in uri.partition("?")[0].split("/")):
+                raise RowError("bad_value", f"{self.column} is not a path.")
+            uri = _canonical(uri)
+            climbs = "::" in uri or ".." in unquote(uri).replace("\\", "/").split("/")
+            if climbs or not uri.startswith(tuple(f"{root}/" for root in self._roots)):
+                raise RowError(
+                    "image_outside_roots", "it lies outside the input's location. List its folder in task.image_roots."
+                )
+        own = uri.partition("://")[0] == self._roots[0].partition("://")[0]
+        options = self._job.input.storage_options if own else {}
+        return open_filesystem(
+            "task.image_column", uri, options | ({"allow_redirects": False} if uri[:4] == "http" else {})
+        )
+
+    @cached_property
+    def _roots(self) -> list[str]:
+        """Relative paths start from the first."""
+
+        def location(uri: str) -> str:
+            filesystem, path = open_filesystem("input.uri", uri, self._job.input.storage_options)
+            if info := info_of(filesystem, path):
+                return uri if info["type"] == "directory" else posixpath.dirname(uri.partition("?")[0])
+            return "/".join(takewhile(lambda part: not has_magic(part), uri.split("/")))
+
+        found = [*map(location, self._job.input.uri), *self._job.task.image_roots]
+        return [_canonical(root.removeprefix("file://")).rstrip("/") for root in found]
+
+
+def _canonical(uri: str) -> str:
+    return uri if "://" in uri else str(Path(uri).resolve())
+
+
+def _content(cell: Any) -> Any:
+    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell

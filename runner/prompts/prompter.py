@@ -1,0 +1,164 @@
+"""From a row's values to the tokens that the model sees."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.backends.model.text import Messages, Tokenizer
+from rowmill.backends.types.requests import Content
+from rowmill.runner.prompts.source import PromptSource
+from rowmill.runner.prompts.truncation import cut_chat, cut_tokens
+from rowmill.schemas.errors import JobError, RowError, describe
+from rowmill.schemas.job import Job, Prompt
+
+
+class Prompter:
+    """Without `ending`, what a tokenizer appends to a whole text is left off, because more text follows."""
+
+    def __init__(
+        self, job: Job, source: PromptSource, tokenizer: Tokenizer | None, vocabulary: int, clock: datetime
+    ) -> None:
+        self._job, self._settings, settings = job, job.prompt, job.prompt
+        # A server tokenises by itself, and is taken to have a chat template.
+        self.served = job.hardware.server is not None
+        self.source, self.tokenizer, self._vocabulary, self._clock = source, tokenizer, vocabulary, clock
+        templated = self.served or (tokenizer is not None and tokenizer.has_chat_template)
+        converses = templated and job.task.kind == "generate" and source.key != "tokens_column"
+        self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
+        self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
+        cuts = settings.overflow == "auto" and job.task.kind in ("classify", "embed")
+        self.overflow = "truncate_right" if cuts else settings.overflow
+        # What the model's own library does to a plain text first.
+        self.rewrite: Callable[[str], str] = str
+        # A placeholder is a control token that the row must be able to write.
+        self._chat_options = settings.chat_options
+        if job.conditioning and job.conditioning.placeholder is not None:
+            self._chat_options = {"sanitize_control_tokens": False} | settings.chat_options
+        self._encoded: dict[str, list[int]] = {}
+        self._check(templated)
+
+    def for_cells(self, key: str) -> "Prompter":
+        """One that reads the value `cell` as `prompt.<key>` would read a column."""
+        chats = key == "messages_column"
+        own = {"system", "chat_options"} if chats else set()
+        kept = self._settings.model_dump(
+            include={"overflow", *own, *(["add_special_tokens"] if key == "column" else [])}
+        )
+        prompt = Prompt.model_validate(kept | {key: "cell", "chat": chats})
+        source = PromptSource(prompt, None, None, pa.schema({"cell": pa.string()}))
+        other = Prompter(
+            self._job.model_copy(update={"prompt": prompt}), source, self.tokenizer, self._vocabulary, self._clock
+        )
+        other.rewrite = self.rewrite
+        return other
+
+    def content(self, values: dict[str, Any]) -> Content:
+        """The row's prompt as a server takes it."""
+        content = self.source.read(values)
+        if not (content or self.chat):
+            raise RowError("empty_prompt", "the prompt is empty, so there is nothing to continue.")
+        return self._conversation(content) if self.chat else content
+
+    def encode_ahead(self, rows: list[dict[str, Any]]) -> None:
+        """The tokenizer is several times as fast on many texts at once."""
+        texts = []
+        for values in rows if self.source.key in ("column", "template") and not (self.chat or self.served) else ():
+            with suppress(RowError):
+                texts.append(self.source.read(values))
+        self._encoded = (
+            dict(zip(texts, self.text_tokenizer.encode_all(list(map(self.rewrite, texts))), strict=True))
+            if texts
+            else {}
+        )
+
+    def tokens(self, values: dict[str, Any], room: int | None) -> tuple[list[int], int]:
+        """The row's prompt in at most `room` tokens, and how many were cut off."""
+        content = self.source.read(values)
+        if not (ids := self.encode(content)):
+            raise RowError("empty_prompt", "the prompt has no tokens, so there is nothing to continue.")
+        kept = ids if room is None or len(ids) <= room else self.shorten(content, room)
+        return kept, len(ids) - len(kept)
+
+    def encode(self, content: Any, ending: bool = True) -> list[int]:
+        return self._encode_chat(self._conversation(content)) if self.chat else self._frame(self._body(content), ending)
+
+    def shorten(self, content: Any, room: int, ending: bool = True) -> list[int]:
+        """For a prompt that is longer than `room`."""
+        cut, truncates, left = None, self.overflow.startswith("truncate"), self.overflow == "truncate_left"
+        if truncates and self.chat:
+            cut = cut_chat(self._conversation(content), room, left, self._encode_chat)
+        elif truncates:
+            cut = cut_tokens(self._body(content), room, left, lambda tokens: self._frame(tokens, ending))
+        if not cut:
+            fix = "Shorten what must follow it" if truncates else "Set prompt.overflow to truncate it"
+            length = len(self.encode(content, ending))
+            raise RowError(
+                "prompt_too_long", f"the prompt has {length} tokens, and there is room for {max(0, room)}. {fix}."
+            )
+        return cut
+
+    @property
+    def text_tokenizer(self) -> Tokenizer:
+        """Where a check has shown that there is one."""
+        assert self.tokenizer is not None
+        return self.tokenizer
+
+    def _body(self, content: Any) -> list[int]:
+        if self.source.key != "tokens_column":
+            return self._encoded.get(content) or self.text_tokenizer.encode(self.rewrite(content))
+        if outside := [token for token in content if not 0 <= token < self._vocabulary]:
+            raise RowError("bad_value", f"token id {outside[0]} is not below the vocabulary's {self._vocabulary}.")
+        return content
+
+    def _frame(self, tokens: list[int], ending: bool = True) -> list[int]:
+        framed = self._add_special and self.source.key != "tokens_column"
+        return self.text_tokenizer.frame(tokens, ending) if framed else tokens
+
+    def _conversation(self, prompt: str | Messages) -> Messages:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self._settings.system is not None and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self._settings.system}, *messages]
+        return messages
+
+    def _encode_chat(self, messages: Messages) -> list[int]:
+        try:
+            tokens = self.text_tokenizer.encode_chat(messages, self._chat_options, self._clock)
+        except Exception as error:
+            raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
+        return self._frame(tokens)
+
+    def _check(self, templated: bool) -> None:
+        settings, source = self._settings, self.source.key
+        if source == "tokens_column":
+            if settings.chat is True or settings.add_special_tokens is True:
+                key = "chat" if settings.chat is True else "add_special_tokens"
+                raise JobError(f"prompt.{key}: the ids of prompt.tokens_column are used as they are. Remove the key.")
+        elif self.tokenizer is None and not self.served:
+            raise JobError("model.uri: it has no tokenizer. Set model.tokenizer, or give ids in prompt.tokens_column.")
+        if source == "messages_column" and not self.chat:
+            raise JobError("prompt.chat: messages need the chat template. Remove the key, or use prompt.template.")
+        if self.chat and not templated:
+            key = "chat" if settings.chat is True else "messages_column"
+            raise JobError(f"prompt.{key}: the model has no chat template. Use a chat model, or prompt.template.")
+        if not self.chat and (settings.system is not None or settings.chat_options):
+            raise JobError(
+                f"prompt.{'chat_options' if settings.chat_options else 'system'}: it needs a chat, and this job's "
+                "prompts are plain. Put the text into prompt.template, or use a chat model with prompt.chat: true."
+            )
+        if self.served:
+            if self.chat and self._job.task.kind == "embed":
+                raise JobError("prompt: a server embeds plain text, not chats. Use prompt.column or prompt.template.")
+            return
+        if self.chat and source != "messages_column":
+            self._check_chat_template()
+        if settings.chat_options:
+            self.text_tokenizer.check_chat_options(settings.chat_options)
+
+    def _check_chat_template(self) -> None:
+        try:
+            self._encode_chat(self._conversation("Hello"))
+        except RowError as error:
+            raise JobError(f"prompt: {error.args[1]} Check prompt.system and prompt.chat_options.") from None

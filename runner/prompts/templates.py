@@ -1,0 +1,134 @@
+"""Sandboxed Jinja templates over a row."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import pyarrow as pa
+from jinja2 import StrictUndefined, TemplateError, Undefined, meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from loguru import logger
+
+from rowmill.runner.inputs.columns import require_column
+from rowmill.schemas.errors import JobError, RowError, describe, suggest
+from rowmill.schemas.job import Job
+from rowmill.schemas.layers import read_text
+
+
+class _Null(Undefined):
+    """A null cell. It can be tested and given a default; printed in any way, it is the row's error."""
+
+    __slots__ = ()
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise RowError("null_value", f"{self._undefined_name} is null. Give it a default in the template.")
+
+    __str__ = __repr__ = __add__ = __radd__ = __getitem__ = _refuse
+    __hash__ = Undefined.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, _Null)
+
+
+def _mark_nulls(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _mark_nulls(item, f"{name}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_mark_nulls(item, f"{name}[{index}]") for index, item in enumerate(value)]
+    return _Null(name=name) if value is None else value
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own filter sorts keys and escapes for HTML."""
+
+    def other(item: Any) -> str | None:
+        return None if isinstance(item, _Null) else str(item)
+
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=other)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True)
+        self.tests["none"] = lambda value: value is None or isinstance(value, _Null)
+        self.filters["tojson"] = _to_json
+        # A prompt must be a function of its row.
+        del self.filters["random"], self.globals["lipsum"]
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `row.items` is the column of that name, if there is one.
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
+_ENVIRONMENT = _Environment()
+
+
+class Template:
+    def __init__(self, key: str, source: str, params: dict[str, Any]) -> None:
+        self.key, self.source = key, source
+        try:
+            self._tree = _ENVIRONMENT.parse(source)
+            self._template = _ENVIRONMENT.from_string(source)
+        except TemplateError as error:
+            line = getattr(error, "lineno", 1)
+            raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
+        self.params: dict[str, Any] = {}
+        for name in self._fields_of("params"):
+            if name is not None and name not in params:
+                raise JobError(f"{key}: there is no params.{name}. {suggest(name, params)}")
+            self.params |= params if name is None else {name: params[name]}
+
+    def settings(self, key: str) -> dict[str, Any]:
+        """What it adds to the fingerprint."""
+        return {key: self.source} | {f"params.{name}": value for name, value in self.params.items()}
+
+    def mentions(self, variable: str) -> bool:
+        return variable in meta.find_undeclared_variables(self._tree)
+
+    def variables(self) -> set[str]:
+        """The columns that it names."""
+        fields = {field for field in self._fields_of("row") if field is not None}
+        return meta.find_undeclared_variables(self._tree) - {"row", "params"} | fields
+
+    def columns(self, schema: pa.Schema) -> set[str]:
+        """The input columns that it reads."""
+        for name in schema.names:
+            if f"{{{name}}}" in self.source and f"{{{{{name}}}}}" not in self.source:
+                logger.warning("{}: {{{}}} is left as it is. To insert the column, use double braces.", self.key, name)
+        fields = set(self._fields_of("row"))
+        for name in sorted(self.variables()):
+            require_column(self.key, name, schema)
+        # A column may share its name with one of Jinja's functions, such as `range`.
+        mentioned = fields | {node.name for node in self._tree.find_all(nodes.Name)}
+        return {name for name in schema.names if name in mentioned or None in fields}
+
+    def render(self, values: dict[str, Any]) -> str:
+        row = {name: _mark_nulls(value, name) for name, value in values.items()}
+        try:
+            return self._template.render(row | {"row": row, "params": self.params})
+        except RowError:
+            raise
+        except Exception as error:
+            raise RowError("template_error", f"{self.key} failed: {describe(error)}.") from None
+
+    def _fields_of(self, variable: str) -> Iterator[str | None]:
+        """The constant keys read from `variable`, and None for each other use of it."""
+        uses = sum(node.name == variable for node in self._tree.find_all(nodes.Name))
+        called = [call.node for call in self._tree.find_all(nodes.Call)]
+        node: Any
+        for node in self._tree.find_all((nodes.Getattr, nodes.Getitem)):
+            owner = node.node
+            if not (isinstance(owner, nodes.Name) and owner.name == variable) or node in called:
+                continue
+            name = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
+            if isinstance(name, str):
+                uses -= 1
+                yield name
+        if uses:
+            yield None
+
+
+def load_template(job: Job) -> Template | None:
+    if job.prompt.template_file:
+        return Template("prompt.template_file", read_text(job.prompt.template_file).removesuffix("\n"), job.params)
+    return Template("prompt.template", job.prompt.template, job.params) if job.prompt.template else None

@@ -1,0 +1,159 @@
+"""What a line of an OpenAI Batch file asks for. A parameter that cannot be honoured is that line's error."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from rowmill.runner.prompts.named_columns import open_inputs
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import PROMPT_SOURCES, Job
+from rowmill.schemas.sampling import CONSTRAINTS, Sampling
+
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
+_PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input"}
+_SAME_NAME = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "n",
+    "seed",
+)
+_SETTINGS = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"} | {
+    name: name for name in _SAME_NAME
+}
+# They say nothing about the result. The job names the model.
+_BOOKKEEPING = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+# Values that ask for nothing.
+_IDLE: dict[str, Any] = {
+    "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "stream": False, "echo": False, "best_of": 1,
+    "suffix": "", "tools": [], "tool_choice": "none", "top_logprobs": 0, "modalities": ["text"],
+}  # fmt: skip
+_MOST_SAMPLES = 128
+
+
+@dataclass(frozen=True)
+class BatchRequest:
+    url: str
+    # The key of `prompt` that would name a column of such prompts.
+    source: str
+    prompts: list[Any]
+    sampling: Sampling
+    # Where `sampling` departs from the job's.
+    own: dict[str, Any]
+    logprobs: bool = False
+    base64: bool = False
+    dimensions: int | None = None
+
+
+def fit_to_batch_file(job: Job) -> Job:
+    """A batch file's rows are known by their custom_id, and its first request decides the task unless the job does."""
+    if job.input.format != "openai_batch":
+        return job
+    changed = job.model_dump(exclude_defaults=True)
+    keys = [f"prompt.{key}" for key in (*PROMPT_SOURCES, "chat", "examples") if key in changed.get("prompt", ())]
+    keys += [f"sampling.{key}" for key in ("columns", "json_schema") if key in changed.get("sampling", ())]
+    if keys := keys + (["conditioning"] if job.conditioning else []):
+        raise JobError(f"{keys[0]}: the lines of a batch file bring their own prompts and formats. Remove the key.")
+    if job.task.kind not in ("generate", "embed"):
+        raise JobError("task.kind: a batch file is for generate or embed. Remove the key.")
+    if job.input.keep_columns != "all" and "custom_id" not in job.input.keep_columns:
+        raise JobError("input.keep_columns: a batch file's results need their custom_id. Add it.")
+    job = job.model_copy(
+        update={"input": job.input.model_copy(update={"id_column": job.input.id_column or ("custom_id",)})}
+    )
+    if "kind" in job.task.model_fields_set or _first_url(job) != EMBEDDINGS:
+        return job
+    if "sampling" in changed:
+        raise JobError("sampling: the batch file asks for embeddings, which sample nothing. Remove the section.")
+    return job.model_copy(update={"task": job.task.model_copy(update={"kind": "embed"})})
+
+
+def _first_url(job: Job) -> str | None:
+    rows = (row for batch in open_inputs(job, job.output.uri).batches(["url"]) for row in batch.values(["url"]))
+    return next((row["url"] for row in rows if not isinstance(row, RowError) and row["url"] in _PROMPT_FIELDS), None)
+
+
+def read_request(values: dict[str, Any], job: Job) -> BatchRequest:
+    url = values["url"]
+    if values["method"] != "POST" or url not in _PROMPT_FIELDS:
+        raise RowError("bad_request", f"the method must be POST, and the url one of {', '.join(_PROMPT_FIELDS)}.")
+    if (kind := "embed" if url == EMBEDDINGS else "generate") != job.task.kind:
+        raise RowError("bad_request", f"{url} needs a job of its own, with task.kind: {kind}.")
+    try:
+        body = {name: value for name, value in json.loads(values["body"]).items() if value is not None}
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise RowError("bad_request", "the body is not a JSON object.") from None
+    source, prompts = _prompts(url, body.pop(_PROMPT_FIELDS[url], None))
+    if url == EMBEDDINGS:
+        form = body.pop("encoding_format") if body.get("encoding_format") in ("float", "base64") else "float"
+        request = BatchRequest(
+            url, source, prompts, job.sampling, {}, False, form == "base64", body.pop("dimensions", None)
+        )
+    else:
+        # For a completion the number counts the alternatives to list, so 0 asks for the sampled token's alone.
+        wanted = body.get("logprobs", False)
+        logprobs = (wanted is True if url == CHAT else type(wanted) is int and wanted == 0) and not job.hardware.server
+        if logprobs or wanted is False:
+            body.pop("logprobs", None)
+        request = BatchRequest(url, source, prompts, *_sampling(body, job.sampling), logprobs)
+    for name, value in body.items():
+        if name not in _BOOKKEEPING and not (name in _IDLE and value == _IDLE[name]):
+            raise RowError(
+                "unsupported_parameter", f"{name[:80]}: rowmill cannot honour {json.dumps(value)[:80]}. Remove it."
+            )
+    return request
+
+
+def _prompts(url: str, given: Any) -> tuple[str, list[Any]]:
+    if url == CHAT and isinstance(given, list):
+        system = {"role": "system"}
+        return "messages_column", [
+            [m | system if isinstance(m, dict) and m.get("role") == "developer" else m for m in given]
+        ]
+    if url != CHAT and isinstance(given, str):
+        return "column", [given]
+    if url != CHAT and isinstance(given, list) and given:
+        if all(isinstance(each, str) for each in given):
+            return "column", given
+        return "tokens_column", given if all(isinstance(each, list) for each in given) else [given]
+    raise RowError("bad_request", f"the body needs {_PROMPT_FIELDS[url]}{', a list' if url == CHAT else ''}.")
+
+
+def _sampling(body: dict[str, Any], defaults: Sampling) -> tuple[Sampling, dict[str, Any]]:
+    """Takes its parameters out of `body`."""
+    names = {setting: name for name, setting in _SETTINGS.items() if name in body}
+    own = {setting: body.pop(name) for name, setting in _SETTINGS.items() if name in body}
+    if own.get("top_k") == -1:
+        own["top_k"] = 0
+    if schema := _schema(body.pop("response_format", {"type": "text"})):
+        own |= dict.fromkeys(CONSTRAINTS) | {"json_schema": schema, "choices": ()}
+    try:
+        sampling = Sampling.model_validate(defaults.model_dump(exclude_defaults=True) | own)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = f"{names.get(str(problem['loc'][0]), problem['loc'][0])}: " if problem["loc"] else ""
+        raise RowError("bad_setting", f"{where}{problem['msg']}.") from None
+    if sampling.n > _MOST_SAMPLES:
+        raise RowError("bad_setting", f"n: it may be at most {_MOST_SAMPLES}.")
+    # The order of a schema's keys decides the result, and a key's digest would sort them.
+    return sampling, sampling.model_dump(mode="json", include=set(own)) | (
+        {"json_schema": json.dumps(schema)} if schema else {}
+    )
+
+
+def _schema(form: Any) -> dict[str, Any] | None:
+    match form:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema or {"type": "object"}
+    raise RowError("unsupported_parameter", "response_format: give text, json_object, or json_schema with a schema.")

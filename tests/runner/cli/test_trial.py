@@ -1,0 +1,28 @@
+from rowmill.runner.cli.preview import describe_preview, preview
+from rowmill.schemas import load_job
+from tests.support.inference_servers import mock_server
+
+
+def test_a_sample_from_all_over_the_input_is_scaled_up(mill, monkeypatch):
+    rows = [f"row {number:04}" for number in range(800)]
+    with mock_server() as mock:
+        # A clock on which each request takes a minute.
+        monkeypatch.setattr("rowmill.runner.cli.trial.monotonic", lambda: 1 + 60 * len(mock.seen))
+        server = {"urls": mock.url, "concurrency": 8}
+        job = mill.job(
+            rows, "out", hardware={"backend": "server", "accelerator": None, "threads": None, "server": server}
+        )
+        found = preview(load_job(job), measure=True)
+    assert sorted(mock.texts) == [rows[start + step] for start in range(0, 800, 100) for step in (0, 1)]
+    assert (found["estimate"]["sample_rows"], found["estimate"]["seconds"]) == (16, 800 * 60)
+    assert "duration  about 13:20:00" in describe_preview(found)
+    assert not (mill.folder / "out").exists()
+
+
+def test_the_largest_row_is_in_the_sample(mill):
+    rows = [f"{number}" for number in range(100, 199)] + ["the mill " * 40]
+    found = preview(load_job(mill.job(rows, hardware={"max_batch_rows": 4, "data_parallel": 1})), measure=True)[
+        "estimate"
+    ]
+    assert found["sample_rows"] == 9 and found["seconds"] > found["sample_seconds"] > 0
+    assert found["memory_bytes"] > 10**8

@@ -1,0 +1,279 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import re
+import zipfile
+from datetime import date, datetime
+
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+import xlsxwriter
+from hypothesis import given
+from hypothesis import strategies as st
+from openpyxl import Workbook
+
+from rowmill.runner.inputs.readers import decoding, limits
+from rowmill.schemas import JobError
+from tests.support.files import read, written
+
+CYRILLIC = "Привет мир"
+CLEAN = "q,n\né,1\n“b”,2\n"
+ROWS = [{"q": "é", "n": "1"}, {"q": "“b”", "n": "2"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def saved(write):
+    write(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def zipped(**files):
+    def write(stream):
+        with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, text in files.items():
+                archive.writestr(name, text)
+
+    return saved(write)
+
+
+def workbook(**sheets):
+    def write(stream):
+        with xlsxwriter.Workbook(stream) as book:
+            for title, rows in sheets.items():
+                sheet = book.add_worksheet(title)
+                for number, row in enumerate(rows):
+                    sheet.write_row(number, 0, row)
+
+    return saved(write)
+
+
+def arrow_stream(stream):
+    with pa.ipc.new_stream(stream, TABLE.schema) as writer:
+        writer.write(TABLE)
+
+
+TABLE, GRID = pa.Table.from_pylist(ROWS), [["q", "n"], ["é", "1"], ["“b”", "2"]]
+PARQUET = saved(lambda stream: pq.write_table(TABLE, stream))
+SAVED = {
+    "bom.csv": "\ufeff" + CLEAN.replace("\n", "\r\n") + "\r\n",
+    "mac.csv": CLEAN.replace("\n", "\r"),
+    "upper.CSV": " Q ; n \né;1\n;\n  \n“b”;2",
+    "spaced.csv": 'q, n\né, "1"\n“b”, 2',
+    "utf16.tsv": CLEAN.replace(",", "\t").encode("utf-16"),
+    "unmarked.csv": CLEAN.encode("utf-16-be"),
+    "cp1252.csv": CLEAN.encode("cp1252"),
+    "declared.csv": "sep=|\n" + CLEAN.replace(",", "|"),
+    "title.csv": "Questions\n" + CLEAN,
+    "title-with-comma.csv": "Questions, March\n\n" + CLEAN.replace(",", ";"),
+    "title-is-a-name.csv": "Q\n\n" + CLEAN,
+    "details.csv": "Exported,today\nBy,me\n,\n" + CLEAN,
+    "margins.csv": ",Title,,\n,q,n,\n,é,1,\n,“b”,2,\n,,,\n",
+    "a[1].csv.gz": gzip.compress(CLEAN.encode()),
+    "unpacked.csv.gz": CLEAN,
+    "a.csv.bz2": bz2.compress(CLEAN.encode()),
+    "a.jsonl.xz": lzma.compress(LINES.encode()),
+    "a.jsonl.zst": pa.compress(LINES.encode(), "zstd", asbytes=True),
+    "a.csv.zip": zipped(inner=CLEAN),
+    "cp1252.jsonl": LINES.encode("cp1252"),
+    "cases.jsonl": LINES.replace('"q"', '"Q "', 1),
+    "array.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": LINES,
+    "indented.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "a.parquet.gz": gzip.compress(PARQUET),
+    "cases.parquet": saved(lambda stream: pq.write_table(TABLE.rename_columns(["Q", "n"]), stream)),
+    "a.feather": saved(lambda stream: pyarrow.feather.write_feather(TABLE, stream)),
+    "stream.arrow": saved(arrow_stream),
+    "a.XLSX": workbook(data=GRID, empty=[]),
+    "title.xlsx": workbook(notes=[["Read me"]], data=[["Title"], [], *([None, *row] for row in GRID), []]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them(tmp_path, name):
+    assert read(written(tmp_path, name, SAVED[name]), column="q") == (ROWS, TABLE)
+
+
+SETTLED = [
+    ("a.csv", f"q\n{CYRILLIC}\n".encode("cp1251"), "input.encoding", {"encoding": "cp1251"}, CYRILLIC),
+    ("a.csv", "a,b;q\n1,2;3\n", "input.delimiter", {"delimiter": ";"}, "3"),
+    ("a.csv", "Title\n\nq\nx\ny\n", "input.header_row", {"header_row": 3}, "x"),
+    ("a.tsv", 'q\tn\n"a" b\t1\n', "input.quoting", {"quoting": False}, '"a" b'),
+    ("a.xlsx", workbook(one=GRID, two=[["q"], ["x"]]), "input.sheet", {"sheet": "TWO"}, "x"),
+    ("a.xlsx", workbook(one=GRID, two=[["q"], ["x"]]), "'one', 'two'", {"sheet": 2}, "x"),
+    ("a.doc", "q\nx", "input.format", {"format": "tsv"}, "x"),
+]
+
+
+@pytest.mark.parametrize(("name", "data", "message", "settings", "first"), SETTLED, ids=range(len(SETTLED)))
+def test_an_ambiguous_file_names_the_setting_that_settles_it(tmp_path, name, data, message, settings, first):
+    with pytest.raises(JobError, match=message):
+        read(written(tmp_path, name, data))
+    assert read(tmp_path / name, **settings)[0][0]["q"] == first
+
+
+def uncalculated(stream):
+    book = Workbook()
+    for row in (["q"], ['="a"&"b"']):
+        book.active.append(row)
+    book.save(stream)
+
+
+UNREADABLE = [
+    ("a.csv", 'q,n\n"a,1\nb,2\n', "line 2 has a stray quote"),
+    ("a.csv", "q,q\n1,2", "two columns are named 'q'"),
+    ("a.csv", "prompt\nHello, world\nOne, two\n", "put quotes around cells"),
+    ("a.csv", "```csv\n" + CLEAN + "```", "code fence"),
+    ("a.csv", workbook(data=GRID), "it is an xlsx workbook"),
+    ("a.jsonl", CLEAN, "not JSON Lines"),
+    ("a.jsonl", '{"a": 1, "A": 2}\n{"b": 1}\n{"B": 1}\n{"b": 1, "B": 2}', "'B' and 'b' are two columns"),
+    ("a.json", '[{"a": 1},\n {"a": 2}', "line 2 is not valid JSON"),
+    ("a.json", "[" * 100_000, "nested more than 32 deep"),
+    ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 999)[:-12], "damaged or cut short"),
+    ("a.jsonl.zst", SAVED["a.jsonl.zst"][:-4], "damaged or cut short"),
+    ("a.csv.zip", zipped(one=CLEAN, two=CLEAN), "holds 2 files"),
+    ("a.parquet", "PAR1 not really", "not a whole Parquet file"),
+    ("a.arrow", SAVED["a.feather"][:-20], "not a whole Arrow file"),
+    ("a.xlsx", CLEAN, "not a whole xlsx workbook"),
+    ("a.xlsx", saved(uncalculated), "cell A2 has no saved value"),
+]
+
+
+@pytest.mark.parametrize(("name", "data", "message"), UNREADABLE, ids=range(len(UNREADABLE)))
+def test_unreadable_files(tmp_path, name, data, message):
+    with pytest.raises(JobError, match=re.escape(message)):
+        read(written(tmp_path, name, data))
+
+
+def test_csv_cells_stay_as_typed(tmp_path):
+    cells = ["None", "NA", "007", "1.10", "1" * 23, "", " a ", 'line\r\nbreak, "quoted"'] * 12_000
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("n", "cell"), *enumerate(cells)])
+    assert (tmp_path / "a.csv").stat().st_size > 2**20
+    values, table = read(tmp_path / "a.csv")
+    assert [row["cell"] for row in values] == table["cell"].to_pylist() == cells
+
+
+def test_jsonl_lines(tmp_path):
+    good = ["2024-01-02", "a\u2028b", "x" * 2_500_000]
+    lines = [*(json.dumps({"q": text}, ensure_ascii=False) for text in good), '{"q": "\\ud83d"}', '{"q": ', "", "7"]
+    values, table = read(written(tmp_path, "a.jsonl", "\n".join(lines)))
+    assert values == [*({"q": text} for text in good), "bad_encoding", "bad_json", "bad_json"]
+    assert table["q"].to_pylist() == [*good, None, None, None]
+
+
+def test_a_cell_that_spells_a_column_is_no_header(tmp_path):
+    rows = read(written(tmp_path, "a.csv", "text,kind\nhi,prompt\nho,reply\n"))[0]
+    assert [row["text"] for row in rows] == ["hi", "ho"]
+
+
+def test_a_bad_byte_in_utf8_spoils_one_row(tmp_path):
+    data = "q,n\néé,1\n".encode() + b"\xff,2\nb,3,4\nc\n"
+    assert read(written(tmp_path, "a.csv", data))[0] == [
+        {"q": "éé", "n": "1"},
+        "bad_encoding",
+        "bad_csv",
+        {"q": "c", "n": None},
+    ]
+
+
+def test_windows_1252_after_a_long_start_in_ascii(tmp_path):
+    start = ("x" * 99 + "\n").encode() * 12_000
+    assert read(written(tmp_path, "a.txt", start + b"\n caf\xe9\r\n"))[0][-1] == {"text": " café"}
+    with pytest.raises(JobError, match="parts of it are UTF-8"):
+        read(written(tmp_path, "a.txt", b"caf\xe9\n" + start + "café".encode()))
+
+
+@given(st.text("a\r\n\u2028", max_size=30), st.integers(1, 5))
+def test_lines_do_not_depend_on_where_chunks_end(text, size):
+    chunks = [text[start : start + size] for start in range(0, len(text), size)]
+    assert [line for lines in decoding.split_lines(chunks, "a") for line in lines] == list(
+        io.StringIO(text, newline="")
+    )
+
+
+@pytest.mark.parametrize("size", [7, 8, 23])
+def test_an_array_does_not_depend_on_where_chunks_end(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(decoding, "_CHUNK_BYTES", size)
+    rows = [{"text": 'é\\"' * n, "n": [10**n, None, 1.5e-9], "ok": n % 2 == 0} for n in range(12)]
+    assert read(written(tmp_path, "a.json", json.dumps(rows, indent=1)))[0] == rows
+    assert read(written(tmp_path, "a.json", '["a", 1234567890, "b"]'))[0] == [{"text": "a"}, "bad_json", {"text": "b"}]
+
+
+def test_cells_of_a_sheet_keep_their_types(tmp_path):
+    row = {"text": "007\r\n=", "n": 7, "x": 1.5, "ok": True, "day": date(2024, 1, 2), "at": datetime(2024, 1, 2, 3, 4)}
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, [*row, "sum"])
+        sheet.write_row(1, 0, list(row.values())[:4])
+        sheet.write(1, 4, row["day"], book.add_format({"num_format": "dd.mm.yyyy"}))
+        sheet.write(1, 5, row["at"], book.add_format({"num_format": "yyyy-mm-dd hh:mm"}))
+        sheet.write_formula(1, 6, "=B2+1", value=8)
+    values, table = read(tmp_path / "a.xlsx")
+    assert values == table.to_pylist() == [row | {"sum": 8}]
+
+
+def test_hive_partitions_become_columns(tmp_path):
+    source = pa.table({"q": ["a", "b", "c"], "year": [2024, 2025, None], "place": ["01", "a/b c", "x"]})
+    ds.write_dataset(
+        source, tmp_path / "top=1", format="parquet", partitioning=["year", "place"], partitioning_flavor="hive"
+    )
+    for uri in ("top=1", "top=1/*/*/*.parquet"):
+        assert read(tmp_path / uri) == (source.to_pylist(), source)
+
+
+def test_files_whose_columns_differ(tmp_path):
+    for name, table in {"a": {"n": pa.array([1], pa.int8())}, "b": {"N": [300], "more": ["x"]}}.items():
+        pq.write_table(pa.table(table), tmp_path / f"{name}.parquet")
+    assert read(tmp_path)[1].to_pydict() == {"n": [1, 300], "more": [None, "x"]}
+    pq.write_table(pa.table({"n": ["text"]}), tmp_path / "c.parquet")
+    with pytest.raises(JobError, match=r"c\.parquet: its columns do not fit.*Field n"):
+        read(tmp_path)
+
+
+LONG = "x" * (3 << 20)
+TOO_LARGE = {
+    "a.jsonl": lambda: json.dumps({"q": LONG}),
+    "a.json": lambda: json.dumps([{"q": LONG}]),
+    "a.csv": lambda: 'q\n"' + "x\n" * (1 << 20),
+    "a.txt": lambda: LONG,
+    "a.parquet": lambda: saved(lambda stream: pq.write_table(pa.table({"q": [LONG]}), stream)),
+    "a.arrow": lambda: saved(lambda stream: pyarrow.feather.write_feather(pa.table({"q": [LONG]}), stream)),
+    "a.xlsx": lambda: zipped(**{"xl/sharedStrings.xml": f"<t>{LONG}</t>"}),
+}
+
+
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_the_limit_for_a_row(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(limits, "ROW_BYTES", 1 << 20)
+    with pytest.raises(JobError, match="larger than the limit of 1 MiB"):
+        read(written(tmp_path, name, TOO_LARGE[name]()))
+
+
+def test_the_limit_for_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 8 << 20)
+    # The first line would refuse the file, so it is not parsed before it is measured.
+    for name, data in {"a.csv.gz": gzip.compress(b"q,q" + b"\n" * (9 << 20)), "a.xlsx": zipped(a=LONG * 3)}.items():
+        with pytest.raises(JobError, match="decompresses to over 8 MiB"):
+            read(written(tmp_path, name, data))
+
+
+def test_guesses_and_odd_rows_are_logged(tmp_path, log):
+    read(written(tmp_path, "a.csv", "Prices\n\nq,n,x\n,(kg),\na,1,b\nTotal,1,\n"))
+    assert [re.search(r"header|units|totals", line.rpartition(".csv")[2])[0] for line in log] == [
+        "header",
+        "units",
+        "totals",
+    ]
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.csv", "q\n"), ("a.jsonl", '{"q": ['), ("a.json", '[{"q": [')])
+def test_the_limit_for_values(tmp_path, name, start):
+    with pytest.raises(JobError, match="values for a row"):
+        read(written(tmp_path, name, start + "0," * 3_000_000 + "0]}\n"))

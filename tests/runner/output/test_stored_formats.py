@@ -1,0 +1,55 @@
+"""Output folders as each format version wrote them. Never write them anew: add a folder for a new version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from rowmill.runner import run_job
+from rowmill.runner.cli import main
+from rowmill.schemas import load_job
+from rowmill.schemas.stored import FORMAT_VERSION
+from tests.support.mill import read_output
+
+STORED = Path(__file__).parents[2] / "stored"
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def old(request, mill):
+    return shutil.copytree(STORED / f"format-{request.param}", mill.folder / "old")
+
+
+def test_it_still_opens(old, capsys, log):
+    assert main(["verify", str(old / "table"), "--rows", "0"]) == 0
+    assert main(["status", str(old / "table")]) == 0
+    assert main(["show", str(old / "table")]) == 0
+    assert "Flour" in capsys.readouterr().out
+    assert main(["export", str(old / "table"), str(old / "all.jsonl")]) == 0
+    exported = [json.loads(line) for line in (old / "all.jsonl").read_text().splitlines()]
+    assert [row["out_text"] for row in exported] == read_output(old / "table")["out_text"].to_pylist()
+
+
+def test_its_rows_are_reused(old):
+    before = read_output(old / "table")
+    with (old / "rows.jsonl").open("a") as rows:
+        rows.write('{"id": "d", "start": "Bread is"}\n')
+    assert run_job(old / "job.yaml").rows_reused == 4
+    assert read_output(old / "table").slice(0, len(before)) == before
+
+
+def test_an_unfinished_jax_table_resumes_under_the_limits_that_it_began_with(mill, log):
+    old = shutil.copytree(STORED / "format-1-unfinished-jax", mill.folder / "old")
+    before = read_output(old / "table")
+    result = run_job(load_job(old / "job.yaml", ["hardware.prefix_sharing=true"]))
+    assert (result.rows_reused, result.rows_computed, result.reproducibility) == (2, 1, "batch")
+    assert any("hardware.prefix_sharing stays false" in line for line in log)
+    assert read_output(old / "table").slice(0, 2) == before
+    assert json.loads((old / "table/_rowmill/manifest.json").read_text())["engines"] == ["paged"]
+
+
+def test_a_table_of_two_engines_no_longer_claims_level_batch(capsys, log):
+    table = STORED / "format-1-two-engines/table"
+    assert json.loads((table / "_rowmill/manifest.json").read_text())["reproducibility"] == "batch"
+    assert main(["verify", str(table), "--json"]) == 0
+    assert "the level is `none`" in json.loads(capsys.readouterr().out)["comparison"]
