@@ -53,6 +53,13 @@ class FileStamp(Record):
     version: str
 
 
+class FileContent(Record):
+    """The rows of an input file. Only formats that the counting pass reads whole have a digest."""
+
+    rows: int
+    digest: str | None
+
+
 class Source(Record):
     """Exactly which files a model, tokenizer or adapter is: a hub commit, or a digest for each file of a folder."""
 

@@ -35,7 +35,8 @@ def crosscheck(job: Job, rows: int) -> dict[str, Any]:
     limit = max(rows, _ROWS_READ) if job.input.limit is None else job.input.limit
     job = job.model_copy(update={"xl_memory": None, "input": job.input.model_copy(update={"limit": limit})})
     inputs = open_inputs(job, job.output.uri)
-    count, schema = inputs.survey()
+    survey = inputs.survey()
+    count, schema = survey.rows, survey.schema
     setup = Setup(job, executor_of(job), None, schema if count else None)
     if setup.facts.own_window:
         raise JobError("crosscheck: transformers cannot run this model, so there is nothing to compare it with.")

@@ -1,28 +1,30 @@
-"""Counts the rows of the input files, and streams them as shards."""
+"""The input of a job: its files, the pass that counts their rows, and the place of each shard."""
 
-import math
-import time
-from collections.abc import Collection, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
 from loguru import logger
 
-from rowmill.backends.filesystems import storage_error
 from rowmill.runner.inputs.identity import IdCheck
-from rowmill.runner.inputs.listing import InputFile, format_of, list_files
+from rowmill.runner.inputs.listing import format_of, list_files
 from rowmill.runner.inputs.partitions import partitions_of
+from rowmill.runner.inputs.places import Place, Span
 from rowmill.runner.inputs.readers import READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
-from rowmill.runner.inputs.readers.compression import open_plain
 from rowmill.runner.inputs.readers.names import ColumnNames, fold
-from rowmill.schemas.errors import JobError, RunError
+from rowmill.runner.inputs.reading import changed, read_file
+from rowmill.runner.inputs.streams import is_web
+from rowmill.runner.inputs.survey import FileCounter, Survey
+from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
+from rowmill.schemas.stored import FileContent
 
 _READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "sheet")
-_CHECK_SECONDS = 5.0
 _NOTES_SHOWN = 3
 
 
@@ -51,24 +53,53 @@ class Inputs:
         self.stamps = tuple(file.stamp for file in self._files)
         self._reader = self._choose_reader()
 
-    def survey(self) -> tuple[int, pa.Schema]:
-        """The counting pass: the number of rows, and columns with types that hold all of them."""
-        names, ids = self._names(self._named), IdCheck(self._settings.id_column)
-        reader, count = self._reader(self._settings, names), 0
-        for batch in self._batches(reader, names, ids.columns):
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether only this process can read it."""
+        return any(is_web(file.filesystem) for file in self._files)
+
+    @property
+    def is_local(self) -> bool:
+        return self.is_downloaded or any("file" in file.filesystem.protocol for file in self._files)
+
+    def survey(self, earlier: Sequence[FileContent] = ()) -> Survey:
+        """The counting pass. It also tells which files begin with the rows that `earlier` found."""
+        reader, ids = self.reader(self._named), IdCheck(self._settings.id_column)
+        counters: list[FileCounter] = []
+        size = 0
+        for index, batch in self._batches(reader, ids.columns):
+            counters += [FileCounter(earlier[i] if i < len(earlier) else None) for i in range(len(counters), index + 1)]
+            # The row of an image names its file, and says nothing of what that holds.
+            counters[index].add(batch, with_digest=self._reader is not READERS["images"])
             reader.observe(batch)
             ids.add(batch)
-            count += len(batch)
+            size += batch.size
         for note in reader.notes[:_NOTES_SHOWN]:
             logger.info("{}", note)
         if len(reader.notes) > _NOTES_SHOWN:
             logger.info("{:,} more such notes are left out", len(reader.notes) - _NOTES_SHOWN)
         schema = reader.schema()
-        for name, kind in names.rename(self._partitions[1], "input.uri").items():
+        for name, kind in reader.names.rename(self._partitions[1], "input.uri").items():
             schema = schema if name in schema.names else schema.append(pa.field(name, kind))
-        if count:
+        if count := sum(counter.found.rows for counter in counters):
             ids.finish(schema, self.batches(ids.columns))
-        return count, schema
+        return Survey(count, schema, size, [counter.found for counter in counters])
+
+    def places(self, survey: Survey, rows_per_part: int, indexes: Iterable[int]) -> Iterator[Place]:
+        starts = [0, *accumulate(file.rows for file in survey.files)]
+        for index in indexes:
+            first, stop = index * rows_per_part, min(survey.rows, (index + 1) * rows_per_part)
+            spans = []
+            for at in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
+                start, found = max(0, first - starts[at]), survey.files[at]
+                mark = found.marks[bisect_right(found.marks, start, key=lambda each: each.row) - 1]
+                end = min(found.rows, stop - starts[at])
+                spans += [Span(self._files[at], self._partitions[0][at], start, end, mark)] if end else []
+            yield Place(index, first, tuple(spans))
+
+    def reader(self, preferred: Collection[str]) -> Reader:
+        """A column takes the spelling of `preferred`."""
+        return self._reader(self._settings, ColumnNames(preferred, [*self._named, "prompt", "messages"]))
 
     def respells(self, schema: pa.Schema) -> bool:
         """Whether the job now names a column of an earlier survey in another way."""
@@ -77,10 +108,10 @@ class Inputs:
         )
 
     def batches(self, columns: Collection[str]) -> Iterator[Batch]:
-        names = self._names(columns)
-        return self._batches(self._reader(self._settings, names), names, columns)
+        return (batch.only(columns) for _, batch in self._batches(self.reader(columns), columns))
 
     def shards(self, rows_per_part: int, rows: int, columns: Collection[str]) -> Iterator[Shard]:
+        """From the first row on, each whole in memory. It needs no survey."""
         index = filled = 0
         batches: list[Batch] = []
         for batch in self.batches(columns):
@@ -93,9 +124,9 @@ class Inputs:
                 start += len(batches[-1])
                 filled += len(batches[-1])
                 if index * rows_per_part + filled > rows:
-                    raise _changed("The input")
+                    raise changed("The input")
         if index * rows_per_part + filled != rows:
-            raise _changed("The input")
+            raise changed("The input")
         yield Shard(index, index * rows_per_part, batches)
 
     def check_unchanged(self) -> None:
@@ -104,55 +135,28 @@ class Inputs:
             now = {file.stamp for file in list_files(self._job, self._output_uri)}
         except JobError:
             now = set()
-        if changed := [stamp.path for stamp in self.stamps if stamp not in now]:
-            raise _changed(changed[0])
+        if lost := [stamp.path for stamp in self.stamps if stamp not in now]:
+            raise changed(lost[0])
         if len(now) > len(self.stamps):
             logger.warning(
                 "{} input files arrived during the run. Run it again to add them.", len(now) - len(self.stamps)
             )
-
-    def _names(self, preferred: Collection[str]) -> ColumnNames:
-        return ColumnNames(preferred, [*self._named, "prompt", "messages"])
 
     @cached_property
     def _partitions(self) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
         # A folder of images has one column.
         return partitions_of(self._files) if self._reader is not READERS["images"] else ([{}] * len(self._files), {})
 
-    def _batches(self, reader: Reader, names: ColumnNames, columns: Collection[str]) -> Iterator[Batch]:
+    def _batches(self, reader: Reader, columns: Collection[str]) -> Iterator[tuple[int, Batch]]:
+        """Each with the index of its file."""
         left = self._settings.limit
-        for file, constants in zip(self._files, self._partitions[0], strict=True):
-            for batch in self._read(file, reader, columns):
-                if constants:
-                    batch = batch.with_constants(names.rename(constants, file.stamp.path))
+        for index, (file, constants) in enumerate(zip(self._files, self._partitions[0], strict=True)):
+            for batch in read_file(file, constants, reader, columns):
                 if left is not None and len(batch) >= left:
-                    yield batch.slice(0, left)
+                    yield index, batch.slice(0, left)
                     return
                 left = None if left is None else left - len(batch)
-                yield batch
-
-    def _read(self, file: InputFile, reader: Reader, columns: Collection[str]) -> Iterator[Batch]:
-        name, is_image = file.stamp.path, self._reader is READERS["images"]
-        try:
-            with (
-                file.open()
-                if is_image
-                else open_plain(file.open, name, file.plain_path.endswith(".zip"), reader.seeks) as stream
-            ):
-                checked = time.monotonic() if is_image else -math.inf
-                for batch in reader.read(stream, name, columns):
-                    # Rows of a file that is being rewritten should not be paid for.
-                    if time.monotonic() - checked > _CHECK_SECONDS:
-                        checked = time.monotonic()
-                        if file.has_changed():
-                            raise _changed(name)
-                    yield batch
-        except RunError:
-            raise
-        except Exception as error:
-            if not isinstance(error, PermissionError) and file.has_changed():
-                raise _changed(name) from None
-            raise storage_error("input.uri", f"read {name}", error) from None
+                yield index, batch
 
     def _choose_reader(self) -> type[Reader]:
         chosen: str = self._settings.format
@@ -167,7 +171,3 @@ class Inputs:
             if getattr(self._settings, key) != "auto" and key not in READERS[chosen].settings:
                 raise JobError(f"input.{key}: it does not apply to {chosen} files. Remove it.")
         return READERS[chosen]
-
-
-def _changed(what: str) -> RunError:
-    return RunError(f"{what} changed while the job was reading it. Run the command again; finished rows are reused.")

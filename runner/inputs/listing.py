@@ -21,23 +21,23 @@ _LESSER_FORMATS = {"images": 1, "json": 2, "text": 3, "": 4}
 
 @dataclass(frozen=True)
 class InputFile:
-    job: Job
     filesystem: Any
     info: dict[str, Any]
+    # Its address without secrets.
+    name: str
     # The folders between the one that input.uri names and the file.
     folders: tuple[str, ...] = ()
 
     @cached_property
     def uri(self) -> str:
-        path = self.info["name"]
-        return path if "file" in self.filesystem.protocol else self.filesystem.unstrip_protocol(path)
+        return _uri_of(self.filesystem, self.info["name"])
 
     @cached_property
     def stamp(self) -> FileStamp:
         version = file_version(self.filesystem, self.info)
         if not version and is_web(self.filesystem):
             version = self._download.digest()
-        return FileStamp(path=redact(self.job, self.uri), size=self.info.get("size"), version=version)
+        return FileStamp(path=self.name, size=self.info.get("size"), version=version)
 
     @property
     def plain_path(self) -> str:
@@ -61,6 +61,10 @@ class InputFile:
     @cached_property
     def _download(self) -> Download:
         return Download(self.filesystem, self.info["name"])
+
+
+def _uri_of(filesystem: Any, path: str) -> str:
+    return path if "file" in filesystem.protocol else filesystem.unstrip_protocol(path)
 
 
 def list_files(job: Job, output_uri: str) -> list[InputFile]:
@@ -95,9 +99,10 @@ def _list(job: Job, uri: str, output_uri: str) -> list[InputFile]:
         infos = [info for match, info in matches.items() if not _is_hidden(posixpath.basename(match))]
     infos = [filesystem.info(info["name"]) if info.get("islink") else info for info in infos]
     # The output may lie inside the input's folder; it is never input.
+    names = redact(job, [_uri_of(filesystem, info["name"]) for info in infos])
     files = [
-        InputFile(job, filesystem, info, tuple(info["name"].split("/")[len(root) : -1]))
-        for info in infos
+        InputFile(filesystem, info, name, tuple(info["name"].split("/")[len(root) : -1]))
+        for info, name in zip(infos, names, strict=True)
         if info["type"] == "file" and not filesystem.unstrip_protocol(info["name"]).startswith(output_uri + "/")
     ]
     if not files:

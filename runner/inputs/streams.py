@@ -7,7 +7,8 @@ from typing import IO, Any
 
 from rowmill.backends.filesystems import protocols_of, retried
 
-_BLOCK_BYTES = 1 << 23
+# After a seek the requests start small, and grow while the reading goes on.
+_FIRST_REQUEST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 23
 
 
 class _RangeReader(io.RawIOBase):
@@ -15,6 +16,7 @@ class _RangeReader(io.RawIOBase):
 
     def __init__(self, filesystem: Any, path: str, size: int) -> None:
         self._filesystem, self._path, self._size, self._position = filesystem, path, size, 0
+        self._request_bytes = _FIRST_REQUEST_BYTES
 
     def readable(self) -> bool:
         return True
@@ -23,16 +25,18 @@ class _RangeReader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        if (position := offset + (0, self._position, self._size)[whence]) != self._position:
+            self._position, self._request_bytes = position, _FIRST_REQUEST_BYTES
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        start, stop = self._position, min(self._size, self._position + len(buffer))
+        start, stop = self._position, min(self._size, self._position + min(len(buffer), self._request_bytes))
         if start >= stop:
             return 0
         data = retried(lambda: self._filesystem.cat_file(self._path, start=start, end=stop))
         buffer[: len(data)] = data
         self._position += len(data)
+        self._request_bytes = min(_BLOCK_BYTES, 16 * self._request_bytes)
         return len(data)
 
 
@@ -57,5 +61,5 @@ def is_web(filesystem: Any) -> bool:
 
 def open_stream(filesystem: Any, path: str, size: int | None) -> IO[bytes]:
     if "file" in filesystem.protocol or size is None:
-        return filesystem.open(path, "rb")
+        return retried(lambda: filesystem.open(path, "rb"))
     return io.BufferedReader(_RangeReader(filesystem, path, size), min(_BLOCK_BYTES, max(size, 1)))

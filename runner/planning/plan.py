@@ -51,7 +51,8 @@ class Preparation:
             self._rows = earlier.input_rows
             self.input_schema = input_schema(earlier)
         else:
-            self._rows, self.input_schema = self.inputs.survey()
+            survey = self.inputs.survey()
+            self._rows, self.input_schema = survey.rows, survey.schema
         schema = self.input_schema
         self.setup = open_setup(job, site, earlier, schema if self._rows else None)
         self.task = self.setup.task

@@ -57,7 +57,8 @@ class Examples:
 
     def _read(self, inputs: Inputs) -> dict[str, list[_Example]]:
         settings = self._settings
-        rows, schema = inputs.survey()
+        survey = inputs.survey()
+        rows, schema = survey.rows, survey.schema
         if rows < settings.count:
             raise JobError(f"count is {settings.count}, and there are only {rows}. Lower it.")
         columns = self._template.columns(schema)

@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from rowmill.runner.inputs.files import Shard
+from rowmill.runner.inputs.places import PlaceReader
 from rowmill.runner.prompts import named_columns
 from rowmill.schemas import Job
 from rowmill.schemas.errors import RowError
@@ -17,8 +19,9 @@ def open_inputs(uri, column=None, **settings):
 def read(path, **settings):
     """The rows as prompts see them, with an error code for a bad one, and as the output gets them."""
     inputs = open_inputs(str(path), **settings)
-    count, schema = inputs.survey()
-    (shard,) = inputs.shards(10**9, count, schema.names)
+    survey = inputs.survey()
+    schema, (place,) = survey.schema, inputs.places(survey, 10**9, [0])
+    shard = Shard(0, 0, list(PlaceReader(inputs.reader(schema.names), schema.names).batches(place)))
     values = [row.args[0] if isinstance(row, RowError) else row for row in shard.values(schema.names)]
     return values, pa.table(shard.arrays(schema), schema=schema)
 

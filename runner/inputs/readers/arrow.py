@@ -1,36 +1,46 @@
 """Parquet and Arrow files. Columns that pass through never become Python values."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill.runner.inputs.readers import limits
-from rowmill.runner.inputs.readers.base import BATCH_ROWS, Reader, Values
+from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, Values
 from rowmill.runner.inputs.readers.compression import is_damage
 from rowmill.schemas.errors import JobError, RowError, describe
 
-# Gives a file's rows, with the named columns.
-_Batches = Callable[[list[str]], Iterator[pa.RecordBatch]]
+# Gives a file's rows, with the named columns, from a row group or record batch on.
+_Batches = Callable[[list[str], int], Iterator["ArrowBatch"]]
+# Cells that repeat are stored once, so only reading some tells how wide the rows are.
+_FIRST_BATCH_ROWS = 8
 
 
 @dataclass(frozen=True)
 class ArrowBatch:
     rows: pa.RecordBatch
+    size: int = 0
+    entry: int | None = None
 
     def __len__(self) -> int:
         return self.rows.num_rows
 
     def slice(self, start: int, stop: int) -> "ArrowBatch":
-        return ArrowBatch(self.rows.slice(start, min(stop, len(self)) - start))
+        rows = self.rows.slice(start, min(stop, len(self)) - start)
+        return ArrowBatch(rows, self.size * len(rows) // max(1, len(self)), None if start else self.entry)
+
+    def only(self, columns: Collection[str]) -> "ArrowBatch":
+        return self  # No others were read.
+
+    def content(self) -> None:
+        return None
 
     def with_constants(self, constants: dict[str, Any]) -> "ArrowBatch":
         own = dict(zip(self.rows.schema.names, self.rows.columns, strict=True))
-        return ArrowBatch(
-            pa.record_batch({name: pa.repeat(value, len(self)) for name, value in constants.items()} | own)
-        )
+        filled = {name: pa.repeat(value, len(self)) for name, value in constants.items()} | own
+        return replace(self, rows=pa.record_batch(filled))
 
     def values(self, columns: Collection[str]) -> list[Values]:
         present = set(self.rows.schema.names)
@@ -61,14 +71,15 @@ class _TypedReader(Reader):
     _format: ClassVar[str]
     _schema: pa.Schema | None = None
 
-    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[ArrowBatch]:
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[ArrowBatch]:
         try:
             schema, batches = self._open(stream, name)
-            names = self._names.settle(schema.names, name)
+            names = self.names.settle(schema.names, name)
             self._unify(pa.schema([field.with_name(new) for field, new in zip(schema, names, strict=True)]), name)
             wanted = {old: new for old, new in zip(schema.names, names, strict=True) if new in columns}
-            for rows in batches(list(wanted)):
-                yield ArrowBatch(rows.select(list(wanted)).rename_columns(list(wanted.values())) if wanted else rows)
+            for batch in batches(list(wanted), entry or 0):
+                named = batch.rows.select(list(wanted)).rename_columns(list(wanted.values())) if wanted else batch.rows
+                yield replace(batch, rows=named)
         except Exception as error:
             if not is_damage(error):
                 raise
@@ -99,14 +110,18 @@ class ParquetReader(_TypedReader):
     def _open(self, stream: IO[bytes], name: str) -> tuple[pa.Schema, _Batches]:
         file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
 
-        def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
-            for index in range(file.num_row_groups):
+        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
+            count = _FIRST_BATCH_ROWS if columns else BATCH_ROWS
+            for index in range(first, file.num_row_groups):
                 group = file.metadata.row_group(index)
                 row_bytes = group.total_byte_size // max(1, group.num_rows)
                 if row_bytes > limits.ROW_BYTES:
                     raise limits.row_too_large(name, f"a row of row group {index}")
-                size = min(BATCH_ROWS, limits.ROW_BYTES // max(1, row_bytes))
-                yield from file.iter_batches(size, row_groups=[index], columns=columns, use_threads=False)
+                count = min(count, _rows_that_fit(row_bytes))
+                for number, rows in enumerate(file.iter_batches(count, [index], columns, use_threads=False)):
+                    yield ArrowBatch(rows, max(rows.nbytes, row_bytes * len(rows)), None if number else index)
+                    count = min(4 * count, _rows_that_fit(max(row_bytes, rows.nbytes // max(1, len(rows)))))
+                    file.reader.set_batch_size(count)
 
         return file.schema_arrow, batches
 
@@ -120,11 +135,18 @@ class ArrowReader(_TypedReader):
         stream.seek(0)
         file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
 
-        def batches(columns: list[str]) -> Iterator[pa.RecordBatch]:
-            for rows in map(file.get_batch, range(file.num_record_batches)) if is_file else file:
+        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
+            stored = map(file.get_batch, range(first, file.num_record_batches)) if is_file else file
+            for index, rows in enumerate(stored, first):
                 rows.validate(full=True)  # Unlike Parquet's, its offsets are used as they are stored.
-                if rows.nbytes > limits.ROW_BYTES * max(1, rows.num_rows):
+                if (row_bytes := rows.nbytes // max(1, rows.num_rows)) > limits.ROW_BYTES:
                     raise limits.row_too_large(name, "a row")
-                yield from (rows.slice(at, BATCH_ROWS).select(columns) for at in range(0, len(rows), BATCH_ROWS))
+                whole = ArrowBatch(rows.select(columns), rows.nbytes, index if is_file else None)
+                count = _rows_that_fit(row_bytes)
+                yield from (whole.slice(at, at + count) for at in range(0, len(rows), count))
 
         return file.schema, batches
+
+
+def _rows_that_fit(row_bytes: int) -> int:
+    return max(1, min(BATCH_ROWS, BATCH_BYTES // max(1, row_bytes)))

@@ -9,7 +9,8 @@ from rowmill.runner.inputs.readers.names import ColumnNames
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.job import Input
 
-BATCH_ROWS = 1024
+# A batch ends at whichever comes first.
+BATCH_ROWS, BATCH_BYTES = 1024, 4 << 20
 # A row's own values by column, or why it could not be read. A column that the row lacks is None.
 Values = dict[str, Any] | RowError
 
@@ -17,9 +18,23 @@ Values = dict[str, Any] | RowError
 class Batch(Protocol):
     """Consecutive rows of one file."""
 
+    @property
+    def size(self) -> int:
+        """Roughly the bytes of its rows, with all their columns."""
+
+    @property
+    def entry(self) -> Any:
+        """What its reader needs to begin at its first row, or None if it cannot."""
+
     def __len__(self) -> int: ...
 
     def slice(self, start: int, stop: int) -> "Batch": ...
+
+    def only(self, columns: Collection[str]) -> "Batch":
+        """Lets go of the other columns."""
+
+    def content(self) -> bytes | None:
+        """Equal only for equal rows, and joins up over slices. None where that would take reading more."""
 
     def with_constants(self, constants: dict[str, Any]) -> "Batch":
         """With those of these columns that it lacks."""
@@ -41,12 +56,12 @@ class Reader:
     seeks: ClassVar[bool] = False
 
     def __init__(self, settings: Input, names: ColumnNames) -> None:
-        self._settings, self._names = settings, names
+        self._settings, self.names = settings, names
         # How it took what a file left open. The counting pass logs these.
         self.notes: list[str] = []
 
-    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[Batch]:
-        """The rows of one file, with at least `columns`."""
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[Batch]:
+        """The rows of one file, with at least `columns`, from its start or from the `entry` of a batch."""
         raise NotImplementedError
 
     def observe(self, batch: Any) -> None:

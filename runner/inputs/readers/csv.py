@@ -2,21 +2,36 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import chain, islice, takewhile
 from typing import IO, Any, ClassVar
 
 from rowmill.runner.inputs.readers import limits
-from rowmill.runner.inputs.readers.base import Values
-from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence, split_lines, text_chunks
-from rowmill.runner.inputs.readers.grid import TOP_ROWS, GridReader, Line, without_gaps
-from rowmill.runner.inputs.readers.records import RecordBatch, bad_encoding, in_batches
+from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence
+from rowmill.runner.inputs.readers.grid import TOP_ROWS, GridReader, Header, Line, first_rows, without_gaps
+from rowmill.runner.inputs.readers.lines import Block, LineEntry, TextFile
+from rowmill.runner.inputs.readers.records import RecordBatch, in_batches
 from rowmill.schemas.errors import JobError
 
 _DELIMITERS = ",;\t|"
 _EXCEL_DELIMITER = re.compile(r"sep=(.)\s*")
 _TOP_LINES = 1000
+
+
+@dataclass(frozen=True)
+class _Layout:
+    delimiter: str
+    spaced: bool
+    header: Header
+
+
+@dataclass(frozen=True)
+class _Entry:
+    line: LineEntry
+    layout: _Layout
 
 
 class CsvReader(GridReader):
@@ -25,19 +40,42 @@ class CsvReader(GridReader):
     _unit, _misfit = "line", "bad_csv"
     _expects_tabs = False
 
-    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         csv.field_size_limit(limits.ROW_BYTES)
-        chunks = text_chunks(stream, name, self._settings.encoding, self.notes)
-        lines = chain.from_iterable(split_lines(chunks, name, _DELIMITERS))
-        return map(RecordBatch, in_batches(self._rows(lines, name)))
+        file = TextFile(stream, name, self._settings, self.notes, entry and entry.line)
+        # Those whose lines have been taken, and may be in no batch yet.
+        blocks: deque[Block] = deque()
+
+        def lines() -> Iterator[str]:
+            for block in file.blocks(_DELIMITERS):
+                blocks.append(replace(block, lines=[]))
+                yield from block.lines
+
+        if entry:
+            layout = entry.layout
+            rows = self._split(lines(), entry.line.wanted, layout.delimiter, name, layout.spaced)
+        elif found := self._find_table(lines(), name):
+            layout, rows = found
+        else:
+            return
+        for batch in self._batches(layout.header, rows, name):
+            while len(blocks) > 1 and blocks[1].number <= batch.entry:
+                blocks.popleft()
+            line = blocks[0].entry(batch.entry)
+            yield replace(batch, entry=line and _Entry(line, layout))
 
     def observe(self, batch: Any) -> None:
         """The header has already said all."""
 
-    def _rows(self, lines: Iterator[str], name: str) -> Iterator[Values]:
+    def _is_undecodable(self, line: Line) -> bool:
+        return has_bad_bytes("".join(line.cells))
+
+    def _find_table(self, lines: Iterator[str], name: str) -> tuple[_Layout, Iterator[Line]] | None:
+        """With the rows below its header. None for an empty file."""
         asked = self._settings.header_row
         first = 1 if asked == "auto" else asked
-        start = list(islice(lines, first - 1, first - 1 + _TOP_LINES))
+        sized = ((line, len(line)) for line in islice(lines, first - 1, None))
+        start, _ = next(in_batches(sized, _TOP_LINES, limits.ROW_BYTES), ([], 0))
         if not start and first > 1:
             raise JobError(f"input.header_row: {name} has no line {first}. Lower it.")
         refuse_code_fence("".join(start[:3]), name)
@@ -45,21 +83,19 @@ class CsvReader(GridReader):
         if start and (declared := _EXCEL_DELIMITER.fullmatch(start[0])):
             delimiters, start, first = declared[1], start[1:], first + 1
         if not "".join(start).strip(delimiters + ' \r\n"'):
-            return
-        delimiter, header = self._layout(start, first, delimiters, name)
+            return None
+        delimiter, header = self._delimiter_and_header(start, first, delimiters, name)
         if asked == "auto" and "".join(start[: header.number - first]).strip(delimiters + " \r\n"):
             self.notes.append(f"{name}: the header is taken to be line {header.number}; input.header_row names another")
         # Where even the names follow a space, that belongs to the delimiter.
         spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
         rows = self._split(chain(start[header.number - first :], lines), header.number, delimiter, name, spaced)
-        found = (bad_encoding(line.number) if has_bad_bytes("".join(line.cells)) else line for line in rows)
-        seen = list(islice(found, TOP_ROWS))
-        top: list[Any] = list(takewhile(lambda line: isinstance(line, Line), seen))
-        if not top:
+        seen = first_rows(rows)
+        if not (top := list(takewhile(lambda line: not self._is_undecodable(line), seen))):
             raise JobError(f"{name}: its header has bytes that its encoding lacks. Set input.encoding.")
-        yield from self._records(top, chain(seen[len(top) :], found), name)
+        return _Layout(delimiter, spaced, self._header(top, name)), chain(seen[1:], rows)
 
-    def _layout(self, start: list[str], first: int, delimiters: str, name: str) -> tuple[str, Line]:
+    def _delimiter_and_header(self, start: list[str], first: int, delimiters: str, name: str) -> tuple[str, Line]:
         """The delimiter under which the header names the job's columns, and the rows are most alike."""
         plain = "\t" if "\t" in delimiters and (self._expects_tabs or ".tsv" in name.lower()) else delimiters[0]
         tops = {delimiter: self._top(start, first, delimiter, name) for delimiter in delimiters}
@@ -69,7 +105,7 @@ class CsvReader(GridReader):
                 header = headers[delimiter] = top[index]
                 alike = [len(line.cells) == len(header.cells) for line in top[index:]]
                 if len(header.cells) > 1:
-                    scores[delimiter] = (header.matches(self._names.hints), sum(alike) / len(alike))
+                    scores[delimiter] = (header.matches(self.names.hints), sum(alike) / len(alike))
         best = [delimiter for delimiter in scores if scores[delimiter] == max(scores.values())]
         if len(best) > 1 and plain == "\t" and plain in best:
             best = [plain]

@@ -1,13 +1,12 @@
-"""From a file's bytes to its lines, in whatever encoding it was saved."""
+"""From a file's bytes to its text, in whatever encoding it was saved."""
 
 import codecs
-import io
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import IO
 
-from rowmill.runner.inputs.readers import limits
 from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence
 from rowmill.schemas.errors import JobError
 
@@ -20,25 +19,54 @@ _OTHER_FORMATS = {
 }
 
 
-def text_chunks(stream: IO[bytes], name: str, encoding: str, notes: list[str]) -> Iterator[str]:
-    """A byte that the encoding lacks becomes a lone surrogate, which spoils only its own row."""
+@dataclass
+class Coding:
+    """A file's encoding. Under `auto` it is UTF-8 for as long as the file is ASCII, so it is final only at the end."""
+
+    name: str = "utf-8"
+    # The length of its byte-order mark.
+    start: int = 0
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether reading can begin at any line, and a line's text tells how many bytes it had."""
+        return codecs.lookup(self.name).name.startswith(("utf-8", "ascii", "iso8859", "cp125"))
+
+
+def text_chunks(stream: IO[bytes], name: str, asked: str, coding: Coding, notes: list[str]) -> Iterator[str]:
+    """From the start of a file, which settles `coding`."""
     start = stream.read(_CHUNK_BYTES)
     if kind := next((kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic)), None):
         raise JobError(f"{name}: it is {kind}, not text. Correct its extension or input.format.")
-    chunks = chain([start], iter(partial(stream.read, _CHUNK_BYTES), b""))
     marked = encoding_by_start(start)
-    if marked and (encoding == "auto" or marked.startswith(codecs.lookup(encoding).name)):
-        encoding = marked
-    if encoding == "auto":
-        yield from _utf8_or_cp1252(chunks, name, notes)
-        return
+    if marked and (asked == "auto" or marked.startswith(codecs.lookup(asked).name)):
+        asked = marked
+    if asked == "auto":
+        return _utf8_or_cp1252(chain([start], _chunks(stream)), name, coding, notes)
+    if codecs.lookup(asked).name == "utf-8-sig":
+        asked, coding.start = "utf-8", len(codecs.BOM_UTF8) if marked == "utf-8-sig" else 0
+    coding.name = asked
+    return _decoded(chain([start[coding.start :]], _chunks(stream)), name, coding)
+
+
+def text_chunks_from(stream: IO[bytes], name: str, coding: Coding, offset: int) -> Iterator[str]:
+    stream.seek(offset)
+    return _decoded(_chunks(stream), name, coding)
+
+
+def _chunks(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(stream.read, _CHUNK_BYTES), b"")
+
+
+def _decoded(chunks: Iterable[bytes], name: str, coding: Coding) -> Iterator[str]:
+    """A byte that the encoding lacks becomes a lone surrogate, which spoils only its own row."""
     try:
-        yield from codecs.iterdecode(chunks, encoding, "surrogateescape")
+        yield from codecs.iterdecode(chunks, coding.name, "surrogateescape")
     except UnicodeError:
-        raise JobError(f"{name}: it is not {encoding} text, or it is cut short. Set input.encoding.") from None
+        raise JobError(f"{name}: it is not {coding.name} text, or it is cut short. Set input.encoding.") from None
 
 
-def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, notes: list[str]) -> Iterator[str]:
+def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, coding: Coding, notes: list[str]) -> Iterator[str]:
     """The first chunk that is not ASCII decides."""
     decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     western = None
@@ -53,38 +81,10 @@ def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, notes: list[str]) -> Ite
                         f"{name}: it is neither UTF-8 nor Western European text. "
                         "Set input.encoding, for example to cp1251, shift_jis or gbk."
                     )
-                decoder = codecs.getincrementaldecoder("cp1252")("surrogateescape")
+                decoder, coding.name = codecs.getincrementaldecoder("cp1252")("surrogateescape"), "cp1252"
                 notes.append(f"{name} is not UTF-8, and is read as Windows-1252; input.encoding names another")
         yield decoder.decode(chunk)
     yield decoder.decode(b"", final=True)
-
-
-def split_lines(chunks: Iterable[str], name: str, separators: str = "") -> Iterator[list[str]]:
-    """The lines of each chunk, with their ends. Only CR and LF end a line; U+2028 does not."""
-    held: list[str] = []
-    size = count = 0
-    for chunk in chunks:
-        # A last CR may be the first half of CRLF.
-        end = max(chunk.rfind("\n"), chunk.rfind("\r", 0, -1)) + 1
-        if end:
-            first, *others = io.StringIO(chunk[:end], newline="")
-            # A CR that was held back, and that no LF followed, ends a line of its own.
-            lines = [*_split_held(held, first), *others]
-            limits.check_values(lines[0], separators, name, count + 1)
-            held, size, count = [], 0, count + len(lines)
-            yield lines
-        held.append(chunk[end:])
-        if (size := size + len(held[-1])) > limits.ROW_BYTES:
-            raise limits.row_too_large(name, f"line {count + 1:,}")
-    if size:
-        lines = _split_held(held, "")
-        limits.check_values(lines[-1], separators, name, count + 1)
-        yield lines
-
-
-def _split_held(held: list[str], rest: str) -> list[str]:
-    text = "".join([*held, rest])
-    return list(io.StringIO(text, newline="")) if "\r" in text.rstrip("\n")[:-1] else [text]
 
 
 def refuse_code_fence(start: str, name: str) -> None:

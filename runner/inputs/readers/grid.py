@@ -4,12 +4,12 @@ import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
+from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.inputs.readers.names import fold
-from rowmill.runner.inputs.readers.records import RecordReader
+from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding, in_batches
 from rowmill.schemas.errors import JobError, RowError
 
 # How many rows are looked at to find the header.
@@ -31,11 +31,28 @@ class Line:
         return [index for index, cell in enumerate(self.cells) if not is_blank(cell)]
 
     @property
+    def size(self) -> int:
+        return sum([len(cell) for cell in self.cells if isinstance(cell, str)])
+
+    @property
     def extent(self) -> int:
         return self.filled[-1] + 1 if self.filled else 0
 
     def matches(self, hints: Container[str]) -> int:
         return sum(isinstance(cell, str) and fold(cell) in hints for cell in self.cells)
+
+
+@dataclass(frozen=True)
+class Header:
+    """The columns' names as they are written, and the cell of a row that each one names."""
+
+    names: list[str]
+    cells: list[int]
+
+
+def first_rows(lines: Iterator[Line]) -> list[Line]:
+    """Takes those that are looked at to find the header."""
+    return next(in_batches(((line, line.size) for line in lines), TOP_ROWS, limits.ROW_BYTES), ([], 0))[0]
 
 
 def is_blank(cell: Any) -> bool:
@@ -86,7 +103,7 @@ class GridReader(RecordReader):
 
     def _header_index(self, top: list[Line]) -> int | None:
         if self._settings.header_row == "auto":
-            return find_header(top, self._names.hints)
+            return find_header(top, self.names.hints)
         return 0 if _covers_rows_below(top, 0) else None
 
     def _no_header(self, top: list[Line], name: str, other_fix: str = "") -> JobError:
@@ -98,34 +115,48 @@ class GridReader(RecordReader):
             f"If it is a title, set input.header_row{other_fix}."
         )
 
-    def _records(self, top: list[Line], rest: Iterable[Line | RowError], name: str) -> Iterator[Values]:
+    def _header(self, top: list[Line], name: str) -> Header:
         """`top` starts with the header."""
-        header = top[0]
+        line = top[0]
         # pandas leaves the name of its index column empty. A column with neither name nor values is a margin.
-        used = sorted({index for line in top for index in line.filled if index < header.extent})
-        written = [f"column_{i + 1}" if is_blank(header.cells[i]) else str(header.cells[i]).strip() for i in used]
-        names = self._names.settle(written, name)
-        self._fields |= {column: self._fields.get(column) for column in names}
-        if len(names) > 1 and top[1:] and all(_UNIT.fullmatch(str(top[1].cells[i]).strip()) for i in top[1].filled):
+        used = sorted({index for each in top for index in each.filled if index < line.extent})
+        if len(used) > 1 and top[1:] and all(_UNIT.fullmatch(str(top[1].cells[i]).strip()) for i in top[1].filled):
             self.notes.append(
                 f"{name}: {self._unit} {top[1].number} looks like a row of units; it is run like any other"
             )
-        is_dense, last = used == list(range(len(used))), header
-        for line in chain(top[1:], rest):
-            if isinstance(line, RowError):
-                yield line
+        return Header(
+            [f"column_{i + 1}" if is_blank(line.cells[i]) else str(line.cells[i]).strip() for i in used], used
+        )
+
+    def _batches(self, header: Header, lines: Iterable[Line], name: str) -> Iterator[RecordBatch]:
+        """The rows below the header. The `entry` of each batch is the number of its first line."""
+        names = self.names.settle(header.names, name)
+        self._fields |= {column: self._fields.get(column) for column in names}
+        last = None
+        for batch, size in in_batches((line, line.size) for line in lines):
+            last = batch[-1]
+            if records := list(self._records(batch, names, header.cells)):
+                yield RecordBatch(records, size, batch[0].number)
+        if last and 0 < len(last.filled) < len(names) and fold(str(last.cells[last.filled[0]])).rstrip(":") in _TOTALS:
+            self.notes.append(
+                f"{name}: {self._unit} {last.number} looks like a row of totals; it is run like any other"
+            )
+
+    def _is_undecodable(self, line: Line) -> bool:
+        return False
+
+    def _records(self, lines: list[Line], names: list[str], used: list[int]) -> Iterator[Values]:
+        is_dense = used == list(range(len(used)))
+        for line in lines:
+            cells = line.cells
+            if self._is_undecodable(line):
+                yield bad_encoding(line.number)
+            elif len(names) > 1 and cells == [""]:
                 continue
-            cells, last = line.cells, line
-            if len(names) > 1 and cells == [""]:
-                continue
-            if is_dense and len(cells) <= len(names):
+            elif is_dense and len(cells) <= len(names):
                 yield dict(zip(names, cells, strict=False))
             elif stray := set(line.filled).difference(used):
                 where = f"{self._unit} {line.number} has a value in cell {min(stray) + 1}"
                 yield RowError(self._misfit, f"{where}, and the header names no column there.")
             else:
                 yield {column: cells[i] for column, i in zip(names, used, strict=True) if i < len(cells)}
-        if 0 < len(last.filled) < len(names) and fold(str(last.cells[last.filled[0]])).rstrip(":") in _TOTALS:
-            self.notes.append(
-                f"{name}: {self._unit} {last.number} looks like a row of totals; it is run like any other"
-            )

@@ -3,14 +3,24 @@
 import json
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain
+from dataclasses import replace
+from functools import partial
+from itertools import starmap
 from typing import IO, Any, ClassVar
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Values
-from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence, split_lines, text_chunks
+from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence
 from rowmill.runner.inputs.readers.limits import DEEPEST
-from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding, in_batches
+from rowmill.runner.inputs.readers.lines import TextFile
+from rowmill.runner.inputs.readers.records import (
+    RecordBatch,
+    RecordReader,
+    bad_encoding,
+    in_batches,
+    line_batches,
+    unless_all_bad,
+)
 from rowmill.schemas.errors import JobError, RowError
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -24,19 +34,19 @@ class JsonlReader(RecordReader):
     extensions: ClassVar[tuple[str, ...]] = (".jsonl", ".ndjson")
     settings = ("encoding",)
 
-    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
-        chunks = text_chunks(stream, name, self._settings.encoding, self.notes)
-        start = next(chunks, "")
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
+        file = TextFile(stream, name, self._settings, self.notes, entry)
+        start = "" if entry else file.first_chunk.lstrip()
         refuse_code_fence(start, name)
-        if start.lstrip().startswith(("//", "/*", "#")):
+        if start.startswith(("//", "/*", "#")):
             raise JobError(f"{name}: it starts with a comment, and JSON has none. Remove it.")
-        chunks = chain([start], chunks)
-        rows = _Document(chunks, name).rows() if self._is_document(start.lstrip()) else _lines(chunks, name)
-        rename = self._names.rename
-        for index, records in enumerate(in_batches(rows)):
-            if not index and all(isinstance(record, RowError) for record in records):
-                raise JobError(f"{name}: not JSON Lines ({records[0]}) Write one object a line, or set input.format.")
-            yield RecordBatch([row if isinstance(row, RowError) else rename(row, name) for row in records])
+        if self._is_document(start):
+            batches: Iterator[RecordBatch] = starmap(RecordBatch, in_batches(_Document(file.chunks(), name).rows()))
+        else:
+            batches = line_batches(file.blocks(","), _parse)
+        rename = self.names.rename
+        for batch in batches if entry else unless_all_bad(batches, partial(_not_json, name)):
+            yield replace(batch, records=[r if isinstance(r, RowError) else rename(r, name) for r in batch.records])
 
     def _is_document(self, start: str) -> bool:
         return re.match(r"\[\s*(\{|\"|\]\s*\Z)|\{\s*\n\s+\"", start) is not None
@@ -49,9 +59,8 @@ class JsonReader(JsonlReader):
         return start.startswith("[") or super()._is_document(start)
 
 
-def _lines(chunks: Iterator[str], name: str) -> Iterator[Values]:
-    lines = enumerate(chain.from_iterable(split_lines(chunks, name, ",")), 1)
-    return (_parse(line, number) for number, line in lines if not line.isspace())
+def _not_json(name: str, first: Values) -> JobError:
+    return JobError(f"{name}: not JSON Lines ({first}) Write one object a line, or set input.format.")
 
 
 def _parse(line: str, number: int) -> Values:
@@ -109,7 +118,8 @@ class _Document:
         self._chunks, self._name = chunks, name
         self._text, self._at, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[Values]:
+    def rows(self) -> Iterator[tuple[Values, int]]:
+        """Each with the length of its text."""
         while self._peek():
             if not self._take("["):
                 yield self._row()
@@ -119,7 +129,7 @@ class _Document:
                 if not self._take(",") and self._peek() != "]":
                     raise self._refusal(self._line, "a comma or ] is missing")
 
-    def _row(self) -> Values:
+    def _row(self) -> tuple[Values, int]:
         self._peek()
         while True:
             try:
@@ -136,7 +146,7 @@ class _Document:
                 if not (maybe_cut and self._read_more()):
                     raise self._refusal(line, _reason(error)) from None
         line, text = self._line, self._advance(end)
-        return _checked({"text": value} if isinstance(value, str) else value, text, line)
+        return _checked({"text": value} if isinstance(value, str) else value, text, line), len(text)
 
     def _read_more(self) -> bool:
         """Doubles what is held, so that a long row is parsed only a few times."""

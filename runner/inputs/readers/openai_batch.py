@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import IO, Any
 
 import pyarrow as pa
 
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.inputs.readers.json import JsonlReader
-from rowmill.runner.inputs.readers.records import RecordBatch
+from rowmill.runner.inputs.readers.records import RecordBatch, unless_all_bad
 from rowmill.schemas.errors import JobError, RowError
 
 COLUMNS = ("custom_id", "method", "url", "body")
@@ -17,15 +18,16 @@ COLUMNS = ("custom_id", "method", "url", "body")
 class OpenAiBatchReader(JsonlReader):
     extensions = ()
 
-    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
-        for index, batch in enumerate(super().read(stream, name, columns)):
-            requests = list(map(_request, batch.records))
-            if not index and all(isinstance(request, RowError) for request in requests):
-                raise JobError(
-                    f"{name}: not an OpenAI Batch file. Give each line custom_id, method, url and body, "
-                    "or remove input.format."
-                )
-            yield RecordBatch(requests)
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
+        def refusal(_: Values) -> JobError:
+            return JobError(
+                f"{name}: not an OpenAI Batch file. Give each line custom_id, method, url and body, "
+                "or remove input.format."
+            )
+
+        lines = super().read(stream, name, columns, entry)
+        batches = (replace(batch, records=list(map(_request, batch.records))) for batch in lines)
+        return batches if entry else unless_all_bad(batches, refusal)
 
     def schema(self) -> pa.Schema:
         others = [field for field in super().schema() if field.name not in COLUMNS]

@@ -5,15 +5,16 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime, time, timedelta
 from itertools import chain, islice
 from typing import IO, Any
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.compression import is_damage
-from rowmill.runner.inputs.readers.grid import TOP_ROWS, GridReader, Line, without_gaps
+from rowmill.runner.inputs.readers.grid import GridReader, Line, first_rows, without_gaps
 from rowmill.runner.inputs.readers.names import fold
-from rowmill.runner.inputs.readers.records import RecordBatch, in_batches
+from rowmill.runner.inputs.readers.records import RecordBatch
 from rowmill.schemas.errors import JobError, describe, suggest
 
 # Programs that write a workbook without calculating it leave these.
@@ -29,7 +30,7 @@ class XlsxReader(GridReader):
     settings = ("sheet", "header_row")
     seeks = True
 
-    def read(self, stream: IO[bytes], name: str, columns: Collection[str]) -> Iterator[RecordBatch]:
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         try:
             yield from self._read(stream, name)
         except JobError:
@@ -59,7 +60,7 @@ class XlsxReader(GridReader):
             sheet = self._choose_sheet(book.worksheets, name)
             _check_formulas(archive, sheet, name)
             lines = self._lines(sheet)
-            if not (top := list(islice(lines, TOP_ROWS))):
+            if not (top := first_rows(lines)):
                 if self._settings.header_row != "auto":
                     raise JobError(f"input.header_row: {name} has nothing from row {self._settings.header_row} on.")
                 return
@@ -69,7 +70,8 @@ class XlsxReader(GridReader):
                 self.notes.append(
                     f"{name}: the header is taken to be row {top[index].number}; input.header_row names another"
                 )
-            yield from map(RecordBatch, in_batches(self._records(top[index:], lines, name)))
+            batches = self._batches(self._header(top[index:], name), chain(top[index + 1 :], lines), name)
+            yield from (replace(batch, entry=None) for batch in batches)
 
     def _choose_sheet(self, sheets: list[Any], name: str) -> Any:
         asked, titles = self._settings.sheet, [sheet.title for sheet in sheets]
@@ -79,11 +81,11 @@ class XlsxReader(GridReader):
             if asked.isdecimal() and 1 <= int(asked) <= len(sheets):
                 return sheets[int(asked) - 1]
             raise JobError(f"input.sheet: {name} has no sheet {asked!r}. {suggest(asked, titles)}")
-        tops = [(s, list(islice(self._lines(s), TOP_ROWS))) for s in sheets if s.sheet_state == "visible"]
+        tops = [(s, first_rows(self._lines(s))) for s in sheets if s.sheet_state == "visible"]
         filled = [sheet for sheet, top in tops if top]
         if len(filled) < 2:
             return next(chain(filled, sheets))
-        fitting = [sheet for sheet, top in tops if any(line.matches(self._names.hints) for line in top)]
+        fitting = [sheet for sheet, top in tops if any(line.matches(self.names.hints) for line in top)]
         if len(fitting) != 1:
             raise JobError(
                 f"{name}: it has several sheets: {', '.join(repr(s.title) for s in filled)}. Set input.sheet."

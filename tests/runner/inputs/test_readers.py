@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from rowmill.runner.inputs.readers import decoding, limits
+from rowmill.runner.inputs.readers.lines import split_lines
 from rowmill.schemas import JobError
 from tests.support.files import read, written
 
@@ -193,9 +194,7 @@ def test_windows_1252_after_a_long_start_in_ascii(tmp_path):
 @given(st.text("a\r\n\u2028", max_size=30), st.integers(1, 5))
 def test_lines_do_not_depend_on_where_chunks_end(text, size):
     chunks = [text[start : start + size] for start in range(0, len(text), size)]
-    assert [line for lines in decoding.split_lines(chunks, "a") for line in lines] == list(
-        io.StringIO(text, newline="")
-    )
+    assert [line for lines in split_lines(chunks, "a") for line in lines] == list(io.StringIO(text, newline=""))
 
 
 @pytest.mark.parametrize("size", [7, 8, 23])

@@ -1,0 +1,44 @@
+"""Reads one input file, and notices if it changes meanwhile."""
+
+import math
+import time
+from collections.abc import Collection, Generator
+from typing import Any
+
+from rowmill.backends.filesystems import storage_error
+from rowmill.runner.inputs.listing import InputFile
+from rowmill.runner.inputs.readers.base import Batch, Reader
+from rowmill.runner.inputs.readers.compression import open_plain
+from rowmill.runner.inputs.readers.images import ImageReader
+from rowmill.schemas.errors import RunError
+
+_CHECK_SECONDS = 5.0
+
+
+def read_file(
+    file: InputFile, constants: dict[str, Any], reader: Reader, columns: Collection[str], entry: Any = None
+) -> Generator[Batch, None, None]:
+    """`constants` are the columns that its folders give it."""
+    name, is_image = file.name, isinstance(reader, ImageReader)
+    try:
+        with (
+            file.open() if is_image else open_plain(file.open, name, file.plain_path.endswith(".zip"), reader.seeks)
+        ) as stream:
+            checked = time.monotonic() if is_image else -math.inf
+            for batch in reader.read(stream, name, columns, entry):
+                # Rows of a file that is being rewritten should not be paid for.
+                if time.monotonic() - checked > _CHECK_SECONDS:
+                    checked = time.monotonic()
+                    if file.has_changed():
+                        raise changed(name)
+                yield batch.with_constants(reader.names.rename(constants, name)) if constants else batch
+    except RunError:
+        raise
+    except Exception as error:
+        if not isinstance(error, PermissionError) and file.has_changed():
+            raise changed(name) from None
+        raise storage_error("input.uri", f"read {name}", error) from None
+
+
+def changed(what: str) -> RunError:
+    return RunError(f"{what} changed while the job was reading it. Run the command again; finished rows are reused.")
