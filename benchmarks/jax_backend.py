@@ -32,10 +32,12 @@ def speed(name: str, workload: Workload, repeats: int) -> bool:
 def load_here(model: str, shards: int) -> None:
     """Prints the peak of resident memory while loading, above that of the idle process. Needs Linux."""
     import jax
+    import pyarrow as pa
     from jax.sharding import Mesh
 
     from rowmill.backends.jax.backend import device_grid, open_stepper
     from rowmill.runner.executors import executor_of
+    from rowmill.runner.planning.binding import bind
     from rowmill.runner.planning.setup import Setup
     from rowmill.schemas import Job
 
@@ -44,7 +46,7 @@ def load_here(model: str, shards: int) -> None:
 
     hardware = {"backend": "jax", "accelerator": "cpu", "tensor_parallel": shards}
     job = Job(input={"uri": "-"}, model={"uri": model}, output={"uri": "-"}, hardware=hardware)
-    setup = Setup(job, executor_of(job), None, None)
+    setup = Setup(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
     files, mesh = setup.sources.fetch(tensors=True), Mesh(device_grid(setup.route)[0], ("model",))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     idle = status("VmRSS")

@@ -15,8 +15,8 @@ from benchmarks.workloads import made_up
 
 _TARGET_RATE, _TARGET_TIME, _TARGET_MEMORY, _TARGET_IDLE_SECONDS = 20_000, 11.0, 1.3, 3.0
 _COMMAND = (
-    "import sys; from rowmill.runner import cli; from rowmill.runner.executors.local import WorkerProcess;"
-    "WorkerProcess.module = 'benchmarks.echo_worker'; sys.exit(cli.main())"
+    "import sys; from rowmill.runner import cli; from rowmill.runner.executors.local import MODULES;"
+    "MODULES['replica'] = 'benchmarks.echo_worker'; sys.exit(cli.main())"
 )
 
 

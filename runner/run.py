@@ -5,20 +5,25 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from loguru import logger
 
+from rowmill.backends.types.route import Route
 from rowmill.runner.commit.manifest import commit
 from rowmill.runner.executors import Executor, executor_of
-from rowmill.runner.executors.execution import Execution
+from rowmill.runner.executors.execution import execute
+from rowmill.runner.executors.progress import Meter
 from rowmill.runner.output.folder import DATA, PLAN, SUCCESS, part_name
 from rowmill.runner.output.footers import environments_of, finished_parts, level_of
 from rowmill.runner.output.parts import merge_errors
+from rowmill.runner.pipeline.assignment import assign
+from rowmill.runner.pipeline.groups import fit_replicas
 from rowmill.runner.planning.plan import Preparation
 from rowmill.schemas import Job, JobError, RowmillError, RunError, load_job
 from rowmill.schemas.job import redact
-from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
+from rowmill.schemas.stored import Manifest, PartFooter, RunRecord
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,11 +110,11 @@ def _complete(
     """The manifest, or this task's own parts while others are still missing."""
     folder, earlier = preparation.folder, preparation.earlier
     started, clock = datetime.now(UTC), time.monotonic()
-    manifest = folder.manifest()
+    manifest = preparation.manifest if preparation.was_complete else None
     if manifest is None:
-        executor.warm_up()
+        executor.warm_up(preparation.rows)
     plan = preparation.plan
-    if shard and earlier and earlier.id != plan.id and not (manifest and manifest.plan_id == earlier.id):
+    if shard and earlier and earlier.id != plan.id and not manifest:
         raise JobError(
             f"--shard: {folder.name} has an unfinished plan with other input or settings, which a task never replaces. "
             "Give all tasks the same job and input, or run once without --shard."
@@ -120,39 +125,52 @@ def _complete(
     if manifest and same_metrics and manifest.parts == folder.listing(DATA) and not retry_errors:
         logger.info("Nothing to do: the output is complete")
         return manifest, RunRecord(started=started, seconds=time.monotonic() - clock)
-    found = folder.footers()
-    kept = {index: part for index, part in finished_parts(plan, found).items() if not (retry_errors and part.retryable)}
     share = range(shard[0], plan.parts, shard[1]) if shard else range(plan.parts)
-    if wanted := [index for index in share if index not in kept]:
-        plan = _announce(preparation, kept)
+    found, sound = preparation.stored_parts(share)
+    kept = {index: part for index, part in finished_parts(plan, found).items() if not (retry_errors and part.retryable)}
+    wanted, workers = [index for index in share if index not in kept], 0
+    present = {part.plan_id for part in found.values() if part}
+    plan = plan.model_copy(update={"inherited": {name: n for name, n in plan.inherited.items() if name in present}})
+    meter = Meter(sum(map(plan.rows_of, wanted)), _loading_line(preparation))
+    if wanted:
+        route = fit_replicas(preparation.route, (plan.rows_of(index) // plan.results_per_row for index in wanted))
+        plan = plan.model_copy(update={"batch_limits": route.limits if route.level == "batch" else None})
+        _announce(preparation, route, kept)
     if wanted or plan != earlier:
         folder.remove(SUCCESS)
         folder.write_record(PLAN, plan)
-    execution = Execution(preparation, found, wanted)
     if wanted:
-        execution.run(executor)
+        with closing(meter):
+            workers = execute(executor, preparation, assign(preparation, route, found), wanted, meter)
         executor.close()
         preparation.inputs.check_unchanged()
     run = RunRecord(
         started=started,
         seconds=time.monotonic() - clock,
-        loading_seconds=(execution.meter.started or clock) - clock,
-        inference_seconds=execution.meter.seconds,
-        rows_computed=execution.rows_computed,
-        workers=executor.workers,
-        counters=dict(execution.meter.counters),
-        timeline=tuple(execution.meter.timeline),
+        loading_seconds=(meter.started or clock) - clock,
+        inference_seconds=meter.seconds,
+        rows_computed=sum(part.rows_computed for part in meter.parts.values()),
+        workers=workers,
+        counters=dict(meter.counters),
+        timeline=tuple(meter.timeline),
     )
-    if shard and len(parts := finished_parts(plan, folder.footers())) < plan.parts:
+    near_storage = partial(executor.near_storage, folder.is_shared)
+    if shard and len(parts := finished_parts(plan, near_storage(folder.footers))) < plan.parts:
         if missing := [index for index in share if index not in parts]:
             raise RunError(f"{folder.name}/{part_name(missing[0])} was replaced during the run. Run the command again.")
         return [parts[index] for index in share], run
-    return commit(preparation.job, folder, plan, manifest.run if manifest and not wanted else run), run
+    sound |= {part.stamp for part in meter.parts.values() if part.stamp}
+    recorded = manifest.run if manifest and not wanted else run
+    return near_storage(partial(commit, preparation.job, folder, plan, recorded, sound)), run
 
 
-def _announce(preparation: Preparation, kept: dict[int, PartFooter]) -> Plan:
-    """Make the last checks, say how the job will run, and freeze its batch limits if its level needs that."""
-    plan, route, model = preparation.plan, preparation.route, preparation.setup.model
+def _loading_line(preparation: Preparation) -> str:
+    return f"{'Asking for' if preparation.job.hardware.server else 'Loading'} {preparation.plan.model.weights.uri}"
+
+
+def _announce(preparation: Preparation, route: Route, kept: dict[int, PartFooter]) -> None:
+    """Make the last checks, and say how the job will run."""
+    plan, model = preparation.plan, preparation.setup.preparer.model
     resumed = f", {len(kept):,} already finished" if kept else ""
     logger.info("{:,} input rows in {:,} parts{}", plan.input_rows, plan.parts, resumed)
     logger.info("{}", route.summary)
@@ -167,4 +185,3 @@ def _announce(preparation: Preparation, kept: dict[int, PartFooter]) -> Plan:
                 "Earlier parts were computed elsewhere ({}), so their bits may differ from this machine's",
                 other.difference_from(route.environment),
             )
-    return plan.model_copy(update={"batch_limits": route.limits if route.level == "batch" else None})

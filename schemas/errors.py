@@ -16,6 +16,10 @@ class JobError(RowmillError):
     exit_status = 2
 
 
+class DamagedRecordError(JobError):
+    """An output folder's plan or manifest is not as it was written."""
+
+
 class RunError(RowmillError):
     """The run failed, and running it again may help. Finished work is kept."""
 

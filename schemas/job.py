@@ -2,7 +2,8 @@
 
 import codecs
 import os
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
@@ -17,6 +18,7 @@ from rowmill.schemas.tasks import TaskSettings
 PROMPT_SOURCES = ("column", "template", "template_file", "messages_column", "tokens_column")
 Dtype = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+Value = TypeVar("Value")
 
 
 class Stored(Section):
@@ -196,6 +198,8 @@ class Job(Section):
     _environment: dict[str, str] = PrivateAttr(default_factory=dict)
     # Whether the job file read ${now}.
     _reads_clock: bool = PrivateAttr(default=False)
+    # During a run: what has been read from the small files that it names. Its copies share this.
+    _files: dict[str, Any] | None = PrivateAttr(default=None)
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -212,6 +216,21 @@ class Job(Section):
         return Redactor(
             self._environment, [key, *(part.storage_options for part in (self.input, self.model, self.output))]
         )
+
+
+def for_one_run(job: Job) -> Job:
+    """A copy that reads its template, schema, examples and codebooks once, and takes them along to the workers."""
+    job = job.model_copy()
+    job._files = {}
+    return job
+
+
+def read_once(job: Job, key: str, read: Callable[[], Value]) -> Value:
+    """What the file of the setting `key` holds."""
+    files = {} if job._files is None else job._files
+    if key not in files:
+        files[key] = read()
+    return files[key]
 
 
 def redact(job: Job, value: Any) -> Any:

@@ -42,7 +42,14 @@ class Versioned(Record):
             raise ValueError("it has no format version")
         if version > FORMAT_VERSION:
             raise JobError(f"{where} has format version {version}, which a newer rowmill wrote. Upgrade rowmill.")
+        # Of the values and not the bytes, so that other line ends do no harm. The first release wrote none.
+        if "checksum" in fields and fields.pop("checksum") != digest(fields):
+            raise ValueError("it does not match its checksum")
         return cls.model_validate(fields)
+
+    def serialize(self) -> bytes:
+        fields = json.loads(self.model_dump_json())
+        return json.dumps(fields | {"checksum": digest(fields)}, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 class FileStamp(Record):
@@ -150,6 +157,12 @@ class Plan(Versioned):
     results_per_row: int
     rows_per_part: int
     batch_limits: BatchLimits | None = None
+    # Beside `inputs`, as far as they were read.
+    contents: tuple[FileContent, ...] = ()
+    # By the id of an earlier plan: how many of its first parts hold the very rows that this one would write.
+    inherited: dict[str, int] = {}
+    # Earlier settings of this folder, some of whose results hold under the present ones.
+    related: tuple[Fingerprint, ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -176,6 +189,11 @@ class Plan(Versioned):
 
     def rows_of(self, part: int) -> int:
         return min(self.rows_per_part, self.input_rows - part * self.rows_per_part) * self.results_per_row
+
+    def owns(self, footer: "PartFooter", index: int) -> bool:
+        """Whether it is this plan's part of that index."""
+        is_ours = footer.plan_id == self.id or index < self.inherited.get(footer.plan_id, 0)
+        return is_ours and footer.index == index and footer.rows == self.rows_of(index)
 
 
 class ErrorCount(Record):
@@ -211,6 +229,8 @@ class PartFooter(Versioned):
     # The SHA-256 of the file's first `data_bytes` bytes, which hold all of its rows.
     data_bytes: int = 0
     data_digest: str = ""
+    # The SHA-256 of the rest of the file, with zeros in place of these digits. The first release wrote none.
+    tail_digest: str = ""
 
     @model_validator(mode="before")
     @classmethod

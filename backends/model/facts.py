@@ -46,6 +46,8 @@ class ModelFacts:
     # Of an embedding.
     width: int = 0
     labels: tuple[str, ...] = ()
+    # What a classifier's logits mean, in transformers' words.
+    problem_type: str | None = None
     sentence: SentenceConfig | None = None
     # The model without its head is code of its own, which `embed` would run.
     own_body: bool = False
@@ -128,6 +130,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         bool(rotary) or config.model_type == "gptj",
         family=family,
         width=getattr(text, "word_embed_proj_dim", None) or getattr(text, "hidden_size", 0),
+        problem_type=getattr(config, "problem_type", None),
         labels=labels,
         sentence=read_sentence_config(Path(files.weights)),
         own_body=files.trust_remote_code and "AutoModel" in getattr(config, "auto_map", {}),
@@ -152,9 +155,8 @@ def _scaled_context(context: int | None, rotary: dict[str, Any]) -> tuple[int | 
 
 def _image_facts(config: Any, labels: tuple[str, ...], width: int) -> ModelFacts:
     family: Family = "image classifier" if labels else "image encoder"
-    return ModelFacts(
-        config, 0, None, frozenset(), None, "it reads images", 10**8, family=family, width=width, labels=labels
-    )
+    facts = ModelFacts(config, 0, None, frozenset(), None, "it reads images", 10**8, family=family, width=width)
+    return replace(facts, labels=labels, problem_type=getattr(config, "problem_type", None))
 
 
 def _image_width(config: Any, classifies: bool) -> int:

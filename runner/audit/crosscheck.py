@@ -13,6 +13,7 @@ from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Gene
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.executors import executor_of
 from rowmill.runner.pipeline.groups import cut_groups
+from rowmill.runner.planning.binding import bind
 from rowmill.runner.planning.setup import Setup
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
@@ -37,13 +38,13 @@ def crosscheck(job: Job, rows: int) -> dict[str, Any]:
     inputs = open_inputs(job, job.output.uri)
     survey = inputs.survey()
     count, schema = survey.rows, survey.schema
-    setup = Setup(job, executor_of(job), None, schema if count else None)
+    setup = Setup(bind(job, schema, has_rows=bool(count)), executor_of(job), None)
     if setup.facts.own_window:
         raise JobError("crosscheck: transformers cannot run this model, so there is nothing to compare it with.")
     prepared = (
         row
         for shard in inputs.shards(rows, count, setup.columns)
-        for row in setup.prepare(shard.values(setup.columns), shard.first_row)
+        for row in setup.preparer.prepare(shard.values(setup.columns), shard.first_row)
     )
     chosen = islice((request for row in prepared if row.request for request in unbundle(row.request)), rows)
     requests = list({request.keys[0]: _shortened(request) for request in chosen}.values())

@@ -60,8 +60,7 @@ def export(uri: str, file: str, form: str | None, verbatim: bool = False) -> int
 
 
 def _rows(results: Results, columns: list[str] | None = None) -> Iterator[dict[str, Any]]:
-    for index in range(results.plan.parts):
-        table = results.table(index, columns)
+    for table in (table for index in range(results.plan.parts) for table in results.tables(index, columns)):
         values = [_values(name, table[name]) for name in table.column_names]
         yield from (dict(zip(table.column_names, row, strict=True)) for row in zip(*values, strict=True))
 
@@ -140,7 +139,7 @@ def _write_csv(results: Results, path: Path, verbatim: bool = False) -> None:
 
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(guarded, results.table(0).column_names))
+        writer.writerow(map(guarded, next(results.tables(0)).column_names))
         writer.writerows([guarded(_cell(value)) for value in row.values()] for row in _rows(results))
     if marked:
         logger.warning(
@@ -156,7 +155,7 @@ def _write_xlsx(results: Results, path: Path) -> None:
             f"A sheet holds {_SHEET_ROWS:,} rows, and the table has {results.plan.rows:,}. Use csv or jsonl."
         )
     with Workbook(str(path), {"constant_memory": True, "tmpdir": str(path.parent), "use_zip64": True}) as book:
-        sheet, names = book.add_worksheet("results"), results.table(0).column_names
+        sheet, names = book.add_worksheet("results"), next(results.tables(0)).column_names
         sheet.freeze_panes(1, 0)
         for line, values in enumerate(chain([names], (row.values() for row in _rows(results)))):
             for column, cell in enumerate(map(_cell, values)):

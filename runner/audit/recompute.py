@@ -19,9 +19,10 @@ from rowmill.runner.executors import executor_of
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
-from rowmill.runner.output.parts import result_columns, result_schema
+from rowmill.runner.output.parts import result_schema, result_table
 from rowmill.runner.output.results import Results, input_schema
 from rowmill.runner.pipeline.groups import cut_groups
+from rowmill.runner.planning.binding import bind
 from rowmill.runner.planning.fingerprint import differences
 from rowmill.runner.planning.setup import open_setup
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
@@ -59,7 +60,7 @@ class Recomputation:
         if job.hardware.accelerator == "auto" and {footer.accelerator for footer in footers} == {"cpu"}:
             hardware["accelerator"] = "cpu"
         job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
-        self._setup = open_setup(job, executor_of(job), plan, input_schema(plan))
+        self._setup = open_setup(bind(job, input_schema(plan)), executor_of(job), plan)
         if self._setup.fingerprint.id != plan.fingerprint.id:
             changed = "; ".join(differences(plan.fingerprint, self._setup.fingerprint))
             raise JobError(
@@ -104,12 +105,12 @@ class Recomputation:
         names, prefix = result_schema(setup.task).names, results.job.output.prefix
         dropped = set(filter(results.is_dropped, setup.columns))
         kept = pa.schema([field for field in input_schema(results.plan) if field.name in setup.columns - dropped])
-        shards = None
+        shards, needed = None, [*kept.names, *(prefix + name for name in names)]
         for footer in self._footers:
-            table, first = results.table(footer.index), footer.index * results.plan.rows_per_part
+            table, first = results.table(footer.index, needed), footer.index * results.plan.rows_per_part
             stored = table.select([prefix + name for name in names]).rename_columns(names).to_pylist()
             values = [each for batch in table.to_batches() for each in ArrowBatch(batch).values(setup.columns)][::size]
-            rows = [] if dropped else setup.prepare(values, first)
+            rows = [] if dropped else setup.preparer.prepare(values, first)
             # A line that could not be read has left no values there.
             rows = [_as_stored(stored[at * size : (at + 1) * size], row) for at, row in enumerate(rows)]
             if [slot.key for row in rows for slot in row.slots] != [row["key"] for row in stored]:
@@ -121,7 +122,7 @@ class Recomputation:
                         raise JobError(f"The output lacks the column {min(dropped)!r}, and {error}") from None
                     shards = None
                 else:
-                    rows = setup.prepare(shard.values(setup.columns), first)
+                    rows = setup.preparer.prepare(shard.values(setup.columns), first)
                     for name, column in zip(kept.names, shard.arrays(kept), strict=True):
                         cells = enumerate(zip(column.to_pylist(), table[name].to_pylist()[::size], strict=True), first)
                         where = (f"{part_name(footer.index)}, row {at}" for at, (a, b) in cells if repr(a) != repr(b))
@@ -132,7 +133,7 @@ class Recomputation:
                     yield _Claim(footer.index, own, slot, request)
 
     def _inconsistency(self, claim: _Claim) -> str | None:
-        stored, model = claim.stored, self._setup.model
+        stored, model = claim.stored, self._setup.preparer.model
         if claim.request is None:
             return None if stored["error"] else "it has a result, but its input cannot be processed"
         if wrong := [name for name, value in claim.slot.cells.items() if stored[name] != value]:
@@ -163,7 +164,7 @@ class Recomputation:
                 result = found[index, claim.slot.key]
                 cells = {"error": result.error} if isinstance(result, Failure) else task.cells(result, claim.slot)
                 row = cells | claim.slot.cells | {name: claim.stored[name] for name in ("row", "key")}
-                fresh = {name: array[0].as_py() for name, array in result_columns([row], task, "").items()}
+                (fresh,) = result_table([row], result_schema(task)).to_pylist()
                 wrong = [name for name in fresh if not self._agrees(claim.stored[name], fresh[name])]
                 if wrong == ["response"] and not self._exact:
                     wrong *= not self._agrees(*(json.loads(each["response"] or "0") for each in (claim.stored, fresh)))

@@ -1,6 +1,5 @@
 """`rowmill verify`: checks every part against its records, then recomputes some rows."""
 
-import hashlib
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from rowmill.runner.output.folder import DATA, MANIFEST, SUCCESS, part_name
 from rowmill.runner.output.footers import level_of
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
-from rowmill.schemas.errors import JobError, RowmillError
+from rowmill.schemas.errors import DamagedRecordError, RowmillError, RunError
 from rowmill.schemas.job import redact
 from rowmill.schemas.stored import Manifest, PartFooter
 
@@ -19,7 +18,10 @@ _PROBLEMS_SHOWN = 20
 
 
 def verify(uri: str, rows: int, seed: int | None, overrides: Sequence[str]) -> dict[str, Any]:
-    results = Results.open(uri, overrides)
+    try:
+        results = Results.open(uri, overrides)
+    except DamagedRecordError as error:
+        raise RunError(str(error)) from None  # A mismatch like any other, and no mistake in the command.
     seed = random.randrange(10**6) if seed is None else seed
     footers: list[PartFooter] = []
     found: dict[str, Any] = {"output": results.folder.name, "parts": results.plan.parts, "rows": results.plan.rows}
@@ -49,9 +51,9 @@ def describe_verdict(found: dict[str, Any]) -> str:
 def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]:
     """Fills `footers` with those of the sound parts."""
     folder, plan = results.folder, results.plan
-    manifest = folder.manifest()
+    manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
     if manifest is None or manifest.plan_id != plan.id:
-        yield f"the table is not complete: {SUCCESS} or {MANIFEST} is missing, or from another plan"
+        yield f"the table is not complete: {SUCCESS} or {MANIFEST} is missing, damaged or from another plan"
         manifest = None
     expected, present = list(map(part_name, range(plan.parts))), {stamp.path for stamp in folder.listing(DATA)}
     yield from (f"{name} does not belong to the table" for name in sorted(present.difference(expected)))
@@ -70,23 +72,19 @@ def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]
 def _check_part(results: Results, index: int, manifest: Manifest | None, schemas: list[Any]) -> PartFooter:
     """Raises ValueError with what is wrong."""
     folder, plan, name = results.folder, results.plan, part_name(index)
-    try:
-        footer = folder.footer(name)
-    except JobError:
-        raise ValueError("it has lost rowmill's footer, so another program has written it") from None
-    if footer is None:
-        raise ValueError("it is cut short or damaged")
-    if (footer.plan_id, footer.index) != (plan.id, index):
-        raise ValueError("it belongs to another plan or place")
-    content = hashlib.sha256((folder.read(name) or b"")[: footer.data_bytes]).hexdigest()
-    if content != footer.data_digest or (manifest and manifest.part_digests[index : index + 1] != (content,)):
-        raise ValueError("its content has changed since it was written")
-    table, first = folder.table(name), index * plan.rows_per_part
+    with folder.open_part(name) as part:
+        footer, first = part.footer, index * plan.rows_per_part
+        if not plan.owns(footer, index):
+            raise ValueError("it belongs to another plan or place")
+        if manifest and manifest.part_digests[index : index + 1] != (footer.data_digest,):
+            raise ValueError("its content has changed since it was written")
+        schemas[:] = schemas or [part.schema]
+        if part.schema != schemas[0]:
+            raise ValueError("its columns differ from the other parts'")
+        # All of its columns are read, to show that they can be.
+        own = (table.select([f"{footer.prefix}row", f"{footer.prefix}error"]) for table in part.tables())
+        rows = [row for table in own for row in table.rename_columns(["row", "error"]).to_pylist()]
     positions = range(first, min(first + plan.rows_per_part, plan.input_rows))
-    schemas[:] = schemas or [table.schema]
-    if table.schema != schemas[0]:
-        raise ValueError("its columns differ from the other parts'")
-    rows = table.select([f"{footer.prefix}row", f"{footer.prefix}error"]).rename_columns(["row", "error"]).to_pylist()
     if [row["row"] for row in rows] != [position for position in positions for _ in range(plan.results_per_row)]:
         raise ValueError(f"it does not hold the input's rows from {first} on, each once")
     if count_errors(rows) != footer.errors:

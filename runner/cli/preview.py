@@ -1,6 +1,7 @@
 """`rowmill plan`: what a run would do."""
 
 import json
+from collections import Counter
 from textwrap import indent
 from typing import Any
 
@@ -11,8 +12,11 @@ from rowmill.runner.cli.status import error_lines
 from rowmill.runner.cli.trial import Trial, describe_estimate
 from rowmill.runner.executors import executor_of
 from rowmill.runner.output.footers import finished_parts
-from rowmill.runner.output.parts import count_errors, merge_errors, result_schema
-from rowmill.runner.pipeline.shards import prepare_rows, read_shards
+from rowmill.runner.output.parts import count_errors, merge_errors
+from rowmill.runner.pipeline.assignment import assign
+from rowmill.runner.pipeline.groups import fit_replicas
+from rowmill.runner.pipeline.pieces import Piece
+from rowmill.runner.pipeline.preparing import ShardPreparer
 from rowmill.runner.planning.plan import Preparation
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import Job, redact
@@ -31,16 +35,25 @@ def preview(job: Job, overwrite: bool = False, measure: bool = False) -> dict[st
 
 
 def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
-    plan, route, model = preparation.plan, preparation.route, preparation.setup.model
+    plan, binding = preparation.plan, preparation.setup.binding
+    found, _ = preparation.stored_parts(range(plan.parts))
+    finished, assignment = finished_parts(plan, found), assign(preparation, preparation.route, found)
+    route, model, preparer = assignment.route, assignment.preparer.model, ShardPreparer(assignment, set())
     tokenizer = model.tokenizer if model else None
     totals: dict[str, Any] = dict.fromkeys(["prompt_tokens", "longest_prompt", "most_new_tokens", "rows_truncated"], 0)
     errors: dict[str, ErrorCount] = {}
     samples: list[dict[str, Any]] = []
     trial = Trial(preparation) if measure else None
-    for shard in read_shards(preparation):
-        rows = list(enumerate(prepare_rows(preparation, shard), shard.first_row))
+    rows_reused, new_tokens_left, rows_left = 0, 0, Counter[int]()
+    places = preparation.inputs.places(preparation.survey, plan.rows_per_part, range(plan.parts))
+    for index, prepared in ((place.index, each) for place in places for each in preparer.pieces(place)):
+        rows, piece = list(enumerate(prepared.rows, prepared.first_row)), Piece(prepared, binding.task, route)
+        left = [] if index in finished else [request for group in piece.groups for request in group]
+        rows_reused += piece.rows if index in finished else piece.rows_reused
+        new_tokens_left += sum(request.most_new_tokens for request in left)
+        rows_left[index] += len(left)
         if trial:
-            trial.offer(rows)
+            trial.offer(prepared.rows, left)
         failed = count_errors(slot.cells | {"row": position} for position, row in rows for slot in row.slots)
         errors = merge_errors([errors, failed])
         for position, row in rows:
@@ -51,20 +64,23 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
             totals["longest_prompt"] = max(totals["longest_prompt"], length)
             totals["most_new_tokens"] += row.request.most_new_tokens
             totals["rows_truncated"] += bool(row.slots[0].cells["truncated_tokens"])
-            if len(samples) < _SAMPLES and preparation.task.reads_prompts:
+            if len(samples) < _SAMPLES and binding.task.reads_prompts:
                 samples.append({"row": position, **_sample(unbundle(row.request)[0], tokenizer)})
     if route.server:
         totals |= {"prompt_tokens": None, "longest_prompt": None}
-    prefix = preparation.job.output.prefix
+    route = fit_replicas(route, rows_left.values())
     return {
         "input_files": len(plan.inputs),
         "input_rows": plan.input_rows,
         "rows": plan.rows,
         "parts": plan.parts,
-        "parts_finished": len(finished_parts(plan, preparation.folder.footers())),
+        "parts_finished": len(finished),
+        "rows_reused": rows_reused,
+        "most_new_tokens_left": new_tokens_left,
+        "workers": len(route.devices) if rows_left.total() else 0,
         "rows_per_part": plan.rows_per_part,
         "output": preparation.folder.name,
-        "columns": preparation.kept.names + [prefix + name for name in result_schema(preparation.task).names],
+        "columns": binding.output_schema.names,
         "model": plan.model.weights.uri,
         "commit": plan.model.weights.commit,
         "route": route.summary,
@@ -76,7 +92,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "rows_failed": sum(count.rows for count in errors.values()),
         "errors": {code: count.model_dump() for code, count in errors.items()},
         "samples": samples,
-    } | ({"estimate": trial.estimate()} if trial else {})
+    } | ({"estimate": trial.estimate(route)} if trial else {})
 
 
 def _sample(request: Request, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -99,7 +115,8 @@ def describe_preview(found: dict[str, Any]) -> str:
         f"model     {found['model']}{commit}",
         f"runs on   {found['route']}",
         f"prompts   {sizes}; {'through the chat template' if found['chat'] else 'plain'}",
-        f"new       at most {found['most_new_tokens']:,} tokens",
+        f"reused    {found['rows_reused']:,} of {found['rows']:,} rows",
+        f"new       at most {found['most_new_tokens_left']:,} tokens",
         f"output    {found['rows']:,} rows in {found['parts']:,} parts ({found['parts_finished']:,} finished), "
         f"to {found['output']}",
         f"columns   {', '.join(found['columns'])}",

@@ -9,6 +9,7 @@ import psutil
 from loguru import logger
 
 from rowmill.backends.types.requests import Group, Request
+from rowmill.backends.types.route import Route
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.executors import executor_of
 from rowmill.runner.pipeline.groups import cut_groups
@@ -25,38 +26,46 @@ _POLL_SECONDS = 0.2
 class Trial:
     def __init__(self, preparation: Preparation) -> None:
         self._preparation, route, plan = preparation, preparation.route, preparation.plan
-        self._replicas = len(route.devices) * route.mesh[0]
-        size = max(_RUNS, _BATCHES * route.limits.max_batch_rows * self._replicas // plan.results_per_row)
-        self._stride, self._run_length = max(1, -(-plan.input_rows // _RUNS)), -(-size // _RUNS)
-        self._sample: dict[str, Request] = {}
+        batch_rows = route.limits.max_batch_rows * len(route.devices) * route.mesh[0]
+        self._run_length = -(-max(_RUNS, _BATCHES * batch_rows // plan.results_per_row) // _RUNS)
+        # The rows to compute are cut into runs, of which every `_stride`-th is kept. That doubles as more come.
+        self._runs: list[list[Request]] = []
+        self._stride, self._offered = 1, 0
         self._largest: Request | None = None
         self._whole_work = 0
         self._started = monotonic()
 
-    def offer(self, rows: list[tuple[int, RowWork]]) -> None:
-        """One shard. As in a run, its equal rows count once."""
-        requests = {row.request.keys[0]: (position, row.request) for position, row in rows if row.request}
-        for key, (position, request) in requests.items():
+    def offer(self, rows: list[RowWork], left: list[Request]) -> None:
+        """Of these rows, `left` is what a run would compute."""
+        order = {key: position for position, row in enumerate(rows) if row.request for key in row.request.keys}
+        for request in sorted(left, key=lambda each: order[each.keys[0]]):
             self._whole_work += _work(request)
-            if position % self._stride < self._run_length or not self._sample:
-                self._sample[key] = request
+            run, within = divmod(self._offered, self._run_length)
+            self._offered += 1
+            if not within and len(self._runs) >= 2 * _RUNS:
+                self._runs, self._stride = self._runs[::2], 2 * self._stride
+            if run % self._stride == 0:
+                self._runs += [] if within else [[]]
+                self._runs[-1].append(request)
             if self._largest is None or _work(request) > _work(self._largest):
                 self._largest = request
 
-    def estimate(self) -> dict[str, Any] | None:
+    def estimate(self, route: Route) -> dict[str, Any] | None:
         """None if no row reaches the model."""
         if self._largest is None:
             return None
         preparing, preparation = monotonic() - self._started, self._preparation
+        count = min(_RUNS, len(self._runs))
+        sample = [request for at in range(count) for request in self._runs[at * len(self._runs) // count]]
         # The largest row decides the memory.
-        requests = list((self._sample | {self._largest.keys[0]: self._largest}).values())
-        size = -(-len(requests) // self._replicas)
+        requests = list({request.keys[0]: request for request in (*sample, self._largest)}.values())
+        size = -(-len(requests) // (len(route.devices) * route.mesh[0]))
         shares = (requests[start : start + size] for start in range(0, len(requests), size))
-        groups = (Group(0, each) for share in shares for each in cut_groups(preparation.route, share))
-        logger.info("Timing {:,} rows: {}", len(requests), preparation.route.summary)
+        groups = (Group(0, each) for share in shares for each in cut_groups(route, share))
+        logger.info("Timing {:,} rows: {}", len(requests), route.summary)
         began, ready, peak, polled = monotonic(), None, 0, 0.0
         with closing(executor_of(preparation.job)) as executor:
-            for _ in executor.run(preparation.setup.sources, preparation.route, groups):
+            for _ in executor.run(preparation.setup.sources, route, groups):
                 ready = ready or monotonic()
                 if monotonic() - polled > _POLL_SECONDS:
                     peak, polled = max(peak, _resident_bytes()), monotonic()
@@ -68,7 +77,7 @@ class Trial:
             "sample_seconds": ended - ready,
             "loading_seconds": ready - began,
             # Rows are prepared while the model computes, so the slower of the two sets the pace.
-            "seconds": ready - began + max(computing, preparing),
+            "seconds": ready - began + max(computing, preparing / len(route.devices)),
             "memory_bytes": peak,
         }
 

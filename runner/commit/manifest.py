@@ -3,7 +3,7 @@
 from rowmill.runner.commit.report import render_report
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.output.folder import DATA, MANIFEST, REPORT, SAVED, SUCCESS, TEMPORARY, OutputFolder, part_name
-from rowmill.runner.output.footers import environments_of, finished_parts, level_of
+from rowmill.runner.output.footers import damaged_parts, environments_of, finished_parts, level_of
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.output.publishing import check_plan
 from rowmill.runner.output.results import Results
@@ -12,10 +12,11 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord
 
 
-def commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
+def commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp]) -> Manifest:
+    """The content of a part is checked unless its stamp is among `sound`."""
     check_plan(folder, plan)
     try:
-        return _commit(job, folder, plan, run)
+        return _commit(job, folder, plan, run, sound)
     finally:
         check_plan(folder, plan, withdraw=True)
 
@@ -31,10 +32,13 @@ def _whole_table(folder: OutputFolder, plan: Plan, listing: tuple[FileStamp, ...
     return parts
 
 
-def _commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord) -> Manifest:
+def _commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp]) -> Manifest:
     everything, names = folder.listing(DATA), set(map(part_name, range(plan.parts)))
     parts = _whole_table(folder, plan, everything)
     listing = tuple(stamp for stamp in everything if stamp.path in names)
+    for name, damage in damaged_parts(folder, listing, sound).items():
+        folder.remove(SUCCESS)
+        raise RunError(f"{folder.name}/{name} is damaged: {damage}. Run the command again to mend it.")
     for stamp in everything:
         if stamp.path not in names:
             folder.remove(stamp.path)

@@ -1,8 +1,8 @@
-"""One executor per `hardware.executor`: it knows what machine the workers have, and starts them."""
+"""One executor per `hardware.executor`: it knows what machine the replicas have, and starts processes there."""
 
+from rowmill.runner.executors.base import Executor
 from rowmill.runner.executors.local import LocalExecutor
 from rowmill.runner.executors.ray import RayExecutor
-from rowmill.runner.executors.supervisor import Executor
 from rowmill.schemas.job import Job
 
 __all__ = ["EXECUTORS", "Executor", "executor_of"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from rowmill.backends.types.requests import Group, Request
 from rowmill.backends.types.results import Failure, Progress
-from rowmill.runner.executors.replica import Died
+from rowmill.runner.executors.child import Died
 from rowmill.schemas.errors import RunError
 
 _PIECES = 8

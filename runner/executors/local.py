@@ -1,47 +1,57 @@
-"""Workers as processes on this machine."""
+"""Workers and replicas as processes on this machine."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any
 
 from rowmill.backends.types.route import Route
-from rowmill.runner.executors.replica import Died
-from rowmill.runner.executors.supervisor import Executor, Worker
+from rowmill.runner.executors.base import Executor, Role
+from rowmill.runner.executors.child import Died
+from rowmill.runner.executors.supervisor import Process, Report
 from rowmill.schemas.job import Job
 
 # OpenMP's default of spinning for milliseconds cripples replicas that have to share a core.
-WORKER_DEFAULTS = {"GOMP_SPINCOUNT": "10000", "TOKENIZERS_PARALLELISM": "false"}
+_ENVIRONMENT_DEFAULTS = {"GOMP_SPINCOUNT": "10000", "TOKENIZERS_PARALLELISM": "false"}
 _STOP = object()
 
 
-class WorkerProcess:
+# What each role's process runs.
+MODULES: dict[Role, str] = {"replica": "rowmill.runner.executors.replica", "worker": "rowmill.runner.executors.worker"}
+
+
+def process_options(job: Job) -> dict[str, Any]:
+    """What a process may know before it is given its work."""
+    return {"modules": MODULES, "backend": job.hardware.backend, "remote_code": job.model.trust_remote_code}
+
+
+class ChildProcess:
     """A fresh interpreter. Unlike multiprocessing's spawn, it does not run the user's main script again."""
 
-    module = "rowmill.runner.executors.replica"
-
-    def __init__(self, backend: str) -> None:
+    def __init__(self, role: Role, options: dict[str, Any]) -> None:
+        self.role = role
         self._connection, theirs = Pipe()
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", self.module, str(theirs.fileno()), backend],
+                [sys.executable, "-P", "-m", options["modules"][role], str(theirs.fileno()), json.dumps(options)],
                 stdin=subprocess.PIPE,
                 stdout=2,  # Our stdout holds only the result.
                 pass_fds=[theirs.fileno()],
-                env=WORKER_DEFAULTS | dict(os.environ),
-                # Ctrl-C goes to the parent alone, which saves finished rows and then ends the workers.
+                env=_ENVIRONMENT_DEFAULTS | dict(os.environ),
+                # Ctrl-C goes to the parent alone, which has finished rows saved and then ends the others.
                 start_new_session=True,
             )
 
-    def listen(self, report: Callable[[Worker, Any], None]) -> None:
-        """Threads wait on the pipe, so that a worker which hangs in mid-message holds up nothing."""
+    def listen(self, report: Report) -> None:
+        """Threads wait on the pipe, so that a process which hangs in mid-message holds up nothing."""
 
         def read() -> None:
             with suppress(EOFError, OSError):
@@ -71,21 +81,28 @@ class WorkerProcess:
 
 
 class LocalExecutor(Executor):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._spare: list[WorkerProcess] = []
+    fewest_rows_for_workers = 20_000
 
-    def warm_up(self) -> None:
+    def __init__(self, job: Job, options: dict[str, Any] | None = None, spare: Iterable[ChildProcess] = ()) -> None:
+        super().__init__(job)
+        self._options, self._spare = options or process_options(job), list(spare)
+
+    def warm_up(self, rows: int) -> None:
         hardware = self.job.hardware
         count = 1 if hardware.data_parallel == "auto" or hardware.backend != "torch" else hardware.data_parallel
-        self._spare = [WorkerProcess(hardware.backend) for _ in range(count)]
+        self._spare = [ChildProcess(self.role_for(rows, count), self._options) for _ in range(count)]
 
-    def start(self, route: Route, report: Callable[[Worker, Any], None]) -> Worker:
-        worker = self._spare.pop() if self._spare else WorkerProcess(route.backend)
-        worker.listen(report)
-        return worker
+    def start(self, role: Role, route: Route, report: Report) -> Process:
+        if self._spare and self._spare[0].role != role:
+            self._stop_spares()
+        process = self._spare.pop() if self._spare else ChildProcess(role, self._options)
+        process.listen(report)
+        return process
 
     def close(self) -> None:
         super().close()
+        self._stop_spares()
+
+    def _stop_spares(self) -> None:
         while self._spare:
             self._spare.pop().stop()

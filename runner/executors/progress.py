@@ -1,4 +1,4 @@
-"""Shows how far a run is: a bar on a terminal, a log line now and then elsewhere."""
+"""Counts what a run has done, and shows it: a bar on a terminal, a log line now and then elsewhere."""
 
 import time
 from collections import Counter
@@ -9,18 +9,21 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from rowmill.runner import terminal
+from rowmill.runner.pipeline.events import Published, Tally
 
 LOG_SECONDS = 30.0
 _TIMELINE_POINTS = 60
 
 
 class Meter:
-    def __init__(self, rows: int) -> None:
-        self._rows, self.done = rows, 0
+    def __init__(self, rows: int, loading: str) -> None:
+        """`loading` is logged when the first row needs the model."""
+        self._rows, self.done, self._loading = rows, 0, loading
+        self.parts: dict[int, Published] = {}
         self.counters: Counter[str] = Counter()
         self.timeline: list[tuple[float, int]] = []
         self._timeline_step = 0.25
-        self._computed = 0
+        self._asked = self._settled = self._computed = self._reusable = 0
         self.started: float | None = None
         self._latest = self._logged = 0.0
         self._bar: Progress | None = None
@@ -30,8 +33,34 @@ class Meter:
         """From the moment that the first replica was ready to the latest report."""
         return 0.0 if self.started is None else self._latest - self.started
 
-    def report(self, rows: int, counters: dict[str, int]) -> None:
-        """Rows that the model has finished, and the engine's counts."""
+    @property
+    def rows_to_compute(self) -> float:
+        """Of the rows not yet prepared: those that the stored rows cannot cover, and of the rest the share that has
+        needed the model beyond that so far."""
+        seen = self._asked + self._settled
+        unseen, uncovered = max(0, self._rows - seen), max(0, self._rows - self._reusable)
+        certain = min(unseen, max(0, uncovered - self._asked))
+        likely = (unseen - certain) * max(0, self._asked - uncovered) / max(1, seen)
+        return min(self._rows - self.done, self._asked - self._computed + certain + likely)
+
+    def announce_loading(self) -> None:
+        logger.info("{}", self._loading)
+
+    def published(self, part: Published) -> None:
+        self.parts[part.index] = part
+
+    def take_back(self, rows: int) -> None:
+        """They were lost with their worker."""
+        self.done -= rows
+
+    def count(self, tally: Tally) -> None:
+        self.done += tally.settled + tally.computed
+        self._asked, self._settled = self._asked + tally.asked, self._settled + tally.settled
+        self._computed, self._reusable = self._computed + tally.computed, tally.reusable
+        if tally.counters is not None:
+            self._report(tally.counters)
+
+    def _report(self, counters: Counter[str]) -> None:
         self._latest = time.monotonic()
         if self.started is None:
             self.started = self._logged = self._latest
@@ -41,8 +70,6 @@ class Meter:
                 )
                 self._task = self._bar.add_task("", total=self._rows)
                 self._bar.start()
-        self.done += rows
-        self._computed += rows
         self.counters.update(counters)
         self._note_throughput()
         if self._bar:
@@ -67,6 +94,6 @@ class Meter:
     def _line(self) -> str:
         seconds = max(self.seconds, 1e-9)
         rate = (self.counters["tokens_generated"] or self.counters["tokens_computed"]) / seconds
-        left = timedelta(seconds=round((self._rows - self.done) * seconds / self._computed)) if self._computed else "?"
+        left = timedelta(seconds=round(self.rows_to_compute * seconds / self._computed)) if self._computed else "?"
         unit = "new tokens/s" if self.counters["tokens_generated"] else "prompt tokens/s"
         return f"{self.done:,}/{self._rows:,} rows, {rate:,.0f} {unit}, {left} left"

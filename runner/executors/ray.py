@@ -1,7 +1,8 @@
-"""Workers as actors on a Ray cluster. Only the parent reads the input and writes the output."""
+"""Workers and replicas on a Ray cluster. Each is a process under an actor, which holds its resources."""
 
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from loguru import logger
+
 from rowmill.backends.devices import Machine
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.sources import ModelSources
@@ -17,14 +20,15 @@ from rowmill.backends.route import choose_route, find_machine
 from rowmill.backends.torch.route import CORES_PER_REPLICA
 from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.route import Route
-from rowmill.runner.executors.local import WORKER_DEFAULTS
-from rowmill.runner.executors.replica import Died, Started, serve
-from rowmill.runner.executors.supervisor import Executor, Worker
+from rowmill.runner.executors.base import Executor, Role, Value
+from rowmill.runner.executors.child import Died, Log, send_logs
+from rowmill.runner.executors.local import ChildProcess, process_options
+from rowmill.runner.executors.placement import RESOURCES, Resources, cores_each, room_for
+from rowmill.runner.executors.replica import Load
+from rowmill.runner.executors.supervisor import Process, Report
 from rowmill.schemas.errors import JobError, RowmillError, RunError, describe
-from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.job import Dtype, Job
 
-_RESOURCES = {"cuda": "GPU", "tpu": "TPU"}
 _PLACEMENT_SECONDS = 900
 
 
@@ -52,6 +56,12 @@ def _needs(accelerator: str, devices: int, cores: float) -> dict[str, Any]:
     }
 
 
+def _nodes_with(accelerator: str, devices: int) -> list[Resources]:
+    """Those that can hold a replica. All of them, while an autoscaler has yet to start one."""
+    nodes = [node["Resources"] for node in _connect().nodes() if node["Alive"]]
+    return [node for node in nodes if room_for([node], accelerator, devices, 1)] or nodes
+
+
 def _or_its_error(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
@@ -74,27 +84,30 @@ def _on_a_node(accelerator: str, devices: int, function: Callable[..., Any], *ar
     return found
 
 
+def _with_its_logs(call: Callable[[], Value]) -> tuple[Value, list[Log]]:
+    logs: list[Log] = []
+    send_logs(logs.append)
+    return call(), logs
+
+
 class _Actor:
-    def __init__(self, hardware: Hardware) -> None:
-        os.environ.update(WORKER_DEFAULTS | dict(os.environ))
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
+    def __init__(self, role: Role, options: dict[str, Any]) -> None:
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # A runtime environment may have added to it.
         self._outbox: SimpleQueue[Any] = SimpleQueue()
-        self._outbox.put(Started(find_machine(hardware)))
-        threading.Thread(
-            target=lambda: serve(self._outbox.put, self._inbox.get, self._inbox.get()), daemon=True
-        ).start()
+        self._process = ChildProcess(role, options)
+        self._process.listen(lambda _, message: self._outbox.put(message))
 
     def put(self, message: Any) -> None:
-        self._inbox.put(message)
+        self._process.send(message)
 
     def take(self) -> list[Any]:
         return [self._outbox.get(), *(self._outbox.get() for _ in range(self._outbox.qsize()))]
 
 
-class _ActorWorker:
-    def __init__(self, hardware: Hardware, needs: dict[str, Any], report: Callable[[Worker, Any], None]) -> None:
+class _ActorProcess:
+    def __init__(self, role: Role, options: dict[str, Any], needs: dict[str, Any], report: Report) -> None:
         self._ray = _connect()
-        self._actor = self._ray.remote(_Actor).options(max_concurrency=2, **needs).remote(hardware)
+        self._actor = self._ray.remote(_Actor).options(max_concurrency=2, **needs).remote(role, options)
         threading.Thread(target=self._read, args=[report], daemon=True).start()
 
     def send(self, message: Any) -> None:
@@ -104,7 +117,7 @@ class _ActorWorker:
         with suppress(self._ray.exceptions.RayError):
             self._ray.kill(self._actor)
 
-    def _read(self, report: Callable[[Worker, Any], None]) -> None:
+    def _read(self, report: Report) -> None:
         try:
             while True:
                 for message in self._ray.get(self._actor.take.remote()):
@@ -114,42 +127,65 @@ class _ActorWorker:
 
 
 class RayExecutor(Executor):
+    _sized: Route | None = None
+
     @classmethod
     def machine(cls, job: Job) -> Machine:
         ray = _connect()
         accelerator: str = job.hardware.accelerator
         if accelerator == "auto":
-            accelerator = next((name for name, own in _RESOURCES.items() if own in ray.cluster_resources()), "cpu")
+            accelerator = next((name for name, own in RESOURCES.items() if own in ray.cluster_resources()), "cpu")
         hardware = job.hardware.model_copy(update={"accelerator": accelerator})
         found = _on_a_node(accelerator, hardware.tensor_parallel, find_machine, hardware)
-        largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+        largest = max(node.get("CPU", 0) for node in _nodes_with(accelerator, hardware.tensor_parallel))
         return replace(found, cores=max(1, min(found.cores, int(largest))))
 
     @classmethod
     def route(cls, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
         """Each actor is one replica, and sees only its own devices."""
-        hardware, cluster = job.hardware, _connect().cluster_resources()
+        hardware = job.hardware
+        nodes = _nodes_with(machine.accelerator, hardware.tensor_parallel)
         threads = min(machine.cores, CORES_PER_REPLICA) if hardware.threads == "auto" else hardware.threads
         if hardware.data_parallel != "auto":
             replicas = hardware.data_parallel
-        elif machine.accelerator == "cpu":
-            replicas = max(1, int(cluster["CPU"] // threads))
         else:
-            replicas = max(1, int(cluster[_RESOURCES[machine.accelerator]] // hardware.tensor_parallel))
+            cores = threads if machine.accelerator == "cpu" else 1
+            replicas = max(1, room_for(nodes, machine.accelerator, hardware.tensor_parallel, cores))
         alone = hardware.model_copy(update={"data_parallel": 1, "threads": threads})
         self_test = partial(_on_a_node, "cuda", 1, cuda_verdict)
         route = choose_route(job.model_copy(update={"hardware": alone}), facts, dtype, machine, self_test)
-        if route.level == "row" and hardware.threads == "auto":
-            threads = max(1, min(threads, int(cluster["CPU"] // replicas)))
+        # Where the device computes, the host's threads decide no bit.
+        if (route.level == "row" or machine.accelerator != "cpu") and hardware.threads == "auto":
+            threads = cores_each(nodes, machine.accelerator, hardware.tensor_parallel, replicas, threads)
         return replace(
             route, devices=route.devices * replicas, limits=route.limits.model_copy(update={"threads": threads})
         )
 
-    def model_for_workers(self, sources: ModelSources) -> ModelSources:
-        return sources
+    def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value:
+        if shared:
+            ray = _connect()
+            # It may be that only the driver has the credentials. Any other error comes again below.
+            with suppress(ray.exceptions.RayTaskError):
+                value, logs = ray.get(ray.remote(num_cpus=0)(_with_its_logs).remote(call))
+                for log in logs:
+                    logger.log(log.level, "{}", log.text)
+                return value
+        return call()
 
-    def start(self, route: Route, report: Callable[[Worker, Any], None]) -> Worker:
-        accelerator, hardware = route.accelerator, self.job.hardware
-        share = max(1, int(_connect().cluster_resources().get("CPU", 1) // len(route.devices)))
-        needs = _needs(accelerator, hardware.tensor_parallel, min(route.limits.threads, share))
-        return _ActorWorker(hardware.model_copy(update={"accelerator": accelerator}), needs, report)
+    def load(self, sources: ModelSources, route: Route) -> Load:
+        return Load(sources, route, 0, self.job.hardware.model_copy(update={"accelerator": route.accelerator}))
+
+    def start(self, role: Role, route: Route, report: Report) -> Process:
+        if route is not self._sized:
+            self._sized, self._needs = route, self._needs_of_each(route)
+        return _ActorProcess(role, process_options(self.job), self._needs, report)
+
+    def _needs_of_each(self, route: Route) -> dict[str, Any]:
+        accelerator, devices, replicas = route.accelerator, self.job.hardware.tensor_parallel, len(route.devices)
+        nodes = _nodes_with(accelerator, devices)
+        cores = cores_each(nodes, accelerator, devices, replicas, route.limits.threads)
+        if (room := room_for(nodes, accelerator, devices, cores)) < replicas:
+            logger.warning(
+                "The cluster has room for {} of the {} replicas. The others start if it grows.", room, replicas
+            )
+        return _needs(accelerator, devices, cores)

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
+from rowmill.backends.filesystems import is_object_store
 from rowmill.runner.inputs.identity import IdCheck
 from rowmill.runner.inputs.listing import format_of, list_files
 from rowmill.runner.inputs.partitions import partitions_of
@@ -51,7 +52,7 @@ class Inputs:
         self._named = named
         self._files = list_files(job, output_uri)
         self.stamps = tuple(file.stamp for file in self._files)
-        self._reader = self._choose_reader()
+        self._reader, self.first_file = self._choose_reader(), self._files[0]
 
     @property
     def is_downloaded(self) -> bool:
@@ -59,8 +60,9 @@ class Inputs:
         return any(is_web(file.filesystem) for file in self._files)
 
     @property
-    def is_local(self) -> bool:
-        return self.is_downloaded or any("file" in file.filesystem.protocol for file in self._files)
+    def is_shared(self) -> bool:
+        """Whether other machines see the same files under these addresses."""
+        return all(is_object_store(file.filesystem) for file in self._files)
 
     def survey(self, earlier: Sequence[FileContent] = ()) -> Survey:
         """The counting pass. It also tells which files begin with the rows that `earlier` found."""

@@ -36,6 +36,10 @@ class Place:
     first_row: int
     spans: tuple[Span, ...]
 
+    @property
+    def rows(self) -> int:
+        return sum(span.stop - span.start for span in self.spans)
+
 
 class PlaceReader:
     """Keeps its last file open. So one that cannot be entered in the middle is read once, if places come in order."""

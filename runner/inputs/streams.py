@@ -62,4 +62,8 @@ def is_web(filesystem: Any) -> bool:
 def open_stream(filesystem: Any, path: str, size: int | None) -> IO[bytes]:
     if "file" in filesystem.protocol or size is None:
         return retried(lambda: filesystem.open(path, "rb"))
+    return open_ranges(filesystem, path, size)
+
+
+def open_ranges(filesystem: Any, path: str, size: int) -> IO[bytes]:
     return io.BufferedReader(_RangeReader(filesystem, path, size), min(_BLOCK_BYTES, max(size, 1)))

@@ -4,24 +4,24 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
-
-import pyarrow as pa
-import pyarrow.parquet as pq
+from typing import IO, Any, TypeVar
 
 from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, retried, storage_error
 from rowmill.runner.background import in_parallel
-from rowmill.schemas.errors import JobError, describe
+from rowmill.runner.inputs.streams import open_ranges
+from rowmill.runner.output.transfer import Content, open_snapshot, put
+from rowmill.runner.part_format import NotAPartError, Part, read_footer
+from rowmill.schemas.errors import DamagedRecordError, JobError
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, Versioned
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
+JOB = "_rowmill/job.yaml"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
-FOOTER_KEY = b"rowmill"
-_TAIL_BYTES = 1 << 16
 _READERS = 16
 # A finished part is worth minutes of trying.
 _PART_PATIENCE = 3
@@ -34,6 +34,11 @@ def part_name(index: int) -> str:
     return f"{DATA}/part-{index:05d}.parquet"
 
 
+def displaced_name(footer: PartFooter) -> str:
+    """Where a part is kept after another has taken its place."""
+    return f"{SAVED}/{footer.plan_id}-{footer.index:05d}.parquet"
+
+
 class OutputFolder:
     """Names are relative to the folder."""
 
@@ -42,6 +47,8 @@ class OutputFolder:
         self._filesystem, root = open_filesystem(key, uri, storage_options or {})
         self._root = root.rstrip("/")
         self._local = "file" in self._filesystem.protocol
+        # Whether other machines see the same files under this address.
+        self.is_shared = is_object_store(self._filesystem)
         self.uri: str = self._filesystem.unstrip_protocol(self._root)
         self.name: str = hide_uri_secrets(self._root if self._local else uri)
 
@@ -57,9 +64,20 @@ class OutputFolder:
         """None unless the table is complete."""
         return self._read_record(MANIFEST, Manifest) if self.exists(SUCCESS) else None
 
+    def last_manifest(self) -> Manifest | None:
+        """Also that of a table which is no longer complete. None if it is damaged."""
+        with suppress(DamagedRecordError):
+            return self._read_record(MANIFEST, Manifest)
+        return None
+
     def exists(self, name: str) -> bool:
         with self._errors("read"):
             return info_of(self._filesystem, self._path(name)) is not None
+
+    def stamp(self, name: str) -> FileStamp | None:
+        with self._errors("read"):
+            info = info_of(self._filesystem, self._path(name))
+            return None if info is None else self._stamp(self._path(name), info)
 
     def listing(self, directory: str) -> tuple[FileStamp, ...]:
         with self._errors("list"), suppress(FileNotFoundError):
@@ -69,19 +87,13 @@ class OutputFolder:
 
     def footer(self, name: str, size: int | None = None) -> PartFooter | None:
         """None for a damaged or missing file. Raises JobError for a sound one that rowmill did not write."""
-
-        def tail(length: int) -> bytes:
-            return retried(lambda: self._filesystem.cat_file(path, start=max(0, end - length), end=end))
-
-        with self._errors("read"), suppress(FileNotFoundError):
-            path = self._path(name)
-            end = retried(lambda: self._filesystem.size(path)) if size is None else size
-            data = tail(_TAIL_BYTES) if end else b""
-            # A Parquet file ends with its metadata, that one's length, and four magic bytes.
-            if (length := int.from_bytes(data[-8:-4], "little") + 12) > len(data) and data.endswith(b"PAR1"):
-                data = tail(length)
-            return self._parse_footer(name, data)
-        return None
+        try:
+            with self.open_ranges(name, size) as stream:
+                return read_footer(stream, f"{self.name}/{name}")
+        except NotAPartError:
+            raise self._foreign(name) from None
+        except ValueError:
+            return None
 
     def footers(self, listing: tuple[FileStamp, ...] | None = None) -> dict[str, PartFooter | None]:
         """Of everything in data/, which must all be parts."""
@@ -89,34 +101,56 @@ class OutputFolder:
         for stamp in stamps:
             if not _PART.fullmatch(stamp.path):
                 raise self._foreign(stamp.path)
-        found = in_parallel(lambda stamp: self.footer(stamp.path, stamp.size), stamps, 1 if self._local else _READERS)
+        found = self.for_each(lambda stamp: self.footer(stamp.path, stamp.size), stamps)
         return {stamp.path: footer for stamp, footer in zip(stamps, found, strict=True)}
+
+    def for_each(self, read: Callable[[Any], Any], files: Sequence[Any]) -> list[Any]:
+        """Several at once, where storage is slow to answer."""
+        return in_parallel(read, files, 1 if self._local else _READERS)
 
     def holds_results(self) -> bool:
         return bool(self.listing(DATA) or self.listing(SAVED))
 
-    def check_unused(self) -> None:
-        """A folder without a plan may hold other files, but none where ours would go."""
+    def check_unplanned(self) -> list[PartFooter]:
+        """A folder without a plan may hold other files, but none where ours would go. Returns its parts' footers."""
         if self._local and Path(self._root).is_file():
             raise JobError(f"output.uri: {self.name} is a file. Give a folder.")
         if is_object_store(self._filesystem) and self._lacks_bucket():
             raise JobError(f"output.uri: the bucket of {self.name} does not exist. Create it, or check its name.")
-        for name, footer in self.footers().items():
+        footers = self.footers()
+        for name, footer in footers.items():
             if footer is None:
                 raise self._foreign(name)
         if self.exists(SUCCESS) and not self.exists(MANIFEST):
             raise self._foreign(SUCCESS)
+        return [footer for footer in footers.values() if footer]
 
-    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+    @contextmanager
+    def open_part(self, name: str) -> Iterator[Part]:
         """Raises ValueError if the file is damaged or missing."""
-        return _decode(self.read(name) or b"", columns)
+        with self.open_whole(name) as stream:
+            yield Part(stream, f"{self.name}/{name}")
 
-    def results(self, name: str, fingerprint: str, columns: list[str]) -> tuple[PartFooter, pa.Table] | None:
-        """A file's footer and result columns, from one read, since another run may replace it at any time."""
-        data = self.read(name)
-        if data is None or (footer := self._parse_footer(name, data)) is None or footer.fingerprint != fingerprint:
-            return None
-        return footer, _decode(data, [footer.prefix + column for column in columns]).rename_columns(columns)
+    def open_whole(self, name: str) -> IO[bytes]:
+        """One version of a file, which another run may replace at any time. Raises ValueError if it is missing."""
+        with self._errors("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return open_snapshot(self._filesystem, self._path(name))
+        raise ValueError("it is missing")
+
+    @contextmanager
+    def open_ranges(self, name: str, size: int | None = None) -> Iterator[IO[bytes]]:
+        """For reading a little of a file. Raises ValueError if it is missing."""
+        path = self._path(name)
+        try:
+            size = retried(lambda: self._filesystem.size(path)) if size is None else size
+            with open_ranges(self._filesystem, path, size) as stream:
+                yield stream
+        except FileNotFoundError:
+            raise ValueError("it is missing") from None
+        except ValueError:
+            raise
+        except Exception as error:
+            raise storage_error(self._key, f"read {self.name}", error) from None
 
     def read(self, name: str) -> bytes | None:
         with self._errors("read"), suppress(FileNotFoundError, NotADirectoryError):
@@ -124,9 +158,9 @@ class OutputFolder:
         return None
 
     def write_record(self, name: str, record: Versioned) -> None:
-        self.write(name, record.model_dump_json(indent=2).encode() + b"\n")
+        self.write(name, record.serialize())
 
-    def write(self, name: str, data: bytes, before: Callable[[], None] = lambda: None) -> None:
+    def write(self, name: str, data: Content, before: Callable[[], None] = lambda: None) -> None:
         """The data is complete before any of it is stored: an open upload would be published even after an error.
 
         `before` is called ahead of each attempt, and may forbid it.
@@ -134,7 +168,7 @@ class OutputFolder:
 
         def attempt() -> None:
             before()
-            (self._upload if is_object_store(self._filesystem) else self._write_and_rename)(self._path(name), data)
+            (partial(put, self._filesystem) if self.is_shared else self._write_and_rename)(self._path(name), data)
 
         with self._errors("write to"):
             retried(attempt, _PART_PATIENCE if _PART.fullmatch(name) else 1)
@@ -154,15 +188,12 @@ class OutputFolder:
             return info_of(self._filesystem, self._root.partition("/")[0]) is None
         return False
 
-    def _upload(self, path: str, data: bytes) -> None:
-        self._filesystem.pipe_file(path, data)
-
-    def _write_and_rename(self, path: str, data: bytes) -> None:
+    def _write_and_rename(self, path: str, data: Content) -> None:
         filesystem, draft = self._filesystem, self._path(f"{TEMPORARY}/{uuid.uuid4().hex}")
         for file in (path, draft):
             filesystem.makedirs(posixpath.dirname(file), exist_ok=True)
         try:
-            filesystem.pipe_file(draft, data)
+            put(filesystem, draft, data)
             if self._local:
                 _sync(Path(draft), required=True)
                 Path(draft).replace(path)
@@ -185,26 +216,13 @@ class OutputFolder:
             return FileStamp(path=path[len(self._root) + 1 :], size=info["size"], version=version)
         return None
 
-    def _parse_footer(self, name: str, data: bytes) -> PartFooter | None:
-        try:
-            metadata = pq.read_metadata(pa.BufferReader(data))
-        except (pa.ArrowException, OSError):
-            return None
-        if FOOTER_KEY not in (metadata.metadata or {}):
-            raise self._foreign(name)
-        try:
-            footer = PartFooter.parse(metadata.metadata[FOOTER_KEY], f"{self.name}/{name}")
-        except ValueError:
-            return None
-        return footer if footer.rows == metadata.num_rows else None
-
     def _read_record(self, name: str, kind: type[Stored]) -> Stored | None:
         if (data := self.read(name)) is None:
             return None
         try:
             return kind.parse(data, f"{self.name}/{name}")
         except ValueError:
-            raise JobError(
+            raise DamagedRecordError(
                 f"{self.name}/{name} is damaged. Delete that file and run the job again; finished rows are reused."
             ) from None
 
@@ -222,13 +240,6 @@ class OutputFolder:
             yield
         except Exception as error:
             raise storage_error(self._key, f"{action} {self.name}", error) from None
-
-
-def _decode(data: bytes, columns: list[str] | None) -> pa.Table:
-    try:
-        return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(columns)
-    except (pa.ArrowException, OSError) as error:
-        raise ValueError(describe(error)) from None
 
 
 def _sync(path: Path, required: bool = False) -> None:

@@ -1,14 +1,15 @@
 """The first rows of a table as text, for `show` and the report."""
 
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.output.folder import OutputFolder, part_name
+from rowmill.runner.output.results import tables_of
 from rowmill.runner.tasks import TASKS
 from rowmill.runner.terminal import shorten
-from rowmill.schemas.errors import RunError
 from rowmill.schemas.stored import Plan
 
 _CELL_LENGTH = 300
@@ -18,18 +19,16 @@ _INPUT_COLUMNS = 2
 def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, str]]:
     """Up to `count` finished rows as text: the input columns that say most, and the main results."""
     present = {stamp.path for stamp in folder.listing("data")}
+    footers = (folder.footer(name) if name in present else None for name in map(part_name, range(plan.parts)))
+    finished = (index for index, footer in enumerate(footers) if footer and plan.owns(footer, index))
     tables: list[pa.Table] = []
-    for name in map(part_name, range(plan.parts)):
+    for table in chain.from_iterable(tables_of(folder, index) for index in finished):
+        tables.append(table.slice(0, count - sum(map(len, tables))))
         if sum(map(len, tables)) >= count:
             break
-        if name in present and (footer := folder.footer(name)) and footer.plan_id == plan.id:
-            try:
-                tables.append(folder.table(name))
-            except ValueError as error:
-                raise RunError(f"{folder.name}/{name} is damaged: {error}. Delete it and run the job again.") from None
     if not tables:
         return []
-    table, prefix = pa.concat_tables(tables).slice(0, count), plan.job["output"]["prefix"]
+    table, prefix = pa.concat_tables(tables), plan.job["output"]["prefix"]
     inputs = [
         field.name for field in list(table.schema)[: table.column_names.index(f"{prefix}row")] if is_text(field.type)
     ]

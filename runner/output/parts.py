@@ -1,17 +1,15 @@
-"""Builds the Parquet files of an output folder, whole, in memory."""
+"""The columns of a part, and what its footer counts."""
 
-import hashlib
-import io
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+import pyarrow.compute as pc
 
-from rowmill.runner.output.folder import FOOTER_KEY
 from rowmill.runner.tasks.base import Cells, Task
-from rowmill.schemas.stored import ErrorCount, PartFooter
+from rowmill.schemas.stored import ErrorCount
 
 _BEFORE = {"row": pa.int64(), "key": pa.string()}
 _AFTER = {"prompt_tokens": pa.int32(), "truncated_tokens": pa.int32(), "error": pa.string()}
@@ -22,9 +20,9 @@ def result_schema(task: Task) -> pa.Schema:
     return pa.schema([*_BEFORE.items(), *task.fields, *_AFTER.items()])
 
 
-def result_columns(rows: list[Cells], task: Task, prefix: str) -> dict[str, pa.Array]:
-    fields = [(field.name, field.type) for field in result_schema(task)]
-    return {prefix + name: pa.array([row.get(name) for row in rows], kind) for name, kind in fields}
+def result_table(rows: list[Cells], schema: pa.Schema) -> pa.Table:
+    columns = zip(schema.names, schema.types, strict=True)
+    return pa.table([pa.array([row.get(name) for row in rows], kind) for name, kind in columns], schema=schema)
 
 
 def repeat_rows(column: pa.ChunkedArray, times: int) -> pa.ChunkedArray:
@@ -38,35 +36,55 @@ def repeat_rows(column: pa.ChunkedArray, times: int) -> pa.ChunkedArray:
         return pa.chunked_array(pieces, column.type)
 
 
-def encode_part(columns: dict[str, pa.Array], footer: PartFooter) -> bytes:
-    table, sink = pa.table(columns), io.BytesIO()
-    # The footer stays out of the Arrow schema, which is the same for all parts.
-    with pq.ParquetWriter(sink, table.schema, compression="zstd", write_page_checksum=True) as writer:
-        writer.write_table(table)
-        data = sink.getvalue()
-        footer = footer.model_copy(update={"data_bytes": len(data), "data_digest": hashlib.sha256(data).hexdigest()})
-        writer.add_key_value_metadata({FOOTER_KEY: footer.model_dump_json()})
-    return sink.getvalue()
+class PartCounts:
+    """What `status` and the report show, so that they need to read no rows."""
+
+    def __init__(self, results_per_row: int) -> None:
+        self._step = results_per_row
+        self._errors: dict[str, ErrorCount] = {}
+        self._prompt_tokens = self._generated_tokens = 0
+        self._tallies: dict[str, Counter[str]] = {
+            name: Counter() for name in ("prompt tokens", "new tokens", "scored tokens", "finish reasons")
+        }
+
+    def add(self, results: pa.Table) -> None:
+        """The result columns of whole input rows, without the prefix."""
+        names, failed = results.column_names, results["error"].is_valid()
+        errors = results.select(["row", "error"]).filter(failed).to_pylist()
+        self._errors = merge_errors([self._errors, count_errors(errors)])
+        self._prompt_tokens += int(results["prompt_tokens"].fill_null(0).to_numpy()[:: self._step].sum())
+        lengths = {"prompt tokens": results["prompt_tokens"]}
+        if "token_ids" in names:
+            lengths["new tokens"] = generated_lengths(results)
+            self._generated_tokens += pc.sum(lengths["new tokens"]).as_py() or 0
+        if "scored_tokens" in names:
+            lengths["scored tokens"] = results["scored_tokens"]
+        for name, column in lengths.items():
+            for length, times in _counted(column, failed):
+                if length or name != "new tokens":
+                    self._tallies[name][str(length_bucket(length))] += times
+        if "finish_reason" in names:
+            self._tallies["finish reasons"].update(dict(_counted(results["finish_reason"], failed)))
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {
+            "errors": self._errors,
+            "prompt_tokens": self._prompt_tokens,
+            "generated_tokens": self._generated_tokens,
+            "tallies": {name: dict(counts) for name, counts in self._tallies.items() if counts},
+        }
 
 
-def tally(rows: list[Cells]) -> dict[str, dict[str, int]]:
-    """What the report draws, so that it needs to read no rows."""
-    good = [row for row in rows if not row.get("error")]
-    lengths = {
-        "prompt tokens": [row["prompt_tokens"] for row in good if row.get("prompt_tokens") is not None],
-        "new tokens": list(filter(None, map(new_tokens, good))),
-        "scored tokens": [row["scored_tokens"] for row in good if "scored_tokens" in row],
-    }
-    counts: dict[str, Counter[str]] = {name: Counter() for name in lengths}
-    for name, found in lengths.items():
-        for length, times in Counter(found).items():
-            counts[name][str(length_bucket(length))] += times
-    counts["finish reasons"] = Counter(row["finish_reason"] for row in good if "finish_reason" in row)
-    return {name: dict(found) for name, found in counts.items() if found}
+def _counted(column: pa.ChunkedArray, failed: pa.ChunkedArray) -> list[tuple[Any, int]]:
+    found = column.filter(pc.invert(failed)).drop_null().value_counts().to_pylist()
+    return [(each["values"], each["counts"]) for each in found]
 
 
-def new_tokens(row: Cells) -> int:
-    return row.get("new_tokens") or len(row.get("token_ids") or ())
+def generated_lengths(results: pa.Table) -> pa.ChunkedArray:
+    """Null where it is not known."""
+    lengths = pc.list_value_length(results["token_ids"])
+    return pc.coalesce(results["new_tokens"], lengths) if "new_tokens" in results.column_names else lengths
 
 
 def length_bucket(length: int) -> int:

@@ -22,6 +22,15 @@ def input_schema(plan: Plan) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(plan.input_schema)))
 
 
+def tables_of(folder: OutputFolder, index: int, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    """A part, in pieces of a bounded size."""
+    try:
+        with folder.open_part(part_name(index)) as part:
+            yield from part.tables(columns)
+    except ValueError as error:
+        raise RunError(f"{folder.name}/{part_name(index)} is damaged: {error}. Run its job again to mend it.") from None
+
+
 class Results:
     def __init__(self, job: Job, folder: OutputFolder, plan: Plan) -> None:
         self.job, self.folder, self.plan = job, folder, plan
@@ -49,12 +58,10 @@ class Results:
         return kept != "all" and column not in kept and column in input_schema(self.plan).names
 
     def table(self, index: int, columns: Collection[str] | None = None) -> pa.Table:
-        try:
-            return self.folder.table(part_name(index), None if columns is None else sorted(columns))
-        except ValueError as error:
-            raise RunError(
-                f"{self.folder.name}/{part_name(index)} is damaged: {error}. Delete it and run the job again."
-            ) from None
+        return pa.concat_tables(self.tables(index, columns))
+
+    def tables(self, index: int, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+        return tables_of(self.folder, index, None if columns is None else sorted(columns))
 
     def shards(self, columns: Collection[str]) -> Iterator[Shard]:
         """The input, cut as the parts are."""

@@ -1,5 +1,8 @@
 """Cuts a shard's requests into the groups that back ends get."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from rowmill.backends.types.requests import Request
 from rowmill.backends.types.route import Route
 
@@ -12,8 +15,19 @@ def cut_groups(route: Route, requests: list[Request]) -> list[list[Request]]:
     frozen limits decide it."""
     if route.level != "batch":
         return [requests] if requests else []
+    size = _group_size(route)
     if route.limits.cache_bytes:
-        size, ordered = _REFILLS * route.limits.max_batch_rows, sorted(requests, key=lambda request: request.prompt)
+        ordered = sorted(requests, key=lambda request: request.prompt)
     else:
-        size, ordered = route.limits.max_batch_rows, sorted(requests, key=lambda request: -len(request.prompt))
+        ordered = sorted(requests, key=lambda request: -len(request.prompt))
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
+
+
+def fit_replicas(route: Route, rows_by_shard: Iterable[int]) -> Route:
+    """Without the replicas that so many input rows would leave with no work."""
+    groups = sum(-(-rows // _group_size(route)) if route.level == "batch" else bool(rows) for rows in rows_by_shard)
+    return replace(route, devices=route.devices[: max(1, groups)])
+
+
+def _group_size(route: Route) -> int:
+    return route.limits.max_batch_rows * (_REFILLS if route.limits.cache_bytes else 1)

@@ -1,89 +1,106 @@
-"""The one lookup of finished results by key. It serves a resumed shard, a changed input and `reuse_from` alike."""
+"""Joins rows with earlier results. It serves a resumed shard, a changed input, other bounds and `reuse_from` alike."""
 
-import marshal
-import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from loguru import logger
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from rowmill.runner.output.folder import DATA, SAVED, OutputFolder
-from rowmill.runner.planning.fingerprint import differences
-from rowmill.runner.planning.plan import Preparation
-from rowmill.runner.tasks.base import Cells
+from rowmill.backends.types.requests import GenerateRequest, Request
+from rowmill.backends.wrappers.bundles import unbundle
+from rowmill.runner.output.parts import generated_lengths, result_schema
+from rowmill.runner.pipeline.assignment import Assignment
+from rowmill.runner.pipeline.result_index import ResultIndex
+from rowmill.runner.tasks.base import RowWork
 from rowmill.schemas.stored import PartFooter
 
 
 @dataclass(frozen=True)
-class Finding:
-    cells: Cells
-    origin: PartFooter
+class Reused:
+    # One row for each key that has a result, under today's key.
+    table: pa.Table
+    origins: list[PartFooter]
 
 
-class ResultIndex:
-    """Holds the results themselves, so the files that they came from may be replaced meanwhile."""
+class Reuse:
+    def __init__(self, assignment: Assignment) -> None:
+        plan, schema = assignment.plan, result_schema(assignment.preparer.binding.task)
+        self._plan, self._whole_shards = plan, assignment.route.level == "batch"
+        columns = pa.schema([field for field in schema if field.name not in ("row", "truncated_tokens")])
+        self.index = ResultIndex(assignment, columns)
 
-    def __init__(self, preparation: Preparation, found: dict[str, PartFooter | None]) -> None:
-        self._preparation = preparation
-        self._origins: list[PartFooter] = []
-        # With an empty name, SQLite spills to a temporary file that vanishes with the process.
-        self._database = sqlite3.connect("")
-        self._database.execute("CREATE TABLE results (key TEXT, origin INT, cells BLOB)")
-        plan, folder = preparation.plan, preparation.folder
-        self._add(
-            folder, [name for name, part in found.items() if part and (part.plan_id != plan.id or part.retryable)]
-        )
-        # Listed only now: another task saves a part here before it replaces that part.
-        self._add(folder, [stamp.path for stamp in folder.listing(SAVED)])
-        for other in self._other_folders():
-            self._add(other, [stamp.path for stamp in other.listing(DATA) + other.listing(SAVED)])
-        self._database.execute("CREATE INDEX by_key ON results (key)")
-        self.is_empty = not self._origins
+    @property
+    def other_fingerprints(self) -> set[str]:
+        return {origin.footer.fingerprint for origin in self.index.origins} - {self._plan.fingerprint.id}
 
-    def find(self, key: str, input_digest: str) -> Finding | None:
-        """Prefers a part made of the very same rows, and then the highest level."""
-        matches = self._database.execute("SELECT origin, cells FROM results WHERE key = ?", (key,)).fetchall()
-        if not matches:
+    @property
+    def rows(self) -> int:
+        """At most so many stored rows are waiting for a part."""
+        return sum(o.footer.rows for o in self.index.origins if not self._plan.owns(o.footer, o.footer.index))
+
+    def find(
+        self, rows: list[RowWork], other_keys: Mapping[str, Sequence[str]], shard: int, input_digest: str
+    ) -> Reused | None:
+        """`other_keys` are those of the rows' slots under `other_fingerprints`."""
+        origins = self.index.origins
+        if not origins or not len(wanted := _wanted(rows, other_keys)):
             return None
+        # At level `batch`, only results that were computed among the very same rows keep the level.
+        own = [n for n, o in enumerate(origins) if (o.footer.index, o.footer.input_digest) == (shard, input_digest)]
+        found = list(self.index.candidates(wanted["stored_key"].to_pylist(), own if self._whole_shards else ()))
+        if not found:
+            return None
+        stored = pa.concat_tables(table for _, table in found)
+        numbers = np.repeat([number for number, _ in found], [len(table) for _, table in found])
+        matches = wanted.join(
+            self._narrow(stored, numbers, input_digest), "stored_key", join_type="inner", use_threads=False
+        )
+        if "length" in matches.column_names:
+            matches = matches.filter(pc.field("has_same_limit") | _ENDS_ALIKE)
+        matches = matches.sort_by([("rank", "descending"), ("position", "ascending")])
+        best = matches.take(pc.index_in(matches["key"].unique(), matches["key"]))
+        table = stored.take(best["position"]).set_column(0, "key", best["key"])
+        used = np.unique(numbers[best["position"].to_numpy()])
+        return Reused(table, [origins[number].footer for number in used]) if len(table) else None
 
-        def preference(match: tuple[int, bytes]) -> tuple[bool, bool]:
-            origin = self._origins[match[0]]
-            return origin.input_digest == input_digest, origin.level == "row"
+    def _narrow(self, stored: pa.Table, numbers: np.ndarray, input_digest: str) -> pa.Table:
+        """What decides among the candidates. A join cannot carry their lists."""
+        present, of_row = np.unique(numbers, return_inverse=True)
+        origins = [self.index.origins[number] for number in present]
+        ranks = [2 * (o.footer.input_digest == input_digest) + (o.footer.level == "row") for o in origins]
+        columns = {
+            "stored_key": stored["key"],
+            "position": np.arange(len(stored)),
+            "rank": np.array(ranks, np.int64)[of_row],
+            "has_same_limit": np.array([origin.has_same_limit for origin in origins], bool)[of_row],
+        }
+        if "token_ids" in stored.column_names:
+            columns |= {"length": generated_lengths(stored), "finish_reason": stored["finish_reason"]}
+        return pa.table(columns)
 
-        origin, cells = max(matches, key=preference)
-        return Finding(marshal.loads(cells), self._origins[origin])
 
-    def close(self) -> None:
-        self._database.close()
+# It ended by itself within today's limit, or was cut off at that very limit.
+_ENDS_ALIKE = (pc.field("length") == pc.field("limit")) & pc.field("finish_reason").is_valid() | (
+    (pc.field("length") < pc.field("limit")) & (pc.field("finish_reason") != "length")
+)
 
-    def _other_folders(self) -> Iterator[OutputFolder]:
-        output, fingerprint = self._preparation.job.output, self._preparation.plan.fingerprint
-        for number, uri in enumerate(output.reuse_from):
-            other = OutputFolder(uri, output.storage_options, key="output.reuse_from")
-            if other.uri == self._preparation.folder.uri:
-                continue
-            # The first run of a daily job has no yesterday.
-            if (plan := other.plan()) is None:
-                logger.warning("output.reuse_from.{} holds no results, so none are reused from it", number)
-            elif plan.fingerprint.id != fingerprint.id:
-                changed = "; ".join(differences(plan.fingerprint, fingerprint))
-                logger.warning("output.reuse_from.{} has other settings, so nothing is reused: {}", number, changed)
-            else:
-                yield other
 
-    def _add(self, folder: OutputFolder, files: Iterable[str]) -> None:
-        names = ["key", "error", "prompt_tokens", *self._preparation.task.fields.names]
-        for file in files:
-            try:
-                found = folder.results(file, self._preparation.plan.fingerprint.id, names)
-            except ValueError as error:
-                logger.warning("{} is damaged ({}), so its rows are computed again", file, error)
-                continue
-            if found is None:
-                continue
-            footer, table = found
-            skipped = set(footer.retryable)
-            rows = {row.pop("key"): row for at, row in enumerate(table.to_pylist()) if at not in skipped}
-            entries = ((key, len(self._origins), marshal.dumps(row)) for key, row in rows.items())
-            self._database.executemany("INSERT INTO results VALUES (?, ?, ?)", entries)
-            self._origins.append(footer)
+def _wanted(rows: list[RowWork], other_keys: Mapping[str, Sequence[str]]) -> pa.Table:
+    """For each slot that needs a result, a row for each key under which that may be stored."""
+    keys = pa.array([slot.key for row in rows for slot in row.slots], pa.string())
+    repeats = np.repeat(np.arange(len(rows)), [len(row.slots) for row in rows])
+    limits = pa.array([row.request and _token_limit(row.request) for row in rows], pa.int64()).take(repeats)
+    asked = np.array([row.request is not None for row in rows], bool)[repeats]
+    tables = (
+        pa.table({"key": keys, "stored_key": pa.array(stored, pa.string()), "limit": limits}).filter(asked)
+        for stored in (keys, *other_keys.values())
+    )
+    return pa.concat_tables(tables)
+
+
+def _token_limit(request: Request) -> int | None:
+    """None where the stored columns do not show how each of its samples ended."""
+    first, *others = unbundle(request)
+    is_shown = first is request or (not others and len(first.keys) == 1)
+    return first.decoding.max_new_tokens if isinstance(first, GenerateRequest) and is_shown else None

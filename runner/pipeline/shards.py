@@ -1,135 +1,93 @@
 """One shard on its way from input rows to a part."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
-from rowmill.backends.types.requests import Group, Request
-from rowmill.backends.types.results import Failure, Result
-from rowmill.backends.types.route import Route
-from rowmill.runner.inputs.files import Shard
-from rowmill.runner.output.parts import count_errors, encode_part, new_tokens, repeat_rows, result_columns, tally
-from rowmill.runner.pipeline.groups import cut_groups
-from rowmill.runner.pipeline.reuse import ResultIndex
-from rowmill.runner.planning.plan import Preparation
-from rowmill.runner.tasks.base import Cells, RowWork, Slot
-from rowmill.schemas.stored import Environment, PartFooter, combined_level, digest
+import pyarrow as pa
+import pyarrow.compute as pc
 
-
-def read_shards(preparation: Preparation) -> Iterator[Shard]:
-    plan, columns = preparation.plan, {*preparation.setup.columns, *preparation.kept.names}
-    return preparation.inputs.shards(plan.rows_per_part, plan.input_rows, columns)
-
-
-def prepare_rows(preparation: Preparation, shard: Shard) -> list[RowWork]:
-    return preparation.setup.prepare(shard.values(preparation.setup.columns), shard.first_row)
+from rowmill.runner.inputs.readers.base import BATCH_BYTES, Batch
+from rowmill.runner.output.parts import PartCounts, repeat_rows, result_schema
+from rowmill.runner.part_format import PartWriter
+from rowmill.runner.pipeline.assignment import Assignment
+from rowmill.runner.pipeline.pieces import Piece
+from rowmill.runner.pipeline.preparing import Prepared
+from rowmill.runner.pipeline.spool import Spool, Spooled
+from rowmill.schemas.stored import Environment, PartFooter, combined_level
 
 
 class ShardWork:
-    """Collects a shard's results: from earlier runs where they exist, from the model for the rest."""
+    """Its kept columns and its finished pieces wait in the spool until the part can be written."""
 
-    def __init__(self, preparation: Preparation, route: Route, shard: Shard, index: ResultIndex) -> None:
-        self._preparation, self._route, self._shard, self.index = preparation, route, shard, shard.index
-        self._rows = prepare_rows(preparation, shard)
-        self._digest = digest([slot.key for row in self._rows for slot in row.slots])
-        self._results: dict[str, Cells] = {}
+    def __init__(self, assignment: Assignment, index: int, spool: Spool) -> None:
+        self._plan, self._route, self._binding = assignment.plan, assignment.route, assignment.preparer.binding
+        self.index, self._spool = index, spool
+        # For each batch of input rows: their number, and their kept columns.
+        self._kept: list[tuple[int, Spooled]] = []
+        self._pieces: list[Piece] = []
         self._origins: dict[int, PartFooter] = {}
         self._environments: list[Environment] = []
-        self._retryable: set[str] = set()
-        # Equal keys have equal results, so each is asked for once, however many output rows wait for it.
-        self._waiting: dict[str, list[Slot]] = {}
-        self.degraded = False
-        self.rows_reused = 0
-        whole = cut_groups(route, self._distinct_requests())
-        self.groups = [Group(shard.index, left) for each in whole if (left := self._look_up(each, index))]
-        # What can be saved as one, once it is finished.
-        self._unsaved = [[key for request in group.requests for key in request.keys] for group in self.groups]
-        self.rows = sum(len(row.slots) for row in self._rows)
-        self.rows_waiting = sum(map(len, self._waiting.values()))
+        self._digest, self._uses_model, self.degraded = "", False, False
 
     @property
     def done(self) -> bool:
-        return not self._waiting
+        return bool(self._digest) and all(piece.table for piece in self._pieces)
 
-    def accept(self, result: Result) -> int:
-        """Returns how many output rows it completes."""
-        slots = self._waiting[result.key]
-        if not isinstance(result, Failure):
-            self._results[result.key] = self._preparation.task.cells(result, slots[0])
-        else:
-            if result.retryable:
-                self._retryable.add(result.key)
-            self._results[result.key] = {"error": result.error}
-        del self._waiting[result.key]
-        return len(slots)
+    @property
+    def rows_computed(self) -> int:
+        return sum(piece.rows - piece.rows_reused for piece in self._pieces)
+
+    def keep(self, batch: Batch) -> None:
+        kept = self._binding.kept
+        self._kept.append((len(batch), self._spool.put(pa.table(batch.arrays(kept), schema=kept))))
+
+    def add(self, piece: Piece, prepared: Prepared) -> None:
+        self._pieces.append(piece)
+        self._origins |= {id(origin): origin for origin in (prepared.reused.origins if prepared.reused else ())}
+        self._uses_model |= bool(piece.groups)
+        self.degraded |= piece.splits_a_group
+        self._digest = prepared.input_digest
 
     def note_environment(self, environment: Environment | None) -> None:
         if environment and environment not in self._environments:
             self._environments.append(environment)
 
-    def part(self) -> tuple[PartFooter, bytes]:
-        preparation = self._preparation
-        rows: list[Cells] = [
-            {**self._results.get(slot.key, {}), **slot.cells, "row": position, "key": slot.key}
-            for position, row in enumerate(self._rows, self._shard.first_row)
-            for slot in row.slots
-        ]
-        kept = zip(preparation.kept.names, self._shard.arrays(preparation.kept), strict=True)
-        columns = {name: repeat_rows(column, preparation.task.results_per_row) for name, column in kept}
-        footer = self._footer(
-            len(rows),
-            errors=count_errors(rows),
-            retryable=[position for position, row in enumerate(rows) if row["key"] in self._retryable],
-            prompt_tokens=sum(row.get("prompt_tokens") or 0 for row in rows[:: preparation.task.results_per_row]),
-            tallies=tally(rows),
-            generated_tokens=sum(map(new_tokens, rows)),
-        )
-        return footer, encode_part(columns | result_columns(rows, preparation.task, footer.prefix), footer)
+    def part(self) -> tuple[PartFooter, IO[bytes]]:
+        schema, times = self._binding.output_schema, self._plan.results_per_row
+        writer, counts, kept = PartWriter(schema), PartCounts(times), iter(self._kept)
+        retryable: list[int] = []
+        rows = 0
+        for piece in self._pieces:
+            assert piece.table is not None
+            results = piece.table()
+            counts.add(results)
+            failed = pc.is_in(results["key"], pa.array(piece.retryable, pa.string()))
+            retryable += [rows + position for position in pc.indices_nonzero(failed).to_pylist()]
+            rows += len(results)
+            for columns in _beside_kept(results, kept, times):
+                writer.add(pa.table(columns, schema=schema))
+        footer = self._footer(rows, retryable=retryable, **counts.fields)
+        return footer, writer.finish(footer)
 
-    def take_unsaved(self) -> bytes | None:
-        """The results since the last call, as a file. At level `batch` only whole groups repeat, so only they count."""
-        finished = []
-        for keys in self._unsaved:
-            waiting = [key for key in keys if key in self._waiting]
-            if not waiting or self._route.level != "batch":
-                finished += [key for key in keys if key not in self._waiting and key not in self._retryable]
-                keys[:] = waiting
-        if not finished:
+    def take_unsaved(self) -> IO[bytes] | None:
+        """The results since the last call, as a file."""
+        if not (tables := [table for piece in self._pieces if (table := piece.take_unsaved())]):
             return None
-        rows = [self._results[key] | {"key": key} for key in finished]
-        footer = self._footer(len(rows))
-        return encode_part(result_columns(rows, self._preparation.task, footer.prefix), footer)
-
-    def _distinct_requests(self) -> list[Request]:
-        requests = []
-        for row in self._rows:
-            if row.request:
-                new = [slot.key for slot in row.slots if slot.key not in self._waiting]
-                for slot in row.slots:
-                    self._waiting.setdefault(slot.key, []).append(slot)
-                if new:
-                    requests.append(row.request if len(new) == len(row.slots) else row.request.only(set(new)))
-        return requests
-
-    def _look_up(self, requests: list[Request], index: ResultIndex) -> list[Request]:
-        """Takes what earlier runs have computed, and returns the rest."""
-        keys = [] if index.is_empty else [key for request in requests for key in request.keys]
-        found = {key: finding for key in keys if (finding := index.find(key, self._digest))}
-        if not found:
-            return requests
-        for key, finding in found.items():
-            self._results[key], self._origins[id(finding.origin)] = finding.cells, finding.origin
-            self.rows_reused += len(self._waiting.pop(key))
-        self.degraded |= len(found) < len(keys)
-        return [request.only(self._waiting) for request in requests if not found.keys() >= set(request.keys)]
+        prefix = self._binding.job.output.prefix
+        schema = pa.schema([field.with_name(prefix + field.name) for field in result_schema(self._binding.task)])
+        writer = PartWriter(schema)
+        for table in tables:
+            writer.add(table.rename_columns(schema.names))
+        return writer.finish(self._footer(sum(map(len, tables))))
 
     def _footer(self, rows: int, **details: Any) -> PartFooter:
-        plan = self._preparation.plan
+        plan = self._plan
         return PartFooter(
             plan_id=plan.id,
             fingerprint=plan.fingerprint.id,
-            index=self._shard.index,
+            index=self.index,
             rows=rows,
-            prefix=self._preparation.job.output.prefix,
+            prefix=self._binding.job.output.prefix,
             input_digest=self._digest,
             **self._provenance(),
             **details,
@@ -141,7 +99,7 @@ class ShardWork:
         ways = [origin.way for origin in origins]
         accelerators = {origin.accelerator for origin in origins}
         environments = [environment for origin in origins for environment in origin.environments]
-        if self.groups or not origins:
+        if self._uses_model or not origins:
             ways.insert(0, (route.level, route.engine, route.limits if route.level == "batch" else None))
             accelerators.add(route.accelerator)
             environments += self._environments or [route.environment]
@@ -156,3 +114,16 @@ class ShardWork:
             "environments": [each for i, each in enumerate(environments) if each not in environments[:i]],
             "batch_limits": limits if level == "batch" else None,
         }
+
+
+def _beside_kept(results: pa.Table, kept: Iterator[tuple[int, Spooled]], times: int) -> Iterator[list[pa.ChunkedArray]]:
+    """All columns of a piece's output rows, a few rows at a time, since each input row is there `times` times."""
+    done = 0
+    while done < len(results):
+        count, spooled = next(kept)
+        table = spooled()
+        step = max(1, BATCH_BYTES * count // max(1, table.nbytes * times))
+        for start in range(0, count, step):
+            own = results.slice(done, min(step, count - start) * times)
+            yield [*(repeat_rows(column.slice(start, step), times) for column in table.columns), *own.columns]
+            done += len(own)

@@ -11,6 +11,10 @@ from rowmill.runner.prompts.templates import Template
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import Fingerprint, ModelPin, Source, digest
 
+_TOKEN_LIMIT = "sampling.max_new_tokens"
+# They decide which results there are and where one is cut off, but nothing else of a result.
+_BOUNDS = {"sampling.n", "prompt.overflow", _TOKEN_LIMIT}
+
 
 def make_fingerprint(job: Job, model: ModelPin, template: Template | None, others: dict[str, Any]) -> Fingerprint:
     prompt = job.prompt.model_dump(mode="json", exclude_defaults=True, exclude={"template_file", "examples"})
@@ -39,6 +43,19 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
     return Fingerprint(id=digest(digests), digests=digests, shown=redact(job, settings))
 
 
+def is_related(old: Fingerprint, new: Fingerprint) -> bool:
+    """Whether some results of the one can hold under the other."""
+    return _changed(old, new) <= _BOUNDS
+
+
+def has_same_limit(old: Fingerprint, new: Fingerprint) -> bool:
+    return _TOKEN_LIMIT not in _changed(old, new)
+
+
+def _changed(old: Fingerprint, new: Fingerprint) -> set[str]:
+    return {name for name in old.digests | new.digests if old.digests.get(name) != new.digests.get(name)}
+
+
 def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
     def show(fingerprint: Fingerprint, name: str) -> str:
         if name not in fingerprint.shown:
@@ -46,8 +63,7 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
         text = json.dumps(fingerprint.shown[name], ensure_ascii=False)
         return text if len(text) <= 80 else f"{text[:77]}..."
 
-    names = sorted(name for name in old.digests | new.digests if old.digests.get(name) != new.digests.get(name))
-    return [f"{name} was {show(old, name)}, is now {show(new, name)}" for name in names]
+    return [f"{name} was {show(old, name)}, is now {show(new, name)}" for name in sorted(_changed(old, new))]
 
 
 def _content(source: Source, kind: str) -> str:

@@ -1,104 +1,112 @@
-"""Settles everything about a job before any row is computed. Writes nothing."""
+"""A job held against its input and its output folder."""
 
 import base64
+from collections.abc import Container
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import pyarrow as pa
 from loguru import logger
 
 from rowmill.backends.types.route import Route
-from rowmill.runner.inputs.columns import kept_columns
-from rowmill.runner.metrics import check_metrics
-from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.output.parts import result_schema
+from rowmill.runner.inputs.files import Inputs
+from rowmill.runner.inputs.reading import changed
+from rowmill.runner.inputs.survey import Survey
+from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
+from rowmill.runner.output.footers import sound_footers
 from rowmill.runner.output.results import input_schema
-from rowmill.runner.planning.fingerprint import differences
+from rowmill.runner.planning import parts
+from rowmill.runner.planning.binding import Binding, bind
+from rowmill.runner.planning.fingerprint import differences, is_related
 from rowmill.runner.planning.setup import Site, open_setup
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
 from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.job import Job, public_settings
-from rowmill.schemas.stored import Plan, digest
-
-# (up to this many input rows, rows per part)
-_PART_SIZES = ((1_000, 64), (10_000, 256), (100_000, 1024), (1_000_000, 4096))
-_LARGEST_PART = 16384
-# A part's images are all in memory at once.
-_MOST_IMAGES_PER_PART = 256
-
-
-def auto_rows_per_part(rows: int) -> int:
-    return next((size for most, size in _PART_SIZES if rows <= most), _LARGEST_PART)
+from rowmill.schemas.job import Job, for_one_run, public_settings
+from rowmill.schemas.stored import FileStamp, Fingerprint, PartFooter, Plan, digest
 
 
 class Preparation:
-    """A job held against its input and its output folder."""
-
     def __init__(self, job: Job, site: Site, overwrite: bool = False) -> None:
-        self.job = job = fit_to_batch_file(job)
-        self._overwrite = overwrite
-        self.folder = OutputFolder(job.output.uri, job.output.storage_options)
-        self.earlier = earlier = self.folder.plan()
-        if earlier is None:
-            self.folder.check_unused()
-        self.inputs = open_inputs(job, self.folder.uri)
+        self.job = job = fit_to_batch_file(for_one_run(job))
+        self._site, self._overwrite = site, overwrite
+        self.folder = folder = OutputFolder(job.output.uri, job.output.storage_options)
+        self.earlier = earlier = folder.plan()
+        self._orphans = [] if earlier else site.near_storage(folder.is_shared, folder.check_unplanned)
+        # It may be that of an earlier plan, or of a table that has since lost its _SUCCESS.
+        self.manifest = manifest = folder.last_manifest()
+        self.was_complete = bool(
+            earlier
+            and manifest
+            and (manifest.plan_id, manifest.input_rows) == (earlier.id, earlier.input_rows)
+            and folder.exists(SUCCESS)
+        )
+        self.inputs = open_inputs(job, folder.uri)
         layout = job.input.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
         self._layout = digest(layout, job.output.prefix)
         self._same_input = bool(earlier and (earlier.inputs, earlier.layout) == (self.inputs.stamps, self._layout))
-        if earlier and self._same_input and not self.inputs.respells(input_schema(earlier)):
-            self._rows = earlier.input_rows
-            self.input_schema = input_schema(earlier)
-        else:
-            survey = self.inputs.survey()
-            self._rows, self.input_schema = survey.rows, survey.schema
-        schema = self.input_schema
-        self.setup = open_setup(job, site, earlier, schema if self._rows else None)
-        self.task = self.setup.task
-        results = result_schema(self.task)
-        self.kept = kept_columns(job, schema, results) if self._rows or schema.names else pa.schema([])
-        check_metrics(job, schema if self._rows else None, results)
+        # A table that may need nothing is not counted again.
+        self.rows = earlier.input_rows if earlier and self._same_input and self.was_complete else self._survey.rows
+        known = input_schema(earlier) if earlier and self._same_input else None
+        self._schema = self._survey.schema if known is None or self.inputs.respells(known) else known
+        self.setup = open_setup(bind(job, self._schema, has_rows=bool(self.rows)), site, earlier)
+
+    @property
+    def survey(self) -> Survey:
+        if self._survey.rows != self.rows:
+            raise changed("The input")
+        return self._survey
+
+    @cached_property
+    def _survey(self) -> Survey:
+        contents = self.earlier.contents if self.earlier else ()
+        return self._site.near_storage(self.inputs.is_shared, partial(self.inputs.survey, contents))
 
     @cached_property
     def plan(self) -> Plan:
-        job, earlier = self.job, self.earlier
-        fingerprint = self.setup.fingerprint
-        if earlier and earlier.fingerprint.id != fingerprint.id:
-            self._check_replaceable("other settings:\n  " + "\n  ".join(differences(earlier.fingerprint, fingerprint)))
-            earlier = None
-        if earlier and earlier.input_rows - self._rows > job.output.max_removed_fraction * earlier.input_rows:
-            self._check_replaceable(
-                f"{earlier.input_rows:,} input rows, and this run has {self._rows:,}. That removes more than "
-                "output.max_removed_fraction allows. Check input.uri and input.limit."
+        job, setup, fingerprint = self.job, self.setup, self.setup.fingerprint
+        self._protect_results(fingerprint)
+        before = (self.earlier.fingerprint, *self.earlier.related) if self.earlier else ()
+        related = {old.id: old for old in before if old.id != fingerprint.id and is_related(old, fingerprint)}
+        earlier = self.earlier if self.earlier and self.earlier.fingerprint.id == fingerprint.id else None
+        outside = ""
+        if setup.task.reads_outside:
+            outside = self._site.near_storage(
+                self.inputs.is_shared, partial(_outside_version, setup.binding, self.inputs, self.rows)
             )
-        rows_per_part = job.output.rows_per_part
-        if rows_per_part == "auto":
-            rows_per_part = earlier.rows_per_part if earlier and self._same_input else auto_rows_per_part(self._rows)
-            if not self.task.reads_prompts:
-                rows_per_part = min(rows_per_part, _MOST_IMAGES_PER_PART)
-        stamps = [stamp.model_dump() for stamp in self.inputs.stamps]
+        schema = base64.b64encode(self._schema.serialize()).decode()
+
+        def plan_id(inputs: Any, rows_per_part: int) -> str:
+            stamps, kept = [stamp.model_dump() for stamp in inputs], setup.binding.kept.names
+            return digest(fingerprint.id, stamps, self._layout, kept, rows_per_part, setup.clock, outside)
+
+        unchanged = 0
+        # With the earlier files, this job would have had the earlier plan.
+        if earlier and earlier.id == plan_id(earlier.inputs, earlier.rows_per_part) and not self._same_input:
+            same_columns = input_schema(earlier).equals(self._schema)
+            unchanged = parts.unchanged_rows(earlier, self.inputs.stamps, self.survey) if same_columns else 0
+        rows_per_part = self._rows_per_part(earlier, unchanged)
+        own_id, inherited = plan_id(self.inputs.stamps, rows_per_part), {}
+        if earlier and earlier.id == own_id:
+            inherited = earlier.inherited
+        elif earlier and earlier.rows_per_part == rows_per_part:
+            inherited = parts.inherited_parts(earlier, unchanged, self.rows)
         return Plan(
-            id=digest(
-                fingerprint.id,
-                stamps,
-                self._layout,
-                self.kept.names,
-                rows_per_part,
-                self.setup.clock,
-                self._outside_version(),
-            ),
+            id=own_id,
             fingerprint=fingerprint,
-            model=self.setup.pin,
+            model=setup.pin,
             job=public_settings(job),
-            clock=self.setup.clock,
+            clock=setup.clock,
             inputs=self.inputs.stamps,
             layout=self._layout,
-            input_schema=base64.b64encode(self.input_schema.serialize()).decode(),
-            input_rows=self._rows,
-            results_per_row=self.task.results_per_row,
+            input_schema=schema,
+            input_rows=self.rows,
+            results_per_row=setup.task.results_per_row,
             rows_per_part=rows_per_part,
             batch_limits=earlier.batch_limits if earlier else None,
+            contents=self.earlier.contents if self.earlier and self._same_input else self.survey.contents,
+            inherited=inherited,
+            related=tuple(old.model_copy(update={"shown": {}}) for old in related.values()),
         )
 
     @cached_property
@@ -129,10 +137,38 @@ class Preparation:
                 )
         return replace(route, limits=frozen)
 
-    def _outside_version(self) -> str:
-        columns = self.setup.columns
-        shards = (shard.values(columns) for shard in self.inputs.shards(_LARGEST_PART, self._rows, columns))
-        return self.task.outside_version([row for row in rows if not isinstance(row, RowError)] for rows in shards)
+    def stored_parts(self, share: Container[int]) -> tuple[dict[str, PartFooter | None], set[FileStamp]]:
+        """The footers in data/, with None for a damaged part, and the stamps under which parts are known sound."""
+        trusted = set(self.manifest.parts if self.manifest else ())
+        look = partial(sound_footers, self.folder, self.plan, trusted, share)
+        found, sound = self._site.near_storage(self.folder.is_shared, look)
+        return found, sound | trusted
+
+    def _rows_per_part(self, earlier: Plan | None, unchanged_rows: int) -> int:
+        task = self.setup.task
+        if self.job.output.rows_per_part != "auto":
+            return self.job.output.rows_per_part
+        if earlier and self._same_input:
+            size = earlier.rows_per_part
+        else:
+            staying = earlier.rows_per_part if earlier and unchanged_rows >= earlier.rows_per_part else None
+            size = parts.auto_rows_per_part(self.survey, task.results_per_row, staying)
+        return size if task.reads_prompts else min(size, parts.MOST_IMAGES_PER_PART)
+
+    def _protect_results(self, fingerprint: Fingerprint) -> None:
+        """Where the plan is lost, the manifest and the parts still tell what the folder holds."""
+        record = self.earlier or self.manifest
+        if record and record.fingerprint.id != fingerprint.id:
+            self._check_replaceable("other settings:\n  " + "\n  ".join(differences(record.fingerprint, fingerprint)))
+        if any(footer.fingerprint != fingerprint.id for footer in self._orphans):
+            self._check_replaceable(f"other settings, and has lost the {PLAN} that named them.")
+        orphaned = sum(footer.rows for footer in self._orphans) // self.setup.task.results_per_row
+        rows = max(orphaned, record.input_rows if record else 0)
+        if rows - self.rows > self.job.output.max_removed_fraction * rows:
+            self._check_replaceable(
+                f"{rows:,} input rows, and this run has {self.rows:,}. That removes more than "
+                "output.max_removed_fraction allows. Check input.uri and input.limit."
+            )
 
     def _check_replaceable(self, what_it_has: str) -> None:
         # A run that never finished a row has left nothing to protect.
@@ -141,3 +177,8 @@ class Preparation:
                 f"{self.folder.name} holds results of {what_it_has}\n"
                 "Choose another output.uri, or add --overwrite to replace them."
             )
+
+
+def _outside_version(binding: Binding, inputs: Inputs, rows: int) -> str:
+    shards = (shard.values(binding.columns) for shard in inputs.shards(parts.LARGEST_PART, rows, binding.columns))
+    return binding.task.outside_version([row for row in own if not isinstance(row, RowError)] for own in shards)

@@ -1,36 +1,29 @@
 """A job held against its model: the pinned files, the fingerprint, the route. Knows nothing of the rows' storage."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Protocol
-
-import pyarrow as pa
+from typing import Any, Protocol, TypeVar
 
 from rowmill.backends.devices import Machine
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import check_fit
 from rowmill.backends.model.sources import ModelSources
-from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.registry import open_backend
-from rowmill.backends.route import auto_dtype, check_settings, choose_window
+from rowmill.backends.route import auto_dtype
 from rowmill.backends.server import route as server_route
 from rowmill.backends.types.requests import EncodeRequest, Group
 from rowmill.backends.types.results import Encoding
 from rowmill.backends.types.route import ModelFiles, Route
-from rowmill.runner.inputs.identity import identity
-from rowmill.runner.inputs.readers.base import Values
+from rowmill.runner.planning.binding import Binding
 from rowmill.runner.planning.fingerprint import make_fingerprint
-from rowmill.runner.prompts.conditioning import Conditioner
-from rowmill.runner.prompts.examples import Examples
-from rowmill.runner.prompts.prompter import Prompter
-from rowmill.runner.prompts.source import PromptSource
-from rowmill.runner.prompts.templates import load_template
-from rowmill.runner.tasks import task_of
-from rowmill.runner.tasks.base import ModelView, RowWork, Slot
-from rowmill.schemas.errors import JobError, RowError, RunError
+from rowmill.runner.planning.preparer import Preparer
+from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Dtype, Job
-from rowmill.schemas.stored import Fingerprint, ModelPin, Plan, Source, digest
+from rowmill.schemas.stored import Fingerprint, ModelPin, Plan, Source
+
+Value = TypeVar("Value")
 
 
 class Site(Protocol):
@@ -40,29 +33,16 @@ class Site(Protocol):
 
     def route(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route: ...
 
+    def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value: ...
+
 
 class Setup:
     """Whatever needs torch or transformers waits until it is used: a job with nothing left to do imports neither."""
 
-    def __init__(self, job: Job, site: Site, earlier: Plan | None, schema: pa.Schema | None) -> None:
-        """What `earlier` pinned stays pinned. `schema` is None for an input without rows."""
-        check_settings(job)
-        self.job, self._site, self._earlier = job, site, earlier
-        self.task = task_of(job)
-        self._template = load_template(job)
-        self._examples = Examples(job) if job.prompt.examples else None
-        self._conditioner = Conditioner(job) if job.conditioning else None
-        self._source: PromptSource | None = None
-        self._has_rows = schema is not None
-        # The input columns that decide a row's result.
-        self.columns: set[str] = set()
-        if schema is not None:
-            self.columns = {*self.task.input_columns(schema), *job.input.id_column}
-            if self.task.reads_prompts:
-                self._source = PromptSource(self.task.prompt, self._template, self._examples, schema)
-                self.columns |= self._source.columns | (
-                    self._conditioner.columns(schema) if self._conditioner else set()
-                )
+    def __init__(self, binding: Binding, site: Site, earlier: Plan | None) -> None:
+        """What `earlier` pinned stays pinned."""
+        self.binding, self._site, self._earlier = binding, site, earlier
+        self.job, self.task, self.columns = binding.job, binding.task, binding.columns
 
     @cached_property
     def pin(self) -> ModelPin:
@@ -71,9 +51,9 @@ class Setup:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        others = self.task.settings() | (self._examples.settings() if self._examples else {})
-        others |= self._conditioner.settings() if self._conditioner else {}
-        return make_fingerprint(self.job, self.pin, self._template, others)
+        parts = (self.task, self.binding.examples, self.binding.conditioner)
+        others = {name: value for part in parts if part for name, value in part.settings().items()}
+        return make_fingerprint(self.job, self.pin, self.binding.template, others)
 
     @cached_property
     def clock(self) -> datetime:
@@ -91,29 +71,12 @@ class Setup:
         assert self.pin.dtype is not None
         job = self.job.model_copy(update={"hardware": self.job.hardware.model_copy(update=hardware)})
         route = self._site.route(job, self.facts, self.pin.dtype, self._machine)
-        return replace(route, codebooks=self._conditioner.codebooks) if self._conditioner else route
+        conditioner = self.binding.conditioner
+        return replace(route, codebooks=conditioner.codebooks) if conditioner else route
 
     @cached_property
-    def model(self) -> ModelView | None:
-        """None for an input without rows: it has nothing to ask of the model."""
-        if not self._has_rows:
-            return None
-        files, facts = self._small_files, self.facts
-        tokenizer = Tokenizer(files) if files.tokenizer else None
-        if self.job.model.tokenizer and tokenizer and tokenizer.vocabulary > facts.vocabulary:
-            raise JobError(
-                f"model.tokenizer: it has {tokenizer.vocabulary} tokens, and the model only {facts.vocabulary}. "
-                "Use the tokenizer that the model was trained with."
-            )
-        context = None if self.job.hardware.server or choose_window(self.job, facts) else facts.context
-        if facts.reads_images and self._source:
-            raise JobError("task.image_column: the model takes images. Name the column that holds them.")
-        if self._conditioner:
-            self._conditioner.fit(facts, tokenizer)
-        prompter = Prompter(self.job, self._source, tokenizer, facts.vocabulary, self.clock) if self._source else None
-        view = ModelView(facts, context, self.fingerprint.id, prompter, self._conditioner)
-        self.task.check(view)
-        return view
+    def preparer(self) -> Preparer:
+        return Preparer(self.binding, self.sources, self.facts, self.fingerprint.id, self.clock, self._small_files)
 
     @cached_property
     def facts(self) -> ModelFacts:
@@ -121,25 +84,6 @@ class Setup:
         check_fit(facts.family, self.job.task.kind, self.job.hardware.backend)
         self.task.fit(facts)
         return facts
-
-    def prepare(self, rows: list[Values], first: int) -> list[RowWork]:
-        readable = [row for row in rows if not isinstance(row, RowError)]
-        if self.model and self.model.own_prompter:
-            self.model.prompter.encode_ahead(readable)
-        self.task.look_ahead(readable)
-        return [self._prepare(values, position) for position, values in enumerate(rows, first)]
-
-    def _prepare(self, values: Values, position: int) -> RowWork:
-        task, model = self.task, self.model
-        assert model is not None
-        try:
-            if isinstance(values, RowError):
-                raise values
-            return task.prepare(values, identity(values, position, self.job.input.id_column), model)
-        except RowError as error:
-            key = digest(model.fingerprint, str(error))
-            cells = (task.failed_cells(index) | {"error": str(error)} for index in range(task.results_per_row))
-            return RowWork([Slot(key, each) for each in cells])
 
     @cached_property
     def sources(self) -> ModelSources:
@@ -187,5 +131,5 @@ class _ServedSetup(Setup):
         return None
 
 
-def open_setup(job: Job, site: Site, earlier: Plan | None, schema: pa.Schema | None) -> Setup:
-    return (_ServedSetup if job.hardware.server else Setup)(job, site, earlier, schema)
+def open_setup(binding: Binding, site: Site, earlier: Plan | None) -> Setup:
+    return (_ServedSetup if binding.job.hardware.server else Setup)(binding, site, earlier)

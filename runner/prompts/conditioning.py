@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from rowmill.backends.types.conditions import Conditions, virtual_token
 from rowmill.runner.inputs.columns import nested, require_column
 from rowmill.runner.prompts.packed_strings import decode_codes, decode_vector
 from rowmill.schemas.errors import JobError, RowError, describe
-from rowmill.schemas.job import Job
+from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.stored import digest
 
 _EPSILON = 1e-12
@@ -45,7 +46,11 @@ class Conditioner:
     def __init__(self, job: Job) -> None:
         assert job.conditioning is not None
         self._job, self._settings = job, job.conditioning
-        self.codebooks = _read_codebooks(job, job.conditioning.codebooks) if job.conditioning.codebooks else None
+
+    @cached_property
+    def codebooks(self) -> np.ndarray | None:
+        job, uri = self._job, self._settings.codebooks
+        return read_once(job, "conditioning.codebooks", lambda: _read_codebooks(job, uri) if uri else None)
 
     def settings(self) -> dict[str, Any]:
         given = self._settings.model_dump(mode="json", exclude_defaults=True, exclude={"codebooks"})

@@ -3,13 +3,14 @@
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.files import Inputs
 from rowmill.runner.prompts.templates import Template
 from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.job import Input, Job
+from rowmill.schemas.job import Input, Job, read_once
 from rowmill.schemas.stored import digest
 
 _SHARD_ROWS = 1024
@@ -26,13 +27,21 @@ class Examples:
         assert job.prompt.examples is not None
         self._settings = settings = job.prompt.examples
         self._template = Template("prompt.examples.template", settings.template, job.params)
-        source = Input(uri=settings.uri, storage_options=job.input.storage_options)
-        named = self._template.variables().union(filter(None, [settings.match_column]))
+        self._job, self.match_column = job, settings.match_column
+
+    @cached_property
+    def _groups(self) -> dict[str, list[_Example]]:
+        job = self._job
+        source = Input(uri=self._settings.uri, storage_options=job.input.storage_options)
+        named = self._template.variables().union(filter(None, [self.match_column]))
         try:
-            self._groups = self._read(Inputs(job.model_copy(update={"input": source}), job.output.uri, named))
+            return read_once(
+                job,
+                "prompt.examples",
+                lambda: self._read(Inputs(job.model_copy(update={"input": source}), job.output.uri, named)),
+            )
         except JobError as error:
             raise JobError(f"prompt.examples: {str(error).removeprefix('input.')}") from None
-        self.match_column = settings.match_column
 
     def settings(self) -> dict[str, Any]:
         """For the fingerprint: what the examples say counts, not where they lie."""

@@ -11,7 +11,7 @@ from loguru import logger
 
 from rowmill.runner.inputs.columns import require_column
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
-from rowmill.schemas.job import Job
+from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import read_text
 
 
@@ -129,6 +129,7 @@ class Template:
 
 
 def load_template(job: Job) -> Template | None:
-    if job.prompt.template_file:
-        return Template("prompt.template_file", read_text(job.prompt.template_file).removesuffix("\n"), job.params)
+    if uri := job.prompt.template_file:
+        source = read_once(job, "prompt.template_file", lambda: read_text(uri))
+        return Template("prompt.template_file", source.removesuffix("\n"), job.params)
     return Template("prompt.template", job.prompt.template, job.params) if job.prompt.template else None

@@ -73,6 +73,8 @@ class Task:
     results_per_row = 1
     # Final after `input_columns`.
     reads_prompts = True
+    # Whether cells point to files that it reads.
+    reads_outside = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -96,8 +98,8 @@ class Task:
         return {column for template in self.templates for column in template.columns(schema)}
 
     def outside_version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
-        """Changes with whatever else it reads for these rows."""
-        return ""
+        """Changes with the files that these rows point to."""
+        raise NotImplementedError
 
     def fit(self, facts: ModelFacts) -> None:
         """Take what its columns need from the model's config."""

@@ -29,13 +29,15 @@ class _EncodingTask(Task):
             if changed := self.job.prompt.model_dump(exclude_defaults=True):
                 raise JobError(f"prompt.{min(changed)}: a job on images has no prompt. Remove the key.")
             self._images, self.reads_prompts = ImageSource(self.job, schema), False
+            self.reads_outside = self._images.points_outside
             return {self._images.column}
         if task.pair_column:
             require_column("task.pair_column", task.pair_column, schema)
         return {task.pair_column} if task.pair_column else set()
 
     def outside_version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
-        return self._images.versions(shards) if self._images and self._images.points_outside else ""
+        assert self._images is not None
+        return self._images.versions(shards)
 
     def look_ahead(self, rows: list[dict[str, Any]]) -> None:
         if self._images:
@@ -102,7 +104,7 @@ class ClassifyTask(_EncodingTask):
     )
 
     def fit(self, facts: ModelFacts) -> None:
-        self._labels, self._problem = facts.labels, getattr(facts.config, "problem_type", None)
+        self._labels, self._problem = facts.labels, facts.problem_type
 
     def cells(self, result: Encoding, slot: Slot) -> Cells:
         scores = logits = result.values

@@ -23,7 +23,7 @@ class GenerateTask(Task):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._sampling, self._constraint = job.sampling, job_constraint(job.sampling)
+        self._sampling, self._constraint = job.sampling, job_constraint(job)
         self._decoding = Decoding.of(job.sampling, self._constraint)
         self.results_per_row = job.sampling.n
         fields = {

@@ -52,8 +52,8 @@ class BatchRequest:
     dimensions: int | None = None
 
 
-def fit_to_batch_file(job: Job) -> Job:
-    """A batch file's rows are known by their custom_id, and its first request decides the task unless the job does."""
+def with_custom_ids(job: Job) -> Job:
+    """A batch file's rows are known by their custom_id. Refuses the keys that its lines decide."""
     if job.input.format != "openai_batch":
         return job
     changed = job.model_dump(exclude_defaults=True)
@@ -65,12 +65,16 @@ def fit_to_batch_file(job: Job) -> Job:
         raise JobError("task.kind: a batch file is for generate or embed. Remove the key.")
     if job.input.keep_columns != "all" and "custom_id" not in job.input.keep_columns:
         raise JobError("input.keep_columns: a batch file's results need their custom_id. Add it.")
-    job = job.model_copy(
-        update={"input": job.input.model_copy(update={"id_column": job.input.id_column or ("custom_id",)})}
-    )
-    if "kind" in job.task.model_fields_set or _first_url(job) != EMBEDDINGS:
+    ids = job.input.id_column or ("custom_id",)
+    return job.model_copy(update={"input": job.input.model_copy(update={"id_column": ids})})
+
+
+def fit_to_batch_file(job: Job) -> Job:
+    """The first request of a batch file decides the task, unless the job does."""
+    job = with_custom_ids(job)
+    if job.input.format != "openai_batch" or "kind" in job.task.model_fields_set or _first_url(job) != EMBEDDINGS:
         return job
-    if "sampling" in changed:
+    if job.sampling.model_dump(exclude_defaults=True):
         raise JobError("sampling: the batch file asks for embeddings, which sample nothing. Remove the section.")
     return job.model_copy(update={"task": job.task.model_copy(update={"kind": "embed"})})
 

@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,6 +14,7 @@ from rowmill.backends.types.requests import Constraint
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.shapes import Shape, arrow_type, fit, merge, widen
 from rowmill.schemas.errors import JobError, RowError, describe
+from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import parse_schema, read_text
 from rowmill.schemas.sampling import Sampling
 
@@ -22,11 +23,13 @@ _SCALARS = {"string": "text", "integer": "int", "number": "float", "boolean": "b
 _MOST_NODES, _DEEPEST = 5000, 16
 
 
-def job_constraint(sampling: Sampling) -> Constraint | None:
+def job_constraint(job: Job) -> Constraint | None:
+    sampling = job.sampling
     if isinstance(written := sampling.json_schema, str):
         inline = written.lstrip().startswith("{")
         try:
-            schema = parse_schema(written if inline else read_text(written), "its text" if inline else written)
+            text = written if inline else read_once(job, "sampling.json_schema", partial(read_text, written))
+            schema = parse_schema(text, "its text" if inline else written)
         except JobError as error:
             raise JobError(f"sampling.json_schema: {error}") from None
         sampling = sampling.model_copy(update={"json_schema": schema})

@@ -15,6 +15,7 @@ from rowmill.backends.types.results import Progress
 from rowmill.runner import RunResult, run_job
 from rowmill.runner.cli.preview import preview
 from rowmill.runner.executors import Executor, executor_of
+from rowmill.runner.planning.binding import bind
 from rowmill.runner.planning.setup import Setup
 from rowmill.schemas import load_job
 
@@ -22,9 +23,14 @@ ROWMILL = (sys.executable, "-P", "-m", "rowmill.runner.cli")
 
 
 class InlineExecutor(Executor):
-    def run(self, sources, route, groups):
-        backend = open_backend(sources.fetch(tensors=True), route, 0)
-        self.workers = 1
+    replicas_used = 0
+
+    def role_for(self, rows, replicas):
+        return "replica"
+
+    def supervise(self, load, groups, replicas):
+        backend = open_backend(load.model, load.route, 0)
+        self.replicas_used = 1
         yield Progress()
         yield from backend.run(groups)
 
@@ -57,7 +63,7 @@ def _both_dicts(first, second):
 
 
 def setup_of(job):
-    return Setup(job, executor_of(job), None, None)
+    return Setup(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
 
 
 def read_output(folder):

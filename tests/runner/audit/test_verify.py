@@ -7,12 +7,13 @@ import shutil
 from html.parser import HTMLParser
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rowmill.runner.audit.compare import compare, describe_comparison
 from rowmill.runner.audit.verify import describe_verdict, verify
-from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.output.parts import encode_part
+from rowmill.runner.output.folder import MANIFEST, OutputFolder
+from rowmill.runner.part_format import PartWriter
 from rowmill.schemas import JobError
 from tests.support.models import tokenizer_of
 from tests.support.texts import prompts
@@ -29,14 +30,14 @@ def check(run, rows=99, *overrides):
 def forge(run, change, redo_digests=True):
     """Change the second row of the second part, as someone who knows the format would."""
     folder = OutputFolder(str(run.folder))
-    table, footer = folder.table(PART), folder.footer(PART)
+    table, footer = pq.read_table(run.folder / PART), folder.footer(PART)
     rows = table.to_pylist()
     change(rows[1])
-    table = pa.Table.from_pylist(rows, table.schema)
-    folder.write(PART, encode_part(dict(zip(table.column_names, table.columns, strict=True)), footer))
+    (writer := PartWriter(table.schema)).add(pa.Table.from_pylist(rows, table.schema))
+    folder.write(PART, writer.finish(footer))
     if redo_digests:
-        manifest = run.folder / "_rowmill/manifest.json"
-        manifest.write_text(manifest.read_text().replace(footer.data_digest, folder.footer(PART).data_digest))
+        digests = [part.data_digest for part in folder.footers().values()]
+        folder.write_record(MANIFEST, folder.manifest().model_copy(update={"part_digests": tuple(digests)}))
 
 
 def alter_token(row):
@@ -128,6 +129,7 @@ def test_an_improved_metric(mill):
     run = mill.run(ROWS, task={"kind": "score"}, metrics=[{"kind": "perplexity"}])
     manifest = run.manifest
     manifest["metrics"][0]["value"] *= 0.99
+    del manifest["checksum"]
     (run.folder / "_rowmill/manifest.json").write_text(json.dumps(manifest))
     assert "its metrics are not those of the rows" in describe_verdict(check(run))
 

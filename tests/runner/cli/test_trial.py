@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 from rowmill.runner.cli.preview import describe_preview, preview
 from rowmill.schemas import load_job
 from tests.support.inference_servers import mock_server
@@ -13,7 +15,9 @@ def test_a_sample_from_all_over_the_input_is_scaled_up(mill, monkeypatch):
             rows, "out", hardware={"backend": "server", "accelerator": None, "threads": None, "server": server}
         )
         found = preview(load_job(job), measure=True)
-    assert sorted(mock.texts) == [rows[start + step] for start in range(0, 800, 100) for step in (0, 1)]
+    taken = sorted(map(rows.index, mock.texts))
+    assert [start + 1 for start in taken[::2]] == taken[1::2]
+    assert max(later - start for start, later in pairwise([0, *taken[::2], 800])) <= 128
     assert (found["estimate"]["sample_rows"], found["estimate"]["seconds"]) == (16, 800 * 60)
     assert "duration  about 13:20:00" in describe_preview(found)
     assert not (mill.folder / "out").exists()

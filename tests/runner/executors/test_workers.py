@@ -1,5 +1,6 @@
 """Workers that die, hang or are interrupted, as real processes around an echoing back end."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from rowmill.runner.executors.local import WorkerProcess
+from rowmill.runner.executors.local import MODULES, LocalExecutor
 from rowmill.schemas import RunError
 from tests.support.faulty_worker import HANGS, KILLS, KILLS_ONCE, RAISES
 from tests.support.processes import wait_until
@@ -18,9 +19,10 @@ WORKER = "tests.support.faulty_worker"
 SETTINGS = {"out": "out", "prompt": {"tokens_column": "ids"}, "output": {"rows_per_part": 20}}
 
 
-@pytest.fixture
-def mill(spawning_mill, monkeypatch):
-    monkeypatch.setattr(WorkerProcess, "module", WORKER)
+@pytest.fixture(params=[20_000, 0], ids=["under the parent", "under a worker"])
+def mill(request, spawning_mill, monkeypatch):
+    monkeypatch.setattr(LocalExecutor, "fewest_rows_for_workers", request.param)
+    monkeypatch.setitem(MODULES, "replica", WORKER)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
     monkeypatch.setenv("FAULTY_WORKER_FOLDER", str(spawning_mill.folder))
     return spawning_mill
@@ -73,10 +75,12 @@ def test_a_job_whose_workers_keep_crashing_stops_early(mill, cause, log):
 
 def start(job, seconds):
     script = (
-        "import sys; from rowmill.runner import cli; from rowmill.runner.executors import execution, local;"
-        f"local.WorkerProcess.module = {WORKER!r}; execution.SAVE_SECONDS = float(sys.argv.pop()); sys.exit(cli.main())"
+        "import sys; from rowmill.runner import cli; from rowmill.runner.executors import local;"
+        f"local.MODULES.update(replica={WORKER!r}, worker='tests.support.saving_worker');"
+        f"local.LocalExecutor.fewest_rows_for_workers = {LocalExecutor.fewest_rows_for_workers};"
+        "import tests.support.saving_worker; sys.exit(cli.main())"
     )
-    return subprocess.Popen([sys.executable, "-c", script, "run", job, str(seconds)])
+    return subprocess.Popen([sys.executable, "-c", script, "run", job], env=os.environ | {"SAVE_SECONDS": str(seconds)})
 
 
 @pytest.mark.parametrize(

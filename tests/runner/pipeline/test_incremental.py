@@ -10,8 +10,9 @@ import pytest
 
 from rowmill.runner import run_job
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.executors import execution
+from rowmill.runner.inputs.places import PlaceReader
 from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.pipeline import flow
 from rowmill.schemas import JobError, RunError
 from tests.support.processes import part_stamps
 from tests.support.texts import prompts
@@ -52,16 +53,16 @@ def test_a_rerun_that_would_shrink_the_table_is_refused(mill):
 
 def test_reuse_from(mill, log):
     monday = mill.run(ROWS, "monday")
-    mill.run(ROWS, "other", sampling={"max_new_tokens": 2})
+    mill.run(ROWS, "other", sampling={"ignore_eos": True})
     before = part_stamps(monday.folder)
     tuesday = mill.run([FRESH, *ROWS], "tuesday", output={"reuse_from": ["sunday", "other", "monday"], "prefix": "x_"})
     assert (tuesday.result.rows_computed, tuesday["x_text"][1:]) == (1, monday["out_text"])
     assert part_stamps(monday.folder) == before
-    assert any("holds no results" in line for line in log) and any("max_new_tokens was 2" in line for line in log)
+    assert any("holds no results" in line for line in log) and any("ignore_eos was true" in line for line in log)
 
 
 def after_the_first_part(monkeypatch, action):
-    publish, done = execution.publish, []
+    publish, done = flow.publish, []
 
     def publish_and_act(*arguments):
         publish(*arguments)
@@ -69,7 +70,7 @@ def after_the_first_part(monkeypatch, action):
             done.append(True)
             action()
 
-    monkeypatch.setattr(execution, "publish", publish_and_act)
+    monkeypatch.setattr(flow, "publish", publish_and_act)
 
 
 def test_an_input_that_changes_during_a_run(mill, monkeypatch):
@@ -194,14 +195,13 @@ def test_other_libraries_read_the_table(mill, tmp_path):
 
 
 def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
-    publish, accept, read = execution.publish, execution.Execution._accept, execution.read_shards
+    publish, accept, read = flow.publish, flow.Pipeline._accept, PlaceReader.batches
     second_read, later_result, overlaps = threading.Event(), threading.Event(), []
 
-    def noted_shards(preparation):
-        for shard in read(preparation):
-            if shard.index == 1:
-                second_read.set()
-            yield shard
+    def noted_batches(self, place):
+        if place.index == 1:
+            second_read.set()
+        return read(self, place)
 
     def noted_accept(self, progress):
         if not overlaps:  # The first report comes before the engine has asked for a second shard.
@@ -214,8 +214,8 @@ def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
         overlaps.append(later_result.wait(20))
         publish(*arguments)
 
-    monkeypatch.setattr(execution, "read_shards", noted_shards)
-    monkeypatch.setattr(execution.Execution, "_accept", noted_accept)
-    monkeypatch.setattr(execution, "publish", slow_publish)
+    monkeypatch.setattr(PlaceReader, "batches", noted_batches)
+    monkeypatch.setattr(flow.Pipeline, "_accept", noted_accept)
+    monkeypatch.setattr(flow, "publish", slow_publish)
     mill.run(ROWS, hardware={"max_batch_rows": 1}, **PARTS)
     assert overlaps == [True] * 6

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -106,6 +107,8 @@ def test_truncation_keeps_the_framing_and_room_for_the_output(mill, chat_model, 
 def test_the_chat_templates_clock_is_frozen_for_the_folder(mill, chat_model):
     settings = {"out": "out", "model": chat_model, "prompt": {"chat_options": {"dated": True}}}
     mill.run(["a"], **settings)
-    plan = mill.folder / "out/_rowmill/plan.json"
-    plan.write_text(re.sub(r'"clock": "[^"]*"', '"clock": "2001-02-03T04:05:06Z"', plan.read_text()))
+    path = mill.folder / "out/_rowmill/plan.json"
+    plan = json.loads(path.read_text()) | {"clock": "2001-02-03T04:05:06Z"}
+    del plan["checksum"]
+    path.write_text(json.dumps(plan))
     assert mill.prompts(["a"], **settings) == ["<s>3 Feb 2001, 04:05 1%[user]a</s>[assistant]"]

@@ -1,0 +1,85 @@
+"""Reads and prepares shards, in pieces whose size is bounded in bytes."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from rowmill.backends.types.requests import Bundle, EncodeRequest, Request, ScoreRequest
+from rowmill.runner.inputs.places import Place, PlaceReader
+from rowmill.runner.inputs.readers.base import BATCH_ROWS, Batch
+from rowmill.runner.pipeline.assignment import Assignment
+from rowmill.runner.pipeline.reuse import Reuse, Reused
+from rowmill.runner.tasks.base import RowWork
+from rowmill.schemas.stored import digest
+
+PIECE_BYTES = 128 << 20
+# What a row will take is known only once it has been prepared, so a few go first.
+_FIRST_STEP_ROWS, _STEP_BYTES = 16, 16 << 20
+# As Python objects. A new token has an id and a log-probability.
+_SLOT_BYTES, _NUMBER_BYTES = 1000, 36
+
+
+@dataclass
+class Prepared:
+    """Consecutive rows of one shard."""
+
+    first_row: int
+    rows: list[RowWork] = field(default_factory=list)
+    reused: Reused | None = None
+    # On the last piece of a shard: a digest of the keys of all its rows.
+    input_digest: str = ""
+
+
+class ShardPreparer:
+    def __init__(self, assignment: Assignment, columns: set[str]) -> None:
+        """`columns` are read beside those that decide the results."""
+        self._preparer, binding = assignment.preparer, assignment.preparer.binding
+        self._columns, self._reader = binding.columns, PlaceReader(assignment.reader, binding.columns | columns)
+        # The groups of level `batch` are cut from a whole shard.
+        self._cuts = assignment.route.level != "batch"
+        width = sum(getattr(each.type, "list_size", 0) for each in binding.task.fields)
+        self._slot_bytes, self._step_rows = _SLOT_BYTES + _NUMBER_BYTES * width, _FIRST_STEP_ROWS
+        self.reuse = Reuse(assignment)
+
+    def pieces(self, place: Place, on_batch: Callable[[Batch], None] = lambda _: None) -> Iterator[Prepared]:
+        """At least one. `on_batch` sees each row before the piece that holds it is given."""
+        fingerprints = self.reuse.other_fingerprints
+        piece, size, position = Prepared(place.first_row), 0, place.first_row
+        keys: list[str] = []
+        other_keys: dict[str, list[str]] = {}
+        for batch in self._steps(place):
+            if self._cuts and size >= PIECE_BYTES:
+                piece.reused = self.reuse.find(piece.rows, other_keys, place.index, "")
+                yield piece
+                piece, size, other_keys = Prepared(position), 0, {}
+            on_batch(batch)
+            values = batch.values(self._columns)
+            rows = self._preparer.prepare(values, position)
+            for fingerprint in fingerprints:
+                other_keys.setdefault(fingerprint, []).extend(self._preparer.keys_under(fingerprint, values, position))
+            own = [slot.key for row in rows for slot in row.slots]
+            added = self._slot_bytes * len(own) + sum([_bytes_of(row.request) for row in rows if row.request])
+            self._step_rows = max(1, min(BATCH_ROWS, 4 * self._step_rows, _STEP_BYTES * len(rows) // added))
+            piece.rows += rows
+            keys += own
+            size, position = size + added, position + len(rows)
+        piece.input_digest = digest(keys)
+        piece.reused = self.reuse.find(piece.rows, other_keys, place.index, piece.input_digest)
+        yield piece
+
+    def _steps(self, place: Place) -> Iterator[Batch]:
+        for batch in self._reader.batches(place):
+            start = 0
+            while start < len(batch):
+                step = batch.slice(start, start + self._step_rows)
+                start += len(step)
+                yield step
+
+
+def _bytes_of(request: Request) -> int:
+    """Roughly, with its results."""
+    if isinstance(request, Bundle):
+        return sum(map(_bytes_of, request.requests))
+    if isinstance(request, ScoreRequest):
+        return _NUMBER_BYTES * sum(len(passage.tokens) + passage.scored for passage in request.passages)
+    other = len(str(request.content)) + (len(request.image) if isinstance(request, EncodeRequest) else 0)
+    return _NUMBER_BYTES * (len(request.prompt) + 2 * request.most_new_tokens) + other

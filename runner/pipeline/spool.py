@@ -1,0 +1,62 @@
+"""Holds Arrow tables until they are needed: in memory up to a limit, and beyond it in temporary files."""
+
+import mmap
+import tempfile
+import weakref
+from collections.abc import Callable
+from threading import RLock
+from typing import IO
+
+import pyarrow as pa
+
+from rowmill.schemas.errors import RunError, describe
+
+MEMORY_BYTES = 32 << 20
+# A file is given back when no table in it is held any more.
+_FILE_BYTES = 256 << 20
+
+# Gives the table back, any number of times. Dropping it frees the space.
+Spooled = Callable[[], pa.Table]
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._lock, self._in_memory = RLock(), 0
+        self._file: IO[bytes] | None = None
+
+    def put(self, table: pa.Table) -> Spooled:
+        """Takes a copy, since a slice would hold on to all that it was cut from."""
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+            writer.write_table(table)
+        data = sink.getvalue()
+        with self._lock:
+            if self._in_memory + data.size > MEMORY_BYTES:
+                return self._put_on_disk(data)
+            self._in_memory += data.size
+
+        def read() -> pa.Table:
+            return pa.ipc.open_stream(data).read_all()
+
+        weakref.finalize(read, self._release, data.size)
+        return read
+
+    def _release(self, size: int) -> None:
+        with self._lock:
+            self._in_memory -= size
+
+    def _put_on_disk(self, data: pa.Buffer) -> Spooled:
+        try:
+            if self._file is None or self._file.tell() > _FILE_BYTES:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the tables in it.
+            file, size = self._file, data.size
+            offset = file.seek(-(-file.tell() // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY)
+            file.write(data)
+            file.flush()
+        except OSError as error:
+            raise RunError(f"Cannot write a temporary file: {describe(error)}. Make room, or set TMPDIR.") from None
+
+        def read() -> pa.Table:
+            mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)
+            return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
+
+        return read

@@ -1,0 +1,90 @@
+"""Turns rows into requests. Each worker is sent one, and loads its own tokenizer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.sources import ModelSources
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.route import choose_window
+from rowmill.backends.types.route import ModelFiles
+from rowmill.runner.inputs.identity import identity
+from rowmill.runner.inputs.readers.base import Values
+from rowmill.runner.planning.binding import Binding
+from rowmill.runner.prompts.prompter import Prompter
+from rowmill.runner.tasks.base import ModelView, RowWork, Slot
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.stored import digest
+
+
+class Preparer:
+    def __init__(
+        self,
+        binding: Binding,
+        sources: ModelSources,
+        facts: ModelFacts,
+        fingerprint: str,
+        clock: datetime,
+        files: ModelFiles | None = None,
+    ) -> None:
+        """Refuses the settings that this model cannot honour. `files` are its small ones, if they are here already."""
+        self.binding, self.sources = binding, sources
+        # transformers' config would bring torch along, or a model's own code.
+        self._arguments = (binding, sources, replace(facts, config=None), fingerprint, clock)
+        binding.task.fit(facts)
+        # None for an input without rows: it has nothing to ask of the model.
+        self.model = (
+            _view(binding, files or sources.fetch(tensors=False), facts, fingerprint, clock)
+            if binding.has_rows
+            else None
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Preparer, self._arguments
+
+    def prepare(self, rows: list[Values], first: int) -> list[RowWork]:
+        readable = [row for row in rows if not isinstance(row, RowError)]
+        if self.model and self.model.own_prompter:
+            self.model.prompter.encode_ahead(readable)
+        self.binding.task.look_ahead(readable)
+        return self._prepare(rows, first, self.model)
+
+    def keys_under(self, fingerprint: str, rows: list[Values], first: int) -> Sequence[str]:
+        """The keys that the output rows would have under that fingerprint, with today's prompts. Follows `prepare`."""
+        works = self._prepare(rows, first, self.model and replace(self.model, fingerprint=fingerprint))
+        return [slot.key for work in works for slot in work.slots]
+
+    def _prepare(self, rows: list[Values], first: int, model: ModelView | None) -> list[RowWork]:
+        task, ids, works = self.binding.task, self.binding.job.input.id_column, []
+        for position, values in enumerate(rows, first):
+            assert model is not None
+            try:
+                if isinstance(values, RowError):
+                    raise values
+                works.append(task.prepare(values, identity(values, position, ids), model))
+            except RowError as error:
+                key = digest(model.fingerprint, str(error))
+                cells = (task.failed_cells(index) | {"error": str(error)} for index in range(task.results_per_row))
+                works.append(RowWork([Slot(key, each) for each in cells]))
+        return works
+
+
+def _view(binding: Binding, files: ModelFiles, facts: ModelFacts, fingerprint: str, clock: datetime) -> ModelView:
+    job, source = binding.job, binding.source
+    tokenizer = Tokenizer(files) if files.tokenizer else None
+    if job.model.tokenizer and tokenizer and tokenizer.vocabulary > facts.vocabulary:
+        raise JobError(
+            f"model.tokenizer: it has {tokenizer.vocabulary} tokens, and the model only {facts.vocabulary}. "
+            "Use the tokenizer that the model was trained with."
+        )
+    context = None if choose_window(job, facts) else facts.context
+    if facts.reads_images and source:
+        raise JobError("task.image_column: the model takes images. Name the column that holds them.")
+    if binding.conditioner:
+        binding.conditioner.fit(facts, tokenizer)
+    prompter = Prompter(job, source, tokenizer, facts.vocabulary, clock) if source else None
+    view = ModelView(facts, context, fingerprint, prompter, binding.conditioner)
+    binding.task.check(view)
+    return view

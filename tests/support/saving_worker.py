@@ -1,0 +1,11 @@
+"""Makes pipelines save their finished rows every $SAVE_SECONDS. Run as a module, it is a worker."""
+
+import os
+
+from rowmill.runner.executors import worker
+from rowmill.runner.pipeline import flow
+
+flow.SAVE_SECONDS = float(os.environ["SAVE_SECONDS"])
+
+if __name__ == "__main__":
+    worker.main()
