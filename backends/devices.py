@@ -1,6 +1,5 @@
 """What this machine has to compute on."""
 
-import math
 import os
 import platform
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from rowmill.backends.cgroups import core_limits, memory_limits
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
 from rowmill.schemas.stored import Environment
@@ -98,20 +98,10 @@ def _cpu_name() -> str:
     return platform.machine()
 
 
-def _container_limit(name: str) -> list[int]:
-    """The numbers in a cgroup limit file. Empty if there is no limit."""
-    try:
-        return [int(word) for word in (Path("/sys/fs/cgroup") / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
 def _cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if quota := _container_limit("cpu.max"):
-        allowed = min(allowed, math.ceil(quota[0] / quota[1]))
-    return allowed
+    return min([allowed, *core_limits()])
 
 
 def _memory() -> int:
-    return min([psutil.virtual_memory().total, *_container_limit("memory.max")])
+    return min([psutil.virtual_memory().total, *memory_limits()])

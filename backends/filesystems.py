@@ -1,27 +1,19 @@
-"""Opens fsspec file systems the one way that is safe for a long job, and retries their passing faults."""
+"""Opens fsspec file systems the one way that is safe for a long job."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 import fsspec
-import tenacity
-from loguru import logger
 
 from rowmill.schemas.errors import JobError, RowmillError, RunError, describe
+from rowmill.schemas.retries import fault_of, is_full, retried
 from rowmill.schemas.stored import digest
-
-# Waits double from the first up to the longest, so these attempts span about half a minute.
-ATTEMPTS, FIRST_WAIT, _LONGEST_WAIT = 7, 0.5, 30.0
 
 _EXTRAS = {
     "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure",
 }  # fmt: skip
 _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModified", "last_modified", "created")
-_NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError", "ClientAuthenticationError", "RefreshError")
-
-Value = TypeVar("Value")
 
 
 def open_filesystem(key: str, uri: str, options: dict[str, Any]) -> tuple[Any, str]:
@@ -46,50 +38,11 @@ def is_object_store(filesystem: Any) -> bool:
     return not protocols_of(filesystem).isdisjoint(_EXTRAS)
 
 
-def fault_of(error: BaseException) -> Literal["missing", "refused", "passing", "ours"]:
-    """Each storage library has errors of its own, and not all of them are OSErrors."""
-    if isinstance(error, RowmillError) or not isinstance(error, Exception):
-        return "ours"
-    # Some report any failure as a missing file, with the real one as its cause.
-    source = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    status = next(
-        (found for name in ("status_code", "status", "code") if isinstance(found := getattr(source, name, None), int)),
-        None,
-    )
-    if status is not None and status >= 400:
-        return "missing" if status in (404, 410) else "passing" if status in (408, 429) or status >= 500 else "refused"
-    if isinstance(error, FileNotFoundError):
-        return "passing" if isinstance(source, OSError) and not isinstance(source, FileNotFoundError) else "missing"
-    refusals = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError | ValueError | TypeError
-    forbidden = type(error).__name__ in _NO_CREDENTIALS or str(error).startswith("Forbidden")
-    return "refused" if forbidden or isinstance(error, refusals) else "passing"
-
-
-def retried(call: Callable[[], Value], patience: int = 1) -> Value:
-    """A missing file is always FileNotFoundError. `patience` multiplies the attempts."""
-
-    def announce(state: Any) -> None:
-        # An error's own text may hold a signed address.
-        fault = type(state.outcome.exception()).__name__
-        logger.warning("Storage failed with {}; trying again in {:.1f} s", fault, state.upcoming_sleep)
-
-    try:
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: fault_of(error) == "passing"),
-            stop=tenacity.stop_after_attempt(ATTEMPTS * patience),
-            wait=tenacity.wait_exponential(FIRST_WAIT, _LONGEST_WAIT) + tenacity.wait_random(0, FIRST_WAIT),
-            before_sleep=announce,
-            reraise=True,
-        )(call)
-    except Exception as error:
-        if fault_of(error) == "missing" and not isinstance(error, FileNotFoundError):
-            raise FileNotFoundError(describe(error)) from None
-        raise
-
-
 def storage_error(key: str, action: str, error: Exception) -> RowmillError:
     if isinstance(error, RowmillError):
         return error
+    if is_full(error):
+        return RunError(f"Cannot {action}: {describe(error)}. Finished work is kept; make room, and run it again.")
     if fault_of(error) == "passing":
         return RunError(f"Cannot {action}: {describe(error)}. Finished work is kept; run the command again.")
     section = key.partition(".")[0]

@@ -1,21 +1,15 @@
 """Opens a back end by its name. Nothing of a back end is imported before that."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
 from rowmill.backends.types.route import Backend, ModelFiles, Route
 from rowmill.backends.wrappers.bundles import Bundling
 
-_SLOW_IMPORTS = {
-    "torch": ("transformers.modeling_utils", "transformers.generation.utils"),
-    "jax": ("jax", "transformers.models.auto.tokenization_auto"),
-    "server": (),
-}
 
-
-def import_libraries(backend: str) -> None:
-    """The slow imports that every model needs. Numba is not among them: it reads its thread count when imported."""
-    for name in _SLOW_IMPORTS[backend]:
+def import_libraries(names: Iterable[str]) -> None:
+    for name in names:
         import_module(name)
 
 

@@ -7,11 +7,18 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.server import route as server_route
 from rowmill.backends.torch import route as torch_route
 from rowmill.backends.torch.verdicts import SelfTest, cuda_verdict
+from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import Route
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.job import Dtype, Job
+
+_CAPABILITIES = {"torch": torch_route.CAPABILITIES, "jax": jax_route.CAPABILITIES, "server": server_route.CAPABILITIES}
+
+
+def capabilities_of(job: Job) -> Capabilities:
+    return _CAPABILITIES[job.hardware.backend]
 
 
 def check_settings(job: Job) -> None:

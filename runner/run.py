@@ -10,7 +10,9 @@ from typing import Any
 
 from loguru import logger
 
+from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.route import Route
+from rowmill.runner.commit.job_file import job_files
 from rowmill.runner.commit.manifest import commit
 from rowmill.runner.executors import Executor, executor_of
 from rowmill.runner.executors.execution import execute
@@ -122,7 +124,8 @@ def _complete(
     if manifest and manifest.plan_id != plan.id:
         manifest = None
     same_metrics = manifest and manifest.job["metrics"] == plan.job["metrics"]
-    if manifest and same_metrics and manifest.parts == folder.listing(DATA) and not retry_errors:
+    is_intact = manifest and manifest.parts == folder.listing(DATA) and not folder.altered(manifest.files)
+    if manifest and same_metrics and is_intact and not retry_errors:
         logger.info("Nothing to do: the output is complete")
         return manifest, RunRecord(started=started, seconds=time.monotonic() - clock)
     share = range(shard[0], plan.parts, shard[1]) if shard else range(plan.parts)
@@ -136,10 +139,13 @@ def _complete(
         route = fit_replicas(preparation.route, (plan.rows_of(index) // plan.results_per_row for index in wanted))
         plan = plan.model_copy(update={"batch_limits": route.limits if route.level == "batch" else None})
         _announce(preparation, route, kept)
+    files = job_files(preparation.setup.binding, plan)
     if wanted or plan != earlier:
         folder.remove(SUCCESS)
         folder.write_record(PLAN, plan)
     if wanted:
+        for name, data in files.items():
+            folder.write(name, data)
         with closing(meter):
             workers = execute(executor, preparation, assign(preparation, route, found), wanted, meter)
         executor.close()
@@ -161,11 +167,12 @@ def _complete(
         return [parts[index] for index in share], run
     sound |= {part.stamp for part in meter.parts.values() if part.stamp}
     recorded = manifest.run if manifest and not wanted else run
-    return near_storage(partial(commit, preparation.job, folder, plan, recorded, sound)), run
+    return near_storage(partial(commit, preparation.job, folder, plan, recorded, sound, files)), run
 
 
 def _loading_line(preparation: Preparation) -> str:
-    return f"{'Asking for' if preparation.job.hardware.server else 'Loading'} {preparation.plan.model.weights.uri}"
+    verb = "Loading" if capabilities_of(preparation.job).loads_model else "Asking for"
+    return f"{verb} {preparation.plan.model.weights.uri}"
 
 
 def _announce(preparation: Preparation, route: Route, kept: dict[int, PartFooter]) -> None:

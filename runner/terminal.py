@@ -1,10 +1,12 @@
 """Output for people. Whatever a row holds is shown as text, and never acts on the terminal."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
 from datetime import datetime
+from typing import TextIO
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -18,8 +20,18 @@ def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
 
 
+def write_line(line: str, stream: TextIO | None) -> None:
+    """A reader that has seen enough, such as head, changes neither the work nor the exit status."""
+    if stream is None:
+        return
+    try:
+        print(line, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
 def say(text: str) -> None:
-    print(printable(text))
+    write_line(printable(text), sys.stdout)
 
 
 class _Log:
@@ -45,7 +57,7 @@ def log_line(level: str, message: str, plain_prefix: str | None = None) -> None:
         # Further lines are indented, so that no text can pass for a log line of its own.
         line = prefix + printable(message).replace("\n", "\n    ")
     # sys.stderr is looked up each time: the progress bar swaps it, to stay below the log.
-    print(line, file=sys.stderr, flush=True)
+    write_line(line, sys.stderr)
 
 
 def start_logging(verbose: bool, as_json: bool) -> None:

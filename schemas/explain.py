@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from rowmill.schemas.errors import suggest
 from rowmill.schemas.fields import Section
 from rowmill.schemas.job import Job
-from rowmill.schemas.layers import Key, Layer
+from rowmill.schemas.keys import Key
+from rowmill.schemas.layers import Layer
 
 # What other tools call our settings.
 _OTHER_NAMES = {

@@ -157,7 +157,7 @@ class Output(Stored):
     uri: Name
     """A folder on any fsspec file system."""
     rows_per_part: Auto | Count = "auto"
-    """Input rows per Parquet file. `auto` depends on the row count alone."""
+    """Input rows per Parquet file. `auto` goes by the number and size of the rows."""
     prefix: str = "out_"
     """What the names of the result columns start with."""
     reuse_from: Names = ()
@@ -196,6 +196,8 @@ class Job(Section):
 
     # The environment variables that the job file read: they may be secrets.
     _environment: dict[str, str] = PrivateAttr(default_factory=dict)
+    # The dotted keys whose values it computed, and so may have taken from them.
+    _interpolated: frozenset[str] = PrivateAttr(default=frozenset())
     # Whether the job file read ${now}.
     _reads_clock: bool = PrivateAttr(default=False)
     # During a run: what has been read from the small files that it names. Its copies share this.
@@ -208,14 +210,6 @@ class Job(Section):
             if kind != "generate" and (kind, key) != ("score", "logprobs"):
                 raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")
         return self
-
-    @property
-    def _redactor(self) -> Redactor:
-        server = self.hardware.server
-        key = os.environ.get(server.api_key_env, "").strip() if server and server.api_key_env else ""
-        return Redactor(
-            self._environment, [key, *(part.storage_options for part in (self.input, self.model, self.output))]
-        )
 
 
 def for_one_run(job: Job) -> Job:
@@ -233,9 +227,15 @@ def read_once(job: Job, key: str, read: Callable[[], Value]) -> Value:
     return files[key]
 
 
+def redactor_of(job: Job, environment: dict[str, str]) -> Redactor:
+    server = job.hardware.server
+    key = os.environ.get(server.api_key_env, "").strip() if server and server.api_key_env else ""
+    return Redactor(environment, [key, *(part.storage_options for part in (job.input, job.model, job.output))])
+
+
 def redact(job: Job, value: Any) -> Any:
-    """`value`, a string or JSON-like data, without the job's secrets."""
-    return job._redactor.clean(value)
+    """`value`, a string or JSON-like data, without anything that may be a secret. For what is never read back."""
+    return redactor_of(job, job._environment).clean(value)
 
 
 def restore_environment(job: Job, text: str) -> str:
@@ -243,9 +243,3 @@ def restore_environment(job: Job, text: str) -> str:
     for name, value in job._environment.items():
         text = text.replace(f"${{oc.env:{name}}}", value)
     return text
-
-
-def public_settings(job: Job) -> dict[str, Any]:
-    """The resolved job as JSON data, without its secrets."""
-    hidden = {section: {"storage_options"} for section in ("input", "model", "output")}
-    return redact(job, job.model_dump(mode="json", exclude=hidden))

@@ -14,34 +14,16 @@ from typing import Any
 import yaml
 
 from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence
-from rowmill.schemas.errors import JobError, describe
+from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import PROMPT_SOURCES
+from rowmill.schemas.keys import SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_literal
+from rowmill.schemas.secrets import hide_uri_secrets
 
-Key = tuple[str, ...]
-
-# Keys that hold one string, so that an override such as prompt.template={{ q }} is not read as a mapping.
-_TEXT_KEYS = (
-    "prompt.template", "prompt.system", "prompt.examples.template", "prompt.examples.separator", "task.continuation",
-    "task.delimiter", "metrics.regex", "metrics.target_regex", "metrics.ignore", "sampling.regex",
-)  # fmt: skip
-_TEXT_LIST_KEYS = ("sampling.stop", "sampling.choices", "task.choices")
-# One value, though it holds keys: it is never merged, and a null in it is a value.
-SCHEMA_KEY = ("sampling", "json_schema")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 _NO_BREAK_SPACE = re.compile(r"^ *(\xa0|\w+:\xa0)", re.MULTILINE)
 _RETYPE = "It has a no-break space, as text from a web page may. Type an ordinary one."
 _MOST_VALUES = 100_000  # aliases can make a small file expand without bound
-
-
-def dotted(key: Key) -> str:
-    """The name of a setting, without the positions in lists."""
-    return ".".join(part for part in key if not part.isdigit())
-
-
-def is_literal(key: Key) -> bool:
-    """Text meant for the model, or a pattern: no interpolation, and outside a schema no value is read as a number."""
-    return key[:2] == SCHEMA_KEY or dotted(key) in _TEXT_KEYS + _TEXT_LIST_KEYS
 
 
 @dataclass(frozen=True)
@@ -94,13 +76,7 @@ def locate(path: str, folder: str) -> str:
 def read_text(uri: str) -> str:
     """A small text file, local or remote: UTF-8, UTF-16 or Windows-1252."""
     try:
-        if "://" in uri:
-            import fsspec
-
-            filesystem, path = fsspec.url_to_fs(uri)
-            data = filesystem.cat_file(path)
-        else:
-            data = Path(uri).read_bytes()
+        data = _read_remote(uri) if "://" in uri else Path(uri).read_bytes()
         good, bad = utf8_evidence(data)
         western = bad and not good and looks_like_cp1252(data)
         return data.decode(encoding_by_start(data) or ("cp1252" if western else "utf-8")).replace("\r\n", "\n")
@@ -110,8 +86,24 @@ def read_text(uri: str) -> str:
         raise JobError(f"{uri}: byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
     except ImportError:
         raise JobError(f"{uri}: its storage needs an extra of rowmill: `s3`, `gcs` or `azure`. Install it.") from None
+    except RunError:
+        raise
     except Exception as error:  # Each storage library has errors of its own.
         raise JobError(f"{uri}: cannot read it: {describe(error)}.") from None
+
+
+def _read_remote(uri: str) -> bytes:
+    import fsspec
+
+    from rowmill.schemas.retries import fault_of, retried
+
+    filesystem, path = fsspec.url_to_fs(uri)
+    try:
+        return retried(lambda: filesystem.cat_file(path))
+    except Exception as error:
+        if fault_of(error) != "passing":
+            raise
+        raise RunError(hide_uri_secrets(f"Cannot read {uri}: {describe(error)}. Run the command again.")) from None
 
 
 def file_layer(uri: str, children: tuple[str, ...] = ()) -> Layer:
@@ -154,7 +146,7 @@ def override_layer(override: str) -> Layer:
         raise JobError(f"command line: {name!r} is not an override. Write key=value, as in sampling.seed=1.")
     builder = _Builder("command line", str(Path.cwd()), numbered=False)
     enclosed = text[:1] + text[-1:] if len(text) > 1 else ""
-    if enclosed in ("''", '""') or (enclosed in ("[]", "{}") and dotted(key) not in _TEXT_KEYS):
+    if enclosed in ("''", '""') or (enclosed in ("[]", "{}") and dotted(key) not in TEXT_KEYS):
         value = builder.parse(text, key)
     else:
         value = _bare_value(text, key)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,30 +15,10 @@ from pydantic import ValidationError
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
 from rowmill.schemas.job import Job
-from rowmill.schemas.layers import (
-    SCHEMA_KEY,
-    Key,
-    Layer,
-    Origin,
-    dotted,
-    file_layer,
-    is_literal,
-    locate,
-    override_layer,
-)
+from rowmill.schemas.keys import HUB_OR_PATH_KEYS, PATH_KEYS, SCHEMA_KEY, Key, dotted, is_literal, leaves
+from rowmill.schemas.layers import Layer, Origin, file_layer, locate, override_layer
 from rowmill.schemas.secrets import Redactor
 
-_PATH_KEYS = (
-    "input.uri",
-    "output.uri",
-    "output.reuse_from",
-    "prompt.template_file",
-    "prompt.examples.uri",
-    "task.image_roots",
-    "conditioning.codebooks",
-    "sampling.json_schema",
-)
-_HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter")
 _NOW = re.compile(r"(?<!\\)\$\{now(?::([^}]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
 _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
@@ -54,7 +34,7 @@ def stored_job(settings: dict[str, Any], overrides: Sequence[str]) -> Job:
     no code of the model's unless an override allows that."""
     values = json.loads(json.dumps(settings))
     values["model"]["trust_remote_code"] = False
-    for container, name, key in _leaves(values):
+    for container, name, key in leaves(values):
         if isinstance(container[name], str) and not is_literal(key):
             container[name] = re.sub(r"(\\*)\$\{", r"\1\1\\${", container[name])
     return _resolve(lambda: Layer(values, {(): Origin("the stored job", str(Path.cwd()))}), overrides)
@@ -77,28 +57,20 @@ def _resolve(read: Callable[[], Layer], overrides: Sequence[str]) -> Job:
     except JobError as error:
         raise JobError(Redactor(environment, []).clean(str(error))) from None
     job._environment = environment
-    job._reads_clock = any(_NOW.search(str(at[name])) for at, name, key in _leaves(layer.values) if not is_literal(key))
+    job._interpolated = frozenset(dotted(key) for at, name, key in leaves(layer.values) if "${" in str(at[name]))
+    job._reads_clock = any(_NOW.search(str(at[name])) for at, name, key in leaves(layer.values) if not is_literal(key))
     return job
-
-
-def _leaves(container: Any, key: Key = ()) -> Iterator[tuple[Any, Any, Key]]:
-    """Each scalar as (its container, its name or index there, its key)."""
-    for name, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(value, dict | list):
-            yield from _leaves(value, (*key, str(name)))
-        else:
-            yield container, name, (*key, str(name))
 
 
 def _interpolate(layer: Layer) -> dict[str, Any]:
     values = json.loads(json.dumps(layer.values))
     literals = {}
-    for container, name, key in _leaves(values):
+    for container, name, key in leaves(values):
         if is_literal(key):
             literals[key], container[name] = container[name], ""
     # `now` is filled in here: an OmegaConf resolver is global, and would collide with Hydra's of that name.
     now = datetime.now(UTC)
-    for container, name, key in _leaves(values):
+    for container, name, key in leaves(values):
         if container[name] == "???":
             path = ".".join(key)
             raise JobError(f"{layer.origin_of(key).label}: {path} must be given. Add {path}=VALUE to the command.")
@@ -113,28 +85,28 @@ def _interpolate(layer: Layer) -> dict[str, Any]:
             f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}. "
             "${...} takes another key, oc.env:NAME or now:FORMAT; write \\${ for the characters themselves."
         ) from None
-    for container, name, key in _leaves(resolved):
+    for container, name, key in leaves(resolved):
         container[name] = literals.get(key, container[name])
     return resolved
 
 
 def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
-    for container, name, key in _leaves(values):
+    for container, name, key in leaves(values):
         if (
-            dotted(key) in _PATH_KEYS + _HUB_OR_PATH_KEYS
+            dotted(key) in PATH_KEYS + HUB_OR_PATH_KEYS
             and type(container[name]) in (str, int)
             and container[name] != ""
             and not (key[:2] == SCHEMA_KEY and (len(key) > 2 or str(container[name]).lstrip().startswith("{")))
         ):
             text = str(container[name])
             path = locate(text, _folder_of(key, layer))
-            if dotted(key) in _PATH_KEYS or text.startswith((".", "~")) or Path(path).is_dir():
+            if dotted(key) in PATH_KEYS or text.startswith((".", "~")) or os.path.isdir(path):  # noqa: PTH112  It never raises.
                 container[name] = path
 
 
 def _folder_of(key: Key, layer: Layer) -> str:
     """A path that starts with ${other.key} is relative to wherever that other key was given."""
-    written = next((container[name] for container, name, found in _leaves(layer.values) if found == key), None)
+    written = next((container[name] for container, name, found in leaves(layer.values) if found == key), None)
     if isinstance(written, str) and (reference := _LEADING_REFERENCE.match(written)):
         source = tuple(reference[1].split("."))
         if source in layer.origins:

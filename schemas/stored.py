@@ -26,6 +26,11 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(_canonical_json(values).encode()).hexdigest()[:32]
 
 
+def file_digest(data: bytes) -> str:
+    """The same after a checkout has changed the line ends."""
+    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
+
+
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -311,6 +316,8 @@ class Manifest(Versioned):
     # The run that completed the table.
     run: RunRecord
     metrics: tuple[MetricResult, ...] = ()
+    # The digests of the job file, its examples and the report, by name. The first release wrote none.
+    files: dict[str, str] = {}
 
     @model_validator(mode="before")
     @classmethod

@@ -18,8 +18,8 @@ import pytest
 from hypothesis import settings
 from loguru import logger
 
-from rowmill.backends import filesystems
 from rowmill.runner.executors import EXECUTORS
+from rowmill.schemas import retries
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
 
@@ -47,7 +47,7 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(filesystems, "FIRST_WAIT", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT", 0)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from rowmill.backends.devices import Machine, host_machine
 from rowmill.backends.model.architectures import AttentionShape, obstacle, read_architecture
 from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import Route
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
@@ -16,6 +17,12 @@ from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
 from rowmill.schemas.stored import BatchLimits
 
+CAPABILITIES = Capabilities(
+    loads_model=True,
+    takes_tokens=True,
+    scores_tokens=True,
+    libraries=("jax", "transformers.models.auto.tokenization_auto"),
+)
 _PLUGINS = {"tpu": "libtpu", "cuda": "jax_plugins"}
 _LIBRARIES = ("jax", "jaxlib")
 _MOST_THREADS = 64

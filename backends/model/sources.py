@@ -11,11 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem, retried, storage_error
+from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem, storage_error
 from rowmill.backends.model.torchvision_models import TORCHVISION, weights_of
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, RunError, describe
-from rowmill.schemas.job import Job, redact
+from rowmill.schemas.job import Job
+from rowmill.schemas.keys import HUB_OR_PATH_KEYS
+from rowmill.schemas.public import hider
+from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import FileStamp, ModelPin, Source, digest
 
 # Which files decide results, by what they are part of. Others, such as a README, may change freely.
@@ -75,8 +78,8 @@ class ModelSources:
     def fetch(self, tensors: bool) -> ModelFiles:
         """Local folders. Without `tensors`, only the small files are downloaded."""
         model = self._job.model
-        if self._job.hardware.server or model.uri.startswith(TORCHVISION):
-            return ModelFiles(served_name(self._job), None)
+        if model.uri.startswith(TORCHVISION):
+            return ModelFiles(model.uri, None)
         patterns = tuple(pattern for group in FILE_KINDS.values() for pattern in group)
         own = vocabulary = _fetch("model.uri", self._weights, patterns, tensors, model.storage_options)
         if model.tokenizer:
@@ -92,7 +95,8 @@ class ModelSources:
         )
 
     def _public(self, source: Source) -> Source:
-        return source.model_copy(update=redact(self._job, source.model_dump(include=_ADDRESS)))
+        hide = hider(self._job, *HUB_OR_PATH_KEYS, "model.revision", "model.subfolder")
+        return source.model_copy(update=hide(source.model_dump(include=_ADDRESS)))
 
     def _pin(self, key: str, source: Source, marker: str | None, earlier: Source | None) -> Source:
         # Two addresses that came from the environment look alike once redacted.
@@ -100,8 +104,9 @@ class ModelSources:
         source = source.model_copy(update={"address": address})
         if earlier and earlier.address != address:
             earlier = None
-        if self._job.hardware.server:
-            return source
+        return self._resolve(key, source, marker, earlier)
+
+    def _resolve(self, key: str, source: Source, marker: str | None, earlier: Source | None) -> Source:
         if source.uri.startswith(TORCHVISION):
             if source.revision or source.subfolder or self._job.model.adapter or self._job.model.tokenizer:
                 raise JobError("model: a torchvision model takes no revision, subfolder, adapter or tokenizer.")
@@ -114,6 +119,16 @@ class ModelSources:
             return retried(lambda: _pin_folder(key, source, marker, self._job.model.storage_options, earlier))
         except Exception as error:
             raise storage_error(key, f"read {source.uri}", error) from None
+
+
+class NamedModel(ModelSources):
+    """One whose files lie elsewhere, so that there is nothing to pin or fetch."""
+
+    def fetch(self, tensors: bool) -> ModelFiles:
+        return ModelFiles(served_name(self._job), None)
+
+    def _resolve(self, key: str, source: Source, marker: str | None, earlier: Source | None) -> Source:
+        return source
 
 
 def _is_hub_name(uri: str) -> bool:

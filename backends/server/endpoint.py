@@ -12,12 +12,12 @@ from urllib.parse import urlsplit, urlunsplit
 import aiohttp
 from loguru import logger
 
-from rowmill.backends import filesystems
 from rowmill.backends.server import protocol
 from rowmill.backends.server.route import api_key
 from rowmill.backends.types.requests import GenerateRequest
 from rowmill.backends.types.results import Encoding, Generation
 from rowmill.backends.types.route import Route
+from rowmill.schemas import retries
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.secrets import hide_uri_secrets
 
@@ -35,7 +35,7 @@ class Fault(Exception):
 
 
 def backoff(failures: int) -> float:
-    return min(filesystems.FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_BACKOFF)
+    return min(retries.FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_BACKOFF)
 
 
 class Endpoint:

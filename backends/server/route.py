@@ -3,12 +3,14 @@
 import os
 from importlib.metadata import version
 
+from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import Route
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import BatchLimits, Environment
 
+CAPABILITIES = Capabilities(loads_model=False, takes_tokens=False, scores_tokens=False)
 _NEED_THE_MODEL_HERE = {
     "model": {"subfolder", "tokenizer", "adapter", "dtype", "trust_remote_code"},
     "prompt": {"add_special_tokens"},

@@ -11,6 +11,7 @@ from rowmill.backends.model.architectures import read_architecture
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.torch.verdicts import SelfTest
+from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import KernelSet, Route
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
@@ -29,6 +30,13 @@ _AUTO_LIMITS = {
 # The same for the CUDA kernels, from so many GiB on the GPU.
 _CUDA_LIMITS = {30: (1024, 8192), 6: (256, 4096), 0: (64, 256)}
 CORES_PER_REPLICA = 8
+# Numba is not among the libraries: it reads its thread count when it is imported.
+CAPABILITIES = Capabilities(
+    loads_model=True,
+    takes_tokens=True,
+    scores_tokens=True,
+    libraries=("transformers.modeling_utils", "transformers.generation.utils"),
+)
 
 
 class _Choice(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowmill.backends.registry import reference_values
+from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import GenerateRequest, Group, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Generation, Result
 from rowmill.backends.wrappers.bundles import unbundle
@@ -28,7 +29,7 @@ _ROWS_READ, _NEW_TOKENS = 256, 32
 
 def crosscheck(job: Job, rows: int) -> dict[str, Any]:
     """XL memory is left out, since transformers has none."""
-    if job.hardware.server:
+    if not capabilities_of(job).loads_model:
         raise JobError(
             "crosscheck: a server's model is not here to compare with. Run the job on both, and use `compare`."
         )

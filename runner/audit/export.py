@@ -14,10 +14,11 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
-from rowmill.backends.filesystems import open_filesystem, retried, storage_error
+from rowmill.backends.filesystems import open_filesystem, storage_error
 from rowmill.backends.model.sources import served_name
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import JobError
+from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import digest
 
 _EXTENSIONS = {".csv": "csv", ".xlsx": "xlsx", ".jsonl": "jsonl", ".ndjson": "jsonl"}

@@ -12,6 +12,7 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.backends.model.text import Continuation
+from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import Failure, Result, Scores
 from rowmill.backends.types.route import Route
@@ -64,7 +65,8 @@ class Recomputation:
         if self._setup.fingerprint.id != plan.fingerprint.id:
             changed = "; ".join(differences(plan.fingerprint, self._setup.fingerprint))
             raise JobError(
-                f"The rows cannot be recomputed: {changed}. Name the original files, as in model.uri=FOLDER."
+                f"The rows cannot be recomputed: {changed}. Name the original files, as in model.uri=FOLDER, "
+                "and give a value that was not stored, as in params.NAME=VALUE."
             )
         self._route, self._level = self._setup.route, level_of(footers)
         if self._level == "batch" and (limits := next((f.batch_limits for f in footers if f.batch_limits), None)):
@@ -177,7 +179,9 @@ class Recomputation:
                 )
                 if other_tokens and "token_ids" in wrong and isinstance(claim.request, GenerateRequest):
                     diverged.append(claim)
-                elif other_tokens and (self._route.server or isinstance(claim.request, Bundle)):
+                elif other_tokens and (
+                    not capabilities_of(task.job).scores_tokens or isinstance(claim.request, Bundle)
+                ):
                     unscorable.append(claim)
                 elif wrong:
                     old, new = (shorten(repr(cells[wrong[0]]), 80) for cells in (claim.stored, fresh))

@@ -102,6 +102,7 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
         yield f"{MANIFEST}: its counts or its level are not those of the parts"
     if (manifest.job, manifest.fingerprint) != (results.plan.job, results.plan.fingerprint):
         yield f"{MANIFEST}: its settings are not those of the plan"
+    yield from (f"{name}: it has changed since it was written" for name in results.folder.altered(manifest.files))
     found = [metric.model_dump() for metric in evaluate(results)]
     # Another version of a library may round the last digits differently.
     if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, relative=1e-9, absolute=1e-12):

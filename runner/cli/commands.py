@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from rowmill.runner.terminal import hide_secrets, printable, say
+from rowmill.runner.terminal import hide_secrets, printable, say, write_line
 
 
 def _load(arguments: argparse.Namespace) -> Any:
@@ -19,7 +19,7 @@ def _load(arguments: argparse.Namespace) -> Any:
 
 
 def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> None:
-    print(json.dumps(data) if arguments.json else printable(text), file=arguments.stdout, flush=True)
+    write_line(json.dumps(data) if arguments.json else printable(text), arguments.stdout)
 
 
 def run_command(arguments: argparse.Namespace) -> int:
@@ -121,5 +121,5 @@ def init_command(arguments: argparse.Namespace) -> int:
 def schema_command(arguments: argparse.Namespace) -> int:
     from rowmill.schemas.loader import job_file_schema
 
-    print(json.dumps(job_file_schema(), indent=2))
+    say(json.dumps(job_file_schema(), indent=2))
     return 0

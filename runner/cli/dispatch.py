@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def run_command_line(argv: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Under cron the locale may be ASCII.
     parser = _parser()
@@ -136,9 +136,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interruption:
         log_line("WARNING", "Interrupted. Finished work is kept, and the same command resumes.", "")
         return 143 if isinstance(interruption, _Terminated) else 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The reader, such as head, has seen enough.
-        return 0
     except Exception as error:
         return _report(error, arguments.verbose)
     finally:

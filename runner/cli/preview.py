@@ -6,6 +6,7 @@ from textwrap import indent
 from typing import Any
 
 from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.cli.status import error_lines
@@ -66,7 +67,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
             totals["rows_truncated"] += bool(row.slots[0].cells["truncated_tokens"])
             if len(samples) < _SAMPLES and binding.task.reads_prompts:
                 samples.append({"row": position, **_sample(unbundle(row.request)[0], tokenizer)})
-    if route.server:
+    if not capabilities_of(binding.job).takes_tokens:
         totals |= {"prompt_tokens": None, "longest_prompt": None}
     route = fit_replicas(route, rows_left.values())
     return {

@@ -1,12 +1,14 @@
 """`rowmill show`: the first results, as a table."""
 
+import sys
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.glance import first_rows
-from rowmill.runner.terminal import printable
+from rowmill.runner.terminal import printable, say, write_line
 
 
 def show(uri: str, count: int) -> None:
@@ -19,5 +21,7 @@ def show(uri: str, count: int) -> None:
             table.add_column(Text(printable(name)), overflow="fold")
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row.values()))
-        console.print(table)
-    console.print(Text(f"{len(rows):,} of {plan.rows:,} rows{'' if folder.manifest() else '; the job is unfinished'}"))
+        with console.capture() as drawn:
+            console.print(table)
+        write_line(drawn.get().removesuffix("\n"), sys.stdout)
+    say(f"{len(rows):,} of {plan.rows:,} rows{'' if folder.manifest() else '; the job is unfinished'}")

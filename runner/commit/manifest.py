@@ -2,21 +2,33 @@
 
 from rowmill.runner.commit.report import render_report
 from rowmill.runner.metrics import evaluate
-from rowmill.runner.output.folder import DATA, MANIFEST, REPORT, SAVED, SUCCESS, TEMPORARY, OutputFolder, part_name
+from rowmill.runner.output.folder import (
+    DATA,
+    EXAMPLES,
+    MANIFEST,
+    REPORT,
+    SAVED,
+    SUCCESS,
+    TEMPORARY,
+    OutputFolder,
+    part_name,
+)
 from rowmill.runner.output.footers import damaged_parts, environments_of, finished_parts, level_of
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.output.publishing import check_plan
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord
+from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord, file_digest
 
 
-def commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp]) -> Manifest:
+def commit(
+    job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp], job_files: dict[str, bytes]
+) -> Manifest:
     """The content of a part is checked unless its stamp is among `sound`."""
     check_plan(folder, plan)
     try:
-        return _commit(job, folder, plan, run, sound)
+        return _commit(job, folder, plan, run, sound, job_files)
     finally:
         check_plan(folder, plan, withdraw=True)
 
@@ -32,7 +44,9 @@ def _whole_table(folder: OutputFolder, plan: Plan, listing: tuple[FileStamp, ...
     return parts
 
 
-def _commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp]) -> Manifest:
+def _commit(
+    job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp], job_files: dict[str, bytes]
+) -> Manifest:
     everything, names = folder.listing(DATA), set(map(part_name, range(plan.parts)))
     parts = _whole_table(folder, plan, everything)
     listing = tuple(stamp for stamp in everything if stamp.path in names)
@@ -64,7 +78,12 @@ def _commit(job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: s
         run=run,
         metrics=evaluate(Results(job, folder, plan)),
     )
-    folder.write(REPORT, render_report(folder, plan, manifest, footers).encode(errors="replace"))
+    files = job_files | {REPORT: render_report(folder, plan, manifest, footers).encode(errors="replace")}
+    for name, data in files.items():
+        folder.write(name, data)
+    for name in {f"{EXAMPLES}.jsonl", f"{EXAMPLES}.parquet"} - files.keys():
+        folder.remove(name)
+    manifest = manifest.model_copy(update={"files": {name: file_digest(data) for name, data in files.items()}})
     folder.write_record(MANIFEST, manifest)
     for leftover in folder.listing(SAVED) + folder.listing(TEMPORARY):
         folder.remove(leftover.path)

@@ -9,6 +9,7 @@ from itertools import pairwise
 import yaml
 from jinja2 import Environment, StrictUndefined, Template
 
+from rowmill.runner.commit.local_paths import LocalPaths
 from rowmill.runner.metrics import figure
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.glance import first_rows
@@ -37,12 +38,15 @@ def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers:
             tallies.setdefault(name, Counter()).update(counts)
     reasons = tallies.pop("finish reasons", Counter())
     charts = [_histogram(name, counts) for name, counts in tallies.items()]
+    paths = LocalPaths(manifest.job)
     return _page().render(
+        short=paths.shorten,
+        model=paths.settings["model"]["uri"],
         manifest=manifest,
         charts=charts + _throughput(manifest.run.timeline),
         reasons=reasons.most_common(),
         rows=first_rows(folder, plan, _SAMPLE_ROWS),
-        settings=yaml.safe_dump(manifest.job, sort_keys=False, allow_unicode=True),
+        settings=yaml.safe_dump(paths.settings, sort_keys=False, allow_unicode=True),
     )
 
 

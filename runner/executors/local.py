@@ -8,10 +8,12 @@ import sys
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import asdict
 from multiprocessing import Pipe
 from queue import SimpleQueue
 from typing import Any
 
+from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.route import Route
 from rowmill.runner.executors.base import Executor, Role
 from rowmill.runner.executors.child import Died
@@ -29,7 +31,7 @@ MODULES: dict[Role, str] = {"replica": "rowmill.runner.executors.replica", "work
 
 def process_options(job: Job) -> dict[str, Any]:
     """What a process may know before it is given its work."""
-    return {"modules": MODULES, "backend": job.hardware.backend, "remote_code": job.model.trust_remote_code}
+    return {"modules": MODULES, **asdict(capabilities_of(job)), "remote_code": job.model.trust_remote_code}
 
 
 class ChildProcess:

@@ -80,7 +80,7 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
 def main() -> None:
     with parent_channel() as (send, receive, options):
         gc.disable()  # Collections would add about a quarter to the imports' time.
-        registry.import_libraries(options["backend"])  # while the parent is still planning
+        registry.import_libraries(options["libraries"])  # while the parent is still planning
         gc.freeze()
         gc.enable()
         serve(send, receive, receive())

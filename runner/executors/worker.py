@@ -110,7 +110,7 @@ def main() -> None:
                 # Tokenising needs no torch, which transformers would spend seconds and memory on.
                 sys.modules["torch"] = None  # type: ignore[assignment]
                 os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-            if options["backend"] != "server":
+            if options["takes_tokens"]:
                 import_module("transformers.models.auto.tokenization_auto")  # while the parent is still planning
             serve(parent, lambda job: LocalExecutor(job, options, [spare]))
         except KeyboardInterrupt:

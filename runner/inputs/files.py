@@ -1,5 +1,6 @@
 """The input of a job: its files, the pass that counts their rows, and the place of each shard."""
 
+import posixpath
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from rowmill.runner.inputs.places import Place, Span
 from rowmill.runner.inputs.readers import READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
 from rowmill.runner.inputs.readers.names import ColumnNames, fold
-from rowmill.runner.inputs.reading import changed, read_file
+from rowmill.runner.inputs.reading import changed, check_file, read_file
 from rowmill.runner.inputs.streams import is_web
 from rowmill.runner.inputs.survey import FileCounter, Survey
 from rowmill.schemas.errors import JobError
@@ -50,7 +51,10 @@ class Inputs:
         """The columns of `named` are found in any letter case."""
         self._job, self._settings, self._output_uri = job, job.input, output_uri
         self._named = named
-        self._files = list_files(job, output_uri)
+        listing = list_files(job, output_uri)
+        self._files, self.skipped = listing.files, listing.skipped
+        for reason, paths in self.skipped.items():
+            logger.warning("Skipping {:,} files {}, such as {}", len(paths), reason, posixpath.basename(min(paths)))
         self.stamps = tuple(file.stamp for file in self._files)
         self._reader, self.first_file = self._choose_reader(), self._files[0]
 
@@ -69,7 +73,7 @@ class Inputs:
         reader, ids = self.reader(self._named), IdCheck(self._settings.id_column)
         counters: list[FileCounter] = []
         size = 0
-        for index, batch in self._batches(reader, ids.columns):
+        for index, batch in self._batches(reader, ids.columns, checked=True):
             counters += [FileCounter(earlier[i] if i < len(earlier) else None) for i in range(len(counters), index + 1)]
             # The row of an image names its file, and says nothing of what that holds.
             counters[index].add(batch, with_digest=self._reader is not READERS["images"])
@@ -134,7 +138,7 @@ class Inputs:
     def check_unchanged(self) -> None:
         """Before the table is declared complete. Files that have only arrived are left to the next run."""
         try:
-            now = {file.stamp for file in list_files(self._job, self._output_uri)}
+            now = {file.stamp for file in list_files(self._job, self._output_uri).files}
         except JobError:
             now = set()
         if lost := [stamp.path for stamp in self.stamps if stamp not in now]:
@@ -149,10 +153,12 @@ class Inputs:
         # A folder of images has one column.
         return partitions_of(self._files) if self._reader is not READERS["images"] else ([{}] * len(self._files), {})
 
-    def _batches(self, reader: Reader, columns: Collection[str]) -> Iterator[tuple[int, Batch]]:
+    def _batches(self, reader: Reader, columns: Collection[str], checked: bool = False) -> Iterator[tuple[int, Batch]]:
         """Each with the index of its file."""
         left = self._settings.limit
         for index, (file, constants) in enumerate(zip(self._files, self._partitions[0], strict=True)):
+            if checked and file.is_part:
+                check_file(file)
             for batch in read_file(file, constants, reader, columns):
                 if left is not None and len(batch) >= left:
                     yield index, batch.slice(0, left)

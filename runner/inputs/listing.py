@@ -1,22 +1,25 @@
 """Finds the files that an input URI names."""
 
 import posixpath
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from functools import cached_property
 from glob import has_magic
 from itertools import takewhile
 from typing import IO, Any
 
-from loguru import logger
-
-from rowmill.backends.filesystems import file_version, info_of, open_filesystem, retried, storage_error
+from rowmill.backends.filesystems import file_version, info_of, open_filesystem, storage_error
+from rowmill.runner.inputs.outputs import OutputFinder, finished_part_paths, missing_part
 from rowmill.runner.inputs.readers import READERS, compression
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import Job, redact
+from rowmill.schemas.job import Job
+from rowmill.schemas.public import hider
+from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import FileStamp
 
 _LESSER_FORMATS = {"images": 1, "json": 2, "text": 3, "": 4}
+_IN_OUTPUTS, _OTHER_FORMAT = "that lie in output folders", "of another or no known format in the input folder"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class InputFile:
     name: str
     # The folders between the one that input.uri names and the file.
     folders: tuple[str, ...] = ()
+    # Whether it is a part of another job's output.
+    is_part: bool = False
 
     @cached_property
     def uri(self) -> str:
@@ -67,14 +72,23 @@ def _uri_of(filesystem: Any, path: str) -> str:
     return path if "file" in filesystem.protocol else filesystem.unstrip_protocol(path)
 
 
-def list_files(job: Job, output_uri: str) -> list[InputFile]:
+@dataclass
+class Listing:
+    files: list[InputFile] = field(default_factory=list)
+    # The names of the files that were left out, by the reason.
+    skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+
+def list_files(job: Job, output_uri: str) -> Listing:
+    listing = Listing()
     found: dict[str, InputFile] = {}
     for uri in job.input.uri:
         try:
-            found |= {file.uri: file for file in _list(job, uri, output_uri) if file.stamp}
+            found |= {file.uri: file for file in _list(job, uri, output_uri, listing.skipped) if file.stamp}
         except Exception as error:
             raise storage_error("input.uri", f"list {uri}", error) from None
-    return [found[uri] for uri in sorted(found)]
+    listing.files = [found[uri] for uri in sorted(found)]
+    return listing
 
 
 def format_of(path: str) -> str:
@@ -84,57 +98,84 @@ def format_of(path: str) -> str:
     return next((name for name, reader in READERS.items() if path.endswith(reader.extensions)), "")
 
 
-def _list(job: Job, uri: str, output_uri: str) -> list[InputFile]:
+def _list(job: Job, uri: str, output_uri: str, skipped: dict[str, list[str]]) -> list[InputFile]:
     filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
-    path = path.rstrip("/") or "/"
+    path, outputs = path.rstrip("/") or "/", OutputFinder(filesystem, output_uri)
     # A name that exists is never a pattern, even with brackets in it.
     root = path.split("/")
     if info := info_of(filesystem, path):
-        infos = [info] if info["type"] != "directory" else _list_folder(job, filesystem, path, uri)
+        infos = [info] if info["type"] != "directory" else _list_folder(job, filesystem, path, uri, skipped)
     else:
         root = list(takewhile(lambda part: not has_magic(part), root))
-        matches = (
-            retried(lambda: filesystem.glob(path, detail=True)) if has_magic(path) and not is_web(filesystem) else {}
+        infos = _match(filesystem, path, "/".join(root), outputs, skipped)
+    files, hide = [], hider(job, "input.uri")
+    for found in infos:
+        name, is_link = found["name"], bool(found.get("islink"))
+        if (found := filesystem.info(name) if is_link else found)["type"] != "file":
+            continue
+        # The output may lie inside the input's folder. It is never input, but for the examples of its own job file.
+        if outputs.is_own(name, is_link) and not (name == path and "/_rowmill/" in name):
+            skipped[_IN_OUTPUTS].append(name)
+            continue
+        folders, is_part = tuple(name.split("/")[len(root) : -1]), "/data/part-" in name and outputs.folder_of(name)
+        files.append(InputFile(filesystem, found, hide(_uri_of(filesystem, name)), folders, bool(is_part)))
+    if not files and skipped.get(_IN_OUTPUTS):
+        raise JobError(
+            f"input.uri: {uri} matches no input file outside output folders. To read another job's, name its folder."
         )
-        infos = [info for match, info in matches.items() if not _is_hidden(posixpath.basename(match))]
-    infos = [filesystem.info(info["name"]) if info.get("islink") else info for info in infos]
-    # The output may lie inside the input's folder; it is never input.
-    names = redact(job, [_uri_of(filesystem, info["name"]) for info in infos])
-    files = [
-        InputFile(filesystem, info, name, tuple(info["name"].split("/")[len(root) : -1]))
-        for info, name in zip(infos, names, strict=True)
-        if info["type"] == "file" and not filesystem.unstrip_protocol(info["name"]).startswith(output_uri + "/")
-    ]
     if not files:
         raise JobError(f"input.uri: {uri} matches no input file outside the output folder. Check the path or bucket.")
     return files
 
 
-def _list_folder(job: Job, filesystem: Any, folder: str, uri: str) -> list[dict[str, Any]]:
-    if info_of(filesystem, f"{folder}/_rowmill/plan.json"):
-        if not info_of(filesystem, f"{folder}/_SUCCESS"):
-            raise JobError(f"input.uri: {uri} is the output of a job that has not finished. Finish that job first.")
+def _match(
+    filesystem: Any, pattern: str, root: str, outputs: OutputFinder, skipped: dict[str, list[str]]
+) -> list[dict[str, Any]]:
+    """`root` is the pattern up to its first wildcard."""
+    if not has_magic(pattern) or is_web(filesystem):
+        return []
+    matches = retried(lambda: filesystem.glob(pattern, detail=True))
+    folders = {
+        path: outputs.folder_of(path)
+        for path, info in matches.items()
+        if info["type"] != "directory" and not _is_hidden(posixpath.basename(path))
+    }
+    # As runs/*/data/*.parquet does.
+    asks_for_parts = all(folders.values()) and posixpath.dirname(pattern).endswith("/data")
+    wanted, real_root = [], outputs.real(root) + "/"
+    for path, folder in folders.items():
+        if not folder or ("/_rowmill/" not in path and (asks_for_parts or real_root.startswith(folder + "/"))):
+            wanted.append(matches[path])
+        else:
+            skipped[_IN_OUTPUTS].append(path)
+    return wanted
+
+
+def _list_folder(
+    job: Job, filesystem: Any, folder: str, uri: str, skipped: dict[str, list[str]]
+) -> list[dict[str, Any]]:
+    if parts := finished_part_paths(filesystem, folder, uri):
         folder += "/data"
     listing = retried(lambda: filesystem.find(folder, detail=True))
-    outputs = tuple(path.removesuffix("_rowmill/plan.json") for path in listing if path.endswith("/_rowmill/plan.json"))
-    paths = [
-        path for path in listing if not (_is_hidden(path[len(folder) :]) or path.startswith(outputs) or path[-1] == "/")
-    ]
-    return [listing[path] for path in _data_among(paths, job.input.format)]
+    for path in sorted(set(parts or ()).difference(listing)):
+        raise missing_part(uri, path)
+    outputs = tuple({path.partition("/_rowmill/")[0] + "/" for path in listing if "/_rowmill/" in path[len(folder) :]})
+    paths: list[str] = []
+    for path in listing:
+        if not (_is_hidden(path[len(folder) :]) or path[-1] == "/"):
+            (skipped[_IN_OUTPUTS] if path.startswith(outputs) else paths).append(path)
+    return [listing[path] for path in _data_among(paths, job.input.format, skipped)]
 
 
-def _data_among(paths: list[str], asked: str) -> list[str]:
+def _data_among(paths: list[str], asked: str, skipped: dict[str, list[str]]) -> list[str]:
     """Images beside a table are what it points to, and JSON or text files beside either describe them."""
     formats = {path: format_of(path) for path in paths}
     if asked != "auto":
         return [path for path in paths if (formats[path] == "images") == (asked == "images")]
     ranks = {path: _LESSER_FORMATS.get(found, 0) for path, found in formats.items()}
     best = min([*ranks.values(), _LESSER_FORMATS["text"]])
-    if skipped := [path for path in paths if ranks[path] != best and formats[path] != "images"]:
-        example = posixpath.basename(min(skipped))
-        logger.warning(
-            "Skipping {} files of another or no known format in the input folder, such as {}", len(skipped), example
-        )
+    if others := [path for path in paths if ranks[path] != best and formats[path] != "images"]:
+        skipped[_OTHER_FORMAT] += others
     return [path for path in paths if ranks[path] == best]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from rowmill.backends.filesystems import storage_error
 from rowmill.runner.inputs.listing import InputFile
+from rowmill.runner.inputs.outputs import check_part
 from rowmill.runner.inputs.readers.base import Batch, Reader
 from rowmill.runner.inputs.readers.compression import open_plain
 from rowmill.runner.inputs.readers.images import ImageReader
@@ -38,6 +39,15 @@ def read_file(
         if not isinstance(error, PermissionError) and file.has_changed():
             raise changed(name) from None
         raise storage_error("input.uri", f"read {name}", error) from None
+
+
+def check_file(file: InputFile) -> None:
+    """For a part of another job's output."""
+    try:
+        with file.open() as stream:
+            check_part(stream, file.name)
+    except Exception as error:
+        raise storage_error("input.uri", f"read {file.name}", error) from None
 
 
 def changed(what: str) -> RunError:

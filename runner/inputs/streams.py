@@ -5,7 +5,8 @@ import io
 import tempfile
 from typing import IO, Any
 
-from rowmill.backends.filesystems import protocols_of, retried
+from rowmill.backends.filesystems import protocols_of
+from rowmill.schemas.retries import retried
 
 # After a seek the requests start small, and grow while the reading goes on.
 _FIRST_REQUEST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 23

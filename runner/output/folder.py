@@ -10,17 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, retried, storage_error
+from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, storage_error
 from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.streams import open_ranges
 from rowmill.runner.output.transfer import Content, open_snapshot, put
 from rowmill.runner.part_format import NotAPartError, Part, read_footer
 from rowmill.schemas.errors import DamagedRecordError, JobError
+from rowmill.schemas.retries import retried
 from rowmill.schemas.secrets import hide_uri_secrets
-from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, Versioned
+from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, Versioned, file_digest
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
-JOB = "_rowmill/job.yaml"
+# The second takes the extension of its format.
+JOB, EXAMPLES = "_rowmill/job.yaml", "_rowmill/examples"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 _READERS = 16
 # A finished part is worth minutes of trying.
@@ -156,6 +158,11 @@ class OutputFolder:
         with self._errors("read"), suppress(FileNotFoundError, NotADirectoryError):
             return retried(lambda: self._filesystem.cat_file(self._path(name)))
         return None
+
+    def altered(self, digests: dict[str, str]) -> list[str]:
+        """Those of these small files that are there with another content."""
+        found = {name: self.read(name) for name in digests}
+        return [name for name, data in found.items() if data is not None and file_digest(data) != digests[name]]
 
     def write_record(self, name: str, record: Versioned) -> None:
         self.write(name, record.serialize())

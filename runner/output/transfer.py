@@ -4,8 +4,8 @@ import io
 import tempfile
 from typing import IO, Any
 
-from rowmill.backends.filesystems import retried
 from rowmill.runner.part_format import MOST_BYTES_IN_MEMORY
+from rowmill.schemas.retries import retried
 
 Content = bytes | IO[bytes]
 

@@ -45,7 +45,7 @@ class Piece:
         else:
             if result.retryable:
                 self.retryable.add(result.key)
-            self._results[result.key] = {"error": result.error}
+            self._results[result.key] = {"error": self._task.clean_error(result.error)}
         del self._waiting[result.key]
         return len(slots)
 

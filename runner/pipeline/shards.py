@@ -13,6 +13,7 @@ from rowmill.runner.pipeline.assignment import Assignment
 from rowmill.runner.pipeline.pieces import Piece
 from rowmill.runner.pipeline.preparing import Prepared
 from rowmill.runner.pipeline.spool import Spool, Spooled
+from rowmill.schemas.retries import temporary_space
 from rowmill.schemas.stored import Environment, PartFooter, combined_level
 
 
@@ -52,6 +53,7 @@ class ShardWork:
         if environment and environment not in self._environments:
             self._environments.append(environment)
 
+    @temporary_space()
     def part(self) -> tuple[PartFooter, IO[bytes]]:
         schema, times = self._binding.output_schema, self._plan.results_per_row
         writer, counts, kept = PartWriter(schema), PartCounts(times), iter(self._kept)

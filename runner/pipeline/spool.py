@@ -9,7 +9,7 @@ from typing import IO
 
 import pyarrow as pa
 
-from rowmill.schemas.errors import RunError, describe
+from rowmill.schemas.retries import temporary_space
 
 MEMORY_BYTES = 32 << 20
 # A file is given back when no table in it is held any more.
@@ -45,15 +45,13 @@ class Spool:
             self._in_memory -= size
 
     def _put_on_disk(self, data: pa.Buffer) -> Spooled:
-        try:
+        with temporary_space():
             if self._file is None or self._file.tell() > _FILE_BYTES:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as the tables in it.
             file, size = self._file, data.size
             offset = file.seek(-(-file.tell() // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY)
             file.write(data)
             file.flush()
-        except OSError as error:
-            raise RunError(f"Cannot write a temporary file: {describe(error)}. Make room, or set TMPDIR.") from None
 
         def read() -> pa.Table:
             mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=offset)

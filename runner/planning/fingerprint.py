@@ -7,13 +7,17 @@ import json
 from typing import Any
 
 from rowmill.backends.model.sources import kind_of, served_name
+from rowmill.backends.route import capabilities_of
 from rowmill.runner.prompts.templates import Template
-from rowmill.schemas.job import Job, redact
+from rowmill.schemas.job import Job
+from rowmill.schemas.public import hider
 from rowmill.schemas.stored import Fingerprint, ModelPin, Source, digest
 
 _TOKEN_LIMIT = "sampling.max_new_tokens"
 # They decide which results there are and where one is cut off, but nothing else of a result.
 _BOUNDS = {"sampling.n", "prompt.overflow", _TOKEN_LIMIT}
+# The settings whose secrets an entry may hold, where they are not its own name.
+_MADE_FROM = {"weights": ["model.uri", "model.revision", "hardware.server.model"], "sampling.json_schema": []}
 
 
 def make_fingerprint(job: Job, model: ModelPin, template: Template | None, others: dict[str, Any]) -> Fingerprint:
@@ -29,7 +33,7 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
         **{f"prompt.{key}": value for key, value in prompt.items()},
         **others,
     }
-    if job.hardware.server:
+    if not capabilities_of(job).loads_model:
         settings["weights"] = "@".join(filter(None, [served_name(job), job.model.revision]))
     if model.adapter:
         settings["model.adapter"] = _content(model.adapter, "weights")
@@ -40,7 +44,8 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
     if template:
         settings |= template.settings("prompt.template")
     digests = {name: digest(value) for name, value in settings.items()}
-    return Fingerprint(id=digest(digests), digests=digests, shown=redact(job, settings))
+    shown = {name: hider(job, *_MADE_FROM.get(name, [name]))(value) for name, value in settings.items()}
+    return Fingerprint(id=digest(digests), digests=digests, shown=shown)
 
 
 def is_related(old: Fingerprint, new: Fingerprint) -> bool:

@@ -22,7 +22,8 @@ from rowmill.runner.planning.setup import Site, open_setup
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
 from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.job import Job, for_one_run, public_settings
+from rowmill.schemas.job import Job, for_one_run
+from rowmill.schemas.public import public_settings
 from rowmill.schemas.stored import FileStamp, Fingerprint, PartFooter, Plan, digest
 
 

@@ -65,8 +65,8 @@ class Preparer:
                     raise values
                 works.append(task.prepare(values, identity(values, position, ids), model))
             except RowError as error:
-                key = digest(model.fingerprint, str(error))
-                cells = (task.failed_cells(index) | {"error": str(error)} for index in range(task.results_per_row))
+                key, text = digest(model.fingerprint, str(error)), task.clean_error(str(error))
+                cells = (task.failed_cells(index) | {"error": text} for index in range(task.results_per_row))
                 works.append(RowWork([Slot(key, each) for each in cells]))
         return works
 

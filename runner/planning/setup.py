@@ -9,9 +9,9 @@ from typing import Any, Protocol, TypeVar
 from rowmill.backends.devices import Machine
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import check_fit
-from rowmill.backends.model.sources import ModelSources
+from rowmill.backends.model.sources import ModelSources, NamedModel
 from rowmill.backends.registry import open_backend
-from rowmill.backends.route import auto_dtype
+from rowmill.backends.route import auto_dtype, capabilities_of
 from rowmill.backends.server import route as server_route
 from rowmill.backends.types.requests import EncodeRequest, Group
 from rowmill.backends.types.results import Encoding
@@ -110,6 +110,10 @@ class _ServedSetup(Setup):
     """All that is known of a server's model is its name, and for embeddings the size of one."""
 
     @cached_property
+    def sources(self) -> ModelSources:
+        return NamedModel(self.job, None)
+
+    @cached_property
     def route(self) -> Route:
         return server_route.choose_route(self.job)
 
@@ -132,4 +136,4 @@ class _ServedSetup(Setup):
 
 
 def open_setup(binding: Binding, site: Site, earlier: Plan | None) -> Setup:
-    return (_ServedSetup if binding.job.hardware.server else Setup)(binding, site, earlier)
+    return (Setup if capabilities_of(binding.job).loads_model else _ServedSetup)(binding, site, earlier)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import safetensors
 
-from rowmill.backends.filesystems import open_filesystem, retried, storage_error
+from rowmill.backends.filesystems import open_filesystem, storage_error
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.conditions import Conditions, virtual_token
@@ -19,6 +19,7 @@ from rowmill.runner.inputs.columns import nested, require_column
 from rowmill.runner.prompts.packed_strings import decode_codes, decode_vector
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, read_once
+from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import digest
 
 _EPSILON = 1e-12

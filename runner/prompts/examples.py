@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import pyarrow as pa
+
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.files import Inputs
 from rowmill.runner.prompts.templates import Template
@@ -29,8 +31,12 @@ class Examples:
         self._template = Template("prompt.examples.template", settings.template, job.params)
         self._job, self.match_column = job, settings.match_column
 
-    @cached_property
+    @property
     def _groups(self) -> dict[str, list[_Example]]:
+        return self._chosen[0]
+
+    @cached_property
+    def _chosen(self) -> tuple[dict[str, list[_Example]], pa.Schema]:
         job = self._job
         source = Input(uri=self._settings.uri, storage_options=job.input.storage_options)
         named = self._template.variables().union(filter(None, [self.match_column]))
@@ -48,6 +54,13 @@ class Examples:
         chosen = digest({group: [example.text for example in examples] for group, examples in self._groups.items()})
         return {"prompt.examples": self._settings.model_dump(mode="json", exclude={"uri"}), "examples' text": chosen}
 
+    def chosen_rows(self) -> tuple[list[dict[str, Any]], pa.Schema]:
+        """The examples that are in use, in such an order that these settings choose from them as they did."""
+        groups, schema = self._chosen
+        rows = [example.values for examples in groups.values() for example in examples]
+        placed = dict(zip(sorted(range(len(rows)), key=self._rank), rows, strict=True))
+        return [{name: placed[at][name] for name in schema.names} for at in range(len(rows))], schema
+
     def block(self, values: dict[str, Any]) -> str:
         """The row's examples, each followed by the separator. The row itself is never among them."""
         group, count = self._group_of(values), self._settings.count
@@ -64,7 +77,11 @@ class Examples:
     def _group_of(self, values: dict[str, Any]) -> str:
         return str(values[self._settings.match_column]) if self._settings.match_column else ""
 
-    def _read(self, inputs: Inputs) -> dict[str, list[_Example]]:
+    def _rank(self, position: int) -> Any:
+        """A hash, unlike a shuffle, gives the same choice in every version of Python."""
+        return position if self._settings.seed is None else digest(self._settings.seed, position)
+
+    def _read(self, inputs: Inputs) -> tuple[dict[str, list[_Example]], pa.Schema]:
         settings = self._settings
         survey = inputs.survey()
         rows, schema = survey.rows, survey.schema
@@ -83,9 +100,8 @@ class Examples:
                     example = _Example(self._template.render(values), values)
                 except RowError as error:
                     raise JobError(f"row {position} (from 0): {error} Mend it, or remove it.") from None
-                # A hash, unlike a shuffle, gives the same choice in every version of Python.
-                rank = position if settings.seed is None else digest(settings.seed, position)
-                ranked[self._group_of(values)].append((rank, example))
+                ranked[self._group_of(values)].append((self._rank(position), example))
             # One spare, for a row that is itself an example.
             ranked.update({group: heapq.nsmallest(settings.count + 1, found) for group, found in ranked.items()})
-        return {group: [example for _, example in found] for group, found in ranked.items()}
+        groups = {group: [example for _, example in found] for group, found in ranked.items()}
+        return groups, pa.schema([field for field in schema if field.name in columns])

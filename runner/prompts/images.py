@@ -11,16 +11,18 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from rowmill.backends.filesystems import fault_of, file_version, info_of, open_filesystem, retried, storage_error
+from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, storage_error
 from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.columns import is_text, require_column
 from rowmill.runner.inputs.readers.images import LISTED
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, restore_environment
+from rowmill.schemas.retries import fault_of, retried
 from rowmill.schemas.stored import digest
 
 MOST_BYTES = 256 << 20
 _THREADS = 16
+_SAME_STORE = {"s3a": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs"}
 
 
 class ImageSource:
@@ -91,11 +93,18 @@ class ImageSource:
                 raise RowError(
                     "image_outside_roots", "it lies outside the input's location. List its folder in task.image_roots."
                 )
-        own = uri.partition("://")[0] == self._roots[0].partition("://")[0]
+        own = _canonical(uri).partition("://")[0] == self._roots[0].partition("://")[0]
+        # A listed path has lost the account that the input's address may name.
+        if self._listed and own and is_object_store(store := self._input_filesystem):
+            return store, store._strip_protocol(uri)
         options = self._job.input.storage_options if own else {}
         return open_filesystem(
             "task.image_column", uri, options | ({"allow_redirects": False} if uri[:4] == "http" else {})
         )
+
+    @cached_property
+    def _input_filesystem(self) -> Any:
+        return open_filesystem("input.uri", self._job.input.uri[0], self._job.input.storage_options)[0]
 
     @cached_property
     def _roots(self) -> list[str]:
@@ -112,7 +121,8 @@ class ImageSource:
 
 
 def _canonical(uri: str) -> str:
-    return uri if "://" in uri else str(Path(uri).resolve())
+    scheme, separator, rest = uri.partition("://")
+    return _SAME_STORE.get(scheme, scheme) + separator + rest if separator else str(Path(uri).resolve())
 
 
 def _content(cell: Any) -> Any:

@@ -3,16 +3,23 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.model.text import Messages, Tokenizer
+from rowmill.backends.model.chat import ChatEncoder, Messages
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Content
 from rowmill.runner.prompts.source import PromptSource
 from rowmill.runner.prompts.truncation import cut_chat, cut_tokens
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, Prompt
+
+
+def _handle(content: Any) -> str | int:
+    return content if isinstance(content, str) else id(content)
 
 
 class Prompter:
@@ -22,10 +29,10 @@ class Prompter:
         self, job: Job, source: PromptSource, tokenizer: Tokenizer | None, vocabulary: int, clock: datetime
     ) -> None:
         self._job, self._settings, settings = job, job.prompt, job.prompt
-        # A server tokenises by itself, and is taken to have a chat template.
-        self.served = job.hardware.server is not None
+        # A back end that takes text is taken to have a chat template.
+        self.tokenises = capabilities_of(job).takes_tokens
         self.source, self.tokenizer, self._vocabulary, self._clock = source, tokenizer, vocabulary, clock
-        templated = self.served or (tokenizer is not None and tokenizer.has_chat_template)
+        templated = not self.tokenises or (tokenizer is not None and tokenizer.has_chat_template)
         converses = templated and job.task.kind == "generate" and source.key != "tokens_column"
         self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
@@ -37,7 +44,9 @@ class Prompter:
         self._chat_options = settings.chat_options
         if job.conditioning and job.conditioning.placeholder is not None:
             self._chat_options = {"sanitize_control_tokens": False} | settings.chat_options
-        self._encoded: dict[str, list[int]] = {}
+        # Of the rows that were seen ahead: each with its prompt, by its id; the prompts' tokens, by text or by id.
+        self._read: dict[int, tuple[dict[str, Any], Any]] = {}
+        self._encoded: dict[str | int, list[int]] = {}
         self._check(templated)
 
     def for_cells(self, key: str) -> "Prompter":
@@ -62,28 +71,37 @@ class Prompter:
             raise RowError("empty_prompt", "the prompt is empty, so there is nothing to continue.")
         return self._conversation(content) if self.chat else content
 
+    def read(self, values: dict[str, Any]) -> Any:
+        found = self._read.get(id(values))
+        return found[1] if found else self.source.read(values)
+
     def encode_ahead(self, rows: list[dict[str, Any]]) -> None:
         """The tokenizer is several times as fast on many texts at once."""
-        texts = []
-        for values in rows if self.source.key in ("column", "template") and not (self.chat or self.served) else ():
+        self._read, self._encoded = {}, {}
+        for values in rows if self.tokenises and self.source.key != "tokens_column" else ():
             with suppress(RowError):
-                texts.append(self.source.read(values))
-        self._encoded = (
-            dict(zip(texts, self.text_tokenizer.encode_all(list(map(self.rewrite, texts))), strict=True))
-            if texts
-            else {}
-        )
+                self._read[id(values)] = values, self.source.read(values)
+        contents = [content for _, content in self._read.values()]
+        if contents and self.chat:
+            found = self._chat_encoder.encode_many(list(map(self._conversation, contents)))
+            self._encoded = {_handle(contents[at]): ids for at, ids in found.items()}
+        elif contents:
+            encoded = self.text_tokenizer.encode_all(list(map(self.rewrite, contents)))
+            self._encoded = dict(zip(contents, encoded, strict=True))
 
     def tokens(self, values: dict[str, Any], room: int | None) -> tuple[list[int], int]:
         """The row's prompt in at most `room` tokens, and how many were cut off."""
-        content = self.source.read(values)
+        content = self.read(values)
         if not (ids := self.encode(content)):
             raise RowError("empty_prompt", "the prompt has no tokens, so there is nothing to continue.")
         kept = ids if room is None or len(ids) <= room else self.shorten(content, room)
         return kept, len(ids) - len(kept)
 
     def encode(self, content: Any, ending: bool = True) -> list[int]:
-        return self._encode_chat(self._conversation(content)) if self.chat else self._frame(self._body(content), ending)
+        if not self.chat:
+            return self._frame(self._body(content), ending)
+        ahead = self._encoded.get(_handle(content))
+        return self._frame(ahead) if ahead else self._encode_chat(self._conversation(content))
 
     def shorten(self, content: Any, room: int, ending: bool = True) -> list[int]:
         """For a prompt that is longer than `room`."""
@@ -106,6 +124,10 @@ class Prompter:
         assert self.tokenizer is not None
         return self.tokenizer
 
+    @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.text_tokenizer, self._chat_options, self._clock)
+
     def _body(self, content: Any) -> list[int]:
         if self.source.key != "tokens_column":
             return self._encoded.get(content) or self.text_tokenizer.encode(self.rewrite(content))
@@ -125,7 +147,7 @@ class Prompter:
 
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
-            tokens = self.text_tokenizer.encode_chat(messages, self._chat_options, self._clock)
+            tokens = self._chat_encoder.encode(messages)
         except Exception as error:
             raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
         return self._frame(tokens)
@@ -136,7 +158,7 @@ class Prompter:
             if settings.chat is True or settings.add_special_tokens is True:
                 key = "chat" if settings.chat is True else "add_special_tokens"
                 raise JobError(f"prompt.{key}: the ids of prompt.tokens_column are used as they are. Remove the key.")
-        elif self.tokenizer is None and not self.served:
+        elif self.tokenizer is None and self.tokenises:
             raise JobError("model.uri: it has no tokenizer. Set model.tokenizer, or give ids in prompt.tokens_column.")
         if source == "messages_column" and not self.chat:
             raise JobError("prompt.chat: messages need the chat template. Remove the key, or use prompt.template.")
@@ -148,14 +170,14 @@ class Prompter:
                 f"prompt.{'chat_options' if settings.chat_options else 'system'}: it needs a chat, and this job's "
                 "prompts are plain. Put the text into prompt.template, or use a chat model with prompt.chat: true."
             )
-        if self.served:
+        if not self.tokenises:
             if self.chat and self._job.task.kind == "embed":
                 raise JobError("prompt: a server embeds plain text, not chats. Use prompt.column or prompt.template.")
             return
         if self.chat and source != "messages_column":
             self._check_chat_template()
         if settings.chat_options:
-            self.text_tokenizer.check_chat_options(settings.chat_options)
+            self._chat_encoder.check_options()
 
     def _check_chat_template(self) -> None:
         try:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.model.text import Messages
+from rowmill.backends.model.chat import Messages
 from rowmill.runner.inputs.columns import is_text, nested, require_column
 from rowmill.runner.prompts.examples import Examples
 from rowmill.runner.prompts.templates import Template

@@ -72,6 +72,8 @@ class Template:
         except TemplateError as error:
             line = getattr(error, "lineno", 1)
             raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
+        # Where it goes through the whole row: the input's columns.
+        self._order: list[str] = []
         self.params: dict[str, Any] = {}
         for name in self._fields_of("params"):
             if name is not None and name not in params:
@@ -96,6 +98,7 @@ class Template:
             if f"{{{name}}}" in self.source and f"{{{{{name}}}}}" not in self.source:
                 logger.warning("{}: {{{}}} is left as it is. To insert the column, use double braces.", self.key, name)
         fields = set(self._fields_of("row"))
+        self._order = schema.names if None in fields else []
         for name in sorted(self.variables()):
             require_column(self.key, name, schema)
         # A column may share its name with one of Jinja's functions, such as `range`.
@@ -103,7 +106,8 @@ class Template:
         return {name for name in schema.names if name in mentioned or None in fields}
 
     def render(self, values: dict[str, Any]) -> str:
-        row = {name: _mark_nulls(value, name) for name, value in values.items()}
+        names = [*self._order, *values]
+        row = {name: _mark_nulls(values[name], name) for name in names if name in values}
         try:
             return self._template.render(row | {"row": row, "params": self.params})
         except RowError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rowmill.backends.model.text import Messages
+from rowmill.backends.model.chat import Messages
 
 
 def cut_tokens(body: list[int], room: int, left: bool, frame: Callable[[list[int]], list[int]]) -> list[int] | None:

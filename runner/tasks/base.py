@@ -1,7 +1,8 @@
 """What every task provides."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from rowmill.runner.prompts.prompter import Prompter
 from rowmill.runner.prompts.templates import Template
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, Prompt
+from rowmill.schemas.public import error_cleaner
 
 # Values of result columns, by their names without the prefix.
 Cells = dict[str, Any]
@@ -79,6 +81,10 @@ class Task:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.templates: list[Template] = []
+
+    @cached_property
+    def clean_error(self) -> Callable[[str], str]:
+        return error_cleaner(self.job)
 
     @property
     def prompt(self) -> Prompt:

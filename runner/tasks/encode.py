@@ -64,7 +64,7 @@ class _EncodingTask(Task):
             return RowWork(
                 [Slot(key, {"prompt_tokens": 0, "truncated_tokens": 0})], EncodeRequest(key, (0,), image=image)
             )
-        if model.prompter.served:
+        if not model.prompter.tokenises:
             key = digest(model.fingerprint, content := model.prompter.content(values))
             return RowWork([Slot(key, {"truncated_tokens": 0})], EncodeRequest(key, (), content=content))
         tokens, types, truncated = self._tokens(values, model)
@@ -82,7 +82,7 @@ class _EncodingTask(Task):
             return tokens, [], truncated
         if not isinstance(second := values[column], str):
             raise RowError("null_value" if second is None else "bad_value", f"{column} is not text.")
-        first = prompter.source.read(values)
+        first = prompter.read(values)
         whole, types = prompter.text_tokenizer.encode_pair(first, second)
         if room is None or len(whole) <= room:
             return whole, types, 0

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pydantic import ValidationError
 
+from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import SAMPLER_VERSION, Decoding, GenerateRequest, Sample
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.columns import nested, require_column
@@ -38,7 +39,7 @@ class GenerateTask(Task):
             JsonColumn(self._constraint) if self._constraint and self._constraint.kind == "json_schema" else None
         )
         fields |= {"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}
-        fields |= {"new_tokens": pa.int32()} if job.hardware.server else {}
+        fields |= {} if capabilities_of(job).takes_tokens else {"new_tokens": pa.int32()}
         self.fields = pa.schema(fields | ({"json": self._json.type} if self._json else {}))
 
     def settings(self) -> dict[str, Any]:
@@ -71,7 +72,7 @@ class GenerateTask(Task):
             decoding = Decoding.of(sampling, constraint_of(sampling) if own.keys() & CONSTRAINTS else self._constraint)
         condition, content, known = model.condition(values), None, {}
         prompt: list[int] = []
-        if model.prompter.served:
+        if not model.prompter.tokenises:
             content = model.prompter.content(values)
         else:
             # An encoder-decoder model writes in positions of its own.
@@ -136,7 +137,7 @@ def _temperature(setting: float | TemperatureRange, uniform: float) -> float:
 
 
 def _unfit(sampling: Sampling, model: ModelView) -> str | None:
-    if model.prompter.served:
+    if not model.prompter.tokenises:
         return None
     context, vocabulary, tokenizer = model.context, model.facts.vocabulary, model.tokenizer
     if context is not None and sampling.max_new_tokens >= context:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rowmill.backends.route import capabilities_of
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import PROMPT_SOURCES, Job
@@ -103,7 +104,8 @@ def read_request(values: dict[str, Any], job: Job) -> BatchRequest:
     else:
         # For a completion the number counts the alternatives to list, so 0 asks for the sampled token's alone.
         wanted = body.get("logprobs", False)
-        logprobs = (wanted is True if url == CHAT else type(wanted) is int and wanted == 0) and not job.hardware.server
+        logprobs = wanted is True if url == CHAT else type(wanted) is int and wanted == 0
+        logprobs = logprobs and capabilities_of(job).scores_tokens
         if logprobs or wanted is False:
             body.pop("logprobs", None)
         request = BatchRequest(url, source, prompts, *_sampling(body, job.sampling), logprobs)

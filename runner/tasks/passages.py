@@ -24,7 +24,7 @@ class Scoring:
 
 def pairs(model: ModelView, values: dict[str, Any], continuations: list[str]) -> Scoring:
     """One passage for each continuation, all with the same context."""
-    prompter, content = model.prompter, model.prompter.source.read(values)
+    prompter, content = model.prompter, model.prompter.read(values)
     condition, separate = model.condition(values), model.facts.family == "seq2seq"
     if separate or condition.frames:  # Nothing can merge across the join.
         context, endings = prompter.encode(content), prompter.text_tokenizer.encode_all(continuations)
@@ -57,7 +57,7 @@ def pairs(model: ModelView, values: dict[str, Any], continuations: list[str]) ->
 
 def document(model: ModelView, values: dict[str, Any]) -> tuple[Scoring, str | None]:
     """Windows that score each token once, after one BOS, and the text that they score."""
-    prompter, content = model.prompter, model.prompter.source.read(values)
+    prompter, content = model.prompter, model.prompter.read(values)
     tokens = whole = prompter.encode(content, ending=False)
     start = _start_token(model)
     if model.context and prompter.overflow != "auto" and len(whole) > model.context + (whole[:1] == [start]):

@@ -23,16 +23,19 @@ _SCALARS = {"string": "text", "integer": "int", "number": "float", "boolean": "b
 _MOST_NODES, _DEEPEST = 5000, 16
 
 
+def job_schema(job: Job) -> dict[str, Any] | None:
+    if not isinstance(written := job.sampling.json_schema, str):
+        return written
+    inline = written.lstrip().startswith("{")
+    try:
+        text = written if inline else read_once(job, "sampling.json_schema", partial(read_text, written))
+        return parse_schema(text, "its text" if inline else written)
+    except JobError as error:
+        raise JobError(f"sampling.json_schema: {error}") from None
+
+
 def job_constraint(job: Job) -> Constraint | None:
-    sampling = job.sampling
-    if isinstance(written := sampling.json_schema, str):
-        inline = written.lstrip().startswith("{")
-        try:
-            text = written if inline else read_once(job, "sampling.json_schema", partial(read_text, written))
-            schema = parse_schema(text, "its text" if inline else written)
-        except JobError as error:
-            raise JobError(f"sampling.json_schema: {error}") from None
-        sampling = sampling.model_copy(update={"json_schema": schema})
+    sampling = job.sampling.model_copy(update={"json_schema": job_schema(job)})
     try:
         return constraint_of(sampling)
     except RowError as error:

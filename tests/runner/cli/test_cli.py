@@ -11,6 +11,7 @@ import torch
 
 from rowmill.runner.cli import main
 from rowmill.schemas import load_job
+from tests.support.mill import ROWMILL
 from tests.support.texts import prompts
 
 
@@ -134,3 +135,23 @@ def test_a_script_needs_no_main_guard_and_may_have_its_own_schemas_module(mill):
     (mill.folder / "script.py").write_text("from rowmill.runner import run_job\nprint(run_job('job.yaml').rows)")
     mill.job(prompts(2))
     assert subprocess.check_output([sys.executable, "script.py"], cwd=mill.folder, text=True) == "2\n"
+
+
+def test_a_closed_pipe_changes_no_status(mill):
+    folder = mill.run(["a"]).folder
+    read, write = os.pipe()
+    os.close(read)
+    commands = [["show", folder], ["verify", folder, "--rows", "0"], ["status", "missing"]]
+    (folder / "_SUCCESS").unlink()
+    assert [subprocess.call([*ROWMILL, *each], stdout=write, stderr=write) for each in commands] == [0, 1, 2]
+    os.close(write)
+
+
+def test_ctrl_c_during_the_first_imports_prints_no_traceback():
+    script = (
+        "import signal, sys; from rowmill.runner.cli import main;"
+        "sys.addaudithook(lambda event, arguments: event == 'import' and signal.raise_signal(signal.SIGINT));"
+        "sys.exit(main(['schema']))"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")

@@ -5,13 +5,17 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import fsspec
 import psutil
+import pyarrow.parquet as pq
 import pytest
 
-from tests.support.mill import read_output
+from tests.support import servers
+from tests.support.mill import merged, read_output
 from tests.support.processes import part_stamps, running, wait_until
 from tests.support.servers import free_port
 from tests.support.texts import prompts
@@ -100,35 +104,48 @@ def actors_on(node):
     return found
 
 
-def run_and_lose(mill, lose):
-    expected, out = mill.run(ROWS, **SETTINGS).table, mill.folder / "out"
+@pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="part of make test-services")
+def test_ray_gives_the_local_bits_and_survives_lost_actors(mill, cluster):
+    head, expected, out = cluster(2), mill.run(ROWS, **SETTINGS).table, mill.folder / "out"
     with running(
         mill.job(ROWS, "out", **SETTINGS), "hardware.executor=ray", "hardware.data_parallel=2", "--json"
     ) as run:
         wait_until(lambda: len(part_stamps(out)) >= 2 or run.poll() is not None)
         assert run.poll() is None, run.stderr.read()
-        lose()
+        for actor in actors_on(head):
+            actor.kill()
         output, log = run.communicate(timeout=240)
     assert run.returncode == 0, log
     assert "another takes over" in log
     assert (json.loads(output)["rows_computed"], read_output(out)) == (len(ROWS), expected)
 
 
-def test_ray_gives_the_local_bits_and_survives_lost_actors(mill, cluster):
-    head = cluster(2)
-    run_and_lose(mill, lambda: [actor.kill() for actor in actors_on(head)])
-
-
-@pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="part of make test-services")
-def test_ray_survives_a_lost_node(mill, cluster):
-    cluster(1)
-    other = cluster(1)
-
-    def lose():
-        assert actors_on(other)
-        kill_tree(other)
-
-    run_and_lose(mill, lose)
+def test_no_row_passes_the_driver_and_a_lost_node_loses_none(mill, cluster, monkeypatch):
+    """Each process finds its endpoint in its own environment, so a proxy sees all that the driver asks for."""
+    expected, asked = mill.run(ROWS, **SETTINGS).table, []
+    with servers.moto(mill.folder) as (bucket, options):
+        store = fsspec.filesystem("s3", use_listings_cache=False, **options)
+        store.pipe_file(f"{bucket}/rows.jsonl", mill.write_rows(ROWS).read_bytes())
+        monkeypatch.setenv("AWS_ENDPOINT_URL", options["endpoint_url"])
+        cluster(1)
+        other = cluster(1)
+        own = {"storage_options": {key: value for key, value in options.items() if key != "endpoint_url"}}
+        places = {"input": {"uri": f"{bucket}/rows.jsonl", **own}, "output": {"uri": f"{bucket}/out", **own}}
+        with servers.web_server(servers.proxy_to(options["endpoint_url"], lambda *call: asked.append(call))) as port:
+            monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+            job = mill.job(**merged(SETTINGS, places))
+            with running(job, "hardware.executor=ray", "hardware.data_parallel=2") as run:
+                wait_until(
+                    lambda: time.sleep(0.2) or len(store.find(f"{bucket}/out/data")) > 1 or run.poll() is not None
+                )
+                assert actors_on(other)
+                kill_tree(other)
+                _, log = run.communicate(timeout=240)
+        assert (run.returncode, "another takes over" in log) == (0, True), log
+        assert pq.read_table("mill/out/data", filesystem=store) == expected
+    transfers = {path for method, path in asked if method in ("GET", "PUT") and "?" not in path}
+    assert "/mill/out/_rowmill/plan.json" in transfers
+    assert not [path for path in transfers if path.endswith((".jsonl", ".parquet"))]
 
 
 def test_a_missing_cluster_library_is_named(mill):

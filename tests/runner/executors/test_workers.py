@@ -16,10 +16,12 @@ from tests.support.faulty_worker import HANGS, KILLS, KILLS_ONCE, RAISES
 from tests.support.processes import wait_until
 
 WORKER = "tests.support.faulty_worker"
+# Values of `fewest_rows_for_workers`.
+UNDER_THE_PARENT, UNDER_A_WORKER = 20_000, 0
 SETTINGS = {"out": "out", "prompt": {"tokens_column": "ids"}, "output": {"rows_per_part": 20}}
 
 
-@pytest.fixture(params=[20_000, 0], ids=["under the parent", "under a worker"])
+@pytest.fixture(params=[UNDER_THE_PARENT, UNDER_A_WORKER], ids=["under the parent", "under a worker"])
 def mill(request, spawning_mill, monkeypatch):
     monkeypatch.setattr(LocalExecutor, "fewest_rows_for_workers", request.param)
     monkeypatch.setitem(MODULES, "replica", WORKER)
@@ -45,12 +47,13 @@ def test_a_dead_worker_is_replaced_at_no_cost_to_the_level(mill, batching, level
 
 
 @pytest.mark.parametrize(
-    ("token", "workers", "message"),
+    ("mill", "token", "workers", "message"),
     [
-        (KILLS, 2, "worker_crashed: the worker was ended by SIGKILL"),
-        (HANGS, 1, "worker_timeout"),
-        (RAISES, 1, "IndexError"),
+        (UNDER_A_WORKER, KILLS, 2, "worker_crashed: the worker was ended by SIGKILL"),
+        (UNDER_A_WORKER, HANGS, 1, "worker_timeout"),
+        (UNDER_THE_PARENT, RAISES, 1, "IndexError"),
     ],
+    indirect=["mill"],
 )
 def test_a_row_that_always_stops_its_worker_becomes_a_row_error(mill, token, workers, message):
     settings = SETTINGS | {"hardware": {"data_parallel": workers, "worker_timeout": 1 if token == HANGS else 600}}

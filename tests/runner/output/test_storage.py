@@ -18,7 +18,7 @@ import pytest
 from rowmill.runner import run_job
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError, load_job
-from tests.support import servers
+from tests.support import encoders, servers
 from tests.support.mill import merged
 from tests.support.texts import prompts
 
@@ -167,3 +167,19 @@ def test_input_from_a_plain_web_server(mill, name):
         assert [run_job(job).rows_computed for _ in range(2)] == [2, 0]
         publish(["a mill", "a Sack"])
         assert run_job(job).rows_computed == 1
+
+
+@pytest.mark.parametrize(("status", "expected"), [(503, 1), (403, 2)])
+def test_a_job_file_that_cannot_be_fetched_just_now_may_be_tried_again(status, expected, log):
+    with servers.web_server(servers.proxy_to("", lambda *_: status)) as port:
+        assert main(["run", f"http://127.0.0.1:{port}/job.yaml"]) == expected
+
+
+def test_images_keep_their_options_under_any_name_of_the_protocol(mill, store):
+    for index in range(2):
+        store.filesystem.pipe_file(f"{store.root}/in/{index}.png", encoders.file_of(encoders.picture(index)))
+    protocol, _, path = store.root.partition("://")
+    source = {"uri": f"{ {'s3': 's3a', 'gs': 'gcs'}.get(protocol, protocol) }://{path}/in"}
+    encoders.saved(mill.folder / "model", "ViTForImageClassification")
+    run = mill.run(input=source | {"storage_options": store.options}, model={"uri": "model"}, task={"kind": "classify"})
+    assert run.error_codes == [None, None]

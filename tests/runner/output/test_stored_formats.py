@@ -38,6 +38,24 @@ def test_its_rows_are_reused(old):
     assert read_output(old / "table").slice(0, len(before)) == before
 
 
+def test_a_half_finished_one_resumes(old):
+    before = read_output(old / "table")
+    for name in ("_SUCCESS", "_rowmill/manifest.json", "data/part-00001.parquet"):
+        (old / "table" / name).unlink()
+    assert run_job(old / "job.yaml").rows_reused == 2  # Two more of the finished rows are errors.
+    assert read_output(old / "table").slice(0, 4) == before.slice(0, 4)
+
+
+@pytest.mark.parametrize(("n", "reused"), [(2, 4), (1, 2)])
+def test_it_serves_another_folder(old, n, reused):
+    job = load_job(old / "job.yaml", [f"output.reuse_from={old}/table", f"output.uri={old}/new", f"sampling.n={n}"])
+    result = run_job(job)
+    assert (result.rows_reused, result.workers) == (reused, 0)
+    assert (
+        read_output(old / "new")["out_text"].to_pylist() == read_output(old / "table")["out_text"].to_pylist()[:: 3 - n]
+    )
+
+
 def test_an_unfinished_jax_table_resumes_under_the_limits_that_it_began_with(mill, log):
     old = shutil.copytree(STORED / "format-1-unfinished-jax", mill.folder / "old")
     before = read_output(old / "table")

@@ -1,4 +1,4 @@
-"""A kill or an error at every storage call in turn."""
+"""A kill or an error at every storage call in turn, the parent's and the workers'."""
 
 import errno
 import io
@@ -16,9 +16,11 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from benchmarks.echo_worker import EchoBackend
 from rowmill.runner import run_job
+from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.output import folder as folder_module
 from rowmill.schemas import RunError, load_job
 from tests.support import mill as mill_module
+from tests.support.thread_workers import ThreadExecutor
 
 CALLS = ("info", "find", "cat_file", "pipe_file", "rm_file", "makedirs")
 OLD, NEW = ([{"ids": [7, n]} for n in range(start, 7)] for start in (1, 0))
@@ -38,6 +40,10 @@ class Killed(BaseException):
     pass
 
 
+class WorkerKilled(BaseException):
+    """All other processes live on."""
+
+
 class UnavailableError(Exception):
     """Like gcsfs's, it is no OSError."""
 
@@ -54,6 +60,8 @@ class Saboteur:
     def wrap(self, name, call):
         def sabotaged(*arguments, **options):
             if getattr(self._inside, "call", False) or not any("/out" in str(each) for each in arguments[:2]):
+                return call(*arguments, **options)
+            if isinstance(self._error, WorkerKilled) and threading.current_thread() is threading.main_thread():
                 return call(*arguments, **options)
             number, full = next(self._calls), getattr(self._error, "errno", None) == errno.ENOSPC
             lasting = isinstance(self._error, Killed) or (full and name == "pipe_file")
@@ -80,9 +88,20 @@ def parts_in(filesystem, out):
     return [pq.read_table(io.BytesIO(filesystem.cat_file(path))) for path in sorted(filesystem.find(f"{out}/data"))]
 
 
-@pytest.mark.parametrize(("before", "fault"), [("nothing", "kill"), ("a table", "kill"), ("a table", "error")])
-@pytest.mark.parametrize("kind", [LocalFileSystem, Bucket])
-def test_no_row_is_lost_or_doubled(mill, zoo, monkeypatch, kind, before, fault):
+FAULTS = [("nothing", "kill"), ("a table", "kill"), ("a table", "error")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers", "before", "fault"),
+    [
+        *((kind, 0, *case) for kind in (LocalFileSystem, Bucket) for case in FAULTS),
+        (Bucket, 2, "a table", "error"),
+        (LocalFileSystem, 2, "a table", "lost worker"),
+    ],
+)
+def test_no_row_is_lost_or_doubled(mill, zoo, monkeypatch, kind, workers, before, fault):
+    if workers:
+        monkeypatch.setitem(EXECUTORS, "local", ThreadExecutor)
     fsspec.register_implementation("bucket", Bucket)
     monkeypatch.setattr(mill_module, "open_backend", lambda *_: EchoBackend())
     filesystem, out, generator = kind(), f"{mill.folder}/out", random.Random(0)
@@ -93,6 +112,7 @@ def test_no_row_is_lost_or_doubled(mill, zoo, monkeypatch, kind, before, fault):
     if kind is Bucket:
         monkeypatch.setattr(folder_module.OutputFolder, "_lacks_bucket", lambda self: False)
     settings["output"] = {"uri": uri, "rows_per_part": 3}
+    settings["hardware"] = {"data_parallel": workers or 1}
     if before != "nothing":
         run_job(mill.job(OLD, **settings))
     start = {path: filesystem.cat_file(path) for path in filesystem.find(out)}
@@ -104,7 +124,7 @@ def test_no_row_is_lost_or_doubled(mill, zoo, monkeypatch, kind, before, fault):
             filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
             filesystem.pipe_file(path, data)
         errors = [UnavailableError(), ConnectionResetError(), OSError(errno.ENOSPC, "No space left on device")]
-        error = Killed() if fault == "kill" else generator.choice(errors)
+        error = {"kill": Killed(), "lost worker": WorkerKilled()}.get(fault) or generator.choice(errors)
         saboteur = Saboteur(at, error, generator.random() < 0.5)
         with monkeypatch.context() as patch:
             for name in CALLS:
@@ -114,6 +134,7 @@ def test_no_row_is_lost_or_doubled(mill, zoo, monkeypatch, kind, before, fault):
                 run_job(job)
             except (Killed, RunError):
                 assert error not in errors[:2], "a passing fault must be retried"
+                assert fault != "lost worker", "another must take over"
         if not saboteur.fired:
             break
         found = [ids for part in parts_in(filesystem, out) for ids in part["out_token_ids"].to_pylist()]
@@ -123,3 +144,13 @@ def test_no_row_is_lost_or_doubled(mill, zoo, monkeypatch, kind, before, fault):
         assert pa.concat_tables(parts_in(filesystem, out))["out_token_ids"].to_pylist() == [row["ids"] for row in NEW]
         assert computed <= (len(NEW) - len(found) if before == "nothing" else 1)
     assert at > 30
+
+
+def test_a_full_disk_is_named(mill, monkeypatch, log):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", full)
+    with pytest.raises(RunError, match=r"No space left on device.*make room"):
+        mill.run(["a"])
+    assert any('failed with "No space left on device"' in line for line in log)

@@ -23,6 +23,7 @@ def test_the_output_folder(mill):
     parts = [f"data/part-0000{index}.parquet" for index in range(4)]
     assert files_of(run.folder) == [
         "_SUCCESS",
+        "_rowmill/job.yaml",
         "_rowmill/manifest.json",
         "_rowmill/plan.json",
         "_rowmill/report.html",

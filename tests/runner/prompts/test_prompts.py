@@ -112,3 +112,8 @@ def test_the_chat_templates_clock_is_frozen_for_the_folder(mill, chat_model):
     del plan["checksum"]
     path.write_text(json.dumps(plan))
     assert mill.prompts(["a"], **settings) == ["<s>3 Feb 2001, 04:05 1%[user]a</s>[assistant]"]
+
+
+def test_a_whole_row_keeps_the_order_of_the_input(mill):
+    row = dict.fromkeys("hgfedcba", 1)
+    assert mill.prompts([row], prompt={"template": "{{ row | tojson }}"}) == [json.dumps(row)]

@@ -3,9 +3,8 @@ import threading
 
 import pytest
 
-from rowmill.backends import filesystems
 from rowmill.runner.audit.verify import verify
-from rowmill.schemas import JobError, RunError
+from rowmill.schemas import JobError, RunError, retries
 from tests.support.batch_files import HELLO, exported, lines
 from tests.support.inference_servers import llama_server, mock_server, transformers_serve, write_gguf
 from tests.support.models import SMOLLM2
@@ -171,7 +170,7 @@ def test_transformers_serve_gives_the_local_texts(mill, zoo):
 
 @pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="make test-services runs it")
 def test_llama_cpp(mill, monkeypatch):
-    monkeypatch.setattr(filesystems, "FIRST_WAIT", 0.5)  # It answers 503 until it has loaded.
+    monkeypatch.setattr(retries, "FIRST_WAIT", 0.5)  # It answers 503 until it has loaded.
     rows, file = (
         [f"What is the capital of {land}?" for land in ("France", "Japan", "Peru")],
         write_gguf(SMOLLM2, mill.folder / "a.gguf"),

@@ -1,0 +1,38 @@
+"""The limits that a container or a scheduler has put on this process."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+MEMBERSHIP, MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def core_limits() -> Iterator[int]:
+    for folder in _groups("cpu"):
+        quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
+        if quota and quota[0] > 0:
+            yield math.ceil(quota[0] / quota[1])
+
+
+def memory_limits() -> Iterator[int]:
+    for folder in _groups("memory"):
+        yield from _numbers(folder / "memory.max") or _numbers(folder / "memory.limit_in_bytes")
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The process's own and all above it: Slurm limits the job, and runs the process in a group below."""
+    yield MOUNT
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        # Version 2 has one tree, and names no controller. Version 1 has a tree for each.
+        if not controllers or controller in controllers.split(","):
+            own = PurePosixPath(path.lstrip("/"))
+            yield from (MOUNT / (controllers and controller) / group for group in (own, *own.parents))
+
+
+def _numbers(*files: Path) -> list[int]:
+    """Empty where there is no limit."""
+    try:
+        return [int(word) for file in files for word in file.read_text().split()]
+    except (OSError, ValueError):
+        return []

@@ -1,0 +1,115 @@
+"""Chats to tokens, through the model's chat template."""
+
+import os
+import re
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from rowmill.backends.model import long_texts
+from rowmill.backends.model.text import Tokenizer
+from rowmill.schemas.errors import JobError
+
+Messages = list[dict[str, Any]]
+_CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
+# transformers lets no function into a chat template, so its `strftime_now` is shadowed by a macro over plain data.
+_FROZEN_CLOCK = (
+    "{% macro strftime_now(format) %}{% for run in format.split('%%') %}{{ '' if loop.first else '%' }}"
+    "{% for piece in run.split('%') %}{% set size = 0 if loop.first else 2 if piece[0] == '-' else 1 %}"
+    "{{ frozen_clock[piece[:size]] if size else '' }}{{ piece[size:] }}{% endfor %}{% endfor %}{% endmacro +%}"
+)
+_AS_TEXT = {"tokenize": False, "sanitize_control_tokens": False}
+_CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", *(f"-{code}" for code in "dHIjmMS"))
+
+
+def _is_continued(messages: Messages) -> bool:
+    return messages[-1]["role"] == "assistant"
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, options: dict[str, Any], clock: datetime) -> None:
+        """`options` are the template's variables, and `clock` is what it takes for the present time."""
+        self._tokenizer, self._inner, self._options, self._clock = tokenizer, tokenizer.inner, options, clock
+        self._is_plain = tokenizer.plain_compiled() is not None
+
+    def encode(self, messages: Messages) -> list[int]:
+        """A chat that ends with the assistant is continued; any other is answered.
+
+        Text that spells a control token stays text, so that a row cannot end its turn and forge another.
+        """
+        arguments = self._arguments(_is_continued(messages))
+        if self._needs_no_guard([messages, self._options]):
+            return self._tokenizer.encode(self._inner.apply_chat_template(messages, **arguments | _AS_TEXT))
+        return self._inner.apply_chat_template(messages, **arguments)
+
+    def encode_many(self, chats: list[Messages]) -> dict[int, list[int]]:
+        """By position, what `encode` would give for those that can be encoded together."""
+        found: dict[int, list[int]] = {}
+        plain = [at for at, chat in enumerate(chats) if self._needs_no_guard(chat)]
+        for continued in (False, True) if self._needs_no_guard(self._options) else ():
+            own = {at: chats[at] for at in plain if _is_continued(chats[at]) == continued}
+            if texts := self._render(own, self._arguments(continued) | _AS_TEXT):
+                found |= zip(texts, self._encode_alike(list(texts.values())), strict=True)
+        return found
+
+    def _arguments(self, continued: bool) -> dict[str, Any]:
+        defaults = {"add_generation_prompt": not continued, "continue_final_message": continued}
+        arguments = defaults | {"sanitize_control_tokens": True} | self._options
+        arguments |= {"tokenize": True, "return_dict": False}
+        template = self._inner.get_chat_template(tools=self._options.get("tools"))
+        if "strftime_now" in template:
+            fields = {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
+            arguments |= {"chat_template": _FROZEN_CLOCK + template, "frozen_clock": fields}
+        return arguments
+
+    def _render(self, chats: dict[int, Messages], arguments: dict[str, Any]) -> dict[int, str]:
+        """Leaves out those that the template refuses."""
+        try:
+            texts = self._inner.apply_chat_template(list(chats.values()), **arguments) if chats else []
+        except Exception:
+            items = list(chats.items())
+            halves = (items[::2], items[1::2]) if len(items) > 1 else ()
+            return {at: text for half in halves for at, text in self._render(dict(half), arguments).items()}
+        return dict(zip(chats, texts, strict=True))
+
+    def _encode_alike(self, texts: list[str]) -> list[list[int]]:
+        """What they share is encoded once, up to a special token: no token reaches across one."""
+        shared = os.path.commonprefix([min(texts), max(texts)])[: long_texts.WINDOW_CHARACTERS]  # noqa: RUF071
+        start = self._tokenizer.plain_compiled().encode(shared, add_special_tokens=False)
+        count = max((at for at, token in enumerate(start.ids) if token in self._dividers), default=0)
+        head, cut = start.ids[:count], start.offsets[count][0] if count else 0
+        return [head + ids for ids in self._tokenizer.encode_all([text[cut:] for text in texts])]
+
+    @cached_property
+    def _dividers(self) -> frozenset[int]:
+        added = self._inner.added_tokens_decoder
+        if self._inner.split_special_tokens or any(token.lstrip or token.single_word for token in added.values()):
+            return frozenset()
+        own = {id_ for id_, token in added.items() if token.special and not token.normalized}
+        return frozenset(own - {self._inner.unk_token_id})
+
+    def _needs_no_guard(self, value: Any) -> bool:
+        """Whether none of its text spells an added token, so that transformers would encode it as it stands."""
+        if isinstance(value, str):
+            return not self._guarded.search(value)
+        if isinstance(value, dict | list | tuple):
+            items = value.values() if isinstance(value, dict) else value
+            return self._is_plain and all(map(self._needs_no_guard, items))
+        return True
+
+    @cached_property
+    def _guarded(self) -> re.Pattern[str]:
+        """Also finds the private characters with which transformers marks such text."""
+        added = self._inner.added_tokens_decoder.values()
+        words = [token.content for token in added if token.special or not token.content.isspace()]
+        words += self._inner.chat_control_tokens or ()
+        return re.compile("|".join(map(re.escape, ["\U000f0000", "\U000f0001", *words])))
+
+    def check_options(self) -> None:
+        """A chat template silently ignores variables that it does not know."""
+        known = {*re.findall(r"\w+", str(self._inner.chat_template)), *_CHAT_ARGUMENTS}
+        for name in self._options:
+            if name not in known:
+                raise JobError(
+                    f"prompt.chat_options.{name}: the model's chat template has no such variable. Remove it."
+                )

@@ -1,0 +1,75 @@
+"""Tells storage faults apart, and retries those that pass."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+import tenacity
+from loguru import logger
+
+from rowmill.schemas.errors import RowmillError, RunError, describe
+
+# Waits double from the first up to the longest, so these attempts span about half a minute.
+ATTEMPTS, FIRST_WAIT, _LONGEST_WAIT = 7, 0.5, 30.0
+_NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError", "ClientAuthenticationError", "RefreshError")
+
+Value = TypeVar("Value")
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not is_full(error):
+            raise
+        raise RunError(f"Cannot write a temporary file: {describe(error)}. Make room, or set TMPDIR.") from None
+
+
+def fault_of(error: BaseException) -> Literal["missing", "refused", "passing", "ours"]:
+    """Each storage library has errors of its own, and not all of them are OSErrors."""
+    if isinstance(error, RowmillError) or not isinstance(error, Exception):
+        return "ours"
+    # Some report any failure as a missing file, with the real one as its cause.
+    source = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
+    status = next(
+        (found for name in ("status_code", "status", "code") if isinstance(found := getattr(source, name, None), int)),
+        None,
+    )
+    if status is not None and status >= 400:
+        return "missing" if status in (404, 410) else "passing" if status in (408, 429) or status >= 500 else "refused"
+    if isinstance(error, FileNotFoundError):
+        return "passing" if isinstance(source, OSError) and not isinstance(source, FileNotFoundError) else "missing"
+    refusals = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError | ValueError | TypeError
+    forbidden = type(error).__name__ in _NO_CREDENTIALS or str(error).startswith("Forbidden")
+    return "refused" if forbidden or isinstance(error, refusals) else "passing"
+
+
+def retried(call: Callable[[], Value], patience: int = 1) -> Value:
+    """A missing file is always FileNotFoundError. `patience` multiplies the attempts."""
+
+    def announce(state: Any) -> None:
+        # An error's own text may hold a signed address.
+        error = state.outcome.exception()
+        number = error.errno if isinstance(error, OSError) else None
+        fault = f'"{os.strerror(number)}"' if number and number in errno.errorcode else type(error).__name__
+        logger.warning("Storage failed with {}; trying again in {:.1f} s", fault, state.upcoming_sleep)
+
+    try:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: fault_of(error) == "passing"),
+            stop=tenacity.stop_after_attempt(ATTEMPTS * patience),
+            wait=tenacity.wait_exponential(FIRST_WAIT, _LONGEST_WAIT) + tenacity.wait_random(0, FIRST_WAIT),
+            before_sleep=announce,
+            reraise=True,
+        )(call)
+    except Exception as error:
+        if fault_of(error) == "missing" and not isinstance(error, FileNotFoundError):
+            raise FileNotFoundError(describe(error)) from None
+        raise

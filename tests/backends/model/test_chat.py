@@ -1,0 +1,60 @@
+"""The short cuts of tokenising give transformers' own ids."""
+
+import random
+from datetime import UTC, datetime
+
+import pytest
+
+from rowmill.backends.model import long_texts
+from rowmill.backends.model.chat import ChatEncoder
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.route import ModelFiles
+from tests.support.models import GPT2, SMOLLM2
+from tests.support.texts import CHAT_TEMPLATE, byte_level_tokenizer, sentence, sentencepiece_tokenizer
+
+PIECES = ["the mill", " ", "\n", "é水🙂", "<s>", "</s>", "<|im_end|>", "<|im_", "\U000f0000", "[user]", "1234"]
+
+
+def tokenizer(name, folder):
+    if name in ("bytes", "sentencepiece"):
+        made = byte_level_tokenizer() if name == "bytes" else sentencepiece_tokenizer()
+        made.chat_template = CHAT_TEMPLATE
+        made.save_pretrained(name := str(folder))
+    return Tokenizer(ModelFiles(name, name))
+
+
+@pytest.mark.parametrize("name", ["bytes", "sentencepiece", SMOLLM2])
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Grind it"}]])
+def test_chats_encoded_together(name, system, tmp_path):
+    own, generator = tokenizer(name, tmp_path), random.Random(0)
+
+    def turn(role):
+        return {"role": role, "content": "".join(generator.choices(PIECES, k=generator.randint(0, 2))) + "x"}
+
+    chats = [system + list(map(turn, ["user", "assistant", "user"][: generator.randint(1, 3)])) for _ in range(200)]
+    encoder = ChatEncoder(own, {}, datetime.now(UTC))
+    together = encoder.encode_many(chats)
+    assert 40 < len(together) < 200
+    for at, chat in enumerate(chats):
+        continued = chat[-1]["role"] == "assistant"
+        expected = own.inner.apply_chat_template(
+            chat, add_generation_prompt=not continued, continue_final_message=continued, sanitize_control_tokens=True
+        )["input_ids"]
+        assert encoder.encode(chat) == together.get(at, expected) == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["sentencepiece", GPT2, SMOLLM2, "google-bert/bert-base-uncased", "google-t5/t5-small"]
+)
+def test_a_long_text_is_encoded_in_windows(name, tmp_path, monkeypatch):
+    own, generator, sizes = tokenizer(name, tmp_path), random.Random(0), []
+    monkeypatch.setattr(long_texts, "WINDOW_CHARACTERS", 2000)
+    monkeypatch.setattr(long_texts, "OVERLAP_CHARACTERS", 400)
+    window = long_texts._Window
+    monkeypatch.setattr(long_texts, "_Window", lambda *given: sizes.append(given[-1]) or window(*given))
+    prose = " ".join(sentence(generator, 5) + generator.choice(PIECES) for _ in range(600))
+    assert own.encode(prose) == own.inner.encode(prose, add_special_tokens=False)
+    assert max(sizes) == 2000
+    for run in ("a", " ", "1", "=-", "水", "\n"):
+        text = prose[:3000] + run * 5000 + prose[:3000]
+        assert own.encode(text) == own.inner.encode(text, add_special_tokens=False)
