@@ -6,18 +6,43 @@ import random
 import sys
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.harness import Measurement, measure, verdict, write_jsonl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.harness import measure, spread, verdict, write_jsonl
 from benchmarks.workloads import made_up
 
 _TARGET_RATE, _TARGET_TIME, _TARGET_MEMORY, _TARGET_IDLE_SECONDS = 20_000, 11.0, 1.3, 3.0
-_COMMAND = (
-    "import sys; from rowmill.runner import cli; from rowmill.runner.executors.local import MODULES;"
-    "MODULES['replica'] = 'benchmarks.echo_worker'; sys.exit(cli.main())"
+_TARGET_PARENT_MICROSECONDS, _TARGET_CHAT_RATE, _TARGET_SPEED_UP, _TARGET_WIDE_BYTES = 10.0, 10_000, 1.7, 2e9
+_CHAT_ROWS, _ROUNDS = 1_000_000, int(os.environ.get("ROUNDS", "3"))
+# The process adds its own CPU time to the result that it prints.
+_COMMAND = """
+import contextlib, io, json, os, sys, time
+from rowmill.runner import cli
+from rowmill.runner.executors.local import MODULES
+MODULES["replica"] = "benchmarks.echo_worker"
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv.pop(1))])
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    status = cli.main()
+print(json.dumps(json.loads(printed.getvalue()) | {"parent_seconds": time.process_time()}))
+sys.exit(status)
+"""
+_CHAT = (
+    "model.uri=HuggingFaceTB/SmolLM2-135M-Instruct",
+    "prompt.template=Question: {{ prompt }}\nThink step by step.",
 )
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int
+    report: dict[str, Any]
 
 
 def rows(start: int, stop: int) -> list[dict[str, Any]]:
@@ -25,12 +50,13 @@ def rows(start: int, stop: int) -> list[dict[str, Any]]:
     return [{"id": index, "prompt": f"{index}. {questions[index % 1000]}"} for index in range(start, stop)]
 
 
-def run(folder: Path, *overrides: str) -> tuple[Measurement, float]:
+def run(folder: Path, *overrides: str, cores: int = 2) -> Run:
+    """From start to end, with one worker for each core."""
     job = {"input": {"uri": "in"}, "model": {"uri": "openai-community/gpt2"}, "output": {"uri": "out"}}
-    (folder / "job.yaml").write_text(json.dumps(job))
+    (folder / "job.yaml").write_text(json.dumps(job | {"hardware": {"data_parallel": cores, "threads": 1}}))
     started = time.monotonic()
-    found = measure([sys.executable, "-c", _COMMAND, "run", str(folder / "job.yaml"), "--json", *overrides])
-    return found, time.monotonic() - started
+    found = measure([sys.executable, "-c", _COMMAND, str(cores), "run", f"{folder}/job.yaml", "--json", *overrides])
+    return Run(time.monotonic() - started, found.peak_bytes, found.report)
 
 
 def with_input(scratch: str, name: str, files: int, rows_per_file: int) -> Path:
@@ -42,24 +68,79 @@ def with_input(scratch: str, name: str, files: int, rows_per_file: int) -> Path:
     return folder
 
 
+def growth(scratch: str) -> list[bool]:
+    small_folder = with_input(scratch, "small", 1000, 100)
+    small, large = run(small_folder), run(with_input(scratch, "large", 10, 100_000))
+    rate, idle = 1e6 / large.seconds, median(run(small_folder).seconds for _ in range(3))
+    before = {path: path.stat().st_mtime_ns for path in small_folder.glob("out/data/*")}
+    write_jsonl(small_folder / "in/more.jsonl", rows(100_000, 101_000))
+    computed = run(small_folder).report["rows_computed"]
+    written = sum(before.get(path) != path.stat().st_mtime_ns for path in small_folder.glob("out/data/*"))
+    memory = f"{small.peak_bytes / 1e6:.0f} MB to {large.peak_bytes / 1e6:.0f} MB"
+    appended = f"{computed:,} computed, {written} parts written"
+    return [
+        verdict("plain text", f"{rate:,.0f} rows/s over 1,000,000 rows", rate >= _TARGET_RATE),
+        verdict(
+            "time", f"{small.seconds:.1f} s to {large.seconds:.1f} s", large.seconds / small.seconds <= _TARGET_TIME
+        ),
+        verdict("memory", memory, large.peak_bytes / small.peak_bytes <= _TARGET_MEMORY),
+        verdict("nothing to do", f"{idle:.2f} s over 1,000 files", idle < _TARGET_IDLE_SECONDS),
+        verdict("1,000 rows appended to 100,000", appended, computed == 1000 and written <= 2),
+    ]
+
+
+def chats(scratch: str) -> list[bool]:
+    folder = with_input(scratch, "chat", 10, _CHAT_ROWS // 10)
+    pairs = [
+        [run(folder, *_CHAT, f"output.uri={folder}/out-{number}-{cores}", cores=cores) for cores in (1, 2)]
+        for number in range(_ROUNDS)
+    ]
+    rate, ratios = (
+        _CHAT_ROWS / median(one.seconds for one, _ in pairs),
+        [one.seconds / two.seconds for one, two in pairs],
+    )
+    # A job of a thousand rows shows what the start costs.
+    start = median(
+        run(folder, *_CHAT, f"output.uri={folder}/start-{number}", "input.limit=1000").report["parent_seconds"]
+        for number in range(_ROUNDS)
+    )
+    parent = (median(two.report["parent_seconds"] for _, two in pairs) - start) / _CHAT_ROWS * 1e6
+    return [
+        verdict("template and chat template", f"{rate:,.0f} rows/s on one core", rate >= _TARGET_CHAT_RATE),
+        verdict("two cores", spread(ratios), median(ratios) >= _TARGET_SPEED_UP),
+        verdict(
+            "parent",
+            f"{parent:.1f} microseconds a row after {start:.1f} s to start",
+            parent < _TARGET_PARENT_MICROSECONDS,
+        ),
+    ]
+
+
+def wide_rows(scratch: str) -> list[bool]:
+    folder, generator, results = Path(scratch, "wide"), random.Random(0), []
+    (folder / "in").mkdir(parents=True)
+    schema = pa.schema({"prompt": pa.string(), "cell": pa.string()})
+    with pq.ParquetWriter(folder / "in/a.parquet", schema) as writer, (folder / "in/a.jsonl").open("w") as lines:
+        for start in range(0, 500, 100):
+            own = [
+                {"prompt": row["prompt"], "cell": generator.randbytes(1_500_000).hex()}
+                for row in rows(start, start + 100)
+            ]
+            writer.write_table(pa.Table.from_pylist(own, schema))
+            lines.writelines(json.dumps(row) + "\n" for row in own)
+    for kind in ("parquet", "jsonl"):
+        peak = run(folder, f"input.uri={folder}/in/a.{kind}", f"output.uri={folder}/{kind}").peak_bytes
+        results.append(verdict(f"500 rows of 3 MB, {kind}", f"{peak / 1e6:,.0f} MB", peak < _TARGET_WIDE_BYTES))
+    return results
+
+
 def main() -> None:
     os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
-    with tempfile.TemporaryDirectory() as scratch:
-        small_folder = with_input(scratch, "small", 1000, 100)
-        (small, small_wall), (large, large_wall) = run(small_folder), run(with_input(scratch, "large", 10, 100_000))
-        rate, growth = 1e6 / large_wall, large.peak_bytes / small.peak_bytes
-        idle = median(run(small_folder)[1] for _ in range(3))
-        write_jsonl(small_folder / "in/more.jsonl", rows(100_000, 101_000))
-        computed = run(small_folder)[0].report["rows_computed"]
-    results = [
-        verdict("rate", f"{rate:,.0f} rows/s over 1,000,000 rows, start to end", rate >= _TARGET_RATE),
-        verdict("time", f"{small_wall:.1f} s to {large_wall:.1f} s", large_wall / small_wall <= _TARGET_TIME),
-        verdict(
-            "memory", f"{small.peak_bytes / 1e6:.0f} MB to {large.peak_bytes / 1e6:.0f} MB", growth <= _TARGET_MEMORY
-        ),
-        verdict("nothing to do", f"{idle:.2f} s over 1,000 files", idle < _TARGET_IDLE_SECONDS),
-        verdict("1,000 rows appended to 100,000", f"{computed:,} computed", computed == 1000),
-    ]
+    results = []
+    for part in (growth, chats, wide_rows):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            with tempfile.TemporaryDirectory() as scratch:
+                results += part(scratch)
     sys.exit(0 if all(results) else 1)
 
 

@@ -5,7 +5,7 @@ Readers ignore fields that they do not know, so a field with a default can be ad
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, Literal, Self
 
@@ -21,9 +21,23 @@ _LEVELS: tuple[Level, ...] = ("none", "batch", "row")
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str, check_circular=False).encode
 
 
+class _Numerals(dict[int, str]):
+    def __missing__(self, token: int) -> str:
+        return self.setdefault(token, str(token)) if len(self) < 1 << 18 else str(token)
+
+
+_spell = _Numerals().__getitem__
+
+
 def digest(*values: Any) -> str:
     """128 bits of SHA-256 over canonical JSON, in hex."""
     return hashlib.sha256(_canonical_json(values).encode()).hexdigest()[:32]
+
+
+def tokens_digest(fingerprint: str, tokens: Sequence[int]) -> str:
+    """`digest(fingerprint, tokens, {})`, the key of most rows, in a third of the time."""
+    text = f'["{fingerprint}",[{",".join(map(_spell, tokens))}],{{}}]'
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def file_digest(data: bytes) -> str:

@@ -6,12 +6,15 @@ from typing import Any
 
 from rowmill.backends.model import long_texts
 from rowmill.backends.model.facts import load_error, quiet_transformers
+from rowmill.backends.model.words import WordCache, splits_into_words
 from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.route import ModelFiles
 
 # What a character that is cut short decodes to.
 UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+# Finding out whether words can be cached takes a pass over the vocabulary.
+_FEWEST_TEXTS_FOR_WORDS = 100
 _ENCODING_METHODS = ("encode", "_encode_plus", "apply_chat_template")
 
 
@@ -71,7 +74,14 @@ class Tokenizer:
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         if self._compiled is None or max(map(len, texts)) > long_texts.WINDOW_CHARACTERS:
             return list(map(self.encode, texts))
-        return [each.ids for each in self.plain_compiled().encode_batch_fast(texts, add_special_tokens=False)]
+        compiled = self.plain_compiled()
+        if len(texts) >= _FEWEST_TEXTS_FOR_WORDS and self._words:
+            return self._words.encode_all(texts)
+        return [each.ids for each in compiled.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def _words(self) -> WordCache | None:
+        return WordCache(self._compiled) if splits_into_words(self._compiled) else None
 
     def plain_compiled(self) -> Any:
         """The compiled tokenizer or None, with the padding and truncation of an earlier call turned off."""

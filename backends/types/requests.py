@@ -42,7 +42,8 @@ class Decoding:
         return cls(**{name: getattr(sampling, name) for name in names}, constraint=constraint)
 
 
-@dataclass(frozen=True)
+# This and the next are made and pickled for every row, which takes a frozen class three times as long.
+@dataclass(slots=True)
 class Sample:
     """One result to generate. Its random draws are a function of `seed`, 64 bits, and the step alone."""
 
@@ -50,8 +51,11 @@ class Sample:
     temperature: float = 0.0
     seed: int = 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sample, (self.key, self.temperature, self.seed)
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class GenerateRequest:
     prompt: tuple[int, ...]
     decoding: Decoding
@@ -59,6 +63,9 @@ class GenerateRequest:
     conditions: Conditions | None = None
     # A server tokenises by itself, so it gets this in place of `prompt`.
     content: Content | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GenerateRequest, (self.prompt, self.decoding, self.samples, self.conditions, self.content)
 
     def only(self, keys: Container[str]) -> "GenerateRequest":
         return replace(self, samples=tuple(each for each in self.samples if each.key in keys))

@@ -26,7 +26,7 @@ class Encoding:
     usage: Usage | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Generation:
     key: str
     text: str | None
@@ -35,6 +35,9 @@ class Generation:
     token_logprobs: list[float] | None
     finish_reason: FinishReason
     usage: Usage | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generation, (self.key, self.text, self.token_ids, self.token_logprobs, self.finish_reason, self.usage)
 
 
 @dataclass(frozen=True)

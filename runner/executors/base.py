@@ -1,5 +1,6 @@
 """What every executor provides."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import ClassVar, Literal, TypeVar
@@ -23,6 +24,8 @@ Value = TypeVar("Value")
 class Executor:
     # With one replica and fewer input rows than this, the parent is the worker, which spares starting a process.
     fewest_rows_for_workers: ClassVar[float] = 0
+    # With larger pages of input the parent is the worker too, so that one process holds them and not each.
+    most_page_bytes: ClassVar[float] = math.inf
 
     def __init__(self, job: Job) -> None:
         self.job = job

@@ -39,7 +39,8 @@ def execute(
 
     rows, replicas = sum(map(plan.rows_of, wanted)) // plan.results_per_row, len(route.devices)
     # At level `batch` several replicas can share a shard, if it is prepared in one place.
-    if executor.role_for(rows, replicas) == "worker" and len(wanted) >= replicas and not inputs.is_downloaded:
+    divides = len(wanted) >= replicas and preparation.survey.page_bytes <= executor.most_page_bytes
+    if executor.role_for(rows, replicas) == "worker" and divides and not inputs.is_downloaded:
         dispatcher = Dispatcher(executor, assignment, meter)
         try:
             dispatcher.run(places(), len(wanted), inputs.first_file)

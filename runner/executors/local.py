@@ -84,6 +84,7 @@ class ChildProcess:
 
 class LocalExecutor(Executor):
     fewest_rows_for_workers = 20_000
+    most_page_bytes = 128 << 20
 
     def __init__(self, job: Job, options: dict[str, Any] | None = None, spare: Iterable[ChildProcess] = ()) -> None:
         super().__init__(job)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import pyarrow as pa
 
@@ -30,6 +31,13 @@ class Survey:
     size: int
     # It ends with the file in which input.limit is reached.
     files: Sequence[FileSurvey]
+
+    @property
+    def page_bytes(self) -> int:
+        """Roughly the most that a reader has to take at once. Parquet writers put up to 1,024 rows into a page."""
+        starts = ([*(mark.row for mark in file.marks), file.rows] for file in self.files)
+        longest = max((stop - start for own in starts for start, stop in pairwise(own)), default=0)
+        return min(longest, 1024) * self.size // max(1, self.rows)
 
     @property
     def contents(self) -> tuple[FileContent, ...]:

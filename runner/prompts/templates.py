@@ -74,6 +74,7 @@ class Template:
             raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
         # Where it goes through the whole row: the input's columns.
         self._order: list[str] = []
+        self._template.globals = dict(self._template.globals)  # Each render copies them, a ChainMap slowly.
         self.params: dict[str, Any] = {}
         for name in self._fields_of("params"):
             if name is not None and name not in params:
@@ -106,8 +107,9 @@ class Template:
         return {name for name in schema.names if name in mentioned or None in fields}
 
     def render(self, values: dict[str, Any]) -> str:
-        names = [*self._order, *values]
-        row = {name: _mark_nulls(values[name], name) for name in names if name in values}
+        if self._order:
+            values = {name: values[name] for name in self._order if name in values} | values
+        row = {name: value if type(value) is str else _mark_nulls(value, name) for name, value in values.items()}
         try:
             return self._template.render(row | {"row": row, "params": self.params})
         except RowError:

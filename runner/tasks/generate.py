@@ -16,7 +16,7 @@ from rowmill.runner.tasks.structured import JsonColumn, constraint_of, flaw_of, 
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CONSTRAINTS, Sampling, TemperatureRange
-from rowmill.schemas.stored import digest
+from rowmill.schemas.stored import digest, tokens_digest
 
 
 class GenerateTask(Task):
@@ -80,7 +80,10 @@ class GenerateTask(Task):
             prompt, truncated = model.prompter.tokens(values, model.context and model.context - follows)
             prompt = condition.apply(prompt)
             known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
-        seen = digest(model.fingerprint, prompt or content, own)
+        is_plain = prompt and not own
+        seen = (
+            tokens_digest(model.fingerprint, prompt) if is_plain else digest(model.fingerprint, prompt or content, own)
+        )
         slots, samples = [], {}
         for index in range(sampling.n):
             sample = Sample(seen)

@@ -4,12 +4,13 @@ import random
 from datetime import UTC, datetime
 
 import pytest
+import tokenizers
 
-from rowmill.backends.model import long_texts
+from rowmill.backends.model import long_texts, words
 from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.route import ModelFiles
-from tests.support.models import GPT2, SMOLLM2
+from tests.support.models import GPT2, PYTHIA, SMOLLM2
 from tests.support.texts import CHAT_TEMPLATE, byte_level_tokenizer, sentence, sentencepiece_tokenizer
 
 PIECES = ["the mill", " ", "\n", "é水🙂", "<s>", "</s>", "<|im_end|>", "<|im_", "\U000f0000", "[user]", "1234"]
@@ -58,3 +59,25 @@ def test_a_long_text_is_encoded_in_windows(name, tmp_path, monkeypatch):
     for run in ("a", " ", "1", "=-", "水", "\n"):
         text = prose[:3000] + run * 5000 + prose[:3000]
         assert own.encode(text) == own.inner.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", ["bytes", GPT2, SMOLLM2, PYTHIA, "ibm-granite/granite-4.0-350m"])
+def test_words_from_the_cache(name, tmp_path, monkeypatch):
+    own, generator = tokenizer(name, tmp_path), random.Random(0)
+    monkeypatch.setattr(words, "_MOST_WORDS", 300)
+    pieces = [*PIECES, *" " * 8, *"\t\r\x1c\x85\xa0\u2003\u3000\u0301'.sA", "'ll", "<|endoftext|>", "x" * 50]
+    for _ in range(10):
+        texts = ["".join(generator.choices(pieces, k=generator.randint(0, 12))) for _ in range(300)]
+        assert own.encode_all(texts) == own.inner(texts, add_special_tokens=False)["input_ids"]
+    assert own._words is not None
+
+
+def test_a_tokenizer_whose_tokens_join_words_gets_no_cache():
+    def compiled(use_regex):
+        made = tokenizers.Tokenizer(tokenizers.models.BPE())
+        made.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=use_regex)
+        made.train_from_iterator(["by the way"] * 9, tokenizers.trainers.BpeTrainer(show_progress=False))
+        return made
+
+    others = [compiled(False), sentencepiece_tokenizer().backend_tokenizer]
+    assert list(map(words.splits_into_words, [compiled(True), *others])) == [True, False, False]
