@@ -26,7 +26,10 @@ _STOP = object()
 
 
 # What each role's process runs.
-MODULES: dict[Role, str] = {"replica": "rowmill.runner.executors.replica", "worker": "rowmill.runner.executors.worker"}
+MODULES: dict[Role, str] = {
+    "replica": "rowmill.runner.executors.replica_main",
+    "worker": "rowmill.runner.executors.worker",
+}
 
 
 def process_options(job: Job) -> dict[str, Any]:

@@ -84,10 +84,3 @@ def main() -> None:
         gc.freeze()
         gc.enable()
         serve(send, receive, receive())
-
-
-if __name__ == "__main__":
-    # Messages must be pickled under the module's real name.
-    from rowmill.runner.executors import replica
-
-    replica.main()

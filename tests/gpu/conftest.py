@@ -5,7 +5,7 @@ import torch
 
 from rowmill.backends.route import choose_route
 from rowmill.backends.torch.verdicts import Verdict
-from rowmill.runner.executors import supervisor
+from rowmill.runner.executors import base
 from tests.support.gpu import ON_GPU
 
 pytest.importorskip("triton")
@@ -29,7 +29,7 @@ def share_of_the_gpu(gpu, monkeypatch):
 @pytest.fixture
 def trusting_mill(mill, monkeypatch):
     """Spares each model its self-test, which has tests of its own."""
-    monkeypatch.setattr(supervisor, "choose_route", partial(choose_route, self_test=lambda *_: Verdict("row")))
+    monkeypatch.setattr(base, "choose_route", partial(choose_route, self_test=lambda *_: Verdict("row")))
     return mill
 
 

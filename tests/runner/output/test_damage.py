@@ -9,6 +9,7 @@ import pytest
 from rowmill.runner.audit.verify import verify
 from rowmill.runner.cli.status import read_status
 from rowmill.schemas import JobError, RowmillError
+from tests.support.mill import read_output
 from tests.support.texts import prompts
 
 ROWS = [f"{index} {text}" for index, text in enumerate(prompts(9, longest=4))]
@@ -40,7 +41,8 @@ def test_a_flipped_bit_is_found_or_harmless(mill, name):
             shutil.rmtree(mill.folder / folder, ignore_errors=True)
         flip(shutil.copytree(first.folder, out) / name, generator.randrange(8 * len(sound)))
         if (or_refusal(lambda: verify(str(out), 0, 0, ())) or {}).get("ok"):
-            assert json.loads((out / name).read_bytes()) == json.loads(sound)
+            assert read_output(out) == first.table
+            assert name == PART or json.loads((out / name).read_bytes()) == json.loads(sound)
         copy = or_refusal(lambda: mill.run(ROWS, "copy", **JOB | {"output": {"reuse_from": "out"}}))
         assert copy is None or copy.table == first.table
         chained = {"input": {"uri": "out"}, "output": {"prefix": "next_"}, "sampling": {"max_new_tokens": 1}}
