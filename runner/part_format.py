@@ -30,7 +30,7 @@ class PartWriter:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY)  # noqa: SIM115  `finish` hands it on.
         # The footer stays out of the Arrow schema, which is the same for all parts.
         self._writer = pq.ParquetWriter(self._file, schema, compression="zstd", write_page_checksum=True)
-        self._held, self._held_bytes = [schema.empty_table()], 0
+        self._held, self._held_bytes = [pa.Table.from_batches([], schema)], 0
 
     def add(self, table: pa.Table) -> None:
         if self._held_bytes and self._held_bytes + table.nbytes > _ROW_GROUP_BYTES:

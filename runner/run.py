@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -17,8 +17,9 @@ from rowmill.runner.commit.manifest import commit
 from rowmill.runner.executors import Executor, executor_of
 from rowmill.runner.executors.execution import execute
 from rowmill.runner.executors.progress import Meter
+from rowmill.runner.notices import as_data, log_notices
 from rowmill.runner.output.folder import DATA, PLAN, SUCCESS, part_name
-from rowmill.runner.output.footers import environments_of, finished_parts, level_of
+from rowmill.runner.output.footers import environments_of, finished_parts, level_of, notices_of
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.pipeline.assignment import assign
 from rowmill.runner.pipeline.groups import fit_replicas
@@ -35,7 +36,7 @@ class RunResult:
     output: str
     # False for a shard that is done while others are not. Its counts are then those of its own share.
     complete: bool
-    # False if more rows failed than errors.max_fraction allows. Every row is written all the same.
+    # False if more rows failed than errors.max_fraction allows, or a metric could grade none. Every row is written.
     ok: bool
     rows: int
     rows_computed: int
@@ -53,6 +54,8 @@ class RunResult:
     workers: int
     # The engine's own counts, for tuning. Their names may change.
     counters: dict[str, int]
+    # What was cut, skipped, replaced or left out: a count and a message, by code.
+    notices: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 def run_job(
@@ -87,10 +90,21 @@ def run_job(
     for code, count in errors.items():
         logger.warning("{:,} rows failed with {}; the first is row {}: {}", count.rows, code, count.row, count.example)
     failed = sum(count.rows for count in errors.values())
+    notices = written.notices if isinstance(written, Manifest) else notices_of(preparation.plan, written)
+    log_notices({code: found for code, found in notices.items() if code not in preparation.plan.notices})
+    problems = [
+        f"{metric.name} has no value: every row was left out of it. The warnings above say why."
+        for metric in metrics
+        if metric.rows_left_out == metric.rows > metric.rows_failed
+    ]
+    if isinstance(written, Manifest) and failed / max(1, rows) > (allowed := job.errors.max_fraction):
+        problems.append(f"More rows failed than errors.max_fraction ({allowed}) allows. Mend them, or raise it.")
+    for problem in problems:
+        logger.error("{}", problem)
     return RunResult(
         output=redact(job, job.output.uri),
         complete=isinstance(written, Manifest),
-        ok=not isinstance(written, Manifest) or failed / max(1, rows) <= job.errors.max_fraction,
+        ok=not problems,
         rows=rows,
         rows_computed=run.rows_computed,
         rows_reused=rows - run.rows_computed,
@@ -103,6 +117,7 @@ def run_job(
         metrics=[metric.model_dump() for metric in metrics],
         workers=run.workers,
         counters=run.counters,
+        notices=as_data(notices),
     )
 
 
@@ -116,6 +131,7 @@ def _complete(
     if manifest is None:
         executor.warm_up(preparation.rows)
     plan = preparation.plan
+    log_notices(plan.notices)
     if shard and earlier and earlier.id != plan.id and not manifest:
         raise JobError(
             f"--shard: {folder.name} has an unfinished plan with other input or settings, which a task never replaces. "
@@ -125,7 +141,8 @@ def _complete(
         manifest = None
     same_metrics = manifest and manifest.job["metrics"] == plan.job["metrics"]
     is_intact = manifest and manifest.parts == folder.listing(DATA) and not folder.altered(manifest.files)
-    if manifest and same_metrics and is_intact and not retry_errors:
+    is_current = earlier and (earlier.rules_version, earlier.notices) == (plan.rules_version, plan.notices)
+    if manifest and same_metrics and is_current and is_intact and not retry_errors:
         logger.info("Nothing to do: the output is complete")
         return manifest, RunRecord(started=started, seconds=time.monotonic() - clock)
     share = range(shard[0], plan.parts, shard[1]) if shard else range(plan.parts)

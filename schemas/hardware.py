@@ -9,6 +9,8 @@ from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, NonNegativ
 
 _KEYS_OF_SERVERS = ("backend", "server", "prefix_sharing", "worker_timeout")
 
+Devices = Annotated[Count, Field(le=65_536)]
+
 
 class Server(Section):
     """OpenAI-compatible servers, such as vLLM, SGLang or llama.cpp, that all serve the job's model."""
@@ -22,7 +24,7 @@ class Server(Section):
     concurrency: Count = 64
     """The most requests in flight at each URL."""
     timeout: Annotated[NonNegative, Field(gt=0)] = 300.0
-    """Seconds to wait for one reply, and to go on asking a server that answers only 429."""
+    """Seconds to wait for one reply, and to go on asking a server that answers only 429 or 503."""
     retries: Natural = 5
     """How often a failed request is sent again. Waits double from half a second, or follow `Retry-After`."""
 
@@ -47,11 +49,11 @@ class Hardware(Section):
     """`auto` takes an accelerator if there is one. `mps` needs torch, and `tpu` JAX."""
     batching: Literal["auto", "packed", "left_pad"] = "auto"
     """`auto` takes `packed` where the model and the device have fast kernels for it."""
-    data_parallel: Auto | Count = "auto"
+    data_parallel: Auto | Devices = "auto"
     """Model replicas. `auto` uses all accelerators; for torch on a CPU, one per 8 cores as far as memory allows."""
-    tensor_parallel: Count = 1
+    tensor_parallel: Devices = 1
     """Devices per replica, over which JAX splits the model. The torch back end takes only 1."""
-    threads: Auto | Count = "auto"
+    threads: Auto | Devices = "auto"
     """Threads per replica. `auto` is its share of the cores; at level `batch`, the cores up to 8."""
     max_batch_rows: Auto | Count = "auto"
     """The most sequences in flight per replica."""

@@ -32,9 +32,9 @@ class Input(Stored):
     uri: Annotated[Names, Field(min_length=1)]
     """A file, folder, glob or list of them, on any fsspec file system. Files are read in the order of their paths."""
     format: Literal[
-        "auto", "parquet", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai_batch", "images"
+        "auto", "parquet", "delta", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai_batch", "images"
     ] = "auto"
-    """`auto` goes by the file extension. `openai_batch` must be named."""
+    """`auto` goes by the file extension, and finds a Delta table. `openai_batch` must be named."""
     encoding: Name = "auto"
     """The encoding of a text format. `auto` finds UTF-8, UTF-16 and Windows-1252."""
     delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"
@@ -45,6 +45,8 @@ class Input(Stored):
     """xlsx only: a sheet's name, or its number from 1. `auto` is the only one with data, or with the job's columns."""
     header_row: Auto | Count = "auto"
     """CSV and xlsx: the line of the column names, from 1. `auto` finds it below a title."""
+    column_names: Names = ()
+    """CSV and xlsx: the names of the columns of a table that has no header."""
     id_column: Names = ()
     """One or more columns that identify a row, unique and stable. Without it a row's identity is its position."""
     keep_columns: Literal["all"] | Names = "all"
@@ -61,6 +63,14 @@ class Input(Stored):
         except LookupError:
             raise ValueError("no such text encoding. Try utf-8, utf-16 or cp1252") from None
         return name
+
+    @model_validator(mode="after")
+    def _check_column_names(self) -> Self:
+        if self.column_names and self.header_row != "auto":
+            raise wrong("column_names", "it is for a table without a header, and header_row names one. Keep one")
+        if len(set(self.column_names)) < len(self.column_names):
+            raise wrong("column_names", "a name is given twice. Give each column its own")
+        return self
 
 
 class FewShot(Section):
@@ -81,7 +91,7 @@ class FewShot(Section):
 
 
 class Prompt(Section):
-    """What the model sees. Give one source; with none, the column `prompt`, else `messages`, else the only text one."""
+    """What the model sees. Give one source; with none, the column `prompt`, else the chats, else the only text one."""
 
     column: Name | None = None
     """A column of text."""
@@ -90,13 +100,17 @@ class Prompt(Section):
     template_file: Name | None = None
     """A file that holds the template. One final line break is dropped."""
     messages_column: Name | None = None
-    """A column of chats: `[{role, content}, ...]`."""
+    """A column of chats: `[{role, content}, ...]`, or ShareGPT's `[{from, value}, ...]`."""
     tokens_column: Name | None = None
     """A column of token ids, used as they are."""
     chat: Auto | bool = "auto"
     """Whether text becomes a user turn of the chat template. `auto`: for `generate`, if the model has one."""
     system: str | None = None
     """A system message, put first in every chat that has none."""
+    tools: tuple[dict[str, Any], ...] | Name | None = None
+    """The tools that every chat offers, in OpenAI's form: a list, or a JSON or YAML file."""
+    tools_column: Literal[False] | Name | None = None
+    """A column with each row's own tools. By default `tools`, if it stands beside the messages; `false` for none."""
     chat_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`. Its clock is frozen in the plan."""
     add_special_tokens: Auto | bool = "auto"

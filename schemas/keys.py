@@ -13,11 +13,14 @@ TEXT_KEYS = (
 _TEXT_LIST_KEYS = ("sampling.stop", "sampling.choices", "task.choices")
 # One value, though it holds keys: it is never merged, and a null in it is a value.
 SCHEMA_KEY = ("sampling", "json_schema")
+# They hold JSON data, or name a file that does.
+DATA_KEYS = (SCHEMA_KEY, ("prompt", "tools"))
 PATH_KEYS = (
     "input.uri",
     "output.uri",
     "output.reuse_from",
     "prompt.template_file",
+    "prompt.tools",
     "prompt.examples.uri",
     "task.image_roots",
     "conditioning.codebooks",
@@ -33,7 +36,7 @@ def dotted(key: Key) -> str:
 
 def is_literal(key: Key) -> bool:
     """Text meant for the model, or a pattern: no interpolation, and outside a schema no value is read as a number."""
-    return key[:2] == SCHEMA_KEY or dotted(key) in TEXT_KEYS + _TEXT_LIST_KEYS
+    return key[:2] in DATA_KEYS or dotted(key) in TEXT_KEYS + _TEXT_LIST_KEYS
 
 
 def leaves(container: Any, key: Key = ()) -> Iterator[tuple[Any, Any, Key]]:

@@ -16,20 +16,31 @@ import yaml
 from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import PROMPT_SOURCES
-from rowmill.schemas.keys import SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_literal
+from rowmill.schemas.keys import DATA_KEYS, SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_literal
 from rowmill.schemas.secrets import hide_uri_secrets
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 _NO_BREAK_SPACE = re.compile(r"^ *(\xa0|\w+:\xa0)", re.MULTILINE)
 _RETYPE = "It has a no-break space, as text from a web page may. Type an ordinary one."
-_MOST_VALUES = 100_000  # aliases can make a small file expand without bound
+# Aliases and `extends` can make a small file expand without bound, so these hold for a job with all of its files.
+_MOST_VALUES, _MOST_CHARACTERS, _MOST_FILES = 100_000, 16 << 20, 256
+_MOST_BYTES = 4 << 20
+# JSON does not pass through OmegaConf, which needs many stack frames for each level.
+_DEEPEST_YAML, _DEEPEST_JSON = 48, 120
 
 
 @dataclass(frozen=True)
 class Origin:
     label: str  # "job.yaml:12" or "command line"
     folder: str  # what a relative path written there is relative to
+
+
+@dataclass
+class _Spent:
+    values: int = 0
+    characters: int = 0
+    files: int = 0
 
 
 @dataclass
@@ -76,7 +87,10 @@ def locate(path: str, folder: str) -> str:
 def read_text(uri: str) -> str:
     """A small text file, local or remote: UTF-8, UTF-16 or Windows-1252."""
     try:
-        data = _read_remote(uri) if "://" in uri else Path(uri).read_bytes()
+        if len(data := _read_remote(uri) if "://" in uri else _read_local(uri)) > _MOST_BYTES:
+            raise JobError(
+                f"{uri}: it is larger than {_MOST_BYTES >> 20} MiB. Check the path, and keep data in the input."
+            )
         good, bad = utf8_evidence(data)
         western = bad and not good and looks_like_cp1252(data)
         return data.decode(encoding_by_start(data) or ("cp1252" if western else "utf-8")).replace("\r\n", "\n")
@@ -86,10 +100,15 @@ def read_text(uri: str) -> str:
         raise JobError(f"{uri}: byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
     except ImportError:
         raise JobError(f"{uri}: its storage needs an extra of rowmill: `s3`, `gcs` or `azure`. Install it.") from None
-    except RunError:
+    except (JobError, RunError):
         raise
     except Exception as error:  # Each storage library has errors of its own.
         raise JobError(f"{uri}: cannot read it: {describe(error)}.") from None
+
+
+def _read_local(path: str) -> bytes:
+    with Path(path).open("rb") as file:
+        return file.read(_MOST_BYTES + 1)
 
 
 def _read_remote(uri: str) -> bytes:
@@ -106,12 +125,16 @@ def _read_remote(uri: str) -> bytes:
         raise RunError(hide_uri_secrets(f"Cannot read {uri}: {describe(error)}. Run the command again.")) from None
 
 
-def file_layer(uri: str, children: tuple[str, ...] = ()) -> Layer:
+def file_layer(uri: str, children: tuple[str, ...] = (), spent: _Spent | None = None) -> Layer:
     """A job file laid over the files that it extends."""
     if uri in children:
         raise JobError(f"{children[-1]}: extends: {uri} leads back to itself. Remove one of the `extends` keys.")
     folder = posixpath.dirname(uri)
-    builder = _Builder(uri, folder, numbered=True)
+    spent = spent or _Spent()
+    spent.files += 1
+    if spent.files > _MOST_FILES:
+        raise JobError(f"{children[0]}: extends: it leads to over {_MOST_FILES} files. Name each base only once.")
+    builder = _Builder(uri, folder, numbered=True, spent=spent)
     own = builder.parse(read_text(uri), ())
     if not isinstance(own, dict):
         raise JobError(f"{uri}: a job file holds keys such as input, model and output. `rowmill init` writes one.")
@@ -120,17 +143,32 @@ def file_layer(uri: str, children: tuple[str, ...] = ()) -> Layer:
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
             raise JobError(f"{uri}: extends: give a path or a list of paths.")
-        layer.update(file_layer(locate(parent, folder), (*children, uri)))
+        layer.update(file_layer(locate(parent, folder), (*children, uri), spent))
     layer.update(Layer(own, builder.origins))
     return layer
 
 
-def parse_schema(text: str, name: str) -> dict[str, Any]:
-    """A JSON Schema, written as JSON or YAML."""
+def parse_data(text: str, name: str) -> Any:
+    """JSON, or the same written as YAML."""
     try:
-        schema = json.loads(text)
+        data = json.loads(text)
     except (ValueError, RecursionError):
-        schema = _Builder(name, "", numbered=True).parse(text, SCHEMA_KEY)
+        return _Builder(name, "", numbered=True).parse(text, SCHEMA_KEY)
+    level = [data]
+    for _ in range(_DEEPEST_JSON):
+        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [item for items in inner for item in items]
+    if level:
+        raise _too_deep(name, _DEEPEST_JSON)
+    return data
+
+
+def _too_deep(name: str, most: int) -> JobError:
+    return JobError(f"{name}: it is nested too deeply (over {most} levels), or an alias contains itself. Flatten it.")
+
+
+def parse_schema(text: str, name: str) -> dict[str, Any]:
+    schema = parse_data(text, name)
     if not isinstance(schema, dict):
         raise JobError(f'{name} holds no schema. Write one such as {{"type": "object", "properties": {{...}}}}.')
     return schema
@@ -142,6 +180,8 @@ def override_layer(override: str) -> Layer:
     key = tuple(name.strip().split("."))
     if key[:2] == SCHEMA_KEY and len(key) > 2:
         raise JobError("command line: sampling.json_schema is one value. Give the whole schema, or its file.")
+    if len(key) > _DEEPEST_YAML:
+        raise _too_deep("command line", _DEEPEST_YAML)
     if not equals or not all(key):
         raise JobError(f"command line: {name!r} is not an override. Write key=value, as in sampling.seed=1.")
     builder = _Builder("command line", str(Path.cwd()), numbered=False)
@@ -160,7 +200,7 @@ def override_layer(override: str) -> Layer:
 def _bare_value(text: str, key: Key) -> Any:
     if text in _NULLS:
         return None
-    in_schema = key[:2] == SCHEMA_KEY
+    in_schema = key[:2] in DATA_KEYS
     if is_literal(key) and not in_schema:
         return text
     if text in _BOOLEANS:
@@ -175,9 +215,9 @@ def _bare_value(text: str, key: Key) -> Any:
 class _Builder:
     """Turns YAML nodes into plain data, noting the line of each key."""
 
-    def __init__(self, name: str, folder: str, numbered: bool) -> None:
+    def __init__(self, name: str, folder: str, numbered: bool, spent: _Spent | None = None) -> None:
         self._name, self._folder, self._numbered = name, folder, numbered
-        self._values = 0
+        self._spent = spent or _Spent()
         self.origins: dict[Key, Origin] = {(): Origin(name, folder)}
 
     def parse(self, text: str, key: Key) -> Any:
@@ -194,15 +234,22 @@ class _Builder:
         except yaml.YAMLError as error:
             raise JobError(f"{self._name}: not valid YAML: {describe(error)}. Save it as UTF-8 text.") from None
         except RecursionError:
-            raise JobError(f"{self._name}: it is nested too deeply, or an alias contains itself.") from None
+            raise _too_deep(self._name, _DEEPEST_YAML) from None
 
     def _label(self, mark: Any) -> str:
         return f"{self._name}:{mark.line + 1}" if self._numbered and mark else self._name
 
     def _build(self, node: yaml.Node, key: Key) -> Any:
-        self._values += 1
-        if self._values > _MOST_VALUES:
-            raise JobError(f"{self._name}: it expands to over {_MOST_VALUES:,} values. Keep data in the input.")
+        spent = self._spent
+        spent.values += 1
+        spent.characters += len(node.value) + len(key[-1] if key else "")
+        if spent.values > _MOST_VALUES or spent.characters > _MOST_CHARACTERS:
+            raise JobError(
+                f"{self._name}: it expands to over {_MOST_VALUES:,} values or {_MOST_CHARACTERS:,} characters. "
+                "Keep data in the input."
+            )
+        if len(key) > _DEEPEST_YAML:
+            raise _too_deep(self._label(node.start_mark), _DEEPEST_YAML)
         if isinstance(node, yaml.ScalarNode):
             if node.style is None and not is_literal(key) and _NO_BREAK_SPACE.match(node.value):
                 raise JobError(f"{self._label(node.start_mark)}: this is no key and value. {_RETYPE}")

@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
+from rowmill.schemas.interpolation import TooCostlyError, resolve
 from rowmill.schemas.job import Job
-from rowmill.schemas.keys import HUB_OR_PATH_KEYS, PATH_KEYS, SCHEMA_KEY, Key, dotted, is_literal, leaves
+from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, Key, dotted, is_literal, leaves
 from rowmill.schemas.layers import Layer, Origin, file_layer, locate, override_layer
 from rowmill.schemas.secrets import Redactor
 
@@ -77,7 +77,13 @@ def _interpolate(layer: Layer) -> dict[str, Any]:
         if isinstance(container[name], str):
             container[name] = _NOW.sub(lambda m: now.strftime((m[1] or "%Y-%m-%d").strip("'\"")), container[name])
     try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+        texts = [container[name] for container, name, _ in leaves(values)]
+        resolved = resolve(values, len(texts)) if any("${" in str(text) for text in texts) else values
+    except (TooCostlyError, RecursionError):
+        raise JobError(
+            f"{layer.origin_of(()).label}: its ${{...}} references expand to too much, or lie too deep. "
+            "Use fewer that refer to other references, and keep data in the input."
+        ) from None
     except OmegaConfBaseException as error:
         key = tuple(re.findall(r"[^.\[\]]+", str(error.full_key or "")))
         reason = str(error).splitlines()[0].split("while resolving interpolation: ")[-1].strip('"')
@@ -96,7 +102,7 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             dotted(key) in PATH_KEYS + HUB_OR_PATH_KEYS
             and type(container[name]) in (str, int)
             and container[name] != ""
-            and not (key[:2] == SCHEMA_KEY and (len(key) > 2 or str(container[name]).lstrip().startswith("{")))
+            and not (key[:2] in DATA_KEYS and (len(key) > 2 or str(container[name]).lstrip().startswith("{")))
         ):
             text = str(container[name])
             path = locate(text, _folder_of(key, layer))

@@ -1,15 +1,15 @@
 """The `metrics` section: figures computed from the finished table."""
 
-import re
 from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from rowmill.schemas.fields import Count, Name, Section, check_applies, wrong
+from rowmill.schemas.patterns import Pattern
 
 _MATCHING = ("target", "regex", "target_regex", "match", "ignore", "ignore_case")
 _KEYS = {
-    "accuracy": ("target",),
+    "accuracy": ("target", "first_index"),
     "exact_match": _MATCHING,
     "pass_at_k": (*_MATCHING, "k"),
     "majority_vote": _MATCHING,
@@ -29,6 +29,8 @@ class Metric(Section):
     """A column; the metric is also given for each of its values."""
     target: Name | None = None
     """The column with the right answer, or a list of right answers. An integer is a choice's index."""
+    first_index: Literal[0, 1] = 0
+    """`accuracy` of `choose` and `classify`: the number that stands for the first choice or label."""
     regex: Name | None = None
     """Extracts the answer from the generated text: its first group that took part, else the whole match."""
     target_regex: Name | None = None
@@ -54,10 +56,7 @@ class Metric(Section):
     @field_validator("regex", "target_regex", "ignore")
     @classmethod
     def _check_pattern(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"not a regular expression: {error}") from None
+        Pattern(pattern or "")
         return pattern
 
     @model_validator(mode="after")

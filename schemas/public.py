@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rowmill.schemas.job import Job, redactor_of
-from rowmill.schemas.keys import HUB_OR_PATH_KEYS, PATH_KEYS, dotted, is_literal, leaves
+from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, dotted, is_literal, leaves
 
 # Any other setting is a choice among fixed words, a column's name or text for the model.
 _MAY_HOLD_SECRETS = (
@@ -27,7 +27,7 @@ def public_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
     hidden = {section: {"storage_options"} for section in ("input", "model", "output")}
     settings = job.model_dump(mode="json", exclude=hidden, exclude_defaults=exclude_defaults)
     for container, name, key in leaves(settings):
-        is_file = key == ("sampling", "json_schema") and not str(container[name]).lstrip().startswith("{")
+        is_file = key in DATA_KEYS and not str(container[name]).lstrip().startswith("{")
         if isinstance(container[name], str) and (is_file or not is_literal(key)):
             container[name] = hider(job, dotted(key))(container[name])
     return settings

@@ -53,8 +53,8 @@ class Sampling(Section):
     """Token ids that end a result, beside the model's own end-of-sequence ids."""
     ignore_eos: bool = False
     """Go on past the model's end-of-sequence ids."""
-    n: Count = 1
-    """Results per input row. Each is an output row."""
+    n: Annotated[Count, Field(le=65_536)] = 1
+    """Results per input row, at most 65,536. Each is an output row."""
     seed: int = 0
     """With the row's identity and the sample's index, this decides every random draw."""
     logprobs: bool = False

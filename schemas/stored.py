@@ -15,6 +15,8 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
 
 FORMAT_VERSION = 1
+# Raise it when the same job and input give other rows, prompts or metrics. Older folders are then checked once.
+RULES_VERSION = 1
 
 Level = Literal["none", "batch", "row"]
 _LEVELS: tuple[Level, ...] = ("none", "batch", "row")
@@ -86,6 +88,13 @@ class FileContent(Record):
     digest: str | None
 
 
+class Notice(Record):
+    """How much was cut, skipped, replaced or left out. The message follows the count, and names the setting."""
+
+    count: int
+    message: str
+
+
 class Source(Record):
     """Exactly which files a model, tokenizer or adapter is: a hub commit, or a digest for each file of a folder."""
 
@@ -97,6 +106,12 @@ class Source(Record):
     commit: str | None = None
     files: tuple[FileStamp, ...] = ()
     digests: dict[str, str] = {}
+    # Files that the first release left out of the fingerprint. They stay out of it for as long as they are unchanged.
+    adopted: dict[str, str] = {}
+    # Which of "model", "adapter" and "tokenizer" it holds. The first release did not look.
+    holds: tuple[str, ...] | None = None
+    # For an adapter: the model that its config names, with the revision.
+    base: tuple[str, str | None] | None = None
 
 
 class ModelPin(Record):
@@ -105,6 +120,10 @@ class ModelPin(Record):
     adapter: Source | None
     # None for a server, which does not say.
     dtype: Dtype | None
+    # What the files add to the fingerprint beside their digests, so that a finished job need not load them.
+    traits: dict[str, Any] | None = None
+    # A classifier's.
+    labels: tuple[str, ...] = ()
 
 
 class Fingerprint(Record):
@@ -182,6 +201,13 @@ class Plan(Versioned):
     inherited: dict[str, int] = {}
     # Earlier settings of this folder, some of whose results hold under the present ones.
     related: tuple[Fingerprint, ...] = ()
+    rules_version: int = 0
+    # Part of the id, to disown the parts that older rules got wrong.
+    salt: int = 0
+    # About the input's files and values.
+    notices: dict[str, Notice] = {}
+    # Text columns that hold lists as JSON, each with whether it also has texts that only look like lists.
+    lists_as_text: dict[str, bool] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -241,6 +267,10 @@ class PartFooter(Versioned):
     errors: dict[str, ErrorCount] = {}
     # Positions in this part of rows that failed for a reason other than their data. They are never reused.
     retryable: tuple[int, ...] = ()
+    rules_version: int = 0
+    notices: dict[str, Notice] = {}
+    # For the notices that come with a result, and so go along when it is reused: positions in this part, by code.
+    noted: dict[str, tuple[int, ...]] = {}
     prompt_tokens: int = 0
     generated_tokens: int = 0
     # How many rows have each finish reason or length, by what is counted. Long lengths are rounded down.
@@ -330,6 +360,7 @@ class Manifest(Versioned):
     # The run that completed the table.
     run: RunRecord
     metrics: tuple[MetricResult, ...] = ()
+    notices: dict[str, Notice] = {}
     # The digests of the job file, its examples and the report, by name. The first release wrote none.
     files: dict[str, str] = {}
 

@@ -47,8 +47,6 @@ class GenerationHead:
         self._tokenizer, self._codebooks = tokenizer, codebooks
         self._fork_at_once, self._threads, self._any_constraint = fork_at_once, threads, False
         self._vocabulary = min(vocabulary, tokenizer.vocabulary) if tokenizer else vocabulary
-        if not eos_ids and tokenizer and tokenizer.eos_id is not None:
-            eos_ids = frozenset([tokenizer.eos_id])
         self._eos_ids = eos_ids
         self._stops = lru_cache(_CACHED_STOPS)(partial(Stops, eos_ids=eos_ids, tokenizer=tokenizer))
 

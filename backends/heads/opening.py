@@ -3,7 +3,8 @@
 from rowmill.backends.heads.generation import GenerationHead
 from rowmill.backends.heads.scoring import ScoringHead
 from rowmill.backends.model.facts import ModelFacts
-from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.model.text import load_tokenizer
+from rowmill.backends.model.traits import end_tokens
 from rowmill.backends.types.protocols import Head
 from rowmill.backends.types.route import ModelFiles, Route
 
@@ -11,7 +12,12 @@ from rowmill.backends.types.route import ModelFiles, Route
 def open_head(files: ModelFiles, facts: ModelFacts, route: Route) -> Head:
     if route.task.kind != "generate":
         return ScoringHead(facts.rotary_threshold, route.codebooks)
-    tokenizer = Tokenizer(files) if files.tokenizer else None
+    tokenizer = load_tokenizer(files)
     return GenerationHead(
-        tokenizer, facts.vocabulary, facts.eos_ids, route.codebooks, route.plans_ahead, route.limits.threads
+        tokenizer,
+        facts.vocabulary,
+        end_tokens(facts, tokenizer),
+        route.codebooks,
+        route.plans_ahead,
+        route.limits.threads,
     )

@@ -2,15 +2,17 @@
 
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from rowmill.backends.model import long_texts
+from rowmill.backends.model.chat_style import ChatStyle
 from rowmill.backends.model.text import Tokenizer
-from rowmill.schemas.errors import JobError
+from rowmill.backends.types.chats import Chat, Messages, is_continued, options_of
 
-Messages = list[dict[str, Any]]
 _CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
 # transformers lets no function into a chat template, so its `strftime_now` is shadowed by a macro over plain data.
 _FROZEN_CLOCK = (
@@ -20,43 +22,57 @@ _FROZEN_CLOCK = (
 )
 _AS_TEXT = {"tokenize": False, "sanitize_control_tokens": False}
 _CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", *(f"-{code}" for code in "dHIjmMS"))
-
-
-def _is_continued(messages: Messages) -> bool:
-    return messages[-1]["role"] == "assistant"
+# A thought's markers belong to a turn's text, though a template may write them too.
+_THOUGHT_MARKER = re.compile("think|thought|reason", re.IGNORECASE)
+_PLAIN_TURNS = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
 
 
 class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, options: dict[str, Any], clock: datetime) -> None:
+    def __init__(self, tokenizer: Tokenizer, options: dict[str, Any], clock: datetime, vocabulary: int) -> None:
         """`options` are the template's variables, and `clock` is what it takes for the present time."""
         self._tokenizer, self._inner, self._options, self._clock = tokenizer, tokenizer.inner, options, clock
         self._is_plain = tokenizer.plain_compiled() is not None
+        self._vocabulary = vocabulary
+        self._styles: dict[bool, ChatStyle] = {}
+        # transformers would guard every added token that the template spells anywhere, and has no setting for fewer.
+        self._inner._get_control_tokens = lambda _: self._control_tokens
+
+    def fit(self, chat: Chat) -> Chat:
+        # A tokenizer may have a second template for chats with tools.
+        if (has_tools := "tools" in chat.options) not in self._styles:
+            source = self._inner.get_chat_template(tools=chat.options.get("tools"))
+            self._styles[has_tools] = ChatStyle(source, self._text)
+        return self._styles[has_tools].fit(chat)
 
     def encode(self, messages: Messages) -> list[int]:
         """A chat that ends with the assistant is continued; any other is answered.
 
         Text that spells a control token stays text, so that a row cannot end its turn and forge another.
         """
-        arguments = self._arguments(_is_continued(messages))
-        if self._needs_no_guard([messages, self._options]):
-            return self._tokenizer.encode(self._inner.apply_chat_template(messages, **arguments | _AS_TEXT))
+        if self._needs_no_guard([messages, self._options, options_of(messages)]):
+            return self._tokenizer.encode(self._text(messages))
+        arguments = self._arguments(is_continued(messages), options_of(messages))
         return self._inner.apply_chat_template(messages, **arguments)
 
     def encode_many(self, chats: list[Messages]) -> dict[int, list[int]]:
         """By position, what `encode` would give for those that can be encoded together."""
         found: dict[int, list[int]] = {}
-        plain = [at for at, chat in enumerate(chats) if self._needs_no_guard(chat)]
+        plain = [at for at, chat in enumerate(chats) if not options_of(chat) and self._needs_no_guard(chat)]
         for continued in (False, True) if self._needs_no_guard(self._options) else ():
-            own = {at: chats[at] for at in plain if _is_continued(chats[at]) == continued}
-            if texts := self._render(own, self._arguments(continued) | _AS_TEXT):
+            own = {at: chats[at] for at in plain if is_continued(chats[at]) == continued}
+            if texts := self._render(own, self._arguments(continued, {}) | _AS_TEXT):
                 found |= zip(texts, self._encode_alike(list(texts.values())), strict=True)
         return found
 
-    def _arguments(self, continued: bool) -> dict[str, Any]:
+    def _text(self, messages: Messages) -> str:
+        arguments = self._arguments(is_continued(messages), options_of(messages))
+        return self._inner.apply_chat_template(messages, **arguments | _AS_TEXT)
+
+    def _arguments(self, continued: bool, own: dict[str, Any]) -> dict[str, Any]:
         defaults = {"add_generation_prompt": not continued, "continue_final_message": continued}
-        arguments = defaults | {"sanitize_control_tokens": True} | self._options
+        arguments = defaults | {"sanitize_control_tokens": True} | self._options | own
         arguments |= {"tokenize": True, "return_dict": False}
-        template = self._inner.get_chat_template(tools=self._options.get("tools"))
+        template = self._inner.get_chat_template(tools=arguments.get("tools"))
         if "strftime_now" in template:
             fields = {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
             arguments |= {"chat_template": _FROZEN_CLOCK + template, "frozen_clock": fields}
@@ -89,7 +105,7 @@ class ChatEncoder:
         return frozenset(own - {self._inner.unk_token_id})
 
     def _needs_no_guard(self, value: Any) -> bool:
-        """Whether none of its text spells an added token, so that transformers would encode it as it stands."""
+        """Whether none of its text spells a control token, so that transformers would encode it as it stands."""
         if isinstance(value, str):
             return not self._guarded.search(value)
         if isinstance(value, dict | list | tuple):
@@ -98,18 +114,32 @@ class ChatEncoder:
         return True
 
     @cached_property
+    def _control_tokens(self) -> tuple[str, ...]:
+        """The special tokens, and the other added ones that frame the turns of a plain chat.
+
+        One that the model has no embedding for controls nothing: it stays a token, and is that row's error.
+        """
+        framing = " ".join(self._inner.chat_control_tokens or ())
+        for turns in (_PLAIN_TURNS, _PLAIN_TURNS[1:]):
+            with suppress(Exception):
+                framing += self._text(self.fit(Chat(turns)))
+        return tuple(
+            token.content
+            for id_, token in self._inner.added_tokens_decoder.items()
+            if (token.special or (token.content.strip() and token.content in framing))
+            and id_ < self._vocabulary
+            and not _THOUGHT_MARKER.search(token.content)
+        )
+
+    @cached_property
     def _guarded(self) -> re.Pattern[str]:
         """Also finds the private characters with which transformers marks such text."""
-        added = self._inner.added_tokens_decoder.values()
-        words = [token.content for token in added if token.special or not token.content.isspace()]
-        words += self._inner.chat_control_tokens or ()
-        return re.compile("|".join(map(re.escape, ["\U000f0000", "\U000f0001", *words])))
+        return re.compile("|".join(map(re.escape, ["\U000f0000", "\U000f0001", *self._control_tokens])))
 
-    def check_options(self) -> None:
+    def unread(self, names: Iterable[str]) -> list[str]:
         """A chat template silently ignores variables that it does not know."""
-        known = {*re.findall(r"\w+", str(self._inner.chat_template)), *_CHAT_ARGUMENTS}
-        for name in self._options:
-            if name not in known:
-                raise JobError(
-                    f"prompt.chat_options.{name}: the model's chat template has no such variable. Remove it."
-                )
+        return [name for name in names if name not in self._words]
+
+    @cached_property
+    def _words(self) -> set[str]:
+        return {*re.findall(r"\w+", str(self._inner.chat_template)), *_CHAT_ARGUMENTS}

@@ -8,8 +8,9 @@ from typing import Any
 
 from rowmill.backends.model.architectures import ACTIVATIONS, TABLE, obstacle
 from rowmill.backends.model.families import Family, family_of
+from rowmill.backends.model.lora import Lora
 from rowmill.backends.model.parameters import estimate_parameters
-from rowmill.backends.model.sentence_config import SentenceConfig, read_sentence_config
+from rowmill.backends.model.sentence_config import SentenceConfig, read_activation, read_sentence_config
 from rowmill.backends.model.torchvision_models import TORCHVISION, feature_size, weights_of
 from rowmill.backends.types.route import ModelFiles
 from rowmill.backends.types.window import Window
@@ -48,6 +49,8 @@ class ModelFacts:
     labels: tuple[str, ...] = ()
     # What a classifier's logits mean, in transformers' words.
     problem_type: str | None = None
+    # The one that a CrossEncoder was saved with, as torch names it.
+    activation: str | None = None
     sentence: SentenceConfig | None = None
     # The model without its head is code of its own, which `embed` would run.
     own_body: bool = False
@@ -65,10 +68,14 @@ class ModelFacts:
 def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
     """The model's own way to embed, with the job's settings laid over it."""
     own = facts.sentence or SentenceConfig(("last" if facts.family == "causal" else "mean",))
+    if own.unsupported:
+        raise JobError(
+            f"model.uri: its sentence-transformers module {own.unsupported} is not supported. Choose another model."
+        )
     if task.pooling != "auto" and own.dense and len(own.poolings) > 1:
         raise JobError("task.pooling: the model's dense layer needs its own poolings. Remove the key.")
     own = own if task.pooling == "auto" else replace(own, poolings=(task.pooling,))
-    return own if task.normalize == "auto" else replace(own, normalize=task.normalize)
+    return own if task.normalize == "auto" else replace(own, normalize=task.normalize, cuts_first=True)
 
 
 def quiet_transformers() -> None:
@@ -120,7 +127,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
     context, threshold = _scaled_context(context, rotary)
     return ModelFacts(
         config,
-        text.vocab_size,
+        (files.adapter and Lora(files.adapter).vocabulary) or text.vocab_size,
         context,
         frozenset([eos] if isinstance(eos, int) else eos or ()),
         threshold,
@@ -132,6 +139,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         width=getattr(text, "word_embed_proj_dim", None) or getattr(text, "hidden_size", 0),
         problem_type=getattr(config, "problem_type", None),
         labels=labels,
+        activation=read_activation(Path(files.weights), config),
         sentence=read_sentence_config(Path(files.weights)),
         own_body=files.trust_remote_code and "AutoModel" in getattr(config, "auto_map", {}),
     )

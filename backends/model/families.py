@@ -51,7 +51,7 @@ def family_of(config: Any, own_code: bool) -> Family:
         return "encoder" if headless else "causal"
     if hasattr(config, "num_channels"):
         return "image encoder"
-    if not hasattr(config, "vocab_size"):
+    if not hasattr(config, "vocab_size") or hasattr(config, "vision_config") or hasattr(config, "audio_config"):
         raise JobError(f"model.uri: this {kind} model takes neither text alone nor images alone. Choose another.")
     return "encoder"
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,12 @@ _OTHER_FEATURES = (
 )  # fmt: skip
 # With any other start, such as PiSSA's, PEFT also changes the model's own weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+_EMBEDDING = re.compile(
+    r"\.(embed_tokens|wte|embed_in|word_embeddings|shared|lm_head|embed_out)"
+    r"(\.token_adapter)?(\.base_layer|\.modules_to_save|\.original_module)?\.weight$"
+)
 
 
 def adapter_error(cause: str) -> JobError:
@@ -42,6 +49,12 @@ class Lora:
             found.append(f"init_lora_weights {config['init_lora_weights']}")
         found += [name for name in self._tensors if not name.endswith((".lora_A.weight", ".lora_B.weight"))]
         return found[0] if found else None
+
+    @property
+    def vocabulary(self) -> int | None:
+        """The rows of the embedding that it brings. Training resizes that when it adds tokens."""
+        name = next(filter(_EMBEDDING.search, self._tensors), None)
+        return len(self._tensors[name]()) if name else None
 
     def targets(self, module: str) -> bool:
         """Whether its config says plainly that it has an update for this module."""

@@ -24,7 +24,10 @@ class Tokenizer:
 
         quiet_transformers()
         try:
-            self.inner = AutoTokenizer.from_pretrained(files.tokenizer, trust_remote_code=files.trust_remote_code)
+            # Whether mistral-common happens to be installed must not decide which tokenizer a folder gets.
+            self.inner = AutoTokenizer.from_pretrained(
+                files.tokenizer, trust_remote_code=files.trust_remote_code, mistral_format=False
+            )
         except Exception as error:
             raise load_error("its tokenizer", error) from None
         self.bos_id: int | None = self.inner.bos_token_id
@@ -113,6 +116,10 @@ class Tokenizer:
     def visible(self, tokens: Sequence[int]) -> list[int]:
         """Without the special tokens, which are no part of an output's text."""
         return [token for token in tokens if token not in self._hidden and token < FIRST_VIRTUAL_TOKEN]
+
+
+def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
+    return Tokenizer(files) if files.tokenizer else None
 
 
 class Continuation:

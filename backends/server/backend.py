@@ -60,7 +60,7 @@ class ServerBackend:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         # Each server takes a run of neighbours at a time, so that it sees their prefix again.
         self._runs: dict[Endpoint, deque[_Call]] = {
-            Endpoint(url, self._model, self._route, session): deque() for url in self._settings.urls
+            Endpoint(url, self._settings, session): deque() for url in self._settings.urls
         }
         self._in_flight: dict[Endpoint, set[asyncio.Task[None]]] = {endpoint: set() for endpoint in self._runs}
         self._error: BaseException | None = None
@@ -146,7 +146,7 @@ class ServerBackend:
         (key,) = call.question.keys
         while True:
             try:
-                return await endpoint.ask(call.question)
+                return await endpoint.ask(call.question, self._model, self._route)
             except RowError as refusal:
                 if protocol.path_of(call.question) not in endpoint.proven:
                     await self._control(endpoint, call)
@@ -169,7 +169,7 @@ class ServerBackend:
 
     async def _control(self, endpoint: Endpoint, call: _Call) -> None:
         try:
-            await endpoint.ask(protocol.control(call.question, self._route))
+            await endpoint.ask(protocol.control(call.question, self._route), self._model, self._route)
         except RowError as refusal:
             raise JobError(
                 f"hardware.server: {endpoint.name} refuses this job whatever the row: {refusal.args[1]} "

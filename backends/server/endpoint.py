@@ -19,6 +19,7 @@ from rowmill.backends.types.results import Encoding, Generation
 from rowmill.backends.types.route import Route
 from rowmill.schemas import retries
 from rowmill.schemas.errors import JobError, RowError, describe
+from rowmill.schemas.hardware import Server
 from rowmill.schemas.secrets import hide_uri_secrets
 
 _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 30.0, 3600.0
@@ -39,10 +40,9 @@ def backoff(failures: int) -> float:
 
 
 class Endpoint:
-    def __init__(self, url: str, model: str, route: Route, session: aiohttp.ClientSession) -> None:
-        assert route.server is not None
-        self._settings, self._model, self._route, self._session = route.server, model, route, session
-        self._url, self.name, self._key = urlsplit(url), hide_uri_secrets(url), api_key(route.server)
+    def __init__(self, url: str, settings: Server, session: aiohttp.ClientSession) -> None:
+        self._settings, self._session = settings, session
+        self._url, self.name, self._key = urlsplit(url), hide_uri_secrets(url), api_key(settings)
         self._dialect: protocol.Dialect | None = None
         self._asking = asyncio.Lock()
         self._warned: set[str] = set()
@@ -54,18 +54,21 @@ class Endpoint:
         self.strikes, self._struck = 0, 0.0
         self._busy_since: float | None = None
 
-    async def ask(self, question: protocol.Question) -> Generation | Encoding:
+    async def ask(self, question: protocol.Question, model: str, route: Route) -> Generation | Encoding:
         """Raises RowError if the server refuses it, and Fault if another try may help."""
-        dialect, path = await self._find_dialect(), protocol.path_of(question)
-        if dialect is protocol.UNKNOWN and isinstance(question, GenerateRequest):
+        dialect, path = await self.find_dialect(), protocol.path_of(question)
+        if dialect in (protocol.UNKNOWN, protocol.OPENAI) and isinstance(question, GenerateRequest):
             for name in protocol.extensions_of(question.decoding).keys() - self._warned:
                 self._warned.add(name)
                 logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
-        status, data = await self._send(path, protocol.body_of(question, self._model, self._route, dialect))
+        status, data = await self._send(path, protocol.body_of(question, model, route, dialect))
+        if dialect is protocol.UNKNOWN and (shown := protocol.dialect_shown_by(status, data)):
+            self._dialect = shown
+            return await self.ask(question, model, route)
         if status != 200:
-            raise self._refusal(status, path, data)
+            raise self._refusal(status, path, data, model)
         try:
-            result = protocol.result_of(question, json.loads(data))
+            result = protocol.result_of(question, json.loads(data), dialect)
         except (ValueError, RecursionError) as error:
             raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
         self.proven.add(path)
@@ -91,7 +94,7 @@ class Endpoint:
     def pause(self, seconds: float) -> None:
         self.paused_until = max(self.paused_until, time.monotonic() + seconds)
 
-    async def _find_dialect(self) -> protocol.Dialect:
+    async def find_dialect(self) -> protocol.Dialect:
         async with self._asking:
             if self._dialect is None:
                 models = None
@@ -99,8 +102,7 @@ class Endpoint:
                     with suppress(ValueError):
                         models = json.loads((await self._send("models", None))[1])
                 except Fault as fault:
-                    # llama.cpp answers 503 while it loads.
-                    if fault.kind == "unreachable" or "503" in str(fault):
+                    if fault.kind != "broken":
                         raise
                 self._dialect = protocol.dialect_of(models)
             return self._dialect
@@ -130,11 +132,12 @@ class Endpoint:
         except (aiohttp.ClientError, OSError) as error:
             raise Fault("broken", f"cut its reply short ({type(error).__name__})") from None
         if reply.status in (408, 429) or reply.status >= 500:
-            kind: Any = "busy" if reply.status == 429 else "broken"
+            # vLLM, SGLang and Ollama answer 503 when their queue is full, and llama.cpp while it loads.
+            kind: Any = "busy" if reply.status in (429, 503) else "broken"
             raise Fault(kind, self._answer(reply.status, data), _seconds(reply.headers.get("Retry-After", "")))
         return reply.status, bytes(data)
 
-    def _refusal(self, status: int, path: str, data: bytes) -> Exception:
+    def _refusal(self, status: int, path: str, data: bytes, model: str) -> Exception:
         answer = self._answer(status, data)
         if status in (401, 403):
             return JobError(
@@ -143,7 +146,7 @@ class Endpoint:
         if status in (404, 405) or status < 400:
             return JobError(
                 f"hardware.server.urls: at /{path}, {self.name} {answer}. "
-                f"Check the URL, and that it serves the model {self._model!r}; hardware.server.model names another."
+                f"Check the URL, and that it serves the model {model!r}; hardware.server.model names another."
             )
         return RowError("server_refused", f"the server {answer}.")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rowmill.backends.heads.constraints import closed
+from rowmill.backends.types import chats
 from rowmill.backends.types.requests import Constraint, Decoding, EncodeRequest, GenerateRequest
 from rowmill.backends.types.results import Encoding, Generation, Usage
 from rowmill.backends.types.route import Route
@@ -14,6 +15,8 @@ from rowmill.schemas.errors import RowError
 
 # Each has one result.
 Question = GenerateRequest | EncodeRequest
+# The options of a chat that the API has fields for.
+_OWN_FIELDS = ("tools", "reasoning_effort")
 _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "stop_token_ids": (), "ignore_eos": False}
 
 
@@ -23,15 +26,22 @@ class Dialect:
 
     name: str
     renames: dict[str, str | None] = field(default_factory=dict)
+    # Whether it takes those settings at their neutral values, and so can be kept from its own defaults.
+    takes_neutral: bool = True
+    chat_limit: str = "max_tokens"
 
 
-UNKNOWN = Dialect("this server")
-# By `owned_by` in the server's list of models.
-DIALECTS = {
-    "vllm": Dialect("vLLM"),
-    "sglang": Dialect("SGLang"),
-    "llamacpp": Dialect("llama.cpp", {"repetition_penalty": "repeat_penalty", "stop_token_ids": None}),
-}
+UNKNOWN = Dialect("this server", takes_neutral=False)
+# OpenAI's reasoning models refuse the older name, which is the only one that some other servers know.
+OPENAI = Dialect("this server", takes_neutral=False, chat_limit="max_completion_tokens")
+LLAMA_CPP = Dialect("llama.cpp", {"repetition_penalty": "repeat_penalty", "stop_token_ids": None})
+# It passes over every field that it does not know.
+OLLAMA = Dialect("Ollama", dict.fromkeys([*_NEUTRAL, "regex", "choices", "chat_template_kwargs"]), takes_neutral=False)
+# By `owned_by` in the server's list of models. Ollama puts a model's namespace there.
+DIALECTS = {"vllm": Dialect("vLLM"), "sglang": Dialect("SGLang"), "llamacpp": LLAMA_CPP, "library": OLLAMA}
+# Its own order has the temperature last, and its penalty looks at only the last 64 tokens.
+_LLAMA_CPP_SAMPLING = {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]}
+_WHOLE_CONTEXT = {"repeat_last_n": -1}
 
 
 def dialect_of(models: Any) -> Dialect:
@@ -41,8 +51,36 @@ def dialect_of(models: Any) -> Dialect:
         return UNKNOWN
 
 
+def dialect_shown_by(status: int, reply: bytes) -> Dialect | None:
+    """For a server whose list of models says nothing."""
+    if status == 200:
+        return OLLAMA if re.search(rb'"system_fingerprint":\s*"fp_ollama"', reply) else None
+    return OPENAI if b"max_tokens" in reply and b"'max_completion_tokens' instead" in reply else None
+
+
+def chat_for_server(chat: chats.Chat) -> chats.Chat:
+    """In the one form that every server takes."""
+
+    def with_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    messages: chats.Messages = [message | {"content": chats.text_of(message["content"])} for message in chat]
+    for message in messages:
+        message["role"] = "system" if message["role"] == "developer" else message["role"]
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(with_text, message["tool_calls"]))
+    return chats.Chat.of(messages, chat.options)
+
+
 def is_chat(question: Question) -> bool:
     return isinstance(question.content, list) and isinstance(question.content[0], dict)
+
+
+def is_continued(question: Question) -> bool:
+    content: Any = question.content
+    return is_chat(question) and chats.is_continued(content)
 
 
 def path_of(question: Question) -> str:
@@ -74,21 +112,30 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect) -> d
     if isinstance(question, EncodeRequest):
         return {"model": model, "input": content, "encoding_format": "float"}
     decoding, (sample,), chat = question.decoding, question.samples, is_chat(question)
-    body = {"model": model, "messages" if chat else "prompt": content, "max_tokens": decoding.max_new_tokens}
+    body = {"model": model, "messages" if chat else "prompt": content}
+    body[dialect.chat_limit if chat else "max_tokens"] = decoding.max_new_tokens
     body["temperature"] = sample.temperature
     extensions = extensions_of(decoding)
     if sample.temperature:
         body |= {"top_p": decoding.top_p, "seed": sample.seed % 2**31}
-    if dialect is not UNKNOWN:
+    if dialect is LLAMA_CPP:
+        body |= _LLAMA_CPP_SAMPLING | (_WHOLE_CONTEXT if decoding.repetition_penalty != 1 else {})
+    if dialect.takes_neutral:
         # Left out, these would take the server's or the model's defaults.
         extensions = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0} | extensions
     if decoding.stop:
         body["stop"] = decoding.stop
     if route.sampling and route.sampling.logprobs:
         body["logprobs"] = True if chat else 1
-    if chat and route.chat_options:
-        body["chat_template_kwargs"] = route.chat_options
-    if chat and content[-1]["role"] == "assistant" and dialect is not DIALECTS["llamacpp"]:
+    options = chats.options_of(content)
+    body |= {name: options[name] for name in _OWN_FIELDS if name in options}
+    if chat and (variables := route.chat_options | {k: v for k, v in options.items() if k not in _OWN_FIELDS}):
+        extensions["chat_template_kwargs"] = variables
+    if "tools" in body:
+        body["tools"] = [
+            each if "function" in each else {"type": "function", "function": each} for each in body["tools"]
+        ]
+    if is_continued(question) and dialect not in (LLAMA_CPP, OLLAMA):
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     for name, value in extensions.items():
         if (own := dialect.renames.get(name, name)) is None:
@@ -99,7 +146,9 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect) -> d
 
 def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, Any]:
     value = constraint.source if constraint.kind == "regex" else json.loads(constraint.source)
-    if dialect is DIALECTS["llamacpp"]:
+    if constraint.kind in dialect.renames:
+        raise _lacking(dialect, constraint.kind)
+    if dialect is LLAMA_CPP:
         if constraint.kind == "regex":
             raise _lacking(dialect, "regex")
         if constraint.kind == "choices":
@@ -113,27 +162,51 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
 
 
 def _lacking(dialect: Dialect, setting: str) -> RowError:
-    return RowError("server_refused", f"{dialect.name} has no sampling.{setting}.")
+    key = "prompt.chat_options" if setting == "chat_template_kwargs" else f"sampling.{setting}"
+    return RowError("server_refused", f"{dialect.name} has no {key}. Remove it.")
 
 
-def result_of(question: Question, reply: Any) -> Generation | Encoding:
+def result_of(question: Question, reply: Any, dialect: Dialect) -> Generation | Encoding:
     """Raises ValueError if the reply is not one."""
     try:
         counts = reply.get("usage") or {}
         usage = Usage(
             *(n if type(n := counts.get(name)) is int else None for name in ("prompt_tokens", "completion_tokens"))
         )
+        notes = ("server_defaults",) if dialect is OLLAMA else ()
         if isinstance(question, EncodeRequest):
             values = list(map(float, reply["data"][0]["embedding"]))
             if not (values and all(map(math.isfinite, values))):
                 raise TypeError
-            return Encoding(question.key, values, usage)
+            return Encoding(question.key, values, usage, notes)
         choice = reply["choices"][0]
         text = (choice["message"].get("content") or "") if is_chat(question) else choice["text"]
         text.encode()  # Refuses what is not text, and half of a surrogate pair.
-        return Generation(question.keys[0], text, None, _logprobs(choice), _reason(choice, question.decoding), usage)
+        if dialect is LLAMA_CPP and is_continued(question):
+            text = _without_prefill(text, question.content[-1]["content"])  # type: ignore[index]
+        reason, left_out = _reason(choice, question.decoding), _left_out(choice, text, counts)
+        return Generation(question.keys[0], text, None, _logprobs(choice), reason, usage, notes + left_out)
     except (LookupError, TypeError, AttributeError):
         raise ValueError("it is not a reply to such a request") from None
+
+
+def _without_prefill(text: str, prefill: str) -> str:
+    """llama.cpp's reply is the whole turn."""
+    return next((text[len(echo) :] for echo in (prefill, prefill.lstrip()) if text.startswith(echo)), text)
+
+
+def _left_out(choice: dict[str, Any], text: str, usage: dict[str, Any]) -> tuple[str, ...]:
+    message = choice.get("message") or {}
+    # llama.cpp and SGLang use the first name, vLLM and Ollama the second. OpenAI only counts the tokens.
+    thought = message.get("reasoning_content") or message.get("reasoning")
+    thought = thought or (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+    found = {
+        "server_reasoning": thought,
+        "server_no_answer": thought and not text and not message.get("tool_calls"),
+        "server_tool_calls": message.get("tool_calls"),
+        "server_filtered": message.get("refusal") or choice.get("finish_reason") == "content_filter",
+    }
+    return tuple(code for code, present in found.items() if present)
 
 
 def _logprobs(choice: dict[str, Any]) -> list[float] | None:

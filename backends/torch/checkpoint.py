@@ -9,7 +9,7 @@ import transformers
 
 from rowmill.backends.model.facts import is_slim, load_error
 from rowmill.backends.model.families import Family
-from rowmill.backends.model.lora import adapter_error
+from rowmill.backends.model.lora import Lora, adapter_error
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
@@ -68,6 +68,8 @@ def _merge_adapter(model: Any, folder: str) -> Any:
         kind = PeftConfig.from_pretrained(folder).peft_type
         if kind != "LORA":
             raise ValueError(f"its type is {kind.value}")
+        if (rows := Lora(folder).vocabulary) and rows != model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(rows, mean_resizing=False)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             # PEFT only warns when weights are missing, and would run the model without them.

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
+from rowmill.backends.model.facts import load_error
 from rowmill.backends.model.sentence_config import SentenceConfig
+from rowmill.backends.model.tensors import read_tensors, to_torch
 
 
 class Pooler:
@@ -17,7 +18,9 @@ class Pooler:
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         """[tokens, width] in float32 on the host, to [embedding size]."""
         vector = self._dense(torch.cat([_pool(states, mode) for mode in self._config.poolings]))
-        return torch.nn.functional.normalize(vector, dim=0) if self._config.normalize else vector
+        vector = vector[: self._config.dimensions] if self._config.cuts_first else vector
+        vector = torch.nn.functional.normalize(vector, dim=0) if self._config.normalize else vector
+        return vector[: self._config.dimensions]
 
 
 def _pool(states: torch.Tensor, mode: str) -> torch.Tensor:
@@ -33,8 +36,10 @@ def _pool(states: torch.Tensor, mode: str) -> torch.Tensor:
 
 def _dense_layer(folder: Path, config: dict[str, Any]) -> torch.nn.Module:
     linear = torch.nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
-    linear.load_state_dict(
-        {name.removeprefix("linear."): t for name, t in load_file(folder / "model.safetensors").items()}
-    )
+    try:
+        tensors = read_tensors(folder, "model.safetensors", "pytorch_model.bin")
+        linear.load_state_dict({name.removeprefix("linear."): to_torch(read()) for name, read in tensors.items()})
+    except Exception as error:
+        raise load_error(f"its layer {folder.name}", error) from None
     # Only the name is taken from the file: the class is always one of torch's own.
     return torch.nn.Sequential(linear, getattr(torch.nn, config["activation_function"].rpartition(".")[2])())

@@ -53,7 +53,12 @@ def check_settings(job: Job) -> None:
             "hardware.tensor_parallel: the torch back end keeps a replica on one device. "
             "Set hardware.backend: jax to split the model, or use hardware.data_parallel for more replicas."
         )
-    if job.model.adapter and find_spec("peft") is None:
+    if job.model.adapter:
+        require_peft()
+
+
+def require_peft() -> None:
+    if find_spec("peft") is None:
         raise JobError("model.adapter: adapters need PEFT. Install rowmill with its `lora` extra, or: pip install peft")
 
 

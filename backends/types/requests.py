@@ -19,6 +19,9 @@ class Constraint:
     kind: Literal["json_schema", "regex", "choices"]
     # The pattern; else JSON, since the order of a schema's keys is the order in which they are generated.
     source: str
+    # For a schema that had to be loosened: the whole one, and the keywords that `source` lacks.
+    whole: str = ""
+    unenforced: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ class Encoding:
     # A classifier's logits, an embedding, or for each mask the likeliest (id, log-probability) pairs.
     values: list[Any]
     usage: Usage | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(slots=True)
@@ -35,9 +36,12 @@ class Generation:
     token_logprobs: list[float] | None
     finish_reason: FinishReason
     usage: Usage | None = None
+    # The codes of notices about what a server's reply held beside its text.
+    notes: tuple[str, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Generation, (self.key, self.text, self.token_ids, self.token_logprobs, self.finish_reason, self.usage)
+        tokens = self.token_ids, self.token_logprobs
+        return Generation, (self.key, self.text, *tokens, self.finish_reason, self.usage, self.notes)
 
 
 @dataclass(frozen=True)

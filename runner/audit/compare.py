@@ -1,23 +1,24 @@
 """`rowmill compare`: each output held against the first."""
 
 import json
-from collections import Counter
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from rowmill.runner.audit.pairing import pair_rows
 from rowmill.runner.metrics import check_metrics, figure, grade
 from rowmill.runner.metrics.estimates import CONFIDENCE, paired_difference
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.output.results import Results, input_schema
-from rowmill.runner.tasks import TASKS
+from rowmill.runner.tasks import task_of
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.stored import digest
 
-_EXAMPLES = 5
+_EXAMPLES, _SHOWN_LENGTH = 5, 60
 _ROWS_LISTED = 1000
 
 
@@ -31,18 +32,16 @@ def compare(uris: list[str]) -> dict[str, Any]:
 
 def _compare_pair(first: Results, second: Results) -> dict[str, Any]:
     old, new = _settings(first), _settings(second)
-    ids = first.job.input.id_column if first.job.input.id_column == second.job.input.id_column else ()
     shared = [name for name in _result_names(first) if name in _result_names(second)]
-    places = [{name: position for position, name in enumerate(_identities(side, ids))} for side in (first, second)]
-    pairs = np.array([(at, places[1][name]) for name, at in places[0].items() if name in places[1]], int).reshape(-1, 2)
+    pairs, paired_by = pair_rows(first, second)
     unequal = _digests(first, shared)[pairs[:, 0]] != _digests(second, shared)[pairs[:, 1]]  # [pairs, columns]
     differing = pairs[unequal.any(axis=1)]
     return {
         "second": second.folder.name,
         "settings": {key: [old.get(key), new.get(key)] for key in old | new if old.get(key) != new.get(key)},
-        "paired_by": ", ".join(ids) or "position",
+        "paired_by": paired_by,
         "rows_paired": len(pairs),
-        "rows_unpaired": [len(side) - len(pairs) for side in places],
+        "rows_unpaired": [side.plan.input_rows - len(pairs) for side in (first, second)],
         "rows_differing": len(differing),
         "differing_rows": differing[:_ROWS_LISTED, 0].tolist(),
         "differing_columns": {
@@ -70,20 +69,8 @@ def _settings(results: Results) -> dict[str, Any]:
 
 
 def _result_names(results: Results) -> list[str]:
-    names = result_schema(TASKS[results.job.task.kind](results.job)).names
+    names = result_schema(task_of(results.job)).names
     return [name for name in names if name not in ("row", "key")]
-
-
-def _identities(results: Results, ids: tuple[str, ...]) -> Iterator[Any]:
-    if not ids:
-        yield from range(results.plan.input_rows)
-        return
-    # Lines that could not be read have no id, and pair in their order.
-    seen: Counter[tuple[str, ...]] = Counter()
-    for samples in results.rows(ids):
-        name = tuple(str(samples[0][column]) for column in ids)
-        seen[name] += 1
-        yield name, seen[name]
 
 
 def _cells(results: Results, names: list[str]) -> Iterator[list[Any]]:
@@ -118,6 +105,8 @@ def _examples(first: Results, second: Results, names: list[str], pairs: np.ndarr
 def _metrics(first: Results, second: Results, pairs: np.ndarray) -> Iterator[dict[str, Any]]:
     """A metric that only one job names is also computed for the other, where it fits."""
     own = [{metric.label: metric for metric in side.job.metrics} for side in (first, second)]
+    pair_of = np.full(first.plan.input_rows, -1)
+    pair_of[pairs[:, 0]] = np.arange(len(pairs))
     for label, fallback in (own[1] | own[0]).items():
         a, b = (named.get(label, fallback) for named in own)
         if not (_fits(first, a) and _fits(second, b)):
@@ -127,14 +116,15 @@ def _metrics(first: Results, second: Results, pairs: np.ndarray) -> Iterator[dic
         def over(rows: np.ndarray, old: Any = old.terms, new: Any = new.terms) -> dict[str, Any]:
             return paired_difference(old.take(rows[:, 0]), new.take(rows[:, 1]))
 
-        groups = {name: over(pairs[np.isin(pairs[:, 0], rows)]) for name, rows in sorted(old.groups.items())}
+        places = ((name, pair_of[rows]) for name, rows in sorted(old.groups.items()))
+        groups = {name: over(pairs[found[found >= 0]]) for name, found in places}
         yield {"name": label, **over(pairs), "by": a.by, "groups": groups}
 
 
 def _fits(results: Results, metric: Metric) -> bool:
     job = results.job.model_copy(update={"metrics": (metric,)})
     try:
-        check_metrics(job, input_schema(results.plan), result_schema(TASKS[job.task.kind](job)))
+        check_metrics(job, input_schema(results.plan), result_schema(task_of(job)))
     except JobError:
         return False
     return True
@@ -142,7 +132,11 @@ def _fits(results: Results, metric: Metric) -> bool:
 
 def describe_comparison(found: dict[str, Any]) -> str:
     def both(values: list[Any]) -> str:
-        return " -> ".join(shorten(json.dumps(value, ensure_ascii=False, default=str), 60) for value in values)
+        texts = [json.dumps(value, ensure_ascii=False, default=str) for value in values]
+        same = len(os.path.commonprefix(texts))  # noqa: RUF071
+        if same > _SHOWN_LENGTH // 2 and max(map(len, texts)) > _SHOWN_LENGTH:
+            texts = [f"...{text[same - _SHOWN_LENGTH // 3 :]}" for text in texts]
+        return " -> ".join(shorten(text, _SHOWN_LENGTH) for text in texts)
 
     def paired(name: str, metric: dict[str, Any]) -> str:
         interval = " to ".join(map(figure, metric["interval"] or [None]))

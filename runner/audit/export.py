@@ -22,8 +22,10 @@ from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import digest
 
 _EXTENSIONS = {".csv": "csv", ".xlsx": "xlsx", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-# A sign makes a formula too, but it can do harm only with a call or a link. "- item" and "-5" are left alone.
-_FORMULA = re.compile(r"\s*(=|[-+@].*(\w\(|\|.*!))", re.DOTALL)
+# A sign makes a formula too, but it can do harm only with a call, a link or a cell's address in it. "- item" and "-5"
+# are left alone.
+_SIGN = re.compile(r"\s*([-+@=])")
+_CALL_OR_ADDRESS = re.compile(r"\w\(|(?<![\w.])\$?[A-Za-z]{1,3}\$?[0-9]{1,7}(?![\w.])")
 _SHEET_ROWS, _CELL_CHARACTERS, _EXACT_BELOW = (1 << 20) - 1, 32767, 10**15
 
 
@@ -122,10 +124,19 @@ def _batch_lines(results: Results) -> Iterator[dict[str, Any]]:
             yield line | {"error": dict(zip(("code", "message"), error.split(": ", 1), strict=True))}
             continue
         body = json.loads(row[f"{prefix}response"]) | {"model": served_name(job)}
-        if body["object"] != "list":
+        if body["object"] == "response":
+            body = {"id": f"resp_{name}", "created_at": int(plan.clock.timestamp())} | body
+            body["output"] = [{"id": f"msg_{name}"} | item for item in body["output"]]
+        elif body["object"] != "list":
             kind = "chatcmpl" if body["object"] == "chat.completion" else "cmpl"
             body = {"id": f"{kind}-{name}", "created": int(plan.clock.timestamp())} | body
         yield line | {"response": {"status_code": 200, "request_id": f"req_{name}", "body": body}}
+
+
+def _is_formula(text: str) -> bool:
+    if not (sign := _SIGN.match(text)):
+        return False
+    return sign[1] == "=" or "!" in text.partition("|")[2] or bool(_CALL_OR_ADDRESS.search(text))
 
 
 def _write_csv(results: Results, path: Path, verbatim: bool = False) -> None:
@@ -133,7 +144,7 @@ def _write_csv(results: Results, path: Path, verbatim: bool = False) -> None:
 
     def guarded(cell: Any) -> Any:
         nonlocal marked
-        if verbatim or not (isinstance(cell, str) and _FORMULA.match(cell)):
+        if verbatim or not (isinstance(cell, str) and _is_formula(cell)):
             return cell
         marked += 1
         return f"'{cell}"

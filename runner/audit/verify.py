@@ -12,7 +12,7 @@ from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import DamagedRecordError, RowmillError, RunError
 from rowmill.schemas.job import redact
-from rowmill.schemas.stored import Manifest, PartFooter
+from rowmill.schemas.stored import RULES_VERSION, Manifest, PartFooter
 
 _PROBLEMS_SHOWN = 20
 
@@ -32,6 +32,8 @@ def verify(uri: str, rows: int, seed: int | None, overrides: Sequence[str]) -> d
             recomputation = Recomputation(results, footers)
             problems = list(recomputation.check(rows, random.Random(seed)))
             found |= {"rows_recomputed": recomputation.rows, "comparison": recomputation.comparison}
+        if problems and results.plan.rules_version < RULES_VERSION:
+            problems.append("an earlier release wrote it, and may have misread its input. Run its job again to mend it")
     except RowmillError as error:
         raise type(error)(redact(results.job, str(error))) from None
     return redact(results.job, found | {"ok": not problems, "problems": problems})
@@ -103,7 +105,7 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
     if (manifest.job, manifest.fingerprint) != (results.plan.job, results.plan.fingerprint):
         yield f"{MANIFEST}: its settings are not those of the plan"
     yield from (f"{name}: it has changed since it was written" for name in results.folder.altered(manifest.files))
-    found = [metric.model_dump() for metric in evaluate(results)]
+    found = [metric.model_dump() for metric in evaluate(results)[0]]
     # Another version of a library may round the last digits differently.
     if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, relative=1e-9, absolute=1e-12):
         yield f"{MANIFEST}: its metrics are not those of the rows"

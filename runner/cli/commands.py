@@ -24,7 +24,6 @@ def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> Non
 
 def run_command(arguments: argparse.Namespace) -> int:
     job = _load(arguments)
-    from loguru import logger
 
     from rowmill.runner.metrics import metric_lines
     from rowmill.runner.run import run_job
@@ -37,11 +36,12 @@ def run_command(arguments: argparse.Namespace) -> int:
         f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
         f"reproducibility `{result.reproducibility}`{'' if result.complete else '; other shards are unfinished'}"
     )
-    _emit(arguments, asdict(result), "\n".join([summary, *metric_lines(result.metrics)]))
-    if not result.ok:
-        logger.error(
-            "More rows failed than errors.max_fraction ({}) allows. Mend them, or raise it.", job.errors.max_fraction
-        )
+    counts = ", ".join(f"{found['count']:,} {code.replace('_', ' ')}" for code, found in result.notices.items())
+    _emit(
+        arguments,
+        asdict(result),
+        "\n".join([summary, *([f"notices: {counts}"] if counts else []), *metric_lines(result.metrics)]),
+    )
     return 0 if result.ok else 3
 
 

@@ -15,7 +15,8 @@ from rowmill.runner.terminal import log_line, printable, start_logging
 
 _SECONDS_TO_END = 9.0
 _EXIT_STATUSES = """exit status: 0 done; 1 failed, a retry may help; 2 the job or its input is wrong;
-3 all rows written, but too many failed; 130 or 143 interrupted, with finished work kept"""
+3 all rows written, but too many failed or none could be graded;
+130 or 143 interrupted, with finished work kept"""
 
 
 class _Terminated(KeyboardInterrupt):

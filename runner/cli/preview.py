@@ -12,6 +12,7 @@ from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.cli.status import error_lines
 from rowmill.runner.cli.trial import Trial, describe_estimate
 from rowmill.runner.executors import executor_of
+from rowmill.runner.notices import as_data, merge_notices, notice_lines
 from rowmill.runner.output.footers import finished_parts
 from rowmill.runner.output.parts import count_errors, merge_errors
 from rowmill.runner.pipeline.assignment import assign
@@ -44,6 +45,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
     totals: dict[str, Any] = dict.fromkeys(["prompt_tokens", "longest_prompt", "most_new_tokens", "rows_truncated"], 0)
     errors: dict[str, ErrorCount] = {}
     samples: list[dict[str, Any]] = []
+    notices = plan.notices
     trial = Trial(preparation) if measure else None
     rows_reused, new_tokens_left, rows_left = 0, 0, Counter[int]()
     places = preparation.inputs.places(preparation.survey, plan.rows_per_part, range(plan.parts))
@@ -56,7 +58,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
         if trial:
             trial.offer(prepared.rows, left)
         failed = count_errors(slot.cells | {"row": position} for position, row in rows for slot in row.slots)
-        errors = merge_errors([errors, failed])
+        errors, notices = merge_errors([errors, failed]), merge_notices([notices, piece.notices])
         for position, row in rows:
             if row.request is None:
                 continue
@@ -92,6 +94,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
         **totals,
         "rows_failed": sum(count.rows for count in errors.values()),
         "errors": {code: count.model_dump() for code, count in errors.items()},
+        "notices": as_data(notices),
         "samples": samples,
     } | ({"estimate": trial.estimate(route)} if trial else {})
 
@@ -123,6 +126,7 @@ def describe_preview(found: dict[str, Any]) -> str:
         f"columns   {', '.join(found['columns'])}",
         *(describe_estimate(found["estimate"]) if found.get("estimate") else ()),
         *error_lines(found["errors"]),
+        *notice_lines(found["notices"]),
     ]
     for sample in found["samples"]:
         text = sample["text"]

@@ -3,9 +3,11 @@
 from typing import Any
 
 from rowmill.runner.metrics import metric_lines
+from rowmill.runner.notices import as_data, notice, notice_lines
 from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.output.footers import finished_parts, level_of
+from rowmill.runner.output.footers import finished_parts, level_of, notices_of
 from rowmill.runner.output.parts import merge_errors
+from rowmill.schemas.stored import RULES_VERSION
 
 
 def read_status(uri: str) -> dict[str, Any]:
@@ -13,6 +15,9 @@ def read_status(uri: str) -> dict[str, Any]:
     plan, manifest = folder.require_plan(), folder.manifest()
     parts = list(finished_parts(plan, folder.footers()).values())
     errors = merge_errors(part.errors for part in parts)
+    notices = manifest.notices if manifest and manifest.plan_id == plan.id else notices_of(plan, parts)
+    if parts and plan.rules_version < RULES_VERSION:
+        notices = notices | notice("unchecked", sum(part.rows for part in parts))
     return {
         "output": folder.name,
         "complete": manifest is not None and manifest.plan_id == plan.id and len(parts) == plan.parts,
@@ -25,6 +30,7 @@ def read_status(uri: str) -> dict[str, Any]:
         "parts_finished": len(parts),
         "reproducibility": level_of(parts) if parts else None,
         "errors": {code: count.model_dump() for code, count in errors.items()},
+        "notices": as_data(notices),
         "metrics": [metric.model_dump() for metric in manifest.metrics] if manifest else [],
     }
 
@@ -40,7 +46,8 @@ def describe_status(found: dict[str, Any]) -> str:
     ]
     if found["reproducibility"]:
         lines.append(f"level     {found['reproducibility']}")
-    return "\n".join(lines + error_lines(found["errors"]) + metric_lines(found["metrics"]))
+    lines += error_lines(found["errors"]) + notice_lines(found["notices"])
+    return "\n".join(lines + metric_lines(found["metrics"]))
 
 
 def error_lines(errors: dict[str, Any]) -> list[str]:

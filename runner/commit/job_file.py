@@ -12,6 +12,7 @@ from rowmill.backends.model.torchvision_models import TORCHVISION
 from rowmill.runner.inputs.readers.records import RecordBatch
 from rowmill.runner.output.folder import EXAMPLES, JOB
 from rowmill.runner.planning.binding import Binding
+from rowmill.runner.prompts.tools import job_tools
 from rowmill.runner.tasks.structured import job_schema
 from rowmill.schemas.public import public_settings
 from rowmill.schemas.stored import Plan
@@ -30,12 +31,16 @@ def job_files(binding: Binding, plan: Plan) -> dict[str, bytes]:
     settings["task"] = {"kind": job.task.kind} | settings.get("task", {})
     settings["output"] |= {"uri": "..", "rows_per_part": plan.rows_per_part}
     settings["output"].pop("reuse_from", None)
-    if plan.model.weights.commit and not job.model.uri.startswith(TORCHVISION):
-        settings["model"]["revision"] = plan.model.weights.commit
+    # model.uri may name an adapter, which names the weights.
+    named = plan.model.weights if job.model.adapter else plan.model.adapter or plan.model.weights
+    if named.commit and not job.model.uri.startswith(TORCHVISION):
+        settings["model"]["revision"] = named.commit
     if plan.model.dtype:
         settings["model"]["dtype"] = plan.model.dtype
     if binding.template and settings["prompt"].pop("template_file", None):
         settings["prompt"]["template"] = binding.template.source
+    if job.prompt.tools:
+        settings["prompt"]["tools"] = json.loads(json.dumps(job_tools(job)))
     if job.sampling.json_schema is not None:
         settings["sampling"]["json_schema"] = json.loads(json.dumps(job_schema(job)))
     if binding.examples:

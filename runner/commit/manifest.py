@@ -13,7 +13,7 @@ from rowmill.runner.output.folder import (
     OutputFolder,
     part_name,
 )
-from rowmill.runner.output.footers import damaged_parts, environments_of, finished_parts, level_of
+from rowmill.runner.output.footers import damaged_parts, environments_of, finished_parts, level_of, notices_of
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.output.publishing import check_plan
 from rowmill.runner.output.results import Results
@@ -58,6 +58,7 @@ def _commit(
             folder.remove(stamp.path)
     footers = list(parts.values())
     errors = merge_errors(footer.errors for footer in footers)
+    metrics, ungraded = evaluate(Results(job, folder, plan))
     manifest = Manifest(
         plan_id=plan.id,
         fingerprint=plan.fingerprint,
@@ -76,7 +77,8 @@ def _commit(
         prompt_tokens=sum(footer.prompt_tokens for footer in footers),
         generated_tokens=sum(footer.generated_tokens for footer in footers),
         run=run,
-        metrics=evaluate(Results(job, folder, plan)),
+        metrics=metrics,
+        notices=notices_of(plan, footers) | ungraded,
     )
     files = job_files | {REPORT: render_report(folder, plan, manifest, footers).encode(errors="replace")}
     for name, data in files.items():

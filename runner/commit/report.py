@@ -18,6 +18,8 @@ from rowmill.runner.terminal import printable
 from rowmill.schemas.stored import Manifest, PartFooter, Plan
 
 _SAMPLE_ROWS = 10
+# Tokens are reported in bursts, so a rate over less of the run than this says nothing.
+_SHORTEST_SHARE, _SHORTEST_SECONDS = 1 / 60, 1.0
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,16 @@ def _histogram(name: str, counts: Counter[str]) -> Chart:
 
 
 def _throughput(timeline: tuple[tuple[float, int], ...]) -> list[Chart]:
+    if not timeline:
+        return []
+    end = timeline[-1][0]
+    shortest, points = max(_SHORTEST_SECONDS, _SHORTEST_SHARE * end), [(0.0, 0)]
+    for seconds, tokens in timeline:
+        if min(seconds - points[-1][0], end - seconds) >= shortest:
+            points.append((seconds, tokens))
     bars = [
         (f"{start:.1f} to {stop:.1f} s", (after - before) / (stop - start), stop - start)
-        for (start, before), (stop, after) in pairwise(timeline)
+        for (start, before), (stop, after) in pairwise([*points, timeline[-1]])
         if stop > start
     ]
     if not bars:

@@ -5,25 +5,32 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowmill.runner.inputs.readers.names import NO_HEADER, look_like_data
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.job import Job
 
 
 def require_column(key: str, column: str, schema: pa.Schema) -> pa.DataType:
     if column not in schema.names:
-        raise JobError(f"{key}: the input has no column {column!r}. {suggest(column, schema.names)}")
+        raise JobError(
+            f"{key}: the input has no column {column!r}. {suggest(column, schema.names)}{header_hint(schema)}"
+        )
     return schema.field(column).type
+
+
+def header_hint(schema: pa.Schema) -> str:
+    return f" {NO_HEADER}" if look_like_data(schema.names) else ""
 
 
 def is_text(kind: pa.DataType) -> bool:
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
-    return kind in (pa.string(), pa.large_string(), pa.string_view())
+    return getattr(kind, "storage_type", kind) in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def nested(value: Any) -> Any:
-    """A cell that should hold a list. CSV can only hold it as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
+def nested(value: Any, openers: str = "[") -> Any:
+    """A cell that should hold a list, or with other `openers` an object. CSV can only hold it as JSON text."""
+    if isinstance(value, str) and value.lstrip().startswith(tuple(openers)):
         try:
             parsed = json.loads(value)
             json.dumps(parsed, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.

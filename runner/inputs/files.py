@@ -22,11 +22,12 @@ from rowmill.runner.inputs.readers.names import ColumnNames, fold
 from rowmill.runner.inputs.reading import changed, check_file, read_file
 from rowmill.runner.inputs.streams import is_web
 from rowmill.runner.inputs.survey import FileCounter, Survey
+from rowmill.runner.notices import counted
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import FileContent
 
-_READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "sheet")
+_READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "column_names", "sheet")
 _NOTES_SHOWN = 3
 
 
@@ -52,9 +53,8 @@ class Inputs:
         self._job, self._settings, self._output_uri = job, job.input, output_uri
         self._named = named
         listing = list_files(job, output_uri)
-        self._files, self.skipped = listing.files, listing.skipped
-        for reason, paths in self.skipped.items():
-            logger.warning("Skipping {:,} files {}, such as {}", len(paths), reason, posixpath.basename(min(paths)))
+        self._files, skipped = listing.files, listing.skipped.items()
+        self.notices = counted({(code, posixpath.basename(min(paths))): len(paths) for code, paths in skipped if paths})
         self.stamps = tuple(file.stamp for file in self._files)
         self._reader, self.first_file = self._choose_reader(), self._files[0]
 
@@ -78,7 +78,7 @@ class Inputs:
             # The row of an image names its file, and says nothing of what that holds.
             counters[index].add(batch, with_digest=self._reader is not READERS["images"])
             reader.observe(batch)
-            ids.add(batch)
+            ids.add(batch, self._files[index].is_part)
             size += batch.size
         for note in reader.notes[:_NOTES_SHOWN]:
             logger.info("{}", note)
@@ -89,7 +89,8 @@ class Inputs:
             schema = schema if name in schema.names else schema.append(pa.field(name, kind))
         if count := sum(counter.found.rows for counter in counters):
             ids.finish(schema, self.batches(ids.columns))
-        return Survey(count, schema, size, [counter.found for counter in counters])
+        files = [counter.found for counter in counters]
+        return Survey(count, schema, size, files, counted(reader.noted), reader.lists_as_text())
 
     def places(self, survey: Survey, rows_per_part: int, indexes: Iterable[int]) -> Iterator[Place]:
         starts = [0, *accumulate(file.rows for file in survey.files)]
@@ -176,6 +177,6 @@ class Inputs:
                 raise JobError(f"input.uri: it matches {' and '.join(formats.values())}. Narrow it to one format.")
             (chosen,) = formats
         for key in _READER_SETTINGS:
-            if getattr(self._settings, key) != "auto" and key not in READERS[chosen].settings:
+            if getattr(self._settings, key) not in ("auto", ()) and key not in READERS[chosen].settings:
                 raise JobError(f"input.{key}: it does not apply to {chosen} files. Remove it.")
         return READERS[chosen]

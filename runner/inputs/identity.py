@@ -16,6 +16,8 @@ Identity = int | tuple[str, ...]
 
 def identity(values: dict[str, Any], position: int, id_columns: tuple[str, ...]) -> Identity:
     """Ids count as text, so that a table gives the same samples from CSV, JSONL or Parquet."""
+    if id_columns and any(values[column] is None for column in id_columns):
+        raise RowError("upstream", "it has no id, since the job that wrote it could not read its line. Mend that line.")
     return tuple(str(values[column]) for column in id_columns) if id_columns else position
 
 
@@ -28,12 +30,14 @@ class IdCheck:
         self._rows = 0
         self._first_missing: int | None = None
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Batch, is_output: bool) -> None:
+        """In another job's output, a line that could not be read has left a row without an id."""
         for position, values in enumerate(batch.values(self.columns) if self.columns else (), self._rows):
-            if isinstance(values, RowError):
+            if isinstance(values, RowError) or (is_output and _has_no_id(values)):
                 continue
-            if self._first_missing is None and any(value in (None, "") for value in values.values()):
-                self._first_missing = position
+            if any(value in (None, "") for value in values.values()):
+                self._first_missing = position if self._first_missing is None else self._first_missing
+                continue
             self._hashes.append(hash(identity(values, position, self.columns)))
         self._rows += len(batch)
 
@@ -49,7 +53,7 @@ class IdCheck:
             return
         seen: dict[Identity, int] = {}
         for position, values in enumerate(row for batch in batches_again for row in batch.values(self.columns)):
-            if isinstance(values, RowError):
+            if isinstance(values, RowError) or _has_no_id(values):
                 continue
             own = identity(values, position, self.columns)
             if hash(own) in doubled and seen.setdefault(own, position) != position:
@@ -57,3 +61,7 @@ class IdCheck:
                     f"input.id_column: rows {seen[own]} and {position} (from 0) are both {values}. "
                     "Make the ids unique, or list several columns."
                 )
+
+
+def _has_no_id(ids: dict[str, Any]) -> bool:
+    return any(value is None for value in ids.values())

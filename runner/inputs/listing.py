@@ -2,16 +2,18 @@
 
 import posixpath
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from glob import has_magic
 from itertools import takewhile
 from typing import IO, Any
 
 from rowmill.backends.filesystems import file_version, info_of, open_filesystem, storage_error
+from rowmill.runner.inputs.delta import Member
 from rowmill.runner.inputs.outputs import OutputFinder, finished_part_paths, missing_part
 from rowmill.runner.inputs.readers import READERS, compression
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
+from rowmill.runner.inputs.tables import DATASET_RECORDS, Table, TableFinder
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider
@@ -19,7 +21,7 @@ from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import FileStamp
 
 _LESSER_FORMATS = {"images": 1, "json": 2, "text": 3, "": 4}
-_IN_OUTPUTS, _OTHER_FORMAT = "that lie in output folders", "of another or no known format in the input folder"
+SKIPPED = _IN_OUTPUTS, _OTHER_FORMAT, _UNLISTED = "skipped_outputs", "skipped_formats", "skipped_unlisted"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class InputFile:
     folders: tuple[str, ...] = ()
     # Whether it is a part of another job's output.
     is_part: bool = False
+    # For a file of a managed table: that table's address, and what its index says of the file.
+    table: str | None = None
+    member: Member | None = None
 
     @cached_property
     def uri(self) -> str:
@@ -75,7 +80,7 @@ def _uri_of(filesystem: Any, path: str) -> str:
 @dataclass
 class Listing:
     files: list[InputFile] = field(default_factory=list)
-    # The names of the files that were left out, by the reason.
+    # The names of the files that were left out, by the code of the notice.
     skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -87,7 +92,7 @@ def list_files(job: Job, output_uri: str) -> Listing:
             found |= {file.uri: file for file in _list(job, uri, output_uri, listing.skipped) if file.stamp}
         except Exception as error:
             raise storage_error("input.uri", f"list {uri}", error) from None
-    listing.files = [found[uri] for uri in sorted(found)]
+    listing.files = sorted(found.values(), key=lambda file: (file.table or file.uri, file.member and file.member.order))
     return listing
 
 
@@ -119,13 +124,45 @@ def _list(job: Job, uri: str, output_uri: str, skipped: dict[str, list[str]]) ->
             continue
         folders, is_part = tuple(name.split("/")[len(root) : -1]), "/data/part-" in name and outputs.folder_of(name)
         files.append(InputFile(filesystem, found, hide(_uri_of(filesystem, name)), folders, bool(is_part)))
+    if not info or info["type"] == "directory":
+        tables = TableFinder(filesystem, "/".join(root), hide(uri))
+        files = _as_indexed(files, tables, "/".join(root) if info else None, skipped)
+    if job.input.format == "delta" and not all(file.member for file in files):
+        raise JobError(f"input.format: {uri} has no _delta_log, so it is no Delta table. Remove the key.")
+    if not files and skipped.get(_UNLISTED):
+        raise JobError(f"input.uri: the table {uri} has no rows in its latest version. Check the path.")
     if not files and skipped.get(_IN_OUTPUTS):
         raise JobError(
             f"input.uri: {uri} matches no input file outside output folders. To read another job's, name its folder."
         )
     if not files:
         raise JobError(f"input.uri: {uri} matches no input file outside the output folder. Check the path or bucket.")
+    skipped[_IN_OUTPUTS] = [name for name in skipped[_IN_OUTPUTS] if not outputs.is_own(name, False)]
     return files
+
+
+def _as_indexed(
+    files: list[InputFile], finder: TableFinder, folder: str | None, skipped: dict[str, list[str]]
+) -> list[InputFile]:
+    """Without the files that their tables no longer hold. `folder` is given if all that it holds has been listed."""
+    kept: dict[str, InputFile] = {}
+    tables: dict[str, Table] = {}
+    for file in files:
+        if table := None if file.is_part else finder.table_of(file.info["name"]):
+            tables[table.folder] = table
+            file = replace(
+                file, table=_uri_of(file.filesystem, table.folder), member=table.members.get(file.info["name"])
+            )
+        if (table and not file.member) or finder.is_cache(file.info["name"]):
+            skipped[_UNLISTED].append(file.info["name"])
+        else:
+            kept[file.info["name"]] = file
+    for table in tables.values() if folder else ():
+        if lost := [path for path in table.members if path.startswith(f"{folder}/") and path not in kept]:
+            raise JobError(
+                f"input.uri: its table lists {posixpath.basename(lost[0])}, which is missing. Copy the table again."
+            )
+    return list(kept.values())
 
 
 def _match(
@@ -170,12 +207,15 @@ def _list_folder(
 def _data_among(paths: list[str], asked: str, skipped: dict[str, list[str]]) -> list[str]:
     """Images beside a table are what it points to, and JSON or text files beside either describe them."""
     formats = {path: format_of(path) for path in paths}
-    if asked != "auto":
+    if asked not in ("auto", "delta"):
+        is_dataset = asked == "arrow" and any(path.endswith("/dataset_info.json") for path in paths)
+        paths = [path for path in paths if not (is_dataset and posixpath.basename(path) in DATASET_RECORDS)]
+        skipped[_OTHER_FORMAT] += [path for path in paths if asked == "images" != formats[path]]
         return [path for path in paths if (formats[path] == "images") == (asked == "images")]
     ranks = {path: _LESSER_FORMATS.get(found, 0) for path, found in formats.items()}
     best = min([*ranks.values(), _LESSER_FORMATS["text"]])
-    if others := [path for path in paths if ranks[path] != best and formats[path] != "images"]:
-        skipped[_OTHER_FORMAT] += others
+    others = [path for path in paths if ranks[path] != best and formats[path] != "images"]
+    skipped[_OTHER_FORMAT] += [path for path in others if posixpath.basename(path) not in DATASET_RECORDS]
     return [path for path in paths if ranks[path] == best]
 
 

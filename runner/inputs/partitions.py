@@ -16,7 +16,7 @@ def partitions_of(files: list[InputFile]) -> tuple[list[dict[str, Any]], dict[st
     """Each file's values, and the columns. One holds numbers only if that loses nothing: `01` stays text."""
     found: list[dict[str, Any]] = []
     for file in files:
-        pairs = (folder.partition("=") for folder in file.folders)
+        pairs = (folder.partition("=") for folder in file.folders if _indexed(file) is None)
         found.append(
             {unquote(key): None if text == _NULL else unquote(text) for key, equals, text in pairs if key and equals}
         )
@@ -27,4 +27,11 @@ def partitions_of(files: list[InputFile]) -> tuple[list[dict[str, Any]], dict[st
         types[name] = pa.int64() if numbers else pa.string()
         for own in given if numbers else ():
             own[name] = int(own[name])
+    for own, file in zip(found, files, strict=True):
+        for name, value in (_indexed(file) or {}).items():
+            own[name], types[name] = value.as_py(), value.type
     return found, types
+
+
+def _indexed(file: InputFile) -> dict[str, pa.Scalar] | None:
+    return file.member.partition if file.member else None

@@ -1,6 +1,7 @@
 """Reads one input file, and notices if it changes meanwhile."""
 
 import math
+import posixpath
 import time
 from collections.abc import Collection, Generator
 from typing import Any
@@ -21,6 +22,8 @@ def read_file(
 ) -> Generator[Batch, None, None]:
     """`constants` are the columns that its folders give it."""
     name, is_image = file.name, isinstance(reader, ImageReader)
+    # It becomes part of a row's key, so it stays the same when the input is moved.
+    short_name = posixpath.join(*file.folders, posixpath.basename(name).partition("?")[0])
     try:
         with (
             file.open() if is_image else open_plain(file.open, name, file.plain_path.endswith(".zip"), reader.seeks)
@@ -32,7 +35,7 @@ def read_file(
                     checked = time.monotonic()
                     if file.has_changed():
                         raise changed(name)
-                yield batch.with_constants(reader.names.rename(constants, name)) if constants else batch
+                yield batch.in_file(short_name, reader.names.rename(constants, name))
     except RunError:
         raise
     except Exception as error:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.places import Mark
 from rowmill.runner.inputs.readers.base import Batch
+from rowmill.runner.notices import Notices
 from rowmill.schemas.stored import FileContent
 
 
@@ -31,6 +32,9 @@ class Survey:
     size: int
     # It ends with the file in which input.limit is reached.
     files: Sequence[FileSurvey]
+    notices: Notices
+    # As in the plan.
+    lists_as_text: dict[str, bool]
 
     @property
     def page_bytes(self) -> int:

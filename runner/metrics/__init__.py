@@ -1,6 +1,6 @@
 """The job's `metrics`, from its finished table."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.metrics.base import Grader
 from rowmill.runner.metrics.estimates import Terms, estimate
-from rowmill.runner.metrics.graders import GRADERS, Grader
+from rowmill.runner.metrics.graders import GRADERS
+from rowmill.runner.notices import Notices, notice
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
@@ -23,6 +25,8 @@ class Graded:
     terms: Terms
     # The positions of each group's rows.
     groups: dict[str, list[int]]
+    # Why rows were left out.
+    reasons: Counter[str]
 
 
 def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> None:
@@ -46,25 +50,34 @@ def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> Non
 def grade(results: Results, metrics: tuple[Metric, ...]) -> list[Graded]:
     graders: list[Grader] = [GRADERS[metric.kind](metric, results.job) for metric in metrics]
     groups: list[dict[str, list[int]]] = [defaultdict(list) for _ in metrics]
+    for grader in graders:
+        grader.open(results)
     columns = {column for grader in graders for column in grader.columns()}
     for position, samples in enumerate(results.rows(columns) if metrics else ()):
         for metric, grader, members in zip(metrics, graders, groups, strict=True):
             grader.add(samples)
             if metric.by:
                 members[str(samples[0][metric.by])].append(position)
-    return [Graded(*each) for each in zip(metrics, (grader.terms() for grader in graders), groups, strict=True)]
+    return [Graded(each.metric, each.terms(), own, each.reasons) for each, own in zip(graders, groups, strict=True)]
 
 
-def evaluate(results: Results) -> tuple[MetricResult, ...]:
-    return tuple(
-        MetricResult(
-            name=graded.metric.label,
-            kind=graded.metric.kind,
-            by=graded.metric.by,
-            groups={name: estimate(graded.terms.take(np.array(rows))) for name, rows in sorted(graded.groups.items())},
-            **estimate(graded.terms).model_dump(),
-        )
-        for graded in grade(results, results.job.metrics)
+def evaluate(results: Results) -> tuple[tuple[MetricResult, ...], Notices]:
+    """Several metrics often leave out the same rows, so a notice has the largest of their counts."""
+    found = grade(results, results.job.metrics)
+    notices: Notices = {}
+    for code in dict.fromkeys(code for graded in found for code in +graded.reasons):
+        counts = {graded.metric.label: graded.reasons[code] for graded in found if graded.reasons[code]}
+        notices |= notice(code, max(counts.values()), ", ".join(counts))
+    return tuple(map(_result_of, found)), notices
+
+
+def _result_of(graded: Graded) -> MetricResult:
+    return MetricResult(
+        name=graded.metric.label,
+        kind=graded.metric.kind,
+        by=graded.metric.by,
+        groups={name: estimate(graded.terms.take(np.array(rows))) for name, rows in sorted(graded.groups.items())},
+        **estimate(graded.terms).model_dump(),
     )
 
 

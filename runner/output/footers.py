@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 
 from loguru import logger
 
+from rowmill.runner.notices import Notices, merge_notices
 from rowmill.runner.output.folder import DATA, OutputFolder, part_name
 from rowmill.schemas.stored import Environment, FileStamp, Level, PartFooter, Plan, combined_level
 
@@ -51,3 +52,7 @@ def environments_of(footers: Iterable[PartFooter]) -> list[Environment]:
 
 def level_of(footers: list[PartFooter]) -> Level:
     return combined_level(footer.way for footer in footers)
+
+
+def notices_of(plan: Plan, footers: Iterable[PartFooter]) -> Notices:
+    return merge_notices([plan.notices, *(footer.notices for footer in footers)])

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill.runner.tasks.base import Cells, Task
-from rowmill.schemas.stored import ErrorCount
+from rowmill.schemas.stored import ErrorCount, PartFooter
 
 _BEFORE = {"row": pa.int64(), "key": pa.string()}
 _AFTER = {"prompt_tokens": pa.int32(), "truncated_tokens": pa.int32(), "error": pa.string()}
@@ -18,6 +18,27 @@ _AFTER = {"prompt_tokens": pa.int32(), "truncated_tokens": pa.int32(), "error": 
 def result_schema(task: Task) -> pa.Schema:
     """The result columns, without the prefix. They depend on the job alone, never on what the rows held."""
     return pa.schema([*_BEFORE.items(), *task.fields, *_AFTER.items()])
+
+
+def working_schema(task: Task) -> pa.Schema:
+    """With the column `notes`, which a file keeps in its footer."""
+    return result_schema(task).append(pa.field("notes", pa.string()))
+
+
+def noted_positions(notes: pa.ChunkedArray) -> dict[str, list[int]]:
+    positions: dict[str, list[int]] = {}
+    for position, codes in enumerate(notes.to_pylist() if notes.null_count < len(notes) else ()):
+        for code in (codes or "").split():
+            positions.setdefault(code, []).append(position)
+    return positions
+
+
+def notes_column(footer: PartFooter) -> pa.Array:
+    codes: list[list[str]] = [[] for _ in range(footer.rows)]
+    for code, positions in footer.noted.items():
+        for position in positions:
+            codes[position].append(code)
+    return pa.array([" ".join(own) or None for own in codes], pa.string())
 
 
 def result_table(rows: list[Cells], schema: pa.Schema) -> pa.Table:
@@ -60,11 +81,11 @@ class PartCounts:
         if "scored_tokens" in names:
             lengths["scored tokens"] = results["scored_tokens"]
         for name, column in lengths.items():
-            for length, times in _counted(column, failed):
+            for length, times in _counted(column.filter(pc.invert(failed))):
                 if length or name != "new tokens":
                     self._tallies[name][str(length_bucket(length))] += times
         if "finish_reason" in names:
-            self._tallies["finish reasons"].update(dict(_counted(results["finish_reason"], failed)))
+            self._tallies["finish reasons"].update(dict(_counted(results["finish_reason"].fill_null("error"))))
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -76,8 +97,8 @@ class PartCounts:
         }
 
 
-def _counted(column: pa.ChunkedArray, failed: pa.ChunkedArray) -> list[tuple[Any, int]]:
-    found = column.filter(pc.invert(failed)).drop_null().value_counts().to_pylist()
+def _counted(column: pa.ChunkedArray) -> list[tuple[Any, int]]:
+    found = column.drop_null().value_counts().to_pylist()
     return [(each["values"], each["counts"]) for each in found]
 
 

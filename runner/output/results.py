@@ -1,12 +1,15 @@
 """Reads a finished table back, for metrics, `verify` and `compare`."""
 
 import base64
+import json
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from rowmill.runner.inputs.files import Shard
+from rowmill.runner.inputs.listing import format_of
 from rowmill.runner.output.folder import OutputFolder, part_name
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.errors import JobError, RowError, RunError
@@ -16,6 +19,7 @@ from rowmill.schemas.stored import Plan
 
 # The output rows of one input row.
 Samples = list[dict[str, Any]]
+_WITHOUT_LISTS, _JSON = ("csv", "tsv", "xlsx", "text"), ("json", "jsonl", "openai_batch")
 
 
 def input_schema(plan: Plan) -> pa.Schema:
@@ -47,6 +51,9 @@ class Results:
         if isinstance(settings["sampling"].get("json_schema"), str):
             schema = plan.fingerprint.shown["sampling.json_schema"]
             settings["sampling"] = settings["sampling"] | {"json_schema": schema}
+        if isinstance(settings["prompt"].get("tools"), str):
+            tools = json.loads(plan.fingerprint.shown.get("prompt.tools", "[]"))
+            settings["prompt"] = settings["prompt"] | {"tools": tools}
         if settings["prompt"]["template_file"]:
             source = plan.fingerprint.shown["prompt.template"]
             settings["prompt"] = settings["prompt"] | {"template_file": None, "template": source}
@@ -67,9 +74,36 @@ class Results:
         """The input, cut as the parts are."""
         return open_inputs(self.job, self.folder.uri).shards(self.plan.rows_per_part, self.plan.input_rows, columns)
 
+    def holds_lists_as_text(self, column: str) -> bool:
+        """Whether `rows` gives this column's lists as JSON text. A CSV file or a sheet has no other way to hold one."""
+        if self._format in _WITHOUT_LISTS:
+            return True
+        is_mixed = column in self.plan.lists_as_text or (self._format in _JSON and not self.plan.rules_version)
+        return is_mixed and not self._comes_from_input(column)
+
+    @cached_property
+    def _format(self) -> str:
+        given = self.job.input.format
+        return format_of(self.plan.inputs[0].path.partition("?")[0]) if given == "auto" else given
+
+    def _comes_from_input(self, column: str) -> bool:
+        """The output's copy cannot tell a list from a text that looks like one."""
+        is_target = any(metric.target == column for metric in self.job.metrics)
+        if is_target and self._format in _JSON and not self.plan.rules_version:
+            is_text = (column, pa.string()) in ((field.name, field.type) for field in input_schema(self.plan))
+            return self.is_dropped(column) or (is_text and self._has_input)
+        return self.is_dropped(column) or (is_target and self.plan.lists_as_text.get(column, False))
+
+    @cached_property
+    def _has_input(self) -> bool:
+        try:
+            return open_inputs(self.job, self.folder.uri).stamps == self.plan.inputs
+        except JobError:
+            return False
+
     def rows(self, columns: Collection[str]) -> Iterator[Samples]:
         """In input order. Columns that were not kept come from the input, which must be as it was."""
-        dropped, size = set(filter(self.is_dropped, columns)), self.plan.results_per_row
+        dropped, size = set(filter(self._comes_from_input, columns)), self.plan.results_per_row
         if dropped and open_inputs(self.job, self.folder.uri).stamps != self.plan.inputs:
             raise JobError(f"{self.folder.name} lacks the column {min(dropped)!r}, and its input has changed since.")
         shards = self.shards(dropped) if dropped else None

@@ -6,11 +6,11 @@ import pyarrow.compute as pc
 from rowmill.backends.types.requests import Request
 from rowmill.backends.types.results import Failure, Result
 from rowmill.backends.types.route import Route
-from rowmill.runner.output.parts import result_schema, result_table
+from rowmill.runner.output.parts import result_table, working_schema
 from rowmill.runner.pipeline.groups import cut_groups
 from rowmill.runner.pipeline.preparing import Prepared
 from rowmill.runner.pipeline.spool import Spool, Spooled
-from rowmill.runner.tasks.base import Cells, Slot, Task
+from rowmill.runner.tasks.base import Cells, Slot, Task, row_notices
 
 
 class Piece:
@@ -23,6 +23,7 @@ class Piece:
         self._waiting: dict[str, list[Slot]] = {}
         self.rows = len(prepared.rows) * task.results_per_row
         self.retryable: set[str] = set()
+        self.notices = row_notices(prepared.rows)
         self.groups = cut_groups(route, self._distinct_requests())
         self.rows_reused, self.splits_a_group = 0, False
         if self._reused:
@@ -55,7 +56,7 @@ class Piece:
             for position, row in enumerate(self._rows, self._first_row)
             for slot in row.slots
         ]
-        table = result_table(rows, result_schema(self._task))
+        table = result_table(rows, working_schema(self._task))
         if self._reused:
             reused = self._reused.take(pc.index_in(table["key"], self._reused["key"]))
             # What is known without the model is today's, and goes first.
@@ -77,7 +78,7 @@ class Piece:
         if self.table:
             table = self.table()
             return table.take(pc.index_in(pa.array(finished), table["key"]))
-        return result_table([self._results[key] | {"key": key} for key in finished], result_schema(self._task))
+        return result_table([self._results[key] | {"key": key} for key in finished], working_schema(self._task))
 
     def _distinct_requests(self) -> list[Request]:
         requests = []

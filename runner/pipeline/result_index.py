@@ -9,6 +9,7 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.runner.output.folder import DATA, SAVED, OutputFolder, displaced_name
+from rowmill.runner.output.parts import notes_column
 from rowmill.runner.part_format import read_footer, read_unchecked_column
 from rowmill.runner.pipeline.assignment import Assignment, Donor
 from rowmill.runner.pipeline.spool import Spool, Spooled
@@ -102,11 +103,19 @@ class ResultIndex:
                     if (footer.fingerprint, footer.input_digest) == (expected.fingerprint, expected.input_digest):
                         origin.footer, names = footer, self._schema.names
                         tables = part.tables([footer.prefix + column for column in names])
-                        return [self._spool.put(each.rename_columns(names).cast(self._schema)) for each in tables]
+                        named = (each.rename_columns(names).cast(self._schema) for each in tables)
+                        return list(map(self._spool.put, _with_notes(named, footer)))
             except ValueError as error:
                 problem = error if name == origin.name else problem
         _warn(origin.name, problem)
         return []
+
+
+def _with_notes(tables: Iterator[pa.Table], footer: PartFooter) -> Iterator[pa.Table]:
+    notes, start = notes_column(footer), 0
+    for table in tables:
+        yield table.append_column("notes", notes.slice(start, len(table)))
+        start += len(table)
 
 
 def _hashes_of(keys: Sequence[str]) -> np.ndarray:

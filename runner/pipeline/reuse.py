@@ -12,6 +12,7 @@ from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.output.parts import generated_lengths, result_schema
 from rowmill.runner.pipeline.assignment import Assignment
 from rowmill.runner.pipeline.result_index import ResultIndex
+from rowmill.runner.planning.outdated import has_wrong_old_result
 from rowmill.runner.tasks.base import RowWork
 from rowmill.schemas.stored import PartFooter
 
@@ -27,6 +28,7 @@ class Reuse:
     def __init__(self, assignment: Assignment) -> None:
         plan, schema = assignment.plan, result_schema(assignment.preparer.binding.task)
         self._plan, self._whole_shards = plan, assignment.route.level == "batch"
+        self._route = assignment.route
         columns = pa.schema([field for field in schema if field.name not in ("row", "truncated_tokens")])
         self.index = ResultIndex(assignment, columns)
 
@@ -58,6 +60,9 @@ class Reuse:
         )
         if "length" in matches.column_names:
             matches = matches.filter(pc.field("has_same_limit") | _ENDS_ALIKE)
+        if pc.any(matches["is_old"]).as_py():
+            wrong = [slot.key for row in rows if has_wrong_old_result(row, self._route) for slot in row.slots]
+            matches = matches.filter(~(pc.field("is_old") & pc.field("key").isin(pa.array(wrong, pa.string()))))
         matches = matches.sort_by([("rank", "descending"), ("position", "ascending")])
         best = matches.take(pc.index_in(matches["key"].unique(), matches["key"]))
         table = stored.take(best["position"]).set_column(0, "key", best["key"])
@@ -73,6 +78,7 @@ class Reuse:
             "stored_key": stored["key"],
             "position": np.arange(len(stored)),
             "rank": np.array(ranks, np.int64)[of_row],
+            "is_old": np.array([not origin.footer.rules_version for origin in origins], bool)[of_row],
             "has_same_limit": np.array([origin.has_same_limit for origin in origins], bool)[of_row],
         }
         if "token_ids" in stored.column_names:

@@ -7,14 +7,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, Batch
-from rowmill.runner.output.parts import PartCounts, repeat_rows, result_schema
+from rowmill.runner.notices import merge_notices, notice
+from rowmill.runner.output.parts import PartCounts, noted_positions, repeat_rows, result_schema
 from rowmill.runner.part_format import PartWriter
 from rowmill.runner.pipeline.assignment import Assignment
 from rowmill.runner.pipeline.pieces import Piece
 from rowmill.runner.pipeline.preparing import Prepared
 from rowmill.runner.pipeline.spool import Spool, Spooled
 from rowmill.schemas.retries import temporary_space
-from rowmill.schemas.stored import Environment, PartFooter, combined_level
+from rowmill.schemas.stored import RULES_VERSION, Environment, PartFooter, combined_level
 
 
 class ShardWork:
@@ -58,17 +59,21 @@ class ShardWork:
         schema, times = self._binding.output_schema, self._plan.results_per_row
         writer, counts, kept = PartWriter(schema), PartCounts(times), iter(self._kept)
         retryable: list[int] = []
-        rows = 0
+        rows, notes = 0, []
         for piece in self._pieces:
             assert piece.table is not None
             results = piece.table()
+            notes += results["notes"].chunks
+            results = results.drop_columns("notes")
             counts.add(results)
             failed = pc.is_in(results["key"], pa.array(piece.retryable, pa.string()))
             retryable += [rows + position for position in pc.indices_nonzero(failed).to_pylist()]
             rows += len(results)
             for columns in _beside_kept(results, kept, times):
                 writer.add(pa.table(columns, schema=schema))
-        footer = self._footer(rows, retryable=retryable, **counts.fields)
+        noted = noted_positions(pa.chunked_array(notes, pa.string()))
+        notices = [piece.notices for piece in self._pieces] + [notice(code, len(own)) for code, own in noted.items()]
+        footer = self._footer(rows, retryable=retryable, noted=noted, notices=merge_notices(notices), **counts.fields)
         return footer, writer.finish(footer)
 
     def take_unsaved(self) -> IO[bytes] | None:
@@ -79,8 +84,9 @@ class ShardWork:
         schema = pa.schema([field.with_name(prefix + field.name) for field in result_schema(self._binding.task)])
         writer = PartWriter(schema)
         for table in tables:
-            writer.add(table.rename_columns(schema.names))
-        return writer.finish(self._footer(sum(map(len, tables))))
+            writer.add(table.drop_columns("notes").rename_columns(schema.names))
+        noted = noted_positions(pa.concat_tables(tables)["notes"])
+        return writer.finish(self._footer(sum(map(len, tables)), noted=noted))
 
     def _footer(self, rows: int, **details: Any) -> PartFooter:
         plan = self._plan
@@ -91,6 +97,7 @@ class ShardWork:
             rows=rows,
             prefix=self._binding.job.output.prefix,
             input_digest=self._digest,
+            rules_version=RULES_VERSION,
             **self._provenance(),
             **details,
         )

@@ -6,37 +6,46 @@ Settings at their defaults are left out, so that a new setting does not change t
 import json
 from typing import Any
 
-from rowmill.backends.model.sources import kind_of, served_name
+from rowmill.backends.model.sources import content_of, served_name
 from rowmill.backends.route import capabilities_of
 from rowmill.runner.prompts.templates import Template
+from rowmill.runner.prompts.tools import job_tools
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider
-from rowmill.schemas.stored import Fingerprint, ModelPin, Source, digest
+from rowmill.schemas.stored import Fingerprint, ModelPin, digest
 
 _TOKEN_LIMIT = "sampling.max_new_tokens"
 # They decide which results there are and where one is cut off, but nothing else of a result.
 _BOUNDS = {"sampling.n", "prompt.overflow", _TOKEN_LIMIT}
 # The settings whose secrets an entry may hold, where they are not its own name.
-_MADE_FROM = {"weights": ["model.uri", "model.revision", "hardware.server.model"], "sampling.json_schema": []}
+_MADE_FROM = {
+    "weights": ["model.uri", "model.revision", "hardware.server.model"],
+    "sampling.json_schema": [],
+    "prompt.tools": [],
+}
 
 
 def make_fingerprint(job: Job, model: ModelPin, template: Template | None, others: dict[str, Any]) -> Fingerprint:
-    prompt = job.prompt.model_dump(mode="json", exclude_defaults=True, exclude={"template_file", "examples"})
+    prompt = job.prompt.model_dump(mode="json", exclude_defaults=True, exclude={"template_file", "examples", "tools"})
     settings = {
-        "weights": _content(model.weights, "weights"),
-        "tokenizer": _content(model.tokenizer, "tokenizer"),
-        "chat template": _content(model.tokenizer, "chat template"),
+        "weights": content_of(model.weights, "weights"),
+        "tokenizer": content_of(model.tokenizer, "tokenizer"),
+        "chat template": content_of(model.tokenizer, "chat template"),
         "model.dtype": model.dtype,
         "hardware.backend": job.hardware.backend,
         "hardware.tensor_parallel": job.hardware.tensor_parallel,
         "task.kind": job.task.kind,
         **{f"prompt.{key}": value for key, value in prompt.items()},
         **others,
+        **(model.traits or {}),
     }
     if not capabilities_of(job).loads_model:
         settings["weights"] = "@".join(filter(None, [served_name(job), job.model.revision]))
+    if tools := job_tools(job):
+        # As text, since the order of their keys reaches the prompt.
+        settings["prompt.tools"] = json.dumps(tools, ensure_ascii=False)
     if model.adapter:
-        settings["model.adapter"] = _content(model.adapter, "weights")
+        settings["model.adapter"] = content_of(model.adapter, "weights")
     if job.xl_memory:
         settings |= {
             f"xl_memory.{key}": value for key, value in job.xl_memory.model_dump(exclude_defaults=True).items()
@@ -69,9 +78,3 @@ def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
         return text if len(text) <= 80 else f"{text[:77]}..."
 
     return [f"{name} was {show(old, name)}, is now {show(new, name)}" for name in sorted(_changed(old, new))]
-
-
-def _content(source: Source, kind: str) -> str:
-    if source.commit:
-        return "/".join(filter(None, [source.commit, source.subfolder]))
-    return digest({name: content for name, content in source.digests.items() if kind_of(name) == kind})

@@ -10,21 +10,24 @@ from loguru import logger
 
 from rowmill.backends.types.route import Route
 from rowmill.runner.inputs.files import Inputs
+from rowmill.runner.inputs.listing import SKIPPED
 from rowmill.runner.inputs.reading import changed
 from rowmill.runner.inputs.survey import Survey
+from rowmill.runner.notices import Notices, notice
 from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
-from rowmill.runner.output.footers import sound_footers
+from rowmill.runner.output.footers import finished_parts, sound_footers
 from rowmill.runner.output.results import input_schema
 from rowmill.runner.planning import parts
 from rowmill.runner.planning.binding import Binding, bind
 from rowmill.runner.planning.fingerprint import differences, is_related
+from rowmill.runner.planning.outdated import parts_still_hold
 from rowmill.runner.planning.setup import Site, open_setup
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, for_one_run
 from rowmill.schemas.public import public_settings
-from rowmill.schemas.stored import FileStamp, Fingerprint, PartFooter, Plan, digest
+from rowmill.schemas.stored import RULES_VERSION, FileStamp, Fingerprint, PartFooter, Plan, digest
 
 
 class Preparation:
@@ -46,9 +49,10 @@ class Preparation:
         layout = job.input.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
         self._layout = digest(layout, job.output.prefix)
         self._same_input = bool(earlier and (earlier.inputs, earlier.layout) == (self.inputs.stamps, self._layout))
-        # A table that may need nothing is not counted again.
-        self.rows = earlier.input_rows if earlier and self._same_input and self.was_complete else self._survey.rows
-        known = input_schema(earlier) if earlier and self._same_input else None
+        # What the earlier plan says of the input is taken over. A table that may need nothing is not counted again.
+        self._surveyed = earlier if earlier and self._same_input and earlier.rules_version == RULES_VERSION else None
+        self.rows = self._surveyed.input_rows if self._surveyed and self.was_complete else self._survey.rows
+        known = input_schema(self._surveyed) if self._surveyed else None
         self._schema = self._survey.schema if known is None or self.inputs.respells(known) else known
         self.setup = open_setup(bind(job, self._schema, has_rows=bool(self.rows)), site, earlier)
 
@@ -77,9 +81,13 @@ class Preparation:
             )
         schema = base64.b64encode(self._schema.serialize()).decode()
 
+        is_outdated = bool(earlier and earlier.rules_version < RULES_VERSION)
+        salt = RULES_VERSION if earlier and is_outdated and not self._still_holds(earlier) else earlier and earlier.salt
+
         def plan_id(inputs: Any, rows_per_part: int) -> str:
             stamps, kept = [stamp.model_dump() for stamp in inputs], setup.binding.kept.names
-            return digest(fingerprint.id, stamps, self._layout, kept, rows_per_part, setup.clock, outside)
+            deciding = fingerprint.id, stamps, self._layout, kept, rows_per_part, setup.clock, outside
+            return digest(*deciding, salt) if salt else digest(*deciding)
 
         unchanged = 0
         # With the earlier files, this job would have had the earlier plan.
@@ -105,9 +113,13 @@ class Preparation:
             results_per_row=setup.task.results_per_row,
             rows_per_part=rows_per_part,
             batch_limits=earlier.batch_limits if earlier else None,
-            contents=self.earlier.contents if self.earlier and self._same_input else self.survey.contents,
+            contents=(self._surveyed or self.survey).contents,
             inherited=inherited,
             related=tuple(old.model_copy(update={"shown": {}}) for old in related.values()),
+            rules_version=RULES_VERSION,
+            salt=salt or 0,
+            notices=self._notices(),
+            lists_as_text=(self._surveyed or self.survey).lists_as_text,
         )
 
     @cached_property
@@ -145,6 +157,23 @@ class Preparation:
         found, sound = self._site.near_storage(self.folder.is_shared, look)
         return found, sound | trusted
 
+    def _notices(self) -> Notices:
+        of_values = (self._surveyed or self.survey).notices
+        notices = self.inputs.notices | {code: found for code, found in of_values.items() if code not in SKIPPED}
+        return notices if self.rows else notices | notice("empty_input", 0)
+
+    def _still_holds(self, earlier: Plan) -> bool:
+        """Whether its parts are right by today's rules. If not, they are written anew, and serve as donors."""
+        survey, setup = self.survey, self.setup
+        same_rows = self._same_input and survey.rows == earlier.input_rows and "nan_values" not in survey.notices
+        if not (same_rows and survey.schema.equals(input_schema(earlier))):
+            return False
+        finished = finished_parts(earlier, self._site.near_storage(self.folder.is_shared, self.folder.footers))
+        logger.info("An earlier release wrote {:,} parts; checking them once against today's rules", len(finished))
+        route = setup.route if self.job.hardware.server else None
+        check = partial(parts_still_hold, finished, earlier.rows_per_part, self.inputs, survey, setup.preparer, route)
+        return self._site.near_storage(self.inputs.is_shared, check)
+
     def _rows_per_part(self, earlier: Plan | None, unchanged_rows: int) -> int:
         task = self.setup.task
         if self.job.output.rows_per_part != "auto":
@@ -160,7 +189,10 @@ class Preparation:
         """Where the plan is lost, the manifest and the parts still tell what the folder holds."""
         record = self.earlier or self.manifest
         if record and record.fingerprint.id != fingerprint.id:
-            self._check_replaceable("other settings:\n  " + "\n  ".join(differences(record.fingerprint, fingerprint)))
+            pin, whose = self.setup.pin, "other settings"
+            if record.model.traits is None and (pin.traits or (pin.adapter and not self.job.model.adapter)):
+                whose = "an earlier release, which misread this model"
+            self._check_replaceable(f"{whose}:\n  " + "\n  ".join(differences(record.fingerprint, fingerprint)))
         if any(footer.fingerprint != fingerprint.id for footer in self._orphans):
             self._check_replaceable(f"other settings, and has lost the {PLAN} that named them.")
         orphaned = sum(footer.rows for footer in self._orphans) // self.setup.task.results_per_row

@@ -1,15 +1,17 @@
 """Turns rows into requests. Each worker is sent one, and loads its own tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.sources import ModelSources
-from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.model.text import Tokenizer, load_tokenizer
 from rowmill.backends.route import choose_window
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.requests import Request, ScoreRequest
+from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.inputs.identity import identity
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.planning.binding import Binding
@@ -27,19 +29,21 @@ class Preparer:
         facts: ModelFacts,
         fingerprint: str,
         clock: datetime,
-        files: ModelFiles | None = None,
+        tokenizer: Callable[[], Tokenizer | None] | None = None,
     ) -> None:
-        """Refuses the settings that this model cannot honour. `files` are its small ones, if they are here already."""
+        """Refuses the settings that this model cannot honour. `tokenizer` gives one that is loaded already."""
         self.binding, self.sources = binding, sources
         # transformers' config would bring torch along, or a model's own code.
         self._arguments = (binding, sources, replace(facts, config=None), fingerprint, clock)
         binding.task.fit(facts)
         # None for an input without rows: it has nothing to ask of the model.
-        self.model = (
-            _view(binding, files or sources.fetch(tensors=False), facts, fingerprint, clock)
-            if binding.has_rows
-            else None
-        )
+        self.model: ModelView | None = None
+        # The model's own tokenizer, where that has tokens without an embedding.
+        self._too_large: Tokenizer | None = None
+        if binding.has_rows:
+            own = tokenizer() if tokenizer else load_tokenizer(sources.fetch(tensors=False))
+            self.model = _view(binding, own, facts, fingerprint, clock)
+            self._too_large = own if own and own.vocabulary > facts.vocabulary > 0 else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Preparer, self._arguments
@@ -63,7 +67,12 @@ class Preparer:
             try:
                 if isinstance(values, RowError):
                     raise values
-                works.append(task.prepare(values, identity(values, position, ids), model))
+                work = task.prepare(values, identity(values, position, ids), model)
+                if self._too_large and work.request:
+                    _check_tokens(work.request, self._too_large, model.facts.vocabulary)
+                if model.own_prompter and not task.has_own_prompts:
+                    work.notes += model.prompter.notes(values)
+                works.append(work)
             except RowError as error:
                 key, text = digest(model.fingerprint, str(error)), task.clean_error(str(error))
                 cells = (task.failed_cells(index) | {"error": text} for index in range(task.results_per_row))
@@ -71,9 +80,21 @@ class Preparer:
         return works
 
 
-def _view(binding: Binding, files: ModelFiles, facts: ModelFacts, fingerprint: str, clock: datetime) -> ModelView:
+def _check_tokens(request: Request, tokenizer: Tokenizer, vocabulary: int) -> None:
+    for each in unbundle(request):
+        for tokens in [own.tokens for own in each.passages] if isinstance(each, ScoreRequest) else [each.prompt]:
+            if outside := [token for token in tokens if vocabulary <= token < FIRST_VIRTUAL_TOKEN]:
+                raise RowError(
+                    "unknown_token",
+                    f"the tokenizer makes {tokenizer.decode(outside[:1])!r} token {outside[0]}, and the model has "
+                    f"only {vocabulary} embeddings. Remove it from the text.",
+                )
+
+
+def _view(
+    binding: Binding, tokenizer: Tokenizer | None, facts: ModelFacts, fingerprint: str, clock: datetime
+) -> ModelView:
     job, source = binding.job, binding.source
-    tokenizer = Tokenizer(files) if files.tokenizer else None
     if job.model.tokenizer and tokenizer and tokenizer.vocabulary > facts.vocabulary:
         raise JobError(
             f"model.tokenizer: it has {tokenizer.vocabulary} tokens, and the model only {facts.vocabulary}. "
@@ -84,7 +105,7 @@ def _view(binding: Binding, files: ModelFiles, facts: ModelFacts, fingerprint: s
         raise JobError("task.image_column: the model takes images. Name the column that holds them.")
     if binding.conditioner:
         binding.conditioner.fit(facts, tokenizer)
-    prompter = Prompter(job, source, tokenizer, facts.vocabulary, clock) if source else None
+    prompter = Prompter(job, source, tokenizer, facts, clock) if source else None
     view = ModelView(facts, context, fingerprint, prompter, binding.conditioner)
     binding.task.check(view)
     return view

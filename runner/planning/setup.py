@@ -10,9 +10,12 @@ from rowmill.backends.devices import Machine
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import check_fit
 from rowmill.backends.model.sources import ModelSources, NamedModel
+from rowmill.backends.model.text import Tokenizer, load_tokenizer
+from rowmill.backends.model.traits import traits_of
 from rowmill.backends.registry import open_backend
 from rowmill.backends.route import auto_dtype, capabilities_of
 from rowmill.backends.server import route as server_route
+from rowmill.backends.torch.route import require_peft
 from rowmill.backends.types.requests import EncodeRequest, Group
 from rowmill.backends.types.results import Encoding
 from rowmill.backends.types.route import ModelFiles, Route
@@ -47,13 +50,12 @@ class Setup:
     @cached_property
     def pin(self) -> ModelPin:
         weights, tokenizer, adapter = self.sources.pinned
-        return ModelPin(weights=weights, tokenizer=tokenizer, adapter=adapter, dtype=self._dtype(weights))
+        pin = ModelPin(weights=weights, tokenizer=tokenizer, adapter=adapter, dtype=self._dtype(weights))
+        return pin.model_copy(update=self._described(pin))
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        parts = (self.task, self.binding.examples, self.binding.conditioner)
-        others = {name: value for part in parts if part for name, value in part.settings().items()}
-        return make_fingerprint(self.job, self.pin, self.binding.template, others)
+        return self._fingerprint_of(self.pin)
 
     @cached_property
     def clock(self) -> datetime:
@@ -76,10 +78,14 @@ class Setup:
 
     @cached_property
     def preparer(self) -> Preparer:
-        return Preparer(self.binding, self.sources, self.facts, self.fingerprint.id, self.clock, self._small_files)
+        return Preparer(
+            self.binding, self.sources, self.facts, self.fingerprint.id, self.clock, lambda: self._tokenizer
+        )
 
     @cached_property
     def facts(self) -> ModelFacts:
+        if self._small_files.adapter and self.job.hardware.backend == "torch":
+            require_peft()
         facts = read_facts(self._small_files)
         check_fit(facts.family, self.job.task.kind, self.job.hardware.backend)
         self.task.fit(facts)
@@ -92,6 +98,28 @@ class Setup:
     @cached_property
     def _small_files(self) -> ModelFiles:
         return self.sources.fetch(tensors=False)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self._small_files)
+
+    def _described(self, pin: ModelPin) -> dict[str, Any]:
+        """Its traits and labels. They are those of the earlier plan if the files and the job are."""
+        if (earlier := self._earlier) and earlier.model.traits is not None:
+            known = earlier.model.model_dump(include={"traits", "labels"})
+            if self._fingerprint_of(pin.model_copy(update=known)).id == earlier.fingerprint.id and (
+                not (pin.adapter and earlier.model.adapter) or pin.adapter.digests == earlier.model.adapter.digests
+            ):
+                return known
+        return {
+            "traits": traits_of(self.job, self.facts, self._small_files, self._tokenizer),
+            "labels": self.facts.labels,
+        }
+
+    def _fingerprint_of(self, pin: ModelPin) -> Fingerprint:
+        parts = (self.task, self.binding.examples, self.binding.conditioner)
+        others = {name: value for part in parts if part for name, value in part.settings().items()}
+        return make_fingerprint(self.job, pin, self.binding.template, others)
 
     @cached_property
     def _machine(self) -> Machine:
@@ -130,6 +158,9 @@ class _ServedSetup(Setup):
         facts = ModelFacts(None, 0, None, frozenset(), None, None, 0, width=width)
         self.task.fit(facts)
         return facts
+
+    def _described(self, pin: ModelPin) -> dict[str, Any]:
+        return {}
 
     def _dtype(self, weights: Source) -> None:
         return None

@@ -8,11 +8,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.model.chat import ChatEncoder, Messages
+from rowmill.backends.model.chat import ChatEncoder
+from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.route import capabilities_of
+from rowmill.backends.server.protocol import chat_for_server
+from rowmill.backends.types.chats import Chat, Messages, options_of
 from rowmill.backends.types.requests import Content
+from rowmill.runner.notices import Note
 from rowmill.runner.prompts.source import PromptSource
+from rowmill.runner.prompts.tools import job_tools
 from rowmill.runner.prompts.truncation import cut_chat, cut_tokens
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, Prompt
@@ -26,24 +31,30 @@ class Prompter:
     """Without `ending`, what a tokenizer appends to a whole text is left off, because more text follows."""
 
     def __init__(
-        self, job: Job, source: PromptSource, tokenizer: Tokenizer | None, vocabulary: int, clock: datetime
+        self, job: Job, source: PromptSource, tokenizer: Tokenizer | None, facts: ModelFacts, clock: datetime
     ) -> None:
         self._job, self._settings, settings = job, job.prompt, job.prompt
         # A back end that takes text is taken to have a chat template.
         self.tokenises = capabilities_of(job).takes_tokens
-        self.source, self.tokenizer, self._vocabulary, self._clock = source, tokenizer, vocabulary, clock
+        self.source, self.tokenizer, self._facts, self._clock = source, tokenizer, facts, clock
         templated = not self.tokenises or (tokenizer is not None and tokenizer.has_chat_template)
-        converses = templated and job.task.kind == "generate" and source.key != "tokens_column"
+        # sentence-transformers says how its own models are prompted.
+        sentence = facts.sentence if job.task.kind in ("classify", "embed") else None
+        own_options = sentence.chat_options if sentence else None
+        converses = templated and (job.task.kind == "generate" or own_options is not None)
+        converses = converses and source.key != "tokens_column"
         self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
         cuts = settings.overflow == "auto" and job.task.kind in ("classify", "embed")
         self.overflow = "truncate_right" if cuts else settings.overflow
-        # What the model's own library does to a plain text first.
-        self.rewrite: Callable[[str], str] = str
+        self._rewrite: Callable[[str], str] = sentence.rewrite if sentence and job.task.kind == "embed" else str
+        self._system, self._chat_options = settings.system, (own_options or {}) | settings.chat_options
+        if sentence and own_options is not None and settings.system is None:
+            self._system = sentence.prefix or None
         # A placeholder is a control token that the row must be able to write.
-        self._chat_options = settings.chat_options
         if job.conditioning and job.conditioning.placeholder is not None:
             self._chat_options = {"sanitize_control_tokens": False} | settings.chat_options
+        self._tools = {"tools": tools} if (tools := job_tools(job)) else {}
         # Of the rows that were seen ahead: each with its prompt, by its id; the prompts' tokens, by text or by id.
         self._read: dict[int, tuple[dict[str, Any], Any]] = {}
         self._encoded: dict[str | int, list[int]] = {}
@@ -51,42 +62,47 @@ class Prompter:
 
     def for_cells(self, key: str) -> "Prompter":
         """One that reads the value `cell` as `prompt.<key>` would read a column."""
-        chats = key == "messages_column"
-        own = {"system", "chat_options"} if chats else set()
+        chats, embeds = key == "messages_column", key == "column" and self._job.task.kind == "embed"
+        own = {"system", "chat_options", "tools"} if chats else set()
         kept = self._settings.model_dump(
             include={"overflow", *own, *(["add_special_tokens"] if key == "column" else [])}
         )
-        prompt = Prompt.model_validate(kept | {key: "cell", "chat": chats})
+        prompt = Prompt.model_validate(kept | {key: "cell", "chat": chats or (embeds and self.chat)})
         source = PromptSource(prompt, None, None, pa.schema({"cell": pa.string()}))
-        other = Prompter(
-            self._job.model_copy(update={"prompt": prompt}), source, self.tokenizer, self._vocabulary, self._clock
+        return Prompter(
+            self._job.model_copy(update={"prompt": prompt}), source, self.tokenizer, self._facts, self._clock
         )
-        other.rewrite = self.rewrite
-        return other
 
     def content(self, values: dict[str, Any]) -> Content:
         """The row's prompt as a server takes it."""
-        content = self.source.read(values)
-        if not (content or self.chat):
+        if not (content := self.read(values)):
             raise RowError("empty_prompt", "the prompt is empty, so there is nothing to continue.")
-        return self._conversation(content) if self.chat else content
+        return content
 
     def read(self, values: dict[str, Any]) -> Any:
-        found = self._read.get(id(values))
-        return found[1] if found else self.source.read(values)
+        """Text, token ids, or a chat that is fitted to its template."""
+        if found := self._read.get(id(values)):
+            return found[1]
+        return self._conversation(self.source.read(values)) if self.chat else self.source.read(values)
+
+    def notes(self, values: dict[str, Any]) -> tuple[Note, ...]:
+        return self.read(values).notes if self.chat and self.tokenises else ()
+
+    def unread_options(self, names: list[str]) -> list[str]:
+        return self._chat_encoder.unread(names) if names and self.tokenises else []
 
     def encode_ahead(self, rows: list[dict[str, Any]]) -> None:
         """The tokenizer is several times as fast on many texts at once."""
         self._read, self._encoded = {}, {}
         for values in rows if self.tokenises and self.source.key != "tokens_column" else ():
             with suppress(RowError):
-                self._read[id(values)] = values, self.source.read(values)
+                self._read[id(values)] = values, self.read(values)
         contents = [content for _, content in self._read.values()]
         if contents and self.chat:
-            found = self._chat_encoder.encode_many(list(map(self._conversation, contents)))
+            found = self._chat_encoder.encode_many(contents)
             self._encoded = {_handle(contents[at]): ids for at, ids in found.items()}
         elif contents:
-            encoded = self.text_tokenizer.encode_all(list(map(self.rewrite, contents)))
+            encoded = self.text_tokenizer.encode_all(list(map(self._rewrite, contents)))
             self._encoded = dict(zip(contents, encoded, strict=True))
 
     def tokens(self, values: dict[str, Any], room: int | None) -> tuple[list[int], int]:
@@ -101,13 +117,15 @@ class Prompter:
         if not self.chat:
             return self._frame(self._body(content), ending)
         ahead = self._encoded.get(_handle(content))
-        return self._frame(ahead) if ahead else self._encode_chat(self._conversation(content))
+        return self._frame(ahead) if ahead else self._encode_chat(content)
 
     def shorten(self, content: Any, room: int, ending: bool = True) -> list[int]:
         """For a prompt that is longer than `room`."""
         cut, truncates, left = None, self.overflow.startswith("truncate"), self.overflow == "truncate_left"
         if truncates and self.chat:
-            cut = cut_chat(self._conversation(content), room, left, self._encode_chat)
+            cut = cut_chat(
+                content, room, left, lambda turns: self._encode_chat(self._fit(Chat.of(turns, content.options)))
+            )
         elif truncates:
             cut = cut_tokens(self._body(content), room, left, lambda tokens: self._frame(tokens, ending))
         if not cut:
@@ -126,24 +144,29 @@ class Prompter:
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.text_tokenizer, self._chat_options, self._clock)
+        return ChatEncoder(self.text_tokenizer, self._chat_options, self._clock, self._facts.vocabulary)
 
     def _body(self, content: Any) -> list[int]:
         if self.source.key != "tokens_column":
-            return self._encoded.get(content) or self.text_tokenizer.encode(self.rewrite(content))
-        if outside := [token for token in content if not 0 <= token < self._vocabulary]:
-            raise RowError("bad_value", f"token id {outside[0]} is not below the vocabulary's {self._vocabulary}.")
+            return self._encoded.get(content) or self.text_tokenizer.encode(self._rewrite(content))
+        if outside := [token for token in content if not 0 <= token < self._facts.vocabulary]:
+            raise RowError(
+                "bad_value", f"token id {outside[0]} is not below the vocabulary's {self._facts.vocabulary}."
+            )
         return content
 
     def _frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         framed = self._add_special and self.source.key != "tokens_column"
         return self.text_tokenizer.frame(tokens, ending) if framed else tokens
 
-    def _conversation(self, prompt: str | Messages) -> Messages:
+    def _conversation(self, prompt: str | Messages) -> Chat:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self._settings.system is not None and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self._settings.system}, *messages]
-        return messages
+        if self._system is not None and messages[0]["role"] not in ("system", "developer"):
+            messages = [{"role": "system", "content": self._system}, *messages]
+        return self._fit(Chat.of(messages, self._tools | options_of(prompt)))
+
+    def _fit(self, chat: Chat) -> Chat:
+        return self._chat_encoder.fit(chat) if self.tokenises else chat_for_server(chat)
 
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
@@ -165,10 +188,11 @@ class Prompter:
         if self.chat and not templated:
             key = "chat" if settings.chat is True else "messages_column"
             raise JobError(f"prompt.{key}: the model has no chat template. Use a chat model, or prompt.template.")
-        if not self.chat and (settings.system is not None or settings.chat_options):
+        given = [key for key in ("chat_options", "tools", "tools_column") if getattr(settings, key)]
+        if not self.chat and (given := given + (["system"] if settings.system is not None else [])):
             raise JobError(
-                f"prompt.{'chat_options' if settings.chat_options else 'system'}: it needs a chat, and this job's "
-                "prompts are plain. Put the text into prompt.template, or use a chat model with prompt.chat: true."
+                f"prompt.{given[0]}: it needs a chat, and this job's prompts are plain. "
+                "Put the text into prompt.template, or use a chat model with prompt.chat: true."
             )
         if not self.tokenises:
             if self.chat and self._job.task.kind == "embed":
@@ -176,11 +200,13 @@ class Prompter:
             return
         if self.chat and source != "messages_column":
             self._check_chat_template()
-        if settings.chat_options:
-            self._chat_encoder.check_options()
+        for name in self._chat_encoder.unread(settings.chat_options) if settings.chat_options else ():
+            raise JobError(f"prompt.chat_options.{name}: the model's chat template has no such variable. Remove it.")
 
     def _check_chat_template(self) -> None:
         try:
             self._encode_chat(self._conversation("Hello"))
         except RowError as error:
-            raise JobError(f"prompt: {error.args[1]} Check prompt.system and prompt.chat_options.") from None
+            raise JobError(
+                f"prompt: {error.args[1]} Check prompt.system, prompt.tools and prompt.chat_options."
+            ) from None

@@ -1,15 +1,24 @@
 """From a row's values to its prompt: text, messages or token ids. Knows nothing of the model."""
 
+import re
 from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.model.chat import Messages
-from rowmill.runner.inputs.columns import is_text, nested, require_column
+from rowmill.backends.types.chats import Chat
+from rowmill.runner.inputs.columns import header_hint, is_text, nested, require_column
+from rowmill.runner.inputs.readers.base import TypedRow
 from rowmill.runner.prompts.examples import Examples
+from rowmill.runner.prompts.messages import holds_chats, read_messages, without_padding
 from rowmill.runner.prompts.templates import Template
+from rowmill.runner.prompts.tools import read_tools
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Prompt
+
+# In a row that a task makes up, as for a line of a batch file: the options of its chat. No column has this name.
+OPTIONS = "\0options"
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_ID_COLUMN = re.compile(r"(^|[_ ])(uu|u)?id$|^idx$", re.IGNORECASE)
 
 
 class PromptSource:
@@ -28,8 +37,24 @@ class PromptSource:
         if examples and examples.match_column:
             require_column("prompt.examples.match_column", examples.match_column, schema)
             self.columns.add(examples.match_column)
+        self._tools_column = settings.tools_column or None
+        if settings.tools_column is None and self.key == "messages_column" and "tools" in schema.names:
+            self._tools_column = "tools"
+        if self._tools_column:
+            require_column("prompt.tools_column", self._tools_column, schema)
+            self.columns.add(self._tools_column)
 
     def read(self, values: dict[str, Any]) -> Any:
+        prompt = self._with_examples(values)
+        if not (column := self._tools_column):
+            return prompt
+        tools = read_tools(_own(values, column), column, ", or set prompt.tools_column: false")
+        return Chat.of(
+            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
+            {"tools": tools} if tools else {},
+        )
+
+    def _with_examples(self, values: dict[str, Any]) -> Any:
         if not self._examples:
             return self._read_own(values)
         block = self._examples.block({name: values[name] for name in self.columns})
@@ -56,38 +81,33 @@ class PromptSource:
             if not isinstance(value, str):
                 raise RowError("bad_value", f"{self._column} is not text. A template would turn it into text.")
             return value
-        value = nested(value)
         if self.key == "messages_column":
-            return _messages(value, self._column)
+            return Chat.of(read_messages(nested(_own(values, self._column)), self._column), values.get(OPTIONS, {}))
+        value = nested(value)
         if not isinstance(value, list) or not set(map(type, value)) <= {int}:
             raise RowError("bad_value", f"{self._column} is not a list of whole numbers.")
         return value
 
 
+def _own(values: dict[str, Any], column: str) -> Any:
+    return without_padding(values[column]) if isinstance(values, TypedRow) else values[column]
+
+
 def _default_source(schema: pa.Schema) -> tuple[str, str]:
-    for key, wanted in (("column", "prompt"), ("messages_column", "messages")):
-        if names := [name for name in schema.names if name.strip().casefold() == wanted]:
-            return key, wanted if wanted in names else names[0]
+    chats = [field.name for field in schema if holds_chats(field.type)]
     texts = [field.name for field in schema if is_text(field.type)]
+    for wanted in ("prompt", *_CHAT_COLUMNS):
+        if names := [name for name in schema.names if name.strip().casefold() == wanted]:
+            name = wanted if wanted in names else names[0]
+            if name in chats or wanted == "messages" or (wanted != "prompt" and (name not in texts or len(texts) > 1)):
+                return "messages_column", name
+            if wanted == "prompt":
+                return "column", name
+    if len(chats) == 1 and all(map(_ID_COLUMN.search, texts)):
+        return "messages_column", chats[0]
     if len(texts) != 1:
         raise JobError(
-            f"prompt: the input has no column `prompt` or `messages`, and {len(texts)} text columns. "
-            f"Set prompt.column or prompt.template; the columns are {', '.join(map(repr, schema.names[:20]))}."
+            f"prompt: the input has no column `prompt` or `messages`, and {len(texts)} text columns. Set prompt.column "
+            f"or prompt.template; the columns are {', '.join(map(repr, schema.names[:20]))}.{header_hint(schema)}"
         )
     return "column", texts[0]
-
-
-def _messages(value: Any, column: str) -> Messages:
-    if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
-        raise RowError("bad_messages", f"{column} is not a list of messages, each with a role and a content.")
-    messages = []
-    for index, item in enumerate(value):
-        # Parquet gives every message the fields of all the others, as nulls.
-        message = {name: field for name, field in item.items() if field is not None}
-        content = message.get("content", "" if message.get("tool_calls") else None)
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(message.get("role"), str) or not isinstance(content, str):
-            raise RowError("bad_messages", f"{column}[{index}] needs a role and a content, both text.")
-        messages.append(message | {"content": content})
-    return messages

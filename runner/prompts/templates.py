@@ -1,18 +1,25 @@
 """Sandboxed Jinja templates over a row."""
 
 import json
+import math
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NoReturn
 
 import pyarrow as pa
-from jinja2 import StrictUndefined, TemplateError, Undefined, meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError, Undefined, meta, nodes
 from loguru import logger
 
 from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.prompts.budget import BUDGET, OverBudget
+from rowmill.runner.prompts.sandbox import Sandbox
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
 from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import read_text
+
+_MOST_CHARACTERS, _MOST_TOKENS = 4 << 20, 50_000
+# After so many first rows over their budget, the template is to blame.
+_MOST_OVERRUNS = 3
 
 
 class _Null(Undefined):
@@ -35,7 +42,7 @@ def _mark_nulls(value: Any, name: str) -> Any:
         return {key: _mark_nulls(item, f"{name}.{key}") for key, item in value.items()}
     if isinstance(value, list):
         return [_mark_nulls(item, f"{name}[{index}]") for index, item in enumerate(value)]
-    return _Null(name=name) if value is None else value
+    return _Null(name=name) if value is None or (isinstance(value, float) and math.isnan(value)) else value
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
@@ -47,28 +54,29 @@ def _to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent, default=other)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
-    def __init__(self) -> None:
-        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True)
-        self.tests["none"] = lambda value: value is None or isinstance(value, _Null)
-        self.filters["tojson"] = _to_json
-        # A prompt must be a function of its row.
-        del self.filters["random"], self.globals["lipsum"]
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # `row.items` is the column of that name, if there is one.
-        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
-
-
-_ENVIRONMENT = _Environment()
+_ENVIRONMENT = Sandbox({"tojson": _to_json})
+_ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
 class Template:
     def __init__(self, key: str, source: str, params: dict[str, Any]) -> None:
         self.key, self.source = key, source
+        self._overruns: int | None = 0
         try:
+            if len(source) > _MOST_CHARACTERS or any(islice(_ENVIRONMENT.lex(source), _MOST_TOKENS, None)):
+                raise JobError(
+                    f"{key}: it has over {_MOST_CHARACTERS:,} characters or {_MOST_TOKENS:,} Jinja tokens. "
+                    "Keep data in the input."
+                )
             self._tree = _ENVIRONMENT.parse(source)
-            self._template = _ENVIRONMENT.from_string(source)
+            self._template = _ENVIRONMENT.from_string(_ENVIRONMENT.metered(_ENVIRONMENT.parse(source)))
+            self._variables = meta.find_undeclared_variables(self._tree)
+        except (RecursionError, SyntaxError, MemoryError):
+            raise JobError(
+                f"{key}: the template is nested too deeply. Use fewer brackets, blocks or filters in a row."
+            ) from None
+        except ValueError as error:
+            raise JobError(f"{key}: the template is not valid Jinja: {describe(error)}.") from None
         except TemplateError as error:
             line = getattr(error, "lineno", 1)
             raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
@@ -86,12 +94,12 @@ class Template:
         return {key: self.source} | {f"params.{name}": value for name, value in self.params.items()}
 
     def mentions(self, variable: str) -> bool:
-        return variable in meta.find_undeclared_variables(self._tree)
+        return variable in self._variables
 
     def variables(self) -> set[str]:
         """The columns that it names."""
         fields = {field for field in self._fields_of("row") if field is not None}
-        return meta.find_undeclared_variables(self._tree) - {"row", "params"} | fields
+        return self._variables - {"row", "params"} | fields
 
     def columns(self, schema: pa.Schema) -> set[str]:
         """The input columns that it reads."""
@@ -110,21 +118,30 @@ class Template:
         if self._order:
             values = {name: values[name] for name in self._order if name in values} | values
         row = {name: value if type(value) is str else _mark_nulls(value, name) for name, value in values.items()}
+        BUDGET.start(self.key, row)
         try:
-            return self._template.render(row | {"row": row, "params": self.params})
-        except RowError:
+            text, self._overruns = self._template.render(row | {"row": row, "params": self.params}), None
+            return text
+        except OverBudget as error:
+            self._overruns = None if self._overruns is None else self._overruns + 1
+            if self._overruns == _MOST_OVERRUNS:
+                raise JobError(f"{self.key}: {error.args[1]}") from None
+            raise RowError("template_error", f"{self.key} failed: {error.args[1]}") from None
+        except (RowError, JobError):
             raise
         except Exception as error:
             raise RowError("template_error", f"{self.key} failed: {describe(error)}.") from None
+        finally:
+            BUDGET.row = None
 
     def _fields_of(self, variable: str) -> Iterator[str | None]:
         """The constant keys read from `variable`, and None for each other use of it."""
         uses = sum(node.name == variable for node in self._tree.find_all(nodes.Name))
-        called = [call.node for call in self._tree.find_all(nodes.Call)]
+        called = {id(call.node) for call in self._tree.find_all(nodes.Call)}
         node: Any
         for node in self._tree.find_all((nodes.Getattr, nodes.Getitem)):
             owner = node.node
-            if not (isinstance(owner, nodes.Name) and owner.name == variable) or node in called:
+            if not (isinstance(owner, nodes.Name) and owner.name == variable) or id(node) in called:
                 continue
             name = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
             if isinstance(name, str):

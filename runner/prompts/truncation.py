@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rowmill.backends.model.chat import Messages
+from rowmill.backends.types.chats import Messages, text_of
 
 
 def cut_tokens(body: list[int], room: int, left: bool, frame: Callable[[list[int]], list[int]]) -> list[int] | None:
@@ -15,8 +15,8 @@ def cut_chat(messages: Messages, room: int, left: bool, encode: Callable[[Messag
 
     Bisecting on the rendered chat works with any template, whatever it writes around or does to a turn.
     """
-    system = messages[:1] if messages[0]["role"] == "system" else []
-    turns = messages[len(system) :]
+    system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
+    turns = [turn | {"content": text_of(turn["content"])} for turn in messages[len(system) :]]
     fits, too_many, best = 0, sum(len(turn["content"]) for turn in turns), None
     while too_many - fits > 1:
         middle = (fits + too_many) // 2

@@ -1,5 +1,6 @@
 """What every task provides."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Request
 from rowmill.runner.inputs.identity import Identity
+from rowmill.runner.notices import Note, Notices, counted
 from rowmill.runner.prompts.conditioning import Condition, Conditioner
 from rowmill.runner.prompts.prompter import Prompter
 from rowmill.runner.prompts.templates import Template
@@ -18,7 +20,7 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, Prompt
 from rowmill.schemas.public import error_cleaner
 
-# Values of result columns, by their names without the prefix.
+# Values of result columns, by their names without the prefix. `notes` may hold the codes of notices, between spaces.
 Cells = dict[str, Any]
 _UNCONDITIONED = Condition()
 
@@ -38,6 +40,15 @@ class RowWork:
     slots: list[Slot]
     # None for a row that failed before it reached the model.
     request: Request | None = None
+    notes: tuple[Note, ...] = ()
+
+
+def row_notices(rows: list[RowWork]) -> Notices:
+    """Those that are known without the model. They count input rows."""
+    cuts = [cut for row in rows if (cut := row.slots[0].cells.get("truncated_tokens"))]
+    notes = Counter({("cut_rows", ""): len(cuts), ("cut_tokens", ""): sum(cuts)})
+    notes.update(note for row in rows for note in row.notes)
+    return counted(notes)
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,8 @@ class Task:
     reads_prompts = True
     # Whether cells point to files that it reads.
     reads_outside = False
+    # Whether it takes prompts out of the row by itself, and so notes what their template drops.
+    has_own_prompts = False
 
     def __init__(self, job: Job) -> None:
         self.job = job

@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from rowmill.backends.types.chats import is_continued
 from rowmill.backends.types.results import Scores
-from rowmill.runner.inputs.columns import nested, require_column
+from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.prompts.templates import Template
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
+from rowmill.runner.tasks.choices import labelled_choices
 from rowmill.runner.tasks.passages import pairs
 from rowmill.runner.tasks.score import scoring_work
 from rowmill.schemas.errors import RowError
@@ -43,7 +45,10 @@ class ChooseTask(Task):
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
         choices = self._choices(values)
         scoring = pairs(model, values, [self.job.task.delimiter + choice for choice in choices])
-        return scoring_work(scoring, model, {"choices": choices}, choices)
+        work = scoring_work(scoring, model, {"choices": choices}, choices)
+        if model.prompter.chat and self.job.task.delimiter == " " and not is_continued(model.prompter.read(values)):
+            work.notes = (("chat_delimiter", ""),)
+        return work
 
     def cells(self, result: Scores, slot: Slot) -> Cells:
         choices = slot.cells["choices"]
@@ -55,11 +60,13 @@ class ChooseTask(Task):
 
     def _choices(self, values: dict[str, Any]) -> list[str]:
         column = self.job.task.choices_column
-        choices = nested(values[column]) if column else [template.render(values) for template in self.templates]
+        choices = (
+            labelled_choices(values[column])[0] if column else [template.render(values) for template in self.templates]
+        )
         if choices is None:
             raise RowError("null_value", f"{column} is null.")
         if not (isinstance(choices, list) and choices and all(type(each) in (str, int, float) for each in choices)):
-            raise RowError("bad_value", f"{column} is not a list of texts.")
+            raise RowError("bad_value", f"{column} is not a list of texts, nor {{text, label}} with two lists.")
         if "" in choices:
             raise RowError("empty_continuation", f"choice {choices.index('')} (from 0) is empty.")
         return list(map(str, choices))

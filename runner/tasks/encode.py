@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from rowmill.backends.model.facts import ModelFacts, sentence_settings
+from rowmill.backends.model.traits import activation_of
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.results import Encoding
 from rowmill.runner.inputs.columns import require_column
@@ -54,6 +55,11 @@ class _EncodingTask(Task):
             )
         if self._images and (task.pair_column or task.pooling != "auto"):
             raise JobError(f"task.{'pair_column' if task.pair_column else 'pooling'}: it applies to text. Remove it.")
+        if task.pair_column and model.prompter.chat and self.job.prompt.chat == "auto" and model.facts.sentence:
+            raise JobError(
+                "task.pair_column: this model reads a pair through its chat template. Give each pair in "
+                "prompt.messages_column, as two messages with the roles `query` and `document`."
+            )
         if task.pair_column and (model.prompter.chat or model.prompter.source.key not in ("column", "template")):
             raise JobError("task.pair_column: it needs a prompt of plain text. Use prompt.column or prompt.template.")
 
@@ -104,13 +110,15 @@ class ClassifyTask(_EncodingTask):
     )
 
     def fit(self, facts: ModelFacts) -> None:
-        self._labels, self._problem = facts.labels, facts.problem_type
+        self._labels, self._activation = facts.labels, activation_of(facts)
 
     def cells(self, result: Encoding, slot: Slot) -> Cells:
         scores = logits = result.values
-        if self._problem == "multi_label_classification" or (len(logits) == 1 and self._problem != "regression"):
+        if self._activation == "Sigmoid":
             scores = [math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit))) for logit in logits]
-        elif self._problem != "regression":
+        elif self._activation == "Tanh":
+            scores = list(map(math.tanh, logits))
+        elif self._activation == "Softmax":
             highest = max(logits)
             total = math.fsum(weights := [math.exp(logit - highest) for logit in logits])
             scores = [weight / total for weight in weights]
@@ -156,16 +164,13 @@ class EmbedTask(_EncodingTask):
     def fit(self, facts: ModelFacts) -> None:
         own = sentence_settings(facts, self.job.task)
         size = own.dense[-1][1]["out_features"] if own.dense else facts.width * len(own.poolings)
+        size = min(size, own.dimensions or size)
         self.fields = pa.schema({"embedding": pa.list_(pa.float32(), size)})
-
-    def check(self, model: ModelView) -> None:
-        super().check(model)
-        if own := model.facts.sentence:
-            model.prompter.rewrite = lambda text: (own.prefix + text).lower() if own.lower_case else own.prefix + text
 
     def cells(self, result: Encoding, slot: Slot) -> Cells:
         if result.usage is None:
             return {"embedding": result.values}
         if len(result.values) != (size := self.fields.field("embedding").type.list_size):
             return {"error": f"bad_output: the server gave {len(result.values)} numbers, and {size} before."}
-        return {"embedding": result.values, "prompt_tokens": result.usage.prompt_tokens}
+        notes = " ".join(result.notes) or None
+        return {"embedding": result.values, "prompt_tokens": result.usage.prompt_tokens, "notes": notes}

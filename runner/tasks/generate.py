@@ -7,6 +7,7 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from rowmill.backends.route import capabilities_of
+from rowmill.backends.types.chats import options_of
 from rowmill.backends.types.requests import SAMPLER_VERSION, Decoding, GenerateRequest, Sample
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.columns import nested, require_column
@@ -27,6 +28,8 @@ class GenerateTask(Task):
         self._sampling, self._constraint = job.sampling, job_constraint(job)
         self._decoding = Decoding.of(job.sampling, self._constraint)
         self.results_per_row = job.sampling.n
+        # Special tokens that mean something inside a result, and that its text leaves out.
+        self._markers: frozenset[int] = frozenset()
         fields = {
             "sample_index": pa.int32(),
             "text": pa.string(),
@@ -43,7 +46,7 @@ class GenerateTask(Task):
         self.fields = pa.schema(fields | ({"json": self._json.type} if self._json else {}))
 
     def settings(self) -> dict[str, Any]:
-        schema = {"sampling.json_schema": self._constraint.source} if self._constraint and self._json else {}
+        schema = {"sampling.json_schema": own.whole or own.source} if (own := self._constraint) and self._json else {}
         return super().settings() | schema | {"sampler version": SAMPLER_VERSION}
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
@@ -51,7 +54,13 @@ class GenerateTask(Task):
             require_column(f"sampling.columns.{setting}", column, schema)
         return set(self._sampling.columns.values())
 
+    def note_markers(self, model: ModelView) -> None:
+        if tokenizer := model.tokenizer:
+            usual = {getattr(tokenizer.inner, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
+            self._markers = frozenset(tokenizer.special_ids.values()) - usual - model.facts.eos_ids
+
     def check(self, model: ModelView) -> None:
+        self.note_markers(model)
         sampling = self._sampling
         if "max_new_tokens" in sampling.columns:
             sampling = sampling.model_copy(update={"max_new_tokens": 1})
@@ -82,7 +91,9 @@ class GenerateTask(Task):
             known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
         is_plain = prompt and not own
         seen = (
-            tokens_digest(model.fingerprint, prompt) if is_plain else digest(model.fingerprint, prompt or content, own)
+            tokens_digest(model.fingerprint, prompt)
+            if is_plain
+            else digest(model.fingerprint, prompt or content, own | options_of(content))
         )
         slots, samples = [], {}
         for index in range(sampling.n):
@@ -94,9 +105,9 @@ class GenerateTask(Task):
             samples[sample.key] = sample
             cells = {"truncated_tokens": 0, **known, "sample_index": index, "temperature": sample.temperature}
             slots.append(Slot(sample.key, cells, decoding.constraint))
-        return RowWork(
-            slots, GenerateRequest(tuple(prompt), decoding, tuple(samples.values()), condition.values, content)
-        )
+        request = GenerateRequest(tuple(prompt), decoding, tuple(samples.values()), condition.values, content)
+        loose = decoding.constraint and decoding.constraint.unenforced
+        return RowWork(slots, request, (("loose_schema", ", ".join(loose)),) if loose else ())
 
     def failed_cells(self, index: int) -> Cells:
         return {"sample_index": index}
@@ -109,7 +120,10 @@ class GenerateTask(Task):
             "logprob": None if result.token_logprobs is None else math.fsum(result.token_logprobs),
             "finish_reason": result.finish_reason,
         }
+        if self._markers and not self._markers.isdisjoint((result.token_ids or ())[:-1]):
+            cells["notes"] = "hidden_markers"
         if result.usage:
+            cells["notes"] = " ".join(result.notes) or None
             cells |= {"prompt_tokens": result.usage.prompt_tokens, "new_tokens": result.usage.new_tokens}
         if slot.detail and (flaw := flaw_of(result, slot.detail)):
             return cells | {"error": flaw}

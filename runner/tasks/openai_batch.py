@@ -12,10 +12,12 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.types.requests import Bundle
 from rowmill.backends.types.results import Bundled
 from rowmill.runner.inputs.identity import Identity
+from rowmill.runner.prompts.source import OPTIONS
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.runner.tasks.encode import EmbedTask
 from rowmill.runner.tasks.generate import GenerateTask
-from rowmill.runner.tasks.openai_requests import CHAT, EMBEDDINGS, BatchRequest, read_request
+from rowmill.runner.tasks.openai_requests import CHAT, EMBEDDINGS, RESPONSES, BatchRequest, read_request
+from rowmill.runner.tasks.openai_responses import response_body
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, Prompt
 from rowmill.schemas.stored import digest
@@ -30,6 +32,8 @@ class _Line:
 
 class OpenAiBatchTask(Task):
     """The usual result columns hold a line's first choice or embedding."""
+
+    has_own_prompts = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -57,13 +61,15 @@ class OpenAiBatchTask(Task):
         self._model = model
         if isinstance(self._inner, EmbedTask):
             self._inner.check(model)  # The job's max_new_tokens is only a default, so each line's is checked.
+        else:
+            self._inner.note_markers(model)
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
         request = read_request(values, self.job)
         view, inner = self._view(request.source), self._inner
         if isinstance(inner, GenerateTask):
             rows = [
-                inner.prepare_with(request.sampling, request.own, {"cell": each}, identity, view)
+                _generating(inner, request, {"cell": each, OPTIONS: request.options}, identity, view)
                 for each in request.prompts
             ]
         else:
@@ -78,21 +84,25 @@ class OpenAiBatchTask(Task):
             if name in slots[0][0].cells
         }
         distinct: Any = tuple({row.slots[0].key: row.request for row in rows}.values())
-        return RowWork([Slot(key, known, _Line(request, slots))], Bundle(key, distinct))
+        notes = dict.fromkeys([*request.notes, *(note for row in rows for note in row.notes)])
+        return RowWork([Slot(key, known, _Line(request, slots))], Bundle(key, distinct), tuple(notes))
 
     def cells(self, result: Bundled, slot: Slot) -> Cells:
         line: _Line = slot.detail
         found = [[self._inner.cells(result.results[each.key], each) | each.cells for each in own] for own in line.slots]
         choices = [cells for own in found for cells in own]
         counted = sum(own[0]["prompt_tokens"] or 0 for own in found)
-        first = choices[0] | {"prompt_tokens": counted}
+        notes = dict.fromkeys(code for cells in choices for code in (cells.get("notes") or "").split())
+        first: Cells = choices[0] | {"prompt_tokens": counted, "notes": " ".join(notes) or None}
+        new = sum(cells.get("new_tokens") or len(cells.get("token_ids") or ()) for cells in choices)
         if failed := next((cells for cells in choices if cells.get("error")), None):
             return failed | {"prompt_tokens": counted}
         if line.request.url == EMBEDDINGS:
             data = [_embedding(index, cells["embedding"], line.request.base64) for index, cells in enumerate(choices)]
             body = {"object": "list", "data": data, "usage": {"prompt_tokens": counted, "total_tokens": counted}}
+        elif line.request.url == RESPONSES:
+            body = response_body(first["text"], first["finish_reason"] == "length", counted, new)
         else:
-            new = sum(cells.get("new_tokens") or len(cells["token_ids"] or ()) for cells in choices)
             body = {
                 "object": "chat.completion" if line.request.url == CHAT else "text_completion",
                 "choices": [self._choice(index, cells, line.request) for index, cells in enumerate(choices)],
@@ -127,6 +137,24 @@ class OpenAiBatchTask(Task):
         if request.url == CHAT:
             return choice | {"message": {"role": "assistant", "content": cells["text"]}, "logprobs": logprobs}
         return choice | {"text": cells["text"], "logprobs": logprobs}
+
+
+def _generating(
+    task: GenerateTask, request: BatchRequest, values: dict[str, Any], identity: Identity, model: ModelView
+) -> RowWork:
+    """Lines are often written for a model with a longer context, so their limit is lowered to fit."""
+    sampling, own, prompter = request.sampling, request.own, model.prompter
+    notes = prompter.notes(values)
+    notes += tuple(
+        ("unused_options", name) for name in prompter.unread_options(sorted(request.options.keys() - {"tools"}))[:1]
+    )
+    if model.context and (not prompter.overflow.startswith("truncate") or sampling.max_new_tokens >= model.context):
+        prompt = 0 if model.facts.family == "seq2seq" else len(prompter.tokens(values, model.context - 1)[0])
+        if sampling.max_new_tokens > (room := model.context - max(1, prompt)):
+            sampling, own = sampling.model_copy(update={"max_new_tokens": room}), own | {"max_new_tokens": room}
+            notes += (("lowered_limit", ""),)
+    work = task.prepare_with(sampling, own, values, identity, model)
+    return replace(work, notes=work.notes + notes)
 
 
 def _embedding(index: int, values: list[float], packed: bool) -> dict[str, Any]:

@@ -1,19 +1,23 @@
 """What a line of an OpenAI Batch file asks for. A parameter that cannot be honoured is that line's error."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
 
 from rowmill.backends.route import capabilities_of
+from rowmill.runner.notices import Note
 from rowmill.runner.prompts.named_columns import open_inputs
+from rowmill.runner.prompts.tools import read_tools
+from rowmill.runner.tasks.openai_responses import as_chat_body
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import PROMPT_SOURCES, Job
 from rowmill.schemas.sampling import CONSTRAINTS, Sampling
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
-_PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input"}
+RESPONSES = "/v1/responses"
+_PROMPT_FIELDS = {CHAT: "messages", COMPLETIONS: "prompt", EMBEDDINGS: "input", RESPONSES: "messages"}
 _SAME_NAME = (
     "temperature",
     "top_p",
@@ -30,13 +34,26 @@ _SETTINGS = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_t
     name: name for name in _SAME_NAME
 }
 # They say nothing about the result. The job names the model.
-_BOOKKEEPING = ("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+_BOOKKEEPING = (
+    "model",
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+)
 # Values that ask for nothing.
 _IDLE: dict[str, Any] = {
     "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "stream": False, "echo": False, "best_of": 1,
-    "suffix": "", "tools": [], "tool_choice": "none", "top_logprobs": 0, "modalities": ["text"],
+    "suffix": "", "top_logprobs": 0, "modalities": ["text"],
 }  # fmt: skip
 _MOST_SAMPLES = 128
+_NO_VARIABLES = {
+    "chat_template", "conversation", "messages", "tools", "tokenize", "sanitize_control_tokens", "tokenizer_kwargs",
+    "padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,9 @@ class BatchRequest:
     logprobs: bool = False
     base64: bool = False
     dimensions: int | None = None
+    # Its chat's own, such as its tools.
+    options: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
 
 
 def with_custom_ids(job: Job) -> Job:
@@ -58,7 +78,11 @@ def with_custom_ids(job: Job) -> Job:
     if job.input.format != "openai_batch":
         return job
     changed = job.model_dump(exclude_defaults=True)
-    keys = [f"prompt.{key}" for key in (*PROMPT_SOURCES, "chat", "examples") if key in changed.get("prompt", ())]
+    keys = [
+        f"prompt.{key}"
+        for key in (*PROMPT_SOURCES, "chat", "examples", "tools_column")
+        if key in changed.get("prompt", ())
+    ]
     keys += [f"sampling.{key}" for key in ("columns", "json_schema") if key in changed.get("sampling", ())]
     if keys := keys + (["conditioning"] if job.conditioning else []):
         raise JobError(f"{keys[0]}: the lines of a batch file bring their own prompts and formats. Remove the key.")
@@ -82,12 +106,17 @@ def fit_to_batch_file(job: Job) -> Job:
 
 def _first_url(job: Job) -> str | None:
     rows = (row for batch in open_inputs(job, job.output.uri).batches(["url"]) for row in batch.values(["url"]))
-    return next((row["url"] for row in rows if not isinstance(row, RowError) and row["url"] in _PROMPT_FIELDS), None)
+    return next(filter(None, (_endpoint(row["url"]) for row in rows if not isinstance(row, RowError))), None)
+
+
+def _endpoint(url: str | None) -> str | None:
+    """Azure's have no version, or a deployment before them and a query after."""
+    path = "/" + (url or "").partition("?")[0].rstrip("/")
+    return next((known for known in _PROMPT_FIELDS if path.endswith(known.removeprefix("/v1"))), None)
 
 
 def read_request(values: dict[str, Any], job: Job) -> BatchRequest:
-    url = values["url"]
-    if values["method"] != "POST" or url not in _PROMPT_FIELDS:
+    if values["method"] != "POST" or not (url := _endpoint(values["url"])):
         raise RowError("bad_request", f"the method must be POST, and the url one of {', '.join(_PROMPT_FIELDS)}.")
     if (kind := "embed" if url == EMBEDDINGS else "generate") != job.task.kind:
         raise RowError("bad_request", f"{url} needs a job of its own, with task.kind: {kind}.")
@@ -95,7 +124,8 @@ def read_request(values: dict[str, Any], job: Job) -> BatchRequest:
         body = {name: value for name, value in json.loads(values["body"]).items() if value is not None}
     except (ValueError, TypeError, AttributeError, RecursionError):
         raise RowError("bad_request", "the body is not a JSON object.") from None
-    source, prompts = _prompts(url, body.pop(_PROMPT_FIELDS[url], None))
+    body, asked = (as_chat_body(body), CHAT) if url == RESPONSES else (body, url)
+    source, prompts = _prompts(asked, body.pop(_PROMPT_FIELDS[url], None))
     if url == EMBEDDINGS:
         form = body.pop("encoding_format") if body.get("encoding_format") in ("float", "base64") else "float"
         request = BatchRequest(
@@ -108,7 +138,22 @@ def read_request(values: dict[str, Any], job: Job) -> BatchRequest:
         logprobs = logprobs and capabilities_of(job).scores_tokens
         if logprobs or wanted is False:
             body.pop("logprobs", None)
-        request = BatchRequest(url, source, prompts, *_sampling(body, job.sampling), logprobs)
+        options, has_stop = _chat_options(body) if asked == CHAT else {}, bool(body.get("stop"))
+        sampling, own = _sampling(body, job.sampling)
+        notes = {
+            "calls_as_text": "tools" in options and capabilities_of(job).takes_tokens,
+            "unused_stop": has_stop and not sampling.stop,
+        }
+        request = BatchRequest(
+            url,
+            source,
+            prompts,
+            sampling,
+            own,
+            logprobs,
+            options=options,
+            notes=tuple((code, "") for code in notes if notes[code]),
+        )
     for name, value in body.items():
         if name not in _BOOKKEEPING and not (name in _IDLE and value == _IDLE[name]):
             raise RowError(
@@ -119,10 +164,7 @@ def read_request(values: dict[str, Any], job: Job) -> BatchRequest:
 
 def _prompts(url: str, given: Any) -> tuple[str, list[Any]]:
     if url == CHAT and isinstance(given, list):
-        system = {"role": "system"}
-        return "messages_column", [
-            [m | system if isinstance(m, dict) and m.get("role") == "developer" else m for m in given]
-        ]
+        return "messages_column", [given]
     if url != CHAT and isinstance(given, str):
         return "column", [given]
     if url != CHAT and isinstance(given, list) and given:
@@ -132,14 +174,31 @@ def _prompts(url: str, given: Any) -> tuple[str, list[Any]]:
     raise RowError("bad_request", f"the body needs {_PROMPT_FIELDS[url]}{', a list' if url == CHAT else ''}.")
 
 
+def _chat_options(body: dict[str, Any]) -> dict[str, Any]:
+    """Takes its parameters out of `body`."""
+    options = body.pop("chat_template_kwargs") if isinstance(body.get("chat_template_kwargs"), dict) else {}
+    # They are transformers' own arguments and no variables: a line could replace the template with them.
+    for name in _NO_VARIABLES & options.keys():
+        raise RowError("unsupported_parameter", f"chat_template_kwargs: a line cannot set {name}. Remove it.")
+    if isinstance(body.get("reasoning_effort"), str):
+        options["reasoning_effort"] = body.pop("reasoning_effort")
+    tools = read_tools(body.pop("tools", None), "tools")
+    choice = body.pop("tool_choice") if body.get("tool_choice") in ("auto", "none") else "auto"
+    body.pop("parallel_tool_calls", None)
+    return options | ({"tools": tools} if tools and choice == "auto" else {})
+
+
 def _sampling(body: dict[str, Any], defaults: Sampling) -> tuple[Sampling, dict[str, Any]]:
     """Takes its parameters out of `body`."""
     names = {setting: name for name, setting in _SETTINGS.items() if name in body}
     own = {setting: body.pop(name) for name, setting in _SETTINGS.items() if name in body}
     if own.get("top_k") == -1:
         own["top_k"] = 0
+    if own.get("top_p") == 0:  # Only the likeliest token is left.
+        own |= {"top_p": 1.0, "temperature": 0.0}
     if schema := _schema(body.pop("response_format", {"type": "text"})):
         own |= dict.fromkeys(CONSTRAINTS) | {"json_schema": schema, "choices": ()}
+        own |= {"stop": ()} if own.get("stop") or defaults.stop else {}
     try:
         sampling = Sampling.model_validate(defaults.model_dump(exclude_defaults=True) | own)
     except ValidationError as error:

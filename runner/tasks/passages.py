@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rowmill.backends.engine.blocks import common_length
+from rowmill.backends.types.chats import is_continued
 from rowmill.backends.types.conditions import Conditions
 from rowmill.backends.types.requests import Passage
 from rowmill.runner.tasks.base import Cells, ModelView
@@ -101,6 +102,10 @@ def _split(model: ModelView, content: Any, ids: list[int], texts: list[str]) -> 
             border, tail = len(ids), ""
         context = ids[:border] + tokenizer.encode(tail.rstrip())
         wholes = [ids[:border] + tokenizer.encode(tail + text) for text in texts]
+        if prompter.chat and not is_continued(content):
+            # The assistant's turn begins after all that the template writes, as it does when the model generates.
+            pieces = zip(wholes, texts, strict=True)
+            return ids, [own[len(ids) :] if own[: len(ids)] == ids else tokenizer.encode(text) for own, text in pieces]
     shared = min(common_length(context, whole) for whole in wholes)
     if shared:
         return context[:shared], [whole[shared:] for whole in wholes]

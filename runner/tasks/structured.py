@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
 from typing import Any
@@ -13,9 +14,11 @@ from rowmill.backends.heads.constraints import follows, problem_with, subschemas
 from rowmill.backends.types.requests import Constraint
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.shapes import Shape, arrow_type, fit, merge, widen
+from rowmill.runner.tasks.loosening import loosened
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import parse_schema, read_text
+from rowmill.schemas.patterns import Pattern
 from rowmill.schemas.sampling import Sampling
 
 _SCALARS = {"string": "text", "integer": "int", "number": "float", "boolean": "bool", "null": None}
@@ -52,7 +55,14 @@ def constraint_of(sampling: Sampling) -> Constraint | None:
         constraint = Constraint("choices", json.dumps(sampling.choices, ensure_ascii=False))
     else:
         return None
-    if problem := _invalid(constraint) or problem_with(constraint):
+    return _enforceable(constraint)
+
+
+@lru_cache(256)
+def _enforceable(constraint: Constraint) -> Constraint:
+    if not (problem := _invalid(constraint)) and constraint.kind == "json_schema" and problem_with(constraint):
+        problem, constraint = _bad_pattern(constraint), loosened(constraint)
+    if problem := problem or problem_with(constraint):
         raise RowError(
             "bad_setting", f"{constraint.kind}: it cannot be enforced: {problem}. Change or remove that part."
         )
@@ -70,7 +80,27 @@ def _with_null_types(schema: Any) -> Any:
     return schema
 
 
-@lru_cache(256)
+def _bad_pattern(constraint: Constraint) -> str | None:
+    for node in subschemas(json.loads(constraint.source)):
+        try:
+            _pattern(node.get("pattern", ""))
+        except ValueError as error:
+            return f"its pattern {node['pattern']!r:.80} is {error}"
+    return None
+
+
+@lru_cache(1024)
+def _pattern(source: str) -> Pattern:
+    return Pattern(source, as_python=False)
+
+
+def _check_pattern(validator: Any, source: str, value: Any, schema: Any) -> Iterator[Exception]:
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not _pattern(source).matches(value):
+        yield ValidationError(f"it does not match {source!r}")
+
+
 def _invalid(constraint: Constraint) -> str | None:
     if constraint.kind != "json_schema":
         return None
@@ -98,7 +128,9 @@ def _validator(source: str) -> Any:
         if isinstance(schema.get("$schema"), str)
         else Draft202012Validator
     )
-    return kind(schema, registry=Registry())  # An empty registry fetches nothing.
+    return validators.extend(kind, {"pattern": _check_pattern})(
+        schema, registry=Registry()
+    )  # An empty registry fetches nothing.
 
 
 def flaw_of(result: Generation, constraint: Constraint) -> str | None:
@@ -107,7 +139,17 @@ def flaw_of(result: Generation, constraint: Constraint) -> str | None:
         return "cut_short: the token limit came before the output was complete. Raise it, or bound the output more."
     if result.usage and not _meets(result.text or "", constraint):
         return f"bad_output: the server's text does not meet the {constraint.kind}. Check that it supports that."
+    if constraint.whole and (where := _violation(result.text or "", constraint.whole)):
+        return f"bad_output: the JSON breaks {where}, which cannot be enforced. Loosen it, or ask for it in the prompt."
     return None
+
+
+def _violation(text: str, schema: str) -> str | None:
+    try:
+        error = next(_validator(schema).iter_errors(json.loads(text)), None)
+    except (ValueError, RecursionError, TimeoutError, re.error) as failure:
+        return f"the schema's check ({describe(failure)})"
+    return error and f"`{error.validator}` at {error.json_path[:80]}"
 
 
 def _is_whole(text: str, constraint: Constraint) -> bool:
@@ -117,7 +159,7 @@ def _is_whole(text: str, constraint: Constraint) -> bool:
 def _meets(text: str, constraint: Constraint) -> bool:
     if constraint.kind != "json_schema":
         return follows(text, constraint)
-    with suppress(ValueError, RecursionError, re.error):
+    with suppress(ValueError, RecursionError, TimeoutError, re.error):
         return _validator(constraint.source).is_valid(json.loads(text))
     return False
 
@@ -126,7 +168,7 @@ class JsonColumn:
     """What has no one Arrow type, such as a union or a recursive part, is stored as JSON text."""
 
     def __init__(self, constraint: Constraint) -> None:
-        self._root, self._nodes = json.loads(constraint.source), 0
+        self._root, self._nodes = json.loads(constraint.whole or constraint.source), 0
         self.type = arrow_type(self._shape(self._root, ()))
 
     def cells(self, text: str) -> dict[str, Any]:

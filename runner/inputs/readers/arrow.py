@@ -8,9 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill.runner.inputs.readers import limits
-from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, Values
+from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, TypedRow, Values
 from rowmill.runner.inputs.readers.compression import is_damage
+from rowmill.runner.inputs.readers.names import ColumnNames
+from rowmill.runner.inputs.readers.unifying import common_type, needs_text
 from rowmill.schemas.errors import JobError, RowError, describe
+from rowmill.schemas.job import Input
 
 # Gives a file's rows, with the named columns, from a row group or record batch on.
 _Batches = Callable[[list[str], int], Iterator["ArrowBatch"]]
@@ -37,7 +40,9 @@ class ArrowBatch:
     def content(self) -> None:
         return None
 
-    def with_constants(self, constants: dict[str, Any]) -> "ArrowBatch":
+    def in_file(self, name: str, constants: dict[str, Any]) -> "ArrowBatch":
+        if not constants:
+            return self
         own = dict(zip(self.rows.schema.names, self.rows.columns, strict=True))
         filled = {name: pa.repeat(value, len(self)) for name, value in constants.items()} | own
         return replace(self, rows=pa.record_batch(filled))
@@ -50,7 +55,7 @@ class ArrowBatch:
             if len(self) == 1:
                 return [RowError("bad_value", f"a value cannot be used in a prompt: {describe(error)}.")]
             return [self.slice(row, row + 1).values(columns)[0] for row in range(len(self))]
-        return [{name: values[row] for name, values in lists.items()} for row in range(len(self))]
+        return [TypedRow({name: values[row] for name, values in lists.items()}) for row in range(len(self))]
 
     def arrays(self, schema: pa.Schema) -> list[pa.Array]:
         arrays = []
@@ -69,7 +74,12 @@ class ArrowBatch:
 class _TypedReader(Reader):
     seeks = True
     _format: ClassVar[str]
-    _schema: pa.Schema | None = None
+
+    def __init__(self, settings: Input, names: ColumnNames) -> None:
+        super().__init__(settings, names)
+        # Each column as it will be, and the types that the files have given it.
+        self._fields: dict[str, pa.Field] = {}
+        self._types: dict[str, list[pa.DataType]] = {}
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[ArrowBatch]:
         try:
@@ -88,19 +98,25 @@ class _TypedReader(Reader):
             ) from None
 
     def schema(self) -> pa.Schema:
-        return pa.schema([field.with_nullable(True) for field in self._schema or ()])
+        return pa.schema([field.with_nullable(True) for field in self._fields.values()])
 
     def _open(self, stream: IO[bytes], name: str) -> tuple[pa.Schema, _Batches]:
         raise NotImplementedError
 
     def _unify(self, schema: pa.Schema, name: str) -> None:
-        try:
-            self._schema = pa.unify_schemas([self._schema or schema, schema], promote_options="permissive")
-        except pa.ArrowException as error:
-            raise JobError(
-                f"{name}: its columns do not fit those of the files before it: {describe(error)}. "
-                "Store that column as one type, or run the files as separate jobs."
-            ) from None
+        for field in schema:
+            if field.type in (kinds := self._types.setdefault(field.name, [])):
+                continue
+            kinds.append(field.type)
+            try:
+                self._fields[field.name] = self._fields.get(field.name, field).with_type(common_type(kinds))
+            except pa.ArrowException:
+                raise JobError(
+                    f"{name}: its columns do not fit those of the files before it: {field.name!r} is {field.type} "
+                    f"here, and {kinds[0]} there. Store that column as one type, or run the files as separate jobs."
+                ) from None
+            if needs_text(kinds):
+                self.noted["mixed_columns", repr(field.name)] = 1
 
 
 class ParquetReader(_TypedReader):
@@ -108,7 +124,8 @@ class ParquetReader(_TypedReader):
     _format = "Parquet"
 
     def _open(self, stream: IO[bytes], name: str) -> tuple[pa.Schema, _Batches]:
-        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
+        # Spark's timestamps have microseconds, and as nanoseconds would wrap around outside 1677 to 2262.
+        file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, coerce_int96_timestamp_unit="us")
 
         def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
             count = _FIRST_BATCH_ROWS if columns else BATCH_ROWS

@@ -1,11 +1,13 @@
 """What every reader provides."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import IO, Any, ClassVar, Protocol
 
 import pyarrow as pa
 
 from rowmill.runner.inputs.readers.names import ColumnNames
+from rowmill.runner.notices import Note
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.job import Input
 
@@ -13,6 +15,10 @@ from rowmill.schemas.job import Input
 BATCH_ROWS, BATCH_BYTES = 1024, 4 << 20
 # A row's own values by column, or why it could not be read. A column that the row lacks is None.
 Values = dict[str, Any] | RowError
+
+
+class TypedRow(dict[str, Any]):
+    """A row of an Arrow table, where each struct has the keys of all rows: a null in one may be only padding."""
 
 
 class Batch(Protocol):
@@ -36,8 +42,8 @@ class Batch(Protocol):
     def content(self) -> bytes | None:
         """Equal only for equal rows, and joins up over slices. None where that would take reading more."""
 
-    def with_constants(self, constants: dict[str, Any]) -> "Batch":
-        """With those of these columns that it lacks."""
+    def in_file(self, name: str, constants: dict[str, Any]) -> "Batch":
+        """With those of these columns that it lacks, and with the file's name in its errors."""
 
     def values(self, columns: Collection[str]) -> list[Values]:
         """For prompts. They depend on no other row."""
@@ -59,6 +65,8 @@ class Reader:
         self._settings, self.names = settings, names
         # How it took what a file left open. The counting pass logs these.
         self.notes: list[str] = []
+        # What it changed or may have misread. These become notices.
+        self.noted: Counter[Note] = Counter()
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[Batch]:
         """The rows of one file, with at least `columns`, from its start or from the `entry` of a batch."""
@@ -70,3 +78,7 @@ class Reader:
     def schema(self) -> pa.Schema:
         """The columns of all that has been read and observed."""
         raise NotImplementedError
+
+    def lists_as_text(self) -> dict[str, bool]:
+        """The text columns that hold lists as JSON, each with whether it also has texts that only look like lists."""
+        return {}

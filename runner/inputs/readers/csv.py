@@ -36,7 +36,7 @@ class _Entry:
 
 class CsvReader(GridReader):
     extensions: ClassVar[tuple[str, ...]] = (".csv", ".tsv")
-    settings = ("encoding", "delimiter", "quoting", "header_row")
+    settings = ("encoding", "delimiter", "quoting", "header_row", "column_names")
     _unit, _misfit = "line", "bad_csv"
     _expects_tabs = False
 
@@ -84,6 +84,10 @@ class CsvReader(GridReader):
             delimiters, start, first = declared[1], start[1:], first + 1
         if not "".join(start).strip(delimiters + ' \r\n"'):
             return None
+        if self._settings.column_names:
+            delimiter = self._delimiter_for_names(start, first, delimiters, name)
+            seen = first_rows(rows := self._split(chain(start, lines), first, delimiter, name))
+            return (_Layout(delimiter, False, self._given_header(seen, name)), chain(seen, rows)) if seen else None
         delimiter, header = self._delimiter_and_header(start, first, delimiters, name)
         if asked == "auto" and "".join(start[: header.number - first]).strip(delimiters + " \r\n"):
             self.notes.append(f"{name}: the header is taken to be line {header.number}; input.header_row names another")
@@ -95,9 +99,24 @@ class CsvReader(GridReader):
             raise JobError(f"{name}: its header has bytes that its encoding lacks. Set input.encoding.")
         return _Layout(delimiter, spaced, self._header(top, name)), chain(seen[1:], rows)
 
+    def _plain_delimiter(self, delimiters: str, name: str) -> str:
+        return "\t" if "\t" in delimiters and (self._expects_tabs or ".tsv" in name.lower()) else delimiters[0]
+
+    def _delimiter_for_names(self, start: list[str], first: int, delimiters: str, name: str) -> str:
+        """The one under which the most rows have a cell for each name."""
+        width, plain = len(self._settings.column_names), self._plain_delimiter(delimiters, name)
+
+        def fit(delimiter: str) -> tuple[int, bool]:
+            return sum(
+                len(line.cells) == width for line in self._top(start, first, delimiter, name)
+            ), delimiter == plain
+
+        # Any delimiter that a file lacks would fit one name, and hide that it has more columns.
+        return max(delimiters, key=fit) if width > 1 else plain
+
     def _delimiter_and_header(self, start: list[str], first: int, delimiters: str, name: str) -> tuple[str, Line]:
         """The delimiter under which the header names the job's columns, and the rows are most alike."""
-        plain = "\t" if "\t" in delimiters and (self._expects_tabs or ".tsv" in name.lower()) else delimiters[0]
+        plain = self._plain_delimiter(delimiters, name)
         tops = {delimiter: self._top(start, first, delimiter, name) for delimiter in delimiters}
         headers, scores = {}, {}
         for delimiter, top in tops.items():

@@ -1,5 +1,6 @@
 """Finds the table in a grid of cells, as CSV files and sheets hold it: below a title, among empty rows."""
 
+import posixpath
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Values
-from rowmill.runner.inputs.readers.names import fold
+from rowmill.runner.inputs.readers.names import fold, look_like_data
 from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding, in_batches
 from rowmill.schemas.errors import JobError, RowError
 
@@ -109,7 +110,9 @@ class GridReader(RecordReader):
     def _no_header(self, top: list[Line], name: str, other_fix: str = "") -> JobError:
         where = f"{self._unit} {top[0].number}"
         if _covers_rows_below(top, 0):
-            return JobError(f"{name}: {where} may be a title or the header. Set input.header_row.")
+            return JobError(
+                f"{name}: {where} may be a title or the header. Set input.header_row, or input.column_names."
+            )
         return JobError(
             f"{name}: {where} names {top[0].extent} columns, but most rows below it have more cells. "
             f"If it is a title, set input.header_row{other_fix}."
@@ -124,9 +127,28 @@ class GridReader(RecordReader):
             self.notes.append(
                 f"{name}: {self._unit} {top[1].number} looks like a row of units; it is run like any other"
             )
+        cells = [str(line.cells[index]).strip() for index in line.filled]
+        if self._settings.header_row == "auto" and not line.matches(self.names.hints) and look_like_data(cells):
+            self.noted["header_like_data", posixpath.basename(name)] += 1
         return Header(
             [f"column_{i + 1}" if is_blank(line.cells[i]) else str(line.cells[i]).strip() for i in used], used
         )
+
+    def _given_header(self, top: list[Line], name: str) -> Header:
+        """For a table without one. `top` are its first rows."""
+        names, margin = (
+            list(self._settings.column_names),
+            min((line.filled[0] for line in top if line.filled), default=0),
+        )
+        margin = margin if max(line.extent for line in top) > len(names) else 0
+        too_wide = sum(line.extent - margin > len(names) for line in top) > len(top) / 2
+        if too_wide or max(len(line.cells) for line in top) < len(names):
+            width = max(line.extent for line in top) - margin
+            raise JobError(
+                f"input.column_names: it has {len(names)} names, and the rows of {name} have {width} cells. "
+                "Give a name for each."
+            )
+        return Header(names, list(range(margin, margin + len(names))))
 
     def _batches(self, header: Header, lines: Iterable[Line], name: str) -> Iterator[RecordBatch]:
         """The rows below the header. The `entry` of each batch is the number of its first line."""

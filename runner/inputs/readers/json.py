@@ -1,16 +1,18 @@
 """JSON Lines and JSON arrays. A line that cannot be read is that row's error; an empty line is no row."""
 
 import json
+import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import starmap
+from itertools import chain, islice, starmap
 from typing import IO, Any, ClassVar
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence
+from rowmill.runner.inputs.readers.frames import looks_like_table, rows_of_frame
 from rowmill.runner.inputs.readers.limits import DEEPEST
 from rowmill.runner.inputs.readers.lines import TextFile
 from rowmill.runner.inputs.readers.records import (
@@ -25,7 +27,6 @@ from rowmill.schemas.errors import JobError, RowError
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"\s*")
-_decode_start = json.JSONDecoder().raw_decode
 
 
 class JsonlReader(RecordReader):
@@ -40,16 +41,26 @@ class JsonlReader(RecordReader):
         refuse_code_fence(start, name)
         if start.startswith(("//", "/*", "#")):
             raise JobError(f"{name}: it starts with a comment, and JSON has none. Remove it.")
+        missing: list[int] = []
+        decoder = _decoder(partial(missing.append, 1))
         if self._is_document(start):
-            batches: Iterator[RecordBatch] = starmap(RecordBatch, in_batches(_Document(file.chunks(), name).rows()))
+            rows = _Document(file.chunks(), name, decoder).rows()
+            batches: Iterator[RecordBatch] = starmap(RecordBatch, in_batches(rows))
         else:
-            batches = line_batches(file.blocks(","), _parse)
+            batches = line_batches(file.blocks(","), partial(_parse, decoder))
+        if start.startswith("{"):
+            batches = self._unless_frame(batches, name)
         rename = self.names.rename
         for batch in batches if entry else unless_all_bad(batches, partial(_not_json, name)):
+            self.noted["nan_values", posixpath.basename(name)] += len(missing)
+            missing.clear()
             yield replace(batch, records=[r if isinstance(r, RowError) else rename(r, name) for r in batch.records])
 
     def _is_document(self, start: str) -> bool:
         return re.match(r"\[\s*(\{|\"|\]\s*\Z)|\{\s*\n\s+\"", start) is not None
+
+    def _unless_frame(self, batches: Iterator[RecordBatch], name: str) -> Iterator[RecordBatch]:
+        return batches
 
 
 class JsonReader(JsonlReader):
@@ -58,22 +69,36 @@ class JsonReader(JsonlReader):
     def _is_document(self, start: str) -> bool:
         return start.startswith("[") or super()._is_document(start)
 
+    def _unless_frame(self, batches: Iterator[RecordBatch], name: str) -> Iterator[RecordBatch]:
+        first = list(islice(batches, 2))
+        if sum(map(len, first)) == 1 and isinstance(only := first[0].records[0], dict):
+            if (rows := rows_of_frame(only)) is not None:
+                size = first[0].size // max(1, len(rows))
+                return starmap(RecordBatch, in_batches((row, size) for row in rows))
+            self.noted["table_like_row", posixpath.basename(name)] += looks_like_table(only)
+        return chain(first, batches)
+
+
+def _decoder(on_nan: Callable[[], None]) -> json.JSONDecoder:
+    """Python writes a frame's missing values as NaN, and pandas reads them back as missing."""
+    return json.JSONDecoder(parse_constant=lambda word: on_nan() if word == "NaN" else float(word))
+
 
 def _not_json(name: str, first: Values) -> JobError:
     return JobError(f"{name}: not JSON Lines ({first}) Write one object a line, or set input.format.")
 
 
-def _parse(line: str, number: int) -> Values:
+def _parse(decoder: json.JSONDecoder, line: str, number: int) -> Values:
     # Nearly every line is a shallow object that can hold no surrogate.
     if line[0] == "{" and line.isascii() and "\\u" not in line and line.count("[") + line.count("{") <= DEEPEST:
         try:
-            record, end = _decode_start(line)
+            record, end = decoder.raw_decode(line)
             if not line[end:].strip(" \t\r\n"):
                 return record
         except ValueError:
             pass  # Explained below.
     try:
-        record = json.loads(line.lstrip("\ufeff"))  # Joined files have a byte-order mark in the middle.
+        record = decoder.decode(line.lstrip("\ufeff"))  # Joined files have a byte-order mark in the middle.
     except RecursionError:
         return _too_deep(number)
     except ValueError as error:
@@ -98,7 +123,8 @@ def _too_deep(number: int) -> RowError:
 
 
 def _reason(error: ValueError) -> str:
-    return getattr(error, "msg", "a number is too long")
+    """Some of Python's messages end in "at", before the position."""
+    return getattr(error, "msg", "a number is too long").removesuffix(" at").removesuffix(" starting")
 
 
 def _is_deeper(value: Any, levels: int) -> bool:
@@ -114,8 +140,8 @@ class _Document:
     After a syntax error nothing says where the next row starts, so that refuses the file.
     """
 
-    def __init__(self, chunks: Iterator[str], name: str) -> None:
-        self._chunks, self._name = chunks, name
+    def __init__(self, chunks: Iterator[str], name: str, decoder: json.JSONDecoder) -> None:
+        self._chunks, self._name, self._decoder = chunks, name, decoder
         self._text, self._at, self._line = "", 0, 1
 
     def rows(self) -> Iterator[tuple[Values, int]]:
@@ -133,7 +159,7 @@ class _Document:
         self._peek()
         while True:
             try:
-                value, end = _decode_start(self._text, self._at)
+                value, end = self._decoder.raw_decode(self._text, self._at)
                 # A number at the end of a chunk may go on in the next.
                 if end < len(self._text) or not self._read_more():
                     break

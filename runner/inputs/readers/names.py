@@ -1,5 +1,6 @@
 """Column names that differ only in letter case or spaces are one column, unless a file has both."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,9 +8,17 @@ from typing import Any
 
 from rowmill.schemas.errors import JobError
 
+_DATA = re.compile(r"^-?[0-9]+(\.[0-9]+)?$|\s\S{1,40}[.?!]$|.{80}")
+NO_HEADER = "If the first row is data, set input.column_names."
+
 
 def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def look_like_data(names: Sequence[str]) -> bool:
+    """Whether a header has a sentence or a number in it."""
+    return any(_DATA.search(name) for name in names)
 
 
 class ColumnNames:
@@ -24,7 +33,7 @@ class ColumnNames:
 
     def settle(self, header: Sequence[str], file: str) -> list[str]:
         if doubled := [name for name, count in Counter(header).items() if count > 1]:
-            raise JobError(f"{file}: two columns are named {doubled[0]!r}. Rename one.")
+            raise JobError(f"{file}: two columns are named {doubled[0]!r}. Rename one. {NO_HEADER}")
         spellings = Counter(map(fold, header))
         return [self._settle(name, spellings[fold(name)] > 1, file) for name in header]
 

@@ -14,6 +14,20 @@ from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Input
 
 Item = TypeVar("Item")
+# Where rows bring ever new keys, a pass over each column would be quadratic.
+_MOST_CHECKED = 1024
+
+
+class _UnreadRow(RowError):
+    """The output still shows what its file's folders say of it."""
+
+    constants: dict[str, Any]
+
+
+def _unread(error: RowError, name: str, constants: dict[str, Any]) -> _UnreadRow:
+    row = _UnreadRow(error.args[0], f"in {name}, {error.args[1]}")
+    row.constants = constants
+    return row
 
 
 @dataclass(frozen=True)
@@ -35,15 +49,20 @@ class RecordBatch:
     def content(self) -> bytes:
         return "".join(map(repr, self.records)).encode(errors="surrogatepass")
 
-    def with_constants(self, constants: dict[str, Any]) -> "RecordBatch":
-        filled = [row if isinstance(row, RowError) else row | (constants | row) for row in self.records]
+    def in_file(self, name: str, constants: dict[str, Any]) -> "RecordBatch":
+        if not constants and set(map(type, self.records)) <= {dict}:
+            return self
+        filled: list[Values] = [
+            _unread(row, name, constants) if isinstance(row, RowError) else row | (constants | row)
+            for row in self.records
+        ]
         return replace(self, records=filled)
 
     def values(self, columns: Collection[str]) -> list[Values]:
         return [row if isinstance(row, RowError) else {name: row.get(name) for name in columns} for row in self.records]
 
     def arrays(self, schema: pa.Schema) -> list[pa.Array]:
-        rows = [{} if isinstance(row, RowError) else row for row in self.records]
+        rows = [getattr(row, "constants", {}) if isinstance(row, RowError) else row for row in self.records]
         return [_column([row.get(field.name) for row in rows], field.type) for field in schema]
 
 
@@ -58,13 +77,30 @@ class RecordReader(Reader):
     def __init__(self, settings: Input, names: ColumnNames) -> None:
         super().__init__(settings, names)
         self._fields: dict[str, Shape] = {}
+        # The Python types in each column, and the columns with a text that begins as a list does.
+        self._types: dict[str, set[type]] = {}
+        self._bracketed: set[str] = set()
 
     def observe(self, batch: RecordBatch) -> None:
-        for record in batch.records:
-            if not isinstance(record, RowError):
-                widen_fields(self._fields, record)
+        records = [record for record in batch.records if not isinstance(record, RowError)]
+        for record in records:
+            widen_fields(self._fields, record)
+        for name in set().union(*records):
+            cells = [record[name] for record in records if name in record] if len(self._fields) < _MOST_CHECKED else []
+            self._types.setdefault(name, set()).update(map(type, cells))
+            if self._fields[name] == "text" and any([cell[:1] == "[" for cell in cells if type(cell) is str]):  # noqa: C419
+                self._bracketed.add(name)
+
+    def lists_as_text(self) -> dict[str, bool]:
+        return {name: name in self._bracketed for name in self._mixed() if list in self._types[name]}
+
+    def _mixed(self) -> list[str]:
+        texts = [name for name, shape in self._fields.items() if shape == "text"]
+        return [name for name in texts if len(self._types.get(name, set()) - {type(None)}) > 1]
 
     def schema(self) -> pa.Schema:
+        for name in self._mixed():
+            self.noted["mixed_columns", repr(name)] = 1
         return pa.schema({name: arrow_type(shape) for name, shape in self._fields.items()})
 
 

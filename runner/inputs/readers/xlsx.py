@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.compression import is_damage
-from rowmill.runner.inputs.readers.grid import GridReader, Line, first_rows, without_gaps
+from rowmill.runner.inputs.readers.grid import GridReader, Header, Line, first_rows, without_gaps
 from rowmill.runner.inputs.readers.names import fold
 from rowmill.runner.inputs.readers.records import RecordBatch
 from rowmill.schemas.errors import JobError, describe, suggest
@@ -27,7 +27,7 @@ _LAST_ROW = 1 << 20
 
 class XlsxReader(GridReader):
     extensions = (".xlsx", ".xlsm")
-    settings = ("sheet", "header_row")
+    settings = ("sheet", "header_row", "column_names")
     seeks = True
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
@@ -64,14 +64,19 @@ class XlsxReader(GridReader):
                 if self._settings.header_row != "auto":
                     raise JobError(f"input.header_row: {name} has nothing from row {self._settings.header_row} on.")
                 return
-            if (index := self._header_index(top)) is None:
-                raise self._no_header(top, name)
-            if index:
-                self.notes.append(
-                    f"{name}: the header is taken to be row {top[index].number}; input.header_row names another"
-                )
-            batches = self._batches(self._header(top[index:], name), chain(top[index + 1 :], lines), name)
-            yield from (replace(batch, entry=None) for batch in batches)
+            header, rows = self._header_and_rows(top, name)
+            yield from (replace(batch, entry=None) for batch in self._batches(header, chain(rows, lines), name))
+
+    def _header_and_rows(self, top: list[Line], name: str) -> tuple[Header, list[Line]]:
+        if self._settings.column_names:
+            return self._given_header(top, name), top
+        if (index := self._header_index(top)) is None:
+            raise self._no_header(top, name)
+        if index:
+            self.notes.append(
+                f"{name}: the header is taken to be row {top[index].number}; input.header_row names another"
+            )
+        return self._header(top[index:], name), top[index + 1 :]
 
     def _choose_sheet(self, sheets: list[Any], name: str) -> Any:
         asked, titles = self._settings.sheet, [sheet.title for sheet in sheets]

@@ -33,7 +33,7 @@ def test_chats_encoded_together(name, system, tmp_path):
         return {"role": role, "content": "".join(generator.choices(PIECES, k=generator.randint(0, 2))) + "x"}
 
     chats = [system + list(map(turn, ["user", "assistant", "user"][: generator.randint(1, 3)])) for _ in range(200)]
-    encoder = ChatEncoder(own, {}, datetime.now(UTC))
+    encoder = ChatEncoder(own, {}, datetime.now(UTC), own.vocabulary)
     together = encoder.encode_many(chats)
     assert 40 < len(together) < 200
     for at, chat in enumerate(chats):

@@ -1,0 +1,149 @@
+"""Fits a chat to its template. Templates pass over what they do not know, so what one takes is found by trying it."""
+
+import json
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from rowmill.backends.types.chats import Chat, Messages, text_of
+from rowmill.schemas.errors import RowError
+
+_MOST_SHAPES = 4096
+_HELLO = {"role": "user", "content": "Hello"}
+# A place in a chat: a message's position or "tools", and the field.
+_Place = tuple[int | str, str]
+
+
+def _mark(number: int) -> str:
+    """Digits come through whatever a template does to a text."""
+    return f"7391{number:05}"
+
+
+def _parts(*texts: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
+
+
+class ChatStyle:
+    def __init__(self, source: str, render: Callable[[Chat], str]) -> None:
+        self._source, self._render = source, render
+        self._dropped: dict[Any, list[_Place]] = {}
+
+    def fit(self, chat: Chat) -> Chat:
+        """As vLLM hands a chat over, but that a role which would vanish is written as the user's."""
+        fitted = Chat.of(list(map(self._message, chat)), chat.options)
+        if not (dropped := self._dropped_from(fitted)):
+            return fitted
+        lost = [at for at, field in dropped if isinstance(at, int) and field == "content"]
+        if lost := [at for at in lost if fitted[at]["role"] not in ("user", "assistant")]:
+            converted = Chat.of(list(map(self._message, _as_users(fitted, lost))), chat.options)
+            if self._try(converted) and len(left := self._dropped_from(converted)) < len(dropped):
+                converted.notes = (("converted_role", fitted[lost[0]]["role"]),)
+                fitted, dropped = converted, left
+        kinds = [
+            f"a {fitted[at]['role']} message" if field == "content" else "tool calls"
+            for at, field in dropped
+            if isinstance(at, int)
+        ]
+        fitted.notes += (("unused_text", kinds[0]),) if kinds else ()
+        fitted.notes += (("unused_tools", ""),) if ("tools", "name") in dropped else ()
+        return fitted
+
+    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+        content = message["content"]
+        if isinstance(content, str) and not self._takes_text and self._takes_parts:
+            message = message | {"content": _parts(content)}
+        elif not isinstance(content, str) and not self._takes_parts:
+            message = message | {"content": text_of(content)}
+        if message["role"] == "developer" and "developer" not in self._source:
+            message = message | {"role": "system"}
+        if "tool_calls" in message:
+            message = message | {"tool_calls": list(map(self._call, message["tool_calls"]))}
+        return message
+
+    def _call(self, call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        if not self._takes_objects:
+            arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        elif isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments.strip() or "{}")
+            except (ValueError, RecursionError):
+                raise RowError("bad_messages", "a tool call's arguments are not JSON. Mend them.") from None
+        function = call["function"] | {"arguments": arguments}
+        return call | {"function": function} | ({} if "function" in self._source else function)
+
+    @cached_property
+    def _takes_text(self) -> bool:
+        return _mark(0) in self._try(Chat([{"role": "user", "content": _mark(0)}]))
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        text = self._try(Chat([{"role": "user", "content": _parts(_mark(0), _mark(1))}]))
+        printed_whole = "'text'" in text or '"text"' in text
+        return _mark(0) in text and (_mark(1) in text or not self._takes_text) and not printed_whole
+
+    @cached_property
+    def _takes_objects(self) -> bool:
+        """Some take only JSON text, and others would print an object as Python writes it."""
+
+        def rendered(arguments: Any) -> str:
+            function = {"name": "f", "arguments": arguments}
+            call = {"id": "call00001", "type": "function", "function": function} | function
+            answer = {"role": "tool", "tool_call_id": "call00001", "name": "f", "content": "done"}
+            chat = [_HELLO, {"role": "assistant", "content": ""}, answer]
+            chat = list(map(self._message, chat))
+            return self._try(Chat([chat[0], chat[1] | {"tool_calls": [call]}, chat[2]]))
+
+        from_object = rendered({"key": _mark(0)})
+        is_fit = _mark(0) in from_object and "{'key'" not in from_object
+        return is_fit or _mark(0) not in rendered(json.dumps({"key": _mark(0)}))
+
+    def _dropped_from(self, chat: Chat) -> list[_Place]:
+        """Tried once for each sequence of roles."""
+        roles = [(each["role"], not each["content"], "tool_calls" in each) for each in chat]
+        if (shape := (*roles, "tools" in chat.options)) not in self._dropped:
+            if len(self._dropped) >= _MOST_SHAPES:
+                self._dropped.clear()
+            probe, marks = _marked(chat)
+            if not (text := self._try(probe)):
+                return []  # The template refuses it, and will say why.
+            self._dropped[shape] = [place for place, mark in marks.items() if mark not in text]
+        return self._dropped[shape]
+
+    def _try(self, chat: Chat) -> str:
+        try:
+            return self._render(chat)
+        except Exception:
+            return ""
+
+
+def _marked(chat: Chat) -> tuple[Chat, dict[_Place, str]]:
+    """A chat of the same shape, with a mark of its own in each place."""
+    marks: dict[_Place, str] = {}
+
+    def mark(at: int | str, field: str) -> str:
+        return marks.setdefault((at, field), _mark(len(marks)))
+
+    def named(item: dict[str, Any], name: str) -> dict[str, Any]:
+        inner = {"function": item["function"] | {"name": name}} if "function" in item else {}
+        return item | inner | ({"name": name} if "name" in item else {})
+
+    messages = [dict(message) for message in chat]
+    for at, message in enumerate(messages):
+        if content := message["content"]:
+            message["content"] = mark(at, "content") if isinstance(content, str) else _parts(mark(at, "content"))
+        if "tool_calls" in message:
+            message["tool_calls"] = [named(call, mark(at, "tool_calls")) for call in message["tool_calls"]]
+    tools = [named(tool, mark("tools", "name")) for tool in chat.options.get("tools", ())]
+    return Chat.of(messages, chat.options | ({"tools": tools} if tools else {})), marks
+
+
+def _as_users(chat: Messages, positions: list[int]) -> Messages:
+    """Those messages become the user's, and join any such beside them: templates want turns to alternate."""
+    messages: Messages = []
+    for at, message in enumerate(chat):
+        message = {"role": "user", "content": message["content"]} if at in positions else message
+        if (at in positions or at - 1 in positions) and messages and messages[-1]["role"] == message["role"] == "user":
+            message = message | {"content": f"{text_of(messages.pop()['content'])}\n\n{text_of(message['content'])}"}
+        messages.append(message)
+    return messages

@@ -1,0 +1,104 @@
+"""Models in a folder, here or in storage: pinned by a digest of each file."""
+
+import hashlib
+import tempfile
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem, storage_error
+from rowmill.backends.model import file_kinds
+from rowmill.schemas.errors import JobError, RunError
+from rowmill.schemas.retries import retried
+from rowmill.schemas.stored import FileStamp, Source, digest
+
+
+def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, Any], earlier: Source | None) -> Source:
+    """It has one of the files of `markers`, if there are any."""
+    if source.revision:
+        raise JobError(f"model.revision: {source.uri} is a folder, and only hub models have revisions. Remove the key.")
+    filesystem, folder = _open(key, source, options)
+    listing = _list(filesystem, folder)
+    if not listing or (markers and listing.keys().isdisjoint([*markers, "shard_0"])):
+        found = f"{folder} has no {markers[0]}" if listing else f"there is no folder {folder}"
+        raise JobError(f"{key}: {found}. Give a hub name, or a folder that save_pretrained wrote.")
+    indexes = [filesystem.cat_file(f"{folder}/{name}") for name in listing if name.endswith(".bin.index.json")]
+    shards = {name for index in indexes for name in file_kinds.shards_in(index)}
+    files = tuple(
+        FileStamp(path=name, size=info["size"], version=file_version(filesystem, info))
+        for name, info in sorted(listing.items())
+        if (file_kinds.kind_of(name) or name in shards) and info["type"] != "directory"
+    )
+    digests = {}
+    for file in files:
+        if earlier and file.version and file in earlier.files:
+            digests[file.path] = earlier.digests[file.path]
+        else:
+            with filesystem.open(f"{folder}/{file.path}") as stream:
+                content = hashlib.sha256()
+                while chunk := stream.read(1 << 24):
+                    content.update(chunk)
+                digests[file.path] = content.hexdigest()
+    holds, adopted = file_kinds.contents_of(digests), earlier.adopted if earlier else {}
+    if earlier and earlier.holds is None:
+        adopted = {name: own for name, own in digests.items() if not file_kinds.was_always_pinned(name)}
+    config = f"{folder}/{file_kinds.ADAPTER_CONFIG}"
+    base = file_kinds.base_in(filesystem.cat_file(config)) if "adapter" in holds else None
+    return source.model_copy(
+        update={"files": files, "digests": digests, "adopted": adopted, "holds": holds, "base": base}
+    )
+
+
+def _list(filesystem: Any, folder: str) -> dict[str, Any]:
+    try:
+        listing = {Path(path).name: filesystem.info(path) for path in filesystem.ls(folder, detail=False)}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    for name, info in list(listing.items()):
+        if info["type"] == "directory" and file_kinds.matches(name, file_kinds.FOLDERS):
+            inner = filesystem.ls(f"{folder}/{name}", detail=False)
+            listing |= {f"{name}/{Path(path).name}": filesystem.info(path) for path in inner}
+    return listing
+
+
+def _open(key: str, source: Source, options: dict[str, Any]) -> tuple[Any, str]:
+    filesystem, path = open_filesystem(key, source.uri, options)
+    return filesystem, "/".join(filter(None, [path.rstrip("/"), source.subfolder]))
+
+
+def fetch(key: str, source: Source, tensors: bool, adapter: bool, options: dict[str, Any]) -> Path:
+    filesystem, folder = _open(key, source, options)
+    if "file" in filesystem.protocol:
+        return Path(folder)
+    cache = cache_folder() / digest(source.digests)
+    cache.mkdir(parents=True, exist_ok=True)
+    for name in source.digests:
+        (cache / name).parent.mkdir(exist_ok=True)
+        is_wanted = tensors or not file_kinds.holds_tensors(name) or (adapter and name in file_kinds.ADAPTER_TENSORS)
+        if is_wanted and not (cache / name).exists():
+            with tempfile.TemporaryDirectory(dir=cache.parent) as scratch:
+                try:
+                    retried(partial(filesystem.get_file, f"{folder}/{name}", f"{scratch}/file"))
+                except Exception as error:
+                    raise storage_error(key, f"download {source.uri}", error) from None
+                with Path(scratch, "file").open("rb") as stream:
+                    if hashlib.file_digest(stream, "sha256").hexdigest() != source.digests[name]:
+                        raise RunError(f"{key}: {name} changed while the job was reading it. Run the command again.")
+                Path(scratch, "file").replace(cache / name)
+    return cache
+
+
+def without_adapter(folder: Path) -> Path:
+    """A view of the folder through links. transformers would apply an adapter that lies in it, and we again."""
+    folder = folder.resolve()
+    view = cache_folder() / "views" / digest(str(folder))
+    view.mkdir(parents=True, exist_ok=True)
+    names = {file.name for file in folder.iterdir()} - {file_kinds.ADAPTER_CONFIG, *file_kinds.ADAPTER_TENSORS}
+    for link in view.iterdir():
+        if link.name not in names:
+            link.unlink(missing_ok=True)
+    for name in names:
+        with suppress(FileExistsError):
+            (view / name).symlink_to(folder / name)
+    return view

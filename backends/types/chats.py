@@ -1,0 +1,35 @@
+"""A chat, as its template or a server takes it."""
+
+from typing import Any, Self
+
+Messages = list[dict[str, Any]]
+_NO_OPTIONS: dict[str, Any] = {}
+
+
+class Chat(Messages):
+    """A message's content is a text, or a list of text parts."""
+
+    # The template's variables that are this chat's own, such as `tools`.
+    options = _NO_OPTIONS
+    # What the template would leave out, or what was converted for it: a notice's code and detail.
+    notes: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, messages: Messages, options: dict[str, Any]) -> Self:
+        chat = cls(messages)
+        if options:
+            chat.options = options
+        return chat
+
+
+def options_of(content: Any) -> dict[str, Any]:
+    return getattr(content, "options", _NO_OPTIONS)
+
+
+def is_continued(messages: Messages) -> bool:
+    return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+def text_of(content: str | list[dict[str, str]]) -> str:
+    """A line break stands between two parts, as in vLLM and llama.cpp."""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)

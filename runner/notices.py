@@ -1,0 +1,94 @@
+"""Whatever a job cuts, skips, replaces or leaves out is counted, and shown with the setting that changes it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from loguru import logger
+
+from rowmill.runner.terminal import shorten
+from rowmill.schemas.stored import Notice
+
+Notices = dict[str, Notice]
+# A code, and the detail that its message names.
+Note = tuple[str, str]
+
+# Each follows a count.
+_MESSAGES = {
+    "empty_input": "input rows, so the table is empty. Check input.uri and input.limit.",
+    "skipped_outputs": "files lie in output folders and are skipped, such as {}. Name one in input.uri to read it.",
+    "skipped_formats": "files of another format are skipped, such as {}. input.uri and input.format choose the files.",
+    "skipped_unlisted": "files are not in their table's own index and are skipped, such as {}. "
+    "Name one in input.uri to read it.",
+    "header_like_data": "files begin with a row that looks like data and is taken for the header, such as {}. "
+    "If there is no header, set input.column_names.",
+    "table_like_row": "files hold one object that looks like a table and is read as one row, such as {}. "
+    'Save it with orient="records" to get its rows.',
+    "nan_values": "values are NaN and are read as null, first in {}. Put quotes around one that is meant as text.",
+    "mixed_columns": "columns hold values of several types and are written as text, such as {}. "
+    "input.keep_columns can leave them out.",
+    "cut_rows": "rows were cut to fit the model. prompt.overflow decides that; `error` refuses such rows.",
+    "cut_tokens": "tokens were cut from them, as the column of truncated tokens shows. See prompt.overflow.",
+    "unused_tools": "rows have tools that the chat template leaves out. model.tokenizer can name another template.",
+    "unused_text": "rows have {} that the chat template leaves out. model.tokenizer can name another template.",
+    "unused_options": "lines set {}, which the chat template does not read. model.tokenizer can name another.",
+    "unused_stop": "lines have both stop and response_format, and end where the JSON does. Remove stop.",
+    "converted_role": "rows have a {} message, which the chat template does not take, so it is written as the user's. "
+    "model.tokenizer can name another template.",
+    "calls_as_text": "lines offer tools, and any call is left in the reply's text. Remove tools to get none.",
+    "lowered_limit": "lines ask for more new tokens than the model has room for, and get fewer. Lower max_tokens.",
+    "chat_delimiter": "rows have a space before each choice, though the assistant's turn begins there. "
+    "Set task.delimiter to '' to score them without it.",
+    "loose_schema": "rows are generated without enforcing {}, and are then checked against the whole schema. "
+    "Remove that from sampling.json_schema to accept every result.",
+    "hidden_markers": "results hold special tokens, such as a thought's markers, that their text leaves out. "
+    "The token ids have them, and sampling.stop can end a result at one.",
+    "server_reasoning": "replies came with a thought, which is not stored. prompt.chat_options can turn thinking off.",
+    "server_no_answer": "replies ended while the model was still thinking, so their text is empty. "
+    "Raise sampling.max_new_tokens, or turn thinking off in prompt.chat_options.",
+    "server_tool_calls": "replies came with tool calls, which are not stored. "
+    "Remove prompt.tools, or turn the server's call parser off to get them as text.",
+    "server_filtered": "replies were cut or refused by the server's content filter, which no key of the job changes.",
+    "server_defaults": "replies came from Ollama, which cuts a prompt beyond its context without saying so, and "
+    "samples with top_k 40. Set num_ctx and top_k in its Modelfile.",
+    "no_target": "rows have no target and are left out of {}. Fill it in, or name another `target`.",
+    "unknown_target": "rows have a target that names no choice or label, and are left out of {}. "
+    "If answers count from one, set first_index: 1.",
+    "unmatched_target": "rows have a target that target_regex does not match, and are left out of {}.",
+    "list_like_target": "targets of {} are texts that look like lists, and count as one answer each. "
+    "Store a real list in `target` to mean several.",
+    "no_value": "rows have no number to average and are left out of {}. Check its `column` or `per`.",
+    "unchecked": "rows were written by an earlier release, which misread some chats, tables and models. "
+    "Run the job again: it computes only the rows that would differ.",
+}
+_DETAIL_LENGTH = 200
+
+
+def notice(code: str, count: int, detail: str = "") -> Notices:
+    return {code: Notice(count=count, message=_MESSAGES[code].format(shorten(detail, _DETAIL_LENGTH)))}
+
+
+def counted(notes: Mapping[Note, int]) -> Notices:
+    return merge_notices(notice(code, count, detail) for (code, detail), count in notes.items() if count)
+
+
+def merge_notices(groups: Iterable[Notices]) -> Notices:
+    """Counts add up, and the first message stands for all."""
+    merged: Notices = {}
+    for group in groups:
+        for code, found in group.items():
+            first = merged.get(code)
+            merged[code] = Notice(count=first.count + found.count, message=first.message) if first else found
+    return merged
+
+
+def as_data(notices: Notices) -> dict[str, dict[str, Any]]:
+    return {code: found.model_dump() for code, found in notices.items()}
+
+
+def notice_lines(notices: dict[str, dict[str, Any]]) -> list[str]:
+    return [f"notice    {found['count']:,} {found['message']}" for found in notices.values()]
+
+
+def log_notices(notices: Notices) -> None:
+    for found in notices.values():
+        logger.warning("{:,} {}", found.count, found.message)

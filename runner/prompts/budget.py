@@ -1,0 +1,131 @@
+"""What rendering one row may spend. Steps and sizes are counted, so a row fails or passes alike on every machine."""
+
+import re
+import threading
+import time
+from collections.abc import ItemsView, KeysView, ValuesView
+from typing import Any
+
+from jinja2.nodes import Impossible
+
+from rowmill.schemas.errors import JobError, RowError
+
+MOST_STEPS, MOST_CHARACTERS, MOST_SECONDS = 1_000_000, 16 << 20, 10.0
+# A template may always build this many times what its row holds.
+_TIMES_THE_ROW = 8
+# Joining pieces in a loop builds the same text many times over.
+_BUILT_IN_ALL = 16
+_LONGEST_NUMBER_BITS = 1 << 16
+_STEPS_BETWEEN_CLOCKS = 32
+_CONTAINERS = (list, tuple, set, KeysView, ValuesView, ItemsView)
+_WIDTH = re.compile(r"[%:][^%{}]{0,8}?([0-9]{4,30})")
+
+
+class OverBudget(RowError):
+    def __init__(self, what: str) -> None:
+        super().__init__("template_error", what)
+
+
+def _measure(value: Any, most_items: int) -> tuple[int, int]:
+    """Roughly its characters when printed, and its items. One that is there twice counts twice."""
+    characters, items, left = 0, 0, [value]
+    while left and items <= most_items:
+        value = left.pop()
+        if isinstance(value, str | bytes):
+            characters += len(value)
+        elif isinstance(value, int):
+            characters += value.bit_length() // 3
+        elif isinstance(value, (dict, *_CONTAINERS)):
+            items += len(value)
+            left += [*value, *value.values()] if isinstance(value, dict) else value
+    return characters + 2 * items, items
+
+
+class _Budget(threading.local):
+    row: Any = None
+
+    def start(self, key: str, row: Any) -> None:
+        self._key, self.row, self._steps, self._built, self._began = key, row, 0, 0, 0.0
+        self._most_steps, self._largest, self._knows_row = MOST_STEPS, MOST_CHARACTERS, False
+
+    def step(self, characters: int = 0, steps: int = 1) -> None:
+        if self.row is None:
+            raise Impossible  # Jinja tries constants while it compiles, and leaves them for later on this.
+        self._built += characters
+        self._steps += steps
+        if self._steps > self._most_steps or self._built > _BUILT_IN_ALL * self._largest:
+            self._add_row()
+            if self._steps > self._most_steps:
+                raise OverBudget(f"it takes over {self._most_steps:,} steps for one row. Shorten its loops.")
+            self.expect(self._built // _BUILT_IN_ALL)
+        if steps > 1 or characters > 1 << 16 or not self._steps % _STEPS_BETWEEN_CLOCKS:
+            self._check_clock()
+
+    def weigh(self, value: Any) -> Any:
+        """For whatever the template has built."""
+        if self.row is None:
+            raise Impossible
+        characters, items = (len(value), 0) if type(value) is str else _measure(value, 4 * self._most_steps)
+        self.expect(characters)
+        self.step(characters, 1 + items // 4)
+        return value
+
+    def expect(self, characters: int) -> None:
+        if characters > self._largest:
+            self._add_row()
+        if characters > self._largest:
+            raise OverBudget(f"it builds over {self._largest:,} characters for one row. Make it write less.")
+
+    def expect_operation(self, operator: str, left: Any, right: Any) -> None:
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() + right.bit_length()
+            if (right * (abs(left).bit_length() - 1) if operator == "**" else bits) > _LONGEST_NUMBER_BITS:
+                raise OverBudget(f"it computes a number of over {_LONGEST_NUMBER_BITS:,} bits. Use smaller ones.")
+        elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
+            times, repeated = (left, right) if isinstance(left, int) else (right, left)
+            self.expect(times * self._size(repeated) if hasattr(repeated, "__len__") else 0)
+        elif operator == "%" and isinstance(left, str):
+            self.expect_call("format", left, right if isinstance(right, tuple) else (right,))
+
+    def expect_call(self, name: str, subject: Any, arguments: tuple[Any, ...]) -> None:
+        """For the filters and methods whose result can be far larger than all that they are given."""
+        numbers = [abs(each) for each in arguments if isinstance(each, int)]
+        texts = [len(each) for each in arguments if isinstance(each, str | bytes)]
+        if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"):
+            self.expect(max(numbers, default=0))
+        elif name == "round":
+            self.expect_operation("**", 10, max(numbers, default=0))
+        elif name in ("indent", "tojson", "expandtabs", "wordwrap", "urlize", "translate"):
+            widest = max([*texts, *(numbers if name in ("indent", "tojson", "expandtabs") else ()), 0])
+            widest = self._size(arguments) if name == "translate" else widest
+            self.expect(widest * self._size(subject) // 32 if widest > 32 else 0)
+        elif name == "replace" and len(texts) == 2:
+            old: Any = next(each for each in arguments if isinstance(each, str | bytes))
+            self.expect((subject if isinstance(subject, str | bytes) else str(subject)).count(old) * texts[1])
+        elif name == "join":
+            sizes = [len(each) for each in (subject, *arguments[:1]) if hasattr(each, "__len__")]
+            self.expect(sizes[0] * sizes[1] if len(sizes) == 2 else 0)
+        elif name in ("format", "format_map") and isinstance(subject, str):
+            fields = subject.count("%") + subject.count("{")
+            widths = [*map(int, _WIDTH.findall(subject)), *(numbers if re.search(r"[%.]\*|:[^{}]*\{", subject) else ())]
+            self.expect(fields * max([*widths, *texts, 0]) if fields > 32 or widths else 0)
+
+    def _size(self, value: Any) -> int:
+        return max(1, _measure(value, 4 * self._most_steps)[0])
+
+    def _add_row(self) -> None:
+        """Few rows come near the limits, so a row is measured only then."""
+        if not self._knows_row:
+            characters, items = _measure(self.row, 1 << 40)
+            self._largest += _TIMES_THE_ROW * characters
+            self._most_steps += _TIMES_THE_ROW * items
+            self._knows_row = True
+
+    def _check_clock(self) -> None:
+        """Another machine might be in time, so this stops the job and marks no row."""
+        self._began = self._began or time.thread_time()
+        if time.thread_time() - self._began > MOST_SECONDS:
+            raise JobError(f"{self._key}: it took over {MOST_SECONDS:g} seconds for one row. Shorten its loops.")
+
+
+BUDGET = _Budget()

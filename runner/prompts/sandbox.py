@@ -1,0 +1,142 @@
+"""Jinja's sandbox, with every step charged to the row's budget, and with no way to print an object's address."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any, NoReturn
+
+from jinja2 import StrictUndefined, nodes
+from jinja2.runtime import BlockReference, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Cycler, Joiner, Namespace
+from jinja2.visitor import NodeTransformer
+
+from rowmill.runner.prompts.budget import BUDGET
+from rowmill.schemas.errors import RowError
+
+_FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, BlockReference, Joiner)
+
+
+class _Unprintable:
+    def __init__(self, inner: Any, name: str) -> None:
+        self._inner, self._name = inner, name
+
+    def __repr__(self) -> NoReturn:
+        raise RowError("template_error", f"it prints the function {self._name}. Call it, as in {self._name}().")
+
+
+class _Function(_Unprintable):
+    pass
+
+
+class _Lazy(_Unprintable):
+    def __iter__(self) -> "_Lazy":
+        return self
+
+    def __next__(self) -> Any:
+        return BUDGET.weigh(next(self._inner))
+
+    def __repr__(self) -> NoReturn:
+        raise RowError("template_error", f"it prints the filter {self._name} at work. Add | join(', ') or | list.")
+
+
+class _Cycler(Cycler):
+    def __repr__(self) -> NoReturn:
+        raise RowError("template_error", "it prints a cycler. Print its next() or its current.")
+
+
+class _Namespace(Namespace):
+    def __repr__(self) -> NoReturn:
+        raise RowError("template_error", "it prints a namespace. Print one of its values.")
+
+
+def _guarded(value: Any, name: str) -> Any:
+    if isinstance(value, _FUNCTIONS):
+        return _Function(value, name)
+    if isinstance(value, Iterator) and not isinstance(value, LoopContext | _Lazy):
+        return _Lazy(value, name)
+    # A set's order differs from one process to the next.
+    return sorted(value, key=repr) if isinstance(value, set) else value
+
+
+def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    skipped = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @wraps(function)
+    def charged(*arguments: Any, **named: Any) -> Any:
+        subject, *others = arguments[skipped:]
+        if name == "join":
+            subject = subject if hasattr(subject, "__len__") else list(subject)
+        BUDGET.step(steps=1 + (len(subject) // 16 if isinstance(subject, list | tuple | dict | range) else 0))
+        BUDGET.expect_call(name, subject, (*others, *named.values()))
+        return BUDGET.weigh(_guarded(function(*arguments[:skipped], subject, *others, **named), name))
+
+    return charged
+
+
+def _filtered(node: Any, name: str) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _Metering(NodeTransformer):
+    """Adds the charges for what Jinja compiles to plain Python: loops, literals, slices and `~`."""
+
+    def visit_For(self, node: nodes.For) -> nodes.For:
+        self.generic_visit(node)
+        written = sum(len(text.data) for text in node.find_all(nodes.TemplateData))
+        node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(written, lineno=node.lineno), "_step")))
+        node.test = node.test and _filtered(node.test, "_weigh")
+        return node
+
+    def _weighed(self, node: Any) -> Any:
+        self.generic_visit(node)
+        return node if getattr(node, "ctx", "load") != "load" else _filtered(node, "_weigh")
+
+    def visit_Getitem(self, node: nodes.Getitem) -> Any:
+        return self._weighed(node) if isinstance(node.arg, nodes.Slice) else self.generic_visit(node)
+
+    def visit_Concat(self, node: nodes.Concat) -> Any:
+        node.nodes = [_filtered(each, "_weigh") for each in node.nodes]
+        return self._weighed(node)
+
+    visit_List = visit_Tuple = visit_Dict = _weighed
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["+", "-", "*", "**", "%"])
+
+    def __init__(self, filters: dict[str, Callable[..., Any]]) -> None:
+        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=BUDGET.weigh, optimized=False)
+        # A prompt must be a function of its row.
+        del self.filters["random"], self.globals["lipsum"]
+        self.filters = {name: _charged(name, function) for name, function in (self.filters | filters).items()}
+        self.filters |= {"_step": BUDGET.step, "_weigh": BUDGET.weigh}
+        makers = self.globals | {"cycler": _Cycler, "namespace": _Namespace}
+        self.globals = {name: _Function(maker, name) for name, maker in makers.items()}
+
+    def metered(self, tree: nodes.Template) -> nodes.Template:
+        return _Metering().visit(tree).set_environment(self)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `row.items` is the column of that name, if there is one.
+        if isinstance(obj, dict) and attribute in obj:
+            return obj[attribute]
+        return _guarded(super().getattr(obj, attribute), attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        found = super().getitem(obj, argument)
+        return found if type(found) is str else _guarded(found, str(argument))
+
+    def call(__self, __context: Any, __obj: Any, *arguments: Any, **named: Any) -> Any:
+        name, given = "", arguments
+        if isinstance(__obj, _Function):
+            name, __obj = __obj._name, __obj._inner
+            given = tuple(list(each) if name == "join" and not isinstance(each, Sequence) else each for each in given)
+            subject = getattr(getattr(__obj, "__wrapped__", __obj), "__self__", None)
+            BUDGET.expect_call(name, subject, (*given, *named.values()))
+        BUDGET.step(steps=4)
+        return BUDGET.weigh(_guarded(super().call(__context, __obj, *given, **named), name))
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        BUDGET.expect_operation(operator, left, right)
+        return BUDGET.weigh(_guarded(super().call_binop(context, operator, left, right), operator))
