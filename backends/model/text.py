@@ -35,7 +35,8 @@ class Tokenizer:
         self.mask_id: int | None = self.inner.mask_token_id
         # Without a limit of its own, it reports an enormous one.
         self.longest: int | None = self.inner.model_max_length if self.inner.model_max_length < 10**9 else None
-        self.has_chat_template = bool(self.inner.chat_template)
+        templates = self.inner.chat_template
+        self.has_chat_template = bool(templates.get("default") if isinstance(templates, dict) else templates)
         added = self.inner.added_tokens_decoder.items()
         self.special_ids: dict[str, int] = {token.content: id_ for id_, token in added if token.special}
         self._hidden = frozenset(self.special_ids.values())

@@ -191,8 +191,9 @@ def result_of(question: Question, reply: Any, dialect: Dialect) -> Generation | 
 
 
 def _without_prefill(text: str, prefill: str) -> str:
-    """llama.cpp's reply is the whole turn."""
-    return next((text[len(echo) :] for echo in (prefill, prefill.lstrip()) if text.startswith(echo)), text)
+    """llama.cpp's reply is the whole turn, but for a thought, which it moves to a field of its own."""
+    echoes = (prefill, prefill.lstrip(), prefill.rpartition("</think>")[2].lstrip())
+    return next((text[len(echo) :] for echo in echoes if text.startswith(echo)), text)
 
 
 def _left_out(choice: dict[str, Any], text: str, usage: dict[str, Any]) -> tuple[str, ...]:

@@ -15,7 +15,8 @@ from tests.support.servers import free_port, serving, web_server
 
 @dataclass
 class Mock:
-    """Answers with the prompt in capitals. `fault(number, text)` may give a status, "silence", "half" or "junk"."""
+    """Answers with the prompt in capitals. `fault(number, text)` may give a status, "silence", "half" or "junk",
+    or a status with a reply."""
 
     fault: object = lambda number, text: None
     owner: str = "someone"
@@ -60,6 +61,8 @@ def mock_server(**settings):
                 mock.in_flight -= 1
             if fault == "silence":
                 ending.wait()
+            elif isinstance(fault, tuple):
+                self.answer(*fault)
             elif isinstance(fault, int):
                 self.answer(fault, {"error": {"message": f"no, {self.headers['Authorization']}"}})
             else:
@@ -134,3 +137,14 @@ def write_gguf(name, file):
     writer.write_tensors_to_file()
     writer.close()
     return file
+
+
+def served(*urls, **server):
+    """The sections of a job that runs on them."""
+    hardware = {
+        "backend": "server",
+        "accelerator": None,
+        "threads": None,
+        "server": {"urls": list(urls), "concurrency": 4} | server,
+    }
+    return {"hardware": hardware, "model": {"uri": "their-model"}}

@@ -49,6 +49,10 @@ class Finished:
         return json.loads((self.folder / "_rowmill/manifest.json").read_text())
 
     @property
+    def notices(self):
+        return {code: found["count"] for code, found in self.result.notices.items()}
+
+    @property
     def error_codes(self):
         return [error and error.partition(":")[0] for error in self["out_error"]]
 

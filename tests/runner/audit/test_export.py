@@ -45,6 +45,13 @@ def test_csv_marks_formulas_unless_told_not_to(run):
         assert [json.loads(row["out_token_ids"]) for row in rows] == run["out_token_ids"]
 
 
+def test_csv_marks_a_sign_only_before_what_can_do_harm(mill):
+    harmful, harmless = ["+A1&B1", "-2+cmd|' /C calc'!A0", " +$B$2"], ["-5", "+1 555 0100", "-" + "|" * 100_000]
+    run = mill.run([{"prompt": "a", "cell": cell} for cell in harmful + harmless])
+    with export(run, "a.csv").open(newline="") as file:
+        assert [row["cell"] for row in csv.DictReader(file)] == [f"'{cell}" for cell in harmful] + harmless
+
+
 def test_xlsx_has_no_formulas_and_rounds_no_id(run):
     file = export(run, "a.XLSX")
     assert [cell.data_type for cell in load_workbook(file).active["A"]] == ["s"] * 7

@@ -17,10 +17,11 @@ def data(mill):
 
 @pytest.mark.parametrize("uri", ["d/**/*.parquet", "link/**/*.parquet", "d", "link"])
 @pytest.mark.parametrize("under", ["d", "link"])
-def test_they_are_skipped_and_counted(mill, data, log, uri, under):
+def test_they_are_skipped_and_counted(mill, data, uri, under):
     for name in ("monday", "tuesday", "tuesday"):
-        assert mill.run(out=f"{under}/{name}", input={"uri": uri}).result.rows == 2
-    assert "Skipping 2 files that lie in output folders, such as part-00000.parquet" in log
+        run = mill.run(out=f"{under}/{name}", input={"uri": uri})
+        assert run.result.rows == 2
+    assert run.notices == {"skipped_outputs": 2}
 
 
 def test_a_link_to_a_part_of_the_jobs_own_is_skipped_too(mill, data):

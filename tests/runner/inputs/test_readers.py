@@ -232,7 +232,7 @@ def test_files_whose_columns_differ(tmp_path):
         pq.write_table(pa.table(table), tmp_path / f"{name}.parquet")
     assert read(tmp_path)[1].to_pydict() == {"n": [1, 300], "more": [None, "x"]}
     pq.write_table(pa.table({"n": ["text"]}), tmp_path / "c.parquet")
-    with pytest.raises(JobError, match=r"c\.parquet: its columns do not fit.*Field n"):
+    with pytest.raises(JobError, match=r"c\.parquet: its columns do not fit.*'n' is string"):
         read(tmp_path)
 
 

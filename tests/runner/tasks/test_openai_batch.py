@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError
@@ -64,12 +65,17 @@ def test_each_line_has_its_own_parameters(chatting):
 def test_what_cannot_be_honoured_is_that_lines_error(chatting):
     wrong = {
         "unsupported_parameter: presence_penalty": {"messages": HELLO, "presence_penalty": 0.5},
-        "unsupported_parameter: tools": {"messages": HELLO, "tools": [{"type": "function"}]},
+        "bad_tools": {"messages": HELLO, "tools": [{"type": "function"}]},
+        "unsupported_parameter: tool_choice": {"messages": HELLO, "tool_choice": "required"},
+        "unsupported_parameter: chat_template_kwargs": {
+            "messages": HELLO,
+            "chat_template_kwargs": {"chat_template": "x"},
+        },
         "unsupported_parameter: logprobs": {"prompt": "a", "logprobs": 5},
         "bad_setting: max_tokens": {"prompt": "a", "max_tokens": -1},
         "bad_setting: json_schema": {
             "prompt": "a",
-            "response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}},
+            "response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "other.json"}}},
         },
         "bad_messages": {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         "bad_request: /v1/embeddings": {"input": "a"},
@@ -79,8 +85,50 @@ def test_what_cannot_be_honoured_is_that_lines_error(chatting):
     requests = [*lines({"prompt": "a"}, *wrong.values()), {"url": "/v1/completions"}]
     good, *failed = exported(chatting.run(requests, input=BATCH))
     assert good["error"] is None
-    for line, start in zip(failed, [*wrong, "bad_request: the line has no custom_id"], strict=True):
+    for line, start in zip(failed, [*wrong, "bad_request: in rows.jsonl, the line has no custom_id"], strict=True):
         assert line["response"] is None and "{code}: {message}".format(**line["error"]).startswith(start)
+
+
+def test_other_addresses_of_the_same_request(chatting):
+    chat = {"messages": [{"role": "system", "content": "Grind"}, *HELLO], "max_tokens": 5}
+    response = {"instructions": "Grind", "max_output_tokens": 5}
+    bodies = {
+        "/v1/chat/completions": chat,
+        "/chat/completions": chat | {"top_p": 0, "temperature": 1, "parallel_tool_calls": False},
+        "/openai/deployments/d/chat/completions?api-version=1": chat,
+        "/v1/responses": response | {"input": "the mill"},
+        "/responses": response | {"input": [{"role": "user", "content": [{"type": "input_text", "text": "the mill"}]}]},
+    }
+    run = chatting.run(
+        [{"custom_id": url, "method": "POST", "url": url, "body": body} for url, body in bodies.items()], input=BATCH
+    )
+    tokenizer = tokenizer_of(chatting.model)
+    prompt = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=True, return_dict=False)
+    expected = tokenizer.decode(generate_alone(load_reference(chatting.model), prompt, 5)[0])
+    assert run["out_text"] == [expected] * 5
+    reply = Response.model_validate(exported(run)[3]["response"]["body"], strict=True)
+    assert (reply.output_text, reply.status, reply.usage.input_tokens) == (expected, "incomplete", len(prompt))
+
+
+def test_what_a_line_does_not_get_is_counted(chatting):
+    requests = lines(
+        {"messages": HELLO, "max_tokens": 10**6},
+        {
+            "messages": HELLO,
+            "stop": ["x"],
+            "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 1}}},
+        },
+        {"messages": HELLO, "reasoning_effort": "low"},
+        {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "grind"}}]},
+        {"messages": HELLO, "chat_template_kwargs": {"dated": True}},
+    )
+    run = chatting.run(requests, input=BATCH)
+    assert run.error_codes == [None] * 5
+    assert run.notices == dict.fromkeys(
+        ["lowered_limit", "unused_stop", "unused_options", "unused_tools", "calls_as_text"], 1
+    )
+    assert run["out_prompt_tokens"][0] + len(run["out_token_ids"][0]) <= 256
+    assert run["out_prompt_tokens"][4] > run["out_prompt_tokens"][0]
 
 
 def test_embeddings(mill):

@@ -6,23 +6,13 @@ import pytest
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, RunError, retries
 from tests.support.batch_files import HELLO, exported, lines
-from tests.support.inference_servers import llama_server, mock_server, transformers_serve, write_gguf
+from tests.support.inference_servers import llama_server, mock_server, served, transformers_serve, write_gguf
 from tests.support.models import SMOLLM2
 from tests.support.servers import SECRET, free_port
 from tests.support.texts import prompts
 
 ROWS = [f"row {number}" for number in range(12)]
 ANSWERS = [row.upper() for row in ROWS]
-
-
-def served(*urls, **server):
-    hardware = {
-        "backend": "server",
-        "accelerator": None,
-        "threads": None,
-        "server": {"urls": list(urls), "concurrency": 4} | server,
-    }
-    return {"hardware": hardware, "model": {"uri": "their-model"}}
 
 
 def test_lanes_stay_full_across_parts_and_prompts_come_in_order(mill):
@@ -112,7 +102,17 @@ def test_the_command_keeps_the_key_to_itself(spawning_mill):
             "vllm",
             {"repetition_penalty": 1.2, "top_k": -1, "min_p": 0, "structured_outputs": {"choice": ["ROW 0", "b"]}},
         ),
-        ("llamacpp", {"repeat_penalty": 1.2, "top_k": -1, "min_p": 0, "grammar": 'root ::= "ROW 0" | "b"'}),
+        (
+            "llamacpp",
+            {
+                "repeat_penalty": 1.2,
+                "repeat_last_n": -1,
+                "top_k": -1,
+                "min_p": 0,
+                "grammar": 'root ::= "ROW 0" | "b"',
+                "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+            },
+        ),
     ],
 )
 def test_settings_are_sent_by_the_servers_names_and_checked(mill, owner, sent):
@@ -188,5 +188,11 @@ def test_llama_cpp(mill, monkeypatch):
             )
             assert all(row["city"] for row in typed["out_json"])
             assert set(mill.run(rows, sampling={"choices": ["yes", "nö"]}, **settings)["out_text"]) <= {"yes", "nö"}
+        for sections in (
+            {"rows": [{"messages": [{"role": "user", "content": rows[0]}, {"role": "assistant", "content": "It is"}]}]},
+            {"rows": [f"Repeat this: {'mill ' * 3}{'. ' * 80}"], "sampling": {"repetition_penalty": 1.5}},
+        ):
+            here = mill.run(model={"uri": SMOLLM2}, **sections)
+            assert mill.run(**served(url), **sections)["out_text"] == here["out_text"]
     with llama_server(file, "--embeddings", "--pooling", "last") as url:
         assert len(mill.run(rows, task={"kind": "embed"}, **served(url))["out_embedding"][0]) == 576

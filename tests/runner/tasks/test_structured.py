@@ -1,8 +1,10 @@
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
 import pyarrow as pa
+import pydantic
 import pytest
 import torch
 
@@ -117,7 +119,7 @@ def test_a_schema_in_yaml_is_literal_and_replaces_an_inherited_one(mill):
 @pytest.mark.parametrize(
     ("sampling", "message"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "string", "pattern": "(a"}}, "its pattern .* is not a regular expression"),
         ({"json_schema": {"type": "text"}}, r"no JSON Schema at \$.type"),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
@@ -153,3 +155,22 @@ def test_column_types(schema, text, value):
     cells = column.cells(text)
     assert repr(pa.scalar(cells.get("json"), column.type).as_py()) == repr(value)
     assert ("error" in cells) == (value is None)
+
+
+class Order(pydantic.BaseModel):
+    sizes: Annotated[set[Literal[1, 2]], pydantic.Field(min_length=2, max_length=2)]
+    price: Annotated[str, pydantic.Field(max_length=2, json_schema_extra={"not": {"const": ""}})]
+
+
+def test_what_cannot_be_enforced_is_checked_afterwards(mill):
+    schema = Order.model_json_schema()
+    run = mill.run(["a"], sampling={"json_schema": schema, "max_new_tokens": 60, "temperature": 2, "n": 24})
+    valid = [jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)) for text in run["out_text"]]
+    assert run.error_codes == [None if each else "bad_output" for each in valid] and 0 < sum(valid) < 24
+    assert "uniqueItems" in run.result.notices["loose_schema"]["message"]
+
+
+def test_a_pattern_with_look_around_is_checked_afterwards(mill):
+    schema = {"type": "string", "enum": ["ab", "ba"], "pattern": "^(?!b)"}
+    run = mill.run(["a"], sampling={"json_schema": schema, "temperature": 5, "n": 16})
+    assert set(zip(run["out_text"], run.error_codes, strict=True)) == {('"ab"', None), ('"ba"', "bad_output")}

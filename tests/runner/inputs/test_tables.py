@@ -1,0 +1,119 @@
+"""Tables as other libraries write them give the rows that those libraries read."""
+
+import json
+from datetime import datetime
+from decimal import Decimal
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable, QueryBuilder, write_deltalake
+
+from rowmill.schemas import JobError
+from tests.support.files import read, written
+
+FRAME = pd.DataFrame({"prompt": ["the mill", "a river", "a stone"], "n": [3, 1, 2]})
+ROWS = FRAME.to_dict("records")
+
+
+def by_number(rows):
+    return sorted(rows, key=lambda row: row["n"])
+
+
+@pytest.mark.parametrize("partitions", [None, ["prompt"], ["n"]])
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_a_delta_table_is_its_latest_version(tmp_path, partitions, checkpoint):
+    write_deltalake(tmp_path, FRAME, partition_by=partitions)
+    DeltaTable(tmp_path).delete("n = 1")
+    if checkpoint:
+        DeltaTable(tmp_path).create_checkpoint()
+    write_deltalake(tmp_path, pd.DataFrame({"prompt": ["50% a/b=c"], "n": [7]}), mode="append")
+    expected = by_number(
+        pa.table(QueryBuilder().register("t", DeltaTable(tmp_path)).execute("select * from t").read_all()).to_pylist()
+    )
+    assert len(expected) == 3
+    for uri, settings in [(tmp_path, {}), (tmp_path, {"format": "delta"}), (tmp_path / "**/part-*.parquet", {})]:
+        assert by_number(read(uri, **settings)[0]) == expected
+
+
+def test_a_delta_table_that_may_have_deletion_vectors_and_has_none(tmp_path):
+    write_deltalake(tmp_path, FRAME, configuration={"delta.enableDeletionVectors": "true"})
+    assert read(tmp_path)[0] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("marker", "kind"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")]
+)
+def test_other_managed_tables_are_refused(tmp_path, marker, kind):
+    FRAME.to_parquet(written(tmp_path, "data/a.parquet", ""))
+    written(tmp_path, marker, "{}")
+    with pytest.raises(JobError, match=kind):
+        read(tmp_path)
+
+
+def test_a_saved_dataset_is_read_by_its_index(mill):
+    datasets.Dataset.from_list(ROWS).save_to_disk(mill.folder / "saved", num_shards=2)
+    datasets.load_from_disk(mill.folder / "saved").map(lambda row: {"n": row["n"] + 1})
+    run = mill.run(input={"uri": "saved"})
+    assert (run.table.select(["prompt", "n"]).to_pylist(), run.notices) == (ROWS, {"skipped_unlisted": 1})
+
+
+def test_sparks_dates_beyond_nanoseconds(tmp_path):
+    table = pa.table({"until": [datetime(9999, 12, 31), datetime(1, 1, 1), datetime(2020, 5, 1, 1, 2, 3, 4)]})
+    pq.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert read(tmp_path / "a.parquet") == (table.to_pylist(), table)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        (pa.array([Decimal("0.12345678901234567890")]), pa.array([0.5]), ["0.12345678901234567890", "0.5"]),
+        (pa.array(["a"]), pa.array(["b"], pa.string_view()), ["a", "b"]),
+        (pa.array([["a"]]), pa.array([["b"]], pa.large_list(pa.large_string())), [["a"], ["b"]]),
+        (pa.array(["a"]).dictionary_encode(), pa.array(["b"]), ["a", "b"]),
+    ],
+)
+def test_files_that_type_a_column_differently(tmp_path, first, second, expected):
+    for name, values in {"a": first, "b": second}.items():
+        pq.write_table(pa.table({"it": values}), tmp_path / f"{name}.parquet")
+    assert read(tmp_path)[1]["it"].to_pylist() == expected
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table", "records"])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_pandas_json(tmp_path, orient, indent):
+    FRAME.to_json(tmp_path / "a.json", orient=orient, indent=indent, index=False if orient == "table" else None)
+    assert read(tmp_path / "a.json")[0] == pd.read_json(tmp_path / "a.json", orient=orient).to_dict("records") == ROWS
+
+
+def test_one_object_that_may_be_a_table_is_counted(mill):
+    written(mill.folder, "a.json", json.dumps({"prompt": "the mill", "data": ROWS}))
+    assert mill.run(input={"uri": "a.json"}).notices == {"table_like_row": 1}
+
+
+def test_nan_is_null(mill):
+    run = mill.run([{"prompt": "a"}, {"prompt": float("nan")}, {"prompt": "NaN"}])
+    assert (run["prompt"], run.error_codes, run.notices) == (
+        ["a", None, "NaN"],
+        [None, "null_value", None],
+        {"nan_values": 1},
+    )
+
+
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+def test_a_file_without_a_header(mill, kind):
+    (FRAME.to_csv if kind == "csv" else FRAME.to_excel)(mill.folder / f"a.{kind}", header=False, index=False)
+    guessed = mill.run(input={"uri": f"a.{kind}"}, prompt={"template": "{{ row }}"})
+    assert (guessed.result.rows, guessed.notices) == (2, {"header_like_data": 1})
+    named = mill.run(input={"uri": f"a.{kind}", "column_names": ["prompt", "n"]})
+    assert (named["prompt"], named.notices) == (list(FRAME["prompt"]), {})
+
+
+def test_a_broken_line_names_its_file_and_stops_no_later_job(mill):
+    written(mill.folder, "in/day=7/a.jsonl", '{"id": 1, "prompt": "a"}\n{"id": 2, "prompt": "b\n{"id": 3,\n')
+    run = mill.run(out="first", input={"uri": "in", "id_column": "id"})
+    assert run["day"] == [7] * 3 and "a.jsonl" in run["out_error"][1] and "line 2" in run["out_error"][1]
+    later = mill.run(input={"uri": "first", "id_column": "id"}, output={"prefix": "next_"})
+    assert [error and error.partition(":")[0] for error in later["next_error"]] == [None, "upstream", "upstream"]

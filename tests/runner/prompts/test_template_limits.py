@@ -1,0 +1,94 @@
+import jinja2
+import pytest
+
+from rowmill.runner.prompts import budget
+from rowmill.runner.prompts.templates import Template
+from rowmill.schemas import JobError
+from rowmill.schemas.errors import RowError
+
+ROW = {"text": " the mill ", "words": ["a", "b", "a"], "n": 3, "pairs": {"x": 1}}
+
+
+def render(source, **row):
+    return Template("prompt.template", source, {}).render(ROW | row)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ text.strip().title() ~ n ** 2 }} {{ '%03d' % n }} {{ '{:>5}'.format(n) }} {{ '-' * n }} {{ text[1:4] }}",
+        "{{ words | map('upper') | unique | join(', ') }} "
+        "{{ words | select('eq', 'a') | list }} {{ words | batch(2) | list }}",
+        "{% set ns = namespace(t='') %}{% for w in words if w %}"
+        "{% set ns.t = ns.t + w + loop.cycle('1', '2') %}{% endfor %}{{ ns.t }}",
+        "{% macro twice(x) %}{{ x }}{{ x }}{% endmacro %}{{ twice(n) }}"
+        "{% for k, v in pairs.items() %}{{ k }}{{ v }}{% endfor %}",
+        "{% set j = joiner('|') %}{% for i in range(n) %}{{ j() }}{{ words[i] | center(3) }}{% endfor %}",
+        "{{ dict(a=n) }}",
+    ],
+)
+def test_a_template_gives_what_jinja_gives(source):
+    assert render(source) == jinja2.Template(source).render(ROW)
+
+
+@pytest.mark.parametrize(
+    ("source", "mended"),
+    [
+        ("{{ text.strip }}", "{{ text.strip() }}"),
+        ("{{ [text.strip] }}", "{{ [text.strip()] }}"),
+        ("{{ 'a' ~ range }}", "{{ 'a' ~ range(1) }}"),
+        ("{{ words | map('upper') }}", "{{ words | map('upper') | join(', ') }}"),
+        ("{{ words | reverse | string }}", "{{ words | reverse | list | string }}"),
+    ],
+)
+def test_no_address_is_printed(source, mended):
+    with pytest.raises(RowError, match="it prints"):
+        render(source)
+    assert render(mended) == jinja2.Template(mended).render(ROW)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "steps"),
+        ("{{ 9 ** (9 ** 9) }}", "bits"),
+        ("{{ text * 10 ** 10 }}", "characters"),
+        ("{{ text | center(10 ** 10) }}", "characters"),
+        ("{{ '%9999999999d' % n }}", "characters"),
+        ("{{ '{:{}}'.format(n, 10 ** 10) }}", "characters"),
+        (
+            "{% set ns = namespace(t=text) %}{% for _ in range(99) %}{% set ns.t = ns.t ~ ns.t %}{% endfor %}",
+            "characters",
+        ),
+        ("{% set ns = namespace(t=[]) %}{% for _ in range(99) %}{% set ns.t = [ns.t, ns.t] %}{% endfor %}", "steps"),
+    ],
+)
+def test_a_row_past_a_limit_fails(source, cause):
+    with pytest.raises(RowError, match=cause):
+        render(source)
+
+
+def test_a_large_row_raises_its_own_limit():
+    text = "a" * (budget.MOST_CHARACTERS + 1)
+    assert render("{{ text | upper }}", text=text) == text.upper()
+
+
+def test_a_template_that_fails_its_first_rows_stops_the_job(mill):
+    with pytest.raises(JobError, match=r"prompt\.template: it computes a number"):
+        mill.run(["a"] * 5, prompt={"template": "{{ prompt }}{{ 9 ** (9 ** 9) }}"})
+
+
+def test_time_stops_the_job_and_marks_no_row(monkeypatch):
+    monkeypatch.setattr(budget, "MOST_SECONDS", 0)
+    with pytest.raises(JobError, match="seconds for one row"):
+        render("{% for a in range(99999) %}{% endfor %}")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("{{" + "(" * 500 + "n" + ")" * 500 + "}}", "nested too deeply"), ("{{ n }}" * 20_000, "Jinja tokens")],
+    ids=["deep", "long"],
+)
+def test_a_template_past_a_limit_is_refused(source, cause):
+    with pytest.raises(JobError, match=cause):
+        render(source)

@@ -1,0 +1,84 @@
+"""Each kind of server's own replies, in the form that its source gives them."""
+
+import pytest
+
+from tests.support.inference_servers import mock_server, served
+
+
+def chat_reply(message, reason="stop", **fields):
+    choice = {"message": {"role": "assistant"} | message, "finish_reason": reason}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": 3, "completion_tokens": 2}} | fields
+
+
+@pytest.mark.parametrize(
+    ("owner", "field"), [("llamacpp", "reasoning_content"), ("sglang", "reasoning_content"), ("vllm", "reasoning")]
+)
+def test_thoughts_are_counted_also_when_rows_are_reused(mill, owner, field):
+    replies = {
+        "done": chat_reply({"content": "4", field: "2 + 2"}),
+        "cut": chat_reply({"content": None, field: "2 +"}, "length"),
+        "call": chat_reply({"content": None, "tool_calls": [{"function": {"name": "add"}}]}, "tool_calls"),
+    }
+    expected = {"server_reasoning": 2, "server_no_answer": 1, "server_tool_calls": 1}
+    with mock_server(owner=owner, fault=lambda _, text: replies.get(text)) as mock:
+        run = mill.run(list(replies), "out", **served(mock.url))
+        assert (run["out_text"], run.notices) == (["4", "", ""], expected)
+        again = mill.run([*replies, "plain"], "out", **served(mock.url))
+    assert (again.result.rows_computed, again.notices) == (1, expected)
+
+
+def test_a_full_queue_is_waited_for(mill):
+    with mock_server(owner="vllm", fault=lambda number, _: 503 if number < 12 else None) as mock:
+        assert mill.run(["a"], **served(mock.url, retries=1))["out_text"] == ["A"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "prefill", "reply"),
+    [
+        ("llamacpp", "It is", "It is Paris"),
+        ("llamacpp", "<think>France</think>\n\nIt is", "It is Paris"),
+        ("vllm", "It is", " Paris"),
+    ],
+)
+def test_a_continued_turn_gives_only_its_new_text(mill, owner, prefill, reply):
+    messages = [{"role": "user", "content": "Where?"}, {"role": "assistant", "content": prefill}]
+    with mock_server(owner=owner, fault=lambda *_: chat_reply({"content": reply})) as mock:
+        assert mill.run([{"messages": messages}], **served(mock.url))["out_text"] == [" Paris"]
+
+
+def test_openais_newer_name_for_the_limit_is_used_once_it_is_asked_for(mill):
+    said = "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+
+    def refuse(number, _):
+        return (400, {"error": {"message": said}}) if "max_tokens" in mock.seen[number][2] else None
+
+    with mock_server(owner="system", fault=refuse) as mock:
+        assert mill.run(["a", "b"], **served(mock.url, concurrency=1))["out_text"] == ["A", "B"]
+    assert [body.get("max_completion_tokens") for _, _, body, _ in mock.seen] == [None, 8, 8]
+
+
+def test_what_ollama_decides_itself_is_said_or_refused(mill):
+    with mock_server(fault=lambda *_: chat_reply({"content": "4"}, system_fingerprint="fp_ollama")) as mock:
+        assert mill.run(["a"], **served(mock.url)).notices == {"server_defaults": 1}
+        rows = [{"prompt": "a", "k": 0}, {"prompt": "a", "k": 5}]
+        run = mill.run(rows, sampling={"temperature": 1, "columns": {"top_k": "k"}}, **served(mock.url))
+    assert run["out_error"] == [None, "server_refused: Ollama has no sampling.top_k. Remove it."]
+
+
+def test_tools_and_calls_are_sent_in_openais_form(mill):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    messages = [
+        {"role": "developer", "content": "Add"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": [{"type": "text", "text": "1"}, {"type": "text", "text": "2"}]},
+    ]
+    with mock_server() as mock:
+        mill.run([{"messages": messages, "tools": [{"name": "add"}]}], **served(mock.url))
+    body = mock.seen[0][2]
+    assert body["tools"] == [{"type": "function", "function": {"name": "add"}}]
+    assert [(each["role"], each["content"]) for each in body["messages"]] == [
+        ("system", "Add"),
+        ("assistant", ""),
+        ("tool", "1\n2"),
+    ]
+    assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"a": 1}'

@@ -1,0 +1,50 @@
+import re
+
+import pytest
+
+from rowmill.schemas import JobError, load_job
+from rowmill.schemas.patterns import Pattern
+
+JOB = "input: {uri: i}\nmodel: {uri: m}\noutput: {uri: o}\n"
+DOUBLING = range(1, 40)
+PAST_A_LIMIT = {
+    "aliases": (
+        "params:\n  a0: &a0 x\n" + "".join(f"  a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in DOUBLING),
+        "expands to over",
+    ),
+    "references": (
+        "params:\n  a0: x\n" + "".join(f"  a{n}: ${{params.a{n - 1}}}${{params.a{n - 1}}}\n" for n in DOUBLING),
+        "references",
+    ),
+    "depth": ("params: {a: " + "[" * 100 + "]" * 100 + "}", "nested too deeply"),
+    "great depth": ("params: {a: " + "[" * 1000 + "]" * 1000 + "}", "nested too deeply"),
+    "size": ("#" * (5 << 20), "larger than 4 MiB"),
+    "samples": ("sampling: {n: 1000000000}", r"sampling\.n"),
+    "pattern": ("metrics: [{kind: exact_match, target: t, regex: '(a{1000}){1000}'}]", "too large"),
+}
+
+
+@pytest.mark.parametrize("kind", PAST_A_LIMIT)
+def test_a_job_past_a_limit_is_refused(tmp_path, kind):
+    text, cause = PAST_A_LIMIT[kind]
+    (tmp_path / "job.yaml").write_text(JOB + text)
+    with pytest.raises(JobError, match=cause):
+        load_job(tmp_path / "job.yaml")
+
+
+def test_bases_that_double(tmp_path):
+    (tmp_path / "0.yaml").write_text(JOB)
+    for depth in DOUBLING:
+        (tmp_path / f"{depth}.yaml").write_text(f"extends: [{depth - 1}.yaml, {depth - 1}.yaml]")
+    assert load_job(tmp_path / "5.yaml").model.uri == "m"
+    with pytest.raises(JobError, match="over 256 files"):
+        load_job(tmp_path / "39.yaml")
+
+
+@pytest.mark.parametrize(
+    "source", [r"\\boxed{(\d+)}", r"boxed{e}", r"(?i)ANSWER:\s*(\w)", r"\d{1,2}", r"x{,2}y", r"[{](\d)"]
+)
+def test_a_pattern_finds_what_python_finds(source):
+    text = r"boxed xxxy answer: B \boxed{123} boxed{e}"
+    expected = re.search(source, text)
+    assert Pattern(source).find(text, last=False) == expected[expected.lastindex or 0]
