@@ -1,5 +1,6 @@
 """From a cell to messages in OpenAI's form, however it was stored. Knows nothing of the model."""
 
+import json
 from typing import Any
 
 import pyarrow as pa
@@ -32,6 +33,23 @@ def without_padding(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_padding(item) for key, item in value.items() if item is not None}
     return list(map(without_padding, value)) if isinstance(value, list) else value
+
+
+def with_json_decoded(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` gives Arrow's JSON type to just those fields, at any depth, in which rows differ in shape."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        try:
+            parsed = json.loads(value)
+            json.dumps(parsed, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
+        except (ValueError, RecursionError):
+            return value
+        return parsed
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        types = {field.name: field.type for field in kind}
+        return {key: with_json_decoded(item, types.get(key, pa.null())) for key, item in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [with_json_decoded(item, kind.value_type) for item in value]
+    return value
 
 
 def read_messages(value: Any, column: str) -> Messages:

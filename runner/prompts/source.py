@@ -9,7 +9,7 @@ from rowmill.backends.types.chats import Chat
 from rowmill.runner.inputs.columns import header_hint, is_text, nested, require_column
 from rowmill.runner.inputs.readers.base import TypedRow
 from rowmill.runner.prompts.examples import Examples
-from rowmill.runner.prompts.messages import holds_chats, read_messages, without_padding
+from rowmill.runner.prompts.messages import holds_chats, read_messages, with_json_decoded, without_padding
 from rowmill.runner.prompts.templates import Template
 from rowmill.runner.prompts.tools import read_tools
 from rowmill.schemas.errors import JobError, RowError
@@ -37,6 +37,7 @@ class PromptSource:
         if examples and examples.match_column:
             require_column("prompt.examples.match_column", examples.match_column, schema)
             self.columns.add(examples.match_column)
+        self._with_json = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
         self._tools_column = settings.tools_column or None
         if settings.tools_column is None and self.key == "messages_column" and "tools" in schema.names:
             self._tools_column = "tools"
@@ -48,11 +49,18 @@ class PromptSource:
         prompt = self._with_examples(values)
         if not (column := self._tools_column):
             return prompt
-        tools = read_tools(_own(values, column), column, ", or set prompt.tools_column: false")
+        tools = read_tools(self._cell(values, column), column, ", or set prompt.tools_column: false")
         return Chat.of(
             [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
             {"tools": tools} if tools else {},
         )
+
+    def _cell(self, values: dict[str, Any], column: str) -> Any:
+        """A chat or its tools, as they were before a table held them."""
+        if not isinstance(values, TypedRow):
+            return values[column]
+        value = without_padding(values[column])
+        return with_json_decoded(value, self._with_json[column]) if column in self._with_json else value
 
     def _with_examples(self, values: dict[str, Any]) -> Any:
         if not self._examples:
@@ -82,15 +90,13 @@ class PromptSource:
                 raise RowError("bad_value", f"{self._column} is not text. A template would turn it into text.")
             return value
         if self.key == "messages_column":
-            return Chat.of(read_messages(nested(_own(values, self._column)), self._column), values.get(OPTIONS, {}))
+            return Chat.of(
+                read_messages(nested(self._cell(values, self._column)), self._column), values.get(OPTIONS, {})
+            )
         value = nested(value)
         if not isinstance(value, list) or not set(map(type, value)) <= {int}:
             raise RowError("bad_value", f"{self._column} is not a list of whole numbers.")
         return value
-
-
-def _own(values: dict[str, Any], column: str) -> Any:
-    return without_padding(values[column]) if isinstance(values, TypedRow) else values[column]
 
 
 def _default_source(schema: pa.Schema) -> tuple[str, str]:

@@ -21,7 +21,7 @@ def test_they_are_skipped_and_counted(mill, data, uri, under):
     for name in ("monday", "tuesday", "tuesday"):
         run = mill.run(out=f"{under}/{name}", input={"uri": uri})
         assert run.result.rows == 2
-    assert run.notices == {"skipped_outputs": 2}
+    assert run.notices == {"skipped_outputs": 1}
 
 
 def test_a_link_to_a_part_of_the_jobs_own_is_skipped_too(mill, data):

@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from rowmill.runner import run_job
 from rowmill.runner.cli import main
-from rowmill.schemas import load_job
-from rowmill.schemas.stored import FORMAT_VERSION
+from rowmill.runner.inputs import listing
+from rowmill.schemas import JobError, load_job
+from rowmill.schemas.stored import FORMAT_VERSION, Plan
 from tests.support.mill import read_output
 
 STORED = Path(__file__).parents[2] / "stored"
@@ -71,3 +73,35 @@ def test_a_table_of_two_engines_no_longer_claims_level_batch(capsys, log):
     assert json.loads((table / "_rowmill/manifest.json").read_text())["reproducibility"] == "batch"
     assert main(["verify", str(table), "--json"]) == 0
     assert "the level is `none`" in json.loads(capsys.readouterr().out)["comparison"]
+
+
+@pytest.fixture
+def misread(mill, monkeypatch):
+    """The first release let its last two chats through unfitted, and did not end a row at its tokenizer's end token."""
+    old = shutil.copytree(STORED / "format-1-misread", mill.folder / "old")
+    # At another address or time, its input would count as new.
+    (stamp,) = Plan.model_validate_json((old / "table/_rowmill/plan.json").read_text()).inputs
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    MemoryFileSystem().put_file(str(old / "rows.jsonl"), stamp.path)
+    monkeypatch.setattr(listing, "file_version", lambda *_: stamp.version)
+    return old
+
+
+def test_chats_that_were_misread_are_computed_again(misread, mill, capsys, log):
+    before = read_output(misread / "table")
+    assert main(["status", str(misread / "table"), "--json"]) == 0
+    assert "unchecked" in json.loads(capsys.readouterr().out)["notices"]
+    result, after = run_job(misread / "job.yaml"), read_output(misread / "table")
+    assert (result.rows_reused, result.rows_computed, result.notices) == (2, 2, {})
+    assert any("checking them once" in line for line in log)
+    assert after.slice(0, 2) == before.slice(0, 2)
+    fresh = read_output(run_job(load_job(misread / "job.yaml", [f"output.uri={misread}/new"])).output)
+    assert after["out_logprob"][2:] == fresh["out_logprob"][2:] != before["out_logprob"][2:]
+
+
+def test_results_of_a_model_that_was_misread_are_not_served(misread):
+    settings = ["sampling.ignore_eos=false", "input.limit=2"]
+    with pytest.raises(JobError, match="end tokens"):
+        run_job(load_job(misread / "job.yaml", [*settings, f"output.uri={misread}/ending"]))
+    elsewhere = [f"output.uri={misread}/new", f"output.reuse_from={misread}/ending"]
+    assert run_job(load_job(misread / "job.yaml", settings + elsewhere)).rows_reused == 0

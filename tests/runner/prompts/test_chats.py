@@ -31,7 +31,7 @@ def sent(monkeypatch):
 
     def watched(self, load, groups, replicas):
         def noted(group):
-            found.extend(list(request.content) for request in group.requests)
+            found.extend(list(request.prompt) for request in group.requests)
             return group
 
         return supervise(self, load, map(noted, groups), replicas)
@@ -108,6 +108,14 @@ def test_a_table_adds_no_other_rows_keys(mill, sent, writer):
         pq.write_table(pa.Table.from_pylist(cells), mill.folder / "a.parquet")
     mill.run(input={"uri": "a.parquet"})
     assert sorted(sent) == sorted(ids_of(mill, row["messages"], row["tools"]) for row in rows)
+
+
+def test_a_content_that_datasets_stored_as_json(mill, sent):
+    use_template(mill, TEMPLATES["text and objects"])
+    rows = [{"messages": [{"role": "user", "content": each}]} for each in ("the mill", [{"type": "text", "text": "a"}])]
+    datasets.Dataset.from_list(rows, on_mixed_types="use_json").save_to_disk(mill.folder / "saved")
+    mill.run(input={"uri": "saved"})
+    assert sorted(sent) == sorted([ids_of(mill, ASK), ids_of(mill, [{"role": "user", "content": "a"}])])
 
 
 def test_sharegpt(mill, sent):
