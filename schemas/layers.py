@@ -81,7 +81,7 @@ def locate(path: str, folder: str) -> str:
     if "://" in folder and not path.startswith(("/", "~")):
         protocol, rest = folder.split("://", 1)
         return f"{protocol}://{posixpath.normpath(posixpath.join(rest, path))}"
-    return posixpath.normpath(Path(folder) / Path(path).expanduser())
+    return posixpath.normpath(Path(folder) / posixpath.expanduser(path))  # As in a shell, `~draft` may be a name.
 
 
 def read_text(uri: str) -> str:

@@ -19,7 +19,7 @@ from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, Key, do
 from rowmill.schemas.layers import Layer, Origin, file_layer, locate, override_layer
 from rowmill.schemas.secrets import Redactor
 
-_NOW = re.compile(r"(?<!\\)\$\{now(?::([^}]*))?\}")
+_NOW = re.compile(r"(?<!\\)\$\{now(?::([^}\ud800-\udfff]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
 _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 

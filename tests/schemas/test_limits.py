@@ -18,6 +18,7 @@ PAST_A_LIMIT = {
     ),
     "depth": ("params: {a: " + "[" * 100 + "]" * 100 + "}", "nested too deeply"),
     "great depth": ("params: {a: " + "[" * 1000 + "]" * 1000 + "}", "nested too deeply"),
+    "half a character": ('params: {a: "${now:%\\ud800}"}', r"params\.a"),
     "size": ("#" * (5 << 20), "larger than 4 MiB"),
     "samples": ("sampling: {n: 1000000000}", r"sampling\.n"),
     "pattern": ("metrics: [{kind: exact_match, target: t, regex: '(a{1000}){1000}'}]", "too large"),
@@ -48,3 +49,8 @@ def test_a_pattern_finds_what_python_finds(source):
     text = r"boxed xxxy answer: B \boxed{123} boxed{e}"
     expected = re.search(source, text)
     assert Pattern(source).find(text, last=False) == expected[expected.lastindex or 0]
+
+
+def test_a_tilde_before_no_users_name_is_part_of_the_path(tmp_path):
+    (tmp_path / "job.yaml").write_text(JOB.replace("uri: i", "uri: ~draft/rows.csv"))
+    assert load_job(tmp_path / "job.yaml").input.uri == (f"{tmp_path}/~draft/rows.csv",)

@@ -87,10 +87,13 @@ def misread(mill, monkeypatch):
     return old
 
 
-def test_chats_that_were_misread_are_computed_again(misread, mill, capsys, log):
-    before = read_output(misread / "table")
+def test_status_says_that_old_rows_are_unchecked(misread, capsys, log):
     assert main(["status", str(misread / "table"), "--json"]) == 0
     assert "unchecked" in json.loads(capsys.readouterr().out)["notices"]
+
+
+def test_chats_that_were_misread_are_computed_again(misread, log):
+    before = read_output(misread / "table")
     result, after = run_job(misread / "job.yaml"), read_output(misread / "table")
     assert (result.rows_reused, result.rows_computed, result.notices) == (2, 2, {})
     assert any("checking them once" in line for line in log)
