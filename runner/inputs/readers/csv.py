@@ -133,7 +133,8 @@ class CsvReader(GridReader):
                 f"{name}: both {best[0]!r} and {best[1]!r} would split it into columns. Set input.delimiter."
             )
         if (delimiter := best[0] if best else plain) not in headers:
-            top = tops[delimiter] or list(self._split(start, first, delimiter, name))
+            if not (top := tops[delimiter] or list(self._split(start, first, delimiter, name))):
+                raise JobError(f"{name}: it is blank from line {first} on. Check it and input.header_row.")
             raise self._no_header(top, name, "; else check input.delimiter, and put quotes around cells that hold it")
         return delimiter, headers[delimiter]
 

@@ -227,6 +227,11 @@ def test_hive_partitions_become_columns(tmp_path):
         assert read(tmp_path / uri) == (source.to_pylist(), source)
 
 
+def test_a_header_row_among_no_break_spaces(tmp_path):
+    with pytest.raises(JobError, match="blank from line 3 on"):
+        read(written(tmp_path, "a.csv", "a,b\n1,2\n\xa0\xa0"), header_row=3)
+
+
 def test_files_whose_columns_differ(tmp_path):
     for name, table in {"a": {"n": pa.array([1], pa.int8())}, "b": {"N": [300], "more": ["x"]}}.items():
         pq.write_table(pa.table(table), tmp_path / f"{name}.parquet")

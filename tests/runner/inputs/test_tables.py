@@ -88,8 +88,14 @@ def test_pandas_json(tmp_path, orient, indent):
     assert read(tmp_path / "a.json")[0] == pd.read_json(tmp_path / "a.json", orient=orient).to_dict("records") == ROWS
 
 
-def test_one_object_that_may_be_a_table_is_counted(mill):
-    written(mill.folder, "a.json", json.dumps({"prompt": "the mill", "data": ROWS}))
+def test_a_frame_whose_columns_lack_rows(tmp_path):
+    path = written(tmp_path, "a.json", '{"prompt": {"1": "a"}, "note": {"0": "b", "1": "c"}}')
+    assert read(path)[0] == pd.read_json(path).astype(object).replace({float("nan"): None}).to_dict("records")
+
+
+@pytest.mark.parametrize("other", [{"data": ROWS}, {"n": {"0": 1, "1": 2}}])
+def test_one_object_that_may_be_a_table_is_counted(mill, other):
+    written(mill.folder, "a.json", json.dumps({"prompt": "the mill"} | other))
     assert mill.run(input={"uri": "a.json"}).notices == {"table_like_row": 1}
 
 
