@@ -30,14 +30,16 @@ def is_text(kind: pa.DataType) -> bool:
 
 def nested(value: Any, openers: str = "[") -> Any:
     """A cell that should hold a list, or with other `openers` an object. CSV can only hold it as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(tuple(openers)):
-        try:
-            parsed = json.loads(value)
-            json.dumps(parsed, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
-        except (ValueError, RecursionError):
-            return value
-        return parsed
-    return value
+    return json_or_text(value) if isinstance(value, str) and value.lstrip().startswith(tuple(openers)) else value
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        parsed = json.loads(text)
+        json.dumps(parsed, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
+    except (ValueError, RecursionError):
+        return text
+    return parsed
 
 
 def kept_columns(job: Job, schema: pa.Schema, results: pa.Schema) -> pa.Schema:

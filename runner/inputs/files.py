@@ -90,6 +90,9 @@ class Inputs:
         if count := sum(counter.found.rows for counter in counters):
             ids.finish(schema, self.batches(ids.columns))
         files = [counter.found for counter in counters]
+        if (kept := self._settings.keep_columns) != "all":
+            for name in set(schema.names).difference(kept):
+                del reader.noted["mixed_columns", repr(name)]
         return Survey(count, schema, size, files, counted(reader.noted), reader.lists_as_text())
 
     def places(self, survey: Survey, rows_per_part: int, indexes: Iterable[int]) -> Iterator[Place]:

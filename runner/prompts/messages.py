@@ -1,12 +1,11 @@
 """From a cell to messages in OpenAI's form, however it was stored. Knows nothing of the model."""
 
-import json
 from typing import Any
 
 import pyarrow as pa
 
 from rowmill.backends.types.chats import Messages
-from rowmill.runner.inputs.columns import nested
+from rowmill.runner.inputs.columns import json_or_text, nested
 from rowmill.schemas.errors import RowError
 
 _SHAREGPT_ROLES = {
@@ -38,12 +37,7 @@ def without_padding(value: Any) -> Any:
 def with_json_decoded(value: Any, kind: pa.DataType) -> Any:
     """`datasets` gives Arrow's JSON type to just those fields, at any depth, in which rows differ in shape."""
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
-        try:
-            parsed = json.loads(value)
-            json.dumps(parsed, ensure_ascii=False).encode()  # Refuses half of a surrogate pair.
-        except (ValueError, RecursionError):
-            return value
-        return parsed
+        return json_or_text(value)
     if isinstance(value, dict) and pa.types.is_struct(kind):
         types = {field.name: field.type for field in kind}
         return {key: with_json_decoded(item, types.get(key, pa.null())) for key, item in value.items()}

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rowmill.schemas import JobError
 from tests.support.encoders import saved
-from tests.support.models import generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
+from tests.support.models import generate_alone, load_reference, random_model, token_logprobs, tokenizer_of, with_lora
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
 
 TEXTS = prompts(3, longest=6)
@@ -162,6 +162,22 @@ def test_a_cross_encoders_saved_activation(mill, activation):
         task={"kind": "classify", "pair_column": "other"},
     )
     assert run["out_score"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_cross_encoder_that_takes_messages(mill):
+    random_model("llama").save_pretrained(mill.folder / "base")
+    byte_level_tokenizer(chat=True).save_pretrained(mill.folder / "base")
+    edit(mill.folder / "base/config.json", architectures=["LlamaForSequenceClassification"], pad_token_id=0)
+    edit(mill.folder / "base/tokenizer_config.json", pad_token=tokenizer_of(mill.model).convert_ids_to_tokens(0))
+    torch.manual_seed(0)
+    theirs = CrossEncoder(str(mill.folder / "base"), num_labels=1, device="cpu")
+    theirs.save_pretrained(str(mill.folder / "model"), create_model_card=False)
+    rows = [{"prompt": text, "other": "a mill"} for text in TEXTS]
+    with pytest.raises(JobError, match="two messages with the roles `query` and `document`"):
+        mill.run(rows, model=MODEL, task={"kind": "classify", "pair_column": "other"})
+    pairs = [[{"role": "query", "content": text}, {"role": "document", "content": "a mill"}] for text in TEXTS]
+    run = mill.run([{"messages": pair} for pair in pairs], model=MODEL, task={"kind": "classify"})
+    assert run["out_score"] == pytest.approx(theirs.predict([(text, "a mill") for text in TEXTS]).tolist(), abs=1e-4)
 
 
 def test_a_causal_cross_encoder_can_choose(mill, folder):
