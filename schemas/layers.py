@@ -176,6 +176,8 @@ def parse_schema(text: str, name: str) -> dict[str, Any]:
 
 def override_layer(override: str) -> Layer:
     """`a.b=value`. Brackets, braces and quotes around the whole value are YAML; anything else is one bare value."""
+    if len(override) > _MOST_BYTES:
+        raise JobError(f"command line: an override is larger than {_MOST_BYTES >> 20} MiB. Keep data in the input.")
     name, equals, text = override.partition("=")
     key = tuple(name.strip().split("."))
     if key[:2] == SCHEMA_KEY and len(key) > 2:

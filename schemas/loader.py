@@ -22,6 +22,8 @@ from rowmill.schemas.secrets import Redactor
 _NOW = re.compile(r"(?<!\\)\$\{now(?::([^}\ud800-\udfff]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
 _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+# OmegaConf parses all of a text that has a reference, at some 500 bytes of memory for each character.
+_MOST_PARSED_CHARACTERS = 500_000
 
 
 def load_job(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Job:
@@ -76,9 +78,14 @@ def _interpolate(layer: Layer) -> dict[str, Any]:
             raise JobError(f"{layer.origin_of(key).label}: {path} must be given. Add {path}=VALUE to the command.")
         if isinstance(container[name], str):
             container[name] = _NOW.sub(lambda m: now.strftime((m[1] or "%Y-%m-%d").strip("'\"")), container[name])
+    texts = [str(container[name]) for container, name, _ in leaves(values)]
+    if (parsed := sum(len(text) for text in texts if "${" in text)) > _MOST_PARSED_CHARACTERS:
+        raise JobError(
+            f"{layer.origin_of(()).label}: its texts with ${{...}} have over {_MOST_PARSED_CHARACTERS:,} characters. "
+            "Give a long text a key of its own under params, and refer to that."
+        )
     try:
-        texts = [container[name] for container, name, _ in leaves(values)]
-        resolved = resolve(values, len(texts)) if any("${" in str(text) for text in texts) else values
+        resolved = resolve(values, len(texts)) if parsed else values
     except (TooCostlyError, RecursionError):
         raise JobError(
             f"{layer.origin_of(()).label}: its ${{...}} references expand to too much, or lie too deep. "

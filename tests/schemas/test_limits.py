@@ -33,6 +33,21 @@ def test_a_job_past_a_limit_is_refused(tmp_path, kind):
         load_job(tmp_path / "job.yaml")
 
 
+def test_an_override_is_bounded_as_a_file_is(tmp_path):
+    (tmp_path / "job.yaml").write_text(JOB)
+    with pytest.raises(JobError, match="larger than 4 MiB"):
+        load_job(tmp_path / "job.yaml", ["params.a=" + "9" * (5 << 20)])
+
+
+def test_a_long_text_needs_a_key_apart_from_references(tmp_path):
+    (tmp_path / "job.yaml").write_text(JOB)
+    text = "x" * 600_000
+    with pytest.raises(JobError, match="a key of its own"):
+        load_job(tmp_path / "job.yaml", ["params.a=${model.uri}" + text])
+    job = load_job(tmp_path / "job.yaml", ["params.a=${model.uri}${params.b}", f"params.b={text}"])
+    assert job.params["a"] == "m" + text
+
+
 def test_bases_that_double(tmp_path):
     (tmp_path / "0.yaml").write_text(JOB)
     for depth in DOUBLING:
