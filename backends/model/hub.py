@@ -2,6 +2,7 @@
 
 import glob
 import json
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -13,6 +14,11 @@ from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.stored import Source
 
 _SMALL_FILES = [pattern for pattern in file_kinds.PATTERNS if not file_kinds.holds_tensors(pattern)]
+
+# We ask for files that most repositories lack, and the library warns of each such request.
+logging.getLogger("huggingface_hub._snapshot_download").addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 
 def is_hub_name(uri: str) -> bool:

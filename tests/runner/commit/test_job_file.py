@@ -1,6 +1,7 @@
 """What an output folder says of its job: enough to run it again, and nothing private."""
 
 import json
+import logging
 import shutil
 from datetime import date
 
@@ -61,8 +62,10 @@ def test_it_runs_without_the_files_that_it_was_made_from(mill, examples):
     assert verify(str(moved), 3, 0, ())["ok"]
 
 
-def test_a_hub_model_is_pinned(mill):
+def test_a_hub_model_is_pinned(mill, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
     run = mill.run([], model={"uri": "EleutherAI/pythia-70m"})
+    assert "No files matched" not in caplog.text
     model = load_job(run.folder / "_rowmill/job.yaml").model
     assert (model.revision, model.dtype) == (run.manifest["model"]["weights"]["commit"], "float32")
 
