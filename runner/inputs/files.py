@@ -108,8 +108,9 @@ class Inputs:
             yield Place(index, first, tuple(spans))
 
     def reader(self, preferred: Collection[str]) -> Reader:
-        """A column takes the spelling of `preferred`."""
-        return self._reader(self._settings, ColumnNames(preferred, [*self._named, "prompt", "messages"]))
+        """A column takes the job's spelling, else its first in `preferred`, just as in the counting pass."""
+        spellings = [*sorted(self._named, reverse=True), *preferred]
+        return self._reader(self._settings, ColumnNames(spellings, [*self._named, "prompt", "messages"]))
 
     def respells(self, schema: pa.Schema) -> bool:
         """Whether the job now names a column of an earlier survey in another way."""

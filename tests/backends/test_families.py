@@ -56,9 +56,8 @@ def test_multi_label_scores_truncation_and_accuracy(mill):
     )
     texts, theirs = ["the mill", "stone " * 99], pipeline("text-classification", str(mill.folder / "model"))
     expected = theirs(texts, truncation=True, max_length=62)
-    rows = [
-        {"prompt": t, "gold": gold} for t, gold in zip(texts, [expected[0]["label"].lower(), "neither"], strict=True)
-    ]
+    wrong = next(label for label in theirs.model.config.label2id if label != expected[1]["label"])
+    rows = [{"prompt": t, "gold": gold} for t, gold in zip(texts, [expected[0]["label"].lower(), wrong], strict=True)]
     run = mill.run(rows, model=MODEL, task=CLASSIFY, metrics=[{"kind": "accuracy", "target": "gold"}])
     assert run["out_score"] == pytest.approx([each["score"] for each in expected], abs=1e-4)
     assert (run["out_truncated_tokens"], run.result.metrics[0]["value"]) == ([0, 39], 0.5)

@@ -22,11 +22,11 @@ def look_like_data(names: Sequence[str]) -> bool:
 
 
 class ColumnNames:
-    """A column takes the spelling of `preferred`, else that of the first file which has it."""
+    """A column takes its first spelling in `preferred`, else that of the first file which has it."""
 
-    def __init__(self, preferred: Iterable[str], header_hints: Iterable[str] = ()) -> None:
+    def __init__(self, preferred: Sequence[str], header_hints: Iterable[str] = ()) -> None:
         self._kept = set(preferred)
-        self._by_fold = {fold(name): name for name in sorted(self._kept)}
+        self._by_fold = {fold(name): name for name in reversed(preferred)}
         self._renamed: set[str] = set()
         # Folded names by which a header is told from what stands above it.
         self.hints = frozenset(map(fold, header_hints))

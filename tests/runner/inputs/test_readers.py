@@ -7,6 +7,7 @@ import lzma
 import re
 import zipfile
 from datetime import date, datetime
+from itertools import permutations
 
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -167,6 +168,13 @@ def test_jsonl_lines(tmp_path):
     values, table = read(written(tmp_path, "a.jsonl", "\n".join(lines)))
     assert values == [*({"q": text} for text in good), "bad_encoding", "bad_json", "bad_json"]
     assert table["q"].to_pylist() == [*good, None, None, None]
+
+
+@pytest.mark.parametrize(("first", "second", "third"), list(permutations(["a", "A", " a"])))
+def test_a_third_spelling_joins_the_first_of_two_columns(tmp_path, first, second, third):
+    lines = [json.dumps({first: 1, second: [2]}), json.dumps({third: 3})]
+    table = read(written(tmp_path, "a.jsonl", "\n".join(lines)))[1]
+    assert table.to_pydict() == {first: [1, 3], second: [[2], None]}
 
 
 def test_a_cell_that_spells_a_column_is_no_header(tmp_path):
