@@ -3,10 +3,9 @@
 from functools import partial
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 
-from rowmill.backends.model.tensors import Tensors
+from rowmill.backends.model.tensors import Tensors, bfloat16
 
 # The arrays have no names: they come in the order of the flattened parameter tree. Beside each, how its shards join.
 _LAYER = {
@@ -51,5 +50,5 @@ def _arrays_of(shard: Path) -> list[tuple[Path, str]]:
 def _load(path: Path, name: str) -> np.ndarray:
     with np.load(path) as archive:
         array = archive[name]
-    array = array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    array = array.view(bfloat16()) if array.dtype == np.dtype("V2") else array
     return array[0] if array.ndim > 1 and len(array) == 1 else array

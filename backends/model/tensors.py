@@ -7,14 +7,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from safetensors import safe_open
 
 # Each tensor's name, and what reads it.
 Tensors = dict[str, Callable[[], np.ndarray]]
 
-FLOAT_TYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+
+def bfloat16() -> Any:
+    """NumPy's type. Teaching NumPy that type takes over a second, so only a process that meets it does."""
+    import ml_dtypes
+
+    return ml_dtypes.bfloat16
+
+
+def float_type(name: str) -> Any:
+    """By its name in a safetensors file."""
+    return bfloat16() if name == "BF16" else {"F64": np.float64, "F32": np.float32, "F16": np.float16}[name]
 
 
 def read_tensors(folder: Path, *names: str) -> Tensors:
@@ -40,6 +49,8 @@ def _read_file(path: Path) -> Tensors:
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
     """The file is opened for each tensor: its mapped pages would otherwise stay beside our copy of them."""
     with safe_open(path, "numpy") as file:
+        if file.get_slice(name).get_dtype() == "BF16":
+            bfloat16()
         return file.get_tensor(name)
 
 
@@ -53,14 +64,12 @@ def to_numpy(tensor: Any) -> np.ndarray:
     import torch
 
     tensor = tensor.detach()
-    return (
-        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
+    return tensor.view(torch.int16).numpy().view(bfloat16()) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 def to_torch(array: np.ndarray) -> Any:
     import torch
 
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -6,7 +6,6 @@ fingerprint. Only a server's replies can be wrong under the same key.
 
 from collections.abc import Mapping
 
-from rowmill.backends.server.corrections import was_asked_wrongly
 from rowmill.backends.types.route import Route
 from rowmill.runner.inputs.files import Inputs
 from rowmill.runner.inputs.places import PlaceReader
@@ -17,7 +16,11 @@ from rowmill.schemas.stored import PartFooter, digest
 
 
 def has_wrong_old_result(row: RowWork, route: Route | None) -> bool:
-    return bool(route and route.server and row.request and was_asked_wrongly(row.request, route))
+    if not (route and route.server and row.request):
+        return False
+    from rowmill.backends.server.corrections import was_asked_wrongly  # Only a job with a server waits for aiohttp.
+
+    return was_asked_wrongly(row.request, route)
 
 
 def parts_still_hold(

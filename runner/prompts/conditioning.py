@@ -137,13 +137,13 @@ def _read_codebooks(job: Job, uri: str) -> np.ndarray:
         data = retried(lambda: filesystem.cat_file(path))
     except Exception as error:
         raise storage_error("model.uri", f"read conditioning.codebooks, {uri}", error) from None
-    from rowmill.backends.model.tensors import FLOAT_TYPES
+    from rowmill.backends.model.tensors import float_type
 
     try:
         entries = sorted(
             safetensors.deserialize(data), key=lambda entry: re.sub(r"\d+", lambda m: m[0].zfill(9), entry[0])
         )
-        tables = [np.frombuffer(each["data"], FLOAT_TYPES[each["dtype"]]).reshape(each["shape"]) for _, each in entries]
+        tables = [np.frombuffer(each["data"], float_type(each["dtype"])).reshape(each["shape"]) for _, each in entries]
         return np.concatenate([table.reshape(-1, *table.shape[-2:]) for table in tables]).astype(np.float32)
     except Exception as error:
         raise JobError(

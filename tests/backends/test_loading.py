@@ -1,6 +1,8 @@
 """The architecture table, the streaming loader and what is read from a config, against transformers and PEFT."""
 
 import shutil
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -167,3 +169,15 @@ def test_a_decoders_packed_embeddings_equal_transformers_and_keep_their_bits(mil
     ]
     assert (runs[0].result.reproducibility, runs[0]["out_embedding"]) == ("row", runs[1]["out_embedding"])
     np.testing.assert_allclose(runs[0]["out_embedding"], mill.run(TINY_PROMPTS, task=task)["out_embedding"], atol=1e-4)
+
+
+def test_only_a_process_that_reads_bfloat16_loads_that_type(tmp_path):
+    save_file({"wide": torch.ones(1), "half": torch.tensor([1.5]).bfloat16()}, tmp_path / "model.safetensors")
+    script = """
+import pathlib, sys, rowmill.runner.executors.worker
+from rowmill.backends.model.tensors import read_tensors
+for name in ("wide", "half"):
+    print(float(read_tensors(pathlib.Path(), "model.safetensors")[name]()[0]), "ml_dtypes" in sys.modules)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed.splitlines() == ["1.0 False", "1.5 True"]
