@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rowmill.runner.inputs.shapes import LONGEST_NAME
 from rowmill.schemas.errors import JobError
 
 _DATA = re.compile(r"^-?[0-9]+(\.[0-9]+)?$|\s\S{1,40}[.?!]$|.{80}")
@@ -32,6 +33,8 @@ class ColumnNames:
         self.hints = frozenset(map(fold, header_hints))
 
     def settle(self, header: Sequence[str], file: str) -> list[str]:
+        if max(map(len, header), default=0) > LONGEST_NAME:
+            raise JobError(f"{file}: a column's name has over {LONGEST_NAME:,} characters. Shorten it. {NO_HEADER}")
         if doubled := [name for name, count in Counter(header).items() if count > 1]:
             raise JobError(f"{file}: two columns are named {doubled[0]!r}. Rename one. {NO_HEADER}")
         spellings = Counter(map(fold, header))

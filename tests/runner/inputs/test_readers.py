@@ -177,6 +177,14 @@ def test_a_third_spelling_joins_the_first_of_two_columns(tmp_path, first, second
     assert table.to_pydict() == {first: [1, 3], second: [[2], None]}
 
 
+def test_a_huge_key_names_no_field_or_column(tmp_path):
+    huge = {"9" * 70_000: 1}
+    table = read(written(tmp_path, "a.jsonl", json.dumps({"a": huge})))[1]
+    assert table["a"].to_pylist() == [json.dumps(huge)]
+    with pytest.raises(JobError, match="name has over 65,536 characters"):
+        read(written(tmp_path, "a.jsonl", json.dumps(huge)))
+
+
 def test_a_cell_that_spells_a_column_is_no_header(tmp_path):
     rows = read(written(tmp_path, "a.csv", "text,kind\nhi,prompt\nho,reply\n"))[0]
     assert [row["text"] for row in rows] == ["hi", "ho"]
