@@ -113,5 +113,5 @@ class Mill:
 
     def command(self, *arguments, **options):
         return subprocess.run(
-            [*ROWMILL, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, timeout=300, **options
+            [*ROWMILL, *map(str, arguments)], cwd=self.folder, capture_output=True, text=True, timeout=600, **options
         )

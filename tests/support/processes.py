@@ -9,7 +9,8 @@ import psutil
 from tests.support.mill import ROWMILL
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=600):
+    """The first job of a test run compiles the kernels, which takes minutes on a busy machine."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
