@@ -50,7 +50,7 @@ def _read_safetensor(path: Path, name: str) -> np.ndarray:
     """The file is opened for each tensor: its mapped pages would otherwise stay beside our copy of them."""
     with safe_open(path, "numpy") as file:
         if file.get_slice(name).get_dtype() == "BF16":
-            bfloat16()
+            bfloat16()  # safetensors asks NumPy for the type by its name.
         return file.get_tensor(name)
 
 

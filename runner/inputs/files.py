@@ -70,7 +70,7 @@ class Inputs:
 
     def survey(self, earlier: Sequence[FileContent] = ()) -> Survey:
         """The counting pass. It also tells which files begin with the rows that `earlier` found."""
-        reader, ids = self.reader(self._named), IdCheck(self._settings.id_column)
+        reader, ids = self.reader(), IdCheck(self._settings.id_column)
         counters: list[FileCounter] = []
         size = 0
         for index, batch in self._batches(reader, ids.columns, checked=True):
@@ -107,7 +107,7 @@ class Inputs:
                 spans += [Span(self._files[at], self._partitions[0][at], start, end, mark)] if end else []
             yield Place(index, first, tuple(spans))
 
-    def reader(self, preferred: Collection[str]) -> Reader:
+    def reader(self, preferred: Collection[str] = ()) -> Reader:
         """A column takes the job's spelling, else its first in `preferred`, just as in the counting pass."""
         spellings = [*sorted(self._named, reverse=True), *preferred]
         return self._reader(self._settings, ColumnNames(spellings, [*self._named, "prompt", "messages"]))
