@@ -38,3 +38,11 @@ def looks_like_cp1252(data: bytes) -> bool:
     """Western languages put a few accented letters among plain ones. Other scripts have whole words of such bytes."""
     runs = list(map(len, _HIGH_RUN.findall(data)))
     return not _UNDEFINED_IN_CP1252.search(data) and sum(run for run in runs if run > 3) <= sum(runs) / 2
+
+
+def without_code_fence(text: str) -> str:
+    """Of a whole text that was copied from Markdown. The fence's lines are left empty, so lines keep their numbers."""
+    opening = re.match(r"(\s*)```\w*[ \t]*(?=[\r\n])", text)
+    if not opening or not text.rstrip().endswith(("\n```", "\r```")):
+        return text
+    return opening[1] + text.rstrip()[opening.end() : -3]

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence
+from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence, without_code_fence
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import PROMPT_SOURCES
 from rowmill.schemas.keys import DATA_KEYS, SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_literal
@@ -224,7 +224,7 @@ class _Builder:
 
     def parse(self, text: str, key: Key) -> Any:
         try:
-            node = yaml.compose(text, yaml.SafeLoader)
+            node = yaml.compose(without_code_fence(text), yaml.SafeLoader)
             return None if node is None else self._build(node, key)
         except yaml.MarkedYAMLError as error:
             hint = "Indent with spaces, and put quotes around text that holds ': ', '#' or starts with '{'."

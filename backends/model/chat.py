@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from rowmill.backends.model import long_texts
 from rowmill.backends.model.chat_style import ChatStyle
+from rowmill.backends.model.chat_template import BoundedChatTemplate
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.chats import Chat, Messages, is_continued, options_of
+from rowmill.schemas.errors import JobError
 
 _CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
 # transformers lets no function into a chat template, so its `strftime_now` is shadowed by a macro over plain data.
@@ -34,6 +36,7 @@ class ChatEncoder:
         self._is_plain = tokenizer.plain_compiled() is not None
         self._vocabulary = vocabulary
         self._styles: dict[bool, ChatStyle] = {}
+        self._bounded = lru_cache(BoundedChatTemplate)
         # transformers would guard every added token that the template spells anywhere, and has no setting for fewer.
         self._inner._get_control_tokens = lambda _: self._control_tokens
 
@@ -72,16 +75,18 @@ class ChatEncoder:
         defaults = {"add_generation_prompt": not continued, "continue_final_message": continued}
         arguments = defaults | {"sanitize_control_tokens": True} | self._options | own
         arguments |= {"tokenize": True, "return_dict": False}
-        template = self._inner.get_chat_template(tools=arguments.get("tools"))
-        if "strftime_now" in template:
-            fields = {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
-            arguments |= {"chat_template": _FROZEN_CLOCK + template, "frozen_clock": fields}
-        return arguments
+        source = self._inner.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+        if "strftime_now" in source:
+            source = _FROZEN_CLOCK + source
+            arguments["frozen_clock"] = {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
+        return arguments | {"chat_template": self._bounded(source).for_transformers()}
 
     def _render(self, chats: dict[int, Messages], arguments: dict[str, Any]) -> dict[int, str]:
         """Leaves out those that the template refuses."""
         try:
             texts = self._inner.apply_chat_template(list(chats.values()), **arguments) if chats else []
+        except JobError:
+            raise
         except Exception:
             items = list(chats.items())
             halves = (items[::2], items[1::2]) if len(items) > 1 else ()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from rowmill.backends.types.chats import Chat, Messages, text_of
-from rowmill.schemas.errors import RowError
+from rowmill.schemas.errors import JobError, RowError
 
 _MOST_SHAPES = 4096
 _HELLO = {"role": "user", "content": "Hello"}
@@ -113,6 +113,8 @@ class ChatStyle:
     def _try(self, chat: Chat) -> str:
         try:
             return self._render(chat)
+        except JobError:
+            raise
         except Exception:
             return ""
 

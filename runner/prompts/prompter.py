@@ -171,6 +171,8 @@ class Prompter:
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
             tokens = self._chat_encoder.encode(messages)
+        except JobError:
+            raise
         except Exception as error:
             raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
         return self._frame(tokens)

@@ -3,23 +3,18 @@
 import json
 import math
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NoReturn
 
 import pyarrow as pa
-from jinja2 import TemplateError, Undefined, meta, nodes
+from jinja2 import StrictUndefined, Undefined, nodes
 from loguru import logger
 
+from rowmill.backends.templating.budget import OverBudget
+from rowmill.backends.templating.sandbox import BoundedTemplate, Sandbox
 from rowmill.runner.inputs.columns import require_column
-from rowmill.runner.prompts.budget import BUDGET, OverBudget
-from rowmill.runner.prompts.sandbox import Sandbox
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
 from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import read_text
-
-_MOST_CHARACTERS, _MOST_TOKENS = 4 << 20, 50_000
-# After so many first rows over their budget, the template is to blame.
-_MOST_OVERRUNS = 3
 
 
 class _Null(Undefined):
@@ -54,35 +49,23 @@ def _to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(value, ensure_ascii=False, indent=indent, default=other)
 
 
-_ENVIRONMENT = Sandbox({"tojson": _to_json})
+class _RowSandbox(Sandbox):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `row.items` is the column of that name, if there is one.
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
+_ENVIRONMENT = _RowSandbox({"tojson": _to_json}, {}, undefined=StrictUndefined, keep_trailing_newline=True)
 _ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
 class Template:
     def __init__(self, key: str, source: str, params: dict[str, Any]) -> None:
         self.key, self.source = key, source
-        self._overruns: int | None = 0
-        try:
-            if len(source) > _MOST_CHARACTERS or any(islice(_ENVIRONMENT.lex(source), _MOST_TOKENS, None)):
-                raise JobError(
-                    f"{key}: it has over {_MOST_CHARACTERS:,} characters or {_MOST_TOKENS:,} Jinja tokens. "
-                    "Keep data in the input."
-                )
-            self._tree = _ENVIRONMENT.parse(source)
-            self._template = _ENVIRONMENT.from_string(_ENVIRONMENT.metered(_ENVIRONMENT.parse(source)))
-            self._variables = meta.find_undeclared_variables(self._tree)
-        except (RecursionError, SyntaxError, MemoryError):
-            raise JobError(
-                f"{key}: the template is nested too deeply. Use fewer brackets, blocks or filters in a row."
-            ) from None
-        except ValueError as error:
-            raise JobError(f"{key}: the template is not valid Jinja: {describe(error)}.") from None
-        except TemplateError as error:
-            line = getattr(error, "lineno", 1)
-            raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
+        self._template = BoundedTemplate(key, source, _ENVIRONMENT)
+        self._tree, self._variables = self._template.tree, self._template.variables
         # Where it goes through the whole row: the input's columns.
         self._order: list[str] = []
-        self._template.globals = dict(self._template.globals)  # Each render copies them, a ChainMap slowly.
         self.params: dict[str, Any] = {}
         for name in self._fields_of("params"):
             if name is not None and name not in params:
@@ -118,21 +101,14 @@ class Template:
         if self._order:
             values = {name: values[name] for name in self._order if name in values} | values
         row = {name: value if type(value) is str else _mark_nulls(value, name) for name, value in values.items()}
-        BUDGET.start(self.key, row)
         try:
-            text, self._overruns = self._template.render(row | {"row": row, "params": self.params}), None
-            return text
+            return self._template.render(row | {"row": row, "params": self.params}, row)
         except OverBudget as error:
-            self._overruns = None if self._overruns is None else self._overruns + 1
-            if self._overruns == _MOST_OVERRUNS:
-                raise JobError(f"{self.key}: {error.args[1]}") from None
             raise RowError("template_error", f"{self.key} failed: {error.args[1]}") from None
         except (RowError, JobError):
             raise
         except Exception as error:
             raise RowError("template_error", f"{self.key} failed: {describe(error)}.") from None
-        finally:
-            BUDGET.row = None
 
     def _fields_of(self, variable: str) -> Iterator[str | None]:
         """The constant keys read from `variable`, and None for each other use of it."""

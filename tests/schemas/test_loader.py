@@ -128,3 +128,9 @@ def test_job_files_as_people_save_them(tmp_path, encoding):
     (tmp_path / "a.YML").write_bytes(text.replace("uri: a", "uri:\xa0a").encode(encoding))
     with pytest.raises(JobError, match=r"a\.YML:2: .*no-break space"):
         load_job(tmp_path / "a.YML")
+
+
+def test_a_job_copied_with_its_code_fence(load):
+    assert load(base=f"```yaml\n{MINIMAL}```\n") == load()
+    with pytest.raises(JobError, match=r"base\.yaml:5"):
+        load(base=f"```yaml\n{MINIMAL}sampling: {{seeed: 1}}\n```\n")

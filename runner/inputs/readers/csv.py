@@ -10,7 +10,7 @@ from itertools import chain, islice, takewhile
 from typing import IO, Any, ClassVar
 
 from rowmill.runner.inputs.readers import limits
-from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence
+from rowmill.runner.inputs.readers.decoding import has_bad_bytes
 from rowmill.runner.inputs.readers.grid import TOP_ROWS, GridReader, Header, Line, first_rows, without_gaps
 from rowmill.runner.inputs.readers.lines import Block, LineEntry, TextFile
 from rowmill.runner.inputs.readers.records import RecordBatch, in_batches
@@ -43,6 +43,7 @@ class CsvReader(GridReader):
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         csv.field_size_limit(limits.ROW_BYTES)
         file = TextFile(stream, name, self._settings, self.notes, entry and entry.line)
+        file.drop_code_fence()
         # Those whose lines have been taken, and may be in no batch yet.
         blocks: deque[Block] = deque()
 
@@ -78,7 +79,6 @@ class CsvReader(GridReader):
         start, _ = next(in_batches(sized, _TOP_LINES, limits.ROW_BYTES), ([], 0))
         if not start and first > 1:
             raise JobError(f"input.header_row: {name} has no line {first}. Lower it.")
-        refuse_code_fence("".join(start[:3]), name)
         delimiters = _DELIMITERS if self._settings.delimiter == "auto" else self._settings.delimiter
         if start and (declared := _EXCEL_DELIMITER.fullmatch(start[0])):
             delimiters, start, first = declared[1], start[1:], first + 1

@@ -87,11 +87,6 @@ def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, coding: Coding, notes: l
     yield decoder.decode(b"", final=True)
 
 
-def refuse_code_fence(start: str, name: str) -> None:
-    if start.lstrip().startswith("```"):
-        raise JobError(f"{name}: it starts with a Markdown code fence (```). Remove that line and the last.")
-
-
 def has_bad_bytes(text: str) -> bool:
     if text.isascii():
         return False

@@ -11,7 +11,7 @@ from typing import IO, Any, ClassVar
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Values
-from rowmill.runner.inputs.readers.decoding import has_bad_bytes, refuse_code_fence
+from rowmill.runner.inputs.readers.decoding import has_bad_bytes
 from rowmill.runner.inputs.readers.frames import looks_like_table, rows_of_frame
 from rowmill.runner.inputs.readers.limits import DEEPEST
 from rowmill.runner.inputs.readers.lines import TextFile
@@ -37,8 +37,8 @@ class JsonlReader(RecordReader):
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         file = TextFile(stream, name, self._settings, self.notes, entry)
+        file.drop_code_fence()
         start = "" if entry else file.first_chunk.lstrip()
-        refuse_code_fence(start, name)
         if start.startswith(("//", "/*", "#")):
             raise JobError(f"{name}: it starts with a comment, and JSON has none. Remove it.")
         missing: list[int] = []

@@ -8,6 +8,8 @@ from typing import IO
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.decoding import Coding, text_chunks, text_chunks_from
+from rowmill.schemas.encodings import without_code_fence
+from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Input
 
 
@@ -46,6 +48,15 @@ class TextFile:
             self._chunks = text_chunks_from(stream, name, entry.coding, entry.offset)
         self._entry = entry
         self.first_chunk = next(self._chunks, "")
+
+    def drop_code_fence(self) -> None:
+        """What people paste fits into one chunk. Its lines are then no longer at their offsets."""
+        if self._entry.wanted > 1 or not self.first_chunk.lstrip().startswith("```"):
+            return
+        bare = without_code_fence(self.first_chunk)
+        if bare == self.first_chunk or any(self._chunks):
+            raise JobError(f"{self._name}: it starts with a Markdown code fence (```). Remove the fence's lines.")
+        self.first_chunk, self._seekable = bare, False
 
     def chunks(self) -> Iterator[str]:
         return chain([self.first_chunk], self._chunks)

@@ -131,7 +131,7 @@ UNREADABLE = [
     ("a.csv", 'q,n\n"a,1\nb,2\n', "line 2 has a stray quote"),
     ("a.csv", "q,q\n1,2", "two columns are named 'q'"),
     ("a.csv", "prompt\nHello, world\nOne, two\n", "put quotes around cells"),
-    ("a.csv", "```csv\n" + CLEAN + "```", "code fence"),
+    ("a.csv", "```csv\n" + CLEAN, "code fence"),
     ("a.csv", workbook(data=GRID), "it is an xlsx workbook"),
     ("a.jsonl", CLEAN, "not JSON Lines"),
     ("a.jsonl", '{"a": 1, "A": 2}\n{"b": 1}\n{"B": 1}\n{"b": 1, "B": 2}', "'B' and 'b' are two columns"),
@@ -297,3 +297,11 @@ def test_guesses_and_odd_rows_are_logged(tmp_path, log):
 def test_the_limit_for_values(tmp_path, name, start):
     with pytest.raises(JobError, match="values for a row"):
         read(written(tmp_path, name, start + "0," * 3_000_000 + "0]}\n"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", 'q\n"a\n```\nb"\n'), ("a.jsonl", '{"q": "a\\n```\\nb"}\n'), ("a.json", '[{"q": "a\\n```\\nb"}]\n')],
+)
+def test_a_file_copied_with_its_code_fence(tmp_path, name, text):
+    assert read(written(tmp_path, name, f"```{name[2:]}\n{text}```\n"))[0] == [{"q": "a\n```\nb"}]

@@ -1,10 +1,11 @@
 import jinja2
 import pytest
 
-from rowmill.runner.prompts import budget
+from rowmill.backends.templating import budget
 from rowmill.runner.prompts.templates import Template
 from rowmill.schemas import JobError
 from rowmill.schemas.errors import RowError
+from tests.support.texts import byte_level_tokenizer
 
 ROW = {"text": " the mill ", "words": ["a", "b", "a"], "n": 3, "pairs": {"x": 1}}
 
@@ -92,3 +93,26 @@ def test_time_stops_the_job_and_marks_no_row(monkeypatch):
 def test_a_template_past_a_limit_is_refused(source, cause):
     with pytest.raises(JobError, match=cause):
         render(source)
+
+
+@pytest.mark.parametrize(
+    "runaway",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{{ 'a' * 10 ** 12 }}",
+        "{% set ns = namespace(t='a') %}{% for _ in range(60) %}{% set ns.t = ns.t + ns.t %}{% endfor %}",
+    ],
+)
+def test_a_models_chat_template_is_bounded(mill, monkeypatch, runaway):
+    monkeypatch.setattr(budget, "MOST_STEPS", 5000)
+
+    def with_template(name, source):
+        tokenizer = byte_level_tokenizer()
+        tokenizer.chat_template = source + "{{ messages[0].content }}"
+        tokenizer.save_pretrained(mill.folder / name)
+        return {"tokenizer": str(mill.folder / name)}
+
+    with pytest.raises(JobError, match=r"the model's chat template: it (takes|builds) over"):
+        mill.run(["a"], model=with_template("always", runaway))
+    rarely = with_template("rarely", "{% if messages[0].content == 'b' %}" + runaway + "{% endif %}")
+    assert mill.run(["a", "b", "c"], model=rarely).error_codes == [None, "bad_messages", None]

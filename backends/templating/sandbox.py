@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
+from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn
 
-from jinja2 import StrictUndefined, nodes
+from jinja2 import TemplateError, meta, nodes
 from jinja2.runtime import BlockReference, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Cycler, Joiner, Namespace
 from jinja2.visitor import NodeTransformer
 
-from rowmill.runner.prompts.budget import BUDGET
-from rowmill.schemas.errors import RowError
+from rowmill.backends.templating.budget import BUDGET, OverBudget
+from rowmill.schemas.errors import JobError, RowError, describe
 
 _FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, BlockReference, Joiner)
+_SHORT_TEXT = 1024
+_MOST_CHARACTERS, _MOST_TOKENS = 4 << 20, 50_000
+# After so many first rows over their budget, the template is to blame.
+_MOST_OVERRUNS = 3
 
 
 class _Unprintable:
@@ -105,22 +110,16 @@ class _Metering(NodeTransformer):
 class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "-", "*", "**", "%"])
 
-    def __init__(self, filters: dict[str, Callable[..., Any]]) -> None:
-        super().__init__(undefined=StrictUndefined, keep_trailing_newline=True, finalize=BUDGET.weigh, optimized=False)
+    def __init__(self, filters: dict[str, Callable[..., Any]], functions: dict[str, Any], **options: Any) -> None:
+        super().__init__(finalize=BUDGET.weigh, optimized=False, **options)
+        self.filters = {name: _charged(name, function) for name, function in (self.filters | filters).items()}
         # A prompt must be a function of its row.
         del self.filters["random"], self.globals["lipsum"]
-        self.filters = {name: _charged(name, function) for name, function in (self.filters | filters).items()}
         self.filters |= {"_step": BUDGET.step, "_weigh": BUDGET.weigh}
         makers = self.globals | {"cycler": _Cycler, "namespace": _Namespace}
-        self.globals = {name: _Function(maker, name) for name, maker in makers.items()}
-
-    def metered(self, tree: nodes.Template) -> nodes.Template:
-        return _Metering().visit(tree).set_environment(self)
+        self.globals = {name: _Function(maker, name) for name, maker in makers.items()} | functions
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # `row.items` is the column of that name, if there is one.
-        if isinstance(obj, dict) and attribute in obj:
-            return obj[attribute]
         return _guarded(super().getattr(obj, attribute), attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -138,5 +137,47 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return BUDGET.weigh(_guarded(super().call(__context, __obj, *given, **named), name))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        # Most of what a chat template does. A loop or a call around it is charged, and so is the text once it is long.
+        if operator == "+" and type(left) is type(right) is str and len(left) + len(right) < _SHORT_TEXT:
+            return left + right
         BUDGET.expect_operation(operator, left, right)
         return BUDGET.weigh(_guarded(super().call_binop(context, operator, left, right), operator))
+
+
+class BoundedTemplate:
+    def __init__(self, key: str, source: str, sandbox: Sandbox) -> None:
+        self._key = key
+        self._overruns: int | None = 0
+        try:
+            if len(source) > _MOST_CHARACTERS or any(islice(sandbox.lex(source), _MOST_TOKENS, None)):
+                raise JobError(
+                    f"{key}: it has over {_MOST_CHARACTERS:,} characters or {_MOST_TOKENS:,} Jinja tokens. "
+                    "Keep data in the input."
+                )
+            self.tree = sandbox.parse(source)
+            self._compiled = sandbox.from_string(_Metering().visit(sandbox.parse(source)).set_environment(sandbox))
+            self.variables = meta.find_undeclared_variables(self.tree)
+        except (RecursionError, SyntaxError, MemoryError):
+            raise JobError(
+                f"{key}: the template is nested too deeply. Use fewer brackets, blocks or filters in a row."
+            ) from None
+        except ValueError as error:
+            raise JobError(f"{key}: the template is not valid Jinja: {describe(error)}.") from None
+        except TemplateError as error:
+            line = getattr(error, "lineno", 1)
+            raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
+        self._compiled.globals = dict(self._compiled.globals)  # Each render copies them, a ChainMap slowly.
+
+    def render(self, variables: dict[str, Any], row: dict[str, Any]) -> str:
+        """The budget grows with what `row` holds."""
+        BUDGET.start(self._key, row)
+        try:
+            text, self._overruns = self._compiled.render(variables), None
+            return text
+        except OverBudget as error:
+            self._overruns = None if self._overruns is None else self._overruns + 1
+            if (self._overruns or 0) >= _MOST_OVERRUNS:
+                raise JobError(f"{self._key}: {error.args[1]}") from None
+            raise
+        finally:
+            BUDGET.row = None
