@@ -213,8 +213,9 @@ def test_a_head_that_would_be_random_is_refused(mill):
     saved(mill.folder / "model", "BertModel")
     config = mill.folder / "model/config.json"
     config.write_text(config.read_text().replace("BertModel", "BertForSequenceClassification"))
-    with pytest.raises(JobError, match="they would be random"):
+    with pytest.raises(JobError, match="they would be random.*or task.kind embed"):
         mill.run(["a"], model=MODEL, task=CLASSIFY)
+    assert mill.run(["a"], model=MODEL, task={"kind": "embed"}).result.ok
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
