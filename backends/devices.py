@@ -33,6 +33,8 @@ class Machine:
     libraries: tuple[str, ...] = ("torch",)
     # The types in which the CUDA kernels run on it.
     kernel_dtypes: tuple[Dtype, ...] = ()
+    # Whether its tensor cores take FP8.
+    fp8: bool = False
 
     def environment(self, kernels: str | None) -> Environment:
         return Environment(
@@ -66,7 +68,9 @@ def find_machine(accelerator: str) -> Machine:
     if accelerator == "cpu":
         return host_machine(("torch",))
     if accelerator == "cuda" and interprets_cuda():
-        return Machine("cuda", "Triton's interpreter", 1, 2**30, _cores(), _CUDA_LIBRARIES, ("float16", "float32"))
+        return Machine(
+            "cuda", "Triton's interpreter", 1, 2**30, _cores(), _CUDA_LIBRARIES, ("float16", "float32"), True
+        )
     import torch
 
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
@@ -82,9 +86,9 @@ def find_machine(accelerator: str) -> Machine:
         name, memory = " and ".join(sorted({gpu.name for gpu in gpus})), min(gpu.total_memory for gpu in gpus)
         # torch also calls AMD's GPUs cuda.
         fits = torch.version.cuda and all(gpu.major >= 8 for gpu in gpus)
-        return Machine(
-            "cuda", name, len(gpus), memory, _cores(), _CUDA_LIBRARIES, ("bfloat16", "float16") if fits else ()
-        )
+        fp8 = bool(fits) and all((gpu.major, gpu.minor) >= (8, 9) for gpu in gpus)
+        dtypes: tuple[Dtype, ...] = ("bfloat16", "float16") if fits else ()
+        return Machine("cuda", name, len(gpus), memory, _cores(), _CUDA_LIBRARIES, dtypes, fp8)
     if accelerator == "mps":
         return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), _cores())
     return host_machine(("torch",))

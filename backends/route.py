@@ -23,6 +23,10 @@ def capabilities_of(job: Job) -> Capabilities:
 
 def check_settings(job: Job) -> None:
     """The refusals that need neither the model nor a device."""
+    if job.hardware.backend != "torch":
+        for key, value in (("model.quantize", job.model.quantize), ("prompt.image_column", job.prompt.image_column)):
+            if value:
+                raise JobError(f"{key}: it needs hardware.backend: torch. Set that, or remove the key.")
     if job.hardware.backend == "server":
         server_route.check_settings(job)
     if job.hardware.backend == "torch":
@@ -66,20 +70,31 @@ def choose_window(job: Job, facts: ModelFacts) -> Window | None:
     if job.hardware.backend == "torch" and (facts.unpackable or job.hardware.batching == "left_pad"):
         reason = facts.unpackable or "hardware.batching is left_pad"
         raise JobError(f"xl_memory: it needs the packed engine, and {reason}. Change that, or remove the key.")
+    if facts.is_recurrent:
+        raise JobError("xl_memory: this model's recurrent layers have a memory of their own. Remove the key.")
     window = Window(segment, memory, asked.sinks, "keys" if facts.rotary else "tokens")
-    if facts.context and window.reach > facts.context:
+    # Within a window, LongRoPE keeps the frequencies of short rows.
+    if (context := facts.rotary_threshold or facts.context) and window.reach > context:
         raise JobError(
-            f"xl_memory: segment, memory and sinks come to {window.reach} tokens, and the model has {facts.context} "
+            f"xl_memory: segment, memory and sinks come to {window.reach} tokens, and the model has {context} "
             "positions. Lower memory_length or segment_length."
         )
     return window
 
 
 def choose_route(
-    job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, self_test: SelfTest = cuda_verdict
+    job: Job,
+    facts: ModelFacts,
+    dtype: Dtype,
+    machine: Machine,
+    images: bool = False,
+    self_test: SelfTest = cuda_verdict,
 ) -> Route:
-    """`self_test` must run on `machine`."""
+    """`images`: whether prompts have any. `self_test` must run on `machine`."""
     window = choose_window(job, facts)
+    if images and (window or job.hardware.backend == "jax"):
+        key = "xl_memory" if window else "hardware.backend"
+        raise JobError(f"{key}: prompts with images need the torch back end, without xl_memory. Remove the key.")
     if job.hardware.backend == "jax":
         return jax_route.choose_route(job, window, facts, dtype, machine)
-    return torch_route.choose_route(job, window, facts, dtype, machine, self_test)
+    return torch_route.choose_route(job, window, facts, dtype, machine, images, self_test)

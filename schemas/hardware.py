@@ -52,7 +52,7 @@ class Hardware(Section):
     data_parallel: Auto | Devices = "auto"
     """Model replicas. `auto` uses all accelerators; for torch on a CPU, one per 8 cores as far as memory allows."""
     tensor_parallel: Devices = 1
-    """Devices per replica, over which JAX splits the model. The torch back end takes only 1."""
+    """Devices per replica, over which the model is split. Each count has bits of its own."""
     threads: Auto | Devices = "auto"
     """Threads per replica. `auto` is its share of the cores; at level `batch`, the cores up to 8."""
     max_batch_rows: Auto | Count = "auto"

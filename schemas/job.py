@@ -103,8 +103,10 @@ class Prompt(Section):
     """A column of chats: `[{role, content}, ...]`, or ShareGPT's `[{from, value}, ...]`."""
     tokens_column: Name | None = None
     """A column of token ids, used as they are."""
+    image_column: Name | None = None
+    """A column with an image or a list of them, which go before the text: URIs, bytes or `{bytes, path}`."""
     chat: Auto | bool = "auto"
-    """Whether text becomes a user turn of the chat template. `auto`: for `generate`, if the model has one."""
+    """Whether text becomes a user turn of the model's chat template. `auto`: for `generate`, and with images."""
     system: str | None = None
     """A system message, put first in every chat that has none."""
     tools: tuple[dict[str, Any], ...] | Name | None = None
@@ -143,6 +145,8 @@ class Model(Stored):
     """A hub name, folder or URI of a PEFT LoRA adapter, merged at load. Needs the `lora` extra."""
     dtype: Auto | Dtype = "auto"
     """`auto` is float32 on CPU and the checkpoint's own type elsewhere. Pinned for the output folder."""
+    quantize: Literal["fp8"] | None = None
+    """Quantise the layers' weights at load. `fp8` needs a GPU of compute capability 8.9 or later."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
 
@@ -220,6 +224,10 @@ class Job(Section):
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:
         kind = self.task.kind
+        if self.prompt.image_column and kind not in ("generate", "score", "choose"):
+            raise wrong(
+                "prompt.image_column", f"it is for generate, score and choose. For {kind}, see task.image_column"
+            )
         for key in self.sampling.model_dump(exclude_defaults=True):
             if kind != "generate" and (kind, key) != ("score", "logprobs"):
                 raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")

@@ -208,6 +208,8 @@ class Plan(Versioned):
     notices: dict[str, Notice] = {}
     # Text columns that hold lists as JSON, each with whether it also has texts that only look like lists.
     lists_as_text: dict[str, bool] = {}
+    # Whether any prompt has an image. None: an earlier release did not look.
+    has_images: bool | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -7,10 +7,11 @@ from pydantic import model_validator
 from rowmill.schemas.fields import Auto, Count, Name, Names, Section, check_applies, wrong
 
 _KEYS = {
-    "generate": (),
-    "score": ("continuation",),
-    "choose": ("choices", "choices_column", "delimiter", "length_normalize"),
+    "generate": ("image_roots",),
+    "score": ("continuation", "image_roots"),
+    "choose": ("choices", "choices_column", "delimiter", "length_normalize", "image_roots"),
     "classify": ("top_n", "pair_column", "image_column", "image_roots"),
+    "tag": ("aggregation",),
     "fill_mask": ("top_n",),
     "embed": ("pooling", "normalize", "image_column", "image_roots"),
 }
@@ -19,7 +20,7 @@ _KEYS = {
 class TaskSettings(Section):
     """What is computed for each row."""
 
-    kind: Literal["generate", "score", "choose", "classify", "fill_mask", "embed"] = "generate"
+    kind: Literal["generate", "score", "choose", "classify", "tag", "fill_mask", "embed"] = "generate"
     """What to compute. It must fit the model's family."""
     continuation: Name | None = None
     """`score`: a template for the text that is scored after the prompt. Without it the whole prompt is scored."""
@@ -38,7 +39,9 @@ class TaskSettings(Section):
     image_column: Name | None = None
     """`classify`, `embed`: a column of image URIs, bytes or `{bytes, path}`. A folder of images needs none."""
     image_roots: Names = ()
-    """Folders beside the input's own that a URI in `image_column` may point into."""
+    """Folders beside the input's own that the URI of an image may point into."""
+    aggregation: Literal["first", "simple"] = "first"
+    """`tag`: `first` gives a whole word the label of its first token; with `simple` each token has its own."""
     pooling: Literal["auto", "mean", "cls", "last", "max"] = "auto"
     """`embed`: how a text's states become one. `auto` is the model's own, else `mean`, or `last` for a decoder."""
     normalize: Auto | bool = "auto"

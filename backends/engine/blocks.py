@@ -6,11 +6,15 @@ full block that matches, and copies the one block in which it departs.
 
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from operator import attrgetter
 
-from rowmill.backends.types.paging import blocks_for
+import numpy as np
+
+from rowmill.backends.types import sequence as sequences
+from rowmill.backends.types.paging import blocks_for, pages_in_turn
 
 _TOKENS = attrgetter("tokens")
 
@@ -45,15 +49,19 @@ class Match:
 
 
 class BlockTable:
-    def __init__(self, capacity: int, block_size: int, spare: int | None, counters: Counter[str]) -> None:
+    _insert: Callable[..., None] = staticmethod(insort)
+
+    def __init__(
+        self, capacity: int, block_size: int, spare: int | None, counters: Counter[str], groups: int = 1
+    ) -> None:
         """Blocks that are kept only for their prefix may outnumber those ever held at once by `spare`."""
         self.capacity, self._size, self._spare = capacity, block_size, spare
-        self._counters = counters
+        self._counters, self._groups, self._clock = counters, groups, count()
         self._blocks: dict[int, _Block] = {}
         # By parent, sorted by their tokens, so that the best match among thousands is found by bisection.
         self._children: dict[object, list[_Block]] = {}
-        # Held by no sequence, least recently used first. A block always comes before its parent.
-        self._kept: OrderedDict[int, None] = OrderedDict()
+        # Held by no sequence, with the time since when, oldest first. A block always comes before its parent.
+        self._kept: OrderedDict[int, int] = OrderedDict()
         # Freed blocks go out again before untouched ones, which cost no memory yet.
         self._freed: list[int] = []
         self._unready: list[_Block] = []
@@ -79,8 +87,33 @@ class BlockTable:
             shared.append(siblings[at].number)
         return Match(len(shared) * self._size, shared)
 
-    def cost_of_holding(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._kept for block in blocks)
+    def is_being_computed(self, match: Match) -> bool:
+        return bool(match.shared) and self._blocks[match.shared[-1]].ready < self._size
+
+    def pages(self, blocks: np.ndarray) -> np.ndarray:
+        return pages_in_turn(self._groups, blocks)
+
+    def needed_alone(self, tokens: int) -> int:
+        """The capacity in which a sequence of that length can run."""
+        return blocks_for(tokens, self._size)
+
+    def cost_of(self, match: Match, tokens: int) -> int:
+        """How much of what is available a sequence of that length takes, if it starts from `match`."""
+        return blocks_for(tokens, self._size) - len(match.shared) + sum(block in self._kept for block in match.shared)
+
+    def take(self, sequence: sequences.Sequence, match: Match) -> list[tuple[int, int]]:
+        """Give a sequence without blocks those of `match`. Returns the pages to copy."""
+        self.hold(match.shared)
+        sequence.blocks.extend(match.shared)
+        if match.source is None:
+            return []
+        self.extend(sequence.cache_scope, sequence.blocks, match.length)
+        # If the source was evicted to make this very block, the tokens are already in place.
+        pairs = self.pages(np.array([match.source, sequence.blocks[-1]])).tolist()
+        return [(source, target) for source, target in pairs if source != target]
+
+    def slide(self, sequence: sequences.Sequence) -> None:
+        """Let go of what a sequence's later tokens will not read."""
 
     def gain_of_releasing(self, blocks: Iterable[int]) -> int:
         return sum(self._blocks[block].holders == 1 for block in blocks)
@@ -104,7 +137,7 @@ class BlockTable:
             block = self._blocks[blocks[at]]
             self._unlink(block)
             block.tokens = tokens[at * self._size : min(stop, (at + 1) * self._size)]
-            insort(self._children.setdefault(block.parent, []), block, key=_TOKENS)
+            self._insert(self._children.setdefault(block.parent, []), block, key=_TOKENS)
             if ready:
                 block.ready = len(block.tokens)
             else:
@@ -115,12 +148,12 @@ class BlockTable:
             block.ready = len(block.tokens)
         self._unready.clear()
 
-    def release(self, blocks: Sequence[int], keep: int) -> None:
+    def release(self, blocks: Sequence[int], keep: int, passed: int = 0) -> None:
         """Let go of a sequence's blocks. The first `keep` stay in the tree until their room is needed."""
         for index, block in reversed(list(enumerate(blocks))):
             self._blocks[block].holders -= 1
             if self._blocks[block].holders == 0:
-                self._kept[block] = None
+                self._kept[block] = next(self._clock)
                 if index >= keep and not self._blocks[block].children:
                     self._drop(block)
 
@@ -134,15 +167,18 @@ class BlockTable:
         if self._peak > self._reported_peak:
             self._counters["peak_live_blocks"] += self._peak - self._reported_peak
             self._reported_peak = self._peak
-        too_many_kept = self._spare is not None and len(self._kept) > self._peak + self._spare
-        if len(self._blocks) == self.capacity or too_many_kept:
-            self._drop(next(iter(self._kept)))
-            self._counters["evicted_blocks"] += 1
+        self._make_room()
         number = self._freed.pop() if self._freed else len(self._blocks)
         self._blocks[number] = _Block(number, parent)
         if isinstance(parent, int):
             self._blocks[parent].children += 1
         return number
+
+    def _make_room(self) -> None:
+        too_many_kept = self._spare is not None and len(self._kept) > self._peak + self._spare
+        if len(self._blocks) == self.capacity or too_many_kept:
+            self._drop(next(iter(self._kept)))
+            self._counters["evicted_blocks"] += 1
 
     def _drop(self, number: int) -> None:
         block = self._blocks.pop(number)

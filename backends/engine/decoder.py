@@ -1,90 +1,93 @@
 """The packed decoder: one transformer over a flat batch of tokens, written against a small set of kernels."""
 
-from dataclasses import dataclass
-from typing import Any
+from array import array
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from rowmill.backends.kernels.protocol import Attention, Kernels, Matrix, Norm, Rows
-from rowmill.backends.model.architectures import QKV
-from rowmill.backends.model.weights import Weights
+from rowmill.backends.engine.layers import Layer, Loader, Share
+from rowmill.backends.engine.paging import Paging
+from rowmill.backends.engine.sliding import Sliding
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.kernels.protocol import Kernels, Rows
+from rowmill.backends.model.decoders.weights import Weights
 from rowmill.backends.types.outputs import Outputs
-from rowmill.backends.types.sequence import Batch
+from rowmill.backends.types.paging import blocks_for, pages_in_turn
+from rowmill.backends.types.sequence import Batch, Sequence, Span
 from rowmill.backends.types.step import Step
 
 
-@dataclass(frozen=True)
-class _Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    attention: Attention
-    attention_out: Matrix
-    mlp_norm: Norm
-    mlp_in: Matrix
-    mlp_out: Matrix
-
-
 class PackedDecoder:
-    def __init__(self, weights: Weights, kernels: Kernels, with_head: bool = True) -> None:
-        """Hands each module to the kernels as it is read."""
-        self._architecture, self._weights, self._kernels = weights.architecture, weights, kernels
-        tied = with_head and weights.tied_head
-        self._embedding = self._matrix(None, "embedding")
-        self._head = self._embedding if tied else self._matrix(None, "head") if with_head else None
-        self._positions = self._matrix(None, "positions") if self._architecture.positions else None
-        self._layers = [self._layer(index) for index in range(len(self._architecture.layers))]
-        self._final_norm = self._norm(None, "final_norm")
-        del self._weights
-        kernels.open_cache([layer.attention for layer in self._layers], self._architecture.width)
+    def __init__(
+        self, weights: Weights, kernels: Kernels, with_head: bool = True, slides: bool = True, deep_images: int = 0,
+        share: Share | None = None,
+    ) -> None:  # fmt: skip
+        """Unless it `slides`, sliding layers keep all positions, as the others do.
 
-    def reserve(self, blocks: int) -> None:
-        self._kernels.reserve(blocks)
+        An image token brings a further embedding for each of the first `deep_images` layers, to add after it.
+        """
+        self.architecture = architecture = weights.architecture
+        self._kernels, self._deep_images, outer = kernels, deep_images, Loader(weights, kernels, None)
+        tied = with_head and weights.tied_head
+        self._embedding = outer.table("embedding", architecture.embedding_scale)
+        head = self._embedding if tied else outer.matrix("head") if with_head else None
+        self._head = head and replace(head, scale=architecture.logit_scale, cap=architecture.logit_cap)
+        self._positions = outer.matrix("positions") if architecture.positions else None
+        input_norm = outer.norm("layer_input_norm") if architecture.layer_input else None
+        self._layers = [
+            Layer(Loader(weights, kernels, index), index, input_norm, share)
+            for index in range(len(architecture.layers))
+        ]
+        self._final_norm = outer.norm("final_norm")
+        self._layout = CacheLayout.of([layer.mixer for layer in architecture.layers], slides)
+        # What a token takes in the cache while it is in every window.
+        self.token_bytes = self._layout.token_values * weights.dtype.itemsize
+        kernels.open_cache(
+            [layer.cached for layer in self._layers], self._layout, architecture.width * (1 + deep_images)
+        )
+
+    @property
+    def has_head(self) -> bool:
+        return self._head is not None
+
+    def fit(self, paging: Paging) -> Paging:
+        """With what a scheduler must know of this model."""
+        layout = self._layout
+        sliding = Sliding(layout.window, layout.sliding_groups) if layout.window else None
+        return replace(paging, page_groups=len(layout.groups), sliding=sliding, long_above=self.architecture.long_above)
+
+    def reserve(self, blocks: int, states: int = 0) -> None:
+        self._kernels.reserve(blocks, states)
 
     def forward(self, batch: Batch) -> Outputs:
-        return self.outputs(self._kernels.run(Step.of(batch, self._kernels.block_size), self.layers))
+        return self.run(self.step_of(batch))
 
-    def outputs(self, states: Any) -> Outputs:
+    def step_of(self, batch: Batch) -> Step:
+        step, scale = Step.of(batch, self._kernels.block_size), self.architecture.given_scale
+        return step if scale == 1 else replace(step, embeddings=step.embeddings * np.float32(scale))
+
+    def run(self, step: Step) -> Outputs:
+        return self.outputs(self._kernels.run(step, self.layers))
+
+    def alone(self, tokens: list[int], outputs: int) -> Outputs:
+        """One row in one step, without a scheduler. It overwrites the cache."""
+        blocks = blocks_for(len(tokens), self._kernels.block_size)
+        self.reserve(blocks, 1)
+        span = Span(Sequence(0, tokens, 0, 0, blocks=array("i", range(blocks)), state=0), 0, len(tokens), outputs)
+        return self.forward(Batch([span], pages=partial(pages_in_turn, len(self._layout.groups)), state_sources={}))
+
+    def outputs(self, states: Rows) -> Outputs:
         return self._kernels.outputs(states, self._head)
 
     def layers(self) -> Rows:
         """From the tokens of the kernels' current step to the final states of its outputs."""
-        kernels, activation = self._kernels, self._architecture.activation
-        x = kernels.embed(self._embedding, self._positions)
+        kernels, all_deep = self._kernels, self._deep_images >= len(self._layers)
+        # Only layers with post-norms read this again, and those overwrite nothing.
+        x = embedded = kernels.embed(self._embedding, self._positions)
         for index, layer in enumerate(self._layers):
-            attended = kernels.attend(kernels.linear(kernels.norm(x, layer.attention_norm), layer.qkv), index)
-            if layer is self._layers[-1]:
-                # The other tokens have left their keys and values, and nothing else of them is needed.
-                x, attended = kernels.select_outputs(x), kernels.select_outputs(attended)
-            if self._architecture.parallel_residual:
-                normed = kernels.norm(x, layer.mlp_norm)
-            x = kernels.added(x, attended, layer.attention_out)
-            if not self._architecture.parallel_residual:
-                normed = kernels.norm(x, layer.mlp_norm)
-            x = kernels.added(x, kernels.activated(normed, layer.mlp_in, activation), layer.mlp_out)
-        return kernels.norm(x, self._final_norm)
-
-    def _layer(self, index: int) -> _Layer:
-        shape, roles, head_norm = self._architecture.layers[index], self._architecture.layer_roles, None
-        if "query_norm" in roles:
-            both = np.stack([self._weights.module(role, index).weight for role in ("query_norm", "key_norm")])
-            head_norm = Norm(self._kernels.vector(both), None, self._architecture.epsilon)
-        return _Layer(
-            self._norm(index, "attention_norm"),
-            self._matrix(index, *QKV),
-            Attention(shape, self._weights.rotary(shape.rotated), head_norm),
-            self._matrix(index, "out"),
-            self._norm(index, "mlp_norm"),
-            self._matrix(index, "gate", "up") if "gate" in roles else self._matrix(index, "up"),
-            self._matrix(index, "down"),
-        )
-
-    def _matrix(self, layer: int | None, *roles: str) -> Matrix:
-        """One product for several modules."""
-        weights, biases = zip(*(self._weights.module(role, layer) for role in roles), strict=True)
-        weight = np.concatenate(weights) if len(weights) > 1 else weights[0]
-        return self._kernels.matrix(weight, None if biases[0] is None else np.concatenate(biases), "gate" in roles)
-
-    def _norm(self, layer: int | None, role: str) -> Norm:
-        weight, bias = self._weights.module(role, layer)
-        vector = self._kernels.vector
-        return Norm(vector(weight), None if bias is None else vector(bias), self._architecture.epsilon)
+            x = layer(x, embedded, only_outputs=layer is self._layers[-1] and not all_deep)
+            if index < self._deep_images:
+                kernels.add_given(x, 1 + index)
+        assert self._final_norm is not None
+        return kernels.norm(kernels.select_outputs(x) if all_deep else x, self._final_norm)

@@ -2,7 +2,8 @@
 
 from array import array
 from collections import deque
-from itertools import count
+from collections.abc import Iterator
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._resuming) + len(self._new)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return chain(self._resuming, (entry.sequence for entry in self._new))
 
     @property
     def first(self) -> Sequence:

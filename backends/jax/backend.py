@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import jax
 import numba
@@ -10,17 +11,19 @@ import numpy as np
 from jax.sharding import Mesh
 
 from rowmill.backends.engine.loop import Engine
-from rowmill.backends.engine.scheduler import PagedScheduler, Paging
+from rowmill.backends.engine.paging import Paging
+from rowmill.backends.engine.scheduler import PagedScheduler
 from rowmill.backends.heads.opening import open_head
 from rowmill.backends.jax.layout import BLOCK
 from rowmill.backends.jax.programs import use_persistent_cache
 from rowmill.backends.jax.stepper import JaxStepper
 from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
 from rowmill.backends.memory import is_out_of_memory, return_freed_memory
-from rowmill.backends.model.architectures import Architecture, read_architecture
+from rowmill.backends.model.decoders.architectures import read_architecture
+from rowmill.backends.model.decoders.shapes import Architecture
+from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.lora import Lora
-from rowmill.backends.model.weights import Checkpoint
 from rowmill.backends.types.route import Backend, ModelFiles, Route
 from rowmill.backends.wrappers.replicas import Replicas
 from rowmill.schemas.errors import JobError
@@ -72,6 +75,6 @@ def open_stepper(files: ModelFiles, facts: ModelFacts, route: Route, mesh: Mesh,
 
 
 def _paging(architecture: Architecture, route: Route) -> Paging:
-    copies = max(1, route.mesh[1] // architecture.layers[0].kv_heads)
-    token_bytes = architecture.cached_values * copies * DTYPE_BYTES[route.dtype]
-    return Paging.of(route, BLOCK, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW[route.devices[0]])
+    values = sum(2 * max(shape.kv_heads, route.mesh[1]) * shape.head_size for shape in architecture.attentions)
+    paging = Paging.of(route, BLOCK, values * DTYPE_BYTES[route.dtype], _AUTO_CACHE_TOKENS_PER_ROW[route.devices[0]])
+    return replace(paging, long_above=architecture.long_above)

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from rowmill.backends.jax.layout import BLOCK
 from rowmill.backends.jax.weights import Module, Modules
-from rowmill.backends.model.architectures import Architecture
+from rowmill.backends.model.decoders.shapes import Architecture
 
 # Attention reads the cache this many blocks at a time, as often as the longest row needs: no shape follows a length.
 BLOCKS_PER_PASS = 4
@@ -35,6 +35,7 @@ class Inputs(NamedTuple):
     positions: Any  # [rows, columns]; -1 is padding, which sees nothing
     slots: Any  # [rows, columns]: where each token goes in the cache; padding goes to a spare block
     rotary: Any  # [rows, columns, 2, rotated size / 2]: cosines and sines
+    query_scales: Any  # [rows, columns]
     tables: Any  # [rows, blocks]
 
 
@@ -49,29 +50,42 @@ class Place(NamedTuple):
 def layer(
     model: Architecture, cache: Cache, x: Array, inputs: Modules, own: Modules, place: Place, batch: Inputs
 ) -> Any:
-    x = lax.cond(place.is_first, lambda: x + _embed(inputs, batch), lambda: x)
-    normed = _norm(x, own["attention_norm"], model.epsilon)
-    query, key, value = (
-        _linear(normed, own[role]).astype(x.dtype).reshape(*x.shape[:2], -1, model.layers[0].head_size)
-        for role in ("query", "key", "value")
-    )
-    if "query_norm" in own:
-        query, key = _norm(query, own["query_norm"], model.epsilon), _norm(key, own["key_norm"], model.epsilon)
+    x = lax.cond(place.is_first, lambda: x + _embed(inputs, batch, model.embedding_scale), lambda: x)
+    shape = model.attentions[0]
+
+    def through(role: str, values: Array) -> Array:
+        return _norm(values, own[role], model.epsilon) if role in own else values
+
+    def addend(role: str, values: Array, norm: str) -> Array:
+        return through(norm, _join(values, own[role]) * model.residual_scale)
+
+    normed = through("attention_norm", x)
+    query, key, value = (_linear(normed, own[role]).astype(x.dtype) for role in ("query", "key", "value"))
+    if shape.wide_norms:
+        query, key = (
+            _norm(*each, model.epsilon, split=True) for each in ((query, own["query_norm"]), (key, own["key_norm"]))
+        )
+    query, key, value = (each.reshape(*x.shape[:2], -1, shape.head_size) for each in (query, key, value))
+    if not shape.wide_norms:
+        query, key = through("query_norm", query), through("key_norm", key)
     query, key = _rotate(query, batch.rotary), _rotate(key, batch.rotary)
+    if shape.growth:
+        query *= batch.query_scales[..., None, None].astype(x.dtype)
     where = _cache_rows(cache, batch.slots, key.shape[2])
     cache = cache[0].at[where].set(key), cache[1].at[where].set(value)
-    attended = _join(_attend(query, cache, key.shape[2], place, batch), own["out"])
-    if "mlp_norm" in own:
-        normed = _norm(x if model.parallel_residual else x + attended, own["mlp_norm"], model.epsilon)
+    attended = addend("out", _attend(query, cache, key.shape[2], place, batch, shape.cap), "attention_post_norm")
+    if "mlp_norm" in own or not model.parallel_residual:
+        normed = through("mlp_norm", x if model.parallel_residual else x + attended)
     inner = _ACTIVATIONS[model.activation](_linear(normed, own.get("gate", own["up"])))
     if "gate" in own:
         inner *= _linear(normed, own["up"])
-    return cache, x + attended + _join(inner.astype(x.dtype), own["down"])
+    return cache, x + attended + addend("down", inner.astype(x.dtype), "mlp_post_norm")
 
 
 def head(model: Architecture, states: Array, modules: Modules) -> Array:
     """This shard's part of the logits, in float32."""
-    return _linear(_norm(states, modules["final_norm"], model.epsilon), modules["head"])
+    logits = _linear(_norm(states, modules["final_norm"], model.epsilon), modules["head"])
+    return _capped(logits * model.logit_scale, model.logit_cap)
 
 
 def move(kv_heads: int, cache: Cache, sources: Array, targets: Array, rotary: Array) -> Cache:
@@ -80,12 +94,16 @@ def move(kv_heads: int, cache: Cache, sources: Array, targets: Array, rotary: Ar
     return cache[0].at[write].set(_rotate(cache[0][read], rotary)), cache[1].at[write].set(cache[1][read])
 
 
-def _embed(modules: Modules, batch: Inputs) -> Array:
+def _capped(x: Array, cap: float | None) -> Array:
+    return jnp.tanh(x / cap) * cap if cap else x
+
+
+def _embed(modules: Modules, batch: Inputs, scale: float) -> Array:
     """Each shard looks up the ids in its own range of the vocabulary, and gives zeros for the others."""
     table = modules["embedding"]["weight"]
     own = batch.tokens - lax.axis_index("model") * len(table)
     inside = (own >= 0) & (own < len(table))
-    x = lax.psum(jnp.where(inside[..., None], table[jnp.where(inside, own, 0)], 0), "model")
+    x = lax.psum(jnp.where(inside[..., None], table[jnp.where(inside, own, 0)], 0), "model") * scale
     return x + modules["positions"]["weight"][jnp.maximum(batch.positions, 0)] if "positions" in modules else x
 
 
@@ -98,12 +116,13 @@ def _join(x: Array, module: Module) -> Array:
     return (lax.psum(_einsum("...i,oi->...o", x, module["weight"]), "model") + module.get("bias", 0)).astype(x.dtype)
 
 
-def _norm(x: Array, module: Module, epsilon: float) -> Array:
-    """LayerNorm, or RMSNorm without a bias."""
+def _norm(x: Array, module: Module, epsilon: float, split: bool = False) -> Array:
+    """LayerNorm, or RMSNorm without a bias. If `split`, each shard has a part of the values."""
     exact = x.astype(jnp.float32)
     if "bias" in module:
         exact -= exact.mean(-1, keepdims=True)
-    exact *= lax.rsqrt((exact * exact).mean(-1, keepdims=True) + epsilon)
+    squares = (exact * exact).mean(-1, keepdims=True)
+    exact *= lax.rsqrt((lax.pmean(squares, "model") if split else squares) + epsilon)
     return (exact * module["weight"] + module.get("bias", 0)).astype(x.dtype)
 
 
@@ -118,7 +137,7 @@ def _cache_rows(cache: Cache, slots: Array, kv_heads: int) -> Array:
     return slots[..., None] + jnp.arange(kv_heads) * (len(cache[0]) // kv_heads)
 
 
-def _attend(query: Array, cache: Cache, kv_heads: int, place: Place, batch: Inputs) -> Array:
+def _attend(query: Array, cache: Cache, kv_heads: int, place: Place, batch: Inputs, cap: float | None) -> Array:
     """Softmax in passes over the cache, rescaling the running sums whenever a pass finds a higher score."""
     rows, columns, heads, size = query.shape
     group, reach = heads // kv_heads, BLOCKS_PER_PASS * BLOCK
@@ -134,7 +153,7 @@ def _attend(query: Array, cache: Cache, kv_heads: int, place: Place, batch: Inpu
         keys, values = (each[chosen[:, None] + head_starts].reshape(rows, kv_heads, reach, size) for each in blocks)
         seen = index * reach + jnp.arange(reach)
         visible = (seen <= own) & (seen > own - place.window)
-        scores = jnp.where(visible, _einsum("rhqd,rhkd->rhqk", query, keys) * place.scale, -jnp.inf)
+        scores = jnp.where(visible, _capped(_einsum("rhqd,rhkd->rhqk", query, keys) * place.scale, cap), -jnp.inf)
         higher = jnp.maximum(top, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - higher), jnp.exp(top - higher)
         # Slots past a row's end hold what an earlier row left, which may not be finite.

@@ -7,7 +7,9 @@ import sys
 from importlib.util import find_spec
 
 from rowmill.backends.devices import Machine, host_machine
-from rowmill.backends.model.architectures import AttentionShape, obstacle, read_architecture
+from rowmill.backends.model.decoders.architectures import obstacle, read_architecture
+from rowmill.backends.model.decoders.shapes import AttentionShape
+from rowmill.backends.model.decoders.sharding import splits_into
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import Route
@@ -60,7 +62,7 @@ def choose_route(job: Job, window: Window | None, facts: ModelFacts, dtype: Dtyp
     if hardware.batching == "packed":
         raise JobError("hardware.batching: JAX has one engine, which pads its steps over a paged cache. Use auto.")
     replicas = unless_auto(hardware.data_parallel, max(1, machine.devices // shards))
-    _check_mesh(replicas, shards, read_architecture(facts.config).layers[0], None if on_cpu else machine.devices)
+    _check_mesh(replicas, shards, read_architecture(facts.config).attentions[0], None if on_cpu else machine.devices)
     # The number of replicas must not decide any limit, or it would decide bits.
     spare = max(0, machine.memory * (1 if on_cpu else shards) - facts.parameters * DTYPE_BYTES[dtype])
     rows, tokens = (32, 512) if on_cpu else (64, 4096)
@@ -87,13 +89,9 @@ def choose_route(job: Job, window: Window | None, facts: ModelFacts, dtype: Dtyp
 
 
 def _check_mesh(replicas: int, shards: int, shape: AttentionShape, devices: int | None) -> None:
-    def splits_into(count: int) -> bool:
-        """Whole heads go to each shard. With fewer KV heads than shards, each is copied to several."""
-        return shape.heads % count == 0 and (shape.kv_heads % count == 0 or count % shape.kv_heads == 0)
-
-    if splits_into(shards) and (devices is None or replicas * shards <= devices):
+    if splits_into(shape, shards) and (devices is None or replicas * shards <= devices):
         return
-    sizes = [size for size in range(1, min(shape.heads, devices or shape.heads) + 1) if splits_into(size)]
+    sizes = [size for size in range(1, min(shape.heads, devices or shape.heads) + 1) if splits_into(shape, size)]
     meshes = ", ".join(f"{devices // size if devices else replicas}x{size}" for size in sizes)
     cause = f"the model has {shape.heads} heads and {shape.kv_heads} KV heads"
     raise JobError(

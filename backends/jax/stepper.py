@@ -16,7 +16,8 @@ from rowmill.backends.jax.weights import load_weights
 from rowmill.backends.kernels.cpu.outputs import LOGIT_ROWS
 from rowmill.backends.kernels.cpu.rowwise import rotary_table
 from rowmill.backends.kernels.cpu.simd import round_up
-from rowmill.backends.model.weights import Checkpoint
+from rowmill.backends.model.decoders.rotary import Rotary
+from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.types.paging import slots_of
 from rowmill.backends.types.route import Route
 from rowmill.backends.types.sequence import Batch
@@ -31,8 +32,11 @@ class JaxStepper:
     def __init__(self, checkpoint: Checkpoint, mesh: Mesh, route: Route, counters: Counter[str]) -> None:
         self._architecture, self._mesh, self._limits = checkpoint.architecture, mesh, route.limits
         # One program serves all layers, so they have one shape.
-        self._shape = self._architecture.layers[0]
-        self._rotary = checkpoint.rotary(self._shape.rotated)
+        shapes = self._architecture.attentions
+        self._shape = max(shapes, key=lambda shape: shape.rotated)
+        # A layer without rotary positions turns by nothing.
+        unturned = Rotary(np.zeros(self._shape.rotated // 2, np.float32))
+        self._rotaries = [checkpoint.rotary(shape) if shape.rotated else unturned for shape in shapes]
         self.outside, self.layers = load_weights(checkpoint, mesh)
         self.programs = Programs(mesh, counters)
         self._dtype = self.outside["embedding"]["weight"].dtype
@@ -41,7 +45,7 @@ class JaxStepper:
             self._to_devices(
                 model.Place(np.bool_(index == 0), np.float32(own.scale), np.int32(own.window or _NO_WINDOW))
             )
-            for index, own in enumerate(self._architecture.layers)
+            for index, own in enumerate(shapes)
         ]
         self._move_slots = max(_SLOTS_PER_MOVE, route.window.sinks + route.window.memory if route.window else 0)
         self.caches: list[model.Cache] = []
@@ -96,9 +100,9 @@ class JaxStepper:
         self.caches, self._blocks = jax.block_until_ready(larger), blocks
 
     def _move(self, step: Step) -> None:
-        """Each entry is [3, slots]: sources, targets, and how far the keys rotate."""
+        """Each entry is [3, slots]: sources, targets, and how far back the keys rotate."""
         entries = []
-        for move in step.moves:
+        for move in step.moves[0]:
             positions = np.arange(move.length)
             shifts = move.shift * (positions >= move.sinks)
             entries.append(
@@ -106,7 +110,7 @@ class JaxStepper:
                     [
                         slots_of(move.sources, positions + shifts, BLOCK),
                         slots_of(move.targets, positions, BLOCK),
-                        -shifts,
+                        shifts,
                     ]
                 )
             )
@@ -116,26 +120,31 @@ class JaxStepper:
         for entry in entries:
             padded = np.tile([[self._blocks * BLOCK]] * 2 + [[0]], self._move_slots)
             padded[:, : entry.shape[1]] = entry
-            rotary = rotary_table(padded[2], self._rotary.frequencies, 1.0)
-            arguments = self._to_devices((*padded[:2].astype(np.int32), rotary))
+            arguments = {
+                rotary: self._to_devices(
+                    (*padded[:2].astype(np.int32), rotary_table(rotary.angles_back(padded[2]), 1.0))
+                )
+                for rotary in set(self._rotaries)
+            }
             for index, cache in enumerate(self.caches):
                 function = partial(model.move, self._kv_heads)
                 self.caches[index] = self.programs.call(
-                    ("move", self._blocks), function, _SPLIT, cache, *arguments, donate=1
+                    ("move", self._blocks), function, _SPLIT, cache, *arguments[self._rotaries[index]], donate=1
                 )
 
     def _run(self, bucket: Bucket, step: Step) -> jax.Array:
         shape = (bucket.height, bucket.columns)
-        x, batch = self._to_devices(self._inputs(bucket, step))
+        given, by_rotary = self._inputs(bucket, step)
+        x, batches = self._to_devices(given), {rotary: self._to_devices(each) for rotary, each in by_rotary.items()}
         inputs = {role: module for role, module in self.outside.items() if role in ("embedding", "positions")}
         key, function = ("layer", *shape, self._blocks), partial(model.layer, self._architecture)
-        for index, (own, place) in enumerate(zip(self.layers, self._places, strict=True)):
+        for index, (own, place, rotary) in enumerate(zip(self.layers, self._places, self._rotaries, strict=True)):
             self.caches[index], x = self.programs.call(
-                key, function, (_SPLIT, _WHOLE), self.caches[index], x, inputs, own, place, batch, donate=1
+                key, function, (_SPLIT, _WHOLE), self.caches[index], x, inputs, own, place, batches[rotary], donate=1
             )
         return x
 
-    def _inputs(self, bucket: Bucket, step: Step) -> tuple[np.ndarray, model.Inputs]:
+    def _inputs(self, bucket: Bucket, step: Step) -> tuple[np.ndarray, dict[Rotary, model.Inputs]]:
         # The token of the step in each place. -1 is padding.
         index = np.full((bucket.height, bucket.columns), -1)
         tables = np.full((bucket.height, round_up(self._blocks, model.BLOCKS_PER_PASS)), self._blocks, np.int32)
@@ -145,10 +154,18 @@ class JaxStepper:
             tables[at, :held] = step.tables[step.spans[row.start], :held]
         tokens, positions, slots = (
             np.where(index < 0, padding, values[index]).astype(np.int32)
-            for values, padding in ((step.tokens, 0), (step.positions, -1), (step.slots, self._blocks * BLOCK))
+            for values, padding in ((step.tokens, 0), (step.positions, -1), (step.slots[0], self._blocks * BLOCK))
         )
         given = np.zeros((*index.shape, self._architecture.width), self._dtype)
         if (virtual := np.isin(index, step.virtual)).any():
-            given[virtual], tokens[virtual] = step.embeddings[np.searchsorted(step.virtual, index[virtual])], -1
-        rotary = rotary_table(positions.ravel().astype(int), self._rotary.frequencies, self._rotary.scale)
-        return given, model.Inputs(tokens, positions, slots, rotary.reshape(*index.shape, *rotary.shape[1:]), tables)
+            embeddings = step.embeddings[np.searchsorted(step.virtual, index[virtual])]
+            given[virtual], tokens[virtual] = embeddings * self._architecture.given_scale, -1
+        query_scales = step.query_scales(*self._shape.growth or (0.0, 2**30))[index]
+
+        def inputs_with(rotary: Rotary) -> model.Inputs:
+            table = rotary_table(rotary.angles(step.coordinates[index.ravel()]), rotary.scale)
+            return model.Inputs(
+                tokens, positions, slots, table.reshape(*index.shape, *table.shape[1:]), query_scales, tables
+            )
+
+        return given, {rotary: inputs_with(rotary) for rotary in set(self._rotaries)}

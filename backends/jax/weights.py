@@ -8,8 +8,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
 from rowmill.backends.kernels.cpu.simd import aligned_zeros, round_up
-from rowmill.backends.model.architectures import OUTER_ROLES, SPLIT_AXES
-from rowmill.backends.model.weights import Checkpoint
+from rowmill.backends.model.decoders.shapes import OUTER_ROLES
+from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.schemas.errors import JobError
 
 # {"weight": [outputs, inputs], "bias": [outputs]}; a module may have no bias.
@@ -17,6 +17,10 @@ Module = dict[str, jax.Array]
 Modules = dict[str, Module]
 
 _VOCABULARY_MULTIPLE = 16
+# The axis of a role's weight that is split over a replica's devices. Others are whole on each.
+_SPLIT_AXES = {"embedding": 0, "head": 0, "query": 0, "key": 0, "value": 0, "gate": 0, "up": 0, "out": 1, "down": 1}
+# A norm that spans all heads is split as they are.
+_SPLIT_LIKE = {"query_norm": "query", "key_norm": "key"}
 
 
 def load_weights(checkpoint: Checkpoint, mesh: Mesh) -> tuple[Modules, list[Modules]]:
@@ -25,15 +29,16 @@ def load_weights(checkpoint: Checkpoint, mesh: Mesh) -> tuple[Modules, list[Modu
 
     def load(role: str, layer: int | None = None) -> Module:
         tensors = {kind: each for kind, each in checkpoint.module(role, layer)._asdict().items() if each is not None}
-        if role in ("key", "value") and (kv_heads := architecture.layers[0].kv_heads) < mesh.size:
+        role = _SPLIT_LIKE.get(role, role) if architecture.attentions[0].wide_norms else role
+        if role in ("key", "value") and (kv_heads := architecture.attentions[0].kv_heads) < mesh.size:
             tensors = {kind: _repeat_heads(each, kv_heads, mesh.size // kv_heads) for kind, each in tensors.items()}
         return {kind: _place(role, each, mesh) for kind, each in tensors.items()}
 
     # The largest tensors go first, while there is the most room for a passing copy.
-    outside = {role: load(role) for role in OUTER_ROLES if role in architecture.layout.names}
+    outside = {role: load(role) for role in OUTER_ROLES if role in architecture.roles}
     outside["head"] = outside["embedding"] if tied else load("head")
     layers = [
-        {role: load(role, index) for role in architecture.layer_roles} for index in range(len(architecture.layers))
+        {role: load(role, index) for role in architecture.roles_in(index)} for index in range(len(architecture.layers))
     ]
     if unused := checkpoint.finish():
         raise JobError(f"hardware.backend: the JAX decoder has no use for the tensor {unused[0]}. Use torch.")
@@ -46,7 +51,7 @@ def _repeat_heads(tensor: np.ndarray, heads: int, times: int) -> np.ndarray:
 
 def _place(role: str, tensor: np.ndarray, mesh: Mesh) -> jax.Array:
     """A split axis is filled up with zeros until the shards divide it."""
-    axis, shape, spec = SPLIT_AXES.get(role), list(tensor.shape), [None] * tensor.ndim
+    axis, shape, spec = _SPLIT_AXES.get(role), list(tensor.shape), [None] * tensor.ndim
     if axis is not None and axis < tensor.ndim:
         multiple = _VOCABULARY_MULTIPLE if role in ("embedding", "head") else 1
         shape[axis] = round_up(-(-shape[axis] // mesh.size), multiple) * mesh.size

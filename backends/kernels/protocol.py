@@ -6,14 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rowmill.backends.model.architectures import Activation, AttentionShape
-from rowmill.backends.model.rotary import Rotary
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.model.decoders.rotary import Rotary
+from rowmill.backends.model.decoders.shapes import Activation, AttentionShape, ExpertShape, RecurrentShape
 from rowmill.backends.types.outputs import Outputs
 from rowmill.backends.types.step import Step
 
 # A set's own forms of [tokens, width] values, of a vector of weights, and of a weight matrix with its bias.
 Rows = Any
 Vector = Any
+# A frozen dataclass with the fields `scale`, which multiplies its products or rows, and `cap`, which bounds logits.
 Matrix = Any
 
 
@@ -22,6 +24,8 @@ class Norm:
     weight: Vector
     bias: Vector | None  # None for RMSNorm
     epsilon: float
+    # Multiplies the result, with any residual.
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,29 @@ class Attention:
     rotary: Rotary
     # RMSNorm of each query head and key head; its weight is [2, head_size].
     head_norm: Norm | None = None
+    # For each head, the score of a further key whose value is zero.
+    sinks: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """One layer's. A head's state fades by exp(decay_scale * softplus(rate + decay_bias)) at each token."""
+
+    shape: RecurrentShape
+    convolution: Vector  # [taps, channels], the oldest token's first
+    decay_scale: Vector
+    decay_bias: Vector
+
+
+@dataclass(frozen=True)
+class Experts:
+    shape: ExpertShape
+    activation: Activation
+    router: Matrix
+    up: Matrix  # gated
+    down: Matrix
+    # Multiplies each expert's weight.
+    scales: Vector
 
 
 class Kernels(Protocol):
@@ -40,16 +67,25 @@ class Kernels(Protocol):
     # The positions in one block of the cache.
     block_size: int
 
-    def matrix(self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False) -> Matrix:
-        """Take over an [outputs, inputs] array. If gated, its activated first half multiplies the second."""
+    def matrix(
+        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
+    ) -> Matrix:
+        """Take over an [outputs, inputs] array, or one for each expert, with the `scales` of a `Module` in FP8.
 
-    def vector(self, values: np.ndarray) -> Vector: ...
+        If gated, its activated first half multiplies the second.
+        """
 
-    def open_cache(self, layers: Sequence[Attention], width: int) -> None:
-        """An empty one. `width` is that of the model's states."""
+    def vector(self, values: np.ndarray) -> Vector:
+        """In float32."""
 
-    def reserve(self, blocks: int) -> None:
-        """Make the cache hold at least so many blocks. If memory runs out, it stays as it was."""
+    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
+        """An empty one. `given_width` is that of a virtual token's embeddings."""
+
+    def reserve(self, blocks: int, states: int = 0) -> None:
+        """Make the cache hold at least so many blocks and recurrent states. If memory runs out, it stays as it was.
+
+        States are reserved before the first step: more of them lose what the others held.
+        """
 
     def run(self, step: Step, layers: Callable[[], Rows]) -> Any:
         """Make the step's moves and copies, and do what `layers` does with the methods below.
@@ -58,23 +94,49 @@ class Kernels(Protocol):
         states of the step's outputs.
         """
 
-    def embed(self, tokens: Matrix, positions: Matrix | None) -> Rows: ...
+    def embed(self, tokens: Matrix, positions: Matrix | None, given: bool = True) -> Rows:
+        """A virtual token has the first part of its embeddings, or unless `given` the row 0."""
+
+    def add_given(self, x: Rows, part: int) -> None:
+        """Add that part of the virtual tokens' embeddings to their rows."""
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
-    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+    def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+        """With `residual` added afterwards. It overwrites nothing."""
+
+    def norm_runs(self, x: Rows, norm: Norm, start: int, runs: int) -> None:
+        """RMSNorm in place, of so many runs of columns from `start` on, each as long as the weight."""
 
     def activated(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows: ...
 
     def added(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
         """The product plus `residual`, which it may overwrite."""
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
+    def multiplied(self, factors: Rows, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        """The activated product times `factors`, which it may overwrite."""
+
+    def attend(self, qkv: Rows, layer: int, only_outputs: bool = False) -> Rows:
         """Rotate, write keys and values to the cache, then attend. A span may read what another has just written.
 
-        `qkv` has all query heads, then all key heads, then all value heads. Of the last layer's result, only the
-        step's outputs are read.
+        `qkv` has all query heads, then all key heads, then all value heads. With `only_outputs`, no other rows of
+        the result are read.
         """
+
+    def recur(self, x: Rows, rates: Rows, layer: int) -> Rows:
+        """Convolve, then take each span's state through its tokens one by one, however long the span is.
+
+        `rates` has each value head's write rate, then each one's decay rate. Gives what the queries read.
+        """
+
+    def mix_experts(self, x: Rows, scored: Rows, experts: Experts, residual: Rows | None) -> Rows:
+        """The weighted sum of the experts that the router chooses from `scored`, best first, plus any `residual`.
+
+        Of experts with equal scores, the first is chosen. It may overwrite `residual`.
+        """
+
+    def in_place(self, x: Rows, change: Callable[[Any], None]) -> None:
+        """Call `change` on the rows as a torch tensor, which may have spare ones."""
 
     def select_outputs(self, x: Rows) -> Rows: ...
 
@@ -82,9 +144,7 @@ class Kernels(Protocol):
         """What the step that has just run can be asked. If `head` is None, only its states."""
 
 
-def cache_pools(layers: Sequence[Attention]) -> dict[tuple[int, int], list[int]]:
-    """Layers with the same (KV heads, head size) keep their keys and values in one array."""
-    pools: dict[tuple[int, int], list[int]] = {}
-    for index, layer in enumerate(layers):
-        pools.setdefault((layer.shape.kv_heads, layer.shape.head_size), []).append(index)
-    return pools
+def by_kind(layers: Sequence[Attention | Recurrence]) -> tuple[dict[int, Attention], dict[int, Recurrence]]:
+    """Each by the layer's index."""
+    attentions = {index: layer for index, layer in enumerate(layers) if isinstance(layer, Attention)}
+    return attentions, {index: layer for index, layer in enumerate(layers) if isinstance(layer, Recurrence)}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -43,18 +43,19 @@ class ChatEncoder:
     def fit(self, chat: Chat) -> Chat:
         # A tokenizer may have a second template for chats with tools.
         if (has_tools := "tools" in chat.options) not in self._styles:
-            source = self._inner.get_chat_template(tools=chat.options.get("tools"))
+            source = self._inner.get_chat_template(self._options.get("chat_template"), chat.options.get("tools"))
             self._styles[has_tools] = ChatStyle(source, self._text)
         return self._styles[has_tools].fit(chat)
 
-    def encode(self, messages: Messages) -> list[int]:
+    def encode(self, messages: Messages, rewrite: Callable[[str], str] = str) -> list[int]:
         """A chat that ends with the assistant is continued; any other is answered.
 
-        Text that spells a control token stays text, so that a row cannot end its turn and forge another.
+        Text that spells a control token stays text, so that a row cannot end its turn and forge another. `rewrite`
+        gets the rendered text.
         """
         if self._needs_no_guard([messages, self._options, options_of(messages)]):
-            return self._tokenizer.encode(self._text(messages))
-        arguments = self._arguments(is_continued(messages), options_of(messages))
+            return self._tokenizer.encode(rewrite(self._text(messages)))
+        arguments = self._arguments(is_continued(messages), options_of(messages), rewrite)
         return self._inner.apply_chat_template(messages, **arguments)
 
     def encode_many(self, chats: list[Messages]) -> dict[int, list[int]]:
@@ -71,7 +72,7 @@ class ChatEncoder:
         arguments = self._arguments(is_continued(messages), options_of(messages))
         return self._inner.apply_chat_template(messages, **arguments | _AS_TEXT)
 
-    def _arguments(self, continued: bool, own: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, continued: bool, own: dict[str, Any], rewrite: Callable[[str], str] = str) -> dict[str, Any]:
         defaults = {"add_generation_prompt": not continued, "continue_final_message": continued}
         arguments = defaults | {"sanitize_control_tokens": True} | self._options | own
         arguments |= {"tokenize": True, "return_dict": False}
@@ -79,7 +80,7 @@ class ChatEncoder:
         if "strftime_now" in source:
             source = _FROZEN_CLOCK + source
             arguments["frozen_clock"] = {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
-        return arguments | {"chat_template": self._bounded(source).for_transformers()}
+        return arguments | {"chat_template": self._bounded(source).for_transformers(rewrite)}
 
     def _render(self, chats: dict[int, Messages], arguments: dict[str, Any]) -> dict[int, str]:
         """Leaves out those that the template refuses."""

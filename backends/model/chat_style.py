@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from rowmill.backends.types.chats import Chat, Messages, text_of
+from rowmill.backends.types.chats import Chat, Messages, image_parts, text_of, with_text
 from rowmill.schemas.errors import JobError, RowError
 
 _MOST_SHAPES = 4096
@@ -52,7 +52,7 @@ class ChatStyle:
         content = message["content"]
         if isinstance(content, str) and not self._takes_text and self._takes_parts:
             message = message | {"content": _parts(content)}
-        elif not isinstance(content, str) and not self._takes_parts:
+        elif not isinstance(content, str) and not self._takes_parts and not image_parts([message]):
             message = message | {"content": text_of(content)}
         if message["role"] == "developer" and "developer" not in self._source:
             message = message | {"role": "system"}
@@ -146,6 +146,8 @@ def _as_users(chat: Messages, positions: list[int]) -> Messages:
     for at, message in enumerate(chat):
         message = {"role": "user", "content": message["content"]} if at in positions else message
         if (at in positions or at - 1 in positions) and messages and messages[-1]["role"] == message["role"] == "user":
-            message = message | {"content": f"{text_of(messages.pop()['content'])}\n\n{text_of(message['content'])}"}
+            both = messages.pop(), message
+            text = "\n\n".join(text_of(each["content"]) for each in both)
+            message = with_text(message | {"content": image_parts(list(both))}, text)
         messages.append(message)
     return messages

@@ -1,5 +1,6 @@
 """Has transformers render a model's chat template under the budget that a job's own templates have."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -19,11 +20,11 @@ class BoundedChatTemplate:
         self._template = BoundedTemplate(_KEY, source, _sandbox())
         self._comment = "{# " + source.replace("#}", "# }") + " #}"
 
-    def for_transformers(self) -> str:
-        """Ask before each call: its cache of compiled templates is bounded."""
+    def for_transformers(self, rewrite: Callable[[str], str] = str) -> str:
+        """Ask before each call: its cache of compiled templates is bounded. `rewrite` gets each rendered text."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        _compile_jinja_template(self._comment).render = self._render
+        _compile_jinja_template(self._comment).render = lambda **variables: rewrite(self._render(**variables))
         return self._comment
 
     def _render(self, **variables: Any) -> str:

@@ -6,18 +6,23 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rowmill.backends.model.architectures import ACTIVATIONS, TABLE, obstacle
+from rowmill.backends.model.decoders.architectures import ACTIVATIONS, ROTARY_TYPES, entry_of, obstacle
+from rowmill.backends.model.decoders.config import rotary_settings
+from rowmill.backends.model.decoders.quantized import read_quantization
 from rowmill.backends.model.families import Family, family_of
 from rowmill.backends.model.lora import Lora
 from rowmill.backends.model.parameters import estimate_parameters
 from rowmill.backends.model.sentence_config import SentenceConfig, read_activation, read_sentence_config
 from rowmill.backends.model.torchvision_models import TORCHVISION, feature_size, weights_of
+from rowmill.backends.model.vision_language import VisionFacts, read_vision_facts
 from rowmill.backends.types.route import ModelFiles
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.tasks import TaskSettings
 
-PACKED_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta")
+PACKED_ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
+# transformers reads these only through a library of their own.
+_QUANTIZERS = {"awq": "gptqmodel", "gptq": "gptqmodel"}
 # Their first positions are kept for padding.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 # TransformerWrapper arguments that put more than one matrix between the last states and the logits.
@@ -54,6 +59,10 @@ class ModelFacts:
     sentence: SentenceConfig | None = None
     # The model without its head is code of its own, which `embed` would run.
     own_body: bool = False
+    # Whether it has layers that keep a state in place of keys and values.
+    is_recurrent: bool = False
+    # Of a model that takes images in its prompts.
+    vision: VisionFacts | None = None
 
     @property
     def reads_images(self) -> bool:
@@ -62,7 +71,7 @@ class ModelFacts:
     @property
     def is_decoder(self) -> bool:
         """Whatever head it has, its body is a causal model."""
-        return self.family == "causal" or getattr(self.config, "model_type", None) in TABLE
+        return self.family == "causal" or entry_of(self.config) is not None
 
 
 def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
@@ -115,7 +124,13 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         raise load_error("its config", error) from None
     custom = files.trust_remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", {})
     family = family_of(config, custom)
-    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels)) if "classifier" in family else ()
+    has_labels = "classifier" in family or family == "tagger"
+    labels = tuple(str(config.id2label[index]) for index in range(config.num_labels)) if has_labels else ()
+    if (library := _QUANTIZERS.get(method := read_quantization(config).method or "")) and not find_spec(library):
+        raise JobError(
+            f"model.uri: its weights are quantised with {method.upper()}, which rowmill does not read. "
+            "Use the model's FP8 or unquantised checkpoint."
+        )
     if family.startswith("image"):
         return _image_facts(config, labels, _image_width(config, bool(labels)))
     text = config.get_text_config()
@@ -142,6 +157,8 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         activation=read_activation(Path(files.weights), config),
         sentence=read_sentence_config(Path(files.weights)),
         own_body=files.trust_remote_code and "AutoModel" in getattr(config, "auto_map", {}),
+        is_recurrent="linear_attention" in (getattr(text, "layer_types", None) or ()),
+        vision=read_vision_facts(config) if family == "causal" else None,
     )
 
 
@@ -210,13 +227,20 @@ def load_error(what: str, error: Exception) -> JobError:
     return JobError(f"model.uri: cannot load {what}: {describe(error)}. Check that the model's files are complete.")
 
 
+def encoder_activation(config: Any) -> str:
+    keys = ("hidden_act", "hidden_activation", "activation")
+    return next((getattr(config, key) for key in keys if hasattr(type(config), key)), "")
+
+
 def _why_unpackable(config: Any, family: Family) -> str | None:
-    if family == "causal" or config.model_type in TABLE:
+    if family == "causal" or entry_of(config):
         return obstacle(config, "torch")
-    plain = getattr(config, "position_embedding_type", "absolute") == "absolute" and not getattr(
-        config, "is_decoder", 0
+    positions = (
+        "absolute" if config.model_type == "modernbert" else getattr(config, "position_embedding_type", "absolute")
     )
-    activation = getattr(config, "hidden_act", None) or getattr(config, "activation", None)
+    plain = positions == "absolute" and not getattr(config, "is_decoder", 0)
+    plain &= all(each.get("rope_type", "default") in ROTARY_TYPES for each in rotary_settings(config))
+    activation = encoder_activation(config)
     fits = config.model_type in PACKED_ENCODERS and plain and activation in ACTIVATIONS
     return (
         None if fits and not getattr(config, "quantization_config", None) else f"it is a {config.model_type} {family}"

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from rowmill.schemas.errors import JobError
 
-Family = Literal["causal", "seq2seq", "classifier", "masked", "encoder", "image classifier", "image encoder"]
+Family = Literal["causal", "seq2seq", "classifier", "tagger", "masked", "encoder", "image classifier", "image encoder"]
 
 # The tasks that the engine's loop runs. Encoders do the others.
 DECODING = ("generate", "score", "choose")
@@ -13,6 +13,7 @@ SUPPORT: dict[Family, dict[str, tuple[str, ...]]] = {
     "causal": {"torch": (*DECODING, "embed"), "jax": DECODING},
     "seq2seq": {"torch": DECODING},
     "classifier": {"torch": ("classify", "embed")},
+    "tagger": {"torch": ("tag", "embed")},
     "masked": {"torch": ("fill_mask", "embed")},
     "encoder": {"torch": ("embed",)},
     "image classifier": {"torch": ("classify", "embed")},
@@ -22,6 +23,7 @@ _NAMES: dict[Family, str] = {
     "causal": "a causal language model",
     "seq2seq": "an encoder-decoder model",
     "classifier": "a text classifier",
+    "tagger": "a token classifier",
     "masked": "a masked language model",
     "encoder": "a text encoder without a head that rowmill can use",
     "image classifier": "an image classifier",
@@ -38,6 +40,8 @@ def family_of(config: Any, own_code: bool) -> Family:
         return "image classifier" if config.num_labels else "image encoder"
     if saved.endswith("ForSequenceClassification"):
         return "classifier"
+    if saved.endswith("ForTokenClassification") and not hasattr(config, "num_channels"):
+        return "tagger"
     if config.is_encoder_decoder and not saved.endswith("EncoderModel"):
         if kind not in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
             raise JobError(f"model.uri: this {kind} model does not turn text into text. Choose another.")
@@ -49,11 +53,21 @@ def family_of(config: Any, own_code: bool) -> Family:
         # Without its head, a decoder still generates if the head is its embedding.
         headless = saved.endswith("Model") and "LMHead" not in saved and not config.tie_word_embeddings
         return "encoder" if headless else "causal"
+    if sees_images(config) and saved.endswith("ForConditionalGeneration"):
+        return "causal"
     if hasattr(config, "num_channels"):
         return "image encoder"
     if not hasattr(config, "vocab_size") or hasattr(config, "vision_config") or hasattr(config, "audio_config"):
         raise JobError(f"model.uri: this {kind} model takes neither text alone nor images alone. Choose another.")
     return "encoder"
+
+
+def sees_images(config: Any) -> bool:
+    """Whether it is a vision-language model, which takes images among a prompt's tokens."""
+    from transformers.models.auto import modeling_auto as auto
+
+    has_token = getattr(config, "image_token_id", None) is not None
+    return has_token and config.model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 
 def check_fit(family: Family, task: str, backend: str) -> None:

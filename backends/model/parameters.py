@@ -4,6 +4,8 @@ from typing import Any
 
 
 def estimate_parameters(config: Any) -> int:
+    config = config.per_layer_config[0] if config.is_heterogeneous else config
+
     def setting(*keys: str) -> int:
         return next((value for key in keys if isinstance(value := getattr(config, key, None), int) and value > 0), 0)
 

@@ -12,6 +12,7 @@ from safetensors import safe_open
 
 # Each tensor's name, and what reads it.
 Tensors = dict[str, Callable[[], np.ndarray]]
+_TRAVELS_AS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e8m0fnu": "uint8"}
 
 
 def bfloat16() -> Any:
@@ -49,9 +50,13 @@ def _read_file(path: Path) -> Tensors:
 def _read_safetensor(path: Path, name: str) -> np.ndarray:
     """The file is opened for each tensor: its mapped pages would otherwise stay beside our copy of them."""
     with safe_open(path, "numpy") as file:
-        if file.get_slice(name).get_dtype() == "BF16":
+        kind = file.get_slice(name).get_dtype()
+        if kind == "BF16":
             bfloat16()  # safetensors asks NumPy for the type by its name.
-        return file.get_tensor(name)
+        if not kind.startswith("F8"):
+            return file.get_tensor(name)
+    with safe_open(path, "torch") as file:
+        return to_numpy(file.get_tensor(name))
 
 
 def tensors_of(state: Mapping[str, Any]) -> Tensors:
@@ -60,16 +65,19 @@ def tensors_of(state: Mapping[str, Any]) -> Tensors:
 
 
 def to_numpy(tensor: Any) -> np.ndarray:
-    """Shares the memory. NumPy has no bfloat16 of its own, so that travels as integers."""
+    """Shares the memory. NumPy has no bfloat16 or FP8 of its own, so those travel as integers."""
     import torch
 
-    tensor = tensor.detach()
-    return tensor.view(torch.int16).numpy().view(bfloat16()) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    tensor, name = tensor.detach(), str(tensor.dtype).removeprefix("torch.")
+    if name not in _TRAVELS_AS:
+        return tensor.numpy()
+    bfloat16()
+    return tensor.view(getattr(torch, _TRAVELS_AS[name])).numpy().view(name)
 
 
 def to_torch(array: np.ndarray) -> Any:
     import torch
 
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (name := array.dtype.name) in _TRAVELS_AS:
+        return torch.from_numpy(array.view(_TRAVELS_AS[name])).view(getattr(torch, name))
     return torch.from_numpy(array)

@@ -7,7 +7,7 @@ from typing import Any
 from rowmill.backends.model import long_texts
 from rowmill.backends.model.facts import load_error, quiet_transformers
 from rowmill.backends.model.words import WordCache, splits_into_words
-from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.route import ModelFiles
 
 # What a character that is cut short decodes to.
@@ -56,7 +56,8 @@ class Tokenizer:
         return self.inner.backend_tokenizer if plain and isinstance(self.inner, Base) else None
 
     @cached_property
-    def _added_around(self) -> tuple[list[int], list[int]]:
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that it puts before and after a text."""
         bare, framed = self.encode("a"), self.inner.encode("a", add_special_tokens=True)
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         return framed[:start], framed[start + len(bare) :]
@@ -74,6 +75,13 @@ class Tokenizer:
         if len(text) <= long_texts.WINDOW_CHARACTERS or self._compiled is None:
             return self.inner.encode(text, add_special_tokens=False)
         return long_texts.encode_in_windows(self.plain_compiled(), text)
+
+    def encode_with_places(self, text: str) -> tuple[list[int], list[tuple[int, int, int | None]]]:
+        """The tokens of the text alone, and for each its first character, the one after its last, and its word."""
+        found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
+        return found["input_ids"], [
+            (*span, word) for span, word in zip(found["offset_mapping"], found.word_ids(), strict=True)
+        ]
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         if self._compiled is None or max(map(len, texts)) > long_texts.WINDOW_CHARACTERS:
@@ -102,7 +110,7 @@ class Tokenizer:
 
     def frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         """Add the tokenizer's own special tokens, but no BOS to tokens that already start with one."""
-        before, after = self._added_around
+        before, after = self.added_around
         if before and tokens[:1] == before[:1]:
             before = []
         return before + tokens + (after if ending else [])

@@ -1,5 +1,7 @@
 """Puts an engine together for one replica."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import numba
@@ -14,28 +16,34 @@ from rowmill.schemas.errors import JobError
 
 
 def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
-    device, limits = route.devices[replica], route.limits
+    with loading_on(route.devices[replica], route) as device:
+        return _open(files, read_facts(files), route, device)
+
+
+@contextmanager
+def loading_on(device: str, route: Route) -> Iterator[str]:
+    """Sets this process up for its device, and gives torch's name for that."""
+    threads = max(1, route.limits.threads // route.mesh[1])
     if device.startswith("cuda") and interprets_cuda():
         device = "cpu"
-    # Beside our own kernels torch only merges adapters, pools, and runs an encoder's heads. Threads would decide bits.
+    # Beside our own kernels torch only merges adapters, pools, and runs towers and heads. Threads would decide bits.
     own_kernels = route.kernels in ("cpu", "cuda")
-    torch.set_num_threads(1 if own_kernels else limits.threads)
+    torch.set_num_threads(1 if own_kernels else threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
-    facts = read_facts(files)
     try:
-        backend = _open(files, facts, route, device)
+        yield device
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         raise JobError(
-            f"The model and its cache do not fit on {device}. Use a smaller model.dtype or hardware.cache_memory."
+            f"The model and its cache do not fit on {device}. Use a smaller model.dtype or hardware.cache_memory, "
+            "or split it with hardware.tensor_parallel."
         ) from None
     # Two thread pools that take turns on the same cores would spin against each other.
     torch_computes_here = device == "cpu" and not own_kernels
-    numba.set_num_threads(1 if torch_computes_here else min(limits.threads, numba.config.NUMBA_NUM_THREADS))
+    numba.set_num_threads(1 if torch_computes_here else min(threads, numba.config.NUMBA_NUM_THREADS))
     return_freed_memory()
-    return backend
 
 
 def _open(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Backend:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from rowmill.backends.model.facts import is_slim, load_error
-from rowmill.backends.model.families import Family
+from rowmill.backends.model.families import Family, sees_images
 from rowmill.backends.model.lora import Lora, adapter_error
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, describe
@@ -18,6 +18,7 @@ _AUTO_CLASSES = {
     "causal": "AutoModelForCausalLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
     "classifier": "AutoModelForSequenceClassification",
+    "tagger": "AutoModelForTokenClassification",
     "masked": "AutoModelForMaskedLM",
     "image classifier": "AutoModelForImageClassification",
 }
@@ -30,7 +31,7 @@ def refuse_slim(files: ModelFiles) -> None:
         )
 
 
-def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family) -> Any:
+def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, images: bool = False) -> Any:
     refuse_slim(files)
     options = {
         "dtype": getattr(torch, dtype),
@@ -40,6 +41,12 @@ def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family) -> An
     try:
         config = transformers.AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
         name = "AutoModel" if task == "embed" and family != "image classifier" else _AUTO_CLASSES[family]
+        if (
+            name == _AUTO_CLASSES["causal"]
+            and sees_images(config)
+            and (images or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+        ):
+            name = "AutoModelForImageTextToText"
         saved = (config.architectures or [""])[0]
         # These share a config with another class, which would give them a second half or a head at random.
         name = saved if saved.endswith(("EncoderModel", "WithTeacher")) else name

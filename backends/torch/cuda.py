@@ -1,5 +1,6 @@
 """Loads the packed decoder onto a GPU, and shares its memory out between the steps and the cache."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -8,17 +9,15 @@ import torch
 from loguru import logger
 
 from rowmill.backends.engine.decoder import PackedDecoder
-from rowmill.backends.engine.scheduler import Paging
+from rowmill.backends.engine.paging import Paging
 from rowmill.backends.kernels.cuda.device import Gpu, open_device
 from rowmill.backends.kernels.cuda.graphs import step_sizes
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.tiling import BLOCK
 from rowmill.backends.memory import if_it_fits
-from rowmill.backends.model.weights import Weights
 from rowmill.backends.types.outputs import Draws, DrawSettings
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.route import Route
-from rowmill.schemas.job import DTYPE_BYTES
 
 # The share of the free memory that is left for loaded kernels, the graphs' own records and fragments.
 _MARGIN = 0.03
@@ -27,56 +26,70 @@ _LEAST_FOR_CACHE = 0.5
 # The logits, the adjusted scores and the filters' candidates, for each token of the vocabulary.
 _SAMPLER_BYTES = 12
 _USUAL_ROW_TOKENS = 8192
+# The share of the free memory that is left for a vision tower's steps, whose size follows each image.
+_FOR_TOWER = 0.1
 
 
-def open_cuda_decoder(weights: Weights, route: Route, device: str, context: int | None) -> tuple[PackedDecoder, Paging]:
-    gpu, limits, architecture = open_device(device), route.limits, weights.architecture
-    dtype, task = getattr(torch, route.dtype), route.task.kind
-    kernels = CudaKernels(gpu, dtype, limits.max_batch_rows, limits.max_batch_tokens, graphs=False)
-    decoder = PackedDecoder(weights, kernels, with_head=task != "embed")
-    token_bytes = architecture.cached_values * DTYPE_BYTES[route.dtype]
+def open_cuda_decoder(
+    load: Callable[[CudaKernels], PackedDecoder],
+    route: Route,
+    device: str,
+    context: int | None,
+    agree: Callable[[int], int],
+) -> tuple[PackedDecoder, Paging]:
+    """`agree` gives the least of the numbers that the shares of a split model call it with."""
+    gpu, limits = open_device(device), route.limits
+    kernels = CudaKernels(
+        gpu, getattr(torch, route.dtype), limits.max_batch_rows, limits.max_batch_tokens, graphs=False
+    )
+    decoder = load(kernels)
+    architecture, sizes = decoder.architecture, (decoder.token_bytes, decoder.architecture.state_bytes)
     row_tokens = route.window.reach if route.window else context or _USUAL_ROW_TOKENS
     # The cache has its memory anyway, so every prefix stays until its room is needed. Waiting rows that share one
     # start together, and a lone worker can take them early without leaving another idle.
-    paging = Paging.of(route, BLOCK, token_bytes, blocks_for(row_tokens, BLOCK) * BLOCK)
+    paging = decoder.fit(Paging.of(route, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1]))
     paging = replace(paging, spare_blocks=None, backlog=limits.max_batch_rows if len(route.devices) == 1 else 0)
     if route.level == "row":  # At any other, sizes decide bits and must not follow what happens to be free.
-        blocks = 0 if limits.cache_is_ceiling else paging.blocks
-        kernels.reserve(max(1, blocks))
-        sampler_bytes = 0 if task == "embed" else _SAMPLER_BYTES * architecture.vocabulary
-        tokens, free = _fit_steps(gpu, kernels, decoder, paging.max_tokens, sampler_bytes, shared=not blocks)
-        blocks = blocks or _reserve_up_to(kernels, min(paging.blocks, free // (token_bytes * BLOCK)))
-        paging = replace(paging, blocks=blocks, max_tokens=tokens)
-    kernels.reserve(paging.blocks)
+        shared = bool(limits.cache_is_ceiling)
+        kernels.reserve(*((1, min(1, paging.states)) if shared else (paging.blocks, paging.states)))
+        sampler_bytes = _SAMPLER_BYTES * architecture.vocabulary * decoder.has_head
+        free = gpu.free_memory() * (1 - _MARGIN - _FOR_TOWER * route.images)
+        tokens, left = _fit_steps(gpu, kernels, decoder, paging.max_tokens, free, sampler_bytes, shared, agree)
+        paging = replace(paging, max_tokens=tokens)
+        if shared:
+            paging = paging.within(left, *sizes)
+            paging = replace(paging, blocks=agree(_reserve_up_to(kernels, paging.blocks, paging.states)))
+    kernels.reserve(paging.blocks, paging.states)
     kernels.reserve_tables(blocks_for(min(row_tokens, _USUAL_ROW_TOKENS), BLOCK))
     kernels.graphs.enabled = route.cuda_graphs
-    _rehearse(kernels, decoder, task, architecture.vocabulary)
+    _rehearse(kernels, decoder, route.task.kind, architecture.vocabulary)
     logger.debug("The cache holds {:,} tokens, and a step up to {:,}", paging.blocks * BLOCK, paging.max_tokens)
     return decoder, paging
 
 
 def _fit_steps(
-    gpu: Gpu, kernels: CudaKernels, decoder: PackedDecoder, most: int, sampler_bytes: int, shared: bool
-) -> tuple[int, int]:
+    gpu: Gpu, kernels: CudaKernels, decoder: PackedDecoder, most: int, free: float, sampler_bytes: int, shared: bool,
+    agree: Callable[[int], int],
+) -> tuple[int, int]:  # fmt: skip
     """The most tokens that a step can have, and the memory that this leaves. `shared`: the cache needs its part."""
-    free = gpu.free_memory() * (1 - _MARGIN)
+    least = agree(int(shared * _LEAST_FOR_CACHE * free))
     for size in reversed(step_sizes(most)):
         kernels.graphs.sizes, kernels.logit_rows = step_sizes(size), min(kernels.logit_rows, size)
         peak = if_it_fits(partial(gpu.peak_memory, partial(kernels.rehearse, size, decoder.layers)))
         # The graphs keep one step's memory, and each size runs once outside them.
-        left = -1 if peak is None else free - 2 * peak - kernels.logit_rows * sampler_bytes
-        if left >= shared * _LEAST_FOR_CACHE * free:
+        left = agree(-1 if peak is None else int(free - 2 * peak - kernels.logit_rows * sampler_bytes))
+        if left >= least:
             break
     if size < most:
         logger.warning("The GPU has little free memory, so a step has at most {} tokens. That changes no result.", size)
-    return min(size, most), int(left)
+    return min(size, most), left
 
 
-def _reserve_up_to(kernels: CudaKernels, blocks: int) -> int:
+def _reserve_up_to(kernels: CudaKernels, blocks: int, states: int) -> int:
     """Another program may have taken memory since it was measured."""
 
     def reserve() -> int:
-        kernels.reserve(blocks)
+        kernels.reserve(blocks, states)
         return blocks
 
     while blocks > 1 and not if_it_fits(reserve):
@@ -89,7 +102,7 @@ def _rehearse(kernels: CudaKernels, decoder: PackedDecoder, task: str, vocabular
     """Compiles every kernel that the job can need, and captures the graphs, largest first so that they share memory."""
     for size in reversed(kernels.graphs.sizes):
         states = kernels.rehearse(size, decoder.layers)
-    if task == "embed":
+    if not decoder.has_head:
         return
     # Which tile computes the logits follows how many rows there are.
     states, zero = states.new_zeros(kernels.logit_rows, states.shape[1]), np.zeros(1, np.int64)

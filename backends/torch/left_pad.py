@@ -2,11 +2,14 @@
 
 from rowmill.backends.engine.loop import Engine
 from rowmill.backends.engine.padded_scheduler import PaddedScheduler
+from rowmill.backends.heads.images import ImageHead
 from rowmill.backends.heads.opening import open_head
 from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
 from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.processor import Processor
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.torch.padded_images import PaddedImageModel
 from rowmill.backends.torch.segments import SegmentModel, load_network
 from rowmill.backends.torch.seq2seq import Seq2SeqModel, SourceHead
 from rowmill.backends.types.route import ModelFiles, Route
@@ -17,6 +20,12 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
     padded: PaddedModel | SegmentModel
     if facts.own_window and route.window:
         padded = SegmentModel(load_network(files, facts.config, route.dtype).to(device), route.window)
+    elif route.images and facts.vision:
+        model = load_model(files, route.dtype, route.task.kind, facts.family, images=True).to(device)
+        padded, head = (
+            PaddedImageModel(model, facts.rotary_threshold, Processor(files, facts.vision.token)),
+            ImageHead(head),
+        )
     else:
         model = load_model(files, route.dtype, route.task.kind, facts.family)
         padded = (Seq2SeqModel if facts.family == "seq2seq" else PaddedModel)(model.to(device), facts.rotary_threshold)

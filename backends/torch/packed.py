@@ -1,64 +1,102 @@
 """Opens the packed engine, on the set of kernels that the route names."""
 
-from array import array
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from rowmill.backends.engine.decoder import PackedDecoder
+from rowmill.backends.engine.layers import Share
 from rowmill.backends.engine.loop import Engine
-from rowmill.backends.engine.scheduler import PagedScheduler, Paging
+from rowmill.backends.engine.paging import Paging
+from rowmill.backends.engine.scheduler import PagedScheduler
 from rowmill.backends.heads.embedding import EmbeddingHead
+from rowmill.backends.heads.images import ImageHead
 from rowmill.backends.heads.opening import open_head
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.outputs import compile_sampler
 from rowmill.backends.kernels.protocol import Kernels
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
+from rowmill.backends.model.decoders.sharding import ShardedWeights
+from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.model.lora import Lora
 from rowmill.backends.model.tensors import tensors_of
-from rowmill.backends.model.weights import Checkpoint
 from rowmill.backends.torch.checkpoint import load_model, refuse_slim
+from rowmill.backends.torch.peers import Leader, Peers, SplitDecoder
 from rowmill.backends.torch.pooling import Pooler
+from rowmill.backends.torch.tower import Tower
+from rowmill.backends.types.protocols import Head
 from rowmill.backends.types.route import ModelFiles, Route
-from rowmill.backends.types.sequence import Batch, Sequence, Span
-from rowmill.schemas.job import DTYPE_BYTES
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048
 
 
 def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Engine:
-    checkpoint = _open_checkpoint(files, facts, route)
+    leader = Leader(files, route, device) if route.mesh[1] > 1 else None
+    checkpoint, merged = open_checkpoint(files, facts, route)
+    head: Head = _embedding_head(facts, route) if route.task.kind == "embed" else open_head(files, facts, route)
+    if route.images and facts.vision:
+        # Before the cache takes the memory that is left.
+        tower = Tower(files, facts, route, device, merged)
+        head = ImageHead(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
+    del merged
+    decoder, paging = open_decoder(checkpoint, facts, route, device, leader)
+    checkpoint.finish()
+    stepper = SplitDecoder(decoder, leader) if leader else decoder
+    return Engine(PagedScheduler(paging, stepper.reserve), stepper, head, route.plans_ahead)
+
+
+def open_checkpoint(files: ModelFiles, facts: ModelFacts, route: Route) -> tuple[Checkpoint, Any]:
+    """With transformers' model, if that had to be loaded."""
+    refuse_slim(files)
+    lora, options = Lora(files.adapter) if files.adapter else None, {"fp8": route.fp8, "quantize": route.quantize}
+    if lora and (lora.other_feature or route.images):
+        # PEFT merges it, and needs the whole model in host memory for that.
+        model = load_model(files, route.dtype, route.task.kind, facts.family, route.images)
+        return Checkpoint(model.config, tensors_of(model.state_dict()), route.dtype, None, **options), model
+    return Checkpoint.open(files.weights, facts.config, route.dtype, lora, **options), None
+
+
+def open_decoder(
+    checkpoint: Checkpoint, facts: ModelFacts, route: Route, device: str, peers: Peers | None
+) -> tuple[PackedDecoder, Paging]:
+    """Each share of a split model does this alike."""
+    vision, is_first = facts.vision if route.images else None, not (peers and peers.rank)
+    if vision:
+        most = max(route.limits.max_batch_tokens, vision.two_way_tokens)
+        route = replace(route, limits=route.limits.model_copy(update={"max_batch_tokens": most}))
+    windows = [shape.window or 0 for shape in checkpoint.architecture.attentions]
+    build = partial(
+        PackedDecoder,
+        ShardedWeights(checkpoint, peers.rank, peers.count) if peers else checkpoint,
+        with_head=route.task.kind != "embed" and is_first,
+        # XL memory moves whole blocks, and bounds them itself.
+        slides=not route.window and max(windows) < (facts.context or np.inf),
+        deep_images=vision.deep_layers if vision else 0,
+        share=Share(peers.rank, peers.sum) if peers else None,
+    )
+
+    def load(kernels: Kernels) -> PackedDecoder:
+        decoder = build(kernels)
+        if peers:
+            peers.connect()
+        return decoder
+
     if route.kernels == "cuda":
         from rowmill.backends.torch.cuda import open_cuda_decoder  # Triton comes only with torch's CUDA builds.
 
-        decoder, paging = open_cuda_decoder(checkpoint, route, device, facts.context)
-    else:
-        decoder, paging = _open_decoder(checkpoint, route, device)
-    checkpoint.finish()
-    head = _embedding_head(facts, route) if route.task.kind == "embed" else open_head(files, facts, route)
-    return Engine(PagedScheduler(paging, decoder.reserve), decoder, head, route.plans_ahead)
-
-
-def _open_checkpoint(files: ModelFiles, facts: ModelFacts, route: Route) -> Checkpoint:
-    refuse_slim(files)
-    lora = Lora(files.adapter) if files.adapter else None
-    if lora and lora.other_feature:
-        # PEFT merges it, and needs the whole model in host memory for that.
-        model = load_model(files, route.dtype, route.task.kind, facts.family)
-        return Checkpoint(model.config, tensors_of(model.state_dict()), route.dtype)
-    return Checkpoint.open(files.weights, facts.config, route.dtype, lora)
-
-
-def _open_decoder(checkpoint: Checkpoint, route: Route, device: str) -> tuple[PackedDecoder, Paging]:
+        return open_cuda_decoder(load, route, device, facts.context, peers.least if peers else int)
     kernels: Kernels = CpuKernels() if route.kernels == "cpu" else ReferenceKernels(device, getattr(torch, route.dtype))
-    decoder = PackedDecoder(checkpoint, kernels, with_head=route.task.kind != "embed")
-    token_bytes = checkpoint.architecture.cached_values * DTYPE_BYTES[route.dtype]
-    paging = Paging.of(route, kernels.block_size, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW)
-    decoder.reserve(paging.blocks)
-    # One token compiles the kernels now, as part of loading.
-    decoder.forward(Batch([Span(Sequence(0, [0], 1, 1, blocks=array("i", [0])), 0, 1, 1)]))
-    compile_sampler(route.task.kind)
+    decoder = load(kernels)
+    sizes = kernels.block_size, decoder.token_bytes, _AUTO_CACHE_TOKENS_PER_ROW, decoder.architecture.state_bytes
+    paging = decoder.fit(Paging.of(route, *sizes))
+    decoder.reserve(paging.blocks, paging.states)
+    decoder.alone([0], 1)  # Compiles the kernels now, as part of loading.
+    if is_first:
+        compile_sampler(route.task.kind)
     return decoder, paging
 
 

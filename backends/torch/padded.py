@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.protocols import Rules
 from rowmill.backends.types.sequence import Batch, Sequence, Span
 

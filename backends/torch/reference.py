@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.processor import Processor
 from rowmill.backends.torch import text_encoder, vision
 from rowmill.backends.torch.checkpoint import load_model
-from rowmill.backends.types.conditions import embeddings_of
+from rowmill.backends.types.conditions import Conditions, embeddings_of
+from rowmill.backends.types.images import PromptImage
 from rowmill.backends.types.requests import Group, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import Encoding
 from rowmill.backends.types.route import ModelFiles, Route
@@ -21,11 +23,11 @@ def reference_values(
 ) -> dict[str, Any]:
     """By key: the log-probabilities of each passage's scored tokens, or an encoder's values."""
     if isinstance(requests[0], ScoreRequest):
-        model = load_model(files, dtype, "score", facts.family)
+        model = load_model(files, dtype, "score", facts.family, route.images)
+        processor = Processor(files, facts.vision.token) if route.images and facts.vision else None
         return {
             request.key: [
-                _score(model, passage, embeddings_of(request.conditions, route.codebooks))
-                for passage in request.passages
+                _score(model, passage, request.conditions or {}, route, processor) for passage in request.passages
             ]
             for request in requests
             if isinstance(request, ScoreRequest)
@@ -42,10 +44,16 @@ def reference_values(
     return {result.key: result.values for result in found if isinstance(result, Encoding)}
 
 
-def _score(model: Any, passage: Passage, embeddings: dict[int, Any]) -> list[float]:
+def _score(
+    model: Any, passage: Passage, conditions: Conditions, route: Route, processor: Processor | None
+) -> list[float]:
+    embeddings = embeddings_of(conditions, route.codebooks)
+    images = [each for each in map(conditions.get, passage.tokens) if isinstance(each, PromptImage)]
     context, targets = passage.tokens[: -passage.scored], torch.tensor(passage.tokens[-passage.scored :])
     if model.config.is_encoder_decoder:
         logits = model(input_ids=torch.tensor([context]), labels=targets[None]).logits
+    elif processor and images:
+        logits = model(**processor.model_inputs(torch.tensor([passage.tokens[:-1]]), images, model.dtype)).logits
     elif embeddings:
         table = model.get_input_embeddings()
         rows = [torch.tensor(embeddings[t]) if t in embeddings else table(torch.tensor(t)) for t in passage.tokens[:-1]]

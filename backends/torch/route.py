@@ -1,16 +1,20 @@
 """The engine, kernels, devices and limits that a job gets on the torch back end. Imports no torch."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
 
 from loguru import logger
 
-from rowmill.backends.devices import Machine
+from rowmill.backends.devices import Machine, interprets_cuda
 from rowmill.backends.kernels.cuda.tiling import LARGEST_HEAD
-from rowmill.backends.model.architectures import read_architecture
+from rowmill.backends.model.decoders.architectures import read_architecture
+from rowmill.backends.model.decoders.quantized import read_quantization
+from rowmill.backends.model.decoders.shapes import Architecture
+from rowmill.backends.model.decoders.sharding import can_split, share_of
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.families import DECODING
-from rowmill.backends.torch.verdicts import SelfTest
+from rowmill.backends.torch.verdicts import SelfTest, like_encoder
 from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import KernelSet, Route
 from rowmill.backends.types.window import Window
@@ -48,11 +52,6 @@ class _Choice(NamedTuple):
 
 
 def check_settings(job: Job) -> None:
-    if job.hardware.tensor_parallel != 1:
-        raise JobError(
-            "hardware.tensor_parallel: the torch back end keeps a replica on one device. "
-            "Set hardware.backend: jax to split the model, or use hardware.data_parallel for more replicas."
-        )
     if job.model.adapter:
         require_peft()
 
@@ -63,10 +62,27 @@ def require_peft() -> None:
 
 
 def choose_route(
-    job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, self_test: SelfTest
+    job: Job,
+    window: Window | None,
+    facts: ModelFacts,
+    dtype: Dtype,
+    machine: Machine,
+    images: bool,
+    self_test: SelfTest,
 ) -> Route:
-    hardware, on_cpu = job.hardware, machine.accelerator == "cpu"
-    kernels, level, note = _choose(job, window, facts, dtype, machine, self_test)
+    hardware, on_cpu, shards = job.hardware, machine.accelerator == "cpu", job.hardware.tensor_parallel
+    fp8 = machine.fp8 and facts.is_decoder and bool(job.model.quantize or read_quantization(facts.config).fp8_products)
+    obstacle = _obstacle(job.task.kind, facts, images)
+    if shards > 1:
+        _check_split(hardware, facts, machine, obstacle)
+    kernels, level, note = _choose(job, window, facts, dtype, machine, obstacle, fp8, self_test)
+    if job.model.quantize and not (fp8 and kernels == "cuda"):
+        cause = note or "hardware.batching is left_pad"
+        cause = "this is no decoder" if not facts.is_decoder else cause if machine.fp8 else "this machine has none"
+        raise JobError(
+            "model.quantize: fp8 needs a decoder on the packed engine, on a GPU of compute capability 8.9 or later, "
+            f"and {cause}. Remove the key."
+        )
     keeps_cache = kernels is not None and facts.is_decoder
     if hardware.cache_memory != "auto" and not keeps_cache:
         if job.task.kind not in DECODING:
@@ -75,7 +91,7 @@ def choose_route(
             f"hardware.cache_memory: it sizes the packed engine's cache, and this job is left-padded"
             f"{f' because {note}' if note else ''}. Remove it, and bound memory with hardware.max_batch_tokens."
         )
-    weight_bytes = facts.parameters * DTYPE_BYTES[dtype]
+    weight_bytes = facts.parameters * DTYPE_BYTES[dtype] // (1 if on_cpu else shards)
     devices, threads = _replicas(hardware, machine, weight_bytes, level == "row")
     rows, tokens = _auto_limits(job.task.kind, facts, kernels, machine)
     limits = BatchLimits(
@@ -86,7 +102,7 @@ def choose_route(
     if keeps_cache:
         spare = max(0, machine.memory // (len(devices) if on_cpu else 1) - weight_bytes)
         # At level `row` a GPU's worker takes what it finds free.
-        auto = spare // 4 if on_cpu else machine.memory if level == "row" else spare // 2
+        auto = spare // 4 // shards if on_cpu else machine.memory if level == "row" else spare // 2
         cache = {
             "cache_bytes": unless_auto(hardware.cache_memory, max(1, auto)),
             "prefix_sharing": hardware.prefix_sharing,
@@ -105,27 +121,51 @@ def choose_route(
         environment=machine.environment(kernels),
         note=note,
         cuda_graphs=hardware.cuda_graphs,
+        mesh=(1, shards),
+        fp8=fp8 and kernels == "cuda",
+        quantize=bool(job.model.quantize),
+        images=images,
     )
 
 
+def _check_split(hardware: Hardware, facts: ModelFacts, machine: Machine, obstacle: str | None) -> None:
+    shards, cause = hardware.tensor_parallel, obstacle if facts.is_decoder else "this is no decoder"
+    if cause := cause or ("hardware.batching is left_pad" if hardware.batching == "left_pad" else None):
+        raise JobError(
+            f"hardware.tensor_parallel: it splits a decoder on the packed engine, and {cause}. "
+            "Remove the key; hardware.data_parallel gives more replicas."
+        )
+    architecture = read_architecture(facts.config)
+    most = max(shape.heads for shape in architecture.attentions)
+    if machine.accelerator != "cpu" and not interprets_cuda():
+        most = min(most, machine.devices)
+    if shards not in (counts := [count for count in range(1, most + 1) if can_split(architecture, count)]):
+        raise JobError(
+            f"hardware.tensor_parallel: this model does not split into {shards} on the devices here. "
+            f"Choose from {', '.join(map(str, counts))}."
+        )
+
+
 def _choose(
-    job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, self_test: SelfTest
-) -> _Choice:
+    job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, obstacle: str | None, fp8: bool,
+    self_test: SelfTest,
+) -> _Choice:  # fmt: skip
     batching, fits_cpu_kernels = job.hardware.batching, machine.accelerator == "cpu" and dtype == "float32"
-    obstacle = _obstacle(job.task.kind, facts, fits_cpu_kernels)
+    if not (obstacle or facts.is_decoder or fits_cpu_kernels):
+        obstacle = cuda_obstacle(machine, dtype)  # Encoders have no plain twin to fall back on.
     if batching == "packed" and obstacle:
         raise JobError(f"hardware.batching: this model cannot be packed: {obstacle}. Use auto or left_pad.")
     if batching == "left_pad" or obstacle:
         return _Choice(None, note=obstacle if batching == "auto" else None)
-    must_pack = batching == "packed" or window is not None
+    must_pack = batching == "packed" or window is not None or job.hardware.tensor_parallel > 1
     if fits_cpu_kernels:
         # Packing them by default would change the bits of the embeddings that CPUs have always given.
         if job.task.kind == "embed" and facts.is_decoder and not must_pack:
             return _Choice(None, note="on a CPU, a decoder's embeddings are packed only with hardware.batching: packed")
         return _Choice("cpu", "row")
     if not (note := cuda_obstacle(machine, dtype)):
-        architecture = read_architecture(facts.config)
-        if max(layer.head_size for layer in architecture.layers) > LARGEST_HEAD:
+        architecture = _computed_on_each(facts, job.hardware.tensor_parallel, fp8)
+        if max(layer.head_size for layer in architecture.attentions) > LARGEST_HEAD:
             note = f"the CUDA kernels take heads of up to {LARGEST_HEAD}"
         elif (verdict := self_test(machine, architecture, dtype)).level:
             if verdict.problem:
@@ -134,6 +174,7 @@ def _choose(
                 )
             return _Choice("cuda", verdict.level, verdict.problem)
         else:
+            must_pack &= facts.is_decoder
             instead = "plain torch operations" if must_pack else "left-padded batches"
             note = "the CUDA kernels failed their self-test"
             logger.warning(
@@ -142,15 +183,23 @@ def _choose(
     return _Choice("reference" if must_pack else None, note=note)
 
 
-def _obstacle(task: str, facts: ModelFacts, fits_cpu_kernels: bool) -> str | None:
+def _computed_on_each(facts: ModelFacts, shards: int, fp8: bool) -> Architecture:
+    if not facts.is_decoder:
+        return like_encoder(facts.config)
+    return replace(share_of(read_architecture(facts.config), shards), fp8=fp8)
+
+
+def _obstacle(task: str, facts: ModelFacts, images: bool) -> str | None:
     """Why no set of kernels can run it."""
+    if images and not (facts.unpackable or (facts.vision and facts.vision.packed)):
+        return f"the vision tower of {facts.config.model_type} is not in the table of models"
     if facts.unpackable or task in DECODING:
         return facts.unpackable
     if facts.is_decoder and facts.own_body:
         return "it brings its own code"
     if facts.is_decoder:
         return None if task == "embed" else "it is a decoder's classifier"
-    return None if fits_cpu_kernels else "encoders are packed only in float32 on a CPU"
+    return None
 
 
 def cuda_obstacle(machine: Machine, dtype: Dtype) -> str | None:
@@ -166,7 +215,7 @@ def cuda_obstacle(machine: Machine, dtype: Dtype) -> str | None:
 
 def _auto_limits(task: str, facts: ModelFacts, kernels: KernelSet | None, machine: Machine) -> tuple[int, int]:
     on_cpu = machine.accelerator == "cpu"
-    if kernels == "cuda":
+    if kernels == "cuda" and facts.is_decoder:
         return next(limits for least, limits in _CUDA_LIMITS.items() if machine.memory >= least * 2**30)
     if task in DECODING or (kernels and facts.is_decoder):
         return _AUTO_LIMITS["packed" if kernels else "left_pad", on_cpu]
@@ -176,23 +225,23 @@ def _auto_limits(task: str, facts: ModelFacts, kernels: KernelSet | None, machin
 
 
 def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level: bool) -> tuple[tuple[str, ...], int]:
-    """A device for each replica, and the threads of each."""
-    on_cpu = machine.accelerator == "cpu"
+    """The first device of each replica, and the threads of each."""
+    on_cpu, shards = machine.accelerator == "cpu", hardware.tensor_parallel
     threads = unless_auto(hardware.threads, min(machine.cores, CORES_PER_REPLICA))
     if hardware.data_parallel != "auto":
         replicas = hardware.data_parallel
     elif on_cpu:
         replicas = max(1, min(machine.cores // threads, machine.memory // (3 * weight_bytes + 2**30)))
     else:
-        replicas = machine.devices
-    if not on_cpu and replicas > machine.devices:
+        replicas = max(1, machine.devices // shards)
+    if not on_cpu and replicas > max(1, machine.devices // shards):
         raise JobError(
-            f"hardware.data_parallel: {replicas} replicas need as many {machine.accelerator} devices, "
+            f"hardware.data_parallel: {replicas} replicas need {replicas * shards} {machine.accelerator} devices, "
             f"and there are {machine.devices}. Lower it, or set it to auto."
         )
     # torch's CPU kernels change bits with the thread count, so there it must not follow the number of replicas.
     if hardware.threads == "auto" and (row_level or not on_cpu):
         threads = max(1, machine.cores // replicas)
     if machine.accelerator == "cuda":
-        return tuple(f"cuda:{index}" for index in range(replicas)), threads
+        return tuple(f"cuda:{index * shards}" for index in range(replicas)), threads
     return (machine.accelerator,) * replicas, threads

@@ -7,30 +7,31 @@ import json
 import pickle
 import sys
 import time
-from array import array
 from dataclasses import asdict, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.engine.loop import Engine
-from rowmill.backends.engine.scheduler import PagedScheduler, Paging
+from rowmill.backends.engine.paging import Paging
+from rowmill.backends.engine.scheduler import PagedScheduler
 from rowmill.backends.heads.generation import GenerationHead
-from rowmill.backends.kernels.cuda.device import Gpu, open_device
+from rowmill.backends.kernels.cuda.device import Gpu, Rows, open_device
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.linear import TILES, Tile
 from rowmill.backends.kernels.cuda.outputs import CudaOutputs
 from rowmill.backends.kernels.cuda.tiling import BLOCK
+from rowmill.backends.kernels.protocol import Experts
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
 from rowmill.backends.kernels.reference.sampler import draw_token
-from rowmill.backends.model.architectures import Architecture
-from rowmill.backends.model.random_weights import RandomWeights
+from rowmill.backends.model.decoders.random_weights import RandomWeights
+from rowmill.backends.model.decoders.shapes import Architecture, ExpertShape
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.backends.types.outputs import Draws, DrawSettings
 from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Sample
 from rowmill.backends.types.results import Generation, Result
-from rowmill.backends.types.sequence import Batch, Sequence, Span
 from rowmill.schemas.job import Dtype
 
 _NEW_TOKENS = 3
@@ -54,13 +55,16 @@ def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
     def generate(tile: Tile, rows: int, tokens: int, shortcuts: bool) -> dict[str, Result]:
         kernels = CudaKernels(gpu, getattr(torch, dtype), rows, tokens, shortcuts, [tile])
         decoder = PackedDecoder(weights, kernels)
-        scheduler = PagedScheduler(Paging(32, BLOCK, rows, tokens, prefix_sharing=shortcuts), decoder.reserve)
+        paging = Paging(32, BLOCK, rows, tokens, prefix_sharing=shortcuts, states=8 * bool(architecture.state_bytes))
+        decoder.reserve(paging.blocks, paging.states)
+        scheduler = PagedScheduler(decoder.fit(paging), decoder.reserve)
         head = GenerationHead(None, architecture.vocabulary, frozenset(), fork_at_once=True)
         engine = Engine(scheduler, decoder, head, plan_ahead=True)
         return {result.key: result for report in engine.run([Group(0, [*requests])]) for _, result in report.results}
 
     def verdict() -> Verdict:
-        if problem := _sampler_problem(gpu):
+        has_experts = any(layer.experts for layer in architecture.layers)
+        if problem := _sampler_problem(gpu) or (has_experts and _router_problem(gpu, dtype)):
             return Verdict(None, problem)
         found: list[dict[str, Result]] = []
         for run in runs:
@@ -110,10 +114,24 @@ def _decoder_problem(
 
 def _logprobs(twin: PackedDecoder, tokens: list[int]) -> np.ndarray:
     """[new tokens, vocabulary]"""
-    sequence = Sequence(0, tokens, 0, 0, blocks=array("i", range(len(tokens))))
-    twin.reserve(len(tokens))
-    outputs = twin.forward(Batch([Span(sequence, 0, len(tokens), _NEW_TOKENS)]))
+    outputs = twin.alone(tokens, _NEW_TOKENS)
     return torch.from_numpy(outputs.logits(slice(None))).log_softmax(-1).numpy()  # type: ignore[attr-defined]
+
+
+def _router_problem(gpu: Gpu, dtype: Dtype) -> str | None:
+    """Small whole numbers give exact scores in any type, and many ties."""
+    random, shape = np.random.default_rng(0), ExpertShape(10, 3, 16)
+    x, router = (random.integers(-1, 2, (rows, 16)).astype(np.float32) for rows in (70, shape.count))
+    up, down = (random.normal(0, 0.25, (shape.count, rows, 16)).astype(np.float32) for rows in (32, 16))
+
+    def mixed(kernels: Any, rows: Any) -> Any:
+        matrices = kernels.matrix(router), kernels.matrix(up, gated=True), kernels.matrix(down)
+        return kernels.mix_experts(rows, rows, Experts(shape, "silu", *matrices, kernels.vector(np.ones(10))), None)
+
+    rows = Rows(gpu.upload(x).to(getattr(torch, dtype)), gpu.upload(np.array([len(x)], np.int32)))
+    found = mixed(CudaKernels(gpu, rows.values.dtype, 1, 1), rows).values.float().cpu()
+    expected = mixed(ReferenceKernels("cpu", torch.float32), torch.from_numpy(x))
+    return None if torch.allclose(found, expected, atol=0.03) else "the router chooses other experts than the plain one"
 
 
 def _sampler_problem(gpu: Gpu) -> str | None:

@@ -1,4 +1,4 @@
-"""`classify`, `fill_mask` and `embed` on text."""
+"""`classify`, `tag`, `fill_mask` and `embed` on text."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.engine.encoding import Encoder
+from rowmill.backends.kernels.cpu.kernels import CpuKernels
+from rowmill.backends.kernels.protocol import Kernels
 from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.packed_encoder import PackedEncoder
@@ -26,6 +28,10 @@ class PaddedEncoder:
         if len(batch) > 1 and (self._pad is None or self._model.config.is_encoder_decoder):
             return [self.classify([request])[0] for request in batch]
         return list(self._call(batch).logits.float().cpu())
+
+    def tag(self, batch: list[EncodeRequest]) -> list[torch.Tensor]:
+        rows = zip(self._call(batch).logits.float().cpu(), batch, strict=True)
+        return [logits[: len(request.prompt)] for logits, request in rows]
 
     def fill(self, batch: list[EncodeRequest]) -> list[torch.Tensor]:
         rows = zip(self._call(batch).logits, batch, strict=True)
@@ -51,8 +57,11 @@ class PaddedEncoder:
 
 
 def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
-    task, model = route.task, load_model(files, route.dtype, route.task.kind, facts.family)
-    body = PackedEncoder(model) if route.engine == "packed" else PaddedEncoder(model.to(device))
+    task, packed = route.task, route.engine == "packed"
+    model = load_model(files, "float32" if packed else route.dtype, task.kind, facts.family)
+    body = (
+        PackedEncoder(model, _kernels(facts, route, device), task.kind) if packed else PaddedEncoder(model.to(device))
+    )
     pool = Pooler(sentence_settings(facts, task)) if task.kind == "embed" else None
 
     def likeliest(logits: torch.Tensor) -> list[list[tuple[int, float]]]:
@@ -65,6 +74,20 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
             return [pool(states).tolist() for states in body.states(batch)]
         if task.kind == "classify":
             return [logits.tolist() for logits in body.classify(batch)]
+        if task.kind == "tag":
+            return [logits.softmax(-1).tolist() for logits in body.tag(batch)]
         return [likeliest(logits) for logits in body.fill(batch)]
 
     return Encoder(encode, route)
+
+
+def _kernels(facts: ModelFacts, route: Route, device: str) -> Kernels:
+    if route.kernels == "cpu":
+        return CpuKernels()
+    # Triton comes only with torch's CUDA builds.
+    from rowmill.backends.kernels.cuda.device import open_device
+    from rowmill.backends.kernels.cuda.kernels import CudaKernels
+
+    # A row is never cut between steps.
+    rows, tokens = route.limits.max_batch_rows, max(route.limits.max_batch_tokens, facts.context or 0)
+    return CudaKernels(open_device(device), getattr(torch, route.dtype), rows, tokens, route.cuda_graphs)

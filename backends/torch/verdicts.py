@@ -10,13 +10,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from loguru import logger
 
 from rowmill.backends import kernels
 from rowmill.backends.devices import Machine
 from rowmill.backends.filesystems import cache_folder
-from rowmill.backends.model.architectures import TABLE, Architecture, AttentionShape
+from rowmill.backends.model.decoders.architectures import ACTIVATIONS
+from rowmill.backends.model.decoders.shapes import ATTENTION, MLP, Architecture, AttentionShape, ExpertShape, LayerShape
+from rowmill.backends.model.decoders.table import TABLE
+from rowmill.backends.model.facts import encoder_activation
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Dtype
 from rowmill.schemas.stored import Level, digest
@@ -25,7 +29,13 @@ _LONGEST_SECONDS = 900
 _SHORT_WINDOW = 40
 # Like most of today's models.
 TYPICAL = Architecture(
-    TABLE["qwen3"].layout, (), 512, 1024, 3072, 0, (AttentionShape(4, 2, 128, 128, 1),), "silu", 1e-6, False
+    tuple(TABLE["qwen3"].layout.names),
+    (),
+    512,
+    1024,
+    (LayerShape(AttentionShape(4, 2, 128, 128, 1), 3072),),
+    "silu",
+    1e-6,
 )
 
 
@@ -40,22 +50,43 @@ class Verdict:
 SelfTest = Callable[[Machine, Architecture, Dtype], Verdict]
 
 
+def like_encoder(config: Any) -> Architecture:
+    """A decoder on the kernels that a text encoder takes."""
+    size = config.hidden_size // config.num_attention_heads
+    roles = tuple(role for role in TABLE["llama"].layout.names if role != "gate" or config.model_type == "modernbert")
+    layer = LayerShape(AttentionShape(2, 2, size, size, 1), 4 * config.hidden_size)
+    biases = (*ATTENTION, *MLP, "attention_norm", "mlp_norm")
+    return Architecture(roles, biases, 512, config.hidden_size, (layer,), ACTIVATIONS[encoder_activation(config)], 1e-5)
+
+
 def miniature(architecture: Architecture) -> Architecture:
     """A small model that takes the same variants of the products and of attention, which are then compiled too."""
-    shapes = (
-        replace(layer, scale=layer.head_size**-0.5, window=layer.window and _SHORT_WINDOW)
-        for layer in architecture.layers
-    )
-    distinct = tuple(dict.fromkeys(shapes))
+    layers = list(map(_small_layer, architecture.layers))
+    distinct = list(dict.fromkeys(layers))
+    for at, layer in enumerate(distinct):
+        if isinstance(layer.mixer, AttentionShape) and layer.mixer.source is not None:
+            distinct[at] = replace(layer, mixer=replace(layer.mixer, source=distinct.index(layers[layer.mixer.source])))
     return replace(
         architecture,
         vocabulary=512,
         width=128 + architecture.width % 64,
-        mlp_width=192 + architecture.mlp_width % 64,
         positions=architecture.positions and 256,
-        layers=distinct * 2 if len(distinct) == 1 else distinct,
+        layers=tuple(distinct * 2 if len(distinct) == 1 else distinct),
         epsilon=1e-5,
+        long_above=None,
     )
+
+
+def _small_layer(layer: LayerShape) -> LayerShape:
+    def small(experts: ExpertShape | None) -> ExpertShape | None:
+        """Each token takes all of them: in a half type a near tie would go either way. Choosing is tested apart."""
+        count = min(experts.count, 3) if experts else 0
+        return experts and replace(experts, count=count, chosen=count, width=64 + experts.width % 64)
+
+    if isinstance(mixer := layer.mixer, AttentionShape):
+        growth = mixer.growth and (mixer.growth[0], _SHORT_WINDOW)
+        mixer = replace(mixer, scale=mixer.head_size**-0.5, window=mixer.window and _SHORT_WINDOW, growth=growth)
+    return LayerShape(mixer, layer.mlp_width and 192 + layer.mlp_width % 64, small(layer.experts), small(layer.shared))
 
 
 def cuda_verdict(machine: Machine, architecture: Architecture, dtype: Dtype, afresh: bool = False) -> Verdict:

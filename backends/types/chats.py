@@ -7,7 +7,7 @@ _NO_OPTIONS: dict[str, Any] = {}
 
 
 class Chat(Messages):
-    """A message's content is a text, or a list of text parts."""
+    """A message's content is a text, or a list of text and image parts."""
 
     # The template's variables that are this chat's own, such as `tools`.
     options = _NO_OPTIONS
@@ -32,4 +32,15 @@ def is_continued(messages: Messages) -> bool:
 
 def text_of(content: str | list[dict[str, str]]) -> str:
     """A line break stands between two parts, as in vLLM and llama.cpp."""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
+
+
+def image_parts(messages: Messages) -> list[dict[str, Any]]:
+    lists = (message["content"] for message in messages if not isinstance(message["content"], str))
+    return [part for parts in lists for part in parts if part["type"] == "image"]
+
+
+def with_text(message: dict[str, Any], text: str) -> dict[str, Any]:
+    """The message with that text, after any images that it has."""
+    images = image_parts([message])
+    return message | {"content": [*images, {"type": "text", "text": text}] if images else text}

@@ -4,11 +4,10 @@ import hashlib
 
 import numpy as np
 
-# No vocabulary reaches this far.
-FIRST_VIRTUAL_TOKEN = 1 << 62
+from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN, PromptImage
 
-# By virtual token: a float32 vector, or one frame's code for each codebook.
-Conditions = dict[int, np.ndarray]
+# By virtual token: a float32 vector, one frame's code for each codebook, or the image whose first token it is.
+Conditions = dict[int, np.ndarray | PromptImage]
 
 
 def virtual_token(values: np.ndarray) -> int:
@@ -23,4 +22,5 @@ def embeddings_of(conditions: Conditions | None, codebooks: np.ndarray | None) -
         if codebooks is None or values.dtype == np.float32
         else codebooks[range(len(values)), values].sum(0)
         for token, values in (conditions or {}).items()
+        if isinstance(values, np.ndarray)
     }

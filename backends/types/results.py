@@ -21,7 +21,8 @@ class Usage:
 @dataclass(frozen=True)
 class Encoding:
     key: str
-    # A classifier's logits, an embedding, or for each mask the likeliest (id, log-probability) pairs.
+    # A classifier's logits, an embedding, each token's label probabilities, or for each mask the likeliest
+    # (id, log-probability) pairs.
     values: list[Any]
     usage: Usage | None = None
     notes: tuple[str, ...] = ()

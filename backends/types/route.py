@@ -48,8 +48,13 @@ class Route:
     # Why it did not get the fast kernels, or their full level.
     note: str | None = None
     cuda_graphs: bool = True
-    # Within one JAX worker: replicas, and devices per replica.
+    # Within one worker: replicas, and devices per replica. On torch those follow the one in `devices`.
     mesh: tuple[int, int] = (1, 1)
+    # Whether products are in FP8, and whether weights that are not stored so are quantised for that.
+    fp8: bool = False
+    quantize: bool = False
+    # Whether prompts have images.
+    images: bool = False
     # For conditioning: [codebooks, codes, width].
     codebooks: np.ndarray | None = field(default=None, compare=False)
     # For a server: how to reach it, and the job's own settings, to tell a row that it refuses from a job.
@@ -64,7 +69,8 @@ class Route:
     @property
     def plans_ahead(self) -> bool:
         """Whether its device computes while the host goes on, and so must never be kept waiting."""
-        return self.kernels == "cuda"
+        # Encoders keep no cache. A token that is being drawn is known to one device alone.
+        return self.kernels == "cuda" and bool(self.limits.cache_bytes) and self.mesh[1] == 1
 
     @property
     def summary(self) -> str:
@@ -76,9 +82,11 @@ class Route:
             if self.backend == "jax"
             else f"{len(self.devices)} x {self.limits.threads} threads"
         )
+        if self.backend == "torch" and self.mesh[1] > 1:
+            layout += f", each replica split {self.mesh[1]} ways"
         return (
-            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype} on {self.accelerator}, "
-            f"{layout}, reproducibility `{self.level}`"
+            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype}"
+            f"{' with FP8 products' * self.fp8} on {self.accelerator}, {layout}, reproducibility `{self.level}`"
         )
 
 

@@ -1,6 +1,7 @@
 """The state of one sequence in an engine, and the batch of spans that a scheduler makes of several."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowmill.backends.types.paging import Integers
+from rowmill.backends.types.images import PlacedImages
+from rowmill.backends.types.paging import Integers, one_page_each
 from rowmill.backends.types.window import Window
 
 
@@ -40,6 +42,7 @@ class Sequence:
     source: tuple[int, ...] = ()
     # The embedding of each virtual token among its tokens.
     embeddings: dict[int, np.ndarray] = field(default_factory=dict)
+    images: PlacedImages | None = None
     # How many positions' outputs are used up, or not needed. None: only the last is wanted.
     consumed: int | None = None
     # It cannot go on until the results of its last step are back.
@@ -57,6 +60,16 @@ class Sequence:
     dropped: int = 0
     # Stands for keys and values that were carried into a new segment: the view's tokens no longer decide them.
     carried: object = None
+    # How many of its first blocks have left its sliding layers' window.
+    passed: int = 0
+    # The slot of its recurrent state.
+    state: int = -1
+    # Whether it takes LongRoPE's frequencies for long rows.
+    long: bool = False
+
+    @property
+    def cache_scope(self) -> object:
+        return self.carried or ((self.scope, "long") if self.long else self.scope)
 
     @property
     def view(self) -> list[int]:
@@ -73,8 +86,8 @@ class Sequence:
     def branch(self, tokens: list[int], work: Any, branches: int = 1) -> "Sequence":
         return Sequence(
             self.group, self.tokens + tokens, self.prompt_length, self.max_length, work, branches, self.source,
-            self.embeddings, self.consumed, scope=self.scope, window=self.window, dropped=self.dropped,
-            carried=self.carried,
+            self.embeddings, self.images, self.consumed, scope=self.scope, window=self.window,
+            dropped=self.dropped, carried=self.carried,
         )  # fmt: skip
 
 
@@ -114,12 +127,16 @@ class Move:
 @dataclass(frozen=True)
 class Batch:
     spans: list[Span]
-    # (source, target) cache blocks, to copy in order before anything is computed.
+    # (source, target) pages of the cache, to copy in order before anything is computed.
     copies: list[tuple[int, int]] = field(default_factory=list)
     # Made in order, before the copies.
     moves: list[Move] = field(default_factory=list)
     # Sequences that no cache on this device can hold.
     too_large: list[Sequence] = field(default_factory=list)
+    # From blocks to their pages, with the group of layers as a new first axis.
+    pages: Callable[[np.ndarray], np.ndarray] = one_page_each
+    # For a recurrent model: the sequences that start from the state in another slot than their own.
+    state_sources: dict[Sequence, int] | None = None
 
     @cached_property
     def columns(self) -> Columns:
@@ -134,5 +151,8 @@ class Batch:
         return list(compress(self.spans, self.columns.outputs))
 
     def embeddings(self, virtual_tokens: list[int]) -> np.ndarray:
+        """`virtual_tokens` are all of those in the spans, in order."""
+        if placed := [(span, span.sequence.images) for span in self.spans if span.sequence.images]:
+            return np.concatenate([own for span, images in placed for own in images.embeddings(span.start, span.stop)])
         known = {token: vector for span in self.spans for token, vector in span.sequence.embeddings.items()}
         return np.stack([known[token] for token in virtual_tokens])

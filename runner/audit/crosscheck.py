@@ -15,6 +15,7 @@ from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.executors import executor_of
 from rowmill.runner.pipeline.groups import cut_groups
 from rowmill.runner.planning.binding import bind
+from rowmill.runner.planning.plan import outside_version
 from rowmill.runner.planning.setup import Setup
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
@@ -39,7 +40,10 @@ def crosscheck(job: Job, rows: int) -> dict[str, Any]:
     inputs = open_inputs(job, job.output.uri)
     survey = inputs.survey()
     count, schema = survey.rows, survey.schema
-    setup = Setup(bind(job, schema, has_rows=bool(count)), executor_of(job), None)
+    binding = bind(job, schema, has_rows=bool(count))
+    setup: Setup = Setup(
+        binding, executor_of(job), None, lambda: bool(setup.facts.vision and outside_version(binding, inputs, count))
+    )
     if setup.facts.own_window:
         raise JobError("crosscheck: transformers cannot run this model, so there is nothing to compare it with.")
     prepared = (

@@ -26,6 +26,10 @@ from rowmill.schemas.stored import ErrorCount
 
 _SAMPLES = 3
 _SAMPLE_LENGTH = 1200
+_LEFT_PAD_COST = (
+    "left-padded batches share no prefix and wait for their longest row, so generating often takes 3 times as long "
+    "or more; a row's bits follow its batch"
+)
 
 
 def preview(job: Job, overwrite: bool = False, measure: bool = False) -> dict[str, Any]:
@@ -88,6 +92,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "commit": plan.model.weights.commit,
         "route": route.summary,
         "engine": route.engine,
+        "left_pad_reason": route.note if route.engine == "left_pad" else None,
         "reproducibility": route.level,
         "fingerprint": plan.fingerprint.id,
         "chat": bool(model and model.own_prompter and model.prompter.chat),
@@ -118,6 +123,7 @@ def describe_preview(found: dict[str, Any]) -> str:
         f"input     {found['input_rows']:,} rows in {found['input_files']:,} files",
         f"model     {found['model']}{commit}",
         f"runs on   {found['route']}",
+        *([f"cost      {_LEFT_PAD_COST}"] if found["left_pad_reason"] else []),
         f"prompts   {sizes}; {'through the chat template' if found['chat'] else 'plain'}",
         f"reused    {found['rows_reused']:,} of {found['rows']:,} rows",
         f"new       at most {found['most_new_tokens_left']:,} tokens",

@@ -37,8 +37,8 @@ class Executor:
         return find_machine(job.hardware)
 
     @classmethod
-    def route(cls, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
-        return choose_route(job, facts, dtype, machine)
+    def route(cls, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route:
+        return choose_route(job, facts, dtype, machine, images)
 
     def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value:
         """For a call that reads much and returns little. `shared`: whether other machines can make it."""

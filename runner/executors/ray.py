@@ -141,7 +141,7 @@ class RayExecutor(Executor):
         return replace(found, cores=max(1, min(found.cores, int(largest))))
 
     @classmethod
-    def route(cls, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route:
+    def route(cls, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route:
         """Each actor is one replica, and sees only its own devices."""
         hardware = job.hardware
         nodes = _nodes_with(machine.accelerator, hardware.tensor_parallel)
@@ -153,7 +153,7 @@ class RayExecutor(Executor):
             replicas = max(1, room_for(nodes, machine.accelerator, hardware.tensor_parallel, cores))
         alone = hardware.model_copy(update={"data_parallel": 1, "threads": threads})
         self_test = partial(_on_a_node, "cuda", 1, cuda_verdict)
-        route = choose_route(job.model_copy(update={"hardware": alone}), facts, dtype, machine, self_test)
+        route = choose_route(job.model_copy(update={"hardware": alone}), facts, dtype, machine, images, self_test)
         # Where the device computes, the host's threads decide no bit.
         if (route.level == "row" or machine.accelerator != "cpu") and hardware.threads == "auto":
             threads = cores_each(nodes, machine.accelerator, hardware.tensor_parallel, replicas, threads)

@@ -5,12 +5,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowmill.backends.model.families import DECODING
 from rowmill.backends.route import check_settings
 from rowmill.runner.inputs.columns import kept_columns
 from rowmill.runner.metrics import check_metrics
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.prompts.conditioning import Conditioner
 from rowmill.runner.prompts.examples import Examples
+from rowmill.runner.prompts.prompt_images import RowImages
 from rowmill.runner.prompts.source import PromptSource
 from rowmill.runner.prompts.templates import Template, load_template
 from rowmill.runner.tasks import task_of
@@ -33,6 +35,8 @@ class Binding:
     # The input columns that decide a row's result, and those that are copied to the output.
     columns: set[str]
     kept: pa.Schema
+    # None where no prompt can have an image.
+    images: RowImages | None = None
 
     @property
     def output_schema(self) -> pa.Schema:
@@ -54,13 +58,17 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
     task, template = task_of(job), load_template(job)
     examples = Examples(job) if job.prompt.examples else None
     conditioner = Conditioner(job) if job.conditioning else None
-    source, columns = None, set()
+    source, columns, images = None, set(), None
     if has_rows:
         columns = {*task.input_columns(schema), *job.input.id_column}
         if task.reads_prompts:
             source = PromptSource(task.prompt, template, examples, schema)
             columns |= source.columns | (conditioner.columns(schema) if conditioner else set())
+            chats = columns if task.has_own_prompts else source.columns if source.key == "messages_column" else set()
+            if job.task.kind in DECODING and (job.prompt.image_column or chats):
+                images = RowImages(job, schema, set(chats))
+                columns |= {images.column} if images.column else set()
     results = result_schema(task)
     kept = kept_columns(job, schema, results) if has_rows or schema.names else pa.schema([])
     check_metrics(job, schema if has_rows else None, results)
-    return Binding(job, schema, has_rows, task, template, examples, conditioner, source, columns, kept)
+    return Binding(job, schema, has_rows, task, template, examples, conditioner, source, columns, kept, images)

@@ -44,6 +44,8 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
     if tools := job_tools(job):
         # As text, since the order of their keys reaches the prompt.
         settings["prompt.tools"] = json.dumps(tools, ensure_ascii=False)
+    if job.model.quantize:
+        settings["model.quantize"] = job.model.quantize
     if model.adapter:
         settings["model.adapter"] = content_of(model.adapter, "weights")
     if job.xl_memory:

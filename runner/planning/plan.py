@@ -54,7 +54,8 @@ class Preparation:
         self.rows = self._surveyed.input_rows if self._surveyed and self.was_complete else self._survey.rows
         known = input_schema(self._surveyed) if self._surveyed else None
         self._schema = self._survey.schema if known is None or self.inputs.respells(known) else known
-        self.setup = open_setup(bind(job, self._schema, has_rows=bool(self.rows)), site, earlier)
+        binding = bind(job, self._schema, has_rows=bool(self.rows))
+        self.setup = open_setup(binding, site, earlier, lambda: bool(self._outside))
 
     @property
     def survey(self) -> Survey:
@@ -74,11 +75,7 @@ class Preparation:
         before = (self.earlier.fingerprint, *self.earlier.related) if self.earlier else ()
         related = {old.id: old for old in before if old.id != fingerprint.id and is_related(old, fingerprint)}
         earlier = self.earlier if self.earlier and self.earlier.fingerprint.id == fingerprint.id else None
-        outside = ""
-        if setup.task.reads_outside:
-            outside = self._site.near_storage(
-                self.inputs.is_shared, partial(_outside_version, setup.binding, self.inputs, self.rows)
-            )
+        outside = self._outside
         schema = base64.b64encode(self._schema.serialize()).decode()
 
         is_outdated = bool(earlier and earlier.rules_version < RULES_VERSION)
@@ -120,7 +117,21 @@ class Preparation:
             salt=salt or 0,
             notices=self._notices(),
             lists_as_text=(self._surveyed or self.survey).lists_as_text,
+            has_images=setup.has_images,
         )
+
+    @cached_property
+    def _outside(self) -> str:
+        """Changes with the files that cells point to. Empty where prompts have no images, and no task reads any."""
+        setup, images, earlier = self.setup, self.setup.binding.images, self._surveyed
+        if images and images.chat_columns and not images.column_points_outside:
+            # A finished job must not wait for transformers, nor a text model's job for another pass.
+            is_known = earlier and earlier.has_images is not None and earlier.fingerprint.id == setup.fingerprint.id
+            looks = earlier.has_images if earlier and is_known else setup.facts.vision
+        else:
+            looks = setup.task.reads_outside or bool(images and images.column_points_outside)
+        look = partial(outside_version, setup.binding, self.inputs, self.rows)
+        return self._site.near_storage(self.inputs.is_shared, look) if looks else ""
 
     @cached_property
     def route(self) -> Route:
@@ -183,7 +194,7 @@ class Preparation:
         else:
             staying = earlier.rows_per_part if earlier and unchanged_rows >= earlier.rows_per_part else None
             size = parts.auto_rows_per_part(self.survey, task.results_per_row, staying)
-        return size if task.reads_prompts else min(size, parts.MOST_IMAGES_PER_PART)
+        return size if task.reads_prompts and not self.setup.has_images else min(size, parts.MOST_IMAGES_PER_PART)
 
     def _protect_results(self, fingerprint: Fingerprint) -> None:
         """Where the plan is lost, the manifest and the parts still tell what the folder holds."""
@@ -212,6 +223,7 @@ class Preparation:
             )
 
 
-def _outside_version(binding: Binding, inputs: Inputs, rows: int) -> str:
+def outside_version(binding: Binding, inputs: Inputs, rows: int) -> str:
     shards = (shard.values(binding.columns) for shard in inputs.shards(parts.LARGEST_PART, rows, binding.columns))
-    return binding.task.outside_version([row for row in own if not isinstance(row, RowError)] for own in shards)
+    version = binding.images.version if binding.images else binding.task.outside_version
+    return version([row for row in own if not isinstance(row, RowError)] for own in shards)

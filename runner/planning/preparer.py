@@ -6,15 +6,17 @@ from datetime import datetime
 from typing import Any
 
 from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.processor import Processor
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.model.text import Tokenizer, load_tokenizer
 from rowmill.backends.route import choose_window
-from rowmill.backends.types.conditions import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.requests import Request, ScoreRequest
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.inputs.identity import identity
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.planning.binding import Binding
+from rowmill.runner.prompts.prompt_images import PromptImages
 from rowmill.runner.prompts.prompter import Prompter
 from rowmill.runner.tasks.base import ModelView, RowWork, Slot
 from rowmill.schemas.errors import JobError, RowError
@@ -29,12 +31,13 @@ class Preparer:
         facts: ModelFacts,
         fingerprint: str,
         clock: datetime,
+        has_images: bool = False,
         tokenizer: Callable[[], Tokenizer | None] | None = None,
     ) -> None:
         """Refuses the settings that this model cannot honour. `tokenizer` gives one that is loaded already."""
         self.binding, self.sources = binding, sources
         # transformers' config would bring torch along, or a model's own code.
-        self._arguments = (binding, sources, replace(facts, config=None), fingerprint, clock)
+        self._arguments = (binding, sources, replace(facts, config=None), fingerprint, clock, has_images)
         binding.task.fit(facts)
         # None for an input without rows: it has nothing to ask of the model.
         self.model: ModelView | None = None
@@ -42,7 +45,8 @@ class Preparer:
         self._too_large: Tokenizer | None = None
         if binding.has_rows:
             own = tokenizer() if tokenizer else load_tokenizer(sources.fetch(tensors=False))
-            self.model = _view(binding, own, facts, fingerprint, clock)
+            images = _images(binding, sources, facts) if has_images else None
+            self.model = _view(binding, own, facts, fingerprint, clock, images)
             self._too_large = own if own and own.vocabulary > facts.vocabulary > 0 else None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,8 +95,20 @@ def _check_tokens(request: Request, tokenizer: Tokenizer, vocabulary: int) -> No
                 )
 
 
+def _images(binding: Binding, sources: ModelSources, facts: ModelFacts) -> PromptImages:
+    assert binding.images is not None and facts.vision is not None
+    if binding.conditioner:
+        raise JobError("conditioning: it cannot be used in prompts with images. Remove it.")
+    return PromptImages(binding.images, Processor(sources.fetch(tensors=False), facts.vision.token))
+
+
 def _view(
-    binding: Binding, tokenizer: Tokenizer | None, facts: ModelFacts, fingerprint: str, clock: datetime
+    binding: Binding,
+    tokenizer: Tokenizer | None,
+    facts: ModelFacts,
+    fingerprint: str,
+    clock: datetime,
+    images: PromptImages | None,
 ) -> ModelView:
     job, source = binding.job, binding.source
     if job.model.tokenizer and tokenizer and tokenizer.vocabulary > facts.vocabulary:
@@ -105,7 +121,7 @@ def _view(
         raise JobError("task.image_column: the model takes images. Name the column that holds them.")
     if binding.conditioner:
         binding.conditioner.fit(facts, tokenizer)
-    prompter = Prompter(job, source, tokenizer, facts, clock) if source else None
+    prompter = Prompter(job, source, tokenizer, facts, clock, images) if source else None
     view = ModelView(facts, context, fingerprint, prompter, binding.conditioner)
     binding.task.check(view)
     return view

@@ -22,7 +22,7 @@ from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.runner.planning.binding import Binding
 from rowmill.runner.planning.fingerprint import make_fingerprint
 from rowmill.runner.planning.preparer import Preparer
-from rowmill.schemas.errors import RunError
+from rowmill.schemas.errors import JobError, RunError
 from rowmill.schemas.job import Dtype, Job
 from rowmill.schemas.stored import Fingerprint, ModelPin, Plan, Source
 
@@ -34,7 +34,7 @@ class Site(Protocol):
 
     def machine(self, job: Job) -> Machine: ...
 
-    def route(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine) -> Route: ...
+    def route(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route: ...
 
     def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value: ...
 
@@ -42,8 +42,11 @@ class Site(Protocol):
 class Setup:
     """Whatever needs torch or transformers waits until it is used: a job with nothing left to do imports neither."""
 
-    def __init__(self, binding: Binding, site: Site, earlier: Plan | None) -> None:
-        """What `earlier` pinned stays pinned."""
+    def __init__(
+        self, binding: Binding, site: Site, earlier: Plan | None, finds_images: Callable[[], bool] | None = None
+    ) -> None:
+        """What `earlier` pinned stays pinned. `finds_images` tells whether any chat has one; else `earlier` does."""
+        self._finds_images = finds_images or (lambda: bool(earlier and earlier.has_images))
         self.binding, self._site, self._earlier = binding, site, earlier
         self.job, self.task, self.columns = binding.job, binding.task, binding.columns
 
@@ -65,6 +68,12 @@ class Setup:
         return datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
 
     @cached_property
+    def has_images(self) -> bool:
+        """Whether any prompt has one."""
+        images = self.binding.images
+        return bool(images and (images.column or self._finds_images()))
+
+    @cached_property
     def route(self) -> Route:
         return self.route_with()
 
@@ -72,14 +81,20 @@ class Setup:
         """With these settings of `hardware` in place of the job's."""
         assert self.pin.dtype is not None
         job = self.job.model_copy(update={"hardware": self.job.hardware.model_copy(update=hardware)})
-        route = self._site.route(job, self.facts, self.pin.dtype, self._machine)
+        route = self._site.route(job, self.facts, self.pin.dtype, self._machine, self.has_images)
         conditioner = self.binding.conditioner
         return replace(route, codebooks=conditioner.codebooks) if conditioner else route
 
     @cached_property
     def preparer(self) -> Preparer:
         return Preparer(
-            self.binding, self.sources, self.facts, self.fingerprint.id, self.clock, lambda: self._tokenizer
+            self.binding,
+            self.sources,
+            self.facts,
+            self.fingerprint.id,
+            self.clock,
+            self.has_images,
+            lambda: self._tokenizer,
         )
 
     @cached_property
@@ -88,6 +103,10 @@ class Setup:
             require_peft()
         facts = read_facts(self._small_files)
         check_fit(facts.family, self.job.task.kind, self.job.hardware.backend)
+        if self.job.prompt.image_column and not facts.vision:
+            raise JobError(
+                "prompt.image_column: the model takes no images. Use a vision-language model, or remove the key."
+            )
         self.task.fit(facts)
         return facts
 
@@ -166,5 +185,7 @@ class _ServedSetup(Setup):
         return None
 
 
-def open_setup(binding: Binding, site: Site, earlier: Plan | None) -> Setup:
-    return (Setup if capabilities_of(binding.job).loads_model else _ServedSetup)(binding, site, earlier)
+def open_setup(
+    binding: Binding, site: Site, earlier: Plan | None, finds_images: Callable[[], bool] | None = None
+) -> Setup:
+    return (Setup if capabilities_of(binding.job).loads_model else _ServedSetup)(binding, site, earlier, finds_images)

@@ -32,8 +32,19 @@ class Condition:
     vector: int | None = None
     frames: list[int] = field(default_factory=list)
     values: Conditions | None = None
+    # Those of a plain prompt's images, which follow its BOS if it has one.
+    images: list[int] = field(default_factory=list)
+    bos: int | None = None
+
+    @property
+    def length(self) -> int:
+        """How many tokens it adds to a prompt."""
+        return len(self.frames) + len(self.images)
 
     def apply(self, tokens: list[int]) -> list[int]:
+        if self.images:
+            start = int(tokens[:1] == [self.bos])
+            return tokens[:start] + self.images + tokens[start:]
         if self.placeholder is None:
             return tokens + self.frames
         if self.vector is None and self.placeholder in tokens:
@@ -98,7 +109,7 @@ class Conditioner:
             self._parse(kind, nested(values[column])) if column else shared
             for kind, column, shared in zip(("vector", "codes"), columns, self._shared, strict=True)
         )
-        found = {virtual_token(each): each for each in (*vector, *codes)}
+        found: Conditions = {virtual_token(each): each for each in (*vector, *codes)}
         return Condition(
             self._placeholder, virtual_token(vector[0]) if vector else None, list(map(virtual_token, codes)), found
         )

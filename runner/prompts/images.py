@@ -1,7 +1,9 @@
-"""The bytes of each row's image. A URI in a cell may point only under the input's location, or a listed root."""
+"""The bytes of each row's images. A URI in a cell may point only under the input's location, or a listed root."""
 
+import base64
+import binascii
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from glob import has_magic
 from itertools import takewhile
@@ -13,7 +15,7 @@ import pyarrow as pa
 
 from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, storage_error
 from rowmill.runner.background import in_parallel
-from rowmill.runner.inputs.columns import is_text, require_column
+from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.inputs.readers.images import LISTED
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, restore_environment
@@ -22,30 +24,41 @@ from rowmill.schemas.stored import digest
 
 MOST_BYTES = 256 << 20
 _THREADS = 16
+# In an error, until it is known which cell names the file.
+_CELL = "\0"
 _SAME_STORE = {"s3a": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs"}
 
 
 class ImageSource:
-    def __init__(self, job: Job, schema: pa.Schema) -> None:
-        self._job, self.column = job, job.task.image_column or "image"
-        kind = require_column("task.image_column", self.column, schema)
+    def __init__(self, job: Job, schema: pa.Schema, key: str, cells: Callable[[dict[str, Any]], Iterable[Any]]) -> None:
+        """`cells` gives those of a row, each of one image, and `key` is the setting that names them."""
+        self._job, self._key, self._cells = job, key, cells
         # Rows that stand for the input's own files are not data that could point elsewhere.
         self._listed = schema.metadata == LISTED
-        self.points_outside = not self._listed and (is_text(kind) or pa.types.is_struct(kind))
         self._fetched: dict[str, bytes | RowError] = {}
+
+    def may_point_outside(self, kind: pa.DataType) -> bool:
+        """Of a column's cells."""
+        kind = getattr(kind, "value_type", kind)
+        return not self._listed and (is_text(kind) or pa.types.is_struct(kind))
 
     def fetch_ahead(self, rows: list[dict[str, Any]]) -> None:
         uris = self._uris(rows)
         self._fetched = dict(zip(uris, in_parallel(self._fetch, uris, _THREADS), strict=True))
 
-    def read(self, values: dict[str, Any]) -> bytes:
-        cell = _content(values[self.column])
+    def read(self, cell: Any, name: str) -> bytes:
+        """`name` is the cell's, for errors."""
+        if _is_inline(cell := _content(cell)):
+            try:
+                return base64.b64decode(cell.partition(",")[2])
+            except (binascii.Error, ValueError):
+                raise RowError("bad_image", f"{name} is a data URI, and not valid base64.") from None
         found = self._fetched.get(cell) or self._fetch(cell) if isinstance(cell, str) else cell
         if isinstance(found, RowError):
-            raise found
+            raise RowError(found.args[0], found.args[1].replace(_CELL, name))
         if not isinstance(found, bytes):
             code, what = ("null_value", "null") if found is None else ("bad_value", "no URI, bytes or {bytes, path}")
-            raise RowError(code, f"{self.column} is {what}.")
+            raise RowError(code, f"{name} is {what}.")
         return found
 
     def versions(self, shards: Iterable[list[dict[str, Any]]]) -> str:
@@ -61,14 +74,15 @@ class ImageSource:
         return digest([digest(in_parallel(version, self._uris(rows), _THREADS)) for rows in shards])
 
     def _uris(self, rows: list[dict[str, Any]]) -> list[str]:
-        return list({cell: None for values in rows if isinstance(cell := _content(values[self.column]), str)})
+        contents = (_content(cell) for values in rows for cell in self._cells(values))
+        return list({each: None for each in contents if isinstance(each, str) and not _is_inline(each)})
 
     def _fetch(self, uri: str) -> bytes | RowError:
         try:
             filesystem, path = self._open(uri)
             info = info_of(filesystem, path)
             if info is None or info["type"] != "file":
-                return RowError("missing_image", f"{self.column} names no file.")
+                return RowError("missing_image", f"{_CELL} names no file.")
             if (info["size"] or 0) > MOST_BYTES:
                 return RowError("image_too_large", f"its file has more than {MOST_BYTES >> 20} MiB.")
             return retried(lambda: filesystem.cat_file(path))
@@ -86,7 +100,7 @@ class ImageSource:
             uri = uri.strip().removeprefix("file://")
             uri = uri if "://" in uri or uri.startswith("/") else f"{self._roots[0]}/{uri}"
             if "\0" in uri or len(uri) > 2048 or any(len(part) > 250 for part in uri.partition("?")[0].split("/")):
-                raise RowError("bad_value", f"{self.column} is not a path.")
+                raise RowError("bad_value", f"{_CELL} is not a path.")
             uri = _canonical(uri)
             climbs = "::" in uri or ".." in unquote(uri).replace("\\", "/").split("/")
             if climbs or not uri.startswith(tuple(f"{root}/" for root in self._roots)):
@@ -98,9 +112,7 @@ class ImageSource:
         if self._listed and own and is_object_store(store := self._input_filesystem):
             return store, store._strip_protocol(uri)
         options = self._job.input.storage_options if own else {}
-        return open_filesystem(
-            "task.image_column", uri, options | ({"allow_redirects": False} if uri[:4] == "http" else {})
-        )
+        return open_filesystem(self._key, uri, options | ({"allow_redirects": False} if uri[:4] == "http" else {}))
 
     @cached_property
     def _input_filesystem(self) -> Any:
@@ -127,3 +139,7 @@ def _canonical(uri: str) -> str:
 
 def _content(cell: Any) -> Any:
     return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+
+
+def _is_inline(content: Any) -> bool:
+    return isinstance(content, str) and content.startswith("data:") and ";base64," in content[:200]

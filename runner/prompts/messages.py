@@ -1,10 +1,11 @@
 """From a cell to messages in OpenAI's form, however it was stored. Knows nothing of the model."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.types.chats import Messages
+from rowmill.backends.types.chats import Messages, text_of
 from rowmill.runner.inputs.columns import json_or_text, nested
 from rowmill.schemas.errors import RowError
 
@@ -12,6 +13,7 @@ _SHAREGPT_ROLES = {
     "human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant",
     "model": "assistant", "function_call": "assistant", "observation": "tool", "function_response": "tool",
 }  # fmt: skip
+_IMAGE_TYPES = ("image", "image_url", "input_image")
 
 
 def holds_chats(kind: pa.DataType) -> bool:
@@ -61,7 +63,7 @@ def _message(item: dict[str, Any], where: str) -> dict[str, Any]:
         message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [calls])]
     content = message.get("content", "" if calls else None)
     if isinstance(content, list):
-        content = _text_parts(content, where)
+        content = _parts(content, where)
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list):
         raise RowError("bad_messages", f"{where} needs a role and a content, both text.")
     return message | {"content": content}
@@ -73,20 +75,43 @@ def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
     return {"role": _SHAREGPT_ROLES.get(speaker, speaker), **said, **message}
 
 
-def _text_parts(parts: list[Any], where: str) -> str | list[dict[str, str]]:
-    texts = []
+def _parts(parts: list[Any], where: str) -> str | list[dict[str, Any]]:
+    """An image part becomes {type: image, source: what a cell of images would hold}."""
+    found: list[dict[str, Any]] = []
     for part in parts:
         fields = decoded(part) if isinstance(part, str) else part
         if isinstance(part, str) and not (isinstance(fields, dict) and "type" in fields):
             fields = {"text": part}
         text = fields.get("text", fields.get("refusal")) if isinstance(fields, dict) else None
-        if not isinstance(text, str):
+        if isinstance(fields, dict) and fields.get("type") in _IMAGE_TYPES:
+            found.append({"type": "image", "source": _image_source(fields)})
+        elif isinstance(text, str):
+            found.append({"type": "text", "text": text})
+        else:
             kind = fields.get("type") if isinstance(fields, dict) else type(fields).__name__
             raise RowError(
-                "bad_messages", f"{where} has a part of type {kind!r:.40}, and only text is read. Remove it."
+                "bad_messages",
+                f"{where} has a part of type {kind!r:.40}, and only text and images are read. Remove it.",
             )
-        texts.append(text)
-    return [{"type": "text", "text": text} for text in texts] if len(texts) > 1 else "".join(texts)
+    return found if len(found) > 1 or (found and found[0]["type"] == "image") else text_of(found)
+
+
+def _image_source(part: dict[str, Any]) -> Any:
+    """In OpenAI's forms, or transformers'. None: it marks the place of one in `prompt.image_column`."""
+    if isinstance(part.get("base64"), str):
+        return part["base64"] if part["base64"].startswith("data:") else f"data:;base64,{part['base64']}"
+    source = decoded(next(filter(None, map(part.get, ("image_url", "image", "url", "path"))), None))
+    return source.get("url") or source if isinstance(source, dict) else source
+
+
+def image_sources(value: Any) -> Iterator[Any]:
+    """Of the image parts anywhere in a cell."""
+    value = decoded(value) if isinstance(value, str) and "image" in value else value
+    if isinstance(value, dict) and value.get("type") in _IMAGE_TYPES:
+        yield _image_source(value)
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from image_sources(item)
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -13,9 +13,11 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.server.protocol import chat_for_server
-from rowmill.backends.types.chats import Chat, Messages, options_of
+from rowmill.backends.types.chats import Chat, Messages, image_parts, options_of
 from rowmill.backends.types.requests import Content
 from rowmill.runner.notices import Note
+from rowmill.runner.prompts.conditioning import Condition
+from rowmill.runner.prompts.prompt_images import PromptImages
 from rowmill.runner.prompts.source import PromptSource
 from rowmill.runner.prompts.tools import job_tools
 from rowmill.runner.prompts.truncation import cut_chat, cut_tokens
@@ -31,17 +33,28 @@ class Prompter:
     """Without `ending`, what a tokenizer appends to a whole text is left off, because more text follows."""
 
     def __init__(
-        self, job: Job, source: PromptSource, tokenizer: Tokenizer | None, facts: ModelFacts, clock: datetime
+        self,
+        job: Job,
+        source: PromptSource,
+        tokenizer: Tokenizer | None,
+        facts: ModelFacts,
+        clock: datetime,
+        images: PromptImages | None = None,
     ) -> None:
         self._job, self._settings, settings = job, job.prompt, job.prompt
         # A back end that takes text is taken to have a chat template.
         self.tokenises = capabilities_of(job).takes_tokens
         self.source, self.tokenizer, self._facts, self._clock = source, tokenizer, facts, clock
         templated = not self.tokenises or (tokenizer is not None and tokenizer.has_chat_template)
+        # A processor may have a template of its own, which knows of images.
+        self.images, self._image_template = images, images and images.processor.chat_template
+        self._only_image_template, templated = not templated, templated or bool(self._image_template)
         # sentence-transformers says how its own models are prompted.
         sentence = facts.sentence if job.task.kind in ("classify", "embed") else None
         own_options = sentence.chat_options if sentence else None
-        converses = templated and (job.task.kind == "generate" or own_options is not None)
+        converses = templated and (
+            job.task.kind == "generate" or own_options is not None or bool(settings.image_column)
+        )
         converses = converses and source.key != "tokens_column"
         self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
@@ -69,9 +82,8 @@ class Prompter:
         )
         prompt = Prompt.model_validate(kept | {key: "cell", "chat": chats or (embeds and self.chat)})
         source = PromptSource(prompt, None, None, pa.schema({"cell": pa.string()}))
-        return Prompter(
-            self._job.model_copy(update={"prompt": prompt}), source, self.tokenizer, self._facts, self._clock
-        )
+        job = self._job.model_copy(update={"prompt": prompt})
+        return Prompter(job, source, self.tokenizer, self._facts, self._clock, self.images)
 
     def content(self, values: dict[str, Any]) -> Content:
         """The row's prompt as a server takes it."""
@@ -83,7 +95,17 @@ class Prompter:
         """Text, token ids, or a chat that is fitted to its template."""
         if found := self._read.get(id(values)):
             return found[1]
-        return self._conversation(self.source.read(values)) if self.chat else self.source.read(values)
+        return self._conversation(self.source.read(values), values) if self.chat else self.source.read(values)
+
+    def image_condition(self, values: dict[str, Any]) -> Condition:
+        """The row's images. A chat has their tokens within it already."""
+        assert self.images is not None
+        if self.chat:
+            return Condition(values=self.images.conditions(image_parts(self.read(values))))
+        parts, tokenizer = self.images.parts_in_column(values), self.text_tokenizer
+        tokens = tokenizer.encode(self.images.expand(parts, self.images.processor.placeholder * len(parts)))
+        virtual = self.images.made_virtual(parts, tokens)
+        return Condition(values=self.images.conditions(parts), images=virtual, bos=tokenizer.bos_id)
 
     def notes(self, values: dict[str, Any]) -> tuple[Note, ...]:
         return self.read(values).notes if self.chat and self.tokenises else ()
@@ -94,11 +116,14 @@ class Prompter:
     def encode_ahead(self, rows: list[dict[str, Any]]) -> None:
         """The tokenizer is several times as fast on many texts at once."""
         self._read, self._encoded = {}, {}
+        if self.images:
+            self.images.look_ahead(rows)
         for values in rows if self.tokenises and self.source.key != "tokens_column" else ():
             with suppress(RowError):
                 self._read[id(values)] = values, self.read(values)
         contents = [content for _, content in self._read.values()]
         if contents and self.chat:
+            contents = [chat for chat in contents if not image_parts(chat)] if self.images else contents
             found = self._chat_encoder.encode_many(contents)
             self._encoded = {_handle(contents[at]): ids for at, ids in found.items()}
         elif contents:
@@ -144,7 +169,14 @@ class Prompter:
 
     @cached_property
     def _chat_encoder(self) -> ChatEncoder:
+        if self._only_image_template:
+            return self._image_encoder
         return ChatEncoder(self.text_tokenizer, self._chat_options, self._clock, self._facts.vocabulary)
+
+    @cached_property
+    def _image_encoder(self) -> ChatEncoder:
+        own = {"chat_template": self._image_template} if isinstance(self._image_template, str) else {}
+        return ChatEncoder(self.text_tokenizer, own | self._chat_options, self._clock, self._facts.vocabulary)
 
     def _body(self, content: Any) -> list[int]:
         if self.source.key != "tokens_column":
@@ -159,19 +191,29 @@ class Prompter:
         framed = self._add_special and self.source.key != "tokens_column"
         return self.text_tokenizer.frame(tokens, ending) if framed else tokens
 
-    def _conversation(self, prompt: str | Messages) -> Chat:
+    def _conversation(self, prompt: str | Messages, values: dict[str, Any]) -> Chat:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.images:
+            messages = self.images.attach(messages, values)
+        elif messages is prompt and image_parts(messages):
+            whose = "this model takes none" if self.tokenises else "none is sent to a server"
+            raise RowError("bad_messages", f"the chat has an image part, and {whose}. Remove it.")
         if self._system is not None and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": self._system}, *messages]
         return self._fit(Chat.of(messages, self._tools | options_of(prompt)))
 
     def _fit(self, chat: Chat) -> Chat:
+        if self.images and image_parts(chat):
+            return self._image_encoder.fit(chat)
         return self._chat_encoder.fit(chat) if self.tokenises else chat_for_server(chat)
 
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
-            tokens = self._chat_encoder.encode(messages)
-        except JobError:
+            if (images := self.images) and (parts := image_parts(messages)):
+                tokens = images.made_virtual(parts, self._image_encoder.encode(messages, partial(images.expand, parts)))
+            else:
+                tokens = self._chat_encoder.encode(messages)
+        except (JobError, RowError):
             raise
         except Exception as error:
             raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
@@ -207,7 +249,7 @@ class Prompter:
 
     def _check_chat_template(self) -> None:
         try:
-            self._encode_chat(self._conversation("Hello"))
+            self._encode_chat(self._conversation("Hello", {}))
         except RowError as error:
             raise JobError(
                 f"prompt: {error.args[1]} Check prompt.system, prompt.tools and prompt.chat_options."

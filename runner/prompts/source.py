@@ -70,7 +70,9 @@ class PromptSource:
 
     def _choose_column(self, settings: Prompt, schema: pa.Schema) -> None:
         given = [(key, getattr(settings, key)) for key in ("column", "messages_column", "tokens_column")]
-        self.key, self._column = next((pair for pair in given if pair[1]), None) or _default_source(schema)
+        self.key, self._column = next((pair for pair in given if pair[1]), None) or _default_source(
+            pa.schema(field for field in schema if field.name != settings.image_column)
+        )
         kind = require_column(f"prompt.{self.key}", self._column, schema)
         if not is_text(kind) and (self.key == "column" or not hasattr(kind, "value_type")):
             raise JobError(

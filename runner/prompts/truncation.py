@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rowmill.backends.types.chats import Messages, text_of
+from rowmill.backends.types.chats import Messages, text_of, with_text
 
 
 def cut_tokens(body: list[int], room: int, left: bool, frame: Callable[[list[int]], list[int]]) -> list[int] | None:
@@ -11,13 +11,13 @@ def cut_tokens(body: list[int], room: int, left: bool, frame: Callable[[list[int
 
 
 def cut_chat(messages: Messages, room: int, left: bool, encode: Callable[[Messages], list[int]]) -> list[int] | None:
-    """Keep as many characters of the turns as fit. The system message stays whole.
+    """Keep as many characters of the turns as fit. The system message stays whole, as do a kept turn's images.
 
     Bisecting on the rendered chat works with any template, whatever it writes around or does to a turn.
     """
     system = messages[:1] if messages[0]["role"] in ("system", "developer") else []
-    turns = [turn | {"content": text_of(turn["content"])} for turn in messages[len(system) :]]
-    fits, too_many, best = 0, sum(len(turn["content"]) for turn in turns), None
+    turns = messages[len(system) :]
+    fits, too_many, best = 0, sum(len(text_of(turn["content"])) for turn in turns), None
     while too_many - fits > 1:
         middle = (fits + too_many) // 2
         tokens = encode(system + (_last_characters if left else _first_characters)(turns, middle))
@@ -31,8 +31,8 @@ def cut_chat(messages: Messages, room: int, left: bool, encode: Callable[[Messag
 def _last_characters(turns: Messages, count: int) -> Messages:
     kept: Messages = []
     for turn in reversed(turns):
-        content = turn["content"][-count:] if count else ""
-        kept.insert(0, turn | {"content": content})
+        content = text_of(turn["content"])[-count:] if count else ""
+        kept.insert(0, with_text(turn, content))
         count -= len(content)
         # Templates want a chat to start with the user.
         if not count and turn["role"] == "user":
@@ -43,8 +43,9 @@ def _last_characters(turns: Messages, count: int) -> Messages:
 def _first_characters(turns: Messages, count: int) -> Messages:
     kept: Messages = []
     for turn in turns:
-        kept.append(turn | {"content": turn["content"][:count]})
-        count -= len(kept[-1]["content"])
+        content = text_of(turn["content"])[:count]
+        kept.append(with_text(turn, content))
+        count -= len(content)
         # Ending on the same role as before keeps the choice between answering and continuing.
         if not count and turn["role"] == turns[-1]["role"]:
             break

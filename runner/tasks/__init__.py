@@ -6,6 +6,7 @@ from rowmill.runner.tasks.encode import ClassifyTask, EmbedTask, FillMaskTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
 from rowmill.runner.tasks.score import ScoreTask
+from rowmill.runner.tasks.tag import TagTask
 from rowmill.schemas.job import Job
 
 TASKS: dict[str, type[Task]] = {
@@ -13,6 +14,7 @@ TASKS: dict[str, type[Task]] = {
     "score": ScoreTask,
     "choose": ChooseTask,
     "classify": ClassifyTask,
+    "tag": TagTask,
     "fill_mask": FillMaskTask,
     "embed": EmbedTask,
 }

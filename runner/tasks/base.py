@@ -73,6 +73,8 @@ class ModelView:
         return self.own_prompter.tokenizer if self.own_prompter else None
 
     def condition(self, values: dict[str, Any]) -> Condition:
+        if self.own_prompter and self.own_prompter.images:
+            return self.own_prompter.image_condition(values)
         return self.conditioner.read(values) if self.conditioner else _UNCONDITIONED
 
 

@@ -29,9 +29,12 @@ class _EncodingTask(Task):
         if task.image_column or (task.kind != "fill_mask" and schema.names == ["image"]):
             if changed := self.job.prompt.model_dump(exclude_defaults=True):
                 raise JobError(f"prompt.{min(changed)}: a job on images has no prompt. Remove the key.")
-            self._images, self.reads_prompts = ImageSource(self.job, schema), False
-            self.reads_outside = self._images.points_outside
-            return {self._images.column}
+            self._column, self.reads_prompts = task.image_column or "image", False
+            self._images = ImageSource(self.job, schema, "task.image_column", lambda values: [values[self._column]])
+            self.reads_outside = self._images.may_point_outside(
+                require_column("task.image_column", self._column, schema)
+            )
+            return {self._column}
         if task.pair_column:
             require_column("task.pair_column", task.pair_column, schema)
         return {task.pair_column} if task.pair_column else set()
@@ -65,7 +68,7 @@ class _EncodingTask(Task):
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
         if self._images:
-            image = self._images.read(values)
+            image = self._images.read(values[self._column], self._column)
             key = digest(model.fingerprint, hashlib.sha256(image).hexdigest())
             return RowWork(
                 [Slot(key, {"prompt_tokens": 0, "truncated_tokens": 0})], EncodeRequest(key, (0,), image=image)

@@ -85,7 +85,7 @@ class GenerateTask(Task):
             content = model.prompter.content(values)
         else:
             # An encoder-decoder model writes in positions of its own.
-            follows = len(condition.frames) + (0 if model.facts.family == "seq2seq" else sampling.max_new_tokens)
+            follows = condition.length + (0 if model.facts.family == "seq2seq" else sampling.max_new_tokens)
             prompt, truncated = model.prompter.tokens(values, model.context and model.context - follows)
             prompt = condition.apply(prompt)
             known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}

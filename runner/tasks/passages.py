@@ -41,7 +41,7 @@ def pairs(model: ModelView, values: dict[str, Any], continuations: list[str]) ->
         raise RowError(
             "prompt_too_long", f"the text to score has {longest} tokens, and there is room for {model.context}."
         )
-    if model.context and length > (room := model.context - len(condition.frames) - (0 if separate else longest - 1)):
+    if model.context and length > (room := model.context - condition.length - (0 if separate else longest - 1)):
         if separate or condition.frames:
             context = prompter.shorten(content, room)
         elif prompter.chat:

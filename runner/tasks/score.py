@@ -42,6 +42,10 @@ class ScoreTask(Task):
     def check(self, model: ModelView) -> None:
         if self._continuation:
             require_tokenizer("task.continuation", model)
+        elif model.prompter.images:
+            raise JobError(
+                "task.continuation: a prompt with images cannot be scored itself. Give the text that follows it."
+            )
         elif model.facts.family == "seq2seq":
             raise JobError("task.continuation: an encoder-decoder model scores an answer to the prompt. Give one.")
 

@@ -5,7 +5,6 @@ import torch
 
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
-from rowmill.backends.model.architectures import model_types
 from rowmill.backends.torch import packed
 from rowmill.schemas import JobError
 from tests.support.agreement import (
@@ -17,7 +16,16 @@ from tests.support.agreement import (
     reference,
     run_rows,
 )
-from tests.support.models import GPT2, PYTHIA, SMOLLM2, generate_alone, load_reference, tokenizer_of, with_lora
+from tests.support.models import (
+    DECODERS,
+    GPT2,
+    PYTHIA,
+    SMOLLM2,
+    generate_alone,
+    load_reference,
+    tokenizer_of,
+    with_lora,
+)
 
 
 @pytest.mark.parametrize("batching", ["packed", "left_pad"])
@@ -30,7 +38,7 @@ def test_real_models(mill, model, batching):
 
 
 @pytest.mark.parametrize("path", ["packed", "twin", "left_pad"])
-@pytest.mark.parametrize("family", model_types("torch"))
+@pytest.mark.parametrize("family", DECODERS)
 def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path):
     if path == "twin":
         monkeypatch.setattr(packed, CpuKernels.__name__, lambda: ReferenceKernels("cpu", torch.float32))
@@ -39,7 +47,7 @@ def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path)
     run = run_rows(mill, model, **limits)
     assert run.manifest["engines"] == ["left_pad" if path == "left_pad" else "packed"]
     assert max(run["out_prompt_tokens"]) > 40
-    assert_matches(run, reference(model, TINY_PROMPTS))
+    assert_matches(run, reference(model, TINY_PROMPTS), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +63,7 @@ def test_packed_config_features(mill, zoo, family, changes):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        *((family, {}) for family in ("gptj", "gemma2", "mixtral", "opt", "bloom", "mamba", "bart")),
+        *((family, {}) for family in ("opt", "bloom", "mamba", "bart")),
         ("llama", {"hidden_act": "tanh"}),
     ],
     ids=str,

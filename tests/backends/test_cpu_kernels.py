@@ -1,6 +1,5 @@
 """The matrix product and attention on their own, against torch, at sizes that tiny models do not reach."""
 
-from array import array
 from dataclasses import replace
 
 import numba
@@ -15,11 +14,9 @@ from rowmill.backends.kernels.cpu.cache import BLOCK
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.linear import PackedMatrix
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
-from rowmill.backends.model.architectures import AttentionShape
-from rowmill.backends.model.random_weights import RandomWeights
+from rowmill.backends.model.decoders.random_weights import RandomWeights
+from rowmill.backends.model.decoders.shapes import AttentionShape, LayerShape
 from rowmill.backends.torch.verdicts import TYPICAL, miniature
-from rowmill.backends.types.paging import blocks_for
-from rowmill.backends.types.sequence import Batch, Sequence, Span
 
 
 def normal(seed, *shape):
@@ -80,7 +77,8 @@ def test_rows_that_share_a_tile_get_the_bits_that_they_get_alone(size, window):
     owners, qkv = np.repeat(np.arange(len(spans)), counts), normal(2, len(stops), heads + 2 * kv_heads, size)
 
     def attended(tiles):
-        return attend(qkv, visible, owners, tiles, tables, size**-0.5, keys, values, numba.get_num_threads())
+        plain = np.float32(0), np.full(heads, -np.inf, np.float32)
+        return attend(qkv, visible, owners, tiles, tables, size**-0.5, *plain, keys, values, numba.get_num_threads())
 
     settled = np.array([start // BLOCK for start, _ in spans])
     together = plan_tiles(np.cumsum([0, *counts]), tables, settled, heads // kv_heads)
@@ -98,12 +96,8 @@ def test_rows_that_share_a_tile_get_the_bits_that_they_get_alone(size, window):
 
 def test_layers_may_differ_in_their_heads():
     usual = AttentionShape(4, 2, 24, 24, 0.2)
-    shapes = usual, AttentionShape(2, 1, 80, 20, 0.1, window=9), usual
+    shapes = tuple(LayerShape(each, 64) for each in (usual, AttentionShape(2, 1, 80, 20, 0.1, window=9), usual))
     weights, found = RandomWeights(replace(miniature(TYPICAL), layers=shapes), "float32"), []
     for kernels in (CpuKernels(), ReferenceKernels("cpu", torch.float32)):
-        decoder = PackedDecoder(weights, kernels)
-        decoder.reserve(40)
-        blocks = array("i", range(39, 39 - blocks_for(40, kernels.block_size), -1))
-        outputs = decoder.forward(Batch([Span(Sequence(0, list(range(40)), 0, 0, blocks=blocks), 0, 40, 40)]))
-        found.append(outputs.states()())
+        found.append(PackedDecoder(weights, kernels).alone(list(range(40)), 40).states()())
     np.testing.assert_allclose(*found, atol=1e-4)

@@ -213,7 +213,7 @@ def test_a_head_that_would_be_random_is_refused(mill):
     saved(mill.folder / "model", "BertModel")
     config = mill.folder / "model/config.json"
     config.write_text(config.read_text().replace("BertModel", "BertForSequenceClassification"))
-    with pytest.raises(JobError, match="they would be random.*or task.kind embed"):
+    with pytest.raises(JobError, match=r"they would be random.*or task.kind embed"):
         mill.run(["a"], model=MODEL, task=CLASSIFY)
     assert mill.run(["a"], model=MODEL, task={"kind": "embed"}).result.ok
 

@@ -16,15 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rowmill.backends.devices import Machine
 from rowmill.backends.jax.backend import device_grid, open_stepper
-from rowmill.backends.model import weights
-from rowmill.backends.model.architectures import model_types
+from rowmill.backends.model.decoders import weights
+from rowmill.backends.model.decoders.architectures import model_types
 from rowmill.backends.route import choose_route
 from rowmill.backends.types.sequence import Batch, Sequence, Span
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import CONFIG_FEATURES, REAL_PROMPTS, TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.mill import read_output, setup_of
-from tests.support.models import GPT2, PYTHIA, SMOLLM2, load_reference, random_model, with_lora
+from tests.support.models import DECODERS, GPT2, PYTHIA, SMOLLM2, load_reference, random_model, with_lora
 from tests.support.texts import byte_level_tokenizer, prompts
 
 JAX = {"backend": "jax"}
@@ -50,14 +50,19 @@ def assert_logits_match(stepper, loaded, last_alone=0):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [*((family, {}) for family in model_types("jax")), *CONFIG_FEATURES], ids=str
+    ("family", "changes"),
+    [*((family, {}) for family in DECODERS if family in model_types("jax")), *CONFIG_FEATURES],
+    ids=str,
 )
 def test_logits_match_transformers(mill, zoo, family, changes):
     model = zoo.folder(family, **changes)
     assert_logits_match(stepper_for(mill, model), load_reference(model), last_alone=0 if changes else 2)
 
 
-@pytest.mark.parametrize(("family", "shards"), [("gptj", 2), ("gpt_neox", 4), ("gpt2", 2), ("qwen2", 4), ("qwen3", 2)])
+@pytest.mark.parametrize(
+    ("family", "shards"),
+    [("gptj", 2), ("gpt_neox", 4), ("gpt2", 2), ("qwen2", 4), ("qwen3", 2), ("gemma3_text", 2), ("olmo3", 2)],
+)
 def test_logits_match_when_the_model_is_split(mill, zoo, family, shards):
     model = zoo.folder(family, vocab_size=331, **{"intermediate_size": 101} if family == "qwen2" else {})
     assert_logits_match(stepper_for(mill, model, shards), load_reference(model))
@@ -168,7 +173,7 @@ def test_no_torch_operation_runs_but_for_transformers_rotary_frequencies(mill, m
         def __torch_dispatch__(self, operation, *_, **__):
             raise AssertionError(operation)
 
-    rotary = weights.rotary_of(load_reference(mill.model).config, 12)
+    rotary = weights.rotary_of(load_reference(mill.model).config, 12, None)
     monkeypatch.setattr(weights, "rotary_of", lambda *_: rotary)
     with Forbidden():
         assert mill.run(["the mill"], hardware=JAX).result.rows_failed == 0
@@ -258,7 +263,7 @@ def test_a_slim_checkpoint(mill):
         ("llama", {}, {"tensor_parallel": 3}, "choose from 1x1, 1x2, 1x4"),
         ("llama", {}, {"accelerator": "tpu"}, "JAX finds no tpu device"),
         ("llama", {}, {"batching": "packed"}, "hardware.batching"),
-        ("llama", {}, {"backend": "torch", "tensor_parallel": 2}, "Set hardware.backend: jax"),
+        ("mixtral", {}, {}, "the architecture mixtral"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, {}, "rotary scaling dynamic"),
         ("llama", {"hidden_act": "tanh"}, {}, "the activation tanh"),
         ("bloom", {}, {}, "the architecture bloom"),

@@ -15,10 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.model import tensors
-from rowmill.backends.model.architectures import read_architecture
+from rowmill.backends.model.decoders.architectures import read_architecture
+from rowmill.backends.model.decoders.rotary import rotary_of
+from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import read_facts
-from rowmill.backends.model.rotary import rotary_of
-from rowmill.backends.model.weights import Checkpoint
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas import JobError
 from tests.support.agreement import CONFIG_FEATURES, NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
@@ -63,7 +63,7 @@ def test_scaling_lengthens_the_context_only_if_every_layer_has_it(tmp_path, fami
 def test_rotary_frequencies_have_transformers_bits(family, changes):
     model = random_model(family, **changes)
     ours, theirs = (
-        rotary_of(model.config, read_architecture(model.config).layers[0].rotated),
+        rotary_of(model.config, read_architecture(model.config).layers[0].mixer.rotated, None),
         model.base_model.rotary_emb,
     )
     assert (ours.frequencies.tobytes(), ours.scale) == (theirs.inv_freq.numpy().tobytes(), theirs.attention_scaling)

@@ -66,7 +66,7 @@ XL = {"xl_memory": {"segment_length": 8, "memory_length": 8}}
     ],
 )
 def test_the_self_test_decides_the_kernels_and_the_level(facts, log, machine, verdict, hardware, sections, expected):
-    route = choose_route(job_on(hardware, **sections), facts, "bfloat16", machine, lambda *_: verdict)
+    route = choose_route(job_on(hardware, **sections), facts, "bfloat16", machine, self_test=lambda *_: verdict)
     assert (route.kernels, route.level, route.devices) == (*expected, ("cuda:0", "cuda:1"))
     assert route.environment.kernels == {"cuda": "cuda 1", "reference": "reference 2", None: None}[route.kernels]
     assert [verdict.problem in line for line in log] == [True] * (verdict in (OTHER_BITS, WRONG))

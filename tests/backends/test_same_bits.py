@@ -1,6 +1,7 @@
 """Level `row`: nothing about how a job runs changes a bit of its results."""
 
 import random
+from collections import Counter
 
 import numba
 import numpy as np
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.executors.local import LocalExecutor
+from tests.support.models import DECODERS
 from tests.support.texts import prompts
 
 ROWS = [{"id": f"r{index}", "prompt": text} for index, text in enumerate(prompts(20))]
@@ -60,6 +62,28 @@ def test_token_budget(mill, zoo, sampling, family):
     per_step = [run.result.counters["tokens_computed"] / run.result.counters["steps"] for run in (small, large)]
     assert per_step[0] <= 7 < per_step[1]
     assert bits(small) == bits(large)
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_each_architecture(mill, zoo, family):
+    variants = [
+        {}, {"max_batch_rows": 1}, {"max_batch_rows": 5, "threads": 3}, {"max_batch_tokens": 7},
+        {"prefix_sharing": False}, {"cache_memory": "150KiB"},
+    ]  # fmt: skip
+    runs = [run_with(mill, "sampled", ROWS[:8], model=zoo.folder(family), **each) for each in variants]
+    usual, alone, _, small, apart, tight = (Counter(run.result.counters) for run in runs)
+    assert alone["steps"] == alone["step_rows"] and small["tokens_computed"] <= 7 * small["steps"]
+    assert usual["tokens_computed"] + 80 < apart["tokens_computed"]
+    assert tight["evicted_blocks"] + tight["preemptions"] > 0
+    assert all(bits(run) == bits(runs[0]) for run in runs)
+
+
+def test_a_recurrent_model_goes_on_after_preemption(mill, zoo):
+    # Its states are small beside its keys and values, so that blocks run out before slots do.
+    model = zoo.folder("qwen3_5_text", linear_key_head_dim=4, linear_value_head_dim=4)
+    roomy, tight = (run_with(mill, "sampled", model=model, cache_memory=size) for size in ("auto", "90KiB"))
+    assert tight.result.counters["preemptions"] > 0 < roomy.result.counters["state_snapshots"]
+    assert bits(roomy) == bits(tight)
 
 
 def test_prefix_sharing(mill, sampling):

@@ -1,15 +1,21 @@
 """Drives the engine, its heads and the paged scheduler against a simulated model."""
 
 import random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rowmill.backends.engine.loop import Engine
-from rowmill.backends.engine.scheduler import PagedScheduler, Paging
+from rowmill.backends.engine.paging import Paging
+from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.engine.sliding import Sliding
 from rowmill.backends.heads.generation import GenerationHead
+from rowmill.backends.heads.images import ImageHead
 from rowmill.backends.heads.scoring import ScoringHead
+from rowmill.backends.types.images import PromptImage
 from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Passage, Sample, ScoreRequest
 from rowmill.backends.types.results import Failure
 from rowmill.backends.types.sequence import Sequence
@@ -19,7 +25,7 @@ from tests.support.simulated_model import EOS, SimulatedModel, logprob, next_tok
 STEMS = [[], [1] * 16, [1] * 21, [1] * 21 + [2] * 30]
 endings = st.lists(st.integers(1, 2), min_size=1, max_size=20)
 texts = st.builds(list.__add__, st.sampled_from(STEMS), endings)
-pagings = st.builds(
+_plain_pagings = st.builds(
     Paging,
     blocks=st.sampled_from([1, 6, 9, 14, 200]),
     block_size=st.sampled_from([4, 16]),
@@ -27,10 +33,19 @@ pagings = st.builds(
     max_tokens=st.sampled_from([2, 19, 999]),
     prefix_sharing=st.booleans(),
     mix_groups=st.booleans(),
-    window=st.sampled_from([None, None, Window(5, 7, 2, "keys"), Window(4, 6, 1, "tokens")]),
     spare_blocks=st.sampled_from([None, 0]),
     backlog=st.sampled_from([0, 9]),
 )
+MODELS = [
+    {},
+    {"window": Window(5, 7, 2, "keys")},
+    {"window": Window(4, 6, 1, "tokens"), "page_groups": 2},
+    {"page_groups": 3, "sliding": Sliding(9, 2)},
+    {"page_groups": 2, "sliding": Sliding(4, 1), "long_above": 30},
+    {"long_above": 24},
+    *({"states": slots} for slots in (2, 5, 40)),
+]
+pagings = st.builds(lambda paging, model: replace(paging, **model), _plain_pagings, st.sampled_from(MODELS))
 ROOMY = Paging(999, 16, 64, 999)
 
 
@@ -45,7 +60,7 @@ def sometimes(seed):
 
 
 def run(paging, head, groups, plan_ahead, **faults):
-    model, results = SimulatedModel(paging.block_size, **faults), {}
+    model, results = SimulatedModel(paging, **faults), {}
     scheduler = PagedScheduler(paging, model.reserve)
     reports = Engine(scheduler, model, head, plan_ahead).run(Group(*each) for each in enumerate(groups))
     for step, report in enumerate(reports):
@@ -111,6 +126,37 @@ def test_every_passage_is_scored_as_it_would_be_alone(groups, paging, plan_ahead
         ]
 
 
+IMAGES = [PromptImage(b"", name, length) for name, length in (("a", 7), ("b", 18))]
+pieces = st.lists(st.one_of(st.sampled_from([image.tokens for image in IMAGES]), texts), min_size=1, max_size=3)
+
+
+@settings(max_examples=150)
+@given(in_groups(pieces), _plain_pagings, st.sampled_from([MODELS[0], MODELS[3]]), st.booleans())
+def test_an_image_whose_tokens_see_one_another_is_computed_in_one_step(groups, paging, model, plan_ahead):
+    paging, conditions = (
+        replace(paging, max_tokens=max(18, paging.max_tokens), **model),
+        {i.tokens[0]: i for i in IMAGES},
+    )
+    prompts = {
+        f"{g}.{r}": [t for piece in row for t in (*piece, 3)]
+        for g, rows in enumerate(groups)
+        for r, row in enumerate(rows)
+    }
+    requests = [
+        [
+            GenerateRequest(tuple(prompts[key]), Decoding(2), (Sample(key, 1.0, 0),), conditions=conditions)
+            for key in (f"{g}.{r}" for r in range(len(rows)))
+        ]
+        for g, rows in enumerate(groups)
+    ]
+    head = ImageHead(GenerationHead(None, 10, frozenset()), True, lambda image: np.zeros((image.length, 1)))
+    results, batches = run(paging, head, requests, plan_ahead)
+    for key, prompt in prompts.items():
+        assert results[key].token_ids[0] == next_token([token * (token < 10) for token in prompt], 0)
+    for sequence, start, stop, _ in (span for batch in batches for span in batch.spans if span.sequence.images):
+        assert not (sequence.images.run_around(start) or sequence.images.run_around(stop))
+
+
 def tokens_computed(*arguments, **options):
     return sum(batch.tokens for batch in generate(*arguments, **options)[1])
 
@@ -123,6 +169,21 @@ def test_a_shared_prefix_is_computed_once_across_groups():
 def test_samples_share_one_prefill_even_without_prefix_sharing():
     apart = Paging(100, 16, 64, 999, prefix_sharing=False)
     assert tokens_computed([[(list(range(37)), 2, 8)]], apart, plan_ahead=True) == 37 + 8
+
+
+@pytest.mark.parametrize("plan_ahead", [False, True])
+def test_a_recurrent_model_computes_a_shared_prefix_once_and_its_samples_share_a_prefill(plan_ahead):
+    prefix, paging = list(range(10, 81)), replace(ROOMY, states=40)
+    assert tokens_computed([[([*prefix, last, 1], 1, 1) for last in range(5)]], paging, plan_ahead) == 71 + 5 * 2
+    assert tokens_computed([[(prefix, 2, 8)]], paging, plan_ahead) <= 71 + 8
+
+
+def test_a_sliding_layer_holds_only_its_window():
+    """Five layers in six slide, so twelve long rows run together in a cache that holds three of them whole."""
+    rows, paging = [[([n] * 20, 600, 1) for n in range(12)]], Paging(3 * 40 + 20, 16, 64, 16, page_groups=6)
+    whole, sliding = (generate(rows, replace(paging, sliding=each))[1] for each in (None, Sliding(32, 5)))
+    assert len(sliding) < 640 and len(whole) > 2 * len(sliding)
+    assert sum(batch.tokens for batch in sliding) == 12 * 619
 
 
 def test_planning_ahead_wastes_no_step_on_a_row_that_runs_to_its_length():
@@ -158,7 +219,7 @@ def started(scheduler):
 def test_the_longest_rows_start_first_and_rows_with_a_common_prefix_stay_together():
     prompts = {"short": [1] * 20, "twin": [2] * 32 + [1], "middle": [3] * 20, "long": [2] * 32 + [2]}
     new_tokens = {"short": 2, "twin": 1, "middle": 5, "long": 9}
-    scheduler = PagedScheduler(Paging(99, 16, 1, 999), SimulatedModel(16).reserve)
+    scheduler = PagedScheduler(Paging(99, 16, 1, 999), SimulatedModel(ROOMY).reserve)
     scheduler.add([Sequence(0, each, len(each), len(each) + new_tokens[name], name) for name, each in prompts.items()])
     scheduler.add([Sequence(1, [4] * 20, 20, 99, "later"), Sequence(1, [3] * 21, 21, 22, "later, like middle")])
     assert started(scheduler) == ["long", "twin", "middle", "later, like middle", "short", "later"]

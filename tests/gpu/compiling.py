@@ -22,20 +22,24 @@ from rowmill.backends.kernels.cuda.device import Interpreter, Rows
 from rowmill.backends.kernels.cuda.inputs import StepInputs
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.linear import TILES
-from rowmill.backends.kernels.protocol import Attention, Norm
-from rowmill.backends.model.architectures import ACTIVATIONS, AttentionShape
-from rowmill.backends.model.rotary import Rotary
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence
+from rowmill.backends.model.decoders.architectures import ACTIVATIONS
+from rowmill.backends.model.decoders.rotary import Rotary
+from rowmill.backends.model.decoders.shapes import AttentionShape, ExpertShape, RecurrentShape
 from rowmill.backends.types.outputs import Draws, DrawSettings
 
 # Of an A100, an L4 and an H100.
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 WIDTH = 1024
+RECURRENT = RecurrentShape(16, 32, 128, 128, 4)
 
 
 class AbsentGpu(Interpreter):
     def __init__(self, capability):
         super().__init__()
         self.multiprocessors, self.shared_memory = 132, SHARED_MEMORY[capability]
+        self.has_fp8 = capability >= 89
         self._target, self._seen = GPUTarget("cuda", capability, 32), set()
         triton.runtime.driver.set_active(self)
 
@@ -72,7 +76,7 @@ def rows(gpu, width, dtype):
 def products(gpu, dtype, every):
     """Every tile with every epilogue, or else each tile and each epilogue at least once."""
     activations = sorted(set(ACTIVATIONS.values()))
-    epilogues = [(kind, False) for kind in ("added", "linear", "logits", *activations)]
+    epilogues = [(kind, False) for kind in ("added", "linear", "logits", "multiplied", *activations)]
     epilogues += [(kind, True) for kind in activations]
     for index, (kind, gated) in enumerate(epilogues):
         for tile in TILES if every else [TILES[index % len(TILES)]]:
@@ -81,37 +85,64 @@ def products(gpu, dtype, every):
             matrix, x = kernels.matrix(np.zeros((WIDTH, inputs), np.float32), bias, gated), rows(gpu, inputs, dtype)
             if kind == "added":
                 kernels.added(rows(gpu, WIDTH, dtype), x, matrix)
+            elif kind == "multiplied":
+                kernels.multiplied(rows(gpu, WIDTH, dtype), x, matrix, "sigmoid")
             elif kind == "logits":
                 kernels.logits(x.values, matrix)
             else:
-                kernels.activated(x, matrix, None if kind == "linear" else kind)
+                kernels.activated(x, matrix, "" if kind == "linear" else kind)
 
 
 def attention(gpu, dtype, every):
     shapes = [(32, 8, 128), (9, 3, 64), (32, 32, 80), (8, 4, 256), (16, 2, 512), *[(71, 1, 96), (4, 4, 192)] * every]
     for heads, kv_heads, size in shapes:
-        shape = AttentionShape(heads, kv_heads, size, size, 1.0)
-        inputs = StepInputs(gpu, [shape], WIDTH, dtype, 64, 64)
-        attend(gpu, rows(gpu, heads * size, dtype).values, gpu.empty(1, dtype=dtype), shape, inputs)
+        # As Gemma 2 has caps, and gpt-oss sinks.
+        shape = AttentionShape(heads, kv_heads, size, size, 1.0, cap=50.0 if size == 256 else None)
+        layer = Attention(shape, None, sinks=gpu.empty(heads, dtype=torch.float32) if size == 64 else None)
+        inputs = StepInputs(gpu, [shape], 1, WIDTH, dtype, 64, 64)
+        attend(gpu, rows(gpu, heads * size, dtype).values, gpu.empty(1, 4096, dtype=dtype), layer, inputs, 0)
+
+
+def experts_and_fp8(gpu, dtype, every):
+    """Routers like those of Qwen3.5, its shared expert, and gpt-oss."""
+    shapes = [ExpertShape(256, 8, 128), ExpertShape(1, 1, 128, "sigmoid"), ExpertShape(32, 4, 192, clamp=(1.7, 7.0))]
+    for index, shape in enumerate(shapes * (1 + gpu.has_fp8)):
+        kernels, fp8 = CudaKernels(gpu, dtype, 64, 64, tiles=[TILES[index % len(TILES)]]), index >= len(shapes)
+
+        def matrix(*sizes, gated=False, kernels=kernels, fp8=fp8, shape=shape):
+            weight, bias = np.zeros(sizes, np.float32), np.zeros(sizes[:-1], np.float32) if shape.clamp else None
+            scales = np.ones((*sizes[:-1], 1 if shape.clamp else sizes[-1] // 128), np.float32) if fp8 else None
+            return kernels.matrix(weight, bias, gated, scales)
+
+        x, router = rows(gpu, 256, dtype), kernels.matrix(np.zeros((shape.count, 256), np.float32))
+        matrices = matrix(shape.count, 2 * shape.width, 256, gated=True), matrix(shape.count, 256, shape.width)
+        kernels.mix_experts(x, x, Experts(shape, "silu", router, *matrices, kernels.vector(np.ones(shape.count))), x)
+        if fp8:
+            kernels.activated(rows(gpu, WIDTH, dtype), matrix(8192 if index % 2 else WIDTH, WIDTH, gated=True), "silu")
+            kernels.added(x, x, matrix(256, 256))
 
 
 def others(gpu, dtype, every):
-    """A step of a model like Qwen3, and of one with biases, learned positions and a partly rotated head."""
+    """A step of a model like Qwen3.5, and of one with biases, learned positions and a partly rotated head."""
     for biased, width, rotated in [(False, 4096, 128), (True, 576, 32), *[(True, 768, 0)] * every]:
         kernels = CudaKernels(gpu, dtype, 64, 64, graphs=False)
         vector, table = kernels.vector(np.zeros(width, np.float32)), kernels.matrix(np.zeros((9000, width), np.float32))
         rotary, head_norm = Rotary(np.zeros(rotated // 2, np.float32)), None if biased else Norm(vector, None, 1e-6)
-        kernels.open_cache([Attention(AttentionShape(32, 8, 128, rotated, 1.0), rotary, head_norm)], width)
-        kernels.reserve(1)
+        shapes = AttentionShape(32, 8, 128, rotated, 1.0, growth=(0.1, 99) if biased else None), RECURRENT
+        cached = Attention(shapes[0], rotary, head_norm), Recurrence(RECURRENT, vector, vector, vector)
+        kernels.open_cache(cached, CacheLayout.of(shapes), 2 * width)
+        kernels.reserve(1, 1)
 
         def layers(kernels=kernels, vector=vector, table=table, biased=biased):
-            x = kernels.norm(
-                kernels.embed(table, table if biased else None), Norm(vector, vector if biased else None, 1e-6)
-            )
+            x = kernels.embed(table, table if biased else None)
+            x = kernels.norm(x, Norm(vector, vector if biased else None, 1e-6), x if biased else None)
+            kernels.add_given(x, 1)
+            kernels.norm_runs(x, Norm(vector[:128], None, 1e-6), 0, 4)
             kernels.attend(rows(gpu, 48 * 128, dtype), 0)
+            kernels.recur(rows(gpu, RECURRENT.channels, dtype), rows(gpu, 64, dtype), 1)
             return kernels.select_outputs(x)
 
-        outputs = kernels.outputs(kernels.rehearse(64, layers), table)
+        outputs = kernels.outputs(kernels.rehearse(64, layers), replace(table, cap=30.0))
     draws = Draws.of([DrawSettings(1.0, top_k=5)], 9000)
     outputs.draw(replace(draws, masks=np.zeros((1, 282), np.int32)))
 
@@ -119,5 +150,5 @@ def others(gpu, dtype, every):
 if __name__ == "__main__":
     capability, dtype, *every = sys.argv[1:]
     absent = AbsentGpu(int(capability))
-    for compile_some in (products, attention, others):
+    for compile_some in (products, attention, experts_and_fp8, others):
         compile_some(absent, getattr(torch, dtype), bool(every))

@@ -12,6 +12,7 @@ from tests.gpu.compiling import SHARED_MEMORY
 
 EVERY = ["every"] if os.environ.get("ROWMILL_TEST_EVERY_VARIANT") else []
 KERNELS = {"_multiply", "_attend", "_embed", "_select", "_normalize", "_angles", "_rotate_and_store", "_copy"}
+KERNELS |= {"_route", "_group", "_add_weighted", "_convolve", "_remember", "_recur", "_add_given", "_normalize_runs"}
 KERNELS |= {"adjust", "find_cuts", "choose", "score"}
 TARGETS = (
     [(c, t) for c in SHARED_MEMORY for t in ("bfloat16", "float16")] if EVERY else [(80, "float16"), (90, "bfloat16")]
@@ -31,7 +32,7 @@ def test_each_variant_compiles_and_fits(tmp_path, capability, dtype):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     variants = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {each["kernel"] for each in variants} == KERNELS
+    assert {each["kernel"] for each in variants} == KERNELS | ({"_quantize"} if capability >= 89 else set())
     assert [each for each in variants if each["shared"] > SHARED_MEMORY[capability]] == []
     assert [each for each in variants if each["stack"] > MOST_STACK_BYTES] == []
     # A product's bits may follow its instruction, so that must not follow the tile.

@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from rowmill.backends.model.architectures import model_types
 from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES, by_device
-from tests.support.models import generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
+from tests.support.models import DECODERS, generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
 from tests.support.texts import prompts
 
 TEXTS = by_device(["the mill", *(f"{prompts(1)[0]} {word} and a stone" for word in ("old", "new"))], prompts(40))
@@ -42,7 +41,7 @@ def assert_greedy(run, model, tokenizer):
         assert ON_GPU or tokens == generate_alone(model, prompt, NEW_TOKENS)[0]
 
 
-@pytest.mark.parametrize("family", model_types("torch"))
+@pytest.mark.parametrize("family", DECODERS)
 def test_each_architecture_past_its_window(on_cuda, zoo, family):
     folder = zoo.folder(family)
     run = on_cuda(model={"uri": str(folder)}, sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True})

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,14 +14,17 @@ from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.linear import TILES
 from rowmill.backends.kernels.cuda.outputs import CudaOutputs
 from rowmill.backends.kernels.cuda.tiling import BLOCK, find_prefixes
-from rowmill.backends.kernels.protocol import Attention, Norm
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
-from rowmill.backends.model.architectures import AttentionShape
-from rowmill.backends.model.rotary import Rotary
+from rowmill.backends.model.decoders.quantized import Module, in_fp8
+from rowmill.backends.model.decoders.rotary import Rotary
+from rowmill.backends.model.decoders.shapes import AttentionShape, ExpertShape, RecurrentShape
+from rowmill.backends.types.paging import pages_in_turn
 from rowmill.backends.types.sequence import Batch, Move, Sequence, Span
 from rowmill.backends.types.step import Step
 from tests.support.draws import random_draws
-from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device
+from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device, needs_fp8
 
 TYPES = list(dict.fromkeys([FINEST, *HALF_TYPES]))
 
@@ -38,7 +42,7 @@ def normal(seed, *shape, scale=1.0):
 def rows_of(gpu, kernels, values, spare=7):
     """What lies beyond the rows in use is NaN."""
     padded = np.pad(values, ((0, spare), (0, 0)), constant_values=np.nan)
-    return Rows(kernels.vector(padded), gpu.upload(np.array([len(values)], np.int32)))
+    return Rows(kernels.vector(padded).to(kernels._dtype), gpu.upload(np.array([len(values)], np.int32)))
 
 
 def on_host(rows):
@@ -66,7 +70,7 @@ def test_products_with_each_epilogue(gpu, dtype, rows, inputs, outputs):
     ours = products(kernels, lambda values: rows_of(gpu, kernels, values))
     for found, expected in zip(ours, products(twin(), torch.from_numpy), strict=True):
         assert_close(on_host(found), expected, dtype)
-    logits = kernels.logits(kernels.vector(x[:9]), kernels.matrix(weight))
+    logits = kernels.logits(rows_of(gpu, kernels, x[:9], 0).values, kernels.matrix(weight))
     assert_close(logits[:, :outputs].cpu(), torch.from_numpy(x[:9] @ weight.T), "float32")
 
 
@@ -96,6 +100,93 @@ def test_norms(gpu, dtype, width, biased):
     assert torch.equal(on_host(kernels.norm(rows_of(gpu, kernels, x[-1:]), norm(kernels))), found[-1:])
 
 
+@needs_fp8
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_products_in_fp8_scale_each_token_by_itself(gpu, dtype, blocks):
+    kernels, rows = CudaKernels(gpu, getattr(torch, dtype), 1, 1), by_device(70, 3000)
+    x = normal(0, rows, 320) * np.float32(2.0) ** (np.arange(rows, dtype=np.float32)[:, None] % 8 - 6)
+    weight, _, scales = in_fp8(Module(normal(1, 96, 320, scale=320**-0.5)))
+    stored = weight, normal(2, 96), True, scales * np.arange(1, blocks + 1, dtype=np.float32) / blocks
+    found, alone = (
+        on_host(kernels.activated(rows_of(gpu, kernels, some), kernels.matrix(*stored), "silu"))
+        for some in (x, x[-8:-7])
+    )
+    assert_close(found, twin().activated(torch.from_numpy(x), twin().matrix(*stored), "silu"), dtype)
+    assert torch.equal(alone, found[-8:-7])
+    x[3, 5] = np.inf
+    spoilt = on_host(kernels.activated(rows_of(gpu, kernels, x), kernels.matrix(*stored), "silu"))
+    assert spoilt.isnan().any(dim=1).nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        ExpertShape(5, 2, 40),
+        ExpertShape(*by_device((12, 3, 16), (128, 8, 768)), "all", (1.7, 1.5)),
+        ExpertShape(1, 1, 64, "sigmoid"),
+    ],
+    ids=lambda shape: shape.weighting,
+)
+def test_experts_equal_the_twin_and_a_token_keeps_its_bits_among_others(gpu, dtype, shape):
+    count, width = by_device((170, 64), (3000, 1024))
+    # Quarters give exact scores in any type, so both choose the same experts.
+    x, router = normal(0, count, width).round(), (normal(1, shape.count, width) * 0.6).round() / 4
+    up, down = (
+        normal(2, shape.count, rows, size, scale=0.5 * size**-0.5)
+        for rows, size in ((2 * shape.width, width), (width, shape.width))
+    )
+
+    def mixed(kernels, given, rows):
+        matrices = (
+            kernels.matrix(router),
+            kernels.matrix(up, up[..., 0], gated=True),
+            kernels.matrix(down, down[..., 0]),
+        )
+        experts = Experts(shape, "silu", *matrices, kernels.vector(np.linspace(1, 2, shape.count)))
+        return kernels.mix_experts(given(rows), given(rows), experts, given(rows))
+
+    kernels = CudaKernels(gpu, getattr(torch, dtype), 1, 1)
+    found, alone = (on_host(mixed(kernels, partial(rows_of, gpu, kernels), some)) for some in (x, x[-3:]))
+    assert_close(found, mixed(twin(), torch.from_numpy, x), dtype)
+    assert torch.equal(alone, found[-3:])
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_the_recurrence_equals_the_twin_and_chunks_change_no_bit(gpu, dtype):
+    shape, tokens = RecurrentShape(*by_device((1, 2, 100, 40), (16, 32, 128, 128)), 4), STEM[: by_device(9, 140)]
+
+    def read(kernels, *steps):
+        """A step's spans are (start, stop, the slot to go on from, the slot to write)."""
+        vectors = normal(0, 4, shape.channels), -np.linspace(0.01, 1, shape.value_heads), normal(1, shape.value_heads)
+        layers = [
+            Recurrence(shape, *map(kernels.vector, vectors)),
+            Attention(shape_of(1, 1, 16, 0), Rotary(np.zeros(0))),
+        ]
+        kernels.open_cache(layers, CacheLayout.of([layer.shape for layer in layers]), 1)
+        kernels.reserve(1, 3)
+        tables, found = [kernels.matrix(normal(2, 200, width)) for width in (shape.channels, 2 * shape.value_heads)], []
+        for step in steps:
+            rows = [
+                Sequence(0, tokens, 0, 0, blocks=array("i", [0] * -(-stop // BLOCK)), state=slot)
+                for _, stop, _, slot in step
+            ]
+            spans = [Span(row, start, stop, stop - start) for row, (start, stop, *_) in zip(rows, step, strict=True)]
+            batch = Batch(spans, state_sources={row: own[2] for row, own in zip(rows, step, strict=True)})
+            states = kernels.run(
+                Step.of(batch, BLOCK), lambda: kernels.recur(*(kernels.embed(t, None) for t in tables), 0)
+            )
+            found.append(states.float().cpu())
+        return torch.cat(found)
+
+    kernels, end = CudaKernels(gpu, getattr(torch, dtype), 8, 512, graphs=False), len(tokens)
+    whole = read(kernels, [(0, end, 0, 0)])
+    assert_close(whole, read(twin(), [(0, end, 0, 0)]), dtype)
+    pieces = read(kernels, [(0, 2, 0, 0)], [(2, 3, 0, 0)], [(3, end, 0, 1), (3, 5, 0, 2)], [(5, end, 2, 2)])
+    assert torch.equal(pieces, torch.cat([whole, whole[3:]]))
+
+
 class Attending:
     """Runs the attention of some layers over steps. A token's q, k and v are its row of a random table."""
 
@@ -111,13 +202,16 @@ class Attending:
             if spoilt:
                 table[spoilt, -1] = np.inf
             self._tables.append(kernels.matrix(table))
-        kernels.open_cache(self._layers, 1)
+        self._layout = CacheLayout.of(shapes)
+        kernels.open_cache(self._layers, self._layout, 1)
         kernels.reserve(40)
 
-    def run(self, *spans, **changes):
+    def run(self, *spans, copies=(), **changes):
         """A span is (tokens, blocks, start). Gives each layer's result."""
         own = [Span(Sequence(0, t, 0, 0, blocks=array("i", b)), at, len(t), len(t) - at) for t, b, at in spans]
-        self.step, kernels = Step.of(Batch(own, **changes), BLOCK), self._kernels
+        pages = partial(pages_in_turn, len(self._layout.groups))
+        copies = pages(np.array(copies, int).reshape(-1, 2)).swapaxes(0, 1).reshape(-1, 2).tolist()
+        self.step, kernels = Step.of(Batch(own, copies, pages=pages, **changes), BLOCK), self._kernels
         return [
             kernels.run(self.step, lambda at=at, table=table: kernels.attend(kernels.embed(table, None), at))
             .float()

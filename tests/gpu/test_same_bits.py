@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from rowmill.backends.devices import find_machine
 from rowmill.backends.kernels.cuda.device import Gpu, Interpreter
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
-from rowmill.backends.model.architectures import read_architecture
+from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.torch import verdicts
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.runner.audit.verify import verify
@@ -126,7 +126,7 @@ def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, l
     elif place == "load":
         failing(CudaKernels, "rehearse", lambda tokens, layers: True)
     elif place == "cache":
-        failing(CudaKernels, "reserve", lambda blocks: blocks > 1)
+        failing(CudaKernels, "reserve", lambda blocks, states=0: blocks > 1)
     else:
         failing(
             CudaKernels,
@@ -140,7 +140,7 @@ def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, l
 
 def test_the_cache_takes_what_is_free(trusting_mill, zoo, monkeypatch):
     reserved, reserve = [], CudaKernels.reserve
-    monkeypatch.setattr(CudaKernels, "reserve", lambda self, blocks: reserved.append(blocks) or reserve(self, blocks))
+    monkeypatch.setattr(CudaKernels, "reserve", lambda self, *sizes: reserved.append(sizes[0]) or reserve(self, *sizes))
     sizes = []
     for free in (1000, 1400):
         monkeypatch.setattr(DEVICE, "free_memory", lambda self, free=free: free * BLOCK_BYTES)

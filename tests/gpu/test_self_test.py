@@ -12,13 +12,14 @@ import torch
 
 from rowmill import backends
 from rowmill.backends.kernels.cuda import kernels
+from rowmill.backends.model.decoders.shapes import AttentionShape, LayerShape
 from rowmill.backends.torch import self_test, verdicts
 from rowmill.backends.torch.verdicts import TYPICAL, Verdict, miniature
 from rowmill.runner.cli import main
 from tests.support.gpu import HALF_TYPES, by_device
 
 DTYPE = HALF_TYPES[0]
-SMALL = miniature(replace(TYPICAL, layers=(replace(TYPICAL.layers[0], heads=1, kv_heads=1, head_size=16, rotated=16),)))
+SMALL = miniature(replace(TYPICAL, layers=(LayerShape(AttentionShape(1, 1, 16, 16, 1), 64),)))
 JOB = {"model": {"dtype": DTYPE}, "hardware": {"accelerator": "cuda"}, "sampling": {"max_new_tokens": 1}}
 
 

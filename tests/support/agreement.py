@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from rowmill.backends.model.architectures import ACTIVATIONS, ROTARY_TYPES
+from rowmill.backends.model.decoders.architectures import ACTIVATIONS, ROTARY_TYPES
 from tests.support.models import generate_alone, load_reference, tokenizer_of
 from tests.support.texts import prompts
 

@@ -22,9 +22,11 @@ def logprob(text, token):
 
 
 class SimulatedModel:
-    def __init__(self, block_size, fails=lambda place, batch: False, most_blocks=9999):
+    """Every group of pages must hold the row's tokens, or in a sliding group those of its window. So must a state."""
+
+    def __init__(self, paging, fails=lambda place, batch: False, most_blocks=9999):
         """`fails` says when memory runs out, in "forward" or in "logits"."""
-        self._size, self._fails, self._cache, self._drawn = block_size, fails, {}, {}
+        self._paging, self._fails, self._cache, self._states, self._drawn = paging, fails, {}, {}, {}
         self.batches, self._blocks, self._most_blocks = [], 0, most_blocks
 
     def reserve(self, blocks):
@@ -33,13 +35,15 @@ class SimulatedModel:
         self._blocks = max(self._blocks, blocks)
 
     def forward(self, batch):
-        self._batch, step, cache, size = batch, Step.of(batch, self._size), self._cache, self._size
+        size, cache = self._paging.block_size, self._cache
+        self._batch, step = batch, Step.of(batch, size)
         if self._fails("forward", batch):
             cache.clear()
+            self._states.clear()
             raise MemoryError
-        assert step.tables.max() < self._blocks
+        assert step.pages.max() < self._blocks * self._paging.page_groups
         self.batches.append(batch)
-        for move in step.moves:
+        for move in (move for own in step.moves for move in own):
             positions = np.arange(move.length)
             held = [
                 cache[slot] for slot in slots_of(move.sources, positions + move.shift * (positions >= move.sinks), size)
@@ -47,10 +51,39 @@ class SimulatedModel:
             cache |= zip(slots_of(move.targets, positions, size), held, strict=True)
         for source, target in step.copies:
             cache |= {target * size + offset: cache.get(source * size + offset) for offset in range(size)}
-        cache |= zip(step.slots, [self._drawn[-1 - t] if t < 0 else t for t in step.tokens.tolist()], strict=True)
-        seen = (slots_of(step.tables[step.spans[at]], np.arange(step.positions[at] + 1), size) for at in step.outputs)
-        self._texts = [[cache[slot] for slot in slots] for slots in seen]
+        tokens = [self._drawn[-1 - token] if token < 0 else token for token in step.tokens.tolist()]
+        long = step.coordinates[:, 3].tolist()
+        for group, slots in enumerate(step.slots):
+            cache |= zip(slots, [(group, *each) for each in zip(long, tokens, strict=True)], strict=True)
+        # What a token sees lies before `stops`, which within an image is past the token itself.
+        texts = {
+            at: self._seen(step, at, long[at]) for at in {*step.outputs, *step.offsets[:-1], *step.offsets[1:] - 1}
+        }
+        if self._paging.states:
+            self._recur(step, tokens, texts)
+        self._texts = [texts[at] for at in step.outputs]
         return self
+
+    def _seen(self, step, at, long):
+        paging, whole = self._paging, None
+        assert step.stops[at] <= step.positions[step.offsets[step.spans[at] + 1] - 1] + 1
+        for group, pages in enumerate(step.pages[:, step.spans[at]]):
+            slides = paging.sliding and group >= paging.page_groups - paging.sliding.groups
+            positions = np.arange(*step.visible(paging.sliding.window if slides else None)[at])
+            groups, longs, tokens = zip(
+                *(self._cache[slot] for slot in slots_of(pages, positions, paging.block_size)), strict=True
+            )
+            whole = whole or list(tokens)
+            assert ({*groups}, {*longs}, list(tokens)) == ({group}, {long}, whole[-len(tokens) :])
+        return whole
+
+    def _recur(self, step, tokens, texts):
+        """Spans run at the same time, so none may write a slot that another reads."""
+        for span, (source, target) in enumerate(step.states.tolist()):
+            start, stop = step.offsets[span : span + 2]
+            assert 0 <= target < self._paging.states and target not in np.delete(step.states, span, axis=0)
+            self._states[target] = ([] if source < 0 else self._states[source]) + tokens[start:stop]
+            assert self._states[target] == texts[stop - 1]
 
     def draw(self, draws):
         self._take_logits()

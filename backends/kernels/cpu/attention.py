@@ -11,6 +11,7 @@ from numba import prange
 from rowmill.backends.kernels.cpu.cache import BLOCK
 from rowmill.backends.kernels.cpu.compiling import kernel, next_task, parallel_kernel
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
+from rowmill.backends.kernels.cpu.rowwise import soft_cap
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, aligned_empty, softmax_at
 from rowmill.backends.kernels.cpu.tiles import PANEL, TILE_ROWS, VECTORS, key_tile, narrow_value_tile, value_tile
 
@@ -55,12 +56,13 @@ def _score(
     stop: int,
     slabs: np.ndarray,  # block * kv_heads + head
     keys: np.ndarray,
+    size: int,
 ) -> None:
     """Rows `first` to `stop` against every key. A tile takes VECTORS blocks, so the last block fills the last tile."""
-    size, rows = keys.shape[2], scores.shape[1]
+    rows = scores.shape[1]
     pages = np.empty(len(slabs) + VECTORS, np.int64)
     for index in range(len(pages) if len(slabs) else 0):
-        pages[index] = slabs[min(index, len(slabs) - 1)] * size * BLOCK * FLOAT_BYTES
+        pages[index] = slabs[min(index, len(slabs) - 1)] * keys.shape[2] * BLOCK * FLOAT_BYTES
     for index in range(0, len(slabs), VECTORS):
         for row in range(first, stop, TILE_ROWS):
             target = address_of(scores) + (index * rows + row) * BLOCK * FLOAT_BYTES
@@ -72,13 +74,15 @@ def _score(
 
 
 @kernel
-def _weigh(scores: np.ndarray, row: int, first: int, stop: int) -> np.float32:
+def _weigh(scores: np.ndarray, row: int, first: int, stop: int, cap: np.float32, sink: np.float32) -> np.float32:
     """Replace a row's scores `first` to `stop` by their softmax numerators and the others by 0. Returns the sum."""
+    for block in range(len(scores) if cap else 0):
+        soft_cap(scores[block, row], cap)
     for position in range(first):
         scores[position // BLOCK, row, position % BLOCK] = _UNSEEN
     for position in range(stop, len(scores) * BLOCK):
         scores[position // BLOCK, row, position % BLOCK] = _UNSEEN
-    return softmax_at(address_of(scores) + row * BLOCK * FLOAT_BYTES, scores.shape[1] * BLOCK, len(scores))
+    return softmax_at(address_of(scores) + row * BLOCK * FLOAT_BYTES, scores.shape[1] * BLOCK, len(scores), sink)
 
 
 @kernel
@@ -109,13 +113,15 @@ def _mix(
 
 @kernel
 def _attend_tile(
-    qkv: np.ndarray,  # [the tile's tokens, heads + 2 * kv_heads, head_size]
+    qkv: np.ndarray,  # [the tile's tokens, the query heads and any others, head_size]
     visible: np.ndarray,
     spans: np.ndarray,
     common: int,
     tables: np.ndarray,
     head: int,
     scale: float,
+    cap: np.float32,
+    sinks: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     out: np.ndarray,
@@ -138,7 +144,7 @@ def _attend_tile(
     scores = aligned_empty((blocks + VECTORS) * room, BLOCK).reshape(-1, room, BLOCK)
     mixed, totals = np.zeros((rows, padded), np.float32), np.empty(rows, np.float32)
     common_slabs = tables[spans[0], origin : origin + shared] * kv_heads + head
-    _score(queries, scores, 0, rows, common_slabs, keys)
+    _score(queries, scores, 0, rows, common_slabs, keys, size)
     for weighed in (False, True):
         start = 0
         while start < len(qkv):
@@ -147,14 +153,16 @@ def _attend_tile(
                 stop += 1
             length = visible[stop - 1, 1] - origin * BLOCK
             own = -(-length // BLOCK)
-            slabs = tables[spans[start], origin + shared : origin + own] * kv_heads + head
+            # The pages of blocks before a span's window are no longer its own.
+            skip = max(shared, visible[start, 0] // BLOCK - origin)
+            slabs = tables[spans[start], origin + skip : origin + own] * kv_heads + head
             if weighed:
-                _mix(scores[shared:], start * group, stop * group, slabs, length - shared * BLOCK, values, mixed)
+                _mix(scores[skip:], start * group, stop * group, slabs, length - skip * BLOCK, values, mixed)
             else:
-                _score(queries, scores[shared:], start * group, stop * group, slabs, keys)
+                _score(queries, scores[skip:], start * group, stop * group, slabs, keys, size)
                 for row in range(start * group, stop * group):
-                    seen = visible[row // group]
-                    totals[row] = _weigh(scores[:own], row, seen[0] - origin * BLOCK, seen[1] - origin * BLOCK)
+                    first, end = visible[row // group, 0] - origin * BLOCK, visible[row // group, 1] - origin * BLOCK
+                    totals[row] = _weigh(scores[:own], row, first, end, cap, sinks[head * group + row % group])
             start = stop
         if not weighed:
             _mix(scores, 0, rows, common_slabs, shared * BLOCK, values, mixed)
@@ -172,21 +180,23 @@ def attend(
     tiles: np.ndarray,
     tables: np.ndarray,  # [spans, blocks]
     scale: float,
+    cap: np.float32,  # or 0
+    sinks: np.ndarray,  # [heads]; minus infinity for none
     keys: np.ndarray,
     values: np.ndarray,
     threads: int,
 ) -> np.ndarray:
     """[tokens, heads, head_size], for the tokens of `tiles`."""
     kv_heads, counter = keys.shape[1], np.zeros(1, np.int64)
-    out = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads, qkv.shape[2]), np.float32)
+    out = np.empty((len(qkv), len(sinks), qkv.shape[2]), np.float32)
     for _ in prange(threads):
         task = next_task(counter)
         while task < len(tiles) * kv_heads:
             head, tile = divmod(task, len(tiles))
             start, stop, common = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
             _attend_tile(
-                qkv[start:stop], visible[start:stop], spans[start:stop], common, tables, head, scale, keys, values,
-                out[start:stop],
+                qkv[start:stop], visible[start:stop], spans[start:stop], common, tables, head, scale, cap, sinks,
+                keys, values, out[start:stop],
             )  # fmt: skip
             task = next_task(counter)
     return out

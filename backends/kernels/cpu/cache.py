@@ -1,8 +1,10 @@
-"""The paged KV cache, and what writes it. To the kernels, one layer's share of a block is a block of its own.
+"""The paged KV cache, and what writes it. To the kernels, one layer's share of a page is a block of its own, a slab.
 
-keys:   [blocks, kv_heads, head_size, BLOCK], transposed so that a block's scores are one small matrix product
-values: [blocks, kv_heads, BLOCK, head_size rounded up to LANES]
+keys:   [slabs, kv_heads, head_size rounded up to LANES, BLOCK], so that a block's scores are one small matrix product
+values: [slabs, kv_heads, BLOCK, head_size rounded up to LANES]
 """
+
+import math
 
 import numpy as np
 from numba import prange
@@ -10,32 +12,37 @@ from numba import prange
 from rowmill.backends.kernels.cpu.compiling import parallel_kernel
 from rowmill.backends.kernels.cpu.rowwise import scale_by_rms
 from rowmill.backends.kernels.cpu.simd import LANES, aligned_zeros, round_up
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.model.decoders.shapes import AttentionShape
 
 # One vector holds the scores of one block.
 BLOCK = LANES
 
 
 class Pool:
-    """The cache of layers with one shape. With blocks outermost, the part in use is contiguous, and the system
-    commits no huge page for the rest."""
+    """With pages outermost, the part in use is contiguous, and the system commits no huge page for the rest."""
 
-    def __init__(self, layers: int, kv_heads: int, head_size: int) -> None:
-        self._layers = layers
-        self._shapes = (layers, kv_heads, head_size, BLOCK), (layers, kv_heads, BLOCK, round_up(head_size, LANES))
-        self._arrays = [np.zeros((0, *shape), np.float32) for shape in self._shapes]
+    def __init__(self, shapes: dict[int, AttentionShape], layout: CacheLayout) -> None:
+        self._layout = layout
+        self._heads = {layer: (shape.kv_heads, round_up(shape.head_size, LANES)) for layer, shape in shapes.items()}
+        # Each layer reads the whole pool as an array of its own slabs.
+        slabs = [math.prod(self._heads[group[0]]) * BLOCK for group in layout.groups]
+        largest = max(slab * len(group) for slab, group in zip(slabs, layout.groups, strict=True))
+        self._page = round_up(largest, math.lcm(*slabs))
+        self._arrays = [np.zeros((0, self._page), np.float32)] * 2
 
-    @property
-    def flat(self) -> list[np.ndarray]:
+    def of(self, layer: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys and the values, as the kernels take them."""
-        return [array.reshape(-1, *array.shape[2:]) for array in self._arrays]
+        (heads, size), (keys, values) = self._heads[layer], self._arrays
+        return keys.reshape(-1, heads, size, BLOCK), values.reshape(-1, heads, BLOCK, size)
 
-    def slabs(self, blocks: np.ndarray, layer: int) -> np.ndarray:
-        """Where a layer's shares of these blocks lie in `flat`."""
-        return blocks * self._layers + layer
+    def slabs(self, pages: np.ndarray, layer: int) -> np.ndarray:
+        """Where a layer's shares of these pages lie."""
+        return pages * (self._page // (math.prod(self._heads[layer]) * BLOCK)) + self._layout.places[layer][1]
 
     def grow(self, blocks: int) -> None:
-        if blocks > (used := len(self._arrays[0])):
-            larger = [aligned_zeros(blocks, *shape) for shape in self._shapes]
+        if (pages := blocks * len(self._layout.groups)) > (used := len(self._arrays[0])):
+            larger = [aligned_zeros(pages, self._page) for _ in self._arrays]
             for new, old in zip(larger, self._arrays, strict=True):
                 new[:used] = old
             self._arrays = larger
@@ -48,6 +55,7 @@ class Pool:
 @parallel_kernel
 def rotate_and_store(
     qkv: np.ndarray,  # [tokens, heads + 2 * kv_heads, head_size], changed in place
+    heads: int,
     head_norms: np.ndarray,  # [2, head_size] for queries and keys, or empty
     epsilon: float,
     rotary: np.ndarray,  # [tokens, 2, rotated size / 2]
@@ -55,8 +63,7 @@ def rotate_and_store(
     keys: np.ndarray,
     values: np.ndarray,
 ) -> None:
-    kv_heads, size, half = keys.shape[1], qkv.shape[2], rotary.shape[2]
-    heads = qkv.shape[1] - 2 * kv_heads
+    kv_heads, size, half = (qkv.shape[1] - heads) // 2, qkv.shape[2], rotary.shape[2]
     for token in prange(len(qkv)):
         cos, sin = rotary[token, 0], rotary[token, 1]
         for head in range(heads + kv_heads):

@@ -2,93 +2,151 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numba
 import numpy as np
 
+from rowmill.backends.kernels.cpu import experts as routing
 from rowmill.backends.kernels.cpu import rowwise
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
 from rowmill.backends.kernels.cpu.cache import BLOCK, Pool, carry, rotate_and_store
-from rowmill.backends.kernels.cpu.linear import LOGIT_DEPTH, PackedMatrix, linear
+from rowmill.backends.kernels.cpu.linear import ADD, LOGIT_DEPTH, MULTIPLY, PackedMatrix, linear
 from rowmill.backends.kernels.cpu.outputs import HostOutputs
-from rowmill.backends.kernels.protocol import Attention, Norm, cache_pools
-from rowmill.backends.model.architectures import Activation
+from rowmill.backends.kernels.cpu.recurrence import STRIP, convolve, recur
+from rowmill.backends.kernels.cpu.simd import aligned_empty, aligned_zeros
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence, by_kind
+from rowmill.backends.model.decoders.shapes import Activation
+from rowmill.backends.model.tensors import to_torch
 from rowmill.backends.types.step import Step
 
-_ACTIVATIONS = {"silu": rowwise.SILU, "gelu": rowwise.GELU, "gelu_tanh": rowwise.GELU_TANH, "relu": rowwise.RELU}
-_NO_BIAS = np.zeros(0, np.float32)
-_NO_HEAD_NORM = Norm(np.zeros((0, 0), np.float32), None, 0.0)
+_ACTIVATIONS = {
+    "silu": rowwise.SILU, "gelu": rowwise.GELU, "gelu_tanh": rowwise.GELU_TANH, "relu": rowwise.RELU,
+    "sigmoid": rowwise.SIGMOID,
+}  # fmt: skip
+_WEIGHTINGS = {"chosen": routing.OVER_CHOSEN, "all": routing.OVER_ALL, "sigmoid": routing.SIGMOID}
+_NO_BIAS, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
+_NO_HEAD_NORM = Norm(_NO_ROWS, None, 0.0)
 
 
 class CpuKernels:
     block_size = BLOCK
 
-    def matrix(self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False) -> PackedMatrix:
+    def matrix(
+        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
+    ) -> PackedMatrix:
+        assert scales is None, "a CPU gets FP8 weights widened"
         return PackedMatrix.pack(weight, bias, gated)
 
     def vector(self, values: np.ndarray) -> np.ndarray:
-        return values.copy()
+        return np.array(values, np.float32, order="C")
 
-    def open_cache(self, layers: Sequence[Attention], width: int) -> None:
-        self._layers = layers
-        pools = {Pool(len(members), *shape): members for shape, members in cache_pools(layers).items()}
-        # Each layer's pool, and its place among that pool's layers.
-        self._places = {layer: (pool, at) for pool, members in pools.items() for at, layer in enumerate(members)}
-        self._pools = list(pools)
+    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
+        (self._attentions, self._recurrences), self._places = by_kind(layers), layout.places
+        self._pool = Pool({index: layer.shape for index, layer in self._attentions.items()}, layout)
+        # By layer: its histories and its memories.
+        self._states: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._slots = 0
 
-    def reserve(self, blocks: int) -> None:
-        for pool in self._pools:
-            pool.grow(blocks)
+    def reserve(self, blocks: int, states: int = 0) -> None:
+        self._pool.grow(blocks)
+        if states > self._slots:
+            for index, shape in ((index, layer.shape) for index, layer in self._recurrences.items()):
+                memories = aligned_zeros(
+                    states, shape.value_heads, -(-shape.value_size // STRIP), shape.key_size, STRIP
+                )
+                self._states[index] = aligned_zeros(states, shape.taps - 1, shape.channels), memories
+            self._slots = states
 
     def run(self, step: Step, layers: Callable[[], np.ndarray]) -> np.ndarray:
-        for move in step.moves:
-            for layer, (pool, at) in self._places.items():
-                rotation = rowwise.rotary_table(np.array([-move.shift]), self._layers[layer].rotary.frequencies, 1.0)[0]
-                tables = (pool.slabs(np.array(blocks), at) for blocks in (move.sources, move.targets))
-                carry(*pool.flat, *tables, move.sinks, move.shift, move.length, rotation)
-        for pool in self._pools:
-            for source, target in step.copies:
-                pool.copy(source, target)
-        self._step, self._tables, self._visible = step, step.tables.astype(np.int64), cache(step.visible)
+        for index, layer in self._attentions.items():
+            for move in step.moves[self._places[index][0]] if layer.shape.source is None else ():
+                rotation = rowwise.rotary_table(layer.rotary.angles_back(np.array([move.shift])), 1.0)[0]
+                tables = (self._pool.slabs(np.array(pages), index) for pages in (move.sources, move.targets))
+                carry(*self._pool.of(index), *tables, move.sinks, move.shift, move.length, rotation)
+        for source, target in step.copies:
+            self._pool.copy(source, target)
+        self._step, self._pages, self._visible = step, step.pages.astype(np.int64), cache(step.visible)
         # Layers of one kind share these.
-        self._angles = cache(lambda rotary: rowwise.rotary_table(step.positions, rotary.frequencies, rotary.scale))
-        self._tiles = cache(partial(plan_tiles, step.offsets, self._tables, step.starts // BLOCK))
+        self._angles = cache(lambda rotary: rowwise.rotary_table(rotary.angles(step.coordinates), rotary.scale))
+        self._tiles = cache(partial(plan_tiles, step.offsets, step.tables.astype(np.int64), step.starts // BLOCK))
         return layers()
 
-    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None) -> np.ndarray:
+    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None, given: bool = True) -> np.ndarray:
         step = self._step
-        x = tokens.rows(step.tokens)
-        if len(step.virtual):
-            x[step.virtual] = step.embeddings
+        all_given = given and len(step.virtual) == len(step.tokens)
+        x = aligned_empty(len(step.tokens), tokens.panels.shape[2]) if all_given else tokens.rows(step.tokens)
+        if given and len(step.virtual):
+            x[step.virtual] = step.embeddings[:, : x.shape[1]]
         if positions is not None:
             x += positions.rows(step.positions)
         return x
 
+    def add_given(self, x: np.ndarray, part: int) -> None:
+        if len(virtual := self._step.virtual):
+            x[virtual] += self._step.embeddings[:, part * x.shape[1] : (part + 1) * x.shape[1]]
+
     def linear(self, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
         return linear(x, matrix)
 
-    def norm(self, x: np.ndarray, norm: Norm) -> np.ndarray:
-        return rowwise.normalize(x, norm.weight, _NO_BIAS if norm.bias is None else norm.bias, norm.epsilon)
+    def norm(self, x: np.ndarray, norm: Norm, residual: np.ndarray | None = None) -> np.ndarray:
+        bias, residual = _NO_BIAS if norm.bias is None else norm.bias, _NO_ROWS if residual is None else residual
+        return rowwise.normalize(x, norm.weight, bias, norm.epsilon, residual, norm.scale)
+
+    def norm_runs(self, x: np.ndarray, norm: Norm, start: int, runs: int) -> None:
+        rowwise.normalize_runs(x, norm.weight, norm.epsilon, start, runs)
 
     def activated(self, x: np.ndarray, matrix: PackedMatrix, activation: Activation) -> np.ndarray:
         return linear(x, matrix, activation=_ACTIVATIONS[activation])
 
     def added(self, residual: np.ndarray, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
-        return linear(x, matrix, residual=residual)
+        return linear(x, matrix, onto=residual, combine=ADD)
 
-    def attend(self, qkv: np.ndarray, layer: int) -> np.ndarray:
-        step, attention, (pool, at) = self._step, self._layers[layer], self._places[layer]
-        shape, norm, (keys, values) = attention.shape, attention.head_norm or _NO_HEAD_NORM, pool.flat
+    def multiplied(
+        self, factors: np.ndarray, x: np.ndarray, matrix: PackedMatrix, activation: Activation
+    ) -> np.ndarray:
+        return linear(x, matrix, activation=_ACTIVATIONS[activation], onto=factors, combine=MULTIPLY)
+
+    def attend(self, qkv: np.ndarray, layer: int, only_outputs: bool = False) -> np.ndarray:
+        step, attention, pool, group = self._step, self._attentions[layer], self._pool, self._places[layer][0]
+        shape, norm, cached = attention.shape, attention.head_norm or _NO_HEAD_NORM, pool.of(layer)
         heads = qkv.reshape(len(qkv), -1, shape.head_size)
-        slots = pool.slabs(step.slots // BLOCK, at) * BLOCK + step.slots % BLOCK
-        rotate_and_store(heads, norm.weight, norm.epsilon, self._angles(attention.rotary), slots, keys, values)
+        slots = pool.slabs(step.slots[group] // BLOCK, layer) * BLOCK + step.slots[group] % BLOCK
+        rotate_and_store(heads, shape.heads, norm.weight, norm.epsilon, self._angles(attention.rotary), slots, *cached)
+        if shape.growth:
+            heads[:, : shape.heads] *= step.query_scales(*shape.growth)[:, None, None]
         tiles = self._tiles(shape.group)
-        if layer == len(self._layers) - 1:
+        if only_outputs:
             tiles = tiles[np.unique(np.searchsorted(tiles[:, 1], step.outputs, side="right"))]
-        visible, tables, threads = self._visible(shape.window), pool.slabs(self._tables, at), numba.get_num_threads()
-        return attend(heads, visible, step.spans, tiles, tables, shape.scale, keys, values, threads).reshape(
-            len(qkv), -1
-        )
+        sinks = np.full(shape.heads, -np.inf, np.float32) if attention.sinks is None else attention.sinks
+        return attend(
+            heads, self._visible(*shape.reach), step.spans, tiles, pool.slabs(self._pages[group], layer),
+            float(shape.scale), np.float32(shape.cap or 0), sinks, *cached, numba.get_num_threads(),
+        ).reshape(len(qkv), -1)  # fmt: skip
+
+    def recur(self, x: np.ndarray, rates: np.ndarray, layer: int) -> np.ndarray:
+        step, own, (histories, memories) = self._step, self._recurrences[layer], self._states[layer]
+        shape, spans = own.shape, (step.offsets, step.states)
+        mixed = convolve(x, own.convolution, step.spans, *spans, histories, shape.key_heads, shape.key_size)
+        out, threads = np.empty((len(x), shape.value_heads, shape.value_size), np.float32), numba.get_num_threads()
+        recur(mixed, rates, own.decay_scale, own.decay_bias, *spans, memories, shape.key_heads, out, threads)
+        return out.reshape(len(x), -1)
+
+    def mix_experts(
+        self, x: np.ndarray, scored: np.ndarray, experts: Experts, residual: np.ndarray | None
+    ) -> np.ndarray:
+        shape, scores = experts.shape, linear(scored, experts.router)
+        chosen, weights = routing.route(scores, shape.chosen, _WEIGHTINGS[shape.weighting], experts.scales)
+        starts, tokens, rows = routing.group_by_expert(chosen, shape.count)
+        activation = rowwise.CLAMPED_SILU if shape.clamp else _ACTIVATIONS[experts.activation]
+        inner = linear(x[tokens], experts.up, activation=activation, shape=shape.clamp or (0, 0), starts=starts)
+        out = np.zeros_like(x) if residual is None else residual
+        routing.add_weighted(linear(inner, experts.down, starts=starts), rows, weights, out)
+        return out
+
+    def in_place(self, x: np.ndarray, change: Callable[[Any], None]) -> None:
+        change(to_torch(x))
 
     def select_outputs(self, x: np.ndarray) -> np.ndarray:
         return x[self._step.outputs]
@@ -97,4 +155,5 @@ class CpuKernels:
         return HostOutputs(states, lambda some: self.logits(some, head))
 
     def logits(self, x: np.ndarray, head: PackedMatrix) -> np.ndarray:
-        return linear(x, head, LOGIT_DEPTH)
+        activation = rowwise.SOFT_CAP if head.cap else rowwise.NO_ACTIVATION
+        return linear(x, head, LOGIT_DEPTH, activation, shape=(0, head.cap or 0))

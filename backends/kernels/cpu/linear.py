@@ -18,6 +18,7 @@ from rowmill.backends.kernels.cpu.simd import (
     aligned_zeros,
     copy_vector,
     fetch,
+    multiply_vector,
     round_up,
 )
 from rowmill.backends.kernels.cpu.tiles import PANEL, STEPS_PER_PREFETCH, TILE_ROWS, panel_tile, widening_tile
@@ -31,6 +32,10 @@ _ROW_BLOCK = 16 * TILE_ROWS
 _SLAB = 4096 // PANEL
 _SLABS_AHEAD = 2
 _ROW_BYTES = PANEL * FLOAT_BYTES
+# What a product does to the values that are where it goes.
+STORE, ADD, MULTIPLY = range(3)
+# The scale, the activation, its slope and its limit where it has them, and one of the above.
+_Epilogue = tuple[np.float32, int, np.float32, np.float32, int]
 
 
 @dataclass(frozen=True)
@@ -42,23 +47,28 @@ class PackedMatrix:
     """
 
     # [ceil(outputs / PANEL), 1, inputs, PANEL or half as many words]. If gated, 2 for the 1: a panel of the gate, and
-    # the one that it multiplies.
+    # the one that it multiplies. Experts follow one another along the first axis.
     panels: np.ndarray
     bias: np.ndarray  # [as many panels or none, 1 or 2, PANEL]
     outputs: int
+    experts: int = 1
+    scale: float = 1.0
+    cap: float | None = None
 
     @classmethod
     def pack(cls, weight: np.ndarray, bias: np.ndarray | None, gated: bool = False) -> "PackedMatrix":
-        """`weight` is [outputs, inputs] in float32."""
-        words = np.ascontiguousarray(weight).view(np.uint32).reshape(1 + gated, -1, weight.shape[1])
-        count, outputs, inputs = words.shape
+        """`weight` is [outputs, inputs] or [experts, outputs, inputs] in float32."""
+        experts = len(weight) if weight.ndim == 3 else 1
+        words = np.ascontiguousarray(weight).view(np.uint32).reshape(experts, 1 + gated, -1, weight.shape[-1])
+        _, count, outputs, inputs = words.shape
         width = PANEL if np.bitwise_or.reduce(words, axis=None) & 0xFFFF else PANEL // 2
-        panels = aligned_zeros(round_up(outputs, PANEL) // PANEL, count, inputs, width).view(np.uint32)
-        _fill_panels(words, panels)
+        panels = aligned_zeros(experts * round_up(outputs, PANEL) // PANEL, count, inputs, width).view(np.uint32)
+        for own_words, own_panels in zip(words, np.split(panels, experts), strict=True):
+            _fill_panels(own_words, own_panels)
         if bias is None:
-            return cls(panels, np.zeros((0, count, PANEL), np.float32), outputs)
-        by_panel = _padded(bias.reshape(count, outputs)).reshape(count, -1, PANEL).transpose(1, 0, 2)
-        return cls(panels, by_panel.copy(), outputs)
+            return cls(panels, np.zeros((0, count, PANEL), np.float32), outputs, experts)
+        by_panel = _padded(bias.reshape(-1, outputs)).reshape(experts, count, -1, PANEL).swapaxes(1, 2)
+        return cls(panels, by_panel.reshape(-1, count, PANEL).copy(), outputs, experts)
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """Rows of the original matrix: an embedding tied to the output head needs no second copy."""
@@ -67,6 +77,8 @@ class PackedMatrix:
         if width < PANEL:
             words = np.where(indices[:, None] % PANEL < width, words << 16, words & 0xFFFF0000)
         found[:] = words.view(np.float32)
+        if self.scale != 1:
+            found *= np.float32(self.scale)
         return found
 
 
@@ -88,12 +100,21 @@ def linear(
     matrix: PackedMatrix,
     chain: int = DEPTH,
     activation: int = NO_ACTIVATION,
-    residual: np.ndarray | None = None,
+    onto: np.ndarray | None = None,
+    combine: int = STORE,
+    shape: tuple[float, float] = (0, 0),
+    starts: np.ndarray | None = None,
 ) -> np.ndarray:
-    """[rows, inputs] -> [rows, outputs], either activated or added to `residual`, which it may overwrite."""
-    out = aligned_empty(len(x), len(matrix.panels) * PANEL) if residual is None else _padded(residual)
-    arguments = matrix.panels, matrix.bias, out, chain, activation, residual is not None
-    _multiply(np.ascontiguousarray(x), *arguments, numba.get_num_threads())
+    """[rows, inputs] -> [rows, outputs], combined with `onto`, which it may overwrite.
+
+    `shape` is the activation's slope and limit. Expert i takes the rows from starts[i] to starts[i + 1].
+    """
+    out = aligned_empty(len(x), len(matrix.panels) // matrix.experts * PANEL) if onto is None else _padded(onto)
+    epilogue = np.float32(matrix.scale), activation, np.float32(shape[0]), np.float32(shape[1]), combine
+    starts = np.array([0, len(x)]) if starts is None else starts
+    _multiply(
+        np.ascontiguousarray(x), starts, matrix.panels, matrix.bias, out, chain, epilogue, numba.get_num_threads()
+    )
     return np.ascontiguousarray(out[:, : matrix.outputs])
 
 
@@ -158,62 +179,89 @@ def _multiply_panel(
 
 
 @kernel
+def _row_blocks(starts: np.ndarray) -> np.ndarray:
+    """[blocks, 3]: first row, last row + 1, and expert. An expert's rows are cut into even blocks."""
+    blocks, count = np.empty((starts[-1] // _ROW_BLOCK + len(starts), 3), np.int64), 0
+    for expert in range(len(starts) - 1):
+        first, rows = starts[expert], starts[expert + 1] - starts[expert]
+        pieces = -(-rows // _ROW_BLOCK)
+        for piece in range(pieces):
+            blocks[count, 0], blocks[count, 1] = first + piece * rows // pieces, first + (piece + 1) * rows // pieces
+            blocks[count, 2] = expert
+            count += 1
+    return blocks[:count]
+
+
+@kernel
+def _finish(sums: np.ndarray, rows: int, halves: int, epilogue: _Epilogue, target: int, stride: int) -> None:
+    """`sums` is [2, _ROW_BLOCK, PANEL], and `target` the address of the first row's place."""
+    values, (scale, activation, slope, limit, combine) = sums[0, :rows].reshape(-1), epilogue
+    for index in range(len(values) if scale != 1 else 0):
+        values[index] *= scale
+    if activation != NO_ACTIVATION:
+        factors = sums[1, : rows * (halves - 1)].reshape(-1)
+        activate(values, factors, activation, slope, limit)
+    for row in range(rows):
+        for column in range(0, _ROW_BYTES, CACHE_LINE):
+            place, own = target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column
+            if combine == ADD:
+                add_vector(place, own)
+            elif combine == MULTIPLY:
+                multiply_vector(place, own)
+            else:
+                copy_vector(place, own)
+
+
+@kernel
 def _work(
     x: np.ndarray,
+    blocks: np.ndarray,
     panels: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
     chain: int,
-    activation: int,
-    add: bool,
+    epilogue: _Epilogue,
     counter: np.ndarray,
 ) -> None:
     """One thread's share. A task is one block of rows against one panel, or against a gated pair."""
-    (count, halves, inputs, _), stride = panels.shape, out.shape[1] * FLOAT_BYTES
-    blocks = -(-len(x) // _ROW_BLOCK)
+    (_, halves, inputs, _), count, stride = panels.shape, out.shape[1] // PANEL, out.shape[1] * FLOAT_BYTES
     strips = aligned_empty(min(len(x), _ROW_BLOCK), -(-inputs // LANES) * LANES)
     sums = aligned_empty(2 * _ROW_BLOCK, PANEL).reshape(2, _ROW_BLOCK, PANEL)
     scratch = aligned_empty(TILE_ROWS + _SLAB + _ROW_BLOCK, PANEL)
     scratch[:TILE_ROWS] = 0
     task = next_task(counter)
-    while task < blocks * count:
+    while task < len(blocks) * count:
         block = task // count
-        first, stop = block * len(x) // blocks, (block + 1) * len(x) // blocks
+        first, stop = blocks[block, 0], blocks[block, 1]
         rows, tiles = stop - first, -(-(stop - first) // TILE_ROWS)
         # Even tiles: 32 rows are 5+5+6+5+5+6, since a last tile of 2 would leave the multipliers idle.
         offsets = np.arange(tiles + 1) * rows // tiles
         _lay_out(x[first:stop], offsets, strips)
         while task // count == block:
-            index, task = task % count, next_task(counter)
-            target = address_of(out) + first * stride + index * _ROW_BYTES
+            target = address_of(out) + first * stride + task % count * _ROW_BYTES
+            index, task = blocks[block, 2] * count + task % count, next_task(counter)
+            later = blocks[min(task // count, len(blocks) - 1), 2] * count + task % count
             for half in range(halves):
-                following = address_of(panels[index, 1] if half + 1 < halves else panels[task % count, 0])
+                following = address_of(panels[index, 1] if half + 1 < halves else panels[later, 0])
                 own = address_of(sums[half])
                 _multiply_panel(strips, offsets, panels[index, half], following, chain, own, scratch, target, stride)
                 for row in range(rows if len(bias) else 0):
                     for column in range(0, _ROW_BYTES, CACHE_LINE):
                         add_vector(own + row * _ROW_BYTES + column, address_of(bias[index, half]) + column)
-            if activation != NO_ACTIVATION:
-                activate(sums[0, :rows].reshape(-1), sums[1, : rows * (halves - 1)].reshape(-1), activation)
-            for row in range(rows):
-                for column in range(0, _ROW_BYTES, CACHE_LINE):
-                    if add:
-                        add_vector(target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column)
-                    else:
-                        copy_vector(target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column)
+            _finish(sums, rows, halves, epilogue, target, stride)
 
 
 @parallel_kernel
 def _multiply(
     x: np.ndarray,
+    starts: np.ndarray,
     panels: np.ndarray,
     bias: np.ndarray,
     out: np.ndarray,
     chain: int,
-    activation: int,
-    add: bool,
+    epilogue: _Epilogue,
     threads: int,
 ) -> None:
-    counter = np.zeros(1, np.int64)
+    counter, blocks = np.zeros(1, np.int64), _row_blocks(starts)
     for _ in prange(threads):
-        _work(x, panels, bias, out, chain, activation, add, counter)
+        _work(x, blocks, panels, bias, out, chain, epilogue, counter)

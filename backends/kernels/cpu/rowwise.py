@@ -8,8 +8,8 @@ from numba import prange
 from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel
 from rowmill.backends.kernels.cpu.simd import address_of, exp, sum_at, sum_squares_at
 
-NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU = range(5)
-_ONE, _HALF, _ZERO = np.float32(1), np.float32(0.5), np.float32(0)
+NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, SIGMOID, CLAMPED_SILU, SOFT_CAP = range(8)
+_TWO, _ONE, _HALF, _ZERO = np.float32(2), np.float32(1), np.float32(0.5), np.float32(0)
 _TANH_LINEAR = np.float32(2 * math.sqrt(2 / math.pi))
 _TANH_CUBIC = np.float32(2 * math.sqrt(2 / math.pi) * 0.044715)
 # Abramowitz and Stegun 7.1.26: erfc(z) = polynomial(1 / (1 + p z)) exp(-z^2), within 1.5e-7.
@@ -25,8 +25,10 @@ def scale_by_rms(row: np.ndarray, weight: np.ndarray, epsilon: float) -> None:
 
 
 @parallel_kernel
-def normalize(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float) -> np.ndarray:
-    """LayerNorm of [rows, width], or RMSNorm if `bias` is empty."""
+def normalize(
+    x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, residual: np.ndarray, scale: float
+) -> np.ndarray:
+    """LayerNorm of [rows, width], or RMSNorm if `bias` is empty. Unless `residual` is empty, (that + it) * scale."""
     out = np.empty_like(x)
     for row in prange(len(x)):
         source, target = x[row], out[row]
@@ -36,11 +38,27 @@ def normalize(x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: floa
         scale_by_rms(target, weight, epsilon)
         for index in range(len(bias)):
             target[index] += bias[index]
+        for index in range(residual.shape[1]):
+            target[index] = (target[index] + residual[row, index]) * np.float32(scale)
     return out
 
 
+@parallel_kernel
+def normalize_runs(x: np.ndarray, weight: np.ndarray, epsilon: float, start: int, runs: int) -> None:
+    for row in prange(len(x)):
+        for first in range(start, start + runs * len(weight), len(weight)):
+            scale_by_rms(x[row, first : first + len(weight)], weight, epsilon)
+
+
 @kernel
-def activate(values: np.ndarray, factors: np.ndarray, kind: int) -> None:
+def soft_cap(values: np.ndarray, cap: np.float32) -> None:
+    """cap * tanh(value / cap), in place."""
+    for index in range(len(values)):
+        values[index] = cap * (_TWO / (_ONE + exp(-_TWO * values[index] / cap)) - _ONE)
+
+
+@kernel
+def activate(values: np.ndarray, factors: np.ndarray, kind: int, slope: np.float32, limit: np.float32) -> None:
     """In place. In a gated layer, `factors` then multiplies them; else it is empty."""
     if kind == SILU:
         for index in range(len(values)):
@@ -56,6 +74,17 @@ def activate(values: np.ndarray, factors: np.ndarray, kind: int) -> None:
             t = _ONE / (_ONE + _ERFC_P * abs(x))
             tail = _HALF * t * ((((a * t + b) * t + c) * t + d) * t + e) * exp(-_HALF * x * x)
             values[index] = x * (tail if x < 0 else _ONE - tail)
+    elif kind == SIGMOID:
+        for index in range(len(values)):
+            values[index] = _ONE / (_ONE + exp(-values[index]))
+    elif kind == CLAMPED_SILU:
+        for index in range(len(values)):
+            x, factor = values[index], factors[index]
+            x = limit if x > limit else x
+            values[index] = x / (_ONE + exp(-slope * x))
+            factors[index] = (limit if factor > limit else -limit if factor < -limit else factor) + _ONE
+    elif kind == SOFT_CAP:
+        soft_cap(values, limit)
     else:
         for index in range(len(values)):
             values[index] = _ZERO if values[index] < 0 else values[index]
@@ -64,12 +93,12 @@ def activate(values: np.ndarray, factors: np.ndarray, kind: int) -> None:
 
 
 @kernel
-def rotary_table(positions: np.ndarray, frequencies: np.ndarray, scale: float) -> np.ndarray:
-    """[tokens, 2, frequencies]: cosines, then sines. The angle is rounded to float32, as it was in training."""
-    table = np.empty((len(positions), 2, len(frequencies)), np.float32)
-    for token in range(len(positions)):
-        for index in range(len(frequencies)):
-            angle = np.float64(np.float32(positions[token]) * frequencies[index])
+def rotary_table(angles: np.ndarray, scale: float) -> np.ndarray:
+    """[tokens, 2, frequencies]: cosines, then sines."""
+    table = np.empty((len(angles), 2, angles.shape[1]), np.float32)
+    for token in range(len(angles)):
+        for index in range(angles.shape[1]):
+            angle = np.float64(angles[token, index])
             table[token, 0, index] = math.cos(angle) * scale
             table[token, 1, index] = math.sin(angle) * scale
     return table

@@ -94,25 +94,30 @@ max_at = _fold(-np.inf, _larger, _larger)
 
 
 @intrinsic
-def softmax_at(context: Any, address: Any, stride: Any, count: Any) -> Any:
-    """Replace the scores in `count` vectors, `stride` apart, by their softmax numerators. Returns the sum."""
+def softmax_at(context: Any, address: Any, stride: Any, count: Any, sink: Any) -> Any:
+    """Replace the scores in `count` vectors, `stride` apart, by their softmax numerators.
+
+    Returns their sum, with that of one more score, `sink`.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        address, stride, count = arguments
+        address, stride, count, sink = arguments
 
         def compare(best: Any, at: Any) -> Any:
             return _larger(builder, best, load(builder, at, FLOATS))
 
-        top = spread(builder, _over_vectors(builder, address, stride, count, -np.inf, compare, _larger), LANES)
+        highest = _larger(builder, _over_vectors(builder, address, stride, count, -np.inf, compare, _larger), sink)
+        top = spread(builder, highest, LANES)
 
         def weigh(total: Any, at: Any) -> Any:
             weights = exponential(builder, builder.fsub(load(builder, at, FLOATS), top))
             store(builder, weights, at)
             return builder.fadd(total, weights)
 
-        return _over_vectors(builder, address, stride, count, 0.0, weigh, _add)
+        total = _over_vectors(builder, address, stride, count, 0.0, weigh, _add)
+        return builder.fadd(total, exponential(builder, builder.fsub(sink, highest)))
 
-    return types.float32(*[types.int64] * 3), generate
+    return types.float32(*[types.int64] * 3, types.float32), generate
 
 
 @intrinsic
@@ -127,6 +132,14 @@ def copy_vector(context: Any, target: Any, source: Any) -> Any:
 def add_vector(context: Any, target: Any, source: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         store(builder, builder.fadd(*(load(builder, each, FLOATS) for each in arguments)), arguments[0])
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def multiply_vector(context: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        store(builder, builder.fmul(*(load(builder, each, FLOATS) for each in arguments)), arguments[0])
 
     return types.void(types.int64, types.int64), generate
 

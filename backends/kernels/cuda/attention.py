@@ -9,9 +9,11 @@ import triton.language as tl
 from rowmill.backends.kernels.cuda.device import Gpu
 from rowmill.backends.kernels.cuda.inputs import StepInputs
 from rowmill.backends.kernels.cuda.tiling import BLOCK, TILE_FIELDS, TileShape
-from rowmill.backends.model.architectures import AttentionShape
+from rowmill.backends.kernels.protocol import Attention
 
 _BLOCK, _TILE_FIELDS = tl.constexpr(BLOCK), tl.constexpr(TILE_FIELDS)
+# Scores are kept as powers of two.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 # The narrowest matrix that tensor cores take.
 _NARROWEST = 16
 # Room for two numbers that leaves the next row aligned.
@@ -20,10 +22,11 @@ _TAIL = tl.constexpr(4)
 _PROGRAMS = {"prefix tiles": 2, "tiles": 32}
 
 
-@triton.jit(do_not_specialize_on_alignment=["Count"])
+@triton.jit(do_not_specialize=["group"], do_not_specialize_on_alignment=["Count"])
 def _attend(
     Queries: tl.tensor, Cache: tl.tensor, Out: tl.tensor, Paused: tl.tensor, Tiles: tl.tensor, Count: tl.tensor,
-    Tables: tl.tensor, First: tl.tensor, Last: tl.tensor, scale: tl.tensor,
+    Tables: tl.tensor, First: tl.tensor, Last: tl.tensor, Sinks: tl.tensor, group: tl.tensor, scale: tl.tensor,
+    CAP: tl.constexpr, GROUPS: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -33,7 +36,7 @@ def _attend(
     member = tl.program_id(0) // KV_HEADS * TILE_HEADS + row % TILE_HEADS
     for index in tl.range(tl.program_id(1), tl.load(Count), tl.num_programs(1), num_stages=1, disable_licm=True):
         tile = Tiles + index * _TILE_FIELDS
-        table, resume, pause = Tables + tl.load(tile + 2), tl.load(tile + 3), tl.load(tile + 4)
+        table, resume, pause = Tables + tl.load(tile + 2) * GROUPS + group, tl.load(tile + 3), tl.load(tile + 4)
         token, live = tl.load(tile) + row // TILE_HEADS, (row // TILE_HEADS < tl.load(tile + 1)) & (member < GROUP)
         first, last = tl.load(First + token, live, 2**30), tl.load(Last + token, live, -1)
         start = tl.maximum(resume, tl.min(first) // KEYS * KEYS)
@@ -44,13 +47,18 @@ def _attend(
         mixed = tl.load(paused[:, None] + column, resumed[:, None], 0.0)
         top = tl.load(paused + PADDED, resumed, -1e30)
         total = tl.load(paused + PADDED + 1, resumed, 0.0)
+        if Sinks is not None:
+            top = tl.where(resumed, top, tl.load(Sinks + kv_head * GROUP + member, live, 0.0) * _LOG2_E)
+            total = tl.where(resumed, total, 1.0)
         for at in range(start, stop, KEYS):
             key = at + tl.arange(0, KEYS)
-            block = tl.load(table + at // _BLOCK).to(tl.int64)
-            keys = Cache + (block * 2 * KV_HEADS + kv_head) * _BLOCK * SIZE + (key % _BLOCK)[:, None] * SIZE + column
+            page = tl.load(table + at // _BLOCK * GROUPS).to(tl.int64)
+            keys = Cache + page * PAGE + kv_head * _BLOCK * SIZE + (key % _BLOCK)[:, None] * SIZE + column
             # Past the end lies what another row left, and 0 times its NaN would be NaN.
             written = (key < stop)[:, None] & (column < SIZE)
             scores = tl.dot(query, tl.trans(tl.load(keys, written, 0.0)), input_precision="ieee") * scale
+            if CAP > 0:
+                scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
             values = tl.load(keys + KV_HEADS * _BLOCK * SIZE, written, 0.0)
             visible = (key[None, :] >= first[:, None]) & (key[None, :] <= last[:, None])
             scores = tl.where(visible, scores, -float("inf"))
@@ -69,8 +77,9 @@ def _attend(
 
 
 def attend(
-    gpu: Gpu, queries: torch.Tensor, cache: torch.Tensor, shape: AttentionShape, inputs: StepInputs
+    gpu: Gpu, queries: torch.Tensor, cache: torch.Tensor, layer: Attention, inputs: StepInputs, group: int
 ) -> torch.Tensor:
+    shape = layer.shape
     tile, padded = TileShape.of(shape), max(_NARROWEST, triton.next_power_of_2(shape.head_size))
     out = gpu.empty(*queries.shape, dtype=queries.dtype)
     paused = gpu.empty(len(queries), shape.heads, padded + _TAIL.value, dtype=torch.float32)
@@ -81,7 +90,8 @@ def attend(
         name, most = (kind, tile.tokens), triton.cdiv(programs * gpu.multiprocessors, across)
         gpu.launch(
             _attend, (across, min(len(queries), most)), queries, cache, out, paused, inputs[name], inputs.count(name),
-            inputs["tables"], inputs["first", shape.window], inputs["last"], shape.scale * math.log2(math.e),
+            inputs["tables"], inputs["first", shape.reach], inputs["last", shape.reach], layer.sinks, group,
+            shape.scale * _LOG2_E.value, (shape.cap or 0) * _LOG2_E.value, inputs.groups, cache.stride(0),
             shape.heads, shape.kv_heads, shape.head_size, padded, tile.rows, tile.heads, tile.keys,
             num_warps=tile.warps, num_stages=5 if buffers >= 3 else 3,
         )  # fmt: skip

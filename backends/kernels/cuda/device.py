@@ -38,6 +38,10 @@ class Gpu:
         # Whether a multiply and an add were fused would be the compiler's choice, anew for each variant.
         kernel[grid](*arguments, enable_fp_fusion=False, **options)
 
+    def call(self, work: Callable[[], None]) -> None:
+        """For torch's own operations within a step, which a graph records as it does launches."""
+        work()
+
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
 
@@ -105,10 +109,13 @@ class Interpreter(Gpu):
             with np.errstate(all="ignore"):
                 kernel[grid](*arguments, **options)
 
+        self.call(run)
+
+    def call(self, work: Callable[[], None]) -> None:
         if self._recorded is None:
-            run()
+            work()
         else:
-            self._recorded.append(run)
+            self._recorded.append(work)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         """A kernel that reads what nothing has written shows it."""

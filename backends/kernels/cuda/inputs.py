@@ -7,7 +7,7 @@ import torch
 
 from rowmill.backends.kernels.cuda.device import Gpu
 from rowmill.backends.kernels.cuda.tiling import TILE_FIELDS, TileShape, find_prefixes, plan_tiles
-from rowmill.backends.model.architectures import AttentionShape
+from rowmill.backends.model.decoders.shapes import AttentionShape
 from rowmill.backends.types.step import Step
 
 # Triton compiles apart for pointers that are not aligned.
@@ -18,13 +18,16 @@ class StepInputs:
     """Its arrays go by name. Each has a count, of tokens or tiles, that kernels read in place of an argument."""
 
     def __init__(
-        self, gpu: Gpu, layers: Sequence[AttentionShape], width: int, dtype: torch.dtype, tokens: int, spans: int
-    ) -> None:
-        self._gpu, self._spans = gpu, spans
-        self._windows = list(dict.fromkeys(layer.window for layer in layers))
+        self, gpu: Gpu, layers: Sequence[AttentionShape], groups: int, width: int, dtype: torch.dtype, tokens: int,
+        spans: int,
+    ) -> None:  # fmt: skip
+        self._gpu, self.groups, self._spans = gpu, groups, spans
+        self._reaches = list(dict.fromkeys(layer.reach for layer in layers))
         self._tile_tokens = list(dict.fromkeys(TileShape.of(layer).tokens for layer in layers))
-        names = ("tokens", "virtual", "positions", "slots", "outputs", "last", *(("first", w) for w in self._windows))
-        sizes: dict[Hashable, int] = dict.fromkeys(names, tokens)
+        sizes: dict[Hashable, int] = dict.fromkeys(["tokens", "virtual", "positions", "spans", "outputs"], tokens)
+        sizes |= {(end, reach): tokens for end in ("first", "last") for reach in self._reaches}
+        sizes |= {("slots", group): tokens for group in range(groups)}
+        sizes |= {"coordinates": 4 * tokens, "offsets": spans + 1, "states": 2 * spans}
         for each in self._tile_tokens:
             sizes |= {(kind, each): TILE_FIELDS * (spans + tokens // each) for kind in ("prefix tiles", "tiles")}
         # The counts go first, and the tables last: only as much of them as a step has is copied.
@@ -47,9 +50,9 @@ class StepInputs:
 
     def make_room_for_tables(self, blocks: int) -> bool:
         """For rows of so many blocks. Whether the buffer had to move, which no graph survives."""
-        if self._starts["tables"] + self._spans * blocks <= len(self._host):
+        if self._starts["tables"] + self._spans * self.groups * blocks <= len(self._host):
             return False
-        host = np.zeros(self._starts["tables"] + self._spans * 2 * blocks, np.int32)
+        host = np.zeros(self._starts["tables"] + self._spans * self.groups * 2 * blocks, np.int32)
         self._buffer, self._host = self._gpu.upload(host), host
         return True
 
@@ -61,17 +64,21 @@ class StepInputs:
         virtual = np.full(len(step.tokens), -1)
         virtual[step.virtual] = np.arange(len(step.virtual))
         arrays: dict[Hashable, np.ndarray] = {
-            "tokens": step.tokens, "virtual": virtual, "positions": step.positions, "slots": step.slots,
-            "outputs": step.outputs, "last": step.positions, "tables": step.tables,
-            **{("first", window): step.visible(window)[:, 0] for window in self._windows},
+            "tokens": step.tokens, "virtual": virtual, "positions": step.positions, "spans": step.spans,
+            "outputs": step.outputs, "coordinates": step.coordinates, "offsets": step.offsets, "states": step.states,
+            "tables": np.moveaxis(step.pages, 0, -1),
+            **{("slots", group): slots for group, slots in enumerate(step.slots)},
         }  # fmt: skip
+        for reach in self._reaches:
+            visible = step.visible(*reach)
+            arrays["first", reach], arrays["last", reach] = visible[:, 0], visible[:, 1] - 1
         prefixes = find_prefixes(step)
         for each in self._tile_tokens:
             arrays["prefix tiles", each], arrays["tiles", each] = plan_tiles(step, prefixes, each)
         for name, array in arrays.items():
             self._host[self._numbers[name]] = len(array)
             self._host[self._starts[name] : self._starts[name] + array.size] = array.ravel()
-        end = self._starts["tables"] + step.tables.size
+        end = self._starts["tables"] + step.pages.size
         self._gpu.upload(self._host[:end], self._buffer[:end])
         if len(step.virtual):
             self.embeddings[: len(step.virtual)] = self._gpu.upload(step.embeddings)

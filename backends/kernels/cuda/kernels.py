@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
 
+from rowmill.backends.kernels.cuda import experts as routing
 from rowmill.backends.kernels.cuda import rowwise
 from rowmill.backends.kernels.cuda.attention import attend
-from rowmill.backends.kernels.cuda.cache import copy_blocks, rotary_angles, rotate_and_store
+from rowmill.backends.kernels.cuda.cache import Angles, copy_pages, rotate_and_store
 from rowmill.backends.kernels.cuda.device import Gpu, Rows
 from rowmill.backends.kernels.cuda.graphs import Graphs
 from rowmill.backends.kernels.cuda.inputs import StepInputs
-from rowmill.backends.kernels.cuda.linear import TILES, CudaMatrix, Tile, multiply
+from rowmill.backends.kernels.cuda.linear import TILES, CudaMatrix, Epilogue, Grouping, Tile, multiply
 from rowmill.backends.kernels.cuda.outputs import CudaOutputs
+from rowmill.backends.kernels.cuda.recurrence import recur
 from rowmill.backends.kernels.cuda.tiling import BLOCK
-from rowmill.backends.kernels.protocol import Attention, Norm
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence
 from rowmill.backends.kernels.reference.cache import TorchCache
-from rowmill.backends.model.architectures import Activation
-from rowmill.backends.model.rotary import Rotary
+from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
 from rowmill.backends.types.step import Step
 
@@ -44,22 +47,26 @@ class CudaKernels:
         # Any count of rows, as a number on the device.
         self._numbers = gpu.upload(np.arange(LOGIT_ROWS + 1, dtype=np.int32))
 
-    def matrix(self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False) -> CudaMatrix:
-        return CudaMatrix.pack(self.vector(weight), None if bias is None else self.vector(bias), gated)
+    def matrix(
+        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
+    ) -> CudaMatrix:
+        own = to_torch(weight).to(self._gpu.place, self._dtype if scales is None else torch.float8_e4m3fn)
+        wide_bias, wide_scales = (None if each is None else self.vector(each) for each in (bias, scales))
+        return CudaMatrix.pack(own, wide_bias, gated, wide_scales)
 
     def vector(self, values: np.ndarray) -> torch.Tensor:
-        return to_torch(values).to(self._gpu.place, self._dtype).contiguous()
+        return torch.from_numpy(np.array(values, np.float32, order="C")).to(self._gpu.place)
 
-    def open_cache(self, layers: Sequence[Attention], width: int) -> None:
+    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
         gpu, tokens = self._gpu, self.graphs.sizes[-1]
-        self._layers = layers
-        self._cache = TorchCache(layers, BLOCK, partial(gpu.empty, dtype=self._dtype), gpu.upload)
-        self._frequencies = {each.rotary: gpu.upload(each.rotary.frequencies) for each in layers if each.shape.rotated}
-        shapes = [layer.shape for layer in layers]
-        self._inputs = StepInputs(gpu, shapes, width, self._dtype, tokens, min(tokens, self._max_rows))
+        self._cache = TorchCache(layers, layout, BLOCK, self._dtype, gpu.empty, gpu.upload)
+        attentions = self._cache.attentions.values()
+        self._rotaries = {each.rotary: Angles(gpu, each.rotary) for each in attentions if each.shape.rotated}
+        shapes, spans = [layer.shape for layer in attentions], min(tokens, self._max_rows)
+        self._inputs = StepInputs(gpu, shapes, len(layout.groups), given_width, self._dtype, tokens, spans)
 
-    def reserve(self, blocks: int) -> None:
-        if self._cache.grow(blocks):
+    def reserve(self, blocks: int, states: int = 0) -> None:
+        if self._cache.grow(blocks, states):
             self.graphs.forget()  # They hold the old addresses.
 
     def reserve_tables(self, blocks_per_row: int) -> None:
@@ -68,8 +75,7 @@ class CudaKernels:
 
     def run(self, step: Step, layers: Callable[[], Rows]) -> torch.Tensor:
         self.reserve_tables(step.tables.shape[1])
-        for move in step.moves:
-            self._cache.carry(move)
+        self._cache.carry(step.moves)
         if len(step.copies):
             self._copy(step.copies)
         self._inputs.fill(step)
@@ -81,27 +87,51 @@ class CudaKernels:
         self._inputs.clear()
         return self.graphs.run(tokens, partial(self._in_room, layers)).values
 
-    def embed(self, tokens: CudaMatrix, positions: CudaMatrix | None) -> Rows:
-        return rowwise.embed(self._gpu, self._inputs, self._room, tokens, positions)
+    def embed(self, tokens: CudaMatrix, positions: CudaMatrix | None, given: bool = True) -> Rows:
+        return rowwise.embed(self._gpu, self._inputs, self._room, tokens, positions, given)
+
+    def add_given(self, x: Rows, part: int) -> None:
+        rowwise.add_given(self._gpu, x, self._inputs, part)
 
     def linear(self, x: Rows, matrix: CudaMatrix) -> Rows:
-        return self.activated(x, matrix, None)
+        return self._multiply(x, matrix, Epilogue())
 
-    def norm(self, x: Rows, norm: Norm) -> Rows:
-        return rowwise.normalize(self._gpu, x, norm)
+    def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
+        return rowwise.normalize(self._gpu, x, norm, residual)
 
-    def activated(self, x: Rows, matrix: CudaMatrix, activation: Activation | None) -> Rows:
-        out = self._gpu.empty(len(x.values), matrix.outputs, dtype=self._dtype)
-        return multiply(self._gpu, self._tiles, x, matrix, out, activation)
+    def norm_runs(self, x: Rows, norm: Norm, start: int, runs: int) -> None:
+        rowwise.normalize_runs(self._gpu, x, norm, start, runs)
+
+    def activated(self, x: Rows, matrix: CudaMatrix, activation: Activation) -> Rows:
+        return self._multiply(x, matrix, Epilogue(activation))
 
     def added(self, residual: Rows, x: Rows, matrix: CudaMatrix) -> Rows:
-        return multiply(self._gpu, self._tiles, x, matrix, residual.values, add=True)
+        return self._multiply(x, matrix, Epilogue(combine="add"), residual.values)
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
-        attention, own = self._layers[layer], self._cache.by_layer[layer]
+    def multiplied(self, factors: Rows, x: Rows, matrix: CudaMatrix, activation: Activation) -> Rows:
+        return self._multiply(x, matrix, Epilogue(activation, "multiply"), factors.values)
+
+    def attend(self, qkv: Rows, layer: int, only_outputs: bool = False) -> Rows:
+        attention, own, group = self._cache.attentions[layer], self._cache.by_layer[layer], self._cache.group_of(layer)
         angles = self._angles(attention.rotary) if attention.shape.rotated else None
-        queries = rotate_and_store(self._gpu, qkv, attention, angles, self._inputs["slots"], own)
-        return Rows(attend(self._gpu, queries, own, attention.shape, self._inputs), qkv.used)
+        queries = rotate_and_store(self._gpu, qkv, attention, angles, self._inputs, group, own)
+        return Rows(attend(self._gpu, queries, own, attention, self._inputs, group), qkv.used)
+
+    def recur(self, x: Rows, rates: Rows, layer: int) -> Rows:
+        return recur(self._gpu, x, rates, self._cache.recurrences[layer], self._cache.states[layer], self._inputs)
+
+    def mix_experts(self, x: Rows, scored: Rows, experts: Experts, residual: Rows | None) -> Rows:
+        gpu, shape = self._gpu, experts.shape
+        scores = gpu.empty(len(x.values), shape.count, dtype=torch.float32)
+        grouping, weights = routing.route(gpu, self._multiply(scored, experts.router, Epilogue(), scores), experts)
+        epilogue = Epilogue("clamped_silu", "", *shape.clamp) if shape.clamp else Epilogue(experts.activation)
+        # The last of the starts is the number of choices.
+        inner = Rows(self._multiply(x, experts.up, epilogue, grouping=grouping).values, grouping.starts[-1:])
+        results = self._multiply(inner, experts.down, Epilogue(), grouping=grouping._replace(share=1))
+        return routing.add_weighted(gpu, results.values, weights, x.used, residual)
+
+    def in_place(self, x: Rows, change: Callable[[Any], None]) -> None:
+        self._gpu.call(partial(change, x.values))
 
     def select_outputs(self, x: Rows) -> Rows:
         return rowwise.select(self._gpu, x, self._inputs["outputs"], self._inputs.count("outputs"))
@@ -114,21 +144,24 @@ class CudaKernels:
         """In float32, and as wide as the head's padding."""
         x = Rows(states, self._numbers[len(states) :])
         out = self._gpu.empty(len(states), len(head.weight), dtype=torch.float32)
-        return multiply(self._gpu, self._tiles, x, head, out).values
+        return self._multiply(x, head, Epilogue("soft_cap", limit=head.cap) if head.cap else Epilogue(), out).values
+
+    def _multiply(
+        self, x: Rows, matrix: CudaMatrix, epilogue: Epilogue, out: torch.Tensor | None = None,
+        grouping: Grouping | None = None,
+    ) -> Rows:  # fmt: skip
+        if out is None:
+            out = self._gpu.empty(len(grouping.order if grouping else x.values), matrix.outputs, dtype=self._dtype)
+        x, row_scales = (x, None) if matrix.scales is None else rowwise.quantize(self._gpu, x)
+        return multiply(self._gpu, self._tiles, x, matrix, out, epilogue, row_scales, grouping)
 
     def _in_room(self, layers: Callable[[], Rows], room: int) -> Rows:
         """Runs `layers` with arrays of so many rows."""
-        self._room, self._angles = room, cache(self._rotary_angles)
+        self._room, self._angles = room, cache(lambda rotary: self._rotaries[rotary].of(self._inputs, room))
         try:
             return layers()
         finally:
             self._angles.cache_clear()
 
-    def _rotary_angles(self, rotary: Rotary) -> torch.Tensor:
-        positions = Rows(self._inputs["positions"][: self._room], self._inputs.count("tokens"))
-        return rotary_angles(self._gpu, positions, self._frequencies[rotary], rotary.scale)
-
     def _copy(self, copies: np.ndarray) -> None:
-        on_device = self._gpu.upload(copies)
-        for pool in self._cache.pools:
-            copy_blocks(self._gpu, pool, on_device)
+        copy_pages(self._gpu, self._cache.pool, self._gpu.upload(copies))

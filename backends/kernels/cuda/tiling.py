@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowmill.backends.model.architectures import AttentionShape
+from rowmill.backends.model.decoders.shapes import AttentionShape
 from rowmill.backends.types.step import Step
 
 # The positions in one block of the cache.

@@ -1,11 +1,13 @@
-"""A paged KV cache in torch tensors."""
+"""A paged KV cache and recurrent states, in torch tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from rowmill.backends.kernels.protocol import Attention, cache_pools
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.kernels.protocol import Attention, Recurrence, by_kind
 from rowmill.backends.types.paging import slots_of
 from rowmill.backends.types.sequence import Move
 
@@ -13,47 +15,68 @@ from rowmill.backends.types.sequence import Move
 class TorchCache:
     def __init__(
         self,
-        layers: Sequence[Attention],
+        layers: Sequence[Attention | Recurrence],
+        layout: CacheLayout,
         block_size: int,
+        dtype: torch.dtype,
         empty: Callable[..., torch.Tensor],
         upload: Callable[[np.ndarray], torch.Tensor],
     ) -> None:
-        """`empty` makes a tensor of the sizes that it is given, in the cache's type."""
-        self._layers, self._size, self._empty, self._upload = layers, block_size, empty, upload
-        self._members = cache_pools(layers)
-        self.blocks = 0
-        # Each is [its layers, blocks, keys and values, kv_heads, block size, head_size].
-        self.pools: list[torch.Tensor] = []
+        """`empty` makes a tensor of the sizes and the `dtype` that it is given."""
+        self.attentions, self.recurrences = by_kind(layers)
+        self._layout, self._size, self._empty, self._upload = layout, block_size, empty, upload
+        # [pages, values]
+        self.pool = empty(0, layout.token_values // len(layout.groups) * block_size, dtype=dtype)
+        # Views of it, each [pages, keys and values, kv_heads, block size, head_size].
         self.by_layer: dict[int, torch.Tensor] = {}
+        # By layer: [slots, taps - 1, channels] and [slots, value_heads, key_size, value_size], in float32.
+        self.states: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._slots = 0
 
-    def grow(self, blocks: int) -> bool:
+    def group_of(self, layer: int) -> int:
+        return self._layout.places[layer][0]
+
+    def grow(self, blocks: int, states: int) -> bool:
         """Whether it had to. If memory runs out, it stays as it was."""
-        if blocks <= self.blocks:
-            return False
-        shapes = self._members.items()
-        pools = [self._empty(len(members), blocks, 2, heads, self._size, size) for (heads, size), members in shapes]
-        for larger, smaller in zip(pools, self.pools, strict=False):
-            larger[:, : self.blocks] = smaller
-        self.pools, self.blocks = pools, blocks
-        self.by_layer = {
-            layer: pool[at]
-            for pool, members in zip(pools, self._members.values(), strict=True)
-            for at, layer in enumerate(members)
-        }
-        return True
+        pages, pool = blocks * len(self._layout.groups), self.pool
+        has_room = pages <= len(pool) and states <= self._slots
+        if pages > len(pool):
+            pool = self._empty(pages, pool.shape[1], dtype=pool.dtype)
+            pool[: len(self.pool)] = self.pool
+        if states > self._slots:
+            self.states = {index: self._new_states(states, layer) for index, layer in self.recurrences.items()}
+            self._slots = states
+        self.pool = pool
+        for index, layer in self.attentions.items():
+            shape = 2, layer.shape.kv_heads, self._size, layer.shape.head_size
+            start = self._layout.places[index][1] * math.prod(shape)
+            self.by_layer[index] = pool[:, start : start + math.prod(shape)].unflatten(1, shape)
+        return not has_room
 
-    def carry(self, move: Move) -> None:
+    def carry(self, moves: list[list[Move]]) -> None:
+        for members, own_moves in zip(self._layout.groups, moves, strict=True):
+            for move in own_moves:
+                self._carry(members, move)
+
+    def _carry(self, members: tuple[int, ...], move: Move) -> None:
         positions = np.arange(move.length)
         sources = slots_of(move.sources, positions + move.shift * (positions >= move.sinks), self._size)
         targets = slots_of(move.targets, positions, self._size)
         read, write = (self._upload(np.stack(np.divmod(slots, self._size))) for slots in (sources, targets))
-        for pool, members in zip(self.pools, self._members.values(), strict=True):
-            frequencies = np.stack([self._layers[layer].rotary.frequencies for layer in members])
-            angles = (np.float32(-move.shift) * frequencies).astype(np.float64)[:, None]  # [layers, 1, half]
+        shape = self.by_layer[members[0]].shape[1:]
+        pool = self.pool[:, : len(members) * math.prod(shape)].unflatten(1, (len(members), *shape))
+        held = pool[read[0], :, :, :, read[1]]  # [positions, layers, keys and values, kv_heads, head_size]
+        for rotary in {self.attentions[layer].rotary for layer in members}:
+            own = [at for at, layer in enumerate(members) if self.attentions[layer].rotary is rotary]
+            angles = rotary.angles_back(np.array([move.shift]))[0].astype(np.float64)
             cos, sin = self._upload(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32))
-            held = pool[:, read[0], :, :, read[1]]  # [positions, layers, keys and values, kv_heads, head_size]
-            held[move.sinks :, :, 0] = rotate(held[move.sinks :, :, 0].float(), cos, sin)
-            pool[:, write[0], :, :, write[1]] = held
+            held[move.sinks :, own, 0] = rotate(held[move.sinks :, own, 0].float(), cos, sin).to(held.dtype)
+        pool[write[0], :, :, :, write[1]] = held
+
+    def _new_states(self, slots: int, layer: Recurrence) -> tuple[torch.Tensor, torch.Tensor]:
+        shape = layer.shape
+        histories = self._empty(slots, shape.taps - 1, shape.channels, dtype=torch.float32)
+        return histories, self._empty(slots, shape.value_heads, shape.key_size, shape.value_size, dtype=torch.float32)
 
 
 def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:

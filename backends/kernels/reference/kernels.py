@@ -1,18 +1,22 @@
 """The decoder's kernels in plain torch: for any device and type, and the readable twin of the fast ones."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from rowmill.backends.kernels.cpu.outputs import HostOutputs
-from rowmill.backends.kernels.protocol import Attention, Norm
+from rowmill.backends.kernels.layout import CacheLayout
+from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence
 from rowmill.backends.kernels.reference.cache import TorchCache, rotate
-from rowmill.backends.model.architectures import Activation
+from rowmill.backends.kernels.reference.recurrence import recur_span
+from rowmill.backends.model.decoders.quantized import FP8_LARGEST, Module, widened
+from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
 from rowmill.backends.types.step import Step
 
@@ -21,55 +25,81 @@ _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
-class TorchMatrix(NamedTuple):
+@dataclass(frozen=True)
+class TorchMatrix:
     weight: torch.Tensor
     bias: torch.Tensor | None
     gated: bool
+    # Its inputs are rounded to FP8, and its products are in float32.
+    fp8: bool = False
+    scale: float = 1.0
+    cap: float | None = None
+
+    def of_expert(self, index: int) -> "TorchMatrix":
+        return replace(self, weight=self.weight[index], bias=None if self.bias is None else self.bias[index])
 
 
 class ReferenceKernels:
     def __init__(self, device: str, dtype: torch.dtype, block_size: int = 16) -> None:
         self._device, self._dtype, self.block_size = device, dtype, block_size
 
-    def matrix(self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False) -> TorchMatrix:
-        return TorchMatrix(self.vector(weight), None if bias is None else self.vector(bias), gated)
+    def matrix(
+        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
+    ) -> TorchMatrix:
+        if scales is None:
+            return TorchMatrix(self._typed(weight), None if bias is None else self._typed(bias), gated)
+        exact = widened(Module(weight, None, scales), np.dtype(np.float32)).weight
+        return TorchMatrix(self.vector(exact), None if bias is None else self.vector(bias), gated, fp8=True)
 
     def vector(self, values: np.ndarray) -> torch.Tensor:
-        return to_torch(values).to(self._device, self._dtype).contiguous()
+        return self._upload(np.array(values, np.float32, order="C"))
 
-    def open_cache(self, layers: Sequence[Attention], width: int) -> None:
-        empty = partial(torch.empty, dtype=self._dtype, device=self._device)
-        self._layers, self._cache = layers, TorchCache(layers, self.block_size, empty, self._upload)
+    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
+        empty = partial(torch.empty, device=self._device)
+        self._cache = TorchCache(layers, layout, self.block_size, self._dtype, empty, self._upload)
 
-    def reserve(self, blocks: int) -> None:
-        self._cache.grow(blocks)
+    def reserve(self, blocks: int, states: int = 0) -> None:
+        self._cache.grow(blocks, states)
 
     def run(self, step: Step, layers: Callable[[], torch.Tensor]) -> torch.Tensor:
-        for move in step.moves:
-            self._cache.carry(move)
-        for pool in self._cache.pools:
-            for source, target in step.copies.tolist():
-                pool[:, target] = pool[:, source]
+        self._cache.carry(step.moves)
+        for source, target in step.copies.tolist():
+            self._cache.pool[target] = self._cache.pool[source]
         self._step = step
         return layers()
 
-    def embed(self, tokens: TorchMatrix, positions: TorchMatrix | None) -> torch.Tensor:
+    def embed(self, tokens: TorchMatrix, positions: TorchMatrix | None, given: bool = True) -> torch.Tensor:
         step = self._step
-        x = tokens.weight[self._upload(step.tokens)]
-        if len(step.virtual):
-            x[self._upload(step.virtual)] = self.vector(step.embeddings)
+        x = tokens.weight[self._upload(step.tokens)] * tokens.scale
+        if given and len(step.virtual):
+            x[self._upload(step.virtual)] = self._typed(step.embeddings[:, : x.shape[1]])
         return x if positions is None else x + positions.weight[self._upload(step.positions)]
 
-    def linear(self, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
-        return F.linear(x, matrix.weight, matrix.bias)
+    def add_given(self, x: torch.Tensor, part: int) -> None:
+        if len(virtual := self._step.virtual):
+            x[self._upload(virtual)] += self._typed(self._step.embeddings).split(x.shape[1], dim=1)[part]
 
-    def norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    def linear(self, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
+        if matrix.fp8:
+            scales = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-12) / FP8_LARGEST
+            x = (x / scales).to(torch.float8_e4m3fn).float() * scales
+        product = F.linear(x, matrix.weight, matrix.bias) * matrix.scale
+        return ((product / matrix.cap).tanh() * matrix.cap if matrix.cap else product).to(self._dtype)
+
+    def norm(self, x: torch.Tensor, norm: Norm, residual: torch.Tensor | None = None) -> torch.Tensor:
         if norm.bias is None:
-            return F.rms_norm(x.float(), x.shape[-1:], eps=norm.epsilon).to(x.dtype) * norm.weight
-        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
+            normed = (F.rms_norm(x.float(), x.shape[-1:], eps=norm.epsilon).to(x.dtype) * norm.weight).to(x.dtype)
+        else:
+            normed = F.layer_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.bias.to(x.dtype), norm.epsilon)
+        return normed if residual is None else (normed + residual) * norm.scale
+
+    def norm_runs(self, x: torch.Tensor, norm: Norm, start: int, runs: int) -> None:
+        own = x[:, start : start + runs * len(norm.weight)].unflatten(1, (runs, -1))
+        own[:] = self.norm(own, norm)
 
     def activated(self, x: torch.Tensor, matrix: TorchMatrix, activation: Activation) -> torch.Tensor:
         if not matrix.gated:
@@ -80,32 +110,70 @@ class ReferenceKernels:
     def added(self, residual: torch.Tensor, x: torch.Tensor, matrix: TorchMatrix) -> torch.Tensor:
         return residual + self.linear(x, matrix)
 
-    def attend(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
-        step, attention, cache = self._step, self._layers[layer], self._cache.by_layer[layer]
-        shape, rotary = attention.shape, attention.rotary
-        query, key, value = qkv.unflatten(1, (-1, shape.head_size)).split([shape.heads, *[shape.kv_heads] * 2], dim=1)
+    def multiplied(
+        self, factors: torch.Tensor, x: torch.Tensor, matrix: TorchMatrix, activation: Activation
+    ) -> torch.Tensor:
+        return factors * self.activated(x, matrix, activation)
+
+    def attend(self, qkv: torch.Tensor, layer: int, only_outputs: bool = False) -> torch.Tensor:
+        step, attention, cache = self._step, self._cache.attentions[layer], self._cache.by_layer[layer]
+        shape, rotary, group = attention.shape, attention.rotary, self._cache.group_of(layer)
+        heads = qkv.unflatten(1, (-1, shape.head_size))
+        query, key, value = heads.split([shape.heads, *[shape.stored_heads] * 2], dim=1)
         if norm := attention.head_norm:
             query = self.norm(query, Norm(norm.weight[0], None, norm.epsilon))
             key = self.norm(key, Norm(norm.weight[1], None, norm.epsilon))
-        # [tokens, 1, half], rounded to float32 as in training
-        angles = (step.positions[:, None, None].astype(np.float32) * rotary.frequencies).astype(np.float64)
-        cos, sin = (self.vector((part(angles) * rotary.scale).astype(np.float32)) for part in (np.cos, np.sin))
+        angles = rotary.angles(step.coordinates)[:, None].astype(np.float64)  # [tokens, 1, half]
+        cos, sin = (self._typed((part(angles) * rotary.scale).astype(np.float32)) for part in (np.cos, np.sin))
         query = rotate(query, cos, sin).transpose(0, 1)  # [heads, tokens, size]
-        blocks, offsets = self._upload(np.stack(np.divmod(step.slots, self.block_size)))
-        cache[blocks, :, :, offsets] = torch.stack([rotate(key, cos, sin), value], dim=1)
-        visible, tables = self._upload(step.visible(shape.window)), self._upload(step.tables).long()
-        attended = []
-        for table, (start, stop) in zip(tables, pairwise(step.offsets.tolist()), strict=True):
-            seen = torch.arange(int(step.positions[stop - 1]) + 1, device=self._device)
+        if shape.growth:
+            query = query * self._typed(step.query_scales(*shape.growth))[:, None]
+        if shape.stored_heads:
+            pages, offsets = self._upload(np.stack(np.divmod(step.slots[group], self.block_size)))
+            cache[pages, :, :, offsets] = torch.stack([rotate(key, cos, sin), value], dim=1)
+        visible, attended = step.visible(*shape.reach), []
+        for table, (start, stop) in zip(self._upload(step.pages[group]), pairwise(step.offsets.tolist()), strict=True):
+            seen, own = torch.arange(visible[start, 0], visible[stop - 1, 1], device=self._device), visible[start:stop]
             held = cache[table[seen // self.block_size], :, :, seen % self.block_size]
             keys, values = held.permute(1, 2, 0, 3)  # each [kv_heads, positions, size]
-            mask = (seen >= visible[start:stop, :1]) & (seen < visible[start:stop, 1:])
-            attended.append(
-                F.scaled_dot_product_attention(
-                    query[None, :, start:stop], keys[None], values[None], mask, scale=shape.scale, enable_gqa=True
-                )[0]
-            )
+            mask = (seen >= self._upload(own[:, :1])) & (seen < self._upload(own[:, 1:]))
+            attended.append(_attend(attention, query[:, start:stop], keys, values, mask))
         return torch.cat(attended, dim=1).transpose(0, 1).flatten(1)
+
+    def recur(self, x: torch.Tensor, rates: torch.Tensor, layer: int) -> torch.Tensor:
+        step, (histories, memories), read = self._step, self._cache.states[layer], []
+        for (source, target), (start, stop) in zip(step.states.tolist(), pairwise(step.offsets.tolist()), strict=True):
+            before = [torch.zeros_like(each[0]) if source < 0 else each[source] for each in (histories, memories)]
+            own, histories[target], memories[target] = recur_span(
+                self._cache.recurrences[layer], x[start:stop], rates[start:stop], *before
+            )
+            read.append(own)
+        return torch.cat(read)
+
+    def mix_experts(
+        self, x: torch.Tensor, scored: torch.Tensor, experts: Experts, residual: torch.Tensor | None
+    ) -> torch.Tensor:
+        shape, scores = experts.shape, self.linear(scored, experts.router).float()
+        best, chosen = (each[:, : shape.chosen] for each in scores.sort(dim=1, descending=True, stable=True))
+        weights = {"chosen": best.softmax(1), "all": scores.softmax(1).gather(1, chosen), "sigmoid": best.sigmoid()}
+        results = x.new_empty(*chosen.shape, x.shape[1])
+        for expert in chosen.unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero().T
+            if shape.clamp:
+                (slope, limit), (gate, signal) = (
+                    shape.clamp,
+                    self.linear(x[tokens], experts.up.of_expert(expert)).chunk(2, 1),
+                )
+                gate = gate.clamp(max=limit)
+                inner = gate * (slope * gate).sigmoid() * (signal.clamp(-limit, limit) + 1)
+            else:
+                inner = self.activated(x[tokens], experts.up.of_expert(expert), experts.activation)
+            results[tokens, ranks] = self.linear(inner, experts.down.of_expert(expert))
+        mixed = (results * (weights[shape.weighting] * experts.scales[chosen])[..., None]).sum(1).to(x.dtype)
+        return mixed if residual is None else residual + mixed
+
+    def in_place(self, x: torch.Tensor, change: Callable[[Any], None]) -> None:
+        change(x)
 
     def select_outputs(self, x: torch.Tensor) -> torch.Tensor:
         return x[self._upload(self._step.outputs)]
@@ -115,3 +183,22 @@ class ReferenceKernels:
 
     def _upload(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)
+
+    def _typed(self, values: np.ndarray) -> torch.Tensor:
+        return to_torch(values).to(self._device, self._dtype).contiguous()
+
+
+def _attend(
+    layer: Attention, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor
+) -> torch.Tensor:
+    shape = layer.shape
+    if not shape.cap and layer.sinks is None:
+        return F.scaled_dot_product_attention(
+            query[None], keys[None], values[None], mask, scale=shape.scale, enable_gqa=True
+        )[0]
+    keys, values = (each.repeat_interleave(shape.group, dim=0) for each in (keys, values))
+    scores = (query @ keys.mT).float() * shape.scale
+    scores = ((scores / shape.cap).tanh() * shape.cap if shape.cap else scores).masked_fill(~mask, -torch.inf)
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks[:, None, None].expand(-1, len(mask), 1)], dim=-1)
+    return scores.softmax(-1)[..., : mask.shape[1]].to(values.dtype) @ values

@@ -1,0 +1,1 @@
+"""The decoders that rowmill computes itself: their table, their shapes, and their weights."""

@@ -1,0 +1,58 @@
+"""The frequencies of rotary positions, with the very bits that transformers' models have."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_DEFAULT_BASE = 10_000.0
+# How many frequencies follow an image's time, height and width, where the config does not say.
+_SECTIONS = {"qwen3_vl_text": (24, 20, 20), "qwen3_5_text": (11, 11, 10), "qwen3_5_moe_text": (11, 11, 10)}
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: np.ndarray  # [rotated size / 2] in float32; empty without rotary positions
+    # Multiplies the cosines and sines.
+    scale: float = 1.0
+    # LongRoPE's frequencies for long rows.
+    long_frequencies: np.ndarray | None = None
+    # Which of a token's three coordinates each frequency follows. None: the first.
+    axes: np.ndarray | None = None
+
+    @property
+    def both_frequencies(self) -> np.ndarray:
+        """[2, rotated size / 2]: those of short rows, and those of long ones."""
+        return np.stack(
+            [self.frequencies, self.frequencies if self.long_frequencies is None else self.long_frequencies]
+        )
+
+    def angles(self, coordinates: np.ndarray) -> np.ndarray:
+        """[tokens, rotated size / 2] from `Step.coordinates`, rounded to float32 as they were in training."""
+        places = coordinates[:, :1] if self.axes is None else coordinates[:, self.axes]
+        return np.ascontiguousarray(places.astype(np.float32) * self.both_frequencies[coordinates[:, 3]])
+
+    def angles_back(self, shifts: np.ndarray) -> np.ndarray:
+        """Those that move keys so many positions towards the start."""
+        return -shifts[:, None].astype(np.float32) * self.frequencies
+
+
+def rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rotary:
+    import torch
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if not rotated:
+        return Rotary(np.zeros(0, np.float32))
+    settings = config.rope_parameters if hasattr(type(config), "rope_parameters") else {}
+    settings, axes = settings[layer_type] if layer_type else settings, None
+    if config.model_type in _SECTIONS:
+        sections, index = settings.get("mrope_section", _SECTIONS[config.model_type]), np.arange(rotated // 2)
+        axes = np.where(index // 3 < np.take(sections, index % 3), index % 3, 0)
+    if (kind := settings.get("rope_type", "default")) == "default":
+        # transformers has no shared function for this type. NumPy's power would differ in a last bit.
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
+        return Rotary((1.0 / settings.get("rope_theta", _DEFAULT_BASE) ** exponents).numpy(), axes=axes)
+    (frequencies, scale), long = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type), None
+    if kind == "longrope":
+        long = ROPE_INIT_FUNCTIONS[kind](config, seq_len=settings["original_max_position_embeddings"] + 1)[0].numpy()
+    return Rotary(frequencies.float().numpy(), float(scale), long, axes)

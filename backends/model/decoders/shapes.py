@@ -1,0 +1,191 @@
+"""One decoder's sizes and mathematics, free of any config's or checkpoint's names. A role is our name for a module."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+
+QKV = ("query", "key", "value")
+ATTENTION, MLP = (*QKV, "out"), ("gate", "up", "down")
+# These stand outside the layers.
+OUTER_ROLES = ("embedding", "positions", "final_norm", "head", "layer_input_norm")
+_ATTENTION_ROLES = (*ATTENTION, "query_norm", "key_norm", "attention_gate", "sinks")
+_RECURRENT_ROLES = (
+    "recurrent_in", "convolution", "write_rate", "decay_rate", "decay_scale", "decay_bias", "recurrent_norm",
+    "recurrent_gate", "recurrent_out",
+)  # fmt: skip
+_EXPERT_ROLES = (
+    "router", "experts_in", "experts_out", "router_norm", "expert_scales", "experts_norm", "experts_post_norm",
+    "dense_post_norm",
+)  # fmt: skip
+_LAYER_INPUT_ROLES = ("layer_embedding", "layer_projection", "layer_gate", "layer_out", "layer_post_norm")
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    head_size: int
+    # How many of a head's first values are rotated.
+    rotated: int
+    scale: float
+    # A token sees this many positions, itself included. None: all before it.
+    window: int | None = None
+    # Where tokens attend both ways, each sees at most this many after it.
+    ahead: int | None = None
+    # Scores become cap * tanh(score / cap).
+    cap: float | None = None
+    # The layer's type, where each type has rotary settings of its own.
+    rotary_kind: str | None = None
+    # (rate, period): a query is multiplied by 1 + rate * log(1 + position // period).
+    growth: tuple[float, int] | None = None
+    # The earlier layer whose keys and values it reads, having none of its own.
+    source: int | None = None
+    # One matrix gives both keys and values.
+    value_is_key: bool = False
+    # Each value head is divided by its root mean square.
+    norms_values: bool = False
+    # The norms of queries and keys span all heads.
+    wide_norms: bool = False
+
+    @property
+    def group(self) -> int:
+        """The query heads of each KV head."""
+        return self.heads // self.kv_heads
+
+    @property
+    def reach(self) -> tuple[int | None, int | None]:
+        return self.window, self.ahead
+
+    @property
+    def stored_heads(self) -> int:
+        return self.kv_heads if self.source is None else 0
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """A gated delta rule after a short convolution."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """All query heads, then all key heads, then all value heads."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def state_values(self) -> int:
+        return self.value_heads * self.key_size * self.value_size + (self.taps - 1) * self.channels
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    count: int
+    chosen: int
+    width: int
+    # A chosen expert's weight: a softmax over those chosen or over all, or the sigmoid of its own score.
+    weighting: Literal["chosen", "all", "sigmoid"] = "chosen"
+    # (slope, limit): both halves are clamped, and the result is gate * sigmoid(slope * gate) * (signal + 1).
+    clamp: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    mixer: AttentionShape | RecurrentShape
+    # 0: it has experts alone.
+    mlp_width: int
+    experts: ExpertShape | None = None
+    # One expert that every token takes.
+    shared: ExpertShape | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """One model: its entry in the table, filled in from its config."""
+
+    # Those that it has in any layer, or outside them.
+    roles: tuple[str, ...]
+    # A norm with a bias is a LayerNorm, and without one an RMSNorm.
+    biases: tuple[str, ...]
+    vocabulary: int
+    width: int
+    layers: tuple[LayerShape, ...]
+    activation: Activation
+    epsilon: float
+    # The rows of its table of learned positions, if it has one.
+    positions: int = 0
+    parallel_residual: bool = False
+    embedding_scale: float = 1.0
+    # Multiplies embeddings that are given in place of a token's.
+    given_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    # The width of the further embedding that each layer has of a token.
+    layer_input: int = 0
+    # A row of more tokens takes the long rotary frequencies, from its first token on.
+    long_above: int | None = None
+    # Whether the products within layers are in FP8.
+    fp8: bool = False
+
+    @property
+    def attentions(self) -> list[AttentionShape]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionShape)]
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent states, which are in float32."""
+        return 4 * sum(layer.mixer.state_values for layer in self.layers if isinstance(layer.mixer, RecurrentShape))
+
+    def roles_in(self, layer: int) -> list[str]:
+        own, absent = self.layers[layer], {*OUTER_ROLES}
+        if isinstance(own.mixer, RecurrentShape):
+            absent.update(_ATTENTION_ROLES)
+        else:
+            absent.update(_RECURRENT_ROLES, () if own.mixer.source is None else ("key", "value", "key_norm"))
+        for roles, present in (
+            (MLP, own.mlp_width),
+            (_EXPERT_ROLES, own.experts),
+            (_LAYER_INPUT_ROLES, self.layer_input),
+        ):
+            absent.update(() if present else roles)
+        return [role for role in self.roles if role not in absent]
+
+    def shape_of(self, role: str, layer: int | None) -> tuple[int, ...]:
+        """Of a role's weight. A matrix is [outputs, inputs], and the experts' have the expert as a first axis."""
+        own, width, extra = self.layers[layer or 0], self.width, self.layer_input
+        shapes: dict[str, tuple[int, ...]] = {
+            **dict.fromkeys(["embedding", "head"], (self.vocabulary, width)),
+            **dict.fromkeys(["gate", "up"], (own.mlp_width, width)),
+            **dict.fromkeys(["layer_projection", "layer_gate"], (extra, width)),
+            "positions": (self.positions, width), "down": (width, own.mlp_width), "layer_scale": (1,),
+            "layer_embedding": (self.vocabulary, extra), "layer_input_norm": (extra,), "layer_out": (width, extra),
+        }  # fmt: skip
+        if isinstance(mixer := own.mixer, AttentionShape):
+            queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
+            shapes |= dict.fromkeys(["query", "attention_gate"], (queries, width))
+            shapes |= {"key": (keys, width), "value": (keys, width), "out": (width, queries), "sinks": (mixer.heads,)}
+            shapes["query_norm"] = (queries if mixer.wide_norms else mixer.head_size,)
+            shapes["key_norm"] = (keys if mixer.wide_norms else mixer.head_size,)
+        else:
+            heads, values = mixer.value_heads, mixer.value_heads * mixer.value_size
+            shapes |= {"recurrent_in": (mixer.channels, width), "convolution": (mixer.channels, 1, mixer.taps)}
+            shapes |= {
+                "write_rate": (heads, width),
+                "decay_rate": (heads, width),
+                "recurrent_norm": (mixer.value_size,),
+            }
+            shapes |= {"decay_scale": (heads,), "decay_bias": (heads,)}
+            shapes |= {"recurrent_gate": (values, width), "recurrent_out": (width, values)}
+        if experts := own.experts:
+            count, inner = experts.count, experts.width
+            shapes |= {"router": (count, width), "expert_scales": (count,)}
+            shapes |= {"experts_in": (count, 2 * inner, width), "experts_out": (count, width, inner)}
+        if shared := own.shared:
+            shapes |= dict.fromkeys(["shared_gate", "shared_up"], (shared.width, width))
+            shapes |= {"shared_router": (1, width), "shared_down": (width, shared.width)}
+        return shapes.get(role, (width,))

@@ -1,0 +1,85 @@
+"""One device's share of a decoder that is split over several: some heads, and some of each MLP's inner width."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rowmill.backends.model.decoders.quantized import FP8_DEPTH, Module, outputs_of, widened
+from rowmill.backends.model.decoders.rotary import Rotary
+from rowmill.backends.model.decoders.shapes import Architecture, AttentionShape, LayerShape, RecurrentShape
+from rowmill.backends.model.decoders.weights import Weights
+
+# Their inputs are split, so that their products are summed over the devices.
+_SUMMED = ("out", "recurrent_out", "down", "experts_out", "shared_down")
+
+
+def splits_into(shape: AttentionShape | RecurrentShape, count: int) -> bool:
+    """Whole heads go to each device. With fewer KV heads than devices, each is copied to several."""
+    if isinstance(shape, RecurrentShape):
+        return shape.key_heads % count == 0
+    return shape.heads % count == 0 and (shape.kv_heads % count == 0 or count % shape.kv_heads == 0)
+
+
+def can_split(architecture: Architecture, count: int) -> bool:
+    widths = (layer.mlp_width for layer in architecture.layers)
+    inner = (each.width for layer in architecture.layers for each in (layer.experts, layer.shared) if each)
+    mixers = (layer.mixer for layer in architecture.layers if is_split(layer.mixer))
+    return all(splits_into(mixer, count) for mixer in mixers) and not any(each % count for each in (*widths, *inner))
+
+
+def is_split(mixer: AttentionShape | RecurrentShape) -> bool:
+    """Attention whose norms span all heads is whole on each device."""
+    return not (isinstance(mixer, AttentionShape) and mixer.wide_norms)
+
+
+def share_of(architecture: Architecture, count: int) -> Architecture:
+    return replace(architecture, layers=tuple(_layer_share(layer, count) for layer in architecture.layers))
+
+
+def _layer_share(layer: LayerShape, count: int) -> LayerShape:
+    if isinstance(mixer := layer.mixer, RecurrentShape):
+        mixer = replace(mixer, key_heads=mixer.key_heads // count, value_heads=mixer.value_heads // count)
+    elif is_split(mixer):
+        mixer = replace(mixer, heads=mixer.heads // count, kv_heads=max(1, mixer.kv_heads // count))
+    experts, shared = (each and replace(each, width=each.width // count) for each in (layer.experts, layer.shared))
+    return LayerShape(mixer, layer.mlp_width // count, experts, shared)
+
+
+class ShardedWeights:
+    def __init__(self, whole: Weights, rank: int, count: int) -> None:
+        self._whole, self._rank, self._count = whole, rank, count
+        self.architecture, self.dtype = share_of(whole.architecture, count), whole.dtype
+
+    @property
+    def tied_head(self) -> bool:
+        return self._whole.tied_head
+
+    def rotary(self, shape: AttentionShape) -> Rotary:
+        return self._whole.rotary(shape)
+
+    def module(self, role: str, layer: int | None = None) -> Module:
+        module, shape = self._whole.module(role, layer), self.architecture.shape_of(role, layer)
+        if module.weight.shape == shape:
+            return module
+        if role in _SUMMED:
+            return self._some_inputs(module, shape[-1])
+        axis = int(role == "experts_in")
+        sections = [module.weight.shape[axis] // (1 + axis)] * (1 + axis)
+        mixer = self._whole.architecture.layers[layer or 0].mixer
+        if role in ("recurrent_in", "convolution") and isinstance(mixer, RecurrentShape):
+            sections = [*[mixer.key_heads * mixer.key_size] * 2, mixer.value_heads * mixer.value_size]
+        # Fewer than the devices, where KV heads are copied.
+        pieces = module.weight.shape[axis] // shape[axis]
+        outputs = np.split(np.arange(sum(sections)), np.cumsum(sections[:-1], dtype=int))
+        own = [section.reshape(pieces, -1)[self._rank * pieces // self._count] for section in outputs]
+        return outputs_of(module, np.concatenate(own), axis)
+
+    def _some_inputs(self, module: Module, size: int) -> Module:
+        """The bias is added once."""
+        start, scales = self._rank * size, module.scales
+        if scales is not None and scales.shape[-1] > 1:
+            if size % FP8_DEPTH:
+                module, scales = widened(module, self.dtype), None
+            else:
+                scales = scales[..., start // FP8_DEPTH : (start + size) // FP8_DEPTH]
+        return Module(module.weight[..., start : start + size], None if self._rank else module.bias, scales)

@@ -1,0 +1,297 @@
+"""The one table of the decoders that rowmill computes itself, on torch and on JAX.
+
+It is an allow-list: each entry is tested against transformers, past its window. Every other model is left-padded.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from rowmill.backends.model.decoders.entry import Changes, Entry, Layout, Wrapper
+from rowmill.backends.model.decoders.shapes import ATTENTION, MLP, QKV, ExpertShape, RecurrentShape
+
+_NORMS = ("attention_norm", "mlp_norm", "final_norm")
+_TORCH = ("torch",)
+
+_LLAMA = Layout({
+    "embedding": "embed_tokens", "final_norm": "norm", "attention_norm": "input_layernorm",
+    "query": "self_attn.q_proj", "key": "self_attn.k_proj", "value": "self_attn.v_proj", "out": "self_attn.o_proj",
+    "mlp_norm": "post_attention_layernorm", "gate": "mlp.gate_proj", "up": "mlp.up_proj", "down": "mlp.down_proj",
+})  # fmt: skip
+_HEAD_NORMS: Changes = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
+_POST_NORMS: Changes = {
+    "attention_post_norm": "post_attention_layernorm",
+    "mlp_post_norm": "post_feedforward_layernorm",
+}
+_EXPERTS: Changes = {"router": "mlp.gate", "experts_in": "mlp.experts", "experts_out": "mlp.experts"}
+_QWEN3 = _LLAMA.but(_HEAD_NORMS)
+_OLMO = _QWEN3.but({"attention_norm": None, "mlp_norm": None, **_POST_NORMS})
+_GEMMA = _LLAMA.but({"mlp_norm": "pre_feedforward_layernorm", **_POST_NORMS}, offset_norms=True)
+_GEMMA4 = _GEMMA.but(_HEAD_NORMS | {"layer_scale": "layer_scalar"}, offset_norms=False)
+_QWEN3_5 = _QWEN3.but({
+    "attention_gate": "self_attn.q_proj", "recurrent_in": "linear_attn.in_proj_qkv",
+    "convolution": "linear_attn.conv1d", "write_rate": "linear_attn.in_proj_b", "decay_rate": "linear_attn.in_proj_a",
+    "decay_scale": "linear_attn.A_log", "decay_bias": "linear_attn.dt_bias", "recurrent_norm": "linear_attn.norm",
+    "recurrent_gate": "linear_attn.in_proj_z", "recurrent_out": "linear_attn.out_proj",
+}, by_head=True, offset_norms=True)  # fmt: skip
+
+
+def _attention_biases(config: Any) -> tuple[str, ...]:
+    return (*ATTENTION, "attention_gate") * config.attention_bias
+
+
+def _all_biases(config: Any) -> tuple[str, ...]:
+    return _attention_biases(config) + MLP * config.mlp_bias
+
+
+def _one_window(config: Any, layer: int) -> Changes:
+    return {"window": config.sliding_window}
+
+
+def _typed_window(config: Any, layer: int) -> Changes:
+    window = _one_window(config, layer)  # Read even if no layer slides, so that the key counts as known.
+    return window if config.layer_types[layer] == "sliding_attention" else {}
+
+
+def _partly_rotated(config: Any, layer: int) -> Changes:
+    return {"rotated": int(config.head_size * config.rope_parameters.get("partial_rotary_factor", 1))}
+
+
+def _gemma(config: Any) -> Changes:
+    return {"embedding_scale": config.hidden_size**0.5, "logit_cap": config.final_logit_softcapping}
+
+
+def _gemma_attention(config: Any, layer: int) -> Changes:
+    return _typed_window(config, layer) | {"scale": config.query_pre_attn_scalar**-0.5}
+
+
+def _gemma4_attention(config: Any, layer: int) -> Changes:
+    kinds, own = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
+    return _typed_window(config, layer) | {
+        "scale": 1.0,
+        "norms_values": True,
+        "value_is_key": config.attention_k_eq_v and kinds[layer] == "full_attention",
+        "source": None if layer < own else max(at for at in range(own) if kinds[at] == kinds[layer]),
+    }
+
+
+def _gemma4_layer(config: Any, layer: int) -> Changes:
+    doubled = config.use_double_wide_mlp and layer >= config.num_hidden_layers - config.num_kv_shared_layers
+    sizes = map(config.setting, ("num_experts", "top_k_experts", "moe_intermediate_size"))
+    experts = ExpertShape(*sizes)
+    return {
+        "mlp_width": config.intermediate_size * (1 + doubled),
+        "experts": experts if config.setting("enable_moe_block") else None,
+    }
+
+
+def _gemma4_obstacle(config: Any) -> str | None:
+    rows = config.setting("vocab_size_per_layer_input")
+    fits = not config.setting("hidden_size_per_layer_input") or rows == config.vocab_size
+    return None if fits else "its layers embed only part of the vocabulary"
+
+
+def _granite(config: Any) -> Changes:
+    scales = dict.fromkeys(["embedding_scale", "given_scale"], config.embedding_multiplier)
+    return scales | {"residual_scale": config.residual_multiplier, "logit_scale": 1 / config.logits_scaling}
+
+
+def _granite_obstacle(config: Any) -> str | None:
+    if "linear_attention" in config.layer_types:
+        return "it has Mamba layers"
+    return "Granite's experts are not built in" if config.num_local_experts else None
+
+
+def _ministral3_attention(config: Any, layer: int) -> Changes:
+    growth = tuple(config.rope_parameters[key] for key in ("llama_4_scaling_beta", "original_max_position_embeddings"))
+    return _one_window(config, layer) | {"growth": growth}
+
+
+def _only_experts(config: Any, width: int, **changes: Any) -> Changes:
+    return {"mlp_width": 0, "experts": ExpertShape(config.num_experts, config.num_experts_per_tok, width, **changes)}
+
+
+def _qwen3_moe_layer(config: Any, layer: int) -> Changes:
+    weighting = "chosen" if config.norm_topk_prob else "all"
+    sparse = _only_experts(config, config.moe_intermediate_size, weighting=weighting)
+    is_dense = [layer in config.mlp_only_layers, (layer + 1) % config.decoder_sparse_step, not config.num_experts]
+    return {} if any(is_dense) else sparse
+
+
+def _qwen3_5_layer(config: Any, layer: int) -> Changes:
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    mixer = RecurrentShape(*(getattr(config, f"linear_{key}") for key in keys))
+    return {"mixer": mixer} if config.layer_types[layer] == "linear_attention" else {}
+
+
+def _qwen3_5_moe_layer(config: Any, layer: int) -> Changes:
+    shared = ExpertShape(1, 1, config.shared_expert_intermediate_size, "sigmoid")
+    return _qwen3_5_layer(config, layer) | _only_experts(config, config.moe_intermediate_size) | {"shared": shared}
+
+
+def _qwen3_5_obstacle(config: Any) -> str | None:
+    if "full_attention" not in config.layer_types:
+        return "it has no attention layer"
+    return (
+        None if config.hidden_act == "silu" else f"the activation {config.hidden_act} is not built into its recurrence"
+    )
+
+
+_GEMMA4_ENTRY = Entry(
+    "Gemma 4", _GEMMA4, _attention_biases, model=_gemma, attention=_gemma4_attention, layer=_gemma4_layer,
+    obstacle=_gemma4_obstacle, rotary_types=("proportional",), backends=_TORCH,
+)  # fmt: skip
+_QWEN3_5_ENTRY = Entry(
+    "Qwen3.5", _QWEN3_5, _attention_biases, attention=_partly_rotated, layer=_qwen3_5_layer,
+    obstacle=_qwen3_5_obstacle, backends=_TORCH,
+)  # fmt: skip
+TABLE = {
+    "gemma2": Entry(
+        "Gemma 2", _GEMMA, _attention_biases, model=_gemma,
+        attention=lambda config, layer: _gemma_attention(config, layer) | {"cap": config.attn_logit_softcapping},
+    ),
+    "gemma3_text": Entry(
+        "Gemma 3", _GEMMA.but(_HEAD_NORMS), _attention_biases, model=_gemma, attention=_gemma_attention
+    ),
+    "gemma4_text": replace(
+        _GEMMA4_ENTRY,
+        layout=_GEMMA4.but({
+            "layer_embedding": "embed_tokens_per_layer", "layer_projection": "per_layer_model_projection",
+            "layer_input_norm": "per_layer_projection_norm", "layer_gate": "per_layer_input_gate",
+            "layer_out": "per_layer_projection", "layer_post_norm": "post_per_layer_input_norm",
+            "router": "router.proj", "router_norm": "router.scale", "expert_scales": "router.per_expert_scale",
+            "experts_in": "experts", "experts_out": "experts", "experts_norm": "pre_feedforward_layernorm_2",
+            "dense_post_norm": "post_feedforward_layernorm_1", "experts_post_norm": "post_feedforward_layernorm_2",
+        }),
+        model=lambda config: _gemma(config) | {"layer_input": config.hidden_size_per_layer_input},
+    ),
+    "gemma4_unified_text": _GEMMA4_ENTRY,
+    "gpt2": Entry(
+        "GPT-2",
+        Layout({
+            "embedding": "wte", "positions": "wpe", "final_norm": "ln_f", "attention_norm": "ln_1",
+            **dict.fromkeys(QKV, "attn.c_attn"), "out": "attn.c_proj", "mlp_norm": "ln_2", "up": "mlp.c_fc",
+            "down": "mlp.c_proj",
+        }, "h", transposed=True),
+        biases=lambda config: ATTENTION + MLP + _NORMS,
+        model=lambda config: {"positions": config.max_position_embeddings},
+        attention=lambda config, layer: {
+            "rotated": 0,
+            "scale": (config.head_size**-0.5 if config.scale_attn_weights else 1.0)
+            / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1),
+        },
+    ),
+    "gpt_neox": Entry(
+        "GPT-NeoX, Pythia",
+        Layout({
+            "embedding": "embed_in", "final_norm": "final_layer_norm", "attention_norm": "input_layernorm",
+            **dict.fromkeys(QKV, "attention.query_key_value"), "out": "attention.dense",
+            "mlp_norm": "post_attention_layernorm", "up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h",
+        }, by_head=True, spellings={"embed_out.": "lm_head."}),
+        biases=lambda config: _attention_biases(config) + MLP + _NORMS,
+        model=lambda config: {"parallel_residual": config.use_parallel_residual},
+        attention=_partly_rotated,
+    ),
+    "gpt_oss": Entry(
+        "gpt-oss",
+        _LLAMA.but(_EXPERTS | {"router": "mlp.router", "sinks": "self_attn.sinks"}, interleaved_experts=True),
+        biases=lambda config: (*_attention_biases(config), *_EXPERTS),
+        attention=_typed_window,
+        layer=lambda config, layer: _only_experts(
+            config, config.intermediate_size, clamp=(config.swiglu_alpha, config.swiglu_limit)
+        ),
+        backends=_TORCH,
+    ),
+    "gptj": Entry(
+        "GPT-J",
+        Layout({
+            "embedding": "wte", "final_norm": "ln_f", "attention_norm": "ln_1", "query": "attn.q_proj",
+            "key": "attn.k_proj", "value": "attn.v_proj", "out": "attn.out_proj", "up": "mlp.fc_in",
+            "down": "mlp.fc_out",
+        }, "h", interleaved_rotary=True),
+        biases=lambda config: (*MLP, *_NORMS, "head"),
+        model=lambda config: {"parallel_residual": True},
+        attention=lambda config, layer: {"rotated": config.rotary_dim or config.head_size},
+    ),
+    "granite": Entry(
+        "Granite", _LLAMA, _all_biases, model=_granite,
+        attention=lambda config, layer: {"scale": config.attention_multiplier},
+    ),
+    "granitemoehybrid": Entry(
+        "Granite 4, without Mamba layers or experts",
+        _LLAMA.but({**dict.fromkeys(["gate", "up"], "shared_mlp.input_linear"), "down": "shared_mlp.output_linear"}),
+        _attention_biases,
+        model=_granite,
+        attention=lambda config, layer: {
+            "scale": config.attention_multiplier,
+            "rotated": config.head_size * (config.position_embedding_type == "rope"),
+        },
+        layer=lambda config, layer: {"mlp_width": config.shared_intermediate_size},
+        obstacle=_granite_obstacle,
+    ),
+    "llama": Entry("Llama, SmolLM2", _LLAMA, _all_biases),
+    "ministral": Entry("Ministral", _LLAMA, attention=_typed_window),
+    "ministral3": Entry("Ministral 3", _LLAMA, attention=_ministral3_attention),
+    "mistral": Entry("Mistral", _LLAMA, attention=_one_window),
+    "mixtral": Entry(
+        "Mixtral",
+        _LLAMA.but(_EXPERTS, spellings={
+            ".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj.",
+        }),
+        attention=_one_window,
+        layer=lambda config, layer: _only_experts(config, config.intermediate_size),
+        backends=_TORCH,
+    ),
+    "olmo2": Entry("OLMo 2", _OLMO, _attention_biases, attention=lambda config, layer: {"wide_norms": True}),
+    "olmo3": Entry(
+        "OLMo 3", _OLMO, _attention_biases,
+        attention=lambda config, layer: _typed_window(config, layer) | {"wide_norms": True},
+    ),
+    "phi3": Entry(
+        "Phi-3, Phi-4",
+        _LLAMA.but({**dict.fromkeys(QKV, "self_attn.qkv_proj"), **dict.fromkeys(["gate", "up"], "mlp.gate_up_proj")}),
+        model=lambda config: {"long_above": config.original_max_position_embeddings}
+        if config.rope_parameters["rope_type"] == "longrope"
+        else {},
+        attention=lambda config, layer: _one_window(config, layer) | _partly_rotated(config, layer),
+        rotary_types=("longrope",),
+    ),
+    "qwen2": Entry("Qwen2, Qwen2.5", _LLAMA, biases=lambda config: QKV, attention=_typed_window),
+    "qwen3": Entry("Qwen3", _QWEN3, _attention_biases, attention=_typed_window),
+    "qwen3_5_moe_text": replace(
+        _QWEN3_5_ENTRY,
+        title="Qwen3.5 with experts",
+        layout=_QWEN3_5.but(_EXPERTS | {
+            "shared_router": "mlp.shared_expert_gate", "shared_gate": "mlp.shared_expert.gate_proj",
+            "shared_up": "mlp.shared_expert.up_proj", "shared_down": "mlp.shared_expert.down_proj",
+        }),
+        layer=_qwen3_5_moe_layer,
+    ),
+    "qwen3_5_text": _QWEN3_5_ENTRY,
+    "qwen3_moe": Entry(
+        "Qwen3 with experts", _QWEN3.but(_EXPERTS), _attention_biases, attention=_one_window, layer=_qwen3_moe_layer,
+        backends=_TORCH,
+    ),
+    "qwen3_vl_text": Entry("Qwen3-VL", _QWEN3, _attention_biases),
+    "smollm3": Entry(
+        "SmolLM3", _LLAMA, _all_biases,
+        attention=lambda config, layer: {"rotated": config.head_size * config.no_rope_layers[layer]}
+        | _typed_window(config, layer),
+        obstacle=lambda config: "it has sliding layers and no use_sliding_window"
+        if not config.use_sliding_window and "sliding_attention" in config.layer_types
+        else None,
+    ),
+}  # fmt: skip
+
+WRAPPERS = {
+    # transformers caps the logits of Gemma 3's text model only where that stands alone.
+    "gemma3": Wrapper("Gemma 3", images=True, two_way_images=True, model={"logit_cap": None}),
+    "gemma4": Wrapper("Gemma 4"),
+    "gemma4_unified": Wrapper("Gemma 4"),
+    "idefics3": Wrapper("SmolVLM, Idefics3", images=True),
+    "llava": Wrapper("LLaVA"),
+    "mistral3": Wrapper("Ministral 3, Mistral Small 3"),
+    "qwen3_5": Wrapper("Qwen3.5", images=True),
+    "qwen3_5_moe": Wrapper("Qwen3.5 with experts", images=True),
+    "qwen3_vl": Wrapper("Qwen3-VL", images=True, deep_images=True),
+    "smolvlm": Wrapper("SmolVLM2", images=True),
+}

@@ -1,0 +1,64 @@
+"""One further share of a split model. Run as a module by the first share's process, and told what to do on stdin."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+from queue import SimpleQueue
+from typing import IO, Any
+
+from rowmill.backends.model.facts import read_facts
+from rowmill.backends.torch.backend import loading_on
+from rowmill.backends.torch.packed import open_checkpoint, open_decoder
+from rowmill.backends.torch.peers import Peers, send
+from rowmill.backends.types.route import ModelFiles, Route
+from rowmill.schemas.errors import RowmillError
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The leader decides when it ends.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    messages: SimpleQueue[Any] = SimpleQueue()
+    first = pickle.load(sys.stdin.buffer)
+    threading.Thread(target=_listen, args=[messages], daemon=True).start()
+    _follow(messages, replies, *first)
+
+
+def _listen(messages: "SimpleQueue[Any]") -> None:
+    """Ends the process with its leader, even while that waits in a sum."""
+    try:
+        while True:
+            messages.put(pickle.load(sys.stdin.buffer))
+    finally:
+        os._exit(0)
+
+
+def _follow(
+    messages: "SimpleQueue[Any]",
+    replies: IO[bytes],
+    files: ModelFiles,
+    route: Route,
+    device: str,
+    rank: int,
+    meeting_file: str,
+) -> None:
+    class Follower(Peers):
+        def connect(self) -> None:
+            send(replies, None)
+            super().connect()
+
+    try:
+        with loading_on(device, route) as place:
+            facts, peers = read_facts(files), Follower(rank, route.mesh[1], place, meeting_file)
+            decoder, _ = open_decoder(open_checkpoint(files, facts, route)[0], facts, route, place, peers)
+    except RowmillError as error:
+        return send(replies, str(error))
+    while True:
+        method, arguments = messages.get()
+        getattr(decoder, method)(*arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""The processes that one model is split over, a device each. The first schedules, and tells the others each step."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import weakref
+from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+import torch
+import torch.distributed as distributed
+
+from rowmill.backends.engine.decoder import PackedDecoder
+from rowmill.backends.memory import is_out_of_memory
+from rowmill.backends.types.outputs import Outputs
+from rowmill.backends.types.route import ModelFiles, Route
+from rowmill.backends.types.sequence import Batch
+from rowmill.schemas.errors import JobError, RunError
+
+# The others wait so long for one that is compiling or loading. A replica that hangs is ended sooner from outside.
+_LONGEST_WAIT = timedelta(hours=1)
+
+
+class Peers:
+    def __init__(self, rank: int, count: int, device: str, meeting_file: str) -> None:
+        self.rank, self.count, self._device, self._meeting_file = rank, count, device, meeting_file
+
+    def connect(self) -> None:
+        """Once the weights are loaded. They are all on one machine, so nothing listens beyond its loopback."""
+        loopback = next(name for name in psutil.net_if_addrs() if name.startswith("lo"))
+        os.environ |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], loopback)
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+        distributed.init_process_group(
+            "gloo" if self._device == "cpu" else "nccl", Path(self._meeting_file).as_uri(), _LONGEST_WAIT, self.count,
+            self.rank,
+        )  # fmt: skip
+
+    def sum(self, tensor: torch.Tensor) -> None:
+        """In place. An all-reduce would add in an order that follows the tensor's size, and so the batch."""
+        parts = self._gathered(tensor)
+        total = parts[0].float()
+        for part in parts[1:]:
+            total += part
+        tensor.copy_(total)
+
+    def least(self, number: int) -> int:
+        return int(self._gathered(torch.tensor([number], device=self._device)).min())
+
+    def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        parts = tensor.new_empty(self.count, *tensor.shape)
+        if tensor.numel():
+            distributed.all_gather(list(parts), tensor)
+        return parts
+
+
+class Leader(Peers):
+    def __init__(self, files: ModelFiles, route: Route, device: str) -> None:
+        """Starts the others, which load their shares meanwhile."""
+        folder = tempfile.TemporaryDirectory(prefix="rowmill-")
+        super().__init__(0, route.mesh[1], device, f"{folder.name}/meeting")
+        command = [sys.executable, "-P", "-m", "rowmill.backends.torch.follower"]
+        self._followers = [
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(1, self.count)
+        ]
+        weakref.finalize(self, _end, self._followers, folder)
+        kind, _, first = device.partition(":")
+        for rank, follower in enumerate(self._followers, 1):
+            own = f"{kind}:{int(first) + rank}" if first else device
+            send(follower.stdin, (files, route, own, rank, self._meeting_file))
+
+    def connect(self) -> None:
+        for rank, follower in enumerate(self._followers, 1):
+            try:
+                problem = pickle.load(follower.stdout)  # type: ignore[arg-type]
+            except EOFError:
+                raise RunError(f"The process for share {rank + 1} of the model ended while loading it.") from None
+            if problem:
+                raise JobError(problem)
+        super().connect()
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        """Have each of the others call that method of its decoder."""
+        for follower in self._followers:
+            send(follower.stdin, (method, arguments))
+
+
+class SplitDecoder:
+    def __init__(self, decoder: PackedDecoder, leader: Leader) -> None:
+        self._decoder, self._leader = decoder, leader
+
+    def reserve(self, blocks: int) -> None:
+        self._decoder.reserve(blocks)
+        self._leader.tell("reserve", blocks)
+
+    def forward(self, batch: Batch) -> Outputs:
+        step = self._decoder.step_of(batch)
+        self._leader.tell("run", step)
+        try:
+            return self._decoder.run(step)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # The others are within the step, so it cannot be tried again in smaller pieces.
+        raise JobError("A step does not fit on one of the model's devices. Lower hardware.max_batch_tokens.")
+
+
+def send(pipe: IO[bytes] | None, message: Any) -> None:
+    assert pipe is not None
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _end(followers: "list[subprocess.Popen[bytes]]", folder: "tempfile.TemporaryDirectory[str]") -> None:
+    for follower in followers:
+        follower.kill()
+        follower.communicate()
+    folder.cleanup()
