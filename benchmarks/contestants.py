@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.harness import Measurement, measure_peer
 from benchmarks.peers.work import Work
-from benchmarks.workloads import MODEL, Workload
+from benchmarks.workloads import Workload
 
 _VENVS = Path(__file__).parents[1] / "build" / "peers"
 
@@ -20,7 +20,7 @@ class Peer:
     venv: str | None = None
 
     def run(self, workload: Workload, settings: dict[str, Any], patience: float | None = None) -> Measurement:
-        python, model = sys.executable, MODEL
+        python, model = sys.executable, workload.model
         if self.venv:
             python, model = str(_VENVS / self.venv / "bin" / "python"), str(_VENVS / self.venv / "model")
         sampling = workload.n, workload.temperature, workload.top_p

@@ -14,7 +14,7 @@ from benchmarks.workloads import made_up
 # task -> model, result column, target
 _CONTESTS = {
     "classify": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "out_score", 1.5),
-    "embed": ("sentence-transformers/all-MiniLM-L6-v2", "out_embedding", 1.1),
+    "embed": ("sentence-transformers/all-MiniLM-L6-v2", "out_embedding", 1.5),
 }
 
 

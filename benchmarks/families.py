@@ -53,6 +53,17 @@ def masked(model: str, questions: list[str]) -> bool:
     return agreement(model, [(row[0][0]["token"], row[0][0]["score"]) for row in found], theirs)
 
 
+def tagger(model: str, texts: list[str]) -> bool:
+    found = run(model, {"kind": "tag"}, [{"prompt": text} for text in texts])["out_entities"]
+
+    def answer(entities: list[dict[str, Any]], label: str) -> tuple[Any, float]:
+        return [(each[label], each["start"], each["end"]) for each in entities], sum(e["score"] for e in entities)
+
+    theirs = pipeline("token-classification", model, aggregation_strategy="first")(texts)
+    ours, note = [answer(row, "label") for row in found], f"; {sum(map(len, found))} entities"
+    return agreement(model, ours, [answer(row, "entity_group") for row in theirs], note)
+
+
 def classifier(model: str, found: dict[str, list[Any]], theirs: list[dict[str, Any]], labels: list[int]) -> bool:
     ours = list(zip(found["out_label"], found["out_score"], strict=True))
     right = sum(np.equal(found["out_label_index"], labels))
@@ -78,10 +89,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sst2", type=Path, help="SST-2's dev.tsv")
     parser.add_argument("--images", type=Path, help="a folder of images, with a labels.csv of names and class indexes")
+    parser.add_argument("--gsm8k", type=Path, help="a folder with test.jsonl, whose questions have names to tag")
     arguments = parser.parse_args()
     questions = [row["question"] for row in read_jsonl(Path(__file__).parents[1] / "jobs/data/questions.jsonl")][:16]
     torch.set_grad_enabled(False)
     results = [seq2seq("google/flan-t5-small", questions), masked("google-bert/bert-base-uncased", questions)]
+    # The last text passes the window of ModernBERT's sliding layers.
+    results.append(masked("answerdotai/ModernBERT-base", [*questions, " ".join(questions)]))
+    if arguments.gsm8k:
+        texts = [row["question"] for row in read_jsonl(arguments.gsm8k / "test.jsonl")][:200]
+        results.append(tagger("dslim/bert-base-NER", texts))
     results += [sentiment(arguments.sst2)] if arguments.sst2 else []
     for model in ("microsoft/resnet-50", "google/vit-base-patch16-224") if arguments.images else ():
         results.append(images(model, arguments.images))

@@ -27,6 +27,7 @@ class Workload:
     n: int = 1
     temperature: float = 0.0
     top_p: float = 1.0
+    model: str = MODEL
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -36,7 +37,7 @@ class Workload:
     def job(self) -> dict[str, Any]:
         sampling = {name: getattr(self, name) for name in ("ignore_eos", "n", "temperature", "top_p")}
         sampling["columns"] = {"max_new_tokens": "length"}
-        return {"prompt": {"chat": self.chat}, "model": {"uri": MODEL}, "sampling": sampling}
+        return {"prompt": {"chat": self.chat}, "model": {"uri": self.model}, "sampling": sampling}
 
     @cached_property
     def tokens(self) -> list[list[int]]:
@@ -53,7 +54,7 @@ class Workload:
     def _tokenizer(self) -> Any:
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(MODEL)
+        return AutoTokenizer.from_pretrained(self.model)
 
 
 def workloads(gsm8k: Path | None) -> dict[str, Workload]:

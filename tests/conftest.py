@@ -15,6 +15,7 @@ os.environ["TRITON_INTERPRET"] = "0" if os.environ.get("ROWMILL_TEST_GPU") else 
 
 import jax
 import pytest
+import torch
 from hypothesis import settings
 from loguru import logger
 
@@ -48,6 +49,14 @@ def cache_home(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(retries, "FIRST_WAIT", 0)
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_stays():
+    """A split model's would end with its worker. Here it would make other libraries call its dead peers."""
+    yield
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
 
 
 @pytest.fixture

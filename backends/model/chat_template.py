@@ -24,8 +24,10 @@ class BoundedChatTemplate:
         """Ask before each call: its cache of compiled templates is bounded. `rewrite` gets each rendered text."""
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        _compile_jinja_template(self._comment).render = lambda **variables: rewrite(self._render(**variables))
-        return self._comment
+        # Another chat may be rendered before this one is, and must not take its `rewrite` away.
+        source = self._comment if rewrite is str else self._comment + "{# rewritten #}"
+        _compile_jinja_template(source).render = lambda **variables: rewrite(self._render(**variables))
+        return source
 
     def _render(self, **variables: Any) -> str:
         try:

@@ -31,13 +31,23 @@ class Processor:
             self._inner = _load(files)
         except JobError:
             raise
+        except ImportError as error:
+            raise JobError(f"model.uri: its image processor needs another package. {describe(error)}.") from None
         except Exception as error:
             raise load_error("its image processor", error) from None
         self.image_token = image_token
         self.placeholder: str = getattr(self._inner, "image_token", None) or ""
+        # Qwen's chat templates put these around it, where other processors add their own.
+        self._frame: tuple[str, ...] = tuple(
+            getattr(self._inner, f"vision_{end}_token", "") for end in ("start", "end")
+        )
         self.chat_template = self._inner.chat_template
         # An image's size alone decides it.
         self.expansion = lru_cache(_CACHED_SIZES)(self._expansion)
+
+    def placeholders(self, images: int) -> str:
+        """For a prompt without a chat template."""
+        return self.placeholder.join(self._frame) * images
 
     def expand(self, text: str, expansions: list[str]) -> str:
         """Placeholders that a row's own text spells are marked by then, and stay."""

@@ -150,7 +150,8 @@ class Preparation:
             kept |= {"cache_memory": size, "prefix_sharing": frozen.prefix_sharing}
         else:
             kept |= {"cache_memory": "auto", "batching": "left_pad"}
-            route = replace(route, note="the plan was begun so") if self.job.hardware.batching != "left_pad" else route
+            if self.job.hardware.batching != "left_pad":
+                route = replace(route, note=self.setup.facts.unpackable or "the plan was begun so")
         for key, value in kept.items():
             if getattr(self.job.hardware, key) not in ("auto", value):
                 logger.warning(

@@ -103,7 +103,7 @@ class Prompter:
         if self.chat:
             return Condition(values=self.images.conditions(image_parts(self.read(values))))
         parts, tokenizer = self.images.parts_in_column(values), self.text_tokenizer
-        tokens = tokenizer.encode(self.images.expand(parts, self.images.processor.placeholder * len(parts)))
+        tokens = tokenizer.encode(self.images.expand(parts, self.images.processor.placeholders(len(parts))))
         virtual = self.images.made_virtual(parts, tokens)
         return Condition(values=self.images.conditions(parts), images=virtual, bos=tokenizer.bos_id)
 

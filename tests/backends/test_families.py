@@ -25,7 +25,7 @@ TEXTS = prompts(9, longest=12)
 MODEL = {"uri": "model"}
 CLASSIFY, EMBED = {"kind": "classify", "top_n": 3}, {"kind": "embed"}
 ENGINES = [("Bert", "packed"), ("DistilBert", "packed"), ("Roberta", "packed"), ("XLMRoberta", "packed")]
-ENGINES += [("Bert", "left_pad"), ("Electra", "auto")]
+ENGINES += [("ModernBert", "packed"), ("Bert", "left_pad"), ("Electra", "auto")]
 
 
 @pytest.mark.parametrize(("family", "batching"), [*ENGINES, ("Llama", "auto")])
@@ -86,6 +86,7 @@ def test_fill_mask(mill, family, batching):
         ("Bert", "mean", "normalize"),
         ("Bert", "cls", "dense"),
         ("DistilBert", "max", ""),
+        ("ModernBert", "mean", ""),
         ("MPNet", "weightedmean", ""),
         ("Llama", "lasttoken", ""),
     ],
@@ -114,6 +115,7 @@ def test_the_job_can_set_pooling_and_normalisation(mill):
     [
         ("BertForSequenceClassification", CLASSIFY),
         ("BertModel", EMBED),
+        ("ModernBertModel", EMBED),
         ("DistilBertForMaskedLM", {"kind": "fill_mask"}),
     ],
 )
@@ -165,6 +167,7 @@ def test_embed_with_a_causal_model(mill):
 CLASSES = {
     "seq2seq": "T5ForConditionalGeneration",
     "classifier": "BertForSequenceClassification",
+    "tagger": "BertForTokenClassification",
     "masked": "BertForMaskedLM",
     "encoder": "BertModel",
     "image classifier": "ViTForImageClassification",

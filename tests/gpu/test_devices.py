@@ -8,7 +8,7 @@ import torch
 from rowmill.backends.registry import open_backend
 from rowmill.backends.torch import backend, cuda
 from rowmill.schemas import load_job
-from tests.support.gpu import HALF_TYPES, ON_GPU
+from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES
 from tests.support.mill import setup_of
 from tests.support.texts import prompts
 
@@ -33,3 +33,18 @@ def test_two_gpus_give_the_bits_of_one(spawning_mill):
         for count in (1, 2)
     )
     assert (two.result.workers, two.result.reproducibility, two.table) == (2, "row", one.table)
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_a_model_split_over_two_devices(trusting_mill):
+    job = {"model": {"dtype": FINEST}, "task": {"kind": "score"}}
+    whole, split = (
+        trusting_mill.run(
+            ["the old mill", "a river"],
+            hardware={"accelerator": "cuda", "data_parallel": 1, "tensor_parallel": count},
+            **job,
+        )
+        for count in (1, 2)
+    )
+    assert split["out_logprob"] == pytest.approx(whole["out_logprob"], abs=20 * TOLERANCES[FINEST])
+    assert split.manifest["environments"][0]["kernels"] == "cuda 1"

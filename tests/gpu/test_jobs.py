@@ -7,9 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES, by_device
+from tests.support.encoders import saved
+from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES, by_device, needs_fp8
 from tests.support.models import DECODERS, generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
+from tests.support.quantized import block_scaled, compressed
 from tests.support.texts import prompts
+from tests.support.vision_language import ROWS, with_pictures
 
 TEXTS = by_device(["the mill", *(f"{prompts(1)[0]} {word} and a stone" for word in ("old", "new"))], prompts(40))
 NEW_TOKENS = by_device(3, 24)
@@ -47,6 +50,55 @@ def test_each_architecture_past_its_window(on_cuda, zoo, family):
     run = on_cuda(model={"uri": str(folder)}, sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True})
     assert max(run["out_prompt_tokens"]) > 64
     assert_greedy(run, load_reference(folder), tokenizer_of(folder))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_images(on_cuda, trusting_mill, zoo, family):
+    run, rows = with_pictures(trusting_mill, zoo), by_device(ROWS[3:4], ROWS)
+    choose = {"task": {"kind": "choose", "choices": ["mill", "the old wheel"]}}
+    found = run(family, rows, model={"dtype": FINEST}, hardware={"accelerator": "cuda", "data_parallel": 1}, **choose)
+    assert found.manifest["environments"][0]["kernels"] == "cuda 1"
+    expected = run(family, rows, **choose)["out_choice_logprobs"]
+    assert found["out_choice_logprobs"] == [pytest.approx(each, abs=TOLERANCE) for each in expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "column"),
+    [
+        ("BertModel", "embed", "out_embedding"),
+        ("ModernBertModel", "embed", "out_embedding"),
+        ("RobertaForSequenceClassification", "classify", "out_score"),
+    ],
+)
+def test_encoders(on_cuda, mill, name, task, column):
+    saved(mill.folder / "model", name)
+    job = {"model": {"uri": "model"}, "task": {"kind": task}}
+    np.testing.assert_allclose(on_cuda(**job)[column], mill.run(TEXTS, **job)[column], atol=TOLERANCE)
+    together, alone = (on_cuda(rows, dtype=HALF_TYPES[0], **job)[column] for rows in (TEXTS, TEXTS[1:2]))
+    assert alone == together[1:2]
+
+
+@needs_fp8
+@pytest.mark.parametrize("source", ["blocks", "experts", "compressed-tensors", "quantize"])
+def test_fp8_stays_near_the_widened_model_and_keeps_its_bits(on_cuda, mill, zoo, source):
+    folder = mill.model
+    if source == "compressed-tensors":
+        pytest.importorskip("compressed_tensors")
+        folder, _ = compressed(mill.folder, "FP8_DYNAMIC")
+    elif source != "quantize":
+        folder = block_scaled(mill.folder / "model", "qwen3" if source == "blocks" else "qwen3_moe")
+    job, model = {"task": {"kind": "score"}, "sampling": {"logprobs": True}}, {"uri": str(folder)}
+    rows, own = (
+        by_device(["the old mill by a slow river", "the old stone"], TEXTS),
+        model | {"quantize": "fp8" if source == "quantize" else None},
+    )
+    together, alone = (on_cuda(some, own, HALF_TYPES[0], **job) for some in (rows, rows[1:2]))
+    assert alone["out_token_logprobs"] == together["out_token_logprobs"][1:2]
+    found, expected = (
+        np.concatenate(run["out_token_logprobs"]) for run in (together, mill.run(rows, model=model, **job))
+    )
+    # Inputs rounded to three bits move a log-probability far more than a half type does.
+    assert 0.02 < np.abs(found - expected).mean() < 0.4
 
 
 def test_lora(on_cuda, mill):

@@ -16,6 +16,7 @@ from rowmill.backends.torch.verdicts import Verdict
 from rowmill.runner.audit.verify import verify
 from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
 from tests.support.mill import read_output
+from tests.support.models import DECODERS
 from tests.support.processes import has_ended, part_stamps, running, wait_until
 from tests.support.texts import BOS
 
@@ -93,6 +94,22 @@ def test_batches_sharing_graphs_and_the_cache(trusting_mill, zoo, monkeypatch, d
         assert differed(counts), (name, counts)
     assert [name for name, (own, _) in found.items() if own != found["default"][0]] == []
     assert len({json.dumps(counts) for _, counts in found.values()}) == len(found)
+
+
+@pytest.mark.parametrize("family", by_device(["gemma4_text", "gpt_oss", "qwen3_5_moe_text"], DECODERS))
+def test_each_architecture(trusting_mill, zoo, family):
+    """In the interpreter, three that between them take every kernel."""
+    stem, model = id_rows(2)[1]["ids"][:70], {"uri": str(zoo.folder(family)), "dtype": HALF_TYPES[0]}
+    rows = [{"ids": [*stem, *range(5 + row, 7 + 2 * row)]} for row in range(by_device(2, 24))]
+    sampling, runs = SAMPLING | {"max_new_tokens": by_device(2, 100), "n": 2}, []
+    for hardware in (
+        {},
+        {"max_batch_tokens": 53, "cache_memory": "80KiB"},
+        {"max_batch_rows": 1, "prefix_sharing": False},
+    ):
+        runs.append(trusting_mill.run(rows, **settings(zoo, "", **hardware) | {"model": model, "sampling": sampling}))
+    assert bits(runs[0]) == bits(runs[1]) == bits(runs[2])
+    assert len({json.dumps(run.result.counters) for run in runs}) == 3
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)

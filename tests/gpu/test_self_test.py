@@ -9,14 +9,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from rowmill import backends
+from rowmill.backends.devices import find_machine
 from rowmill.backends.kernels.cuda import kernels
+from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.model.decoders.shapes import AttentionShape, LayerShape
 from rowmill.backends.torch import self_test, verdicts
 from rowmill.backends.torch.verdicts import TYPICAL, Verdict, miniature
 from rowmill.runner.cli import main
 from tests.support.gpu import HALF_TYPES, by_device
+from tests.support.models import DECODERS, settings_of
 
 DTYPE = HALF_TYPES[0]
 SMALL = miniature(replace(TYPICAL, layers=(LayerShape(AttentionShape(1, 1, 16, 16, 1), 64),)))
@@ -56,6 +60,16 @@ def test_a_planted_fault_makes_the_job_fall_back(mill, monkeypatch, log, file, r
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_the_kernels_pass(gpu, dtype):
     verdict = self_test.self_test(gpu, by_device(replace(SMALL, layers=SMALL.layers[:1]), miniature(TYPICAL)), dtype)
+    assert (verdict.level, verdict.problem) == ("row", None)
+
+
+@pytest.mark.parametrize("family", by_device(["gemma4_text", "qwen3_5_moe_text"], DECODERS))
+def test_each_architecture_passes(gpu, monkeypatch, family):
+    config = AutoConfig.for_model(family, **settings_of(family))
+    monkeypatch.setattr(self_test, "TILES", by_device(self_test.TILES[-1:], self_test.TILES))
+    monkeypatch.setattr(self_test, "_NEW_TOKENS", by_device(1, 3))
+    fp8 = find_machine("cuda").fp8 and "moe" in family
+    verdict = self_test.self_test(gpu, miniature(replace(read_architecture(config), fp8=fp8)), DTYPE)
     assert (verdict.level, verdict.problem) == ("row", None)
 
 

@@ -16,6 +16,10 @@ _VIT = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "in
 _STARTS = {"vocab_size": 32, "pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 0, "d_model": 32}
 _SHAPES = {
     "distilbert": _TEXT | {"hidden_dim": 100},
+    "modernbert": _TEXT
+    | {"intermediate_size": 100, "num_hidden_layers": 3, "local_attention": 8, "global_attn_every_n_layers": 2}
+    | dict.fromkeys(["bos_token_id", "cls_token_id"], 1)
+    | dict.fromkeys(["eos_token_id", "sep_token_id"], 2),
     "t5": _STARTS | {"d_kv": 8, "d_ff": 40, "num_layers": 2, "num_heads": 4},
     "bart": _STARTS
     | {"encoder_layers": 1, "decoder_layers": 2, "forced_eos_token_id": None, "max_position_embeddings": 64},

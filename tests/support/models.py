@@ -105,13 +105,13 @@ def randomised(model):
 
 class Zoo:
     def __init__(self, root):
-        self._root, self._folders = root, {}
+        self.root, self._folders = root, {}
 
     def folder(self, family, seed=0, tokenizer=None, **changes):
         """A saved model, shared between tests: copy it before changing it. `tokenizer` holds that one's options."""
         key = repr((family, seed, tokenizer, changes))
         if key not in self._folders:
-            folder = self._folders[key] = self._root / f"{family}-{len(self._folders)}"
+            folder = self._folders[key] = self.root / f"{family}-{len(self._folders)}"
             random_model(family, seed, **changes).save_pretrained(folder)
             if tokenizer is not False:
                 byte_level_tokenizer(**tokenizer or {}).save_pretrained(folder)

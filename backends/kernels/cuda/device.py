@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import psutil
 import torch
 import triton
+import triton.language as tl
 
 from rowmill.backends.devices import interprets_cuda
 from rowmill.backends.model.tensors import to_torch
@@ -103,6 +105,7 @@ class Interpreter(Gpu):
 
         # A third of its time would go into assertions that it then skips.
         builder.options = replace(builder.options, sanitize_overflow=False)
+        builder.create_dot = partial(_dot_in_float64, partial(type(builder).create_dot, builder))
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         def run() -> None:
@@ -156,6 +159,13 @@ class Interpreter(Gpu):
         before = self._allocated
         work()
         return self._allocated - before
+
+
+def _dot_in_float64(dot: Callable[..., Any], left: Any, right: Any, sums: Any, *options: Any) -> Any:
+    """On some processors the order of NumPy's sums follows a row's place in its tile, as no tensor core's does."""
+    handle = type(sums)
+    wide = dot(left, right, handle(sums.data.astype(np.float64), tl.float64), *options)
+    return handle(wide.data.astype(sums.data.dtype), sums.dtype.scalar)
 
 
 def open_device(name: str) -> Gpu:

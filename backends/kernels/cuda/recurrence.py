@@ -51,10 +51,10 @@ def _remember(
         first, stop = tl.load(Offsets + span).to(tl.int64), tl.load(Offsets + span + 1).to(tl.int64)
         source, target = tl.load(States + 2 * span).to(tl.int64), tl.load(States + 2 * span + 1).to(tl.int64)
         for row in tl.static_range(PAST):
-            at, inside = stop - PAST + row, channel < CHANNELS
+            at, inside = stop - PAST + row + 0 * channel, channel < CHANNELS
             own = tl.load(X + at * CHANNELS + channel, inside & (at >= first), 0.0).to(tl.float32)
             kept = Histories + (source * PAST + PAST + at - first) * CHANNELS + channel
-            x = tl.where(at >= first, own, tl.load(kept, inside & (at < first) & (source >= 0), 0.0))
+            x = tl.where(at >= first, own, tl.load(kept, inside & (at < first) & (source + 0 * at >= 0), 0.0))
             tl.debug_barrier()
             tl.store(Histories + (target * PAST + row) * CHANNELS + channel, x, inside)
 
@@ -74,7 +74,7 @@ def _recur(
     decay_scale, decay_bias = tl.load(DecayScales + head), tl.load(DecayBiases + head)
     for span in tl.range(tl.program_id(1), tl.load(Count), tl.num_programs(1), num_stages=1):
         source, target = tl.load(States + 2 * span).to(tl.int64), tl.load(States + 2 * span + 1).to(tl.int64)
-        state = tl.load(Memories + source * HEADS * KEY_SIZE * SIZE + place, inside & (source >= 0), 0.0)
+        state = tl.load(Memories + source * HEADS * KEY_SIZE * SIZE + place, tl.where(inside, source, -1) >= 0, 0.0)
         first, stop = tl.load(Offsets + span), tl.load(Offsets + span + 1)
         row, rates = X + first.to(tl.int64) * CHANNELS, Rates + first * 2 * HEADS + head
         out = Out + first.to(tl.int64) * HEADS * SIZE

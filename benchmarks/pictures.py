@@ -1,0 +1,44 @@
+"""Four questions on each picture of a folder, against transformers at its best batch size."""
+
+import argparse
+import sys
+from pathlib import Path
+from statistics import median
+
+from benchmarks.harness import measure_peer, measure_rowmill, spread, verdict
+
+_TARGET = 2.0
+_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_NEW_TOKENS = 16
+_QUESTIONS = (
+    "What is the main subject of this picture?",
+    "Which colours stand out?",
+    "Was it taken indoors or outdoors?",
+    "Write a short caption.",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("images", type=Path, help="a folder of JPEG files")
+    parser.add_argument("--pictures", type=int, default=25)
+    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--repeats", type=int, default=1)
+    arguments, ratios = parser.parse_args(), []
+    folder = arguments.images.resolve()
+    paths = sorted(str(path) for path in folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+    rows = [{"prompt": question, "image": path} for path in paths[: arguments.pictures] for question in _QUESTIONS]
+    job = {"model": {"uri": _MODEL}, "prompt": {"image_column": "image"}, "task": {"image_roots": [str(folder)]}}
+    work = {"model": _MODEL, "rows": rows, "new_tokens": _NEW_TOKENS, "batch_sizes": arguments.batch_sizes}
+    for _ in range(arguments.repeats):
+        ours = measure_rowmill(rows, job | {"sampling": {"max_new_tokens": _NEW_TOKENS}})
+        theirs = measure_peer("pictures", work)
+        ratios.append(theirs.seconds / ours.seconds)
+        print(f"rowmill {ours.seconds:.0f} s, transformers {theirs.seconds:.0f} s at {theirs.report['batch_size']}")
+    equal = sum(a == b for a, b in zip(ours.table["out_token_ids"].to_pylist(), theirs.report["tokens"], strict=True))
+    summary = f"{spread(ratios)}; {equal} of {len(rows)} rows equal"
+    sys.exit(0 if verdict("pictures", summary, equal == len(rows) and median(ratios) >= _TARGET) else 1)
+
+
+if __name__ == "__main__":
+    main()

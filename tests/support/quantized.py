@@ -1,0 +1,81 @@
+"""Tiny random models, saved as quantised ones are published."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.models import random_model
+from tests.support.texts import byte_level_tokenizer
+
+# A row of weights has several blocks.
+_SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+
+
+def _save(model, folder, edit=None, quantization=None):
+    model.save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    if edit:
+        state, config = load_file(folder / "model.safetensors"), folder / "config.json"
+        edit(state)
+        save_file(state, folder / "model.safetensors", {"format": "pt"})
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": quantization}))
+    return folder
+
+
+def block_scaled(folder, family, block=(128, 128)):
+    """As Qwen's and DeepSeek's FP8 checkpoints are."""
+
+    def edit(state):
+        for name in [name for name in state if name.endswith("_proj.weight")]:
+            tiles = state[name].unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
+            scales = tiles.abs().amax((1, 3), keepdim=True) / 448
+            scales *= 1 + torch.rand_like(scales)
+            state[name] = (tiles / scales).to(torch.float8_e4m3fn).reshape(state[name].shape)
+            state[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+
+    model = random_model(family, **_SIZES | ({"moe_intermediate_size": 128} if "moe" in family else {}))
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
+    return _save(model, folder, edit, settings)
+
+
+def compressed(root, scheme):
+    """Written by compressed-tensors, and the same model with the weights that it rounds to."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+
+    model, wide = (random_model("llama", **_SIZES).requires_grad_(False) for _ in range(2))
+    apply_quantization_config(model, QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
+    for name, module in model.named_modules():
+        if hasattr(module, "weight_scale"):
+            scales = module.weight_scale.uniform_(1, 2).mul_(module.weight.abs().max() / 448)
+            getattr(module, "input_scale", torch.ones(1)).fill_(0.1)
+            rounded = fake_quantize(module.weight, scales, torch.zeros_like(scales), module.quantization_scheme.weights)
+            wide.get_submodule(name).weight.copy_(rounded)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    compressor.update_config(_save(model, root / "model"))
+    return root / "model", _save(wide, root / "wide")
+
+
+def in_mxfp4(root):
+    """gpt-oss as it is published, and the same model with the weights that transformers widens those to."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model, packed = random_model("gpt_oss", hidden_size=64, intermediate_size=96).requires_grad_(False), {}
+    for name, weight in model.named_parameters():
+        if weight.ndim == 3:
+            groups = len(weight), weight.shape[2], weight.shape[1] // 32
+            blocks, scales = (
+                torch.randint(256, (*groups, 16), dtype=torch.uint8),
+                torch.randint(121, 124, groups, dtype=torch.uint8),
+            )
+            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+
+    def edit(state):
+        for name, tensor in packed.items():
+            state.pop(name.rpartition("_")[0], None)
+            state[name] = tensor
+
+    return _save(model, root / "model", edit, {"quant_method": "mxfp4"}), _save(model, root / "wide")
