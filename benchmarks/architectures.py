@@ -48,7 +48,7 @@ def contest(name: str, workload: Workload, sizes: list[int], repeats: int) -> bo
     """The first round finds the peer's best batch size."""
     peer, ratios = Peer("transformers_models", []), []
     for _ in range(repeats):
-        ours, tried = measure_rowmill(workload.rows, workload.job), {}
+        ours, tried = measure_rowmill(workload.rows, workload.job | {"hardware": {"batching": "packed"}}), {}
         for rows in sizes:
             tried[rows] = peer.run(workload, {"rows": rows}, min((run.seconds for run in tried.values()), default=None))
         sizes = [best := min(tried, key=lambda rows: tried[rows].seconds)]

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -48,7 +49,7 @@ class _Layer:
 
 
 class PackedEncoder:
-    """Embeddings and heads stay transformers' own, on the host, a row at a time, so no batch decides their bits."""
+    """Embeddings and heads stay transformers' own, on the host. A head takes one row at a time, to keep its bits."""
 
     def __init__(self, model: Any, kernels: Kernels, task: str) -> None:
         """`model` is in float32."""
@@ -117,7 +118,7 @@ class PackedEncoder:
         return replace(
             step,
             virtual=step.outputs,
-            embeddings=np.concatenate([self._embed(request) for request in batch]),
+            embeddings=np.concatenate([self._embed(list(alike)) for _, alike in groupby(batch, _shape_of)]),
             stops=np.diff(step.offsets)[step.spans],
             outputs=step.offsets[:-1] if self._first_only else step.outputs,
         )
@@ -141,10 +142,12 @@ class PackedEncoder:
             x = normed(kernels.added(x, inner, layer.mlp_out), layer.mlp_norm, after)
         return normed(x, self._final_norm, before)
 
-    def _embed(self, request: EncodeRequest) -> np.ndarray:
-        has_types = request.types and not (self._distilled or self._modern)
-        types = {"token_type_ids": torch.tensor([request.types])} if has_types else {}
-        return self._model.base_model.embeddings(input_ids=torch.tensor([request.prompt]), **types)[0].numpy()
+    def _embed(self, alike: list[EncodeRequest]) -> np.ndarray:
+        """Rows of one length. Each token is looked up and normed by itself, so its neighbours change no bit."""
+        inputs = {"input_ids": torch.tensor([request.prompt for request in alike])}
+        if alike[0].types and not (self._distilled or self._modern):
+            inputs["token_type_ids"] = torch.tensor([request.types for request in alike])
+        return self._model.base_model.embeddings(**inputs).flatten(0, 1).numpy()
 
     def _fused(self, linears: list[Any], gated: bool = False) -> Matrix:
         bias = None if linears[0].bias is None else np.concatenate([linear.bias for linear in linears])
@@ -155,6 +158,10 @@ class PackedEncoder:
             return None
         bias = torch.zeros_like(module.weight) if module.bias is None else module.bias
         return Norm(self._kernels.vector(module.weight.numpy()), self._kernels.vector(bias.numpy()), module.eps)
+
+
+def _shape_of(request: EncodeRequest) -> tuple[int, bool]:
+    return len(request.prompt), bool(request.types)
 
 
 def _attention_shape(config: Any, layer: int) -> AttentionShape:

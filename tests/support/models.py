@@ -51,8 +51,8 @@ _SHAPES = {
     },
     "granite": _GRANITE,
     "granitemoehybrid": _GRANITE | {
-        "layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 72,
-        "position_embedding_type": "rope", "mamba_n_heads": 4,
+        "layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0,
+        "shared_intermediate_size": 72, "position_embedding_type": "rope", "mamba_n_heads": 4,
     },
     "ministral": _SLIDING | {"head_dim": 12},
     "ministral3": _LLAMA | {"head_dim": 12, "rope_parameters": _YARN | {"llama_4_scaling_beta": 0.5}},

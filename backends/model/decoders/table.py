@@ -98,7 +98,8 @@ def _granite(config: Any) -> Changes:
 def _granite_obstacle(config: Any) -> str | None:
     if "linear_attention" in config.layer_types:
         return "it has Mamba layers"
-    return "Granite's experts are not built in" if config.num_local_experts else None
+    count, chosen = config.num_local_experts, config.num_experts_per_tok
+    return f"Granite's experts, {chosen} of {count}, are not built in" if count else None
 
 
 def _ministral3_attention(config: Any, layer: int) -> Changes:
