@@ -101,6 +101,7 @@ bench-%: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m tests.job_reference
+	$(BIN)/python -m tests.model_reference
 
 # The source folders under their installed names, for mypy, import-linter, editors and the GPU targets.
 build/typing:

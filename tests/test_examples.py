@@ -5,6 +5,7 @@ import pytest
 from rowmill.runner import run_job
 from rowmill.schemas import load_job
 from tests.support.encoders import saved
+from tests.support.vision_language import saved_model
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "jobs").glob("*.yaml"))
 # To spare the downloads, these run on tiny models of the same class.
@@ -21,6 +22,8 @@ def test_each_example_runs(mill, zoo, example):
     overrides = [f"output.uri={mill.folder}/out", "input.limit=2"]
     if example.stem == "gpt-j":
         overrides += [f"model.uri={zoo.folder('gptj')}", "hardware.tensor_parallel=4"]
+    if example.stem == "pictures":
+        overrides.append(f"model.uri={saved_model(zoo.root, 'idefics3')}")
     if example.stem in STAND_INS:
         saved(mill.folder / "model", STAND_INS[example.stem])
         overrides.append(f"model.uri={mill.folder}/model")

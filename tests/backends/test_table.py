@@ -13,6 +13,7 @@ from rowmill.backends.model.decoders.table import TABLE, WRAPPERS
 from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.tensors import tensors_of
 from rowmill.runner.cli import main
+from tests import model_reference
 from tests.support.agreement import NEW_TOKENS, TINY_PROMPTS, assert_matches, run_rows
 from tests.support.models import DECODERS, load_reference, random_model, settings_of, tokenizer_of
 
@@ -24,6 +25,10 @@ _NOT_THE_BODY = {"return_dict", "use_cache", "is_encoder_decoder", "add_cross_at
 @pytest.mark.parametrize("family", sorted({*TABLE, *WRAPPERS} - {"granitemoehybrid"}))
 def test_each_types_default_config_is_packed(family):
     assert obstacle(AutoConfig.for_model(family), "torch") is None
+
+
+def test_the_manuals_table_is_current():
+    assert model_reference.PAGE.read_text() == model_reference.current_page(), "run `make docs`"
 
 
 def other_values(family):
