@@ -34,19 +34,25 @@ _MESSAGES = {
     "unused_stop": "lines have both stop and response_format, and end where the JSON does. Remove stop.",
     "converted_role": "rows have a {} message, which the chat template does not take, so it is written as the user's. "
     "model.tokenizer can name another template.",
-    "calls_as_text": "lines offer tools, and any call is left in the reply's text. Remove tools to get none.",
+    "unreadable_calls": "results hold a tool call that cannot be read, and that stays in their text. "
+    "sampling.tool_choice: required enforces calls that can.",
+    "unknown_call_format": "results are of a model whose way to write calls is not known, so any call stays in their "
+    "text. model.tokenizer can name one with a response template.",
+    "unfinished_thought": "results ended while the model was still thinking, so their text is empty. "
+    "Raise sampling.max_new_tokens, or set sampling.reasoning.budget.",
     "lowered_limit": "lines ask for more new tokens than the model has room for, and get fewer. Lower max_tokens.",
     "chat_delimiter": "rows have a space before each choice, though the assistant's turn begins there. "
     "Set task.delimiter to '' to score them without it.",
     "loose_schema": "rows are generated without enforcing {}, and are then checked against the whole schema. "
     "Remove that from sampling.json_schema to accept every result.",
     "hidden_markers": "results hold special tokens, such as a thought's markers, that their text leaves out. "
-    "The token ids have them, and sampling.stop can end a result at one.",
-    "server_reasoning": "replies came with a thought, which is not stored. prompt.chat_options can turn thinking off.",
+    "The token ids have them. sampling.reasoning sets a thought apart, and sampling.stop can end a result at one.",
+    "server_reasoning": "replies came with a thought, which is not stored. sampling.reasoning stores it.",
     "server_no_answer": "replies ended while the model was still thinking, so their text is empty. "
     "Raise sampling.max_new_tokens, or turn thinking off in prompt.chat_options.",
+    # No reply gets it now, but reused results bring their notices along.
     "server_tool_calls": "replies came with tool calls, which are not stored. "
-    "Remove prompt.tools, or turn the server's call parser off to get them as text.",
+    "Run the job into a new output.uri to get them.",
     "server_filtered": "replies were cut or refused by the server's content filter, which no key of the job changes.",
     "server_defaults": "replies came from Ollama, which cuts a prompt beyond its context without saying so, and "
     "samples with top_k 40. Set num_ctx and top_k in its Modelfile.",

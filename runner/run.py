@@ -56,6 +56,8 @@ class RunResult:
     counters: dict[str, int]
     # What was cut, skipped, replaced or left out: a count and a message, by code.
     notices: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # In the whole table, with sampling.reasoning.
+    reasoning_tokens: int = 0
 
 
 def run_job(
@@ -118,6 +120,9 @@ def run_job(
         workers=run.workers,
         counters=run.counters,
         notices=as_data(notices),
+        reasoning_tokens=sum(
+            each.reasoning_tokens for each in ([written] if isinstance(written, Manifest) else written)
+        ),
     )
 
 
@@ -132,7 +137,7 @@ def _complete(
         executor.warm_up(preparation.rows)
     plan = preparation.plan
     log_notices(plan.notices)
-    if shard and earlier and earlier.id != plan.id and not manifest:
+    if shard and earlier and not preparation.has_earlier_rows and not manifest:
         raise JobError(
             f"--shard: {folder.name} has an unfinished plan with other input or settings, which a task never replaces. "
             "Give all tasks the same job and input, or run once without --shard."
@@ -149,6 +154,8 @@ def _complete(
     found, sound = preparation.stored_parts(share)
     kept = {index: part for index, part in finished_parts(plan, found).items() if not (retry_errors and part.retryable)}
     wanted, workers = [index for index in share if index not in kept], 0
+    if wanted and preparation.gain_columns():
+        return _complete(preparation, executor, retry_errors, shard)
     present = {part.plan_id for part in found.values() if part}
     plan = plan.model_copy(update={"inherited": {name: n for name, n in plan.inherited.items() if name in present}})
     meter = Meter(sum(map(plan.rows_of, wanted)), _loading_line(preparation))

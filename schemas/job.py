@@ -106,7 +106,7 @@ class Prompt(Section):
     image_column: Name | None = None
     """A column with an image or a list of them, which go before the text: URIs, bytes or `{bytes, path}`."""
     chat: Auto | bool = "auto"
-    """Whether text becomes a user turn of the model's chat template. `auto`: for `generate`, and with images."""
+    """Whether text becomes a user turn of the chat template. `auto`: for `generate`, images and given tokens."""
     system: str | None = None
     """A system message, put first in every chat that has none."""
     tools: tuple[dict[str, Any], ...] | Name | None = None
@@ -229,7 +229,7 @@ class Job(Section):
                 "prompt.image_column", f"it is for generate, score and choose. For {kind}, see task.image_column"
             )
         for key in self.sampling.model_dump(exclude_defaults=True):
-            if kind != "generate" and (kind, key) != ("score", "logprobs"):
+            if kind != "generate" and not (kind == "score" and key in ("logprobs", "top_logprobs")):
                 raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")
         return self
 

@@ -13,6 +13,7 @@ _KEYS = {
     "exact_match": _MATCHING,
     "pass_at_k": (*_MATCHING, "k"),
     "majority_vote": _MATCHING,
+    "tool_accuracy": ("target",),
     "perplexity": ("per",),
     "mean": ("column",),
 }
@@ -21,7 +22,7 @@ _KEYS = {
 class Metric(Section):
     """One figure, with its standard error."""
 
-    kind: Literal["accuracy", "exact_match", "pass_at_k", "majority_vote", "perplexity", "mean"]
+    kind: Literal["accuracy", "exact_match", "pass_at_k", "majority_vote", "tool_accuracy", "perplexity", "mean"]
     """What to compute."""
     name: Name | None = None
     """What to call it. By default its kind, with `k`, `per` or `column`."""
@@ -64,6 +65,6 @@ class Metric(Section):
         check_applies(self, _KEYS)
         if self.kind == "mean" and not self.column:
             raise wrong("column", "it is required. Name the column to average")
-        if "regex" in _KEYS[self.kind] and not self.target:
+        if self.kind != "accuracy" and "target" in _KEYS[self.kind] and not self.target:
             raise wrong("target", "it is required. Name the column with the right answers")
         return self

@@ -8,11 +8,32 @@ from rowmill.schemas.fields import Count, Fraction, Name, Names, Natural, NonNeg
 
 PerRowSetting = Literal[
     "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "stop_token_ids",
-    "ignore_eos", "seed", "regex", "choices",
+    "ignore_eos", "seed", "regex", "choices", "presence_penalty", "frequency_penalty", "tool_choice",
 ]  # fmt: skip
 CONSTRAINTS = ("json_schema", "regex", "choices")
 # Each could end a constrained result before it is complete, or prolong it.
 _EARLY_ENDS = ("stop", "stop_token_ids", "ignore_eos")
+MOST_ALTERNATIVES = 256
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+
+
+class Reasoning(Section):
+    """How a thought is marked, and how long it may be."""
+
+    budget: Natural | None = None
+    """After so many tokens of thought, its closing marker is forced."""
+    start: str | None = None
+    """The text that opens a thought. By default the model's own. Empty: every result begins with one."""
+    end: Name | None = None
+    """The text that closes it."""
+
+    @model_validator(mode="after")
+    def _check_markers(self) -> Self:
+        if (self.start is None) != (self.end is None):
+            raise wrong("end" if self.end is None else "start", "give both markers, or neither")
+        if self.end and not self.end.strip():
+            raise wrong("end", "it is only white space. Give a marker such as </think>")
+        return self
 
 
 class TemperatureRange(Section):
@@ -45,6 +66,12 @@ class Sampling(Section):
     """Keep tokens at least this fraction as likely as the most likely one."""
     repetition_penalty: Annotated[NonNegative, Field(gt=0)] = 1.0
     """Above 1, discourages tokens that are already in the prompt or the output."""
+    presence_penalty: Penalty = 0.0
+    """From -2 to 2: taken off the logit of each token that has been generated."""
+    frequency_penalty: Penalty = 0.0
+    """From -2 to 2: taken off a token's logit for each time that it has been generated."""
+    logit_bias: dict[Natural, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    """By token id, a number from -100 to 100 that is added to its logit."""
     filter_before_temperature: bool = False
     """Apply top_k, top_p and min_p at temperature 1, and the temperature afterwards."""
     stop: Names = ()
@@ -59,6 +86,12 @@ class Sampling(Section):
     """With the row's identity and the sample's index, this decides every random draw."""
     logprobs: bool = False
     """Add the column `out_token_logprobs`."""
+    top_logprobs: Annotated[Natural, Field(le=MOST_ALTERNATIVES)] = 0
+    """Add `out_top_token_ids` and `out_top_logprobs`: so many of the likeliest tokens at each step, at most 256."""
+    reasoning: bool | Reasoning = False
+    """Put the model's thought into `out_reasoning`, and only its answer into `out_text`."""
+    tool_choice: Name = "auto"
+    """`none` offers no tools. `required`, or a tool's name, enforces a call that follows the tool's schema."""
     columns: dict[PerRowSetting, Name] = Field(default_factory=dict)
     """Settings that each row takes from a column, such as `{max_new_tokens: budget}`. A null takes the job's value."""
     json_schema: dict[str, Any] | Name | None = None
@@ -73,7 +106,13 @@ class Sampling(Section):
         given = [key for key in (*CONSTRAINTS, *_EARLY_ENDS) if self._is_given(key)]
         if len(given) > 1 and given[0] in CONSTRAINTS:
             raise wrong(given[1], f"{given[0]} already decides the text and where it ends. Keep one of them")
+        if given and self.requires_call:
+            raise wrong(given[0], "tool_choice already decides the text and where it ends. Keep one of them")
         return self
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
     def _is_given(self, key: str) -> bool:
         return getattr(self, key) not in (None, (), False) or key in self.columns

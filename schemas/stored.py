@@ -210,6 +210,8 @@ class Plan(Versioned):
     lists_as_text: dict[str, bool] = {}
     # Whether any prompt has an image. None: an earlier release did not look.
     has_images: bool | None = None
+    # Those of its result columns that the first release did not write for such a job.
+    added_columns: tuple[str, ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -275,6 +277,7 @@ class PartFooter(Versioned):
     noted: dict[str, tuple[int, ...]] = {}
     prompt_tokens: int = 0
     generated_tokens: int = 0
+    reasoning_tokens: int = 0
     # How many rows have each finish reason or length, by what is counted. Long lengths are rounded down.
     tallies: dict[str, dict[str, int]] = {}
     # The SHA-256 of the file's first `data_bytes` bytes, which hold all of its rows.
@@ -359,6 +362,8 @@ class Manifest(Versioned):
     errors: dict[str, ErrorCount]
     prompt_tokens: int
     generated_tokens: int
+    # Those of the generated tokens that were thoughts.
+    reasoning_tokens: int = 0
     # The run that completed the table.
     run: RunRecord
     metrics: tuple[MetricResult, ...] = ()

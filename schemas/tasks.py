@@ -8,12 +8,12 @@ from rowmill.schemas.fields import Auto, Count, Name, Names, Section, check_appl
 
 _KEYS = {
     "generate": ("image_roots",),
-    "score": ("continuation", "image_roots"),
+    "score": ("continuation", "continuation_tokens_column", "image_roots"),
     "choose": ("choices", "choices_column", "delimiter", "length_normalize", "image_roots"),
     "classify": ("top_n", "pair_column", "image_column", "image_roots"),
     "tag": ("aggregation",),
     "fill_mask": ("top_n",),
-    "embed": ("pooling", "normalize", "image_column", "image_roots"),
+    "embed": ("pooling", "normalize", "dimensions", "image_column", "image_roots"),
 }
 
 
@@ -24,6 +24,8 @@ class TaskSettings(Section):
     """What to compute. It must fit the model's family."""
     continuation: Name | None = None
     """`score`: a template for the text that is scored after the prompt. Without it the whole prompt is scored."""
+    continuation_tokens_column: Name | None = None
+    """`score`: a column of token ids to score after the prompt, such as another job's `out_token_ids`."""
     choices: Names = ()
     """`choose`: a template for each choice."""
     choices_column: Name | None = None
@@ -46,10 +48,14 @@ class TaskSettings(Section):
     """`embed`: how a text's states become one. `auto` is the model's own, else `mean`, or `last` for a decoder."""
     normalize: Auto | bool = "auto"
     """`embed`: scale to length 1. `auto` is what the model's sentence-transformers config says, else no."""
+    dimensions: Count | None = None
+    """`embed`: cut each embedding to this length, before it is normalised. By default the model's own setting."""
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         check_applies(self, _KEYS)
+        if self.continuation and self.continuation_tokens_column:
+            raise wrong("continuation_tokens_column", "task.continuation already says what is scored. Keep one")
         if self.kind == "choose" and bool(self.choices) == bool(self.choices_column):
             raise wrong("choices", "give either it or task.choices_column")
         return self

@@ -5,6 +5,8 @@ import pytest
 from rowmill.runner import run_job
 from rowmill.schemas import load_job
 from tests.support.encoders import saved
+from tests.support.scripted import chat_model
+from tests.support.texts import CHAT_TEMPLATE
 from tests.support.vision_language import saved_model
 
 EXAMPLES = sorted((Path(__file__).parents[1] / "jobs").glob("*.yaml"))
@@ -24,10 +26,13 @@ def test_each_example_runs(mill, zoo, example):
         overrides += [f"model.uri={zoo.folder('gptj')}", "hardware.tensor_parallel=4"]
     if example.stem == "pictures":
         overrides.append(f"model.uri={saved_model(zoo.root, 'idefics3')}")
+    if example.stem in ("reasoning", "tool-calls"):
+        chat_model(mill, zoo, ["<think>", "</think>"], template=CHAT_TEMPLATE + "{# <tool_call> #}")
+        overrides.append(f"model.uri={mill.model}")
     if example.stem in STAND_INS:
         saved(mill.folder / "model", STAND_INS[example.stem])
         overrides.append(f"model.uri={mill.folder}/model")
-    if load_job(example).task.kind == "generate" and example.stem != "structured":
+    if load_job(example).task.kind == "generate" and example.stem not in ("structured", "reasoning"):
         overrides.append("sampling.max_new_tokens=4")
     job = load_job(example, overrides)
     result = run_job(job)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 from llguidance import LLMatcher
 
+from rowmill.backends.heads.shifts import SampleShifts
 from rowmill.backends.heads.stops import Stops
 from rowmill.backends.model.text import Continuation, Tokenizer
-from rowmill.backends.types.outputs import DrawSettings
+from rowmill.backends.types.outputs import ALTERNATIVE, DrawSettings
 from rowmill.backends.types.requests import Decoding, Sample
 from rowmill.backends.types.results import NOT_A_NUMBER, Failure, FinishReason, Generation
 
@@ -18,8 +19,8 @@ RECORD = np.dtype([("settings", np.float64, len(DrawSettings._fields)), ("seed",
 
 class Completion:
     __slots__ = (
-        "_continuation", "_decoded", "_history", "_logprobs", "_noted", "_prompt", "_seen", "_stops", "_tokenizer",
-        "decoding", "key", "limit", "matcher", "record", "tokens",
+        "_continuation", "_decoded", "_history", "_logprobs", "_noted", "_prompt", "_searched", "_seen", "_shifts",
+        "_stops", "_tokenizer", "constraint", "decoding", "key", "limit", "matcher", "record", "tokens", "top",
     )  # fmt: skip
 
     def __init__(
@@ -32,13 +33,31 @@ class Completion:
         self.record = np.array((settings, sample.seed), RECORD).tobytes()
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
+        # The one that holds for its next token.
+        self.constraint = decoding.constraint
+        # The bytes of each token's alternatives.
+        self.top = bytearray()
         # These are made when they are first needed, so that waiting rows hold none.
         self.matcher: LLMatcher | None = None
         self._continuation: Continuation | None = None
         self._seen: set[int] = set()
         self._history = array("q")
-        # How many of its tokens have been decoded, and how many are in the history.
-        self._decoded = self._noted = 0
+        self._shifts: SampleShifts | None = None
+        # How many of its tokens have been decoded, and how many are in the history. No stop string starts in the
+        # characters that have been searched.
+        self._decoded = self._noted = self._searched = 0
+
+    @property
+    def is_masked(self) -> bool:
+        return self.constraint is not None
+
+    def amend_mask(self, mask: np.ndarray) -> None:
+        """It is its matcher's, or else allows every token."""
+
+    def shifts(self) -> SampleShifts:
+        self._shifts = self._shifts or SampleShifts(self.decoding)
+        self._shifts.catch_up(self.tokens)
+        return self._shifts
 
     def history(self) -> "array[int]":
         """The distinct ids that the repetition penalty applies to."""
@@ -53,9 +72,12 @@ class Completion:
         """Take the next token. Returns the result if it is the last."""
         if not math.isfinite(logprob):
             return Failure(self.key, NOT_A_NUMBER)
-        tokens, stops, matcher = self.tokens, self._stops, self.matcher
-        tokens.append(token)
+        self.tokens.append(token)
         self._logprobs.append(logprob)
+        return self._follow(token)
+
+    def _follow(self, token: int) -> Generation | Failure | None:
+        tokens, stops, matcher = self.tokens, self._stops, self.matcher
         if matcher and not matcher.consume_token(token):
             reason = matcher.get_error().partition("\n")[0][:200]
             return Failure(self.key, f"constraint_failed: llguidance gave up ({reason}). Simplify the constraint.")
@@ -71,9 +93,8 @@ class Completion:
 
     def _text_before_stop(self) -> str | None:
         """Searches only the text that is new, and what a stop string could reach back into."""
-        continuation = self._continued()
-        start = max(0, continuation.settled - self._stops.longest + 1)
-        self._decode(len(self.tokens))
+        continuation, start = self._decode(len(self.tokens)), self._searched
+        self._searched = max(start, continuation.settled - self._stops.longest + 1)
         found = self._stops.earliest_in(continuation.text_from(start))
         return None if found is None else continuation.text[: start + found]
 
@@ -92,4 +113,5 @@ class Completion:
         return self._continuation
 
     def _finish(self, text: str | None, reason: FinishReason) -> Generation:
-        return Generation(self.key, text, self.tokens, self._logprobs, reason)
+        top = np.frombuffer(self.top, ALTERNATIVE).reshape(len(self.tokens), -1) if self.top else None
+        return Generation(self.key, text, self.tokens, self._logprobs, reason, top=top)

@@ -27,7 +27,8 @@ def problem_with(constraint: Constraint) -> str | None:
         failed, messages = LLMatcher.validate_grammar_with_warnings(_grammar(constraint), limits=_LIMITS)
     except (ValueError, RecursionError) as error:
         failed, messages = True, [str(error)]
-    # A warning means that some keyword would be ignored.
+    # Any other warning means that some keyword would be ignored.
+    messages = [message for message in messages if failed or not message.startswith("no tokenizer")]
     return re.sub(r"\s+", " ", messages[0]).strip().rstrip(".")[:300] if failed or messages else None
 
 
@@ -45,9 +46,16 @@ def _byte_tokenizer() -> LLTokenizer:
 def _grammar(constraint: Constraint) -> str:
     if constraint.kind == "json_schema":
         return LLMatcher.grammar_from_json_schema(json.dumps(closed(json.loads(constraint.source))), defaults=_LAYOUT)
+    if constraint.kind == "calls":
+        return LLMatcher.grammar_from_lark(constraint.source)
     if constraint.kind == "regex":
         return grammar_from("regex", constraint.source)
     return grammar_from("choice", constraint.source)
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """For a Lark grammar."""
+    return f"%json {json.dumps(closed(schema) | {'x-guidance': _LAYOUT})}"
 
 
 def closed(schema: Any) -> Any:

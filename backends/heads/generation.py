@@ -1,6 +1,6 @@
 """The head that generates: has the next token of each sample drawn, and ends or forks its sequence."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from itertools import chain
@@ -11,9 +11,10 @@ import numpy as np
 from rowmill.backends.heads.completion import RECORD, Completion
 from rowmill.backends.heads.constraints import Guides
 from rowmill.backends.heads.stops import Stops
+from rowmill.backends.heads.thinking import ThinkingCompletion
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.conditions import embeddings_of
-from rowmill.backends.types.outputs import Drawn, Draws, Outputs, Pending
+from rowmill.backends.types.outputs import Drawn, Draws, Outputs, Pending, Shifts
 from rowmill.backends.types.protocols import Collected, Outcome
 from rowmill.backends.types.requests import Decoding, GenerateRequest
 from rowmill.backends.types.results import Failure, Result
@@ -26,6 +27,13 @@ _TOKENS, _LIMIT, _RECORD = map(attrgetter, ("tokens", "limit", "record"))
 
 def _integers(values: Iterable[int]) -> np.ndarray:
     return np.fromiter(values, np.int64)
+
+
+def _shifts_of(completions: list[Completion]) -> Shifts:
+    own = [each.shifts() for each in completions]
+    tokens = np.frombuffer(bytearray().join(each.tokens for each in own), np.int64)
+    amounts = np.frombuffer(bytearray().join(each.amounts for each in own), np.float32)
+    return Shifts(tokens, amounts, np.cumsum([0, *(len(each.tokens) for each in own)]))
 
 
 class GenerationHead:
@@ -45,18 +53,26 @@ class GenerationHead:
         That is for an engine which plans ahead: there a shared sequence would wait for each of its tokens.
         """
         self._tokenizer, self._codebooks = tokenizer, codebooks
-        self._fork_at_once, self._threads, self._any_constraint = fork_at_once, threads, False
+        self._fork_at_once, self._threads = fork_at_once, threads
+        # Until a request needs them, no step looks for masks, shifts or alternatives.
+        self._any_masks = self._any_shifts = self._any_top = False
         self._vocabulary = min(vocabulary, tokenizer.vocabulary) if tokenizer else vocabulary
         self._eos_ids = eos_ids
         self._stops = lru_cache(_CACHED_STOPS)(partial(Stops, eos_ids=eos_ids, tokenizer=tokenizer))
 
     def start(self, group: int, request: GenerateRequest) -> list[Sequence]:
         prompt, decoding = request.prompt, request.decoding
-        self._any_constraint |= bool(decoding.constraint)
+        self._any_masks |= bool(decoding.constraint or decoding.thinking)
+        self._any_shifts |= bool(decoding.logit_bias or decoding.presence_penalty or decoding.frequency_penalty)
+        self._any_top |= bool(decoding.top_logprobs)
         stops = self._stops(
             Decoding(0, stop=decoding.stop, stop_token_ids=decoding.stop_token_ids, ignore_eos=decoding.ignore_eos)
         )
-        work = [Completion(sample, prompt, decoding, stops, self._tokenizer) for sample in request.samples]
+        kind: Callable[..., Completion] = Completion
+        if thinking := decoding.thinking:
+            markers = self._stops(Decoding(0, stop=tuple(filter(None, [thinking.end, thinking.header_end]))))
+            kind = partial(ThinkingCompletion, markers=markers)
+        work = [kind(sample, prompt, decoding, stops, self._tokenizer) for sample in request.samples]
         longest = len(prompt) + decoding.max_new_tokens - 1  # The last token is never fed back.
         embeddings = embeddings_of(request.conditions, self._codebooks)
         return [Sequence(group, list(prompt), len(prompt), longest, work, branches=len(work), embeddings=embeddings)]
@@ -80,7 +96,7 @@ class GenerationHead:
                 sequence.tokens.append(token)
             else:
                 sequence.blocked = True
-        return partial(self._collect, sequences, drawn)
+        return partial(self._collect, sequences, completions, drawn)
 
     def _draws(self, completions: list[Completion], outputs: np.ndarray, steps: np.ndarray) -> Draws:
         records = np.frombuffer(b"".join(map(_RECORD, completions)), RECORD)
@@ -92,6 +108,8 @@ class GenerationHead:
             history_offsets=np.zeros(len(outputs) + 1, np.int64),
             masks=self._masks(completions),
             vocabulary=self._vocabulary,
+            shifts=_shifts_of(completions) if self._any_shifts else None,
+            top=max(each.decoding.top_logprobs for each in completions) if self._any_top else 0,
         )
         if (draws.setting("repetition_penalty") == 1).all():
             return draws
@@ -99,8 +117,11 @@ class GenerationHead:
         joined = np.frombuffer(bytearray().join(histories), np.int64)
         return replace(draws, histories=joined, history_offsets=np.cumsum([0, *map(len, histories)]))
 
-    def _collect(self, sequences: list[Sequence], pending: Pending[Drawn]) -> Collected:
-        tokens, logprobs = pending()
+    def _collect(self, sequences: list[Sequence], completions: list[Completion], pending: Pending[Drawn]) -> Collected:
+        tokens, logprobs, top = pending()
+        if top is not None:
+            for completion, own in zip(completions, top, strict=True):
+                completion.top += own[: completion.decoding.top_logprobs].tobytes()
         drawn, outcomes = zip(tokens.tolist(), logprobs.tolist(), strict=True), []
         for sequence in sequences:
             if sequence.blocked:
@@ -130,12 +151,18 @@ class GenerationHead:
         return [Outcome(sequence, results, [sequence])] if results else []
 
     def _masks(self, completions: list[Completion]) -> np.ndarray:
-        if not (self._any_constraint and any(each.decoding.constraint for each in completions)):
+        if not (self._any_masks and any(each.is_masked for each in completions)):
             return np.zeros((len(completions), 0), np.int32)
         for each in completions:
-            if each.matcher is None and (constraint := each.decoding.constraint):
-                each.matcher = self._guides.start(constraint)
-        return self._guides.masks([each.matcher for each in completions])
+            if each.matcher is None and each.constraint:
+                each.matcher = self._guides.start(each.constraint)
+        if any(matchers := [each.matcher for each in completions]):
+            masks = self._guides.masks(matchers)
+        else:
+            masks = np.full((len(completions), -(-self._vocabulary // 32)), -1, np.int32)
+        for each, mask in zip(completions, masks, strict=True):
+            each.amend_mask(mask)
+        return masks
 
     @cached_property
     def _guides(self) -> Guides:

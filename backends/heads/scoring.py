@@ -22,6 +22,12 @@ class _Tally:
     greedy: list[bool]
     missing: int
     failed: bool = False
+    # By passage: its tokens' alternatives, a step at a time.
+    top: dict[int, list[np.ndarray]] = field(default_factory=dict)
+
+    def scores(self) -> Scores:
+        top = np.concatenate([step for _, steps in sorted(self.top.items()) for step in steps]) if self.top else None
+        return Scores(self.request.key, self.logprobs, self.greedy, top)
 
 
 @dataclass(frozen=True)
@@ -83,7 +89,8 @@ class ScoringHead:
                 tokens.append(np.array([each.tokens[first : first + span.outputs] for each in passages]).T.ravel())
         if not live:
             return lambda: Collected([])
-        scored = outputs.score(np.concatenate(rows), np.concatenate(tokens))
+        top = max(span.sequence.work.tally.request.top_logprobs for span in live)
+        scored = outputs.score(np.concatenate(rows), np.concatenate(tokens), top)
         for sequence, _, _, count in live:
             sequence.consumed = sequence.first_output + count
             sequence.blocked = sequence.consumed == len(sequence.tokens)
@@ -91,9 +98,10 @@ class ScoringHead:
 
     def _collect(self, spans: list[Span], scored: Pending[Scored]) -> Collected:
         offsets = np.cumsum([span.outputs * len(span.sequence.work.passages) for span in spans])[:-1]
-        return Collected(list(map(self._record, spans, *(np.split(values, offsets) for values in scored()))))
+        by_span = (np.split(values, offsets) for values in scored() if values is not None)
+        return Collected(list(map(self._record, spans, *by_span)))
 
-    def _record(self, span: Span, logprobs: np.ndarray, greedy: np.ndarray) -> Outcome:
+    def _record(self, span: Span, logprobs: np.ndarray, greedy: np.ndarray, top: np.ndarray | None = None) -> Outcome:
         sequence = span.sequence
         tally, members = sequence.work.tally, sequence.work.passages
         if tally.failed or np.isnan(logprobs).any():
@@ -102,10 +110,13 @@ class ScoringHead:
         for index, own, best in zip(members, logprobs.reshape(shape).T, greedy.reshape(shape).T, strict=True):
             tally.logprobs[index] += own.tolist()
             tally.greedy[index] &= bool(best.all())
+        if top is not None and (count := tally.request.top_logprobs):
+            for at, index in enumerate(members):
+                tally.top.setdefault(index, []).append(top[at :: len(members), :count].copy())
         tally.missing -= len(logprobs)
         successors = [] if sequence.blocked else [sequence]
         if len(members) > 1:
             rests = {index: tally.request.passages[index].tokens[len(sequence.tokens) : -1] for index in members}
             successors = [sequence.branch(list(rest), _Work(tally, [index])) for index, rest in rests.items() if rest]
-        results: list[Result] = [] if tally.missing else [Scores(tally.request.key, tally.logprobs, tally.greedy)]
+        results: list[Result] = [] if tally.missing else [tally.scores()]
         return Outcome(sequence, results, successors)

@@ -84,6 +84,7 @@ def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
     if task.pooling != "auto" and own.dense and len(own.poolings) > 1:
         raise JobError("task.pooling: the model's dense layer needs its own poolings. Remove the key.")
     own = own if task.pooling == "auto" else replace(own, poolings=(task.pooling,))
+    own = replace(own, dimensions=task.dimensions, cuts_first=True) if task.dimensions else own
     return own if task.normalize == "auto" else replace(own, normalize=task.normalize, cuts_first=True)
 
 

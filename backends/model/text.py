@@ -122,6 +122,22 @@ class Tokenizer:
             clean_up_tokenization_spaces=False,
         )
 
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        """Of the tokens that are matched whole, special or not."""
+        return {token.content: id_ for id_, token in self.inner.added_tokens_decoder.items()}
+
+    @cached_property
+    def template_source(self) -> str:
+        """Of all of its chat templates."""
+        templates = self.inner.chat_template or ""
+        return "\n".join(templates.values()) if isinstance(templates, dict) else templates
+
+    @cached_property
+    def response_fields(self) -> dict[str, Any]:
+        """What transformers' response template for it finds in a reply."""
+        return (getattr(self.inner, "response_template", None) or {}).get("fields", {})
+
     def visible(self, tokens: Sequence[int]) -> list[int]:
         """Without the special tokens, which are no part of an output's text."""
         return [token for token in tokens if token not in self._hidden and token < FIRST_VIRTUAL_TOKEN]
@@ -138,8 +154,8 @@ class Continuation:
     that end inside a character wait for the rest of it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], with_special: bool = False) -> None:
+        self._tokenizer, self._shown = tokenizer, list if with_special else tokenizer.visible
         # The text that no later token can change, in pieces, and its length.
         self._pieces: list[str] = []
         self.settled = 0
@@ -161,7 +177,7 @@ class Continuation:
         return "".join([*self._pieces[first:], self._waiting_text])[start - before :]
 
     def extend(self, tokens: Sequence[int]) -> None:
-        tokens = self._tokenizer.visible(tokens)
+        tokens = self._shown(tokens)
         # Some decoders give up on a whole run of byte tokens if one is bad, so trouble is taken token by token.
         if len(tokens) > 1 and UNFINISHED in self._decode(self._waiting + tokens):
             for token in tokens:

@@ -13,6 +13,7 @@ import aiohttp
 from loguru import logger
 
 from rowmill.backends.server import protocol
+from rowmill.backends.server.replies import result_of
 from rowmill.backends.server.route import api_key
 from rowmill.backends.types.requests import GenerateRequest
 from rowmill.backends.types.results import Encoding, Generation
@@ -68,7 +69,7 @@ class Endpoint:
         if status != 200:
             raise self._refusal(status, path, data, model)
         try:
-            result = protocol.result_of(question, json.loads(data), dialect)
+            result = result_of(question, json.loads(data), dialect)
         except (ValueError, RecursionError) as error:
             raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
         self.proven.add(path)

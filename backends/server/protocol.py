@@ -1,7 +1,6 @@
-"""Requests as the bodies that a server takes, and its replies as results."""
+"""Requests as the bodies that a server takes."""
 
 import json
-import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from rowmill.backends.heads.constraints import closed
 from rowmill.backends.types import chats
 from rowmill.backends.types.requests import Constraint, Decoding, EncodeRequest, GenerateRequest
-from rowmill.backends.types.results import Encoding, Generation, Usage
 from rowmill.backends.types.route import Route
 from rowmill.schemas.errors import RowError
 
@@ -17,6 +15,7 @@ from rowmill.schemas.errors import RowError
 Question = GenerateRequest | EncodeRequest
 # The options of a chat that the API has fields for.
 _OWN_FIELDS = ("tools", "reasoning_effort")
+_PENALTIES = ("presence_penalty", "frequency_penalty")
 _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "stop_token_ids": (), "ignore_eos": False}
 
 
@@ -34,9 +33,16 @@ class Dialect:
 UNKNOWN = Dialect("this server", takes_neutral=False)
 # OpenAI's reasoning models refuse the older name, which is the only one that some other servers know.
 OPENAI = Dialect("this server", takes_neutral=False, chat_limit="max_completion_tokens")
-LLAMA_CPP = Dialect("llama.cpp", {"repetition_penalty": "repeat_penalty", "stop_token_ids": None})
+# Its penalties would count the prompt's tokens too.
+LLAMA_CPP = Dialect(
+    "llama.cpp", {"repetition_penalty": "repeat_penalty", "stop_token_ids": None} | dict.fromkeys(_PENALTIES)
+)
 # It passes over every field that it does not know.
-OLLAMA = Dialect("Ollama", dict.fromkeys([*_NEUTRAL, "regex", "choices", "chat_template_kwargs"]), takes_neutral=False)
+OLLAMA = Dialect(
+    "Ollama",
+    dict.fromkeys([*_NEUTRAL, *_PENALTIES, "logit_bias", "regex", "choices", "chat_template_kwargs", "tool_choice"]),
+    takes_neutral=False,
+)
 # By `owned_by` in the server's list of models. Ollama puts a model's namespace there.
 DIALECTS = {"vllm": Dialect("vLLM"), "sglang": Dialect("SGLang"), "llamacpp": LLAMA_CPP, "library": OLLAMA}
 # Its own order has the temperature last, and its penalty looks at only the last 64 tokens.
@@ -123,10 +129,17 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect) -> d
     if dialect.takes_neutral:
         # Left out, these would take the server's or the model's defaults.
         extensions = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0} | extensions
-    if decoding.stop:
+    extensions |= {name: value for name in _PENALTIES if (value := getattr(decoding, name))}
+    extensions |= {"logit_bias": dict(decoding.logit_bias)} if decoding.logit_bias else {}
+    if decoding.stop and not decoding.thinking:  # A server would end a thought at one.
         body["stop"] = decoding.stop
     if route.sampling and route.sampling.logprobs:
         body["logprobs"] = True if chat else 1
+    if count := decoding.top_logprobs:
+        if dialect not in (LLAMA_CPP, DIALECTS["vllm"]):
+            raise RowError("server_refused", f"{dialect.name} gives no token ids for sampling.top_logprobs. Remove it.")
+        body |= {"logprobs": True, "top_logprobs": count} if chat else {"logprobs": count}
+        body |= {} if dialect is LLAMA_CPP else {"return_tokens_as_token_ids": True}
     options = chats.options_of(content)
     body |= {name: options[name] for name in _OWN_FIELDS if name in options}
     if chat and (variables := route.chat_options | {k: v for k, v in options.items() if k not in _OWN_FIELDS}):
@@ -135,6 +148,11 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect) -> d
         body["tools"] = [
             each if "function" in each else {"type": "function", "function": each} for each in body["tools"]
         ]
+        if (choice := decoding.tool_choice) != "auto":
+            named = choice != "required" and {"type": "function", "function": {"name": choice}}
+            if named and dialect is LLAMA_CPP:  # It takes no name, so it is offered that tool alone.
+                body["tools"], named = [each for each in body["tools"] if each["function"]["name"] == choice], False
+            extensions["tool_choice"] = named or "required"
     if is_continued(question) and dialect not in (LLAMA_CPP, OLLAMA):
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     for name, value in extensions.items():
@@ -164,67 +182,3 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
 def _lacking(dialect: Dialect, setting: str) -> RowError:
     key = "prompt.chat_options" if setting == "chat_template_kwargs" else f"sampling.{setting}"
     return RowError("server_refused", f"{dialect.name} has no {key}. Remove it.")
-
-
-def result_of(question: Question, reply: Any, dialect: Dialect) -> Generation | Encoding:
-    """Raises ValueError if the reply is not one."""
-    try:
-        counts = reply.get("usage") or {}
-        usage = Usage(
-            *(n if type(n := counts.get(name)) is int else None for name in ("prompt_tokens", "completion_tokens"))
-        )
-        notes = ("server_defaults",) if dialect is OLLAMA else ()
-        if isinstance(question, EncodeRequest):
-            values = list(map(float, reply["data"][0]["embedding"]))
-            if not (values and all(map(math.isfinite, values))):
-                raise TypeError
-            return Encoding(question.key, values, usage, notes)
-        choice = reply["choices"][0]
-        text = (choice["message"].get("content") or "") if is_chat(question) else choice["text"]
-        text.encode()  # Refuses what is not text, and half of a surrogate pair.
-        if dialect is LLAMA_CPP and is_continued(question):
-            text = _without_prefill(text, question.content[-1]["content"])  # type: ignore[index]
-        reason, left_out = _reason(choice, question.decoding), _left_out(choice, text, counts)
-        return Generation(question.keys[0], text, None, _logprobs(choice), reason, usage, notes + left_out)
-    except (LookupError, TypeError, AttributeError):
-        raise ValueError("it is not a reply to such a request") from None
-
-
-def _without_prefill(text: str, prefill: str) -> str:
-    """llama.cpp's reply is the whole turn, but for a thought, which it moves to a field of its own."""
-    echoes = (prefill, prefill.lstrip(), prefill.rpartition("</think>")[2].lstrip())
-    return next((text[len(echo) :] for echo in echoes if text.startswith(echo)), text)
-
-
-def _left_out(choice: dict[str, Any], text: str, usage: dict[str, Any]) -> tuple[str, ...]:
-    message = choice.get("message") or {}
-    # llama.cpp and SGLang use the first name, vLLM and Ollama the second. OpenAI only counts the tokens.
-    thought = message.get("reasoning_content") or message.get("reasoning")
-    thought = thought or (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
-    found = {
-        "server_reasoning": thought,
-        "server_no_answer": thought and not text and not message.get("tool_calls"),
-        "server_tool_calls": message.get("tool_calls"),
-        "server_filtered": message.get("refusal") or choice.get("finish_reason") == "content_filter",
-    }
-    return tuple(code for code, present in found.items() if present)
-
-
-def _logprobs(choice: dict[str, Any]) -> list[float] | None:
-    given = choice.get("logprobs") or {}
-    if given.get("content") is not None:
-        return [float(token["logprob"]) for token in given["content"]]
-    return None if given.get("token_logprobs") is None else list(map(float, given["token_logprobs"]))
-
-
-def _reason(choice: dict[str, Any], decoding: Decoding) -> Any:
-    reason = choice.get("finish_reason")
-    if reason in ("abort", "error"):
-        raise ValueError(f"its finish reason is {reason}")
-    if reason == "length":
-        return reason
-    # The API has one word for both. vLLM and SGLang add what matched.
-    for name in ("stop_reason", "matched_stop"):
-        if name in choice:
-            return "stop" if choice[name] in (*decoding.stop, *decoding.stop_token_ids) else "eos"
-    return "stop" if decoding.stop or decoding.stop_token_ids else "eos"

@@ -28,6 +28,7 @@ def check_settings(job: Job) -> None:
     keys = [f"{section}.{key}" for section, own in changed.items() for key in own]
     keys += [key for key in ("xl_memory", "conditioning") if getattr(job, key)]
     keys += ["prompt.overflow"] if job.prompt.overflow.startswith("truncate") else []
+    keys += ["sampling.reasoning.budget"] * (getattr(job.sampling.reasoning, "budget", None) is not None)
     if keys:
         raise JobError(f"{keys[0]}: a server cannot be told that. Remove the key, or use backend torch.")
 

@@ -29,7 +29,7 @@ from rowmill.backends.kernels.reference.sampler import draw_token
 from rowmill.backends.model.decoders.random_weights import RandomWeights
 from rowmill.backends.model.decoders.shapes import Architecture, ExpertShape
 from rowmill.backends.torch.verdicts import Verdict
-from rowmill.backends.types.outputs import Draws, DrawSettings
+from rowmill.backends.types.outputs import Draws, DrawSettings, Shifts
 from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Sample
 from rowmill.backends.types.results import Generation, Result
 from rowmill.schemas.job import Dtype
@@ -139,13 +139,15 @@ def _sampler_problem(gpu: Gpu) -> str | None:
     logits = random.normal(0, 2, (count, size)).astype(np.float32)
     histories = np.argsort(logits)[:, -20:].ravel()
     masks = random.integers(2**32, size=(count, size // 32), dtype=np.uint32).view(np.int32)
-    draws = replace(
-        Draws.of(_DRAWS, size - 9), histories=histories, history_offsets=20 * np.arange(count + 1), masks=masks
-    )
+    offsets, draws = 20 * np.arange(count + 1), Draws.of(_DRAWS, size - 9)
+    shifts = Shifts(histories, random.normal(0, 1, len(histories)).astype(np.float32), offsets)
+    draws = replace(draws, histories=histories, history_offsets=offsets, masks=masks, shifts=shifts, top=20)
     outputs = CudaOutputs(gpu, gpu.upload(logits), torch.clone, size, count, gpu.empty(count, dtype=torch.int32))
-    tokens, logprobs = outputs.draw(draws)()
+    tokens, logprobs, top = outputs.draw(draws)()
     if tokens.tolist() != [draw_token(logits[draw], draws, draw) for draw in range(count)]:
         return "the sampler draws other tokens than the plain one"
+    if top is None or not np.array_equal(top["token"], histories.reshape(count, -1)[:, ::-1]):
+        return "the sampler lists other alternatives than the likeliest"
     expected = torch.from_numpy(logits).log_softmax(-1).numpy()[range(count), tokens]
     return None if np.allclose(logprobs, expected, atol=_FLOOR) else "the sampler's log-probabilities are wrong"
 

@@ -29,6 +29,7 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
         if route.task.kind == "classify":
             return call(pixels).float().tolist()
         vectors = (_features(model, call, pixels) if facts.labels else _pooled(model(pixel_values=pixels))).float()
+        vectors = vectors[:, : route.task.dimensions]
         return (torch.nn.functional.normalize(vectors) if route.task.normalize is True else vectors).tolist()
 
     return Encoder(encode, route, lambda request: transform(decode_image(request.image)))

@@ -9,6 +9,25 @@ import numpy as np
 Value = TypeVar("Value")
 # Work that a device has been given. Calling it waits for the result.
 Pending = Callable[[], Value]
+# One of the likeliest tokens, under the unmodified logits. Of two that are equally likely, the lower id comes first.
+ALTERNATIVE = np.dtype([("token", np.int32), ("logprob", np.float32)])
+
+
+class Shifts(NamedTuple):
+    """What is added to some logits. Draw i has the entries from offsets[i] to the next, each token at most once."""
+
+    tokens: np.ndarray
+    amounts: np.ndarray  # in float32
+    offsets: np.ndarray
+
+    @classmethod
+    def none(cls, draws: int) -> "Shifts":
+        return cls(np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros(draws + 1, np.int64))
+
+    def of_draws(self, some: slice) -> "Shifts":
+        offsets = self.offsets[some.start : some.stop + 1]
+        own = slice(offsets[0], offsets[-1])
+        return Shifts(self.tokens[own], self.amounts[own], offsets - offsets[0])
 
 
 class DrawSettings(NamedTuple):
@@ -34,6 +53,10 @@ class Draws:
     masks: np.ndarray
     # Ids from here up only pad the model's embedding, and are never drawn.
     vocabulary: int
+    # They follow the repetition penalty.
+    shifts: Shifts | None = None
+    # How many alternatives to list for each.
+    top: int = 0
 
     @classmethod
     def of(cls, settings: Sequence[DrawSettings], vocabulary: int) -> "Draws":
@@ -47,7 +70,8 @@ class Draws:
         offsets = self.history_offsets[some.start : some.stop + 1]
         own = self.outputs[some], self.settings[some], self.counters[some]
         histories = self.histories[offsets[0] : offsets[-1]]
-        return Draws(*own, histories, offsets - offsets[0], self.masks[some], self.vocabulary)
+        shifts = self.shifts and self.shifts.of_draws(some)
+        return Draws(*own, histories, offsets - offsets[0], self.masks[some], self.vocabulary, shifts, self.top)
 
     def setting(self, name: str) -> np.ndarray:
         return self.settings[:, DrawSettings._fields.index(name)]
@@ -57,12 +81,15 @@ class Drawn(NamedTuple):
     tokens: np.ndarray
     # Under the unmodified logits. Where those are not numbers, neither is this.
     logprobs: np.ndarray
+    # [draws, alternatives] of ALTERNATIVE, if any were asked for
+    top: np.ndarray | None = None
 
 
 class Scored(NamedTuple):
     logprobs: np.ndarray
     # Whether greedy decoding would choose the token.
     greedy: np.ndarray
+    top: np.ndarray | None = None
 
 
 class Outputs(Protocol):
@@ -70,8 +97,8 @@ class Outputs(Protocol):
 
     def draw(self, draws: Draws) -> Pending[Drawn]: ...
 
-    def score(self, outputs: np.ndarray, tokens: np.ndarray) -> Pending[Scored]:
-        """Each token under the logits of its output. `outputs` ascends."""
+    def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[Scored]:
+        """Each token under the logits of its output, with so many alternatives. `outputs` ascends."""
 
     def states(self) -> Pending[np.ndarray]:
         """[outputs, width] in float32."""

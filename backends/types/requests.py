@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from rowmill.backends.types.conditions import Conditions
-from rowmill.schemas.sampling import Sampling
+from rowmill.schemas.sampling import Reasoning, Sampling
 
 # Part of the fingerprint. Raise it when the same logits and seed would give another token.
 SAMPLER_VERSION = 1
@@ -16,12 +16,28 @@ Content = str | list[dict[str, Any]] | list[int]
 
 @dataclass(frozen=True)
 class Constraint:
-    kind: Literal["json_schema", "regex", "choices"]
-    # The pattern; else JSON, since the order of a schema's keys is the order in which they are generated.
+    kind: Literal["json_schema", "regex", "choices", "calls"]
+    # The pattern, or for calls a Lark grammar; else JSON, since a schema's keys are generated in their order.
     source: str
     # For a schema that had to be loosened: the whole one, and the keywords that `source` lacks.
     whole: str = ""
     unenforced: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """How a thought is marked."""
+
+    start: str = "<think>"
+    end: str = "</think>"
+    # What the model was taught to write after the end marker.
+    gap: str = ""
+    # What precedes an answer, thought or none, and the last marker of that. Other headers end in it too.
+    header: str = ""
+    header_end: str = ""
+    budget: int | None = None
+    # Where the prompt leaves off.
+    phase: Literal["before", "thought", "answer"] = "before"
 
 
 @dataclass(frozen=True)
@@ -37,12 +53,25 @@ class Decoding:
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    top_logprobs: int = 0
+    tool_choice: str = "auto"
+    logit_bias: tuple[tuple[int, float], ...] = ()
     constraint: Constraint | None = None
+    thinking: Thinking | None = None
 
     @classmethod
-    def of(cls, sampling: Sampling, constraint: Constraint | None) -> "Decoding":
-        names = cls.__dataclass_fields__.keys() - {"constraint"}
-        return cls(**{name: getattr(sampling, name) for name in names}, constraint=constraint)
+    def of(cls, sampling: Sampling, constraint: Constraint | None, own_markers: Thinking | None = None) -> "Decoding":
+        """`own_markers` are the model's."""
+        names, thinking = cls.__dataclass_fields__.keys() - {"logit_bias", "constraint", "thinking"}, None
+        if asked := sampling.reasoning:
+            asked, thinking = Reasoning() if asked is True else asked, own_markers or Thinking()
+            if asked.end and (asked.start, asked.end) != (thinking.start, thinking.end):
+                thinking = Thinking(asked.start or "", asked.end)
+            thinking = replace(thinking, budget=asked.budget)
+        settings = {name: getattr(sampling, name) for name in names}
+        return cls(**settings, logit_bias=tuple(sampling.logit_bias.items()), constraint=constraint, thinking=thinking)
 
 
 # This and the next are made and pickled for every row, which takes a frozen class three times as long.
@@ -108,6 +137,7 @@ class ScoreRequest(_WithOneResult):
     key: str
     passages: tuple[Passage, ...]
     conditions: Conditions | None = None
+    top_logprobs: int = 0
     most_new_tokens = 0
 
     @property

@@ -1,7 +1,9 @@
 """What a back end answers."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from rowmill.schemas.stored import Environment
 
@@ -28,6 +30,18 @@ class Encoding:
     notes: tuple[str, ...] = ()
 
 
+class Thought(NamedTuple):
+    text: str
+    # With its markers. A server may not tell.
+    tokens: int | None
+    is_finished: bool
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # JSON
+
+
 @dataclass(slots=True)
 class Generation:
     key: str
@@ -39,10 +53,15 @@ class Generation:
     usage: Usage | None = None
     # The codes of notices about what a server's reply held beside its text.
     notes: tuple[str, ...] = ()
+    # [tokens, alternatives] of ALTERNATIVE
+    top: np.ndarray | None = None
+    thought: Thought | None = None
+    # Those that a server has parsed.
+    calls: tuple[ToolCall, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        tokens = self.token_ids, self.token_logprobs
-        return Generation, (self.key, self.text, *tokens, self.finish_reason, self.usage, self.notes)
+        tokens, others = (self.token_ids, self.token_logprobs), (self.top, self.thought, self.calls)
+        return Generation, (self.key, self.text, *tokens, self.finish_reason, self.usage, self.notes, *others)
 
 
 @dataclass(frozen=True)
@@ -51,6 +70,8 @@ class Scores:
     # For each passage: its scored tokens' log-probabilities, and whether greedy decoding gives them all.
     token_logprobs: list[list[float]]
     greedy: list[bool]
+    # [scored tokens, alternatives] of ALTERNATIVE, passage after passage
+    top: np.ndarray | None = None
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ _EXTENSIONS = {".csv": "csv", ".xlsx": "xlsx", ".jsonl": "jsonl", ".ndjson": "js
 # are left alone.
 _SIGN = re.compile(r"\s*([-+@=])")
 _CALL_OR_ADDRESS = re.compile(r"\w\(|(?<![\w.])\$?[A-Za-z]{1,3}\$?[0-9]{1,7}(?![\w.])")
+_ITEM_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _SHEET_ROWS, _CELL_CHARACTERS, _EXACT_BELOW = (1 << 20) - 1, 32767, 10**15
 
 
@@ -126,7 +127,10 @@ def _batch_lines(results: Results) -> Iterator[dict[str, Any]]:
         body = json.loads(row[f"{prefix}response"]) | {"model": served_name(job)}
         if body["object"] == "response":
             body = {"id": f"resp_{name}", "created_at": int(plan.clock.timestamp())} | body
-            body["output"] = [{"id": f"msg_{name}"} | item for item in body["output"]]
+            body["output"] = [
+                {"id": f"{_ITEM_PREFIXES[item['type']]}_{name}{at or ''}"} | item
+                for at, item in enumerate(body["output"])
+            ]
         elif body["object"] != "list":
             kind = "chatcmpl" if body["object"] == "chat.completion" else "cmpl"
             body = {"id": f"{kind}-{name}", "created": int(plan.clock.timestamp())} | body

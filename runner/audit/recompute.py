@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
-from rowmill.backends.model.text import Continuation
+from rowmill.backends.model.text import UNFINISHED, Continuation, Tokenizer
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import Failure, Result, Scores
@@ -34,6 +34,7 @@ from rowmill.schemas.tasks import TaskSettings
 
 # Where bits are not promised: how far a number may be off, relative to its size or to 1.
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+_MISSPELT = "its text is not what its token ids spell"
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class Recomputation:
         """Prompts come from the output's own copy of the input columns, so that someone without the input can check
         it. The input is read only where that copy is missing, or has lost something by its change of type."""
         results, setup, size = self._results, self._setup, self._results.plan.results_per_row
-        names, prefix = result_schema(setup.task).names, results.job.output.prefix
+        lacking, prefix = set(setup.task.added_columns) - set(results.plan.added_columns), results.job.output.prefix
+        names = [name for name in result_schema(setup.task).names if name not in lacking]
         dropped = set(filter(results.is_dropped, setup.columns))
         kept = pa.schema([field for field in input_schema(results.plan) if field.name in setup.columns - dropped])
         shards, needed = None, [*kept.names, *(prefix + name for name in names)]
@@ -138,7 +140,7 @@ class Recomputation:
         stored, model = claim.stored, self._setup.preparer.model
         if claim.request is None:
             return None if stored["error"] else "it has a result, but its input cannot be processed"
-        if wrong := [name for name, value in claim.slot.cells.items() if stored[name] != value]:
+        if wrong := [name for name, value in claim.slot.cells.items() if stored.get(name, value) != value]:
             return f"{wrong[0]} does not follow from its input"
         tokenizer = model and model.tokenizer
         if not (tokenizer and isinstance(claim.request, GenerateRequest) and stored["token_ids"]):
@@ -146,14 +148,17 @@ class Recomputation:
         tokens, reason = stored["token_ids"], stored["finish_reason"]
         if not all(0 <= token < tokenizer.vocabulary for token in tokens):
             return "a token id is not in the vocabulary"
-        written = Continuation(tokenizer, () if self._setup.facts.family == "seq2seq" else claim.request.prompt)
+        prompt = () if self._setup.facts.family == "seq2seq" else claim.request.prompt
+        if stored.get("tool_calls") or "reasoning" in stored:
+            return None if _spells_each_line(tokenizer, prompt, stored) else _MISSPELT
+        written = Continuation(tokenizer, prompt)
         written.extend(tokens[:-1])
         texts = [] if reason == "length" else [written.text]
         written.extend(tokens[-1:])
         texts += [] if reason == "eos" else [written.text]
         stops = claim.request.decoding.stop if reason == "stop" else ()
         texts += [written.text.partition(stop)[0] for stop in stops]
-        return None if stored["text"] in texts else "its text is not what its token ids spell"
+        return None if stored["text"] in texts else _MISSPELT
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
         self.rows = sum(map(len, groups.values()))
@@ -167,7 +172,11 @@ class Recomputation:
                 cells = {"error": result.error} if isinstance(result, Failure) else task.cells(result, claim.slot)
                 row = cells | claim.slot.cells | {name: claim.stored[name] for name in ("row", "key")}
                 (fresh,) = result_table([row], result_schema(task)).to_pylist()
-                wrong = [name for name in fresh if not self._agrees(claim.stored[name], fresh[name])]
+                # Rows of an earlier release have no value in a column that was added since.
+                held = (name for name in fresh if name not in task.added_columns or claim.stored.get(name) is not None)
+                wrong = [name for name in held if not self._agrees(claim.stored[name], fresh[name])]
+                # Without the same bits, two alternatives may change places. Their values are still compared.
+                wrong = [name for name in wrong if self._exact or name != "top_token_ids"]
                 if wrong == ["response"] and not self._exact:
                     wrong *= not self._agrees(*(json.loads(each["response"] or "0") for each in (claim.stored, fresh)))
                 # A near tie may also decide whether a constrained row is cut short.
@@ -237,6 +246,17 @@ def nearly_equal(stored: Any, fresh: Any, relative: float, absolute: float) -> b
     if isinstance(stored, float) and isinstance(fresh, float):
         return math.isclose(stored, fresh, rel_tol=relative, abs_tol=absolute)
     return stored == fresh
+
+
+def _spells_each_line(tokenizer: Tokenizer, prompt: Sequence[int], stored: Cells) -> bool:
+    """Thoughts and calls are cut out of a text. Exactly where is checked in the rows that are computed again."""
+    texts = [Continuation(tokenizer, prompt, with_special) for with_special in (False, True)]
+    for text in texts:
+        text.extend(stored["token_ids"])
+    lines = (line for name in ("reasoning", "text") for line in (stored.get(name) or "").splitlines())
+    words = (word for line in lines for word in (line.split() if stored.get("tool_calls") else [line]))
+    spelt = "\n".join(text.text for text in texts)
+    return all(word.rstrip(UNFINISHED) in spelt for word in words)
 
 
 def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:

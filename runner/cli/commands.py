@@ -36,6 +36,9 @@ def run_command(arguments: argparse.Namespace) -> int:
         f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
         f"reproducibility `{result.reproducibility}`{'' if result.complete else '; other shards are unfinished'}"
     )
+    if job.sampling.reasoning:
+        unfinished = result.notices.get("unfinished_thought", {}).get("count", 0)
+        summary += f"\nthoughts: {result.reasoning_tokens:,} tokens; {unfinished:,} rows never finished thinking"
     counts = ", ".join(f"{found['count']:,} {code.replace('_', ' ')}" for code, found in result.notices.items())
     _emit(
         arguments,

@@ -6,6 +6,7 @@ from textwrap import indent
 from typing import Any
 
 from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.model.thought_markers import taught_markers
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
@@ -26,6 +27,7 @@ from rowmill.schemas.stored import ErrorCount
 
 _SAMPLES = 3
 _SAMPLE_LENGTH = 1200
+_THINKING_HINT = "the model may think before it answers; sampling.reasoning: true keeps that out of the text"
 _LEFT_PAD_COST = (
     "left-padded batches share no prefix and wait for their longest row, so generating often takes 3 times as long "
     "or more; a row's bits follow its batch"
@@ -75,6 +77,8 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
                 samples.append({"row": position, **_sample(unbundle(row.request)[0], tokenizer)})
     if not capabilities_of(binding.job).takes_tokens:
         totals |= {"prompt_tokens": None, "longest_prompt": None}
+    may_think = binding.job.task.kind == "generate" and not binding.job.sampling.reasoning
+    may_think = may_think and bool(tokenizer and taught_markers(tokenizer))
     route = fit_replicas(route, rows_left.values())
     return {
         "input_files": len(plan.inputs),
@@ -94,6 +98,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "engine": route.engine,
         "left_pad_reason": route.note if route.engine == "left_pad" else None,
         "reproducibility": route.level,
+        "may_think": may_think,
         "fingerprint": plan.fingerprint.id,
         "chat": bool(model and model.own_prompter and model.prompter.chat),
         **totals,
@@ -125,6 +130,7 @@ def describe_preview(found: dict[str, Any]) -> str:
         f"runs on   {found['route']}",
         *([f"cost      {_LEFT_PAD_COST}"] if found["left_pad_reason"] else []),
         f"prompts   {sizes}; {'through the chat template' if found['chat'] else 'plain'}",
+        *([f"thoughts  {_THINKING_HINT}"] if found["may_think"] else []),
         f"reused    {found['rows_reused']:,} of {found['rows']:,} rows",
         f"new       at most {found['most_new_tokens_left']:,} tokens",
         f"output    {found['rows']:,} rows in {found['parts']:,} parts ({found['parts_finished']:,} finished), "

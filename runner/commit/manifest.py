@@ -76,6 +76,7 @@ def _commit(
         errors=errors,
         prompt_tokens=sum(footer.prompt_tokens for footer in footers),
         generated_tokens=sum(footer.generated_tokens for footer in footers),
+        reasoning_tokens=sum(footer.reasoning_tokens for footer in footers),
         run=run,
         metrics=metrics,
         notices=notices_of(plan, footers) | ungraded,

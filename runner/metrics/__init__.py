@@ -38,6 +38,8 @@ def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> Non
             raise JobError(f"{key}: two metrics are called {metric.label}. Give one a name.")
         if problem := GRADERS[metric.kind](metric, job).unfit():
             raise JobError(f"{key}: {problem}")
+        if metric.kind == "tool_accuracy" and inputs is not None and "tool_calls" not in results.names:
+            raise JobError(f"{key}: tool_accuracy needs tools. Give prompt.tools, or prompt.tools_column.")
         if inputs is not None:
             available = pa.schema(
                 {**{f.name: f.type for f in inputs}, **{job.output.prefix + f.name: f.type for f in results}}

@@ -6,6 +6,7 @@ from typing import Any
 
 from rowmill.runner.metrics.accuracy import ChoiceAccuracy, LabelAccuracy
 from rowmill.runner.metrics.base import Grader, Term
+from rowmill.runner.metrics.calls import ToolAccuracy
 from rowmill.runner.metrics.matching import ExactMatch, MajorityVote, PassAtK
 from rowmill.runner.output.results import Samples
 from rowmill.schemas.job import Job
@@ -74,6 +75,7 @@ GRADERS: dict[str, Any] = {
     "exact_match": ExactMatch,
     "pass_at_k": PassAtK,
     "majority_vote": MajorityVote,
+    "tool_accuracy": ToolAccuracy,
     "perplexity": Perplexity,
     "mean": Mean,
 }

@@ -14,6 +14,8 @@ from rowmill.schemas.stored import Plan
 
 _CELL_LENGTH = 300
 _INPUT_COLUMNS = 2
+# Calls and entities get a line each. They go by a key that only they have.
+_LISTED = {"arguments": "{name}({arguments})", "start": "{text} ({label})"}
 
 
 def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, str]]:
@@ -36,9 +38,11 @@ def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, s
     longest = sorted(inputs, key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
     results = [prefix + name for name in (*TASKS[plan.job["task"]["kind"]].headline, "error")]
     names = [f"{prefix}row", *(name for name in inputs if name in longest[:_INPUT_COLUMNS])]
-    names += [name for name in results if table[name].null_count < len(table)]
+    names += [name for name in results if name in table.column_names and table[name].null_count < len(table)]
     return [{name: _as_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
 
 
 def _as_text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(each, dict) and each.keys() & _LISTED for each in value):
+        value = "\n".join(_LISTED[min(each.keys() & _LISTED)].format(**each) for each in value)
     return "" if value is None else shorten(f"{value:.4g}" if isinstance(value, float) else str(value), _CELL_LENGTH)

@@ -63,9 +63,10 @@ class PartCounts:
     def __init__(self, results_per_row: int) -> None:
         self._step = results_per_row
         self._errors: dict[str, ErrorCount] = {}
-        self._prompt_tokens = self._generated_tokens = 0
+        self._prompt_tokens = self._generated_tokens = self._reasoning_tokens = 0
         self._tallies: dict[str, Counter[str]] = {
-            name: Counter() for name in ("prompt tokens", "new tokens", "scored tokens", "finish reasons")
+            name: Counter()
+            for name in ("prompt tokens", "new tokens", "thought tokens", "scored tokens", "finish reasons")
         }
 
     def add(self, results: pa.Table) -> None:
@@ -75,9 +76,12 @@ class PartCounts:
         self._errors = merge_errors([self._errors, count_errors(errors)])
         self._prompt_tokens += int(results["prompt_tokens"].fill_null(0).to_numpy()[:: self._step].sum())
         lengths = {"prompt tokens": results["prompt_tokens"]}
-        if "token_ids" in names:
+        if "finish_reason" in names:
             lengths["new tokens"] = generated_lengths(results)
             self._generated_tokens += pc.sum(lengths["new tokens"]).as_py() or 0
+        if "reasoning_tokens" in names:
+            lengths["thought tokens"] = results["reasoning_tokens"]
+            self._reasoning_tokens += pc.sum(results["reasoning_tokens"]).as_py() or 0
         if "scored_tokens" in names:
             lengths["scored tokens"] = results["scored_tokens"]
         for name, column in lengths.items():
@@ -93,6 +97,7 @@ class PartCounts:
             "errors": self._errors,
             "prompt_tokens": self._prompt_tokens,
             "generated_tokens": self._generated_tokens,
+            "reasoning_tokens": self._reasoning_tokens,
             "tallies": {name: dict(counts) for name, counts in self._tallies.items() if counts},
         }
 

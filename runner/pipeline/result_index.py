@@ -101,14 +101,23 @@ class ResultIndex:
                 with origin.folder.open_part(name) as part:
                     footer = part.footer
                     if (footer.fingerprint, footer.input_digest) == (expected.fingerprint, expected.input_digest):
-                        origin.footer, names = footer, self._schema.names
+                        origin.footer, has = footer, part.schema.names[part.schema.names.index(f"{footer.prefix}row") :]
+                        names = [name for name in self._schema.names if footer.prefix + name in has]
                         tables = part.tables([footer.prefix + column for column in names])
-                        named = (each.rename_columns(names).cast(self._schema) for each in tables)
+                        named = (self._completed(each.rename_columns(names)) for each in tables)
                         return list(map(self._spool.put, _with_notes(named, footer)))
             except ValueError as error:
                 problem = error if name == origin.name else problem
         _warn(origin.name, problem)
         return []
+
+    def _completed(self, stored: pa.Table) -> pa.Table:
+        """A column that an earlier release did not write is derived, or null."""
+        columns = dict(zip(stored.column_names, stored.columns, strict=True))
+        if len(columns) < len(self._schema):
+            nulls = {field.name: pa.nulls(len(stored), field.type) for field in self._schema}
+            columns = nulls | self._assignment.preparer.binding.task.derive(stored) | columns
+        return pa.table(columns).cast(self._schema)
 
 
 def _with_notes(tables: Iterator[pa.Table], footer: PartFooter) -> Iterator[pa.Table]:

@@ -81,7 +81,7 @@ class Reuse:
             "is_old": np.array([not origin.footer.rules_version for origin in origins], bool)[of_row],
             "has_same_limit": np.array([origin.has_same_limit for origin in origins], bool)[of_row],
         }
-        if "token_ids" in stored.column_names:
+        if "finish_reason" in stored.column_names:
             columns |= {"length": generated_lengths(stored), "finish_reason": stored["finish_reason"]}
         return pa.table(columns)
 

@@ -64,6 +64,8 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
         if task.reads_prompts:
             source = PromptSource(task.prompt, template, examples, schema)
             columns |= source.columns | (conditioner.columns(schema) if conditioner else set())
+            if source.tools_column:
+                task.expect_tools()
             chats = columns if task.has_own_prompts else source.columns if source.key == "messages_column" else set()
             if job.task.kind in DECODING and (job.prompt.image_column or chats):
                 images = RowImages(job, schema, set(chats))

@@ -33,7 +33,7 @@ from rowmill.schemas.stored import RULES_VERSION, FileStamp, Fingerprint, PartFo
 class Preparation:
     def __init__(self, job: Job, site: Site, overwrite: bool = False) -> None:
         self.job = job = fit_to_batch_file(for_one_run(job))
-        self._site, self._overwrite = site, overwrite
+        self._site, self._overwrite, self._keeps_columns = site, overwrite, True
         self.folder = folder = OutputFolder(job.output.uri, job.output.storage_options)
         self.earlier = earlier = folder.plan()
         self._orphans = [] if earlier else site.near_storage(folder.is_shared, folder.check_unplanned)
@@ -81,10 +81,12 @@ class Preparation:
         is_outdated = bool(earlier and earlier.rules_version < RULES_VERSION)
         salt = RULES_VERSION if earlier and is_outdated and not self._still_holds(earlier) else earlier and earlier.salt
 
-        def plan_id(inputs: Any, rows_per_part: int) -> str:
+        added = setup.task.added_columns
+
+        def plan_id(inputs: Any, rows_per_part: int, columns: tuple[str, ...] = added) -> str:
             stamps, kept = [stamp.model_dump() for stamp in inputs], setup.binding.kept.names
             deciding = fingerprint.id, stamps, self._layout, kept, rows_per_part, setup.clock, outside
-            return digest(*deciding, salt) if salt else digest(*deciding)
+            return digest(*deciding, *filter(None, [salt, columns]))
 
         unchanged = 0
         # With the earlier files, this job would have had the earlier plan.
@@ -93,6 +95,11 @@ class Preparation:
             unchanged = parts.unchanged_rows(earlier, self.inputs.stamps, self.survey) if same_columns else 0
         rows_per_part = self._rows_per_part(earlier, unchanged)
         own_id, inherited = plan_id(self.inputs.stamps, rows_per_part), {}
+        self.has_earlier_rows = bool(
+            earlier and earlier.id == plan_id(self.inputs.stamps, rows_per_part, earlier.added_columns)
+        )
+        if earlier and self.has_earlier_rows and self.was_complete and self._keeps_columns:
+            own_id, added = earlier.id, earlier.added_columns
         if earlier and earlier.id == own_id:
             inherited = earlier.inherited
         elif earlier and earlier.rows_per_part == rows_per_part:
@@ -118,7 +125,16 @@ class Preparation:
             notices=self._notices(),
             lists_as_text=(self._surveyed or self.survey).lists_as_text,
             has_images=setup.has_images,
+            added_columns=added,
         )
+
+    def gain_columns(self) -> bool:
+        """A finished table keeps an earlier release's columns until a part must be written. Whether it had them."""
+        if self.plan.added_columns == self.setup.task.added_columns:
+            return False
+        self._keeps_columns = False
+        del self.plan
+        return True
 
     @cached_property
     def _outside(self) -> str:

@@ -24,6 +24,9 @@ from rowmill.runner.prompts.truncation import cut_chat, cut_tokens
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, Prompt
 
+# Among a row's values: that its chat offers no tools.
+WITHOUT_TOOLS = "\0without tools"
+
 
 def _handle(content: Any) -> str | int:
     return content if isinstance(content, str) else id(content)
@@ -53,7 +56,9 @@ class Prompter:
         sentence = facts.sentence if job.task.kind in ("classify", "embed") else None
         own_options = sentence.chat_options if sentence else None
         converses = templated and (
-            job.task.kind == "generate" or own_options is not None or bool(settings.image_column)
+            job.task.kind == "generate"
+            or own_options is not None
+            or bool(settings.image_column or job.task.continuation_tokens_column)
         )
         converses = converses and source.key != "tokens_column"
         self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
@@ -200,7 +205,10 @@ class Prompter:
             raise RowError("bad_messages", f"the chat has an image part, and {whose}. Remove it.")
         if self._system is not None and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": self._system}, *messages]
-        return self._fit(Chat.of(messages, self._tools | options_of(prompt)))
+        options = self._tools | options_of(prompt)
+        if WITHOUT_TOOLS in values:
+            options.pop("tools", None)
+        return self._fit(Chat.of(messages, options))
 
     def _fit(self, chat: Chat) -> Chat:
         if self.images and image_parts(chat):

@@ -38,16 +38,16 @@ class PromptSource:
             require_column("prompt.examples.match_column", examples.match_column, schema)
             self.columns.add(examples.match_column)
         self._with_json = {field.name: field.type for field in schema if "arrow.json" in str(field.type)}
-        self._tools_column = settings.tools_column or None
+        self.tools_column = settings.tools_column or None
         if settings.tools_column is None and self.key == "messages_column" and "tools" in schema.names:
-            self._tools_column = "tools"
-        if self._tools_column:
-            require_column("prompt.tools_column", self._tools_column, schema)
-            self.columns.add(self._tools_column)
+            self.tools_column = "tools"
+        if self.tools_column:
+            require_column("prompt.tools_column", self.tools_column, schema)
+            self.columns.add(self.tools_column)
 
     def read(self, values: dict[str, Any]) -> Any:
         prompt = self._with_examples(values)
-        if not (column := self._tools_column):
+        if not (column := self.tools_column):
             return prompt
         tools = read_tools(self._cell(values, column), column, ", or set prompt.tools_column: false")
         return Chat.of(

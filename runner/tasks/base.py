@@ -1,5 +1,6 @@
 """What every task provides."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -92,6 +93,8 @@ class Task:
     reads_outside = False
     # Whether it takes prompts out of the row by itself, and so notes what their template drops.
     has_own_prompts = False
+    # Those of its columns that the first release did not write, though it ran such jobs.
+    added_columns: tuple[str, ...] = ()
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -117,6 +120,13 @@ class Task:
     def input_columns(self, schema: pa.Schema) -> set[str]:
         """The columns that it reads beside the prompt's. Refuses any that the input lacks."""
         return {column for template in self.templates for column in template.columns(schema)}
+
+    def expect_tools(self) -> None:
+        """The input has a column of them."""
+
+    def derive(self, stored: pa.Table) -> dict[str, pa.Array]:
+        """Those of `added_columns` that follow from the other columns of an earlier release's results."""
+        return {}
 
     def outside_version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
         """Changes with the files that these rows point to."""
@@ -146,3 +156,9 @@ class Task:
 def require_tokenizer(key: str, model: ModelView) -> None:
     if model.prompter.tokenizer is None:
         raise JobError(f"{key}: it is text, and the model has no tokenizer. Set model.tokenizer.")
+
+
+def softmax(logits: list[float]) -> list[float]:
+    highest = max(logits)
+    total = math.fsum(weights := [math.exp(logit - highest) for logit in logits])
+    return [weight / total for weight in weights]

@@ -10,7 +10,7 @@ from rowmill.backends.types.results import Scores
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.prompts.templates import Template
-from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
+from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer, softmax
 from rowmill.runner.tasks.choices import labelled_choices
 from rowmill.runner.tasks.passages import pairs
 from rowmill.runner.tasks.score import scoring_work
@@ -26,8 +26,10 @@ class ChooseTask(Task):
             "choice_index": pa.int32(),
             "choice_logprobs": pa.list_(pa.float64()),
             "choices": pa.list_(pa.string()),
+            "choice_probabilities": pa.list_(pa.float64()),
         }
     )
+    added_columns = ("choice_probabilities",)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -56,7 +58,12 @@ class ChooseTask(Task):
         if self.job.task.length_normalize:
             scores = [logprob / len(choice) for logprob, choice in zip(logprobs, choices, strict=True)]
         best = scores.index(max(scores))
-        return {"choice": choices[best], "choice_index": best, "choice_logprobs": logprobs}
+        found = {"choice": choices[best], "choice_index": best, "choice_logprobs": logprobs}
+        return found | {"choice_probabilities": softmax(logprobs)}
+
+    def derive(self, stored: pa.Table) -> dict[str, pa.Array]:
+        rows = [own and softmax(own) for own in stored["choice_logprobs"].to_pylist()]
+        return {"choice_probabilities": pa.array(rows, pa.list_(pa.float64()))}
 
     def _choices(self, values: dict[str, Any]) -> list[str]:
         column = self.job.task.choices_column

@@ -15,7 +15,7 @@ from rowmill.backends.types.results import Encoding
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.prompts.images import ImageSource
-from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
+from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer, softmax
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import digest
@@ -109,8 +109,10 @@ class ClassifyTask(_EncodingTask):
             "label_index": pa.int32(),
             "score": pa.float64(),
             "top": pa.list_(pa.struct({"label": pa.string(), "index": pa.int32(), "score": pa.float64()})),
+            "logits": pa.list_(pa.float32()),
         }
     )
+    added_columns = ("logits",)
 
     def fit(self, facts: ModelFacts) -> None:
         self._labels, self._activation = facts.labels, activation_of(facts)
@@ -122,12 +124,16 @@ class ClassifyTask(_EncodingTask):
         elif self._activation == "Tanh":
             scores = list(map(math.tanh, logits))
         elif self._activation == "Softmax":
-            highest = max(logits)
-            total = math.fsum(weights := [math.exp(logit - highest) for logit in logits])
-            scores = [weight / total for weight in weights]
+            scores = softmax(logits)
         best = sorted(range(len(logits)), key=lambda index: -logits[index])[: self.job.task.top_n]
         top = [{"label": self._labels[index], "index": index, "score": scores[index]} for index in best]
-        return {"label": top[0]["label"], "label_index": best[0], "score": scores[best[0]], "top": top}
+        return {
+            "label": top[0]["label"],
+            "label_index": best[0],
+            "score": scores[best[0]],
+            "top": top,
+            "logits": logits,
+        }
 
 
 class FillMaskTask(_EncodingTask):
@@ -166,14 +172,24 @@ class EmbedTask(_EncodingTask):
 
     def fit(self, facts: ModelFacts) -> None:
         own = sentence_settings(facts, self.job.task)
-        size = own.dense[-1][1]["out_features"] if own.dense else facts.width * len(own.poolings)
-        size = min(size, own.dimensions or size)
+        self._whole = own.dense[-1][1]["out_features"] if own.dense else facts.width * len(own.poolings)
+        if (self.job.task.dimensions or 0) > self._whole:
+            raise JobError(f"task.dimensions: the model's embeddings have only {self._whole}. Lower it.")
+        size = min(self._whole, own.dimensions or self._whole)
         self.fields = pa.schema({"embedding": pa.list_(pa.float32(), size)})
 
     def cells(self, result: Encoding, slot: Slot) -> Cells:
         if result.usage is None:
             return {"embedding": result.values}
-        if len(result.values) != (size := self.fields.field("embedding").type.list_size):
-            return {"error": f"bad_output: the server gave {len(result.values)} numbers, and {size} before."}
-        notes = " ".join(result.notes) or None
-        return {"embedding": result.values, "prompt_tokens": result.usage.prompt_tokens, "notes": notes}
+        if len(result.values) != self._whole:
+            return {"error": f"bad_output: the server gave {len(result.values)} numbers, and {self._whole} before."}
+        notes, values = " ".join(result.notes) or None, shortened(result.values, self.job.task.dimensions)
+        return {"embedding": values, "prompt_tokens": result.usage.prompt_tokens, "notes": notes}
+
+
+def shortened(embedding: list[float], dimensions: int | None) -> list[float]:
+    """For one that is already finished. If it had the length 1, it gets that again."""
+    if not dimensions or dimensions == len(embedding):
+        return embedding
+    length = math.hypot(*embedding[:dimensions]) if math.isclose(math.hypot(*embedding), 1, abs_tol=1e-2) else 1
+    return [value / (length or 1) for value in embedding[:dimensions]]

@@ -1,8 +1,6 @@
 """The lines of an OpenAI Batch file: each is one row, with its own parameters, and its reply in `out_response`."""
 
-import base64
 import json
-import struct
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +14,8 @@ from rowmill.runner.prompts.source import OPTIONS
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.runner.tasks.encode import EmbedTask
 from rowmill.runner.tasks.generate import GenerateTask
-from rowmill.runner.tasks.openai_requests import CHAT, EMBEDDINGS, RESPONSES, BatchRequest, read_request
-from rowmill.runner.tasks.openai_responses import response_body
+from rowmill.runner.tasks.openai_replies import reply_body
+from rowmill.runner.tasks.openai_requests import BatchRequest, read_request
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, Prompt
 from rowmill.schemas.stored import digest
@@ -38,6 +36,7 @@ class OpenAiBatchTask(Task):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._inner = GenerateTask(job) if job.task.kind == "generate" else EmbedTask(job)
+        self.added_columns = self._inner.added_columns
         self._views: dict[str, ModelView | JobError] = {}
 
     @property
@@ -73,11 +72,15 @@ class OpenAiBatchTask(Task):
                 for each in request.prompts
             ]
         else:
-            if request.dimensions not in (None, size := inner.fields.field("embedding").type.list_size):
+            size, asked = inner.fields.field("embedding").type.list_size, request.dimensions
+            if not (asked is None or (type(asked) is int and 0 < asked <= size)):
                 raise RowError("unsupported_parameter", f"dimensions: the model's embeddings have {size}.")
+            request = replace(request, dimensions=None) if asked == size else request
             rows = [inner.prepare({"cell": each}, identity, view) for each in request.prompts]
         slots = [row.slots for row in rows]
-        key = digest([[slot.key for slot in own] for own in slots], request.url, request.logprobs, request.base64)
+        # As in a fingerprint, what is at its default is left out.
+        form = request.url, request.logprobs, request.base64, *filter(None, [request.dimensions])
+        key = digest([[slot.key for slot in own] for own in slots], *form)
         known = slots[0][0].cells | {
             name: sum(own[0].cells[name] for own in slots)
             for name in ("prompt_tokens", "truncated_tokens")
@@ -94,20 +97,9 @@ class OpenAiBatchTask(Task):
         counted = sum(own[0]["prompt_tokens"] or 0 for own in found)
         notes = dict.fromkeys(code for cells in choices for code in (cells.get("notes") or "").split())
         first: Cells = choices[0] | {"prompt_tokens": counted, "notes": " ".join(notes) or None}
-        new = sum(cells.get("new_tokens") or len(cells.get("token_ids") or ()) for cells in choices)
         if failed := next((cells for cells in choices if cells.get("error")), None):
             return failed | {"prompt_tokens": counted}
-        if line.request.url == EMBEDDINGS:
-            data = [_embedding(index, cells["embedding"], line.request.base64) for index, cells in enumerate(choices)]
-            body = {"object": "list", "data": data, "usage": {"prompt_tokens": counted, "total_tokens": counted}}
-        elif line.request.url == RESPONSES:
-            body = response_body(first["text"], first["finish_reason"] == "length", counted, new)
-        else:
-            body = {
-                "object": "chat.completion" if line.request.url == CHAT else "text_completion",
-                "choices": [self._choice(index, cells, line.request) for index, cells in enumerate(choices)],
-                "usage": {"prompt_tokens": counted, "completion_tokens": new, "total_tokens": counted + new},
-            }
+        body = reply_body(line.request, choices, counted, slot.key, self._model.tokenizer)
         return first | {"response": json.dumps(body, ensure_ascii=False)}
 
     def _view(self, source: str) -> ModelView:
@@ -120,30 +112,19 @@ class OpenAiBatchTask(Task):
             raise RowError("bad_request", str(view).partition(": ")[2].partition(". ")[0] + ".")
         return view
 
-    def _choice(self, index: int, cells: Cells, request: BatchRequest) -> dict[str, Any]:
-        choice = {"index": index, "finish_reason": "length" if cells["finish_reason"] == "length" else "stop"}
-        logprobs: Any = None
-        if request.logprobs:
-            tokens = [self._model.prompter.text_tokenizer.decode([token]) for token in cells["token_ids"]]
-            # The end token is no part of the text.
-            pairs = list(zip(tokens, cells["token_logprobs"], strict=True))[
-                : -1 if cells["finish_reason"] == "eos" else None
-            ]
-            logprobs = {"tokens": [token for token, _ in pairs], "token_logprobs": [value for _, value in pairs]}
-            if request.url == CHAT:
-                logprobs = {
-                    "content": [{"token": t, "logprob": value, "bytes": None, "top_logprobs": []} for t, value in pairs]
-                }
-        if request.url == CHAT:
-            return choice | {"message": {"role": "assistant", "content": cells["text"]}, "logprobs": logprobs}
-        return choice | {"text": cells["text"], "logprobs": logprobs}
-
 
 def _generating(
     task: GenerateTask, request: BatchRequest, values: dict[str, Any], identity: Identity, model: ModelView
 ) -> RowWork:
     """Lines are often written for a model with a longer context, so their limit is lowered to fit."""
     sampling, own, prompter = request.sampling, request.own, model.prompter
+    if (
+        "reasoning_effort" in request.options
+        and not sampling.reasoning
+        and (task.knows_markers or not prompter.tokenises)
+    ):
+        sampling, own = sampling.model_copy(update={"reasoning": True}), own | {"reasoning": True}
+    own = own if request.several_calls or "tools" not in request.options else own | {"parallel_tool_calls": False}
     notes = prompter.notes(values)
     notes += tuple(
         ("unused_options", name) for name in prompter.unread_options(sorted(request.options.keys() - {"tools"}))[:1]
@@ -153,10 +134,5 @@ def _generating(
         if sampling.max_new_tokens > (room := model.context - max(1, prompt)):
             sampling, own = sampling.model_copy(update={"max_new_tokens": room}), own | {"max_new_tokens": room}
             notes += (("lowered_limit", ""),)
-    work = task.prepare_with(sampling, own, values, identity, model)
+    work = task.prepare_with(sampling, own, values, identity, model, request.several_calls)
     return replace(work, notes=work.notes + notes)
-
-
-def _embedding(index: int, values: list[float], packed: bool) -> dict[str, Any]:
-    vector = base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode() if packed else values
-    return {"object": "embedding", "index": index, "embedding": vector}

@@ -29,6 +29,9 @@ _SAME_NAME = (
     "ignore_eos",
     "n",
     "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
 )
 _SETTINGS = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"} | {
     name: name for name in _SAME_NAME
@@ -71,6 +74,7 @@ class BatchRequest:
     # Its chat's own, such as its tools.
     options: dict[str, Any] = field(default_factory=dict)
     notes: tuple[Note, ...] = ()
+    several_calls: bool = True
 
 
 def with_custom_ids(job: Job) -> Job:
@@ -132,28 +136,16 @@ def read_request(values: dict[str, Any], job: Job) -> BatchRequest:
             url, source, prompts, job.sampling, {}, False, form == "base64", body.pop("dimensions", None)
         )
     else:
-        # For a completion the number counts the alternatives to list, so 0 asks for the sampled token's alone.
-        wanted = body.get("logprobs", False)
-        logprobs = wanted is True if url == CHAT else type(wanted) is int and wanted == 0
-        logprobs = logprobs and capabilities_of(job).scores_tokens
-        if logprobs or wanted is False:
-            body.pop("logprobs", None)
-        options, has_stop = _chat_options(body) if asked == CHAT else {}, bool(body.get("stop"))
-        sampling, own = _sampling(body, job.sampling)
-        notes = {
-            "calls_as_text": "tools" in options and capabilities_of(job).takes_tokens,
-            "unused_stop": has_stop and not sampling.stop,
-        }
-        request = BatchRequest(
-            url,
-            source,
-            prompts,
-            sampling,
-            own,
-            logprobs,
-            options=options,
-            notes=tuple((code, "") for code in notes if notes[code]),
-        )
+        logprobs, others = _logprobs(body, url) if capabilities_of(job).scores_tokens else (False, {})
+        body = {name: value for name, value in body.items() if name != "logprobs" or value is not False}
+        several, options = True, {}
+        if asked == CHAT:
+            several, options = body.pop("parallel_tool_calls", True) is not False, _chat_options(body)
+            others |= _tool_choice(body, options, bool(job.prompt.tools))
+        has_stop = bool(body.get("stop"))
+        sampling, own = _sampling(body, job.sampling, others)
+        notes = (("unused_stop", ""),) if has_stop and not sampling.stop else ()
+        request = BatchRequest(url, source, prompts, sampling, own, logprobs, False, None, options, notes, several)
     for name, value in body.items():
         if name not in _BOOKKEEPING and not (name in _IDLE and value == _IDLE[name]):
             raise RowError(
@@ -183,15 +175,42 @@ def _chat_options(body: dict[str, Any]) -> dict[str, Any]:
     if isinstance(body.get("reasoning_effort"), str):
         options["reasoning_effort"] = body.pop("reasoning_effort")
     tools = read_tools(body.pop("tools", None), "tools")
-    choice = body.pop("tool_choice") if body.get("tool_choice") in ("auto", "none") else "auto"
-    body.pop("parallel_tool_calls", None)
-    return options | ({"tools": tools} if tools and choice == "auto" else {})
+    return options | ({"tools": tools} if tools else {})
 
 
-def _sampling(body: dict[str, Any], defaults: Sampling) -> tuple[Sampling, dict[str, Any]]:
+def _tool_choice(body: dict[str, Any], options: dict[str, Any], job_has_tools: bool) -> dict[str, Any]:
+    """Takes it out of `body`, if it is one that can be honoured."""
+    match body.get("tool_choice"):
+        case "auto" | "none" | "required" as choice:
+            pass
+        case {"type": "function", "function": {"name": str(choice)}} | {"type": "function", "name": str(choice)}:
+            pass
+        case _:
+            return {}
+    del body["tool_choice"]
+    return {"tool_choice": choice} if "tools" in options or job_has_tools or choice not in ("auto", "none") else {}
+
+
+def _logprobs(body: dict[str, Any], url: str) -> tuple[bool, dict[str, Any]]:
+    """Whether they are wanted, and the setting for their alternatives. Takes its parameters out of `body`."""
+    # A completion's number counts the alternatives, so 0 asks for the sampled token's alone.
+    if type(body.get("logprobs")) is not (int if url == COMPLETIONS else bool) or body["logprobs"] is False:
+        return False, {}
+    count = body.pop("logprobs")
+    count = count if url == COMPLETIONS else body.pop("top_logprobs", 0)
+    return True, {"top_logprobs": count} if count else {}
+
+
+def _sampling(body: dict[str, Any], defaults: Sampling, others: dict[str, Any]) -> tuple[Sampling, dict[str, Any]]:
     """Takes its parameters out of `body`."""
     names = {setting: name for name, setting in _SETTINGS.items() if name in body}
-    own = {setting: body.pop(name) for name, setting in _SETTINGS.items() if name in body}
+    own = {setting: body.pop(name) for name, setting in _SETTINGS.items() if name in body} | others
+    # Such lines have always had the keys that they have without them.
+    own = {
+        name: value
+        for name, value in own.items()
+        if not (name in _IDLE and value == _IDLE[name] == getattr(defaults, name))
+    }
     if own.get("top_k") == -1:
         own["top_k"] = 0
     if own.get("top_p") == 0:  # Only the likeliest token is left.
@@ -199,6 +218,8 @@ def _sampling(body: dict[str, Any], defaults: Sampling) -> tuple[Sampling, dict[
     if schema := _schema(body.pop("response_format", {"type": "text"})):
         own |= dict.fromkeys(CONSTRAINTS) | {"json_schema": schema, "choices": ()}
         own |= {"stop": ()} if own.get("stop") or defaults.stop else {}
+    if own.get("tool_choice", defaults.tool_choice) not in ("auto", "none") and (own.get("stop") or defaults.stop):
+        own["stop"] = ()
     try:
         sampling = Sampling.model_validate(defaults.model_dump(exclude_defaults=True) | own)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Lines for /v1/responses: each is asked as a chat, and answered in that API's own form."""
+"""Lines for /v1/responses: each is asked as a chat."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from rowmill.schemas.errors import RowError
 
 # Values that ask for nothing.
 _IDLE = {"truncation": "disabled", "include": [], "background": False}
+_LOGPROBS = ["message.output_text.logprobs"]
 
 
 def as_chat_body(body: dict[str, Any]) -> dict[str, Any]:
@@ -18,6 +19,9 @@ def as_chat_body(body: dict[str, Any]) -> dict[str, Any]:
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
         _add(item, messages)
     body["messages"] = messages
+    if body.get("include") == _LOGPROBS or body.get("top_logprobs"):
+        body["logprobs"] = True
+        body = {name: value for name, value in body.items() if (name, value) != ("include", _LOGPROBS)}
     if "max_output_tokens" in body:
         body["max_tokens"] = body.pop("max_output_tokens")
     match body.get("text"):
@@ -46,6 +50,8 @@ def _add(item: Any, messages: list[dict[str, Any]]) -> None:
             calls.append({"id": item.get("call_id"), "type": "function", "function": function})
         case {"type": "function_call_output", "output": output}:
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
+        case {"type": "reasoning"}:
+            pass  # Templates leave out the thoughts of earlier turns.
         case _:
             raise RowError(
                 "bad_request", "input: only messages, function calls and their outputs are read. Remove others."
@@ -56,25 +62,3 @@ def _chat_tool(tool: Any) -> Any:
     if not (isinstance(tool, dict) and tool.get("type") == "function" and "name" in tool):
         return tool
     return {"type": "function", "function": {name: value for name, value in tool.items() if name != "type"}}
-
-
-def response_body(text: str, is_cut: bool, prompt_tokens: int, new_tokens: int) -> dict[str, Any]:
-    """Without the ids and the time, which `export` adds."""
-    status = "incomplete" if is_cut else "completed"
-    content = [{"type": "output_text", "text": text, "annotations": []}]
-    return {
-        "object": "response",
-        "status": status,
-        "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-        "output": [{"type": "message", "role": "assistant", "status": status, "content": content}],
-        "parallel_tool_calls": False,
-        "tool_choice": "auto",
-        "tools": [],
-        "usage": {
-            "input_tokens": prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": new_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": prompt_tokens + new_tokens,
-        },
-    }

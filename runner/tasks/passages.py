@@ -56,6 +56,14 @@ def pairs(model: ModelView, values: dict[str, Any], continuations: list[str]) ->
     return Scoring(passages, len(context), truncated, condition.values)
 
 
+def given_tokens(model: ModelView, values: dict[str, Any], tokens: list[int]) -> Scoring:
+    """After the very prompt that a generation would have."""
+    condition, follows = model.condition(values), 0 if model.facts.family == "seq2seq" else len(tokens) - 1
+    context, truncated = model.prompter.tokens(values, model.context and model.context - condition.length - follows)
+    context = condition.apply(context)
+    return Scoring((Passage((*context, *tokens), len(tokens)),), len(context), truncated, condition.values)
+
+
 def document(model: ModelView, values: dict[str, Any]) -> tuple[Scoring, str | None]:
     """Windows that score each token once, after one BOS, and the text that they score."""
     prompter, content = model.prompter, model.prompter.read(values)

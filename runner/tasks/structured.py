@@ -48,14 +48,23 @@ def job_constraint(job: Job) -> Constraint | None:
 def constraint_of(sampling: Sampling) -> Constraint | None:
     """Raises RowError for one that cannot be enforced."""
     if sampling.json_schema is not None:
-        constraint = Constraint("json_schema", json.dumps(_with_null_types(sampling.json_schema), ensure_ascii=False))
-    elif sampling.regex:
+        return schema_constraint(sampling.json_schema)
+    if sampling.regex:
         constraint = Constraint("regex", sampling.regex)
     elif sampling.choices:
         constraint = Constraint("choices", json.dumps(sampling.choices, ensure_ascii=False))
     else:
         return None
     return _enforceable(constraint)
+
+
+def schema_constraint(schema: Any) -> Constraint:
+    return _enforceable(Constraint("json_schema", json.dumps(_with_null_types(schema), ensure_ascii=False)))
+
+
+def violation_of(text: str, schema: dict[str, Any]) -> str | None:
+    """Where some JSON breaks a schema."""
+    return _violation(text, json.dumps(_with_null_types(schema)))
 
 
 @lru_cache(256)

@@ -144,7 +144,7 @@ def others(gpu, dtype, every):
 
         outputs = kernels.outputs(kernels.rehearse(64, layers), replace(table, cap=30.0))
     draws = Draws.of([DrawSettings(1.0, top_k=5)], 9000)
-    outputs.draw(replace(draws, masks=np.zeros((1, 282), np.int32)))
+    outputs.draw(replace(draws, masks=np.zeros((1, 282), np.int32), top=20))
 
 
 if __name__ == "__main__":

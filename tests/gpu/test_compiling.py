@@ -13,7 +13,7 @@ from tests.gpu.compiling import SHARED_MEMORY
 EVERY = ["every"] if os.environ.get("ROWMILL_TEST_EVERY_VARIANT") else []
 KERNELS = {"_multiply", "_attend", "_embed", "_select", "_normalize", "_angles", "_rotate_and_store", "_copy"}
 KERNELS |= {"_route", "_group", "_add_weighted", "_convolve", "_remember", "_recur", "_add_given", "_normalize_runs"}
-KERNELS |= {"adjust", "find_cuts", "choose", "score"}
+KERNELS |= {"adjust", "find_cuts", "choose", "score", "likeliest"}
 TARGETS = (
     [(c, t) for c in SHARED_MEMORY for t in ("bfloat16", "float16")] if EVERY else [(80, "float16"), (90, "bfloat16")]
 )

@@ -142,8 +142,10 @@ def test_tasks_equal_those_on_the_cpu(on_cuda, mill, zoo, family, sections, colu
         {"sampling": {"temperature": 1, "regex": "(the|a) (mill|river)s?"}},
         {"sampling": {"temperature": 1, "stop": ["e", "l", " "]}},
         {"sampling": {"ignore_eos": True}, "xl_memory": {"segment_length": 2, "memory_length": 2, "sinks": 1}},
+        {"sampling": {"temperature": 1, "reasoning": {"start": "", "end": " the", "budget": 1}, "regex": "a|mill"}},
+        {"sampling": {"frequency_penalty": 1.5, "logit_bias": {7: 5}, "top_logprobs": 3}},
     ],
-    ids=["filters", "constraint", "stop", "xl"],
+    ids=["filters", "constraint", "stop", "xl", "reasoning", "shifts"],
 )
 def test_samples_are_those_of_the_cpu(on_cuda, mill, settings):
     rows = by_device(["the mill", "a river"], TEXTS)

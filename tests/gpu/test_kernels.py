@@ -308,7 +308,11 @@ def test_the_sampler_draws_what_the_cpus_draws(gpu, count, size, masked):
     found, expected = outputs_of(gpu, logits).draw(draws)(), draw_tokens(logits, 0, draws)
     assert found.tokens.tolist() == expected.tokens.tolist()
     np.testing.assert_allclose(found.logprobs, expected.logprobs, atol=2e-5)
-    scored = outputs_of(gpu, logits, 64).score(draws.outputs, found.tokens)()
+    scored = outputs_of(gpu, logits, 64).score(draws.outputs, found.tokens, draws.top)()
+    best = np.argsort(-logits[draws.outputs], kind="stable")[:, : draws.top].tolist()
+    assert found.top["token"].tolist() == expected.top["token"].tolist() == best
+    np.testing.assert_allclose(found.top["logprob"], expected.top["logprob"], atol=2e-5)
+    assert scored.top.tobytes() == found.top.tobytes()
     assert scored.logprobs.tobytes() == found.logprobs.tobytes()
     assert scored.greedy.tolist() == score_tokens(logits, draws.outputs, expected.tokens).greedy.tolist()
     assert 0 < scored.greedy.sum() < count
@@ -321,5 +325,5 @@ def test_logits_that_are_not_numbers_give_an_id_of_the_vocabulary_and_say_so(gpu
         value,
         replace(draws, histories=draws.histories[:0], history_offsets=draws.history_offsets * 0),
     )
-    tokens, logprobs = outputs_of(gpu, logits).draw(draws)()
+    tokens, logprobs, _ = outputs_of(gpu, logits).draw(draws)()
     assert set(tokens) <= set(range(draws.vocabulary)) and not np.isfinite(logprobs).any()

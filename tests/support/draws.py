@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowmill.backends.types.outputs import Draws
+from rowmill.backends.types.outputs import Draws, Shifts
 
 CHOICES = [
     [0, 1e-40, 0.3, 1, 1, 2.5],  # temperature
@@ -27,6 +27,8 @@ def random_draws(count, size, seed=0, masked=True):
     ]
     allowed = random.random((count, -(-size // 32) * 32)) < random.choice([0.002, 0.5, 1, 1], (count, 1))
     allowed[:, 5] = True
+    shifted = [random.permutation(size)[: random.choice([0, 12])] for _ in outputs]
+    amounts = random.integers(-8, 9, sum(map(len, shifted))).astype(np.float32)
     return logits, Draws(
         outputs=outputs,
         settings=settings,
@@ -37,4 +39,6 @@ def random_draws(count, size, seed=0, masked=True):
         if masked
         else np.zeros((count, 0), np.int32),
         vocabulary=size - 3,
+        shifts=Shifts(np.concatenate(shifted), amounts, np.cumsum([0, *map(len, shifted)])),
+        top=20,
     )

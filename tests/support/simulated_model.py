@@ -92,7 +92,7 @@ class SimulatedModel:
         self._drawn = dict(zip(draws.outputs.tolist(), tokens, strict=True))
         return lambda: Drawn(np.array(tokens), np.array(list(map(logprob, texts, tokens))))
 
-    def score(self, outputs, tokens):
+    def score(self, outputs, tokens, top):
         self._take_logits()
         found = np.array([logprob(self._texts[at], token) for at, token in zip(outputs, tokens.tolist(), strict=True)])
         return lambda: Scored(found, found > -2048)

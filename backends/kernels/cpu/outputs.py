@@ -23,11 +23,13 @@ class HostOutputs:
 
     def draw(self, draws: Draws) -> Pending[Drawn]:
         found = [draw_tokens(logits, first, draws[some]) for logits, first, some in self._chunks(draws.outputs)]
-        return lambda: Drawn(*map(np.concatenate, zip(*found, strict=True)))
+        return lambda: Drawn(*_joined(found))
 
-    def score(self, outputs: np.ndarray, tokens: np.ndarray) -> Pending[Scored]:
-        found = [score_tokens(logits, outputs[some] - at, tokens[some]) for logits, at, some in self._chunks(outputs)]
-        return lambda: Scored(*map(np.concatenate, zip(*found, strict=True)))
+    def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[Scored]:
+        found = [
+            score_tokens(logits, outputs[some] - at, tokens[some], top) for logits, at, some in self._chunks(outputs)
+        ]
+        return lambda: Scored(*_joined(found))
 
     def states(self) -> Pending[np.ndarray]:
         states = self._states
@@ -35,6 +37,10 @@ class HostOutputs:
 
     def _chunks(self, outputs: np.ndarray) -> Iterator[tuple[np.ndarray, int, slice]]:
         return ((self.logits(rows), rows.start, some) for rows, some in chunks_of(outputs, LOGIT_ROWS))
+
+
+def _joined(chunks: list[Any]) -> list[Any]:
+    return [None if parts[0] is None else np.concatenate(parts) for parts in zip(*chunks, strict=True)]
 
 
 class LogitModel(Protocol):

@@ -9,7 +9,7 @@ from numba import prange
 
 from rowmill.backends.kernels.cpu.compiling import ONE_CALLER, kernel, parallel_kernel
 from rowmill.backends.kernels.cpu.simd import address_of, exp, max_at, sum_at
-from rowmill.backends.types.outputs import Drawn, Draws, Scored
+from rowmill.backends.types.outputs import ALTERNATIVE, Drawn, Draws, Scored, Shifts
 
 _BUCKETS = 2048
 # Most of a vocabulary is out of the running, and is passed over this many tokens at a time.
@@ -22,13 +22,24 @@ _DROPPED = np.float32(-np.inf)
 def draw_tokens(logits: np.ndarray, first: int, draws: Draws) -> Drawn:
     """`logits` has a row for each output from `first` on."""
     arguments = draws.settings, draws.counters, draws.histories, draws.history_offsets, draws.masks.view(np.uint32)
+    rows, shifts = draws.outputs - first, draws.shifts or Shifts.none(len(draws.outputs))
     with ONE_CALLER:
-        return Drawn(*_draw_all(logits, draws.vocabulary, draws.outputs - first, *arguments))
+        tokens, logprobs = _draw_all(logits, draws.vocabulary, rows, *arguments, *shifts)
+        return Drawn(tokens, logprobs, _alternatives(logits, rows, draws.top))
 
 
-def score_tokens(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> Scored:
+def score_tokens(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray, top: int = 0) -> Scored:
     with ONE_CALLER:
-        return Scored(*_score_all(logits, rows, tokens))
+        logprobs, greedy = _score_all(logits, rows, tokens)
+        return Scored(logprobs, greedy, _alternatives(logits, rows, top))
+
+
+def _alternatives(logits: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray | None:
+    if not count:
+        return None
+    found = np.empty((len(rows), count), ALTERNATIVE)
+    found["token"], found["logprob"] = _likeliest(logits, rows, count)
+    return found
 
 
 @kernel
@@ -39,10 +50,16 @@ def _exponentials(scores: np.ndarray, top: float, out: np.ndarray) -> np.float32
 
 
 @kernel
-def _log_probability(logits: np.ndarray, token: int) -> np.float32:
+def _normalizers(logits: np.ndarray) -> tuple[np.float32, np.float64]:
+    """A log-probability is the logit less the one, and then less the other."""
     top = max_at(address_of(logits), len(logits))
-    total = _exponentials(logits, top, np.empty_like(logits))
-    return np.float32(np.float64(logits[token]) - top - np.log(np.float64(total)))
+    return top, np.log(np.float64(_exponentials(logits, top, np.empty_like(logits))))
+
+
+@kernel
+def _log_probability(logits: np.ndarray, token: int) -> np.float32:
+    top, total = _normalizers(logits)
+    return np.float32(np.float64(logits[token]) - top - total)
 
 
 @kernel
@@ -174,11 +191,15 @@ def _sample(scores: np.ndarray, stream: np.uint64) -> int:
 
 @kernel
 def _draw_one(
-    logits: np.ndarray, settings: np.ndarray, stream: np.uint64, history: np.ndarray, mask: np.ndarray
-) -> int:
+    logits: np.ndarray, settings: np.ndarray, stream: np.uint64, history: np.ndarray, mask: np.ndarray,
+    shifted: np.ndarray, amounts: np.ndarray,
+) -> int:  # fmt: skip
     temperature, top_k, top_p, min_p, penalty, filter_first = settings
     scores = logits.copy()
     penalize(scores, logits, history, penalty)
+    for index in range(len(shifted)):
+        if shifted[index] < len(scores):
+            scores[shifted[index]] += amounts[index]
     _apply_mask(scores, mask)
     top = max_at(address_of(scores), len(scores))
     if temperature == 0:
@@ -207,6 +228,9 @@ def _draw_all(
     histories: np.ndarray,
     offsets: np.ndarray,  # [draws + 1], into `histories`
     masks: np.ndarray,  # [draws, words], or no words
+    shifted: np.ndarray,
+    amounts: np.ndarray,
+    shift_offsets: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     tokens = np.empty(len(rows), np.int64)
     logprobs = np.empty(len(rows), np.float32)
@@ -214,7 +238,10 @@ def _draw_all(
         row = logits[rows[draw]]
         stream = _scramble(counters[draw, 0] + counters[draw, 1] * _GOLDEN)
         history = histories[offsets[draw] : offsets[draw + 1]]
-        tokens[draw] = _draw_one(row[:vocabulary], settings[draw], stream, history, masks[draw])
+        first, stop = shift_offsets[draw], shift_offsets[draw + 1]
+        tokens[draw] = _draw_one(
+            row[:vocabulary], settings[draw], stream, history, masks[draw], shifted[first:stop], amounts[first:stop]
+        )
         logprobs[draw] = _log_probability(row, tokens[draw])
     return tokens, logprobs
 
@@ -230,3 +257,30 @@ def _score_all(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> tupl
             better += (row[other] > row[token]) | ((row[other] == row[token]) & (other < token))
         greedy[index] = better == 0
     return logprobs, greedy
+
+
+@kernel
+def _keep_best(logits: np.ndarray, tokens: np.ndarray) -> None:
+    """By insertion: few tokens beat the worst of those kept."""
+    best = np.full(len(tokens), _DROPPED)
+    for start in range(0, len(logits), _STRETCH):
+        some = logits[start : start + _STRETCH]
+        for index in range(len(some) if max_at(address_of(some), len(some)) > best[-1] else 0):
+            if some[index] > best[-1]:
+                at = len(best) - 1
+                while at and some[index] > best[at - 1]:
+                    best[at], tokens[at] = best[at - 1], tokens[at - 1]
+                    at -= 1
+                best[at], tokens[at] = some[index], start + index
+
+
+@parallel_kernel
+def _likeliest(logits: np.ndarray, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    tokens, logprobs = np.zeros((len(rows), count), np.int32), np.empty((len(rows), count), np.float32)
+    for index in prange(len(rows)):
+        row = logits[rows[index]]
+        _keep_best(row, tokens[index])
+        top, total = _normalizers(row)
+        for rank in range(count):
+            logprobs[index, rank] = np.float64(row[tokens[index, rank]]) - top - total
+    return tokens, logprobs

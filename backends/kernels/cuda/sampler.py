@@ -9,14 +9,17 @@ import triton.language as tl
 from rowmill.backends.kernels.cuda.filters import STEP, best_by_lane, inverse_temperatures, rank_key, read_scores
 
 _GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
+# The highest that a rank key has room for.
+_LAST_ID = tl.constexpr(2**24 - 1)
 
 
 @triton.jit(do_not_specialize=["words"], do_not_specialize_on_alignment=["Rows", "Settings"])
 def adjust(
     Logits: tl.tensor, Rows: tl.tensor, Settings: tl.tensor, Masks: tl.tensor, Histories: tl.tensor, Offsets: tl.tensor,
-    Scores: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor, words: tl.tensor,
+    Shifted: tl.tensor, Amounts: tl.tensor, ShiftOffsets: tl.tensor, Scores: tl.tensor, stride: tl.tensor,
+    vocabulary: tl.tensor, words: tl.tensor,
 ) -> None:  # fmt: skip
-    """Gives each draw a row of `Scores`: its logits under its mask and its repetition penalty."""
+    """Gives each draw a row of `Scores`: its logits under its mask, its repetition penalty and its shifts."""
     draw = tl.program_id(0).to(tl.int64)
     Logits, Scores, Masks = Logits + tl.load(Rows + draw) * stride, Scores + draw * stride, Masks + draw * words
     for at in range(0, vocabulary, STEP):
@@ -31,6 +34,13 @@ def adjust(
         seen = tl.load(Histories + index, index < end, vocabulary)
         old = tl.load(Scores + seen, seen < vocabulary, 0.0)
         tl.store(Scores + seen, tl.where(old < 0, old * penalty, tl.div_rn(old, penalty)), seen < vocabulary)
+    tl.debug_barrier()
+    end = tl.load(ShiftOffsets + draw + 1)
+    for first in range(tl.load(ShiftOffsets + draw), end, STEP):
+        index = first + tl.arange(0, STEP)
+        shifted = tl.load(Shifted + index, index < end, vocabulary)
+        new = tl.load(Scores + shifted, shifted < vocabulary, 0.0) + tl.load(Amounts + index, index < end, 0.0)
+        tl.store(Scores + shifted, new, shifted < vocabulary)
 
 
 @triton.jit
@@ -83,7 +93,7 @@ def choose(
 @triton.jit(do_not_specialize_on_alignment=["Rows", "Tokens", "Logprobs", "Greedy"])
 def score(
     Logits: tl.tensor, Rows: tl.tensor, Tokens: tl.tensor, Logprobs: tl.tensor, Greedy: tl.tensor,
-    stride: tl.tensor, vocabulary: tl.tensor,
+    Normalizers: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor,
 ) -> None:  # fmt: skip
     """Drawn tokens come here too, so that scoring one repeats its bits."""
     index = tl.program_id(0)
@@ -96,5 +106,37 @@ def score(
         top, total = higher, total * tl.exp(top - higher) + tl.exp(logit - higher)
         better |= ((logit > own) | ((logit == own) & (at + tl.arange(0, STEP) < chosen))).to(tl.int32)
     highest = tl.max(top)
-    tl.store(Logprobs + index, own - highest - tl.log(tl.sum(total * tl.exp(top - highest))))
+    log_total = tl.log(tl.sum(total * tl.exp(top - highest)))
+    tl.store(Logprobs + index, own - highest - log_total)
     tl.store(Greedy + index, 1 - tl.max(better))
+    tl.store(Normalizers + 2 * index, highest)
+    tl.store(Normalizers + 2 * index + 1, log_total)
+
+
+@triton.jit
+def _order_of(Logits: tl.tensor, token: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
+    """A rank key under which the lower id wins a tie, and -1 past the vocabulary."""
+    return tl.where(
+        token < vocabulary, rank_key(tl.load(Logits + token, token < vocabulary, 0.0), _LAST_ID - token), -1
+    )
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["Rows", "Out"])
+def likeliest(
+    Logits: tl.tensor, Rows: tl.tensor, Normalizers: tl.tensor, Out: tl.tensor, stride: tl.tensor,
+    vocabulary: tl.tensor, count: tl.tensor, ROUNDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Follows `score`. Each lane knows its best token, and only the lane that has just won is read again."""
+    index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, STEP)
+    Logits, best = Logits + tl.load(Rows + index) * stride, tl.full([STEP], -1, tl.int64)
+    highest, log_total = tl.load(Normalizers + 2 * index), tl.load(Normalizers + 2 * index + 1)
+    for at in range(0, vocabulary, STEP):
+        best = tl.maximum(best, _order_of(Logits, at + lane, vocabulary))
+    for rank in range(0, count):
+        winner = tl.max(best)
+        token = (_LAST_ID - (winner & _LAST_ID)).to(tl.int32)
+        logprob = tl.load(Logits + token) - highest - log_total
+        tl.store(Out + 2 * (index * count + rank), token)
+        tl.store(Out + 2 * (index * count + rank) + 1, logprob.to(tl.int32, bitcast=True))
+        others = _order_of(Logits, token % STEP + STEP * tl.arange(0, ROUNDS), vocabulary)
+        best = tl.where(best == winner, tl.max(tl.where(others < winner, others, -1)), best)

@@ -13,6 +13,9 @@ def draw_token(logits: np.ndarray, draws: Draws, draw: int) -> int:
     history = draws.histories[draws.history_offsets[draw] : draws.history_offsets[draw + 1]]
     seen, penalty = history[history < len(scores)], settings.repetition_penalty
     scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
+    if draws.shifts:
+        tokens, amounts, _ = draws.shifts.of_draws(slice(draw, draw + 1))
+        scores[tokens[tokens < len(scores)]] += amounts[tokens < len(scores)]
     if draws.masks.shape[1]:
         scores[np.unpackbits(draws.masks[draw].view(np.uint8), bitorder="little")[: len(scores)] == 0] = -np.inf
     if settings.temperature == 0:

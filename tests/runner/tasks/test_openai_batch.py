@@ -64,14 +64,15 @@ def test_each_line_has_its_own_parameters(chatting):
 
 def test_what_cannot_be_honoured_is_that_lines_error(chatting):
     wrong = {
-        "unsupported_parameter: presence_penalty": {"messages": HELLO, "presence_penalty": 0.5},
+        "unsupported_parameter: audio": {"messages": HELLO, "audio": {"voice": "alloy"}},
+        "bad_setting: presence_penalty": {"messages": HELLO, "presence_penalty": 5},
         "bad_tools": {"messages": HELLO, "tools": [{"type": "function"}]},
-        "unsupported_parameter: tool_choice": {"messages": HELLO, "tool_choice": "required"},
+        "bad_tools: tool_choice": {"messages": HELLO, "tool_choice": "required"},
         "unsupported_parameter: chat_template_kwargs": {
             "messages": HELLO,
             "chat_template_kwargs": {"chat_template": "x"},
         },
-        "unsupported_parameter: logprobs": {"prompt": "a", "logprobs": 5},
+        "unsupported_parameter: echo": {"prompt": "a", "echo": True},
         "bad_setting: max_tokens": {"prompt": "a", "max_tokens": -1},
         "bad_setting: json_schema": {
             "prompt": "a",
@@ -125,7 +126,7 @@ def test_what_a_line_does_not_get_is_counted(chatting):
     run = chatting.run(requests, input=BATCH)
     assert run.error_codes == [None] * 5
     assert run.notices == dict.fromkeys(
-        ["lowered_limit", "unused_stop", "unused_options", "unused_tools", "calls_as_text"], 1
+        ["lowered_limit", "unused_stop", "unused_options", "unused_tools", "unknown_call_format"], 1
     )
     assert run["out_prompt_tokens"][0] + len(run["out_token_ids"][0]) <= 256
     assert run["out_prompt_tokens"][4] > run["out_prompt_tokens"][0]
@@ -137,7 +138,7 @@ def test_embeddings(mill):
         lines(
             {"input": ["a stone", "the river"]},
             {"input": "the river", "encoding_format": "base64"},
-            {"input": "a", "dimensions": 3},
+            {"input": "a", "dimensions": 3000},
         )
     )
     run = mill.run(input=BATCH, sampling=None, hardware={"max_batch_rows": 1})

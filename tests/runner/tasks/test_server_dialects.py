@@ -2,6 +2,7 @@
 
 import pytest
 
+from rowmill.schemas import JobError
 from tests.support.inference_servers import mock_server, served
 
 
@@ -17,14 +18,56 @@ def test_thoughts_are_counted_also_when_rows_are_reused(mill, owner, field):
     replies = {
         "done": chat_reply({"content": "4", field: "2 + 2"}),
         "cut": chat_reply({"content": None, field: "2 +"}, "length"),
-        "call": chat_reply({"content": None, "tool_calls": [{"function": {"name": "add"}}]}, "tool_calls"),
     }
-    expected = {"server_reasoning": 2, "server_no_answer": 1, "server_tool_calls": 1}
+    expected = {"server_reasoning": 2, "server_no_answer": 1}
     with mock_server(owner=owner, fault=lambda _, text: replies.get(text)) as mock:
         run = mill.run(list(replies), "out", **served(mock.url))
-        assert (run["out_text"], run.notices) == (["4", "", ""], expected)
+        assert (run["out_text"], run.notices) == (["4", ""], expected)
         again = mill.run([*replies, "plain"], "out", **served(mock.url))
     assert (again.result.rows_computed, again.notices) == (1, expected)
+
+
+def test_thoughts_are_stored_whether_or_not_the_server_parses_them(mill):
+    replies = {
+        "field": chat_reply({"content": "4. Done", "reasoning": "2 + 2."}),
+        "text": chat_reply({"content": "2 + 2.\n</think>\n\n4. Done"}),
+        "cut": chat_reply({"content": None, "reasoning_content": "2 +"}, "length"),
+    }
+    with mock_server(owner="vllm", fault=lambda _, text: replies.get(text)) as mock:
+        run = mill.run(list(replies), sampling={"reasoning": True, "stop": "."}, **served(mock.url))
+        with pytest.raises(JobError, match=r"sampling\.reasoning\.budget: a server cannot"):
+            mill.run(["a"], sampling={"reasoning": {"budget": 5}}, **served(mock.url))
+    assert (run["out_reasoning"], run["out_text"]) == (["2 + 2.", "2 + 2.", "2 +"], ["4", "4", ""])
+    assert run.notices == {"unfinished_thought": 1} and "stop" not in mock.seen[0][2]
+
+
+@pytest.mark.parametrize(
+    ("owner", "sent"), [("vllm", {"type": "function", "function": {"name": "add"}}), ("llamacpp", "required")]
+)
+def test_calls_are_stored_and_a_required_one_is_checked(mill, owner, sent):
+    def calling(arguments):
+        return chat_reply({"tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}, "tool_calls")
+
+    replies = {"right": calling('{"a": 1}'), "wrong": calling('{"a": "x"}'), "none": chat_reply({"content": "1"})}
+    tools = [{"name": "add", "parameters": {"properties": {"a": {"type": "integer"}}}}, {"name": "rest"}]
+    with mock_server(owner=owner, fault=lambda _, text: replies.get(text)) as mock:
+        run = mill.run(list(replies), prompt={"tools": tools}, sampling={"tool_choice": "add"}, **served(mock.url))
+    assert run["out_tool_calls"][0] == [{"name": "add", "arguments": '{"a": 1}'}]
+    assert (run.error_codes, mock.seen[0][2]["tool_choice"]) == ([None, "bad_output", "bad_output"], sent)
+
+
+def test_alternatives_and_shifts_need_a_server_that_has_them(mill):
+    top = [{"token": f"token_id:{token}", "logprob": value} for token, value in ((9, -3.0), (4, -1.0), (5, -2.0))]
+    status, reply = chat_reply({"content": "a"})
+    reply["choices"][0]["logprobs"] = {"content": [top[0] | {"top_logprobs": top}]}
+    sampling = {"top_logprobs": 2, "presence_penalty": 0.5, "logit_bias": {4: 1}}
+    with mock_server(owner="vllm", fault=lambda *_: (status, reply)) as mock:
+        run = mill.run(["a"], sampling=sampling, **served(mock.url))
+    assert (run["out_top_token_ids"], run["out_top_logprobs"]) == ([[[4, 5]]], [[[-1, -2]]])
+    assert (mock.seen[0][2]["presence_penalty"], mock.seen[0][2]["logit_bias"]) == (0.5, {"4": 1})
+    for owner, key in (("sglang", "top_logprobs"), ("llamacpp", "presence_penalty")):
+        with mock_server(owner=owner) as mock, pytest.raises(JobError, match=rf"sampling\.{key}"):
+            mill.run(["a"], sampling=sampling, **served(mock.url))
 
 
 def test_a_full_queue_is_waited_for(mill):

@@ -1,0 +1,45 @@
+"""A folder that an earlier release wrote without a column gains it at its next change, and computes no row again."""
+
+import pyarrow as pa
+import pytest
+
+from rowmill.runner.audit.verify import verify
+from rowmill.runner.cli import main
+from rowmill.runner.planning import binding
+from tests.support.encoders import saved
+from tests.support.texts import prompts
+
+ROWS = prompts(7, longest=9)
+JOBS = {
+    "out_choice_probabilities": {"task": {"kind": "choose", "choices": ["a", "the mill"]}},
+    "out_token_ids": {"task": {"kind": "score"}, "sampling": {"logprobs": True}},
+    "out_logits": {"task": {"kind": "classify"}, "model": {"uri": "model"}},
+}
+
+
+@pytest.mark.parametrize("change", ["a new row", "half finished", "a lost part", "a shard"])
+@pytest.mark.parametrize("column", JOBS)
+def test_it_is_derived_or_null(mill, monkeypatch, column, change, log):
+    saved(mill.folder / "model", "BertForSequenceClassification")
+    job, task_of = JOBS[column] | {"output": {"rows_per_part": 2}}, binding.task_of
+
+    def as_released(job):
+        task = task_of(job)
+        task.fields, task.added_columns = pa.schema([each for each in task.fields if f"out_{each.name}" != column]), ()
+        return task
+
+    with monkeypatch.context() as patch:
+        patch.setattr(binding, "task_of", as_released)
+        old = mill.run(ROWS[:6], "out", **job)
+    assert column not in old.table.column_names and mill.run(ROWS[:6], "out", **job).table == old.table
+    assert verify(str(old.folder), 9, 0, [])["problems"] == [] and main(["show", str(old.folder)]) == 0
+    rows = ROWS if change == "a new row" else ROWS[:6]
+    for name in {"a new row": [], "a lost part": ["data/part-00002.parquet"]}.get(
+        change, ["data/part-00002.parquet", "_SUCCESS"]
+    ):
+        (old.folder / name).unlink()
+    new, fresh = mill.run(rows, "out", shard=(0, 1) if change == "a shard" else None, **job), mill.run(rows, **job)
+    kept = 6 if change == "a new row" else 4
+    assert new.result.rows_reused == kept and new.table.drop(column) == fresh.table.drop(column)
+    assert new[column] == ([None] * kept + fresh[column][kept:] if column == "out_logits" else fresh[column])
+    assert verify(str(new.folder), 9, 0, [])["problems"] == []
