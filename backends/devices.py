@@ -58,7 +58,7 @@ def interprets_cuda() -> bool:
 
 
 def host_machine(libraries: tuple[str, ...]) -> Machine:
-    return Machine("cpu", _cpu_name(), 1, _memory(), _cores(), libraries)
+    return Machine("cpu", _cpu_name(), 1, host_memory(), _cores(), libraries)
 
 
 def find_machine(accelerator: str) -> Machine:
@@ -107,5 +107,5 @@ def _cores() -> int:
     return min([allowed, *core_limits()])
 
 
-def _memory() -> int:
+def host_memory() -> int:
     return min([psutil.virtual_memory().total, *memory_limits()])

@@ -14,7 +14,10 @@ Note = tuple[str, str]
 
 # Each follows a count.
 _MESSAGES = {
-    "empty_input": "input rows, so the table is empty. Check input.uri and input.limit.",
+    "empty_input": "input rows, so the table is empty. Check input.uri, input.where and input.limit.",
+    "empty_step": "rows came out of the step, so its table is empty.",
+    "dropped_rows": "rows are left out, since the step's function returned None or an empty list for them.",
+    "filtered_rows": "rows do not meet input.where, and are left out.",
     "skipped_outputs": "files lie in output folders and are skipped, such as {}. Name one in input.uri to read it.",
     "skipped_formats": "files of another format are skipped, such as {}. input.uri and input.format choose the files.",
     "skipped_unlisted": "files are not in their table's own index and are skipped, such as {}. "
@@ -63,10 +66,12 @@ _MESSAGES = {
     "list_like_target": "targets of {} are texts that look like lists, and count as one answer each. "
     "Store a real list in `target` to mean several.",
     "no_value": "rows have no number to average and are left out of {}. Check its `column` or `per`.",
+    "no_grade": "rows are left out of {}, since its function returned None for them.",
+    "grader_failed": "rows could not be graded: {}",
     "unchecked": "rows were written by an earlier release, which misread some chats, tables and models. "
     "Run the job again: it computes only the rows that would differ.",
 }
-_DETAIL_LENGTH = 200
+_DETAIL_LENGTH = 400
 
 
 def notice(code: str, count: int, detail: str = "") -> Notices:

@@ -24,6 +24,7 @@ _OTHER_NAMES = {
     "workers": "hardware.data_parallel",
     "torch_dtype": "model.dtype",
 }
+_OTHER_TOP_KEYS = ["extends", "steps", "matrix"]
 _NAMES_FOR_URI = ("path", "name", "url", "file", "dir")
 # pydantic puts the branch of a union into an error's location, among the keys.
 _UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|function-\w+|TemperatureRange)$")
@@ -96,7 +97,7 @@ def _all_keys(section: type[Section] = Job, around: Key = ()) -> Iterator[Key]:
 
 def _child_names(around: Key) -> list[str]:
     named = tuple(part for part in around if not part.isdigit())
-    return [key[-1] for key in _all_keys() if key[:-1] == named] + ([] if around else ["extends"])
+    return [key[-1] for key in _all_keys() if key[:-1] == named] + ([] if around else _OTHER_TOP_KEYS)
 
 
 def _suggest_key(around: Key, name: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
 
@@ -19,6 +19,11 @@ class Section(BaseModel):
         hide_input_in_errors=True,
         defer_build=True,
     )
+
+
+class Stored(Section):
+    storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """Passed to the fsspec file system. Never written to logs or results."""
 
 
 def wrong(key: str, reason: str) -> PydanticCustomError:
@@ -44,8 +49,16 @@ def _no_boolean(value: Any) -> Any:
     return value
 
 
+def _names_a_function(text: str) -> str:
+    file, _, name = text.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ValueError("it should name a file and a function in it, as in clean.py:tidy")
+    return text
+
+
 Auto = Literal["auto"]
 Name = Annotated[str, Field(min_length=1)]
+Function = Annotated[str, AfterValidator(_names_a_function)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_boolean)]

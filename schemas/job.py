@@ -1,15 +1,15 @@
 """The job: every setting, documented at its field."""
 
-import codecs
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from rowmill.schemas.conditioning import Conditioning
-from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, wrong
+from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, Stored, wrong
 from rowmill.schemas.hardware import Hardware
+from rowmill.schemas.inputs import Input
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.sampling import Sampling
 from rowmill.schemas.secrets import Redactor
@@ -19,58 +19,6 @@ PROMPT_SOURCES = ("column", "template", "template_file", "messages_column", "tok
 Dtype = Literal["float32", "bfloat16", "float16"]
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 Value = TypeVar("Value")
-
-
-class Stored(Section):
-    storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
-    """Passed to the fsspec file system. Never written to logs or results."""
-
-
-class Input(Stored):
-    """The rows to process."""
-
-    uri: Annotated[Names, Field(min_length=1)]
-    """A file, folder, glob or list of them, on any fsspec file system. Files are read in the order of their paths."""
-    format: Literal[
-        "auto", "parquet", "delta", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "openai_batch", "images"
-    ] = "auto"
-    """`auto` goes by the file extension, and finds a Delta table. `openai_batch` must be named."""
-    encoding: Name = "auto"
-    """The encoding of a text format. `auto` finds UTF-8, UTF-16 and Windows-1252."""
-    delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"
-    """CSV only. `auto` finds a comma, semicolon, tab or bar."""
-    quoting: Auto | Literal[False] = "auto"
-    """CSV only. `false` takes quotes for ordinary characters, as many tab-separated files need."""
-    sheet: Name = "auto"
-    """xlsx only: a sheet's name, or its number from 1. `auto` is the only one with data, or with the job's columns."""
-    header_row: Auto | Count = "auto"
-    """CSV and xlsx: the line of the column names, from 1. `auto` finds it below a title."""
-    column_names: Names = ()
-    """CSV and xlsx: the names of the columns of a table that has no header."""
-    id_column: Names = ()
-    """One or more columns that identify a row, unique and stable. Without it a row's identity is its position."""
-    keep_columns: Literal["all"] | Names = "all"
-    """The input columns that are copied to the output, with their types."""
-    limit: Natural | None = None
-    """Process only the first rows."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, name: str) -> str:
-        try:
-            if name != "auto":
-                "".encode(codecs.lookup(name).name)
-        except LookupError:
-            raise ValueError("no such text encoding. Try utf-8, utf-16 or cp1252") from None
-        return name
-
-    @model_validator(mode="after")
-    def _check_column_names(self) -> Self:
-        if self.column_names and self.header_row != "auto":
-            raise wrong("column_names", "it is for a table without a header, and header_row names one. Keep one")
-        if len(set(self.column_names)) < len(self.column_names):
-            raise wrong("column_names", "a name is given twice. Give each column its own")
-        return self
 
 
 class FewShot(Section):
@@ -218,6 +166,8 @@ class Job(Section):
     _interpolated: frozenset[str] = PrivateAttr(default=frozenset())
     # Whether the job file read ${now}.
     _reads_clock: bool = PrivateAttr(default=False)
+    # Python that only an output folder names. That may be a stranger's, so it is never run.
+    _stored_python: frozenset[str] = PrivateAttr(default=frozenset())
     # During a run: what has been read from the small files that it names. Its copies share this.
     _files: dict[str, Any] | None = PrivateAttr(default=None)
 

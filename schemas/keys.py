@@ -26,17 +26,30 @@ PATH_KEYS = (
     "conditioning.codebooks",
     "sampling.json_schema",
 )
-HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter")
+HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter", "input.chunk.tokenizer")
+# They name a function as FILE:NAME.
+PYTHON_KEYS = ("metrics.function", "python")
+
+
+def setting_of(key: Key) -> Key:
+    """The key of a single job that a key under `steps` or `matrix` stands for."""
+    if key[:1] == ("matrix",) and len(key) > 2:
+        key = (*key[1].split("."), *key[3:])
+    return key[2:] if key[:1] == ("steps",) else key
 
 
 def dotted(key: Key) -> str:
     """The name of a setting, without the positions in lists."""
-    return ".".join(part for part in key if not part.isdigit())
+    return ".".join(part for part in setting_of(key) if not part.isdigit())
+
+
+def is_data(key: Key) -> bool:
+    return setting_of(key)[:2] in DATA_KEYS
 
 
 def is_literal(key: Key) -> bool:
     """Text meant for the model, or a pattern: no interpolation, and outside a schema no value is read as a number."""
-    return key[:2] in DATA_KEYS or dotted(key) in TEXT_KEYS + _TEXT_LIST_KEYS
+    return is_data(key) or dotted(key) in TEXT_KEYS + _TEXT_LIST_KEYS
 
 
 def leaves(container: Any, key: Key = ()) -> Iterator[tuple[Any, Any, Key]]:

@@ -5,20 +5,24 @@ boolean only when nothing is lost; the rest stays text, and the schema converts 
 """
 
 import json
+import os
 import posixpath
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import BaseModel
 
 from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence, without_code_fence
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import PROMPT_SOURCES
-from rowmill.schemas.keys import DATA_KEYS, SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_literal
+from rowmill.schemas.keys import SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_data, is_literal, leaves, setting_of
 from rowmill.schemas.secrets import hide_uri_secrets
 
+COMMAND_LINE = "command line"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 _NO_BREAK_SPACE = re.compile(r"^ *(\xa0|\w+:\xa0)", re.MULTILINE)
@@ -34,6 +38,8 @@ _DEEPEST_YAML, _DEEPEST_JSON = 48, 120
 class Origin:
     label: str  # "job.yaml:12" or "command line"
     folder: str  # what a relative path written there is relative to
+    # Whether it is part of an output folder, or was reached through one.
+    is_stored: bool = False
 
 
 @dataclass
@@ -54,24 +60,37 @@ class Layer:
 
     def update(self, above: "Layer") -> None:
         """Lay `above` over this layer: null clears a key, and a new prompt source replaces the old."""
-        old, new = self.values.get("prompt"), above.values.get("prompt")
-        if isinstance(old, dict) and isinstance(new, dict) and any(new.get(s) is not None for s in PROMPT_SOURCES):
-            for source in PROMPT_SOURCES:
-                old.pop(source, None)
         _merge(self.values, above.values, ())
         self.origins.update(above.origins)
 
+    def copy(self) -> "Layer":
+        return Layer(json.loads(json.dumps(self.values)), dict(self.origins))
+
+    def moved(self, value: Any, source: Key, target: Key) -> "Layer":
+        """A layer that gives the key `target` the value that was written at `source`."""
+        inner = {target + key[len(source) :]: own for key, own in self.origins.items() if key[: len(source)] == source}
+        for part in reversed(target):
+            value = {part: value}
+        return Layer(value, {target: self.origin_of(source)} | inner).copy()
+
 
 def _merge(below: dict[str, Any], above: dict[str, Any], key: Key) -> None:
+    if setting_of(key) == ("prompt",) and any(above.get(source) is not None for source in PROMPT_SOURCES):
+        for source in PROMPT_SOURCES:
+            below.pop(source, None)
     for name, value in above.items():
-        if value is None:
+        inner, old = (*key, name), below.get(name)
+        # A step's null has yet to clear the default that it is laid over.
+        if value is None and not (key[:1] == ("steps",) and (len(key) > 1 or old is None)):
             below.pop(name, None)
-        elif isinstance(value, dict) and (*key, name) != SCHEMA_KEY:
-            if not isinstance(below.get(name), dict):
-                below[name] = {}
-            _merge(below[name], value, (*key, name))
-        else:
+        elif not isinstance(value, dict) or setting_of(inner) == SCHEMA_KEY:
             below[name] = value
+        elif isinstance(old, list) and value and value.keys() <= set(map(str, range(len(old)))):
+            _merge(items := {str(at): item for at, item in enumerate(old)}, value, inner)
+            below[name] = list(items.values())
+        else:
+            below[name] = old if isinstance(old, dict) else {}
+            _merge(below[name], value, inner)
 
 
 def locate(path: str, folder: str) -> str:
@@ -138,13 +157,41 @@ def file_layer(uri: str, children: tuple[str, ...] = (), spent: _Spent | None = 
     own = builder.parse(read_text(uri), ())
     if not isinstance(own, dict):
         raise JobError(f"{uri}: a job file holds keys such as input, model and output. `rowmill init` writes one.")
+    layer = _extended(own, uri, folder, children, spent)
+    is_stored = any("/_rowmill/" in each for each in (*children, uri))
+    layer.update(Layer(own, {key: replace(each, is_stored=is_stored) for key, each in builder.origins.items()}))
+    return layer
+
+
+def _extended(own: dict[str, Any], name: str, folder: str, children: tuple[str, ...], spent: _Spent) -> Layer:
+    """The files that `own` extends. It loses that key."""
     parents = own.pop("extends", None) or []
     layer = Layer()
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
-            raise JobError(f"{uri}: extends: give a path or a list of paths.")
-        layer.update(file_layer(locate(parent, folder), (*children, uri), spent))
-    layer.update(Layer(own, builder.origins))
+            raise JobError(f"{name}: extends: give a path or a list of paths.")
+        layer.update(file_layer(locate(parent, folder), (*children, name), spent))
+    return layer
+
+
+def dict_layer(settings: Mapping[str, Any]) -> Layer:
+    """A job that a program gives. Its paths are relative to the current folder."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, BaseModel):
+            return value.model_dump(mode="json", exclude_unset=True)
+        return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+
+    try:
+        own = json.loads(json.dumps(dict(settings), default=plain))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise JobError(
+            f"the job: {describe(error)}. It holds what a job file can: text, numbers, paths, lists and dicts. "
+            "Name a function as FILE:NAME."
+        ) from None
+    folder = str(Path.cwd())
+    layer = _extended(own, "the job", folder, (), _Spent())
+    layer.update(Layer(own, dict.fromkeys([(), *(key for _, _, key in leaves(own))], Origin("the job", folder))))
     return layer
 
 
@@ -180,13 +227,15 @@ def override_layer(override: str) -> Layer:
         raise JobError(f"command line: an override is larger than {_MOST_BYTES >> 20} MiB. Keep data in the input.")
     name, equals, text = override.partition("=")
     key = tuple(name.strip().split("."))
-    if key[:2] == SCHEMA_KEY and len(key) > 2:
+    if key[0] == "matrix" and len(key) > 1 and all(key):
+        key = ("matrix", ".".join(key[1:]))
+    if setting_of(key)[:2] == SCHEMA_KEY and len(setting_of(key)) > 2:
         raise JobError("command line: sampling.json_schema is one value. Give the whole schema, or its file.")
     if len(key) > _DEEPEST_YAML:
         raise _too_deep("command line", _DEEPEST_YAML)
     if not equals or not all(key):
         raise JobError(f"command line: {name!r} is not an override. Write key=value, as in sampling.seed=1.")
-    builder = _Builder("command line", str(Path.cwd()), numbered=False)
+    builder = _Builder(COMMAND_LINE, str(Path.cwd()), numbered=False)
     enclosed = text[:1] + text[-1:] if len(text) > 1 else ""
     if enclosed in ("''", '""') or (enclosed in ("[]", "{}") and dotted(key) not in TEXT_KEYS):
         value = builder.parse(text, key)
@@ -202,7 +251,7 @@ def override_layer(override: str) -> Layer:
 def _bare_value(text: str, key: Key) -> Any:
     if text in _NULLS:
         return None
-    in_schema = key[:2] in DATA_KEYS
+    in_schema = is_data(key)
     if is_literal(key) and not in_schema:
         return text
     if text in _BOOLEANS:

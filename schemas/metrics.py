@@ -4,34 +4,40 @@ from typing import Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from rowmill.schemas.fields import Count, Name, Section, check_applies, wrong
+from rowmill.schemas.fields import Count, Function, Name, Section, check_applies, wrong
 from rowmill.schemas.patterns import Pattern
 
 _MATCHING = ("target", "regex", "target_regex", "match", "ignore", "ignore_case")
 _KEYS = {
-    "accuracy": ("target", "first_index"),
+    "accuracy": ("target", "first_index", "length_normalize"),
+    "f1": (*_MATCHING, "first_index", "length_normalize"),
     "exact_match": _MATCHING,
     "pass_at_k": (*_MATCHING, "k"),
     "majority_vote": _MATCHING,
     "tool_accuracy": ("target",),
     "perplexity": ("per",),
     "mean": ("column",),
+    "python": ("function",),
 }
 
 
 class Metric(Section):
     """One figure, with its standard error."""
 
-    kind: Literal["accuracy", "exact_match", "pass_at_k", "majority_vote", "tool_accuracy", "perplexity", "mean"]
+    kind: Literal[
+        "accuracy", "f1", "exact_match", "pass_at_k", "majority_vote", "tool_accuracy", "perplexity", "mean", "python"
+    ]
     """What to compute."""
     name: Name | None = None
-    """What to call it. By default its kind, with `k`, `per` or `column`."""
+    """What to call it. By default its kind, with `k`, `per` or `column`, or its function's name."""
     by: Name | None = None
     """A column; the metric is also given for each of its values."""
     target: Name | None = None
     """The column with the right answer, or a list of right answers. An integer is a choice's index."""
     first_index: Literal[0, 1] = 0
-    """`accuracy` of `choose` and `classify`: the number that stands for the first choice or label."""
+    """For `choose` and `classify`: the number that stands for the first choice or label."""
+    length_normalize: bool = False
+    """For `choose`: grade the choice with the highest log-probability per character, as `acc_norm` does."""
     regex: Name | None = None
     """Extracts the answer from the generated text: its first group that took part, else the whole match."""
     target_regex: Name | None = None
@@ -47,12 +53,16 @@ class Metric(Section):
     per: Literal["token", "word", "byte", "row"] = "token"
     """`perplexity`: what the log-probability is averaged over."""
     column: Name | None = None
-    """`mean`: a column of numbers or booleans, from the input or the results."""
+    """`mean`: a column of numbers or booleans, from the input or the results, or a path such as `out_json.score`."""
+    function: Function | None = None
+    """`python`: `FILE:NAME` of a function from a row to a number, a bool, None or a dict of those."""
 
     @property
     def label(self) -> str:
         named = {"perplexity": f"perplexity_per_{self.per}", "mean": f"mean_{self.column}"}
-        return self.name or (f"pass_at_{self.k}" if self.k else named.get(self.kind, self.kind))
+        named["python"] = (self.function or "").rpartition(":")[2]
+        own = f"pass_at_{self.k}" if self.k else named.get(self.kind, self.kind)
+        return self.name or own + "_norm" * self.length_normalize
 
     @field_validator("regex", "target_regex", "ignore")
     @classmethod
@@ -65,6 +75,8 @@ class Metric(Section):
         check_applies(self, _KEYS)
         if self.kind == "mean" and not self.column:
             raise wrong("column", "it is required. Name the column to average")
+        if self.kind == "python" and not self.function:
+            raise wrong("function", "it is required. Name it as in graders.py:grade")
         if self.kind != "accuracy" and "target" in _KEYS[self.kind] and not self.target:
             raise wrong("target", "it is required. Name the column with the right answers")
         return self

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from rowmill.schemas.job import Job, redactor_of
-from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, dotted, is_literal, leaves
+from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, PYTHON_KEYS, dotted, is_literal, leaves
 
 # Any other setting is a choice among fixed words, a column's name or text for the model.
 _MAY_HOLD_SECRETS = (
     *PATH_KEYS, *HUB_OR_PATH_KEYS, "model.revision", "model.subfolder", "params", "prompt.chat_options",
-    "hardware.server.urls", "hardware.server.model", "hardware.server.api_key_env",
+    *PYTHON_KEYS, "input.where", "sql", "hardware.server.urls", "hardware.server.model", "hardware.server.api_key_env",
 )  # fmt: skip
 
 

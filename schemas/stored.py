@@ -7,9 +7,9 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
@@ -228,6 +228,11 @@ class Plan(Versioned):
         return fields | {"batch_limits": limits | own}
 
     @property
+    def runs_model(self) -> bool:
+        """False for a step of SQL or Python. Its input rows and their schema are then those of its own table."""
+        return "sql" not in self.job
+
+    @property
     def parts(self) -> int:
         """An empty input still has one part, which carries the schema."""
         return max(1, -(-self.input_rows // self.rows_per_part))
@@ -370,6 +375,8 @@ class Manifest(Versioned):
     notices: dict[str, Notice] = {}
     # The digests of the job file, its examples and the report, by name. The first release wrote none.
     files: dict[str, str] = {}
+    # A digest of the file of each Python metric, by the metric's name.
+    graders: dict[str, str] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -378,3 +385,22 @@ class Manifest(Versioned):
         if fields.get("engines") == ["left_pad"] and _ran_on_jax(fields):
             return fields | {"engines": ["paged"]}
         return fields | {"reproducibility": "none"} if fields.get("engines") == ["left_pad", "packed"] else fields
+
+
+class Member(Record):
+    """One step or combination. Its folder has its name."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
+    # A combination's, by key.
+    values: dict[str, Any] = {}
+    # Why it failed in the last run.
+    error: str | None = None
+
+
+class Overview(Versioned):
+    """`_rowmill/overview.json`: what the folder of a job with steps or a matrix holds."""
+
+    kind: Literal["steps", "matrix"]
+    members: Annotated[tuple[Member, ...], Field(min_length=1)]
+    # Of the members' records, when the report was written. Empty before that.
+    digest: str = ""

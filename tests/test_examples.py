@@ -9,7 +9,12 @@ from tests.support.scripted import chat_model
 from tests.support.texts import CHAT_TEMPLATE
 from tests.support.vision_language import saved_model
 
-EXAMPLES = sorted((Path(__file__).parents[1] / "jobs").glob("*.yaml"))
+# tests/runner/steps/test_starters.py runs the others.
+EXAMPLES = sorted(
+    path
+    for path in (Path(__file__).parents[1] / "jobs").glob("*.yaml")
+    if path.stem not in ("synthetic", "grid", "documents")
+)
 # To spare the downloads, these run on tiny models of the same class.
 STAND_INS = {
     "seq2seq": "T5ForConditionalGeneration",

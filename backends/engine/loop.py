@@ -1,6 +1,6 @@
 """The one loop for decoders: schedule a batch, run it, and settle its results."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from loguru import logger
 
@@ -9,11 +9,19 @@ from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.protocols import Collected, Head, Outcome, Scheduler, Stepper
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import TOO_LARGE, Progress
+from rowmill.backends.types.route import Route
 from rowmill.backends.types.sequence import Batch
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, stepper: Stepper, head: Head, plan_ahead: bool = False) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        stepper: Stepper,
+        head: Head,
+        plan_ahead: bool = False,
+        head_for: Callable[[Route], Head] | None = None,
+    ) -> None:
         """With `plan_ahead`, a step is settled only when the device has been given the next, and so while that runs.
 
         The stepper must then take a `pending_token`. A row that ends by what it drew is retired a step late.
@@ -21,6 +29,11 @@ class Engine:
         self._scheduler, self._stepper, self._head, self._plan_ahead = scheduler, stepper, head, plan_ahead
         self._counters = scheduler.counters
         self._unsettled: Pending[Collected] | None = None
+        self._head_for = head_for
+
+    def take_up(self, route: Route) -> None:
+        assert self._head_for is not None
+        self._head = self._head_for(route)
 
     def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
         pending = iter(groups)

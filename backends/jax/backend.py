@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numba
@@ -38,12 +39,12 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     architecture, grid = read_architecture(facts.config), device_grid(route)
     numba.set_num_threads(1 if route.devices[0] == "cpu" else min(route.limits.threads, numba.config.NUMBA_NUM_THREADS))
     compile_sampler(route.task.kind)
-    engines = []
+    engines, head_for = [], partial(open_head, files, facts)
     try:
         for row in grid:
             stepper = open_stepper(files, facts, route, Mesh(row, ("model",)), counters := Counter[str]())
             scheduler = PagedScheduler(_paging(architecture, route), stepper.reserve, counters)
-            engines.append(Engine(scheduler, HostSampling(stepper), open_head(files, facts, route)))
+            engines.append(Engine(scheduler, HostSampling(stepper), head_for(route), head_for=head_for))
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise

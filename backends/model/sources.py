@@ -56,6 +56,12 @@ class ModelSources:
         """As they may be stored: without secrets."""
         return self._public(self._weights), self._public(self._tokenizer), self._adapter and self._public(self._adapter)
 
+    @property
+    def identity(self) -> str:
+        """Equal only for the same files at the same addresses."""
+        pinned = [each.model_dump(include={"address", "commit", "digests"}) for each in self.pinned if each]
+        return digest(pinned, self._job.model.trust_remote_code, served_name(self._job))
+
     def fetch(self, tensors: bool) -> ModelFiles:
         """Local folders. Without `tensors`, the model's own are not downloaded. An adapter's always are."""
         model = self._job.model

@@ -37,16 +37,21 @@ _AUTO_CACHE_TOKENS_PER_ROW = 2048
 def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Engine:
     leader = Leader(files, route, device) if route.mesh[1] > 1 else None
     checkpoint, merged = open_checkpoint(files, facts, route)
-    head: Head = _embedding_head(facts, route) if route.task.kind == "embed" else open_head(files, facts, route)
-    if route.images and facts.vision:
-        # Before the cache takes the memory that is left.
-        tower = Tower(files, facts, route, device, merged)
-        head = ImageHead(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
+    # Before the cache takes the memory that is left.
+    tower = Tower(files, facts, route, device, merged) if route.images and facts.vision else None
     del merged
+
+    def head_for(route: Route) -> Head:
+        head = _embedding_head(facts, route) if route.task.kind == "embed" else open_head(files, facts, route)
+        if tower is None or facts.vision is None:
+            return head
+        return ImageHead(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
+
+    head = head_for(route)
     decoder, paging = open_decoder(checkpoint, facts, route, device, leader)
     checkpoint.finish()
     stepper = SplitDecoder(decoder, leader) if leader else decoder
-    return Engine(PagedScheduler(paging, stepper.reserve), stepper, head, route.plans_ahead)
+    return Engine(PagedScheduler(paging, stepper.reserve), stepper, head, route.plans_ahead, head_for)
 
 
 def open_checkpoint(files: ModelFiles, facts: ModelFacts, route: Route) -> tuple[Checkpoint, Any]:

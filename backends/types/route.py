@@ -93,3 +93,8 @@ class Route:
 class Backend(Protocol):
     def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
         """Give one result for each key, taking the next group only when there is room for it."""
+
+
+class Decoding(Backend, Protocol):
+    def take_up(self, route: Route) -> None:
+        """Between runs, turn to another of generate, score and choose. The route differs in nothing else."""

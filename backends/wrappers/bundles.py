@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Request
 from rowmill.backends.types.results import Bundled, Failure, Progress, Result
-from rowmill.backends.types.route import Backend
+from rowmill.backends.types.route import Backend, Decoding, Route
 
 
 @dataclass
@@ -32,6 +32,9 @@ class Bundling:
                 gathered = ((group, self._gather(group, result)) for group, result in progress.results)
                 progress.results = [(group, result) for group, result in gathered if result]
             yield progress
+
+    def take_up(self, route: Route) -> None:
+        cast(Decoding, self._inner).take_up(route)
 
     def _unpack(self, group: Group) -> Group:
         requests: list[Request] = []

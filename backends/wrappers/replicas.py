@@ -6,12 +6,16 @@ from queue import SimpleQueue
 
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import Progress
-from rowmill.backends.types.route import Backend
+from rowmill.backends.types.route import Backend, Decoding, Route
 
 
 class Replicas:
-    def __init__(self, backends: Sequence[Backend]) -> None:
+    def __init__(self, backends: Sequence[Decoding]) -> None:
         self._backends = backends
+
+    def take_up(self, route: Route) -> None:
+        for backend in self._backends:
+            backend.take_up(route)
 
     def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
         # A queue as a message asks for a group to be put into it. None: that replica has ended.

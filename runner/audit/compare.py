@@ -2,27 +2,28 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from rowmill.runner.audit.pairing import pair_rows
-from rowmill.runner.metrics import check_metrics, figure, grade
-from rowmill.runner.metrics.estimates import CONFIDENCE, paired_difference
+from rowmill.runner.metrics import figure
+from rowmill.runner.metrics.differences import paired_metrics
+from rowmill.runner.metrics.estimates import CONFIDENCE
+from rowmill.runner.metrics.pairing import pair_rows
+from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.parts import result_schema
-from rowmill.runner.output.results import Results, input_schema
+from rowmill.runner.output.results import Results
 from rowmill.runner.tasks import task_of
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.metrics import Metric
 from rowmill.schemas.stored import digest
 
 _EXAMPLES, _SHOWN_LENGTH = 5, 60
 _ROWS_LISTED = 1000
 
 
-def compare(uris: list[str]) -> dict[str, Any]:
+def compare(uris: Sequence[str | OutputFolder]) -> dict[str, Any]:
     first, *others = outputs = [Results.open(uri) for uri in uris]
     for output in outputs:
         if output.folder.manifest() is None:
@@ -48,7 +49,7 @@ def _compare_pair(first: Results, second: Results) -> dict[str, Any]:
             name: int(count) for name, count in zip(shared, unequal.sum(axis=0), strict=True) if count
         },
         "examples": _examples(first, second, shared, pairs, unequal),
-        "metrics": list(_metrics(first, second, pairs)),
+        "metrics": list(paired_metrics(first, second, pairs)),
     }
 
 
@@ -69,6 +70,8 @@ def _settings(results: Results) -> dict[str, Any]:
 
 
 def _result_names(results: Results) -> list[str]:
+    if not results.plan.runs_model:
+        raise JobError(f"{results.folder.name} is a step without a model. Name the folder of a step that has one.")
     names = result_schema(task_of(results.job)).names
     return [name for name in names if name not in ("row", "key")]
 
@@ -100,34 +103,6 @@ def _examples(first: Results, second: Results, names: list[str], pairs: np.ndarr
         {"row": at, "column": names[column], "values": [old[at][column], new[other][column]]}
         for (at, other), column in zip(pairs[rows].tolist(), unequal[rows].argmax(axis=1), strict=True)
     ]
-
-
-def _metrics(first: Results, second: Results, pairs: np.ndarray) -> Iterator[dict[str, Any]]:
-    """A metric that only one job names is also computed for the other, where it fits."""
-    own = [{metric.label: metric for metric in side.job.metrics} for side in (first, second)]
-    pair_of = np.full(first.plan.input_rows, -1)
-    pair_of[pairs[:, 0]] = np.arange(len(pairs))
-    for label, fallback in (own[1] | own[0]).items():
-        a, b = (named.get(label, fallback) for named in own)
-        if not (_fits(first, a) and _fits(second, b)):
-            continue
-        (old,), (new,) = grade(first, (a,)), grade(second, (b,))
-
-        def over(rows: np.ndarray, old: Any = old.terms, new: Any = new.terms) -> dict[str, Any]:
-            return paired_difference(old.take(rows[:, 0]), new.take(rows[:, 1]))
-
-        places = ((name, pair_of[rows]) for name, rows in sorted(old.groups.items()))
-        groups = {name: over(pairs[found[found >= 0]]) for name, found in places}
-        yield {"name": label, **over(pairs), "by": a.by, "groups": groups}
-
-
-def _fits(results: Results, metric: Metric) -> bool:
-    job = results.job.model_copy(update={"metrics": (metric,)})
-    try:
-        check_metrics(job, input_schema(results.plan), result_schema(task_of(job)))
-    except JobError:
-        return False
-    return True
 
 
 def describe_comparison(found: dict[str, Any]) -> str:

@@ -21,6 +21,7 @@ from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, redact
+from rowmill.schemas.loader import Work
 
 RELATIVE, ABSOLUTE = 1e-2, 1e-3
 # In half precision, how many times transformers' own largest error in that type is allowed.
@@ -28,8 +29,12 @@ _HALF_MARGIN = 4.0
 _ROWS_READ, _NEW_TOKENS = 256, 32
 
 
-def crosscheck(job: Job, rows: int) -> dict[str, Any]:
+def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     """XL memory is left out, since transformers has none."""
+    if not isinstance(job, Job):
+        raise JobError(
+            "crosscheck: it takes one job. Add matrix=null, or name a step's own job file, OUT/STEP/_rowmill/job.yaml."
+        )
     if not capabilities_of(job).loads_model:
         raise JobError(
             "crosscheck: a server's model is not here to compare with. Run the job on both, and use `compare`."
@@ -49,7 +54,7 @@ def crosscheck(job: Job, rows: int) -> dict[str, Any]:
     prepared = (
         row
         for shard in inputs.shards(rows, count, setup.columns)
-        for row in setup.preparer.prepare(shard.values(setup.columns), shard.first_row)
+        for row in setup.preparer.prepare(shard.values(setup.columns), shard.positions)
     )
     chosen = islice((request for row in prepared if row.request for request in unbundle(row.request)), rows)
     requests = list({request.keys[0]: _shortened(request) for request in chosen}.values())

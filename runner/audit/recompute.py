@@ -42,6 +42,8 @@ class _Claim:
     """One stored output row, and what it should be the result of."""
 
     part: int
+    # Among the job's input rows.
+    index: int
     stored: Cells
     slot: Slot
     request: Request | None
@@ -97,7 +99,7 @@ class Recomputation:
                 yield claim.fault("its key is not that of its input, so one of them was changed")
             elif fault := self._inconsistency(claim):
                 yield claim.fault(fault)
-            elif claim.stored["row"] in chosen and claim.request:
+            elif claim.index in chosen and claim.request:
                 groups.setdefault(claim.part if self._level == "batch" else 0, []).append(claim)
         yield from self._recompute(groups)
 
@@ -114,7 +116,7 @@ class Recomputation:
             table, first = results.table(footer.index, needed), footer.index * results.plan.rows_per_part
             stored = table.select([prefix + name for name in names]).rename_columns(names).to_pylist()
             values = [each for batch in table.to_batches() for each in ArrowBatch(batch).values(setup.columns)][::size]
-            rows = [] if dropped else setup.preparer.prepare(values, first)
+            rows = [] if dropped else setup.preparer.prepare(values, [row["row"] for row in stored[::size]])
             # A line that could not be read has left no values there.
             rows = [_as_stored(stored[at * size : (at + 1) * size], row) for at, row in enumerate(rows)]
             if [slot.key for row in rows for slot in row.slots] != [row["key"] for row in stored]:
@@ -126,7 +128,7 @@ class Recomputation:
                         raise JobError(f"The output lacks the column {min(dropped)!r}, and {error}") from None
                     shards = None
                 else:
-                    rows = setup.preparer.prepare(shard.values(setup.columns), first)
+                    rows = setup.preparer.prepare(shard.values(setup.columns), shard.positions)
                     for name, column in zip(kept.names, shard.arrays(kept), strict=True):
                         cells = enumerate(zip(column.to_pylist(), table[name].to_pylist()[::size], strict=True), first)
                         where = (f"{part_name(footer.index)}, row {at}" for at, (a, b) in cells if repr(a) != repr(b))
@@ -134,7 +136,7 @@ class Recomputation:
             slots = [(slot, row.request) for row in rows for slot in row.slots]
             for position, (own, (slot, request)) in enumerate(zip(stored, slots, strict=True)):
                 if position not in footer.retryable:
-                    yield _Claim(footer.index, own, slot, request)
+                    yield _Claim(footer.index, first + position // size, own, slot, request)
 
     def _inconsistency(self, claim: _Claim) -> str | None:
         stored, model = claim.stored, self._setup.preparer.model

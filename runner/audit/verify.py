@@ -1,34 +1,46 @@
 """`rowmill verify`: checks every part against its records, then recomputes some rows."""
 
+import posixpath
 import random
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rowmill.runner.audit.recompute import Recomputation, nearly_equal
+from rowmill.runner.audit.redo import redo_step
 from rowmill.runner.metrics import evaluate
-from rowmill.runner.output.folder import DATA, MANIFEST, SUCCESS, part_name
+from rowmill.runner.output.folder import DATA, GRADES, MANIFEST, SUCCESS, OutputFolder, part_name
 from rowmill.runner.output.footers import level_of
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
-from rowmill.schemas.errors import DamagedRecordError, RowmillError, RunError
-from rowmill.schemas.job import redact
-from rowmill.schemas.stored import RULES_VERSION, Manifest, PartFooter
+from rowmill.runner.steps.whole import members_digest
+from rowmill.runner.user_code import may_run
+from rowmill.runner.views.status import MEMBERS, members_of
+from rowmill.schemas.errors import DamagedRecordError, JobError, RowmillError, RunError, suggest
+from rowmill.schemas.job import Job, redact
+from rowmill.schemas.stored import RULES_VERSION, Manifest, Overview, PartFooter, Plan
 
 _PROBLEMS_SHOWN = 20
 
 
-def verify(uri: str, rows: int, seed: int | None, overrides: Sequence[str]) -> dict[str, Any]:
+def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: Sequence[str]) -> dict[str, Any]:
+    folder = OutputFolder(output) if isinstance(output, str) else output
+    seed = random.randrange(10**6) if seed is None else seed
     try:
-        results = Results.open(uri, overrides)
+        if overview := folder.overview():
+            return _verify_whole(folder, overview, rows, seed, overrides)
+        results = Results.open(folder, overrides)
     except DamagedRecordError as error:
         raise RunError(str(error)) from None  # A mismatch like any other, and no mistake in the command.
-    seed = random.randrange(10**6) if seed is None else seed
     footers: list[PartFooter] = []
     found: dict[str, Any] = {"output": results.folder.name, "parts": results.plan.parts, "rows": results.plan.rows}
-    found |= {"seed": seed, "rows_recomputed": 0, "comparison": None}
+    found |= {"seed": seed, "rows_recomputed": 0, "comparison": None, "unchecked": _python_not_run(results.job)}
     try:
         problems = list(_check_storage(results, footers))
-        if not problems and rows and results.plan.input_rows:
+        if not problems and rows and not results.plan.runs_model:
+            problems, done = redo_step(results, rows, random.Random(seed))
+            found |= done | {"unchecked": found["unchecked"] + done.get("unchecked", [])}
+        elif not problems and rows and results.plan.input_rows:
             recomputation = Recomputation(results, footers)
             problems = list(recomputation.check(rows, random.Random(seed)))
             found |= {"rows_recomputed": recomputation.rows, "comparison": recomputation.comparison}
@@ -39,15 +51,66 @@ def verify(uri: str, rows: int, seed: int | None, overrides: Sequence[str]) -> d
     return redact(results.job, found | {"ok": not problems, "problems": problems})
 
 
+def _verify_whole(
+    folder: OutputFolder, overview: Overview, rows: int, seed: int, overrides: Sequence[str]
+) -> dict[str, Any]:
+    names, problems = [member.name for member in overview.members], []
+    if not folder.exists(SUCCESS):
+        problems.append(f"it is not complete: {SUCCESS} is missing")
+    elif overview.digest != members_digest(folder, overview.members):
+        problems.append(f"one of its {MEMBERS[overview.kind]} has changed since. Run its job again")
+    for named in (each.split(".")[1] for each in overrides if each.startswith("steps.") and overview.kind == "steps"):
+        if named not in names:
+            raise JobError(f"command line: steps.{named}: there is no such step. {suggest(named, names)}")
+    members: dict[str, dict[str, Any]] = {}
+    for member in overview.members:
+        own = folder.member(member.name)
+        if (plan := own.plan()) or own.overview():
+            theirs = _overrides_of(member.name, plan, overrides) if plan and overview.kind == "steps" else overrides
+            members[member.name] = verify(own, rows, seed, theirs) | {"values": member.values}
+        else:
+            problems.append(f"{member.name} is missing")
+    problems += [f"{name}: {problem}" for name, each in members.items() for problem in each["problems"]]
+    found = {name: sum(each[name] for each in members.values()) for name in ("parts", "rows", "rows_recomputed")}
+    unchecked = [
+        f"{name}: " + (note.replace(" add ", f" add steps.{name}.") if overview.kind == "steps" else note)
+        for name, each in members.items()
+        for note in each["unchecked"]
+    ]
+    details = {"seed": seed, "comparison": None, "unchecked": unchecked, "ok": not problems, "problems": problems}
+    return {"output": folder.name} | found | details | {MEMBERS[overview.kind]: members}
+
+
+def _overrides_of(step: str, plan: Plan, overrides: Sequence[str]) -> list[str]:
+    """Those for no step in particular are for each that has a model."""
+    shared = [each for each in overrides if plan.runs_model and not each.startswith("steps.")]
+    return shared + [each.split(".", 2)[2] for each in overrides if each.startswith(f"steps.{step}.")]
+
+
+def _python_not_run(job: Job) -> list[str]:
+    named = {f"metrics.{at}.function": metric.function for at, metric in enumerate(job.metrics)}
+    return [
+        f"a stored job never runs Python. To run it, add {key}={posixpath.basename(reference)} with the file's path"
+        for key, reference in (named | {"python": getattr(job, "python", None)}).items()
+        if reference and not may_run(job, reference)
+    ]
+
+
 def describe_verdict(found: dict[str, Any]) -> str:
-    lines = [f"MISMATCH  {problem}" for problem in found["problems"][:_PROBLEMS_SHOWN]]
+    lines = [_summary(each) for each in members_of(found).values()]
+    lines += [f"unchecked {note}" for note in found["unchecked"]]
+    lines += [f"MISMATCH  {problem}" for problem in found["problems"][:_PROBLEMS_SHOWN]]
     if len(found["problems"]) > _PROBLEMS_SHOWN:
         lines.append(f"and {len(found['problems']) - _PROBLEMS_SHOWN:,} more; --json lists all")
+    return "\n".join([*lines, _summary(found)])
+
+
+def _summary(found: dict[str, Any]) -> str:
     recomputed = f"{found['rows_recomputed']:,} of {found['rows']:,} rows recomputed"
     if found["comparison"]:
         recomputed += f" (--seed {found['seed']}) and compared {found['comparison']}"
     verdict = "ok" if found["ok"] else "FAILED"
-    return "\n".join([*lines, f"{verdict}: {found['output']}: {found['parts']:,} parts checked; {recomputed}"])
+    return f"{verdict}: {found['output']}: {found['parts']:,} parts checked; {recomputed}"
 
 
 def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]:
@@ -84,9 +147,14 @@ def _check_part(results: Results, index: int, manifest: Manifest | None, schemas
         if part.schema != schemas[0]:
             raise ValueError("its columns differ from the other parts'")
         # All of its columns are read, to show that they can be.
+        if not plan.runs_model:
+            deque(part.tables(), maxlen=0)
+            return footer
         own = (table.select([f"{footer.prefix}row", f"{footer.prefix}error"]) for table in part.tables())
         rows = [row for table in own for row in table.rename_columns(["row", "error"]).to_pylist()]
-    positions = range(first, min(first + plan.rows_per_part, plan.input_rows))
+    positions: Sequence[int] = range(first, min(first + plan.rows_per_part, plan.input_rows))
+    if results.job.input.selects:
+        positions = sorted(row["row"] for row in rows[:: plan.results_per_row])
     if [row["row"] for row in rows] != [position for position in positions for _ in range(plan.results_per_row)]:
         raise ValueError(f"it does not hold the input's rows from {first} on, each once")
     if count_errors(rows) != footer.errors:
@@ -105,7 +173,9 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
     if (manifest.job, manifest.fingerprint) != (results.plan.job, results.plan.fingerprint):
         yield f"{MANIFEST}: its settings are not those of the plan"
     yield from (f"{name}: it has changed since it was written" for name in results.folder.altered(manifest.files))
-    found = [metric.model_dump() for metric in evaluate(results)[0]]
+    if GRADES in results.folder.altered(manifest.files):
+        return
+    found = [metric.model_dump() for metric in evaluate(results).metrics]
     # Another version of a library may round the last digits differently.
     if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, relative=1e-9, absolute=1e-12):
         yield f"{MANIFEST}: its metrics are not those of the rows"

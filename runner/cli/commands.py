@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
+from functools import reduce
 from typing import Any
 
 from rowmill.runner.terminal import hide_secrets, printable, say, write_line
@@ -12,10 +13,17 @@ from rowmill.runner.terminal import hide_secrets, printable, say, write_line
 def _load(arguments: argparse.Namespace) -> Any:
     from rowmill.schemas import load_job
     from rowmill.schemas.job import redact
+    from rowmill.schemas.loader import jobs_of
 
-    job = load_job(arguments.job, arguments.overrides)
-    hide_secrets(lambda text: redact(job, text))
-    return job
+    work = load_job(arguments.job, arguments.overrides)
+    # Many jobs of a matrix have the same secrets.
+    jobs = {repr((job._environment, job.hardware.server, _options(job))): job for job in jobs_of(work)}.values()
+    hide_secrets(lambda text: reduce(lambda cleaned, job: redact(job, cleaned), jobs, text))
+    return work
+
+
+def _options(job: Any) -> list[Any]:
+    return [section.storage_options for section in (job.input, job.model, job.output)]
 
 
 def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> None:
@@ -23,42 +31,33 @@ def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> Non
 
 
 def run_command(arguments: argparse.Namespace) -> int:
-    job = _load(arguments)
+    work = _load(arguments)
 
-    from rowmill.runner.metrics import metric_lines
-    from rowmill.runner.run import run_job
+    from rowmill.runner.cli.summary import describe_result
+    from rowmill.runner.run import Options
+    from rowmill.runner.steps.work import run_work
+    from rowmill.schemas.loader import jobs_of
 
-    if job.hardware.executor == "ray":
+    if any(job.hardware.executor == "ray" for job in jobs_of(work)):
         sys.stdout = sys.stderr  # Ray prints notices until the process ends, and stdout holds only the result.
-    result = run_job(job, overwrite=arguments.overwrite, retry_errors=arguments.retry_errors, shard=arguments.shard)
-    summary = (
-        f"{result.rows:,} rows in {result.output}: {result.rows_computed:,} computed, {result.rows_reused:,} reused, "
-        f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
-        f"reproducibility `{result.reproducibility}`{'' if result.complete else '; other shards are unfinished'}"
-    )
-    if job.sampling.reasoning:
-        unfinished = result.notices.get("unfinished_thought", {}).get("count", 0)
-        summary += f"\nthoughts: {result.reasoning_tokens:,} tokens; {unfinished:,} rows never finished thinking"
-    counts = ", ".join(f"{found['count']:,} {code.replace('_', ' ')}" for code, found in result.notices.items())
-    _emit(
-        arguments,
-        asdict(result),
-        "\n".join([summary, *([f"notices: {counts}"] if counts else []), *metric_lines(result.metrics)]),
-    )
-    return 0 if result.ok else 3
+    result = run_work(work, Options(arguments.overwrite, arguments.retry_errors, arguments.shard))
+    _emit(arguments, asdict(result), describe_result(work, result))
+    # Where a retry may help one combination, that is what a scheduler should hear.
+    return min((failure["exit_status"] for failure in result.failures.values()), default=0 if result.ok else 3)
 
 
 def plan_command(arguments: argparse.Namespace) -> int:
-    job = _load(arguments)
-    from rowmill.runner.cli.preview import describe_preview, preview
+    work = _load(arguments)
+    from rowmill.runner.cli.outlook import describe_outlook, outlook
+    from rowmill.runner.run import Options
 
-    found = preview(job, arguments.overwrite, arguments.measure)
-    _emit(arguments, found, describe_preview(found))
+    found = outlook(work, Options(arguments.overwrite), arguments.measure)
+    _emit(arguments, found, describe_outlook(found))
     return 0
 
 
 def status_command(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.cli.status import describe_status, read_status
+    from rowmill.runner.views.status import describe_status, read_status
 
     found = read_status(arguments.output)
     _emit(arguments, found, describe_status(found))
@@ -66,9 +65,9 @@ def status_command(arguments: argparse.Namespace) -> int:
 
 
 def show_command(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.cli.show import show
+    from rowmill.runner.cli.show import Choice, show
 
-    show(arguments.output, arguments.rows)
+    show(arguments.output, Choice(arguments.rows, arguments.offset, arguments.columns, arguments.only))
     return 0
 
 
@@ -101,7 +100,9 @@ def export_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.audit.export import export
     from rowmill.schemas.secrets import hide_uri_secrets
 
-    rows = export(arguments.output, arguments.file, arguments.format, arguments.verbatim)
+    rows = export(
+        arguments.output, arguments.file, arguments.format, arguments.verbatim, arguments.columns, arguments.where
+    )
     say(f"{rows:,} rows in {hide_uri_secrets(arguments.file)}")
     return 0
 
@@ -117,7 +118,7 @@ def doctor_command(arguments: argparse.Namespace) -> int:
 def init_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.cli.starter import write_starter
 
-    say(write_starter(arguments.directory))
+    say(write_starter(arguments.directory, arguments.starter))
     return 0
 
 

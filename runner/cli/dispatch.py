@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from rowmill.runner.cli import commands
+from rowmill.runner.cli.starter import STARTERS
 from rowmill.runner.terminal import log_line, printable, start_logging
 
 _SECONDS_TO_END = 9.0
@@ -46,6 +47,10 @@ def _share(text: str) -> tuple[int, int]:
     return int(index), int(total)
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
 def _count_or_all(text: str) -> int:
     return sys.maxsize if text == "all" else 0 if text == "0" else _count(text)
 
@@ -70,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
             own.add_argument("--overwrite", action="store_true", help="allow replacing the results of other settings")
         if "output" in shared:
             own.add_argument("output", metavar="OUT", help="a job's output folder")
+        if "columns" in shared:
+            own.add_argument("--columns", type=_names, default=(), metavar="A,B", help="only these, in this order")
         if "json" in shared:
             own.add_argument("--json", action="store_true", help="print one JSON object")
         own.add_argument("--verbose", action="store_true", help="also log tracebacks")
@@ -90,8 +97,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--measure", action="store_true", help="time a sample, to estimate the duration and memory")
     command(commands.status_command, "progress and errors of an output folder", "output", "json")
-    show = command(commands.show_command, "the first results, as a table", "output")
+    show = command(commands.show_command, "some results, as a table", "output", "columns")
     show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")
+    show.add_argument("--offset", type=_count_or_all, default=0, metavar="N", help="skip so many first")
+    only = show.add_mutually_exclusive_group()
+    only.add_argument("--errors", dest="only", action="store_const", const="errors", help="only rows that failed")
+    only.add_argument("--wrong", dest="only", action="store_const", const="wrong", help="only rows graded as wrong")
     verify = command(
         commands.verify_command,
         "check every part, recompute some rows and compare; status 1 on a mismatch",
@@ -109,13 +120,18 @@ def _parser() -> argparse.ArgumentParser:
         commands.crosscheck_command, "hold a few rows against plain float32 transformers; writes nothing", "job", "json"
     )
     crosscheck.add_argument("--rows", type=_count, default=8, metavar="N", help="how many (default 8)")
-    export = command(commands.export_command, "write a finished table as one file", "output")
+    export = command(commands.export_command, "write a finished table as one file", "output", "columns")
     export.add_argument("file", metavar="FILE", help="a path or URI")
-    export.add_argument("--format", choices=["csv", "xlsx", "jsonl", "openai_batch"], help="default: by the extension")
+    export.add_argument(
+        "--format", choices=["parquet", "csv", "xlsx", "jsonl", "openai_batch"], help="default: by the extension"
+    )
+    export.add_argument("--where", metavar="SQL", help="only rows that meet a DuckDB condition")
     export.add_argument("--verbatim", action="store_true", help="csv: put no ' before text that looks like a formula")
     command(commands.doctor_command, "the devices and versions here, and a test of the CUDA kernels", "json")
     init = command(commands.init_command, "write a starter job.yaml with its data")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".")
+    kinds = "; ".join(f"{name}: {starter.summary}" for name, starter in STARTERS.items())
+    init.add_argument("--starter", choices=list(STARTERS), default="quickstart", help=kinds)
     command(commands.schema_command, "the JSON Schema of the job file, for editors")
     return parser
 

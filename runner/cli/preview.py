@@ -10,9 +10,10 @@ from rowmill.backends.model.thought_markers import taught_markers
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.cli.status import error_lines
 from rowmill.runner.cli.trial import Trial, describe_estimate
 from rowmill.runner.executors import executor_of
+from rowmill.runner.executors.keeper import Keeper
+from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import as_data, merge_notices, notice_lines
 from rowmill.runner.output.footers import finished_parts
 from rowmill.runner.output.parts import count_errors, merge_errors
@@ -21,6 +22,7 @@ from rowmill.runner.pipeline.groups import fit_replicas
 from rowmill.runner.pipeline.pieces import Piece
 from rowmill.runner.pipeline.preparing import ShardPreparer
 from rowmill.runner.planning.plan import Preparation
+from rowmill.runner.views.status import error_lines
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import ErrorCount
@@ -34,10 +36,11 @@ _LEFT_PAD_COST = (
 )
 
 
-def preview(job: Job, overwrite: bool = False, measure: bool = False) -> dict[str, Any]:
+def preview(job: Job, overwrite: bool = False, measure: bool = False, keeper: Keeper | None = None) -> dict[str, Any]:
     """Tokenises every row, so the totals are exact."""
     try:
-        return redact(job, _survey(Preparation(job, executor_of(job), overwrite), measure))
+        load_graders(job)
+        return redact(job, _survey(Preparation(job, executor_of(job, keeper), overwrite), measure))
     except RowmillError as error:
         raise type(error)(redact(job, str(error))) from None
 
@@ -56,7 +59,8 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
     rows_reused, new_tokens_left, rows_left = 0, 0, Counter[int]()
     places = preparation.inputs.places(preparation.survey, plan.rows_per_part, range(plan.parts))
     for index, prepared in ((place.index, each) for place in places for each in preparer.pieces(place)):
-        rows, piece = list(enumerate(prepared.rows, prepared.first_row)), Piece(prepared, binding.task, route)
+        rows = list(zip(prepared.positions, prepared.rows, strict=True))
+        piece = Piece(prepared, binding.task, route)
         left = [] if index in finished else [request for group in piece.groups for request in group]
         rows_reused += piece.rows if index in finished else piece.rows_reused
         new_tokens_left += sum(request.most_new_tokens for request in left)

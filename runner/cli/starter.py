@@ -3,15 +3,31 @@
 import shlex
 from importlib.resources import files
 from pathlib import Path
-
-from rowmill.schemas.errors import JobError, describe
-
-# Where each file goes, and the example that it is.
-_STARTER = {"job.yaml": "quickstart.yaml", "data/questions.jsonl": "data/questions.jsonl"}
+from typing import NamedTuple
 
 
-def write_starter(directory: str) -> str:
-    targets = {Path(directory, name): source for name, source in _STARTER.items()}
+class Starter(NamedTuple):
+    summary: str
+    # Beside the example of its name: those that it reads.
+    files: tuple[str, ...]
+
+
+STARTERS = {
+    "quickstart": Starter("answers questions (the default)", ("data/questions.jsonl",)),
+    "synthetic": Starter("drafts answers, judges them and keeps the best", ("data/questions.jsonl",)),
+    "grid": Starter("evaluates two models with two prompts", ("data/quiz.jsonl",)),
+    "documents": Starter(
+        "cuts text files into pieces and embeds them",
+        tuple(f"data/notes/{name}.md" for name in ("water-mills", "bread")),
+    ),
+}
+
+
+def write_starter(directory: str, name: str = "quickstart") -> str:
+    from rowmill.schemas.errors import JobError, describe  # The help text needs this module, and must not wait.
+
+    sources = {"job.yaml": f"{name}.yaml"} | {file: file for file in STARTERS[name].files}
+    targets = {Path(directory, file): source for file, source in sources.items()}
     for target in targets:
         if target.exists():
             raise JobError(f"{target} already exists, and nothing was written. Name another folder: rowmill init DIR")
@@ -21,5 +37,9 @@ def write_starter(directory: str) -> str:
             target.write_bytes(files("rowmill.jobs").joinpath(source).read_bytes())
     except OSError as error:
         raise JobError(f"Cannot write to {directory}: {describe(error)}. Name another folder.") from None
-    job, output = (shlex.quote(str(Path(directory, name))) for name in ("job.yaml", "out/quickstart"))
-    return f"Wrote {' and '.join(map(str, targets))}. Next:\n  rowmill run {job}\n  rowmill show {output}"
+    job, output = (shlex.quote(str(Path(directory, own))) for own in ("job.yaml", f"out/{name}"))
+    others = "; ".join(f"{other} {starter.summary}" for other, starter in STARTERS.items() if other != name)
+    return (
+        f"Wrote {' and '.join(map(str, targets))}. Next:\n  rowmill run {job}\n  rowmill show {output}\n"
+        f"--starter names another: {others}."
+    )

@@ -1,10 +1,14 @@
 """The commit that ends a run. It is idempotent, and trusts only what storage holds."""
 
+from typing import Any
+
 from rowmill.runner.commit.report import render_report
 from rowmill.runner.metrics import evaluate
+from rowmill.runner.metrics.python import grader_versions
 from rowmill.runner.output.folder import (
     DATA,
     EXAMPLES,
+    GRADES,
     MANIFEST,
     REPORT,
     SAVED,
@@ -19,6 +23,7 @@ from rowmill.runner.output.publishing import check_plan
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Job
+from rowmill.schemas.metrics import Metric
 from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord, file_digest
 
 
@@ -58,7 +63,7 @@ def _commit(
             folder.remove(stamp.path)
     footers = list(parts.values())
     errors = merge_errors(footer.errors for footer in footers)
-    metrics, ungraded = evaluate(Results(job, folder, plan))
+    metrics, ungraded, grades = evaluate(Results(job, folder, plan))
     manifest = Manifest(
         plan_id=plan.id,
         fingerprint=plan.fingerprint,
@@ -80,11 +85,12 @@ def _commit(
         run=run,
         metrics=metrics,
         notices=notices_of(plan, footers) | ungraded,
+        graders=grader_versions(job),
     )
-    files = job_files | {REPORT: render_report(folder, plan, manifest, footers).encode(errors="replace")}
+    files = job_files | grades | {REPORT: render_report(folder, plan, manifest, footers).encode(errors="replace")}
     for name, data in files.items():
         folder.write(name, data)
-    for name in {f"{EXAMPLES}.jsonl", f"{EXAMPLES}.parquet"} - files.keys():
+    for name in {f"{EXAMPLES}.jsonl", f"{EXAMPLES}.parquet", GRADES} - files.keys():
         folder.remove(name)
     manifest = manifest.model_copy(update={"files": {name: file_digest(data) for name, data in files.items()}})
     folder.write_record(MANIFEST, manifest)
@@ -98,3 +104,11 @@ def _commit(
             folder.remove(SUCCESS)
             raise RunError(f"Another run has written to {folder.name}. Let it end, then run the command again.")
     return manifest
+
+
+def is_settled(job: Job, folder: OutputFolder, manifest: Manifest, settings: dict[str, Any]) -> bool:
+    """Whether a complete table has this job's metrics, and is as it was written. `settings` are as stored."""
+    stored = [Metric.model_construct(**metric).model_dump(mode="json") for metric in manifest.job["metrics"]]
+    same_metrics = (stored, manifest.graders) == (settings["metrics"], grader_versions(job))
+    has_grades = not manifest.graders or folder.exists(GRADES)
+    return same_metrics and has_grades and manifest.parts == folder.listing(DATA) and not folder.altered(manifest.files)

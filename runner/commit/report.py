@@ -7,7 +7,7 @@ from importlib.resources import files
 from itertools import pairwise
 
 import yaml
-from jinja2 import Environment, StrictUndefined, Template
+from jinja2 import Environment, FunctionLoader, StrictUndefined, Template
 
 from rowmill.runner.commit.local_paths import LocalPaths
 from rowmill.runner.metrics import figure
@@ -41,9 +41,10 @@ def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers:
     reasons = tallies.pop("finish reasons", Counter())
     charts = [_histogram(name, counts) for name, counts in tallies.items()]
     paths = LocalPaths(manifest.job)
-    return _page().render(
+    model = paths.settings["model"]["uri"]
+    return page("report.html").render(
         short=paths.shorten,
-        model=paths.settings["model"]["uri"],
+        title=f"{manifest.job['task']['kind'].capitalize()} with {model}" if plan.runs_model else f"A step of {model}",
         manifest=manifest,
         charts=charts + _throughput(manifest.run.timeline),
         reasons=reasons.most_common(),
@@ -53,10 +54,13 @@ def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers:
 
 
 @cache
-def _page() -> Template:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+def page(name: str) -> Template:
+    loader = FunctionLoader(lambda name: files("rowmill.runner.commit").joinpath(name).read_text("utf-8"))
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters |= {"figure": figure, "count": "{:,.0f}".format, "printable": printable}
-    return environment.from_string(files("rowmill.runner.commit").joinpath("report.html").read_text("utf-8"))
+    return environment.get_template(name)
 
 
 def _histogram(name: str, counts: Counter[str]) -> Chart:

@@ -1,20 +1,24 @@
 """What every executor provides."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from rowmill.backends.devices import Machine
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.route import choose_route, find_machine
+from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import Progress
 from rowmill.backends.types.route import Route
+from rowmill.runner.executors.child import Started
+from rowmill.runner.executors.keeper import Keeper, Kept, loading_key
 from rowmill.runner.executors.replica import Load
 from rowmill.runner.executors.supervisor import Process, Report, Supervisor
-from rowmill.schemas.job import Dtype, Job
+from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
 
 # A replica computes groups. A worker takes shards from storage to storage, and has a replica of its own.
 Role = Literal["replica", "worker"]
@@ -29,16 +33,35 @@ class Executor:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.keeper: Keeper | None = None
         self._supervisor: Supervisor | None = None
+        # What the model takes of this machine's memory. None: it may take all that a device has.
+        self._model_bytes: int | None = None
 
-    @classmethod
-    def machine(cls, job: Job) -> Machine:
+    def remember(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """What an earlier job with this keeper has made under the same key."""
+        return self.keeper.remember(key, make) if self.keeper else make()
+
+    def machine(self, job: Job) -> Machine:
         """What a replica has."""
-        return find_machine(job.hardware)
+        return self.remember(
+            ("machine", job.hardware.backend, job.hardware.accelerator), partial(find_machine, job.hardware)
+        )
 
-    @classmethod
-    def route(cls, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route:
-        return choose_route(job, facts, dtype, machine, images)
+    def route(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route:
+        self._model_bytes = 2 * facts.parameters * DTYPE_BYTES[dtype] if machine.accelerator == "cpu" else None
+        return choose_route(job, facts, dtype, machine, images, self.self_test)
+
+    def self_test(self, *arguments: Any) -> Any:
+        return self.remember(("self-test", repr(arguments)), partial(self.with_devices_free, self.test_gpu, *arguments))
+
+    def test_gpu(self, *arguments: Any) -> Any:
+        return cuda_verdict(*arguments)
+
+    def with_devices_free(self, call: Callable[..., Value], *arguments: Any) -> Value:
+        if self.keeper:
+            self.keeper.close()
+        return call(*arguments)
 
     def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value:
         """For a call that reads much and returns little. `shared`: whether other machines can make it."""
@@ -46,6 +69,8 @@ class Executor:
 
     def role_for(self, rows: int, replicas: int) -> Role:
         """Of the processes that the parent starts."""
+        if self.keeper and self.keeper.role and replicas == 1:
+            return self.keeper.role
         return "worker" if replicas > 1 or rows >= self.fewest_rows_for_workers else "replica"
 
     def warm_up(self, rows: int) -> None:
@@ -53,17 +78,34 @@ class Executor:
 
     def load(self, sources: ModelSources, route: Route) -> Load:
         """How a replica gets the model."""
-        return Load(sources.fetch(tensors=True), route, 0)
+        return Load(self.remember(("weights", sources.identity), partial(sources.fetch, tensors=True)), route, 0)
 
     def start(self, role: Role, route: Route, report: Report) -> Process:
         raise NotImplementedError
 
+    def engage(self, role: Role, route: Route, key: str | None, replica: int, report: Report) -> Process:
+        """A kept process that has loaded this `key`, or else a new one."""
+        if self.keeper is None:
+            return self.start(role, route, report)
+        if kept := self.keeper.take(role, replica, key, report):
+            report(kept, Started())
+            return kept
+        self.keeper.make_room(role, key, self._model_bytes and self._model_bytes * len(route.devices))
+        start = partial(self.start, role, route)
+        return Kept(role, replica, key, start, report) if key else start(report)
+
+    def release(self, process: Process) -> None:
+        """For one that has nothing left to do."""
+        self.keeper.rest(process) if self.keeper and isinstance(process, Kept) else process.stop()
+
     def run(self, sources: ModelSources, route: Route, groups: Iterator[Group]) -> Iterator[Progress]:
         """Has the route's replicas compute groups that are made in this process."""
-        return self.supervise(self.load(sources, route), groups, range(len(route.devices)))
+        key = loading_key(self.job, sources, route)
+        return self.supervise(replace(self.load(sources, route), key=key), groups, range(len(route.devices)))
 
     def supervise(self, load: Load, groups: Iterator[Group], replicas: Sequence[int]) -> Iterator[Progress]:
-        self._supervisor = Supervisor(self.job, load, partial(self.start, "replica", load.route))
+        engage = partial(self.engage, "replica", load.route, load.key)
+        self._supervisor = Supervisor(self.job, load, engage, self.release if self.keeper else None)
         return self._supervisor.run(groups, replicas)
 
     @property

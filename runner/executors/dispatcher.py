@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -16,6 +16,7 @@ from loguru import logger
 from rowmill.runner.executors import orders
 from rowmill.runner.executors.base import Executor
 from rowmill.runner.executors.child import Died, Log, Refusal, Started
+from rowmill.runner.executors.keeper import loading_key
 from rowmill.runner.executors.progress import Meter
 from rowmill.runner.executors.replica import Load
 from rowmill.runner.executors.supervisor import TICK_SECONDS, Process
@@ -60,6 +61,7 @@ class Dispatcher:
         self._posts: dict[Process, _Post] = {}
         self._lost: deque[Place] = deque()
         self._losses_in_a_row = 0
+        self._key = loading_key(executor.job, assignment.preparer.sources, assignment.route)
         # The replicas that have loaded the model.
         self.busy: set[int] = set()
 
@@ -84,10 +86,12 @@ class Dispatcher:
     def _load(self) -> Load:
         """Fetched once for all workers, and only if a row needs it."""
         self._meter.announce_loading()
-        return self._executor.load(self._assignment.preparer.sources, self._assignment.route)
+        return replace(self._executor.load(self._assignment.preparer.sources, self._assignment.route), key=self._key)
 
     def _open_post(self, replica: int) -> None:
-        process = self._executor.start("worker", self._assignment.route, lambda *sent: self._inbox.put(sent))
+        process = self._executor.engage(
+            "worker", self._assignment.route, self._key, replica, lambda *sent: self._inbox.put(sent)
+        )
         self._posts[process] = _Post(process, replica)
         process.send(orders.Assign(replica, self._payload))
 
@@ -119,7 +123,7 @@ class Dispatcher:
             case Log(level, text):
                 logger.log(level, "{}", redact(self._executor.job, text))
             case orders.Finished():
-                self._dismiss(post)
+                self._executor.release(self._posts.pop(post.process).process)
             case Died(how):
                 self._replace(post, how)
             case Refusal(error):

@@ -94,6 +94,8 @@ class LocalExecutor(Executor):
         self._options, self._spare = options or process_options(job), list(spare)
 
     def warm_up(self, rows: int) -> None:
+        if self.keeper and self.keeper.role:
+            return
         hardware = self.job.hardware
         count = 1 if hardware.data_parallel == "auto" or hardware.backend != "torch" else hardware.data_parallel
         self._spare = [ChildProcess(self.role_for(rows, count), self._options) for _ in range(count)]

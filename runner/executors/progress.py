@@ -1,14 +1,12 @@
-"""Counts what a run has done, and shows it: a bar on a terminal, a log line now and then elsewhere."""
+"""Counts what a run has done, and shows it: a bar on a terminal or in a notebook, a log line now and then elsewhere."""
 
 import time
 from collections import Counter
 from datetime import timedelta
 
 from loguru import logger
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
 
-from rowmill.runner import terminal
+from rowmill.runner.executors.bars import Bar, open_bar
 from rowmill.runner.pipeline.events import Published, Tally
 
 LOG_SECONDS = 30.0
@@ -26,7 +24,7 @@ class Meter:
         self._asked = self._settled = self._computed = self._reusable = 0
         self.started: float | None = None
         self._latest = self._logged = 0.0
-        self._bar: Progress | None = None
+        self._bar: Bar | None = None
 
     @property
     def seconds(self) -> float:
@@ -64,24 +62,21 @@ class Meter:
         self._latest = time.monotonic()
         if self.started is None:
             self.started = self._logged = self._latest
-            if terminal.shows_bars():
-                self._bar = Progress(
-                    BarColumn(), TextColumn("{task.description}"), console=Console(stderr=True), redirect_stdout=False
-                )
-                self._task = self._bar.add_task("", total=self._rows)
-                self._bar.start()
+            self._bar = open_bar(self._rows)
         self.counters.update(counters)
         self._note_throughput()
         if self._bar:
-            self._bar.update(self._task, completed=self.done, description=self._line())
+            self._bar.update(self.done, self._line())
         elif self._latest - self._logged >= LOG_SECONDS:
             self._logged = self._latest
             logger.info("{}", self._line())
 
     def close(self) -> None:
         if self._bar:
-            self._bar.update(self._task, completed=self.done, description=self._line())
+            self._bar.update(self.done, self._line())
             self._bar.stop()
+        elif self.started is not None:
+            logger.info("{}", self._line())
 
     def _note_throughput(self) -> None:
         """The last point is always the latest. The others lie a step apart, which doubles as the run goes on."""

@@ -129,8 +129,11 @@ class _ActorProcess:
 class RayExecutor(Executor):
     _sized: Route | None = None
 
-    @classmethod
-    def machine(cls, job: Job) -> Machine:
+    def machine(self, job: Job) -> Machine:
+        key = ("cluster", job.hardware.backend, job.hardware.accelerator, job.hardware.tensor_parallel)
+        return self.remember(key, partial(self.with_devices_free, self._machine, job))
+
+    def _machine(self, job: Job) -> Machine:
         ray = _connect()
         accelerator: str = job.hardware.accelerator
         if accelerator == "auto":
@@ -140,8 +143,7 @@ class RayExecutor(Executor):
         largest = max(node.get("CPU", 0) for node in _nodes_with(accelerator, hardware.tensor_parallel))
         return replace(found, cores=max(1, min(found.cores, int(largest))))
 
-    @classmethod
-    def route(cls, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route:
+    def route(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route:
         """Each actor is one replica, and sees only its own devices."""
         hardware = job.hardware
         nodes = _nodes_with(machine.accelerator, hardware.tensor_parallel)
@@ -152,14 +154,16 @@ class RayExecutor(Executor):
             cores = threads if machine.accelerator == "cpu" else 1
             replicas = max(1, room_for(nodes, machine.accelerator, hardware.tensor_parallel, cores))
         alone = hardware.model_copy(update={"data_parallel": 1, "threads": threads})
-        self_test = partial(_on_a_node, "cuda", 1, cuda_verdict)
-        route = choose_route(job.model_copy(update={"hardware": alone}), facts, dtype, machine, images, self_test)
+        route = choose_route(job.model_copy(update={"hardware": alone}), facts, dtype, machine, images, self.self_test)
         # Where the device computes, the host's threads decide no bit.
         if (route.level == "row" or machine.accelerator != "cpu") and hardware.threads == "auto":
             threads = cores_each(nodes, machine.accelerator, hardware.tensor_parallel, replicas, threads)
         return replace(
             route, devices=route.devices * replicas, limits=route.limits.model_copy(update={"threads": threads})
         )
+
+    def test_gpu(self, *arguments: Any) -> Any:
+        return _on_a_node("cuda", 1, cuda_verdict, *arguments)
 
     def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value:
         if shared:

@@ -10,6 +10,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+from loguru import logger
+
 from rowmill.backends import registry
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.route import find_machine
@@ -31,6 +33,8 @@ class Load:
     replica: int
     # Given where its machine may differ from the one that the route was chosen for.
     hardware: Hardware | None = None
+    # A replica that has loaded one can take up any other of the same key, as its answer to Idle.
+    key: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,18 +62,25 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
     send_logs(send)
     os.environ["NUMBA_NUM_THREADS"] = str(load.route.limits.threads)
     with reporting_failure(send):
-        if load.hardware:
-            send(Located(find_machine(load.hardware).environment(load.route.kernels)))
+        located = load.hardware and Located(find_machine(load.hardware).environment(load.route.kernels))
         files = load.model if isinstance(load.model, ModelFiles) else load.model.fetch(tensors=True)
         backend = registry.open_backend(files, load.route, load.replica)
+        logger.debug("Loaded the model in replica {}", load.replica)
         # Steps make many objects and no cycles, and a full collection would walk through every token of every row.
         gc.set_threshold(200_000, *gc.get_threshold()[1:])
         pull = partial(ask, Pull())
         while True:
+            if located:
+                send(located)
+            if isinstance(first := ask(Idle()), Load):
+                if first.route.task.kind != load.route.task.kind:
+                    backend.take_up(first.route)
+                load = first
+                continue
             counters: Counter[str] = Counter()
             reported = 0.0
             later = pulled_ahead(pull) if load.route.plans_ahead else iter(pull, None)
-            for progress in backend.run(chain([ask(Idle())], later)):
+            for progress in backend.run(chain([first], later)):
                 counters.update(progress.counters)
                 if progress.results or progress.degraded or time.monotonic() - reported > _REPORT_SECONDS:
                     send(Progress(progress.results, progress.degraded, dict(counters)))

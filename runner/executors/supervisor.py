@@ -20,7 +20,7 @@ from rowmill.schemas.stored import Environment
 
 # Loading includes a download on a cluster, and a wait for the cluster to grow.
 _LOADING_SECONDS = 3600.0
-TICK_SECONDS = 0.5
+TICK_SECONDS, _RESTING_SECONDS = 0.5, 5.0
 
 
 class Process(Protocol):
@@ -43,6 +43,8 @@ class _Post:
     started: bool = False
     loaded: bool = False
     idle: bool = False
+    # It has run out of memory, and may make smaller batches since.
+    degraded: bool = False
     environment: Environment | None = None
     # Kept for it while it loads, so that the first to load cannot take all.
     promised: Ticket | None = None
@@ -50,8 +52,11 @@ class _Post:
 
 
 class Supervisor:
-    def __init__(self, job: Job, load: Load, start: Callable[[Report], Process]) -> None:
-        self._job, self._load, self._start = job, load, start
+    def __init__(
+        self, job: Job, load: Load, start: Callable[[int, Report], Process], keep: Callable[[Process], None] | None
+    ) -> None:
+        """`keep` is handed the replicas that have finished their work."""
+        self._job, self._load, self._start, self._keep = job, load, start, keep
         self._inbox: SimpleQueue[tuple[Process, Any]] = SimpleQueue()
         self._posts: dict[Process, _Post] = {}
         self._numbers = count()
@@ -72,7 +77,7 @@ class Supervisor:
             if not (ledger.suspect or any(post.held or post.promised for post in self._posts.values())):
                 ledger.fill(1)
                 if not ledger.fresh:
-                    return
+                    return self._hand_over()
             progress = None
             with suppress(Empty):
                 sender, message = self._inbox.get(timeout=TICK_SECONDS)
@@ -82,12 +87,23 @@ class Supervisor:
                 yield progress or Progress()
             yield from self._replace_silent()
 
+    def _hand_over(self) -> None:
+        """A replica says that it is idle just after its last result."""
+        with suppress(Empty):
+            while self._keep and any(post.loaded and not post.idle for post in self._posts.values()):
+                sender, message = self._inbox.get(timeout=_RESTING_SECONDS)
+                if post := self._posts.get(sender):
+                    self._handle(post, message)
+        for post in [post for post in self._posts.values() if post.idle and not post.degraded]:
+            if self._keep:
+                self._keep(self._posts.pop(post.process).process)
+
     def close(self) -> None:
         while self._posts:
             self._posts.popitem()[0].stop()
 
     def _open_post(self, replica: int) -> _Post:
-        process = self._start(lambda sender, message: self._inbox.put((sender, message)))
+        process = self._start(replica, lambda sender, message: self._inbox.put((sender, message)))
         post = self._posts[process] = _Post(process, replica)
         process.send(replace(self._load, replica=replica))
         return post
@@ -117,6 +133,7 @@ class Supervisor:
             case Died():
                 return self._replace(post, message)
             case Progress():
+                post.degraded |= bool(message.degraded)
                 return replace(self._ledger.settle(post.held, message), environment=post.environment)
         return None
 

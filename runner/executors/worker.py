@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
@@ -19,6 +20,7 @@ from rowmill.backends.types.results import Progress
 from rowmill.runner.executors import orders
 from rowmill.runner.executors.base import Executor
 from rowmill.runner.executors.child import Died, Send, parent_channel, reporting_failure, send_logs
+from rowmill.runner.executors.keeper import Keeper
 from rowmill.runner.executors.local import ChildProcess, LocalExecutor
 from rowmill.runner.executors.replica import Load
 from rowmill.runner.pipeline.assignment import Assignment
@@ -68,19 +70,22 @@ class Parent:
 
 
 def serve(parent: Parent, executor_for: Callable[[Job], Executor]) -> None:
-    with reporting_failure(parent.send):
-        order = parent.assignment()
-        try:
-            assignment = _open(order.payload)
-        except Exception as error:
-            return parent.send(orders.Unreachable(describe(error)))
-        with closing(executor_for(assignment.preparer.binding.job)) as executor:
+    """One assignment after another. The parent ends it, unless it keeps the model loaded for a later job."""
+    with reporting_failure(parent.send), closing(Keeper()) as keeper:
+        while order := parent.assignment():
+            try:
+                assignment = _open(order.payload)
+            except Exception as error:
+                return parent.send(orders.Unreachable(describe(error)))
+            with closing(executor_for(assignment.preparer.binding.job)) as executor:
+                executor.keeper = keeper
+                Pipeline(assignment, parent).run(partial(_compute, parent, executor, order.replica))
+            parent.send(orders.Finished())
+    return None
 
-            def compute(groups: Iterator[Group]) -> Iterator[Progress]:
-                return executor.supervise(replace(parent.model(), replica=order.replica), groups, [order.replica])
 
-            Pipeline(assignment, parent).run(compute)
-        return parent.send(orders.Finished())
+def _compute(parent: Parent, executor: Executor, replica: int, groups: Iterator[Group]) -> Iterator[Progress]:
+    return executor.supervise(replace(parent.model(), replica=replica), groups, [replica])
 
 
 def _open(payload: bytes) -> Assignment:
@@ -103,7 +108,7 @@ def main() -> None:
     with parent_channel() as (send, receive, options):
         try:
             signal.signal(signal.SIGTERM, _interrupt)
-            spare = ChildProcess("replica", options)
+            spare = iter([ChildProcess("replica", options)])
             send_logs(send)
             parent = Parent(send, receive, lambda: os.kill(os.getpid(), signal.SIGTERM))
             if not options["remote_code"]:
@@ -112,7 +117,7 @@ def main() -> None:
                 os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
             if options["takes_tokens"]:
                 import_module("transformers.models.auto.tokenization_auto")  # while the parent is still planning
-            serve(parent, lambda job: LocalExecutor(job, options, [spare]))
+            serve(parent, lambda job: LocalExecutor(job, options, spare))
         except KeyboardInterrupt:
             send(Died("was ended by SIGTERM"))
 

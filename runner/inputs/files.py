@@ -12,20 +12,22 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.backends.filesystems import is_object_store
+from rowmill.runner.inputs.chunking import Chunker
 from rowmill.runner.inputs.identity import IdCheck
 from rowmill.runner.inputs.listing import format_of, list_files
-from rowmill.runner.inputs.partitions import partitions_of
-from rowmill.runner.inputs.places import Place, Span
+from rowmill.runner.inputs.partitions import partitions_of, paths_of
+from rowmill.runner.inputs.places import Mark, Place, Span
 from rowmill.runner.inputs.readers import READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
 from rowmill.runner.inputs.readers.names import ColumnNames, fold
 from rowmill.runner.inputs.reading import changed, check_file, read_file
+from rowmill.runner.inputs.selection import SelectedBatch, Selection, positions_of
 from rowmill.runner.inputs.streams import is_web
-from rowmill.runner.inputs.survey import FileCounter, Survey
+from rowmill.runner.inputs.survey import FileCounter, FileSurvey, Survey
 from rowmill.runner.notices import counted
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import FileContent
+from rowmill.schemas.stored import FileContent, ModelPin
 
 _READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "column_names", "sheet")
 _NOTES_SHOWN = 3
@@ -39,6 +41,11 @@ class Shard:
     first_row: int
     batches: list[Batch]
 
+    @property
+    def positions(self) -> list[int]:
+        firsts = accumulate(map(len, self.batches), initial=self.first_row)
+        return [at for batch, first in zip(self.batches, firsts, strict=False) for at in positions_of(batch, first)]
+
     def values(self, columns: Collection[str]) -> list[Values]:
         return [row for batch in self.batches for row in batch.values(columns)]
 
@@ -48,8 +55,8 @@ class Shard:
 
 
 class Inputs:
-    def __init__(self, job: Job, output_uri: str, named: Collection[str]) -> None:
-        """The columns of `named` are found in any letter case."""
+    def __init__(self, job: Job, output_uri: str, named: Collection[str], model: ModelPin | None = None) -> None:
+        """The columns of `named` are found in any letter case. The tokenizer that `model` pins stays pinned."""
         self._job, self._settings, self._output_uri = job, job.input, output_uri
         self._named = named
         listing = list_files(job, output_uri)
@@ -57,6 +64,7 @@ class Inputs:
         self.notices = counted({(code, posixpath.basename(min(paths))): len(paths) for code, paths in skipped if paths})
         self.stamps = tuple(file.stamp for file in self._files)
         self._reader, self.first_file = self._choose_reader(), self._files[0]
+        self.chunker = Chunker(job, model) if job.input.chunk else None
 
     @property
     def is_downloaded(self) -> bool:
@@ -70,6 +78,40 @@ class Inputs:
 
     def survey(self, earlier: Sequence[FileContent] = ()) -> Survey:
         """The counting pass. It also tells which files begin with the rows that `earlier` found."""
+        found = self._survey_files(earlier)
+        return self._survey_selected(found) if self._settings.selects and found.schema.names else found
+
+    def _survey_selected(self, found: Survey) -> Survey:
+        """A second pass, since a condition needs the types that the first has settled."""
+        selection, size, left_out = Selection(self._settings, found.schema, self.chunker), 0, 0
+        files: list[FileSurvey] = []
+        for index, position, batch, chosen in self._filtered(selection, ()):
+            files += [FileSurvey(marks=[Mark(0, None, position)]) for _ in range(len(files), index + 1)]
+            if position > files[index].marks[0].position and batch.entry is not None:
+                files[index].marks.append(Mark(files[index].rows, batch.entry, position))
+            for pieces in selection.cut(chosen):
+                files[index].rows += len(pieces)
+                size += pieces.size
+            left_out += len(batch) - len(chosen)
+        notices = found.notices | counted({("filtered_rows", ""): left_out})
+        rows = sum(file.rows for file in files)
+        return Survey(rows, selection.schema, size, files, notices, found.lists_as_text, selection)
+
+    def _filtered(
+        self, selection: Selection, columns: Collection[str]
+    ) -> Iterator[tuple[int, int, Batch, SelectedBatch]]:
+        """A file's index, a position, the rows from there on, and those of them that meet the condition."""
+        columns, position, left = {*columns, *selection.columns}, 0, self._settings.limit
+        for index, batch in self._batches(self.reader(selection.schema.names), columns):
+            chosen = selection.filter(batch, position)
+            if left is not None and len(chosen) >= left:
+                needed = chosen.positions[left - 1] + 1 - position if left else 0
+                yield index, position, batch.slice(0, needed), chosen.slice(0, left)
+                return
+            yield index, position, batch, chosen
+            position, left = position + len(batch), left and left - len(chosen)
+
+    def _survey_files(self, earlier: Sequence[FileContent]) -> Survey:
         reader, ids = self.reader(), IdCheck(self._settings.id_column)
         counters: list[FileCounter] = []
         size = 0
@@ -88,7 +130,7 @@ class Inputs:
         for name, kind in reader.names.rename(self._partitions[1], "input.uri").items():
             schema = schema if name in schema.names else schema.append(pa.field(name, kind))
         if count := sum(counter.found.rows for counter in counters):
-            ids.finish(schema, self.batches(ids.columns))
+            ids.finish(schema, (batch for _, batch in self._batches(self.reader(ids.columns), ids.columns)))
         files = [counter.found for counter in counters]
         if (kept := self._settings.keep_columns) != "all":
             for name in set(schema.names).difference(kept):
@@ -119,7 +161,12 @@ class Inputs:
         )
 
     def batches(self, columns: Collection[str]) -> Iterator[Batch]:
-        return (batch.only(columns) for _, batch in self._batches(self.reader(columns), columns))
+        if not (self._settings.selects and (schema := self._survey_files(()).schema).names):
+            return (batch.only(columns) for _, batch in self._batches(self.reader(columns), columns))
+        selection = Selection(self._settings, schema, self.chunker)
+        return (
+            rows.only(columns) for *_, chosen in self._filtered(selection, columns) for rows in selection.cut(chosen)
+        )
 
     def shards(self, rows_per_part: int, rows: int, columns: Collection[str]) -> Iterator[Shard]:
         """From the first row on, each whole in memory. It needs no survey."""
@@ -155,12 +202,14 @@ class Inputs:
 
     @cached_property
     def _partitions(self) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
+        if self._reader is READERS["documents"]:
+            return [{"path": path} for path in paths_of(self._files)], {}
         # A folder of images has one column.
         return partitions_of(self._files) if self._reader is not READERS["images"] else ([{}] * len(self._files), {})
 
     def _batches(self, reader: Reader, columns: Collection[str], checked: bool = False) -> Iterator[tuple[int, Batch]]:
         """Each with the index of its file."""
-        left = self._settings.limit
+        left = None if self._settings.where else self._settings.limit
         for index, (file, constants) in enumerate(zip(self._files, self._partitions[0], strict=True)):
             if checked and file.is_part:
                 check_file(file)

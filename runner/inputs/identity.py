@@ -10,6 +10,7 @@ import pyarrow as pa
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.readers.base import Batch
 from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.inputs import Input
 
 Identity = int | tuple[str, ...]
 
@@ -19,6 +20,21 @@ def identity(values: dict[str, Any], position: int, id_columns: tuple[str, ...])
     if id_columns and any(values[column] is None for column in id_columns):
         raise RowError("upstream", "it has no id, since the job that wrote it could not read its line. Mend that line.")
     return tuple(str(values[column]) for column in id_columns) if id_columns else position
+
+
+def check_upstream(values: dict[str, Any], settings: Input) -> None:
+    """Raises RowError for a row that an earlier job failed on."""
+    if settings.error_column and (error := values[settings.error_column]):
+        code = str(error).partition(":")[0][:80]
+        raise RowError("upstream", f"it failed earlier with {code}, as {settings.error_column} says.")
+
+
+def row_identity(values: dict[str, Any], position: int, settings: Input) -> Identity:
+    check_upstream(values, settings)
+    own = identity(values, position, settings.id_column)
+    if not settings.chunk:
+        return own
+    return (*(own if isinstance(own, tuple) else [str(own)]), str(values["chunk_index"]))
 
 
 class IdCheck:

@@ -12,6 +12,7 @@ from rowmill.backends.filesystems import file_version, info_of, open_filesystem,
 from rowmill.runner.inputs.delta import Member
 from rowmill.runner.inputs.outputs import OutputFinder, finished_part_paths, missing_part
 from rowmill.runner.inputs.readers import READERS, compression
+from rowmill.runner.inputs.readers.documents import NOT_TEXT
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
 from rowmill.runner.inputs.tables import DATASET_RECORDS, Table, TableFinder
 from rowmill.schemas.errors import JobError
@@ -207,6 +208,11 @@ def _list_folder(
 def _data_among(paths: list[str], asked: str, skipped: dict[str, list[str]]) -> list[str]:
     """Images beside a table are what it points to, and JSON or text files beside either describe them."""
     formats = {path: format_of(path) for path in paths}
+    if asked == "documents":
+        binary = ("parquet", "arrow", "xlsx", "images")
+        texts = dict.fromkeys(p for p in paths if formats[p] not in binary and not p.lower().endswith(NOT_TEXT))
+        skipped[_OTHER_FORMAT] += [path for path in paths if path not in texts]
+        return list(texts)
     if asked not in ("auto", "delta"):
         is_dataset = asked == "arrow" and any(path.endswith("/dataset_info.json") for path in paths)
         paths = [path for path in paths if not (is_dataset and posixpath.basename(path) in DATASET_RECORDS)]

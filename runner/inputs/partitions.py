@@ -1,5 +1,6 @@
 """Hive partitions: folders named `key=value` give the rows below them a column."""
 
+import os
 import re
 from typing import Any
 from urllib.parse import unquote
@@ -31,6 +32,14 @@ def partitions_of(files: list[InputFile]) -> tuple[list[dict[str, Any]], dict[st
         for name, value in (_indexed(file) or {}).items():
             own[name], types[name] = value.as_py(), value.type
     return found, types
+
+
+def paths_of(files: list[InputFile]) -> list[str]:
+    """From the folder that input.uri names, or the one that holds all that it names. They stay when that is moved."""
+    names = [file.name.partition("?")[0].split("/") if "://" in file.name else file.name.split("/") for file in files]
+    roots = [name[: len(name) - 1 - len(file.folders)] for name, file in zip(names, files, strict=True)]
+    shared = len(os.path.commonprefix(roots))  # noqa: RUF071  Of lists of names.
+    return ["/".join(name[shared:]) for name in names]
 
 
 def _indexed(file: InputFile) -> dict[str, pa.Scalar] | None:

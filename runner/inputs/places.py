@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from rowmill.runner.inputs.listing import InputFile
 from rowmill.runner.inputs.readers.base import Batch, Reader
 from rowmill.runner.inputs.reading import changed, read_file
+from rowmill.runner.inputs.selection import Selection
 
 
 class Mark(NamedTuple):
@@ -14,6 +15,8 @@ class Mark(NamedTuple):
 
     row: int
     entry: Any
+    # With a selection: the position, among the rows of all files, at which the reader then begins.
+    position: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,11 @@ class Place:
 class PlaceReader:
     """Keeps its last file open. So one that cannot be entered in the middle is read once, if places come in order."""
 
-    def __init__(self, reader: Reader, columns: Collection[str]) -> None:
-        self._reader, self._columns = reader, columns
-        self._batches: Generator[Batch, None, None] | None = None
+    def __init__(self, reader: Reader, columns: Collection[str], selection: Selection | None = None) -> None:
+        self._reader, self._selection = reader, selection
+        self._columns = {*columns, *selection.columns} if selection else columns
+        self._file: Generator[Batch, None, None] | None = None
+        self._batches: Iterator[Batch] | None = None
         # The file, its next row, and the rest of the batch that holds that row.
         self._uri, self._row = "", 0
         self._rest: Batch | None = None
@@ -55,16 +60,17 @@ class PlaceReader:
         for span in place.spans:
             if self._uri != span.file.uri or not span.mark.row <= self._row <= span.start:
                 self.close()
-                self._batches = read_file(span.file, span.constants, self._reader, self._columns, span.mark.entry)
+                self._file = read_file(span.file, span.constants, self._reader, self._columns, span.mark.entry)
+                self._batches = self._selection.apply(self._file, span.mark.position) if self._selection else self._file
                 self._uri, self._row = span.file.uri, span.mark.row
             for _ in self._up_to(span.start, span.file):
                 pass
             yield from self._up_to(span.stop, span.file)
 
     def close(self) -> None:
-        if self._batches:
-            self._batches.close()
-        self._batches, self._uri, self._rest = None, "", None
+        if self._file:
+            self._file.close()
+        self._file, self._batches, self._uri, self._rest = None, None, "", None
 
     def _up_to(self, stop: int, file: InputFile) -> Iterator[Batch]:
         assert self._batches is not None

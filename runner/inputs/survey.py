@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.places import Mark
 from rowmill.runner.inputs.readers.base import Batch
+from rowmill.runner.inputs.selection import Selection
 from rowmill.runner.notices import Notices
 from rowmill.schemas.stored import FileContent
 
@@ -35,6 +36,8 @@ class Survey:
     notices: Notices
     # As in the plan.
     lists_as_text: dict[str, bool]
+    # With one, all of the above is of the rows that it gives.
+    selection: Selection | None = None
 
     @property
     def page_bytes(self) -> int:

@@ -1,32 +1,47 @@
 """The job's `metrics`, from its finished table."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.columns import require_column, require_path
 from rowmill.runner.metrics.base import Grader
 from rowmill.runner.metrics.estimates import Terms, estimate
 from rowmill.runner.metrics.graders import GRADERS
+from rowmill.runner.metrics.python import function_of, grades_file
 from rowmill.runner.notices import Notices, notice
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
+from rowmill.schemas.steps import TableJob
 from rowmill.schemas.stored import MetricResult
 
 
 @dataclass(frozen=True)
 class Graded:
-    metric: Metric
+    name: str
+    grader: Grader
     terms: Terms
     # The positions of each group's rows.
     groups: dict[str, list[int]]
-    # Why rows were left out.
-    reasons: Counter[str]
+
+
+class Evaluation(NamedTuple):
+    metrics: tuple[MetricResult, ...]
+    notices: Notices
+    # By their names in the folder.
+    files: dict[str, bytes]
+
+
+def unfit(metric: Metric, job: Job) -> str | None:
+    """Why this job cannot have the metric, whatever its columns."""
+    if isinstance(job, TableJob) and metric.kind not in ("mean", "python"):
+        return f"{metric.kind} grades a model's results. Move it to that step, or use mean or python."
+    return GRADERS[metric.kind](metric, job).unfit()
 
 
 def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> None:
@@ -36,7 +51,7 @@ def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> Non
         key = f"metrics.{index}"
         if metric.label in labels[:index]:
             raise JobError(f"{key}: two metrics are called {metric.label}. Give one a name.")
-        if problem := GRADERS[metric.kind](metric, job).unfit():
+        if problem := unfit(metric, job):
             raise JobError(f"{key}: {problem}")
         if metric.kind == "tool_accuracy" and inputs is not None and "tool_calls" not in results.names:
             raise JobError(f"{key}: tool_accuracy needs tools. Give prompt.tools, or prompt.tools_column.")
@@ -44,9 +59,16 @@ def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> Non
             available = pa.schema(
                 {**{f.name: f.type for f in inputs}, **{job.output.prefix + f.name: f.type for f in results}}
             )
-            for setting in ("target", "by", "column"):
+            for setting, require in (("target", require_column), ("by", require_column), ("column", require_path)):
                 if column := getattr(metric, setting):
-                    require_column(f"{key}.{setting}", column, available)
+                    require(f"{key}.{setting}", column, available)
+
+
+def load_graders(job: Job) -> None:
+    """Runs the files of its Python metrics, so that a mistake in one shows before any row is computed."""
+    for metric in job.metrics:
+        if metric.function:
+            function_of(job, metric).function  # noqa: B018
 
 
 def grade(results: Results, metrics: tuple[Metric, ...]) -> list[Graded]:
@@ -60,24 +82,31 @@ def grade(results: Results, metrics: tuple[Metric, ...]) -> list[Graded]:
             grader.add(samples)
             if metric.by:
                 members[str(samples[0][metric.by])].append(position)
-    return [Graded(each.metric, each.terms(), own, each.reasons) for each, own in zip(graders, groups, strict=True)]
+    return [
+        Graded(name, grader, terms, own)
+        for grader, own in zip(graders, groups, strict=True)
+        for name, terms in grader.measures().items()
+    ]
 
 
-def evaluate(results: Results) -> tuple[tuple[MetricResult, ...], Notices]:
+def evaluate(results: Results) -> Evaluation:
     """Several metrics often leave out the same rows, so a notice has the largest of their counts."""
     found = grade(results, results.job.metrics)
+    graders = list(dict.fromkeys(graded.grader for graded in found))
     notices: Notices = {}
-    for code in dict.fromkeys(code for graded in found for code in +graded.reasons):
-        counts = {graded.metric.label: graded.reasons[code] for graded in found if graded.reasons[code]}
-        notices |= notice(code, max(counts.values()), ", ".join(counts))
-    return tuple(map(_result_of, found)), notices
+    for code in dict.fromkeys(code for grader in graders for code in +grader.reasons):
+        own = [grader for grader in graders if grader.reasons[code]]
+        detail = ", ".join(grader.metric.label for grader in own)
+        detail += f" failed; {own[0].detail}" if code == "grader_failed" else ""
+        notices |= notice(code, max(grader.reasons[code] for grader in own), detail)
+    return Evaluation(tuple(map(_result_of, found)), notices, grades_file(graders))
 
 
 def _result_of(graded: Graded) -> MetricResult:
     return MetricResult(
-        name=graded.metric.label,
-        kind=graded.metric.kind,
-        by=graded.metric.by,
+        name=graded.name,
+        kind=graded.grader.metric.kind,
+        by=graded.grader.metric.by,
         groups={name: estimate(graded.terms.take(np.array(rows))) for name, rows in sorted(graded.groups.items())},
         **estimate(graded.terms).model_dump(),
     )

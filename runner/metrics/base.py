@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from rowmill.runner.inputs.columns import nested
 from rowmill.runner.metrics.estimates import Terms
@@ -20,6 +21,8 @@ Term = tuple[float, float]
 class Grader:
     tasks: ClassVar[tuple[str, ...]] = ()  # Empty: any.
     exponential: ClassVar[bool] = False
+    # Of a row's verdict. None: rows get none.
+    verdict_type: ClassVar[pa.DataType | None] = pa.bool_()
 
     def __init__(self, metric: Metric, job: Job) -> None:
         self.metric, self.job, self.prefix = metric, job, job.output.prefix
@@ -27,6 +30,8 @@ class Grader:
         self._lists_as_text = False
         # How many rows were left out or are doubtful, by the code of the notice.
         self.reasons: Counter[str] = Counter()
+        # What the notice `grader_failed` says.
+        self.detail = ""
 
     def open(self, results: Results) -> None:
         """Take what it needs to know of the table. `columns` is final after this."""
@@ -38,6 +43,8 @@ class Grader:
             return f"{self.metric.kind} needs task.kind {' or '.join(self.tasks)}. Choose another metric."
         if self.metric.first_index and self.job.task.kind not in ("choose", "classify"):
             return "first_index numbers the choices of choose, or the labels of classify. Remove it."
+        if self.metric.length_normalize and self.job.task.kind != "choose":
+            return "length_normalize compares the choices of choose. Remove it."
         return None
 
     def results(self) -> tuple[str, ...]:
@@ -45,7 +52,7 @@ class Grader:
         return ()
 
     def columns(self) -> set[str]:
-        named = {self.metric.target, self.metric.by, self.metric.column}
+        named = {self.metric.target, self.metric.by}
         return {self.prefix + name for name in ("error", *self.results())} | {name for name in named if name}
 
     def term(self, samples: Samples) -> Term:
@@ -58,8 +65,33 @@ class Grader:
         amounts, weights, failed = np.array(self._entries).reshape(-1, 3).T
         return Terms(amounts, weights, failed, self.exponential)
 
+    def measures(self) -> dict[str, Terms]:
+        """By name, once all rows have been added. Most metrics are one."""
+        return {self.metric.label: self.terms()}
+
+    def grade_fields(self) -> dict[str, pa.DataType]:
+        """The columns that a graded table gains. This and `grades` follow `measures`."""
+        label = self.metric.label
+        return (
+            {} if self.verdict_type is None else {f"{label}_answer": pa.string(), f"{label}_verdict": self.verdict_type}
+        )
+
+    def grades(self, samples: Samples, position: int) -> list[tuple[Any, ...]]:
+        """Their values for each sample."""
+        return [
+            (None if self.has_failed(each) else self.answer(each), self.verdict(each, position)) for each in samples
+        ]
+
+    def answer(self, sample: dict[str, Any]) -> str | None:
+        return None
+
+    def verdict(self, sample: dict[str, Any], position: int) -> Any:
+        """None for a row that is left out."""
+        amount, weight = self.term([sample])
+        return None if not weight else bool(amount) if self.verdict_type == pa.bool_() else amount
+
     def has_failed(self, sample: dict[str, Any]) -> bool:
-        return sample[f"{self.prefix}error"] is not None
+        return sample.get(f"{self.prefix}error") is not None
 
     def leave_out(self, reason: str) -> Term:
         self.reasons[reason] += 1

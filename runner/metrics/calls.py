@@ -15,6 +15,9 @@ class ToolAccuracy(Grader):
     def results(self) -> tuple[str, ...]:
         return ("tool_calls",)
 
+    def answer(self, sample: dict[str, Any]) -> str:
+        return "\n".join("{name}({arguments})".format(**call) for call in sample[f"{self.prefix}tool_calls"] or ())
+
     def term(self, samples: Samples) -> Term:
         if (target := decoded(samples[0][self.metric.target or ""])) in (None, ""):
             return self.leave_out("no_target")

@@ -1,5 +1,5 @@
-"""Every metric is a ratio of two sums over input rows, or the exponential of one. Rows are the independent units,
-so the samples of one row never count as more evidence than that row."""
+"""A metric is a ratio of two sums over input rows, the exponential of one, or a macro F1. Rows are the independent
+units, so the samples of one row never count as more evidence than that row."""
 
 import math
 import sys
@@ -23,9 +23,12 @@ class Terms:
     weights: np.ndarray
     failed: np.ndarray
     exponential: bool = False
+    # For a macro F1, [rows, 2]: the number of the right label, and of the chosen one or -1.
+    labels: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Terms":
-        return Terms(self.amounts[rows], self.weights[rows], self.failed[rows], self.exponential)
+        labels = None if self.labels is None else self.labels[rows]
+        return Terms(self.amounts[rows], self.weights[rows], self.failed[rows], self.exponential, labels)
 
 
 def _linearise(terms: Terms) -> tuple[float | None, float, np.ndarray]:
@@ -33,11 +36,24 @@ def _linearise(terms: Terms) -> tuple[float | None, float, np.ndarray]:
     counted = terms.take(terms.weights > 0)
     if not len(counted.weights):
         return None, 0.0, counted.weights
+    if counted.labels is not None:
+        return _macro_f1(*counted.labels.T)
     ratio = math.fsum(counted.amounts) / math.fsum(counted.weights)
     pulls = (counted.amounts - ratio * counted.weights) / counted.weights.mean()
     if not math.isfinite(ratio) or (terms.exponential and ratio > _LARGEST_EXPONENT):
         return None, 0.0, pulls
     return (math.exp(ratio), math.exp(ratio), pulls) if terms.exponential else (ratio, 1.0, pulls)
+
+
+def _macro_f1(right: np.ndarray, chosen: np.ndarray) -> tuple[float, float, np.ndarray]:
+    """Over the labels that are right or chosen at least once."""
+    labels, numbers = np.unique([right, chosen], return_inverse=True)
+    (right, chosen), size = numbers.reshape(2, -1), len(labels)
+    mentions = np.bincount(right, minlength=size) + np.bincount(chosen, minlength=size)
+    scores = 2 * np.bincount(right[right == chosen], minlength=size) / mentions
+    pulls = (2 * (right == chosen) - scores[right]) / mentions[right] - scores[chosen] / mentions[chosen]
+    count = int((labels >= 0).sum())
+    return math.fsum(scores) / count, 1.0, pulls * len(right) / count
 
 
 def _standard_error(pulls: np.ndarray) -> float | None:

@@ -4,11 +4,13 @@ import math
 from decimal import Decimal
 from typing import Any
 
+from rowmill.runner.inputs.columns import follow_path, split_path
 from rowmill.runner.metrics.accuracy import ChoiceAccuracy, LabelAccuracy
 from rowmill.runner.metrics.base import Grader, Term
 from rowmill.runner.metrics.calls import ToolAccuracy
-from rowmill.runner.metrics.matching import ExactMatch, MajorityVote, PassAtK
-from rowmill.runner.output.results import Samples
+from rowmill.runner.metrics.matching import ExactMatch, MajorityVote, PassAtK, WordF1
+from rowmill.runner.metrics.python import PythonGrader
+from rowmill.runner.output.results import Results, Samples
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 
@@ -30,7 +32,7 @@ class GreedyAccuracy(Grader):
 
 class Perplexity(Grader):
     tasks = ("score",)
-    exponential = True
+    exponential, verdict_type = True, None
 
     def results(self) -> tuple[str, ...]:
         return ("logprob",) if self.metric.per == "row" else ("logprob", f"scored_{self.metric.per}s")
@@ -43,8 +45,16 @@ class Perplexity(Grader):
 
 
 class Mean(Grader):
+    verdict_type = None
+
+    def open(self, results: Results) -> None:
+        self._column, self._fields = split_path(self.metric.column or "", results.column_names)
+
+    def columns(self) -> set[str]:
+        return super().columns() | {self._column}
+
     def term(self, samples: Samples) -> Term:
-        cells = (sample[self.metric.column or ""] for sample in samples if not self.has_failed(sample))
+        cells = (follow_path(each[self._column], self._fields) for each in samples if not self.has_failed(each))
         numbers = [number for cell in cells if math.isfinite(number := _as_number(cell))]
         if not (numbers or all(map(self.has_failed, samples))):
             return self.leave_out("no_value")
@@ -70,12 +80,19 @@ def _accuracy(metric: Metric, job: Job) -> Grader:
     return (by_task.get(job.task.kind, ExactMatch) if metric.target else _NoTarget)(metric, job)
 
 
+def _f1(metric: Metric, job: Job) -> Grader:
+    by_task: dict[str, type[Grader]] = {"choose": ChoiceAccuracy, "classify": LabelAccuracy}
+    return by_task.get(job.task.kind, WordF1)(metric, job)
+
+
 GRADERS: dict[str, Any] = {
     "accuracy": _accuracy,
+    "f1": _f1,
     "exact_match": ExactMatch,
     "pass_at_k": PassAtK,
     "majority_vote": MajorityVote,
     "tool_accuracy": ToolAccuracy,
     "perplexity": Perplexity,
     "mean": Mean,
+    "python": PythonGrader,
 }

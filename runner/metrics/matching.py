@@ -1,7 +1,12 @@
 """Graders that hold generated text against the right answers."""
 
 import math
+import re
+import string
 from collections import Counter
+from typing import Any
+
+import pyarrow as pa
 
 from rowmill.runner.metrics.base import Grader, Term
 from rowmill.runner.output.results import Samples
@@ -9,6 +14,8 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.patterns import MOST_SECONDS, Pattern
+
+_ARTICLE, _NO_PUNCTUATION = re.compile(r"\b(a|an|the)\b"), str.maketrans("", "", string.punctuation)
 
 
 class ExactMatch(Grader):
@@ -21,6 +28,9 @@ class ExactMatch(Grader):
 
     def results(self) -> tuple[str, ...]:
         return ("text",)
+
+    def answer(self, sample: dict[str, Any]) -> str | None:
+        return self._extract(sample[f"{self.prefix}text"], self._answer)
 
     def term(self, samples: Samples) -> Term:
         try:
@@ -63,12 +73,40 @@ class PassAtK(ExactMatch):
 
     def credit(self, answers: list[str | None], right: set[str | None]) -> float:
         """The chance that k of the samples, drawn without replacement, include a right one."""
-        tries = self.metric.k or len(answers)
+        tries = min(self.metric.k or len(answers), len(answers))
         return 1 - math.comb(sum(answer not in right for answer in answers), tries) / math.comb(len(answers), tries)
 
 
 class MajorityVote(ExactMatch):
     def credit(self, answers: list[str | None], right: set[str | None]) -> float:
-        """Of equally common answers, the earliest wins. A sample without an answer has no vote."""
-        votes = Counter(answer for answer in answers if answer).most_common(1)
-        return float(bool(votes) and votes[0][0] in right)
+        return float((winner := _winner(answers)) is not None and winner in right)
+
+    def grades(self, samples: Samples, position: int) -> list[tuple[Any, ...]]:
+        winner, (amount, weight) = _winner([own for own, _ in super().grades(samples, position)]), self.term(samples)
+        return [(winner, bool(amount) if weight else None)] * len(samples)
+
+
+def _winner(answers: list[str | None]) -> str | None:
+    """Of equally common answers, the earliest. A sample without an answer has no vote."""
+    votes = Counter(answer for answer in answers if answer).most_common(1)
+    return votes[0][0] if votes else None
+
+
+class WordF1(ExactMatch):
+    """SQuAD's: against the closest target, without letter case, punctuation and English articles."""
+
+    verdict_type = pa.float64()
+
+    def credit(self, answers: list[str | None], right: set[str | None]) -> float:
+        targets = [_words(each or "") for each in right]
+        given = (_words(answer) for answer in answers if answer is not None)
+        return math.fsum(max(_overlap(own, target) for target in targets) for own in given) / len(answers)
+
+
+def _words(text: str) -> Counter[str]:
+    return Counter(_ARTICLE.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split())
+
+
+def _overlap(answer: Counter[str], target: Counter[str]) -> float:
+    words = answer.total() + target.total()
+    return 2 * (answer & target).total() / words if words else 1.0

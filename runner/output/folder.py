@@ -18,11 +18,12 @@ from rowmill.runner.part_format import NotAPartError, Part, read_footer
 from rowmill.schemas.errors import DamagedRecordError, JobError
 from rowmill.schemas.retries import retried
 from rowmill.schemas.secrets import hide_uri_secrets
-from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, Versioned, file_digest
+from rowmill.schemas.stored import FileStamp, Manifest, Overview, PartFooter, Plan, Versioned, file_digest
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
 # The second takes the extension of its format.
 JOB, EXAMPLES = "_rowmill/job.yaml", "_rowmill/examples"
+GRADES, OVERVIEW = "_rowmill/grades.jsonl", "_rowmill/overview.json"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 _READERS = 16
 # A finished part is worth minutes of trying.
@@ -45,9 +46,11 @@ class OutputFolder:
     """Names are relative to the folder."""
 
     def __init__(self, uri: str, storage_options: dict[str, Any] | None = None, key: str = "output.uri") -> None:
-        self._key = key
+        self._key, self.given_uri, self.storage_options = key, uri, storage_options or {}
         self._filesystem, root = open_filesystem(key, uri, storage_options or {})
         self._root = root.rstrip("/")
+        # A folder in memory is freed with its object, so its members hold on to that.
+        self._around: OutputFolder | None = None
         self._local = "file" in self._filesystem.protocol
         # Whether other machines see the same files under this address.
         self.is_shared = is_object_store(self._filesystem)
@@ -56,6 +59,27 @@ class OutputFolder:
 
     def plan(self) -> Plan | None:
         return self._read_record(PLAN, Plan)
+
+    def overview(self) -> Overview | None:
+        """None unless it is the folder of steps or a matrix."""
+        return self._read_record(OVERVIEW, Overview)
+
+    def member(self, name: str) -> "OutputFolder":
+        """`..` is the folder around it."""
+        here = self.given_uri.rstrip("/") if not self._local else self._root
+        uri = posixpath.dirname(here) if name == ".." else f"{here}/{name}"
+        member = OutputFolder(uri, self.storage_options, self._key)
+        member._around = self
+        return member
+
+    def final(self) -> "OutputFolder":
+        """That of its last step, if it has steps."""
+        if (overview := self.overview()) is None:
+            return self
+        if overview.kind == "matrix":
+            example = self.member(overview.members[0].name).name
+            raise JobError(f"{self.name} holds a matrix. Name one of its combinations, such as {example}.")
+        return self.member(overview.members[-1].name)
 
     def require_plan(self) -> Plan:
         if plan := self.plan():
@@ -119,6 +143,8 @@ class OutputFolder:
             raise JobError(f"output.uri: {self.name} is a file. Give a folder.")
         if is_object_store(self._filesystem) and self._lacks_bucket():
             raise JobError(f"output.uri: the bucket of {self.name} does not exist. Create it, or check its name.")
+        if self.exists(OVERVIEW):
+            raise JobError(f"output.uri: {self.name} holds steps or a matrix. Choose another folder.")
         footers = self.footers()
         for name, footer in footers.items():
             if footer is None:

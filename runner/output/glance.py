@@ -1,6 +1,6 @@
 """The first rows of a table as text, for `show` and the report."""
 
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,24 +13,47 @@ from rowmill.runner.terminal import shorten
 from rowmill.schemas.stored import Plan
 
 _CELL_LENGTH = 300
-_INPUT_COLUMNS = 2
+_INPUT_COLUMNS, _TABLE_COLUMNS = 2, 6
 # Calls and entities get a line each. They go by a key that only they have.
 _LISTED = {"arguments": "{name}({arguments})", "start": "{text} ({label})"}
 
 
-def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, str]]:
-    """Up to `count` finished rows as text: the input columns that say most, and the main results."""
+def finished_tables(folder: OutputFolder, plan: Plan) -> Iterator[pa.Table]:
     present = {stamp.path for stamp in folder.listing("data")}
-    footers = (folder.footer(name) if name in present else None for name in map(part_name, range(plan.parts)))
-    finished = (index for index, footer in enumerate(footers) if footer and plan.owns(footer, index))
-    tables: list[pa.Table] = []
-    for table in chain.from_iterable(tables_of(folder, index) for index in finished):
-        tables.append(table.slice(0, count - sum(map(len, tables))))
-        if sum(map(len, tables)) >= count:
+    for index in range(plan.parts):
+        if part_name(index) in present and (footer := folder.footer(part_name(index))) and plan.owns(footer, index):
+            yield from tables_of(folder, index)
+
+
+def some_rows(tables: Iterable[pa.Table], count: int, offset: int = 0) -> pa.Table | None:
+    taken: list[pa.Table] = []
+    for table in tables:
+        taken.append(table.slice(min(offset, len(table)), count - sum(map(len, taken))))
+        offset = max(0, offset - len(table))
+        taken = taken if sum(map(len, taken)) else []
+        if sum(map(len, taken)) >= count:
             break
-    if not tables:
-        return []
-    table, prefix = pa.concat_tables(tables), plan.job["output"]["prefix"]
+    return pa.concat_tables(taken) if taken else None
+
+
+def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, str]]:
+    """Up to `count` finished rows as text."""
+    table = some_rows(finished_tables(folder, plan), count)
+    return as_texts(table, telling_columns(table, plan)) if table else []
+
+
+def as_texts(table: pa.Table, names: Sequence[str]) -> list[dict[str, str]]:
+    return [{name: _as_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
+
+
+def telling_columns(table: pa.Table, plan: Plan) -> list[str]:
+    """The input columns that say most, and the main results."""
+    prefix = plan.job["output"]["prefix"]
+    if not plan.runs_model:
+        failed = [
+            name for name in table.column_names if name == f"{prefix}error" and table[name].null_count < len(table)
+        ]
+        return [name for name in table.column_names if name != f"{prefix}error"][:_TABLE_COLUMNS] + failed
     inputs = [
         field.name for field in list(table.schema)[: table.column_names.index(f"{prefix}row")] if is_text(field.type)
     ]
@@ -38,8 +61,7 @@ def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, s
     longest = sorted(inputs, key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
     results = [prefix + name for name in (*TASKS[plan.job["task"]["kind"]].headline, "error")]
     names = [f"{prefix}row", *(name for name in inputs if name in longest[:_INPUT_COLUMNS])]
-    names += [name for name in results if name in table.column_names and table[name].null_count < len(table)]
-    return [{name: _as_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
+    return names + [name for name in results if name in table.column_names and table[name].null_count < len(table)]
 
 
 def _as_text(value: Any) -> str:

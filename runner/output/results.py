@@ -40,9 +40,9 @@ class Results:
         self.job, self.folder, self.plan = job, folder, plan
 
     @classmethod
-    def open(cls, uri: str, overrides: Collection[str] = ()) -> "Results":
-        """With the job that the folder records, fitted to this machine."""
-        folder = OutputFolder(uri)
+    def open(cls, output: str | OutputFolder, overrides: Collection[str] = ()) -> "Results":
+        """With the job that the folder records, fitted to this machine. Of steps, the last."""
+        folder = (OutputFolder(output) if isinstance(output, str) else output).final()
         plan = folder.require_plan()
         settings = plan.job | {"hardware": {key: plan.job["hardware"][key] for key in ("backend", "tensor_parallel")}}
         if server := plan.job["hardware"].get("server"):
@@ -62,7 +62,17 @@ class Results:
     def is_dropped(self, column: str) -> bool:
         """Whether it is an input column that the output does not keep."""
         kept = self.job.input.keep_columns
-        return kept != "all" and column not in kept and column in input_schema(self.plan).names
+        return self.plan.runs_model and kept != "all" and column not in kept and column in input_schema(self.plan).names
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """Of a finished table."""
+        return next(self.tables(0)).schema
+
+    @cached_property
+    def column_names(self) -> list[str]:
+        """All that `rows` can give."""
+        return list(dict.fromkeys([*input_schema(self.plan).names, *self.schema.names]))
 
     def table(self, index: int, columns: Collection[str] | None = None) -> pa.Table:
         return pa.concat_tables(self.tables(index, columns))
@@ -72,7 +82,8 @@ class Results:
 
     def shards(self, columns: Collection[str]) -> Iterator[Shard]:
         """The input, cut as the parts are."""
-        return open_inputs(self.job, self.folder.uri).shards(self.plan.rows_per_part, self.plan.input_rows, columns)
+        inputs = open_inputs(self.job, self.folder.uri, self.plan.model)
+        return inputs.shards(self.plan.rows_per_part, self.plan.input_rows, columns)
 
     def holds_lists_as_text(self, column: str) -> bool:
         """Whether `rows` gives this column's lists as JSON text. A CSV file or a sheet has no other way to hold one."""
@@ -97,18 +108,20 @@ class Results:
     @cached_property
     def _has_input(self) -> bool:
         try:
-            return open_inputs(self.job, self.folder.uri).stamps == self.plan.inputs
+            return open_inputs(self.job, self.folder.uri, self.plan.model).stamps == self.plan.inputs
         except JobError:
             return False
 
     def rows(self, columns: Collection[str]) -> Iterator[Samples]:
         """In input order. Columns that were not kept come from the input, which must be as it was."""
         dropped, size = set(filter(self._comes_from_input, columns)), self.plan.results_per_row
-        if dropped and open_inputs(self.job, self.folder.uri).stamps != self.plan.inputs:
+        if dropped and open_inputs(self.job, self.folder.uri, self.plan.model).stamps != self.plan.inputs:
             raise JobError(f"{self.folder.name} lacks the column {min(dropped)!r}, and its input has changed since.")
         shards = self.shards(dropped) if dropped else None
         for index in range(self.plan.parts if self.plan.input_rows else 0):
-            rows = self.table(index, {*columns, f"{self.job.output.prefix}row"} - dropped).to_pylist()
+            own = {*columns, f"{self.job.output.prefix}row"} - dropped
+            own = own if self.plan.runs_model else own.intersection(self.schema.names) or {self.schema.names[0]}
+            rows = self.table(index, own).to_pylist()
             extras = next(shards).values(dropped) if shards else [{}] * (len(rows) // size)
             for position, extra in enumerate(extras):
                 values = dict.fromkeys(dropped) if isinstance(extra, RowError) else extra

@@ -7,6 +7,7 @@ from loguru import logger
 
 from rowmill.backends.types.route import Route
 from rowmill.runner.inputs.readers.base import Reader
+from rowmill.runner.inputs.selection import Selection
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.planning.fingerprint import differences, has_same_limit, is_related
 from rowmill.runner.planning.plan import Preparation
@@ -39,6 +40,7 @@ class Assignment:
     donors: tuple[Donor, ...]
     # The parts in that folder whose rows may be wanted in others, by name.
     old_parts: dict[str, PartFooter]
+    selection: Selection | None = None
 
     @property
     def folder(self) -> OutputFolder:
@@ -57,7 +59,8 @@ def assign(preparation: Preparation, route: Route, found: dict[str, PartFooter |
         if part and (part.plan_id != plan.id or part.retryable) and own.offers(part, plan.fingerprint.id)
     }
     reader = preparation.inputs.reader(setup.binding.schema.names)
-    return Assignment(plan, route, setup.preparer, reader, (own, *_other_donors(preparation)), old_parts)
+    selection = preparation.survey.selection if preparation.job.input.selects else None
+    return Assignment(plan, route, setup.preparer, reader, (own, *_other_donors(preparation)), old_parts, selection)
 
 
 def _other_donors(preparation: Preparation) -> Iterator[Donor]:

@@ -15,7 +15,7 @@ from rowmill.runner.tasks.base import Cells, Slot, Task, row_notices
 
 class Piece:
     def __init__(self, prepared: Prepared, task: Task, route: Route) -> None:
-        self._first_row, self._rows, self._task = prepared.first_row, prepared.rows, task
+        self._positions, self._rows, self._task = prepared.positions, prepared.rows, task
         self._reused = prepared.reused and prepared.reused.table
         self._whole_groups = route.level == "batch"
         self._results: dict[str, Cells] = {}
@@ -53,7 +53,7 @@ class Piece:
     def finish(self, spool: Spool) -> None:
         rows: list[Cells] = [
             {**self._results.get(slot.key, {}), **slot.cells, "row": position, "key": slot.key}
-            for position, row in enumerate(self._rows, self._first_row)
+            for position, row in zip(self._positions, self._rows, strict=True)
             for slot in row.slots
         ]
         table = result_table(rows, working_schema(self._task))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from rowmill.backends.types.requests import Bundle, EncodeRequest, Request, ScoreRequest
 from rowmill.runner.inputs.places import Place, PlaceReader
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Batch
+from rowmill.runner.inputs.selection import positions_of
 from rowmill.runner.pipeline.assignment import Assignment
 from rowmill.runner.pipeline.reuse import Reuse, Reused
 from rowmill.runner.tasks.base import RowWork
@@ -22,7 +23,7 @@ _SLOT_BYTES, _NUMBER_BYTES = 1000, 36
 class Prepared:
     """Consecutive rows of one shard."""
 
-    first_row: int
+    positions: list[int] = field(default_factory=list)
     rows: list[RowWork] = field(default_factory=list)
     reused: Reused | None = None
     # On the last piece of a shard: a digest of the keys of all its rows.
@@ -33,7 +34,8 @@ class ShardPreparer:
     def __init__(self, assignment: Assignment, columns: set[str]) -> None:
         """`columns` are read beside those that decide the results."""
         self._preparer, binding = assignment.preparer, assignment.preparer.binding
-        self._columns, self._reader = binding.columns, PlaceReader(assignment.reader, binding.columns | columns)
+        self._columns = binding.columns
+        self._reader = PlaceReader(assignment.reader, binding.columns | columns, assignment.selection)
         # The groups of level `batch` are cut from a whole shard.
         self._cuts = assignment.route.level != "batch"
         width = sum(getattr(each.type, "list_size", 0) for each in binding.task.fields)
@@ -43,25 +45,26 @@ class ShardPreparer:
     def pieces(self, place: Place, on_batch: Callable[[Batch], None] = lambda _: None) -> Iterator[Prepared]:
         """At least one. `on_batch` sees each row before the piece that holds it is given."""
         fingerprints = self.reuse.other_fingerprints
-        piece, size, position = Prepared(place.first_row), 0, place.first_row
+        piece, size, first = Prepared(), 0, place.first_row
         keys: list[str] = []
         other_keys: dict[str, list[str]] = {}
         for batch in self._steps(place):
             if self._cuts and size >= PIECE_BYTES:
                 piece.reused = self.reuse.find(piece.rows, other_keys, place.index, "")
                 yield piece
-                piece, size, other_keys = Prepared(position), 0, {}
+                piece, size, other_keys = Prepared(), 0, {}
             on_batch(batch)
-            values = batch.values(self._columns)
-            rows = self._preparer.prepare(values, position)
+            values, positions = batch.values(self._columns), positions_of(batch, first)
+            rows = self._preparer.prepare(values, positions)
             for fingerprint in fingerprints:
-                other_keys.setdefault(fingerprint, []).extend(self._preparer.keys_under(fingerprint, values, position))
+                other_keys.setdefault(fingerprint, []).extend(self._preparer.keys_under(fingerprint, values, positions))
             own = [slot.key for row in rows for slot in row.slots]
             added = self._slot_bytes * len(own) + sum([_bytes_of(row.request) for row in rows if row.request])
             self._step_rows = max(1, min(BATCH_ROWS, 4 * self._step_rows, _STEP_BYTES * len(rows) // added))
             piece.rows += rows
+            piece.positions += positions
             keys += own
-            size, position = size + added, position + len(rows)
+            size, first = size + added, first + len(rows)
         piece.input_digest = digest(keys)
         piece.reused = self.reuse.find(piece.rows, other_keys, place.index, piece.input_digest)
         yield piece

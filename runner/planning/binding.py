@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.route import check_settings
-from rowmill.runner.inputs.columns import kept_columns
+from rowmill.runner.inputs.columns import kept_columns, require_column
 from rowmill.runner.metrics import check_metrics
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.prompts.conditioning import Conditioner
@@ -60,7 +60,10 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
     conditioner = Conditioner(job) if job.conditioning else None
     source, columns, images = None, set(), None
     if has_rows:
-        columns = {*task.input_columns(schema), *job.input.id_column}
+        columns = {*task.input_columns(schema), *job.input.id_column, *(["chunk_index"] if job.input.chunk else [])}
+        if job.input.error_column:
+            require_column("input.error_column", job.input.error_column, schema)
+            columns.add(job.input.error_column)
         if task.reads_prompts:
             source = PromptSource(task.prompt, template, examples, schema)
             columns |= source.columns | (conditioner.columns(schema) if conditioner else set())

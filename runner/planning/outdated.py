@@ -37,7 +37,7 @@ def parts_still_hold(
     for place in inputs.places(survey, rows_per_part, parts):
         keys, position = [], place.first_row
         for batch in reader.batches(place):
-            rows = preparer.prepare(batch.values(columns), position)
+            rows = preparer.prepare(batch.values(columns), range(position, position + len(batch)))
             if row_notices(rows) or any(has_wrong_old_result(row, route) for row in rows):
                 return False
             keys += [slot.key for row in rows for slot in row.slots]

@@ -45,9 +45,9 @@ class Preparation:
             and (manifest.plan_id, manifest.input_rows) == (earlier.id, earlier.input_rows)
             and folder.exists(SUCCESS)
         )
-        self.inputs = open_inputs(job, folder.uri)
+        self.inputs = open_inputs(job, folder.uri, earlier.model if earlier else None)
         layout = job.input.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
-        self._layout = digest(layout, job.output.prefix)
+        self._layout = digest(layout, job.output.prefix, *(self.inputs.chunker.version if self.inputs.chunker else ()))
         self._same_input = bool(earlier and (earlier.inputs, earlier.layout) == (self.inputs.stamps, self._layout))
         # What the earlier plan says of the input is taken over. A table that may need nothing is not counted again.
         self._surveyed = earlier if earlier and self._same_input and earlier.rules_version == RULES_VERSION else None
@@ -228,16 +228,20 @@ class Preparation:
         if rows - self.rows > self.job.output.max_removed_fraction * rows:
             self._check_replaceable(
                 f"{rows:,} input rows, and this run has {self.rows:,}. That removes more than "
-                "output.max_removed_fraction allows. Check input.uri and input.limit."
+                "output.max_removed_fraction allows. Check input.uri, input.where and input.limit."
             )
 
     def _check_replaceable(self, what_it_has: str) -> None:
-        # A run that never finished a row has left nothing to protect.
-        if not self._overwrite and self.folder.holds_results():
-            raise JobError(
-                f"{self.folder.name} holds results of {what_it_has}\n"
-                "Choose another output.uri, or add --overwrite to replace them."
-            )
+        check_replaceable(self.folder, self._overwrite, what_it_has)
+
+
+def check_replaceable(folder: OutputFolder, overwrite: bool, what_it_has: str) -> None:
+    # A run that never finished a row has left nothing to protect.
+    if not overwrite and folder.holds_results():
+        raise JobError(
+            f"{folder.name} holds results of {what_it_has}\n"
+            "Choose another output.uri, or add --overwrite to replace them."
+        )
 
 
 def outside_version(binding: Binding, inputs: Inputs, rows: int) -> str:

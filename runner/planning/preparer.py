@@ -13,7 +13,7 @@ from rowmill.backends.route import choose_window
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.requests import Request, ScoreRequest
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.inputs.identity import identity
+from rowmill.runner.inputs.identity import row_identity
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.planning.binding import Binding
 from rowmill.runner.prompts.prompt_images import PromptImages
@@ -52,26 +52,26 @@ class Preparer:
     def __reduce__(self) -> tuple[Any, ...]:
         return Preparer, self._arguments
 
-    def prepare(self, rows: list[Values], first: int) -> list[RowWork]:
+    def prepare(self, rows: list[Values], positions: Sequence[int]) -> list[RowWork]:
         readable = [row for row in rows if not isinstance(row, RowError)]
         if self.model and self.model.own_prompter:
             self.model.prompter.encode_ahead(readable)
         self.binding.task.look_ahead(readable)
-        return self._prepare(rows, first, self.model)
+        return self._prepare(rows, positions, self.model)
 
-    def keys_under(self, fingerprint: str, rows: list[Values], first: int) -> Sequence[str]:
+    def keys_under(self, fingerprint: str, rows: list[Values], positions: Sequence[int]) -> Sequence[str]:
         """The keys that the output rows would have under that fingerprint, with today's prompts. Follows `prepare`."""
-        works = self._prepare(rows, first, self.model and replace(self.model, fingerprint=fingerprint))
+        works = self._prepare(rows, positions, self.model and replace(self.model, fingerprint=fingerprint))
         return [slot.key for work in works for slot in work.slots]
 
-    def _prepare(self, rows: list[Values], first: int, model: ModelView | None) -> list[RowWork]:
-        task, ids, works = self.binding.task, self.binding.job.input.id_column, []
-        for position, values in enumerate(rows, first):
+    def _prepare(self, rows: list[Values], positions: Sequence[int], model: ModelView | None) -> list[RowWork]:
+        task, settings, works = self.binding.task, self.binding.job.input, []
+        for position, values in zip(positions, rows, strict=True):
             assert model is not None
             try:
                 if isinstance(values, RowError):
                     raise values
-                work = task.prepare(values, identity(values, position, ids), model)
+                work = task.prepare(values, row_identity(values, position, settings), model)
                 if self._too_large and work.request:
                     _check_tokens(work.request, self._too_large, model.facts.vocabulary)
                 if model.own_prompter and not task.has_own_prompts:

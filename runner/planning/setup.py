@@ -1,6 +1,6 @@
 """A job held against its model: the pinned files, the fingerprint, the route. Knows nothing of the rows' storage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -37,6 +37,8 @@ class Site(Protocol):
     def route(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> Route: ...
 
     def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value: ...
+
+    def remember(self, key: Hashable, make: Callable[[], Value]) -> Value: ...
 
 
 class Setup:
@@ -101,7 +103,7 @@ class Setup:
     def facts(self) -> ModelFacts:
         if self._small_files.adapter and self.job.hardware.backend == "torch":
             require_peft()
-        facts = read_facts(self._small_files)
+        facts = self._remember("facts", lambda: read_facts(self._small_files))
         check_fit(facts.family, self.job.task.kind, self.job.hardware.backend)
         if self.job.prompt.image_column and not facts.vision:
             raise JobError(
@@ -112,15 +114,24 @@ class Setup:
 
     @cached_property
     def sources(self) -> ModelSources:
-        return ModelSources(self.job, self._earlier.model if self._earlier else None)
+        """An earlier job's pin spares asking the hub, and reading files that have not changed."""
+        last: list[ModelPin | None] = self._site.remember(("pin", self.job.model.model_dump_json()), lambda: [None])
+        sources = ModelSources(self.job, self._earlier.model if self._earlier else last[0])
+        weights, tokenizer, adapter = sources.pinned
+        if not self._earlier:  # What one folder has pinned is not the model's latest version.
+            last[0] = ModelPin(weights=weights, tokenizer=tokenizer, adapter=adapter, dtype=None)
+        return sources
+
+    def _remember(self, what: str, make: Callable[[], Value]) -> Value:
+        return self._site.remember((what, self.sources.identity), make)
 
     @cached_property
     def _small_files(self) -> ModelFiles:
-        return self.sources.fetch(tensors=False)
+        return self._remember("files", lambda: self.sources.fetch(tensors=False))
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self._small_files)
+        return self._remember("tokenizer", lambda: load_tokenizer(self._small_files))
 
     def _described(self, pin: ModelPin) -> dict[str, Any]:
         """Its traits and labels. They are those of the earlier plan if the files and the job are."""

@@ -3,16 +3,18 @@
 from rowmill.runner.inputs.files import Inputs
 from rowmill.runner.prompts.templates import Template, load_template
 from rowmill.schemas.job import Job
+from rowmill.schemas.stored import ModelPin
 
 
-def open_inputs(job: Job, output_uri: str) -> Inputs:
-    return Inputs(job, output_uri, named_columns(job))
+def open_inputs(job: Job, output_uri: str, model: ModelPin | None = None) -> Inputs:
+    return Inputs(job, output_uri, named_columns(job), model)
 
 
 def named_columns(job: Job) -> set[str]:
     prompt, task, conditioning = job.prompt, job.task, job.conditioning
     names = {
         *job.input.id_column,
+        *(job.input.error_column, job.input.chunk.column if job.input.chunk else None),
         *(() if job.input.keep_columns == "all" else job.input.keep_columns),
         *(prompt.column, prompt.messages_column, prompt.tokens_column, prompt.tools_column or None),
         *(task.choices_column, task.pair_column, task.image_column, prompt.image_column),

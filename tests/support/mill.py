@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from textwrap import dedent
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -106,6 +107,15 @@ class Mill:
     def run(self, rows=None, out=None, overwrite=False, retry_errors=False, shard=None, **sections):
         result = run_job(self.job(rows, out, **sections), overwrite=overwrite, retry_errors=retry_errors, shard=shard)
         return Finished(result, read_output(result.output), Path(result.output))
+
+    def steps(self, rows, steps, overwrite=False, **sections):
+        """Into the folder `out`."""
+        return run_job(self.job(rows, "out", steps=steps, **sections), overwrite=overwrite)
+
+    def write(self, name, text):
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / name).write_text(dedent(text).lstrip("\n"))
+        return self.folder / name
 
     def prompts(self, rows, **sections):
         """The first prompts as the model gets them, decoded."""

@@ -3,6 +3,7 @@
 from rowmill.runner.inputs.readers.arrow import ArrowReader, ParquetReader
 from rowmill.runner.inputs.readers.base import Reader
 from rowmill.runner.inputs.readers.csv import CsvReader, TsvReader
+from rowmill.runner.inputs.readers.documents import DocumentReader
 from rowmill.runner.inputs.readers.images import ImageReader
 from rowmill.runner.inputs.readers.json import JsonlReader, JsonReader
 from rowmill.runner.inputs.readers.openai_batch import OpenAiBatchReader
@@ -19,6 +20,7 @@ READERS: dict[str, type[Reader]] = {
     "tsv": TsvReader,
     "xlsx": XlsxReader,
     "text": TextReader,
+    "documents": DocumentReader,
     "openai_batch": OpenAiBatchReader,
     "images": ImageReader,
 }

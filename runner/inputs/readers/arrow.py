@@ -1,6 +1,6 @@
 """Parquet and Arrow files. Columns that pass through never become Python values."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Any, ClassVar
 
@@ -13,7 +13,7 @@ from rowmill.runner.inputs.readers.compression import is_damage
 from rowmill.runner.inputs.readers.names import ColumnNames
 from rowmill.runner.inputs.readers.unifying import common_type, needs_text
 from rowmill.schemas.errors import JobError, RowError, describe
-from rowmill.schemas.job import Input
+from rowmill.schemas.inputs import Input
 
 # Gives a file's rows, with the named columns, from a row group or record batch on.
 _Batches = Callable[[list[str], int], Iterator["ArrowBatch"]]
@@ -33,6 +33,13 @@ class ArrowBatch:
     def slice(self, start: int, stop: int) -> "ArrowBatch":
         rows = self.rows.slice(start, min(stop, len(self)) - start)
         return ArrowBatch(rows, self.size * len(rows) // max(1, len(self)), None if start else self.entry)
+
+    def take(self, rows: Sequence[int], columns: dict[str, list[Any]]) -> "ArrowBatch":
+        others = self.rows.select([name for name in self.rows.schema.names if name not in columns])
+        taken = take_rows(others, rows)
+        for name, cells in columns.items():
+            taken = taken.append_column(name, pa.array(cells))
+        return ArrowBatch(taken, max(taken.nbytes, self.size * min(len(rows), len(self)) // max(1, len(self))))
 
     def only(self, columns: Collection[str]) -> "ArrowBatch":
         return self  # No others were read.
@@ -69,6 +76,15 @@ class ArrowBatch:
                     "Store it as one type, or leave it out of input.keep_columns."
                 ) from None
         return arrays
+
+
+def take_rows(batch: pa.RecordBatch, rows: Sequence[int]) -> pa.RecordBatch:
+    if not batch.num_columns:
+        return pa.record_batch({"": pa.nulls(len(rows))}).select([])
+    try:
+        return batch.take(pa.array(rows, pa.int64()))
+    except pa.ArrowNotImplementedError:  # Some types have no `take`.
+        return pa.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in rows)])
 
 
 class _TypedReader(Reader):

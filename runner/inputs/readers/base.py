@@ -1,7 +1,7 @@
 """What every reader provides."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any, ClassVar, Protocol
 
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow as pa
 from rowmill.runner.inputs.readers.names import ColumnNames
 from rowmill.runner.notices import Note
 from rowmill.schemas.errors import RowError
-from rowmill.schemas.job import Input
+from rowmill.schemas.inputs import Input
 
 # A batch ends at whichever comes first.
 BATCH_ROWS, BATCH_BYTES = 1024, 4 << 20
@@ -35,6 +35,9 @@ class Batch(Protocol):
     def __len__(self) -> int: ...
 
     def slice(self, start: int, stop: int) -> "Batch": ...
+
+    def take(self, rows: Sequence[int], columns: dict[str, list[Any]]) -> "Batch":
+        """These rows, with these columns added or replaced."""
 
     def only(self, columns: Collection[str]) -> "Batch":
         """Lets go of the other columns."""

@@ -10,7 +10,7 @@ from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.decoding import Coding, text_chunks, text_chunks_from
 from rowmill.schemas.encodings import without_code_fence
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import Input
+from rowmill.schemas.inputs import Input
 
 
 @dataclass(frozen=True)

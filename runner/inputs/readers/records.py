@@ -1,6 +1,6 @@
 """Rows that are parsed into Python values."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -11,7 +11,7 @@ from rowmill.runner.inputs.readers.lines import Block
 from rowmill.runner.inputs.readers.names import ColumnNames
 from rowmill.runner.inputs.shapes import Shape, arrow_type, fit, widen_fields
 from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.job import Input
+from rowmill.schemas.inputs import Input
 
 Item = TypeVar("Item")
 # Where rows bring ever new keys, a pass over each column would be quadratic.
@@ -42,6 +42,13 @@ class RecordBatch:
     def slice(self, start: int, stop: int) -> "RecordBatch":
         records = self.records[start:stop]
         return RecordBatch(records, self.size * len(records) // max(1, len(self)), None if start else self.entry)
+
+    def take(self, rows: Sequence[int], columns: dict[str, list[Any]]) -> "RecordBatch":
+        records = [self.records[row] for row in rows]
+        for at, cells in enumerate(zip(*columns.values(), strict=True)):
+            if not isinstance(record := records[at], RowError):
+                records[at] = record | dict(zip(columns, cells, strict=True))
+        return RecordBatch(records, self.size * min(len(rows), len(self)) // max(1, len(self)))
 
     def only(self, columns: Collection[str]) -> "RecordBatch":
         return replace(self, records=self.values(columns))

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rowmill.runner.cli.status import read_status
+from rowmill.runner.views.status import read_status
 from rowmill.schemas import JobError
 from tests.support.texts import prompts
 

@@ -1,0 +1,156 @@
+"""rowmill for programs and notebooks."""
+
+import os
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import fsspec
+
+from rowmill.runner.audit.compare import compare
+from rowmill.runner.audit.verify import verify
+from rowmill.runner.cli.outlook import outlook
+from rowmill.runner.executors.keeper import Keeper
+from rowmill.runner.inputs.frames import write_frame
+from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.result import RunResult, located
+from rowmill.runner.run import Options
+from rowmill.runner.steps.work import run_work
+from rowmill.runner.views.output import Output
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.job import Job
+from rowmill.schemas.layers import dict_layer
+from rowmill.schemas.loader import Work, layer_of, work_of
+
+AnyJob = Work | Mapping[str, Any] | str | os.PathLike[str]
+Place = str | os.PathLike[str]
+
+
+def run_job(
+    job: AnyJob,
+    *,
+    data: Any = None,
+    overwrite: bool = False,
+    retry_errors: bool = False,
+    shard: tuple[int, int] | None = None,
+) -> RunResult:
+    """Run a job, a dict of its settings or the job file at a path. Work that an earlier run finished is kept.
+
+    `data` takes the place of `input.uri`: a pandas or polars frame, an Arrow table, a Dataset, or a list of dicts or
+    texts. With it or with a dict, `output.uri` may be left out, and the results are then kept in memory alone.
+    `overwrite` allows replacing the results of other settings. `retry_errors` computes again the rows that failed
+    for a reason other than their data. `shard=(i, n)` does only the i-th of n shares, from 0. Raises `JobError` if
+    the job or its input is wrong, and `RunError` if another try may help.
+    """
+    return _run(job, data, Options(overwrite, retry_errors, shard))
+
+
+class Engine:
+    """Keeps a model loaded from one job to the next, until it is closed. It runs one job at a time."""
+
+    def __init__(self) -> None:
+        self._keeper, self._lock = Keeper(), threading.Lock()
+        weakref.finalize(self, self._keeper.close)
+
+    def run(self, job: AnyJob, *, data: Any = None, overwrite: bool = False, retry_errors: bool = False) -> RunResult:
+        """As `run_job`."""
+        with self._lock:
+            return _run(job, data, Options(overwrite, retry_errors, keeper=self._keeper))
+
+    def close(self) -> None:
+        """Frees the model's memory. A later job loads it again."""
+        with self._lock:
+            self._keeper.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def plan_job(job: AnyJob, *, data: Any = None, overwrite: bool = False, measure: bool = False) -> dict[str, Any]:
+    """Check a job and write nothing. Returns what `rowmill plan --json` prints."""
+    with _completed(job, data) as (work, _):
+        return outlook(work, Options(overwrite), measure)
+
+
+def open_output(uri: Place, storage_options: dict[str, Any] | None = None) -> Output:
+    """An output folder: `.table()`, `.grades()`, `.status` and `.metrics`. Raises `JobError` if it is none."""
+    folder = OutputFolder(os.fspath(uri), storage_options)
+    if not folder.overview():
+        folder.require_plan()
+    return Output(folder)
+
+
+def verify_output(
+    uri: Place,
+    overrides: Sequence[str] = (),
+    *,
+    rows: int = 32,
+    seed: int | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Check every part, and compute `rows` rows again. Returns what `rowmill verify --json` prints; see its `ok`."""
+    return verify(OutputFolder(os.fspath(uri), storage_options), rows, seed, overrides)
+
+
+def compare_outputs(
+    first: Place | Sequence[Place], *others: Place, storage_options: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Hold each of the others against the first. Returns what `rowmill compare --json` prints."""
+    uris = [first, *others] if isinstance(first, str | os.PathLike) else [*first, *others]
+    if len(uris) < 2:
+        raise JobError("compare_outputs: it needs two outputs or more. Name another.")
+    return compare([OutputFolder(os.fspath(uri), storage_options) for uri in uris])
+
+
+def _run(job: AnyJob, data: Any, options: Options) -> RunResult:
+    with _completed(job, data) as (work, temporary):
+        result = run_work(work, options)
+        return _in_memory(result, temporary) if temporary else result
+
+
+@contextmanager
+def _completed(job: AnyJob, data: Any) -> Iterator[tuple[Work, Path | None]]:
+    """The job with its data as its input, and its output folder if that is a temporary one."""
+    if data is None and not isinstance(job, Mapping):
+        yield (job if isinstance(job, Work) else work_of(layer_of(job))), None
+        return
+    with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
+        given = {} if data is None else {"uri": (str(write_frame(data, Path(scratch))),), "storage_options": {}}
+        if isinstance(job, Job):
+            yield job.model_copy(update={"input": job.input.model_copy(update=given)}), None
+            return
+        if isinstance(job, Work):
+            raise JobError("data: these steps or combinations have their input already. Give the job's path or dict.")
+        layer = layer_of(job)
+        output = layer.values.get("output", {})
+        temporary = Path(scratch, "out") if isinstance(output, dict) and "uri" not in output else None
+        layer.update(dict_layer({"input": given} | ({"output": {"uri": temporary}} if temporary else {})))
+        yield work_of(layer), temporary
+
+
+def _in_memory(result: RunResult, temporary: Path) -> RunResult:
+    """The files stay for as long as a result points to them."""
+    memory, root = fsspec.filesystem("memory"), f"memory://rowmill-{uuid.uuid4().hex}"
+    memory.pipe(
+        {f"{root}/{path.relative_to(temporary)}": path.read_bytes() for path in temporary.rglob("*") if path.is_file()}
+    )
+    whole = OutputFolder(root)
+    weakref.finalize(whole, memory.rm, root, recursive=True)
+
+    def moved(own: RunResult, folder: OutputFolder) -> RunResult:
+        steps, combinations = (
+            {name: moved(each, folder.member(name)) for name, each in members.items()}
+            for members in (own.steps, own.combinations)
+        )
+        return located(replace(own, output=folder.name, steps=steps, combinations=combinations), folder)
+
+    return moved(result, whole)

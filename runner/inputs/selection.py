@@ -1,0 +1,121 @@
+"""`input.where` and `input.chunk`: from the rows of the files to the rows of the job, a batch at a time."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowmill.runner.inputs.chunking import Chunker
+from rowmill.runner.inputs.columns import is_text, require_column
+from rowmill.runner.inputs.conditions import Condition
+from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batch, Values
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.inputs import CHUNK_COLUMNS, Input
+
+
+@dataclass(frozen=True)
+class SelectedBatch:
+    """Rows that know their positions in the files."""
+
+    rows: Batch
+    positions: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return self.rows.size
+
+    @property
+    def entry(self) -> None:
+        return None
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def slice(self, start: int, stop: int) -> "SelectedBatch":
+        return SelectedBatch(self.rows.slice(start, stop), self.positions[start:stop])
+
+    def take(self, rows: Sequence[int], columns: dict[str, list[Any]]) -> "SelectedBatch":
+        return SelectedBatch(self.rows.take(rows, columns), self.positions[np.array(rows, int)])
+
+    def only(self, columns: Collection[str]) -> "SelectedBatch":
+        return replace(self, rows=self.rows.only(columns))
+
+    def content(self) -> None:
+        return None
+
+    def in_file(self, name: str, constants: dict[str, Any]) -> "SelectedBatch":
+        return replace(self, rows=self.rows.in_file(name, constants))
+
+    def values(self, columns: Collection[str]) -> list[Values]:
+        return self.rows.values(columns)
+
+    def arrays(self, schema: pa.Schema) -> list[pa.Array]:
+        return self.rows.arrays(schema)
+
+
+def positions_of(batch: Batch, first: int) -> Sequence[int]:
+    """`first` is the number of the job's rows before it."""
+    return batch.positions.tolist() if isinstance(batch, SelectedBatch) else range(first, first + len(batch))
+
+
+def selected_schema(settings: Input, schema: pa.Schema) -> pa.Schema:
+    """Refuses a chunk that does not fit these columns."""
+    if not (chunk := settings.chunk):
+        return schema
+    if not is_text(kind := require_column("input.chunk.column", chunk.column, schema)):
+        raise JobError(f"input.chunk.column: {chunk.column!r} holds {kind}. Name a column of text.")
+    if taken := [name for name in schema.names if name.casefold() in CHUNK_COLUMNS]:
+        raise JobError(f"input.chunk: the input already has a column {taken[0]!r}. Rename it.")
+    fields = [pa.field(field.name, pa.string()) if field.name == chunk.column else field for field in schema]
+    return pa.schema([*fields, *(pa.field(name, pa.int64()) for name in CHUNK_COLUMNS)])
+
+
+class Selection:
+    def __init__(self, settings: Input, schema: pa.Schema, chunker: Chunker | None) -> None:
+        """`schema` is that of the files."""
+        self._condition = Condition("input.where", settings.where, schema) if settings.where else None
+        self._chunker, self.schema = chunker, selected_schema(settings, schema)
+        # Those that it reads.
+        self.columns = {*(self._condition.schema.names if self._condition else ())}
+        self.columns |= {chunker.settings.column} if chunker else set()
+
+    def filter(self, batch: Batch, position: int) -> SelectedBatch:
+        """A line that could not be read stays, to be reported."""
+        rows = SelectedBatch(batch, np.arange(position, position + len(batch)))
+        if not (self._condition and len(batch)):
+            return rows
+        holds = self._condition.holds(batch.arrays(self._condition.schema), len(batch))
+        unread = [isinstance(row, RowError) for row in batch.values(())]
+        return rows.take(np.flatnonzero(holds | unread).tolist(), {})
+
+    def cut(self, batch: SelectedBatch) -> Iterator[SelectedBatch]:
+        if self._chunker is None or not len(batch):
+            yield batch
+            return
+        column = self._chunker.settings.column
+        texts = [None if isinstance(row, RowError) else row[column] for row in batch.values([column])]
+        # Each piece has a copy of its row's other cells.
+        others = max(1, (batch.size - sum(len(text) for text in texts if isinstance(text, str))) // len(batch))
+        most, pieces = max(1, min(BATCH_ROWS, BATCH_BYTES // others)), []
+        for row, text in enumerate(texts):
+            text = text if text is None or isinstance(text, str) else str(text)
+            for index, (start, end) in enumerate(self._chunker.spans(text or "")):
+                pieces.append((row, text and text[start:end], index, start, end))
+                if len(pieces) == most:
+                    yield _with_pieces(batch, column, pieces)
+                    pieces = []
+        if pieces:
+            yield _with_pieces(batch, column, pieces)
+
+    def apply(self, batches: Iterator[Batch], position: int) -> Iterator[Batch]:
+        """`position` is that of the first row."""
+        for batch in batches:
+            yield from filter(None, self.cut(self.filter(batch, position)))
+            position += len(batch)
+
+
+def _with_pieces(batch: SelectedBatch, column: str, pieces: list[tuple[Any, ...]]) -> SelectedBatch:
+    rows, *cells = map(list, zip(*pieces, strict=True))
+    return batch.take(rows, dict(zip((column, *CHUNK_COLUMNS), cells, strict=True)))

@@ -1,0 +1,207 @@
+"""lm-evaluation-harness on rowmill's engine: `python -m rowmill.runner.lm_eval --model rowmill ...`.
+
+Texts become tokens, and are cut, just as in the harness's own `hf` model. rowmill is handed the tokens.
+"""
+
+import sys
+from collections import defaultdict
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.backends.model.facts import read_facts
+from rowmill.backends.model.sources import ModelSources
+from rowmill.backends.model.text import Tokenizer
+from rowmill.runner.api import Engine
+from rowmill.runner.terminal import log_line, start_logging
+from rowmill.schemas.errors import JobError, RowmillError, RunError, suggest
+from rowmill.schemas.job import Job
+from rowmill.schemas.loader import layer_of
+from rowmill.schemas.resolving import resolve_job
+from rowmill.schemas.sampling import Sampling
+
+try:
+    from lm_eval import utils
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models import utils as model_utils  # Registers the harness's own models too.
+except ImportError:
+    if __name__ == "__main__":
+        sys.exit("error: lm-eval is not installed. Install rowmill with its `lm-eval` extra.")
+    raise
+
+__all__ = ["RowmillLM"]
+
+# The harness's names for settings of ours.
+_MODEL_KEYS = ("revision", "subfolder", "tokenizer", "dtype", "trust_remote_code")
+_OTHER_KEYS = {"peft": "model.adapter", "seed": "sampling.seed"} | {key: f"model.{key}" for key in _MODEL_KEYS}
+_NEW_TOKENS = 256
+
+
+@register_model("rowmill")
+class RowmillLM(TemplateLM):
+    """Takes `pretrained` and the usual arguments of `hf`, and any key of a job, such as `hardware.data_parallel`."""
+
+    def __init__(
+        self,
+        pretrained: str = "",
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        device: str | None = None,
+        batch_size: Any = None,
+        max_batch_size: Any = None,
+        **settings: Any,
+    ) -> None:
+        """The batch sizes are the harness's own, and change no result here."""
+        super().__init__()
+        if unknown := [
+            key for key in settings if key not in _OTHER_KEYS and not key.startswith(("model.", "hardware."))
+        ]:
+            raise JobError(
+                f"--model_args: rowmill has no {unknown[0]}. {suggest(unknown[0], [*_OTHER_KEYS, 'hardware.KEY'])}"
+            )
+        overrides = [f"{_OTHER_KEYS.get(key, key)}={value}" for key, value in settings.items() if value is not None]
+        # The harness passes cuda:0 unless it is told otherwise, whatever the machine has.
+        hardware = {"accelerator": device} if device in ("cpu", "mps") else {}
+        given = {
+            "input": {"uri": "none://"},
+            "model": {"uri": pretrained},
+            "hardware": hardware,
+            "output": {"uri": "none://"},
+        }
+        self._job = job = resolve_job(layer_of(given, overrides), Job)
+        if job.hardware.backend == "server":
+            raise JobError("hardware.backend: the harness has its own models for servers, such as local-completions.")
+        files = ModelSources(job, None).fetch(tensors=False)
+        facts, self.tokenizer = read_facts(files), Tokenizer(files).inner
+        self.backend = "seq2seq" if facts.family == "seq2seq" else "causal"
+        self.max_length = int(max_length or facts.context or 2048)
+        self._add_bos, self._prefix, self._think_end = add_bos_token, prefix_token_id, think_end_token
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._chat_options, self._engine = (chat_template_args or {}) | thinking, Engine()
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return next(id_ for id_ in (self._prefix, self.tokenizer.bos_token_id, self.eot_token_id) if id_ is not None)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return (self._job.model.tokenizer or self._job.model.uri).replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            has_bos = string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = not has_bos and self._add_bos is not False
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        from jinja2 import TemplateError
+
+        options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        options |= self._chat_options | {"tokenize": False}
+        try:
+            return self.tokenizer.apply_chat_template(chat_history, **options)
+        except TemplateError:
+            log_line("WARNING", "The chat template refuses the chat, so its system message is left out, as `hf` does")
+            return self.tokenizer.apply_chat_template(
+                [each for each in chat_history if each["role"] != "system"], **options
+            )
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        rows = []
+        for _, context, continuation in requests:
+            room = self.max_length + (1 - len(continuation) if self.backend == "causal" else 0)
+            rows.append({"prompt": context[-max(1, room) :], "scored": continuation})
+        # An empty continuation is certain.
+        asked = [row for row in rows if row["scored"]]
+        task = {"kind": "score", "continuation_tokens_column": "scored"}
+        found = iter(self._run(asked, {"task": task}, ["out_logprob", "out_is_greedy"]))
+        answers = [tuple(next(found).values()) if row["scored"] else (0.0, True) for row in rows]
+        for (texts, *_), answer in zip(requests, answers, strict=True):
+            if texts is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, answer)
+        return answers
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        windows = []
+        for (text,) in (request.args for request in requests):
+            own = utils.get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
+            windows.append([(None, *utils.make_disjoint_window(window)) for window in own])
+        found = iter(self._loglikelihood_tokens([window for own in windows for window in own]))
+        sums = [sum(next(found)[0] for _ in own) for own in windows]
+        for request, total in zip(requests, sums, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return sums
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        groups: dict[str, list[int]] = defaultdict(list)
+        for at, request in enumerate(requests):
+            groups[repr(request.args[1])].append(at)
+        texts = [""] * len(requests)
+        for members in groups.values():
+            sampling, until = self._sampling(requests[members[0]].args[1])
+            room = self.max_length - (sampling["max_new_tokens"] if self.backend == "causal" else 0)
+            if room <= 0:
+                raise JobError(f"max_gen_toks: the model has only {self.max_length} positions. Lower it.")
+            rows = [
+                {"prompt": (self.tok_encode(requests[at].args[0]) or [self.prefix_token_id])[-room:]} for at in members
+            ]
+            for at, row in zip(members, self._run(rows, {"sampling": sampling}, ["out_token_ids"]), strict=True):
+                text = self.tokenizer.decode(row["out_token_ids"], skip_special_tokens=True)
+                texts[at] = model_utils.postprocess_generated_text(text, until, self._think_end)
+                self.cache_hook.add_partial("generate_until", requests[at].args, texts[at])
+        return texts
+
+    def _sampling(self, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        own = dict(model_utils.normalize_gen_kwargs(given, _NEW_TOKENS))
+        until, samples = [text for text in own.pop("until") if text], own.pop("do_sample")
+        own |= {"max_new_tokens": own.pop("max_gen_toks"), "temperature": own.get("temperature", float(samples))}
+        if own.get("num_beams") == 1:
+            del own["num_beams"]
+        if unknown := [key for key in own if key not in Sampling.model_fields or key == "n"]:
+            raise JobError(f"generation_kwargs: rowmill has no {unknown[0]}. Remove it.")
+        # A special token is no part of the text that stop strings are looked for in.
+        special = [
+            self.tokenizer.convert_tokens_to_ids(text) for text in until if text in self.tokenizer.all_special_tokens
+        ]
+        stops = {"stop": [] if self._think_end else until, "stop_token_ids": special}
+        return {"seed": self._job.sampling.seed} | own | stops, until
+
+    def _run(self, rows: list[dict[str, Any]], settings: dict[str, Any], columns: list[str]) -> list[dict[str, Any]]:
+        if not rows:
+            return []
+        # Rows that share a prefix then lie in one part.
+        order = sorted(range(len(rows)), key=lambda at: rows[at]["prompt"])
+        job = {"model": self._job.model, "hardware": self._job.hardware, "prompt": {"tokens_column": "prompt"}}
+        job["input"] = {"id_column": "at", "keep_columns": ["at"]}
+        result = self._engine.run(job | settings, data=pa.Table.from_pylist([rows[at] | {"at": at} for at in order]))
+        table = result.table().sort_by("at")
+        if result.rows_failed:
+            raise RunError(
+                f"{result.rows_failed:,} requests failed; the first with {table['out_error'].drop_null()[0]}"
+            )
+        return table.select(columns).to_pylist()
+
+
+def main() -> int:
+    from lm_eval.__main__ import cli_evaluate
+
+    start_logging(verbose=False, as_json=False)
+    try:
+        cli_evaluate()
+    except RowmillError as error:
+        log_line("ERROR", str(error), "error: ")
+        return error.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

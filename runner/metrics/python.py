@@ -1,0 +1,125 @@
+"""The user's own grader. What it returned is stored, so that a table can be read without running it."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rowmill.runner.metrics.base import Grader, Term
+from rowmill.runner.metrics.estimates import Terms
+from rowmill.runner.output.folder import GRADES
+from rowmill.runner.output.results import Results, Samples
+from rowmill.runner.user_code import UserFunction, may_run
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import Job
+from rowmill.schemas.metrics import Metric
+
+# Numbers by name, where a lone one has the name "". Or the function's error, or None for a row that had failed.
+Grade = dict[str, float | bool | None] | str | None
+_MOST_NAMES = 100
+
+
+def function_of(job: Job, metric: Metric) -> UserFunction:
+    return UserFunction(job, f"metrics.{job.metrics.index(metric)}.function", metric.function or "")
+
+
+def grader_versions(job: Job) -> dict[str, str]:
+    return {metric.label: function_of(job, metric).version for metric in job.metrics if metric.function}
+
+
+class PythonGrader(Grader):
+    def open(self, results: Results) -> None:
+        self._size = results.plan.results_per_row
+        self._names: set[str] = set()
+        self._function = function_of(self.job, self.metric) if may_run(self.job, self.metric.function or "") else None
+        self._columns = set(results.column_names) if self._function else set()
+        # One for each output row.
+        self.given: list[Grade] = [] if self._function else _stored_grades(results, self.metric.label)
+
+    def columns(self) -> set[str]:
+        return super().columns() | self._columns
+
+    def term(self, samples: Samples) -> Term:
+        for sample in samples if self._function else ():
+            self.given.append(None if self.has_failed(sample) else self._grade(sample))
+        return 0.0, 0.0
+
+    def _grade(self, sample: dict[str, Any]) -> Grade:
+        assert self._function is not None
+        try:
+            return self._function(dict(sorted(sample.items())), self._settle)
+        except RowError as error:
+            return error.args[1]
+
+    def _settle(self, returned: Any) -> Grade:
+        named = returned if isinstance(returned, dict) else {"": returned}
+        grade = {str(name): each.item() if isinstance(each, np.generic) else each for name, each in named.items()}
+        for each in grade.values():
+            if not (each is None or (isinstance(each, int | float) and math.isfinite(each))):
+                raise RowError("python_error", f"it returned {each!r:.60}. Return a number, a bool, None or a dict.")
+        if len(self._names | grade.keys()) > _MOST_NAMES:
+            raise RowError("python_error", f"it returned over {_MOST_NAMES} names. Use the same ones for each row.")
+        self._names |= grade.keys()
+        return grade
+
+    def measures(self) -> dict[str, Terms]:
+        """A row that failed counts as wrong where the values are bools, and is otherwise left out."""
+        kinds: dict[str, set[type]] = {}
+        for grade in self.given:
+            for name, value in grade.items() if isinstance(grade, dict) else ():
+                if value is not None:
+                    kinds.setdefault(name, set()).add(type(value))
+        self._is_bool = {name: own == {bool} for name, own in kinds.items()} or {"": False}
+        errors = [(at // self._size, grade) for at, grade in enumerate(self.given) if isinstance(grade, str)]
+        self.reasons["grader_failed"] = len(errors)
+        self.detail = "the first is input row {} (from 0): {}".format(*errors[0]) if errors else ""
+        failed = (
+            np.array([not isinstance(grade, dict) for grade in self.given], bool).reshape(-1, self._size).any(axis=1)
+        )
+        found = {}
+        for name in self._is_bool:
+            values = np.array([self._value(grade, name) for grade in self.given], float).reshape(-1, self._size)
+            weights = np.isfinite(values).sum(axis=1).astype(float)
+            found[self._label(name)] = Terms(np.nansum(values, axis=1), weights, failed.astype(float))
+            self.reasons["no_grade"] = max(self.reasons["no_grade"], int(((weights == 0) & ~failed).sum()))
+        return found
+
+    def _value(self, grade: Grade, name: str) -> float | bool | None:
+        if isinstance(grade, dict):
+            return grade.get(name)
+        return False if grade is None and self._is_bool[name] else None
+
+    def _label(self, name: str) -> str:
+        return f"{self.metric.label}.{name}" if name else self.metric.label
+
+    def grade_fields(self) -> dict[str, pa.DataType]:
+        verdicts = {
+            f"{self._label(name)}_verdict": pa.bool_() if own else pa.float64() for name, own in self._is_bool.items()
+        }
+        return verdicts | {f"{self.metric.label}_error": pa.string()}
+
+    def grades(self, samples: Samples, position: int) -> list[tuple[Any, ...]]:
+        rows = []
+        for grade in self.given[position * self._size : (position + 1) * self._size]:
+            values = ((self._value(grade, name), is_bool) for name, is_bool in self._is_bool.items())
+            verdicts = (value if is_bool or value is None else float(value) for value, is_bool in values)
+            rows.append((*verdicts, f"python_error: {grade}" if isinstance(grade, str) else None))
+        return rows
+
+
+def grades_file(graders: list[Grader]) -> dict[str, bytes]:
+    own = [{"name": each.metric.label, "grades": each.given} for each in graders if isinstance(each, PythonGrader)]
+    return {GRADES: "".join(json.dumps(each) + "\n" for each in own).encode()} if own else {}
+
+
+def _stored_grades(results: Results, label: str) -> list[Grade]:
+    try:
+        lines = map(json.loads, (results.folder.read(GRADES) or b"").splitlines())
+        (grades,) = (line["grades"] for line in lines if line["name"] == label)
+        if len(grades) == results.plan.rows:
+            return grades
+    except (ValueError, LookupError, TypeError):
+        pass
+    raise JobError(f"{results.folder.name}/{GRADES} lacks the grades of {label}. Run its job again.")

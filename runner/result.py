@@ -1,0 +1,122 @@
+"""What a run gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+from loguru import logger
+
+from rowmill.runner.notices import as_data, log_notices
+from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.footers import level_of, notices_of
+from rowmill.runner.output.parts import merge_errors
+from rowmill.runner.views.output import Output
+from rowmill.schemas.job import Job, redact
+from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """What a run did. Rows are output rows: with `n` samples, `n` for each input row."""
+
+    output: str
+    # False for a shard that is done while others are not. Its counts are then those of its own share.
+    complete: bool
+    # False if more rows failed than errors.max_fraction allows, or a metric could grade none. Every row is written.
+    ok: bool
+    rows: int
+    rows_computed: int
+    rows_reused: int
+    rows_failed: int
+    # Failed rows by error code.
+    errors: dict[str, int]
+    seconds: float
+    # Model loading is left out.
+    inference_seconds: float
+    reproducibility: str
+    fingerprint: str
+    # As in the manifest: name, value, standard_error, rows, rows_failed, rows_left_out, groups.
+    metrics: list[dict[str, Any]]
+    workers: int
+    # The engine's own counts, for tuning. Their names may change.
+    counters: dict[str, int]
+    # What was cut, skipped, replaced or left out: a count and a message, by code.
+    notices: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # In the whole table, with sampling.reasoning.
+    reasoning_tokens: int = 0
+    # By name. The figures above are then their sums, but `rows` of steps is that of the last.
+    steps: dict[str, "RunResult"] = field(default_factory=dict)
+    combinations: dict[str, "RunResult"] = field(default_factory=dict)
+    # The combinations that failed, each with its `error` and `exit_status`.
+    failures: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def table(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
+        """The output as an Arrow table. Of steps, that of the last; of a matrix, its table of results."""
+        return self._opened().table(columns, where)
+
+    def grades(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
+        """The table, with each metric's answer and verdict."""
+        return self._opened().grades(columns, where)
+
+    def _opened(self) -> Output:
+        return Output(vars(self).get("_folder") or OutputFolder(self.output))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_folder"}
+
+
+def located(result: RunResult, folder: OutputFolder) -> RunResult:
+    """The folder is no field, since it may hold secrets and a result is often printed or stored."""
+    vars(result)["_folder"] = folder
+    return result
+
+
+def result_of(
+    job: Job, folder: OutputFolder, plan: Plan, written: Manifest | list[PartFooter], run: RunRecord
+) -> RunResult:
+    """Logs what the user should know of it."""
+    if isinstance(written, Manifest):
+        rows, errors, level, metrics = written.rows, written.errors, written.reproducibility, written.metrics
+    else:
+        rows, level, metrics = sum(part.rows for part in written), level_of(written), ()
+        errors = merge_errors(part.errors for part in written)
+    for code, count in errors.items():
+        logger.warning("{:,} rows failed with {}; the first is row {}: {}", count.rows, code, count.row, count.example)
+    failed = sum(count.rows for count in errors.values())
+    notices = written.notices if isinstance(written, Manifest) else notices_of(plan, written)
+    log_notices({code: found for code, found in notices.items() if code not in plan.notices})
+    problems = [
+        f"{metric.name} has no value: every row was left out of it. The warnings above say why."
+        for metric in metrics
+        if metric.rows_left_out == metric.rows > metric.rows_failed
+    ]
+    # The job that such a row first failed in has answered for it.
+    own_failures = failed - (errors["upstream"].rows if job.input.error_column and "upstream" in errors else 0)
+    own_failures += notices["grader_failed"].count if "grader_failed" in notices else 0
+    if isinstance(written, Manifest) and own_failures / max(1, rows) > (allowed := job.errors.max_fraction):
+        problems.append(f"More rows failed than errors.max_fraction ({allowed}) allows. Mend them, or raise it.")
+    for problem in problems:
+        logger.error("{}", problem)
+    result = RunResult(
+        output=redact(job, job.output.uri),
+        complete=isinstance(written, Manifest),
+        ok=not problems,
+        rows=rows,
+        rows_computed=run.rows_computed,
+        rows_reused=rows - run.rows_computed,
+        rows_failed=failed,
+        errors={code: count.rows for code, count in errors.items()},
+        seconds=run.seconds,
+        inference_seconds=run.inference_seconds,
+        reproducibility=level,
+        fingerprint=plan.fingerprint.id,
+        metrics=[metric.model_dump() for metric in metrics],
+        workers=run.workers,
+        counters=run.counters,
+        notices=as_data(notices),
+        reasoning_tokens=sum(
+            each.reasoning_tokens for each in ([written] if isinstance(written, Manifest) else written)
+        ),
+    )
+    return located(result, folder)

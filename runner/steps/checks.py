@@ -1,0 +1,119 @@
+"""Checks steps whose input does not exist yet, from the columns that it will have."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.runner.executors import executor_of
+from rowmill.runner.inputs.chunking import Chunker
+from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.readers.names import ColumnNames
+from rowmill.runner.inputs.selection import Selection
+from rowmill.runner.inputs.sql import tables_read
+from rowmill.runner.metrics import load_graders
+from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.results import Results
+from rowmill.runner.planning.binding import bind
+from rowmill.runner.planning.fingerprint import differences
+from rowmill.runner.planning.plan import Preparation, check_replaceable
+from rowmill.runner.planning.setup import open_setup
+from rowmill.runner.prompts.named_columns import named_columns
+from rowmill.runner.run import Options
+from rowmill.runner.steps.python import PythonStep
+from rowmill.runner.steps.sql import SqlStep
+from rowmill.runner.steps.tables import TableStep
+from rowmill.runner.steps.wiring import wired
+from rowmill.schemas.errors import RowmillError
+from rowmill.schemas.inputs import Input
+from rowmill.schemas.job import Job, redact
+from rowmill.schemas.steps import INPUT, Step, Steps, TableJob
+
+
+@contextmanager
+def errors_of(step: Step) -> Iterator[None]:
+    try:
+        yield
+    except RowmillError as error:
+        message = redact(step.job, str(error))
+        raise type(error)(message if message.startswith("step ") else f"step {step.name}: {message}") from None
+
+
+class Chain:
+    """The steps of a job, and the columns of those that have been checked."""
+
+    def __init__(self, steps: Steps, options: Options) -> None:
+        self.steps, self._whole, self._options = wired(steps), steps.whole, options
+        # None: not known before the step has run.
+        self.schemas: dict[str, pa.Schema | None] = {}
+
+    def table_step(self, step: Step) -> TableStep | None:
+        if not isinstance(step.job, TableJob):
+            return None
+        if step.job.python:
+            return PythonStep(step.job)
+        earlier, options = self.steps[: self.steps.index(step)], self._whole.output.storage_options
+        tables = {each.name: Input(uri=(each.job.output.uri,), storage_options=options) for each in earlier}
+        return SqlStep(step.job, tables | {INPUT: step.job.input})
+
+    def sources_of(self, step: Step) -> list[str]:
+        """The steps that it reads."""
+        if isinstance(table_step := self.table_step(step), SqlStep):
+            return [name for name in table_step.tables if name != INPUT]
+        return [step.source] if step.source else []
+
+    def check(self, step: Step) -> dict[str, Any]:
+        """Any earlier step that has not been checked must be finished. Returns what `plan` shows of it."""
+        with errors_of(step):
+            found: dict[str, Any] = {"kind": step.job.model.uri if isinstance(step.job, TableJob) else "model"}
+            if isinstance(table_step := self.table_step(step), SqlStep):
+                own = {
+                    name: table_step.input_schema() if name == INPUT else self._schema_of(name)
+                    for name in table_step.tables
+                }
+                schema = table_step.check(own, self._options.overwrite)
+            elif table_step:
+                given = self._input_of(step) if step.source else table_step.sources[INPUT].survey.schema
+                schema = table_step.check({INPUT: given}, self._options.overwrite)
+            else:
+                schema, found["route"] = self._check_model(step)
+            self.schemas[step.name] = schema
+            return found | {"reads": self.sources_of(step), "columns": None if schema is None else schema.names}
+
+    def _schema_of(self, name: str) -> pa.Schema | None:
+        if name not in self.schemas:
+            output = next(step.job.output for step in self.steps if step.name == name)
+            self.schemas[name] = Results.open(OutputFolder(output.uri, output.storage_options)).schema
+        return self.schemas[name]
+
+    def _input_of(self, step: Step) -> pa.Schema | None:
+        job, schema = step.job, self._schema_of(step.source or "")
+        if job.input.chunk:
+            Chunker(job, None).check()
+        if schema is None or not schema.names:
+            tables_read("input.where", f"select 1 where (\n{job.input.where or 'true'}\n)", ())
+            return None
+        names = ColumnNames(sorted(named_columns(job), reverse=True)).settle(schema.names, step.source or "")
+        schema = pa.schema([field.with_name(name) for field, name in zip(schema, names, strict=True)])
+        for column in job.input.id_column:
+            require_column("input.id_column", column, schema)
+        return Selection(job.input, schema, None).schema
+
+    def _check_model(self, step: Step) -> tuple[pa.Schema | None, str]:
+        job: Job = step.job
+        load_graders(job)
+        with closing(executor_of(job, self._options.keeper)) as executor:
+            if step.source is None:
+                preparation = Preparation(job, executor, self._options.overwrite)
+                route, preparer = preparation.route, preparation.setup.preparer
+                return preparer.binding.output_schema, route.summary
+            schema, folder = self._input_of(step), OutputFolder(job.output.uri, job.output.storage_options)
+            if (earlier := folder.plan()) is None:
+                folder.check_unplanned()
+            setup = open_setup(bind(job, schema or pa.schema([]), has_rows=schema is not None), executor, earlier)
+            if earlier and schema is not None and earlier.fingerprint.id != setup.fingerprint.id:
+                changed = "\n  ".join(differences(earlier.fingerprint, setup.fingerprint))
+                check_replaceable(folder, self._options.overwrite, f"other settings:\n  {changed}")
+            binding = setup.preparer.binding
+            return None if schema is None else binding.output_schema, setup.route.summary

@@ -1,0 +1,49 @@
+"""What a step takes over from the one that it reads: the identity of its rows, their errors, and shared metrics."""
+
+from dataclasses import replace
+
+from rowmill.runner.metrics import unfit
+from rowmill.runner.tasks import task_of
+from rowmill.runner.tasks.openai_requests import with_custom_ids
+from rowmill.schemas.job import Job
+from rowmill.schemas.metrics import Metric
+from rowmill.schemas.steps import Step, Steps, TableJob
+
+
+def wired(steps: Steps) -> list[Step]:
+    done: dict[str, Step] = {}
+    for step in steps.steps:
+        job = step.job
+        if step.source:
+            upstream = done[step.source].job
+            has_errors = not (isinstance(upstream, TableJob) and upstream.sql)
+            taken = {
+                "id_column": _identity_after(upstream),
+                "error_column": f"{upstream.output.prefix}error" if has_errors else None,
+            }
+            own = {key: value for key, value in taken.items() if key not in job.input.model_fields_set}
+            job = job.model_copy(update={"input": job.input.model_copy(update=own)})
+        if step.inherits_metrics:
+            job = job.model_copy(update={"metrics": tuple(m for m in job.metrics if step in _takers(m, steps))})
+        done[step.name] = replace(step, job=job)
+    return list(done.values())
+
+
+def _identity_after(job: Job) -> tuple[str, ...]:
+    if isinstance(job, TableJob):
+        return job.id_column
+    ids, kept, prefix = with_custom_ids(job).input.id_column, job.input.keep_columns, job.output.prefix
+    ids = ids if ids and (kept == "all" or set(ids) <= set(kept)) else (f"{prefix}row",)
+    samples = [f"{prefix}sample_index"] if "sample_index" in task_of(job).fields.names else []
+    return (*ids, *(["chunk_index"] if job.input.chunk else []), *samples)
+
+
+def _takers(metric: Metric, steps: Steps) -> list[Step]:
+    """A metric at the top of the file goes to the step whose column it names, else to each model step that it fits."""
+    heirs = [step for step in steps.steps if step.inherits_metrics]
+    named = [name for name in (metric.target, metric.column, metric.by) if name]
+    makers = [at for at, step in enumerate(heirs) if any(name.startswith(step.job.output.prefix) for name in named)]
+    if metric.column and makers:
+        return [heirs[max(makers)]]
+    models = [step for step in heirs[max(makers, default=0) :] if not isinstance(step.job, TableJob)]
+    return [step for step in models if not unfit(metric, step.job)] or heirs[-1:]

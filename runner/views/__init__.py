@@ -1,0 +1,1 @@
+"""Reads output folders back: their state, their rows and their grades."""

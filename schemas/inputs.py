@@ -1,0 +1,88 @@
+"""The `input` section: which rows there are."""
+
+import codecs
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, Stored, wrong
+
+CHUNK_COLUMNS = ("chunk_index", "chunk_start", "chunk_end")
+
+
+class Chunk(Section):
+    """Cuts a text into pieces, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
+
+    column: Name = "text"
+    """The column to cut. The piece takes its place."""
+    tokens: Count = 256
+    """The most tokens of a piece, without the special ones that the tokenizer adds."""
+    overlap: Natural = 0
+    """At most so many tokens of a piece are repeated at the start of the next."""
+    tokenizer: Name | None = None
+    """A hub name or folder of the model that counts the tokens. By default the job's own; a server needs one."""
+
+    @model_validator(mode="after")
+    def _check_overlap(self) -> Self:
+        if self.overlap >= self.tokens:
+            raise wrong("overlap", f"it must be less than `tokens`, which is {self.tokens}. Lower it")
+        return self
+
+
+class Input(Stored):
+    """The rows to process."""
+
+    uri: Annotated[Names, Field(min_length=1)]
+    """A file, folder, glob or list of them, on any fsspec file system. Files are read in the order of their paths."""
+    format: Literal[
+        "auto", "parquet", "delta", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "documents",
+        "openai_batch", "images",
+    ] = "auto"  # fmt: skip
+    """`auto` goes by the file extension, and finds a Delta table. `documents` and `openai_batch` must be named."""
+    encoding: Name = "auto"
+    """The encoding of a text format. `auto` finds UTF-8, UTF-16 and Windows-1252."""
+    delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"
+    """CSV only. `auto` finds a comma, semicolon, tab or bar."""
+    quoting: Auto | Literal[False] = "auto"
+    """CSV only. `false` takes quotes for ordinary characters, as many tab-separated files need."""
+    sheet: Name = "auto"
+    """xlsx only: a sheet's name, or its number from 1. `auto` is the only one with data, or with the job's columns."""
+    header_row: Auto | Count = "auto"
+    """CSV and xlsx: the line of the column names, from 1. `auto` finds it below a title."""
+    column_names: Names = ()
+    """CSV and xlsx: the names of the columns of a table that has no header."""
+    id_column: Names = ()
+    """One or more columns that identify a row, unique and stable. Without it a row's identity is its position."""
+    keep_columns: Literal["all"] | Names = "all"
+    """The input columns that are copied to the output, with their types."""
+    limit: Natural | None = None
+    """Process only the first rows: after `where`, and before `chunk`."""
+    where: Name | None = None
+    """A DuckDB condition, such as `lang = 'en'`. Rows that do not meet it are left out, and counted."""
+    chunk: Chunk | None = None
+    """Cuts a text into pieces, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
+    error_column: Name | None = None
+    """A column of earlier errors. A row that has one fails with `upstream`, and is never asked of the model."""
+
+    @property
+    def selects(self) -> bool:
+        """Whether the rows differ from those of the files."""
+        return bool(self.where or self.chunk)
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str) -> str:
+        try:
+            if name != "auto":
+                "".encode(codecs.lookup(name).name)
+        except LookupError:
+            raise ValueError("no such text encoding. Try utf-8, utf-16 or cp1252") from None
+        return name
+
+    @model_validator(mode="after")
+    def _check_column_names(self) -> Self:
+        if self.column_names and self.header_row != "auto":
+            raise wrong("column_names", "it is for a table without a header, and header_row names one. Keep one")
+        if len(set(self.column_names)) < len(self.column_names):
+            raise wrong("column_names", "a name is given twice. Give each column its own")
+        return self

@@ -1,0 +1,117 @@
+"""From stacked layers to one checked `Job`: references, paths and types."""
+
+import json
+import os
+import re
+from collections.abc import Container
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.explain import explain
+from rowmill.schemas.interpolation import TooCostlyError, resolve
+from rowmill.schemas.job import Job
+from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, PYTHON_KEYS, Key, dotted, is_literal, leaves
+from rowmill.schemas.layers import Layer, locate
+from rowmill.schemas.secrets import Redactor
+
+# The address of an input that has none, or gets one later.
+NOWHERE = "none://"
+Kind = TypeVar("Kind", bound=Job)
+_NOW = re.compile(r"(?<!\\)\$\{now(?::([^}\ud800-\udfff]*))?\}")
+_ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
+_LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+# OmegaConf parses all of a text that has a reference, at some 500 bytes of memory for each character.
+_MOST_PARSED_CHARACTERS = 500_000
+
+
+def resolve_job(
+    layer: Layer, kind: type[Kind], now: datetime | None = None, only: Container[str] | None = None
+) -> Kind:
+    """With `only`, the other sections serve references alone, and the model and the input need no address."""
+    names = _ENVIRONMENT_NAME.findall(json.dumps(layer.values))
+    environment = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        values = _interpolate(layer, now or datetime.now(UTC))
+        _locate_paths(values, layer)
+        if only is not None:
+            values = {name: value for name, value in values.items() if name in only} | {"model": {"uri": "none"}}
+            if isinstance(values.setdefault("input", {}), dict):
+                values["input"].setdefault("uri", NOWHERE)
+        try:
+            job = kind.model_validate({"input": {}, "model": {}, "output": {}} | values)
+        except ValidationError as error:
+            raise JobError(explain(error, layer)) from None
+    except JobError as error:
+        raise JobError(Redactor(environment, []).clean(str(error))) from None
+    job._environment = environment
+    job._interpolated = frozenset(dotted(key) for at, name, key in leaves(layer.values) if "${" in str(at[name]))
+    job._reads_clock = any(_NOW.search(str(at[name])) for at, name, key in leaves(layer.values) if not is_literal(key))
+    functions = ((at[name], key) for at, name, key in leaves(values) if dotted(key) in PYTHON_KEYS)
+    job._stored_python = frozenset(name for name, key in functions if layer.origin_of(key).is_stored)
+    return job
+
+
+def _interpolate(layer: Layer, now: datetime) -> dict[str, Any]:
+    values = json.loads(json.dumps(layer.values))
+    literals = {}
+    for container, name, key in leaves(values):
+        if is_literal(key):
+            literals[key], container[name] = container[name], ""
+    # `now` is filled in here: an OmegaConf resolver is global, and would collide with Hydra's of that name.
+    for container, name, key in leaves(values):
+        if container[name] == "???":
+            path = ".".join(key)
+            raise JobError(f"{layer.origin_of(key).label}: {path} must be given. Add {path}=VALUE to the command.")
+        if isinstance(container[name], str):
+            container[name] = _NOW.sub(lambda m: now.strftime((m[1] or "%Y-%m-%d").strip("'\"")), container[name])
+    texts = [str(container[name]) for container, name, _ in leaves(values)]
+    if (parsed := sum(len(text) for text in texts if "${" in text)) > _MOST_PARSED_CHARACTERS:
+        raise JobError(
+            f"{layer.origin_of(()).label}: its texts with ${{...}} have over {_MOST_PARSED_CHARACTERS:,} characters. "
+            "Give a long text a key of its own under params, and refer to that."
+        )
+    try:
+        resolved = resolve(values, len(texts)) if parsed else values
+    except (TooCostlyError, RecursionError):
+        raise JobError(
+            f"{layer.origin_of(()).label}: its ${{...}} references expand to too much, or lie too deep. "
+            "Use fewer that refer to other references, and keep data in the input."
+        ) from None
+    except OmegaConfBaseException as error:
+        key = tuple(re.findall(r"[^.\[\]]+", str(error.full_key or "")))
+        reason = str(error).splitlines()[0].split("while resolving interpolation: ")[-1].strip('"')
+        raise JobError(
+            f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}. "
+            "${...} takes another key, oc.env:NAME or now:FORMAT; write \\${ for the characters themselves."
+        ) from None
+    for container, name, key in leaves(resolved):
+        container[name] = literals.get(key, container[name])
+    return resolved
+
+
+def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
+    for container, name, key in leaves(values):
+        if (
+            dotted(key) in PATH_KEYS + PYTHON_KEYS + HUB_OR_PATH_KEYS
+            and type(container[name]) in (str, int)
+            and container[name] != ""
+            and not (key[:2] in DATA_KEYS and (len(key) > 2 or str(container[name]).lstrip().startswith("{")))
+        ):
+            text = str(container[name])
+            path = locate(text, _folder_of(key, layer))
+            if dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~")) or os.path.isdir(path):  # noqa: PTH112  It never raises.
+                container[name] = path
+
+
+def _folder_of(key: Key, layer: Layer) -> str:
+    """A path that starts with ${other.key} is relative to wherever that other key was given."""
+    written = next((container[name] for container, name, found in leaves(layer.values) if found == key), None)
+    if isinstance(written, str) and (reference := _LEADING_REFERENCE.match(written)):
+        source = tuple(reference[1].split("."))
+        if source in layer.origins:
+            return _folder_of(source, layer)
+    return layer.origin_of(key).folder

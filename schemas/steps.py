@@ -1,0 +1,177 @@
+"""`steps`: from one file to the ordinary jobs that it stands for."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from rowmill.schemas.errors import JobError, suggest
+from rowmill.schemas.fields import Function, Name, Names, Section, wrong
+from rowmill.schemas.job import Job
+from rowmill.schemas.layers import Layer
+from rowmill.schemas.resolving import NOWHERE, resolve_job
+
+# What `from` and SQL call the job's own input.
+INPUT = "input"
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
+_MOST_STEPS = 100
+_FOR_MODELS = ("model", "prompt", "task", "sampling", "xl_memory", "conditioning", "hardware")
+
+
+class StepKeys(Section):
+    """What a step may have beside the keys of a job."""
+
+    source: Name | None = Field(None, alias="from")
+    """The step whose rows it reads, or `input`. By default the one before."""
+    sql: Name | None = None
+    """A DuckDB query. The earlier steps and `input` are its tables."""
+    python: Function | None = None
+    """`FILE:NAME` of a function from a row to a dict, a list of dicts or None."""
+    id_column: Names = ()
+    """`sql` and `python`: the columns that identify a row of the result. Without them its position does."""
+
+
+class TableJob(Job):
+    """A step that runs no model. Its `model.uri` is the word `sql` or `python`."""
+
+    sql: Name | None = None
+    python: Function | None = None
+    id_column: Names = ()
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if self.sql and self.python:
+            raise wrong("python", "the step already has `sql`. Make it two steps")
+        if self.python and self.input.chunk and not self.input.chunk.tokenizer:
+            raise wrong("input.chunk.tokenizer", "this step has no model to count tokens. Name one")
+        return self
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    job: Job
+    # The step whose folder is its input. None: it has an input of its own, or is SQL.
+    source: str | None
+    # Whether its metrics are those of the whole file, of which it takes the ones that fit.
+    inherits_metrics: bool
+
+
+@dataclass(frozen=True)
+class Steps:
+    # Its input and output are those of the whole.
+    whole: Job
+    steps: tuple[Step, ...]
+
+
+def job_or_steps(layer: Layer, now: datetime) -> Job | Steps:
+    given = layer.values.pop("steps", {})
+    if given == {}:
+        return resolve_job(layer, Job, now)
+    if not isinstance(given, dict) or len(given) > _MOST_STEPS:
+        raise _wrong(
+            layer, ("steps",), f"it holds at most {_MOST_STEPS} steps by name. Write steps: {{draft: {{...}}}}"
+        )
+    whole = whole_of(layer, now)
+    if "prefix" in whole.output.model_fields_set:
+        raise _wrong(layer, ("output", "prefix"), "each step's prefix is its name. Remove it, or give it to one step")
+    steps: list[Step] = []
+    for name, own in given.items():
+        taken = [INPUT, *(step.name.casefold() for step in steps)]
+        if not _NAME.fullmatch(name) or name.casefold() in taken:
+            reason = "a name is letters, digits and _, starts with a letter, and is not `input` or another step's"
+            raise _wrong(layer, ("steps", name), f"{reason}. Rename it")
+        if not isinstance(own, dict):
+            raise _wrong(layer, ("steps", name), "write prompt, sql or python under it, or {} for the defaults alone")
+        steps.append(_step(layer, whole, name, own, [step.name for step in steps], now))
+    return Steps(whole, tuple(steps))
+
+
+def whole_of(layer: Layer, now: datetime) -> Job:
+    """What several jobs have in common. What they each complete may be missing, or wrong until they do."""
+    return resolve_job(layer, Job, now, only=("params", "input", "output"))
+
+
+def _placed_under(whole: Job, job: Job, name: str) -> Job:
+    """With its folder, and those that it reuses from, inside the whole's."""
+    inherited = set(whole.output.reuse_from)
+    earlier = tuple(inside(uri, name) if uri in inherited else uri for uri in job.output.reuse_from)
+    place = {"uri": inside(whole.output.uri, name), "reuse_from": earlier}
+    return job.model_copy(update={"output": job.output.model_copy(update=place)})
+
+
+def inside(uri: str, name: str) -> str:
+    return f"{uri.rstrip('/')}/{name}"
+
+
+def _step(layer: Layer, whole: Job, name: str, own: dict[str, Any], earlier: list[str], now: datetime) -> Step:
+    key, own = ("steps", name), dict(own)
+    source, kind = own.pop("from", None), next((each for each in ("sql", "python") if own.get(each)), None)
+    _check_keys(layer, key, own, kind, source)
+    if source is not None and source not in (INPUT, *earlier):
+        raise _wrong(
+            layer, (*key, "from"), f"no earlier step is called that. {suggest(str(source), [*earlier, INPUT])}"
+        )
+    has_input = bool(_section(own, "input").get("uri"))
+    source = None if has_input or kind == "sql" or source == INPUT else source or next(reversed(earlier), None)
+    merged = _defaults(layer, own, kind)
+    # A query keeps the job's input, which is one of its tables.
+    if source or has_input or (kind == "sql" and not _section(layer.values, "input").get("uri")):
+        merged.values["input"] = {"uri": NOWHERE}
+    merged.update(layer.moved(own, key, ()))
+    try:
+        job = _placed_under(whole, resolve_job(merged, TableJob if kind else Job, now), name)
+    except JobError as error:
+        raise JobError(f"step {name}: {error}") from None
+    if "prefix" not in job.output.model_fields_set:
+        job = job.model_copy(update={"output": job.output.model_copy(update={"prefix": f"{name}_"})})
+    if source:
+        place = {"uri": (inside(whole.output.uri, source),), "storage_options": whole.output.storage_options}
+        job = job.model_copy(update={"input": job.input.model_copy(update=place)})
+        job._interpolated |= {"input.uri"} if "output.uri" in whole._interpolated else set()
+    return Step(name, job, source, "metrics" not in own)
+
+
+def _check_keys(layer: Layer, key: tuple[str, str], own: dict[str, Any], kind: str | None, source: Any) -> None:
+    if _section(own, "output").get("uri"):
+        raise _wrong(layer, (*key, "output", "uri"), "a step's folder has its name, under the job's own. Remove it")
+    if source is not None and (kind == "sql" or _section(own, "input").get("uri")):
+        raise _wrong(layer, (*key, "from"), "the query or input.uri already says what the step reads. Remove it")
+    for name in (name for name, value in own.items() if value is not None):
+        if kind and (name in _FOR_MODELS or (kind == "sql" and name == "input")):
+            raise _wrong(layer, (*key, name), f"it does not apply to a step with `{kind}`. Remove it")
+        if name == "id_column" and not kind:
+            raise _wrong(layer, (*key, name), "it is for sql and python. For a model, write input: {id_column: ...}")
+        if name in ("steps", "matrix", "extends"):
+            raise _wrong(layer, (*key, name), "it belongs at the top of the file. Move it there")
+
+
+def _defaults(layer: Layer, own: dict[str, Any], kind: str | None) -> Layer:
+    """The keys at the top, without those that could only be meant for other steps."""
+    merged = layer.copy()
+    values = merged.values
+    if kind:
+        merged.values = {name: value for name, value in values.items() if name not in _FOR_MODELS}
+        merged.values["model"] = {"uri": kind}
+        return merged
+    if _section(own, "model").get("uri") not in (None, _section(values, "model").get("uri")):
+        for name in ("revision", "subfolder"):
+            _section(values, "model").pop(name, None)
+    default = _section(values, "task").get("kind", "generate")
+    if (task := _section(own, "task").get("kind", default)) != default:
+        values.pop("task", None)
+    if task != "generate":
+        kept = ("logprobs", "top_logprobs") if task == "score" else ()
+        values["sampling"] = {name: value for name, value in _section(values, "sampling").items() if name in kept}
+    return merged
+
+
+def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
+    return values[name] if isinstance(values.get(name), dict) else {}
+
+
+def _wrong(layer: Layer, key: tuple[str, ...], reason: str) -> JobError:
+    ending = "" if reason.endswith((".", "?")) else "."
+    return JobError(f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}{ending}")

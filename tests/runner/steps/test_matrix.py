@@ -1,0 +1,75 @@
+import pyarrow.parquet as pq
+import pytest
+
+from rowmill.runner import compare_outputs, open_output, plan_job, run_job, verify_output
+from rowmill.runner.cli import main
+from rowmill.runner.metrics import figure
+from rowmill.schemas import JobError, load_job
+from tests.support.mill import read_output
+
+ROWS = [{"q": f"question {at}", "gold": at % 2} for at in range(12)]
+JOB = {
+    "prompt": {"template": "{{ params.style }} {{ q }}"},
+    "task": {"kind": "choose", "choices": ["a", "b"]},
+    "metrics": [{"kind": "accuracy", "target": "gold"}],
+}
+
+
+def test_each_combination_equals_its_own_job(mill, zoo, capsys, log):
+    models = [str(zoo.folder("llama")), str(zoo.folder("gpt2"))]
+    job, out = (
+        mill.job(ROWS, "out", matrix={"params.style": ["<short>", "long"], "model.uri": models}, **JOB),
+        mill.folder / "out",
+    )
+    assert len(plan_job(job)["combinations"]) == 4 and not out.exists()
+    result = run_job(job)
+    assert [line[-4:] for line in log if line.startswith("Combination")] == [
+        model[-4:] for model in models for _ in "ab"
+    ]
+    rows = pq.read_table(out / "results.parquet").to_pylist()
+    assert list(rows[0]) == ["params.style", "model.uri", "metric", "value", "standard_error", "output"]
+    assert rows == result.table().to_pylist() and verify_output(out)["ok"]
+    assert main(["run", str(job)]) == 0 and "0 computed" in (printed := capsys.readouterr().out)
+    report = (out / "_rowmill/report.html").read_text()
+    for row in rows:
+        alone = mill.run(model={"uri": row["model.uri"]}, params={"style": row["params.style"]}, **JOB)
+        assert read_output(row["output"]) == alone.table and row["value"] == alone.result.metrics[0]["value"]
+        assert figure(row["value"]) in printed
+    for pair in compare_outputs([row["output"] for row in rows])["comparisons"]:
+        assert " to ".join(map(figure, pair["metrics"][0]["interval"])) in report
+    assert "<short>" not in report and main(["show", str(out)]) == main(["status", str(out)]) == 0
+
+
+def test_a_failure_leaves_the_others_and_a_new_value_computes_only_itself(mill, capsys, log):
+    job = mill.job(ROWS, "out", matrix={"model.uri": ["./absent", str(mill.model)]}, params={"style": "x"}, **JOB)
+    assert main(["run", str(job)]) == 2 and "FAILED model.uri=./absent" in capsys.readouterr().out
+    output = open_output(mill.folder / "out")
+    assert len(output.table()) == 1 and not output.status["complete"] and not (mill.folder / "out/_SUCCESS").exists()
+    (mill.folder / "absent").symlink_to(mill.model)
+    assert [each.rows_computed for each in run_job(job).combinations.values()] == [12, 0]
+    assert len(output.table()) == 2 and output.status["complete"]
+
+
+def test_a_matrix_over_steps(mill):
+    steps = {"first": {"prompt": {"column": "q"}}, "pick": JOB | {"prompt": {"column": "first_text"}}}
+    table = mill.steps(ROWS, steps, matrix={"steps.first.sampling.max_new_tokens": [2, 5]}).table().to_pydict()
+    assert (table["steps.first.sampling.max_new_tokens"], table["metric"]) == ([2, 5], ["pick.accuracy"] * 2)
+    assert "Paired differences" in (mill.folder / "out/_rowmill/report.html").read_text()
+    assert verify_output(mill.folder / "out")["ok"]
+
+
+@pytest.mark.parametrize(
+    ("matrix", "overrides", "message"),
+    [
+        ({"sampling.seed": 1}, [], "a list of values"),
+        ({"sampling.seed": [1, 1]}, [], "twice"),
+        ({"sampling.sead": [1]}, [], "job.yaml:\\d+: sampling.sead: unknown key"),
+        ({"output.uri": ["a"]}, [], "same for all"),
+        ({"sampling.seed": [1]}, ["sampling.seed=2"], "matrix.sampling.seed="),
+        ({"sampling.seed": [1, 2]}, ["output.uri=${sampling.seed}"], "changes with the matrix"),
+        ({f"params.{name}": list(range(40)) for name in "abcdef"}, [], "4,096,000,000 combinations"),
+    ],
+)
+def test_mistakes(mill, matrix, overrides, message):
+    with pytest.raises(JobError, match=message):
+        load_job(mill.job(ROWS, matrix=matrix), overrides)

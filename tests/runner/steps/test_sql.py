@@ -1,0 +1,65 @@
+import random
+
+import pytest
+
+from rowmill.runner import verify_output
+from rowmill.schemas import JobError
+
+ROWS = [{"id": 1, "text": "'); drop table input; --"}, {"id": 2, "text": "select * from read_text('rows.jsonl')"}]
+
+
+def query(mill, sql, rows=ROWS):
+    return mill.steps(rows, {"only": {"sql": sql}})
+
+
+@pytest.mark.parametrize(
+    ("sql", "message"),
+    [
+        *((f"select {call} from input", "other rows each time") for call in (
+            "random()", "now()", "current_date", "uuid()", "today()", "ago(interval 1 day)", "age(date '2020-01-01')",
+            "CURRENT_TIMESTAMP", "list_transform([1], lambda x: main.random())",
+        )),
+        ("from input using sample 1", "REPEATABLE"),
+        ("from 'rows.jsonl'", "reads no file"),
+        ("from read_json('rows.jsonl')", "other than the job's tables"),
+        ("from query((select max(text) from input))", "other than the job's tables"),
+        ("from duckdb_settings()", "other than the job's tables"),
+        ("copy input to 'copied.csv'", "only one SELECT"),
+        ("from input; from input", "only one SELECT"),
+        ("selec 1", "syntax error"),
+        ("select text::int from input", "Mend the SQL"),
+    ],
+)  # fmt: skip
+def test_refusals(mill, sql, message):
+    with pytest.raises(JobError, match=message):
+        query(mill, sql)
+    assert not (mill.folder / "out/_SUCCESS").exists()
+
+
+def test_a_file_cannot_be_reached_under_the_name_of_a_subquery(mill):
+    path = mill.write_rows(ROWS)
+    with pytest.raises(JobError, match=r"(?i)permission|disabled|does not exist|extension"):
+        query(mill, f'select * from "{path}", (with "{path}" as (select 1) select 2)')
+
+
+def test_cells_stay_text_and_the_order_is_the_querys_own(mill):
+    result = query(mill, "with own as (from input) select * from own order by id desc")
+    assert result.table().to_pylist() == ROWS[::-1] and verify_output(result.output)["ok"]
+    mill.write_rows([ROWS[0], ROWS[1] | {"text": "edited"}])
+    assert verify_output(result.output)["problems"] == ["only: row 0 is not what its query gives"]
+    assert query(mill, "from input where id > 5").notices.keys() == {"empty_step"}
+
+
+def test_the_size_of_the_parts_changes_neither_sums_nor_order(mill):
+    generator = random.Random(0)
+    rows = [{"group": generator.randrange(900), "value": generator.lognormvariate(0, 9)} for _ in range(5000)]
+    steps = {
+        "pairs": {"sql": 'select a."group", a.value * b.value as product from first a join first b using ("group")'},
+        "sums": {"sql": 'select "group", sum(product) as total from pairs group by all'},
+    }
+    tables = []
+    for size in (300, 4000):
+        result = mill.steps(rows, {"first": {"sql": "from input", "output": {"rows_per_part": size}}} | steps)
+        tables.append([step.table() for step in result.steps.values()])
+        assert result.steps["sums"].rows_computed
+    assert tables[0] == tables[1]

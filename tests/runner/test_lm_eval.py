@@ -1,0 +1,58 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+from rowmill.runner.lm_eval import RowmillLM
+from rowmill.schemas import JobError
+from tests.support.scripted import chat_model
+
+TEXT = "The miller opens the sluice gate, and the wheel begins to turn. "
+
+
+def asked(kind, *arguments):
+    return [Instance(kind, {}, each, at) for at, each in enumerate(arguments)]
+
+
+def test_each_kind_of_request_gets_the_answer_of_the_harnesss_own_model(mill, zoo):
+    chat_model(mill, zoo)
+    ours, theirs = (kind(str(mill.model), max_length=48, device="cpu", dtype="float32") for kind in (RowmillLM, HFLM))
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    assert (prompt := ours.apply_chat_template(chat)) == theirs.apply_chat_template(chat)
+    pairs = asked(
+        "loglikelihood", ("", "The"), ("a mill ", "wheel"), (TEXT * 4, " the"), (prompt, "So"), ("a mill", " b")
+    )
+    for (value, greedy), expected in zip(ours.loglikelihood(pairs), theirs.loglikelihood(pairs), strict=True):
+        assert (value, greedy) == (pytest.approx(expected[0], abs=1e-3), expected[1])
+    documents = asked("loglikelihood_rolling", (TEXT * 5,), ("short",))
+    assert ours.loglikelihood_rolling(documents) == pytest.approx(theirs.loglikelihood_rolling(documents), rel=1e-5)
+    free = {"until": [], "max_gen_toks": 12}
+    stop = theirs.generate_until(asked("generate_until", ("a mill", free)))[0][4:6]
+    prompts = asked("generate_until", (TEXT * 4, free), ("a mill", free | {"until": [stop]}), (prompt, free))
+    assert ours.generate_until(prompts) == theirs.generate_until(prompts)
+    with pytest.raises(JobError, match="num_beams"):
+        ours.generate_until(asked("generate_until", ("a", {"num_beams": 4})))
+    with pytest.raises(JobError, match="has no parallelize"):
+        RowmillLM(str(mill.model), parallelize=True)
+
+
+def test_the_harnesss_command_runs_a_task(spawning_mill):
+    mill = spawning_mill
+    rows = mill.write_rows([{"q": f"question {at}", "gold": at % 2} for at in range(6)])
+    task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}}
+    task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "q", "doc_to_target": "gold"}
+    task["dataset_kwargs"]["cache_dir"] = str(mill.folder / "cache")
+    mill.write("tasks/own.yaml", json.dumps(task | {"doc_to_choice": ["a", "b"], "metric_list": [{"metric": "acc"}]}))
+    command = [sys.executable, "-P", "-m", "rowmill.runner.lm_eval", "--model", "rowmill", "--tasks", "tasks/own.yaml"]
+    command += ["--model_args", f"pretrained={mill.model},hardware.threads=1", "--output_path", "found"]
+    done = subprocess.run(
+        command, cwd=mill.folder, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+    (found,) = (json.loads(file.read_text()) for file in mill.folder.glob("found/*/results*.json"))
+    by_job = mill.run(task={"kind": "choose", "choices": ["a", "b"]}, metrics=[{"kind": "accuracy", "target": "gold"}])
+    assert found["results"]["own"]["acc,none"] == pytest.approx(by_job.result.metrics[0]["value"])
