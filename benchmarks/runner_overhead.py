@@ -21,7 +21,7 @@ _TARGET_RATE, _TARGET_TIME, _TARGET_MEMORY, _TARGET_IDLE_SECONDS = 20_000, 11.0,
 _TARGET_PARENT_MICROSECONDS, _TARGET_CHAT_RATE, _TARGET_SPEED_UP, _TARGET_WIDE_BYTES = 10.0, 10_000, 1.7, 2e9
 _CHAT_ROWS, _ROUNDS = 1_000_000, int(os.environ.get("ROUNDS", "3"))
 # The process adds its own CPU time to the result that it prints.
-_COMMAND = """
+ECHOING = """
 import contextlib, io, json, os, sys, time
 from rowmill.runner import cli
 from rowmill.runner.executors.local import MODULES
@@ -55,7 +55,7 @@ def run(folder: Path, *overrides: str, cores: int = 2) -> Run:
     job = {"input": {"uri": "in"}, "model": {"uri": "openai-community/gpt2"}, "output": {"uri": "out"}}
     (folder / "job.yaml").write_text(json.dumps(job | {"hardware": {"data_parallel": cores, "threads": 1}}))
     started = time.monotonic()
-    found = measure([sys.executable, "-c", _COMMAND, str(cores), "run", f"{folder}/job.yaml", "--json", *overrides])
+    found = measure([sys.executable, "-c", ECHOING, str(cores), "run", f"{folder}/job.yaml", "--json", *overrides])
     return Run(time.monotonic() - started, found.peak_bytes, found.report)
 
 

@@ -274,5 +274,5 @@ def _groups(route: Route, index: int, claims: list[_Claim]) -> list[Group]:
     for claim in claims:
         if claim.request and claim.slot.key not in seen:
             seen.add(claim.slot.key)
-            keys.setdefault(claim.stored["row"], (claim.request, set()))[1].add(claim.slot.key)
+            keys.setdefault(claim.index, (claim.request, set()))[1].add(claim.slot.key)
     return [Group(index, each) for each in cut_groups(route, [request.only(own) for request, own in keys.values()])]

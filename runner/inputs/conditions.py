@@ -52,4 +52,4 @@ class Condition:
             if not table.num_columns:
                 table = pa.table({_TABLE + "_count": pa.nulls(0, pa.int8())})
             self._connection.register(_TABLE, table)
-            return self._connection.execute(query).to_arrow_table()
+            return self._connection.sql(query).to_arrow_table()

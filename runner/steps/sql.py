@@ -67,7 +67,7 @@ class SqlStep(TableStep):
                 if failures:
                     raise failures[0] from None
         with sql_errors("sql"):
-            reader = connection.execute(self._query).to_arrow_reader(_BATCH_ROWS)
+            reader = connection.sql(self._query).to_arrow_reader(_BATCH_ROWS)
 
         def batches() -> Iterator[pa.RecordBatch]:
             with connection, sql_errors("sql"):

@@ -22,7 +22,8 @@ def test_each_kind_of_request_gets_the_answer_of_the_harnesss_own_model(mill, zo
     chat_model(mill, zoo)
     ours, theirs = (kind(str(mill.model), max_length=48, device="cpu", dtype="float32") for kind in (RowmillLM, HFLM))
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
-    assert (prompt := ours.apply_chat_template(chat)) == theirs.apply_chat_template(chat)
+    prompt = ours.apply_chat_template(chat)
+    assert prompt == theirs.apply_chat_template(chat)
     pairs = asked(
         "loglikelihood", ("", "The"), ("a mill ", "wheel"), (TEXT * 4, " the"), (prompt, "So"), ("a mill", " b")
     )

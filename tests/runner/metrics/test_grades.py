@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from lm_eval.tasks.tydiqa.utils import f1_score as squad_f1
 from sklearn.metrics import f1_score
-from transformers.data.metrics.squad_metrics import compute_f1
 
 from rowmill.runner import open_output, verify_output
 from rowmill.runner.cli import main
@@ -64,7 +64,7 @@ def test_texts_are_graded_as_squad_does_and_can_be_looked_at(mill, capsys, log):
     ]
     sampling = {"choices": texts, "temperature": 5, "n": 4, "max_new_tokens": 30}
     run = mill.run([row | {"gold": targets} for row in ROWS[:5]], sampling=sampling, metrics=metrics)
-    scores = [max(compute_f1(target, text) for target in targets) for text in run["out_text"]]
+    scores = [max(squad_f1(text, target, "en") for target in targets) for text in run["out_text"]]
     assert values(run)["f1"] == pytest.approx(np.mean(scores)) and len(set(scores)) > 1
     assert open_output(run.folder).grades()["f1_verdict"].to_pylist() == pytest.approx(scores)
     right, file = run["out_text"].count(texts[2]), mill.folder / "right.parquet"
