@@ -109,7 +109,7 @@ def _values(name: str, column: pa.ChunkedArray) -> list[Any]:
     try:
         return column.cast(_times_as_text(column.type)).to_pylist()
     except (OverflowError, ValueError, pa.ArrowException):
-        raise JobError(f"The column {name!r} cannot be written as text. Leave it out of input.keep_columns.") from None
+        raise JobError(f"The column {name!r} cannot be written as text. Name the others in --columns.") from None
 
 
 def _times_as_text(kind: pa.DataType) -> pa.DataType:

@@ -165,12 +165,11 @@ def test_a_format_can_be_named_for_export(mill, capsys):
 
 
 def test_a_column_that_has_no_text_can_be_left_out(mill, capsys):
-    pq.write_table(pa.table({"prompt": ["a"], "span": pa.array([2**62], pa.duration("s"))}), mill.folder / "a.parquet")
+    pq.write_table(pa.table({"prompt": ["a"], "span": pa.array([[("a", 2**62)]], pa.map_(pa.string(), pa.duration("s")))}), mill.folder / "a.parquet")
     file = str(mill.folder / "a.csv")
     run = mill.run(input={"uri": "a.parquet"})
-    assert main(["export", str(run.folder), file]) == 0 or "input.keep_columns" in capsys.readouterr().err
-    run = mill.run(input={"uri": "a.parquet", "keep_columns": ["prompt"]})
-    assert main(["export", str(run.folder), file]) == 0
+    assert main(["export", str(run.folder), file]) == 2 and "--columns" in capsys.readouterr().err
+    assert main(["export", str(run.folder), file, "--columns", "prompt,out_text"]) == 0
 
 
 def test_a_model_with_its_own_code_can_be_trusted(mill):
