@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rowmill.runner import run_job
+from rowmill.runner import run_job, verify_output
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError, load_job
 from tests.support import encoders, servers
@@ -64,6 +64,18 @@ def test_input_model_and_output_in_a_bucket(mill, store):
     store.put("a.jsonl", ["fresh bread", *ROWS[:6]])
     assert run_job(store.job(model=model)).rows_computed == 1
     assert store.table() == mill.run(["fresh bread", *ROWS]).table
+
+
+def test_steps_in_a_matrix(mill, store):
+    store.put("a.jsonl", ROWS)
+    mill.write("mine.py", "def tidy(row): return {'prompt': row['prompt'] + '!'}")
+    steps = {"first": {}, "some": {"sql": "from first limit 6"}, "tidy": {"python": "mine.py:tidy"}, "last": {}}
+    sections = {"steps": steps, "matrix": {"sampling.max_new_tokens": [2, 3]}}
+    remote, again, local = run_job(store.job(**sections)), run_job(store.job(**sections)), run_job(mill.job(**sections))
+    assert (remote.rows_computed, again.rows_computed) == (2 * (10 + 3 * 6), 0)
+    assert all(own.table() == remote.combinations[name].table() for name, own in local.combinations.items())
+    found = verify_output(f"{store.root}/out", storage_options=store.options)
+    assert (found["problems"], len(found["unchecked"])) == ([], 2)
 
 
 def test_shares_reuse_and_a_second_job(mill, store):
