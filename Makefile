@@ -18,9 +18,19 @@ $(INSTALLED): .venv/.packages $(wildcard backends/kernels/cpu/*.py)
 	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib backends runner schemas || true
 	touch $@
 
-demo: $(INSTALLED)
-	$(BIN)/rowmill run jobs/quickstart.yaml
-	$(BIN)/rowmill show jobs/out/quickstart
+demo: build/demo/.installed
+	build/demo/bin/rowmill run jobs/quickstart.yaml
+	build/demo/bin/rowmill show jobs/out/quickstart
+
+# A venv of its own, without the tools for development and without the JAX back end.
+WITHOUT_JAX := import tomllib; needed = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]; \
+	print(*(each for each in needed if not each.startswith("jax")), sep="\n")
+build/demo/.installed: pyproject.toml constraints-dev.txt
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -c '$(WITHOUT_JAX)' > $(@D)/requirements.txt
+	$(@D)/bin/pip install --no-compile --constraint constraints-dev.txt --requirement $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-deps --editable .
+	touch $@
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
@@ -85,6 +95,7 @@ build/peers/openvino/model:
 	$(@D)/bin/opt_in_out --opt_out
 	$(@D)/bin/$(EXPORT) --weight-format fp32 $@/float32
 	$(@D)/bin/$(EXPORT) $@/bfloat16
+	$(@D)/bin/$(EXPORT) --weight-format int8 $@/int8
 
 build/peers/ctranslate2/model:
 	$(PYTHON) -m venv $(@D)

@@ -25,7 +25,7 @@ def main() -> None:
         without, listed = (measure_rowmill(chat.rows, job_of(chat, count)) for count in (0, 20))
         ratios.append(listed.seconds / without.seconds)
     same = without.table["out_logprob"] == listed.table["out_logprob"]
-    results, peaks = [verdict("time", spread(ratios), same and median(ratios) < _MOST_TIME)], []
+    results, peaks = [verdict("time", spread(ratios), median(ratios) < _MOST_TIME, same)], []
     for rows in (arguments.rows, 10 * arguments.rows):
         texts = [f"Story {row}:" for row in range(rows)]
         many = replace(chat, prompts=texts, lengths=[64] * rows, chat=False, model=_SMALL_MODEL)

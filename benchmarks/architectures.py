@@ -58,7 +58,7 @@ def contest(name: str, workload: Workload, sizes: list[int], repeats: int) -> bo
     equal = sum(a == b for a, b in pairs)
     # Over thousands of tokens, a random model meets near ties between tokens or experts.
     agrees = equal >= len(pairs) * (0.9 if name in _RANDOM else 1)
-    return verdict(name, f"{spread(ratios)}; {equal} of {len(pairs)} rows equal", agrees and median(ratios) >= _TARGET)
+    return verdict(name, f"{spread(ratios)}; {equal} of {len(pairs)} rows equal", median(ratios) >= _TARGET, agrees)
 
 
 def main() -> None:

@@ -34,6 +34,14 @@ PEERS = {
         [{"tokens": tokens, "weights": kind} for tokens in (256, 1024) for kind in ("float32", "bfloat16")],
         "openvino",
     ),
+    "OpenVINO int8": Peer(
+        "openvino_batching",
+        [
+            {"tokens": tokens, "weights": "int8", "cache": cache}
+            for tokens, cache in ((256, "u8"), (1024, "u8"), (256, "f32"))
+        ],
+        "openvino",
+    ),
     "CTranslate2": Peer(
         "ctranslate2_batches", [{"replicas": 2, "rows": 16}, {"replicas": 1, "rows": 32}], "ctranslate2"
     ),

@@ -30,7 +30,7 @@ def contest(task: str, texts: list[str], repeats: int) -> bool:
         )
         ratios.append(theirs.seconds / ours.seconds)
         print(f"{task}: rowmill {ours.seconds:.1f} s, peer {theirs.seconds:.1f} s at batch size {sizes[0]}", flush=True)
-    return verdict(task, f"{spread(ratios)}; largest difference {gap:.1g}", median(ratios) >= target and gap < 1e-4)
+    return verdict(task, f"{spread(ratios)}; largest difference {gap:.1g}", median(ratios) >= target, gap < 1e-4)
 
 
 def main() -> None:

@@ -32,7 +32,7 @@ def against_lm_eval(
     summary = (
         f"{spread(ratios)}; {sum(gaps <= _TOLERANCE)} of {len(gaps)} within {_TOLERANCE}, at most {gaps.max():.2g}"
     )
-    return verdict(name, summary, median(ratios) >= target and gaps.max() <= _TOLERANCE)
+    return verdict(name, summary, median(ratios) >= target, gaps.max() <= _TOLERANCE)
 
 
 def choices(name: str, count: int, repeats: int) -> bool:

@@ -26,7 +26,7 @@ def agreement(model: str, ours: list[tuple[Any, float]], theirs: list[tuple[Any,
     equal = sum(a == b for (a, _), (b, _) in zip(ours, theirs, strict=True))
     gap = np.abs(np.subtract([score for _, score in ours], [score for _, score in theirs])).max()
     summary = f"{equal} of {len(ours)} answers equal, scores within {gap:.1g}{note}"
-    return verdict(model, summary, equal == len(ours) and gap < _TOLERANCE)
+    return verdict(model, summary, agrees=equal == len(ours) and gap < _TOLERANCE)
 
 
 def seq2seq(model: str, questions: list[str]) -> bool:

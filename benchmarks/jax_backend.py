@@ -26,7 +26,7 @@ def speed(name: str, workload: Workload, repeats: int) -> bool:
         ratios.append(theirs.seconds / ours.seconds)
         print(f"{name}: rowmill {ours.seconds:.1f} s, transformers {theirs.seconds:.1f} s", flush=True)
     summary = f"{spread(ratios)}; tokens {'equal' if agreed else 'DIFFER'}"
-    return verdict(name, summary, agreed and median(ratios) >= _TARGET_RATIOS[name])
+    return verdict(name, summary, median(ratios) >= _TARGET_RATIOS[name], agreed)
 
 
 def load_here(model: str, shards: int) -> None:

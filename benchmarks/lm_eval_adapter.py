@@ -59,7 +59,7 @@ def contest(name: str, task: dict[str, Any], limit: int, batch_sizes: list[int],
     equal = sum(a == b for a, b in zip(ours.report["answers"], theirs.report["answers"], strict=True))
     agree = all(abs(a - b) <= 1e-4 * abs(b) for a, b in scores.values())
     return verdict(
-        name, f"{spread(ratios)}; {scores}; {equal} of {limit} answers equal", agree and median(ratios) >= _TARGET
+        name, f"{spread(ratios)}; {scores}; {equal} of {limit} answers equal", median(ratios) >= _TARGET, agree
     )
 
 

@@ -51,7 +51,7 @@ def main() -> None:
         print(f"transformers {theirs.seconds:.0f} s at {theirs.report['batch_size']}")
     equal = sum(a == b for a, b in zip(ours.table["out_token_ids"].to_pylist(), theirs.report["tokens"], strict=True))
     summary = f"{spread(ratios)}; {equal} of {len(rows)} rows equal"
-    sys.exit(0 if verdict("pictures", summary, equal == len(rows) and median(ratios) >= _TARGET) else 1)
+    sys.exit(0 if verdict("pictures", summary, median(ratios) >= _TARGET, equal == len(rows)) else 1)
 
 
 if __name__ == "__main__":

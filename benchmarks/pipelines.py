@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import sys
 import tempfile
@@ -60,7 +61,7 @@ def rerun() -> bool:
         measure(command)
         runs = [_timed(command) for _ in range(5)]
     seconds, idle = median(own for own, _ in runs), not any(found.report["rows_computed"] for _, found in runs)
-    return verdict("rerun", f"{seconds:.1f} s", idle and seconds < _RERUN_SECONDS)
+    return verdict("rerun", f"{seconds:.1f} s", seconds < _RERUN_SECONDS, idle)
 
 
 def _timed(command: list[str]) -> tuple[float, Any]:
@@ -90,6 +91,7 @@ def sql() -> bool:
 
 def chunk() -> bool:
     """With replicas that only echo."""
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     job = {"input": {"chunk": {"tokens": 32}}, "model": {"uri": "openai-community/gpt2"}}
     return _over_many_rows("chunk", [sys.executable, "-c", ECHOING, "2"], job | {"hardware": {"data_parallel": 2}})
 

@@ -85,7 +85,7 @@ def growth(scratch: str) -> list[bool]:
         ),
         verdict("memory", memory, large.peak_bytes / small.peak_bytes <= _TARGET_MEMORY),
         verdict("nothing to do", f"{idle:.2f} s over 1,000 files", idle < _TARGET_IDLE_SECONDS),
-        verdict("1,000 rows appended to 100,000", appended, computed == 1000 and written <= 2),
+        verdict("1,000 rows appended to 100,000", appended, written <= 2, computed == 1000),
     ]
 
 

@@ -53,7 +53,7 @@ def main() -> None:
     )
     equal = sum(a == b for a, b in zip(ours(rows, tools, "auto"), theirs(rows, tools), strict=True))
     summary = f"{equal} of {len(rows)} rows have transformers' calls; with `required`, {valid} have only valid ones"
-    sys.exit(0 if verdict("tool calls", summary, equal == valid == len(rows)) else 1)
+    sys.exit(0 if verdict("tool calls", summary, agrees=equal == valid == len(rows)) else 1)
 
 
 if __name__ == "__main__":

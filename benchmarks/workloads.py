@@ -28,6 +28,7 @@ class Workload:
     temperature: float = 0.0
     top_p: float = 1.0
     model: str = MODEL
+    quantize: str | None = None
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -37,7 +38,11 @@ class Workload:
     def job(self) -> dict[str, Any]:
         sampling = {name: getattr(self, name) for name in ("ignore_eos", "n", "temperature", "top_p")}
         sampling["columns"] = {"max_new_tokens": "length"}
-        return {"prompt": {"chat": self.chat}, "model": {"uri": self.model}, "sampling": sampling}
+        return {
+            "prompt": {"chat": self.chat},
+            "model": {"uri": self.model, "quantize": self.quantize},
+            "sampling": sampling,
+        }
 
     @cached_property
     def tokens(self) -> list[list[int]]:

@@ -93,8 +93,8 @@ class Model(Stored):
     """A hub name, folder or URI of a PEFT LoRA adapter, merged at load. Needs the `lora` extra."""
     dtype: Auto | Dtype = "auto"
     """`auto` is float32 on CPU and the checkpoint's own type elsewhere. Pinned for the output folder."""
-    quantize: Literal["fp8"] | None = None
-    """Quantise the layers' weights at load. `fp8` needs a GPU of compute capability 8.9 or later."""
+    quantize: Literal["int8", "fp8"] | None = None
+    """Quantise the weights at load: `int8` on a CPU, or `fp8` on a GPU of compute capability 8.9 or later."""
     trust_remote_code: bool = False
     """Allow Python code that comes with the model to run."""
 

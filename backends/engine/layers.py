@@ -14,6 +14,8 @@ from rowmill.backends.model.decoders.weights import Weights
 
 # Computes something, and adds it onto these rows if it is given any.
 _Addend = Callable[[Rows | None], Rows]
+# They are small, and an error in them would pick another expert, or add up along a row.
+_WIDE_ROLES = ("router", "shared_router", "write_rate", "positions")
 _EXPERT_NORMS = ("router_norm", "experts_norm")
 _NORM_ROLES = (
     "attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "dense_post_norm", "experts_post_norm",
@@ -43,7 +45,7 @@ class Loader:
         """One product for several modules. If `stacked`, it is a single expert's."""
         module: Module = joined([self.weights.module(role, self.layer) for role in roles], self.weights.dtype)
         weight, bias, scales = joined([module], self.weights.dtype, stacked)
-        return replace(self.kernels.matrix(weight, bias, gated, scales), scale=scale)
+        return replace(self.kernels.matrix(weight, bias, gated, scales, wide=roles[0] in _WIDE_ROLES), scale=scale)
 
     def table(self, role: str, scale: float) -> Matrix:
         """The scale of an embedding is rounded to the model's type, as it was in training."""

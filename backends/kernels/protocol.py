@@ -68,11 +68,16 @@ class Kernels(Protocol):
     block_size: int
 
     def matrix(
-        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
+        self,
+        weight: np.ndarray,
+        bias: np.ndarray | None = None,
+        gated: bool = False,
+        scales: np.ndarray | None = None,
+        wide: bool = False,
     ) -> Matrix:
         """Take over an [outputs, inputs] array, or one for each expert, with the `scales` of a `Module` in FP8.
 
-        If gated, its activated first half multiplies the second.
+        If gated, its activated first half multiplies the second. If `wide`, kernels that quantise leave it as it is.
         """
 
     def vector(self, values: np.ndarray) -> Vector:

@@ -94,7 +94,9 @@ def open_decoder(
         from rowmill.backends.torch.cuda import open_cuda_decoder  # Triton comes only with torch's CUDA builds.
 
         return open_cuda_decoder(load, route, device, facts.context, peers.least if peers else int)
-    kernels: Kernels = CpuKernels() if route.kernels == "cpu" else ReferenceKernels(device, getattr(torch, route.dtype))
+    kernels: Kernels = (
+        CpuKernels(route.int8) if route.kernels == "cpu" else ReferenceKernels(device, getattr(torch, route.dtype))
+    )
     decoder = load(kernels)
     sizes = kernels.block_size, decoder.token_bytes, _AUTO_CACHE_TOKENS_PER_ROW, decoder.architecture.state_bytes
     paging = decoder.fit(Paging.of(route, *sizes))

@@ -71,12 +71,15 @@ def choose_route(
     self_test: SelfTest,
 ) -> Route:
     hardware, on_cpu, shards = job.hardware, machine.accelerator == "cpu", job.hardware.tensor_parallel
-    fp8 = machine.fp8 and facts.is_decoder and bool(job.model.quantize or read_quantization(facts.config).fp8_products)
+    to_fp8, int8 = job.model.quantize == "fp8", job.model.quantize == "int8"
+    fp8 = machine.fp8 and facts.is_decoder and bool(to_fp8 or read_quantization(facts.config).fp8_products)
     obstacle = _obstacle(job.task.kind, facts, images)
     if shards > 1:
         _check_split(hardware, facts, machine, obstacle)
+    if int8:
+        _check_int8(hardware, dtype, machine, obstacle)
     kernels, level, note = _choose(job, window, facts, dtype, machine, obstacle, fp8, self_test)
-    if job.model.quantize and not (fp8 and kernels == "cuda"):
+    if to_fp8 and not (fp8 and kernels == "cuda"):
         cause = note or "hardware.batching is left_pad"
         cause = "this is no decoder" if not facts.is_decoder else cause if machine.fp8 else "this machine has none"
         raise JobError(
@@ -123,9 +126,19 @@ def choose_route(
         cuda_graphs=hardware.cuda_graphs,
         mesh=(1, shards),
         fp8=fp8 and kernels == "cuda",
-        quantize=bool(job.model.quantize),
+        quantize=to_fp8,
+        int8=int8,
         images=images,
     )
+
+
+def _check_int8(hardware: Hardware, dtype: Dtype, machine: Machine, obstacle: str | None) -> None:
+    if machine.accelerator != "cpu":
+        raise JobError("model.quantize: int8 is for CPUs. Use fp8, or set hardware.accelerator: cpu.")
+    if dtype != "float32":
+        raise JobError("model.quantize: around its int8 products, a model computes in float32. Remove model.dtype.")
+    if cause := obstacle or ("hardware.batching is left_pad" if hardware.batching == "left_pad" else None):
+        raise JobError(f"model.quantize: int8 needs the packed engine, and {cause}. Remove the key.")
 
 
 def _check_split(hardware: Hardware, facts: ModelFacts, machine: Machine, obstacle: str | None) -> None:
@@ -160,7 +173,7 @@ def _choose(
     must_pack = batching == "packed" or window is not None or job.hardware.tensor_parallel > 1
     if fits_cpu_kernels:
         # Packing them by default would change the bits of the embeddings that CPUs have always given.
-        if job.task.kind == "embed" and facts.is_decoder and not must_pack:
+        if job.task.kind == "embed" and facts.is_decoder and not (must_pack or job.model.quantize):
             return _Choice(None, note="on a CPU, a decoder's embeddings are packed only with hardware.batching: packed")
         return _Choice("cpu", "row")
     if not (note := cuda_obstacle(machine, dtype)):

@@ -83,7 +83,7 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
 
 def _kernels(facts: ModelFacts, route: Route, device: str) -> Kernels:
     if route.kernels == "cpu":
-        return CpuKernels()
+        return CpuKernels(route.int8)
     # Triton comes only with torch's CUDA builds.
     from rowmill.backends.kernels.cuda.device import open_device
     from rowmill.backends.kernels.cuda.kernels import CudaKernels

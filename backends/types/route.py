@@ -53,6 +53,8 @@ class Route:
     # Whether products are in FP8, and whether weights that are not stored so are quantised for that.
     fp8: bool = False
     quantize: bool = False
+    # Whether the CPU's products are in int8.
+    int8: bool = False
     # Whether prompts have images.
     images: bool = False
     # For conditioning: [codebooks, codes, width].
@@ -86,7 +88,8 @@ class Route:
             layout += f", each replica split {self.mesh[1]} ways"
         return (
             f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype}"
-            f"{' with FP8 products' * self.fp8} on {self.accelerator}, {layout}, reproducibility `{self.level}`"
+            f"{' with FP8 products' * self.fp8}{' with int8 products' * self.int8} on {self.accelerator}, {layout}, "
+            f"reproducibility `{self.level}`"
         )
 
 

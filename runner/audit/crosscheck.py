@@ -26,6 +26,8 @@ from rowmill.schemas.loader import Work
 RELATIVE, ABSOLUTE = 1e-2, 1e-3
 # In half precision, how many times transformers' own largest error in that type is allowed.
 _HALF_MARGIN = 4.0
+# A quantised model's mean difference may be this share of the values' mean size, and this much more.
+_QUANTIZED_SHARE, _QUANTIZED_FLOOR = 0.15, 0.002
 _ROWS_READ, _NEW_TOKENS = 256, 32
 
 
@@ -115,6 +117,13 @@ def _compare(setup: Setup, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
     own_error = 0.0 if dtype == "float32" else float(np.abs(reference(dtype) - exact).max())
     absolute, gaps = ABSOLUTE + _HALF_MARGIN * own_error, np.abs(ours - exact)
     shares = gaps / (absolute + RELATIVE * np.abs(exact))
+    cost: dict[str, Any] = {}
+    if setup.job.model.quantize:
+        cost = {"mean_difference": float(gaps.mean()), "mean_size": float(np.abs(exact).mean())}
+        cost["ok"] = bool(gaps.mean() <= _QUANTIZED_FLOOR + _QUANTIZED_SHARE * cost["mean_size"])
+        # Generated tokens were chosen by the quantised model, and so flatter it.
+        if setup.job.task.kind in ("score", "choose"):
+            cost["perplexity_ratio"] = float(np.exp((exact - ours).mean()))
     return {
         "ok": bool(shares.max() <= 1),
         "values": len(ours),
@@ -122,14 +131,21 @@ def _compare(setup: Setup, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
         "share_of_tolerance": float(shares.max()),
         "rtol": RELATIVE,
         "atol": absolute,
-    }
+    } | cost
 
 
 def describe_crosscheck(found: dict[str, Any]) -> str:
     lines = [f"runs on   {found['route']}", *(f"error     {error}" for error in found["errors"][:3])]
     if "values" in found:
+        lines.append(f"compared  {found['values']:,} values of {found['rows']} rows with float32 transformers")
+    if "mean_difference" in found:
+        ratio = found.get("perplexity_ratio")
+        lines.append(
+            f"cost      {found['mean_difference']:.3g} on average, in values of about {found['mean_size']:.3g}; "
+            f"at most {found['largest_difference']:.3g}" + (f"; perplexity {ratio - 1:+.2%}" if ratio else "")
+        )
+    elif "values" in found:
         lines += [
-            f"compared  {found['values']:,} values of {found['rows']} rows with float32 transformers",
             f"largest   difference {found['largest_difference']:.3g}; the worst value uses "
             f"{found['share_of_tolerance']:.1%} of its tolerance (rtol {found['rtol']:g}, atol {found['atol']:.3g})",
         ]

@@ -33,7 +33,7 @@ from rowmill.schemas.stored import PartFooter
 from rowmill.schemas.tasks import TaskSettings
 
 # Where bits are not promised: how far a number may be off, relative to its size or to 1.
-_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "fp8": 1e-1, "int8": 1e-1}
 _MISSPELT = "its text is not what its token ids spell"
 
 
@@ -76,7 +76,7 @@ class Recomputation:
             self._route = replace(self._route, limits=limits.completed_by(plan.batch_limits or limits))
         same_machine = environments_of(footers) == [self._route.environment]
         self._exact = same_machine and engines == {self._route.engine} and self._level == self._route.level != "none"
-        self._tolerance = 0.0 if self._exact else _TOLERANCES[plan.model.dtype or "bfloat16"]
+        self._tolerance = 0.0 if self._exact else _TOLERANCES[job.model.quantize or plan.model.dtype or "bfloat16"]
         reason = "the level is `none`" if self._level == "none" else "the processor, libraries or engine differ"
         self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"
         self.rows = 0

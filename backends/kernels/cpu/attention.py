@@ -144,7 +144,8 @@ def _attend_tile(
     scores = aligned_empty((blocks + VECTORS) * room, BLOCK).reshape(-1, room, BLOCK)
     mixed, totals = np.zeros((rows, padded), np.float32), np.empty(rows, np.float32)
     common_slabs = tables[spans[0], origin : origin + shared] * kv_heads + head
-    _score(queries, scores, 0, rows, common_slabs, keys, size)
+    top = np.int64(0)  # For a literal, Numba would compile each kernel a second time.
+    _score(queries, scores, top, rows, common_slabs, keys, size)
     for weighed in (False, True):
         start = 0
         while start < len(qkv):
@@ -165,7 +166,7 @@ def _attend_tile(
                     totals[row] = _weigh(scores[:own], row, first, end, cap, sinks[head * group + row % group])
             start = stop
         if not weighed:
-            _mix(scores, 0, rows, common_slabs, shared * BLOCK, values, mixed)
+            _mix(scores, top, rows, common_slabs, shared * BLOCK, values, mixed)
     for row in range(rows):
         target = out[row // group, head * group + row % group]
         for index in range(size):

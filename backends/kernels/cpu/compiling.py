@@ -1,17 +1,43 @@
 """How kernels are compiled, and how their work is spread over threads."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import numba
+from loguru import logger
 from numba import types
+from numba.core import event
 from numba.extending import intrinsic
 
 # Numba's fallback thread pool aborts if two threads enter it. Held by the heads, which replicas may call at once.
 ONE_CALLER = threading.Lock()
 # Array expressions stay serial: a parallel reduction would sum in an order that follows the thread count.
 _ONLY_LOOPS = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
+_QUIET_SECONDS = 2.0
+
+
+class _Announcer(event.Listener):
+    """Says what a machine's first job is waiting for. Kernels that come from the cache raise no event."""
+
+    def __init__(self) -> None:
+        self._depth, self._said_at = 0, -math.inf
+
+    def on_start(self, started: event.Event) -> None:
+        self._depth += 1
+        module = started.data["dispatcher"].py_func.__module__
+        if self._depth == 1 and module.startswith(__package__) and time.monotonic() - self._said_at > _QUIET_SECONDS:
+            why = " for this processor. They are kept, so later jobs start sooner" if self._said_at < 0 else ""
+            logger.info("Compiling the kernels of {}{}", module.rpartition(".")[2], why)
+            self._said_at = time.monotonic()
+
+    def on_end(self, ended: event.Event) -> None:
+        self._depth -= 1
+
+
+event.register("numba:compile", _Announcer())
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:

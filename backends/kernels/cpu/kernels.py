@@ -1,4 +1,4 @@
-"""The decoder's kernels for float32 on a CPU. These give level `row`."""
+"""The decoder's kernels for float32 on a CPU, with products in float32 or int8. These give level `row`."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -11,7 +11,8 @@ from rowmill.backends.kernels.cpu import experts as routing
 from rowmill.backends.kernels.cpu import rowwise
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
 from rowmill.backends.kernels.cpu.cache import BLOCK, Pool, carry, rotate_and_store
-from rowmill.backends.kernels.cpu.linear import ADD, LOGIT_DEPTH, MULTIPLY, PackedMatrix, linear
+from rowmill.backends.kernels.cpu.int8 import Int8Matrix
+from rowmill.backends.kernels.cpu.linear import ADD, LOGIT_DEPTH, MULTIPLY, CpuMatrix, PackedMatrix, linear
 from rowmill.backends.kernels.cpu.outputs import HostOutputs
 from rowmill.backends.kernels.cpu.recurrence import STRIP, convolve, recur
 from rowmill.backends.kernels.cpu.simd import aligned_empty, aligned_zeros
@@ -33,11 +34,19 @@ _NO_HEAD_NORM = Norm(_NO_ROWS, None, 0.0)
 class CpuKernels:
     block_size = BLOCK
 
+    def __init__(self, int8: bool = False) -> None:
+        self._int8 = int8
+
     def matrix(
-        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
-    ) -> PackedMatrix:
+        self,
+        weight: np.ndarray,
+        bias: np.ndarray | None = None,
+        gated: bool = False,
+        scales: np.ndarray | None = None,
+        wide: bool = False,
+    ) -> CpuMatrix:
         assert scales is None, "a CPU gets FP8 weights widened"
-        return PackedMatrix.pack(weight, bias, gated)
+        return (Int8Matrix if self._int8 and not wide else PackedMatrix).pack(weight, bias, gated)
 
     def vector(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, np.float32, order="C")
@@ -73,10 +82,10 @@ class CpuKernels:
         self._tiles = cache(partial(plan_tiles, step.offsets, step.tables.astype(np.int64), step.starts // BLOCK))
         return layers()
 
-    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None, given: bool = True) -> np.ndarray:
+    def embed(self, tokens: CpuMatrix, positions: CpuMatrix | None, given: bool = True) -> np.ndarray:
         step = self._step
         all_given = given and len(step.virtual) == len(step.tokens)
-        x = aligned_empty(len(step.tokens), tokens.panels.shape[2]) if all_given else tokens.rows(step.tokens)
+        x = aligned_empty(len(step.tokens), tokens.inputs) if all_given else tokens.rows(step.tokens)
         if given and len(step.virtual):
             x[step.virtual] = step.embeddings[:, : x.shape[1]]
         if positions is not None:
@@ -87,7 +96,7 @@ class CpuKernels:
         if len(virtual := self._step.virtual):
             x[virtual] += self._step.embeddings[:, part * x.shape[1] : (part + 1) * x.shape[1]]
 
-    def linear(self, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+    def linear(self, x: np.ndarray, matrix: CpuMatrix) -> np.ndarray:
         return linear(x, matrix)
 
     def norm(self, x: np.ndarray, norm: Norm, residual: np.ndarray | None = None) -> np.ndarray:
@@ -97,15 +106,13 @@ class CpuKernels:
     def norm_runs(self, x: np.ndarray, norm: Norm, start: int, runs: int) -> None:
         rowwise.normalize_runs(x, norm.weight, norm.epsilon, start, runs)
 
-    def activated(self, x: np.ndarray, matrix: PackedMatrix, activation: Activation) -> np.ndarray:
+    def activated(self, x: np.ndarray, matrix: CpuMatrix, activation: Activation) -> np.ndarray:
         return linear(x, matrix, activation=_ACTIVATIONS[activation])
 
-    def added(self, residual: np.ndarray, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+    def added(self, residual: np.ndarray, x: np.ndarray, matrix: CpuMatrix) -> np.ndarray:
         return linear(x, matrix, onto=residual, combine=ADD)
 
-    def multiplied(
-        self, factors: np.ndarray, x: np.ndarray, matrix: PackedMatrix, activation: Activation
-    ) -> np.ndarray:
+    def multiplied(self, factors: np.ndarray, x: np.ndarray, matrix: CpuMatrix, activation: Activation) -> np.ndarray:
         return linear(x, matrix, activation=_ACTIVATIONS[activation], onto=factors, combine=MULTIPLY)
 
     def attend(self, qkv: np.ndarray, layer: int, only_outputs: bool = False) -> np.ndarray:
@@ -151,9 +158,9 @@ class CpuKernels:
     def select_outputs(self, x: np.ndarray) -> np.ndarray:
         return x[self._step.outputs]
 
-    def outputs(self, states: np.ndarray, head: PackedMatrix) -> HostOutputs:
+    def outputs(self, states: np.ndarray, head: CpuMatrix) -> HostOutputs:
         return HostOutputs(states, lambda some: self.logits(some, head))
 
-    def logits(self, x: np.ndarray, head: PackedMatrix) -> np.ndarray:
+    def logits(self, x: np.ndarray, head: CpuMatrix) -> np.ndarray:
         activation = rowwise.SOFT_CAP if head.cap else rowwise.NO_ACTIVATION
         return linear(x, head, LOGIT_DEPTH, activation, shape=(0, head.cap or 0))

@@ -1,6 +1,7 @@
 """Matrix products whose rows have the same bits in any batch and on any number of threads."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
@@ -28,14 +29,16 @@ DEPTH = 768
 # Logits can be large sums of small terms, whose rounding adds up over a document. Shorter chains round less.
 LOGIT_DEPTH = 64
 # These change speed only. A slab of weights stays in the first cache while all tiles of a block of rows pass over it.
-_ROW_BLOCK = 16 * TILE_ROWS
+ROW_BLOCK = 16 * TILE_ROWS
 _SLAB = 4096 // PANEL
 _SLABS_AHEAD = 2
 _ROW_BYTES = PANEL * FLOAT_BYTES
 # What a product does to the values that are where it goes.
 STORE, ADD, MULTIPLY = range(3)
 # The scale, the activation, its slope and its limit where it has them, and one of the above.
-_Epilogue = tuple[np.float32, int, np.float32, np.float32, int]
+Epilogue = tuple[np.float32, int, np.float32, np.float32, int]
+# A PackedMatrix, or an Int8Matrix.
+CpuMatrix = Any
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,14 @@ class PackedMatrix:
         panels = aligned_zeros(experts * round_up(outputs, PANEL) // PANEL, count, inputs, width).view(np.uint32)
         for own_words, own_panels in zip(words, np.split(panels, experts), strict=True):
             _fill_panels(own_words, own_panels)
-        if bias is None:
-            return cls(panels, np.zeros((0, count, PANEL), np.float32), outputs, experts)
-        by_panel = _padded(bias.reshape(-1, outputs)).reshape(experts, count, -1, PANEL).swapaxes(1, 2)
-        return cls(panels, by_panel.reshape(-1, count, PANEL).copy(), outputs, experts)
+        return cls(panels, by_panel(bias, experts, count), outputs, experts)
+
+    @property
+    def inputs(self) -> int:
+        return self.panels.shape[2]
+
+    def multiply(self, x: np.ndarray, starts: np.ndarray, out: np.ndarray, chain: int, epilogue: Epilogue) -> None:
+        _multiply(x, starts, self.panels, self.bias, out, chain, epilogue, numba.get_num_threads())
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """Rows of the original matrix: an embedding tied to the output head needs no second copy."""
@@ -80,6 +87,14 @@ class PackedMatrix:
         if self.scale != 1:
             found *= np.float32(self.scale)
         return found
+
+
+def by_panel(values: np.ndarray | None, experts: int, halves: int) -> np.ndarray:
+    """One value for each output, as [panels or none, halves, PANEL]."""
+    if values is None:
+        return np.zeros((0, halves, PANEL), np.float32)
+    padded = _padded(values.reshape(experts * halves, -1)).reshape(experts, halves, -1, PANEL)
+    return padded.swapaxes(1, 2).reshape(-1, halves, PANEL).copy()
 
 
 @parallel_kernel
@@ -97,7 +112,7 @@ def _fill_panels(words: np.ndarray, panels: np.ndarray) -> None:
 
 def linear(
     x: np.ndarray,
-    matrix: PackedMatrix,
+    matrix: CpuMatrix,
     chain: int = DEPTH,
     activation: int = NO_ACTIVATION,
     onto: np.ndarray | None = None,
@@ -112,9 +127,7 @@ def linear(
     out = aligned_empty(len(x), len(matrix.panels) // matrix.experts * PANEL) if onto is None else _padded(onto)
     epilogue = np.float32(matrix.scale), activation, np.float32(shape[0]), np.float32(shape[1]), combine
     starts = np.array([0, len(x)]) if starts is None else starts
-    _multiply(
-        np.ascontiguousarray(x), starts, matrix.panels, matrix.bias, out, chain, epilogue, numba.get_num_threads()
-    )
+    matrix.multiply(np.ascontiguousarray(x), starts, out, chain, epilogue)
     return np.ascontiguousarray(out[:, : matrix.outputs])
 
 
@@ -179,12 +192,12 @@ def _multiply_panel(
 
 
 @kernel
-def _row_blocks(starts: np.ndarray) -> np.ndarray:
+def row_blocks(starts: np.ndarray) -> np.ndarray:
     """[blocks, 3]: first row, last row + 1, and expert. An expert's rows are cut into even blocks."""
-    blocks, count = np.empty((starts[-1] // _ROW_BLOCK + len(starts), 3), np.int64), 0
+    blocks, count = np.empty((starts[-1] // ROW_BLOCK + len(starts), 3), np.int64), 0
     for expert in range(len(starts) - 1):
         first, rows = starts[expert], starts[expert + 1] - starts[expert]
-        pieces = -(-rows // _ROW_BLOCK)
+        pieces = -(-rows // ROW_BLOCK)
         for piece in range(pieces):
             blocks[count, 0], blocks[count, 1] = first + piece * rows // pieces, first + (piece + 1) * rows // pieces
             blocks[count, 2] = expert
@@ -193,8 +206,8 @@ def _row_blocks(starts: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _finish(sums: np.ndarray, rows: int, halves: int, epilogue: _Epilogue, target: int, stride: int) -> None:
-    """`sums` is [2, _ROW_BLOCK, PANEL], and `target` the address of the first row's place."""
+def finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target: int, stride: int) -> None:
+    """`sums` is [2, ROW_BLOCK, PANEL], and `target` the address of the first row's place."""
     values, (scale, activation, slope, limit, combine) = sums[0, :rows].reshape(-1), epilogue
     for index in range(len(values) if scale != 1 else 0):
         values[index] *= scale
@@ -220,14 +233,14 @@ def _work(
     bias: np.ndarray,
     out: np.ndarray,
     chain: int,
-    epilogue: _Epilogue,
+    epilogue: Epilogue,
     counter: np.ndarray,
 ) -> None:
     """One thread's share. A task is one block of rows against one panel, or against a gated pair."""
     (_, halves, inputs, _), count, stride = panels.shape, out.shape[1] // PANEL, out.shape[1] * FLOAT_BYTES
-    strips = aligned_empty(min(len(x), _ROW_BLOCK), -(-inputs // LANES) * LANES)
-    sums = aligned_empty(2 * _ROW_BLOCK, PANEL).reshape(2, _ROW_BLOCK, PANEL)
-    scratch = aligned_empty(TILE_ROWS + _SLAB + _ROW_BLOCK, PANEL)
+    strips = aligned_empty(min(len(x), ROW_BLOCK), -(-inputs // LANES) * LANES)
+    sums = aligned_empty(2 * ROW_BLOCK, PANEL).reshape(2, ROW_BLOCK, PANEL)
+    scratch = aligned_empty(TILE_ROWS + _SLAB + ROW_BLOCK, PANEL)
     scratch[:TILE_ROWS] = 0
     task = next_task(counter)
     while task < len(blocks) * count:
@@ -248,7 +261,7 @@ def _work(
                 for row in range(rows if len(bias) else 0):
                     for column in range(0, _ROW_BYTES, CACHE_LINE):
                         add_vector(own + row * _ROW_BYTES + column, address_of(bias[index, half]) + column)
-            _finish(sums, rows, halves, epilogue, target, stride)
+            finish(sums, rows, halves, epilogue, target, stride)
 
 
 @parallel_kernel
@@ -259,9 +272,9 @@ def _multiply(
     bias: np.ndarray,
     out: np.ndarray,
     chain: int,
-    epilogue: _Epilogue,
+    epilogue: Epilogue,
     threads: int,
 ) -> None:
-    counter, blocks = np.zeros(1, np.int64), _row_blocks(starts)
+    counter, blocks = np.zeros(1, np.int64), row_blocks(starts)
     for _ in prange(threads):
         _work(x, blocks, panels, bias, out, chain, epilogue, counter)

@@ -18,8 +18,9 @@ from rowmill.backends.kernels.cpu.ir import F32, I32, I64, fma, load, offset, pr
 from rowmill.backends.kernels.cpu.simd import CACHE_LINE, FLOATS, LANES
 
 TILE_ROWS = 6
+FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
 # A TILE_ROWS x PANEL tile of sums must fit in the vector registers. The width changes speed only, never bits.
-PANEL = 64 if "+avx512f" in (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else LANES
+PANEL = 64 if "+avx512f" in FEATURES else LANES
 VECTORS = PANEL // LANES
 # A tile prefetches once in so many steps of `depth`. In bursts, prefetches would hold up its own loads.
 STEPS_PER_PREFETCH = 4 // VECTORS

@@ -48,7 +48,12 @@ class CudaKernels:
         self._numbers = gpu.upload(np.arange(LOGIT_ROWS + 1, dtype=np.int32))
 
     def matrix(
-        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
+        self,
+        weight: np.ndarray,
+        bias: np.ndarray | None = None,
+        gated: bool = False,
+        scales: np.ndarray | None = None,
+        wide: bool = False,
     ) -> CudaMatrix:
         own = to_torch(weight).to(self._gpu.place, self._dtype if scales is None else torch.float8_e4m3fn)
         wide_bias, wide_scales = (None if each is None else self.vector(each) for each in (bias, scales))

@@ -48,7 +48,12 @@ class ReferenceKernels:
         self._device, self._dtype, self.block_size = device, dtype, block_size
 
     def matrix(
-        self, weight: np.ndarray, bias: np.ndarray | None = None, gated: bool = False, scales: np.ndarray | None = None
+        self,
+        weight: np.ndarray,
+        bias: np.ndarray | None = None,
+        gated: bool = False,
+        scales: np.ndarray | None = None,
+        wide: bool = False,
     ) -> TorchMatrix:
         if scales is None:
             return TorchMatrix(self._typed(weight), None if bias is None else self._typed(bias), gated)

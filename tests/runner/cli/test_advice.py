@@ -165,7 +165,10 @@ def test_a_format_can_be_named_for_export(mill, capsys):
 
 
 def test_a_column_that_has_no_text_can_be_left_out(mill, capsys):
-    pq.write_table(pa.table({"prompt": ["a"], "span": pa.array([[("a", 2**62)]], pa.map_(pa.string(), pa.duration("s")))}), mill.folder / "a.parquet")
+    pq.write_table(
+        pa.table({"prompt": ["a"], "span": pa.array([[("a", 2**62)]], pa.map_(pa.string(), pa.duration("s")))}),
+        mill.folder / "a.parquet",
+    )
     file = str(mill.folder / "a.csv")
     run = mill.run(input={"uri": "a.parquet"})
     assert main(["export", str(run.folder), file]) == 2 and "--columns" in capsys.readouterr().err

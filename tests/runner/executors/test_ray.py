@@ -120,6 +120,17 @@ def test_ray_gives_the_local_bits_and_survives_lost_actors(mill, cluster):
     assert (json.loads(output)["rows_computed"], read_output(out)) == (len(ROWS), expected)
 
 
+def test_steps_keep_their_actors(mill, cluster):
+    cluster(2)
+    judge = {"input": {"where": "draft_row > 1"}, "task": {"kind": "choose", "choices": ["a", "b"]}}
+    steps = {"draft": {}, "judge": judge, "picked": {"sql": "select judge_choice_logprobs from judge"}}
+    expected = mill.steps(ROWS[:8], steps).table()
+    job = mill.job(ROWS[:8], "on-ray", steps=steps)
+    done = mill.command("run", job, "hardware.executor=ray", "hardware.data_parallel=1", "--verbose")
+    assert (done.returncode, done.stderr.count("Loaded the model")) == (0, 1), done.stderr
+    assert read_output(mill.folder / "on-ray/picked") == expected
+
+
 def test_no_row_passes_the_driver_and_a_lost_node_loses_none(mill, cluster, monkeypatch):
     """Each process finds its endpoint in its own environment, so a proxy sees all that the driver asks for."""
     expected, asked = mill.run(ROWS, **SETTINGS).table, []
