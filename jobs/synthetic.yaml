@@ -19,7 +19,7 @@ steps:
       where: draft_finish_reason = 'eos'
     prompt:
       template: "Question: {{ question }}\nAnswer: {{ draft_text }}\nIs that answer right?"
-    task: {kind: choose, choices: [yes, no]}
+    task: {kind: choose, choices: ["yes", "no"]}
   best:
     sql: |
       select id, question, arg_max(draft_text, judge_choice_probabilities[1]) as answer

@@ -41,7 +41,7 @@ def test_real_models(mill, model, batching):
 @pytest.mark.parametrize("family", DECODERS)
 def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path):
     if path == "twin":
-        monkeypatch.setattr(packed, CpuKernels.__name__, lambda: ReferenceKernels("cpu", torch.float32))
+        monkeypatch.setattr(packed, CpuKernels.__name__, lambda int8: ReferenceKernels("cpu", torch.float32))
     model = zoo.folder(family)
     limits = {"batching": "left_pad"} if path == "left_pad" else {"max_batch_tokens": 24}
     run = run_rows(mill, model, **limits)

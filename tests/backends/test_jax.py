@@ -122,9 +122,7 @@ def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
 def test_tasks_match_the_torch_back_end(mill, settings):
     expected, found = (mill.run(prompts(14), hardware=hardware, **settings) for hardware in ({}, JAX))
     for column in set(expected.table.column_names) - {"out_key"}:
-        close = (
-            [pytest.approx(cell, abs=1e-3) for cell in expected[column]] if "logprob" in column else expected[column]
-        )
+        close = [pytest.approx(cell, abs=1e-3) for cell in expected[column]] if "prob" in column else expected[column]
         assert found[column] == close
 
 

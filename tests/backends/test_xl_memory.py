@@ -52,7 +52,7 @@ def test_pretrained_forms(mill, zoo, family, loop, sizes):
 @pytest.mark.parametrize(("family", "twin"), [("gpt_neox", False), ("qwen3", False), ("gpt_neox", True)])
 def test_partial_rotation_head_norms_and_the_torch_twin(mill, zoo, monkeypatch, family, twin):
     if twin:
-        monkeypatch.setattr(packed, "CpuKernels", lambda: ReferenceKernels("cpu", torch.float32))
+        monkeypatch.setattr(packed, "CpuKernels", lambda int8: ReferenceKernels("cpu", torch.float32))
     reference = partial(key_value_loop, load_reference(zoo.folder(family)), segment=8, memory=12, sinks=3)
     assert_follows(mill, reference, model={"uri": str(zoo.folder(family))}, xl_memory=window(8, 12, 3))
 

@@ -27,6 +27,7 @@ from rowmill.schemas.errors import JobError, RowError
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _SPACE = re.compile(r"\s*")
+_LEADING_COMMENTS = re.compile(r"(?:\s*+(?:(?://|#)[^\r\n]*+[\r\n]|/\*.*?\*/))++", re.DOTALL)
 
 
 class JsonlReader(RecordReader):
@@ -38,9 +39,10 @@ class JsonlReader(RecordReader):
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         file = TextFile(stream, name, self._settings, self.notes, entry)
         file.drop_code_fence()
+        if not entry and (comments := _LEADING_COMMENTS.match(file.first_chunk)):
+            file.drop_start(comments.end())
+            self.notes.append(f"{name} starts with a comment, which is skipped")
         start = "" if entry else file.first_chunk.lstrip()
-        if start.startswith(("//", "/*", "#")):
-            raise JobError(f"{name}: it starts with a comment, and JSON has none. Remove it.")
         missing: list[int] = []
         decoder = _decoder(partial(missing.append, 1))
         if self._is_document(start):

@@ -1,6 +1,7 @@
 """The lines of a text file, and where it can be entered in the middle."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -57,6 +58,11 @@ class TextFile:
         if bare == self.first_chunk or any(self._chunks):
             raise JobError(f"{self._name}: it starts with a Markdown code fence (```). Remove the fence's lines.")
         self.first_chunk, self._seekable = bare, False
+
+    def drop_start(self, length: int) -> None:
+        """Of the first chunk. Lines keep their numbers, but are no longer at their offsets."""
+        self.first_chunk = re.sub(r"[^\r\n]", "", self.first_chunk[:length]) + self.first_chunk[length:]
+        self._seekable = False
 
     def chunks(self) -> Iterator[str]:
         return chain([self.first_chunk], self._chunks)

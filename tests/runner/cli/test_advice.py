@@ -23,7 +23,6 @@ from tests.support.models import generate_alone, load_reference, random_model
 from tests.support.texts import byte_level_tokenizer
 
 CHAT = [{"role": "user", "content": "a"}]
-SPLIT = {"tensor_parallel": 2, "backend": "jax"}
 # The input file, what it holds, the advice, and the settings that follow it.
 FILES = [
     ("a.csv", b"prompt\n" + "Привет мир".encode("cp1251"), "Set input.encoding", {"encoding": "cp1251"}),
@@ -51,7 +50,6 @@ JOBS = [
         "use choose",
         {"task": {"kind": "choose", "choices": ["a", "b"]}},
     ),
-    ({"prompt": "a"}, {"hardware": {"tensor_parallel": 2}}, "Set hardware.backend: jax", {"hardware": SPLIT}),
     (
         {"prompt": "a"},
         {"hardware": {"batching": "left_pad", "cache_memory": "1GB"}},
@@ -160,7 +158,7 @@ def test_a_moved_model_can_be_named_for_verify(mill, capsys):
 
 def test_a_format_can_be_named_for_export(mill, capsys):
     command = ["export", str(mill.run(["a"]).folder), str(file := mill.folder / "a.txt")]
-    assert main(command) == 2 and "Add --format csv" in capsys.readouterr().err
+    assert main(command) == 2 and "Add --format parquet, csv" in capsys.readouterr().err
     assert main([*command, "--format", "csv"]) == 0 and file.read_text("utf-8-sig").startswith("prompt,")
 
 
@@ -202,10 +200,10 @@ def test_float32_mends_logits_that_overflow(mill):
 def test_a_smaller_cache_fits(mill, monkeypatch):
     reserve = CpuKernels.reserve
 
-    def within_memory(self, blocks):
+    def within_memory(self, blocks, states=0):
         if blocks > 100:
             raise MemoryError
-        reserve(self, blocks)
+        reserve(self, blocks, states)
 
     monkeypatch.setattr(CpuKernels, "reserve", within_memory)
     with pytest.raises(JobError, match=r"smaller model\.dtype or hardware\.cache_memory"):

@@ -50,7 +50,7 @@ def test_too_many_failed_rows_is_status_3_with_every_row_written(mill, cli):
         (["run", "missing.yaml"], "no such file"),
         (["run", "job.yaml", "sampling.sed=1"], "Did you mean 'seed'?"),
         (["run", "job.yaml", "model.uri=./nowhere"], "there is no folder"),
-        (["plan", "job.yaml", "hardware.tensor_parallel=2"], "hardware.tensor_parallel"),
+        (["plan", "job.yaml", "hardware.tensor_parallel=7"], "hardware.tensor_parallel"),
         (["status", "nowhere"], "not the output folder of a job"),
         (["show", "nowhere"], "not the output folder of a job"),
     ],

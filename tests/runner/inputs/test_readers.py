@@ -305,3 +305,9 @@ def test_the_limit_for_values(tmp_path, name, start):
 )
 def test_a_file_copied_with_its_code_fence(tmp_path, name, text):
     assert read(written(tmp_path, name, f"```{name[2:]}\n{text}```\n"))[0] == [{"q": "a\n```\nb"}]
+
+
+@pytest.mark.parametrize("comment", ["// exported\r\n# by hand\n", "/* two\nlines */ "])
+@pytest.mark.parametrize(("name", "rows"), [("a.json", '[{"q": "# a"}]'), ("a.jsonl", '{"q": "# a"}\n')])
+def test_comments_before_json_are_skipped(tmp_path, comment, name, rows):
+    assert read(written(tmp_path, name, comment + rows))[0] == [{"q": "# a"}]
