@@ -20,10 +20,6 @@ _EXIT_STATUSES = """exit status: 0 done; 1 failed, a retry may help; 2 the job o
 130 or 143 interrupted, with finished work kept"""
 
 
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM, handled like Ctrl-C."""
-
-
 def _interrupt(number: int, _: Any) -> NoReturn:
     if number == signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)  # Some schedulers send it twice, which must not cut the saving short.
@@ -31,7 +27,7 @@ def _interrupt(number: int, _: Any) -> NoReturn:
     deadline = threading.Timer(_SECONDS_TO_END, os._exit, [128 + number])
     deadline.daemon = True
     deadline.start()
-    raise _Terminated if number == signal.SIGTERM else KeyboardInterrupt
+    raise KeyboardInterrupt
 
 
 def _count(text: str) -> int:
@@ -150,9 +146,10 @@ def run_command_line(argv: Sequence[str] | None) -> int:
     try:
         start_logging(arguments.verbose, arguments.log_format == "json")
         return arguments.action(arguments)
-    except KeyboardInterrupt as interruption:
+    except KeyboardInterrupt:
         log_line("WARNING", "Interrupted. Finished work is kept, and the same command resumes.", "")
-        return 143 if isinstance(interruption, _Terminated) else 130
+        # A library may have raised the interruption anew, so the handler's trace tells the signals apart.
+        return 143 if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN else 130
     except Exception as error:
         return _report(error, arguments.verbose)
     finally:

@@ -45,8 +45,7 @@ def sql_errors(key: str) -> Iterator[None]:
     except (duckdb.InterruptException, RuntimeError) as error:
         if "interrupt" not in str(error).lower():
             raise
-        # The signal's own exception tells SIGTERM from Ctrl-C.
-        raise (error.__cause__ if isinstance(error.__cause__, KeyboardInterrupt) else KeyboardInterrupt()) from None
+        raise KeyboardInterrupt from None
     except duckdb.IOException as error:
         raise RunError(f"{key}: {describe(error)}. Make room in the temporary folder, or set TMPDIR.") from None
     except (duckdb.Error, OSError) as error:  # Arrow passes those of a running query on as OSError.

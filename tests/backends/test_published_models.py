@@ -10,12 +10,13 @@ import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer
 
 from rowmill.schemas import JobError
 from tests.support.encoders import saved
 from tests.support.models import generate_alone, load_reference, random_model, token_logprobs, tokenizer_of, with_lora
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
+from tests.support.vision_language import saved_model
 
 TEXTS = prompts(3, longest=6)
 MODEL, EMBED = {"uri": "model"}, {"kind": "embed"}
@@ -195,7 +196,8 @@ def test_a_causal_cross_encoder_can_choose(mill, folder):
     )
 
 
-def test_a_vision_language_model_is_no_text_encoder(mill, folder):
-    AutoConfig.for_model("idefics3", architectures=["Idefics3ForConditionalGeneration"]).save_pretrained(folder)
-    with pytest.raises(JobError, match="idefics3"):
-        mill.run(TEXTS, model=MODEL, task=EMBED)
+def test_a_vision_language_model_embeds_as_its_text_model_does(mill, zoo):
+    folder = saved_model(zoo.root, "idefics3")
+    found = mill.run([{"ids": [5, 9, 7]}], model={"uri": str(folder)}, task=EMBED, prompt={"tokens_column": "ids"})
+    states = AutoModel.from_pretrained(folder).text_model(torch.tensor([[5, 9, 7]])).last_hidden_state
+    assert found["out_embedding"][0] == pytest.approx(states[0, -1].tolist(), abs=1e-4)

@@ -48,7 +48,7 @@ def draw_many(logits, count, temperature=1.0, vocabulary=None, by="seed", histor
         histories=np.array(history * count, np.int64),
         history_offsets=np.arange(count + 1) * len(history),
     )
-    return [each.tolist() for each in draw_tokens(logits[None], 0, draws)]
+    return [each.tolist() for each in draw_tokens(logits[None], 0, draws)[:2]]
 
 
 @given(

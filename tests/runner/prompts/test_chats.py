@@ -141,7 +141,7 @@ def test_what_a_template_drops_is_converted_or_counted(mill, sent):
     use_template(mill, WITHOUT_SYSTEM)
     run = mill.run([{"messages": [{"role": "system", "content": "Grind"}, *ASK], "tools": TOOLS}])
     assert sent == [ids_of(mill, [{"role": "user", "content": "Grind\n\nthe mill"}])]
-    assert run.notices == {"converted_role": 1, "unused_tools": 1}
+    assert run.notices == {"converted_role": 1, "unused_tools": 1, "unknown_call_format": 1}
 
 
 def test_a_row_can_write_a_thought_but_not_a_turn(mill, sent):
