@@ -3,7 +3,6 @@ from functools import partial
 import pytest
 import torch
 
-from rowmill.backends.route import choose_route
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.runner.executors import base
 from tests.support.gpu import ON_GPU
@@ -29,7 +28,7 @@ def share_of_the_gpu(gpu, monkeypatch):
 @pytest.fixture
 def trusting_mill(mill, monkeypatch):
     """Spares each model its self-test, which has tests of its own."""
-    monkeypatch.setattr(base, "choose_route", partial(choose_route, self_test=lambda *_: Verdict("row")))
+    monkeypatch.setattr(base, "cuda_verdict", lambda *_: Verdict("row"))
     return mill
 
 

@@ -117,7 +117,7 @@ def score(
 def _order_of(Logits: tl.tensor, token: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
     """A rank key under which the lower id wins a tie, and -1 past the vocabulary."""
     return tl.where(
-        token < vocabulary, rank_key(tl.load(Logits + token, token < vocabulary, 0.0), _LAST_ID - token), -1
+        token < vocabulary, rank_key(tl.load(Logits + token, token < vocabulary, 0.0), token ^ _LAST_ID), -1
     )
 
 
@@ -134,9 +134,9 @@ def likeliest(
         best = tl.maximum(best, _order_of(Logits, at + lane, vocabulary))
     for rank in range(0, count):
         winner = tl.max(best)
-        token = (_LAST_ID - (winner & _LAST_ID)).to(tl.int32)
+        token = ((winner & _LAST_ID) ^ _LAST_ID).to(tl.int32)
         logprob = tl.load(Logits + token) - highest - log_total
         tl.store(Out + 2 * (index * count + rank), token)
         tl.store(Out + 2 * (index * count + rank) + 1, logprob.to(tl.int32, bitcast=True))
-        others = _order_of(Logits, token % STEP + STEP * tl.arange(0, ROUNDS), vocabulary)
+        others = _order_of(Logits, token % STEP + tl.arange(0, ROUNDS) * STEP, vocabulary)
         best = tl.where(best == winner, tl.max(tl.where(others < winner, others, -1)), best)
