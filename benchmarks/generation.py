@@ -85,7 +85,9 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=2.0, help="stop a peer at this multiple of the best one")
     arguments = parser.parse_args()
     arguments.peers = arguments.peers or [name for name in PEERS if name.endswith("int8") == bool(arguments.quantize)]
-    every = {name: replace(each, quantize=arguments.quantize) for name, each in workloads(arguments.gsm8k).items()}
+    # Two quantised models would end their rows in other places, and so do other work.
+    changes = {"quantize": arguments.quantize, "ignore_eos": True} if arguments.quantize else {}
+    every = {name: replace(each, **changes) for name, each in workloads(arguments.gsm8k).items()}
     results = [compare(name, every[name], arguments) for name in arguments.only]
     sys.exit(0 if all(results) else 1)
 
