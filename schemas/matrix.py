@@ -48,11 +48,11 @@ def matrix_of(layer: Layer, axes: Any, now: datetime) -> Matrix:
     if _whole_of(layers[-1][0], now).output.uri != whole.output.uri:
         raise JobError("output.uri: it changes with the matrix. Give one folder; each combination gets its own in it.")
     for own, values in layers:
-        name, output = _name_of(values), own.values["output"]
+        shown = json.loads(json.dumps(values), object_hook=_without_secrets)
+        name, output = _name_of(values, shown), own.values["output"]
         output["uri"] = inside(str(output["uri"]), name)
         if earlier := output.get("reuse_from"):
             output["reuse_from"] = [inside(uri, name) for uri in (earlier if isinstance(earlier, list) else [earlier])]
-        shown = json.loads(json.dumps(values), object_hook=_without_secrets)
         combinations.append(Combination(name, shown, job_or_steps(own, now)))
     return Matrix(whole, tuple(combinations))
 
@@ -86,8 +86,7 @@ def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
     return {key: hide_uri_secrets(value) if isinstance(value, str) else value for key, value in values.items()} | hidden
 
 
-def _name_of(values: dict[str, Any]) -> str:
-    shown = json.loads(json.dumps(values), object_hook=_without_secrets)
+def _name_of(values: dict[str, Any], shown: dict[str, Any]) -> str:
     words = (posixpath.basename(str(shown[key]).rstrip("/")) for key in sorted(shown))
     plain = "_".join("-".join(re.findall(r"[A-Za-z0-9.]+", word))[:_WORD_LENGTH] for word in words)
     return f"{plain[:_NAME_LENGTH]}-{digest(values)[:6]}".lstrip("_.-")

@@ -12,13 +12,17 @@ from rowmill.schemas.errors import JobError
 _TABLE = "rowmill_rows"
 
 
+def check_condition(key: str, source: str) -> None:
+    """The refusals that need no column."""
+    # The line breaks end a comment. As a WHERE clause it can hold no aggregate or window, which would see a batch.
+    tables_read(key, f"select 1 where (\n{source}\n)", ())
+
+
 class Condition:
     def __init__(self, key: str, source: str, schema: pa.Schema) -> None:
         """Refuses one that does not fit these columns."""
         self._key, self._source = key, source
-        # The line breaks end a comment. As a WHERE clause it can hold no aggregate or window, which would see a batch.
-        as_filter = f"select 1 where (\n{source}\n)"
-        tables_read(key, as_filter, ())
+        check_condition(key, source)
         folded = source.casefold()
         named = [field for field in schema if field.name.casefold().replace('"', '""') in folded]
         # The columns that it may read.

@@ -9,9 +9,9 @@ import pyarrow as pa
 from rowmill.runner.executors import executor_of
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.conditions import check_condition
 from rowmill.runner.inputs.readers.names import ColumnNames
 from rowmill.runner.inputs.selection import Selection
-from rowmill.runner.inputs.sql import tables_read
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.results import Results
@@ -92,7 +92,8 @@ class Chain:
         if job.input.chunk:
             Chunker(job, None).check()
         if schema is None or not schema.names:
-            tables_read("input.where", f"select 1 where (\n{job.input.where or 'true'}\n)", ())
+            if job.input.where:
+                check_condition("input.where", job.input.where)
             return None
         names = ColumnNames(sorted(named_columns(job), reverse=True)).settle(schema.names, step.source or "")
         schema = pa.schema([field.with_name(name) for field, name in zip(schema, names, strict=True)])
