@@ -17,7 +17,7 @@ from rowmill.runner.terminal import log_line, start_logging
 from rowmill.schemas.errors import JobError, RowmillError, RunError, suggest
 from rowmill.schemas.job import Job
 from rowmill.schemas.loader import layer_of
-from rowmill.schemas.resolving import resolve_job
+from rowmill.schemas.resolving import Loading, resolve_job
 from rowmill.schemas.sampling import Sampling
 
 try:
@@ -73,7 +73,7 @@ class RowmillLM(TemplateLM):
             "hardware": hardware,
             "output": {"uri": "none://"},
         }
-        self._job = job = resolve_job(layer_of(given, overrides), Job)
+        self._job = job = resolve_job(layer_of(given, overrides), Job, Loading())
         if job.hardware.backend == "server":
             raise JobError("hardware.backend: the harness has its own models for servers, such as local-completions.")
         files = ModelSources(job, None).fetch(tensors=False)

@@ -2,29 +2,39 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import OmegaConf
 
-# Function calls, beside those that the plain values take. One reference needs a few thousand.
-_MOST_CALLS, _CALLS_PER_VALUE = 4_000_000, 400
-# Of all the texts that those calls return. Each is passed on several times.
-_MOST_CHARACTERS = 256 << 20
+# What a job adds to the budget, for itself and for each of its values or characters.
+_CALLS_PER_JOB, _CALLS_PER_VALUE = 40_000, 400
+_CHARACTERS_PER_JOB, _TIMES_PASSED_ON = 1 << 18, 16
+
+
+@dataclass
+class Budget:
+    """What is left for the jobs of one file."""
+
+    # Function calls. One reference needs a few thousand.
+    calls: int = 4_000_000
+    # Of all the texts that those calls return.
+    characters: int = 256 << 20
 
 
 class TooCostlyError(BaseException):
     """No Exception, since OmegaConf and its resolvers catch those."""
 
 
-def resolve(values: dict[str, Any], count: int) -> Any:
-    """`count` is the number of its values."""
-    calls, characters = _MOST_CALLS + _CALLS_PER_VALUE * count, _MOST_CHARACTERS
+def resolve(values: dict[str, Any], texts: list[str], budget: Budget) -> Any:
+    """`texts` are its values."""
+    budget.calls += _CALLS_PER_JOB + _CALLS_PER_VALUE * len(texts)
+    budget.characters += _CHARACTERS_PER_JOB + _TIMES_PASSED_ON * sum(map(len, texts))
 
     def charge(frame: Any, event: str, result: Any) -> None:
-        nonlocal calls, characters
-        calls -= event == "call"
-        characters -= len(result) if type(result) is str else 0
-        if calls < 0 or characters < 0:
+        budget.calls -= event == "call"
+        budget.characters -= len(result) if type(result) is str else 0
+        if budget.calls < 0 or budget.characters < 0:
             raise TooCostlyError
 
     def metered() -> Any:

@@ -68,7 +68,10 @@ class Layer:
 
     def moved(self, value: Any, source: Key, target: Key) -> "Layer":
         """A layer that gives the key `target` the value that was written at `source`."""
-        inner = {target + key[len(source) :]: own for key, own in self.origins.items() if key[: len(source)] == source}
+        below = [key for _, _, key in leaves(value)] if isinstance(value, dict | list) else []
+        inner = {
+            target + key[:depth]: self.origin_of(source + key[:depth]) for key in below for depth in range(len(key) + 1)
+        }
         for part in reversed(target):
             value = {part: value}
         return Layer(value, {target: self.origin_of(source)} | inner).copy()

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.keys import is_literal, leaves
 from rowmill.schemas.layers import Layer, Origin, dict_layer, file_layer, locate, override_layer
 from rowmill.schemas.matrix import Matrix, matrix_of
-from rowmill.schemas.resolving import resolve_job
+from rowmill.schemas.resolving import Loading, resolve_job
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.steps import StepKeys, Steps, TableJob, job_or_steps
 
@@ -34,9 +33,8 @@ def layer_of(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
 
 
 def work_of(layer: Layer) -> Work:
-    now = datetime.now(UTC)
     axes = layer.values.pop("matrix", {})
-    return job_or_steps(layer, now) if axes == {} else matrix_of(layer, axes, now)
+    return job_or_steps(layer, Loading()) if axes == {} else matrix_of(layer, axes, Loading())
 
 
 def jobs_of(work: Work) -> list[Job]:
@@ -54,7 +52,7 @@ def stored_job(settings: dict[str, Any], overrides: Sequence[str]) -> Job:
         if isinstance(container[name], str) and not is_literal(key):
             container[name] = re.sub(r"(\\*)\$\{", r"\1\1\\${", container[name])
     layer = _overridden(Layer(values, {(): Origin("the stored job", str(Path.cwd()), is_stored=True)}), overrides)
-    return resolve_job(layer, TableJob if "sql" in values else Job)
+    return resolve_job(layer, TableJob if "sql" in values else Job, Loading())
 
 
 def _overridden(layer: Layer, overrides: Sequence[str]) -> Layer:

@@ -1,22 +1,22 @@
 """`matrix`: from one file to a job for each combination of values."""
 
-import json
 import math
 import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import product
 from typing import Any
 
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import COMMAND_LINE, Layer, Origin
+from rowmill.schemas.resolving import Loading
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.steps import Steps, inside, job_or_steps, whole_of
 from rowmill.schemas.stored import digest
 
-_MOST_COMBINATIONS = 1000
+_MOST_KEYS, _MOST_COMBINATIONS, _MOST_STEPS_IN_ALL = 100, 1000, 10_000
 _WORD_LENGTH, _NAME_LENGTH = 24, 80
 
 
@@ -36,37 +36,49 @@ class Matrix:
     combinations: tuple[Combination, ...]
 
 
-def matrix_of(layer: Layer, axes: Any, now: datetime) -> Matrix:
+def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
     _check(layer, axes)
-    layers, combinations = [], []
-    for chosen in product(*(enumerate(values) for values in axes.values())):
-        own = layer.copy()
-        for key, (at, value) in zip(axes, chosen, strict=True):
-            own.update(layer.moved(value, ("matrix", key, str(at)), tuple(key.split("."))))
-        layers.append((own, {key: value for key, (_, value) in zip(axes, chosen, strict=True)}))
-    whole = _whole_of(layers[0][0], now)
-    if _whole_of(layers[-1][0], now).output.uri != whole.output.uri:
+    shared = Layer(layer.values, {key: origin for key, origin in layer.origins.items() if key[:1] != ("matrix",)})
+
+    def combined(places: Sequence[int]) -> Layer:
+        own = shared.copy()
+        for key, at in zip(axes, places, strict=True):
+            own.update(layer.moved(axes[key][at], ("matrix", key, str(at)), tuple(key.split("."))))
+        return own
+
+    whole, combinations = _whole_of(combined([0] * len(axes)), loading), []
+    if _whole_of(combined([len(values) - 1 for values in axes.values()]), loading).output.uri != whole.output.uri:
         raise JobError("output.uri: it changes with the matrix. Give one folder; each combination gets its own in it.")
-    for own, values in layers:
-        shown = json.loads(json.dumps(values), object_hook=_without_secrets)
-        name, output = _name_of(values, shown), own.values["output"]
-        output["uri"] = inside(str(output["uri"]), name)
-        if earlier := output.get("reuse_from"):
-            output["reuse_from"] = [inside(uri, name) for uri in (earlier if isinstance(earlier, list) else [earlier])]
-        combinations.append(Combination(name, shown, job_or_steps(own, now)))
+    for places in product(*(range(len(values)) for values in axes.values())):
+        own, values = combined(places), {key: axes[key][at] for key, at in zip(axes, places, strict=True)}
+        shown = _without_secrets(values)
+        name = _name_of(values, shown)
+        _place(own.values["output"], name)
+        combinations.append(Combination(name, shown, job_or_steps(own, loading)))
     return Matrix(whole, tuple(combinations))
 
 
-def _whole_of(layer: Layer, now: datetime) -> Job:
-    return whole_of(Layer({name: value for name, value in layer.values.items() if name != "steps"}, layer.origins), now)
+def _place(output: dict[str, Any], name: str) -> None:
+    """Into a folder of its own, and the like in each folder that it reuses from."""
+    output["uri"] = inside(str(output["uri"]), name)
+    if (earlier := output.get("reuse_from")) is not None:
+        output["reuse_from"] = [inside(str(uri), name) for uri in (earlier if isinstance(earlier, list) else [earlier])]
+
+
+def _whole_of(layer: Layer, loading: Loading) -> Job:
+    return whole_of(
+        Layer({name: value for name, value in layer.values.items() if name != "steps"}, layer.origins), loading
+    )
 
 
 def _check(layer: Layer, axes: Any) -> None:
     def wrong(key: tuple[str, ...], reason: str) -> JobError:
         return JobError(f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}.")
 
-    if not isinstance(axes, dict):
-        raise wrong(("matrix",), "it holds keys with their values. Write matrix: {model.uri: [a, b]}")
+    if not isinstance(axes, dict) or len(axes) > _MOST_KEYS:
+        raise wrong(
+            ("matrix",), f"it holds at most {_MOST_KEYS} keys with their values. Write matrix: {{model.uri: [a, b]}}"
+        )
     for key, values in axes.items():
         where, parts = ("matrix", key), tuple(key.split("."))
         if not (isinstance(values, list) and values and all(parts)):
@@ -79,11 +91,16 @@ def _check(layer: Layer, axes: Any) -> None:
             raise JobError(f"{COMMAND_LINE}: {key}: the matrix sets it. Write matrix.{key}=[VALUE].")
     if (count := math.prod(map(len, axes.values()))) > _MOST_COMBINATIONS:
         raise wrong(("matrix",), f"it has {count:,} combinations, and the most is {_MOST_COMBINATIONS:,}. Split it")
+    if isinstance(steps := layer.values.get("steps"), dict) and count * len(steps) > _MOST_STEPS_IN_ALL:
+        raise wrong(("matrix",), f"its combinations have over {_MOST_STEPS_IN_ALL:,} steps in all. Split it")
 
 
-def _without_secrets(values: dict[str, Any]) -> dict[str, Any]:
-    hidden = {key: "***" for key in values if "storage_options" in key}
-    return {key: hide_uri_secrets(value) if isinstance(value, str) else value for key, value in values.items()} | hidden
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: "***" if "storage_options" in key else _without_secrets(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(each) for each in value]
+    return hide_uri_secrets(value) if isinstance(value, str) else value
 
 
 def _name_of(values: dict[str, Any], shown: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Container
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from pydantic import ValidationError
 
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
-from rowmill.schemas.interpolation import TooCostlyError, resolve
+from rowmill.schemas.interpolation import Budget, TooCostlyError, resolve
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, PYTHON_KEYS, Key, dotted, is_literal, leaves
 from rowmill.schemas.layers import Layer, locate
@@ -26,16 +27,38 @@ _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
 _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 # OmegaConf parses all of a text that has a reference, at some 500 bytes of memory for each character.
 _MOST_PARSED_CHARACTERS = 500_000
+# Each step and combination has its own copy of the shared keys.
+_MOST_VALUES_IN_ALL, _MOST_CHARACTERS_IN_ALL = 500_000, 128 << 20
 
 
-def resolve_job(
-    layer: Layer, kind: type[Kind], now: datetime | None = None, only: Container[str] | None = None
-) -> Kind:
+@dataclass
+class Loading:
+    """What the jobs of one file share: the time, and the bounds on their cost."""
+
+    now: datetime = field(default_factory=lambda: datetime.now(UTC))
+    budget: Budget = field(default_factory=Budget)
+    values: int = 0
+    characters: int = 0
+
+    def count(self, layer: Layer) -> None:
+        is_first = not self.values
+        sizes = [len(str(at[name])) for at, name, _ in leaves(layer.values)]
+        self.values += max(len(sizes), len(layer.origins))
+        self.characters += sum(sizes)
+        if not is_first and (self.values > _MOST_VALUES_IN_ALL or self.characters > _MOST_CHARACTERS_IN_ALL):
+            raise JobError(
+                f"{layer.origin_of(()).label}: its steps and combinations come to over {_MOST_VALUES_IN_ALL:,} values "
+                f"or {_MOST_CHARACTERS_IN_ALL:,} characters. Split the file, and keep data in the input."
+            )
+
+
+def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Container[str] | None = None) -> Kind:
     """With `only`, the other sections serve references alone, and the model and the input need no address."""
+    loading.count(layer)
     names = _ENVIRONMENT_NAME.findall(json.dumps(layer.values))
     environment = {name: os.environ[name] for name in names if name in os.environ}
     try:
-        values = _interpolate(layer, now or datetime.now(UTC))
+        values = _interpolate(layer, loading)
         _locate_paths(values, layer)
         if only is not None:
             values = {name: value for name, value in values.items() if name in only} | {"model": {"uri": "none"}}
@@ -55,8 +78,8 @@ def resolve_job(
     return job
 
 
-def _interpolate(layer: Layer, now: datetime) -> dict[str, Any]:
-    values = json.loads(json.dumps(layer.values))
+def _interpolate(layer: Layer, loading: Loading) -> dict[str, Any]:
+    values, now = json.loads(json.dumps(layer.values)), loading.now
     literals = {}
     for container, name, key in leaves(values):
         if is_literal(key):
@@ -75,7 +98,7 @@ def _interpolate(layer: Layer, now: datetime) -> dict[str, Any]:
             "Give a long text a key of its own under params, and refer to that."
         )
     try:
-        resolved = resolve(values, len(texts)) if parsed else values
+        resolved = resolve(values, texts, loading.budget) if parsed else values
     except (TooCostlyError, RecursionError):
         raise JobError(
             f"{layer.origin_of(()).label}: its ${{...}} references expand to too much, or lie too deep. "
@@ -94,6 +117,7 @@ def _interpolate(layer: Layer, now: datetime) -> dict[str, Any]:
 
 
 def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
+    written = {key: at[name] for at, name, key in leaves(layer.values)}
     for container, name, key in leaves(values):
         if (
             dotted(key) in PATH_KEYS + PYTHON_KEYS + HUB_OR_PATH_KEYS
@@ -102,16 +126,15 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             and not (key[:2] in DATA_KEYS and (len(key) > 2 or str(container[name]).lstrip().startswith("{")))
         ):
             text = str(container[name])
-            path = locate(text, _folder_of(key, layer))
+            path = locate(text, _folder_of(key, layer, written))
             if dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~")) or os.path.isdir(path):  # noqa: PTH112  It never raises.
                 container[name] = path
 
 
-def _folder_of(key: Key, layer: Layer) -> str:
+def _folder_of(key: Key, layer: Layer, written: dict[Key, Any]) -> str:
     """A path that starts with ${other.key} is relative to wherever that other key was given."""
-    written = next((container[name] for container, name, found in leaves(layer.values) if found == key), None)
-    if isinstance(written, str) and (reference := _LEADING_REFERENCE.match(written)):
+    if reference := _LEADING_REFERENCE.match(str(written.get(key))):
         source = tuple(reference[1].split("."))
         if source in layer.origins:
-            return _folder_of(source, layer)
+            return _folder_of(source, layer, written)
     return layer.origin_of(key).folder

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -11,7 +10,7 @@ from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.fields import Function, Name, Names, Section, wrong
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import Layer
-from rowmill.schemas.resolving import NOWHERE, resolve_job
+from rowmill.schemas.resolving import NOWHERE, Loading, resolve_job
 
 # What `from` and SQL call the job's own input.
 INPUT = "input"
@@ -66,15 +65,15 @@ class Steps:
     steps: tuple[Step, ...]
 
 
-def job_or_steps(layer: Layer, now: datetime) -> Job | Steps:
+def job_or_steps(layer: Layer, loading: Loading) -> Job | Steps:
     given = layer.values.pop("steps", {})
     if given == {}:
-        return resolve_job(layer, Job, now)
+        return resolve_job(layer, Job, loading)
     if not isinstance(given, dict) or len(given) > _MOST_STEPS:
         raise _wrong(
             layer, ("steps",), f"it holds at most {_MOST_STEPS} steps by name. Write steps: {{draft: {{...}}}}"
         )
-    whole = whole_of(layer, now)
+    whole = whole_of(layer, loading)
     if "prefix" in whole.output.model_fields_set:
         raise _wrong(layer, ("output", "prefix"), "each step's prefix is its name. Remove it, or give it to one step")
     steps: list[Step] = []
@@ -85,13 +84,13 @@ def job_or_steps(layer: Layer, now: datetime) -> Job | Steps:
             raise _wrong(layer, ("steps", name), f"{reason}. Rename it")
         if not isinstance(own, dict):
             raise _wrong(layer, ("steps", name), "write prompt, sql or python under it, or {} for the defaults alone")
-        steps.append(_step(layer, whole, name, own, [step.name for step in steps], now))
+        steps.append(_step(layer, whole, name, own, [step.name for step in steps], loading))
     return Steps(whole, tuple(steps))
 
 
-def whole_of(layer: Layer, now: datetime) -> Job:
+def whole_of(layer: Layer, loading: Loading) -> Job:
     """What several jobs have in common. What they each complete may be missing, or wrong until they do."""
-    return resolve_job(layer, Job, now, only=("params", "input", "output"))
+    return resolve_job(layer, Job, loading, only=("params", "input", "output"))
 
 
 def _placed_under(whole: Job, job: Job, name: str) -> Job:
@@ -106,7 +105,7 @@ def inside(uri: str, name: str) -> str:
     return f"{uri.rstrip('/')}/{name}"
 
 
-def _step(layer: Layer, whole: Job, name: str, own: dict[str, Any], earlier: list[str], now: datetime) -> Step:
+def _step(layer: Layer, whole: Job, name: str, own: dict[str, Any], earlier: list[str], loading: Loading) -> Step:
     key, own = ("steps", name), dict(own)
     source, kind = own.pop("from", None), next((each for each in ("sql", "python") if own.get(each)), None)
     _check_keys(layer, key, own, kind, source)
@@ -122,7 +121,7 @@ def _step(layer: Layer, whole: Job, name: str, own: dict[str, Any], earlier: lis
         merged.values["input"] = {"uri": NOWHERE}
     merged.update(layer.moved(own, key, ()))
     try:
-        job = _placed_under(whole, resolve_job(merged, TableJob if kind else Job, now), name)
+        job = _placed_under(whole, resolve_job(merged, TableJob if kind else Job, loading), name)
     except JobError as error:
         raise JobError(f"step {name}: {error}") from None
     if "prefix" not in job.output.model_fields_set:

@@ -7,6 +7,7 @@ from rowmill.schemas.patterns import Pattern
 
 JOB = "input: {uri: i}\nmodel: {uri: m}\noutput: {uri: o}\n"
 DOUBLING = range(1, 40)
+SEEDS = f"matrix: {{sampling.seed: {list(range(1000))}}}\n"
 PAST_A_LIMIT = {
     "aliases": (
         "params:\n  a0: &a0 x\n" + "".join(f"  a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in DOUBLING),
@@ -22,6 +23,9 @@ PAST_A_LIMIT = {
     "size": ("#" * (5 << 20), "larger than 4 MiB"),
     "samples": ("sampling: {n: 1000000000}", r"sampling\.n"),
     "pattern": ("metrics: [{kind: exact_match, target: t, regex: '(a{1000}){1000}'}]", "too large"),
+    "keys of a matrix": ("matrix:\n" + "".join(f"  params.a{n}: [1]\n" for n in range(101)), "at most 100 keys"),
+    "steps of a matrix": (SEEDS + "steps:\n" + "".join(f"  s{n}: {{}}\n" for n in range(11)), "10,000 steps in all"),
+    "copies of a text": (SEEDS + "params: {a: " + "x" * 500_000 + "}", "steps and combinations come to over"),
 }
 
 
@@ -30,6 +34,14 @@ def test_a_job_past_a_limit_is_refused(tmp_path, kind):
     text, cause = PAST_A_LIMIT[kind]
     (tmp_path / "job.yaml").write_text(JOB + text)
     with pytest.raises(JobError, match=cause):
+        load_job(tmp_path / "job.yaml")
+
+
+def test_the_jobs_of_a_file_share_one_budget_for_references(tmp_path):
+    references = "".join(f"  a{n}: ${{model.uri}}\n" for n in range(200))
+    (tmp_path / "job.yaml").write_text(JOB + SEEDS + "params:\n" + references)
+    assert load_job(tmp_path / "job.yaml", ["matrix=null"]).params["a199"] == "m"
+    with pytest.raises(JobError, match="references expand"):
         load_job(tmp_path / "job.yaml")
 
 

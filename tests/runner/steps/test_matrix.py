@@ -73,3 +73,17 @@ def test_a_matrix_over_steps(mill):
 def test_mistakes(mill, matrix, overrides, message):
     with pytest.raises(JobError, match=message):
         load_job(mill.job(ROWS, matrix=matrix), overrides)
+
+
+def test_a_folder_to_reuse_from_may_be_named_by_a_number(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    job = {"input": {"uri": "i"}, "output": {"uri": "o", "reuse_from": 2025}, "matrix": {"model.uri": ["m"]}}
+    (only,) = load_job(job).combinations
+    assert only.work.output.reuse_from == (f"{tmp_path}/2025/{only.name}",)
+
+
+def test_a_password_in_a_list_of_addresses_is_not_shown():
+    listed = [["sftp://ann:sesame99@host/a.csv", "b.csv"]]
+    (only,) = load_job({"model": {"uri": "m"}, "output": {"uri": "o"}, "matrix": {"input.uri": listed}}).combinations
+    assert "sesame99" not in f"{only.name} {only.values}"
+    assert only.values["input.uri"][1] == "b.csv"
