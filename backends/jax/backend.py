@@ -38,7 +38,7 @@ def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
     facts = read_facts(files)
     architecture, grid = read_architecture(facts.config), device_grid(route)
     numba.set_num_threads(1 if route.devices[0] == "cpu" else min(route.limits.threads, numba.config.NUMBA_NUM_THREADS))
-    compile_sampler(route.task.kind)
+    compile_sampler(route.task.kind, route.samples)
     engines, head_for = [], partial(open_head, files, facts)
     try:
         for row in grid:

@@ -35,6 +35,6 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
         head = open_head(files, facts, route)
         return wrap(head) if wrap else head
 
-    compile_sampler(route.task.kind)
+    compile_sampler(route.task.kind, route.samples)
     scheduler = PaddedScheduler(route.limits.max_batch_rows, route.limits.max_batch_tokens, padded.rules)
     return Engine(scheduler, HostSampling(padded), head_for(route), head_for=head_for)

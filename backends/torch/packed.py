@@ -15,6 +15,7 @@ from rowmill.backends.engine.scheduler import PagedScheduler
 from rowmill.backends.heads.embedding import EmbeddingHead
 from rowmill.backends.heads.images import ImageHead
 from rowmill.backends.heads.opening import open_head
+from rowmill.backends.kernels.cpu.ahead import compiling_ahead
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.outputs import compile_sampler
 from rowmill.backends.kernels.protocol import Kernels
@@ -94,16 +95,19 @@ def open_decoder(
         from rowmill.backends.torch.cuda import open_cuda_decoder  # Triton comes only with torch's CUDA builds.
 
         return open_cuda_decoder(load, route, device, facts.context, peers.least if peers else int)
-    kernels: Kernels = (
-        CpuKernels(route.int8) if route.kernels == "cpu" else ReferenceKernels(device, getattr(torch, route.dtype))
-    )
-    decoder = load(kernels)
+    if route.kernels == "cpu":
+        with compiling_ahead(route.task.kind, route.samples, route.limits.threads):
+            decoder = load(own := CpuKernels(route.int8))
+            own.compile_products()
+        kernels: Kernels = own
+    else:
+        decoder = load(kernels := ReferenceKernels(device, getattr(torch, route.dtype)))
     sizes = kernels.block_size, decoder.token_bytes, _AUTO_CACHE_TOKENS_PER_ROW, decoder.architecture.state_bytes
     paging = decoder.fit(Paging.of(route, *sizes))
     decoder.reserve(paging.blocks, paging.states)
     decoder.alone([0], 1)  # Compiles the kernels now, as part of loading.
     if is_first:
-        compile_sampler(route.task.kind)
+        compile_sampler(route.task.kind, route.samples)
     return decoder, paging
 
 

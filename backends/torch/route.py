@@ -129,6 +129,7 @@ def choose_route(
         quantize=to_fp8,
         int8=int8,
         images=images,
+        samples=bool(job.sampling.temperature),
     )
 
 

@@ -57,6 +57,8 @@ class Route:
     int8: bool = False
     # Whether prompts have images.
     images: bool = False
+    # Whether the job has a temperature, so that loading compiles the code for that.
+    samples: bool = field(default=False, compare=False)
     # For conditioning: [codebooks, codes, width].
     codebooks: np.ndarray | None = field(default=None, compare=False)
     # For a server: how to reach it, and the job's own settings, to tell a row that it refuses from a job.

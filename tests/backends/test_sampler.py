@@ -66,6 +66,16 @@ def test_filters_keep_the_tokens_that_transformers_keeps(seed, size, spread, top
     assert np.array_equal(np.isfinite(scores), expected)
 
 
+@pytest.mark.parametrize("top_p", [0.1, 0.5, 0.93])
+def test_top_p_takes_the_higher_ids_of_equal_scores(top_p):
+    scores = np.random.default_rng(0).integers(0, 4, 1001).astype(np.float32) / 1000
+    order = np.argsort(scores, kind="stable")[::-1]
+    weights = np.exp(scores[order].astype(np.float64))
+    count = np.searchsorted(np.cumsum(weights), top_p * weights.sum()) + 1
+    apply_filters(scores, 0, top_p, 0.0)
+    assert set(np.flatnonzero(np.isfinite(scores))) == set(order[:count])
+
+
 def test_top_k_keeps_ties_as_transformers_does():
     scores = np.array([1, 3, 2, 2, 0, 2], np.float32)
     expected = through(warpers(top_k=2), scores).tolist()

@@ -6,13 +6,13 @@ tile's other members do not matter.
 """
 
 import numpy as np
-from numba import prange
 
 from rowmill.backends.kernels.cpu.cache import BLOCK
-from rowmill.backends.kernels.cpu.compiling import kernel, next_task, parallel_kernel
+from rowmill.backends.kernels.cpu.compiling import kernel, subroutine
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
 from rowmill.backends.kernels.cpu.rowwise import soft_cap
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, aligned_empty, softmax_at
+from rowmill.backends.kernels.cpu.threads import next_task, on_threads
 from rowmill.backends.kernels.cpu.tiles import PANEL, TILE_ROWS, VECTORS, key_tile, narrow_value_tile, value_tile
 
 _QUERIES_PER_TILE = 8 * TILE_ROWS
@@ -48,7 +48,7 @@ def plan_tiles(offsets: np.ndarray, tables: np.ndarray, settled: np.ndarray, gro
     return tiles[:count]
 
 
-@kernel
+@subroutine
 def _score(
     queries: np.ndarray,  # [strips, rows, LANES]
     scores: np.ndarray,  # [blocks and VECTORS spare ones, rows, BLOCK], from the first of `slabs`
@@ -73,7 +73,7 @@ def _score(
             key_tile(height, target, left, rows * LANES, address_of(keys), own_pages, size, ahead)
 
 
-@kernel
+@subroutine
 def _weigh(scores: np.ndarray, row: int, first: int, stop: int, cap: np.float32, sink: np.float32) -> np.float32:
     """Replace a row's scores `first` to `stop` by their softmax numerators and the others by 0. Returns the sum."""
     for block in range(len(scores) if cap else 0):
@@ -85,7 +85,7 @@ def _weigh(scores: np.ndarray, row: int, first: int, stop: int, cap: np.float32,
     return softmax_at(address_of(scores) + row * BLOCK * FLOAT_BYTES, scores.shape[1] * BLOCK, len(scores), sink)
 
 
-@kernel
+@subroutine
 def _mix(
     weights: np.ndarray, first: int, stop: int, slabs: np.ndarray, length: int, values: np.ndarray, out: np.ndarray
 ) -> None:
@@ -111,7 +111,7 @@ def _mix(
                     column += LANES
 
 
-@kernel
+@subroutine
 def _attend_tile(
     qkv: np.ndarray,  # [the tile's tokens, the query heads and any others, head_size]
     visible: np.ndarray,
@@ -138,14 +138,16 @@ def _attend_tile(
             source, target = query[start : start + LANES], queries[start // LANES, row]
             for index in range(len(source)):
                 target[index] = source[index] * np.float32(scale)
-    origin = visible[:, 0].min() // BLOCK
+    lowest, highest = visible[0, 0], visible[0, 1]
+    for token in range(len(visible)):
+        lowest, highest = min(lowest, visible[token, 0]), max(highest, visible[token, 1])
+    origin = lowest // BLOCK
     shared = max(0, common - origin)
-    blocks = -(-visible[:, 1].max() // BLOCK) - origin
+    blocks = -(-highest // BLOCK) - origin
     scores = aligned_empty((blocks + VECTORS) * room, BLOCK).reshape(-1, room, BLOCK)
     mixed, totals = np.zeros((rows, padded), np.float32), np.empty(rows, np.float32)
     common_slabs = tables[spans[0], origin : origin + shared] * kv_heads + head
-    top = np.int64(0)  # For a literal, Numba would compile each kernel a second time.
-    _score(queries, scores, top, rows, common_slabs, keys, size)
+    _score(queries, scores, 0, rows, common_slabs, keys, size)
     for weighed in (False, True):
         start = 0
         while start < len(qkv):
@@ -166,14 +168,31 @@ def _attend_tile(
                     totals[row] = _weigh(scores[:own], row, first, end, cap, sinks[head * group + row % group])
             start = stop
         if not weighed:
-            _mix(scores, top, rows, common_slabs, shared * BLOCK, values, mixed)
+            _mix(scores, 0, rows, common_slabs, shared * BLOCK, values, mixed)
     for row in range(rows):
         target = out[row // group, head * group + row % group]
         for index in range(size):
             target[index] = mixed[row, index] / totals[row]
 
 
-@parallel_kernel
+@subroutine
+def _work(
+    qkv: np.ndarray, visible: np.ndarray, spans: np.ndarray, tiles: np.ndarray, tables: np.ndarray, scale: float,
+    cap: np.float32, sinks: np.ndarray, keys: np.ndarray, values: np.ndarray, out: np.ndarray, counter: np.ndarray,
+) -> None:  # fmt: skip
+    """One thread's share. A task is one tile for one KV head."""
+    task = next_task(counter)
+    while task < len(tiles) * keys.shape[1]:
+        head, tile = divmod(task, len(tiles))
+        start, stop, common = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        _attend_tile(
+            qkv[start:stop], visible[start:stop], spans[start:stop], common, tables, head, scale, cap, sinks, keys,
+            values, out[start:stop],
+        )  # fmt: skip
+        task = next_task(counter)
+
+
+@kernel
 def attend(
     qkv: np.ndarray,
     visible: np.ndarray,  # [tokens, 2]: each token sees the positions from the first up to the second
@@ -188,16 +207,6 @@ def attend(
     threads: int,
 ) -> np.ndarray:
     """[tokens, heads, head_size], for the tokens of `tiles`."""
-    kv_heads, counter = keys.shape[1], np.zeros(1, np.int64)
-    out = np.empty((len(qkv), len(sinks), qkv.shape[2]), np.float32)
-    for _ in prange(threads):
-        task = next_task(counter)
-        while task < len(tiles) * kv_heads:
-            head, tile = divmod(task, len(tiles))
-            start, stop, common = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-            _attend_tile(
-                qkv[start:stop], visible[start:stop], spans[start:stop], common, tables, head, scale, cap, sinks,
-                keys, values, out[start:stop],
-            )  # fmt: skip
-            task = next_task(counter)
+    out, counter = np.empty((len(qkv), len(sinks), qkv.shape[2]), np.float32), np.zeros(1, np.int64)
+    on_threads(threads, _work, (qkv, visible, spans, tiles, tables, scale, cap, sinks, keys, values, out, counter))
     return out

@@ -1,21 +1,18 @@
-"""How kernels are compiled, and how their work is spread over threads."""
+"""How kernels are compiled."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import numba
 from loguru import logger
-from numba import types
 from numba.core import event
-from numba.extending import intrinsic
+from numba.extending import register_jitable
 
-# Numba's fallback thread pool aborts if two threads enter it. Held by the heads, which replicas may call at once.
-ONE_CALLER = threading.Lock()
 # Array expressions stay serial: a parallel reduction would sum in an order that follows the thread count.
 _ONLY_LOOPS = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _QUIET_SECONDS = 2.0
 
 
@@ -42,7 +39,7 @@ event.register("numba:compile", _Announcer())
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     """Compile `function` on first use, and keep the machine code on disk where some folder is writable."""
-    options = {"nogil": True, "error_model": "numpy", "parallel": {"prange": True} | _ONLY_LOOPS if parallel else False}
+    options = _OPTIONS | {"nogil": True, "parallel": {"prange": True} | _ONLY_LOOPS if parallel else False}
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:
@@ -54,13 +51,6 @@ def parallel_kernel(function: Callable[..., Any]) -> Any:
     return kernel(function, parallel=True)
 
 
-@intrinsic
-def next_task(context: Any, counter: Any) -> Any:
-    """Take a number from `counter[0]`, atomically. Even shares would wait for the slowest core, which on a shared
-    host is often a fifth slower than the others."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(counter)(context, builder, arguments[0]).data
-        return builder.atomic_rmw("add", data, context.get_constant(types.int64, 1), "monotonic")
-
-    return types.int64(counter), generate
+def subroutine(function: Callable[..., Any]) -> Any:
+    """What only kernels call. It needs no entry from Python, which can take as long to compile as the rest."""
+    return register_jitable(**_OPTIONS)(function)

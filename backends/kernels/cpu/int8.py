@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numba
 import numpy as np
-from numba import prange
 
-from rowmill.backends.kernels.cpu.compiling import kernel, next_task, parallel_kernel
+from rowmill.backends.kernels.cpu.compiling import kernel, subroutine
 from rowmill.backends.kernels.cpu.integer_tiles import (
     GROUP,
     PACK,
@@ -28,6 +27,7 @@ from rowmill.backends.kernels.cpu.simd import (
     multiply_vector,
     round_up,
 )
+from rowmill.backends.kernels.cpu.threads import next_task, on_threads
 from rowmill.backends.kernels.cpu.tiles import PANEL, TILE_ROWS
 
 # So many groups of a panel stay in the first cache while all tiles of a block of rows pass over them.
@@ -102,7 +102,7 @@ def _quantized(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return whole ^ _FLIP, scales
 
 
-@kernel
+@subroutine
 def _work(
     x: np.ndarray,
     blocks: np.ndarray,
@@ -161,7 +161,7 @@ def _work(
             finish(sums, rows, halves, epilogue, target, stride)
 
 
-@parallel_kernel
+@kernel
 def _multiply(
     x: np.ndarray,
     starts: np.ndarray,
@@ -173,5 +173,4 @@ def _multiply(
     threads: int,
 ) -> None:
     counter, blocks = np.zeros(1, np.int64), row_blocks(starts)
-    for _ in prange(threads):
-        _work(x, blocks, panels, scales, bias, out, epilogue, counter)
+    on_threads(threads, _work, (x, blocks, panels, scales, bias, out, epilogue, counter))

@@ -48,6 +48,11 @@ class CpuKernels:
         assert scales is None, "a CPU gets FP8 weights widened"
         return (Int8Matrix if self._int8 and not wide else PackedMatrix).pack(weight, bias, gated)
 
+    def compile_products(self) -> None:
+        """With the norms. Now, rather than at their first use."""
+        x = np.zeros((1, 1), np.float32)
+        self.linear(self.norm(x, Norm(x[0], None, 1.0)), self.matrix(x))
+
     def vector(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, np.float32, order="C")
 

@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from numba import prange
 
-from rowmill.backends.kernels.cpu.compiling import kernel, next_task, parallel_kernel
+from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
 from rowmill.backends.kernels.cpu.rowwise import NO_ACTIVATION, activate
 from rowmill.backends.kernels.cpu.simd import (
@@ -22,6 +22,7 @@ from rowmill.backends.kernels.cpu.simd import (
     multiply_vector,
     round_up,
 )
+from rowmill.backends.kernels.cpu.threads import next_task, on_threads
 from rowmill.backends.kernels.cpu.tiles import PANEL, STEPS_PER_PREFETCH, TILE_ROWS, panel_tile, widening_tile
 
 # Each output is the sum, in order, of one chain per DEPTH inputs. Changing DEPTH changes bits.
@@ -136,7 +137,7 @@ def _padded(rows: np.ndarray) -> np.ndarray:
     return np.pad(rows, [(0, 0), (0, missing)]) if missing else np.ascontiguousarray(rows)
 
 
-@kernel
+@subroutine
 def _lay_out(x: np.ndarray, offsets: np.ndarray, strips: np.ndarray) -> None:
     """Copy rows into the form that tiles read. `strips` is [rows, inputs rounded up], and a tile fills its own rows."""
     inputs, whole = x.shape[1], x.shape[1] // LANES * LANES
@@ -152,7 +153,7 @@ def _lay_out(x: np.ndarray, offsets: np.ndarray, strips: np.ndarray) -> None:
                 own[whole * height + row * LANES + index - whole] = source[index]
 
 
-@kernel
+@subroutine
 def _multiply_panel(
     strips: np.ndarray,
     offsets: np.ndarray,
@@ -191,7 +192,7 @@ def _multiply_panel(
         start, slab = stop, slab + 1
 
 
-@kernel
+@subroutine
 def row_blocks(starts: np.ndarray) -> np.ndarray:
     """[blocks, 3]: first row, last row + 1, and expert. An expert's rows are cut into even blocks."""
     blocks, count = np.empty((starts[-1] // ROW_BLOCK + len(starts), 3), np.int64), 0
@@ -205,7 +206,7 @@ def row_blocks(starts: np.ndarray) -> np.ndarray:
     return blocks[:count]
 
 
-@kernel
+@subroutine
 def finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target: int, stride: int) -> None:
     """`sums` is [2, ROW_BLOCK, PANEL], and `target` the address of the first row's place."""
     values, (scale, activation, slope, limit, combine) = sums[0, :rows].reshape(-1), epilogue
@@ -225,7 +226,7 @@ def finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target:
                 copy_vector(place, own)
 
 
-@kernel
+@subroutine
 def _work(
     x: np.ndarray,
     blocks: np.ndarray,
@@ -264,7 +265,7 @@ def _work(
             finish(sums, rows, halves, epilogue, target, stride)
 
 
-@parallel_kernel
+@kernel
 def _multiply(
     x: np.ndarray,
     starts: np.ndarray,
@@ -276,5 +277,4 @@ def _multiply(
     threads: int,
 ) -> None:
     counter, blocks = np.zeros(1, np.int64), row_blocks(starts)
-    for _ in prange(threads):
-        _work(x, blocks, panels, bias, out, chain, epilogue, counter)
+    on_threads(threads, _work, (x, blocks, panels, bias, out, chain, epilogue, counter))

@@ -61,10 +61,10 @@ class HostSampling:
         return HostOutputs(self._model.forward(batch), self._model.logits)
 
 
-def compile_sampler(task: str) -> None:
+def compile_sampler(task: str, samples: bool) -> None:
     """Now, as part of loading."""
     outputs, zero = HostOutputs(np.zeros((1, 1), np.float32), np.asarray), np.zeros(1, np.int64)
     if task == "generate":
-        outputs.draw(Draws.of([DrawSettings()], vocabulary=1))
+        outputs.draw(Draws.of([DrawSettings(temperature=float(samples))], vocabulary=1))
     elif task != "embed":
         outputs.score(zero, zero)

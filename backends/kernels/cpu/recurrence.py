@@ -13,9 +13,10 @@ from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rowmill.backends.kernels.cpu.compiling import kernel, next_task, parallel_kernel
+from rowmill.backends.kernels.cpu.compiling import parallel_kernel, subroutine
 from rowmill.backends.kernels.cpu.ir import F32, I64, fma, load, offset, spread, store
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, exp, sum_squares_at
+from rowmill.backends.kernels.cpu.threads import next_task
 
 # So many columns of a state stay in the first cache, and their sums in registers. It changes speed only.
 STRIP = 4 * LANES
@@ -99,7 +100,7 @@ def convolve(
     return out
 
 
-@kernel
+@subroutine
 def _run_head(
     x: np.ndarray,  # the span's rows, as `convolve` gives them
     rates: np.ndarray,

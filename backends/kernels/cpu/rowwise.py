@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numba import prange
 
-from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel
+from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
 from rowmill.backends.kernels.cpu.simd import address_of, exp, sum_at, sum_squares_at
 
 NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, SIGMOID, CLAMPED_SILU, SOFT_CAP = range(8)
@@ -17,7 +17,7 @@ _ERFC_P = np.float32(0.3275911 / math.sqrt(2))
 _ERFC_TERMS = tuple(np.float32(a) for a in (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592))
 
 
-@kernel
+@subroutine
 def scale_by_rms(row: np.ndarray, weight: np.ndarray, epsilon: float) -> None:
     scale = _ONE / np.sqrt(sum_squares_at(address_of(row), len(row)) / np.float32(len(row)) + np.float32(epsilon))
     for index in range(len(row)):
@@ -50,14 +50,14 @@ def normalize_runs(x: np.ndarray, weight: np.ndarray, epsilon: float, start: int
             scale_by_rms(x[row, first : first + len(weight)], weight, epsilon)
 
 
-@kernel
+@subroutine
 def soft_cap(values: np.ndarray, cap: np.float32) -> None:
     """cap * tanh(value / cap), in place."""
     for index in range(len(values)):
         values[index] = cap * (_TWO / (_ONE + exp(-_TWO * values[index] / cap)) - _ONE)
 
 
-@kernel
+@subroutine
 def activate(values: np.ndarray, factors: np.ndarray, kind: int, slope: np.float32, limit: np.float32) -> None:
     """In place. In a gated layer, `factors` then multiplies them; else it is empty."""
     if kind == SILU:

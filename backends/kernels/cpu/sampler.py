@@ -7,8 +7,9 @@ The filters keep what transformers' own keep, in the same order, without sorting
 import numpy as np
 from numba import prange
 
-from rowmill.backends.kernels.cpu.compiling import ONE_CALLER, kernel, parallel_kernel
+from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
 from rowmill.backends.kernels.cpu.simd import address_of, exp, max_at, sum_at
+from rowmill.backends.kernels.cpu.threads import ONE_CALLER
 from rowmill.backends.types.outputs import ALTERNATIVE, Drawn, Draws, Scored, Shifts
 
 _BUCKETS = 2048
@@ -21,7 +22,9 @@ _DROPPED = np.float32(-np.inf)
 
 def draw_tokens(logits: np.ndarray, first: int, draws: Draws) -> Drawn:
     """`logits` has a row for each output from `first` on."""
-    arguments = draws.settings, draws.counters, draws.histories, draws.history_offsets, draws.masks.view(np.uint32)
+    # Without counters, the code for sampling is not compiled.
+    counters = draws.counters if draws.setting("temperature").any() else None
+    arguments = draws.settings, counters, draws.histories, draws.history_offsets, draws.masks.view(np.uint32)
     rows, shifts = draws.outputs - first, draws.shifts or Shifts.none(len(draws.outputs))
     with ONE_CALLER:
         tokens, logprobs = _draw_all(logits, draws.vocabulary, rows, *arguments, *shifts)
@@ -42,21 +45,21 @@ def _alternatives(logits: np.ndarray, rows: np.ndarray, count: int) -> np.ndarra
     return found
 
 
-@kernel
+@subroutine
 def _exponentials(scores: np.ndarray, top: float, out: np.ndarray) -> np.float32:
     for token in range(len(scores)):
         out[token] = exp(scores[token] - top)
     return sum_at(address_of(out), len(scores))
 
 
-@kernel
+@subroutine
 def _normalizers(logits: np.ndarray) -> tuple[np.float32, np.float64]:
     """A log-probability is the logit less the one, and then less the other."""
     top = max_at(address_of(logits), len(logits))
     return top, np.log(np.float64(_exponentials(logits, top, np.empty_like(logits))))
 
 
-@kernel
+@subroutine
 def _log_probability(logits: np.ndarray, token: int) -> np.float32:
     top, total = _normalizers(logits)
     return np.float32(np.float64(logits[token]) - top - total)
@@ -70,7 +73,7 @@ def penalize(scores: np.ndarray, logits: np.ndarray, history: np.ndarray, penalt
             scores[token] = logits[token] * factor if logits[token] < 0 else logits[token] / factor
 
 
-@kernel
+@subroutine
 def _apply_mask(scores: np.ndarray, mask: np.ndarray) -> None:
     for word in range(len(mask)):
         bits, some = mask[word], scores[word * 32 : word * 32 + 32]
@@ -79,13 +82,13 @@ def _apply_mask(scores: np.ndarray, mask: np.ndarray) -> None:
                 some[bit] = some[bit] if (bits >> np.uint32(bit)) & np.uint32(1) else _DROPPED
 
 
-@kernel
+@subroutine
 def _bucket(score: float, top: float) -> int:
     depth = (top - score) * np.float32(_BUCKETS_PER_NAT)
     return int(depth) if depth < _BUCKETS - 1 else _BUCKETS - 1
 
 
-@kernel
+@subroutine
 def _above(scores: np.ndarray, floor: float) -> np.ndarray:
     tokens, count = np.empty(len(scores), np.int64), 0
     for start in range(0, len(scores), _STRETCH):
@@ -97,7 +100,24 @@ def _above(scores: np.ndarray, floor: float) -> np.ndarray:
     return tokens[:count]
 
 
-@kernel
+@subroutine
+def _precedes(scores: np.ndarray, token: int, other: int) -> bool:
+    return scores[token] > scores[other] or (scores[token] == scores[other] and token > other)
+
+
+@subroutine
+def _sift_down(scores: np.ndarray, heap: np.ndarray, root: int, size: int) -> None:
+    """For a heap of tokens with the best on top. Numba's own sorts take seconds to compile."""
+    while 2 * root + 1 < size:
+        child = 2 * root + 1
+        if child + 1 < size and _precedes(scores, heap[child + 1], heap[child]):
+            child += 1
+        if _precedes(scores, heap[root], heap[child]):
+            break
+        heap[root], heap[child], root = heap[child], heap[root], child
+
+
+@subroutine
 def _last_kept(scores: np.ndarray, weights: np.ndarray, tokens: np.ndarray, missing: float) -> int:
     """Walking down `tokens` from the best score, the one at which the weights reach `missing`; -1 if they never do.
 
@@ -120,12 +140,15 @@ def _last_kept(scores: np.ndarray, weights: np.ndarray, tokens: np.ndarray, miss
         if _bucket(scores[token], top) == last_bucket:
             members[count] = token
             count += 1
+    for root in range(count // 2 - 1, -1, -1):
+        _sift_down(scores, members, root, count)
     last = -1
-    for rank in np.argsort(scores[members[:count]], kind="mergesort")[::-1]:
-        last = members[rank]
+    for size in range(count - 1, -1, -1):
+        last, members[0] = members[0], members[size]
         missing -= weights[last]
         if missing <= 0:
             break
+        _sift_down(scores, members, 0, size)
     return last
 
 
@@ -156,7 +179,7 @@ def apply_filters(scores: np.ndarray, top_k: int, top_p: float, min_p: float) ->
             scores[token] = _DROPPED if scores[token] - top < gap else scores[token]
 
 
-@kernel
+@subroutine
 def _scramble(counter: np.uint64) -> np.uint64:
     """The output function of SplitMix64."""
     counter = (counter ^ (counter >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -164,7 +187,7 @@ def _scramble(counter: np.uint64) -> np.uint64:
     return counter ^ (counter >> np.uint64(31))
 
 
-@kernel
+@subroutine
 def _sample(scores: np.ndarray, stream: np.uint64) -> int:
     """Exponential sampling: each token waits a random time, shorter by its weight, and the first to arrive wins.
 
@@ -189,10 +212,10 @@ def _sample(scores: np.ndarray, stream: np.uint64) -> int:
     return winner
 
 
-@kernel
+@subroutine
 def _draw_one(
-    logits: np.ndarray, settings: np.ndarray, stream: np.uint64, history: np.ndarray, mask: np.ndarray,
-    shifted: np.ndarray, amounts: np.ndarray,
+    logits: np.ndarray, settings: np.ndarray, counters: np.ndarray | None, draw: int, history: np.ndarray,
+    mask: np.ndarray, shifted: np.ndarray, amounts: np.ndarray,
 ) -> int:  # fmt: skip
     temperature, top_k, top_p, min_p, penalty, filter_first = settings
     scores = logits.copy()
@@ -202,7 +225,7 @@ def _draw_one(
             scores[shifted[index]] += amounts[index]
     _apply_mask(scores, mask)
     top = max_at(address_of(scores), len(scores))
-    if temperature == 0:
+    if counters is None or temperature == 0:
         token = 0
         while token < len(scores) - 1 and scores[token] != top:
             token += 1
@@ -215,7 +238,7 @@ def _draw_one(
         scores[token] = (scores[token] - top) / divisor
     if not filter_first:
         apply_filters(scores, int(top_k), top_p, min_p)
-    return _sample(scores, stream)
+    return _sample(scores, _scramble(counters[draw, 0] + counters[draw, 1] * _GOLDEN))
 
 
 @parallel_kernel
@@ -224,7 +247,7 @@ def _draw_all(
     vocabulary: int,
     rows: np.ndarray,
     settings: np.ndarray,
-    counters: np.ndarray,  # [draws, 2]: seed and step
+    counters: np.ndarray | None,  # [draws, 2]: seed and step
     histories: np.ndarray,
     offsets: np.ndarray,  # [draws + 1], into `histories`
     masks: np.ndarray,  # [draws, words], or no words
@@ -236,11 +259,17 @@ def _draw_all(
     logprobs = np.empty(len(rows), np.float32)
     for draw in prange(len(rows)):
         row = logits[rows[draw]]
-        stream = _scramble(counters[draw, 0] + counters[draw, 1] * _GOLDEN)
         history = histories[offsets[draw] : offsets[draw + 1]]
         first, stop = shift_offsets[draw], shift_offsets[draw + 1]
         tokens[draw] = _draw_one(
-            row[:vocabulary], settings[draw], stream, history, masks[draw], shifted[first:stop], amounts[first:stop]
+            row[:vocabulary],
+            settings[draw],
+            counters,
+            draw,
+            history,
+            masks[draw],
+            shifted[first:stop],
+            amounts[first:stop],
         )
         logprobs[draw] = _log_probability(row, tokens[draw])
     return tokens, logprobs
@@ -259,7 +288,7 @@ def _score_all(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> tupl
     return logprobs, greedy
 
 
-@kernel
+@subroutine
 def _keep_best(logits: np.ndarray, tokens: np.ndarray) -> None:
     """By insertion: few tokens beat the worst of those kept."""
     best = np.full(len(tokens), _DROPPED)
