@@ -9,7 +9,7 @@ from benchmarks.harness import Measurement, measure_peer
 from benchmarks.peers.work import Work
 from benchmarks.workloads import Workload
 
-_VENVS = Path(__file__).parents[1] / "build" / "peers"
+VENVS = Path(__file__).parents[1] / "build" / "peers"
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Peer:
     def run(self, workload: Workload, settings: dict[str, Any], patience: float | None = None) -> Measurement:
         python, model = sys.executable, workload.model
         if self.venv:
-            python, model = str(_VENVS / self.venv / "bin" / "python"), str(_VENVS / self.venv / "model")
+            python, model = str(VENVS / self.venv / "bin" / "python"), str(VENVS / self.venv / "model")
         sampling = workload.n, workload.temperature, workload.top_p
         work = Work(model, workload.tokens, workload.lengths, workload.eos, *sampling, settings, patience)
         return measure_peer(self.module, asdict(work), python)

@@ -49,7 +49,8 @@ def compare(name: str, workload: Workload, arguments: argparse.Namespace) -> boo
     for _ in range(arguments.repeats):
         before = machine_rates()
         ours.append(measure_rowmill(workload.rows, workload.job))
-        rates = {library: (rate + before[library]) / 2 for library, rate in machine_rates().items()}
+        # A disturbed probe would lower the limit, and flatter the share.
+        rates = {library: max(rate, before[library]) for library, rate in machine_rates().items()}
         tokens = ours[-1].table["out_token_ids"].to_pylist()
         shares.append(least_seconds(workload, tokens, rates) / ours[-1].seconds)
         print(

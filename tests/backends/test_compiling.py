@@ -20,7 +20,7 @@ with ahead.compiling_ahead("generate", samples=False, threads=2):
 decoder = PackedDecoder(RandomWeights(miniature(TYPICAL), "float32"), kernels.CpuKernels())
 decoder.alone([0, 1, 2], 2)
 outputs.compile_sampler("generate", samples=False)
-for each in (attention.attend, attention.plan_tiles, cache.rotate_and_store, sampler._draw_all, linear._multiply):
+for each in (attention._attend, attention.plan_tiles, cache.rotate_and_store, sampler._draw_all, linear._multiply):
     print(each.__name__, len(each.stats.cache_hits), len(each.stats.cache_misses))
 """
 
@@ -28,7 +28,7 @@ for each in (attention.attend, attention.plan_tiles, cache.rotate_and_store, sam
 def test_a_first_job_takes_what_the_other_process_compiled(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", FIRST_JOB], env=environment, capture_output=True, text=True)
-    loaded = ["attend 1 0", "plan_tiles 1 0", "rotate_and_store 1 0", "_draw_all 1 0"]
+    loaded = ["_attend 1 0", "plan_tiles 1 0", "rotate_and_store 1 0", "_draw_all 1 0"]
     assert done.stdout.splitlines() == [*loaded, "_multiply 0 1"], done.stderr
     assert "Compiling the kernels of linear" in done.stderr
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numba
 import numpy as np
 import pytest
 import torch
@@ -78,7 +77,7 @@ def test_rows_that_share_a_tile_get_the_bits_that_they_get_alone(size, window):
 
     def attended(tiles):
         plain = np.float32(0), np.full(heads, -np.inf, np.float32)
-        return attend(qkv, visible, owners, tiles, tables, size**-0.5, *plain, keys, values, numba.get_num_threads())
+        return attend(qkv, visible, owners, tiles, tables, size**-0.5, *plain, keys, values)
 
     settled = np.array([start // BLOCK for start, _ in spans])
     together = plan_tiles(np.cumsum([0, *counts]), tables, settled, heads // kv_heads)

@@ -42,7 +42,6 @@ def attention():
             np.float32(0),
             sinks,
             *cache,
-            1,
         )
     ]
 

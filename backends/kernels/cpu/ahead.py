@@ -27,7 +27,7 @@ def compile_attention() -> None:
     tables = np.zeros((0, 0), np.int64)
     rotate_and_store(qkv, 1, rows, 0.0, rotary_table(rows, 1.0), slots, cache, cache)
     tiles = plan_tiles(np.zeros(1, np.int64), tables, slots, 1)
-    attend(qkv, tables, slots, tiles, tables, 1.0, np.float32(0), np.zeros(1, np.float32), cache, cache, 1)
+    attend(qkv, tables, slots, tiles, tables, 1.0, np.float32(0), np.zeros(1, np.float32), cache, cache)
 
 
 def _cache_is_cold() -> bool:
@@ -39,7 +39,7 @@ def _cache_is_cold() -> bool:
 @contextmanager
 def compiling_ahead(task: str, samples: bool, threads: int) -> Iterator[None]:
     """Waits at its end. If a process fails, the job compiles those kernels itself, and reports what is wrong."""
-    if threads < 2 or attend.signatures or not _cache_is_cold():
+    if threads < 2 or plan_tiles.signatures or not _cache_is_cold():
         yield
         return
     logger.info("Compiling the kernels of attention and of the sampler meanwhile")

@@ -5,13 +5,16 @@ common prefix. A key that one query of a tile must not see gets the weight 0, an
 tile's other members do not matter.
 """
 
+from typing import Any
+
 import numpy as np
+from numba import get_num_threads
 
 from rowmill.backends.kernels.cpu.cache import BLOCK
 from rowmill.backends.kernels.cpu.compiling import kernel, subroutine
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
 from rowmill.backends.kernels.cpu.rowwise import soft_cap
-from rowmill.backends.kernels.cpu.simd import LANES, address_of, aligned_empty, softmax_at
+from rowmill.backends.kernels.cpu.simd import CACHE_LINE, LANES, address_of, aligned_empty, softmax_at
 from rowmill.backends.kernels.cpu.threads import next_task, on_threads
 from rowmill.backends.kernels.cpu.tiles import PANEL, TILE_ROWS, VECTORS, key_tile, narrow_value_tile, value_tile
 
@@ -91,23 +94,26 @@ def _mix(
 ) -> None:
     """Rows `first` to `stop` of `out` take in the first `length` positions: later ones hold stale data."""
     rows, size = weights.shape[1], out.shape[1]
-    pages = slabs * (BLOCK * size * FLOAT_BYTES)
+    page_bytes = BLOCK * size * FLOAT_BYTES
+    pages = slabs * page_bytes
     for index in range(0, len(pages), _BLOCKS_AT_ONCE):
         depth, own_pages = min(_BLOCKS_AT_ONCE * BLOCK, length - index * BLOCK), address_of(pages) + 8 * index
+        # Each tile fetches a line of the following pages for each of its steps.
+        fetched = (index + _BLOCKS_AT_ONCE) * page_bytes
         for row in range(first, stop, TILE_ROWS):
-            height = min(TILE_ROWS, stop - row)
+            height, column = min(TILE_ROWS, stop - row), 0
             left = address_of(weights) + (index * rows + row) * BLOCK * FLOAT_BYTES
-            later = min(index + _BLOCKS_AT_ONCE + (row - first) // TILE_ROWS, len(pages) - 1)
-            column, ahead = 0, address_of(values) + pages[later]
             while column < size:
                 target = address_of(out) + (row * size + column) * FLOAT_BYTES
                 right = address_of(values) + column * FLOAT_BYTES
-                own_ahead = ahead + column * BLOCK * FLOAT_BYTES
+                later, skip = divmod(fetched, page_bytes)
+                ahead = address_of(values) + (pages[later] + skip if later < len(pages) else pages[-1])
+                fetched += _BLOCKS_AT_ONCE * BLOCK * CACHE_LINE
                 if PANEL > LANES and size - column >= PANEL:
-                    value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, own_ahead)
+                    value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, ahead)
                     column += PANEL
                 else:
-                    narrow_value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, own_ahead)
+                    narrow_value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, ahead)
                     column += LANES
 
 
@@ -193,6 +199,10 @@ def _work(
 
 
 @kernel
+def _attend(threads: int, *given: Any) -> None:
+    on_threads(threads, _work, given)
+
+
 def attend(
     qkv: np.ndarray,
     visible: np.ndarray,  # [tokens, 2]: each token sees the positions from the first up to the second
@@ -204,9 +214,8 @@ def attend(
     sinks: np.ndarray,  # [heads]; minus infinity for none
     keys: np.ndarray,
     values: np.ndarray,
-    threads: int,
 ) -> np.ndarray:
     """[tokens, heads, head_size], for the tokens of `tiles`."""
     out, counter = np.empty((len(qkv), len(sinks), qkv.shape[2]), np.float32), np.zeros(1, np.int64)
-    on_threads(threads, _work, (qkv, visible, spans, tiles, tables, scale, cap, sinks, keys, values, out, counter))
+    _attend(get_num_threads(), qkv, visible, spans, tiles, tables, scale, cap, sinks, keys, values, out, counter)
     return out

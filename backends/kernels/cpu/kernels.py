@@ -134,7 +134,7 @@ class CpuKernels:
         sinks = np.full(shape.heads, -np.inf, np.float32) if attention.sinks is None else attention.sinks
         return attend(
             heads, self._visible(*shape.reach), step.spans, tiles, pool.slabs(self._pages[group], layer),
-            float(shape.scale), np.float32(shape.cap or 0), sinks, *cached, numba.get_num_threads(),
+            float(shape.scale), np.float32(shape.cap or 0), sinks, *cached,
         ).reshape(len(qkv), -1)  # fmt: skip
 
     def recur(self, x: np.ndarray, rates: np.ndarray, layer: int) -> np.ndarray:

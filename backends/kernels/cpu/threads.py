@@ -51,6 +51,7 @@ def on_threads(context: Any, threads: Any, work: Any, given: Any) -> Any:
     """Each thread calls the subroutine `work` with the tuple `given`.
 
     A `prange` around the call would do the same, but would have all of `work` compiled three more times.
+    `threads` must come from `numba.get_num_threads()`, which starts the pool that a cached kernel links against.
     """
     called = context.resolve_function_type(work, tuple(given), {})
     launcher = context.resolve_value_type(_enter_on_each)

@@ -49,15 +49,24 @@ class _Tile:
         for total, place in self._places(address, stride, vector_stride or I64(LANES)):
             store(self.builder, self.builder.load(total), place)
 
-    def multiply(self, left: Any, strip_stride: Any, right: Right, depth: Any, ahead: Any, ahead_step: Any) -> None:
-        """On the way it prefetches from `ahead`, in steps of bytes."""
+    def multiply(
+        self,
+        left: Any,
+        strip_stride: Any,
+        right: Right,
+        depth: Any,
+        ahead: Any,
+        ahead_step: Any,
+        every: int = STEPS_PER_PREFETCH,
+    ) -> None:
+        """Once in `every` steps it prefetches from `ahead`, which then moves on by `ahead_step` bytes."""
         builder = self.builder
         strips, cursor = builder.sdiv(depth, I64(LANES)), cgutils.alloca_once_value(builder, ahead)
         with cgutils.for_range(builder, strips) as loop:
             strip, right_at = offset(builder, left, builder.mul(loop.index, strip_stride)), right(loop.index)
             with cgutils.for_range_slice(builder, I64(0), I64(LANES), I64(_UNROLLED)) as (first, _):
                 for unrolled in range(_UNROLLED):
-                    if unrolled % STEPS_PER_PREFETCH == 0:
+                    if unrolled % every == 0:
                         prefetch(builder, builder.load(cursor))
                         builder.store(builder.add(builder.load(cursor), ahead_step), cursor)
                     step = builder.add(first, I64(unrolled))
@@ -170,7 +179,7 @@ def key_tile(
                 load(builder, offset(builder, each, builder.mul(step, I64(LANES))), FLOATS) for each in own
             ]
 
-        tile.multiply(left, stride, right_of, depth, ahead, I64(CACHE_LINE))
+        tile.multiply(left, stride, right_of, depth, ahead, I64(CACHE_LINE), every=1)
         tile.save(out, I64(LANES), stride)
 
     return _for_each_height(VECTORS, write)
@@ -189,7 +198,7 @@ def _value_tile(vectors: int) -> Any:
             return lambda step: _vectors_at(builder, offset(builder, start, builder.mul(step, size)), vectors)
 
         tile.resume(out, size)
-        tile.multiply(left, stride, right_of, depth, ahead, I64(CACHE_LINE))
+        tile.multiply(left, stride, right_of, depth, ahead, I64(CACHE_LINE), every=1)
         tile.save(out, size)
 
     @intrinsic
