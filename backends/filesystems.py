@@ -6,9 +6,9 @@ from typing import Any
 
 import fsspec
 
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowmillError, RunError, describe
 from rowmill.schemas.retries import fault_of, is_full, retried
-from rowmill.schemas.stored import digest
 
 _EXTRAS = {
     "s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure",

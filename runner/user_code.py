@@ -9,10 +9,10 @@ from functools import cached_property, lru_cache
 from types import ModuleType
 from typing import Any
 
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.layers import read_text
-from rowmill.schemas.stored import digest
 
 
 def may_run(job: Job, reference: str) -> bool:

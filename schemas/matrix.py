@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import COMMAND_LINE, Layer, Origin
 from rowmill.schemas.resolving import Loading
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.steps import Steps, inside, job_or_steps, whole_of
-from rowmill.schemas.stored import digest
 
 _MOST_KEYS, _MOST_COMBINATIONS, _MOST_STEPS_IN_ALL = 100, 1000, 10_000
 _WORD_LENGTH, _NAME_LENGTH = 24, 80

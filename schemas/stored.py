@@ -3,14 +3,14 @@
 Readers ignore fields that they do not know, so a field with a default can be added within a format version.
 """
 
-import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from rowmill.schemas.digests import canonical_json, digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
 
@@ -20,31 +20,6 @@ RULES_VERSION = 1
 
 Level = Literal["none", "batch", "row"]
 _LEVELS: tuple[Level, ...] = ("none", "batch", "row")
-_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str, check_circular=False).encode
-
-
-class _Numerals(dict[int, str]):
-    def __missing__(self, token: int) -> str:
-        return self.setdefault(token, str(token)) if len(self) < 1 << 18 else str(token)
-
-
-_spell = _Numerals().__getitem__
-
-
-def digest(*values: Any) -> str:
-    """128 bits of SHA-256 over canonical JSON, in hex."""
-    return hashlib.sha256(_canonical_json(values).encode()).hexdigest()[:32]
-
-
-def tokens_digest(fingerprint: str, tokens: Sequence[int]) -> str:
-    """`digest(fingerprint, tokens, {})`, the key of most rows, in a third of the time."""
-    text = f'["{fingerprint}",[{",".join(map(_spell, tokens))}],{{}}]'
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def file_digest(data: bytes) -> str:
-    """The same after a checkout has changed the line ends."""
-    return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()
 
 
 class Record(BaseModel):
@@ -313,7 +288,7 @@ class PartFooter(Versioned):
 
 
 def _ran_on_jax(fields: dict[str, Any]) -> bool:
-    return '"jaxlib":' in _canonical_json(fields.get("environments"))
+    return '"jaxlib":' in canonical_json(fields.get("environments"))
 
 
 class Estimate(Record):

@@ -9,9 +9,10 @@ from typing import Any
 
 from rowmill.backends.filesystems import cache_folder, file_version, open_filesystem, storage_error
 from rowmill.backends.model import file_kinds
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RunError
 from rowmill.schemas.retries import retried
-from rowmill.schemas.stored import FileStamp, Source, digest
+from rowmill.schemas.stored import FileStamp, Source
 
 
 def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, Any], earlier: Source | None) -> Source:

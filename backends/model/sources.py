@@ -7,12 +7,13 @@ from rowmill.backends.model import folders, hub
 from rowmill.backends.model.file_kinds import ADAPTER_CONFIG, kind_of
 from rowmill.backends.model.torchvision_models import TORCHVISION, weights_of
 from rowmill.backends.types.route import ModelFiles
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import HUB_OR_PATH_KEYS
 from rowmill.schemas.public import hider
 from rowmill.schemas.retries import retried
-from rowmill.schemas.stored import ModelPin, Source, digest
+from rowmill.schemas.stored import ModelPin, Source
 
 _ADDRESS = {"uri", "revision", "subfolder"}
 _CONFIG = "config.json"

@@ -21,9 +21,10 @@ from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.model.decoders.shapes import ATTENTION, MLP, Architecture, AttentionShape, ExpertShape, LayerShape
 from rowmill.backends.model.decoders.table import TABLE
 from rowmill.backends.model.facts import encoder_activation
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Dtype
-from rowmill.schemas.stored import Level, digest
+from rowmill.schemas.stored import Level
 
 _LONGEST_SECONDS = 900
 _SHORT_WINDOW = 40

@@ -16,8 +16,8 @@ from rowmill.runner.output.parts import result_schema
 from rowmill.runner.output.results import Results
 from rowmill.runner.tasks import task_of
 from rowmill.runner.terminal import shorten
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.stored import digest
 
 _EXAMPLES, _SHOWN_LENGTH = 5, 60
 _ROWS_LISTED = 1000

@@ -20,9 +20,9 @@ from rowmill.backends.model.sources import served_name
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.results import Results
 from rowmill.runner.views.rows import MATRIX_RESULTS, GradedTable, finished, matrix_results, narrowed
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.retries import retried
-from rowmill.schemas.stored import digest
 
 _EXTENSIONS = {".parquet": "parquet", ".csv": "csv", ".xlsx": "xlsx", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 # A sign makes a formula too, but it can do harm only with a call, a link or a cell's address in it. "- item" and "-5"

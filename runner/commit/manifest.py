@@ -21,10 +21,11 @@ from rowmill.runner.output.footers import damaged_parts, environments_of, finish
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.output.publishing import check_plan
 from rowmill.runner.output.results import Results
+from rowmill.schemas.digests import file_digest
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
-from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord, file_digest
+from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord
 
 
 def commit(

@@ -14,8 +14,8 @@ from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.types.route import Route
 from rowmill.runner.executors.child import Died
 from rowmill.runner.executors.supervisor import Process, Report
+from rowmill.schemas.digests import digest
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import digest
 from rowmill.schemas.tasks import TaskSettings
 
 Value = TypeVar("Value")

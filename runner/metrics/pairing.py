@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rowmill.runner.output.results import Results, input_schema
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.stored import digest
 
 
 def pair_rows(first: Results, second: Results) -> tuple[np.ndarray, str]:

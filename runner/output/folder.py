@@ -15,10 +15,11 @@ from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.streams import open_ranges
 from rowmill.runner.output.transfer import Content, open_snapshot, put
 from rowmill.runner.part_format import NotAPartError, Part, read_footer
+from rowmill.schemas.digests import file_digest
 from rowmill.schemas.errors import DamagedRecordError, JobError
 from rowmill.schemas.retries import retried
 from rowmill.schemas.secrets import hide_uri_secrets
-from rowmill.schemas.stored import FileStamp, Manifest, Overview, PartFooter, Plan, Versioned, file_digest
+from rowmill.schemas.stored import FileStamp, Manifest, Overview, PartFooter, Plan, Versioned
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
 # The second takes the extension of its format.

@@ -10,7 +10,7 @@ from rowmill.runner.inputs.selection import positions_of
 from rowmill.runner.pipeline.assignment import Assignment
 from rowmill.runner.pipeline.reuse import Reuse, Reused
 from rowmill.runner.tasks.base import RowWork
-from rowmill.schemas.stored import digest
+from rowmill.schemas.digests import digest
 
 PIECE_BYTES = 128 << 20
 # What a row will take is known only once it has been prepared, so a few go first.

@@ -10,9 +10,10 @@ from rowmill.backends.model.sources import content_of, served_name
 from rowmill.backends.route import capabilities_of
 from rowmill.runner.prompts.templates import Template
 from rowmill.runner.prompts.tools import job_tools
+from rowmill.schemas.digests import digest
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider
-from rowmill.schemas.stored import Fingerprint, ModelPin, digest
+from rowmill.schemas.stored import Fingerprint, ModelPin
 
 _TOKEN_LIMIT = "sampling.max_new_tokens"
 # They decide which results there are and where one is cut off, but nothing else of a result.

@@ -12,7 +12,8 @@ from rowmill.runner.inputs.places import PlaceReader
 from rowmill.runner.inputs.survey import Survey
 from rowmill.runner.planning.preparer import Preparer
 from rowmill.runner.tasks.base import RowWork, row_notices
-from rowmill.schemas.stored import PartFooter, digest
+from rowmill.schemas.digests import digest
+from rowmill.schemas.stored import PartFooter
 
 
 def has_wrong_old_result(row: RowWork, route: Route | None) -> bool:

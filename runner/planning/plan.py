@@ -24,10 +24,11 @@ from rowmill.runner.planning.outdated import parts_still_hold
 from rowmill.runner.planning.setup import Site, open_setup
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, for_one_run
 from rowmill.schemas.public import public_settings
-from rowmill.schemas.stored import RULES_VERSION, FileStamp, Fingerprint, PartFooter, Plan, digest
+from rowmill.schemas.stored import RULES_VERSION, FileStamp, Fingerprint, PartFooter, Plan
 
 
 class Preparation:

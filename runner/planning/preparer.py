@@ -19,8 +19,8 @@ from rowmill.runner.planning.binding import Binding
 from rowmill.runner.prompts.prompt_images import PromptImages
 from rowmill.runner.prompts.prompter import Prompter
 from rowmill.runner.tasks.base import ModelView, RowWork, Slot
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.stored import digest
 
 
 class Preparer:

@@ -17,10 +17,10 @@ from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.conditions import Conditions, virtual_token
 from rowmill.runner.inputs.columns import nested, require_column
 from rowmill.runner.prompts.packed_strings import decode_codes, decode_vector
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.retries import retried
-from rowmill.schemas.stored import digest
 
 _EPSILON = 1e-12
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.files import Inputs
 from rowmill.runner.prompts.templates import Template
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job, read_once
-from rowmill.schemas.stored import digest
 
 _SHARD_ROWS = 1024
 

@@ -17,10 +17,10 @@ from rowmill.backends.filesystems import file_version, info_of, is_object_store,
 from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.inputs.readers.images import LISTED
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, restore_environment
 from rowmill.schemas.retries import fault_of, retried
-from rowmill.schemas.stored import digest
 
 MOST_BYTES = 256 << 20
 _THREADS = 16

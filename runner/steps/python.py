@@ -24,9 +24,9 @@ from rowmill.runner.steps.calls import CallLog
 from rowmill.runner.steps.sources import RowSource
 from rowmill.runner.steps.tables import Made, TableStep
 from rowmill.runner.user_code import UserFunction
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.steps import INPUT, TableJob
-from rowmill.schemas.stored import digest
 
 Row = dict[str, Any]
 

@@ -11,10 +11,10 @@ import pyarrow as pa
 from rowmill.runner.inputs.sql import connect, sql_errors, tables_read
 from rowmill.runner.steps.sources import RowSource
 from rowmill.runner.steps.tables import Made, TableStep
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RowmillError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.steps import INPUT, TableJob
-from rowmill.schemas.stored import digest
 
 _BATCH_ROWS = 2048
 

@@ -27,11 +27,12 @@ from rowmill.runner.planning.plan import check_replaceable
 from rowmill.runner.result import RunResult, result_of
 from rowmill.runner.run import Options
 from rowmill.runner.steps.sources import RowSource
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.public import public_settings
 from rowmill.schemas.retries import temporary_space
 from rowmill.schemas.steps import TableJob
-from rowmill.schemas.stored import (
+from rowmill.schemas.stored import (  # fmt: skip
     RULES_VERSION,
     Environment,
     ErrorCount,
@@ -44,8 +45,7 @@ from rowmill.schemas.stored import (
     Plan,
     RunRecord,
     Source,
-    digest,
-)  # fmt: skip
+)
 
 
 @dataclass

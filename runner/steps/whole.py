@@ -11,10 +11,11 @@ from rowmill.runner.notices import as_data, merge_notices
 from rowmill.runner.output.folder import MANIFEST, OVERVIEW, PLAN, REPORT, SUCCESS, OutputFolder
 from rowmill.runner.result import RunResult, located
 from rowmill.runner.views.status import label_of, members_of, named_metrics, read_status
+from rowmill.schemas.digests import digest, file_digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.public import public_settings
-from rowmill.schemas.stored import Member, Notice, Overview, digest, file_digest
+from rowmill.schemas.stored import Member, Notice, Overview
 
 
 def members_digest(folder: OutputFolder, members: Sequence[Member]) -> str:
@@ -35,9 +36,12 @@ class Whole:
     def begin(self) -> None:
         """Before any member changes."""
         if not self._begun:
-            self.folder.remove(SUCCESS)
-            self.folder.write_record(OVERVIEW, self._overview)
+            self._mark_unfinished()
         self._begun = True
+
+    def _mark_unfinished(self) -> None:
+        self.folder.remove(SUCCESS)
+        self.folder.write_record(OVERVIEW, self._overview)
 
     def finish(self, errors: dict[str, str], files: Callable[[], dict[str, bytes]]) -> None:
         """`errors` are those of members that failed. `files` is not called if nothing has changed."""
@@ -46,8 +50,7 @@ class Whole:
         final = self._overview.model_copy(update={"digest": members_digest(self.folder, members)})
         if not self._begun and final == self._earlier and self.folder.exists(SUCCESS) and self.folder.exists(REPORT):
             return
-        self._begun = False
-        self.begin()
+        self._mark_unfinished()
         for name, data in files().items():
             self.folder.write(name, data)
         self.folder.write_record(OVERVIEW, final)

@@ -16,9 +16,9 @@ from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.prompts.images import ImageSource
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer, softmax
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import digest
 
 
 class _EncodingTask(Task):

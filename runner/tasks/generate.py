@@ -22,10 +22,10 @@ from rowmill.runner.tasks import alternatives
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.runner.tasks.structured import JsonColumn, constraint_of, flaw_of, job_constraint
 from rowmill.runner.tasks.tool_calls import CALLS, ToolCalling, offer_of
+from rowmill.schemas.digests import digest, tokens_digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CONSTRAINTS, Sampling, TemperatureRange
-from rowmill.schemas.stored import digest, tokens_digest
 
 
 class GenerateTask(Task):

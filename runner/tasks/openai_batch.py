@@ -16,9 +16,9 @@ from rowmill.runner.tasks.encode import EmbedTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_replies import reply_body
 from rowmill.runner.tasks.openai_requests import BatchRequest, read_request
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, Prompt
-from rowmill.schemas.stored import digest
 
 
 @dataclass(frozen=True)

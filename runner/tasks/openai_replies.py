@@ -8,7 +8,7 @@ from rowmill.backends.model.text import Tokenizer
 from rowmill.runner.tasks.base import Cells
 from rowmill.runner.tasks.encode import shortened
 from rowmill.runner.tasks.openai_requests import CHAT, EMBEDDINGS, RESPONSES, BatchRequest
-from rowmill.schemas.stored import digest
+from rowmill.schemas.digests import digest
 
 Body = dict[str, Any]
 

@@ -14,9 +14,9 @@ from rowmill.runner.prompts.templates import Template
 from rowmill.runner.tasks import alternatives
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
 from rowmill.runner.tasks.passages import Scoring, document, given_tokens, pairs
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import digest
 
 
 def scoring_work(scoring: Scoring, model: ModelView, cells: Cells, *also_deciding: Any, top: int = 0) -> RowWork:

@@ -10,8 +10,8 @@ from rowmill.backends.types.results import Bundled
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task, require_tokenizer
 from rowmill.runner.tasks.entities import Tagged, by_first_token, entities_of
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
-from rowmill.schemas.stored import digest
 
 # Windows overlap by one part in so many.
 _OVERLAP = 4
