@@ -38,7 +38,10 @@ class Pool:
 
     def slabs(self, pages: np.ndarray, layer: int) -> np.ndarray:
         """Where a layer's shares of these pages lie."""
-        return pages * (self._page // (math.prod(self._heads[layer]) * BLOCK)) + self._layout.places[layer][1]
+        return pages * self.slabs_per_page(layer) + self._layout.places[layer][1]
+
+    def slabs_per_page(self, layer: int) -> int:
+        return self._page // (math.prod(self._heads[layer]) * BLOCK)
 
     def grow(self, blocks: int) -> None:
         if (pages := blocks * len(self._layout.groups)) > (used := len(self._arrays[0])):

@@ -31,6 +31,11 @@ _NO_BIAS, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 _NO_HEAD_NORM = Norm(_NO_ROWS, None, 0.0)
 
 
+@cache
+def _no_sinks(heads: int) -> np.ndarray:
+    return np.full(heads, -np.inf, np.float32)
+
+
 class CpuKernels:
     block_size = BLOCK
 
@@ -85,6 +90,10 @@ class CpuKernels:
         # Layers of one kind share these.
         self._angles = cache(lambda rotary: rowwise.rotary_table(rotary.angles(step.coordinates), rotary.scale))
         self._tiles = cache(partial(plan_tiles, step.offsets, step.tables.astype(np.int64), step.starts // BLOCK))
+        # In a page's first slab.
+        self._slots_in = cache(
+            lambda group, slabs: step.slots[group] // BLOCK * slabs * BLOCK + step.slots[group] % BLOCK
+        )
         return layers()
 
     def embed(self, tokens: CpuMatrix, positions: CpuMatrix | None, given: bool = True) -> np.ndarray:
@@ -124,14 +133,14 @@ class CpuKernels:
         step, attention, pool, group = self._step, self._attentions[layer], self._pool, self._places[layer][0]
         shape, norm, cached = attention.shape, attention.head_norm or _NO_HEAD_NORM, pool.of(layer)
         heads = qkv.reshape(len(qkv), -1, shape.head_size)
-        slots = pool.slabs(step.slots[group] // BLOCK, layer) * BLOCK + step.slots[group] % BLOCK
+        slots = self._slots_in(group, pool.slabs_per_page(layer)) + self._places[layer][1] * BLOCK
         rotate_and_store(heads, shape.heads, norm.weight, norm.epsilon, self._angles(attention.rotary), slots, *cached)
         if shape.growth:
             heads[:, : shape.heads] *= step.query_scales(*shape.growth)[:, None, None]
         tiles = self._tiles(shape.group)
         if only_outputs:
             tiles = tiles[np.unique(np.searchsorted(tiles[:, 1], step.outputs, side="right"))]
-        sinks = np.full(shape.heads, -np.inf, np.float32) if attention.sinks is None else attention.sinks
+        sinks = _no_sinks(shape.heads) if attention.sinks is None else attention.sinks
         return attend(
             heads, self._visible(*shape.reach), step.spans, tiles, pool.slabs(self._pages[group], layer),
             float(shape.scale), np.float32(shape.cap or 0), sinks, *cached,

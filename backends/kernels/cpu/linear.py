@@ -31,7 +31,8 @@ DEPTH = 768
 LOGIT_DEPTH = 64
 # These change speed only. A slab of weights stays in the first cache while all tiles of a block of rows pass over it.
 ROW_BLOCK = 16 * TILE_ROWS
-_SLAB = 4096 // PANEL
+# Narrow tiles do better without slabs: they take their weights from the second cache as fast as they use them.
+_SLAB = 4096 // PANEL if PANEL > LANES else DEPTH
 _SLABS_AHEAD = 2
 _ROW_BYTES = PANEL * FLOAT_BYTES
 # What a product does to the values that are where it goes.
@@ -173,7 +174,7 @@ def _multiply_panel(
         stop = min(start + _SLAB, start - start % chain + chain, inputs)
         right, ends = address_of(panel) + start * row_bytes, stop == inputs or stop % chain == 0
         # While the tiles reuse this slab, each fetches its share of a later one.
-        later = start + _SLABS_AHEAD * _SLAB
+        later = start + min(_SLABS_AHEAD * _SLAB, inputs)
         ahead = address_of(panel) + later * row_bytes if later < inputs else following + (later - inputs) * row_bytes
         depth, adds, begins = stop - start, ends and start >= chain, start % chain == 0
         for tile in range(tiles):
