@@ -23,13 +23,14 @@ demo: build/demo/.installed
 	build/demo/bin/rowmill show jobs/out/quickstart
 
 # A venv of its own, without the tools for development and without the JAX back end.
-WITHOUT_JAX := import tomllib; needed = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]; \
+WITHOUT_JAX := import tomllib; declared = tomllib.load(open("pyproject.toml", "rb")); \
+	needed = declared["build-system"]["requires"] + declared["project"]["dependencies"]; \
 	print(*(each for each in needed if not each.startswith("jax")), sep="\n")
 build/demo/.installed: pyproject.toml constraints-dev.txt
 	$(PYTHON) -m venv $(@D)
 	$(PYTHON) -c '$(WITHOUT_JAX)' > $(@D)/requirements.txt
 	$(@D)/bin/pip install --no-compile --constraint constraints-dev.txt --requirement $(@D)/requirements.txt
-	$(@D)/bin/pip install --quiet --no-deps --editable .
+	$(@D)/bin/pip install --quiet --no-deps --no-build-isolation --no-compile --editable .
 	touch $@
 
 test: $(INSTALLED)
