@@ -1,11 +1,7 @@
 """Rows run together must give what transformers gives for each row alone."""
 
 import pytest
-import torch
 
-from rowmill.backends.kernels.cpu.kernels import CpuKernels
-from rowmill.backends.kernels.reference.kernels import ReferenceKernels
-from rowmill.backends.torch import packed
 from rowmill.schemas import JobError
 from tests.support.agreement import (
     CONFIG_FEATURES,
@@ -26,6 +22,7 @@ from tests.support.models import (
     tokenizer_of,
     with_lora,
 )
+from tests.support.twin import use_torch_twin
 
 
 @pytest.mark.parametrize("batching", ["packed", "left_pad"])
@@ -41,7 +38,7 @@ def test_real_models(mill, model, batching):
 @pytest.mark.parametrize("family", DECODERS)
 def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path):
     if path == "twin":
-        monkeypatch.setattr(packed, CpuKernels.__name__, lambda int8: ReferenceKernels("cpu", torch.float32))
+        use_torch_twin(monkeypatch)
     model = zoo.folder(family)
     limits = {"batching": "left_pad"} if path == "left_pad" else {"max_batch_tokens": 24}
     run = run_rows(mill, model, **limits)

@@ -7,13 +7,12 @@ import torch
 from safetensors.torch import save_model
 from x_transformers import Decoder, TransformerWrapper, XLAutoregressiveWrapper
 
-from rowmill.backends.kernels.reference.kernels import ReferenceKernels
-from rowmill.backends.torch import packed
 from rowmill.backends.torch.segments import SegmentModel
 from rowmill.schemas import JobError
 from tests.support.models import load_reference
 from tests.support.segment_loops import greedy, key_value_loop, logprobs, mems_loop, reencoding_loop
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
+from tests.support.twin import use_torch_twin
 
 IDS = {"tokens_column": "ids"}
 SCORE = {"task": {"kind": "score"}, "sampling": {"logprobs": True}}
@@ -52,7 +51,7 @@ def test_pretrained_forms(mill, zoo, family, loop, sizes):
 @pytest.mark.parametrize(("family", "twin"), [("gpt_neox", False), ("qwen3", False), ("gpt_neox", True)])
 def test_partial_rotation_head_norms_and_the_torch_twin(mill, zoo, monkeypatch, family, twin):
     if twin:
-        monkeypatch.setattr(packed, "CpuKernels", lambda int8: ReferenceKernels("cpu", torch.float32))
+        use_torch_twin(monkeypatch)
     reference = partial(key_value_loop, load_reference(zoo.folder(family)), segment=8, memory=12, sinks=3)
     assert_follows(mill, reference, model={"uri": str(zoo.folder(family))}, xl_memory=window(8, 12, 3))
 
