@@ -1,6 +1,7 @@
 """Opens fsspec file systems the one way that is safe for a long job."""
 
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,8 @@ def file_version(filesystem: Any, info: dict[str, Any]) -> str:
         # A copy can restore the modification time, but not the change time.
         status = Path(info["name"]).stat()
         return digest(status.st_mtime_ns, status.st_ctime_ns)
+    if isinstance(created := info.get("created"), datetime):
+        info = info | {"created": created.timestamp()}  # As a listing of memory:// gives it.
     # Only the best field counts, without quotes: a listing and a lookup of one file differ in the others.
     found = next((info[name] for name in _VERSION_FIELDS if info.get(name)), None)
     return "" if found is None else digest(str(found).strip('"'))

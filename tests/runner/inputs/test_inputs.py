@@ -90,3 +90,12 @@ def test_input_model_and_output_on_another_file_system(mill, monkeypatch):
     job = mill.job(input={"uri": f"{root}/rows.jsonl"}, model={"uri": f"{root}/model"}, out=f"{root}/out")
     assert [run_job(job).rows_computed for _ in range(2)] == [3, 0]
     assert pq.read_table(pa.BufferReader(memory.cat_file(f"{root}/out/data/part-00000.parquet"))) == local.table
+
+
+@pytest.mark.parametrize("name", ["", "/*.jsonl", "/rows.jsonl"])
+def test_a_file_in_memory_has_one_version_however_it_is_found(mill, name):
+    memory, root = fsspec.filesystem("memory"), f"memory://{mill.folder.name}"
+    for text in ("a", "b"):
+        memory.pipe_file(f"{root}/in/rows.jsonl", f'{{"prompt": "{text}"}}'.encode())
+        job = mill.job(input={"uri": f"{root}/in{name}"}, out=f"{root}/out")
+        assert [run_job(job).rows_computed for _ in range(2)] == [1, 0]
