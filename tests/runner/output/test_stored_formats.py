@@ -108,3 +108,37 @@ def test_results_of_a_model_that_was_misread_are_not_served(misread):
         run_job(load_job(misread / "job.yaml", [*settings, f"output.uri={misread}/ending"]))
     elsewhere = [f"output.uri={misread}/new", f"output.reuse_from={misread}/ending"]
     assert run_job(load_job(misread / "job.yaml", settings + elsewhere)).rows_reused == 0
+
+
+@pytest.fixture
+def grid(mill):
+    """Three steps, in float32 and in int8. They were written to memory://, and here they are moved to a disk."""
+    old = shutil.copytree(STORED / "format-1-matrix-of-steps", mill.folder / "old")
+    return load_job(old / "job.yaml", [f"input.uri={old}/rows.jsonl", f"output.uri={old}/table"])
+
+
+def tables_of(grid):
+    steps = sorted(data.parent for data in Path(grid.whole.output.uri).glob("*/*/data"))
+    assert len(steps) == 6
+    return [read_output(step) for step in steps]
+
+
+def test_a_matrix_of_steps_opens_and_is_reused(grid, log):
+    before = tables_of(grid)
+    for command in (["verify", "--rows", "0"], ["status"], ["show"]):
+        assert main([*command, grid.whole.output.uri]) == 0
+    assert run_job(grid).workers == 0
+    assert tables_of(grid) == before
+
+
+def test_a_half_finished_matrix_of_steps_resumes_to_the_same_bits(grid):
+    before, table = tables_of(grid), Path(grid.whole.output.uri)
+    (int8,) = table.glob("int8-*")
+    for step in ("kept", "judge"):
+        shutil.rmtree(int8 / step)
+    for name in ("_SUCCESS", "draft/_SUCCESS", "draft/_rowmill/manifest.json", "draft/data/part-00001.parquet"):
+        (int8 / name).unlink()
+    (table / "_SUCCESS").unlink()
+    steps = run_job(grid).combinations[int8.name].steps
+    assert [step.rows_computed for step in steps.values()] == [1, 3, 3]
+    assert tables_of(grid) == before
