@@ -30,7 +30,9 @@ def loading_key(job: Job, sources: ModelSources, route: Route) -> str | None:
         return None
     switches = route.task.kind in DECODING and not route.server
     task = TaskSettings() if switches else route.task
-    return digest(sources.identity, job.hardware.executor, repr(replace(route, task=task, devices=route.devices[:1])))
+    # `samples` only says what to compile ahead: any replica can draw.
+    loaded = replace(route, task=task, devices=route.devices[:1], samples=False)
+    return digest(sources.identity, job.hardware.executor, repr(loaded))
 
 
 class Kept:
