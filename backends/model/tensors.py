@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors as NumPy arrays, one at a time."""
 
 import json
+import math
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,6 +14,12 @@ from safetensors import safe_open
 # Each tensor's name, and what reads it.
 Tensors = dict[str, Callable[[], np.ndarray]]
 _TRAVELS_AS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e8m0fnu": "uint8"}
+# NumPy's names of the types in a safetensors file.
+_STORED_TYPES = {
+    "BOOL": "bool", "BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}  # fmt: skip
 
 
 def bfloat16() -> Any:
@@ -40,23 +47,30 @@ def read_tensors(folder: Path, *names: str) -> Tensors:
 
 def _read_file(path: Path) -> Tensors:
     if path.suffix == ".safetensors":
-        with safe_open(path, "numpy") as file:
-            return {name: partial(_read_safetensor, path, name) for name in file.keys()}  # noqa: SIM118
+        return _read_header(path)
     import torch
 
     return tensors_of(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
 
 
-def _read_safetensor(path: Path, name: str) -> np.ndarray:
-    """The file is opened for each tensor: its mapped pages would otherwise stay beside our copy of them."""
-    with safe_open(path, "numpy") as file:
-        kind = file.get_slice(name).get_dtype()
-        if kind == "BF16":
-            bfloat16()  # safetensors asks NumPy for the type by its name.
-        if not kind.startswith("F8"):
-            return file.get_tensor(name)
-    with safe_open(path, "torch") as file:
-        return to_numpy(file.get_tensor(name))
+def _read_header(path: Path) -> Tensors:
+    """safetensors checks the file, and each tensor is then read from its offset.
+
+    A file that stayed open would keep its mapped pages beside our copy of them. Opening it for each tensor would parse
+    the header each time, which takes hours for a checkpoint that stores 25,000 experts one by one.
+    """
+    with safe_open(path, "numpy") as checked, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        return {name: partial(_read_safetensor, path, file.tell(), header[name]) for name in checked.keys()}  # noqa: SIM118
+
+
+def _read_safetensor(path: Path, data_start: int, entry: dict[str, Any]) -> np.ndarray:
+    if (kind := _STORED_TYPES.get(entry["dtype"])) is None:
+        raise ValueError(f"{path.name} has a tensor of the type {entry['dtype']}, which rowmill does not read")
+    if kind in _TRAVELS_AS:
+        bfloat16()  # NumPy learns the FP8 types with it.
+    shape, offset = entry["shape"], data_start + entry["data_offsets"][0]
+    return np.fromfile(path, _TRAVELS_AS.get(kind, kind), math.prod(shape), offset=offset).view(kind).reshape(shape)
 
 
 def tensors_of(state: Mapping[str, Any]) -> Tensors:

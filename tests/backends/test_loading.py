@@ -148,8 +148,9 @@ def test_weights_stream_without_a_full_copy_on_the_host(zoo, monkeypatch):
     folder, read = zoo.folder("llama", num_hidden_layers=8), tensors._read_safetensor
     alive, peaks = weakref.WeakValueDictionary(), []
 
-    def watched(path, name):
-        alive[name] = tensor = read(path, name)
+    def watched(*place):
+        tensor = read(*place)
+        alive[len(peaks)] = tensor.base  # It owns the memory, and lives as long as any view of it.
         peaks.append(sum(each.nbytes for each in alive.values()))
         return tensor
 
@@ -169,6 +170,21 @@ def test_a_decoders_packed_embeddings_equal_transformers_and_keep_their_bits(mil
     ]
     assert (runs[0].result.reproducibility, runs[0]["out_embedding"]) == ("row", runs[1]["out_embedding"])
     np.testing.assert_allclose(runs[0]["out_embedding"], mill.run(TINY_PROMPTS, task=task)["out_embedding"], atol=1e-4)
+
+
+def test_each_stored_type_is_read_without_parsing_the_header_again(tmp_path):
+    kinds = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e8m0fnu int64 int32 int16 int8 uint8 bool"
+    state = {kind: torch.tensor([[1, 2, 4], [64, 8, 1]]).to(getattr(torch, kind)) for kind in kinds.split()}
+    state |= {"scalar": torch.tensor(0.5), "empty": torch.ones(0, 3)}
+    save_file(state | {"other": torch.ones(1).to(torch.float8_e5m2)}, path := tmp_path / "model.safetensors")
+    found = tensors.read_tensors(tmp_path, path.name)
+    with path.open("r+b") as file:
+        file.write(bytes(16))
+    for name, expected in state.items():
+        tensor = tensors.to_torch(found[name]())
+        assert (tensor.dtype, tensor.shape, tensor.tolist()) == (expected.dtype, expected.shape, expected.tolist())
+    with pytest.raises(ValueError, match="the type F8_E5M2"):
+        found["other"]()
 
 
 def test_only_a_process_that_reads_bfloat16_loads_that_type(tmp_path):
