@@ -148,7 +148,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         frozenset([eos] if isinstance(eos, int) else eos or ()),
         threshold,
         "it brings its own code" if custom else _why_unpackable(config, family),
-        estimate_parameters(text),
+        estimate_parameters(config),
         getattr(text, "bos_token_id", None),
         bool(rotary) or config.model_type == "gptj",
         family=family,

@@ -1,9 +1,31 @@
 """Counts a transformer's parameters from its config, closely enough to bound `auto` settings."""
 
+import math
 from typing import Any
+
+from rowmill.backends.model.decoders.architectures import obstacle, read_architecture
+from rowmill.backends.model.decoders.shapes import OUTER_ROLES, Architecture
 
 
 def estimate_parameters(config: Any) -> int:
+    """Of a multimodal model, those of its text model."""
+    text = config.get_text_config()
+    # The model around a text model has the head, and so decides whether that is tied.
+    is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
+    return (
+        _by_usual_keys(text, is_tied) if obstacle(config, "torch") else _by_shapes(read_architecture(config), is_tied)
+    )
+
+
+def _by_shapes(architecture: Architecture, is_tied: bool) -> int:
+    """Exact, but for the biases."""
+    modules: list[tuple[str, int | None]] = [(role, None) for role in architecture.roles if role in OUTER_ROLES]
+    modules += [] if is_tied else [("head", None)]
+    modules += [(role, layer) for layer in range(len(architecture.layers)) for role in architecture.roles_in(layer)]
+    return sum(math.prod(architecture.shape_of(*module)) for module in modules)
+
+
+def _by_usual_keys(config: Any, is_tied: bool) -> int:
     config = config.per_layer_config[0] if config.is_heterogeneous else config
 
     def setting(*keys: str) -> int:
@@ -22,5 +44,5 @@ def estimate_parameters(config: Any) -> int:
         dense = setting("first_k_dense_replace") + len(getattr(config, "mlp_only_layers", None) or ())
         sparse = (depth - dense) // (setting("decoder_sparse_step", "interleave_moe_layer_step") or 1)
         mlps += sparse * unit * (experts * expert + shared - inner)
-    tables = 1 if getattr(config, "tie_word_embeddings", False) else 2
+    tables = 1 if is_tied else 2
     return depth * attention + mlps + tables * width * config.vocab_size
