@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import transformers
 
+from rowmill.backends.model.decoders.table import WRAPPERS
 from rowmill.backends.model.decoders.weights import stored_tensors
 from rowmill.backends.model.facts import ModelFacts, load_error
 from rowmill.backends.model.processor import Processor
@@ -97,8 +98,11 @@ def _load(files: ModelFiles, facts: ModelFacts, route: Route) -> Any:
     names = [name for name in stored_tensors(files.weights, config) if not any(part in name for part in _TEXT_MODELS)]
     if any("vis" in name and name.endswith((".weight_scale", ".weight_scale_inv")) for name in names):
         raise JobError("model.uri: its vision tower is quantised, which rowmill does not read. Use another checkpoint.")
+    # Where modules have been renamed, only the class with the head finds the tower under both names.
+    is_renamed = bool(WRAPPERS[config.model_type].old_names)
+    auto_class = transformers.AutoModelForImageTextToText if is_renamed else transformers.AutoModel
     try:
-        model, report = transformers.AutoModel.from_pretrained(
+        model, report = auto_class.from_pretrained(
             files.weights, config=config, dtype=getattr(torch, route.dtype), output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):
@@ -107,4 +111,4 @@ def _load(files: ModelFiles, facts: ModelFacts, route: Route) -> Any:
         raise
     except Exception as error:
         raise load_error("its vision tower", error) from None
-    return model.eval()
+    return model.base_model.eval()

@@ -49,7 +49,7 @@ def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path)
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    CONFIG_FEATURES,
+    [*CONFIG_FEATURES, ("qwen3_next", {"mlp_only_layers": [], "decoder_sparse_step": 3})],
     ids=str,
 )
 def test_packed_config_features(mill, zoo, family, changes):

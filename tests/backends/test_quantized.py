@@ -10,7 +10,9 @@ from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run
 from tests.support.quantized import block_scaled, compressed, in_mxfp4
 
 
-@pytest.mark.parametrize(("family", "block"), [("qwen3", (128, 128)), ("qwen3", (16, 32)), ("qwen3_moe", (128, 128))])
+@pytest.mark.parametrize(
+    ("family", "block"), [("qwen3", (16, 32)), *((each, (128, 128)) for each in ("qwen3", "qwen3_moe", "qwen3_next"))]
+)
 def test_block_scaled_fp8_is_widened(mill, family, block):
     folder = block_scaled(mill.folder / "model", family, block)
     assert_matches(run_rows(mill, folder, batching="packed"), reference(folder, TINY_PROMPTS), 1e-4)

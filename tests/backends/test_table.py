@@ -72,6 +72,7 @@ def test_a_key_that_no_code_reads_does_not_matter():
     [
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "Mamba layers"),
         ("granitemoehybrid", {"num_local_experts": 4}, "experts"),
+        ("qwen2_5_vl_text", {"rope_parameters": {"mrope_section": [2, 2, 1]}}, "mrope_section has 5 frequencies"),
         ("llama", {"is_causal": False}, "both ways"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("llama", {"per_layer_config": {1: {"intermediate_size": 8}}}, "per_layer_config.intermediate_size"),

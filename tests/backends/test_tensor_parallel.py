@@ -22,7 +22,7 @@ def no_process_is_left():
     assert not [each for each in psutil.Process().children() if "rowmill.backends.torch.follower" in each.cmdline()]
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "olmo3", "gemma4_text", "gpt_oss", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("family", ["gpt_neox", "olmo3", "gemma4_text", "gpt_oss", "qwen3_next"])
 def test_it_gives_transformers_results(mill, zoo, family):
     run = run_rows(mill, zoo.folder(family), **SPLIT)
     assert_matches(run, reference(zoo.folder(family), TINY_PROMPTS), 1e-4)

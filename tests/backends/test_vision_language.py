@@ -58,7 +58,7 @@ def test_rows_with_no_one_or_two_images(run, zoo, family, batching):
     assert_matches(found, expected_of(saved_model(zoo.root, family)), 1e-4)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"])
 def test_the_same_bits_and_one_encoding_of_each_image(run, monkeypatch, family):
     encoded, encode = [], Tower._encode
     monkeypatch.setattr(Tower, "_encode", lambda self, pixels: encoded.append(1) or encode(self, pixels))

@@ -63,6 +63,17 @@ _SHAPES = {
     "qwen3_5_text": _HYBRID | {"intermediate_size": 100},
     "qwen3_5_moe_text": _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 56},
     "qwen3_moe": _LLAMA | _EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
+    "qwen3_next": _HYBRID | _EXPERTS | {
+        "shared_expert_intermediate_size": 56, "intermediate_size": 100, "mlp_only_layers": [1],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    },
+    "qwen2_5_vl_text": _LLAMA | {
+        "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 3, 2]},
+    },
+    "qwen3_vl_moe_text": _LLAMA | _EXPERTS | {
+        "num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 12, "rope_parameters": _AXES,
+    },
     "qwen3_vl_text": _LLAMA | {"head_dim": 12, "rope_parameters": _AXES},
     "smollm3": _LLAMA | {
         "pad_token_id": EOS, "no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 20,
@@ -73,7 +84,7 @@ _SHAPES = {
     "bart": {"d_model": 48, "decoder_layers": 2, "encoder_layers": 2, "forced_eos_token_id": None},
 }  # fmt: skip
 # No class has these as a causal model of their own.
-_INNER = {"qwen3_vl_text"}
+_INNER = {"qwen2_5_vl_text", "qwen3_vl_moe_text", "qwen3_vl_text"}
 DECODERS = [family for family in model_types("torch") if family not in _INNER]
 
 

@@ -10,6 +10,15 @@ from tests.support.texts import byte_level_tokenizer
 
 # A row of weights has several blocks.
 _SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+_OWN_SIZES = {
+    "qwen3_moe": {"moe_intermediate_size": 128},
+    # A block of outputs spans a key head's queries, its keys and some of its values.
+    "qwen3_next": {
+        "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "linear_key_head_dim": 32,
+        "linear_value_head_dim": 64,
+    },
+}  # fmt: skip
+BLOCK_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
 def _save(model, folder, edit=None, quantization=None):
@@ -23,20 +32,25 @@ def _save(model, folder, edit=None, quantization=None):
     return folder
 
 
+def in_blocks(weight, block=(128, 128)):
+    """The FP8 values, a scale for each block of the last two axes, and the weight that those stand for."""
+    tiles = weight.unflatten(-1, (-1, block[1])).unflatten(-3, (-1, block[0]))
+    scales = tiles.abs().amax((-3, -1), keepdim=True) / 448
+    scales *= 1 + torch.rand_like(scales)
+    values = (tiles / scales).to(torch.float8_e4m3fn)
+    rounded = (values.float() * scales).reshape(weight.shape)
+    return values.reshape(weight.shape).contiguous(), scales[..., 0, :, 0].contiguous(), rounded
+
+
 def block_scaled(folder, family, block=(128, 128)):
     """As Qwen's and DeepSeek's FP8 checkpoints are."""
 
     def edit(state):
-        for name in [name for name in state if name.endswith("_proj.weight")]:
-            tiles = state[name].unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
-            scales = tiles.abs().amax((1, 3), keepdim=True) / 448
-            scales *= 1 + torch.rand_like(scales)
-            state[name] = (tiles / scales).to(torch.float8_e4m3fn).reshape(state[name].shape)
-            state[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+        for name in [name for name in state if name.endswith(("_proj.weight", "_proj_qkvz.weight"))]:
+            state[name], state[f"{name}_scale_inv"], _ = in_blocks(state[name], block)
 
-    model = random_model(family, **_SIZES | ({"moe_intermediate_size": 128} if "moe" in family else {}))
-    settings = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": block}
-    return _save(model, folder, edit, settings)
+    model = random_model(family, **_SIZES | _OWN_SIZES.get(family, {}))
+    return _save(model, folder, edit, BLOCK_FP8 | {"weight_block_size": block})
 
 
 def compressed(root, scheme):

@@ -19,6 +19,8 @@ _TOWER = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "n
 _TOWER |= {"image_size": 32, "patch_size": 4}
 _QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "patch_size": 4}
 _QWEN_TOWER |= {"out_hidden_size": 48, "num_position_embeddings": 16}
+# A window is 2 x 2 of the image's tokens, so that each picture has several, and some are cut off.
+_WINDOWED_TOWER = _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]}
 _QWEN = {"video_token_id": VIDEO, "vision_start_token_id": START, "vision_end_token_id": END}
 _QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "min_pixels": 64, "max_pixels": 2048}
 _SQUARE = {"size": {"height": 32, "width": 32}}
@@ -49,7 +51,12 @@ _MODELS = {
     "gemma4": ("gemma4_text", {}),
     "gemma4_unified": ("gemma4_unified_text", {}),
 }  # fmt: skip
-_MODELS |= {"smolvlm": _MODELS["idefics3"], "qwen3_5_moe": ("qwen3_5_moe_text", *_MODELS["qwen3_5"][1:])}
+_MODELS |= {
+    "smolvlm": _MODELS["idefics3"],
+    "qwen2_5_vl": ("qwen2_5_vl_text", _QWEN | {"vision_config": _WINDOWED_TOWER}, *_MODELS["qwen3_vl"][2:]),
+    "qwen3_5_moe": ("qwen3_5_moe_text", *_MODELS["qwen3_5"][1:]),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", *_MODELS["qwen3_vl"][1:]),
+}
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{% if p.type == 'image' %}IMAGE{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}"
@@ -68,9 +75,10 @@ ROWS = [
 
 
 @cache
-def saved_model(root, family):
+def saved_model(root, family, **changes):
+    """Shared between tests: copy it before changing it. The changes are to its text model's settings."""
     text, settings, *processing = _MODELS[family]
-    folder, size = root / family, {"vocab_size": VOCABULARY + 8}
+    folder, size = root / "-".join([family, *map(str, changes.items())]), {"vocab_size": VOCABULARY + 8} | changes
     size |= {"vocab_size_per_layer_input": VOCABULARY + 8} if text == "gemma4_text" else {}
     text_config = settings_of(text, model_type=text, **size)
     torch.manual_seed(0)

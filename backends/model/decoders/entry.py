@@ -14,7 +14,7 @@ class Layout:
     # By role; within a layer, relative to it. Roles with one name are parts of one matrix, in this order.
     names: dict[str, str]
     layers: str = "layers"
-    # Such an attention matrix has all parts of one head together.
+    # Such a mixer's matrix has all parts of one head together; in a recurrent layer, those of one key head.
     by_head: bool = False
     # The layers' matrices are [inputs, outputs].
     transposed: bool = False
@@ -22,6 +22,8 @@ class Layout:
     interleaved_rotary: bool = False
     # The experts' matrices are [inputs, outputs], and their gates alternate with what they multiply.
     interleaved_experts: bool = False
+    # The experts' matrices may be [inputs, outputs] or [outputs, inputs], and only their shapes tell which.
+    experts_either_way: bool = False
     # A norm multiplies by one more than its weight.
     offset_norms: bool = False
     # Other spellings within the tensors' names, and ours.
@@ -67,3 +69,5 @@ class Wrapper:
     deep_images: bool = False
     # Fields of the `Architecture` in which it departs from its text model.
     model: Changes = field(default_factory=dict)
+    # Patterns of the names that its modules once had in transformers, which older adapters keep, and today's names.
+    old_names: dict[str, str] = field(default_factory=dict)

@@ -1,5 +1,6 @@
 """The frequencies of rotary positions, with the very bits that transformers' models have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,13 @@ import numpy as np
 
 _DEFAULT_BASE = 10_000.0
 # How many frequencies follow an image's time, height and width, where the config does not say.
-_SECTIONS = {"qwen3_vl_text": (24, 20, 20), "qwen3_5_text": (11, 11, 10), "qwen3_5_moe_text": (11, 11, 10)}
+_SECTIONS = {
+    "qwen2_5_vl_text": (16, 24, 24),
+    **dict.fromkeys(["qwen3_vl_text", "qwen3_vl_moe_text"], (24, 20, 20)),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], (11, 11, 10)),
+}
+# In these, one section follows another. In the others, the frequencies take the three axes in turn.
+_CONSECUTIVE_SECTIONS = ("qwen2_5_vl_text",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +44,19 @@ class Rotary:
         return -shifts[:, None].astype(np.float32) * self.frequencies
 
 
+def mrope_sections(config: Any) -> Sequence[int]:
+    return config.rope_parameters.get("mrope_section", _SECTIONS[config.model_type])
+
+
+def _axes(config: Any, frequencies: int) -> np.ndarray | None:
+    if config.model_type not in _SECTIONS:
+        return None
+    sections, index = mrope_sections(config), np.arange(frequencies)
+    if config.model_type in _CONSECUTIVE_SECTIONS:
+        return np.repeat(np.arange(len(sections)) % 3, sections)
+    return np.where(index // 3 < np.take(sections, index % 3), index % 3, 0)
+
+
 def rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rotary:
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -44,10 +64,7 @@ def rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rotary:
     if not rotated:
         return Rotary(np.zeros(0, np.float32))
     settings = config.rope_parameters if hasattr(type(config), "rope_parameters") else {}
-    settings, axes = settings[layer_type] if layer_type else settings, None
-    if config.model_type in _SECTIONS:
-        sections, index = settings.get("mrope_section", _SECTIONS[config.model_type]), np.arange(rotated // 2)
-        axes = np.where(index // 3 < np.take(sections, index % 3), index % 3, 0)
+    settings, axes = settings[layer_type] if layer_type else settings, _axes(config, rotated // 2)
     if (kind := settings.get("rope_type", "default")) == "default":
         # transformers has no shared function for this type. NumPy's power would differ in a last bit.
         exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated

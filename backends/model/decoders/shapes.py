@@ -18,6 +18,7 @@ _EXPERT_ROLES = (
     "router", "experts_in", "experts_out", "router_norm", "expert_scales", "experts_norm", "experts_post_norm",
     "dense_post_norm",
 )  # fmt: skip
+_SHARED_ROLES = ("shared_router", "shared_gate", "shared_up", "shared_down")
 _LAYER_INPUT_ROLES = ("layer_embedding", "layer_projection", "layer_gate", "layer_out", "layer_post_norm")
 
 
@@ -73,9 +74,13 @@ class RecurrentShape:
     taps: int
 
     @property
+    def sections(self) -> list[int]:
+        """The channels of all query heads, then of all key heads, then of all value heads."""
+        return [*[self.key_heads * self.key_size] * 2, self.value_heads * self.value_size]
+
+    @property
     def channels(self) -> int:
-        """All query heads, then all key heads, then all value heads."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+        return sum(self.sections)
 
     @property
     def state_values(self) -> int:
@@ -150,10 +155,18 @@ class Architecture:
         for roles, present in (
             (MLP, own.mlp_width),
             (_EXPERT_ROLES, own.experts),
+            (_SHARED_ROLES, own.shared),
             (_LAYER_INPUT_ROLES, self.layer_input),
         ):
             absent.update(() if present else roles)
         return [role for role in self.roles if role not in absent]
+
+    def sections_of(self, role: str, layer: int) -> list[int]:
+        """The lengths of the runs among a role's outputs that each pass once over all heads or the inner width."""
+        mixer, shape = self.layers[layer].mixer, self.shape_of(role, layer)
+        if role in ("recurrent_in", "convolution") and isinstance(mixer, RecurrentShape):
+            return mixer.sections
+        return [shape[1] // 2] * 2 if role == "experts_in" else [shape[0]]
 
     def shape_of(self, role: str, layer: int | None) -> tuple[int, ...]:
         """Of a role's weight. A matrix is [outputs, inputs], and the experts' have the expert as a first axis."""

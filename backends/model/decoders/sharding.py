@@ -63,11 +63,7 @@ class ShardedWeights:
             return module
         if role in _SUMMED:
             return self._some_inputs(module, shape[-1])
-        axis = int(role == "experts_in")
-        sections = [module.weight.shape[axis] // (1 + axis)] * (1 + axis)
-        mixer = self._whole.architecture.layers[layer or 0].mixer
-        if role in ("recurrent_in", "convolution") and isinstance(mixer, RecurrentShape):
-            sections = [*[mixer.key_heads * mixer.key_size] * 2, mixer.value_heads * mixer.value_size]
+        axis, sections = int(role == "experts_in"), self._whole.architecture.sections_of(role, layer or 0)
         # Fewer than the devices, where KV heads are copied.
         pieces = module.weight.shape[axis] // shape[axis]
         outputs = np.split(np.arange(sum(sections)), np.cumsum(sections[:-1], dtype=int))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from rowmill.backends.model.decoders.entry import Changes, Entry, Layout, Wrapper
+from rowmill.backends.model.decoders.rotary import mrope_sections
 from rowmill.backends.model.decoders.shapes import ATTENTION, MLP, QKV, ExpertShape, RecurrentShape
 
 _NORMS = ("attention_norm", "mlp_norm", "final_norm")
@@ -33,6 +34,10 @@ _QWEN3_5 = _QWEN3.but({
     "decay_scale": "linear_attn.A_log", "decay_bias": "linear_attn.dt_bias", "recurrent_norm": "linear_attn.norm",
     "recurrent_gate": "linear_attn.in_proj_z", "recurrent_out": "linear_attn.out_proj",
 }, by_head=True, offset_norms=True)  # fmt: skip
+_QWEN3_5_MOE = _QWEN3_5.but(_EXPERTS | {
+    "shared_router": "mlp.shared_expert_gate", "shared_gate": "mlp.shared_expert.gate_proj",
+    "shared_up": "mlp.shared_expert.up_proj", "shared_down": "mlp.shared_expert.down_proj",
+})  # fmt: skip
 
 
 def _attention_biases(config: Any) -> tuple[str, ...]:
@@ -111,11 +116,27 @@ def _only_experts(config: Any, width: int, **changes: Any) -> Changes:
     return {"mlp_width": 0, "experts": ExpertShape(config.num_experts, config.num_experts_per_tok, width, **changes)}
 
 
-def _qwen3_moe_layer(config: Any, layer: int) -> Changes:
-    weighting = "chosen" if config.norm_topk_prob else "all"
-    sparse = _only_experts(config, config.moe_intermediate_size, weighting=weighting)
+def _qwen2_5_vl_attention(config: Any, layer: int) -> Changes:
+    window = _typed_window(config, layer)
+    return window if config.use_sliding_window else {}
+
+
+def _qwen2_5_vl_obstacle(config: Any) -> str | None:
+    covered, frequencies = sum(mrope_sections(config)), config.head_size // 2
+    return None if covered == frequencies else f"its mrope_section has {covered} frequencies, and a head {frequencies}"
+
+
+def _unless_dense(config: Any, layer: int, sparse: Changes) -> Changes:
     is_dense = [layer in config.mlp_only_layers, (layer + 1) % config.decoder_sparse_step, not config.num_experts]
     return {} if any(is_dense) else sparse
+
+
+def _qwen3_experts(config: Any) -> Changes:
+    return _only_experts(config, config.moe_intermediate_size, weighting="chosen" if config.norm_topk_prob else "all")
+
+
+def _shared_expert(config: Any) -> Changes:
+    return {"shared": ExpertShape(1, 1, config.shared_expert_intermediate_size, "sigmoid")}
 
 
 def _qwen3_5_layer(config: Any, layer: int) -> Changes:
@@ -125,8 +146,11 @@ def _qwen3_5_layer(config: Any, layer: int) -> Changes:
 
 
 def _qwen3_5_moe_layer(config: Any, layer: int) -> Changes:
-    shared = ExpertShape(1, 1, config.shared_expert_intermediate_size, "sigmoid")
-    return _qwen3_5_layer(config, layer) | _only_experts(config, config.moe_intermediate_size) | {"shared": shared}
+    return _qwen3_5_layer(config, layer) | _only_experts(config, config.moe_intermediate_size) | _shared_expert(config)
+
+
+def _qwen3_next_layer(config: Any, layer: int) -> Changes:
+    return _qwen3_5_layer(config, layer) | _unless_dense(config, layer, _qwen3_experts(config) | _shared_expert(config))
 
 
 def _qwen3_5_obstacle(config: Any) -> str | None:
@@ -257,19 +281,31 @@ TABLE = {
         rotary_types=("longrope",),
     ),
     "qwen2": Entry("Qwen2, Qwen2.5", _LLAMA, biases=lambda config: QKV, attention=_typed_window),
+    "qwen2_5_vl_text": Entry(
+        "Qwen2.5-VL", _LLAMA, biases=lambda config: QKV, attention=_qwen2_5_vl_attention, obstacle=_qwen2_5_vl_obstacle
+    ),
     "qwen3": Entry("Qwen3", _QWEN3, _attention_biases, attention=_typed_window),
     "qwen3_5_moe_text": replace(
-        _QWEN3_5_ENTRY,
-        title="Qwen3.5 with experts",
-        layout=_QWEN3_5.but(_EXPERTS | {
-            "shared_router": "mlp.shared_expert_gate", "shared_gate": "mlp.shared_expert.gate_proj",
-            "shared_up": "mlp.shared_expert.up_proj", "shared_down": "mlp.shared_expert.down_proj",
-        }),
-        layer=_qwen3_5_moe_layer,
+        _QWEN3_5_ENTRY, title="Qwen3.5 with experts", layout=_QWEN3_5_MOE, layer=_qwen3_5_moe_layer
     ),
     "qwen3_5_text": _QWEN3_5_ENTRY,
     "qwen3_moe": Entry(
-        "Qwen3 with experts", _QWEN3.but(_EXPERTS), _attention_biases, attention=_one_window, layer=_qwen3_moe_layer,
+        "Qwen3 with experts", _QWEN3.but(_EXPERTS), _attention_biases, attention=_one_window,
+        layer=lambda config, layer: _unless_dense(config, layer, _qwen3_experts(config)), backends=_TORCH,
+    ),
+    "qwen3_next": replace(
+        _QWEN3_5_ENTRY,
+        title="Qwen3-Next",
+        layout=_QWEN3_5_MOE.but({
+            **dict.fromkeys(["recurrent_in", "recurrent_gate"], "linear_attn.in_proj_qkvz"),
+            **dict.fromkeys(["write_rate", "decay_rate"], "linear_attn.in_proj_ba"),
+        }),
+        layer=_qwen3_next_layer,
+    ),
+    "qwen3_vl_moe_text": Entry(
+        "Qwen3-VL with experts", _QWEN3.but(_EXPERTS, experts_either_way=True), _attention_biases,
+        # Its published configs have norm_topk_prob, but transformers weights the chosen experts alone regardless.
+        layer=lambda config, layer: _unless_dense(config, layer, _only_experts(config, config.moe_intermediate_size)),
         backends=_TORCH,
     ),
     "qwen3_vl_text": Entry("Qwen3-VL", _QWEN3, _attention_biases),
@@ -291,8 +327,14 @@ WRAPPERS = {
     "idefics3": Wrapper("SmolVLM, Idefics3", images=True),
     "llava": Wrapper("LLaVA"),
     "mistral3": Wrapper("Ministral 3, Mistral Small 3"),
+    "qwen2_5_vl": Wrapper(
+        "Qwen2.5-VL",
+        images=True,
+        old_names={r"^visual\.": "model.visual.", r"^model\.(?=(layers|embed_tokens|norm)\.)": "model.language_model."},
+    ),
     "qwen3_5": Wrapper("Qwen3.5", images=True),
     "qwen3_5_moe": Wrapper("Qwen3.5 with experts", images=True),
     "qwen3_vl": Wrapper("Qwen3-VL", images=True, deep_images=True),
+    "qwen3_vl_moe": Wrapper("Qwen3-VL with experts", images=True, deep_images=True),
     "smolvlm": Wrapper("SmolVLM2", images=True),
 }

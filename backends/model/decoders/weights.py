@@ -1,6 +1,7 @@
 """The one loader: a checkpoint's modules by role, one at a time, so that no device needs a full copy on the host."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +15,7 @@ from rowmill.backends.model.decoders import quantized
 from rowmill.backends.model.decoders.architectures import decoder_config, read_architecture
 from rowmill.backends.model.decoders.quantized import Module, joined, outputs_of, widened
 from rowmill.backends.model.decoders.rotary import Rotary, rotary_of
-from rowmill.backends.model.decoders.shapes import QKV, Architecture, AttentionShape
+from rowmill.backends.model.decoders.shapes import MLP, OUTER_ROLES, Architecture, AttentionShape
 from rowmill.backends.model.decoders.table import TABLE
 from rowmill.backends.model.facts import is_slim, load_error
 from rowmill.backends.model.lora import Lora, adapter_error
@@ -123,14 +124,16 @@ class Checkpoint:
 
     def _renamed(self, tensors: Tensors) -> Tensors:
         """Those of the text model alone."""
-        found = {}
+        layout, found = self._layout, {}
+        # Old checkpoints of a multimodal model have these beside the tower, under no name of the text model's own.
+        own = tuple(f"{name}." for name in (layout.layers, *filter(None, map(layout.names.get, OUTER_ROLES))))
         for stored, read in tensors.items():
             name, in_text_model = _TEXT_MODEL.subn("", stored)
             if not in_text_model:
                 name = _PREFIX.sub("", stored)
-                if self._is_wrapped and not name.startswith(f"{self._layout.layers}."):
+                if self._is_wrapped and not name.startswith(own):
                     continue
-            for theirs, ours in self._layout.spellings.items():
+            for theirs, ours in layout.spellings.items():
                 name = name.replace(theirs, ours)
             found[name] = read
         return found
@@ -153,14 +156,15 @@ class Checkpoint:
             return {(role, layer): self._read(name, shape, role in architecture.biases)}
         mixer, roles = architecture.layers[layer].mixer, architecture.roles_in(layer)
         kin = [each for each in roles if self._name(each, layer) == name]
-        sizes = [architecture.shape_of(each, layer)[0] for each in kin]
-        module = self._read(name, (sum(sizes), *shape[1:]), role in architecture.biases, self._layout.transposed)
+        sections = [(each, size) for each in kin for size in architecture.sections_of(each, layer)]
+        outputs = sum(size for _, size in sections)
+        module = self._read(name, (outputs, *shape[1:]), role in architecture.biases, self._layout.transposed)
         if len(kin) == 1:
             also = ["value"] if role == "key" and getattr(mixer, "value_is_key", False) else []
             return {(each, layer): module for each in (role, *also)}
-        runs = mixer.heads if isinstance(mixer, AttentionShape) and self._layout.by_head and kin[0] in QKV else 1
-        parts = np.split(np.arange(sum(sizes)).reshape(runs, -1), np.cumsum(sizes[:-1]) // runs, axis=1)
-        return {(each, layer): outputs_of(module, part.ravel()) for each, part in zip(kin, parts, strict=True)}
+        heads = mixer.heads if isinstance(mixer, AttentionShape) else mixer.key_heads
+        places = _places(sections, heads if self._layout.by_head and role not in MLP else 1)
+        return {(each, layer): outputs_of(module, own) for each, own in places.items()}
 
     def _experts(self, role: str, layer: int | None) -> Module:
         """Stored one by one, or all in one tensor."""
@@ -181,10 +185,22 @@ class Checkpoint:
         elif interleaved:
             module = Module(widened(self._take(name, (shape[0], shape[2], shape[1])), self.dtype).weight.swapaxes(1, 2))
         else:
-            module = self._take(name, shape)
+            module = self._take(name, shape, transposed=self._has_transposed_experts)
         if role in self.architecture.biases:
             module = module._replace(bias=self._take(f"{name}_bias", shape[:2]).weight.astype(self.dtype))
         return outputs_of(module, np.r_[0 : shape[1] : 2, 1 : shape[1] : 2], 1) if interleaved and parts[1:] else module
+
+    @cached_property
+    def _has_transposed_experts(self) -> bool:
+        """Whether the tensors that hold all experts are [experts, inputs, outputs]. Ask before taking the first."""
+        if not self._layout.experts_either_way:
+            return False
+        layer = next(index for index, each in enumerate(self.architecture.layers) if each.experts)
+        # [2 * inner, width] and [width, inner] are never both square, so one of them tells for the other too.
+        shapes = {role: self.architecture.shape_of(role, layer) for role in _EXPERT_PARTS}
+        role = "experts_in" if shapes["experts_out"][1] == shapes["experts_out"][2] else "experts_out"
+        read = self._tensors.get(f"{self._name(role, layer)}.{_EXPERT_PARTS[role][0]}")
+        return read is not None and read().shape == _swapped(shapes[role])
 
     def _read(self, name: str, shape: tuple[int, ...], biased: bool = False, transposed: bool = False) -> Module:
         module = self._take(f"{name}.weight", shape[::-1] if transposed else shape)
@@ -200,17 +216,21 @@ class Checkpoint:
             return module
         return module._replace(bias=self._take(f"{name}.bias", shape[:1]).weight.astype(self.dtype, copy=False))
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> Module:
-        """In the type in which it is stored."""
+    def _take(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> Module:
+        """In the type in which it is stored. If `transposed`, its last two axes are swapped there, as its scales'."""
         if name not in self._tensors:
             raise ValueError(f"the checkpoint lacks {name}")
-        if (tensor := self._tensors.pop(name)()).shape != shape:
+        tensor, shape = self._tensors.pop(name)(), _swapped(shape) if transposed else shape
+        if tensor.shape != shape:
             raise ValueError(f"its {name} has the shape {tensor.shape}, and by its config {shape}")
+        tensor = tensor.swapaxes(-2, -1) if transposed else tensor
         if not tensor.dtype.name.startswith("float8"):
             return Module(tensor)
         if not (found := [name + ending for ending in _SCALE_ENDINGS if name + ending in self._tensors]):
             raise ValueError(f"its {name} is in FP8, and has no scales")
-        return quantized.scaled(tensor, self._tensors.pop(found[0])(), self._block)
+        scales = self._tensors.pop(found[0])()
+        scales = scales.swapaxes(-2, -1) if transposed and scales.ndim == tensor.ndim else scales
+        return quantized.scaled(tensor, scales, self._block)
 
 
 def stored_tensors(folder: str, config: Any) -> Tensors:
@@ -219,6 +239,19 @@ def stored_tensors(folder: str, config: Any) -> Tensors:
         if is_slim(path):
             return read_slim(path, config.num_hidden_layers)
         return read_tensors(path, *([Path(own).name] if own else _FILES))
+
+
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
+def _places(sections: list[tuple[str, int]], runs: int) -> dict[str, np.ndarray]:
+    """Each role's outputs in a matrix of equal runs, each of which has its share of every (role, size) in turn."""
+    ends, found = np.cumsum([size for _, size in sections]), defaultdict(list)
+    parts = np.split(np.arange(ends[-1]).reshape(runs, -1), ends[:-1] // runs, axis=1)
+    for (role, _), part in zip(sections, parts, strict=True):
+        found[role].append(part.ravel())
+    return {role: np.concatenate(own) for role, own in found.items()}
 
 
 def _rotating_halves(module: Module, shape: AttentionShape) -> Module:
