@@ -1,5 +1,6 @@
 """Loads a transformers model, with its adapter merged in."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,14 @@ from typing import Any
 import torch
 import transformers
 
+from rowmill.backends.model.decoders.architectures import entry_of, obstacle
+from rowmill.backends.model.decoders.quantized import read_quantization
+from rowmill.backends.model.decoders.table import WRAPPERS
+from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import is_slim, load_error
 from rowmill.backends.model.families import Family, sees_images
 from rowmill.backends.model.lora import Lora, adapter_error
+from rowmill.backends.model.tensors import to_torch
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
@@ -22,6 +28,8 @@ _AUTO_CLASSES = {
     "masked": "AutoModelForMaskedLM",
     "image classifier": "AutoModelForImageClassification",
 }
+_FUSED_EXPERTS = re.compile(r"layers\.(\d+)\.mlp\.experts\.(gate_up_proj|down_proj)$")
+_EXPERT_ROLES = {"gate_up_proj": "experts_in", "down_proj": "experts_out"}
 
 
 def refuse_slim(files: ModelFiles) -> None:
@@ -63,14 +71,33 @@ def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, image
             f"model.uri: the checkpoint lacks {len(missing)} weights that {task} needs, such as {missing[0]}; "
             "they would be random. Choose a model that was saved with its head, or task.kind embed."
         )
+    if (entry := entry_of(config)) and entry.layout.experts_either_way and not obstacle(config, "torch"):
+        _reread_experts(model, Checkpoint.open(files.weights, config, dtype, None), config)
     if task == "embed" and model.config.is_encoder_decoder:
         model = model.get_encoder()
     return (_merge_adapter(model, files.adapter) if files.adapter else model).eval()
 
 
+@torch.no_grad()
+def _reread_experts(model: Any, checkpoint: Checkpoint, config: Any) -> None:
+    """Replaces the experts' tensors that transformers misreads where they are stored as [experts, inputs, outputs].
+
+    transformers transposes a tensor only if its shape is wrong, which a square one's never is. And where it widens
+    them from FP8, it leaves out their scales.
+    """
+    is_quantized = bool(read_quantization(config).method)
+    for name, weight in model.named_parameters():
+        found, is_wide = _FUSED_EXPERTS.search(name), weight.element_size() > 1
+        if found and is_wide and (is_quantized or weight.shape[1] == weight.shape[2]):
+            weight.copy_(to_torch(checkpoint.module(_EXPERT_ROLES[found[2]], int(found[1])).weight))
+
+
 def _merge_adapter(model: Any, folder: str) -> Any:
     from peft import PeftConfig, PeftModel
 
+    wrapper = WRAPPERS.get(model.config.model_type)
+    # Without its head, a model has its modules under other names.
+    names = wrapper.old_names if wrapper and wrapper.old_names and model.base_model is not model else None
     try:
         kind = PeftConfig.from_pretrained(folder).peft_type
         if kind != "LORA":
@@ -81,6 +108,6 @@ def _merge_adapter(model: Any, folder: str) -> Any:
             warnings.simplefilter("ignore")
             # PEFT only warns when weights are missing, and would run the model without them.
             warnings.filterwarnings("error", message=".*missing adapter keys")
-            return PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
+            return PeftModel.from_pretrained(model, folder, torch_device="cpu", key_mapping=names).merge_and_unload()
     except Exception as error:
         raise adapter_error(describe(error)) from None
