@@ -141,14 +141,15 @@ def read_facts(files: ModelFiles) -> ModelFacts:
     if context and config.model_type in _OFFSET_POSITIONS:
         context -= 2
     context, threshold = _scaled_context(context, rotary)
+    unpackable = "it brings its own code" if custom else _why_unpackable(config, family)
     return ModelFacts(
         config,
         (files.adapter and Lora(files.adapter).vocabulary) or text.vocab_size,
         context,
         frozenset([eos] if isinstance(eos, int) else eos or ()),
         threshold,
-        "it brings its own code" if custom else _why_unpackable(config, family),
-        estimate_parameters(config),
+        unpackable,
+        estimate_parameters(config, is_packed_decoder=not unpackable and entry_of(config) is not None),
         getattr(text, "bos_token_id", None),
         bool(rotary) or config.model_type == "gptj",
         family=family,

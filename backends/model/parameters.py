@@ -3,22 +3,20 @@
 import math
 from typing import Any
 
-from rowmill.backends.model.decoders.architectures import obstacle, read_architecture
+from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.model.decoders.shapes import OUTER_ROLES, Architecture
 
 
-def estimate_parameters(config: Any) -> int:
-    """Of a multimodal model, those of its text model."""
+def estimate_parameters(config: Any, is_packed_decoder: bool) -> int:
+    """A multimodal model's count is that of its text model and head."""
     text = config.get_text_config()
     # The model around a text model has the head, and so decides whether that is tied.
     is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
-    return (
-        _by_usual_keys(text, is_tied) if obstacle(config, "torch") else _by_shapes(read_architecture(config), is_tied)
-    )
+    return _by_shapes(read_architecture(config), is_tied) if is_packed_decoder else _by_usual_keys(text, is_tied)
 
 
 def _by_shapes(architecture: Architecture, is_tied: bool) -> int:
-    """Exact, but for the biases."""
+    """The count is exact, but for the biases."""
     modules: list[tuple[str, int | None]] = [(role, None) for role in architecture.roles if role in OUTER_ROLES]
     modules += [] if is_tied else [("head", None)]
     modules += [(role, layer) for layer in range(len(architecture.layers)) for role in architecture.roles_in(layer)]
