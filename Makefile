@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-gpu test-variants test-services test-vision test-install lint peers bench bench-gpu docs
+.PHONY: install demo test gpu-kit test-gpu test-variants test-services test-vision test-install lint peers bench bench-gpu docs
 
 install: $(INSTALLED)
 
@@ -36,6 +36,10 @@ build/demo/.installed: pyproject.toml constraints-dev.txt
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
+# One archive that tests and times rowmill on a GPU machine with no network.
+gpu-kit: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu.kit.build $(ARGS)
+
 # The two GPU targets install nothing. They run this checkout in .venv if there is one, and otherwise in $(PYTHON).
 ON_GPU := PYTHONPATH="$(CURDIR)/build/typing$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 \
 	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
@@ -45,12 +49,12 @@ test-gpu: build/typing
 	ROWMILL_TEST_GPU=1 $(ON_GPU) -m pytest tests/gpu --ignore tests/gpu/test_compiling.py \
 		--numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# It ends after five minutes, unless one of SIZE, WORKLOADS and PEERS says what to run.
+# SIZE, WORKLOADS and PEERS say what to run.
 bench-gpu: build/typing
-	$(ON_GPU) -m benchmarks.gpu $(if $(SIZE)$(WORKLOADS)$(PEERS),,--seconds 290) $(if $(SIZE),--sizes $(SIZE)) \
+	$(ON_GPU) -m benchmarks.gpu $(if $(SIZE),--sizes $(SIZE)) \
 		$(if $(WORKLOADS),--workloads $(WORKLOADS)) $(if $(PEERS),--peers $(PEERS)) $(ARGS)
 
-# Compiles the CUDA kernels with each tile under each epilogue, for three GPUs and both half types. Needs no GPU.
+# Compiles the CUDA kernels with each tile under each epilogue, for six GPUs and both half types. Needs no GPU.
 test-variants: $(INSTALLED)
 	ROWMILL_TEST_EVERY_VARIANT=1 $(BIN)/pytest tests/gpu/test_compiling.py --numprocesses auto $(ARGS)
 

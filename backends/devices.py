@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -17,7 +18,7 @@ from rowmill.schemas.stored import Environment
 
 _LIBRARIES = ("rowmill", "transformers", "tokenizers", "numba", "numpy")
 # Raise one whenever a change can move its bits. Below level `row`, a change to the scheduler can.
-KERNEL_VERSIONS = {"cpu": 1, "cuda": 1, "reference": 2, "jax": 2}
+KERNEL_VERSIONS = {"cpu": 1, "cuda": 2, "reference": 2, "jax": 2}
 _CUDA_LIBRARIES = ("torch", "triton", "nvidia-cublas", "nvidia-cublas-cu12")
 
 
@@ -35,6 +36,8 @@ class Machine:
     kernel_dtypes: tuple[Dtype, ...] = ()
     # Whether its tensor cores take FP8.
     fp8: bool = False
+    # torch's numbers of its GPUs, where a machine has others too.
+    indices: tuple[int, ...] = (0,)
 
     def environment(self, kernels: str | None) -> Environment:
         return Environment(
@@ -83,15 +86,24 @@ def find_machine(accelerator: str) -> Machine:
         )
     if accelerator == "cuda":
         gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-        name, memory = " and ".join(sorted({gpu.name for gpu in gpus})), min(gpu.total_memory for gpu in gpus)
         # torch also calls AMD's GPUs cuda.
-        fits = torch.version.cuda and all(gpu.major >= 8 for gpu in gpus)
-        fp8 = bool(fits) and all((gpu.major, gpu.minor) >= (8, 9) for gpu in gpus)
-        dtypes: tuple[Dtype, ...] = ("bfloat16", "float16") if fits else ()
-        return Machine("cuda", name, len(gpus), memory, _cores(), _CUDA_LIBRARIES, dtypes, fp8)
+        return _cuda_machine(gpus, is_nvidia=bool(torch.version.cuda))
     if accelerator == "mps":
         return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), _cores())
     return host_machine(("torch",))
+
+
+def _cuda_machine(gpus: list[Any], is_nvidia: bool) -> Machine:
+    """Unlike GPUs give a row other bits, so a job takes those of one model: the one with the most memory in all."""
+    models: dict[str, list[int]] = {}
+    for index, gpu in enumerate(gpus):
+        models.setdefault(gpu.name, []).append(index)
+    indices = max(models.values(), key=lambda own: sum(gpus[index].total_memory for index in own))
+    gpu, memory = gpus[indices[0]], min(gpus[index].total_memory for index in indices)
+    capability = 10 * gpu.major + gpu.minor if is_nvidia else 0
+    dtypes: tuple[Dtype, ...] = ("bfloat16", "float16") if capability >= 80 else ()
+    sizes = len(indices), memory, _cores()
+    return Machine("cuda", gpu.name, *sizes, _CUDA_LIBRARIES, dtypes, capability >= 89, tuple(indices))
 
 
 def _cpu_name() -> str:

@@ -39,7 +39,9 @@ def find_machine(hardware: Hardware) -> Machine:
 
 def auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
     if machine.accelerator != "cpu":
-        own = str(getattr(facts.config, "dtype", None)).removeprefix("torch.")
+        # Some multimodal configs name the type only for their text model.
+        configs = facts.config, getattr(facts.config, "text_config", None)
+        own = str(next(filter(None, (getattr(each, "dtype", None) for each in configs)), "")).removeprefix("torch.")
         if own == "bfloat16" or (own == "float16" and machine.accelerator == "tpu"):
             return "bfloat16"
         if own == "float16":

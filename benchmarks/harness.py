@@ -1,7 +1,6 @@
 """Runs contestants in turn, each in a fresh process, and takes their time and peak memory."""
 
 import json
-import math
 import subprocess
 import sys
 import tempfile
@@ -32,25 +31,20 @@ class Measurement:
         return self.report["inference_seconds"]
 
 
-def measure(command: list[str], statuses: tuple[int, ...] = (0,), until: float = math.inf) -> Measurement:
-    """`until` is a deadline on the monotonic clock."""
+def measure(command: list[str], statuses: tuple[int, ...] = (0,)) -> Measurement:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(command, stdout=output, stderr=log, stdin=subprocess.DEVNULL)
         peak, started = 0, {process}
-        while process.poll() is None and time.monotonic() < until:
+        while process.poll() is None:
             with suppress(psutil.Error):
                 started.update(children := process.children(recursive=True))
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *children]))
             time.sleep(_POLL_SECONDS)
-        late = process.poll() is None
         # A child that outlived it would hold on to its cores or its GPU.
         for each in started:
             with suppress(psutil.Error):
                 each.kill()
         psutil.wait_procs(started - {process}, timeout=10)
-        if late:
-            process.wait()
-            raise SystemExit("not finished, since the benchmark's time is up")
         if process.returncode not in statuses:
             log.seek(0)
             raise SystemExit(f"{' '.join(command)} failed:\n{log.read()[-2000:]}")
@@ -71,12 +65,10 @@ def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any], statuses: t
         return replace(measure(command, statuses), table=pq.read_table(f"{scratch}/out/data"))
 
 
-def measure_peer(
-    module: str, work: dict[str, Any], python: str = sys.executable, until: float = math.inf
-) -> Measurement:
+def measure_peer(module: str, work: dict[str, Any], python: str = sys.executable) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "work.json").write_text(json.dumps(work))
-        return measure([python, "-m", f"benchmarks.peers.{module}", f"{scratch}/work.json"], until=until)
+        return measure([python, "-m", f"benchmarks.peers.{module}", f"{scratch}/work.json"])
 
 
 def spread(ratios: list[float]) -> str:

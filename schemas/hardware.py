@@ -63,6 +63,8 @@ class Hardware(Section):
     """The KV cache per replica, packed or on JAX, such as `2GiB`. It grows only where one row alone needs more."""
     prefix_sharing: bool = True
     """Compute a prefix that rows share only once, packed or on JAX. A server gets such rows together."""
+    speculation: bool = True
+    """Draft a row's next tokens where a step has room to spare, at level `row`. `false` changes no bit."""
     cuda_graphs: bool = True
     """Launch each step of the packed engine on CUDA as one graph. `false` is slower and changes no bit."""
     executor: Literal["local", "ray"] = "local"

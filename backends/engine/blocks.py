@@ -6,8 +6,8 @@ full block that matches, and copies the one block in which it departs.
 
 from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
@@ -16,14 +16,20 @@ import numpy as np
 from rowmill.backends.types import sequence as sequences
 from rowmill.backends.types.paging import blocks_for, pages_in_turn
 
+TOKEN_BYTES = 8
 _TOKENS = attrgetter("tokens")
 
 
-def common_length(first: list[int], second: list[int]) -> int:
-    for index, (a, b) in enumerate(zip(first, second, strict=False)):
-        if a != b:
-            return index
-    return min(len(first), len(second))
+def token_bytes(tokens: np.ndarray) -> bytes:
+    """Tokens as bytes, which sort as the tokens do, and compare many times as fast."""
+    return tokens.astype(">i8").tobytes()
+
+
+def common_length(first: bytes, second: bytes) -> int:
+    """How many tokens two results of `token_bytes` begin with alike."""
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return (size - blocks_for(difference.bit_length(), 8)) // TOKEN_BYTES
 
 
 @dataclass(eq=False, slots=True)
@@ -31,8 +37,8 @@ class _Block:
     number: int
     # Its parent's number, or ("scope", scope) for a first block.
     parent: object
-    # Those that other sequences can find in it.
-    tokens: list[int] = field(default_factory=list)
+    # Those that other sequences can find in it, as `token_bytes`.
+    tokens: bytes = b""
     # How many of `tokens` earlier steps computed. The rest are computed in the step being planned.
     ready: int = 0
     holders: int = 1
@@ -75,16 +81,18 @@ class BlockTable:
     def available(self) -> int:
         return self.capacity - self.held
 
-    def match(self, scope: object, tokens: list[int]) -> Match:
+    def match(self, scope: object, tokens: np.ndarray) -> Match:
         """The longest cached prefix of `tokens`."""
         shared: list[int] = []
-        while piece := tokens[len(shared) * self._size : (len(shared) + 1) * self._size]:
-            siblings = self._children.get(shared[-1] if shared else ("scope", scope), [])
+        parent: object = ("scope", scope)
+        text, full = token_bytes(tokens), self._size * TOKEN_BYTES
+        for start in range(0, len(text), full):
+            piece, siblings = text[start : start + full], self._children.get(parent, [])
             at = bisect_left(siblings, piece, key=_TOKENS)
-            if len(piece) < self._size or at == len(siblings) or siblings[at].tokens != piece:
+            if len(piece) < full or at == len(siblings) or siblings[at].tokens != piece:
                 source, length = _best_to_copy(siblings, at, piece)
                 return Match(len(shared) * self._size + length, shared, source)
-            shared.append(siblings[at].number)
+            shared.append(parent := siblings[at].number)
         return Match(len(shared) * self._size, shared)
 
     def is_being_computed(self, match: Match) -> bool:
@@ -99,17 +107,17 @@ class BlockTable:
 
     def cost_of(self, match: Match, tokens: int) -> int:
         """How much of what is available a sequence of that length takes, if it starts from `match`."""
-        return blocks_for(tokens, self._size) - len(match.shared) + sum(block in self._kept for block in match.shared)
+        return blocks_for(tokens, self._size) - len(match.shared) + len(self._kept.keys() & match.shared)
 
     def take(self, sequence: sequences.Sequence, match: Match) -> list[tuple[int, int]]:
         """Give a sequence without blocks those of `match`. Returns the pages to copy."""
         self.hold(match.shared)
-        sequence.blocks.extend(match.shared)
+        sequence.blocks = match.shared
         if match.source is None:
             return []
-        self.extend(sequence.cache_scope, sequence.blocks, match.length)
+        blocks = self.extend(sequence, match.length)
         # If the source was evicted to make this very block, the tokens are already in place.
-        pairs = self.pages(np.array([match.source, sequence.blocks[-1]])).tolist()
+        pairs = self.pages(np.array([match.source, blocks[-1]])).tolist()
         return [(source, target) for source, target in pairs if source != target]
 
     def slide(self, sequence: sequences.Sequence) -> None:
@@ -123,39 +131,46 @@ class BlockTable:
             self._blocks[block].holders += 1
             self._kept.pop(block, None)
 
-    def extend(self, scope: object, blocks: MutableSequence[int], positions: int) -> None:
-        """Allocate until `blocks` has room for so many positions."""
-        while len(blocks) * self._size < positions:
-            blocks.append(self._allocate(blocks[-1] if blocks else ("scope", scope)))
+    def extend(self, sequence: sequences.Sequence, positions: int) -> list[int]:
+        """Allocate until the sequence has room for so many positions. Returns its blocks."""
+        blocks = sequence.blocks
+        if missing := max(0, blocks_for(positions, self._size) - len(blocks)):
+            for _ in range(missing):
+                blocks.append(self._allocate(blocks[-1] if blocks else ("scope", sequence.cache_scope)))
+            sequence.blocks = blocks
+        return blocks
 
-    def index(self, blocks: Sequence[int], tokens: list[int], start: int, stop: int, ready: bool) -> None:
+    def index(self, blocks: Sequence[int], tokens: np.ndarray, start: int, stop: int, ready: bool) -> None:
         """Let other sequences find positions `start` to `stop` of `tokens` in `blocks`.
 
         Unless `ready`, the step being planned computes them.
         """
-        for at in range(start // self._size, blocks_for(stop, self._size)):
-            block = self._blocks[blocks[at]]
+        first, full = start // self._size, self._size * TOKEN_BYTES
+        text = token_bytes(tokens[first * self._size : stop])
+        for number, at in zip(blocks[first:], range(0, len(text), full), strict=False):
+            block = self._blocks[number]
             self._unlink(block)
-            block.tokens = tokens[at * self._size : min(stop, (at + 1) * self._size)]
+            block.tokens = text[at : at + full]
             self._insert(self._children.setdefault(block.parent, []), block, key=_TOKENS)
             if ready:
-                block.ready = len(block.tokens)
+                block.ready = len(block.tokens) // TOKEN_BYTES
             else:
                 self._unready.append(block)
 
     def mark_ready(self) -> None:
         for block in self._unready:
-            block.ready = len(block.tokens)
+            block.ready = len(block.tokens) // TOKEN_BYTES
         self._unready.clear()
 
     def release(self, blocks: Sequence[int], keep: int, passed: int = 0) -> None:
         """Let go of a sequence's blocks. The first `keep` stay in the tree until their room is needed."""
-        for index, block in reversed(list(enumerate(blocks))):
-            self._blocks[block].holders -= 1
-            if self._blocks[block].holders == 0:
-                self._kept[block] = next(self._clock)
-                if index >= keep and not self._blocks[block].children:
-                    self._drop(block)
+        for index in reversed(range(len(blocks))):
+            block = self._blocks[blocks[index]]
+            block.holders -= 1
+            if not block.holders:
+                self._kept[block.number] = next(self._clock)
+                if index >= keep and not block.children:
+                    self._drop(block.number)
 
     def clear(self) -> None:
         for each in (self._blocks, self._children, self._kept, self._freed, self._unready):
@@ -196,7 +211,7 @@ class BlockTable:
                 del self._children[block.parent]
 
 
-def _best_to_copy(siblings: list[_Block], at: int, piece: list[int]) -> tuple[int | None, int]:
+def _best_to_copy(siblings: list[_Block], at: int, piece: bytes) -> tuple[int | None, int]:
     """The block with the most of `piece`, and how much. The further from `at`, the less each has in common with it."""
     best, best_length = None, 0
     for side in (range(at, len(siblings)), range(at - 1, -1, -1)):

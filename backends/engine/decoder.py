@@ -1,6 +1,5 @@
 """The packed decoder: one transformer over a flat batch of tokens, written against a small set of kernels."""
 
-from array import array
 from dataclasses import replace
 from functools import partial
 
@@ -12,9 +11,10 @@ from rowmill.backends.engine.sliding import Sliding
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Kernels, Rows
 from rowmill.backends.model.decoders.weights import Weights
+from rowmill.backends.types.batch import Batch, Span
 from rowmill.backends.types.outputs import Outputs
 from rowmill.backends.types.paging import blocks_for, pages_in_turn
-from rowmill.backends.types.sequence import Batch, Sequence, Span
+from rowmill.backends.types.sequence import SequenceTable
 from rowmill.backends.types.step import Step
 
 
@@ -74,8 +74,9 @@ class PackedDecoder:
         """One row in one step, without a scheduler. It overwrites the cache."""
         blocks = blocks_for(len(tokens), self._kernels.block_size)
         self.reserve(blocks, 1)
-        span = Span(Sequence(0, tokens, 0, 0, blocks=array("i", range(blocks)), state=0), 0, len(tokens), outputs)
-        return self.forward(Batch([span], pages=partial(pages_in_turn, len(self._layout.groups)), state_sources={}))
+        sequence, pages = SequenceTable().add(0, tokens, 0, 0), partial(pages_in_turn, len(self._layout.groups))
+        sequence.blocks = list(range(blocks))
+        return self.forward(Batch.of([Span(sequence, 0, len(tokens), outputs)], pages=pages, state_sources={}))
 
     def outputs(self, states: Rows) -> Outputs:
         return self._kernels.outputs(states, self._head)

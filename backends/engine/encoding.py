@@ -2,24 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from rowmill.backends.memory import is_out_of_memory
+from rowmill.backends.memory import if_it_fits
+from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import NOT_A_NUMBER, TOO_LARGE, Encoding, Failure, Progress, Result
 from rowmill.backends.types.route import Route
 from rowmill.schemas.errors import RowError
 
 _DECODING_THREADS = 4
+# Starts a batch on its device. The result is each row's `Encoding.values`.
+_Encode = Callable[[list[Any]], Pending[list[Any]]]
+Item = TypeVar("Item")
 
 
 class Encoder:
-    def __init__(
-        self, encode: Callable[[list[Any]], list[Any]], route: Route, prepare: Callable[[Any], Any] | None = None
-    ) -> None:
+    def __init__(self, encode: _Encode, route: Route, prepare: Callable[[Any], Any] | None = None) -> None:
         """`prepare` turns a request into what `encode` takes, in threads, one batch ahead. It may raise RowError."""
         self._encode, self._route, self._prepare = encode, route, prepare
 
@@ -30,9 +33,9 @@ class Encoder:
                 return group, batch, threads.map(self._prepared, batch) if self._prepare else batch
 
             begun = (begin(group.id, batch) for group in groups for batch in self._cut(group.requests))
-            for current, _ in pairwise(chain(begun, [None])):
-                assert current is not None
-                yield self._step(*current)
+            launched = (self._launch(*each) for each in _one_ahead(begun))
+            # A GPU is given its next batch before the host waits for the last.
+            yield from (pending() for pending in (_one_ahead(launched) if self._route.kernels == "cuda" else launched))
 
     def _prepared(self, request: Any) -> Any:
         try:
@@ -40,26 +43,30 @@ class Encoder:
         except RowError as error:
             return error
 
-    def _step(self, group: int, batch: list[Any], inputs: Iterable[Any]) -> Progress:
+    def _launch(self, group: int, batch: list[Any], inputs: Iterable[Any]) -> Pending[Progress]:
         tokens = sum(len(request.prompt) for request in batch)
         progress = Progress(counters={"steps": 1, "step_rows": len(batch), "tokens_computed": tokens})
         rows = [(request.key, each) for request, each in zip(batch, inputs, strict=True)]
         results: list[Result] = [Failure(key, str(each)) for key, each in rows if isinstance(each, RowError)]
-        pending = [[row for row in rows if not isinstance(row[1], RowError)]]
-        while pending and (rows := pending.pop()):
-            try:
-                for (key, _), values in zip(rows, self._encode([each for _, each in rows]), strict=True):
+        pieces, launched = [[row for row in rows if not isinstance(row[1], RowError)]], []
+        while pieces and (rows := pieces.pop()):
+            if pending := if_it_fits(partial(self._encode, [each for _, each in rows])):
+                launched.append((rows, pending))
+                continue
+            progress.degraded.add(group)
+            if len(rows) == 1:
+                results.append(Failure(rows[0][0], TOO_LARGE, retryable=True))
+            else:
+                pieces += [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
+
+        def collect() -> Progress:
+            for rows, pending in launched:
+                for (key, _), values in zip(rows, pending(), strict=True):
                     results.append(Encoding(key, values) if np.isfinite(values).all() else Failure(key, NOT_A_NUMBER))
-            except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                progress.degraded.add(group)
-                if len(rows) == 1:
-                    results.append(Failure(rows[0][0], TOO_LARGE, retryable=True))
-                else:
-                    pending += [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
-        progress.results = [(group, result) for result in results]
-        return progress
+            progress.results = [(group, result) for result in results]
+            return progress
+
+        return collect
 
     def _cut(self, requests: list[Any]) -> list[list[Any]]:
         limits = self._route.limits
@@ -74,3 +81,8 @@ class Encoder:
                 batches.append(batch := [])
             batch.append(request)
         return batches
+
+
+def _one_ahead(items: Iterable[Item]) -> Iterator[Item]:
+    """Each item, once the one after it has been made."""
+    return (item for item, _ in pairwise(chain(items, [None])) if item is not None)

@@ -1,16 +1,17 @@
 """The one loop for decoders: schedule a batch, run it, and settle its results."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from loguru import logger
 
 from rowmill.backends.memory import if_it_fits
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.protocols import Collected, Head, Outcome, Scheduler, Stepper
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import TOO_LARGE, Progress
 from rowmill.backends.types.route import Route
-from rowmill.backends.types.sequence import Batch
 
 
 class Engine:
@@ -27,7 +28,7 @@ class Engine:
         The stepper must then take a `pending_token`. A row that ends by what it drew is retired a step late.
         """
         self._scheduler, self._stepper, self._head, self._plan_ahead = scheduler, stepper, head, plan_ahead
-        self._counters = scheduler.counters
+        self._counters, self._sequences = scheduler.counters, scheduler.sequences
         self._unsettled: Pending[Collected] | None = None
         self._head_for = head_for
 
@@ -38,9 +39,11 @@ class Engine:
     def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
         pending = iter(groups)
         while True:
+            self._sequences.recycle()
             while self._scheduler.wants_more and (group := next(pending, None)):
                 if group.requests:
-                    self._scheduler.add([each for one in group.requests for each in self._head.start(group.id, one)])
+                    started = (self._head.start(self._sequences, group.id, request) for request in group.requests)
+                    self._scheduler.add(list(chain.from_iterable(started)))
                 elif not self._scheduler.idle:
                     break
             if self._scheduler.idle:
@@ -56,7 +59,8 @@ class Engine:
             progress.results += [
                 (sequence.group, each) for each in self._head.fail(sequence, TOO_LARGE, retryable=True)
             ]
-        if not batch.spans:
+            self._sequences.remove(sequence)
+        if not len(batch):
             return self._settle(progress)
         outputs = if_it_fits(lambda: self._stepper.forward(batch))
         if outputs is not None:
@@ -65,29 +69,35 @@ class Engine:
         self._settle(progress)
         if outputs is None:
             return self._split(batch, progress)
-        if spans := batch.with_outputs:
-            self._unsettled = if_it_fits(lambda: self._head.submit(spans, outputs))
+        if batch.outputs.any():
+            self._unsettled = if_it_fits(lambda: self._head.submit(batch, outputs))
             if self._unsettled is None:
                 return self._split(batch, progress)
-        self._counters.update(steps=1, step_rows=len(batch.spans), tokens_computed=batch.tokens)
+        self._counters.update(steps=1, step_rows=len(batch), tokens_computed=batch.tokens)
         return None if self._plan_ahead else self._settle(progress)
 
     def _settle(self, progress: Progress) -> None:
         unsettled, self._unsettled = self._unsettled, None
         if unsettled:
-            outcomes, generated = unsettled()
+            outcomes, generated, accepted, rejected = unsettled()
             self._counters["tokens_generated"] += generated
+            if accepted:
+                self._counters["drafted_tokens_accepted"] += accepted
+            if rejected is not None:
+                self._scheduler.reject(rejected)
             for outcome in outcomes:
                 self._follow(outcome, progress)
 
     def _follow(self, outcome: Outcome, progress: Progress) -> None:
         sequence, results, successors = outcome
         progress.results += [(sequence.group, result) for result in results]
-        sequence.ended = successors != [sequence]
-        if not successors:
-            self._scheduler.release(sequence)
-        elif sequence.ended:
+        if successors == [sequence]:
+            return
+        if successors:
             self._scheduler.fork(sequence, successors)
+        else:
+            self._scheduler.release(sequence)
+        self._sequences.remove(sequence)
 
     def _split(self, batch: Batch, progress: Progress) -> None:
         self._counters["batches_split"] += 1

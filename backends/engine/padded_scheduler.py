@@ -2,13 +2,17 @@
 
 from collections import Counter, deque
 
+import numpy as np
+
+from rowmill.backends.types.batch import Batch, Span
 from rowmill.backends.types.protocols import Rules
-from rowmill.backends.types.sequence import Batch, Sequence
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 
 class PaddedScheduler:
     def __init__(self, max_rows: int, max_tokens: int, rules: Rules) -> None:
         self.counters: Counter[str] = Counter()
+        self.sequences = SequenceTable()
         self._max_rows, self._max_tokens, self._rules = max_rows, max_tokens, rules
         self._batches: deque[list[Sequence]] = deque()
         self._running: list[Sequence] = []
@@ -27,11 +31,10 @@ class PaddedScheduler:
     def schedule(self) -> Batch:
         if not self._running:
             self._running = self._batches.popleft()
-        return Batch([sequence.span(self._stop(sequence)) for sequence in self._running])
+        return Batch.of([Span.up_to(sequence, self._stop(sequence)) for sequence in self._running])
 
     def advance(self, batch: Batch) -> None:
-        for span in batch.spans:
-            span.sequence.computed = span.stop
+        self.sequences.computed[batch.slots] = batch.stops
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
         self.release(parent)
@@ -45,6 +48,9 @@ class PaddedScheduler:
     def release(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
 
+    def reject(self, slots: np.ndarray) -> None:
+        raise AssertionError("a padded batch has no drafts")
+
     def shrink(self, batch: Batch) -> bool:
         if len(self._running) == 1:
             return False
@@ -57,13 +63,13 @@ class PaddedScheduler:
 
     def _stop(self, sequence: Sequence) -> int:
         if window := self._rules.window:
-            return min(len(sequence.tokens), (sequence.computed // window.segment + 1) * window.segment)
-        return len(sequence.tokens)
+            return min(sequence.length, (sequence.computed // window.segment + 1) * window.segment)
+        return sequence.length
 
     def _cut(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         batches: list[list[Sequence]] = []
         # Longest first: if memory is short, it shows at the start of the job.
-        for sequence in sorted(sequences, key=lambda sequence: -len(sequence.tokens) - len(sequence.source)):
+        for sequence in sorted(sequences, key=lambda sequence: -sequence.length - len(sequence.source)):
             if batches and self._fits([*batches[-1], sequence]):
                 batches[-1].append(sequence)
             else:
@@ -71,8 +77,8 @@ class PaddedScheduler:
         return batches
 
     def _fits(self, batch: list[Sequence]) -> bool:
-        lengths = {len(sequence.tokens) for sequence in batch}
-        width = max(lengths) + max(sequence.max_length - len(sequence.tokens) for sequence in batch)
+        lengths = {sequence.length for sequence in batch}
+        width = max(lengths) + max(sequence.max_length - sequence.length for sequence in batch)
         width += max(len(sequence.source) for sequence in batch)
         if self._rules.window:
             width = min(width, self._rules.window.reach)

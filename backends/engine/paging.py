@@ -4,9 +4,14 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from rowmill.backends.engine.blocks import BlockTable
+from rowmill.backends.engine.drafts import Speculation
 from rowmill.backends.engine.sliding import Sliding, SlidingTable
 from rowmill.backends.types.route import Route
 from rowmill.backends.types.window import Window
+
+# By the set of kernels. On CUDA the next step is planned before a draft's fate is known, so a wrong draft costs its row
+# a step, and needs a longer match.
+_SPECULATION: dict[str | None, Speculation] = {"cpu": Speculation(16, 2), "cuda": Speculation(128, 5)}
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Paging:
     states: int = 0
     # A row that grows past this length is computed again, with LongRoPE's other frequencies.
     long_above: int | None = None
+    speculation: Speculation | None = None
 
     @classmethod
     def of(
@@ -39,6 +45,7 @@ class Paging:
         most = limits.max_batch_rows * auto_tokens_per_row if limits.cache_is_ceiling else limits.cache_bytes
         sizes = max(1, most // block_size), block_size, limits.max_batch_rows, limits.max_batch_tokens
         paging = cls(*sizes, bool(limits.prefix_sharing), mix_groups=route.level == "row", window=route.window)
+        paging = replace(paging, speculation=_SPECULATION.get(route.kernels) if route.speculates else None)
         return paging.within(limits.cache_bytes, token_bytes, state_bytes)
 
     def within(self, memory: int, token_bytes: int, state_bytes: int) -> "Paging":

@@ -1,6 +1,5 @@
 """The order in which waiting sequences start."""
 
-from array import array
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, count
@@ -8,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowmill.backends.engine.blocks import TOKEN_BYTES, token_bytes
 from rowmill.backends.types.sequence import Sequence
-
-_TOKEN_BYTES = 8
 
 
 class _Entry(NamedTuple):
-    # Its tokens as bytes, which sort as they do, and many times as fast.
+    # Its `token_bytes`.
     key: bytes
     # Older groups first. Within one, those that may run longest: started last, they would end in a nearly empty batch.
     urgency: tuple[int, int]
@@ -25,7 +23,7 @@ class WaitingQueue:
     """Rows with a common prefix are neighbours, whatever their group, so that it is still cached when needed."""
 
     def __init__(self, block_size: int) -> None:
-        self._block_bytes = block_size * _TOKEN_BYTES
+        self._block_bytes = block_size * TOKEN_BYTES
         self._resuming: deque[Sequence] = deque()
         self._new: deque[_Entry] = deque()
         self._arrivals = count()
@@ -45,7 +43,9 @@ class WaitingQueue:
 
     def add(self, sequences: list[Sequence]) -> None:
         arrival = next(self._arrivals)
-        entries = [_Entry(_key(each), (arrival, len(each.tokens) - each.max_length), each) for each in sequences]
+        entries = [
+            _Entry(token_bytes(each.tokens), (arrival, each.length - each.max_length), each) for each in sequences
+        ]
         self._new = deque(self._in_starting_order([*self._new, *entries]))
 
     def resume(self, sequences: list[Sequence]) -> None:
@@ -71,10 +71,6 @@ class WaitingQueue:
                 branches.setdefault(entry.key[start : start + self._block_bytes], []).append(entry)
             pending += sorted(branches.values(), key=lambda branch: min(each.urgency for each in branch))[::-1]
         return found
-
-
-def _key(sequence: Sequence) -> bytes:
-    return np.frombuffer(array("q", sequence.tokens), np.int64).astype(">i8").tobytes()
 
 
 def _common_bytes(first: bytes, second: bytes) -> int:

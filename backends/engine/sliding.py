@@ -48,7 +48,7 @@ class SlidingTable(BlockTable):
     def available(self) -> int:
         return (self.capacity * self._groups - self._held_pages) // self._groups
 
-    def match(self, scope: object, tokens: list[int]) -> Match:
+    def match(self, scope: object, tokens: np.ndarray) -> Match:
         """The longest cached prefix whose next token finds all the windows that it reads."""
         found, run, longest = super().match(scope, tokens), 0, 0
         for count, block in enumerate(found.shared, 1):
@@ -85,7 +85,8 @@ class SlidingTable(BlockTable):
         return copies
 
     def slide(self, sequence: sequences.Sequence) -> None:
-        first = self._first_seen(sequence.computed)
+        # A draft that fails takes the sequence back to its last final token.
+        first = self._first_seen(min(sequence.computed, sequence.settled))
         self._release_windows(sequence.blocks[sequence.passed : first])
         sequence.passed = first
 

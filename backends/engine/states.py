@@ -5,13 +5,12 @@ slot and write another, so that a snapshot is made, and gone on from, without a 
 """
 
 import hashlib
-from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from rowmill.backends.engine.blocks import common_length
+from rowmill.backends.engine.blocks import common_length, token_bytes
 from rowmill.backends.types.sequence import Sequence
 
 # A snapshot costs a step and a slot, so it must save at least this many tokens.
@@ -30,7 +29,7 @@ def _prefixes(sequence: Sequence, lengths: Iterable[int]) -> Iterator[_Prefix]:
     """`lengths` ascend."""
     content, done = hashlib.sha256(), 0
     for length in lengths:
-        content.update(array("q", sequence.tokens[done:length]))
+        content.update(sequence.tokens[done:length].tobytes())
         done = length
         yield _Prefix(length, sequence.cache_scope, content.digest())
 
@@ -51,8 +50,8 @@ class StateTable:
         self.begin_step()
 
     def begin_step(self) -> None:
-        # The snapshots that this step's sequences go on from. They stay until it has run.
-        self.sources: dict[Sequence, int] = {}
+        # By a sequence's slot: the snapshot that it goes on from in this step. That stays until the step has run.
+        self.sources: dict[int, int] = {}
 
     def usable_lengths(self, sequence: Sequence, most: int) -> list[int] | None:
         """Where it could start, ascending. None if it had better wait for a snapshot that is on its way."""
@@ -68,20 +67,21 @@ class StateTable:
         if length:
             (prefix,) = _prefixes(sequence, [length])
             self._snapshots.move_to_end(prefix)
-            self.sources[sequence] = self._snapshots[prefix]
+            self.sources[sequence.slot] = self._snapshots[prefix]
         if (slot := self._take()) is None:
-            self.sources.pop(sequence, None)
+            self.sources.pop(sequence.slot, None)
             return False
         sequence.state = slot
         return True
 
     def promise(self, sequence: Sequence, cached: int, waiting: Iterable[Sequence]) -> None:
         """Plan snapshots where waiting sequences part from it, and after `cached` tokens, where an earlier one did."""
-        least, tokens, partings = sequence.computed + _LEAST_GAIN, sequence.tokens, {cached}
+        least, tokens, partings = sequence.computed + _LEAST_GAIN, token_bytes(sequence.tokens), {cached}
         for other in islice(waiting, _NEIGHBOURS):
-            if other.scope is not sequence.scope or other.tokens[:least] != tokens[:least]:
+            common = common_length(tokens, token_bytes(other.tokens)) if other.scope is sequence.scope else -1
+            if common < least and not common == other.length == sequence.length:
                 break
-            partings.add(min(common_length(tokens, other.tokens), other.first_output))
+            partings.add(min(common, other.first_output))
         lengths: list[int] = []
         for length in sorted(min(each, sequence.prompt_length - 1) for each in partings):
             if length >= least:
@@ -104,7 +104,7 @@ class StateTable:
         if not own:
             del self._promised[sequence]
         if prefix not in self._snapshots and (slot := self._take()) is not None:
-            self._snapshots[prefix] = self.sources[sequence] = sequence.state
+            self._snapshots[prefix] = self.sources[sequence.slot] = sequence.state
             sequence.state = slot
             self._counters["state_snapshots"] += 1
 

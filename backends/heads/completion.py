@@ -1,72 +1,76 @@
 """One sample while it is being generated: when it ends, and what its text is."""
 
 import math
-from array import array
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
 
-from rowmill.backends.heads.shifts import SampleShifts
+from rowmill.backends.heads.constraints import Guides
 from rowmill.backends.heads.stops import Stops
 from rowmill.backends.model.text import Continuation, Tokenizer
-from rowmill.backends.types.outputs import ALTERNATIVE, DrawSettings
-from rowmill.backends.types.requests import Decoding, Sample
+from rowmill.backends.types.outputs import ALTERNATIVE
+from rowmill.backends.types.requests import Constraint, Decoding, Sample
 from rowmill.backends.types.results import NOT_A_NUMBER, Failure, FinishReason, Generation
-
-RECORD = np.dtype([("settings", np.float64, len(DrawSettings._fields)), ("seed", np.uint64)])
 
 
 class Completion:
-    __slots__ = (
-        "_continuation", "_decoded", "_history", "_logprobs", "_noted", "_prompt", "_searched", "_seen", "_shifts",
-        "_stops", "_tokenizer", "constraint", "decoding", "key", "limit", "matcher", "record", "tokens", "top",
-    )  # fmt: skip
-
     def __init__(
-        self, sample: Sample, prompt: Sequence[int], decoding: Decoding, stops: Stops, tokenizer: Tokenizer | None
-    ) -> None:
-        self.key, self.decoding, self.limit = sample.key, decoding, decoding.max_new_tokens
-        self._prompt, self._stops, self._tokenizer = prompt, stops, tokenizer
-        settings = DrawSettings(sample.temperature, *(getattr(decoding, name) for name in DrawSettings._fields[1:]))
-        # One RECORD as bytes, since every step joins those of all samples.
-        self.record = np.array((settings, sample.seed), RECORD).tobytes()
+        self, sample: Sample, prompt: Sequence[int], decoding: Decoding, stops: Stops, tokenizer: Tokenizer | None,
+        guides: Guides,
+    ) -> None:  # fmt: skip
+        self.sample, self.key, self.decoding, self.limit = sample, sample.key, decoding, decoding.max_new_tokens
+        self._prompt, self._stops, self._tokenizer, self._guides = prompt, stops, tokenizer, guides
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
+        # The bytes of each token's alternatives. They may run ahead of the tokens.
+        self.top = bytearray()
         # The one that holds for its next token.
         self.constraint = decoding.constraint
-        # The bytes of each token's alternatives.
-        self.top = bytearray()
         # These are made when they are first needed, so that waiting rows hold none.
-        self.matcher: LLMatcher | None = None
+        self._matcher: LLMatcher | None = None
         self._continuation: Continuation | None = None
-        self._seen: set[int] = set()
-        self._history = array("q")
-        self._shifts: SampleShifts | None = None
-        # How many of its tokens have been decoded, and how many are in the history. No stop string starts in the
-        # characters that have been searched.
-        self._decoded = self._noted = self._searched = 0
+        # How many of its tokens have been decoded. No stop string starts in the characters that have been searched.
+        self._decoded = self._searched = 0
+
+    def __copy__(self) -> Self:
+        """A copy that can take other tokens without changing this one. It keeps no alternatives."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other.tokens, other._logprobs, other.top = self.tokens.copy(), self._logprobs.copy(), bytearray()
+        other._matcher, other._continuation = self._matcher and self._matcher.deep_copy(), copy(self._continuation)
+        return other
+
+    @property
+    def matcher(self) -> LLMatcher | None:
+        if self.constraint and self._matcher is None:
+            self._matcher = self._guides.start(self.constraint)
+        return self._matcher
 
     @property
     def is_masked(self) -> bool:
+        """Whether its next draw needs a mask."""
         return self.constraint is not None
 
+    @property
+    def may_be_masked(self) -> bool:
+        """Whether any of its draws might."""
+        return self.decoding.constraint is not None
+
+    @property
+    def next_visit(self) -> int:
+        """The index of the next token that must be pushed, whichever it is. Before it, only those of its `Stops` must."""
+        return len(self.tokens) if self.is_masked else self.limit - 1
+
     def amend_mask(self, mask: np.ndarray) -> None:
-        """It is its matcher's, or else allows every token."""
+        """Restrict `mask` in place. It comes from this sample's grammar, or allows all tokens if there is none."""
 
-    def shifts(self) -> SampleShifts:
-        self._shifts = self._shifts or SampleShifts(self.decoding)
-        self._shifts.catch_up(self.tokens)
-        return self._shifts
-
-    def history(self) -> "array[int]":
-        """The distinct ids that the repetition penalty applies to."""
-        if self.decoding.repetition_penalty != 1:
-            new = {*(() if self._seen else self._prompt), *self.tokens[self._noted :]} - self._seen
-            self._seen |= new
-            self._history.extend(new)
-            self._noted = len(self.tokens)
-        return self._history
+    def extend(self, tokens: list[int], logprobs: list[float]) -> None:
+        """Take tokens that need not be pushed."""
+        self.tokens += tokens
+        self._logprobs += logprobs
 
     def push(self, token: int, logprob: float) -> Generation | Failure | None:
         """Take the next token. Returns the result if it is the last."""
@@ -75,6 +79,10 @@ class Completion:
         self.tokens.append(token)
         self._logprobs.append(logprob)
         return self._follow(token)
+
+    def _constrain(self, constraint: Constraint | None) -> None:
+        """From the next token on."""
+        self.constraint, self._matcher = constraint, None
 
     def _follow(self, token: int) -> Generation | Failure | None:
         tokens, stops, matcher = self.tokens, self._stops, self.matcher
@@ -113,5 +121,6 @@ class Completion:
         return self._continuation
 
     def _finish(self, text: str | None, reason: FinishReason) -> Generation:
-        top = np.frombuffer(self.top, ALTERNATIVE).reshape(len(self.tokens), -1) if self.top else None
+        shape = -1, self.decoding.top_logprobs
+        top = np.frombuffer(self.top, ALTERNATIVE).reshape(shape)[: len(self.tokens)] if self.top else None
         return Generation(self.key, text, self.tokens, self._logprobs, reason, top=top)

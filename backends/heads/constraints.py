@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.numpy import fill_next_token_bitmask_par
 
+from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Constraint
 
 # With free white space, a small model may write line breaks until its tokens run out.
@@ -87,23 +88,29 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 class Guides:
-    """Makes a matcher for each sample."""
+    """Makes a matcher for each sample that has a constraint. Until the first, it costs nothing."""
 
-    def __init__(self, tokenizer_json: str, vocabulary: int, eos_ids: frozenset[int], threads: int) -> None:
-        self._executor = LLExecutor(threads)
-        self._tokenizer = LLTokenizer(tokenizer_json, vocabulary, sorted(eos_ids) or None)
-        self._words = -(-vocabulary // 32)
+    def __init__(self, tokenizer: Tokenizer | None, eos_ids: frozenset[int], threads: int) -> None:
+        self._tokenizer, self._eos_ids, self._threads = tokenizer, eos_ids, threads
+        self.vocabulary = tokenizer.vocabulary if tokenizer else 0
         self._compiled = lru_cache(_CACHED)(self._compile)
 
     def start(self, constraint: Constraint) -> LLMatcher:
         return self._compiled(constraint).deep_copy()
 
-    def masks(self, matchers: list[LLMatcher | None]) -> np.ndarray:
-        """[matchers, words]: bit `token % 32` of word `token // 32` allows the token."""
-        masks = np.empty((len(matchers), self._words), np.int32)
-        masks[[row for row, matcher in enumerate(matchers) if matcher is None]] = -1
-        fill_next_token_bitmask_par(self._executor, [(each, row) for row, each in enumerate(matchers) if each], masks)
-        return masks
+    def fill(self, masks: np.ndarray, matchers: list[tuple[LLMatcher, int]]) -> None:
+        """Write each matcher's row of `masks`: bit `token % 32` of word `token // 32` allows the token."""
+        if matchers:
+            fill_next_token_bitmask_par(self._executor, matchers, masks)
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor(self._threads)
+
+    @cached_property
+    def _tokens(self) -> LLTokenizer:
+        assert self._tokenizer is not None
+        return LLTokenizer(self._tokenizer.to_json(), self.vocabulary, sorted(self._eos_ids) or None)
 
     def _compile(self, constraint: Constraint) -> LLMatcher:
-        return LLMatcher(self._tokenizer, _grammar(constraint), log_level=0, limits=_LIMITS)
+        return LLMatcher(self._tokens, _grammar(constraint), log_level=0, limits=_LIMITS)

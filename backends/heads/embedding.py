@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from rowmill.backends.types.batch import Batch, Span
 from rowmill.backends.types.outputs import Outputs, Pending
 from rowmill.backends.types.protocols import Collected, Outcome
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Result
-from rowmill.backends.types.sequence import Sequence, Span
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 
 @dataclass(frozen=True)
@@ -24,18 +25,18 @@ class EmbeddingHead:
         """With `last_only`, `pool` reads no other state, so rows can share their prefixes."""
         self._pool, self._last_only = pool, last_only
 
-    def start(self, group: int, request: EncodeRequest) -> list[Sequence]:
+    def start(self, table: SequenceTable, group: int, request: EncodeRequest) -> list[Sequence]:
         length = len(request.prompt)
         first = length - 1 if self._last_only else 0
-        return [Sequence(group, list(request.prompt), length, length, _Work(request.key), consumed=first)]
+        return [table.add(group, request.prompt, length, length, work=_Work(request.key), consumed=first)]
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
         return [Failure(sequence.work.key, error, retryable)]
 
-    def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
-        states = outputs.states()
+    def submit(self, batch: Batch, outputs: Outputs) -> Pending[Collected]:
+        spans, states = batch.with_outputs, outputs.states()
         for sequence, _, stop, _ in spans:
-            sequence.consumed, sequence.blocked = stop, stop == len(sequence.tokens)
+            sequence.consumed, sequence.blocked = stop, stop == sequence.length
         return partial(self._collect, spans, states)
 
     def _collect(self, spans: list[Span], states: Pending[np.ndarray]) -> Collected:

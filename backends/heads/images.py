@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN, PlacedImages, PromptImage
 from rowmill.backends.types.outputs import Outputs, Pending
 from rowmill.backends.types.protocols import Collected, Head
 from rowmill.backends.types.results import Result
-from rowmill.backends.types.sequence import Sequence, Span
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 
 class ImageHead:
@@ -23,14 +24,14 @@ class ImageHead:
         """`expect` is told of each image whose features may be asked for."""
         self._inner, self._two_way, self._features, self._expect = inner, two_way, features, expect
 
-    def start(self, group: int, request: Any) -> list[Sequence]:
-        sequences = self._inner.start(group, request)
+    def start(self, table: SequenceTable, group: int, request: Any) -> list[Sequence]:
+        sequences = self._inner.start(table, group, request)
         for sequence in sequences if request.conditions else ():
-            sequence.images = self._placed(np.array(sequence.tokens), request.conditions)
+            sequence.place_images(self._placed(sequence.tokens, request.conditions))
         return sequences
 
-    def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
-        return self._inner.submit(spans, outputs)
+    def submit(self, batch: Batch, outputs: Outputs) -> Pending[Collected]:
+        return self._inner.submit(batch, outputs)
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
         return self._inner.fail(sequence, error, retryable)
@@ -38,7 +39,7 @@ class ImageHead:
     def _placed(self, tokens: np.ndarray, known: dict[int, PromptImage]) -> PlacedImages | None:
         images, places, left = [], [], np.flatnonzero(tokens >= FIRST_VIRTUAL_TOKEN)
         while len(left):
-            images.append(image := known[tokens[left[0]]])
+            images.append(image := known[int(tokens[left[0]])])
             places.append(left[: image.length])
             left = left[image.length :]
             self._expect(image)

@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from rowmill.backends.types.batch import Batch, Span
 from rowmill.backends.types.conditions import embeddings_of
 from rowmill.backends.types.outputs import Outputs, Pending, Scored
 from rowmill.backends.types.protocols import Collected, Outcome
 from rowmill.backends.types.requests import ScoreRequest
 from rowmill.backends.types.results import NOT_A_NUMBER, Failure, Result, Scores
-from rowmill.backends.types.sequence import Sequence, Span
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 
 @dataclass
@@ -42,7 +43,7 @@ class ScoringHead:
         """A passage longer than `share_up_to` is computed in one piece, since its length decides its positions."""
         self._share_up_to, self._codebooks = share_up_to, codebooks
 
-    def start(self, group: int, request: ScoreRequest) -> list[Sequence]:
+    def start(self, table: SequenceTable, group: int, request: ScoreRequest) -> list[Sequence]:
         passages = request.passages
         tally = _Tally(request, [[] for _ in passages], [True] * len(passages), sum(p.scored for p in passages))
         by_context: dict[object, list[int]] = {}
@@ -53,22 +54,11 @@ class ScoringHead:
         for members in by_context.values():
             first = passages[members[0]]
             context = len(first.tokens) - first.scored
-            tokens = list(first.tokens[: context if len(members) > 1 else -1])
+            tokens = first.tokens[: context if len(members) > 1 else -1]
             longest = max(len(passages[index].tokens) for index in members) - 1
             branches = max(1, sum(passages[index].scored > 1 for index in members))
-            work = _Work(tally, members)
-            sequences.append(
-                Sequence(
-                    group,
-                    tokens,
-                    context,
-                    longest,
-                    work,
-                    branches=branches,
-                    consumed=context - 1,
-                    embeddings=embeddings,
-                )
-            )
+            fields = {"work": _Work(tally, members), "branches": branches, "consumed": context - 1}
+            sequences.append(table.add(group, tokens, context, longest, embeddings=embeddings, **fields))
         return sequences
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
@@ -76,7 +66,8 @@ class ScoringHead:
         already, tally.failed = tally.failed, True
         return [] if already else [Failure(tally.request.key, error, retryable)]
 
-    def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
+    def submit(self, batch: Batch, outputs: Outputs) -> Pending[Collected]:
+        spans = batch.with_outputs
         live: list[Span] = []
         rows: list[np.ndarray] = []
         tokens: list[np.ndarray] = []
@@ -93,7 +84,7 @@ class ScoringHead:
         scored = outputs.score(np.concatenate(rows), np.concatenate(tokens), top)
         for sequence, _, _, count in live:
             sequence.consumed = sequence.first_output + count
-            sequence.blocked = sequence.consumed == len(sequence.tokens)
+            sequence.blocked = sequence.consumed == sequence.length
         return partial(self._collect, live, scored)
 
     def _collect(self, spans: list[Span], scored: Pending[Scored]) -> Collected:
@@ -116,7 +107,7 @@ class ScoringHead:
         tally.missing -= len(logprobs)
         successors = [] if sequence.blocked else [sequence]
         if len(members) > 1:
-            rests = {index: tally.request.passages[index].tokens[len(sequence.tokens) : -1] for index in members}
+            rests = {index: tally.request.passages[index].tokens[sequence.length : -1] for index in members}
             successors = [sequence.branch(list(rest), _Work(tally, [index])) for index, rest in rests.items() if rest]
         results: list[Result] = [] if tally.missing else [tally.scores()]
         return Outcome(sequence, results, successors)

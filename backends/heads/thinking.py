@@ -2,10 +2,13 @@
 
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 import numpy as np
 
 from rowmill.backends.heads.completion import Completion
+from rowmill.backends.heads.constraints import Guides
 from rowmill.backends.heads.stops import Stops
 from rowmill.backends.model.text import Continuation, Tokenizer
 from rowmill.backends.types.requests import Decoding, Sample
@@ -17,10 +20,10 @@ class ThinkingCompletion(Completion):
 
     def __init__(
         self, sample: Sample, prompt: Sequence[int], decoding: Decoding, stops: Stops, tokenizer: Tokenizer,
-        markers: Stops,
+        guides: Guides, markers: Stops,
     ) -> None:  # fmt: skip
         """`markers` has the end marker and that of a header as its strings."""
-        super().__init__(sample, prompt, decoding, stops, tokenizer)
+        super().__init__(sample, prompt, decoding, stops, tokenizer, guides)
         assert decoding.thinking is not None
         self._thinking, self._markers, self._encode = decoding.thinking, markers, tokenizer.encode
         self._phase: str = decoding.thinking.phase
@@ -36,9 +39,26 @@ class ThinkingCompletion(Completion):
             # A constraint cannot tell the start of a thought from that of a header.
             self._force(self._thinking.start)
 
+    def __copy__(self) -> Self:
+        other = super().__copy__()
+        other._marked, other._forced = copy(self._marked), self._forced.copy()
+        return other
+
     @property
     def is_masked(self) -> bool:
         return bool(self._forced or self.decoding.constraint)
+
+    @property
+    def may_be_masked(self) -> bool:
+        return super().may_be_masked or self._thinking.budget is not None
+
+    @property
+    def next_visit(self) -> int:
+        if self._phase == "before":
+            return len(self.tokens)
+        if self._phase == "thought" and self._thinking.budget is not None:
+            return min(super().next_visit, self._phase_tokens + self._thinking.budget - 1)
+        return super().next_visit
 
     def amend_mask(self, mask: np.ndarray) -> None:
         bits = mask.view(np.uint32)
@@ -81,7 +101,8 @@ class ThinkingCompletion(Completion):
             if token != first:
                 self._phase = "answer"
                 return
-            self.constraint, self.matcher, self._forced = None, None, deque(rest)
+            self._constrain(None)
+            self._forced = deque(rest)
         text = self._marked_text(0)
         if text.lstrip().startswith(start):
             self._begin_thought(text.index(start) + len(start))
@@ -92,7 +113,7 @@ class ThinkingCompletion(Completion):
 
     def _begin_thought(self, at: int) -> None:
         self._phase, self._phase_start, self._looked, self._phase_tokens = "thought", at, at, len(self.tokens)
-        self.constraint = self.matcher = None
+        self._constrain(None)
         self._keep_budget()
 
     def _keep_budget(self) -> None:
@@ -120,12 +141,13 @@ class ThinkingCompletion(Completion):
 
     def _begin_answer(self, begun: str) -> None:
         """`begun` is what the last token already holds of it."""
-        self._phase, self.constraint, self._skips_space = "answer", self.decoding.constraint, True
+        self._phase, self._skips_space = "answer", True
+        self._constrain(self.decoding.constraint)
         self._answer_start = self._searched = len(self._decode(len(self.tokens)).text) - len(begun)
 
     def _force(self, text: str) -> None:
         self._forced.extend(self._encode(text))
-        self.constraint = self.matcher = None
+        self._constrain(None)
 
     def _marked_text(self, start: int) -> str:
         self._marked.extend(self.tokens[self._read :])

@@ -18,9 +18,9 @@ from rowmill.backends.kernels.cpu.rowwise import rotary_table
 from rowmill.backends.kernels.cpu.simd import round_up
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.weights import Checkpoint
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.paging import slots_of
 from rowmill.backends.types.route import Route
-from rowmill.backends.types.sequence import Batch
 from rowmill.backends.types.step import Step
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("model")

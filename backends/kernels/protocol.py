@@ -75,7 +75,7 @@ class Kernels(Protocol):
         scales: np.ndarray | None = None,
         wide: bool = False,
     ) -> Matrix:
-        """Take over an [outputs, inputs] array, or one for each expert, with the `scales` of a `Module` in FP8.
+        """Take over an [outputs, inputs] array, or one for each expert, with the `scales` of a quantised `Module`.
 
         If gated, its activated first half multiplies the second. If `wide`, kernels that quantise leave it as it is.
         """

@@ -4,23 +4,39 @@ import math
 from typing import Any
 
 from rowmill.backends.model.decoders.architectures import read_architecture
+from rowmill.backends.model.decoders.quantized import FP8_ROLES, MXFP4_GROUP, MXFP4_ROLES
 from rowmill.backends.model.decoders.shapes import OUTER_ROLES, Architecture
 
 
 def estimate_parameters(config: Any, is_packed_decoder: bool) -> int:
-    """A multimodal model's count is that of its text model and head."""
-    text = config.get_text_config()
+    """A multimodal model's count is that of its text model and head. A packed decoder's is exact, but for the biases."""
+    if is_packed_decoder:
+        return sum(math.prod(shape) for _, shape in _modules(read_architecture(config), has_tied_head(config)))
+    return _by_usual_keys(config.get_text_config(), has_tied_head(config))
+
+
+def has_tied_head(config: Any) -> bool:
     # The model around a text model has the head, and so decides whether that is tied.
-    is_tied = getattr(config, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
-    return _by_shapes(read_architecture(config), is_tied) if is_packed_decoder else _by_usual_keys(text, is_tied)
+    return getattr(config, "tie_word_embeddings", getattr(config.get_text_config(), "tie_word_embeddings", False))
 
 
-def _by_shapes(architecture: Architecture, is_tied: bool) -> int:
-    """The count is exact, but for the biases."""
+def bytes_on_gpu(architecture: Architecture, is_tied: bool, value_bytes: int) -> int:
+    """What a packed decoder's weights take, with those in FP8 or MXFP4 left as narrow as they are."""
+
+    def width(role: str, inputs: int) -> float:
+        if architecture.mxfp4 and role in MXFP4_ROLES and inputs % MXFP4_GROUP == 0:
+            return 1 / 2 + 1 / MXFP4_GROUP
+        return 1 if architecture.fp8 and role in FP8_ROLES else value_bytes
+
+    return int(sum(math.prod(shape) * width(role, shape[-1]) for role, shape in _modules(architecture, is_tied)))
+
+
+def _modules(architecture: Architecture, is_tied: bool) -> list[tuple[str, tuple[int, ...]]]:
+    """The role and the shape of each weight."""
     modules: list[tuple[str, int | None]] = [(role, None) for role in architecture.roles if role in OUTER_ROLES]
     modules += [] if is_tied else [("head", None)]
     modules += [(role, layer) for layer in range(len(architecture.layers)) for role in architecture.roles_in(layer)]
-    return sum(math.prod(architecture.shape_of(*module)) for module in modules)
+    return [(role, architecture.shape_of(role, layer)) for role, layer in modules]
 
 
 def _by_usual_keys(config: Any, is_tied: bool) -> int:

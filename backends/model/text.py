@@ -163,6 +163,11 @@ class Continuation:
         self._waiting_text = ""
         self._set_context(tokenizer.visible(prompt[-8 * _LONGEST_CHARACTER :]))
 
+    def __copy__(self) -> "Continuation":
+        other = object.__new__(Continuation)
+        vars(other).update(vars(self), _pieces=self._pieces.copy(), _waiting=self._waiting.copy())
+        return other
+
     @property
     def text(self) -> str:
         """A character that is cut short shows as U+FFFD."""

@@ -1,6 +1,7 @@
 """Loads the packed decoder onto a GPU, and shares its memory out between the steps and the cache."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +16,8 @@ from rowmill.backends.kernels.cuda.graphs import step_sizes
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.tiling import BLOCK
 from rowmill.backends.memory import if_it_fits
-from rowmill.backends.types.outputs import Draws, DrawSettings
+from rowmill.backends.torch.peers import Peers
+from rowmill.backends.types.outputs import Adjustments, Draws, DrawSettings
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.route import Route
 
@@ -23,7 +25,7 @@ from rowmill.backends.types.route import Route
 _MARGIN = 0.03
 # Smaller steps are better than a cache that has less than this share.
 _LEAST_FOR_CACHE = 0.5
-# The logits, the adjusted scores and the filters' candidates, for each token of the vocabulary.
+# The logits, the adjusted scores and the sampler's scratch space, for each token of the vocabulary.
 _SAMPLER_BYTES = 12
 _USUAL_ROW_TOKENS = 8192
 # The share of the free memory that is left for a vision tower's steps, whose size follows each image.
@@ -35,9 +37,10 @@ def open_cuda_decoder(
     route: Route,
     device: str,
     context: int | None,
-    agree: Callable[[int], int],
+    peers: Peers | None,
 ) -> tuple[PackedDecoder, Paging]:
-    """`agree` gives the least of the numbers that the shares of a split model call it with."""
+    """The shares of a split model call this together, and come to the same sizes."""
+    agree, apart = (peers.least, peers.apart) if peers else (int, nullcontext)
     gpu, limits = open_device(device), route.limits
     kernels = CudaKernels(
         gpu, getattr(torch, route.dtype), limits.max_batch_rows, limits.max_batch_tokens, graphs=False
@@ -49,33 +52,41 @@ def open_cuda_decoder(
     # start together, and a lone worker can take them early without leaving another idle.
     paging = decoder.fit(Paging.of(route, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1]))
     paging = replace(paging, spare_blocks=None, backlog=limits.max_batch_rows if len(route.devices) == 1 else 0)
+    # For the longest row that there can be: growing later would drop every graph, when the cache has all the memory.
+    kernels.reserve_tables(blocks_for(row_tokens, BLOCK))
+    shared = route.level == "row" and bool(limits.cache_is_ceiling)
+    kernels.reserve(*((1, min(1, paging.states)) if shared else (paging.blocks, paging.states)))
+    use_outputs = partial(use_every_output, kernels, decoder, route.task.kind)
+    if_it_fits(lambda: gpu.compile(lambda: use_outputs(kernels.launch_every_size(decoder.layers))))
     if route.level == "row":  # At any other, sizes decide bits and must not follow what happens to be free.
-        shared = bool(limits.cache_is_ceiling)
-        kernels.reserve(*((1, min(1, paging.states)) if shared else (paging.blocks, paging.states)))
         sampler_bytes = _SAMPLER_BYTES * architecture.vocabulary * decoder.has_head
         free = gpu.free_memory() * (1 - _MARGIN - _FOR_TOWER * route.images)
-        tokens, left = _fit_steps(gpu, kernels, decoder, paging.max_tokens, free, sampler_bytes, shared, agree)
+        tokens, left = _fit_steps(gpu, kernels, decoder, paging.max_tokens, free, sampler_bytes, shared, agree, apart)
         paging = replace(paging, max_tokens=tokens)
         if shared:
             paging = paging.within(left, *sizes)
             paging = replace(paging, blocks=agree(_reserve_up_to(kernels, paging.blocks, paging.states)))
     kernels.reserve(paging.blocks, paging.states)
-    kernels.reserve_tables(blocks_for(min(row_tokens, _USUAL_ROW_TOKENS), BLOCK))
     kernels.graphs.enabled = route.cuda_graphs
-    _rehearse(kernels, decoder, route.task.kind, architecture.vocabulary)
+    for size in reversed(kernels.graphs.sizes):  # The largest first, so that the graphs share its memory.
+        states = kernels.rehearse(size, decoder.layers)
+    use_outputs(states)
     logger.debug("The cache holds {:,} tokens, and a step up to {:,}", paging.blocks * BLOCK, paging.max_tokens)
     return decoder, paging
 
 
 def _fit_steps(
     gpu: Gpu, kernels: CudaKernels, decoder: PackedDecoder, most: int, free: float, sampler_bytes: int, shared: bool,
-    agree: Callable[[int], int],
+    agree: Callable[[int], int], apart: Callable[[], AbstractContextManager[None]],
 ) -> tuple[int, int]:  # fmt: skip
     """The most tokens that a step can have, and the memory that this leaves. `shared`: the cache needs its part."""
     least = agree(int(shared * _LEAST_FOR_CACHE * free))
     for size in reversed(step_sizes(most)):
         kernels.graphs.sizes, kernels.logit_rows = step_sizes(size), min(kernels.logit_rows, size)
-        peak = if_it_fits(partial(gpu.peak_memory, partial(kernels.rehearse, size, decoder.layers)))
+        rehearse = partial(kernels.rehearse, size, decoder.layers)
+        with apart():
+            # The first time, it also tunes its products.
+            peak = None if if_it_fits(rehearse) is None else if_it_fits(partial(gpu.peak_memory, rehearse))
         # The graphs keep one step's memory, and each size runs once outside them.
         left = agree(-1 if peak is None else int(free - 2 * peak - kernels.logit_rows * sampler_bytes))
         if left >= least:
@@ -98,16 +109,14 @@ def _reserve_up_to(kernels: CudaKernels, blocks: int, states: int) -> int:
     return max(1, blocks)
 
 
-def _rehearse(kernels: CudaKernels, decoder: PackedDecoder, task: str, vocabulary: int) -> None:
-    """Compiles every kernel that the job can need, and captures the graphs, largest first so that they share memory."""
-    for size in reversed(kernels.graphs.sizes):
-        states = kernels.rehearse(size, decoder.layers)
+def use_every_output(kernels: CudaKernels, decoder: PackedDecoder, task: str, states: torch.Tensor) -> None:
+    """Launch each kernel that the task can need after a step, on states as wide as these."""
     if not decoder.has_head:
         return
     # Which tile computes the logits follows how many rows there are.
     states, zero = states.new_zeros(kernels.logit_rows, states.shape[1]), np.zeros(1, np.int64)
-    for rows in range(0, kernels.logit_rows, kernels.graphs.sizes[0]):
-        decoder.outputs(states).score(zero + rows, zero)()
+    for rows in reversed(range(kernels.graphs.sizes[0], kernels.logit_rows + 1, kernels.graphs.sizes[0])):
+        decoder.outputs(states).score(zero + rows - 1, zero, top=1)()
     if task == "generate":
-        draws = Draws.of([DrawSettings(temperature=1, top_k=1)], vocabulary)
-        decoder.outputs(states).draw(replace(draws, histories=zero, history_offsets=np.arange(2)))()
+        draws = Draws.of([DrawSettings(temperature=1, top_k=1)], decoder.architecture.vocabulary)
+        decoder.outputs(states).draw(replace(draws, adjustments=Adjustments.none(1)))()

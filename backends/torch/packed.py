@@ -28,6 +28,7 @@ from rowmill.backends.model.tensors import tensors_of
 from rowmill.backends.torch.checkpoint import load_model, refuse_slim
 from rowmill.backends.torch.peers import Leader, Peers, SplitDecoder
 from rowmill.backends.torch.pooling import Pooler
+from rowmill.backends.torch.real_size import check_decoder
 from rowmill.backends.torch.tower import Tower
 from rowmill.backends.types.protocols import Head
 from rowmill.backends.types.route import ModelFiles, Route
@@ -52,13 +53,15 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
     decoder, paging = open_decoder(checkpoint, facts, route, device, leader)
     checkpoint.finish()
     stepper = SplitDecoder(decoder, leader) if leader else decoder
+    check_decoder(stepper, paging, route, decoder.architecture.vocabulary, facts.context)
     return Engine(PagedScheduler(paging, stepper.reserve), stepper, head, route.plans_ahead, head_for)
 
 
 def open_checkpoint(files: ModelFiles, facts: ModelFacts, route: Route) -> tuple[Checkpoint, Any]:
     """With transformers' model, if that had to be loaded."""
     refuse_slim(files)
-    lora, options = Lora(files.adapter) if files.adapter else None, {"fp8": route.fp8, "quantize": route.quantize}
+    lora = Lora(files.adapter) if files.adapter else None
+    options = {"fp8": route.fp8, "quantize": route.quantize, "mxfp4": route.mxfp4}
     if lora and (lora.other_feature or route.images):
         # PEFT merges it, and needs the whole model in host memory for that.
         model = load_model(files, route.dtype, route.task.kind, facts.family, route.images)
@@ -94,7 +97,7 @@ def open_decoder(
     if route.kernels == "cuda":
         from rowmill.backends.torch.cuda import open_cuda_decoder  # Triton comes only with torch's CUDA builds.
 
-        return open_cuda_decoder(load, route, device, facts.context, peers.least if peers else int)
+        return open_cuda_decoder(load, route, device, facts.context, peers)
     if route.kernels == "cpu":
         with compiling_ahead(route.task.kind, route.samples, route.limits.threads):
             decoder = load(own := CpuKernels(route.int8))

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from rowmill.backends.types.batch import Batch, Span
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.protocols import Rules
-from rowmill.backends.types.sequence import Batch, Sequence, Span
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -109,8 +110,8 @@ class PaddedModel:
         states = torch.linspace(-3, 3, head.in_features).to(head.weight)[None]
         return torch.equal(head(states).float(), self._own_head(states).float())
 
-    def _pad(self, rows: list[list[int]], side: str) -> tuple[torch.Tensor, torch.Tensor]:
-        def padded(values: list[list[int]]) -> torch.Tensor:
+    def _pad(self, rows: list[Any], side: str) -> tuple[torch.Tensor, torch.Tensor]:
+        def padded(values: list[Any]) -> torch.Tensor:
             return pad_sequence([*map(torch.tensor, values)], batch_first=True, padding_side=side).to(
                 self._model.device
             )
@@ -152,8 +153,9 @@ class PaddedModel:
 
     def _try(self, rows: list[list[int]], cached: bool) -> np.ndarray:
         """The logits after the last row; if `cached`, with its last token in a step of its own."""
-        sequences = [Sequence(0, row, len(row), len(row)) for row in rows]
-        states = self.forward(Batch([Span(each, 0, len(each.tokens) - cached, 1) for each in sequences]))
+        table = SequenceTable()
+        sequences = [table.add(0, row, len(row), len(row)) for row in rows]
+        states = self.forward(Batch.of([Span(each, 0, each.length - cached, 1) for each in sequences]))
         if cached:
-            states = self.forward(Batch([Span(sequences[-1], len(rows[-1]) - 1, len(rows[-1]), 1)]))
+            states = self.forward(Batch.of([Span(sequences[-1], len(rows[-1]) - 1, len(rows[-1]), 1)]))
         return self.logits(states)[-1]

@@ -6,9 +6,9 @@ import torch
 
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.protocols import Rules
-from rowmill.backends.types.sequence import Batch
 
 
 class PaddedImageModel(PaddedModel):

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
@@ -14,11 +16,12 @@ import psutil
 import torch
 import torch.distributed as distributed
 
+from rowmill.backends.devices import find_machine
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.memory import is_out_of_memory
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.outputs import Outputs
 from rowmill.backends.types.route import ModelFiles, Route
-from rowmill.backends.types.sequence import Batch
 from rowmill.schemas.errors import JobError, RunError
 
 # The others wait so long for one that is compiling or loading. A replica that hangs is ended sooner from outside.
@@ -28,6 +31,7 @@ _LONGEST_WAIT = timedelta(hours=1)
 class Peers:
     def __init__(self, rank: int, count: int, device: str, meeting_file: str) -> None:
         self.rank, self.count, self._device, self._meeting_file = rank, count, device, meeting_file
+        self._is_apart = False
 
     def connect(self) -> None:
         """Once the weights are loaded. They are all on one machine, so nothing listens beyond its loopback."""
@@ -41,21 +45,39 @@ class Peers:
         )  # fmt: skip
 
     def sum(self, tensor: torch.Tensor) -> None:
-        """In place. An all-reduce would add in an order that follows the tensor's size, and so the batch."""
-        parts = self._gathered(tensor)
-        total = parts[0].float()
-        for part in parts[1:]:
-            total += part
-        tensor.copy_(total)
+        """In place. An all-reduce would add in an order that follows the tensor's size, and so the batch.
+
+        Each device gets one piece of every device's tensor, adds those by rank, and hands its sum to all. That moves
+        as many bytes as an all-reduce.
+        """
+        values = tensor.reshape(-1)
+        if not len(values):
+            return
+        sent = torch.nn.functional.pad(values, (0, spare)) if (spare := -len(values) % self.count) else values
+        pieces = sent.new_empty(self.count, len(sent) // self.count)
+        if not self._is_apart:
+            distributed.all_to_all_single(pieces.view(-1), sent)
+        total = pieces[0].float()
+        for piece in pieces[1:]:
+            total += piece
+        own = total.to(tensor.dtype, copy=True)
+        if not self._is_apart:
+            distributed.all_gather_into_tensor(pieces.view(-1), own)
+        tensor.copy_(pieces.view(-1)[: len(values)].view_as(tensor))
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Within this, a sum takes its memory and meets no other device. So one that runs out leaves none waiting."""
+        self._is_apart = True
+        try:
+            yield
+        finally:
+            self._is_apart = False
 
     def least(self, number: int) -> int:
-        return int(self._gathered(torch.tensor([number], device=self._device)).min())
-
-    def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
-        parts = tensor.new_empty(self.count, *tensor.shape)
-        if tensor.numel():
-            distributed.all_gather(list(parts), tensor)
-        return parts
+        numbers = torch.tensor([number], device=self._device)
+        distributed.all_reduce(numbers, distributed.ReduceOp.MIN)
+        return int(numbers)
 
 
 class Leader(Peers):
@@ -69,8 +91,9 @@ class Leader(Peers):
         ]
         weakref.finalize(self, _end, self._followers, folder)
         kind, _, first = device.partition(":")
+        indices = find_machine(kind).indices if first else ()
         for rank, follower in enumerate(self._followers, 1):
-            own = f"{kind}:{int(first) + rank}" if first else device
+            own = f"{kind}:{indices[indices.index(int(first)) + rank]}" if first else device
             send(follower.stdin, (files, route, own, rank, self._meeting_file))
 
     def connect(self) -> None:

@@ -12,12 +12,19 @@ from rowmill.backends.model.tensors import read_tensors, to_torch
 
 class Pooler:
     def __init__(self, config: SentenceConfig) -> None:
-        self._config = config
+        self._config, self.poolings = config, config.poolings
         self._dense = torch.nn.Sequential(*(_dense_layer(*each) for each in config.dense))
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         """[tokens, width] in float32 on the host, to [embedding size]."""
-        vector = self._dense(torch.cat([_pool(states, mode) for mode in self._config.poolings]))
+        return self.project(self.pool(states))
+
+    def pool(self, states: torch.Tensor) -> torch.Tensor:
+        return torch.cat([_pool(states, mode) for mode in self.poolings])
+
+    def project(self, pooled: torch.Tensor) -> torch.Tensor:
+        """The dense layers, the cut and the norm that follow the pooling."""
+        vector = self._dense(pooled) if len(self._dense) else pooled
         vector = vector[: self._config.dimensions] if self._config.cuts_first else vector
         vector = torch.nn.functional.normalize(vector, dim=0) if self._config.normalize else vector
         return vector[: self._config.dimensions]

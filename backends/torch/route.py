@@ -14,7 +14,8 @@ from rowmill.backends.model.decoders.shapes import Architecture
 from rowmill.backends.model.decoders.sharding import can_split, share_of
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.families import DECODING
-from rowmill.backends.torch.verdicts import SelfTest, like_encoder
+from rowmill.backends.model.parameters import bytes_on_gpu, has_tied_head
+from rowmill.backends.torch.verdicts import SelfTest, like_encoder, verdict_key
 from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import KernelSet, Route
 from rowmill.backends.types.window import Window
@@ -49,6 +50,8 @@ class _Choice(NamedTuple):
     level: Level = "batch"
     # Why it is not something better.
     note: str | None = None
+    # For the CUDA kernels: the model as they compute it on each GPU.
+    tested: Architecture | None = None
 
 
 def check_settings(job: Job) -> None:
@@ -78,7 +81,7 @@ def choose_route(
         _check_split(hardware, facts, machine, obstacle)
     if int8:
         _check_int8(hardware, dtype, machine, obstacle)
-    kernels, level, note = _choose(job, window, facts, dtype, machine, obstacle, fp8, self_test)
+    kernels, level, note, tested = _choose(job, window, facts, dtype, machine, obstacle, fp8, self_test)
     if to_fp8 and not (fp8 and kernels == "cuda"):
         cause = note or "hardware.batching is left_pad"
         cause = "this is no decoder" if not facts.is_decoder else cause if machine.fp8 else "this machine has none"
@@ -95,6 +98,8 @@ def choose_route(
             f"{f' because {note}' if note else ''}. Remove it, and bound memory with hardware.max_batch_tokens."
         )
     weight_bytes = facts.parameters * DTYPE_BYTES[dtype] // (1 if on_cpu else shards)
+    if tested and facts.is_decoder:
+        weight_bytes = bytes_on_gpu(tested, has_tied_head(facts.config), DTYPE_BYTES[dtype])
     devices, threads = _replicas(hardware, machine, weight_bytes, level == "row")
     rows, tokens = _auto_limits(job.task.kind, facts, kernels, machine)
     limits = BatchLimits(
@@ -124,9 +129,14 @@ def choose_route(
         environment=machine.environment(kernels),
         note=note,
         cuda_graphs=hardware.cuda_graphs,
+        speculates=hardware.speculation and level == "row",
+        self_test_key=verdict_key(machine, tested, dtype) if tested else "",
+        weight_bytes=weight_bytes,
+        device_bytes=machine.memory,
         mesh=(1, shards),
         fp8=fp8 and kernels == "cuda",
         quantize=to_fp8,
+        mxfp4=bool(tested and tested.mxfp4),
         int8=int8,
         images=images,
         samples=bool(job.sampling.temperature),
@@ -186,7 +196,7 @@ def _choose(
                 logger.warning(
                     "On this GPU {}, so the level is `{}`. `rowmill doctor` says more.", verdict.problem, verdict.level
                 )
-            return _Choice("cuda", verdict.level, verdict.problem)
+            return _Choice("cuda", verdict.level, verdict.problem, architecture)
         else:
             must_pack &= facts.is_decoder
             instead = "plain torch operations" if must_pack else "left-padded batches"
@@ -200,7 +210,8 @@ def _choose(
 def _computed_on_each(facts: ModelFacts, shards: int, fp8: bool) -> Architecture:
     if not facts.is_decoder:
         return like_encoder(facts.config)
-    return replace(share_of(read_architecture(facts.config), shards), fp8=fp8)
+    mxfp4 = read_quantization(facts.config).method == "mxfp4"
+    return replace(share_of(read_architecture(facts.config), shards), fp8=fp8, mxfp4=mxfp4)
 
 
 def _obstacle(task: str, facts: ModelFacts, images: bool) -> str | None:
@@ -251,11 +262,11 @@ def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level
     if not on_cpu and replicas > max(1, machine.devices // shards):
         raise JobError(
             f"hardware.data_parallel: {replicas} replicas need {replicas * shards} {machine.accelerator} devices, "
-            f"and there are {machine.devices}. Lower it, or set it to auto."
+            f"and there are {machine.devices} of one model. Lower it, or set it to auto."
         )
     # torch's CPU kernels change bits with the thread count, so there it must not follow the number of replicas.
     if hardware.threads == "auto" and (row_level or not on_cpu):
         threads = max(1, machine.cores // replicas)
     if machine.accelerator == "cuda":
-        return tuple(f"cuda:{index * shards}" for index in range(replicas)), threads
+        return tuple(f"cuda:{index}" for index in machine.indices[::shards][:replicas]), threads
     return (machine.accelerator,) * replicas, threads

@@ -12,9 +12,10 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.model.facts import load_error
+from rowmill.backends.types.batch import Batch, Span
 from rowmill.backends.types.protocols import Rules
 from rowmill.backends.types.route import ModelFiles
-from rowmill.backends.types.sequence import Batch, Sequence, Span
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 from rowmill.backends.types.window import Window
 from rowmill.schemas.job import Dtype
 
@@ -108,7 +109,7 @@ class SegmentModel:
         memories = [pad_sequence(list(rows), batch_first=True, padding_side="left") for rows in zip(*seen, strict=True)]
         lengths = torch.tensor([len(layers[0]) for layers in seen], device=self._device)
         mask = torch.arange(memories[0].shape[1], 0, -1, device=self._device) <= lengths[:, None]
-        tokens = torch.tensor([[span.sequence.tokens[span.start]] for span in spans])
+        tokens = torch.tensor([[span.sequence.tokens.item(span.start)] for span in spans])
         states, found = self._call(tokens, mems=memories, mem_masks=[mask] * len(memories))
         for index, (span, state) in enumerate(zip(spans, old, strict=True)):
             segment = [torch.cat([own, new[index]]) for own, new in zip(state.segment, found.hiddens, strict=True)]
@@ -122,12 +123,13 @@ class SegmentModel:
         tokens = [index * 7 % self._network.num_tokens for index in range(size + 3)]
         found = []
         for self._incremental in (False, True):
-            long, short = Sequence(0, tokens, 0, 0), Sequence(0, tokens[:2], 0, 0)
-            self.forward(Batch([Span(long, 0, size, 0), Span(short, 0, 1, 0)]))
-            self.forward(Batch([Span(long, size, size + 2, 0)]))
+            table = SequenceTable()
+            long, short = table.add(0, tokens, 0, 0), table.add(0, tokens[:2], 0, 0)
+            self.forward(Batch.of([Span(long, 0, size, 0), Span(short, 0, 1, 0)]))
+            self.forward(Batch.of([Span(long, size, size + 2, 0)]))
             try:
                 found.append(
-                    self.logits(self.forward(Batch([Span(long, size + 2, size + 3, 1), Span(short, 1, 2, 1)])))
+                    self.logits(self.forward(Batch.of([Span(long, size + 2, size + 3, 1), Span(short, 1, 2, 1)])))
                 )
             except (AssertionError, RuntimeError, TypeError, ValueError):
                 return False

@@ -1,6 +1,6 @@
 """Holds the CUDA kernels against their plain twin, and against themselves in other batches. Run as a module.
 
-It reads a pickled miniature model and its type from stdin, and prints a `Verdict` as JSON.
+It reads a pickled miniature model, its type and the device from stdin, and prints a `Verdict` as JSON.
 """
 
 import json
@@ -28,20 +28,24 @@ from rowmill.backends.kernels.reference.kernels import ReferenceKernels
 from rowmill.backends.kernels.reference.sampler import draw_token
 from rowmill.backends.model.decoders.random_weights import RandomWeights
 from rowmill.backends.model.decoders.shapes import Architecture, ExpertShape
+from rowmill.backends.torch.cuda import use_every_output
 from rowmill.backends.torch.verdicts import Verdict
-from rowmill.backends.types.outputs import Draws, DrawSettings, Shifts
+from rowmill.backends.types.outputs import BIAS, Adjustments, Draws, DrawSettings
+from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Sample
 from rowmill.backends.types.results import Generation, Result
 from rowmill.schemas.job import Dtype
 
 _NEW_TOKENS = 3
+# On a GPU the rows cross two segments of the softmax, and wrap every ring of buffers.
+_PREFIX_TOKENS, _INTERPRETED_PREFIX_TOKENS = 2118, 70
 # (max_rows, max_tokens, prefix sharing and graphs). Each runs on another tile of the matrix product.
 _BATCHES = ((64, 256, True), (2, 256, False), (3, 50, True), (64, 128, False))
 # The kernels may be so many times as far from float32 as the twin is in the same type.
 _MARGIN, _FLOOR = 3.0, 1e-4
 _DRAWS = (
     DrawSettings(repetition_penalty=1.7),
-    DrawSettings(1.5),
+    DrawSettings(1.5, presence_penalty=0.5, frequency_penalty=1.0),
     DrawSettings(2.0, top_k=9, repetition_penalty=0.6),
     DrawSettings(3.0, top_p=0.3, filter_before_temperature=True),
     DrawSettings(2.0, top_k=300, top_p=0.9, min_p=0.2),
@@ -49,14 +53,23 @@ _DRAWS = (
 
 
 def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
-    started, weights, requests = time.monotonic(), RandomWeights(architecture, dtype), _requests(architecture)
-    runs = [(tile, *_BATCHES[index % len(_BATCHES)]) for index, tile in enumerate(TILES)]
+    started, weights = time.monotonic(), RandomWeights(architecture, dtype)
+    requests = _requests(architecture, _PREFIX_TOKENS if gpu.is_real else _INTERPRETED_PREFIX_TOKENS)
+    blocks = 6 * blocks_for(max(len(request.prompt) for request in requests) + _NEW_TOKENS, BLOCK) + 14
 
-    def generate(tile: Tile, rows: int, tokens: int, shortcuts: bool) -> dict[str, Result]:
+    def load(tile: Tile, rows: int, tokens: int, shortcuts: bool) -> tuple[CudaKernels, PackedDecoder, Paging]:
         kernels = CudaKernels(gpu, getattr(torch, dtype), rows, tokens, shortcuts, [tile])
-        decoder = PackedDecoder(weights, kernels)
-        paging = Paging(32, BLOCK, rows, tokens, prefix_sharing=shortcuts, states=8 * bool(architecture.state_bytes))
-        decoder.reserve(paging.blocks, paging.states)
+        decoder, states = PackedDecoder(weights, kernels), 8 * bool(architecture.state_bytes)
+        decoder.reserve(blocks, states)
+        return kernels, decoder, Paging(blocks, BLOCK, rows, tokens, prefix_sharing=shortcuts, states=states)
+
+    runs = [load(tile, *_BATCHES[index % len(_BATCHES)]) for index, tile in enumerate(TILES)]
+
+    def launch_all() -> None:
+        for kernels, decoder, _ in runs:
+            use_every_output(kernels, decoder, "generate", kernels.launch_every_size(decoder.layers))
+
+    def generate(_: CudaKernels, decoder: PackedDecoder, paging: Paging) -> dict[str, Result]:
         scheduler = PagedScheduler(decoder.fit(paging), decoder.reserve)
         head = GenerationHead(None, architecture.vocabulary, frozenset(), fork_at_once=True)
         engine = Engine(scheduler, decoder, head, plan_ahead=True)
@@ -79,13 +92,15 @@ def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
             return Verdict("batch", "a row's bits follow its batch")
         return Verdict("none", "the same batch gives other bits each time")
 
+    gpu.compile(launch_all)
     return replace(verdict(), seconds=time.monotonic() - started)
 
 
-def _requests(architecture: Architecture) -> list[GenerateRequest]:
+def _requests(architecture: Architecture, prefix_tokens: int) -> list[GenerateRequest]:
     """Three have a prefix in common that ends inside a block, and one of those forks."""
     random = np.random.default_rng(0)
-    prefix, *endings = (tuple(random.integers(architecture.vocabulary, size=n).tolist()) for n in (70, 1, 9, 57, 20))
+    lengths = prefix_tokens, 1, 9, 57, 20
+    prefix, *endings = (tuple(random.integers(architecture.vocabulary, size=n).tolist()) for n in lengths)
     prompts = [*(prefix + ending for ending in endings[:-1]), endings[-1]]
     return [
         GenerateRequest(
@@ -139,9 +154,10 @@ def _sampler_problem(gpu: Gpu) -> str | None:
     logits = random.normal(0, 2, (count, size)).astype(np.float32)
     histories = np.argsort(logits)[:, -20:].ravel()
     masks = random.integers(2**32, size=(count, size // 32), dtype=np.uint32).view(np.int32)
-    offsets, draws = 20 * np.arange(count + 1), Draws.of(_DRAWS, size - 9)
-    shifts = Shifts(histories, random.normal(0, 1, len(histories)).astype(np.float32), offsets)
-    draws = replace(draws, histories=histories, history_offsets=offsets, masks=masks, shifts=shifts, top=20)
+    biases = np.array(list(zip(histories, random.normal(0, 1, len(histories)), strict=True)), BIAS)
+    ranges = np.arange(count)[:, None] * [40, 40, 40, 20, 20] + [0, 9, 40, 0, 20]
+    adjustments = Adjustments(histories.repeat(2), biases, ranges)
+    draws = replace(Draws.of(_DRAWS, size - 9), masks=masks, adjustments=adjustments, top=20)
     outputs = CudaOutputs(gpu, gpu.upload(logits), torch.clone, size, count, gpu.empty(count, dtype=torch.int32))
     tokens, logprobs, top = outputs.draw(draws)()
     if tokens.tolist() != [draw_token(logits[draw], draws, draw) for draw in range(count)]:
@@ -153,8 +169,8 @@ def _sampler_problem(gpu: Gpu) -> str | None:
 
 
 def main() -> None:
-    architecture, dtype = pickle.load(sys.stdin.buffer)
-    print(json.dumps(asdict(self_test(open_device("cuda:0"), architecture, dtype))))
+    architecture, dtype, device = pickle.load(sys.stdin.buffer)
+    print(json.dumps(asdict(self_test(open_device(device), architecture, dtype))))
 
 
 if __name__ == "__main__":

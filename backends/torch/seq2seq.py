@@ -7,11 +7,12 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from rowmill.backends.torch.padded import PaddedModel
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.outputs import Outputs, Pending
 from rowmill.backends.types.protocols import Collected, Head, Rules
 from rowmill.backends.types.requests import Passage, ScoreRequest
 from rowmill.backends.types.results import Result
-from rowmill.backends.types.sequence import Batch, Sequence, Span
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 from rowmill.schemas.errors import JobError
 
 
@@ -28,7 +29,7 @@ class SourceHead:
             raise JobError("model.uri: its config has no decoder_start_token_id. Add the one that it was trained with.")
         self._start, self._forced = start, model.generation_config.forced_bos_token_id
 
-    def start(self, group: int, request: Any) -> list[Sequence]:
+    def start(self, table: SequenceTable, group: int, request: Any) -> list[Sequence]:
         if isinstance(request, ScoreRequest):
             source = request.prompt[: -request.passages[0].scored]
             passages = (Passage((self._start, *each.tokens[-each.scored :]), each.scored) for each in request.passages)
@@ -36,10 +37,13 @@ class SourceHead:
         else:
             source = request.prompt
             request = replace(request, prompt=(self._start,) if self._forced is None else (self._start, self._forced))
-        return [replace(sequence, source=source) for sequence in self._inner.start(group, request)]
+        sequences = self._inner.start(table, group, request)
+        for sequence in sequences:
+            sequence.source = tuple(source)
+        return sequences
 
-    def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
-        return self._inner.submit(spans, outputs)
+    def submit(self, batch: Batch, outputs: Outputs) -> Pending[Collected]:
+        return self._inner.submit(batch, outputs)
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
         return self._inner.fail(sequence, error, retryable)

@@ -7,11 +7,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.engine.encoding import Encoder
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
-from rowmill.backends.kernels.protocol import Kernels
 from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.packed_encoder import PackedEncoder
 from rowmill.backends.torch.pooling import Pooler
+from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.route import ModelFiles, Route
 
@@ -59,35 +59,33 @@ class PaddedEncoder:
 def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
     task, packed = route.task, route.engine == "packed"
     model = load_model(files, "float32" if packed else route.dtype, task.kind, facts.family)
-    body = (
-        PackedEncoder(model, _kernels(facts, route, device), task.kind) if packed else PaddedEncoder(model.to(device))
-    )
-    pool = Pooler(sentence_settings(facts, task)) if task.kind == "embed" else None
+    pooler = Pooler(sentence_settings(facts, task)) if task.kind == "embed" else None
 
-    def likeliest(logits: torch.Tensor) -> list[list[tuple[int, float]]]:
-        best = logits.log_softmax(-1).topk(min(task.top_n, logits.shape[-1]))
+    def finish(values: torch.Tensor) -> Any:
+        """From a row's pooled states or its logits to its result."""
+        if pooler:
+            return pooler.project(values).numpy()
+        if task.kind != "fill_mask":
+            return (values.softmax(-1) if task.kind == "tag" else values).tolist()
+        best = values.log_softmax(-1).topk(min(task.top_n, values.shape[-1]))
         return [list(zip(*mask, strict=True)) for mask in zip(best.indices.tolist(), best.values.tolist(), strict=True)]
 
+    if route.kernels == "cuda":
+        from rowmill.backends.torch.cuda_encoder import CudaEncoder  # Triton comes only with torch's CUDA builds.
+
+        on_gpu = CudaEncoder(model, route, device, facts.context or 0, pooler.poolings if pooler else ())
+
+        def launch(batch: list[EncodeRequest]) -> Pending[list[Any]]:
+            found = on_gpu(batch)
+            # Each row gets memory of its own: torch's sums can follow an address's alignment.
+            return torch.inference_mode()(lambda: [finish(torch.from_numpy(row).clone()) for row in found()])
+
+        return Encoder(launch, route)
+    body = PackedEncoder(model, CpuKernels(route.int8), task.kind) if packed else PaddedEncoder(model.to(device))
+    read = {"embed": body.states, "classify": body.classify, "tag": body.tag, "fill_mask": body.fill}[task.kind]
+
     @torch.inference_mode()
-    def encode(batch: list[EncodeRequest]) -> list[Any]:
-        if pool:
-            return [pool(states).tolist() for states in body.states(batch)]
-        if task.kind == "classify":
-            return [logits.tolist() for logits in body.classify(batch)]
-        if task.kind == "tag":
-            return [logits.softmax(-1).tolist() for logits in body.tag(batch)]
-        return [likeliest(logits) for logits in body.fill(batch)]
+    def encode(batch: list[EncodeRequest]) -> Pending[list[Any]]:
+        return [finish(pooler.pool(values) if pooler else values) for values in read(batch)].copy
 
     return Encoder(encode, route)
-
-
-def _kernels(facts: ModelFacts, route: Route, device: str) -> Kernels:
-    if route.kernels == "cpu":
-        return CpuKernels(route.int8)
-    # Triton comes only with torch's CUDA builds.
-    from rowmill.backends.kernels.cuda.device import open_device
-    from rowmill.backends.kernels.cuda.kernels import CudaKernels
-
-    # A row is never cut between steps.
-    rows, tokens = route.limits.max_batch_rows, max(route.limits.max_batch_tokens, facts.context or 0)
-    return CudaKernels(open_device(device), getattr(torch, route.dtype), rows, tokens, route.cuda_graphs)

@@ -71,7 +71,7 @@ def miniature(architecture: Architecture) -> Architecture:
         architecture,
         vocabulary=512,
         width=128 + architecture.width % 64,
-        positions=architecture.positions and 256,
+        positions=architecture.positions and 4096,
         layers=tuple(distinct * 2 if len(distinct) == 1 else distinct),
         epsilon=1e-5,
         long_above=None,
@@ -90,39 +90,52 @@ def _small_layer(layer: LayerShape) -> LayerShape:
     return LayerShape(mixer, layer.mlp_width and 192 + layer.mlp_width % 64, small(layer.experts), small(layer.shared))
 
 
+def verdict_key(machine: Machine, architecture: Architecture, dtype: Dtype) -> str:
+    """A digest of all that a verdict depends on."""
+    sources = [each.read_text() for each in sorted(Path(kernels.__file__).parent.glob("cuda/*.py"))]
+    return digest(machine.environment("cuda").model_dump(), dtype, repr(miniature(architecture)), sources)
+
+
 def cuda_verdict(machine: Machine, architecture: Architecture, dtype: Dtype, afresh: bool = False) -> Verdict:
-    small, sources = miniature(architecture), sorted(Path(kernels.__file__).parent.glob("cuda/*.py"))
-    key = digest(machine.environment("cuda").model_dump(), dtype, repr(small), [each.read_text() for each in sources])
-    path = cache_folder() / "self-tests" / f"{key}.json"
+    key = verdict_key(machine, architecture, dtype)
     if not afresh:
         with suppress(OSError, TypeError, ValueError):
-            return Verdict(**json.loads(path.read_bytes()))
+            return Verdict(**json.loads(_path_of(key).read_bytes()))
     logger.info(
         "Compiling and testing the CUDA kernels for {} on {}; the result is remembered", dtype, machine.processor
     )
     try:
-        verdict = _run_apart(small, dtype)
+        verdict = _run_apart(miniature(architecture), dtype, f"cuda:{machine.indices[0]}")
     except _UnfinishedError as error:
         return Verdict(None, str(error))  # Not remembered: the cause may be gone tomorrow, as a missing compiler is.
+    remember(key, verdict)
+    return verdict
+
+
+def remember(key: str, verdict: Verdict) -> None:
+    path = _path_of(key)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
             json.dump(asdict(verdict), file)
         Path(file.name).replace(path)
-    return verdict
+
+
+def _path_of(key: str) -> Path:
+    return cache_folder() / "self-tests" / f"{key}.json"
 
 
 class _UnfinishedError(Exception):
     pass
 
 
-def _run_apart(architecture: Architecture, dtype: Dtype) -> Verdict:
+def _run_apart(architecture: Architecture, dtype: Dtype, device: str) -> Verdict:
     """In a process of its own, since a faulty kernel spoils every later use of the GPU in the one that ran it."""
     command = [sys.executable, "-P", "-m", "rowmill.backends.torch.self_test"]
     try:
         done = subprocess.run(
             command,
-            input=pickle.dumps((architecture, dtype)),
+            input=pickle.dumps((architecture, dtype, device)),
             capture_output=True,
             timeout=_LONGEST_SECONDS,
             env=dict(os.environ, OMP_NUM_THREADS="1"),

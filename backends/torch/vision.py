@@ -32,7 +32,7 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
         vectors = vectors[:, : route.task.dimensions]
         return (torch.nn.functional.normalize(vectors) if route.task.normalize is True else vectors).tolist()
 
-    return Encoder(encode, route, lambda request: transform(decode_image(request.image)))
+    return Encoder(lambda batch: encode(batch).copy, route, lambda request: transform(decode_image(request.image)))
 
 
 def _hub(files: ModelFiles, facts: ModelFacts, route: Route) -> _Parts:

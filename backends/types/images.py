@@ -39,6 +39,16 @@ class PlacedImages:
     # [positions up to the last image's end, 3] for rotary positions with axes. Text goes on from the largest.
     coordinates: np.ndarray | None = None
 
+    @property
+    def end(self) -> int:
+        """The position after the last image."""
+        return int(self.places[-1][-1]) + 1
+
+    @property
+    def shift(self) -> int:
+        """How far the rotary position of a token after the last image is from its index."""
+        return 0 if self.coordinates is None else int(self.coordinates[-1].max()) + 1 - len(self.coordinates)
+
     def embeddings(self, start: int, stop: int) -> list[np.ndarray]:
         assert self.features is not None
         wanted = (slice(*np.searchsorted(own, [start, stop])) for own in self.places)
@@ -53,5 +63,5 @@ class PlacedImages:
     def coordinates_of(self, positions: np.ndarray) -> np.ndarray:
         if (known := self.coordinates) is None:
             return positions[:, None]
-        later = positions[:, None] - len(known) + known[-1].max() + 1
+        later = positions[:, None] + self.shift
         return np.where(positions[:, None] < len(known), known[np.minimum(positions, len(known) - 1)], later)

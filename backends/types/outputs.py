@@ -1,7 +1,7 @@
 """What can be asked of a step's outputs while they stay on their device."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -11,23 +11,8 @@ Value = TypeVar("Value")
 Pending = Callable[[], Value]
 # One of the likeliest tokens, under the unmodified logits. Of two that are equally likely, the lower id comes first.
 ALTERNATIVE = np.dtype([("token", np.int32), ("logprob", np.float32)])
-
-
-class Shifts(NamedTuple):
-    """What is added to some logits. Draw i has the entries from offsets[i] to the next, each token at most once."""
-
-    tokens: np.ndarray
-    amounts: np.ndarray  # in float32
-    offsets: np.ndarray
-
-    @classmethod
-    def none(cls, draws: int) -> "Shifts":
-        return cls(np.zeros(0, np.int64), np.zeros(0, np.float32), np.zeros(draws + 1, np.int64))
-
-    def of_draws(self, some: slice) -> "Shifts":
-        offsets = self.offsets[some.start : some.stop + 1]
-        own = slice(offsets[0], offsets[-1])
-        return Shifts(self.tokens[own], self.amounts[own], offsets - offsets[0])
+# What is added to one token's logit, after the repetition penalty.
+BIAS = np.dtype([("token", np.int64), ("amount", np.float64)])
 
 
 class DrawSettings(NamedTuple):
@@ -37,6 +22,23 @@ class DrawSettings(NamedTuple):
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     filter_before_temperature: bool = False
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    """The tokens whose logits penalties and biases change. Several draws may name the same range."""
+
+    history: np.ndarray  # in int64
+    biases: np.ndarray  # of BIAS; a draw has each token at most once
+    # [draws, 5]. In `history`: where a draw's prompt starts, where its output starts, and where that stops. The
+    # repetition penalty applies to both, and the other two to the output. Then its start and stop in `biases`.
+    ranges: np.ndarray
+
+    @classmethod
+    def none(cls, draws: int) -> "Adjustments":
+        return cls(np.zeros(0, np.int64), np.zeros(0, BIAS), np.zeros((draws, 5), np.int64))
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,11 @@ class Draws:
     outputs: np.ndarray  # [draws], ascending: whose logits each is drawn from
     settings: np.ndarray  # [draws, the fields of DrawSettings] in float64
     counters: np.ndarray  # [draws, 2] in uint64: seed and step
-    # The ids that the repetition penalty applies to. Draw i has those from history_offsets[i] to the next.
-    histories: np.ndarray
-    history_offsets: np.ndarray
     # [draws, words or none] in int32: bit `token % 32` of word `token // 32` allows the token.
     masks: np.ndarray
     # Ids from here up only pad the model's embedding, and are never drawn.
     vocabulary: int
-    # They follow the repetition penalty.
-    shifts: Shifts | None = None
+    adjustments: Adjustments | None = None
     # How many alternatives to list for each.
     top: int = 0
 
@@ -63,15 +61,12 @@ class Draws:
         """One draw from each of the first outputs, with its index as the seed, and no history or mask."""
         outputs = np.arange(len(settings))
         counters = np.stack([outputs, 0 * outputs], axis=1).astype(np.uint64)
-        nothing = np.zeros(0, np.int64), np.zeros(len(outputs) + 1, np.int64), np.zeros((len(outputs), 0), np.int32)
-        return cls(outputs, np.array(settings, np.float64), counters, *nothing, vocabulary)
+        return cls(outputs, np.array(settings, np.float64), counters, np.zeros((len(outputs), 0), np.int32), vocabulary)
 
     def __getitem__(self, some: slice) -> "Draws":
-        offsets = self.history_offsets[some.start : some.stop + 1]
-        own = self.outputs[some], self.settings[some], self.counters[some]
-        histories = self.histories[offsets[0] : offsets[-1]]
-        shifts = self.shifts and self.shifts.of_draws(some)
-        return Draws(*own, histories, offsets - offsets[0], self.masks[some], self.vocabulary, shifts, self.top)
+        own = self.outputs[some], self.settings[some], self.counters[some], self.masks[some]
+        adjustments = self.adjustments and replace(self.adjustments, ranges=self.adjustments.ranges[some])
+        return Draws(*own, self.vocabulary, adjustments, self.top)
 
     def setting(self, name: str) -> np.ndarray:
         return self.settings[:, DrawSettings._fields.index(name)]

@@ -4,9 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.outputs import Outputs, Pending
 from rowmill.backends.types.results import Result
-from rowmill.backends.types.sequence import Batch, Sequence, Span
+from rowmill.backends.types.sequence import Sequence, SequenceTable
 from rowmill.backends.types.window import Window
 
 
@@ -22,12 +25,16 @@ class Collected(NamedTuple):
     # A sequence that simply goes on needs none.
     outcomes: list[Outcome]
     tokens_generated: int = 0
+    drafts_accepted: int = 0
+    # The slots of sequences that go on after a drafted token was not the one drawn.
+    rejected: np.ndarray | None = None
 
 
 class Scheduler(Protocol):
     """Decides which tokens each step computes."""
 
     counters: Counter[str]
+    sequences: SequenceTable
 
     @property
     def wants_more(self) -> bool:
@@ -50,6 +57,9 @@ class Scheduler(Protocol):
 
     def release(self, sequence: Sequence) -> None: ...
 
+    def reject(self, slots: np.ndarray) -> None:
+        """Take back the drafts that this scheduler gave those sequences, from the first wrong token on."""
+
     def shrink(self, batch: Batch) -> bool:
         """The batch did not fit in memory. Requeue it in smaller pieces; False if it cannot get smaller."""
 
@@ -63,13 +73,13 @@ class Stepper(Protocol):
 class Head(Protocol):
     """Turns requests into sequences, and their outputs into results."""
 
-    def start(self, group: int, request: Any) -> list[Sequence]: ...
+    def start(self, table: SequenceTable, group: int, request: Any) -> list[Sequence]: ...
 
-    def submit(self, spans: list[Span], outputs: Outputs) -> Pending[Collected]:
-        """Ask the device for what the spans need, and leave each sequence ready for its next step, or blocked.
+    def submit(self, batch: Batch, outputs: Outputs) -> Pending[Collected]:
+        """Ask the device for what the batch's spans need, and leave each sequence ready for its next step, or blocked.
 
-        Each span has outputs, and its sequence may have ended since it was scheduled. If the device runs out of
-        memory here, nothing has changed.
+        A span's sequence may have ended, or lost its draft, since it was scheduled. If the device runs out of memory
+        here, nothing has changed.
         """
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]: ...

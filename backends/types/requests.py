@@ -1,6 +1,6 @@
 """What the runner asks of a back end."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -61,6 +61,10 @@ class Decoding:
     constraint: Constraint | None = None
     thinking: Thinking | None = None
 
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
     @classmethod
     def of(cls, sampling: Sampling, constraint: Constraint | None, own_markers: Thinking | None = None) -> "Decoding":
         """`own_markers` are the model's."""
@@ -82,9 +86,13 @@ class Sample:
     key: str
     temperature: float = 0.0
     seed: int = 0
+    # The token ids that an earlier run stored for it. They serve as a draft, and so change no result.
+    stored_output: Sequence[int] = ()
+    # Whether those should be drawn again exactly. They are then all checked in one pass, however full the batch is.
+    replay: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sample, (self.key, self.temperature, self.seed)
+        return Sample, (self.key, self.temperature, self.seed, self.stored_output, self.replay)
 
 
 @dataclass(slots=True)

@@ -24,8 +24,8 @@ class Usage:
 class Encoding:
     key: str
     # A classifier's logits, an embedding, each token's label probabilities, or for each mask the likeliest
-    # (id, log-probability) pairs.
-    values: list[Any]
+    # (id, log-probability) pairs. They are lists, but a model's own embedding may be an array.
+    values: Any
     usage: Usage | None = None
     notes: tuple[str, ...] = ()
 

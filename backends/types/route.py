@@ -48,11 +48,20 @@ class Route:
     # Why it did not get the fast kernels, or their full level.
     note: str | None = None
     cuda_graphs: bool = True
+    # Under which the verdict of the CUDA kernels' self-test is remembered.
+    self_test_key: str = field(default="", compare=False)
+    # What the weights take of one device's memory, and how much that has.
+    weight_bytes: int = 0
+    device_bytes: int = 0
+    # Whether steps with room to spare take drafts. Only at level `row`, where the batch decides no bit.
+    speculates: bool = False
     # Within one worker: replicas, and devices per replica. On torch those follow the one in `devices`.
     mesh: tuple[int, int] = (1, 1)
     # Whether products are in FP8, and whether weights that are not stored so are quantised for that.
     fp8: bool = False
     quantize: bool = False
+    # Whether experts that are stored in MXFP4 stay so.
+    mxfp4: bool = False
     # Whether the CPU's products are in int8.
     int8: bool = False
     # Whether prompts have images.
@@ -90,8 +99,8 @@ class Route:
             layout += f", each replica split {self.mesh[1]} ways"
         return (
             f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype}"
-            f"{' with FP8 products' * self.fp8}{' with int8 products' * self.int8} on {self.accelerator}, {layout}, "
-            f"reproducibility `{self.level}`"
+            f"{' with FP8 products' * self.fp8}{' with int8 products' * self.int8}"
+            f"{' with experts in MXFP4' * self.mxfp4} on {self.accelerator}, {layout}, reproducibility `{self.level}`"
         )
 
 

@@ -1,22 +1,17 @@
-"""The state of one sequence in an engine, and the batch of spans that a scheduler makes of several."""
+"""The state of an engine's sequences: arrays by slot for all that a decoding step touches, and an object for the rest."""
 
-from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rowmill.backends.types.images import PlacedImages
-from rowmill.backends.types.paging import Integers, one_page_each
+from rowmill.backends.types.paging import Integers
+from rowmill.backends.types.ragged import Ragged
 from rowmill.backends.types.window import Window
 
-
-def no_blocks() -> "array[int]":
-    """Arrays, since every step joins those of all rows."""
-    return array("i")
+# Most sequences add fewer tokens or blocks than these, and then never move within their array.
+_SPARE_TOKENS, _SPARE_BLOCKS = 256, 16
 
 
 def pending_token(output: Integers) -> Integers:
@@ -24,13 +19,110 @@ def pending_token(output: Integers) -> Integers:
     return -1 - output
 
 
+class SequenceTable:
+    """Each sequence has a slot from its start to its end. A step reads and writes whole columns, whatever its rows.
+
+    Every column is an array of integers by slot, in which a new sequence has 0.
+    """
+
+    prompt_lengths: np.ndarray
+    # How many tokens are final. After them come drafts and `pending_token`s, until their step's results are back.
+    settled: np.ndarray
+    # How many positions the cache holds. Positions leave out the `dropped` tokens of XL memory.
+    computed: np.ndarray
+    dropped: np.ndarray
+    # 1: it cannot go on until the results of its last step are back.
+    blocked: np.ndarray
+    ended: np.ndarray
+    # The slot of its recurrent state.
+    states: np.ndarray
+    # 1: it takes LongRoPE's frequencies for long rows.
+    long: np.ndarray
+    # Where its last image ends, and how far the rotary position of a later token is from its index.
+    image_ends: np.ndarray
+    position_shifts: np.ndarray
+    # The most tokens that it may have with a draft. 0: it takes no drafts.
+    draft_limits: np.ndarray
+    # 1: its stored output is expected to be drawn again, and has been so far.
+    replaying: np.ndarray
+    # The drafter's: how many tokens it has read, where in its text it expects the next, and its backoff.
+    draft_read: np.ndarray
+    draft_cursors: np.ndarray
+    draft_backoffs: np.ndarray
+
+    def __init__(self) -> None:
+        self.tokens, self.blocks = Ragged(np.int64, _SPARE_TOKENS), Ragged(np.int32, _SPARE_BLOCKS)
+        # What each sequence's sample was in an earlier run, if that is known.
+        self.stored_outputs = Ragged(np.int64)
+        self.sequences: list[Any] = []
+        self._free: list[int] = []
+        self._removed: list[int] = []
+        self._set_columns(np.zeros((len(SequenceTable.__annotations__), 0), np.int64))
+
+    def __len__(self) -> int:
+        return len(self.sequences) - len(self._free) - len(self._removed)
+
+    def add(self, group: int, tokens: Any, prompt_length: int, max_length: int, **fields: Any) -> "Sequence":
+        """A new sequence, with those other `fields`."""
+        if not self._free:
+            count = len(self.sequences)
+            self._set_columns(np.pad(self._columns, ((0, 0), (0, count + 1))))
+            self.sequences += [None] * (count + 1)
+            self._free = list(reversed(range(count, len(self.sequences))))
+        slot = self._free.pop()
+        self._columns[:, slot] = 0
+        self.tokens[slot], self.blocks[slot], self.stored_outputs[slot] = tokens, (), ()
+        self.prompt_lengths[slot], self.settled[slot] = prompt_length, len(tokens)
+        self.sequences[slot] = sequence = Sequence(self, slot, group, prompt_length, max_length, **fields)
+        return sequence
+
+    def remove(self, sequence: "Sequence") -> None:
+        """End a sequence. A step that was planned ahead may still name its slot, so that is kept until `recycle`."""
+        self.ended[sequence.slot] = 1
+        self._removed.append(sequence.slot)
+
+    def recycle(self) -> None:
+        for slot in self._removed:
+            self.sequences[slot], self.tokens[slot] = None, ()
+        self._free += self._removed
+        self._removed.clear()
+
+    def settle(self, slots: np.ndarray, counts: np.ndarray, last_tokens: np.ndarray) -> None:
+        """Make so many more tokens of each final: the drafts that were accepted, and then the token that was drawn."""
+        self.settled[slots] = ends = self.settled[slots] + counts
+        self.tokens.resize(slots, np.maximum(self.tokens.lengths[slots], ends))
+        self.tokens.values[self.tokens.starts[slots] + ends - 1] = last_tokens
+        self.blocked[slots] = 0
+
+    def truncate(self, slots: np.ndarray) -> None:
+        """Drop the tokens that are not final, and what the cache holds from the last final token on."""
+        self.tokens.lengths[slots] = settled = self.settled[slots]
+        self.computed[slots] = np.minimum(self.computed[slots], settled - 1 - self.dropped[slots])
+
+    def _set_columns(self, columns: np.ndarray) -> None:
+        self._columns = columns
+        vars(self).update(zip(SequenceTable.__annotations__, columns, strict=True))
+
+
+def _column(name: str) -> Any:
+    """An attribute of a sequence that stands for its cell in that column of its table."""
+
+    def read(sequence: "Sequence") -> int:
+        return getattr(sequence.table, name).item(sequence.slot)
+
+    def write(sequence: "Sequence", value: int) -> None:
+        getattr(sequence.table, name)[sequence.slot] = value
+
+    return property(read, write)
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
-    """The head owns the fields up to `blocked`, and the scheduler those after it."""
+    """One row of a `SequenceTable`. The head owns the fields up to `consumed`, and the scheduler those after it."""
 
+    table: SequenceTable
+    slot: int
     group: int
-    # The last may be a `pending_token`.
-    tokens: list[int]
     prompt_length: int
     # The most positions that it can ever occupy in a cache.
     max_length: int
@@ -45,114 +137,63 @@ class Sequence:
     images: PlacedImages | None = None
     # How many positions' outputs are used up, or not needed. None: only the last is wanted.
     consumed: int | None = None
-    # It cannot go on until the results of its last step are back.
-    blocked: bool = False
-    ended: bool = False
     # Sequences share cached tokens only with others of the same scope.
     scope: object = None
     parent: "Sequence | None" = None
-    # Positions count within `view`, which leaves out `dropped` tokens.
-    computed: int = 0
-    blocks: "array[int]" = field(default_factory=no_blocks)
     # How many of its positions other sequences can find in the block table.
     indexed: int = 0
     window: Window | None = None
-    dropped: int = 0
     # Stands for keys and values that were carried into a new segment: the view's tokens no longer decide them.
     carried: object = None
     # How many of its first blocks have left its sliding layers' window.
     passed: int = 0
-    # The slot of its recurrent state.
-    state: int = -1
-    # Whether it takes LongRoPE's frequencies for long rows.
-    long: bool = False
+
+    settled, computed, dropped = _column("settled"), _column("computed"), _column("dropped")
+    blocked, ended, state, long = _column("blocked"), _column("ended"), _column("states"), _column("long")
+
+    @property
+    def length(self) -> int:
+        return self.table.tokens.lengths.item(self.slot)
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.table.tokens[self.slot]
+
+    @property
+    def blocks(self) -> list[int]:
+        """A copy. To change the blocks, assign them."""
+        return self.table.blocks[self.slot].tolist()
+
+    @blocks.setter
+    def blocks(self, blocks: list[int]) -> None:
+        self.table.blocks[self.slot] = blocks
 
     @property
     def cache_scope(self) -> object:
         return self.carried or ((self.scope, "long") if self.long else self.scope)
 
     @property
-    def view(self) -> list[int]:
+    def view(self) -> np.ndarray:
+        """The tokens by their position in the cache."""
         return self.window.view(self.tokens, self.dropped) if self.window else self.tokens
 
     @property
     def first_output(self) -> int:
         """The first index of `tokens` whose output is still wanted."""
-        return len(self.tokens) - 1 if self.consumed is None else self.consumed
+        return self.length - 1 if self.consumed is None else self.consumed
 
-    def span(self, stop: int) -> "Span":
-        return Span(self, self.computed, stop, max(0, stop - max(self.computed, self.first_output - self.dropped)))
+    def place_images(self, images: PlacedImages | None) -> None:
+        self.images = images
+        if images:
+            self.table.image_ends[self.slot], self.table.position_shifts[self.slot] = images.end, images.shift
 
     def branch(self, tokens: list[int], work: Any, branches: int = 1) -> "Sequence":
-        return Sequence(
-            self.group, self.tokens + tokens, self.prompt_length, self.max_length, work, branches, self.source,
-            self.embeddings, self.images, self.consumed, scope=self.scope, window=self.window,
-            dropped=self.dropped, carried=self.carried,
+        """A new sequence that goes on from this one with `tokens`."""
+        child = self.table.add(
+            self.group, np.concatenate([self.tokens, tokens]), self.prompt_length, self.max_length, work=work,
+            branches=branches, source=self.source, embeddings=self.embeddings, consumed=self.consumed,
+            scope=self.scope, window=self.window, carried=self.carried,
         )  # fmt: skip
-
-
-class Span(NamedTuple):
-    """Positions `start` to `stop` of a sequence, to compute in this step. The last `outputs` need hidden states."""
-
-    sequence: Sequence
-    start: int
-    stop: int
-    outputs: int
-
-
-class Columns(NamedTuple):
-    """The fields of a batch's spans. A GPU's step has a thousand, and each loop over them in Python counts."""
-
-    sequences: tuple[Sequence, ...] = ()
-    starts: tuple[int, ...] = ()
-    stops: tuple[int, ...] = ()
-    outputs: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class Move:
-    """Carries a memory into a new segment. `sources` and `targets` are block tables, and may overlap.
-
-    The targets get `length` positions: the first `sinks` as they are, the others from `shift` further on, with
-    their keys rotated back by as much.
-    """
-
-    sources: list[int]
-    targets: list[int]
-    sinks: int
-    shift: int
-    length: int
-
-
-@dataclass(frozen=True)
-class Batch:
-    spans: list[Span]
-    # (source, target) pages of the cache, to copy in order before anything is computed.
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    # Made in order, before the copies.
-    moves: list[Move] = field(default_factory=list)
-    # Sequences that no cache on this device can hold.
-    too_large: list[Sequence] = field(default_factory=list)
-    # From blocks to their pages, with the group of layers as a new first axis.
-    pages: Callable[[np.ndarray], np.ndarray] = one_page_each
-    # For a recurrent model: the sequences that start from the state in another slot than their own.
-    state_sources: dict[Sequence, int] | None = None
-
-    @cached_property
-    def columns(self) -> Columns:
-        return Columns(*zip(*self.spans, strict=True))
-
-    @property
-    def tokens(self) -> int:
-        return sum(self.columns.stops) - sum(self.columns.starts)
-
-    @property
-    def with_outputs(self) -> list[Span]:
-        return list(compress(self.spans, self.columns.outputs))
-
-    def embeddings(self, virtual_tokens: list[int]) -> np.ndarray:
-        """`virtual_tokens` are all of those in the spans, in order."""
-        if placed := [(span, span.sequence.images) for span in self.spans if span.sequence.images]:
-            return np.concatenate([own for span, images in placed for own in images.embeddings(span.start, span.stop)])
-        known = {token: vector for span in self.spans for token, vector in span.sequence.embeddings.items()}
-        return np.stack([known[token] for token in virtual_tokens])
+        child.dropped = self.dropped
+        child.place_images(self.images)
+        return child

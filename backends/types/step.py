@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from operator import getitem
 
 import numpy as np
 
-from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.batch import Batch, Move
+from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN, PlacedImages
 from rowmill.backends.types.paging import blocks_for
-from rowmill.backends.types.sequence import Batch, Move, Sequence
+from rowmill.backends.types.ragged import ragged_range
 
 
 @dataclass(frozen=True)
@@ -31,55 +31,47 @@ class Step:
 
     @classmethod
     def of(cls, batch: Batch, block_size: int) -> "Step":
-        """A GPU waits for this, so it does as little as it can for each row in Python."""
-        sequences, *columns = batch.columns
-        starts, stops, wanted = (np.fromiter(column, np.int64, len(sequences)) for column in columns)
-        lengths, counts = stops - starts, blocks_for(stops, block_size)
-        offsets = np.concatenate([[0], np.cumsum(lengths)])
-        spans, indices = np.repeat(np.arange(len(lengths)), lengths), np.arange(offsets[-1])
-        positions = indices + (starts - offsets[:-1])[spans]
-        tables = np.zeros((len(counts), counts.max()), np.int32)
-        blocks = np.frombuffer(b"".join([sequence.blocks for sequence in sequences]), np.int32)
-        tables[np.arange(tables.shape[1]) < counts[:, None]] = blocks
-        views = [sequence.view if sequence.window else sequence.tokens for sequence in sequences]
-        tokens = np.fromiter(map(getitem, views, batch.columns.starts), np.int64, len(views))[spans]
-        for span in np.flatnonzero(lengths > 1).tolist():
-            tokens[offsets[span] : offsets[span + 1]] = views[span][starts[span] : stops[span]]
+        table, slots, starts, stops = batch.table, batch.slots, batch.starts, batch.stops
+        spans, positions = ragged_range(stops - starts)
+        positions += starts[spans]
+        indices = positions
+        if (dropped := table.dropped[slots]).any():
+            indices = positions + dropped[spans] * (positions >= table.sequences[slots[0]].window.sinks)
+        tokens = table.tokens.values[table.tokens.starts[slots][spans] + indices]
         virtual = np.flatnonzero(tokens >= FIRST_VIRTUAL_TOKEN)
         embeddings = batch.embeddings(tokens[virtual].tolist()) if len(virtual) else np.zeros((0, 0), np.float32)
         tokens[virtual] = 0
-        pages, states = batch.pages(tables), np.zeros((0, 2), np.int64)
-        if (sources := batch.state_sources) is not None:
-            states = np.array([(sources.get(each, each.state), each.state) for each in sequences], np.int64)
-            states[starts == 0, 0] = -1
+        tables = table.blocks.padded(slots, blocks_for(stops, block_size), 0)
+        pages, (blocks, within) = batch.pages(tables), np.divmod(positions, block_size)
+        coordinates = np.empty((len(tokens), 4), np.int64)
+        coordinates[:, :3] = (positions + table.position_shifts[slots][spans])[:, None]
+        coordinates[:, 3] = table.long[slots][spans]
         step = cls(
             tokens=tokens,
             positions=positions,
-            slots=pages[:, spans, positions // block_size].astype(np.int64) * block_size + positions % block_size,
+            slots=pages[:, spans, blocks].astype(np.int64) * block_size + within,
             spans=spans,
-            offsets=offsets,
+            offsets=np.concatenate([[0], (stops - starts).cumsum()]),
             tables=tables,
             pages=pages,
-            outputs=np.flatnonzero(positions >= (stops - wanted)[spans]),
+            outputs=np.flatnonzero(positions >= (stops - batch.outputs)[spans]),
             virtual=virtual,
             embeddings=embeddings,
             copies=np.array(batch.copies, np.int64).reshape(-1, 2),
             moves=[[_in_pages(move, batch, group) for move in batch.moves] for group in range(len(pages))],
             stops=positions + 1,
-            coordinates=positions[:, None] * np.array([1, 1, 1, 0]),
-            states=states,
+            coordinates=coordinates,
+            states=_states_of(batch),
         )
-        for span in [at for at, each in enumerate(sequences) if each.images or each.long]:
-            step._place(slice(offsets[span], offsets[span + 1]), sequences[span])
+        for span in np.flatnonzero(starts < table.image_ends[slots]).tolist():
+            step._place(slice(*step.offsets[span : span + 2]), table.sequences[slots[span]].images)
         return step
 
-    def _place(self, own: slice, sequence: Sequence) -> None:
+    def _place(self, own: slice, images: PlacedImages) -> None:
         positions = self.positions[own]
-        self.coordinates[own, 3] = sequence.long
-        if images := sequence.images:
-            self.coordinates[own, :3] = images.coordinates_of(positions)
-            for start, stop in images.runs:
-                self.stops[own][(start <= positions) & (positions < stop)] = stop
+        self.coordinates[own, :3] = images.coordinates_of(positions)
+        for start, stop in images.runs:
+            self.stops[own][(start <= positions) & (positions < stop)] = stop
 
     @property
     def starts(self) -> np.ndarray:
@@ -96,6 +88,14 @@ class Step:
         """[tokens] in float32, for `AttentionShape.growth`."""
         periods = self.positions // period
         return np.array([1 + rate * math.log1p(each) for each in range(periods.max() + 1)], np.float32)[periods]
+
+
+def _states_of(batch: Batch) -> np.ndarray:
+    if batch.state_sources is None:
+        return np.zeros((0, 2), np.int64)
+    sources = batch.table.states.copy()
+    sources[list(batch.state_sources)] = list(batch.state_sources.values())
+    return np.stack([np.where(batch.starts > 0, sources[batch.slots], -1), batch.table.states[batch.slots]], axis=1)
 
 
 def _in_pages(move: Move, batch: Batch, group: int) -> Move:

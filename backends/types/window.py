@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
+from rowmill.backends.types.paging import Integers
+
 
 @dataclass(frozen=True)
 class Window:
@@ -25,7 +29,9 @@ class Window:
     def dropped_at(self, position: int) -> int:
         return max(0, position // self.segment * self.segment - self.memory - self.sinks)
 
-    def view(self, tokens: list[int], dropped: int) -> list[int]:
-        """Up to the boundary at which more is dropped."""
-        boundary = ((dropped + self.memory + self.sinks) // self.segment + 1) * self.segment
-        return tokens[: self.sinks] + tokens[self.sinks + dropped : boundary]
+    def boundary(self, dropped: Integers) -> Integers:
+        """The index of the first token for which more than so many are dropped."""
+        return ((dropped + self.memory + self.sinks) // self.segment + 1) * self.segment
+
+    def view(self, tokens: np.ndarray, dropped: int) -> np.ndarray:
+        return np.concatenate([tokens[: self.sinks], tokens[self.sinks + dropped : self.boundary(dropped)]])

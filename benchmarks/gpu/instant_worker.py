@@ -9,21 +9,27 @@ import torch
 from rowmill.backends.kernels.cuda import device
 from rowmill.runner.executors import replica
 
+_RANDOM = np.random.default_rng(0)
+
 
 class InstantGpu(device.Interpreter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.multiprocessors = 132
+
     def launch(self, *arguments: Any, **options: Any) -> None:
         pass
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        """Logits are not read, so they take no memory."""
+        """Logits and states are not read, so they take no memory."""
         if dtype == torch.float32:
-            return torch.empty(1, dtype=dtype).expand(shape)
+            return torch.ones(1, dtype=dtype).expand(shape)
         return torch.empty(shape, dtype=dtype)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], np.ndarray]:
-        """Each draw has another token, with the log-probability 0."""
-        results = np.zeros(tensor.shape, np.int32)
-        results[0] = np.arange(len(results[0]))
+        """Each draw has a random token, so that no draft is right, with the log-probability 0."""
+        results = np.zeros(tensor.shape, np.int32) if tensor.dtype == torch.int32 else np.ones(tensor.shape, np.float32)
+        results[0] = _RANDOM.integers(1, 30_000, len(results[0]))
         return lambda: results
 
     def free_memory(self) -> int:

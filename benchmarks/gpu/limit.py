@@ -30,12 +30,11 @@ def limit_seconds(shape: Shape, workload: Workload, rates: Rates) -> float:
 
     Those reads hide decoding's attention to the same tokens, so its arithmetic is not counted again.
     """
-    query_width, key_width = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    per_token = 2 * shape.layers * shape.width * (2 * query_width + 2 * key_width + 3 * shape.mlp_width)
-    per_visible_key, per_logits = 4 * shape.layers * query_width, 2 * shape.width * shape.vocabulary
+    per_token, per_visible_key = 2 * shape.layer_weights, 4 * shape.layers * shape.heads * shape.head_size
+    per_logits = 2 * shape.width * shape.vocabulary
 
     def prefill(start: int, tokens: int) -> float:
-        return tokens * (per_token + per_visible_key * (start + tokens / 2))
+        return tokens * (per_token + per_visible_key * (start + tokens / (1 if shape.is_encoder else 2)))
 
     flops, tokens_read = sum(prefill(0, len(prefix)) for prefix in {row.prefix for row in workload.rows}), 0.0
     for prefix, ending, new_tokens in workload.rows:
@@ -43,6 +42,11 @@ def limit_seconds(shape: Shape, workload: Workload, rates: Rates) -> float:
         flops += prefill(len(prefix), len(ending)) + steps * (per_token + per_visible_key * len(prefix) + per_logits)
         tokens_read += steps * (len(ending) + new_tokens / 2)
     return flops / rates.flops + tokens_read * shape.cache_bytes_per_token / rates.bytes_per_second
+
+
+def weight_seconds(shape: Shape, workload: Workload, rates: Rates) -> float:
+    """What reading the weights once for each decoding step takes. A few rows wait for that, and not for arithmetic."""
+    return max(workload.lengths) * 2 * (shape.layer_weights + shape.width * shape.vocabulary) / rates.bytes_per_second
 
 
 def measure_rates() -> Rates:

@@ -1,4 +1,4 @@
-"""Five kinds of batch job, as seeded token ids. Every row runs to its length, so that all engines do the same work."""
+"""Kinds of batch job, as seeded token ids. Every row runs to its length, so that all engines do the same work."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ class _Recipe(NamedTuple):
     new: Between
     temperature: float = 0.0
     n: int = 1
+    top_p: float = 1.0
 
 
 _RECIPES = {
@@ -28,6 +29,11 @@ _RECIPES = {
     "fewshot": _Recipe(1, 2048, (2000, 2000), (32, 96), (64, 192)),
     "documents": _Recipe(128, 8, (3000, 5000), (16, 48), (32, 32)),
     "samples": _Recipe(128, 1, (400, 800), (0, 0), (128, 128), temperature=0.8, n=16),
+    "top_p": _Recipe(128, 1, (400, 800), (0, 0), (128, 128), temperature=0.8, n=16, top_p=0.95),
+    # A few very long rows, as at the end of a reasoning model's job.
+    "tail": _Recipe(4, 1, (0, 0), (14_000, 18_000), (256, 256), temperature=0.6),
+    # For an encoder, which generates nothing.
+    "passages": _Recipe(8192, 1, (0, 0), (64, 512), (0, 0)),
 }
 NAMES = tuple(_RECIPES)
 
@@ -44,6 +50,7 @@ class Workload:
     rows: list[Row]
     temperature: float = 0.0
     n: int = 1
+    top_p: float = 1.0
 
     @classmethod
     def named(cls, name: str, vocabulary: int, miniature: bool = False) -> "Workload":
@@ -53,14 +60,16 @@ class Workload:
         def lengths(between: Between, count: int) -> list[int]:
             # Evenly spaced and shuffled, so that their sum is what the recipe says and no matter of luck.
             spaced = random.permutation(np.linspace(*between, count))
-            return np.ceil(spaced / 50 if miniature else spaced - 0.5).astype(int).tolist()
+            return np.ceil(np.minimum(spaced / 50, 80) if miniature else spaced - 0.5).astype(int).tolist()
 
         def texts(between: Between, count: int) -> list[tuple[int, ...]]:
             return [tuple(random.integers(vocabulary, size=size).tolist()) for size in lengths(between, count)]
 
         prefixes = texts(recipe.prefix, counts[0]) * counts[1]
         rows = list(map(Row, prefixes, texts(recipe.ending, len(prefixes)), lengths(recipe.new, len(prefixes))))
-        return cls([rows[index] for index in random.permutation(len(rows))], recipe.temperature, counts[2])
+        return cls(
+            [rows[index] for index in random.permutation(len(rows))], recipe.temperature, counts[2], recipe.top_p
+        )
 
     @property
     def prompts(self) -> list[list[int]]:
@@ -71,14 +80,20 @@ class Workload:
         """Of each sample of each row."""
         return [row.new_tokens for row in self.rows for _ in range(self.n)]
 
+    @property
+    def generates(self) -> bool:
+        return any(row.new_tokens for row in self.rows)
+
     def write_input(self, folder: Path) -> dict[str, Any]:
         """Returns the job that reads it, without a model or hardware."""
         columns = {"ids": pa.array(self.prompts, pa.list_(pa.int32())), "length": self.lengths[:: self.n]}
         pq.write_table(pa.table(columns), folder / "rows.parquet")
-        sampling = {"ignore_eos": True, "temperature": self.temperature, "n": self.n}
-        return {
+        job = {
             "input": {"uri": str(folder / "rows.parquet")},
             "prompt": {"tokens_column": "ids"},
-            "sampling": sampling | {"columns": {"max_new_tokens": "length"}},
             "output": {"uri": str(folder / "out")},
         }
+        if not self.generates:
+            return job | {"task": {"kind": "embed", "pooling": "mean", "normalize": True}}
+        sampling = {"ignore_eos": True, "temperature": self.temperature, "n": self.n, "top_p": self.top_p}
+        return job | {"sampling": sampling | {"columns": {"max_new_tokens": "length"}}}

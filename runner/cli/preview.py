@@ -100,6 +100,8 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "commit": plan.model.weights.commit,
         "route": route.summary,
         "engine": route.engine,
+        "weight_bytes": route.weight_bytes or None,
+        "device_bytes": route.device_bytes or None,
         "left_pad_reason": route.note if route.engine == "left_pad" else None,
         "reproducibility": route.level,
         "may_think": may_think,
@@ -123,6 +125,13 @@ def _sample(request: Request, tokenizer: Tokenizer | None) -> dict[str, Any]:
     return {"tokens": len(prompt), "text": tokenizer.decode(prompt) if tokenizer else str(list(prompt))}
 
 
+def _memory_lines(weights: int | None, device: int | None) -> list[str]:
+    if not (weights and device):
+        return []
+    verdict = "" if weights < device else ", so they do not fit"
+    return [f"memory    the weights take {weights / 2**30:,.1f} of a device's {device / 2**30:,.1f} GiB{verdict}"]
+
+
 def describe_preview(found: dict[str, Any]) -> str:
     sizes = "tokenised by the server"
     if found["prompt_tokens"] is not None:
@@ -132,6 +141,7 @@ def describe_preview(found: dict[str, Any]) -> str:
         f"input     {found['input_rows']:,} rows in {found['input_files']:,} files",
         f"model     {found['model']}{commit}",
         f"runs on   {found['route']}",
+        *_memory_lines(found["weight_bytes"], found["device_bytes"]),
         *([f"cost      {_LEFT_PAD_COST}"] if found["left_pad_reason"] else []),
         f"prompts   {sizes}; {'through the chat template' if found['chat'] else 'plain'}",
         *([f"thoughts  {_THINKING_HINT}"] if found["may_think"] else []),

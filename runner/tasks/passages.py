@@ -1,9 +1,9 @@
 """From a prompt and its continuations to the tokens that are scored, as lm-evaluation-harness does it."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from rowmill.backends.engine.blocks import common_length
 from rowmill.backends.types.chats import is_continued
 from rowmill.backends.types.conditions import Conditions
 from rowmill.backends.types.requests import Passage
@@ -114,7 +114,7 @@ def _split(model: ModelView, content: Any, ids: list[int], texts: list[str]) -> 
             # The assistant's turn begins after all that the template writes, as it does when the model generates.
             pieces = zip(wholes, texts, strict=True)
             return ids, [own[len(ids) :] if own[: len(ids)] == ids else tokenizer.encode(text) for own, text in pieces]
-    shared = min(common_length(context, whole) for whole in wholes)
+    shared = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(context, *wholes, strict=False)))
     if shared:
         return context[:shared], [whole[shared:] for whole in wholes]
     if (start := _start_token(model)) is None:

@@ -3,7 +3,6 @@ import os
 import random
 import re
 import shutil
-from array import array
 from collections import Counter
 
 import jax
@@ -19,10 +18,10 @@ from rowmill.backends.jax.backend import device_grid, open_stepper
 from rowmill.backends.model.decoders import weights
 from rowmill.backends.model.decoders.architectures import model_types
 from rowmill.backends.route import choose_route
-from rowmill.backends.types.sequence import Batch, Sequence, Span
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import CONFIG_FEATURES, REAL_PROMPTS, TINY_PROMPTS, assert_matches, reference, run_rows
+from tests.support.batches import batch_of
 from tests.support.mill import read_output, setup_of
 from tests.support.models import DECODERS, GPT2, PYTHIA, SMOLLM2, load_reference, random_model, with_lora
 from tests.support.texts import byte_level_tokenizer, prompts
@@ -39,13 +38,10 @@ def stepper_for(mill, model, shards=1):
 
 
 def assert_logits_match(stepper, loaded, last_alone=0):
-    def span(start, stop):
-        return Span(Sequence(0, TOKENS, 0, 0, blocks=array("i", [3, 1, 4, 0, 2])), start, stop, stop - start)
-
     stepper.reserve(5)
     split = len(TOKENS) - last_alone
-    spans = [span(0, split), span(split, len(TOKENS))][: 1 + bool(last_alone)]
-    found = np.concatenate([stepper.logits(stepper.forward(Batch([span]))) for span in spans])
+    spans = [(TOKENS[:split], [3, 1, 4, 0, 2], 0), (TOKENS, [3, 1, 4, 0, 2], split)][: 1 + bool(last_alone)]
+    found = np.concatenate([stepper.logits(stepper.forward(batch_of([span]))) for span in spans])
     np.testing.assert_allclose(found, loaded(torch.tensor([TOKENS])).logits[0].detach(), rtol=1e-4, atol=1e-4)
 
 
@@ -94,7 +90,7 @@ def test_meshes(mill, zoo):
 def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
     stepper = stepper_for(mill, zoo.folder("llama", num_key_value_heads=4, hidden_size=128, vocab_size=1000), 4)
     stepper.reserve(9)
-    stepper.forward(Batch([Span(Sequence(0, [5], 0, 0, blocks=array("i", [0])), 0, 1, 1)]))
+    stepper.forward(batch_of([([5], [0], 0)]))
     for arrays in ((stepper.outside, stepper.layers), stepper.caches):
         leaves, held = jax.tree.leaves(arrays), Counter()
         for shard in (shard for leaf in leaves for shard in leaf.addressable_shards):

@@ -16,7 +16,7 @@ from transformers import (
 
 from rowmill.backends.kernels.cpu.sampler import apply_filters, draw_tokens, penalize
 from rowmill.backends.kernels.reference.sampler import draw_token
-from rowmill.backends.types.outputs import Draws, DrawSettings
+from rowmill.backends.types.outputs import BIAS, Adjustments, Draws, DrawSettings
 from tests.support.draws import random_draws
 
 seeds = st.integers(0, 2**32)
@@ -45,8 +45,9 @@ def draw_many(logits, count, temperature=1.0, vocabulary=None, by="seed", histor
         Draws.of([DrawSettings(temperature, **decoding)] * count, vocabulary or len(logits)),
         outputs=np.zeros(count, np.int64),
         counters=np.array(counters, np.uint64),
-        histories=np.array(history * count, np.int64),
-        history_offsets=np.arange(count + 1) * len(history),
+        adjustments=Adjustments(
+            np.array(history, np.int64), np.zeros(0, BIAS), np.tile([0, len(history), len(history), 0, 0], (count, 1))
+        ),
     )
     return [each.tolist() for each in draw_tokens(logits[None], 0, draws)[:2]]
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rowmill.backends.engine.drafts import Speculation
 from rowmill.backends.engine.loop import Engine
 from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
@@ -18,7 +19,6 @@ from rowmill.backends.heads.scoring import ScoringHead
 from rowmill.backends.types.images import PromptImage
 from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Passage, Sample, ScoreRequest
 from rowmill.backends.types.results import Failure
-from rowmill.backends.types.sequence import Sequence
 from rowmill.backends.types.window import Window
 from tests.support.simulated_model import EOS, SimulatedModel, logprob, next_token
 
@@ -35,6 +35,7 @@ _plain_pagings = st.builds(
     mix_groups=st.booleans(),
     spare_blocks=st.sampled_from([None, 0]),
     backlog=st.sampled_from([0, 9]),
+    speculation=st.sampled_from([None, Speculation(8, 2), Speculation(128, 0)]),
 )
 MODELS = [
     {},
@@ -67,16 +68,16 @@ def run(paging, head, groups, plan_ahead, **faults):
         assert step < 50_000, "the engine makes no progress"
         for _, result in report.results:
             assert results.setdefault(result.key, result) is result
-    assert scheduler.table.held == 0
+    assert scheduler.block_table.held == len(scheduler.sequences) == 0
     assert all(len(batch.spans) <= paging.max_rows and batch.tokens <= paging.max_tokens for batch in model.batches)
     return results, model.batches
 
 
-def generate(groups, paging=ROOMY, plan_ahead=False, ignore_eos=True, **faults):
-    """A row is a prompt, its new tokens and its samples."""
+def generate(groups, paging=ROOMY, plan_ahead=False, ignore_eos=True, stored=lambda *_: ((), False), **faults):
+    """A row is a prompt, its new tokens and its samples. From those and a seed, `stored` gives a sample's draft."""
 
     def request(name, prompt, new, samples):
-        own = tuple(Sample(f"{name}.{seed}", 1.0, seed) for seed in range(samples))
+        own = tuple(Sample(f"{name}.{seed}", 1.0, seed, *stored(prompt, new, seed)) for seed in range(samples))
         return GenerateRequest(tuple(prompt), Decoding(new, ignore_eos=ignore_eos), own)
 
     requests = [[request(f"{g}.{r}", *row) for r, row in enumerate(group)] for g, group in enumerate(groups)]
@@ -86,23 +87,41 @@ def generate(groups, paging=ROOMY, plan_ahead=False, ignore_eos=True, **faults):
 
 
 def seen(tokens, window):
-    return window.view(tokens, window.dropped_at(len(tokens) - 1)) if window else tokens
+    return window.view(np.array(tokens), window.dropped_at(len(tokens) - 1)).tolist() if window else tokens
 
 
-@settings(max_examples=400)
-@given(in_groups(st.tuples(texts, st.integers(1, 25), st.integers(1, 3))), pagings, st.booleans(), st.integers(0, 2))
-def test_every_sample_gets_what_it_would_get_alone(groups, paging, plan_ahead, faults):
-    results, _ = generate(groups, paging, plan_ahead, fails=sometimes(faults), ignore_eos=False)
+def alone(prompt, new, seed, window=None, ends=(EOS,)):
+    tokens, logprobs = [], []
+    while len(tokens) < new and not set(ends) & set(tokens):
+        text = seen(prompt + tokens, window)
+        tokens.append(next_token(text, seed))
+        logprobs.append(logprob(text, tokens[-1]))
+    return tokens, logprobs
+
+
+@settings(max_examples=700)
+@given(
+    in_groups(st.tuples(texts, st.integers(1, 25), st.integers(1, 3))),
+    pagings,
+    st.booleans(),
+    st.integers(0, 2),
+    st.sampled_from([None, 0, 0.1, 1]),
+    st.booleans(),
+)
+def test_every_sample_gets_what_it_would_get_alone(groups, paging, plan_ahead, faults, damage, replay):
+    """With no stored output, a right one, one with some wrong tokens, and a random one."""
+    generator = random.Random(0)
+
+    def stored(prompt, new, seed):
+        right = [] if damage is None else alone(prompt, new + 3, seed, paging.window, ends=())[0]
+        return [generator.choice([1, 2, 77]) if generator.random() < damage else token for token in right], replay
+
+    results, _ = generate(groups, paging, plan_ahead, False, stored, fails=sometimes(faults))
     for g, group in enumerate(groups):
         for r, (prompt, new, samples) in enumerate(group):
             for seed in range(samples):
-                tokens, logprobs = [], []
-                while len(tokens) < new and EOS not in tokens:
-                    text = seen(prompt + tokens, paging.window)
-                    tokens.append(next_token(text, seed))
-                    logprobs.append(logprob(text, tokens[-1]))
                 result = results.pop(f"{g}.{r}.{seed}")
-                assert (result.token_ids, result.token_logprobs) == (tokens, logprobs)
+                assert (result.token_ids, result.token_logprobs) == alone(prompt, new, seed, paging.window)
     assert not results
 
 
@@ -220,8 +239,9 @@ def test_the_longest_rows_start_first_and_rows_with_a_common_prefix_stay_togethe
     prompts = {"short": [1] * 20, "twin": [2] * 32 + [1], "middle": [3] * 20, "long": [2] * 32 + [2]}
     new_tokens = {"short": 2, "twin": 1, "middle": 5, "long": 9}
     scheduler = PagedScheduler(Paging(99, 16, 1, 999), SimulatedModel(ROOMY).reserve)
-    scheduler.add([Sequence(0, each, len(each), len(each) + new_tokens[name], name) for name, each in prompts.items()])
-    scheduler.add([Sequence(1, [4] * 20, 20, 99, "later"), Sequence(1, [3] * 21, 21, 22, "later, like middle")])
+    add = scheduler.sequences.add
+    scheduler.add([add(0, each, len(each), len(each) + new_tokens[name], work=name) for name, each in prompts.items()])
+    scheduler.add([add(1, [4] * 20, 20, 99, work="later"), add(1, [3] * 21, 21, 22, work="later, like middle")])
     assert started(scheduler) == ["long", "twin", "middle", "later, like middle", "short", "later"]
 
 

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rowmill.backends.heads.completion import Completion
+from rowmill.backends.heads.constraints import Guides
 from rowmill.backends.heads.stops import Stops
 from rowmill.backends.model.text import Continuation, Tokenizer
 from rowmill.backends.types.requests import Decoding, Sample
@@ -27,7 +28,8 @@ def finish(tokenizer, text, then=(), prompt="the mill", eos=(EOS,), cut=0, **dec
 
 
 def complete(tokenizer, prompt, tokens, decoding, eos=(EOS,)):
-    completion = Completion(Sample("key"), prompt, decoding, Stops(decoding, frozenset(eos), tokenizer), tokenizer)
+    stops, guides = Stops(decoding, frozenset(eos), tokenizer), Guides(tokenizer, frozenset(eos), 1)
+    completion = Completion(Sample("key"), prompt, decoding, stops, tokenizer, guides)
     return next(result for token in tokens if (result := completion.push(token, -1.0)))
 
 

@@ -25,12 +25,13 @@ from rowmill.backends.kernels.cuda.linear import TILES
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence
 from rowmill.backends.model.decoders.architectures import ACTIVATIONS
+from rowmill.backends.model.decoders.quantized import Module, in_fp8
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import AttentionShape, ExpertShape, RecurrentShape
 from rowmill.backends.types.outputs import Draws, DrawSettings
 
-# Of an A100, an L4 and an H100.
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+# Of an A100, an A10, an L4, an H100, a B200 and an RTX 5090.
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 WIDTH = 1024
 RECURRENT = RecurrentShape(16, 32, 128, 128, 4)
 
@@ -39,7 +40,7 @@ class AbsentGpu(Interpreter):
     def __init__(self, capability):
         super().__init__()
         self.multiprocessors, self.shared_memory = 132, SHARED_MEMORY[capability]
-        self.has_fp8 = capability >= 89
+        self.capability, self.has_fp8 = capability, capability >= 89
         self._target, self._seen = GPUTarget("cuda", capability, 32), set()
         triton.runtime.driver.set_active(self)
 
@@ -65,7 +66,7 @@ def resources(compiled):
         (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    instructions = sorted(set(re.findall(r"wgmma\.mma_async|mma\.sync", compiled.asm["ptx"])))
+    instructions = sorted(set(re.findall(r"wgmma\.mma_async|mma\.sync|tcgen05\.mma", compiled.asm["ptx"])))
     return {"registers": registers, "stack": stack, "shared": compiled.metadata.shared, "tensor cores": instructions}
 
 
@@ -100,7 +101,7 @@ def attention(gpu, dtype, every):
         shape = AttentionShape(heads, kv_heads, size, size, 1.0, cap=50.0 if size == 256 else None)
         layer = Attention(shape, None, sinks=gpu.empty(heads, dtype=torch.float32) if size == 64 else None)
         inputs = StepInputs(gpu, [shape], 1, WIDTH, dtype, 64, 64)
-        attend(gpu, rows(gpu, heads * size, dtype).values, gpu.empty(1, 4096, dtype=dtype), layer, inputs, 0)
+        attend(gpu, rows(gpu, heads * size, dtype).values, gpu.empty(1, 4096, dtype=dtype), 2**20, layer, inputs, 0)
 
 
 def experts_and_fp8(gpu, dtype, every):
@@ -112,7 +113,7 @@ def experts_and_fp8(gpu, dtype, every):
         def matrix(*sizes, gated=False, kernels=kernels, fp8=fp8, shape=shape):
             weight, bias = np.zeros(sizes, np.float32), np.zeros(sizes[:-1], np.float32) if shape.clamp else None
             scales = np.ones((*sizes[:-1], 1 if shape.clamp else sizes[-1] // 128), np.float32) if fp8 else None
-            return kernels.matrix(weight, bias, gated, scales)
+            return kernels.matrix(in_fp8(Module(weight)).weight if fp8 else weight, bias, gated, scales)
 
         x, router = rows(gpu, 256, dtype), kernels.matrix(np.zeros((shape.count, 256), np.float32))
         matrices = matrix(shape.count, 2 * shape.width, 256, gated=True), matrix(shape.count, 256, shape.width)
@@ -120,6 +121,24 @@ def experts_and_fp8(gpu, dtype, every):
         if fp8:
             kernels.activated(rows(gpu, WIDTH, dtype), matrix(8192 if index % 2 else WIDTH, WIDTH, gated=True), "silu")
             kernels.added(x, x, matrix(256, 256))
+
+
+def quantized(gpu, dtype, every):
+    """Each tile in FP8, and in MXFP4 with whole and broken depths."""
+    for index, tile in enumerate(TILES if every else TILES[1::2]):
+        kernels, inputs = CudaKernels(gpu, dtype, 64, 64, tiles=[tile]), 256 - 32 * (index % 2)
+        x, shape = rows(gpu, inputs, dtype), ExpertShape(4, 2, inputs, clamp=(1.7, 7.0))
+
+        def in_mxfp4(outputs, gated=False, kernels=kernels, inputs=inputs):
+            pairs, exponents = (np.zeros((4, outputs, inputs // each), np.uint8) for each in (2, 32))
+            return kernels.matrix(pairs, np.zeros((4, outputs), np.float32), gated, exponents)
+
+        matrices = kernels.matrix(np.zeros((4, inputs), np.float32)), in_mxfp4(2 * inputs, True), in_mxfp4(inputs)
+        kernels.mix_experts(x, x, Experts(shape, "silu", *matrices, kernels.vector(np.ones(4))), x)
+        if gpu.has_fp8:
+            weight, _, scales = in_fp8(Module(np.ones((WIDTH, WIDTH), np.float32)))
+            x = rows(gpu, WIDTH, dtype)
+            kernels.added(x, x, kernels.matrix(weight, scales=scales.repeat(8, axis=1)))
 
 
 def others(gpu, dtype, every):
@@ -140,6 +159,7 @@ def others(gpu, dtype, every):
             kernels.norm_runs(x, Norm(vector[:128], None, 1e-6), 0, 4)
             kernels.attend(rows(gpu, 48 * 128, dtype), 0)
             kernels.recur(rows(gpu, RECURRENT.channels, dtype), rows(gpu, 64, dtype), 1)
+            kernels.pool(x, ("max", "weightedmean") if biased else ("mean",), wide=biased)
             return kernels.select_outputs(x)
 
         outputs = kernels.outputs(kernels.rehearse(64, layers), replace(table, cap=30.0))
@@ -150,5 +170,5 @@ def others(gpu, dtype, every):
 if __name__ == "__main__":
     capability, dtype, *every = sys.argv[1:]
     absent = AbsentGpu(int(capability))
-    for compile_some in (products, attention, experts_and_fp8, others):
+    for compile_some in (products, attention, experts_and_fp8, quantized, others):
         compile_some(absent, getattr(torch, dtype), bool(every))

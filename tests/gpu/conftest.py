@@ -1,3 +1,4 @@
+import os
 from functools import partial
 
 import pytest
@@ -45,3 +46,9 @@ def quicker_interpreter():
         return function(*arguments, **options)
 
     InterpretedFunction.__call__ = quick
+
+
+def pytest_runtest_logreport(report):
+    """A run on a GPU may be cut off, and pytest would print its tracebacks only at the end."""
+    if ON_GPU and report.failed and not os.environ.get("PYTEST_XDIST_WORKER"):
+        print(f"\n{report.nodeid} failed:\n{report.longreprtext}\n", flush=True)

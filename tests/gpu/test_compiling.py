@@ -11,9 +11,19 @@ import pytest
 from tests.gpu.compiling import SHARED_MEMORY
 
 EVERY = ["every"] if os.environ.get("ROWMILL_TEST_EVERY_VARIANT") else []
-KERNELS = {"_multiply", "_attend", "_embed", "_select", "_normalize", "_angles", "_rotate_and_store", "_copy"}
+KERNELS = {
+    "_multiply",
+    "_attend_tall",
+    "_attend_short",
+    "_embed",
+    "_select",
+    "_normalize",
+    "_angles",
+    "_rotate_and_store",
+    "_copy",
+}
 KERNELS |= {"_route", "_group", "_add_weighted", "_convolve", "_remember", "_recur", "_add_given", "_normalize_runs"}
-KERNELS |= {"adjust", "find_cuts", "choose", "score", "likeliest"}
+KERNELS |= {"adjust", "_pool", "find_floors", "choose", "score", "likeliest"}
 TARGETS = (
     [(c, t) for c in SHARED_MEMORY for t in ("bfloat16", "float16")] if EVERY else [(80, "float16"), (90, "bfloat16")]
 )
@@ -37,4 +47,4 @@ def test_each_variant_compiles_and_fits(tmp_path, capability, dtype):
     assert [each for each in variants if each["stack"] > MOST_STACK_BYTES] == []
     # A product's bits may follow its instruction, so that must not follow the tile.
     instructions = {tuple(each["tensor cores"]) for each in variants if each["kernel"] == "_multiply"}
-    assert instructions == {("wgmma.mma_async",) if capability == 90 else ("mma.sync",)}
+    assert instructions == {({90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(capability, "mma.sync"),)}

@@ -47,4 +47,4 @@ def test_a_model_split_over_two_devices(trusting_mill):
         for count in (1, 2)
     )
     assert split["out_logprob"] == pytest.approx(whole["out_logprob"], abs=20 * TOLERANCES[FINEST])
-    assert split.manifest["environments"][0]["kernels"] == "cuda 1"
+    assert split.manifest["environments"][0]["kernels"] == "cuda 2"

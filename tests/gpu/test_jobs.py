@@ -7,10 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from rowmill.backends.kernels.cuda.linear import CudaMatrix
 from tests.support.encoders import saved
 from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES, by_device, needs_fp8
 from tests.support.models import DECODERS, generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
-from tests.support.quantized import block_scaled, compressed
+from tests.support.quantized import block_scaled, compressed, in_mxfp4
 from tests.support.texts import prompts
 from tests.support.vision_language import ROWS, with_pictures
 
@@ -26,7 +27,7 @@ def on_cuda(trusting_mill):
     def run(rows=TEXTS, model=None, dtype=FINEST, **sections):
         model = {"uri": str(trusting_mill.model), "dtype": dtype} | (model or {})
         found = trusting_mill.run(rows, model=model, hardware={"accelerator": "cuda", "data_parallel": 1}, **sections)
-        assert (found.manifest["environments"][0]["kernels"], found.result.reproducibility) == ("cuda 1", "row")
+        assert (found.manifest["environments"][0]["kernels"], found.result.reproducibility) == ("cuda 2", "row")
         assert not any(found["out_error"])
         return found
 
@@ -52,30 +53,66 @@ def test_each_architecture_past_its_window(on_cuda, zoo, family):
     assert_greedy(run, load_reference(folder), tokenizer_of(folder))
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "family", by_device(["gemma3", "qwen3_vl"], ["gemma3", "qwen3_vl", "qwen2_5_vl", "qwen3_vl_moe"])
+)
 def test_images(on_cuda, trusting_mill, zoo, family):
     run, rows = with_pictures(trusting_mill, zoo), by_device(ROWS[3:4], ROWS)
     choose = {"task": {"kind": "choose", "choices": ["mill", "the old wheel"]}}
     found = run(family, rows, model={"dtype": FINEST}, hardware={"accelerator": "cuda", "data_parallel": 1}, **choose)
-    assert found.manifest["environments"][0]["kernels"] == "cuda 1"
+    assert found.manifest["environments"][0]["kernels"] == "cuda 2"
     expected = run(family, rows, **choose)["out_choice_logprobs"]
     assert found["out_choice_logprobs"] == [pytest.approx(each, abs=TOLERANCE) for each in expected]
 
 
 @pytest.mark.parametrize(
-    ("name", "task", "column"),
+    ("name", "task", "changes"),
     [
-        ("BertModel", "embed", "out_embedding"),
-        ("ModernBertModel", "embed", "out_embedding"),
-        ("RobertaForSequenceClassification", "classify", "out_score"),
+        ("BertModel", {"kind": "embed", "pooling": "mean"}, {}),
+        ("ModernBertModel", {"kind": "embed", "pooling": "cls", "normalize": True}, {}),
+        ("RobertaForSequenceClassification", {"kind": "classify"}, {}),
+        ("BertForSequenceClassification", {"kind": "classify", "pair_column": "other"}, {}),
+        ("DistilBertForSequenceClassification", {"kind": "classify"}, {}),
+        ("ModernBertForSequenceClassification", {"kind": "classify"}, {"classifier_pooling": "mean"}),
+        ("ModernBertForTokenClassification", {"kind": "tag"}, {"id2label": {0: "O", 1: "B-X", 2: "B-Y"}}),
+        ("BertForTokenClassification", {"kind": "tag"}, {"id2label": {0: "O", 1: "B-X", 2: "B-Y"}}),
+        *(
+            (f"{family}ForMaskedLM", {"kind": "fill_mask"}, {})
+            for family in ("Bert", "DistilBert", "ModernBert", "XLMRoberta")
+        ),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_encoders(on_cuda, mill, name, task, column):
-    saved(mill.folder / "model", name)
-    job = {"model": {"uri": "model"}, "task": {"kind": task}}
-    np.testing.assert_allclose(on_cuda(**job)[column], mill.run(TEXTS, **job)[column], atol=TOLERANCE)
-    together, alone = (on_cuda(rows, dtype=HALF_TYPES[0], **job)[column] for rows in (TEXTS, TEXTS[1:2]))
-    assert alone == together[1:2]
+def test_encoders(on_cuda, mill, gpu, monkeypatch, name, task, changes):
+    """RoBERTa's positions skip its pad token."""
+    saved(mill.folder / "model", name, **changes)
+    texts = ["the [MASK] mill [PAD] by a [MASK]", "[MASK] river", " ".join(["old stone [MASK]"] * 13)]
+    rows = [{"prompt": text, "other": "a wheel"} for text in texts]
+    job = {"model": {"uri": "model"}, "task": task | ({"top_n": 32} if task["kind"] == "fill_mask" else {})}
+
+    def numbers(run):
+        if task["kind"] == "fill_mask":
+            masks = (sorted(mask, key=lambda guess: guess["token_id"]) for row in run["out_top"] for mask in row)
+            return [guess["score"] for mask in masks for guess in mask]
+        if task["kind"] == "tag":
+            return [entity["score"] for row in run["out_entities"] for entity in row]
+        return np.ravel(run["out_embedding" if task["kind"] == "embed" else "out_logits"]).tolist()
+
+    sizes, download = [], type(gpu).download
+    monkeypatch.setattr(type(gpu), "download", lambda self, some: sizes.append(some.shape) or download(self, some))
+    found = on_cuda(rows, **job)
+    assert numbers(found) and numbers(found) == pytest.approx(numbers(mill.run(rows, **job)), abs=TOLERANCE)
+    assert sizes[-1][0] == 3 or sizes[-1][1] < 48, "the tokens' states came back to the host"
+    assert on_cuda(rows[1:2], **job).table.drop(["out_row"]) == found.table.drop(["out_row"]).slice(1, 1)
+
+
+def test_mxfp4_experts_stay_narrow_and_give_the_bits_of_widened_ones(on_cuda, mill, monkeypatch):
+    held, pack = [], CudaMatrix.pack.__func__
+    monkeypatch.setattr(CudaMatrix, "pack", classmethod(lambda *given: held.append(pack(*given)) or held[-1]))
+    job, (narrow, wide) = {"task": {"kind": "score"}, "sampling": {"logprobs": True}}, in_mxfp4(mill.folder)
+    found = on_cuda(TEXTS[:1], {"uri": str(narrow)}, HALF_TYPES[0], **job)["out_token_logprobs"]
+    assert {matrix.format for matrix in held if matrix.weight.ndim == 3} == {"mxfp4"}
+    assert found == on_cuda(TEXTS[:1], {"uri": str(wide)}, HALF_TYPES[0], **job)["out_token_logprobs"]
 
 
 @needs_fp8

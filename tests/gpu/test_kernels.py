@@ -1,28 +1,31 @@
 """Each CUDA kernel against its plain twin, at sizes that tiny models do not reach."""
 
-from array import array
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from rowmill.backends.kernels.cpu.sampler import draw_tokens, score_tokens
+from rowmill.backends.kernels.cuda import tiling as tiles
 from rowmill.backends.kernels.cuda.device import Rows
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.linear import TILES
 from rowmill.backends.kernels.cuda.outputs import CudaOutputs
-from rowmill.backends.kernels.cuda.tiling import BLOCK, find_prefixes
+from rowmill.backends.kernels.cuda.tiling import BLOCK, ONE_PARTIAL, SEGMENT, TILE_FIELDS, TWO_PARTIALS
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
 from rowmill.backends.model.decoders.quantized import Module, in_fp8
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import AttentionShape, ExpertShape, RecurrentShape
+from rowmill.backends.torch.pooling import Pooler
+from rowmill.backends.types.batch import Move
 from rowmill.backends.types.paging import pages_in_turn
-from rowmill.backends.types.sequence import Batch, Move, Sequence, Span
 from rowmill.backends.types.step import Step
+from tests.support.batches import batch_of
 from tests.support.draws import random_draws
 from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device, needs_fp8
 
@@ -168,12 +171,8 @@ def test_the_recurrence_equals_the_twin_and_chunks_change_no_bit(gpu, dtype):
         kernels.reserve(1, 3)
         tables, found = [kernels.matrix(normal(2, 200, width)) for width in (shape.channels, 2 * shape.value_heads)], []
         for step in steps:
-            rows = [
-                Sequence(0, tokens, 0, 0, blocks=array("i", [0] * -(-stop // BLOCK)), state=slot)
-                for _, stop, _, slot in step
-            ]
-            spans = [Span(row, start, stop, stop - start) for row, (start, stop, *_) in zip(rows, step, strict=True)]
-            batch = Batch(spans, state_sources={row: own[2] for row, own in zip(rows, step, strict=True)})
+            rows = [(tokens[:stop], [0] * -(-stop // BLOCK), start) for start, stop, *_ in step]
+            batch = batch_of(rows, [own[2:] for own in step])
             states = kernels.run(
                 Step.of(batch, BLOCK), lambda: kernels.recur(*(kernels.embed(t, None) for t in tables), 0)
             )
@@ -190,28 +189,39 @@ def test_the_recurrence_equals_the_twin_and_chunks_change_no_bit(gpu, dtype):
 class Attending:
     """Runs the attention of some layers over steps. A token's q, k and v are its row of a random table."""
 
-    def __init__(self, kernels, shapes, spoilt=None):
+    def __init__(self, kernels, shapes, spoilt=None, blocks=40):
         self._kernels, self._layers, self._tables = kernels, [], []
         for index, shape in enumerate(shapes):
             head_norm = (
                 Norm(kernels.vector(1 + normal(0, 2, shape.head_size).round() / 4), None, 1e-6) if index % 2 else None
             )
             rotary = Rotary(np.geomspace(1, 1e-3, shape.rotated // 2, dtype=np.float32), 1.25)
-            self._layers.append(Attention(shape, rotary, head_norm))
+            sinks = kernels.vector(normal(3, shape.heads, scale=4)) if shape.cap else None
+            self._layers.append(Attention(shape, rotary, head_norm, sinks))
             table = normal(index, 200, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
             if spoilt:
                 table[spoilt, -1] = np.inf
             self._tables.append(kernels.matrix(table))
         self._layout = CacheLayout.of(shapes)
         kernels.open_cache(self._layers, self._layout, 1)
-        kernels.reserve(40)
+        kernels.reserve(blocks)
+
+    def tall_tiles(self, layer=0):
+        """Those of the last step."""
+        inputs = self._kernels._inputs
+        name = "tall", inputs.tiling_of(self._layers[layer].shape)
+        return inputs[name][: int(inputs.count(name)[0]) * TILE_FIELDS].view(-1, TILE_FIELDS).cpu().numpy()
+
+    def fill_cache(self):
+        """With keys and values, as if earlier steps had computed them."""
+        pool = self._kernels._cache.pool
+        pool.copy_(torch.from_numpy(normal(9, *pool.shape)))
 
     def run(self, *spans, copies=(), **changes):
         """A span is (tokens, blocks, start). Gives each layer's result."""
-        own = [Span(Sequence(0, t, 0, 0, blocks=array("i", b)), at, len(t), len(t) - at) for t, b, at in spans]
         pages = partial(pages_in_turn, len(self._layout.groups))
         copies = pages(np.array(copies, int).reshape(-1, 2)).swapaxes(0, 1).reshape(-1, 2).tolist()
-        self.step, kernels = Step.of(Batch(own, copies, pages=pages, **changes), BLOCK), self._kernels
+        self.step, kernels = Step.of(batch_of(spans, copies=copies, pages=pages, **changes), BLOCK), self._kernels
         return [
             kernels.run(self.step, lambda at=at, table=table: kernels.attend(kernels.embed(table, None), at))
             .float()
@@ -224,8 +234,9 @@ def attending(gpu, dtype, shapes, **options):
     return Attending(CudaKernels(gpu, getattr(torch, dtype), 8, 256, graphs=False), shapes, **options)
 
 
-def shape_of(heads, kv_heads, size, rotated, window=None):
-    return AttentionShape(heads, kv_heads, size, rotated, size**-0.5, window)
+def shape_of(heads, kv_heads, size, rotated, window=None, cap=None):
+    """A layer with a cap gets sinks too."""
+    return AttentionShape(heads, kv_heads, size, rotated, size**-0.5, window, cap=cap)
 
 
 STEM = np.random.default_rng(0).integers(1, 199, 140).tolist()
@@ -253,7 +264,7 @@ def test_attention_equals_the_twin_and_a_shared_prefix_changes_no_bit(gpu, dtype
         found = ours.run(*spans, **changes)
         for own, expected in zip(found, theirs.run(*spans, **changes), strict=True):
             assert_close(own, expected, dtype)
-    assert find_prefixes(ours.step).by_span.tolist() == [1, 1, 1, 1, 0]
+    assert TWO_PARTIALS in ours.tall_tiles()[:, -1]
     offsets = ours.step.offsets
     for row in by_device([1], range(len(ROWS))):
         tokens, _, start = ROWS[row]
@@ -261,6 +272,68 @@ def test_attention_equals_the_twin_and_a_shared_prefix_changes_no_bit(gpu, dtype
         assert all(
             torch.equal(a[start:], b[offsets[row] : offsets[row + 1]]) for a, b in zip(alone, found, strict=True)
         )
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        shape_of(2, 1, 16, 16),
+        shape_of(4, 1, 32, 0, window=2 * SEGMENT + 300, cap=3.0),
+        *by_device([], [shape_of(32, 8, 128, 128), shape_of(16, 2, 64, 64, cap=9.0), shape_of(8, 2, 256, 64, 1500)]),
+    ],
+    ids=lambda shape: f"{shape.head_size}-{shape.window}",
+)
+def test_long_rows_have_the_same_bits_whole_split_and_after_a_shared_prefix(gpu, monkeypatch, dtype, shape):
+    """The last tokens of a row that crosses three segments, with the earlier keys already in the cache."""
+    end, blocks = 3 * SEGMENT + 6, list(range(49))
+    row = np.random.default_rng(0).integers(1, 199, end).tolist()
+    ours, theirs = attending(gpu, dtype, [shape], blocks=52), Attending(twin(), [shape], blocks=52)
+    for each in (ours, theirs):
+        each.fill_cache()
+    inputs, last_tokens = ours._kernels._inputs, (row, blocks, end - 20)
+
+    def run(lanes, *spans):
+        """With one lane no row keeps the others waiting, and with many each long one does."""
+        tiling = inputs.tiling_of(shape)
+        plan = lambda *given: tiles.plan_tiles(*given[:-1], tiling._replace(lanes=lanes))  # noqa: E731
+        monkeypatch.setattr("rowmill.backends.kernels.cuda.inputs.plan_tiles", plan)
+        return ours.run(*spans)[0], set(ours.tall_tiles()[:, -1])
+
+    def sharing(count):
+        """Another row with so many of its blocks."""
+        return row[: count * BLOCK + 1], [*blocks[:count], 50], count * BLOCK
+
+    whole, saved = run(1, last_tokens)
+    assert_close(whole, theirs.run(last_tokens)[0], dtype)
+    assert saved == {tiles.RESULT}
+    splits = {ONE_PARTIAL} if (shape.window or end) > 2 * SEGMENT else None
+    for lanes, at, others, expected in [
+        (1, end - 1, [], set()),  # decoding
+        (1, 3 * SEGMENT - 1, [], set()),  # the last key of a segment
+        (1, 3 * SEGMENT, [], set()),
+        (99, end - 1, [], splits),
+        (1, end - 1, [sharing(32)], {TWO_PARTIALS}),  # The prefix ends with a segment.
+        (1, end - 1, [sharing(41)], {TWO_PARTIALS}),
+        (99, end - 1, [sharing(47)], splits),
+    ]:
+        found, saved = run(lanes, (row[: at + 1], blocks, at), *others)
+        assert torch.equal(found[0], whole[at - end]) and expected in (saved, None)
+    found, saved = run(99, last_tokens)
+    assert torch.equal(found, whole) and splits in (saved, None)
+
+
+@pytest.mark.parametrize("dtype", HALF_TYPES)
+def test_pooling_equals_the_hosts(gpu, dtype):
+    modes, lengths = ("cls", "last", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"), [1, 70, 33]
+    kernels, table = CudaKernels(gpu, getattr(torch, dtype), 8, 128, graphs=False), normal(0, 200, 150)
+    kernels.open_cache([Attention(shape := shape_of(1, 1, 16, 0), Rotary(np.zeros(0)))], CacheLayout.of([shape]), 1)
+    step, words = Step.of(batch_of([(STEM[:n], [0, 0], 0) for n in lengths]), BLOCK), kernels.matrix(table)
+    found = kernels.run(
+        replace(step, outputs=step.offsets[:-1]), lambda: kernels.pool(kernels.embed(words, None), modes, True)
+    )
+    pooler = Pooler(SimpleNamespace(poolings=modes, dense=()))
+    assert_close(found.cpu(), torch.stack([pooler.pool(torch.from_numpy(table[STEM[:n]])) for n in lengths]), "float32")
 
 
 def test_a_group_of_more_heads_than_a_tile_has_rows(gpu):
@@ -321,9 +394,6 @@ def test_the_sampler_draws_what_the_cpus_draws(gpu, count, size, masked):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_logits_that_are_not_numbers_give_an_id_of_the_vocabulary_and_say_so(gpu, value):
     logits, draws = random_draws(8, 37)
-    logits[:, 5], draws = (
-        value,
-        replace(draws, histories=draws.histories[:0], history_offsets=draws.history_offsets * 0),
-    )
+    logits[:, 5], draws = value, replace(draws, adjustments=None)
     tokens, logprobs, _ = outputs_of(gpu, logits).draw(draws)()
     assert set(tokens) <= set(range(draws.vocabulary)) and not np.isfinite(logprobs).any()

@@ -44,7 +44,7 @@ def plant(mill, monkeypatch, file, right, wrong):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "problem"),
     [
-        ("attention.py", "key[None, :] <= last[:, None]", "key[None, :] <= last[:, None] + 1", "are off by"),
+        ("attention.py", "key <= last[:, None]", "key <= last[:, None] + 1", "are off by"),
         ("sampler.py", "(counter >> 27)", "(counter >> 28)", "draws other tokens"),
         ("sampler.py", "tl.div_rn(", "tl.no_such_function(", "do not compile or run here"),
     ],

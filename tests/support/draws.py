@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowmill.backends.types.outputs import Draws, Shifts
+from rowmill.backends.types.outputs import BIAS, Adjustments, Draws
 
 CHOICES = [
     [0, 1e-40, 0.3, 1, 1, 2.5],  # temperature
@@ -11,6 +11,8 @@ CHOICES = [
     [0, 0, 0.01, 0.4, 1],  # min_p
     [1, 1, 0.5, 1.8],  # repetition_penalty
     [0, 1],  # filter_before_temperature
+    [0, 0, 1.5, -2],  # presence_penalty
+    [0, 0, 0.75],  # frequency_penalty
 ]
 
 
@@ -21,24 +23,22 @@ def random_draws(count, size, seed=0, masked=True):
     logits[::3] = logits[::3].round()
     outputs = np.sort(random.integers(rows, size=count))
     settings = np.stack([random.choice(np.array(each, np.float64), count) for each in CHOICES], axis=1)
-    histories = [
-        random.permutation([*np.argsort(logits[output])[-9:], 2**62])[: 8 * (own[4] != 1)]
-        for output, own in zip(outputs, settings, strict=True)
-    ]
+    # A prompt of five tokens and an output of seven, from among the likeliest and one virtual token.
+    history = np.concatenate([random.choice([*np.argsort(logits[output])[-9:], 2**62], 12) for output in outputs])
     allowed = random.random((count, -(-size // 32) * 32)) < random.choice([0.002, 0.5, 1, 1], (count, 1))
     allowed[:, 5] = True
-    shifted = [random.permutation(size)[: random.choice([0, 12])] for _ in outputs]
-    amounts = random.integers(-8, 9, sum(map(len, shifted))).astype(np.float32)
+    biased = [np.argsort(logits[output])[-15:][: random.choice([0, 12])] for output in outputs]
+    biases, stops = np.zeros(sum(map(len, biased)), BIAS), np.cumsum([0, *map(len, biased)])
+    biases["token"], biases["amount"] = np.concatenate(biased), random.integers(-8, 9, len(biases))
+    ranges = np.column_stack([12 * np.arange(count)[:, None] + [0, 5, 12], stops[:-1], stops[1:]])
     return logits, Draws(
         outputs=outputs,
         settings=settings,
         counters=np.stack([random.integers(2**64, size=count, dtype=np.uint64), np.arange(count, dtype=np.uint64)], 1),
-        histories=np.concatenate(histories),
-        history_offsets=np.cumsum([0, *map(len, histories)]),
         masks=np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
         if masked
         else np.zeros((count, 0), np.int32),
         vocabulary=size - 3,
-        shifts=Shifts(np.concatenate(shifted), amounts, np.cumsum([0, *map(len, shifted)])),
+        adjustments=Adjustments(history, biases, ranges),
         top=20,
     )

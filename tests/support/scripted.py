@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rowmill.backends.heads.generation import GenerationHead
-from rowmill.backends.types.outputs import Shifts
+from rowmill.backends.types.outputs import BIAS, Adjustments
 from tests.support.texts import CHAT_TEMPLATE, VOCABULARY, byte_level_tokenizer
 
 
@@ -28,8 +28,10 @@ def follow(monkeypatch, tokenizer, scripts):
     """`scripts` has a reply for each prompt that holds its key. After a forced token, it finds its place again."""
     draws_of, replies = GenerationHead._draws, {key: tokenizer.encode(text) for key, text in scripts.items()}
 
-    def wanted(completion):
-        prompt, said = tokenizer.decode(completion._prompt), completion.tokens
+    def wanted(sequence, step):
+        """Each of the samples that share a sequence, and each place of its draft, has its own step."""
+        tokens = sequence.tokens.tolist()
+        prompt, said = tokenizer.decode(tokens[: sequence.prompt_length]), tokens[sequence.prompt_length :][:step]
         reply = next(tokens for key, tokens in replies.items() if key in prompt)
 
         def agreement(at):
@@ -38,9 +40,12 @@ def follow(monkeypatch, tokenizer, scripts):
 
         return reply[max(range(len(reply)), key=agreement)]
 
-    def steered(self, completions, *others):
-        tokens, count = np.array(list(map(wanted, completions))), len(completions)
-        shifts = Shifts(tokens, np.full(count, 1000, np.float32), np.arange(count + 1))
-        return replace(draws_of(self, completions, *others), shifts=shifts)
+    def steered(self, own, outputs):
+        sequences = [own.table.sequences[slot] for slot in own.slots[own.rows]]
+        biases = np.array([(token, 1000) for token in map(wanted, sequences, own.steps)], BIAS)
+        draws = draws_of(self, own, outputs)
+        adjustments = draws.adjustments or Adjustments.none(len(biases))
+        adjustments.ranges[:, 3:] = np.arange(len(biases))[:, None] + [0, 1]
+        return replace(draws, adjustments=replace(adjustments, biases=biases))
 
     monkeypatch.setattr(GenerationHead, "_draws", steered)

@@ -1,6 +1,7 @@
 """A stepper without a model. Its cache holds tokens, and an output is all those that its position sees."""
 
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -42,7 +43,8 @@ class SimulatedModel:
             self._states.clear()
             raise MemoryError
         assert step.pages.max() < self._blocks * self._paging.page_groups
-        self.batches.append(batch)
+        # A batch finds its sequences by their slots, which others take later.
+        self.batches.append(SimpleNamespace(spans=batch.spans, tokens=batch.tokens))
         for move in (move for own in step.moves for move in own):
             positions = np.arange(move.length)
             held = [

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from rowmill.backends.kernels.cpu.sampler import draw_tokens, score_tokens
+from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.outputs import Drawn, Draws, DrawSettings, Pending, Scored, chunks_of
-from rowmill.backends.types.sequence import Batch
 
 # Logits are as wide as the vocabulary, so only this many rows of them exist at a time.
 LOGIT_ROWS = 128

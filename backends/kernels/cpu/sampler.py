@@ -10,7 +10,7 @@ from numba import prange
 from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
 from rowmill.backends.kernels.cpu.simd import address_of, exp, max_at, sum_at
 from rowmill.backends.kernels.cpu.threads import ONE_CALLER
-from rowmill.backends.types.outputs import ALTERNATIVE, Drawn, Draws, Scored, Shifts
+from rowmill.backends.types.outputs import ALTERNATIVE, Adjustments, Drawn, Draws, Scored
 
 _BUCKETS = 2048
 # Most of a vocabulary is out of the running, and is passed over this many tokens at a time.
@@ -24,10 +24,11 @@ def draw_tokens(logits: np.ndarray, first: int, draws: Draws) -> Drawn:
     """`logits` has a row for each output from `first` on."""
     # Without counters, the code for sampling is not compiled.
     counters = draws.counters if draws.setting("temperature").any() else None
-    arguments = draws.settings, counters, draws.histories, draws.history_offsets, draws.masks.view(np.uint32)
-    rows, shifts = draws.outputs - first, draws.shifts or Shifts.none(len(draws.outputs))
+    adjustments, rows = draws.adjustments or Adjustments.none(len(draws.outputs)), draws.outputs - first
+    biases = (adjustments.biases[field].copy() for field in ("token", "amount"))
+    arguments = draws.settings, counters, draws.masks.view(np.uint32), adjustments.history, *biases, adjustments.ranges
     with ONE_CALLER:
-        tokens, logprobs = _draw_all(logits, draws.vocabulary, rows, *arguments, *shifts)
+        tokens, logprobs = _draw_all(logits, draws.vocabulary, rows, *arguments)
         return Drawn(tokens, logprobs, _alternatives(logits, rows, draws.top))
 
 
@@ -71,6 +72,24 @@ def penalize(scores: np.ndarray, logits: np.ndarray, history: np.ndarray, penalt
     for token in history:
         if token < len(scores):
             scores[token] = logits[token] * factor if logits[token] < 0 else logits[token] / factor
+
+
+@subroutine
+def _shift(
+    scores: np.ndarray, output: np.ndarray, biased: np.ndarray, amounts: np.ndarray, presence: float, frequency: float
+) -> None:
+    """A token's bias and its penalties for being in `output` are summed in float64, and added as one."""
+    counts = np.zeros(len(scores), np.int32)
+    for token in output:
+        if token < len(scores):
+            counts[token] += 1
+    for index in range(len(biased) + len(output)):
+        is_biased = index < len(biased)
+        token = biased[index] if is_biased else output[index - len(biased)]
+        if token < len(scores) and (is_biased or counts[token]):
+            penalty = presence + frequency * counts[token] if counts[token] else 0.0
+            scores[token] += np.float32((amounts[index] if is_biased else 0.0) - penalty)
+            counts[token] = 0
 
 
 @subroutine
@@ -214,15 +233,16 @@ def _sample(scores: np.ndarray, stream: np.uint64) -> int:
 
 @subroutine
 def _draw_one(
-    logits: np.ndarray, settings: np.ndarray, counters: np.ndarray | None, draw: int, history: np.ndarray,
-    mask: np.ndarray, shifted: np.ndarray, amounts: np.ndarray,
+    logits: np.ndarray, settings: np.ndarray, counters: np.ndarray | None, draw: int, mask: np.ndarray,
+    history: np.ndarray, biased: np.ndarray, amounts: np.ndarray, ranges: np.ndarray,
 ) -> int:  # fmt: skip
-    temperature, top_k, top_p, min_p, penalty, filter_first = settings
+    temperature, top_k, top_p, min_p, penalty, filter_first, presence, frequency = settings
+    prompt, output, stop, first_bias, stop_bias = ranges
     scores = logits.copy()
-    penalize(scores, logits, history, penalty)
-    for index in range(len(shifted)):
-        if shifted[index] < len(scores):
-            scores[shifted[index]] += amounts[index]
+    penalize(scores, logits, history[prompt:stop], penalty)
+    if presence or frequency or first_bias < stop_bias:
+        own = slice(first_bias, stop_bias)
+        _shift(scores, history[output:stop], biased[own], amounts[own], presence, frequency)
     _apply_mask(scores, mask)
     top = max_at(address_of(scores), len(scores))
     if counters is None or temperature == 0:
@@ -248,28 +268,18 @@ def _draw_all(
     rows: np.ndarray,
     settings: np.ndarray,
     counters: np.ndarray | None,  # [draws, 2]: seed and step
-    histories: np.ndarray,
-    offsets: np.ndarray,  # [draws + 1], into `histories`
     masks: np.ndarray,  # [draws, words], or no words
-    shifted: np.ndarray,
+    history: np.ndarray,  # this and the rest as in `Adjustments`
+    biased: np.ndarray,
     amounts: np.ndarray,
-    shift_offsets: np.ndarray,
+    ranges: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     tokens = np.empty(len(rows), np.int64)
     logprobs = np.empty(len(rows), np.float32)
     for draw in prange(len(rows)):
         row = logits[rows[draw]]
-        history = histories[offsets[draw] : offsets[draw + 1]]
-        first, stop = shift_offsets[draw], shift_offsets[draw + 1]
         tokens[draw] = _draw_one(
-            row[:vocabulary],
-            settings[draw],
-            counters,
-            draw,
-            history,
-            masks[draw],
-            shifted[first:stop],
-            amounts[first:stop],
+            row[:vocabulary], settings[draw], counters, draw, masks[draw], history, biased, amounts, ranges[draw]
         )
         logprobs[draw] = _log_probability(row, tokens[draw])
     return tokens, logprobs

@@ -91,7 +91,7 @@ def _rotate_and_store(
 
 def rotate_and_store(
     gpu: Gpu, qkv: Rows, attention: Attention, angles: torch.Tensor | None, inputs: StepInputs, group: int,
-    cache: torch.Tensor,
+    cache: torch.Tensor, page: int,
 ) -> torch.Tensor:  # fmt: skip
     """Norms and rotates queries and keys, and stores keys and values. Returns the queries."""
     shape, norm, room = attention.shape, attention.head_norm, len(qkv.values)
@@ -99,7 +99,7 @@ def rotate_and_store(
     launch_over_rows(
         gpu, _rotate_and_store, room * (shape.heads + shape.stored_heads), shape.head_size,
         qkv.values, norm and norm.weight, angles, inputs["slots", group], queries, cache, inputs["positions"], qkv.used,
-        norm.epsilon if norm else 0.0, *(shape.growth or (0.0, 0)), cache.stride(0), shape.heads, shape.stored_heads,
+        norm.epsilon if norm else 0.0, *(shape.growth or (0.0, 0)), page, shape.heads, shape.stored_heads,
         len(attention.rotary.frequencies),
     )  # fmt: skip
     return queries

@@ -1,6 +1,10 @@
 """All that the kernels ask of a GPU, and the same from Triton's interpreter, which runs them on the host."""
 
-from collections.abc import Callable
+import gc
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -10,12 +14,16 @@ import psutil
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rowmill.backends.devices import interprets_cuda
 from rowmill.backends.model.tensors import to_torch
 from rowmill.backends.types.outputs import Pending
 
 Value = TypeVar("Value")
+# The tensor memory accelerator takes rows that start at a multiple of so many bytes.
+_TMA_ALIGNMENT = 16
+_TIMED_RUNS = 3
 
 
 class Rows(NamedTuple):
@@ -27,6 +35,10 @@ class Rows(NamedTuple):
 class Gpu:
     """Nothing here waits for the device, but a `Pending` when it is called."""
 
+    # Whether timing a kernel on it tells anything.
+    is_real = True
+    only_compiles = False
+
     def __init__(self, name: str) -> None:
         self.place = torch.device(name)
         torch.cuda.set_device(self.place)
@@ -34,15 +46,58 @@ class Gpu:
         self.multiprocessors: int = properties["multiprocessor_count"]
         # The most that one program may use.
         self.shared_memory: int = properties["max_shared_mem"]
+        major, minor = torch.cuda.get_device_capability(self.place)
+        self.capability: int = 10 * major + minor
+        self._side_stream = torch.cuda.Stream()
         self.forget_graphs()
+
+    @property
+    def min_tile_rows(self) -> int:
+        """The lowest tile whose products have the bits of a taller one's.
+
+        Tiles of 64 rows get other instructions on Hopper and on Blackwell's large chips. Only on Hopper are those known
+        to sum as the older ones do.
+        """
+        return 64 if 100 <= self.capability < 120 else 16
+
+    def takes_descriptors(self, *matrices: torch.Tensor) -> bool:
+        """Whether the tensor memory accelerator can fetch tiles of these, in place of each thread's own loads."""
+        aligned = (each.data_ptr() | each.stride(0) * each.itemsize for each in matrices)
+        return 90 <= self.capability < 120 and not any(each % _TMA_ALIGNMENT for each in aligned)
+
+    def descriptor(self, matrix: torch.Tensor, rows: int, columns: int) -> Any:
+        """For loading tiles of that size. What lies beyond the matrix reads as 0."""
+        return TensorDescriptor.from_tensor(matrix, [rows, columns])
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         # Whether a multiply and an add were fused would be the compiler's choice, anew for each variant.
-        kernel[grid](*arguments, enable_fp_fusion=False, **options)
+        kernel.run(*arguments, grid=grid, warmup=self.only_compiles, enable_fp_fusion=False, **options)
+
+    def compile(self, work: Callable[[], Any]) -> None:
+        """Compile the kernels that `work` launches, on all cores at once, and run none of them."""
+        self.only_compiles = True
+        try:
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
+                work()
+        finally:
+            self.only_compiles = False
+
+    def seconds(self, calls: Sequence[Callable[[], Any]]) -> float:
+        """The mean time of calls that have each run before and allocate nothing, as a graph runs them."""
+        graph, marks = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS + 1)]
+        with self._capturing(graph):
+            for call in calls:
+                call()
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        marks[-1].synchronize()
+        return min(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / 1e3 / len(calls)
 
     def call(self, work: Callable[[], None]) -> None:
         """For torch's own operations within a step, which a graph records as it does launches."""
-        work()
+        if not self.only_compiles:
+            work()
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
@@ -67,7 +122,8 @@ class Gpu:
     def capture(self, work: Callable[[], Value]) -> Callable[[], Value]:
         """Records the launches of `work`, and runs none. Graphs share their memory: each overwrites the others'."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool):
+        torch.cuda.empty_cache()  # A graph's pool cannot take what torch keeps for ordinary tensors.
+        with self._capturing(graph, self._pool):
             result = work()
 
         def replay() -> Value:
@@ -93,12 +149,25 @@ class Gpu:
         work()
         return torch.cuda.max_memory_reserved() - before
 
+    @contextmanager
+    def _capturing(self, graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
+        with _no_collections(), torch.cuda.stream(self._side_stream):
+            # Other threads, such as those that fetch images, may go on using the GPU.
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                yield
+            finally:
+                graph.capture_end()
+
 
 class Interpreter(Gpu):
     """For working on the kernels without a GPU. It is slow, and wrong in bfloat16."""
 
+    is_real = False
+
     def __init__(self) -> None:
         self.place, self.multiprocessors, self.shared_memory = torch.device("cpu"), 2, 227 * 1024
+        self.capability = 90
         self._recorded: list[Callable[[], None]] | None = None
         self._allocated = 0
         from triton.runtime.interpreter import interpreter_builder as builder
@@ -113,6 +182,9 @@ class Interpreter(Gpu):
                 kernel[grid](*arguments, **options)
 
         self.call(run)
+
+    def compile(self, work: Callable[[], Any]) -> None:
+        """Nothing is compiled here."""
 
     def call(self, work: Callable[[], None]) -> None:
         if self._recorded is None:
@@ -138,7 +210,8 @@ class Interpreter(Gpu):
         launches: list[Callable[[], None]] = []
         self._recorded = launches
         try:
-            result = work()
+            with _no_collections():
+                result = work()
         finally:
             self._recorded = None
 
@@ -159,6 +232,18 @@ class Interpreter(Gpu):
         before = self._allocated
         work()
         return self._allocated - before
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Destroying a dead graph during a capture spoils the capture, so the garbage collector waits."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _dot_in_float64(dot: Callable[..., Any], left: Any, right: Any, sums: Any, *options: Any) -> Any:

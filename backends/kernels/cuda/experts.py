@@ -1,4 +1,4 @@
-"""Routes tokens to experts, and sums what those give. The products between are `multiply`'s, one for all experts."""
+"""Routes tokens to experts, and sums what those give. The products between are `linear`'s, one for all experts."""
 
 import torch
 import triton

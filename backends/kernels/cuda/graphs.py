@@ -8,12 +8,15 @@ from rowmill.backends.kernels.cuda.device import Gpu, Rows
 from rowmill.backends.memory import if_it_fits
 
 _SMALLEST = 64
+# Up to so many tokens, as in decoding, which tile is fastest changes with every few rows of tiles.
+_FINE_STEPS_UP_TO = 1024
 
 
 def step_sizes(most: int) -> list[int]:
-    """Multiples of 64, each at most twice the one before: 64, 128, 192, 256, 384, 512 and so on."""
-    sizes = [_SMALLEST * (factor << power) // 2 for power in range(most.bit_length()) for factor in (2, 3)]
-    return [*(size for size in sizes if size < most and size % _SMALLEST == 0), -(-most // _SMALLEST) * _SMALLEST]
+    """64, 128, 192, 256, then each multiple of 128 up to 1,024, then 1,536, 2,048, 3,072, 4,096 and so on."""
+    fine = [_SMALLEST, 3 * _SMALLEST, *range(2 * _SMALLEST, _FINE_STEPS_UP_TO + 1, 2 * _SMALLEST)]
+    coarse = [_FINE_STEPS_UP_TO * (factor << power) // 2 for power in range(most.bit_length()) for factor in (3, 4)]
+    return [*sorted(size for size in fine + coarse if size < most), -(-most // _SMALLEST) * _SMALLEST]
 
 
 class Graphs:

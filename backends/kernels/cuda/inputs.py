@@ -1,12 +1,13 @@
 """A step on the device: one buffer of integers at fixed places, which one copy fills and any graph can read."""
 
 from collections.abc import Hashable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
 
 from rowmill.backends.kernels.cuda.device import Gpu
-from rowmill.backends.kernels.cuda.tiling import TILE_FIELDS, TileShape, find_prefixes, plan_tiles
+from rowmill.backends.kernels.cuda.tiling import TILE_FIELDS, Tiling, plan_tiles, shared_keys
 from rowmill.backends.model.decoders.shapes import AttentionShape
 from rowmill.backends.types.step import Step
 
@@ -15,21 +16,22 @@ _ALIGNMENT = 16
 
 
 class StepInputs:
-    """Its arrays go by name. Each has a count, of tokens or tiles, that kernels read in place of an argument."""
+    """The arrays of a step, by name. Each has a count, of tokens or tiles, that kernels read in place of an argument."""
 
     def __init__(
         self, gpu: Gpu, layers: Sequence[AttentionShape], groups: int, width: int, dtype: torch.dtype, tokens: int,
         spans: int,
     ) -> None:  # fmt: skip
         self._gpu, self.groups, self._spans = gpu, groups, spans
-        self._reaches = list(dict.fromkeys(layer.reach for layer in layers))
-        self._tile_tokens = list(dict.fromkeys(TileShape.of(layer).tokens for layer in layers))
+        self.tiling_of = cache(lambda shape: Tiling.of(shape, gpu.min_tile_rows, gpu.multiprocessors))
+        self._tilings = list(dict.fromkeys(map(self.tiling_of, layers)))
         sizes: dict[Hashable, int] = dict.fromkeys(["tokens", "virtual", "positions", "spans", "outputs"], tokens)
-        sizes |= {(end, reach): tokens for end in ("first", "last") for reach in self._reaches}
+        sizes |= {(end, tiling.reach): tokens for end in ("first", "last") for tiling in self._tilings}
         sizes |= {("slots", group): tokens for group in range(groups)}
         sizes |= {"coordinates": 4 * tokens, "offsets": spans + 1, "states": 2 * spans}
-        for each in self._tile_tokens:
-            sizes |= {(kind, each): TILE_FIELDS * (spans + tokens // each) for kind in ("prefix tiles", "tiles")}
+        for tiling in self._tilings:
+            tall, short = tiling.most_tiles(tokens, spans)
+            sizes |= {("tall", tiling): TILE_FIELDS * tall, ("short", tiling): TILE_FIELDS * short}
         # The counts go first, and the tables last: only as much of them as a step has is copied.
         self._numbers = {name: number for number, name in enumerate([*sizes, "tables"])}
         starts = np.cumsum([-(-size // _ALIGNMENT) * _ALIGNMENT for size in (len(self._numbers), *sizes.values())])
@@ -50,10 +52,11 @@ class StepInputs:
 
     def make_room_for_tables(self, blocks: int) -> bool:
         """For rows of so many blocks. Whether the buffer had to move, which no graph survives."""
-        if self._starts["tables"] + self._spans * self.groups * blocks <= len(self._host):
+        room = (len(self._host) - self._starts["tables"]) // (self._spans * self.groups)
+        if blocks <= room:
             return False
-        host = np.zeros(self._starts["tables"] + self._spans * self.groups * 2 * blocks, np.int32)
-        self._buffer, self._host = self._gpu.upload(host), host
+        size = self._starts["tables"] + self._spans * self.groups * max(blocks, 2 * room)
+        self._buffer, self._host = self._gpu.empty(size, dtype=torch.int32), np.zeros(size, np.int32)
         return True
 
     def clear(self) -> None:
@@ -66,17 +69,16 @@ class StepInputs:
         arrays: dict[Hashable, np.ndarray] = {
             "tokens": step.tokens, "virtual": virtual, "positions": step.positions, "spans": step.spans,
             "outputs": step.outputs, "coordinates": step.coordinates, "offsets": step.offsets, "states": step.states,
-            "tables": np.moveaxis(step.pages, 0, -1),
+            "tables": step.pages.transpose(1, 2, 0),
             **{("slots", group): slots for group, slots in enumerate(step.slots)},
         }  # fmt: skip
-        for reach in self._reaches:
-            visible = step.visible(*reach)
-            arrays["first", reach], arrays["last", reach] = visible[:, 0], visible[:, 1] - 1
-        prefixes = find_prefixes(step)
-        for each in self._tile_tokens:
-            arrays["prefix tiles", each], arrays["tiles", each] = plan_tiles(step, prefixes, each)
+        shared = shared_keys(step)
+        for tiling in self._tilings:
+            first, stop = step.visible(*tiling.reach).T
+            arrays["first", tiling.reach], arrays["last", tiling.reach] = first, (last := stop - 1)
+            arrays["tall", tiling], arrays["short", tiling] = plan_tiles(step, shared, first, last, tiling)
+        self._host[: len(self._numbers)] = [len(arrays[name]) for name in self._numbers]
         for name, array in arrays.items():
-            self._host[self._numbers[name]] = len(array)
             self._host[self._starts[name] : self._starts[name] + array.size] = array.ravel()
         end = self._starts["tables"] + step.pages.size
         self._gpu.upload(self._host[:end], self._buffer[:end])

@@ -1,26 +1,28 @@
 """The decoder's kernels for bfloat16 and float16 on CUDA. These give level `row`."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from rowmill.backends.kernels.cuda import experts as routing
-from rowmill.backends.kernels.cuda import rowwise
+from rowmill.backends.kernels.cuda import pooling, rowwise
 from rowmill.backends.kernels.cuda.attention import attend
 from rowmill.backends.kernels.cuda.cache import Angles, copy_pages, rotate_and_store
 from rowmill.backends.kernels.cuda.device import Gpu, Rows
 from rowmill.backends.kernels.cuda.graphs import Graphs
 from rowmill.backends.kernels.cuda.inputs import StepInputs
-from rowmill.backends.kernels.cuda.linear import TILES, CudaMatrix, Epilogue, Grouping, Tile, multiply
+from rowmill.backends.kernels.cuda.linear import TILES, CudaMatrix, Epilogue, Grouping, Product, Tile
 from rowmill.backends.kernels.cuda.outputs import CudaOutputs
 from rowmill.backends.kernels.cuda.recurrence import recur
 from rowmill.backends.kernels.cuda.tiling import BLOCK
+from rowmill.backends.kernels.cuda.tuning import Tuner
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence
 from rowmill.backends.kernels.reference.cache import TorchCache
+from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
 from rowmill.backends.types.step import Step
@@ -41,11 +43,13 @@ class CudaKernels:
         graphs: bool = True,
         tiles: Sequence[Tile] = TILES,
     ) -> None:
-        self._gpu, self._dtype, self._tiles = gpu, dtype, tiles
+        self._gpu, self._dtype, self.tuner = gpu, dtype, Tuner(gpu, tiles)
         self.graphs = Graphs(gpu, max_tokens, enabled=graphs)
         self._max_rows, self.logit_rows = max_rows, LOGIT_ROWS
+        # Those of the step that is being launched, which layers that rotate alike share.
+        self._angles: dict[Rotary, torch.Tensor] = {}
         # Any count of rows, as a number on the device.
-        self._numbers = gpu.upload(np.arange(LOGIT_ROWS + 1, dtype=np.int32))
+        self._numbers = gpu.upload(np.arange(max(LOGIT_ROWS, max_tokens) + 1, dtype=np.int32))
 
     def matrix(
         self,
@@ -55,9 +59,10 @@ class CudaKernels:
         scales: np.ndarray | None = None,
         wide: bool = False,
     ) -> CudaMatrix:
-        own = to_torch(weight).to(self._gpu.place, self._dtype if scales is None else torch.float8_e4m3fn)
-        wide_bias, wide_scales = (None if each is None else self.vector(each) for each in (bias, scales))
-        return CudaMatrix.pack(own, wide_bias, gated, wide_scales)
+        own = to_torch(weight).to(self._gpu.place, self._dtype if scales is None else None)
+        own_scales = None if scales is None else to_torch(np.ascontiguousarray(scales)).to(self._gpu.place)
+        self.tuner.add(matrix := CudaMatrix.pack(own, None if bias is None else self.vector(bias), gated, own_scales))
+        return matrix
 
     def vector(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.array(values, np.float32, order="C")).to(self._gpu.place)
@@ -92,6 +97,13 @@ class CudaKernels:
         self._inputs.clear()
         return self.graphs.run(tokens, partial(self._in_room, layers)).values
 
+    def launch_every_size(self, layers: Callable[[], Rows]) -> torch.Tensor:
+        """For `Gpu.compile`: all the launches of an empty step of each size. Returns the states of the smallest."""
+        self._copy(np.zeros((1, 2), np.int64))
+        for size in reversed(self.graphs.sizes):
+            states = self._in_room(layers, size).values
+        return states
+
     def embed(self, tokens: CudaMatrix, positions: CudaMatrix | None, given: bool = True) -> Rows:
         return rowwise.embed(self._gpu, self._inputs, self._room, tokens, positions, given)
 
@@ -118,9 +130,11 @@ class CudaKernels:
 
     def attend(self, qkv: Rows, layer: int, only_outputs: bool = False) -> Rows:
         attention, own, group = self._cache.attentions[layer], self._cache.by_layer[layer], self._cache.group_of(layer)
-        angles = self._angles(attention.rotary) if attention.shape.rotated else None
-        queries = rotate_and_store(self._gpu, qkv, attention, angles, self._inputs, group, own)
-        return Rows(attend(self._gpu, queries, own, attention, self._inputs, group), qkv.used)
+        rotary, page = attention.rotary, self._cache.pool.shape[1]
+        if attention.shape.rotated and rotary not in self._angles:
+            self._angles[rotary] = self._rotaries[rotary].of(self._inputs, self._room)
+        queries = rotate_and_store(self._gpu, qkv, attention, self._angles.get(rotary), self._inputs, group, own, page)
+        return Rows(attend(self._gpu, queries, own, page, attention, self._inputs, group), qkv.used)
 
     def recur(self, x: Rows, rates: Rows, layer: int) -> Rows:
         return recur(self._gpu, x, rates, self._cache.recurrences[layer], self._cache.states[layer], self._inputs)
@@ -141,7 +155,12 @@ class CudaKernels:
     def select_outputs(self, x: Rows) -> Rows:
         return rowwise.select(self._gpu, x, self._inputs["outputs"], self._inputs.count("outputs"))
 
-    def outputs(self, states: torch.Tensor, head: CudaMatrix) -> CudaOutputs:
+    def pool(self, x: Rows, modes: tuple[str, ...], wide: bool) -> Rows:
+        """One row for each span, as `Pooler.pool` makes it. If `wide`, it is in float32."""
+        spans, dtype = min(self._room, self._max_rows), torch.float32 if wide else self._dtype
+        return pooling.pool(self._gpu, x, self._inputs, spans, modes, dtype)
+
+    def outputs(self, states: torch.Tensor, head: Any) -> CudaOutputs:
         logits, vocabulary = partial(self.logits, head=head), head.outputs if head else 0
         return CudaOutputs(self._gpu, states, logits, vocabulary, self.logit_rows, self._inputs.drawn)
 
@@ -157,16 +176,17 @@ class CudaKernels:
     ) -> Rows:  # fmt: skip
         if out is None:
             out = self._gpu.empty(len(grouping.order if grouping else x.values), matrix.outputs, dtype=self._dtype)
-        x, row_scales = (x, None) if matrix.scales is None else rowwise.quantize(self._gpu, x)
-        return multiply(self._gpu, self._tiles, x, matrix, out, epilogue, row_scales, grouping)
+        x, row_scales = rowwise.quantize(self._gpu, x) if matrix.format == "fp8" else (x, None)
+        self.tuner.launch(Product(x, matrix, out, epilogue, row_scales, grouping))
+        return Rows(out, x.used)
 
     def _in_room(self, layers: Callable[[], Rows], room: int) -> Rows:
         """Runs `layers` with arrays of so many rows."""
-        self._room, self._angles = room, cache(lambda rotary: self._rotaries[rotary].of(self._inputs, room))
+        self._room = room
         try:
             return layers()
         finally:
-            self._angles.cache_clear()
+            self._angles.clear()
 
     def _copy(self, copies: np.ndarray) -> None:
         copy_pages(self._gpu, self._cache.pool, self._gpu.upload(copies))

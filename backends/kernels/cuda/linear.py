@@ -1,22 +1,22 @@
 """Matrix products, with their bias, activation, gate and residual.
 
-One program sums an output over all inputs, DEPTH at a time and in order. Only the tile's other two sizes follow the
-batch, and every tile is tall enough to get the same tensor-core instruction. In FP8 the weight's
-shape decides the whole tile, since there the order of a sum may follow the tile.
+One program sums an output over all inputs, in order. Only the tile's other two sizes follow the batch, and every tile is
+tall enough to get the same tensor-core instruction. `tuning` chooses among the tiles, and holds them to the same bits.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from rowmill.backends.kernels.cuda.device import Gpu, Rows
-from rowmill.backends.model.decoders.quantized import FP8_DEPTH
+from rowmill.backends.model.decoders.quantized import FP8_DEPTH, MXFP4_GROUP
 
 DEPTH = 64
+_MXFP4_GROUP = tl.constexpr(MXFP4_GROUP)
 # So many tiles of rows pass over a tile of weights together, while it is in the second cache.
 _BAND = tl.constexpr(8)
 
@@ -28,12 +28,12 @@ class Tile(NamedTuple):
     stages: int
 
 
-TILES = (Tile(128, 256, 8, 3), Tile(128, 128, 8, 3), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8))
+TILES = (
+    Tile(128, 256, 8, 4), Tile(128, 128, 8, 3), Tile(64, 128, 4, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8),
+)  # fmt: skip
 _WIDEST = max(tile.columns for tile in TILES)
-# Each block of inputs is summed apart from the running total, which takes twice the registers.
-_FP8_TILES = Tile(64, 128, 8, 4), Tile(64, 64, 4, 5)
-# With fewer outputs, the wide tile would leave multiprocessors idle in decoding.
-_FP8_WIDE_FROM = 8192
+# FP8 sums each block of inputs apart from the running total, and MXFP4 widens its weights. Both take registers, as erf does.
+_WIDEST_WITH_FEW_REGISTERS = 128
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class CudaMatrix:
     bias: torch.Tensor | None
     outputs: int
     gated: bool
-    # In FP8: [1 or one for each block of inputs, the rows of `weight`], or that for each expert.
+    # In FP8: [1 or one for each block of inputs, the rows of `weight`], or that for each expert. In MXFP4, where a byte
+    # of `weight` holds two inputs: an exponent for each group of them, laid out as `weight` is.
     scales: torch.Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
@@ -54,19 +55,21 @@ class CudaMatrix:
         cls, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool, scales: torch.Tensor | None
     ) -> "CudaMatrix":
         axis, rows = weight.ndim - 2, weight.shape[-2]
+        tile = _WIDEST if scales is None else _WIDEST_WITH_FEW_REGISTERS
 
         def arranged(tensor: torch.Tensor) -> torch.Tensor:
-            padded = tensor.new_zeros(
-                *tensor.shape[:axis], triton.cdiv(rows, _WIDEST) * _WIDEST, *tensor.shape[axis + 1 :]
-            )
+            padded = tensor.new_zeros(*tensor.shape[:axis], triton.cdiv(rows, tile) * tile, *tensor.shape[axis + 1 :])
             for index, part in enumerate(tensor.chunk(1 + gated, axis)):
                 padded.movedim(axis, 0)[index : rows : 1 + gated] = part.movedim(axis, 0)
             return padded
 
-        return cls(
-            arranged(weight), None if bias is None else arranged(bias), rows // (1 + gated), gated,
-            None if scales is None else arranged(scales).mT.contiguous(),
-        )  # fmt: skip
+        if scales is not None:
+            scales = arranged(scales) if weight.dtype == torch.uint8 else arranged(scales).mT.contiguous()
+        return cls(arranged(weight), None if bias is None else arranged(bias), rows // (1 + gated), gated, scales)
+
+    @property
+    def format(self) -> str:
+        return {torch.float8_e4m3fn: "fp8", torch.uint8: "mxfp4"}.get(self.weight.dtype, "plain")
 
 
 class Epilogue(NamedTuple):
@@ -99,6 +102,8 @@ def _activate(x: tl.tensor, slope: tl.tensor, limit: tl.tensor, ACTIVATION: tl.c
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
+    elif ACTIVATION == "tanh":
+        x = 2 * tl.sigmoid(2 * x) - 1
     elif ACTIVATION == "clamped_silu":
         x = tl.where(x > limit, limit, x)
         x = x * tl.sigmoid(slope * x)
@@ -108,25 +113,60 @@ def _activate(x: tl.tensor, slope: tl.tensor, limit: tl.tensor, ACTIVATION: tl.c
 
 
 @triton.jit
-def _sum_over_inputs(
-    left: tl.tensor, right: tl.tensor, scales: tl.tensor, inputs: tl.tensor, height: tl.tensor,
-    DEPTH: tl.constexpr, WHOLE_DEPTHS: tl.constexpr, SCALE_ROWS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    sums, depth = tl.zeros([left.shape[0], right.shape[1]], tl.float32), tl.arange(0, DEPTH)
-    for at in range(0, inputs, DEPTH):
-        if WHOLE_DEPTHS:
-            x, weight = tl.load(left), tl.load(right)
-        else:
-            x = tl.load(left, depth[None, :] < inputs - at, 0.0)
-            weight = tl.load(right, depth[:, None] < inputs - at, 0.0)
-        if SCALE_ROWS == 0:
-            sums = tl.dot(x, weight, sums, input_precision="ieee")
-        else:
-            # Tensor cores keep few bits of a sum of FP8 products, so they are given one block at a time.
-            sums += tl.dot(x, weight) * tl.load(scales + at // DEPTH % SCALE_ROWS * height)[None, :]
-        left += DEPTH
-        right += DEPTH
+def _add_product(sums: tl.tensor, x: tl.tensor, weight: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    if scales is None:
+        sums = tl.dot(x, weight, sums, input_precision="ieee")
+    else:
+        # Tensor cores keep few bits of a sum of FP8 products, so they are given one block at a time.
+        sums = tl.fma(tl.dot(x, weight), scales[None, :], sums)
     return sums
+
+
+@triton.jit
+def _widen_mxfp4(packed: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From [outputs, inputs / 2] bytes, low half first, and [outputs, groups] exponents. No value is rounded."""
+    halves = tl.join(packed & 15, packed >> 4).reshape(packed.shape[0], exponents.shape[1], _MXFP4_GROUP).to(tl.uint16)
+    # Its sign, exponent and fraction go where float16 has them, which gives 2^-14 of the value.
+    small = ((halves & 8) << 12 | (halves & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True)
+    powers = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 2.0**14
+    return (small.to(tl.float32) * powers[:, :, None]).reshape(packed.shape[0], 2 * packed.shape[1]).to(dtype)
+
+
+@triton.jit
+def _sum_over_inputs(
+    X: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, source: tl.tensor, column: tl.tensor, expert: tl.tensor,
+    first_row: tl.tensor, first_column: tl.tensor, inputs: tl.tensor, height: tl.tensor,
+    FORMAT: tl.constexpr, TMA: tl.constexpr, DEPTH: tl.constexpr, WHOLE_DEPTHS: tl.constexpr, SCALE_ROWS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """With `TMA`, X and Weight are descriptors, and the rows and columns are those from the first on."""
+    sums, depth = tl.zeros([source.shape[0], column.shape[0]], tl.float32), tl.arange(0, DEPTH)
+    weight_rows = (expert * height + column).to(tl.int64)
+    for at in range(0, inputs, DEPTH):
+        scales = None
+        if FORMAT == "fp8":
+            scales = tl.load(Scales + (expert * SCALE_ROWS + at // DEPTH % SCALE_ROWS) * height + column)
+        if TMA:
+            x, weight = X.load([first_row, at]), Weight.load([first_column, at]).T
+        else:
+            x = _read(X + source.to(tl.int64) * inputs, at + depth, inputs, WHOLE_DEPTHS)
+            if FORMAT == "mxfp4":
+                # Counted in groups, the compiler sees that each row of bytes starts at a multiple of 16.
+                groups, group = inputs // _MXFP4_GROUP, at // DEPTH * 2 + tl.arange(0, 2)
+                pairs, pair = groups * (_MXFP4_GROUP // 2), at // DEPTH * (DEPTH // 2) + tl.arange(0, DEPTH // 2)
+                packed = _read(Weight + weight_rows * pairs, pair, pairs, WHOLE_DEPTHS)
+                exponents = _read(Scales + weight_rows * groups, group, groups, WHOLE_DEPTHS)
+                weight = _widen_mxfp4(packed, exponents, x.dtype).T
+            else:
+                weight = _read(Weight + weight_rows * inputs, at + depth, inputs, WHOLE_DEPTHS).T
+        sums = _add_product(sums, x, weight, scales)
+    return sums
+
+
+@triton.jit
+def _read(rows: tl.tensor, columns: tl.tensor, width: tl.tensor, INSIDE: tl.constexpr) -> tl.tensor:
+    """[rows, columns], with zeros from `width` on, unless all are known to be `INSIDE`."""
+    places = rows[:, None] + columns[None, :]
+    return tl.load(places) if INSIDE else tl.load(places, (columns < width)[None, :], 0.0)
 
 
 @triton.jit(do_not_specialize_on_alignment=["Used"])
@@ -134,8 +174,8 @@ def _multiply(
     X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Out: tl.tensor, Used: tl.tensor, RowScales: tl.tensor,
     Scales: tl.tensor, Starts: tl.tensor, Order: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, height: tl.tensor,
     scale: tl.tensor, slope: tl.tensor, limit: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, WHOLE_DEPTHS: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, COMBINE: tl.constexpr, SCALE_ROWS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, TMA: tl.constexpr, DEPTH: tl.constexpr,
+    WHOLE_DEPTHS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, COMBINE: tl.constexpr, SCALE_ROWS: tl.constexpr,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`height` is the rows of one expert's weight."""
@@ -164,13 +204,11 @@ def _multiply(
             place, stop = first + tl.arange(0, ROWS), tl.load(Starts + expert + 1)
             live, row = place < stop, tl.load(Order + tl.minimum(place, stop - 1))
             source = row // SHARE
-        depth, scales = tl.arange(0, DEPTH), None
-        left = X + source.to(tl.int64)[:, None] * inputs + depth[None, :]
-        right = Weight + (expert * height + column).to(tl.int64)[None, :] * inputs + depth[:, None]
-        if Scales is not None:
-            scales = Scales + expert * SCALE_ROWS * height + column
-        sums = _sum_over_inputs(left, right, scales, inputs, height, DEPTH, WHOLE_DEPTHS, SCALE_ROWS)
-        if Scales is not None:
+        sums = _sum_over_inputs(
+            X, Weight, Scales, source, column, expert, tile * ROWS, within // band * COLUMNS, inputs, height, FORMAT,
+            TMA, DEPTH, WHOLE_DEPTHS, SCALE_ROWS,
+        )  # fmt: skip
+        if FORMAT == "fp8":
             sums *= tl.load(RowScales + source)[:, None]
         if Bias is not None:
             sums += tl.load(Bias + expert * height + column).to(tl.float32)[None, :]
@@ -191,39 +229,55 @@ def _multiply(
         tl.store(target, result.to(Out.dtype.element_ty), inside)
 
 
-def multiply(
-    gpu: Gpu,
-    tiles: Sequence[Tile],
-    x: Rows,
-    matrix: CudaMatrix,
-    out: torch.Tensor,
-    epilogue: Epilogue,
-    row_scales: torch.Tensor | None = None,
-    grouping: Grouping | None = None,
-) -> Rows:
-    """Into `out`, which may be as wide as the matrix's padding. In FP8, `x` is so too, with `row_scales`."""
-    room, inputs, columns = len(out), x.values.shape[1], out.shape[1] * (1 + matrix.gated)
-    experts = len(matrix.weight) if grouping else 1
+@dataclass(frozen=True)
+class Product:
+    """One launch of the kernel, but for its tile. It writes `out`, which may be as wide as the matrix's padding."""
 
-    def programs(tile: Tile) -> int:
+    x: Rows
+    matrix: CudaMatrix
+    out: torch.Tensor
+    epilogue: Epilogue
+    # In FP8, `x` is so too, with these.
+    row_scales: torch.Tensor | None = None
+    grouping: Grouping | None = None
+
+    def ranked(self, gpu: Gpu, tiles: Sequence[Tile]) -> list[Tile]:
+        """The tiles that can compute it, with those that should be fastest first."""
+        if self.matrix.format != "plain" or (self.epilogue.activation == "gelu" and not self.matrix.gated):
+            tiles = [tile._replace(columns=min(tile.columns, _WIDEST_WITH_FEW_REGISTERS)) for tile in tiles]
+        if self.grouping:
+            tiles = [tile for tile in tiles if tile.rows <= max(len(self.out) // self._experts, DEPTH)] or tiles
+
+        def cost(tile: Tile) -> int:
+            # The multiprocessors take programs in waves, and a program's time follows the values that it loads.
+            return triton.cdiv(self._programs(tile), gpu.multiprocessors) * (tile.rows + tile.columns)
+
+        return sorted(dict.fromkeys(tiles), key=cost)
+
+    def launch(self, gpu: Gpu, tile: Tile) -> None:
+        x, matrix, epilogue, experts = self.x.values, self.matrix, self.epilogue, self._experts
+        inputs, depth = x.shape[1], FP8_DEPTH if matrix.format == "fp8" else DEPTH
+        operands: tuple[Any, Any] = x, matrix.weight
+        if tma := not self.grouping and gpu.takes_descriptors(*operands):
+            operands = gpu.descriptor(x, tile.rows, depth), gpu.descriptor(matrix.weight, tile.columns, depth)
+        # Before Hopper, Triton keeps one buffer fewer than its stages.
+        buffers = (gpu.shared_memory - 2048) // ((tile.rows + tile.columns) * depth * x.itemsize)
+        stages = min(tile.stages, buffers + (not 90 <= gpu.capability < 120))
+        starts, order, share = self.grouping or (None, None, 1)
+        gpu.launch(
+            _multiply, (self._programs(tile),), *operands, matrix.bias, self.out, self.x.used, self.row_scales,
+            matrix.scales, starts, order, inputs, self.out.shape[1], matrix.weight.shape[-2], float(matrix.scale),
+            float(epilogue.slope), float(epilogue.limit), tile.rows, tile.columns, matrix.format, tma, depth,
+            inputs % depth == 0, epilogue.activation, matrix.gated, epilogue.combine,
+            matrix.scales.shape[-2] if matrix.scales is not None and matrix.format == "fp8" else 0, experts,
+            triton.next_power_of_2(max(2, experts)), share, num_warps=tile.warps, num_stages=stages,
+        )  # fmt: skip
+
+    @property
+    def _experts(self) -> int:
+        return len(self.matrix.weight) if self.grouping else 1
+
+    def _programs(self, tile: Tile) -> int:
+        room, columns = len(self.out), self.out.shape[1] * (1 + self.matrix.gated)
         # Each expert's last tile may be nearly empty.
-        return (triton.cdiv(room, tile.rows) + min(experts, room) - 1) * triton.cdiv(columns, tile.columns)
-
-    # The multiprocessors take programs in waves, and a program's time follows the values that it loads.
-    fitting = [tile for tile in tiles if tile.rows <= max(room // experts, DEPTH) or not grouping] or tiles
-    tile = min(fitting, key=lambda tile: triton.cdiv(programs(tile), gpu.multiprocessors) * (tile.rows + tile.columns))
-    if epilogue.activation == "gelu" and not matrix.gated:  # Beside the widest tile's sums, erf finds no registers.
-        tile = tile._replace(columns=min(tile.columns, _WIDEST // 2))
-    depth, scale_rows = DEPTH, 0
-    if matrix.scales is not None:
-        tile, depth, scale_rows = _FP8_TILES[columns * experts < _FP8_WIDE_FROM], FP8_DEPTH, matrix.scales.shape[-2]
-    stage_bytes = (tile.rows + tile.columns) * depth * x.values.itemsize
-    starts, order, share = grouping or (None, None, 1)
-    gpu.launch(
-        _multiply, (programs(tile),), x.values, matrix.weight, matrix.bias, out, x.used, row_scales, matrix.scales,
-        starts, order, inputs, out.shape[1], matrix.weight.shape[-2], float(matrix.scale), float(epilogue.slope),
-        float(epilogue.limit), tile.rows, tile.columns, depth, inputs % depth == 0, epilogue.activation, matrix.gated,
-        epilogue.combine, scale_rows, experts, triton.next_power_of_2(max(2, experts)), share,
-        num_warps=tile.warps, num_stages=min(tile.stages, gpu.shared_memory // stage_bytes),
-    )  # fmt: skip
-    return Rows(out, x.used)
+        return (triton.cdiv(room, tile.rows) + min(self._experts, room) - 1) * triton.cdiv(columns, tile.columns)

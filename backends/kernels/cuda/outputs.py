@@ -9,7 +9,7 @@ import triton
 
 from rowmill.backends.kernels.cuda import filters, sampler
 from rowmill.backends.kernels.cuda.device import Gpu
-from rowmill.backends.types.outputs import ALTERNATIVE, Drawn, Draws, Pending, Scored, Shifts, chunks_of
+from rowmill.backends.types.outputs import ALTERNATIVE, Adjustments, Drawn, Draws, Pending, Scored, chunks_of
 
 _WARPS = 16
 
@@ -29,27 +29,34 @@ class CudaOutputs:
         self._vocabulary, self._rows_at_once, self._drawn = vocabulary, rows_at_once, drawn
 
     def draw(self, draws: Draws) -> Pending[Drawn]:
-        results = self._gpu.empty(3, len(draws.outputs), dtype=torch.int32)
-        top = self._gpu.empty(len(draws.outputs), draws.top, 2, dtype=torch.int32)
-        for rows, entries in chunks_of(draws.outputs, self._rows_at_once):
-            logits = self._logits(self._states[rows])
+        gpu, count = self._gpu, len(draws.outputs)
+        results, top = gpu.empty(3, count, dtype=torch.int32), gpu.empty(count, draws.top, 2, dtype=torch.int32)
+        adjustments = draws.adjustments or Adjustments.none(count)
+        fields = (
+            draws.settings.view(np.int64),
+            draws.outputs[:, None],
+            draws.counters.view(np.int64),
+            adjustments.ranges,
+        )
+        records, rows = gpu.upload(np.concatenate(fields, axis=1)), gpu.upload(draws.outputs)
+        adjusting = self._upload_adjustments(adjustments) if draws.masks.size or draws.adjustments else None
+        for outputs, entries in chunks_of(draws.outputs, self._rows_at_once):
+            logits = self._logits(self._states[outputs])
             # One output may have thousands of samples, and each takes scratch space.
             for start in range(entries.start, entries.stop, self._rows_at_once):
                 some = slice(start, min(start + self._rows_at_once, entries.stop))
-                own_rows = self._gpu.upload(draws.outputs[some] - rows.start)
-                self._choose(logits, own_rows, rows.start, draws[some], results[0, some])
-                self._score(logits, own_rows, results[:, some], top[some])
+                self._choose(logits, outputs.start, draws[some], records[some], adjusting, results[0, some])
+                self._score(logits, outputs.start, rows[some], results[:, some], top[some])
             del logits
-        found, alternatives = self._gpu.download(results), self._download_top(top)
+        found, alternatives = gpu.download(results), self._download_top(top)
         return lambda: Drawn(found()[0], found()[1].view(np.float32), alternatives())
 
     def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[Scored]:
-        results = self._gpu.empty(3, len(outputs), dtype=torch.int32)
+        results, rows = self._gpu.empty(3, len(outputs), dtype=torch.int32), self._gpu.upload(outputs)
         best = self._gpu.empty(len(outputs), top, 2, dtype=torch.int32)
         self._gpu.upload(tokens.astype(np.int32), results[0])
-        for rows, some in chunks_of(outputs, self._rows_at_once):
-            own_rows = self._gpu.upload(outputs[some] - rows.start)
-            self._score(self._logits(self._states[rows]), own_rows, results[:, some], best[some])
+        for own, some in chunks_of(outputs, self._rows_at_once):
+            self._score(self._logits(self._states[own]), own.start, rows[some], results[:, some], best[some])
         found, alternatives = self._gpu.download(results), self._download_top(best)
         return lambda: Scored(found()[1].view(np.float32), found()[2] == 1, alternatives())
 
@@ -57,35 +64,39 @@ class CudaOutputs:
         found = self._gpu.download(self._states.float())
         return lambda: found().copy()  # Pinned memory is scarce, and a long text's states are kept for many steps.
 
-    def _choose(self, logits: torch.Tensor, outputs: torch.Tensor, first: int, draws: Draws, out: torch.Tensor) -> None:
-        gpu, count, sizes = self._gpu, len(outputs), (logits.shape[1], draws.vocabulary)
-        settings, scores, rows = gpu.upload(draws.settings), logits, outputs
-        if draws.masks.size or draws.histories.size or draws.shifts:
-            # Triton takes no empty tensor.
-            masks = gpu.upload(draws.masks if draws.masks.size else np.zeros(1, np.int32))
-            histories = gpu.upload(np.append(draws.histories, 0)), gpu.upload(draws.history_offsets)
-            scores, rows = gpu.empty(count, sizes[0], dtype=torch.float32), gpu.upload(np.arange(count))
-            tokens, amounts, offsets = draws.shifts or Shifts.none(count)
-            shifts = (gpu.upload(each) for each in (np.pad(tokens, (0, 1)), np.pad(amounts, (0, 1)), offsets))
-            given = logits, outputs, settings, masks, *histories, *shifts
-            self._launch(sampler.adjust, count, *given, scores, *sizes, draws.masks.shape[1])
-        cuts = gpu.empty(count, dtype=torch.int64).zero_()
-        if ((draws.setting("top_k") > 0) | (draws.setting("top_p") < 1)).any():
-            candidates = gpu.empty(count, sizes[0], dtype=torch.int32)
-            self._launch(filters.find_cuts, count, scores, rows, settings, candidates, cuts, *sizes)
-        counters = gpu.upload(draws.counters.view(np.int64))
-        self._launch(
-            sampler.choose, count, scores, rows, outputs, settings, counters, cuts, out, self._drawn, *sizes, first
-        )
+    def _upload_adjustments(self, adjustments: Adjustments) -> list[torch.Tensor]:
+        arrays = adjustments.history, adjustments.biases["token"], adjustments.biases["amount"].astype(np.float32)
+        # Triton takes no empty tensor.
+        return [self._gpu.upload(each if len(each) else np.zeros(1, each.dtype)) for each in arrays]
 
-    def _score(self, logits: torch.Tensor, rows: torch.Tensor, results: torch.Tensor, top: torch.Tensor) -> None:
+    def _choose(
+        self, logits: torch.Tensor, first: int, draws: Draws, records: torch.Tensor,
+        adjusting: list[torch.Tensor] | None, out: torch.Tensor,
+    ) -> None:  # fmt: skip
+        """`logits` has a row for each output from `first` on."""
+        gpu, count, scores, sizes = self._gpu, len(records), logits, (logits.shape[1], draws.vocabulary)
+        floors, has_top_k = gpu.empty(count, dtype=torch.float32), draws.setting("top_k").any()
+        scratch = gpu.empty(count, sizes[0], dtype=torch.int32) if adjusting or has_top_k else None
+        if adjusting:
+            masks = gpu.upload(draws.masks if draws.masks.size else np.zeros(1, np.int32))
+            scores = gpu.empty(count, sizes[0], dtype=torch.float32)
+            given = logits, records, masks, *adjusting
+            self._launch(sampler.adjust, count, *given, scratch, scores, first, *sizes, draws.masks.shape[1])
+            first = -1
+        if has_top_k:
+            self._launch(filters.find_floors, count, scores, records, scratch, floors, first, *sizes)
+        self._launch(sampler.choose, count, scores, records, floors, out, self._drawn, first, *sizes)
+
+    def _score(
+        self, logits: torch.Tensor, first: int, rows: torch.Tensor, results: torch.Tensor, top: torch.Tensor
+    ) -> None:
         """`results` is tokens, then room for their log-probabilities and for whether each is the greedy one."""
-        arrays = results[0], results[1].view(torch.float32), results[2]
-        normalizers, sizes = self._gpu.empty(len(rows), 2, dtype=torch.float32), (logits.shape[1], self._vocabulary)
-        self._launch(sampler.score, len(rows), logits, rows, *arrays, normalizers, *sizes)
+        arrays, sizes = (results[0], results[1].view(torch.float32), results[2]), (logits.shape[1], self._vocabulary)
+        normalizers = self._gpu.empty(len(rows), 2, dtype=torch.float32)
+        self._launch(sampler.score, len(rows), logits, rows, *arrays, normalizers, first, *sizes)
         if count := top.shape[1]:
             rounds = triton.next_power_of_2(max(2, triton.cdiv(self._vocabulary, filters.STEP.value)))
-            self._launch(sampler.likeliest, len(rows), logits, rows, normalizers, top, *sizes, count, rounds)
+            self._launch(sampler.likeliest, len(rows), logits, rows, normalizers, top, first, *sizes, count, rounds)
 
     def _download_top(self, top: torch.Tensor) -> Pending[np.ndarray | None]:
         if not top.shape[1]:

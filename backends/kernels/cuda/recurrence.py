@@ -12,10 +12,10 @@ from rowmill.backends.kernels.cuda.inputs import StepInputs
 from rowmill.backends.kernels.protocol import Recurrence
 
 _TOKENS, _CHANNELS = 16, 256
-# The values of a state that one program holds.
-_STATE_VALUES = 4096
+# The values of a state that one program holds. It is a single warp, whose sums need no barrier.
+_STATE_VALUES = 1024
 # Programs for each multiprocessor.
-_PROGRAMS = 16
+_PROGRAMS = 32
 
 
 @triton.jit(do_not_specialize_on_alignment=["Used"])
@@ -59,37 +59,49 @@ def _remember(
             tl.store(Histories + (target * PAST + row) * CHANNELS + channel, x, inside)
 
 
+@triton.jit
+def _read_token(
+    X: tl.tensor, Rates: tl.tensor, token: tl.tensor, stop: tl.tensor, head: tl.tensor, depth: tl.tensor,
+    column: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, SIZE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """One head's query, key, value, write rate and decay rate, as they are stored."""
+    token = tl.minimum(token, stop - 1).to(tl.int64)
+    row, rates = X + token * (2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE), Rates + token * 2 * HEADS + head
+    keyed = row + head // (HEADS // KEY_HEADS) * KEY_SIZE + depth
+    query, key = tl.load(keyed, depth < KEY_SIZE, 0.0), tl.load(keyed + KEY_HEADS * KEY_SIZE, depth < KEY_SIZE, 0.0)
+    value = tl.load(row + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + column, column < SIZE, 0.0)
+    return query, key, value, tl.load(rates), tl.load(rates + HEADS)
+
+
 @triton.jit(do_not_specialize_on_alignment=["Count"])
 def _recur(
     X: tl.tensor, Rates: tl.tensor, DecayScales: tl.tensor, DecayBiases: tl.tensor, Memories: tl.tensor, Out: tl.tensor,
     Offsets: tl.tensor, States: tl.tensor, Count: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    CHANNELS: tl.constexpr = 2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE
-    head, depth = tl.program_id(0) % HEADS, tl.arange(0, PADDED)
-    column = tl.program_id(0) // HEADS * COLUMNS + tl.arange(0, COLUMNS)
-    keyed, own = head // (HEADS // KEY_HEADS) * KEY_SIZE + depth, head * SIZE + column
-    place = (head * KEY_SIZE + depth[:, None]) * SIZE + column[None, :]
-    inside = (depth < KEY_SIZE)[:, None] & (column < SIZE)[None, :]
+    """A state is [value_heads, value_size, key_size] here, so that a program's part of it is one run of memory."""
+    head, depth = tl.program_id(0) % HEADS, tl.arange(0, PADDED)[None, :]
+    column = tl.program_id(0) // HEADS * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    place, inside = (head * SIZE + column) * KEY_SIZE + depth, (depth < KEY_SIZE) & (column < SIZE)
     decay_scale, decay_bias = tl.load(DecayScales + head), tl.load(DecayBiases + head)
     for span in tl.range(tl.program_id(1), tl.load(Count), tl.num_programs(1), num_stages=1):
         source, target = tl.load(States + 2 * span).to(tl.int64), tl.load(States + 2 * span + 1).to(tl.int64)
         state = tl.load(Memories + source * HEADS * KEY_SIZE * SIZE + place, tl.where(inside, source, -1) >= 0, 0.0)
         first, stop = tl.load(Offsets + span), tl.load(Offsets + span + 1)
-        row, rates = X + first.to(tl.int64) * CHANNELS, Rates + first * 2 * HEADS + head
-        out = Out + first.to(tl.int64) * HEADS * SIZE
-        for _ in tl.range(first, stop, num_stages=1):
-            query = tl.load(row + keyed, depth < KEY_SIZE, 0.0).to(tl.float32)
-            key = tl.load(row + KEY_HEADS * KEY_SIZE + keyed, depth < KEY_SIZE, 0.0).to(tl.float32)
-            value = tl.load(row + 2 * KEY_HEADS * KEY_SIZE + own, column < SIZE, 0.0).to(tl.float32)
-            write, decay = tl.load(rates).to(tl.float32), tl.load(rates + HEADS).to(tl.float32) + decay_bias
-            query *= tl.rsqrt(tl.sum(query * query) + 1e-6) * KEY_SIZE**-0.5
-            key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
+        # Each token is read two turns ahead, so that no turn waits for memory.
+        current = _read_token(X, Rates, first, stop, head, depth, column, KEY_HEADS, HEADS, KEY_SIZE, SIZE)
+        following = _read_token(X, Rates, first + 1, stop, head, depth, column, KEY_HEADS, HEADS, KEY_SIZE, SIZE)
+        for token in tl.range(first, stop, num_stages=1):
+            query, key, value = current[0].to(tl.float32), current[1].to(tl.float32), current[2].to(tl.float32)
+            write, decay = current[3].to(tl.float32), current[4].to(tl.float32) + decay_bias
+            current = following
+            following = _read_token(X, Rates, token + 2, stop, head, depth, column, KEY_HEADS, HEADS, KEY_SIZE, SIZE)
+            query *= tl.rsqrt(tl.sum(query * query, 1, keep_dims=True) + 1e-6) * KEY_SIZE**-0.5
+            key *= tl.rsqrt(tl.sum(key * key, 1, keep_dims=True) + 1e-6)
             state *= tl.exp(decay_scale * (tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))))
-            news = (value - tl.sum(key[:, None] * state, 0)) / (1 + tl.exp(-write))
-            state += key[:, None] * news[None, :]
-            tl.store(out + own, tl.sum(query[:, None] * state, 0).to(Out.dtype.element_ty), column < SIZE)
-            row, rates, out = row + CHANNELS, rates + 2 * HEADS, out + HEADS * SIZE
+            state = tl.fma(key, (value - tl.sum(key * state, 1, keep_dims=True)) * tl.sigmoid(write), state)
+            read = tl.sum(query * state, 1, keep_dims=True).to(Out.dtype.element_ty)
+            tl.store(Out + (token * HEADS + head) * SIZE + column, read, column < SIZE)
         tl.store(Memories + target * HEADS * KEY_SIZE * SIZE + place, state, inside)
 
 
@@ -118,6 +130,6 @@ def recur(
     gpu.launch(
         _recur, grid(shape.value_heads * triton.cdiv(shape.value_size, columns)), mixed, rates.values,
         layer.decay_scale, layer.decay_bias, memories, out, *spans, count, shape.key_heads, shape.value_heads,
-        shape.key_size, shape.value_size, padded, columns, num_warps=2,
+        shape.key_size, shape.value_size, padded, columns, num_warps=1,
     )  # fmt: skip
     return Rows(out, x.used)

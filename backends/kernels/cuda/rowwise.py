@@ -27,7 +27,7 @@ def launch_over_rows(
 @triton.jit(do_not_specialize=["vocabulary"], do_not_specialize_on_alignment=["Used"])
 def _embed(
     Table: tl.tensor, Learned: tl.tensor, Given: tl.tensor, Drawn: tl.tensor, Tokens: tl.tensor, Virtual: tl.tensor,
-    Positions: tl.tensor, Out: tl.tensor, Used: tl.tensor, vocabulary: tl.tensor, scale: tl.tensor,
+    Coordinates: tl.tensor, Out: tl.tensor, Used: tl.tensor, vocabulary: tl.tensor, scale: tl.tensor,
     GIVEN: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     used = tl.load(Used)
@@ -43,7 +43,7 @@ def _embed(
         if Given is not None:
             x = tl.where(virtual < 0, x, tl.load(Given + virtual * GIVEN + column, inside & (virtual >= 0), 0.0))
         if Learned is not None:
-            position = tl.load(Positions + row, live, 0).to(tl.int64)
+            position = tl.load(Coordinates + 4 * row, live, 0).to(tl.int64)
             x = x.to(tl.float32) + tl.load(Learned + position * WIDTH + column, inside, 0.0).to(tl.float32)
         tl.store(Out + row * WIDTH + column, x.to(Out.dtype.element_ty), inside)
 
@@ -51,10 +51,10 @@ def _embed(
 def embed(
     gpu: Gpu, inputs: StepInputs, room: int, tokens: CudaMatrix, positions: CudaMatrix | None, given: bool
 ) -> Rows:
-    """An id beyond the table gives NaN, and so fails its row alone."""
+    """A token's row of `positions` is its first coordinate. An id beyond the table gives NaN, and fails its row alone."""
     out = gpu.empty(room, tokens.weight.shape[1], dtype=tokens.weight.dtype)
     tables = tokens.weight, positions and positions.weight, inputs.embeddings if given else None, inputs.drawn
-    arrays = inputs["tokens"], inputs["virtual"], inputs["positions"]
+    arrays = inputs["tokens"], inputs["virtual"], inputs["coordinates"]
     sizes = tokens.outputs, float(tokens.scale), inputs.embeddings.shape[1]
     launch_over_rows(gpu, _embed, *out.shape, *tables, *arrays, out, inputs.count("tokens"), *sizes)
     return Rows(out, inputs.count("tokens"))

@@ -1,46 +1,93 @@
 """Chooses and scores tokens on the device, with the host sampler's random stream. One program has one draw.
 
-A step leaves out `adjust` and `find_cuts` when none of its draws needs them. They change no bit of such a draw.
+A step leaves out `adjust` and `find_floors` when none of its draws needs them. They change no bit of such a draw.
 """
 
 import triton
 import triton.language as tl
 
-from rowmill.backends.kernels.cuda.filters import STEP, best_by_lane, inverse_temperatures, rank_key, read_scores
+from rowmill.backends.kernels.cuda.filters import (
+    DRAW_STEP,
+    FIELDS,
+    FILTERS_FIRST,
+    FREQUENCY,
+    MIN_P,
+    OUTPUT,
+    PRESENCE,
+    RANGES,
+    REPETITION,
+    SEED,
+    STEP,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    best_by_lane,
+    order_of,
+    read_scores,
+    scores_of,
+    setting,
+)
 
 _GOLDEN = tl.constexpr(0x9E3779B97F4A7C15)
-# The highest that a rank key has room for.
-_LAST_ID = tl.constexpr(2**24 - 1)
+# The highest id that a key of `_rank_of` has room for.
+_ID_BITS, _LAST_ID = tl.constexpr(24), tl.constexpr(2**24 - 1)
 
 
-@triton.jit(do_not_specialize=["words"], do_not_specialize_on_alignment=["Rows", "Settings"])
+@triton.jit
+def _masked(
+    Logits: tl.tensor, Masks: tl.tensor, token: tl.tensor, vocabulary: tl.tensor, words: tl.tensor
+) -> tl.tensor:
+    allowed = (tl.load(Masks + token // 32, token // 32 < words, -1) >> (token % 32)) & 1
+    return tl.where(allowed == 1, tl.load(Logits + token, token < vocabulary, 0.0), -float("inf"))
+
+
+@triton.jit
+def _read_ids(Ids: tl.tensor, at: tl.tensor, stop: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
+    """`vocabulary` stands for none, as past `stop`, and for a virtual token."""
+    index = at + tl.arange(0, STEP)
+    return tl.minimum(tl.load(Ids + index, index < stop, vocabulary), vocabulary).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["first", "words"])
 def adjust(
-    Logits: tl.tensor, Rows: tl.tensor, Settings: tl.tensor, Masks: tl.tensor, Histories: tl.tensor, Offsets: tl.tensor,
-    Shifted: tl.tensor, Amounts: tl.tensor, ShiftOffsets: tl.tensor, Scores: tl.tensor, stride: tl.tensor,
-    vocabulary: tl.tensor, words: tl.tensor,
+    Logits: tl.tensor, Draws: tl.tensor, Masks: tl.tensor, History: tl.tensor, Biased: tl.tensor, Amounts: tl.tensor,
+    Counts: tl.tensor, Scores: tl.tensor, first: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor, words: tl.tensor,
 ) -> None:  # fmt: skip
-    """Gives each draw a row of `Scores`: its logits under its mask, its repetition penalty and its shifts."""
+    """Gives each draw a row of `Scores`: its logits under its mask, penalties and biases. `Counts` is scratch space."""
     draw = tl.program_id(0).to(tl.int64)
-    Logits, Scores, Masks = Logits + tl.load(Rows + draw) * stride, Scores + draw * stride, Masks + draw * words
+    Draw, Masks = Draws + FIELDS * draw, Masks + draw * words
+    Logits, Scores, Counts = scores_of(Logits, Draw, first, stride), Scores + draw * stride, Counts + draw * stride
     for at in range(0, vocabulary, STEP):
         token = at + tl.arange(0, STEP)
-        allowed = (tl.load(Masks + token // 32, token // 32 < words, -1) >> (token % 32)) & 1
-        score = tl.where(allowed == 1, read_scores(Logits, at, vocabulary), -float("inf"))
-        tl.store(Scores + token, score, token < vocabulary)
-    tl.debug_barrier()  # Other threads have written the scores.
-    penalty, end = tl.load(Settings + 6 * draw + 4).to(tl.float32), tl.load(Offsets + draw + 1)
-    for first in range(tl.load(Offsets + draw), end, STEP):
-        index = first + tl.arange(0, STEP)
-        seen = tl.load(Histories + index, index < end, vocabulary)
-        old = tl.load(Scores + seen, seen < vocabulary, 0.0)
+        tl.store(Scores + token, _masked(Logits, Masks, token, vocabulary, words), token < vocabulary)
+    tl.debug_barrier()  # At each barrier, other threads have written what follows.
+    Ranges, penalty = Draw + RANGES, setting(Draw, REPETITION).to(tl.float32)
+    output, stop = tl.load(Ranges + 1), tl.load(Ranges + 2)
+    for start in range(tl.load(Ranges), stop, STEP):
+        # A token that has come several times is given the same score each time.
+        seen = _read_ids(History, start, stop, vocabulary)
+        old = _masked(Logits, Masks, seen, vocabulary, words)
         tl.store(Scores + seen, tl.where(old < 0, old * penalty, tl.div_rn(old, penalty)), seen < vocabulary)
+        tl.store(Counts + seen, 0, seen < vocabulary)
+    presence, frequency = setting(Draw, PRESENCE), setting(Draw, FREQUENCY)
+    if (presence != 0) | (frequency != 0):
+        tl.debug_barrier()
+        for start in range(output, stop, STEP):
+            seen = _read_ids(History, start, stop, vocabulary)
+            tl.atomic_add(Counts + seen, 1, seen < vocabulary)
+        tl.debug_barrier()
+        for start in range(output, stop, STEP):
+            # Of the places that hold a token, only one gets its count.
+            seen = _read_ids(History, start, stop, vocabulary)
+            count = tl.atomic_xchg(Counts + seen, tl.zeros_like(seen), seen < vocabulary)
+            own = (seen < vocabulary) & (count > 0)
+            tl.store(Scores + seen, tl.load(Scores + seen, own) - (presence + frequency * count).to(tl.float32), own)
     tl.debug_barrier()
-    end = tl.load(ShiftOffsets + draw + 1)
-    for first in range(tl.load(ShiftOffsets + draw), end, STEP):
-        index = first + tl.arange(0, STEP)
-        shifted = tl.load(Shifted + index, index < end, vocabulary)
-        new = tl.load(Scores + shifted, shifted < vocabulary, 0.0) + tl.load(Amounts + index, index < end, 0.0)
-        tl.store(Scores + shifted, new, shifted < vocabulary)
+    stop = tl.load(Ranges + 4)
+    for start in range(tl.load(Ranges + 3), stop, STEP):
+        biased, index = _read_ids(Biased, start, stop, vocabulary), start + tl.arange(0, STEP)
+        new = tl.load(Scores + biased, biased < vocabulary, 0.0) + tl.load(Amounts + index, index < stop, 0.0)
+        tl.store(Scores + biased, new, biased < vocabulary)
 
 
 @triton.jit
@@ -60,44 +107,86 @@ def _log_wait(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
     return tl.log(tl.where(u < 1 / 32, series, -tl.log(rest)))
 
 
-@triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["Rows", "Outputs", "Settings", "Tokens"])
-def choose(
-    Scores: tl.tensor, Rows: tl.tensor, Outputs: tl.tensor, Settings: tl.tensor, Counters: tl.tensor, Cuts: tl.tensor,
-    Tokens: tl.tensor, Drawn: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor, first: tl.tensor,
-) -> None:  # fmt: skip
-    """Exponential sampling: each token waits a random time, shorter by its weight, and the first to arrive wins."""
-    draw = tl.program_id(0).to(tl.int64)
-    Scores, Settings = Scores + tl.load(Rows + draw) * stride, Settings + 6 * draw
-    best, winner = tl.full([STEP], -float("inf"), tl.float32), tl.zeros([STEP], tl.int32)
-    if tl.load(Settings) > 0:
-        seed, step = tl.load(Counters + 2 * draw).to(tl.uint64), tl.load(Counters + 2 * draw + 1).to(tl.uint64)
-        stream, top = _scramble(seed + step * _GOLDEN), tl.max(best_by_lane(Scores, vocabulary))
-        coldness, filters_coldness = inverse_temperatures(Settings)
-        cut, min_p_gap = tl.load(Cuts + draw), tl.log(tl.load(Settings + 3)).to(tl.float32)
+@triton.jit
+def _comes_before(score: tl.tensor, token: tl.tensor, other_score: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """In top-p's order: by score, and of equal scores the higher id first."""
+    return (score > other_score) | ((score == other_score) & (token > other))
+
+
+@triton.jit
+def _winner(best: tl.tensor, tokens: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
+    """Whatever the scores, this is an id of the vocabulary: the next step reads it before the host can object."""
+    return tl.min(tl.where(best == tl.max(best), tokens, vocabulary - 1))
+
+
+@triton.jit
+def _sample(Scores: tl.tensor, Draw: tl.tensor, floor: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
+    """Exponential sampling: each token waits a random time, shorter by its weight, and the first to arrive wins.
+
+    Top-p needs no threshold. A winner that it keeps is also the first among those that it keeps. If the tokens before
+    the winner already weigh enough, the race is run again among them, with the same waits.
+    """
+    seed, step = tl.load(Draw + SEED).to(tl.uint64), tl.load(Draw + DRAW_STEP).to(tl.uint64)
+    stream, top = _scramble(seed + step * _GOLDEN), tl.max(best_by_lane(Scores, vocabulary))
+    # Measured from the top, a tiny temperature cannot overflow.
+    coldness = (1 / tl.maximum(setting(Draw, TEMPERATURE), 1e-30)).to(tl.float32)
+    filters_coldness = tl.where(setting(Draw, FILTERS_FIRST) > 0, 1.0, coldness)
+    top_p, min_p_gap = setting(Draw, TOP_P), tl.log(setting(Draw, MIN_P)).to(tl.float32)
+    # Only the tokens before this one run.
+    chosen_score, chosen, again = floor, -1, True
+    while again:
+        best, winners = tl.full([STEP], -float("inf"), tl.float32), tl.zeros([STEP], tl.int32)
         for at in range(0, vocabulary, STEP):
             score, token = read_scores(Scores, at, vocabulary), at + tl.arange(0, STEP)
-            kept = (rank_key(score, token) >= cut) & ((score - top) * filters_coldness >= min_p_gap)
+            runs = _comes_before(score, token, chosen_score, chosen) & ((score - top) * filters_coldness >= min_p_gap)
             speed = (score - top) * coldness - _log_wait(stream, token)
-            better = kept & (speed > best)
-            best, winner = tl.where(better, speed, best), tl.where(better, token, winner)
+            better = runs & (speed > best)
+            best, winners = tl.where(better, speed, best), tl.where(better, token, winners)
+        chosen, again = _winner(best, winners, vocabulary), False
+        if top_p < 1:
+            chosen_score = tl.load(Scores + chosen)
+            total, before = tl.zeros([STEP], tl.float32), tl.zeros([STEP], tl.float32)
+            for at in range(0, vocabulary, STEP):
+                score, token = read_scores(Scores, at, vocabulary), at + tl.arange(0, STEP)
+                weight = tl.where(score >= floor, tl.exp((score - top) * filters_coldness), 0.0)
+                total += weight
+                before += tl.where(_comes_before(score, token, chosen_score, chosen), weight, 0.0)
+            again = (tl.sum(before) > 0) & (tl.sum(before) >= top_p * tl.sum(total))
+    return chosen
+
+
+@triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["Tokens"])
+def choose(
+    Scores: tl.tensor, Draws: tl.tensor, Floors: tl.tensor, Tokens: tl.tensor, Drawn: tl.tensor, first: tl.tensor,
+    stride: tl.tensor, vocabulary: tl.tensor,
+) -> None:  # fmt: skip
+    """`Floors` is read only for draws with top-k."""
+    Draw = Draws + FIELDS * tl.program_id(0)
+    Scores = scores_of(Scores, Draw, first, stride)
+    if setting(Draw, TEMPERATURE) > 0:
+        floor = tl.load(Floors + tl.program_id(0), setting(Draw, TOP_K) > 0, -float("inf"))
+        chosen = _sample(Scores, Draw, floor, vocabulary)
     else:
+        best, winners = tl.full([STEP], -float("inf"), tl.float32), tl.zeros([STEP], tl.int32)
         for at in range(0, vocabulary, STEP):
             score = read_scores(Scores, at, vocabulary)
-            best, winner = tl.where(score > best, score, best), tl.where(score > best, at + tl.arange(0, STEP), winner)
-    # Whatever the scores, this is an id of the vocabulary: the next step reads it before the host can object.
-    chosen = tl.min(tl.where(best == tl.max(best), winner, vocabulary - 1))
-    tl.store(Tokens + draw, chosen)
-    tl.store(Drawn + first + tl.load(Outputs + draw), chosen)
+            best, winners = (
+                tl.where(score > best, score, best),
+                tl.where(score > best, at + tl.arange(0, STEP), winners),
+            )
+        chosen = _winner(best, winners, vocabulary)
+    tl.store(Tokens + tl.program_id(0), chosen)
+    tl.store(Drawn + tl.load(Draw + OUTPUT), chosen)
 
 
-@triton.jit(do_not_specialize_on_alignment=["Rows", "Tokens", "Logprobs", "Greedy"])
+@triton.jit(do_not_specialize=["first"], do_not_specialize_on_alignment=["Rows", "Tokens", "Logprobs", "Greedy"])
 def score(
     Logits: tl.tensor, Rows: tl.tensor, Tokens: tl.tensor, Logprobs: tl.tensor, Greedy: tl.tensor,
-    Normalizers: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor,
+    Normalizers: tl.tensor, first: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor,
 ) -> None:  # fmt: skip
     """Drawn tokens come here too, so that scoring one repeats its bits."""
     index = tl.program_id(0)
-    Logits, chosen = Logits + tl.load(Rows + index) * stride, tl.load(Tokens + index)
+    Logits, chosen = Logits + (tl.load(Rows + index) - first) * stride, tl.load(Tokens + index)
     own = tl.load(Logits + chosen, chosen < vocabulary, float("nan"))
     top, total, better = tl.full([STEP], -1e30, tl.float32), tl.zeros([STEP], tl.float32), tl.zeros([STEP], tl.int32)
     for at in range(0, vocabulary, STEP):
@@ -114,29 +203,28 @@ def score(
 
 
 @triton.jit
-def _order_of(Logits: tl.tensor, token: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
-    """A rank key under which the lower id wins a tie, and -1 past the vocabulary."""
-    return tl.where(
-        token < vocabulary, rank_key(tl.load(Logits + token, token < vocabulary, 0.0), token ^ _LAST_ID), -1
-    )
+def _rank_of(Logits: tl.tensor, token: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
+    """A key that sorts tokens by their logit, under which the lower id wins a tie. Past the vocabulary it is -1."""
+    order = order_of(tl.load(Logits + token, token < vocabulary, 0.0)).to(tl.int64)
+    return tl.where(token < vocabulary, (order << _ID_BITS) + (token ^ _LAST_ID), -1)
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["Rows", "Out"])
+@triton.jit(do_not_specialize=["first", "count"], do_not_specialize_on_alignment=["Rows", "Out"])
 def likeliest(
-    Logits: tl.tensor, Rows: tl.tensor, Normalizers: tl.tensor, Out: tl.tensor, stride: tl.tensor,
+    Logits: tl.tensor, Rows: tl.tensor, Normalizers: tl.tensor, Out: tl.tensor, first: tl.tensor, stride: tl.tensor,
     vocabulary: tl.tensor, count: tl.tensor, ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Follows `score`. Each lane knows its best token, and only the lane that has just won is read again."""
     index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, STEP)
-    Logits, best = Logits + tl.load(Rows + index) * stride, tl.full([STEP], -1, tl.int64)
+    Logits, best = Logits + (tl.load(Rows + index) - first) * stride, tl.full([STEP], -1, tl.int64)
     highest, log_total = tl.load(Normalizers + 2 * index), tl.load(Normalizers + 2 * index + 1)
     for at in range(0, vocabulary, STEP):
-        best = tl.maximum(best, _order_of(Logits, at + lane, vocabulary))
+        best = tl.maximum(best, _rank_of(Logits, at + lane, vocabulary))
     for rank in range(0, count):
         winner = tl.max(best)
         token = ((winner & _LAST_ID) ^ _LAST_ID).to(tl.int32)
         logprob = tl.load(Logits + token) - highest - log_total
         tl.store(Out + 2 * (index * count + rank), token)
         tl.store(Out + 2 * (index * count + rank) + 1, logprob.to(tl.int32, bitcast=True))
-        others = _order_of(Logits, token % STEP + tl.arange(0, ROUNDS) * STEP, vocabulary)
+        others = _rank_of(Logits, token % STEP + tl.arange(0, ROUNDS) * STEP, vocabulary)
         best = tl.where(best == winner, tl.max(tl.where(others < winner, others, -1)), best)

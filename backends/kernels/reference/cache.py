@@ -8,8 +8,8 @@ import torch
 
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Attention, Recurrence, by_kind
+from rowmill.backends.types.batch import Move
 from rowmill.backends.types.paging import slots_of
-from rowmill.backends.types.sequence import Move
 
 
 class TorchCache:

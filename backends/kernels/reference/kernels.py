@@ -57,6 +57,8 @@ class ReferenceKernels:
     ) -> TorchMatrix:
         if scales is None:
             return TorchMatrix(self._typed(weight), None if bias is None else self._typed(bias), gated)
+        if Module(weight, None, scales).is_mxfp4:
+            return self.matrix(widened(Module(weight, None, scales), np.dtype(np.float32)).weight, bias, gated)
         exact = widened(Module(weight, None, scales), np.dtype(np.float32)).weight
         return TorchMatrix(self.vector(exact), None if bias is None else self.vector(bias), gated, fp8=True)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowmill.backends.types.outputs import Draws, DrawSettings
+from rowmill.backends.types.outputs import Adjustments, Draws, DrawSettings
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -10,12 +10,8 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 def draw_token(logits: np.ndarray, draws: Draws, draw: int) -> int:
     settings = DrawSettings(*draws.settings[draw])
     scores = logits[: draws.vocabulary].astype(np.float64)
-    history = draws.histories[draws.history_offsets[draw] : draws.history_offsets[draw + 1]]
-    seen, penalty = history[history < len(scores)], settings.repetition_penalty
-    scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
-    if draws.shifts:
-        tokens, amounts, _ = draws.shifts.of_draws(slice(draw, draw + 1))
-        scores[tokens[tokens < len(scores)]] += amounts[tokens < len(scores)]
+    if adjustments := draws.adjustments:
+        _adjust(scores, settings, adjustments, draw)
     if draws.masks.shape[1]:
         scores[np.unpackbits(draws.masks[draw].view(np.uint8), bitorder="little")[: len(scores)] == 0] = -np.inf
     if settings.temperature == 0:
@@ -25,6 +21,16 @@ def draw_token(logits: np.ndarray, draws: Draws, draw: int) -> int:
     # Exponential sampling: each token waits a random time, shorter by its weight, and the first to arrive is drawn.
     waits = -np.log1p(-_uniforms(draws.counters[draw], len(scores)))
     return int(np.where(kept, heated - np.log(waits), -np.inf).argmax())
+
+
+def _adjust(scores: np.ndarray, settings: DrawSettings, adjustments: Adjustments, draw: int) -> None:
+    prompt, output, stop, first_bias, stop_bias = adjustments.ranges[draw]
+    seen, generated = (each[each < len(scores)] for each in (adjustments.history[at:stop] for at in (prompt, output)))
+    penalty, counts = settings.repetition_penalty, np.bincount(generated, minlength=len(scores))
+    scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
+    scores -= settings.presence_penalty * (counts > 0) + settings.frequency_penalty * counts
+    for token, amount in adjustments.biases[first_bias:stop_bias].tolist():
+        scores[token : token + 1] += amount
 
 
 def _kept(scores: np.ndarray, settings: DrawSettings) -> np.ndarray:

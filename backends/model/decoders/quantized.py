@@ -11,6 +11,9 @@ from rowmill.backends.model.tensors import to_numpy, to_torch
 # The inputs that share a scale, where a row of weights has more than one.
 FP8_DEPTH = 128
 FP8_LARGEST = 448.0
+# The inputs that share an exponent in MXFP4.
+MXFP4_GROUP = 32
+MXFP4_ROLES = ("experts_in", "experts_out")
 # The roles whose products may be in FP8. Tables, routers and rates are small or sensitive, and stay wide.
 FP8_ROLES = (
     "query", "key", "value", "out", "attention_gate", "gate", "up", "down", "experts_in", "experts_out", "shared_gate",
@@ -25,7 +28,17 @@ class Module(NamedTuple):
     weight: np.ndarray
     bias: np.ndarray | None = None
     # If the weight is in FP8: [..., outputs, 1 or one for each FP8_DEPTH inputs] in float32.
+    # In MXFP4, a byte of the weight holds two inputs, and a byte of this the exponent of MXFP4_GROUP inputs.
     scales: np.ndarray | None = None
+
+    @property
+    def is_mxfp4(self) -> bool:
+        return self.weight.dtype == np.uint8 and self.scales is not None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the matrix that the weight stands for."""
+        return (*self.weight.shape[:-1], self.weight.shape[-1] * (1 + self.is_mxfp4))
 
 
 @dataclass(frozen=True)
@@ -102,26 +115,28 @@ def widened(module: Module, dtype: np.dtype, depth: int = FP8_DEPTH) -> Module:
     weight, bias, scales = module
     if scales is None:
         return Module(weight.astype(dtype, copy=False), bias)
+    if module.is_mxfp4:
+        return Module(_from_mxfp4(weight, scales, dtype), bias)
     values = to_numpy(to_torch(np.ascontiguousarray(weight)).float())
     values *= scales if scales.shape[-1] == 1 else scales.repeat(depth, axis=-1)[..., : weight.shape[-1]]
     return Module(values.astype(dtype, copy=False), bias)
 
 
 def in_fp8(module: Module) -> Module:
-    """With a scale for each output."""
+    """With a scale for each output. One core would take minutes over a large model, so a GPU does it if there is one."""
     import torch
 
-    values = to_torch(np.ascontiguousarray(module.weight)).float()
+    values = to_torch(np.ascontiguousarray(module.weight)).to("cuda" if torch.cuda.is_available() else "cpu").float()
     scales = values.abs().amax(-1, keepdim=True).clamp(min=1e-12) / FP8_LARGEST
-    return Module(to_numpy((values / scales).to(torch.float8_e4m3fn)), module.bias, to_numpy(scales))
+    return Module(to_numpy((values / scales).to(torch.float8_e4m3fn).cpu()), module.bias, to_numpy(scales.cpu()))
 
 
-def from_mxfp4(blocks: np.ndarray, exponents: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """[experts, outputs, groups, 16 bytes] to [experts, outputs, inputs]. Each group of 32 has one exponent."""
-    weight = np.empty((*blocks.shape[:2], blocks.shape[2] * 32), dtype)
-    for own, packed, powers in zip(weight, blocks, exponents, strict=True):
-        values = _FP4_PAIRS.take(packed, axis=0) * _powers_of_two(powers)[..., None, None]
-        own[:] = values.reshape(own.shape)
+def _from_mxfp4(pairs: np.ndarray, exponents: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """An expert at a time, since float32 takes eight times the room."""
+    weight = np.empty((*pairs.shape[:-1], 2 * pairs.shape[-1]), dtype)
+    for own, packed, powers in zip(weight, pairs, exponents, strict=True):
+        values = _FP4_PAIRS.take(packed, axis=0).reshape(*powers.shape, MXFP4_GROUP)
+        own[:] = (values * _powers_of_two(powers)[..., None]).reshape(own.shape)
     return weight
 
 

@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from rowmill.backends.model.decoders.quantized import FP8_DEPTH, FP8_ROLES, Module, in_fp8
+from rowmill.backends.model.decoders.quantized import FP8_DEPTH, FP8_ROLES, MXFP4_GROUP, MXFP4_ROLES, Module, in_fp8
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import Architecture, AttentionShape
 from rowmill.schemas.job import Dtype
@@ -24,6 +24,10 @@ class RandomWeights:
         has_bias = role in self.architecture.biases
         bias = random.normal(0, 0.2, shape[:-1] or shape).astype(self.dtype) if has_bias else None
         module = Module(weight.astype(self.dtype), bias)
+        if self.architecture.mxfp4 and role in MXFP4_ROLES and not shape[-1] % MXFP4_GROUP:
+            pairs = random.integers(256, size=(*shape[:-1], shape[-1] // 2), dtype=np.uint8)
+            exponents = random.integers(121, 124, (*shape[:-1], shape[-1] // MXFP4_GROUP), dtype=np.uint8)
+            return Module(pairs, bias, exponents)
         if not (self.architecture.fp8 and role in FP8_ROLES):
             return module
         # Every other layer has a scale for each block of inputs.

@@ -136,6 +136,8 @@ class Architecture:
     long_above: int | None = None
     # Whether the products within layers are in FP8.
     fp8: bool = False
+    # Whether the experts' weights stay in MXFP4.
+    mxfp4: bool = False
 
     @property
     def attentions(self) -> list[AttentionShape]:

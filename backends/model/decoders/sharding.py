@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rowmill.backends.model.decoders.quantized import FP8_DEPTH, Module, outputs_of, widened
+from rowmill.backends.model.decoders.quantized import FP8_DEPTH, MXFP4_GROUP, Module, outputs_of, widened
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import Architecture, AttentionShape, LayerShape, RecurrentShape
 from rowmill.backends.model.decoders.weights import Weights
@@ -59,7 +59,7 @@ class ShardedWeights:
 
     def module(self, role: str, layer: int | None = None) -> Module:
         module, shape = self._whole.module(role, layer), self.architecture.shape_of(role, layer)
-        if module.weight.shape == shape:
+        if module.shape == shape:
             return module
         if role in _SUMMED:
             return self._some_inputs(module, shape[-1])
@@ -72,10 +72,11 @@ class ShardedWeights:
 
     def _some_inputs(self, module: Module, size: int) -> Module:
         """The bias is added once."""
-        start, scales = self._rank * size, module.scales
-        if scales is not None and scales.shape[-1] > 1:
-            if size % FP8_DEPTH:
+        start, scales, group = self._rank * size, module.scales, MXFP4_GROUP if module.is_mxfp4 else FP8_DEPTH
+        if scales is not None and (module.is_mxfp4 or scales.shape[-1] > 1):
+            if size % group:
                 module, scales = widened(module, self.dtype), None
             else:
-                scales = scales[..., start // FP8_DEPTH : (start + size) // FP8_DEPTH]
-        return Module(module.weight[..., start : start + size], None if self._rank else module.bias, scales)
+                scales = scales[..., start // group : (start + size) // group]
+        own = slice(*(each // (1 + module.is_mxfp4) for each in (start, start + size)))
+        return Module(module.weight[..., own], None if self._rank else module.bias, scales)

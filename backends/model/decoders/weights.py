@@ -58,11 +58,11 @@ class Weights(Protocol):
 class Checkpoint:
     def __init__(
         self, config: Any, tensors: Tensors, dtype: Dtype, lora: Lora | None = None, fp8: bool = False,
-        quantize: bool = False,
+        quantize: bool = False, mxfp4: bool = False,
     ) -> None:  # fmt: skip
-        """With `fp8`, weights that are stored so stay so. With `quantize`, the others become so."""
+        """With `fp8` or `mxfp4`, weights that are stored so stay so. With `quantize`, the others become FP8."""
         text = decoder_config(config)
-        self.architecture, self.dtype = replace(read_architecture(config), fp8=fp8), np.dtype(dtype)
+        self.architecture, self.dtype = replace(read_architecture(config), fp8=fp8, mxfp4=mxfp4), np.dtype(dtype)
         self._layout, self._is_wrapped = TABLE[text.model_type].layout, text is not config
         self._lora, self._quantize, self._block = lora, quantize, quantized.read_quantization(config).block
         self._tensors, self._updates = self._renamed(tensors), self._renamed(lora.updates() if lora else {})
@@ -109,6 +109,8 @@ class Checkpoint:
             return Module(weight * np.float32(self.architecture.width**-0.5) if role == "router_norm" else weight)
         if role in ("query", "key") and self._layout.interleaved_rotary:
             module = _rotating_halves(module, self.architecture.attentions[layer or 0])
+        if module.is_mxfp4:
+            return module if self.architecture.mxfp4 else widened(module, self.dtype)
         if self.architecture.fp8 and role in quantized.FP8_ROLES and (self._quantize or module.scales is not None):
             return module if module.scales is not None else quantized.in_fp8(module)
         module = widened(module, self.dtype)
@@ -179,9 +181,9 @@ class Checkpoint:
             return joined([joined(each, self.dtype) for each in experts], self.dtype, stacked=True)
         name, interleaved = f"{stem}.{together}", self._layout.interleaved_experts
         if f"{name}_blocks" in self._tensors:
-            groups = (*shape[:2], shape[2] // 32)
-            packed = self._take(f"{name}_blocks", (*groups, 16)).weight, self._take(f"{name}_scales", groups).weight
-            module = Module(quantized.from_mxfp4(*packed, self.dtype))
+            groups = (*shape[:2], shape[2] // quantized.MXFP4_GROUP)
+            pairs = self._take(f"{name}_blocks", (*groups, quantized.MXFP4_GROUP // 2)).weight.reshape(*shape[:2], -1)
+            module = Module(pairs, None, self._take(f"{name}_scales", groups).weight)
         elif interleaved:
             module = Module(widened(self._take(name, (shape[0], shape[2], shape[1])), self.dtype).weight.swapaxes(1, 2))
         else:
