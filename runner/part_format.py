@@ -103,11 +103,11 @@ class Part:
             yield table
 
 
-def read_unchecked_column(stream: IO[bytes], name: str) -> pa.ChunkedArray:
-    """Reads little else of the file. Only Parquet's own checksums guard it."""
+def read_unchecked_columns(stream: IO[bytes], names: list[str]) -> pa.Table:
+    """Those of them that it has. Reads little else of the file, and only Parquet's own checksums guard them."""
     with _as_damage():
         file = pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
-        return file.read([name], use_threads=False)[name]
+        return file.read(names, use_threads=False)
 
 
 def _entry(tail_digest: str) -> bytes:

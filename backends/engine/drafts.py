@@ -52,7 +52,7 @@ class Drafter:
     def __init__(self, table: SequenceTable, settings: Speculation) -> None:
         self.free_tokens = settings.free_tokens
         self._table, self._min_match, self._texts = table, settings.min_match, Ragged(np.int64, 256)
-        # By the hash of a slot and some tokens: the last place in its text that follows them. A clash only costs a draft.
+        # By the hash of a slot and some tokens: the last place in its text that follows them. A clash costs a draft.
         self._places = np.zeros(2**_KEY_BITS, np.int32)
 
     def draft(self, slots: np.ndarray, most: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:

@@ -102,8 +102,9 @@ class PagedScheduler:
         if self._drafter and not plan.crowded:
             idle = self._drafter.free_tokens - (self._budget.tokens - plan.budget)
             self._add_drafts(spans, self._drafter.draft, min(idle, plan.budget), plan)
+        slots, starts, stops, outputs = spans[:, self._order_by_blocks(spans[0])]
         return Batch(
-            self.sequences, *spans[:, self._order_by_blocks(spans[0])], plan.copies, plan.moves, plan.too_large,
+            self.sequences, slots, starts, stops, outputs, plan.copies, plan.moves, plan.too_large,
             self.block_table.pages, self._states.sources if self._states else None,
         )  # fmt: skip
 

@@ -61,7 +61,7 @@ class Completion:
 
     @property
     def next_visit(self) -> int:
-        """The index of the next token that must be pushed, whichever it is. Before it, only those of its `Stops` must."""
+        """The index of the next token that must be pushed, whichever it is. Before it, only its `Stops`' must."""
         return len(self.tokens) if self.is_masked else self.limit - 1
 
     def amend_mask(self, mask: np.ndarray) -> None:

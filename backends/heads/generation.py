@@ -209,7 +209,7 @@ class GenerationHead:
         return Collected(outcomes, generated - unused, accepted, rejected if len(rejected) else None)
 
     def _catch_up(self, sequence: Sequence, but: int = 0) -> list[tuple[int, float]]:
-        """Hand a lone completion its new tokens. Returns the last `but` of them instead, with their log-probabilities."""
+        """Hand a lone completion its new tokens. Returns the last `but` instead, with their log-probabilities."""
         slot, completion = sequence.slot, sequence.work[0]
         logprobs = self._logprobs[slot].tolist()
         tokens = sequence.tokens[sequence.settled - len(logprobs) : sequence.settled].tolist()

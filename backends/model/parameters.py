@@ -9,7 +9,7 @@ from rowmill.backends.model.decoders.shapes import OUTER_ROLES, Architecture
 
 
 def estimate_parameters(config: Any, is_packed_decoder: bool) -> int:
-    """A multimodal model's count is that of its text model and head. A packed decoder's is exact, but for the biases."""
+    """A multimodal model's count is that of its text model and head. A packed decoder's is exact, but for biases."""
     if is_packed_decoder:
         return sum(math.prod(shape) for _, shape in _modules(read_architecture(config), has_tied_head(config)))
     return _by_usual_keys(config.get_text_config(), has_tied_head(config))

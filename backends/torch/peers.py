@@ -62,7 +62,7 @@ class Peers:
             total += piece
         own = total.to(tensor.dtype, copy=True)
         if not self._is_apart:
-            distributed.all_gather_into_tensor(pieces.view(-1), own)
+            distributed.all_gather(list(pieces), own)
         tensor.copy_(pieces.view(-1)[: len(values)].view_as(tensor))
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Holds the loaded model to level `row` at its real size, before a job's first row.
 
-The self-test's miniature is too small for some of a GPU's own faults, and compiles other binaries than the job's. So one
-long row is computed alone, and again among hundreds of short ones with common prefixes, and the bits are compared.
+The self-test's miniature is too small for some of a GPU's own faults, and compiles other binaries than the job's. So
+one long row is computed alone, and again among hundreds of short ones with common prefixes, and the bits are compared.
 """
 
 import os

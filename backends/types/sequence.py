@@ -1,4 +1,4 @@
-"""The state of an engine's sequences: arrays by slot for all that a decoding step touches, and an object for the rest."""
+"""The state of an engine's sequences: arrays by slot for what a decoding step touches, and an object for the rest."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -128,8 +128,9 @@ def report(gpu: Gpu, case: Case) -> bool:
     ours, theirs = (_seconds(gpu, calls) for calls in (case.ours, case.theirs))
     is_right = error < _TOLERANCES[case.format]
     print(
-        f"{case.title:<38}{ours * 1e6:9.1f} us {case.flops / ours / 1e12:5.0f} TFLOP/s {case.bytes / ours / 1e12:5.2f} TB/s"
-        f"  torch {theirs * 1e6:9.1f} us {theirs / ours:5.2f}x  error {error:.1e}{'' if is_right else '  WRONG'}",
+        f"{case.title:<38}{ours * 1e6:9.1f} us {case.flops / ours / 1e12:5.0f} TFLOP/s "
+        f"{case.bytes / ours / 1e12:5.2f} TB/s  torch {theirs * 1e6:9.1f} us {theirs / ours:5.2f}x  "
+        f"error {error:.1e}{'' if is_right else '  WRONG'}",
         flush=True,
     )
     return is_right

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -76,6 +77,8 @@ class Recomputation:
             self._route = replace(self._route, limits=limits.completed_by(plan.batch_limits or limits))
         same_machine = environments_of(footers) == [self._route.environment]
         self._exact = same_machine and engines == {self._route.engine} and self._level == self._route.level != "none"
+        # Each stored token is then fed in and drawn again, at all positions of a row in one pass.
+        self._replays = self._exact and self._level == "row"
         self._tolerance = 0.0 if self._exact else _TOLERANCES[job.model.quantize or plan.model.dtype or "bfloat16"]
         reason = "the level is `none`" if self._level == "none" else "the processor, libraries or engine differ"
         self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"
@@ -164,9 +167,8 @@ class Recomputation:
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
         self.rows = sum(map(len, groups.values()))
-        found = self._run(
-            self._route, [group for index, claims in groups.items() for group in _groups(self._route, index, claims)]
-        )
+        asked = (_groups(self._route, index, claims, self._replays) for index, claims in groups.items())
+        found = self._run(self._route, list(chain.from_iterable(asked)))
         task, diverged, unscorable = self._setup.task, [], []
         for index, claims in groups.items():
             for claim in claims:
@@ -267,12 +269,27 @@ def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:
     return row
 
 
-def _groups(route: Route, index: int, claims: list[_Claim]) -> list[Group]:
+def _groups(route: Route, index: int, claims: list[_Claim], replays: bool) -> list[Group]:
     """The requests that a run would make for these rows: each key once."""
-    keys: dict[int, tuple[Request, set[str]]] = {}
+    asked: dict[int, tuple[Request, dict[str, Cells]]] = {}
     seen: set[str] = set()
     for claim in claims:
         if claim.request and claim.slot.key not in seen:
             seen.add(claim.slot.key)
-            keys.setdefault(claim.index, (claim.request, set()))[1].add(claim.slot.key)
-    return [Group(index, each) for each in cut_groups(route, [request.only(own) for request, own in keys.values()])]
+            asked.setdefault(claim.index, (claim.request, {}))[1][claim.slot.key] = claim.stored
+    requests = [
+        each
+        for request, stored in asked.values()
+        for each in (_replayed(request.only(stored), stored) if replays else [request.only(stored)])
+    ]
+    return [Group(index, each) for each in cut_groups(route, requests)]
+
+
+def _replayed(request: Request, stored: dict[str, Cells]) -> list[Request]:
+    """A request for each sample, with its stored tokens. From the first that is not drawn again, it generates."""
+    if not isinstance(request, GenerateRequest):
+        return [request]
+    samples = (
+        replace(each, stored_output=stored[each.key]["token_ids"] or (), replay=True) for each in request.samples
+    )
+    return [replace(request, samples=(sample,)) for sample in samples]

@@ -41,6 +41,8 @@ class Assignment:
     # The parts in that folder whose rows may be wanted in others, by name.
     old_parts: dict[str, PartFooter]
     selection: Selection | None = None
+    # The folders with results of other settings, which may serve as drafts.
+    draft_folders: tuple[OutputFolder, ...] = ()
 
     @property
     def folder(self) -> OutputFolder:
@@ -60,23 +62,38 @@ def assign(preparation: Preparation, route: Route, found: dict[str, PartFooter |
     }
     reader = preparation.inputs.reader(setup.binding.schema.names)
     selection = preparation.survey.selection if preparation.job.input.selects else None
-    return Assignment(plan, route, setup.preparer, reader, (own, *_other_donors(preparation)), old_parts, selection)
+    others = list(_other_folders(preparation))
+    takes_drafts = route.speculates and route.task.kind == "generate"
+    donors = own, *_donors_among(others, plan.fingerprint, takes_drafts)
+    drafts = [folder for _, folder, other in others if other.fingerprint.id != plan.fingerprint.id]
+    if any(part and part.fingerprint != plan.fingerprint.id for part in found.values()):
+        drafts.insert(0, preparation.folder)
+    return Assignment(plan, route, setup.preparer, reader, donors, old_parts, selection, tuple(drafts * takes_drafts))
 
 
-def _other_donors(preparation: Preparation) -> Iterator[Donor]:
-    output, fingerprint = preparation.job.output, preparation.plan.fingerprint
+def _other_folders(preparation: Preparation) -> Iterator[tuple[int, OutputFolder, Plan]]:
+    """Those of `output.reuse_from` that hold results, each after its place in that list."""
+    output = preparation.job.output
     for number, uri in enumerate(output.reuse_from):
         other = OutputFolder(uri, output.storage_options, key="output.reuse_from")
         if other.uri == preparation.folder.uri:
             continue
-        # The first run of a daily job has no yesterday.
-        if (plan := other.plan()) is None:
+        if plan := other.plan():
+            yield number, other, plan
+        else:  # The first run of a daily job has no yesterday.
             logger.warning("output.reuse_from.{} holds no results, so none are reused from it", number)
-        elif not is_related(plan.fingerprint, fingerprint):
-            changed = "; ".join(differences(plan.fingerprint, fingerprint))
-            logger.warning("output.reuse_from.{} has other settings, so nothing is reused: {}", number, changed)
+
+
+def _donors_among(
+    others: list[tuple[int, OutputFolder, Plan]], own: Fingerprint, takes_drafts: bool
+) -> Iterator[Donor]:
+    for number, folder, plan in others:
+        if is_related(plan.fingerprint, own):
+            yield Donor(folder, _of_use([plan.fingerprint, *plan.related], own))
         else:
-            yield Donor(other, _of_use([plan.fingerprint, *plan.related], fingerprint))
+            effect = "its rows serve only as drafts" if takes_drafts else "nothing is reused"
+            changed = "; ".join(differences(plan.fingerprint, own))
+            logger.warning("output.reuse_from.{} has other settings, so {}: {}", number, effect, changed)
 
 
 def _of_use(related: Collection[Fingerprint], own: Fingerprint) -> dict[str, bool]:

@@ -8,6 +8,7 @@ from rowmill.runner.inputs.places import Place, PlaceReader
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Batch
 from rowmill.runner.inputs.selection import positions_of
 from rowmill.runner.pipeline.assignment import Assignment
+from rowmill.runner.pipeline.drafts import RowName, StoredDrafts
 from rowmill.runner.pipeline.reuse import Reuse, Reused
 from rowmill.runner.tasks.base import RowWork
 from rowmill.schemas.digests import digest
@@ -40,7 +41,7 @@ class ShardPreparer:
         self._cuts = assignment.route.level != "batch"
         width = sum(getattr(each.type, "list_size", 0) for each in binding.task.fields)
         self._slot_bytes, self._step_rows = _SLOT_BYTES + _NUMBER_BYTES * width, _FIRST_STEP_ROWS
-        self.reuse = Reuse(assignment)
+        self.reuse, self._drafts = Reuse(assignment), StoredDrafts(assignment)
 
     def pieces(self, place: Place, on_batch: Callable[[Batch], None] = lambda _: None) -> Iterator[Prepared]:
         """At least one. `on_batch` sees each row before the piece that holds it is given."""
@@ -48,11 +49,11 @@ class ShardPreparer:
         piece, size, first = Prepared(), 0, place.first_row
         keys: list[str] = []
         other_keys: dict[str, list[str]] = {}
+        names: list[RowName] = []
         for batch in self._steps(place):
             if self._cuts and size >= PIECE_BYTES:
-                piece.reused = self.reuse.find(piece.rows, other_keys, place.index, "")
-                yield piece
-                piece, size, other_keys = Prepared(), 0, {}
+                yield self._with_stored(piece, other_keys, names, place)
+                piece, size, other_keys, names = Prepared(), 0, {}, []
             on_batch(batch)
             values, positions = batch.values(self._columns), positions_of(batch, first)
             rows = self._preparer.prepare(values, positions)
@@ -64,10 +65,18 @@ class ShardPreparer:
             piece.rows += rows
             piece.positions += positions
             keys += own
+            names += self._drafts.names_of(values, positions)
             size, first = size + added, first + len(rows)
         piece.input_digest = digest(keys)
+        yield self._with_stored(piece, other_keys, names, place)
+
+    def _with_stored(
+        self, piece: Prepared, other_keys: dict[str, list[str]], names: list[RowName], place: Place
+    ) -> Prepared:
+        """With the results that it can reuse, and drafts for the others."""
         piece.reused = self.reuse.find(piece.rows, other_keys, place.index, piece.input_digest)
-        yield piece
+        self._drafts.attach(piece.rows, names, piece.reused.table if piece.reused else None)
+        return piece
 
     def _steps(self, place: Place) -> Iterator[Batch]:
         for batch in self._reader.batches(place):

@@ -10,7 +10,7 @@ from loguru import logger
 
 from rowmill.runner.output.folder import DATA, SAVED, OutputFolder, displaced_name
 from rowmill.runner.output.parts import notes_column
-from rowmill.runner.part_format import read_footer, read_unchecked_column
+from rowmill.runner.part_format import read_footer, read_unchecked_columns
 from rowmill.runner.pipeline.assignment import Assignment, Donor
 from rowmill.runner.pipeline.spool import Spool, Spooled
 from rowmill.schemas.stored import PartFooter
@@ -85,7 +85,7 @@ class ResultIndex:
                 footer = read_footer(stream, f"{donor.folder.name}/{name}")
                 if not donor.offers(footer, self._assignment.plan.fingerprint.id):
                     return None
-                hashes = _hashes_of(read_unchecked_column(stream, f"{footer.prefix}key").to_pylist())
+                hashes = _hashes_of(read_unchecked_columns(stream, [f"{footer.prefix}key"])[0].to_pylist())
         except ValueError as error:
             _warn(name, error)
             return None

@@ -42,7 +42,7 @@ paths = stems.map(lambda parts: [name for name, length in parts for _ in range(l
     ),
 )
 def test_each_token_takes_its_own_keys_once_and_folds_their_segments_in_order(rows, plan):
-    """Follows the kernels. A partial is the list of its segments, each a list of the blocks and keys that it has seen."""
+    """Follows the kernels. A partial is the list of its segments, each a list of the blocks and keys it has seen."""
     step = step_of(rows)
     visible, (tall, short), saved, results = step.visible(*plan.reach).tolist(), tiles_of(step, plan), {}, {}
     assert all(len(tiles) <= most for tiles, most in zip((tall, short), plan.most_tiles(len(step.tokens), len(rows))))  # noqa: B905

@@ -1,4 +1,4 @@
-"""Paged attention, as one kernel for tall tiles and one for short ones. `tiling` says how a step is shared between them.
+"""Paged attention, as one kernel for tall tiles and one for short ones. `tiling` shares a step between them.
 
 Both take a token through the same operations, and no sum among those follows the height of the tile. A partial softmax
 is three things: the highest score, the sum of the weights, and the weighted values. Scores are kept as powers of two.

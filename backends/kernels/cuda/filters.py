@@ -27,7 +27,7 @@ def setting(Draw: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scores_of(Scores: tl.tensor, Draw: tl.tensor, first: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """The row of a draw. `Scores` has those of the outputs from `first` on, or if that is below 0, one for each draw."""
+    """The row of a draw. `Scores` has those of the outputs from `first` on, or if that is negative, one a draw."""
     return Scores + tl.where(first < 0, tl.program_id(0), tl.load(Draw + OUTPUT) - first) * stride
 
 

@@ -16,7 +16,7 @@ _ALIGNMENT = 16
 
 
 class StepInputs:
-    """The arrays of a step, by name. Each has a count, of tokens or tiles, that kernels read in place of an argument."""
+    """The arrays of a step, by name. Each has a count, of tokens or tiles, that kernels read on the device."""
 
     def __init__(
         self, gpu: Gpu, layers: Sequence[AttentionShape], groups: int, width: int, dtype: torch.dtype, tokens: int,

@@ -1,7 +1,7 @@
 """Matrix products, with their bias, activation, gate and residual.
 
-One program sums an output over all inputs, in order. Only the tile's other two sizes follow the batch, and every tile is
-tall enough to get the same tensor-core instruction. `tuning` chooses among the tiles, and holds them to the same bits.
+One program sums an output over all inputs, in order. Only the tile's other two sizes follow the batch, and every tile
+is tall enough for the same tensor-core instruction. `tuning` chooses among the tiles, and holds them to the same bits.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ TILES = (
     Tile(128, 256, 8, 4), Tile(128, 128, 8, 3), Tile(64, 128, 4, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8),
 )  # fmt: skip
 _WIDEST = max(tile.columns for tile in TILES)
-# FP8 sums each block of inputs apart from the running total, and MXFP4 widens its weights. Both take registers, as erf does.
+# FP8 sums each block of inputs apart from the total, and MXFP4 widens its weights. Both take registers, as erf does.
 _WIDEST_WITH_FEW_REGISTERS = 128
 
 
@@ -175,8 +175,8 @@ def _multiply(
     Scales: tl.tensor, Starts: tl.tensor, Order: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, height: tl.tensor,
     scale: tl.tensor, slope: tl.tensor, limit: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, TMA: tl.constexpr, DEPTH: tl.constexpr,
-    WHOLE_DEPTHS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, COMBINE: tl.constexpr, SCALE_ROWS: tl.constexpr,
-    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, SHARE: tl.constexpr,
+    WHOLE_DEPTHS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, COMBINE: tl.constexpr,
+    SCALE_ROWS: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, SHARE: tl.constexpr,
 ) -> None:  # fmt: skip
     """`height` is the rows of one expert's weight."""
     WIDTH: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS

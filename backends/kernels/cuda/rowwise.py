@@ -51,7 +51,7 @@ def _embed(
 def embed(
     gpu: Gpu, inputs: StepInputs, room: int, tokens: CudaMatrix, positions: CudaMatrix | None, given: bool
 ) -> Rows:
-    """A token's row of `positions` is its first coordinate. An id beyond the table gives NaN, and fails its row alone."""
+    """A token's row of `positions` is its first coordinate. An id beyond the table gives NaN, and fails one row."""
     out = gpu.empty(room, tokens.weight.shape[1], dtype=tokens.weight.dtype)
     tables = tokens.weight, positions and positions.weight, inputs.embeddings if given else None, inputs.drawn
     arrays = inputs["tokens"], inputs["virtual"], inputs["coordinates"]

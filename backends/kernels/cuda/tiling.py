@@ -82,7 +82,7 @@ class Tiling(NamedTuple):
 def shared_keys(step: Step) -> np.ndarray:
     """[spans - 1]: how many keys, all from earlier steps, each span has in common with the next."""
     tables, settled = step.tables, step.starts // BLOCK
-    # Blocks form a tree, so two tables are equal up to some block and never again. A last column that differs ends them.
+    # Blocks form a tree, so two tables are equal up to some block and never again. An added column ends them all.
     common = np.argmin(np.pad(tables[1:] == tables[:-1], ((0, 0), (0, 1))), axis=1)
     return BLOCK * np.minimum(common, np.minimum(settled[1:], settled[:-1]))
 

@@ -1,7 +1,7 @@
 """Chooses how each product is computed, by timing it at its real size on this GPU.
 
-Timing decides no bit. Each candidate must first give exactly the result of one fixed tile on random inputs, and one that
-does not is never used.
+Timing decides no bit. Each candidate must first give exactly the result of one fixed tile on random inputs, and one
+that does not is never used.
 """
 
 from collections import defaultdict

@@ -123,7 +123,7 @@ def widened(module: Module, dtype: np.dtype, depth: int = FP8_DEPTH) -> Module:
 
 
 def in_fp8(module: Module) -> Module:
-    """With a scale for each output. One core would take minutes over a large model, so a GPU does it if there is one."""
+    """With a scale for each output. One core would take minutes over a large model, so a GPU does it, if any."""
     import torch
 
     values = to_torch(np.ascontiguousarray(module.weight)).to("cuda" if torch.cuda.is_available() else "cpu").float()
