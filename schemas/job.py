@@ -127,7 +127,7 @@ class Output(Stored):
     prefix: str = "out_"
     """What the names of the result columns start with."""
     reuse_from: Names = ()
-    """Earlier output folders whose matching rows are copied, not recomputed. One that does not exist is skipped."""
+    """Earlier output folders. Matching rows are copied, and others serve as drafts. A missing one is skipped."""
     max_removed_fraction: Fraction = 0.1
     """A rerun that would shrink the table by more than this needs `--overwrite`."""
 

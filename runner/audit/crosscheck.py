@@ -100,13 +100,9 @@ def _question(request: Request, result: Result) -> tuple[Request, Any]:
 def _compare(setup: Setup, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
     def flat(values: Any) -> list[float]:
         # A masked word is a pair of its id and its log-probability.
-        return (
-            [values[1]]
-            if isinstance(values, tuple)
-            else [x for each in values for x in flat(each)]
-            if isinstance(values, list)
-            else [values]
-        )
+        if isinstance(values, tuple):
+            return [values[1]]
+        return [x for each in values for x in flat(each)] if isinstance(values, list | np.ndarray) else [values]
 
     def reference(dtype: Any) -> np.ndarray:
         files, questions = setup.sources.fetch(tensors=True), [question for question, _ in pairs]

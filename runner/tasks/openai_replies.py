@@ -2,6 +2,7 @@
 
 import base64
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 from rowmill.backends.model.text import Tokenizer
@@ -35,8 +36,8 @@ def reply_body(request: BatchRequest, choices: list[Cells], prompt: int, key: st
     return {"object": "chat.completion" if request.url == CHAT else "text_completion", "choices": own, "usage": usage}
 
 
-def _embedding(index: int, values: list[float], request: BatchRequest) -> Body:
-    values = shortened(values, request.dimensions)
+def _embedding(index: int, embedding: Iterable[float], request: BatchRequest) -> Body:
+    values = shortened(list(map(float, embedding)), request.dimensions)
     vector = base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode() if request.base64 else values
     return {"object": "embedding", "index": index, "embedding": vector}
 

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import GptOssConfig
 
-from rowmill.backends.devices import Machine
+from rowmill.backends.devices import Machine, _cuda_machine
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.jax.stepper import JaxStepper
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
@@ -18,7 +20,7 @@ from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas import Job, JobError
 from tests.support.texts import prompts
 
-CPU, OLD_GPU, MPS = (Machine(kind, "x", n, 2**36, 32) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1)))
+CPU, OLD_GPU, MPS = (Machine(kind, "x", n, 2**36, 32, indices=tuple(range(n))) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1)))
 CUDA = replace(OLD_GPU, kernel_dtypes=("bfloat16", "float16"))
 
 
@@ -68,8 +70,30 @@ XL = {"xl_memory": {"segment_length": 8, "memory_length": 8}}
 def test_the_self_test_decides_the_kernels_and_the_level(facts, log, machine, verdict, hardware, sections, expected):
     route = choose_route(job_on(hardware, **sections), facts, "bfloat16", machine, self_test=lambda *_: verdict)
     assert (route.kernels, route.level, route.devices) == (*expected, ("cuda:0", "cuda:1"))
-    assert route.environment.kernels == {"cuda": "cuda 1", "reference": "reference 2", None: None}[route.kernels]
+    assert route.environment.kernels == {"cuda": "cuda 2", "reference": "reference 2", None: None}[route.kernels]
     assert [verdict.problem in line for line in log] == [True] * (verdict in (OTHER_BITS, WRONG))
+
+
+def test_of_unlike_gpus_a_job_takes_one_model(facts):
+    small, large = (
+        SimpleNamespace(name=name, total_memory=size << 30, major=major, minor=0)
+        for name, size, major in (("A10", 24, 8), ("H100", 80, 9))
+    )
+    machine = _cuda_machine([small, large, small, large], is_nvidia=True)
+    route = choose_route(job_on({}), facts, "bfloat16", machine, self_test=lambda *_: PASSED)
+    assert (route.devices, route.environment.processor, route.level) == (("cuda:1", "cuda:3"), "H100", "row")
+
+
+def test_gpt_oss_120b_fits_an_h100(tmp_path):
+    """transformers' defaults are that model's sizes. Its model card gives the checkpoint as 60.8 GiB."""
+    GptOssConfig(quantization_config={"quant_method": "mxfp4"}, architectures=["GptOssForCausalLM"]).save_pretrained(
+        tmp_path
+    )
+    h100, facts = replace(CUDA, devices=1, memory=81_559 << 20), read_facts(ModelFiles(str(tmp_path), None))
+    route = choose_route(job_on({}), facts, "bfloat16", h100, self_test=lambda *_: PASSED)
+    assert (route.kernels, route.mxfp4) == ("cuda", True)
+    assert route.weight_bytes == pytest.approx(60.8 * 2**30, rel=0.01)
+    assert route.weight_bytes < route.device_bytes
 
 
 @pytest.mark.parametrize("hardware", [{"data_parallel": 3}, {"cache_memory": "1GiB"}])

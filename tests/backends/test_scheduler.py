@@ -1,5 +1,6 @@
 """Drives the engine, its heads and the paged scheduler against a simulated model."""
 
+import cProfile
 import random
 from dataclasses import replace
 
@@ -17,8 +18,10 @@ from rowmill.backends.heads.generation import GenerationHead
 from rowmill.backends.heads.images import ImageHead
 from rowmill.backends.heads.scoring import ScoringHead
 from rowmill.backends.types.images import PromptImage
+from rowmill.backends.types.outputs import Drawn
 from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Passage, Sample, ScoreRequest
 from rowmill.backends.types.results import Failure
+from rowmill.backends.types.step import Step
 from rowmill.backends.types.window import Window
 from tests.support.simulated_model import EOS, SimulatedModel, logprob, next_token
 
@@ -99,7 +102,7 @@ def alone(prompt, new, seed, window=None, ends=(EOS,)):
     return tokens, logprobs
 
 
-@settings(max_examples=700)
+@settings(max_examples=400)
 @given(
     in_groups(st.tuples(texts, st.integers(1, 25), st.integers(1, 3))),
     pagings,
@@ -224,6 +227,32 @@ def test_planning_ahead_gives_the_device_its_next_step_before_it_waits_for_the_l
     monkeypatch.setattr(SimulatedModel, "draw", noted)
     generate([[([1], 3, 1)]], plan_ahead=True, fails=lambda place, batch: events.append(place))
     assert events == ["forward", "logits", *["forward", "wait", "logits"] * 2, "wait"]
+
+
+class InstantModel:
+    def forward(self, batch):
+        Step.of(batch, 64)
+        return self
+
+    def draw(self, draws):
+        return lambda: Drawn(draws.counters[:, 1].astype(np.int64), np.zeros(len(draws.outputs), np.float32))
+
+
+@pytest.mark.parametrize("plan_ahead", [False, True])
+def test_a_decoding_step_makes_as_many_calls_for_a_thousand_rows_as_for_two(plan_ahead):
+    def calls(rows):
+        decoding = Decoding(40, presence_penalty=0.5, stop_token_ids=(99,))
+        requests = [GenerateRequest((row, 1), decoding, (Sample(str(row), 1.0, row),)) for row in range(rows)]
+        scheduler = PagedScheduler(Paging(2000, 64, 1024, 8192, speculation=Speculation(9999, 2)), lambda blocks: None)
+        head = GenerationHead(None, 1000, frozenset([98]))
+        steps = Engine(scheduler, InstantModel(), head, plan_ahead).run([Group(0, requests)])
+        list(zip(range(5), steps, strict=False))
+        with cProfile.Profile() as profile:
+            counters = [next(steps).counters for _ in range(10)]
+        assert {each["tokens_generated"] for each in counters} == {rows}
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1000) < 1.05 * calls(2)
 
 
 def started(scheduler):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.registry import open_backend
 from rowmill.backends.torch import backend, cuda
 from rowmill.schemas import load_job
@@ -36,7 +37,17 @@ def test_two_gpus_give_the_bits_of_one(spawning_mill):
 
 
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="it needs two GPUs")
-def test_a_model_split_over_two_devices(trusting_mill):
+def test_a_model_split_over_two_devices_of_which_one_runs_short_while_sizing(trusting_mill, monkeypatch, log):
+    rehearse, failed = CudaKernels.rehearse, set()
+
+    def fails_once(self, *arguments):
+        """Only in this process, and so on the first device."""
+        if self not in failed:
+            failed.add(self)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return rehearse(self, *arguments)
+
+    monkeypatch.setattr(CudaKernels, "rehearse", fails_once)
     job = {"model": {"dtype": FINEST}, "task": {"kind": "score"}}
     whole, split = (
         trusting_mill.run(
@@ -48,3 +59,4 @@ def test_a_model_split_over_two_devices(trusting_mill):
     )
     assert split["out_logprob"] == pytest.approx(whole["out_logprob"], abs=20 * TOLERANCES[FINEST])
     assert split.manifest["environments"][0]["kernels"] == "cuda 2"
+    assert sum("little free memory" in line for line in log) == 2

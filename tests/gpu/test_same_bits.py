@@ -18,7 +18,7 @@ from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
 from tests.support.mill import read_output
 from tests.support.models import DECODERS
 from tests.support.processes import has_ended, part_stamps, running, wait_until
-from tests.support.texts import BOS
+from tests.support.texts import BOS, prompts
 
 DEVICE = Gpu if ON_GPU else Interpreter
 SHAPE = by_device(
@@ -119,6 +119,33 @@ def test_scoring_a_generated_row_repeats_its_bits(trusting_mill, zoo, dtype):
     scoring = settings(zoo, dtype) | {"task": {"kind": "score"}, "sampling": {"logprobs": True}}
     scored = trusting_mill.run(rows[: by_device(1, None)], **scoring)["out_token_logprobs"]
     assert [row[-SAMPLING["max_new_tokens"] :] for row in scored] == generated["out_token_logprobs"][: len(scored)]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 0},
+        {"frequency_penalty": 0.4, "top_logprobs": 2},
+        {"regex": "((the|a) (mill|river)s? ){9}", "ignore_eos": False},
+        {"reasoning": {"start": "", "end": " the mill", "budget": 5}, "stop": ["xx"], "ignore_eos": False},
+    ][by_device(2, 0) :],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_good_wrong_and_no_drafts(trusting_mill, zoo, sampling):
+    mill, rows = trusting_mill, prompts(by_device(3, 12))[by_device(2, 0) :]
+    own = {"model": {"dtype": HALF_TYPES[0]}, "sampling": SAMPLING | {"max_new_tokens": by_device(10, 90)} | sampling}
+
+    def run(drafts=None):
+        hardware = {"accelerator": "cuda", "data_parallel": 1, "speculation": bool(drafts)}
+        return mill.run(rows, hardware=hardware, output={"reuse_from": drafts or []}, **own)
+
+    # The CPU's tokens in float32 are nearly the same, and another model's are not.
+    mill.run(rows, "good", sampling=own["sampling"])
+    mill.run(rows, "wrong", sampling=own["sampling"], model={"uri": str(zoo.folder("llama", seed=1))})
+    plain, good, wrong = run(), run("good"), run("wrong")
+    assert bits(plain) == bits(good) == bits(wrong)
+    assert good.result.counters["drafted_tokens_accepted"] > 3 * len(rows)
+    assert wrong.result.counters["drafted_tokens"] > wrong.result.counters.get("drafted_tokens_accepted", 0)
 
 
 @pytest.mark.parametrize("place", ["run", "logits", "capture", "load", "cache"])

@@ -30,7 +30,7 @@ SPARE_SLOTS = 4096
 # A span in a common prefix with up to so many keys of its own finishes in short tiles, however many tokens it has.
 _FEW_KEYS = 256
 # By the head size, rounded up to a power of two: the rows, keys and warps that a multiprocessor can hold.
-_TALL_TILES = {128: (128, 64, 8), 256: (64, 32, 8), 512: (32, 16, 8)}
+_TALL_TILES = {128: (128, 64, 8), 256: (32, 32, 8), 512: (32, 16, 8)}
 LARGEST_HEAD = max(_TALL_TILES)
 
 

@@ -10,11 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.runner.audit.compare import compare, describe_comparison
 from rowmill.runner.audit.verify import describe_verdict, verify
 from rowmill.runner.output.folder import MANIFEST, OutputFolder
 from rowmill.runner.part_format import PartWriter
 from rowmill.schemas import JobError
+from tests.support.mill import merged
 from tests.support.models import tokenizer_of
 from tests.support.texts import prompts
 
@@ -102,6 +104,33 @@ def test_an_altered_token_with_text_and_digests_redone(mill, monkeypatch, proces
         monkeypatch.setattr("rowmill.backends.devices._cpu_name", lambda: processor)
         assert check(run)["ok"] and "within 0.001" in check(run)["comparison"]
     forge(run, alter_both)
+    (problem,) = check(run)["problems"]
+    assert problem.startswith(f"{PART}, row 4: ")
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"n": 2, "top_p": 0.9, "repetition_penalty": 1.3, "presence_penalty": 0.5, "top_logprobs": 2},
+        {"regex": "((the|a) (mill|river)s? ){9}"},
+        {"reasoning": {"start": "", "end": " the mill", "budget": 20}},
+    ],
+    ids=["penalties", "constraint", "forced"],
+)
+def test_all_positions_of_a_row_are_drawn_in_one_pass(mill, monkeypatch, sampling):
+    run = mill.run(ROWS[:3], sampling={"temperature": 1, "max_new_tokens": 60} | sampling, hardware={"speculation": False})
+    steps, forward = [], PackedDecoder.forward
+    monkeypatch.setattr(PackedDecoder, "forward", lambda *given: steps.append(1) or forward(*given))
+    found = check(run)
+    assert (found["problems"], found["comparison"]) == ([], "bit for bit")
+    assert len(steps) <= 4 < run.result.counters["steps"] / 5
+
+
+def test_a_row_of_another_seed_is_found_though_its_log_probability_is_true(mill):
+    """Scoring its tokens would pass it."""
+    run, other = (mill.run(ROWS, **merged(SAMPLED, {"sampling": {"seed": seed}})) for seed in (0, 1))
+    stolen = pq.read_table(other.folder / PART).to_pylist()[1]
+    forge(run, lambda row: row.update(stolen | {"out_key": row["out_key"]}))
     (problem,) = check(run)["problems"]
     assert problem.startswith(f"{PART}, row 4: ")
 

@@ -1,0 +1,107 @@
+"""Speculation on the CPU engine: drafts save steps and change no bit."""
+
+import random
+
+import pytest
+
+from rowmill.runner import run_job
+from tests.support.mill import read_output
+from tests.support.models import DECODERS
+from tests.support.processes import has_ended, part_stamps, running, wait_until
+from tests.support.texts import prompts
+
+ROWS = [{"id": f"r{index}", "prompt": text} for index, text in enumerate(prompts(3))]
+LONG = {"max_new_tokens": 40, "ignore_eos": True, "logprobs": True}
+WITHOUT = {"speculation": False}
+# It changes the fingerprint, and no token: the prompts hold no such text, and 40 tokens will not spell it.
+OTHER = {"stop": ["never written"]}
+
+
+def counts(run):
+    found = run.result.counters
+    return found.get("drafted_tokens", 0), found.get("drafted_tokens_accepted", 0), found["steps"]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {},
+        {"temperature": 1, "top_p": 0.9, "n": 2},
+        {"temperature": 1, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 3}, "top_logprobs": 2},
+        {"temperature": 1, "regex": "((the|a) (mill|river)s? ){3,9}", "ignore_eos": False},
+        {"temperature": 1, "stop": [" the", "er"], "ignore_eos": False},
+        {"temperature": 1, "reasoning": {"start": "", "end": " the mill", "budget": 9}, "regex": "(a mill ){2,5}"}
+        | {"ignore_eos": False},
+    ],
+    ids=["greedy", "sampled", "penalties", "constraint", "stops", "thought"],
+)
+def test_good_wrong_and_no_drafts_give_the_same_table(mill, zoo, sampling):
+    own = LONG | sampling
+    plain = mill.run(ROWS, sampling=own, hardware=WITHOUT)
+    mill.run(ROWS, "good", sampling=own | {"max_new_tokens": 41, "stop_token_ids": [319]})
+    mill.run(ROWS, "wrong", sampling=own, model={"uri": str(zoo.folder("llama", seed=1))})
+    good, wrong = (mill.run(ROWS, sampling=own, output={"reuse_from": name}) for name in ("good", "wrong"))
+    assert plain.table == good.table == wrong.table and not good.result.rows_reused
+    assert counts(plain)[0] == 0 and counts(good)[2] < counts(plain)[2] / 2
+    assert counts(wrong)[1] < counts(wrong)[0] < plain.result.counters["tokens_generated"], "it did not back off"
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_each_architecture(mill, zoo, family):
+    """A random model that takes its likeliest token soon repeats itself, so its own text is a good draft."""
+    settings = {"model": {"uri": str(zoo.folder(family))}, "sampling": LONG | {"logit_bias": {7: 30, 8: 30}}}
+    plain, drafted = (mill.run(ROWS, hardware=each, **settings) for each in (WITHOUT, {}))
+    assert plain.table == drafted.table
+    assert bool(counts(drafted)[1]) != ("qwen3_5" in family or "next" in family), "only recurrent models go without"
+
+
+def test_a_full_step_takes_no_drafts(mill):
+    rows, sampling = [f"{row} mill" for row in range(32)], LONG | {"logit_bias": {7: 99}}
+    assert counts(mill.run(rows, sampling=sampling))[0] == 0 < counts(mill.run(rows[:2], sampling=sampling))[1]
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_overwrite_drafts_from_the_same_row(mill, has_ids):
+    """By its id wherever it has moved to, and else by its position."""
+    settings = {"input": {"id_column": ["id"] * has_ids}, "output": {"rows_per_part": 1}}
+    first = mill.run(ROWS, "out", sampling=LONG | {"temperature": 1} | OTHER, **settings)
+    again = mill.run(ROWS[::-1] if has_ids else ROWS, "out", True, sampling=LONG | {"temperature": 1}, **settings)
+    assert sorted(again["out_token_ids"]) == sorted(first["out_token_ids"]) and again.result.rows_computed == 3
+    assert counts(again)[1] > (80 if not has_ids else 25)
+
+
+def test_a_higher_limit_drafts_what_was_cut_off(mill):
+    sampling = LONG | {"temperature": 1}
+    mill.run(ROWS, "out", sampling=sampling)
+    longer = mill.run(ROWS, "out", True, sampling=sampling | {"max_new_tokens": 44})
+    assert longer.table == mill.run(ROWS, sampling=sampling | {"max_new_tokens": 44}, hardware=WITHOUT).table
+    assert counts(longer)[1] > 80
+
+
+def test_a_damaged_part_or_another_task_costs_only_the_drafts(mill, log):
+    expected = mill.run(ROWS, sampling=LONG).table
+    earlier = mill.run(ROWS, "earlier", sampling=LONG | OTHER, output={"rows_per_part": 1})
+    mill.run(ROWS, "scores", task={"kind": "score"})
+    first, second, _ = sorted((earlier.folder / "data").iterdir())
+    first.write_bytes(b"no Parquet")
+    data = second.read_bytes()
+    second.write_bytes(data[:4] + random.Random(0).randbytes(600) + data[604:])
+    assert mill.run(ROWS, sampling=LONG, output={"reuse_from": ["scores", "earlier"]}).table == expected
+    assert sum("serve only as drafts" in line for line in log) == 2
+
+
+def test_kill_9_while_drafting(mill):
+    rows, sampling = prompts(60), {"max_new_tokens": 200, "temperature": 1, "ignore_eos": True}
+    settings = {"hardware": {"max_batch_rows": 2}, "output": {"rows_per_part": 4}}
+    expected = mill.run(rows, sampling=sampling, hardware=WITHOUT).table
+    mill.run(rows, "out", sampling=sampling | OTHER, output=settings["output"])
+    job, out = mill.job(rows, "out", sampling=sampling, **settings), mill.folder / "out"
+    before = part_stamps(out)
+    with running(job, "--overwrite") as process:
+        wait_until(lambda: part_stamps(out).items() - before.items())
+        children = process.children()
+        process.kill()
+    wait_until(lambda: all(map(has_ended, children)), seconds=20)
+    resumed = run_job(job)
+    assert resumed.rows_reused and resumed.counters["drafted_tokens_accepted"] > 100 * resumed.rows_computed
+    assert read_output(out) == expected
