@@ -28,8 +28,12 @@ class NotAPartError(ValueError):
 class PartWriter:
     def __init__(self, schema: pa.Schema) -> None:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY)  # noqa: SIM115  `finish` hands it on.
+        # Lists, such as token ids, are smaller without a dictionary, and are written up to three times as fast.
+        flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
         # The footer stays out of the Arrow schema, which is the same for all parts.
-        self._writer = pq.ParquetWriter(self._file, schema, compression="zstd", write_page_checksum=True)
+        self._writer = pq.ParquetWriter(
+            self._file, schema, compression="zstd", use_dictionary=flat, write_page_checksum=True
+        )
         self._held, self._held_bytes = [pa.Table.from_batches([], schema)], 0
 
     def add(self, table: pa.Table) -> None:

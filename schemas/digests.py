@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from array import array
+from functools import cache
 from typing import Any
 
+import numpy as np
+
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str, check_circular=False).encode
-
-
-class _Numerals(dict[int, str]):
-    def __missing__(self, token: int) -> str:
-        return self.setdefault(token, str(token)) if len(self) < 1 << 18 else str(token)
-
-
-_spell = _Numerals().__getitem__
+# Such a token and its comma are spelt in eight bytes.
+_SPELT_BITS = 20
 
 
 def digest(*values: Any) -> str:
@@ -21,10 +18,20 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(canonical_json(values).encode()).hexdigest()[:32]
 
 
-def tokens_digest(fingerprint: str, tokens: Sequence[int]) -> str:
-    """`digest(fingerprint, tokens, {})`, the key of most rows, in a third of the time."""
-    text = f'["{fingerprint}",[{",".join(map(_spell, tokens))}],{{}}]'
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+def tokens_digest(fingerprint: str, tokens: "array[int]", settings: dict[str, Any]) -> str:
+    """`digest(fingerprint, list(tokens), settings)`, the key of most rows, in a tenth of the time."""
+    ids = np.frombuffer(tokens, np.int64)
+    if (bits := int(ids.max()).bit_length()) > _SPELT_BITS:
+        return digest(fingerprint, tokens.tolist(), settings)
+    spelt = _numerals(bits).take(ids).tobytes().translate(None, b"\0")[1:]
+    text = b'["%b",[%b],%b]' % (fingerprint.encode(), spelt, canonical_json(settings).encode() if settings else b"{}")
+    return hashlib.sha256(text).hexdigest()[:32]
+
+
+@cache
+def _numerals(bits: int) -> np.ndarray:
+    """Each number of so many bits in decimal, after a comma and filled up with zero bytes."""
+    return np.array([b",%d" % number for number in range(1 << bits)], "S8").view(np.int64)
 
 
 def file_digest(data: bytes) -> str:

@@ -1,6 +1,7 @@
 """What the runner asks of a back end."""
 
-from collections.abc import Container, Sequence
+from array import array
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -12,6 +13,11 @@ SAMPLER_VERSION = 1
 
 # Text, a chat or token ids.
 Content = str | list[dict[str, Any]] | list[int]
+
+
+def packed_ids(tokens: Iterable[int]) -> "array[int]":
+    """Token ids in 64 bits each, which pass between processes and into NumPy as one block. None may be negative."""
+    return array("Q", tokens)
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ class Sample:
 
 @dataclass(slots=True)
 class GenerateRequest:
-    prompt: tuple[int, ...]
+    prompt: Sequence[int]
     decoding: Decoding
     samples: tuple[Sample, ...]
     conditions: Conditions | None = None
@@ -174,7 +180,7 @@ class Bundle(_WithOneResult):
     requests: tuple[GenerateRequest | EncodeRequest, ...]
 
     @property
-    def prompt(self) -> tuple[int, ...]:
+    def prompt(self) -> Sequence[int]:
         return self.requests[0].prompt
 
     @property

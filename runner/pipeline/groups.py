@@ -17,7 +17,7 @@ def cut_groups(route: Route, requests: list[Request]) -> list[list[Request]]:
         return [requests] if requests else []
     size = _group_size(route)
     if route.limits.cache_bytes:
-        ordered = sorted(requests, key=lambda request: request.prompt)
+        ordered = sorted(requests, key=lambda request: tuple(request.prompt))
     else:
         ordered = sorted(requests, key=lambda request: -len(request.prompt))
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]

@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rowmill.backends.model.chat import ChatEncoder
@@ -14,7 +15,7 @@ from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.server.protocol import chat_for_server
 from rowmill.backends.types.chats import Chat, Messages, image_parts, options_of
-from rowmill.backends.types.requests import Content
+from rowmill.backends.types.requests import Content, packed_ids
 from rowmill.runner.notices import Note
 from rowmill.runner.prompts.conditioning import Condition
 from rowmill.runner.prompts.prompt_images import PromptImages
@@ -186,11 +187,11 @@ class Prompter:
     def _body(self, content: Any) -> list[int]:
         if self.source.key != "tokens_column":
             return self._encoded.get(content) or self.text_tokenizer.encode(self._rewrite(content))
-        if outside := [token for token in content if not 0 <= token < self._facts.vocabulary]:
-            raise RowError(
-                "bad_value", f"token id {outside[0]} is not below the vocabulary's {self._facts.vocabulary}."
-            )
-        return content
+        with suppress(OverflowError):
+            if np.asarray(packed_ids(content)).max(initial=0) < self._facts.vocabulary:
+                return content
+        outside = next(token for token in content if not 0 <= token < self._facts.vocabulary)
+        raise RowError("bad_value", f"token id {outside} is not below the vocabulary's {self._facts.vocabulary}.")
 
     def _frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         framed = self._add_special and self.source.key != "tokens_column"

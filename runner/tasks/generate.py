@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from rowmill.backends.model.thought_markers import after_prompt, find_markers
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.chats import is_continued, options_of, text_of
-from rowmill.backends.types.requests import SAMPLER_VERSION, Decoding, GenerateRequest, Sample, Thinking
+from rowmill.backends.types.requests import SAMPLER_VERSION, Decoding, GenerateRequest, Sample, Thinking, packed_ids
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.columns import nested, require_column
 from rowmill.runner.inputs.identity import Identity
@@ -152,12 +152,11 @@ class GenerateTask(Task):
             own = own | {"tools": json.dumps(offer.schemas, default=str)} if offer else own
         if decoding.thinking and model.tokenizer:
             decoding = replace(decoding, thinking=_after_prompt(decoding.thinking, model, values, prompt))
-        is_plain = prompt and not own
-        seen = (
-            tokens_digest(model.fingerprint, prompt)
-            if is_plain
-            else digest(model.fingerprint, prompt or content, own | options_of(content))
-        )
+        ids = packed_ids(prompt)
+        if ids:
+            seen = tokens_digest(model.fingerprint, ids, own)
+        else:
+            seen = digest(model.fingerprint, content, own | options_of(content))
         slots, samples = [], {}
         for index in range(sampling.n):
             sample = Sample(seen)
@@ -168,7 +167,7 @@ class GenerateTask(Task):
             samples[sample.key] = sample
             cells = {"truncated_tokens": 0, **known, "sample_index": index, "temperature": sample.temperature}
             slots.append(Slot(sample.key, cells, (decoding.constraint, offer)))
-        request = GenerateRequest(tuple(prompt), decoding, tuple(samples.values()), condition.values, content)
+        request = GenerateRequest(ids, decoding, tuple(samples.values()), condition.values, content)
         loose = decoding.constraint and decoding.constraint.unenforced
         return RowWork(slots, request, (("loose_schema", ", ".join(loose)),) if loose else ())
 

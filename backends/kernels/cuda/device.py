@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rowmill.backends.devices import interprets_cuda
-from rowmill.backends.model.tensors import to_torch
+from rowmill.backends.model.tensors import to_numpy, to_torch
 from rowmill.backends.types.outputs import Pending
 
 Value = TypeVar("Value")
@@ -105,8 +105,10 @@ class Gpu:
     def upload(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
         """torch keeps a pinned buffer until its copy is done."""
         source = to_torch(np.ascontiguousarray(array))
+        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        _copy_on_host(source, staged)
         target = self.empty(*source.shape, dtype=source.dtype) if target is None else target
-        return target.copy_(source.pin_memory(), non_blocking=True)
+        return target.copy_(staged, non_blocking=True)
 
     def download(self, tensor: torch.Tensor) -> Pending[np.ndarray]:
         host, arrived = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True), torch.cuda.Event()
@@ -200,7 +202,7 @@ class Interpreter(Gpu):
 
     def upload(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
         source = to_torch(np.array(array, order="C"))
-        return source if target is None else target.copy_(source)
+        return source if target is None else _copy_on_host(source, target)
 
     def download(self, tensor: torch.Tensor) -> Pending[np.ndarray]:
         return tensor.clone().numpy
@@ -244,6 +246,12 @@ def _no_collections() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _copy_on_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """torch would wake all its threads for this, which takes longer than the copy."""
+    np.copyto(to_numpy(target), to_numpy(source))
+    return target
 
 
 def _dot_in_float64(dot: Callable[..., Any], left: Any, right: Any, sums: Any, *options: Any) -> Any:
