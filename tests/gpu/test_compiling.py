@@ -27,8 +27,6 @@ KERNELS |= {"adjust", "_pool", "find_floors", "choose", "score", "likeliest"}
 TARGETS = (
     [(c, t) for c in SHARED_MEMORY for t in ("bfloat16", "float16")] if EVERY else [(80, "float16"), (90, "bfloat16")]
 )
-# Sine and cosine keep a few words there for very large angles. More would mean that registers spill in a loop.
-MOST_STACK_BYTES = 64
 
 
 @pytest.mark.parametrize(("capability", "dtype"), TARGETS)
@@ -44,7 +42,8 @@ def test_each_variant_compiles_and_fits(tmp_path, capability, dtype):
     variants = [json.loads(line) for line in done.stdout.splitlines()]
     assert {each["kernel"] for each in variants} == KERNELS | ({"_quantize"} if capability >= 89 else set())
     assert [each for each in variants if each["shared"] > SHARED_MEMORY[capability]] == []
-    assert [each for each in variants if each["stack"] > MOST_STACK_BYTES] == []
+    # Sine and cosine keep a small table on the stack. In any other kernel it would be spilled registers.
+    assert [each for each in variants if each["stack"] > (32 if each["kernel"] == "_angles" else 0)] == []
     # A product's bits may follow its instruction, so that must not follow the tile.
     instructions = {tuple(each["tensor cores"]) for each in variants if each["kernel"] == "_multiply"}
     assert instructions == {({90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(capability, "mma.sync"),)}

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from rowmill.backends.kernels.cuda import tiling
-from rowmill.backends.kernels.cuda.device import Gpu
+from rowmill.backends.kernels.cuda.device import Gpu, with_all_registers
 from rowmill.backends.kernels.cuda.inputs import StepInputs
 from rowmill.backends.kernels.cuda.tiling import SPARE_SLOTS, TileShape
 from rowmill.backends.kernels.protocol import Attention
@@ -241,10 +241,10 @@ def attend(
             partials, inputs[kind, plan], inputs.count((kind, plan)), inputs["tables"], inputs["first", shape.reach],
             inputs["last", shape.reach], layer.sinks, group, shape.scale * _LOG2_E.value,
             (shape.cap or 0) * _LOG2_E.value, inputs.groups, page, shape.heads, shape.kv_heads, shape.head_size, padded,
-            tile.rows, tile.heads, tile.keys, num_warps=tile.warps, num_stages=3 if buffers >= 3 else 2,
+            tile.rows, tile.heads, tile.keys, num_stages=3 if buffers >= 3 else 2, **with_all_registers(tile.warps),
         )  # fmt: skip
 
     tall, short = plan.most_tiles(room, room)
-    launch(_attend_tall, "tall", TileShape.tall(shape), tall, _TALL_PROGRAMS)
-    launch(_attend_short, "short", TileShape.short(shape, gpu.min_tile_rows), min(room, short), _SHORT_PROGRAMS)
+    launch(_attend_tall, "tall", TileShape.tall(shape, gpu.capability), tall, _TALL_PROGRAMS)
+    launch(_attend_short, "short", TileShape.short(shape, gpu.capability), min(room, short), _SHORT_PROGRAMS)
     return out

@@ -13,7 +13,7 @@ from rowmill.backends.kernels.protocol import Attention
 from rowmill.backends.model.decoders.rotary import Rotary
 
 _BLOCK = tl.constexpr(BLOCK)
-_VALUES_PER_COPY = 4096
+_VALUES_PER_COPY, _ANGLES_PER_PROGRAM = 4096, 1024
 
 
 @triton.jit(do_not_specialize_on_alignment=["Used"])
@@ -43,7 +43,7 @@ class Angles:
         """[tokens, 2, frequencies]: cosines, then sines. The angle is rounded to float32, as it was in training."""
         out = self._gpu.empty(room, 2, self._half, dtype=torch.float32)
         arguments = inputs["coordinates"], *self._tables, out, inputs.count("tokens"), self._scale
-        launch_over_rows(self._gpu, _angles, room, self._half, *arguments)
+        launch_over_rows(self._gpu, _angles, room, self._half, *arguments, per_program=_ANGLES_PER_PROGRAM)
         return out
 
 

@@ -24,12 +24,19 @@ Value = TypeVar("Value")
 # The tensor memory accelerator takes rows that start at a multiple of so many bytes.
 _TMA_ALIGNMENT = 16
 _TIMED_RUNS = 3
+# Of a multiprocessor, and of a thread.
+_REGISTERS, _MOST_REGISTERS = 65536, 255
 
 
 class Rows(NamedTuple):
     values: torch.Tensor  # [room, width]
     # How many of them are in use: one int32, on the device.
     used: torch.Tensor
+
+
+def with_all_registers(warps: int) -> dict[str, int]:
+    """A launch's options. Without a limit, the assembler would spill a few registers to fit one more program in."""
+    return {"num_warps": warps, "maxnreg": min(_MOST_REGISTERS, _REGISTERS // (32 * warps))}
 
 
 class Gpu:
@@ -50,15 +57,6 @@ class Gpu:
         self.capability: int = 10 * major + minor
         self._side_stream = torch.cuda.Stream()
         self.forget_graphs()
-
-    @property
-    def min_tile_rows(self) -> int:
-        """The lowest tile whose products have the bits of a taller one's.
-
-        Tiles of 64 rows get other instructions on Hopper and on Blackwell's large chips. Only on Hopper are those known
-        to sum as the older ones do.
-        """
-        return 64 if 100 <= self.capability < 120 else 16
 
     def takes_descriptors(self, *matrices: torch.Tensor) -> bool:
         """Whether the tensor memory accelerator can fetch tiles of these, in place of each thread's own loads."""
@@ -201,8 +199,8 @@ class Interpreter(Gpu):
         return tensor
 
     def upload(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
-        source = to_torch(np.array(array, order="C"))
-        return source if target is None else _copy_on_host(source, target)
+        source = to_torch(np.ascontiguousarray(array))
+        return _copy_on_host(source, torch.empty_like(source) if target is None else target)
 
     def download(self, tensor: torch.Tensor) -> Pending[np.ndarray]:
         return tensor.clone().numpy

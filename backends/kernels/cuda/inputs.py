@@ -23,7 +23,7 @@ class StepInputs:
         spans: int,
     ) -> None:  # fmt: skip
         self._gpu, self.groups, self._spans = gpu, groups, spans
-        self.tiling_of = cache(lambda shape: Tiling.of(shape, gpu.min_tile_rows, gpu.multiprocessors))
+        self.tiling_of = cache(lambda shape: Tiling.of(shape, gpu.capability, gpu.multiprocessors))
         self._tilings = list(dict.fromkeys(map(self.tiling_of, layers)))
         sizes: dict[Hashable, int] = dict.fromkeys(["tokens", "virtual", "positions", "spans", "outputs"], tokens)
         sizes |= {(end, tiling.reach): tokens for end in ("first", "last") for tiling in self._tilings}

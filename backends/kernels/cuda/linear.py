@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rowmill.backends.kernels.cuda.device import Gpu, Rows
+from rowmill.backends.kernels.cuda.device import Gpu, Rows, with_all_registers
 from rowmill.backends.model.decoders.quantized import FP8_DEPTH, MXFP4_GROUP
 
 DEPTH = 64
@@ -31,8 +31,9 @@ class Tile(NamedTuple):
 TILES = (
     Tile(128, 256, 8, 4), Tile(128, 128, 8, 3), Tile(64, 128, 4, 4), Tile(64, 64, 4, 6), Tile(64, 32, 4, 8),
 )  # fmt: skip
-_WIDEST = max(tile.columns for tile in TILES)
-# FP8 sums each block of inputs apart from the total, and MXFP4 widens its weights. Both take registers, as erf does.
+_NARROWEST, _WIDEST = min(tile.columns for tile in TILES), max(tile.columns for tile in TILES)
+# Only Hopper keeps the operands out of its registers. FP8 sums each block of inputs apart from the total, and MXFP4
+# widens its weights: both take registers too, as erf does.
 _WIDEST_WITH_FEW_REGISTERS = 128
 
 
@@ -243,8 +244,11 @@ class Product:
 
     def ranked(self, gpu: Gpu, tiles: Sequence[Tile]) -> list[Tile]:
         """The tiles that can compute it, with those that should be fastest first."""
-        if self.matrix.format != "plain" or (self.epilogue.activation == "gelu" and not self.matrix.gated):
-            tiles = [tile._replace(columns=min(tile.columns, _WIDEST_WITH_FEW_REGISTERS)) for tile in tiles]
+        has_erf = self.epilogue.activation == "gelu" and not self.matrix.gated
+        has_registers = gpu.capability // 10 == 9 and self.matrix.format == "plain" and not has_erf
+        needed = max(_NARROWEST, triton.next_power_of_2(self.out.shape[1] * (1 + self.matrix.gated)))
+        widest = min(needed, _WIDEST if has_registers else _WIDEST_WITH_FEW_REGISTERS)
+        tiles = [tile._replace(columns=min(tile.columns, widest)) for tile in tiles]
         if self.grouping:
             tiles = [tile for tile in tiles if tile.rows <= max(len(self.out) // self._experts, DEPTH)] or tiles
 
@@ -270,7 +274,7 @@ class Product:
             float(epilogue.slope), float(epilogue.limit), tile.rows, tile.columns, matrix.format, tma, depth,
             inputs % depth == 0, epilogue.activation, matrix.gated, epilogue.combine,
             matrix.scales.shape[-2] if matrix.scales is not None and matrix.format == "fp8" else 0, experts,
-            triton.next_power_of_2(max(2, experts)), share, num_warps=tile.warps, num_stages=stages,
+            triton.next_power_of_2(max(2, experts)), share, num_stages=stages, **with_all_registers(tile.warps),
         )  # fmt: skip
 
     @property

@@ -8,7 +8,7 @@ import torch
 import triton
 
 from rowmill.backends.kernels.cuda import filters, sampler
-from rowmill.backends.kernels.cuda.device import Gpu
+from rowmill.backends.kernels.cuda.device import Gpu, with_all_registers
 from rowmill.backends.types.outputs import ALTERNATIVE, Adjustments, Drawn, Draws, Pending, Scored, chunks_of
 
 _WARPS = 16
@@ -105,4 +105,4 @@ class CudaOutputs:
         return lambda: found().view(ALTERNATIVE)[..., 0]
 
     def _launch(self, kernel: Any, count: int, *arguments: Any) -> None:
-        self._gpu.launch(kernel, (count,), *arguments, num_warps=_WARPS, num_stages=1)
+        self._gpu.launch(kernel, (count,), *arguments, num_stages=1, **with_all_registers(_WARPS))

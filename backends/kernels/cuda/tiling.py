@@ -29,30 +29,38 @@ RESULT, ONE_PARTIAL, TWO_PARTIALS = range(3)
 SPARE_SLOTS = 4096
 # A span in a common prefix with up to so many keys of its own finishes in short tiles, however many tokens it has.
 _FEW_KEYS = 256
-# By the head size, rounded up to a power of two: the rows, keys and warps that a multiprocessor can hold.
-_TALL_TILES = {128: (128, 64, 8), 256: (32, 32, 8), 512: (32, 16, 8)}
+# By the head size, rounded up: the most rows, keys and warps whose values stay in a multiprocessor's registers.
+_TALL_TILES = {64: (128, 32, 8), 128: (128, 64, 8), 256: (32, 32, 8), 512: (32, 16, 8)}
+# By the major compute capability: Hopper and Blackwell's large chips have other instructions for tall tiles.
+_OWN_TALL_TILES = {9: {64: (128, 64, 8)}, 10: {64: (64, 64, 8), 128: (64, 64, 8), 512: (16, 16, 8)}}
+_OWN_TALL_TILES[11] = _OWN_TALL_TILES[10]
 LARGEST_HEAD = max(_TALL_TILES)
 
 
 class TileShape(NamedTuple):
     # A row is one query head of one token.
     rows: int
-    # The keys in one step of the softmax, counted from position 0. It decides bits, and so follows the head size alone.
+    # The keys in one step of the softmax, counted from position 0. It decides bits, and so never follows the batch.
     keys: int
     warps: int
     heads: int
 
     @classmethod
-    def tall(cls, shape: AttentionShape) -> "TileShape":
-        rows, keys, warps = next(each for size, each in _TALL_TILES.items() if shape.head_size <= size)
+    def tall(cls, shape: AttentionShape, capability: int) -> "TileShape":
+        tiles = _TALL_TILES | _OWN_TALL_TILES.get(capability // 10, {})
+        rows, keys, warps = next(each for size, each in tiles.items() if shape.head_size <= size)
         return cls(rows, keys, warps, min(shape.group, rows))
 
     @classmethod
-    def short(cls, shape: AttentionShape, min_rows: int) -> "TileShape":
-        """`min_rows` is the lowest tile whose products have the bits of a tall one's."""
-        tall = cls.tall(shape)
-        rows = min(min_rows, tall.rows)
-        return cls(rows, tall.keys, 4 if rows * shape.head_size <= 4096 else tall.warps, min(shape.group, rows))
+    def short(cls, shape: AttentionShape, capability: int) -> "TileShape":
+        """The lowest tile whose products have the bits of a tall one's.
+
+        Only on Hopper are the instructions for 64 rows known to sum as those for 16 do.
+        """
+        tall = cls.tall(shape, capability)
+        if 100 <= capability < 120:
+            return tall
+        return cls(16, tall.keys, 4 if shape.head_size <= 256 else tall.warps, min(shape.group, 16))
 
     @property
     def tokens(self) -> int:
@@ -70,8 +78,8 @@ class Tiling(NamedTuple):
     lanes: int
 
     @classmethod
-    def of(cls, shape: AttentionShape, min_rows: int, multiprocessors: int) -> "Tiling":
-        tall, short = TileShape.tall(shape), TileShape.short(shape, min_rows)
+    def of(cls, shape: AttentionShape, capability: int, multiprocessors: int) -> "Tiling":
+        tall, short = TileShape.tall(shape, capability), TileShape.short(shape, capability)
         return cls(shape.reach, tall.tokens, short.tokens, tall.keys, -(-2 * multiprocessors // shape.kv_heads))
 
     def most_tiles(self, tokens: int, spans: int) -> tuple[int, int]:
