@@ -21,13 +21,6 @@ JOB = {"model": {"dtype": HALF_TYPES[0]}, "hardware": {"accelerator": "cuda", "d
 ROWS = ["the mill", "a river"]
 
 
-def spy(monkeypatch, owner, name):
-    """The arguments of each call."""
-    calls, function = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given, **named: calls.append(given) or function(*given, **named))
-    return calls
-
-
 def test_a_collection_during_each_capture_destroys_no_graph(trusting_mill, gpu, monkeypatch):
     """The first job's graphs are garbage by then. Destroying one would spoil the capture."""
     capture, graphs, destroyed = type(gpu).capture, [], []
@@ -101,21 +94,21 @@ def test_the_tuner_takes_the_fastest_tile_among_those_with_the_standard_bits(gpu
     matrix = CudaMatrix.pack(torch.randn(256, 64, device=gpu.place).to(dtype), None, False, None)
     x = Rows(torch.randn(64, 64, device=gpu.place).to(dtype), gpu.upload(np.array([64], np.int32)))
     product = Product(x, matrix, gpu.empty(64, 256, dtype=dtype), Epilogue())
-    faulty, slow, fast, *_ = product.ranked(gpu, TILES)
+    standard, fast, faulty = tiles = TILES[2:]
 
     def with_a_fault(self, device, tile):
         launch(replace(self, matrix=replace(self.matrix, scale=1.01)) if tile == faulty else self, device, tile)
 
     def seconds(calls):
         timed.append(tile := calls[0].args[1])
-        return {faulty: 0, fast: 1}.get(tile, 2)
+        return {faulty: 0, fast: 1, standard: 2}[tile]
 
     monkeypatch.setattr(Product, "launch", with_a_fault)
     monkeypatch.setattr(tuning, "_MIN_WEIGHTS", 0)
     monkeypatch.setattr(gpu, "is_real", True)
     monkeypatch.setattr(gpu, "seconds", seconds)
-    (tuner := tuning.Tuner(gpu, TILES)).add(matrix)
+    (tuner := tuning.Tuner(gpu, tiles)).add(matrix)
     tuner.launch(product)
     tuner.launch(product)
-    assert list(tuner.choices.values()) == [fast] and timed[:2] == [slow, fast] and len(set(timed)) == len(timed)
+    assert list(tuner.choices.values()) == [fast] and sorted(timed) == sorted([standard, fast])
     assert torch.allclose(product.out.float(), x.values.float() @ matrix.weight.float().T, atol=0.2)

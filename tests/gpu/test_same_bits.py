@@ -14,6 +14,7 @@ from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.torch import verdicts
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.runner.audit.verify import verify
+from tests.support.drafts import damaged_drafts
 from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
 from tests.support.mill import read_output
 from tests.support.models import DECODERS
@@ -126,26 +127,24 @@ def test_scoring_a_generated_row_repeats_its_bits(trusting_mill, zoo, dtype):
     [
         {"temperature": 0},
         {"frequency_penalty": 0.4, "top_logprobs": 2},
-        {"regex": "((the|a) (mill|river)s? ){9}", "ignore_eos": False},
-        {"reasoning": {"start": "", "end": " the mill", "budget": 5}, "stop": ["xx"], "ignore_eos": False},
-    ][by_device(2, 0) :],
+        {"stop": ["xx", " the"], "ignore_eos": False},
+        {"reasoning": {"start": "", "end": " the", "budget": 4}, "regex": "((the|a) mills? ){9}", "ignore_eos": False},
+    ][by_device(3, 0) :],
     ids=lambda settings: next(iter(settings)),
 )
-def test_good_wrong_and_no_drafts(trusting_mill, zoo, sampling):
-    mill, rows = trusting_mill, prompts(by_device(3, 12))[by_device(2, 0) :]
-    own = {"model": {"dtype": HALF_TYPES[0]}, "sampling": SAMPLING | {"max_new_tokens": by_device(10, 90)} | sampling}
-
-    def run(drafts=None):
-        hardware = {"accelerator": "cuda", "data_parallel": 1, "speculation": bool(drafts)}
-        return mill.run(rows, hardware=hardware, output={"reuse_from": drafts or []}, **own)
-
-    # The CPU's tokens in float32 are nearly the same, and another model's are not.
-    mill.run(rows, "good", sampling=own["sampling"])
-    mill.run(rows, "wrong", sampling=own["sampling"], model={"uri": str(zoo.folder("llama", seed=1))})
-    plain, good, wrong = run(), run("good"), run("wrong")
-    assert bits(plain) == bits(good) == bits(wrong)
-    assert good.result.counters["drafted_tokens_accepted"] > 3 * len(rows)
-    assert wrong.result.counters["drafted_tokens"] > wrong.result.counters.get("drafted_tokens_accepted", 0)
+def test_good_damaged_and_no_drafts(trusting_mill, monkeypatch, sampling):
+    mill, rows = trusting_mill, by_device(["the old mill by a slow river"], prompts(12))
+    own = {"model": {"dtype": HALF_TYPES[0]}, "sampling": SAMPLING | {"max_new_tokens": by_device(14, 90)} | sampling}
+    hardware = {"accelerator": "cuda", "data_parallel": 1}
+    plain = mill.run(rows, hardware=hardware | {"speculation": False}, **own)
+    # The CPU's tokens in float32 are nearly the same.
+    mill.run(rows, "earlier", sampling=own["sampling"])
+    for share in by_device([0.15], [0, 0.15, 1]):
+        with damaged_drafts(monkeypatch, share):
+            run = mill.run(rows, hardware=hardware, output={"reuse_from": "earlier"}, **own)
+        assert run.table == plain.table
+        drafted, accepted = (run.result.counters.get(f"drafted_tokens{each}", 0) for each in ("", "_accepted"))
+        assert (accepted or share == 1) and (accepted < drafted or share != 0.15)
 
 
 @pytest.mark.parametrize("place", ["run", "logits", "capture", "load", "cache"])

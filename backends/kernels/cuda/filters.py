@@ -15,7 +15,7 @@ TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FILTERS_FIRST, PRESENCE, FREQUENCY
     tl.constexpr, range(len(DrawSettings._fields))
 )
 OUTPUT, SEED, DRAW_STEP, RANGES, FIELDS = map(tl.constexpr, (8, 9, 10, 11, 16))
-_CANDIDATES_AT_ONCE = tl.constexpr(512)
+_LISTED_AT_ONCE, _CANDIDATES_AT_ONCE = tl.constexpr(2048), tl.constexpr(512)
 # The lowest of so many groups' best scores is a floor for any top-k up to as many.
 _GROUPS = tl.constexpr(256)
 
@@ -64,8 +64,9 @@ def find_floors(
     if (setting(Draw, TEMPERATURE) > 0) & (top_k > 0) & (top_k < vocabulary):
         best = tl.max(tl.reshape(best_by_lane(Scores, vocabulary), [_GROUPS, STEP // _GROUPS]), 1)
         lowest, count = tl.where(top_k <= _GROUPS, tl.min(best), -float("inf")), 0
-        for at in range(0, vocabulary, STEP):
-            score = read_scores(Scores, at, vocabulary)
+        for at in range(0, vocabulary, _LISTED_AT_ONCE):
+            token = at + tl.arange(0, _LISTED_AT_ONCE)
+            score = tl.load(Scores + token, token < vocabulary, -float("inf"))
             # Nothing past the vocabulary is listed: there is no room for it.
             listed = ((score >= lowest) & (score > -float("inf"))).to(tl.int32)
             tl.store(

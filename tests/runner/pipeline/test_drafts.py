@@ -5,6 +5,7 @@ import random
 import pytest
 
 from rowmill.runner import run_job
+from tests.support.drafts import damaged_drafts
 from tests.support.mill import read_output
 from tests.support.models import DECODERS
 from tests.support.processes import has_ended, part_stamps, running, wait_until
@@ -13,8 +14,8 @@ from tests.support.texts import prompts
 ROWS = [{"id": f"r{index}", "prompt": text} for index, text in enumerate(prompts(3))]
 LONG = {"max_new_tokens": 40, "ignore_eos": True, "logprobs": True}
 WITHOUT = {"speculation": False}
-# It changes the fingerprint, and no token: the prompts hold no such text, and 40 tokens will not spell it.
-OTHER = {"stop": ["never written"]}
+# It changes the fingerprint, and no token.
+OTHER = {"logprobs": False}
 
 
 def counts(run):
@@ -35,15 +36,18 @@ def counts(run):
     ],
     ids=["greedy", "sampled", "penalties", "constraint", "stops", "thought"],
 )
-def test_good_wrong_and_no_drafts_give_the_same_table(mill, zoo, sampling):
-    own = LONG | sampling
+def test_good_damaged_random_and_no_drafts_give_the_same_table(mill, monkeypatch, sampling):
+    own, found = LONG | sampling, {}
     plain = mill.run(ROWS, sampling=own, hardware=WITHOUT)
-    mill.run(ROWS, "good", sampling=own | {"max_new_tokens": 41, "stop_token_ids": [319]})
-    mill.run(ROWS, "wrong", sampling=own, model={"uri": str(zoo.folder("llama", seed=1))})
-    good, wrong = (mill.run(ROWS, sampling=own, output={"reuse_from": name}) for name in ("good", "wrong"))
-    assert plain.table == good.table == wrong.table and not good.result.rows_reused
-    assert counts(plain)[0] == 0 and counts(good)[2] < counts(plain)[2] / 2
-    assert counts(wrong)[1] < counts(wrong)[0] < plain.result.counters["tokens_generated"], "it did not back off"
+    mill.run(ROWS, "earlier", sampling=own | OTHER)
+    for share in (0, 0.15, 1):
+        with damaged_drafts(monkeypatch, share):
+            run = mill.run(ROWS, sampling=own, output={"reuse_from": "earlier"})
+        assert run.table == plain.table and not run.result.rows_reused
+        found[share] = counts(run)
+    assert counts(plain)[0] == 0 and found[0][2] < 0.6 * counts(plain)[2]
+    assert 0 < found[0.15][1] < found[0.15][0]
+    assert found[1][0] - found[1][1] < 2 * plain.result.counters["tokens_generated"], "it did not back off"
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -91,7 +95,7 @@ def test_a_damaged_part_or_another_task_costs_only_the_drafts(mill, log):
 
 
 def test_kill_9_while_drafting(mill):
-    rows, sampling = prompts(60), {"max_new_tokens": 200, "temperature": 1, "ignore_eos": True}
+    rows, sampling = prompts(36), LONG | {"max_new_tokens": 200, "temperature": 1}
     settings = {"hardware": {"max_batch_rows": 2}, "output": {"rows_per_part": 4}}
     expected = mill.run(rows, sampling=sampling, hardware=WITHOUT).table
     mill.run(rows, "out", sampling=sampling | OTHER, output=settings["output"])

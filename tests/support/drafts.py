@@ -1,0 +1,22 @@
+"""Spoils the drafts that a job takes from stored rows."""
+
+import random
+from contextlib import contextmanager
+
+from rowmill.runner.pipeline.drafts import StoredDrafts
+
+
+@contextmanager
+def damaged_drafts(monkeypatch, share):
+    """That share of the tokens is random. The first few stay, so that the draft is trusted."""
+    outputs, generator = StoredDrafts._outputs, random.Random(0)
+
+    def damaged(*arguments):
+        return [
+            row[:3] + [generator.randrange(320) if generator.random() < share else token for token in row[3:]]
+            for row in outputs(*arguments)
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredDrafts, "_outputs", damaged)
+        yield
