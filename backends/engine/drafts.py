@@ -69,6 +69,7 @@ class Drafter:
         unsettled = table.tokens.lengths[slots] - table.settled[slots]
         credit = matches.max(axis=0) - self._min_match - table.draft_backoffs[slots]
         counts = np.clip(credit, 0, most) * (1 - table.replaying[slots])
+        table.draft_backoffs[slots] -= table.draft_backoffs[slots] > 0
         if not counts.any():
             return counts, counts[:0]
         owners, depths = ragged_range(counts)
@@ -79,11 +80,10 @@ class Drafter:
         usable = np.flatnonzero(depths < counts[owners])
         chosen = np.sort(usable[(depths - credit[owners])[usable].argsort(kind="stable")[:room]])
         counts = np.bincount(owners[chosen], minlength=len(slots))
-        table.draft_backoffs[slots] -= (counts > 0) & (table.draft_backoffs[slots] > 0)
         return counts, tokens[chosen]
 
     def back_off(self, slots: np.ndarray) -> None:
-        """After a wrong draft, a sequence needs a longer match for its next. Each draft lowers that need by one."""
+        """After a wrong draft, a sequence needs a longer match for its next. Each step lowers that need by one."""
         self._table.draft_backoffs[slots] = np.minimum(2 * self._table.draft_backoffs[slots] + 2, _MAX_BACKOFF)
 
     def _read(self, slots: np.ndarray) -> None:
@@ -117,7 +117,10 @@ class Drafter:
         return (keys >> (64 - _KEY_BITS)) & (2**_KEY_BITS - 1)
 
     def _matching(self, slots: np.ndarray, places: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """For how many tokens the text before each place equals the end of that text."""
+        """How many tokens before each place equal those at the end of its text. Each difference halves the earlier.
+
+        So a copy goes on past a word that was replaced.
+        """
         before = self._texts.starts[slots][:, None] - np.arange(1, _CONTEXT + 1)
         equal = self._texts.values[before + places[..., None]] == self._texts.values[before + ends[:, None]]
-        return np.where(equal.all(axis=-1), _CONTEXT, equal.argmin(axis=-1))
+        return (equal * 0.5 ** (~equal).cumsum(axis=-1)).sum(axis=-1).astype(np.int64) * (places > _CONTEXT)

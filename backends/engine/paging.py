@@ -11,7 +11,7 @@ from rowmill.backends.types.window import Window
 
 # By the set of kernels. On CUDA the next step is planned before a draft's fate is known, so a wrong draft costs its row
 # a step, and needs a longer match.
-_SPECULATION: dict[str | None, Speculation] = {"cpu": Speculation(16, 2), "cuda": Speculation(128, 5)}
+_SPECULATION: dict[str | None, Speculation] = {"cpu": Speculation(16, 1), "cuda": Speculation(128, 4)}
 
 
 @dataclass(frozen=True)

@@ -139,12 +139,12 @@ def test_good_damaged_and_no_drafts(trusting_mill, monkeypatch, sampling):
     plain = mill.run(rows, hardware=hardware | {"speculation": False}, **own)
     # The CPU's tokens in float32 are nearly the same.
     mill.run(rows, "earlier", sampling=own["sampling"])
-    for share in by_device([0.15], [0, 0.15, 1]):
+    for share in by_device([0.3], [0, 0.3, 1]):
         with damaged_drafts(monkeypatch, share):
             run = mill.run(rows, hardware=hardware, output={"reuse_from": "earlier"}, **own)
         assert run.table == plain.table
         drafted, accepted = (run.result.counters.get(f"drafted_tokens{each}", 0) for each in ("", "_accepted"))
-        assert (accepted or share == 1) and (accepted < drafted or share != 0.15)
+        assert (accepted or share == 1) and (accepted < drafted or share != 0.3)
 
 
 @pytest.mark.parametrize("place", ["run", "logits", "capture", "load", "cache"])
