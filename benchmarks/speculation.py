@@ -38,7 +38,9 @@ def with_and_without(name: str, workload: Workload, repeats: int, output: dict[s
         )
         ratios.append(without.seconds / drafted.seconds)
     counters = drafted.report["counters"]
-    kept = f"{counters.get('drafted_tokens_accepted', 0):,} of {counters.get('drafted_tokens', 0):,} drafted tokens kept"
+    kept = (
+        f"{counters.get('drafted_tokens_accepted', 0):,} of {counters.get('drafted_tokens', 0):,} drafted tokens kept"
+    )
     same = without.table.select(_COMPARED) == drafted.table.select(_COMPARED)
     summary = f"{drafted.seconds:.1f} s, {spread(ratios)} as fast as without drafts; {kept}"
     return verdict(name, summary, median(ratios) >= _TARGETS[name], same)
@@ -68,7 +70,9 @@ def verifying(chat: Workload, repeats: int) -> bool:
         verify = partial(measure, [*ROWMILL, "verify", f"{scratch}/out", "--rows", "all", "--json"])
         times = [(seconds(verify), seconds(partial(measure_rowmill, rows, scoring))) for _ in range(repeats)]
     ratios = [verified / scored for verified, scored in times]
-    summary = f"{times[-1][0]:.1f} s, {spread(ratios)} the time of scoring the rows, which took {generated:.1f} s to make"
+    summary = (
+        f"{times[-1][0]:.1f} s, {spread(ratios)} the time of scoring the rows, which took {generated:.1f} s to make"
+    )
     return verdict("verify", summary, median(ratios) <= 1)
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Numba reads this once, when it is imported. The tests then choose any count up to it.
@@ -24,6 +25,8 @@ from rowmill.schemas import retries
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
 
+# Each full collection walks through torch, JAX and transformers.
+gc.set_threshold(200_000, *gc.get_threshold()[1:])
 # JAX makes its devices once. Jobs that run in this process then take as many as they need.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.devices()

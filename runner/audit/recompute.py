@@ -4,7 +4,7 @@ import json
 import math
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -17,7 +17,7 @@ from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import Failure, Result, Scores
 from rowmill.backends.types.route import Route
-from rowmill.runner.executors import executor_of
+from rowmill.runner.executors import Executor, executor_of
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
@@ -53,19 +53,27 @@ class _Claim:
         return f"{part_name(self.part)}, row {self.stored['row']}: {what}"
 
 
+@contextmanager
+def open_recomputation(results: Results, footers: list[PartFooter]) -> Iterator["Recomputation"]:
+    """On one replica, with the engine that made the rows."""
+    job = results.job
+    hardware: dict[str, Any] = {"data_parallel": 1}
+    if job.hardware.batching == "auto" and {footer.engine for footer in footers} in ({"packed"}, {"left_pad"}):
+        hardware["batching"] = footers[0].engine
+    # Any other accelerator is what `auto` takes where there is one. Without it, rows are checked within tolerances.
+    if job.hardware.accelerator == "auto" and {footer.accelerator for footer in footers} == {"cpu"}:
+        hardware["accelerator"] = "cpu"
+    job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
+    with closing(executor_of(job)) as executor:
+        executor.warm_up(rows=0)  # The replica imports its libraries while the stored rows are checked.
+        yield Recomputation(results, footers, executor)
+
+
 class Recomputation:
-    def __init__(self, results: Results, footers: list[PartFooter]) -> None:
-        self._results, self._footers = results, footers
-        job, plan = results.job, results.plan
-        hardware: dict[str, Any] = {"data_parallel": 1}
-        engines = {footer.engine for footer in footers}
-        if job.hardware.batching == "auto" and engines in ({"packed"}, {"left_pad"}):
-            hardware["batching"] = footers[0].engine
-        # Any other accelerator is what `auto` takes where there is one. Without it, rows are checked within tolerances.
-        if job.hardware.accelerator == "auto" and {footer.accelerator for footer in footers} == {"cpu"}:
-            hardware["accelerator"] = "cpu"
-        job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
-        self._setup = open_setup(bind(job, input_schema(plan)), executor_of(job), plan)
+    def __init__(self, results: Results, footers: list[PartFooter], executor: Executor) -> None:
+        self._results, self._footers, self._executor = results, footers, executor
+        job, plan, engines = executor.job, results.plan, {footer.engine for footer in footers}
+        self._setup = open_setup(bind(job, input_schema(plan)), executor, plan)
         if self._setup.fingerprint.id != plan.fingerprint.id:
             changed = "; ".join(differences(plan.fingerprint, self._setup.fingerprint))
             raise JobError(
@@ -232,7 +240,7 @@ class Recomputation:
         if not groups:
             return {}
         logger.info("Computing {:,} requests: {}", sum(len(group.requests) for group in groups), route.summary)
-        with closing(executor_of(self._setup.job)) as executor:
+        with closing(self._executor) as executor:
             reports = executor.run(self._setup.sources, route, iter(groups))
             return {(group, result.key): result for progress in reports for group, result in progress.results}
 

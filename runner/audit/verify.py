@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rowmill.runner.audit.recompute import Recomputation, nearly_equal
+from rowmill.runner.audit.recompute import nearly_equal, open_recomputation
 from rowmill.runner.audit.redo import redo_step
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.output.folder import DATA, GRADES, MANIFEST, SUCCESS, OutputFolder, part_name
@@ -41,8 +41,8 @@ def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: S
             problems, done = redo_step(results, rows, random.Random(seed))
             found |= done | {"unchecked": found["unchecked"] + done.get("unchecked", [])}
         elif not problems and rows and results.plan.input_rows:
-            recomputation = Recomputation(results, footers)
-            problems = list(recomputation.check(rows, random.Random(seed)))
+            with open_recomputation(results, footers) as recomputation:
+                problems = list(recomputation.check(rows, random.Random(seed)))
             found |= {"rows_recomputed": recomputation.rows, "comparison": recomputation.comparison}
         if problems and results.plan.rules_version < RULES_VERSION:
             problems.append("an earlier release wrote it, and may have misread its input. Run its job again to mend it")

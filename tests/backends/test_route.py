@@ -20,7 +20,9 @@ from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas import Job, JobError
 from tests.support.texts import prompts
 
-CPU, OLD_GPU, MPS = (Machine(kind, "x", n, 2**36, 32, indices=tuple(range(n))) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1)))
+CPU, OLD_GPU, MPS = (
+    Machine(kind, "x", n, 2**36, 32, indices=tuple(range(n))) for kind, n in (("cpu", 1), ("cuda", 2), ("mps", 1))
+)
 CUDA = replace(OLD_GPU, kernel_dtypes=("bfloat16", "float16"))
 
 

@@ -59,7 +59,9 @@ def test_the_longest_row_keeps_the_graphs_and_attention_has_one_variant(trusting
     monkeypatch.setattr(type(gpu), "launch", noted)
     for name in ("run", "forget"):
         method = getattr(Graphs, name)
-        monkeypatch.setattr(Graphs, name, lambda self, *a, n=name, m=method: events.append((n, self.enabled)) or m(self, *a))
+        monkeypatch.setattr(
+            Graphs, name, lambda self, *a, n=name, m=method: events.append((n, self.enabled)) or m(self, *a)
+        )
     job = JOB | {"model": {"uri": str(model), "dtype": HALF_TYPES[0]}, "prompt": {"tokens_column": "ids"}}
     run = trusting_mill.run([{"ids": [5] * 17_000}], task={"kind": "embed"}, **job)
     assert run.result.counters["tokens_computed"] == 17_000

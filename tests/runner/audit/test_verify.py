@@ -118,7 +118,9 @@ def test_an_altered_token_with_text_and_digests_redone(mill, monkeypatch, proces
     ids=["penalties", "constraint", "forced"],
 )
 def test_all_positions_of_a_row_are_drawn_in_one_pass(mill, monkeypatch, sampling):
-    run = mill.run(ROWS[:3], sampling={"temperature": 1, "max_new_tokens": 60} | sampling, hardware={"speculation": False})
+    run = mill.run(
+        ROWS[:3], sampling={"temperature": 1, "max_new_tokens": 60} | sampling, hardware={"speculation": False}
+    )
     steps, forward = [], PackedDecoder.forward
     monkeypatch.setattr(PackedDecoder, "forward", lambda *given: steps.append(1) or forward(*given))
     found = check(run)

@@ -28,7 +28,13 @@ def counts(run):
     [
         {},
         {"temperature": 1, "top_p": 0.9, "n": 2},
-        {"temperature": 1, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 3}, "top_logprobs": 2},
+        {
+            "temperature": 1,
+            "repetition_penalty": 1.3,
+            "frequency_penalty": 0.5,
+            "logit_bias": {7: 3},
+            "top_logprobs": 2,
+        },
         {"temperature": 1, "regex": "((the|a) (mill|river)s? ){3,9}", "ignore_eos": False},
         {"temperature": 1, "stop": [" the", "er"], "ignore_eos": False},
         {"temperature": 1, "reasoning": {"start": "", "end": " the mill", "budget": 9}, "regex": "(a mill ){2,5}"}
