@@ -214,7 +214,7 @@ class PagedScheduler:
         if len(slots) < 2:
             return np.arange(len(slots))
         blocks = self.sequences.blocks
-        tables = blocks.padded(slots, blocks.lengths[slots], -1)
+        tables = blocks.padded(slots, blocks.lengths[slots])
         return tables.view(f"V{tables[0].nbytes}")[:, 0].argsort(kind="stable")
 
     def _clear_cache(self) -> None:

@@ -131,7 +131,7 @@ def choose_route(
         cuda_graphs=hardware.cuda_graphs,
         speculates=hardware.speculation and level == "row",
         self_test_key=verdict_key(machine, tested, dtype) if tested else "",
-        weight_bytes=weight_bytes,
+        weight_bytes=0 if on_cpu else weight_bytes,
         device_bytes=machine.memory,
         mesh=(1, shards),
         fp8=fp8 and kernels == "cuda",

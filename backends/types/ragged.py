@@ -61,15 +61,15 @@ class Ragged:
         ranges = map(slice, firsts.tolist(), (firsts + counts).tolist())
         return np.concatenate(list(map(self.values.__getitem__, ranges)))
 
-    def padded(self, slots: np.ndarray, counts: np.ndarray, filler: int) -> np.ndarray:
-        """[slots, the largest count]: the first values of each row."""
+    def padded(self, slots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """[slots, the largest count]: the first values of each row, and then zeros."""
         width, starts, size = int(counts.max()), self.starts[slots], self.values.itemsize
         if (missing := starts.max() + width - len(self.values)) > 0:
             self.values = np.pad(self.values, (0, missing))
         # Taken from a view with a row at each place, every row is copied whole.
         windows = np.ndarray((len(self.values) - width + 1, width), self.values.dtype, self.values, 0, (size, size))
         rows = windows[starts]
-        np.copyto(rows, filler, where=np.arange(width, dtype=np.int32) >= counts.astype(np.int32)[:, None])
+        rows *= np.arange(width, dtype=np.int32) < counts.astype(np.int32)[:, None]
         return rows
 
     def _move(self, slot: int, capacity: int) -> None:

@@ -41,7 +41,7 @@ class Step:
         virtual = np.flatnonzero(tokens >= FIRST_VIRTUAL_TOKEN)
         embeddings = batch.embeddings(tokens[virtual].tolist()) if len(virtual) else np.zeros((0, 0), np.float32)
         tokens[virtual] = 0
-        tables = table.blocks.padded(slots, blocks_for(stops, block_size), 0)
+        tables = table.blocks.padded(slots, blocks_for(stops, block_size))
         pages, (blocks, within) = batch.pages(tables), np.divmod(positions, block_size)
         coordinates = np.empty((len(tokens), 4), np.int64)
         coordinates[:, :3] = (positions + table.position_shifts[slots][spans])[:, None]

@@ -129,7 +129,7 @@ def _memory_lines(weights: int | None, device: int | None) -> list[str]:
     if not (weights and device):
         return []
     verdict = "" if weights < device else ", so they do not fit"
-    return [f"memory    the weights take {weights / 2**30:,.1f} of a device's {device / 2**30:,.1f} GiB{verdict}"]
+    return [f"memory    the weights take {weights / 2**30:,.1f} GiB, and a GPU has {device / 2**30:,.1f} GiB{verdict}"]
 
 
 def describe_preview(found: dict[str, Any]) -> str:

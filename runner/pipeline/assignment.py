@@ -65,7 +65,9 @@ def assign(preparation: Preparation, route: Route, found: dict[str, PartFooter |
     others = list(_other_folders(preparation))
     takes_drafts = route.speculates and route.task.kind == "generate"
     donors = own, *_donors_among(others, plan.fingerprint, takes_drafts)
-    drafts = [folder for _, folder, other in others if other.fingerprint.id != plan.fingerprint.id]
+    drafts = [
+        folder for _, folder, other in others if _generates(other) and other.fingerprint.id != plan.fingerprint.id
+    ]
     if any(part and part.fingerprint != plan.fingerprint.id for part in found.values()):
         drafts.insert(0, preparation.folder)
     return Assignment(plan, route, setup.preparer, reader, donors, old_parts, selection, tuple(drafts * takes_drafts))
@@ -91,9 +93,13 @@ def _donors_among(
         if is_related(plan.fingerprint, own):
             yield Donor(folder, _of_use([plan.fingerprint, *plan.related], own))
         else:
-            effect = "its rows serve only as drafts" if takes_drafts else "nothing is reused"
+            effect = "its rows serve only as drafts" if takes_drafts and _generates(plan) else "nothing is reused"
             changed = "; ".join(differences(plan.fingerprint, own))
             logger.warning("output.reuse_from.{} has other settings, so {}: {}", number, effect, changed)
+
+
+def _generates(plan: Plan) -> bool:
+    return plan.runs_model and plan.job.get("task", {}).get("kind", "generate") == "generate"
 
 
 def _of_use(related: Collection[Fingerprint], own: Fingerprint) -> dict[str, bool]:

@@ -191,7 +191,8 @@ class Prompter:
             if np.asarray(packed_ids(content)).max(initial=0) < self._facts.vocabulary:
                 return content
         outside = next(token for token in content if not 0 <= token < self._facts.vocabulary)
-        raise RowError("bad_value", f"token id {outside} is not below the vocabulary's {self._facts.vocabulary}.")
+        problem = "is negative" if outside < 0 else f"is not below the vocabulary's {self._facts.vocabulary}"
+        raise RowError("bad_value", f"token id {outside} {problem}.")
 
     def _frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         framed = self._add_special and self.source.key != "tokens_column"

@@ -25,4 +25,4 @@ def test_rows_keep_their_values_as_they_grow_shrink_and_move(edits, spare):
     slots, lengths = np.arange(6), np.array(list(map(len, expected)))
     assert [ragged[slot].tolist() for slot in slots] == expected
     assert ragged.take(slots, lengths // 2, lengths).tolist() == [v for row in expected for v in row[len(row) // 2 :]]
-    assert ragged.padded(slots, lengths, -1).tolist() == [row + [-1] * (max(lengths) - len(row)) for row in expected]
+    assert ragged.padded(slots, lengths).tolist() == [row + [0] * (max(lengths) - len(row)) for row in expected]

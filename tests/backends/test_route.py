@@ -17,6 +17,7 @@ from rowmill.backends.route import choose_route
 from rowmill.backends.torch.padded import PaddedModel
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.backends.types.route import ModelFiles
+from rowmill.runner.cli.preview import _memory_lines
 from rowmill.schemas import Job, JobError
 from tests.support.texts import prompts
 
@@ -95,7 +96,9 @@ def test_gpt_oss_120b_fits_an_h100(tmp_path):
     route = choose_route(job_on({}), facts, "bfloat16", h100, self_test=lambda *_: PASSED)
     assert (route.kernels, route.mxfp4) == ("cuda", True)
     assert route.weight_bytes == pytest.approx(60.8 * 2**30, rel=0.01)
-    assert route.weight_bytes < route.device_bytes
+    assert _memory_lines(route.weight_bytes, route.device_bytes) == [
+        "memory    the weights take 60.8 GiB, and a GPU has 79.6 GiB"
+    ]
 
 
 @pytest.mark.parametrize("hardware", [{"data_parallel": 3}, {"cache_memory": "1GiB"}])

@@ -178,6 +178,8 @@ class _Fields(NamedTuple):
 
     def of(self, starts: np.ndarray, stops: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray]:
         """Cuts those ranges of tokens. Returns which range each tile is of, and the tiles."""
+        if not len(starts):
+            return starts, np.zeros((0, TILE_FIELDS), np.int64)
         owners, places = ragged_range(-((starts - stops) // height))
         token = starts[owners] + places * height
         end, span = np.minimum(token + height, stops[owners]), self.step.spans[token]

@@ -97,7 +97,7 @@ def test_a_damaged_part_or_another_task_costs_only_the_drafts(mill, log):
     data = second.read_bytes()
     second.write_bytes(data[:4] + random.Random(0).randbytes(600) + data[604:])
     assert mill.run(ROWS, sampling=LONG, output={"reuse_from": ["scores", "earlier"]}).table == expected
-    assert sum("serve only as drafts" in line for line in log) == 2
+    assert sum("serve only as drafts" in line for line in log) == 1
 
 
 def test_kill_9_while_drafting(mill):
