@@ -213,8 +213,9 @@ class PagedScheduler:
         """Neighbours that hold the same blocks can read them once between them."""
         if len(slots) < 2:
             return np.arange(len(slots))
-        blocks = self.sequences.blocks
-        tables = blocks.padded(slots, blocks.lengths[slots])
+        blocks, lengths = self.sequences.blocks, self.sequences.blocks.lengths[slots]
+        # As bytes, these sort as the lists of blocks do. Below level `row`, that order decides bits.
+        tables = np.column_stack([blocks.padded(slots, lengths), lengths.astype(np.int32)]).astype(">u4")
         return tables.view(f"V{tables[0].nbytes}")[:, 0].argsort(kind="stable")
 
     def _clear_cache(self) -> None:
