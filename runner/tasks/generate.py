@@ -20,9 +20,10 @@ from rowmill.runner.prompts.source import OPTIONS
 from rowmill.runner.prompts.tools import job_tools
 from rowmill.runner.tasks import alternatives
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
+from rowmill.runner.tasks.prompt_digest import tokens_digest
 from rowmill.runner.tasks.structured import JsonColumn, constraint_of, flaw_of, job_constraint
 from rowmill.runner.tasks.tool_calls import CALLS, ToolCalling, offer_of
-from rowmill.schemas.digests import digest, tokens_digest
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CONSTRAINTS, Sampling, TemperatureRange

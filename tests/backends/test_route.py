@@ -97,7 +97,7 @@ def test_gpt_oss_120b_fits_an_h100(tmp_path):
     assert (route.kernels, route.mxfp4) == ("cuda", True)
     assert route.weight_bytes == pytest.approx(60.8 * 2**30, rel=0.01)
     assert _memory_lines(route.weight_bytes, route.device_bytes) == [
-        "memory    the weights take 60.8 GiB, and a GPU has 79.6 GiB"
+        "memory    the weights take 60.7 GiB, and a GPU has 79.6 GiB"
     ]
 
 

@@ -235,7 +235,8 @@ class InstantModel:
         return self
 
     def draw(self, draws):
-        return lambda: Drawn(draws.counters[:, 1].astype(np.int64), np.zeros(len(draws.outputs), np.float32))
+        tokens = 1000 + draws.counters[:, 1].astype(np.int64)  # None has come before.
+        return lambda: Drawn(tokens, np.zeros(len(tokens), np.float32))
 
 
 @pytest.mark.parametrize("plan_ahead", [False, True])
@@ -244,7 +245,7 @@ def test_a_decoding_step_makes_as_many_calls_for_a_thousand_rows_as_for_two(plan
         decoding = Decoding(40, presence_penalty=0.5, stop_token_ids=(99,))
         requests = [GenerateRequest((row, 1), decoding, (Sample(str(row), 1.0, row),)) for row in range(rows)]
         scheduler = PagedScheduler(Paging(2000, 64, 1024, 8192, speculation=Speculation(9999, 2)), lambda blocks: None)
-        head = GenerationHead(None, 1000, frozenset([98]))
+        head = GenerationHead(None, 2000, frozenset([98]))
         steps = Engine(scheduler, InstantModel(), head, plan_ahead).run([Group(0, requests)])
         list(zip(range(5), steps, strict=False))
         with cProfile.Profile() as profile:
