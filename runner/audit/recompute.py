@@ -285,11 +285,10 @@ def _groups(route: Route, index: int, claims: list[_Claim], replays: bool) -> li
         if claim.request and claim.slot.key not in seen:
             seen.add(claim.slot.key)
             asked.setdefault(claim.index, (claim.request, {}))[1][claim.slot.key] = claim.stored
-    requests = [
-        each
-        for request, stored in asked.values()
-        for each in (_replayed(request.only(stored), stored) if replays else [request.only(stored)])
-    ]
+    requests: list[Request] = []
+    for whole, stored in asked.values():
+        request = whole.only(stored)
+        requests += _replayed(request, stored) if replays else [request]
     return [Group(index, each) for each in cut_groups(route, requests)]
 
 

@@ -65,12 +65,18 @@ def assign(preparation: Preparation, route: Route, found: dict[str, PartFooter |
     others = list(_other_folders(preparation))
     takes_drafts = route.speculates and route.task.kind == "generate"
     donors = own, *_donors_among(others, plan.fingerprint, takes_drafts)
-    drafts = [
-        folder for _, folder, other in others if _generates(other) and other.fingerprint.id != plan.fingerprint.id
-    ]
-    if any(part and part.fingerprint != plan.fingerprint.id for part in found.values()):
-        drafts.insert(0, preparation.folder)
-    return Assignment(plan, route, setup.preparer, reader, donors, old_parts, selection, tuple(drafts * takes_drafts))
+    drafts = tuple(_draft_folders(preparation, found, others)) if takes_drafts else ()
+    return Assignment(plan, route, setup.preparer, reader, donors, old_parts, selection, drafts)
+
+
+def _draft_folders(
+    preparation: Preparation, found: dict[str, PartFooter | None], others: list[tuple[int, OutputFolder, Plan]]
+) -> Iterator[OutputFolder]:
+    """The folders that hold rows generated under other settings, with the job's own first."""
+    own = preparation.plan.fingerprint.id
+    if any(part and part.fingerprint != own for part in found.values()):
+        yield preparation.folder
+    yield from (folder for _, folder, plan in others if _generates(plan) and plan.fingerprint.id != own)
 
 
 def _other_folders(preparation: Preparation) -> Iterator[tuple[int, OutputFolder, Plan]]:
