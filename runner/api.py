@@ -17,16 +17,17 @@ from rowmill.runner.audit.compare import compare
 from rowmill.runner.audit.verify import verify
 from rowmill.runner.cli.outlook import outlook
 from rowmill.runner.executors.keeper import Keeper
-from rowmill.runner.inputs.frames import write_frame
+from rowmill.runner.inputs.frames import index_of, write_frame
 from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.result import RunResult, located
+from rowmill.runner.prompts.images import may_read_images, with_image_roots
+from rowmill.runner.result import RunResult, indexed, located
 from rowmill.runner.run import Options
 from rowmill.runner.steps.work import run_work
 from rowmill.runner.views.output import Output
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import dict_layer
-from rowmill.schemas.loader import Work, layer_of, work_of
+from rowmill.schemas.loader import Work, layer_of, with_each_job, work_of
 
 AnyJob = Work | Mapping[str, Any] | str | os.PathLike[str]
 Place = str | os.PathLike[str]
@@ -42,8 +43,8 @@ def run_job(
 ) -> RunResult:
     """Run a job, a dict of its settings or the job file at a path. Work that an earlier run finished is kept.
 
-    `data` takes the place of `input.uri`: a pandas or polars frame, an Arrow table, a Dataset, or a list of dicts or
-    texts. With it or with a dict, `output.uri` may be left out, and the results are then kept in memory alone.
+    `data` takes the place of `input.uri`: a frame or a Series, an Arrow table, a Dataset, or a list of dicts, texts,
+    chats or images. With it or with a dict, `output.uri` may be left out, and the results then stay in memory.
     `overwrite` allows replacing the results of other settings. `retry_errors` computes again the rows that failed
     for a reason other than their data. `shard=(i, n)` does only the i-th of n shares, from 0. Raises `JobError` if
     the job or its input is wrong, and `RunError` if another try may help.
@@ -114,7 +115,7 @@ def compare_outputs(
 def _run(job: AnyJob, data: Any, options: Options) -> RunResult:
     with _completed(job, data) as (work, temporary):
         result = run_work(work, options)
-        return _in_memory(result, temporary) if temporary else result
+        return indexed(_in_memory(result, temporary) if temporary else result, work, index_of(data))
 
 
 @contextmanager
@@ -126,7 +127,7 @@ def _completed(job: AnyJob, data: Any) -> Iterator[tuple[Work, Path | None]]:
     with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
         given = {} if data is None else {"uri": (str(write_frame(data, Path(scratch))),), "storage_options": {}}
         if isinstance(job, Job):
-            yield job.model_copy(update={"input": job.input.model_copy(update=given)}), None
+            yield _reading_images_here(job.model_copy(update={"input": job.input.model_copy(update=given)})), None
             return
         if isinstance(job, Work):
             raise JobError("data: these steps or combinations have their input already. Give the job's path or dict.")
@@ -134,7 +135,12 @@ def _completed(job: AnyJob, data: Any) -> Iterator[tuple[Work, Path | None]]:
         output = layer.values.get("output", {})
         temporary = Path(scratch, "out") if isinstance(output, dict) and "uri" not in output else None
         layer.update(dict_layer({"input": given} | ({"output": {"uri": temporary}} if temporary else {})))
-        yield work_of(layer), temporary
+        yield work_of(layer) if data is None else with_each_job(work_of(layer), _reading_images_here), temporary
+
+
+def _reading_images_here(job: Job) -> Job:
+    """A frame has no folder, so the paths in its cells start from the current one."""
+    return with_image_roots(job, [str(Path.cwd())]) if may_read_images(job) else job
 
 
 def _in_memory(result: RunResult, temporary: Path) -> RunResult:

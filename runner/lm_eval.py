@@ -3,8 +3,13 @@
 Texts become tokens, and are cut, just as in the harness's own `hf` model. rowmill is handed the tokens.
 """
 
+import os
+import re
 import sys
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -36,6 +41,8 @@ __all__ = ["RowmillLM"]
 _MODEL_KEYS = ("revision", "subfolder", "tokenizer", "dtype", "trust_remote_code")
 _OTHER_KEYS = {"peft": "model.adapter", "seed": "sampling.seed"} | {key: f"model.{key}" for key in _MODEL_KEYS}
 _NEW_TOKENS = 256
+# Under --use_cache, requests run in rounds that grow to about this long, and each is cached as it ends.
+_FIRST_ROUND_ROWS, _ROUND_SECONDS = 64, 60.0
 
 
 @register_model("rowmill")
@@ -48,7 +55,7 @@ class RowmillLM(TemplateLM):
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: dict[str, Any] | None = None,
         device: str | None = None,
@@ -80,9 +87,20 @@ class RowmillLM(TemplateLM):
         facts, self.tokenizer = read_facts(files), Tokenizer(files).inner
         self.backend = "seq2seq" if facts.family == "seq2seq" else "causal"
         self.max_length = int(max_length or facts.context or 2048)
-        self._add_bos, self._prefix, self._think_end = add_bos_token, prefix_token_id, think_end_token
+        self._add_bos, self._prefix, self._think_end = add_bos_token, prefix_token_id, self._as_id(think_end_token)
+        if enable_thinking and think_end_token is None:
+            raise JobError("--model_args: enable_thinking needs think_end_token, or thoughts would be graded. Add it.")
+        # cuda:0 may be only the harness's default, and so leaves all GPUs in use.
+        self._gpu = int(found[1]) if (found := re.fullmatch(r"cuda:([1-9]\d*)", device or "")) else None
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._chat_options, self._engine = (chat_template_args or {}) | thinking, Engine()
+
+    def _as_id(self, token: str | int | None) -> str | int | None:
+        """A special token is no part of a reply's text, so it is looked for by its id. Other text stays text."""
+        if isinstance(token, str) and token.isdecimal():
+            return int(token)
+        special = {each.content: id_ for id_, each in self.tokenizer.added_tokens_decoder.items() if each.special}
+        return special.get(token, token)
 
     @property
     def eot_token_id(self) -> int:
@@ -100,7 +118,9 @@ class RowmillLM(TemplateLM):
         if add_special_tokens is None:
             has_bos = string.startswith(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = not has_bos and self._add_bos is not False
-        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        tokens, bos = self.tokenizer.encode(string, add_special_tokens=add_special_tokens), self.tokenizer.bos_token_id
+        lacks_bos = add_special_tokens and self._add_bos and bos is not None and tokens[:1] != [bos]
+        return [bos, *tokens] if lacks_bos else tokens
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         from jinja2 import TemplateError
@@ -116,29 +136,40 @@ class RowmillLM(TemplateLM):
             )
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        answers: dict[int, tuple[float, bool]] = {}
+        for at, answers[at] in self._scores(requests):
+            if requests[at][0] is not None:
+                self.cache_hook.add_partial("loglikelihood", requests[at][0], answers[at])
+        return [answers[at] for at in range(len(requests))]
+
+    def _scores(self, requests: list[Any]) -> Iterator[tuple[int, tuple[float, bool]]]:
+        """Each after its request's position, in any order."""
         rows = []
         for _, context, continuation in requests:
             room = self.max_length + (1 - len(continuation) if self.backend == "causal" else 0)
             rows.append({"prompt": context[-max(1, room) :], "scored": continuation})
         # An empty continuation is certain.
-        asked = [row for row in rows if row["scored"]]
+        yield from ((at, (0.0, True)) for at, row in enumerate(rows) if not row["scored"])
+        asked = {at: row for at, row in enumerate(rows) if row["scored"]}
         task = {"kind": "score", "continuation_tokens_column": "scored"}
-        found = iter(self._run(asked, {"task": task}, ["out_logprob", "out_is_greedy"]))
-        answers = [tuple(next(found).values()) if row["scored"] else (0.0, True) for row in rows]
-        for (texts, *_), answer in zip(requests, answers, strict=True):
-            if texts is not None:
-                self.cache_hook.add_partial("loglikelihood", texts, answer)
-        return answers
+        for at, row in self._run(asked, {"task": task}, ["out_logprob", "out_is_greedy"]):
+            yield at, (row["out_logprob"], row["out_is_greedy"])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        windows = []
-        for (text,) in (request.args for request in requests):
-            own = utils.get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length, 1)
-            windows.append([(None, *utils.make_disjoint_window(window)) for window in own])
-        found = iter(self._loglikelihood_tokens([window for own in windows for window in own]))
-        sums = [sum(next(found)[0] for _ in own) for own in windows]
-        for request, total in zip(requests, sums, strict=True):
-            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        windows, owners = [], list[int]()
+        for number, request in enumerate(requests):
+            own = utils.get_rolling_token_windows(
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
+            )
+            windows += [(None, *utils.make_disjoint_window(window)) for window in own]
+            owners += [number] * (len(windows) - len(owners))
+        counts, found = Counter(owners), defaultdict[int, dict[int, float]](dict)
+        sums = [0.0] * len(requests)
+        for at, (logprob, _) in self._scores(windows):
+            (scored := found[owners[at]])[at] = logprob
+            if len(scored) == counts[owners[at]]:
+                sums[owners[at]] = total = sum(scored[each] for each in sorted(scored))
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[owners[at]].args, total)
         return sums
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
@@ -151,14 +182,19 @@ class RowmillLM(TemplateLM):
             room = self.max_length - (sampling["max_new_tokens"] if self.backend == "causal" else 0)
             if room <= 0:
                 raise JobError(f"max_gen_toks: the model has only {self.max_length} positions. Lower it.")
-            rows = [
-                {"prompt": (self.tok_encode(requests[at].args[0]) or [self.prefix_token_id])[-room:]} for at in members
-            ]
-            for at, row in zip(members, self._run(rows, {"sampling": sampling}, ["out_token_ids"]), strict=True):
-                text = self.tokenizer.decode(row["out_token_ids"], skip_special_tokens=True)
-                texts[at] = model_utils.postprocess_generated_text(text, until, self._think_end)
-                self.cache_hook.add_partial("generate_until", requests[at].args, texts[at])
+            prompts = ((self.tok_encode(requests[at].args[0]) or [self.prefix_token_id])[-room:] for at in members)
+            rows = {place: {"prompt": prompt} for place, prompt in enumerate(prompts)}
+            for place, row in self._run(rows, {"sampling": sampling}, ["out_token_ids"]):
+                texts[members[place]] = text = self._answer(row["out_token_ids"], until)
+                self.cache_hook.add_partial("generate_until", requests[members[place]].args, text)
         return texts
+
+    def _answer(self, tokens: list[int], until: list[str]) -> str:
+        ends = [at for at, token in enumerate(tokens) if token == self._think_end]
+        text = self.tokenizer.decode(tokens[ends[-1] + 1 :] if ends else tokens, skip_special_tokens=True)
+        if isinstance(self._think_end, int):
+            return model_utils.postprocess_generated_text(text.lstrip(), until, None)
+        return model_utils.postprocess_generated_text(text, until, self._think_end)
 
     def _sampling(self, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         own = dict(model_utils.normalize_gen_kwargs(given, _NEW_TOKENS))
@@ -172,23 +208,43 @@ class RowmillLM(TemplateLM):
         special = [
             self.tokenizer.convert_tokens_to_ids(text) for text in until if text in self.tokenizer.all_special_tokens
         ]
-        stops = {"stop": [] if self._think_end else until, "stop_token_ids": special}
-        return {"seed": self._job.sampling.seed} | own | stops, until
+        stops = {"stop": until if self._think_end is None else [], "stop_token_ids": special}
+        return {"seed": self._job.sampling.seed, "reasoning": False} | own | stops, until
 
-    def _run(self, rows: list[dict[str, Any]], settings: dict[str, Any], columns: list[str]) -> list[dict[str, Any]]:
-        if not rows:
-            return []
+    def _run(
+        self, rows: dict[int, dict[str, Any]], settings: dict[str, Any], columns: list[str]
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each row's results after its key, in any order."""
         # Rows that share a prefix then lie in one part.
-        order = sorted(range(len(rows)), key=lambda at: rows[at]["prompt"])
+        left = [rows[at] | {"at": at} for at in sorted(rows, key=lambda at: rows[at]["prompt"])]
         job = {"model": self._job.model, "hardware": self._job.hardware, "prompt": {"tokens_column": "prompt"}}
         job["input"] = {"id_column": "at", "keep_columns": ["at"]}
-        result = self._engine.run(job | settings, data=pa.Table.from_pylist([rows[at] | {"at": at} for at in order]))
-        table = result.table().sort_by("at")
-        if result.rows_failed:
-            raise RunError(
-                f"{result.rows_failed:,} requests failed; the first with {table['out_error'].drop_null()[0]}"
-            )
-        return table.select(columns).to_pylist()
+        size = _FIRST_ROUND_ROWS if self.cache_hook.dbdict is not None else len(left)
+        while left:
+            started, own, left = time.monotonic(), left[:size], left[size:]
+            with _only_gpu(self._gpu):
+                result = self._engine.run(job | settings, data=pa.Table.from_pylist(own))
+            size *= 2 if time.monotonic() - started < _ROUND_SECONDS / 2 else 1
+            found = result.table(["at", "out_error", *columns]).to_pylist()
+            yield from ((row["at"], row) for row in found if not row["out_error"])
+            if errors := [row["out_error"] for row in found if row["out_error"]]:
+                raise RunError(f"{len(errors):,} requests failed; the first with {errors[0]}")
+
+
+@contextmanager
+def _only_gpu(index: int | None) -> Iterator[None]:
+    """Workers that start meanwhile see that one of the visible GPUs, or with None all of them."""
+    name = "CUDA_VISIBLE_DEVICES"
+    before = os.environ.get(name)
+    if index is not None:
+        if before is not None and index >= len(before.split(",")):
+            raise JobError(f"--device: {name} leaves no cuda:{index}. Choose another.")
+        os.environ[name] = before.split(",")[index] if before else str(index)
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        os.environ.update({} if before is None else {name: before})
 
 
 def main() -> int:

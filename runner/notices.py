@@ -22,46 +22,25 @@ _MESSAGES = {
     "skipped_formats": "files of another format are skipped, such as {}. input.uri and input.format choose the files.",
     "skipped_unlisted": "files are not in their table's own index and are skipped, such as {}. "
     "Name one in input.uri to read it.",
-    "header_like_data": "files begin with a row that looks like data and is taken for the header, such as {}. "
-    "If there is no header, set input.column_names.",
-    "table_like_row": "files hold one object that looks like a table and is read as one row, such as {}. "
-    'Save it with orient="records" to get its rows.',
     "nan_values": "values are NaN and are read as null, first in {}. Put quotes around one that is meant as text.",
     "mixed_columns": "columns hold values of several types and are written as text, such as {}. "
     "input.keep_columns can leave them out.",
     "cut_rows": "rows were cut to fit the model. prompt.overflow decides that; `error` refuses such rows.",
     "cut_tokens": "tokens were cut from them, as the column of truncated tokens shows. See prompt.overflow.",
-    "unused_tools": "rows have tools that the chat template leaves out. model.tokenizer can name another template.",
-    "unused_text": "rows have {} that the chat template leaves out. model.tokenizer can name another template.",
+    "unused_text": "rows have words beside a tool call, which the chat template leaves out by design.",
     "unused_options": "lines set {}, which the chat template does not read. model.tokenizer can name another.",
     "unused_stop": "lines have both stop and response_format, and end where the JSON does. Remove stop.",
     "converted_role": "rows have a {} message, which the chat template does not take, so it is written as the user's. "
     "model.tokenizer can name another template.",
-    "unreadable_calls": "results hold a tool call that cannot be read, and that stays in their text. "
-    "sampling.tool_choice: required enforces calls that can.",
-    "unknown_call_format": "results are of a model whose way to write calls is not known, so any call stays in their "
-    "text. model.tokenizer can name one with a response template.",
-    "unfinished_thought": "results ended while the model was still thinking, so their text is empty. "
-    "Raise sampling.max_new_tokens, or set sampling.reasoning.budget.",
     "lowered_limit": "lines ask for more new tokens than the model has room for, and get fewer. Lower max_tokens.",
-    "chat_delimiter": "rows have a space before each choice, though the assistant's turn begins there. "
-    "Set task.delimiter to '' to score them without it.",
     "loose_schema": "rows are generated without enforcing {}, and are then checked against the whole schema. "
     "Remove that from sampling.json_schema to accept every result.",
-    "hidden_markers": "results hold special tokens, such as a thought's markers, that their text leaves out. "
-    "The token ids have them. sampling.reasoning sets a thought apart, and sampling.stop can end a result at one.",
-    "server_reasoning": "replies came with a thought, which is not stored. sampling.reasoning stores it.",
-    "server_no_answer": "replies ended while the model was still thinking, so their text is empty. "
-    "Raise sampling.max_new_tokens, or turn thinking off in prompt.chat_options.",
-    # No reply gets it now, but reused results bring their notices along.
-    "server_tool_calls": "replies came with tool calls, which are not stored. "
-    "Run the job into a new output.uri to get them.",
-    "server_filtered": "replies were cut or refused by the server's content filter, which no key of the job changes.",
-    "server_defaults": "replies came from Ollama, which cuts a prompt beyond its context without saying so, and "
-    "samples with top_k 40. Set num_ctx and top_k in its Modelfile.",
+    "hidden_markers": "results hold special tokens that their text leaves out. The token ids have them, and "
+    "sampling.stop can end a result at one.",
+    "server_reasoning": "replies came with a thought that is not stored. sampling.reasoning: auto stores new ones.",
     "no_target": "rows have no target and are left out of {}. Fill it in, or name another `target`.",
     "unknown_target": "rows have a target that names no choice or label, and are left out of {}. "
-    "If answers count from one, set first_index: 1.",
+    "Check `target_is` and `first_index`.",
     "unmatched_target": "rows have a target that target_regex does not match, and are left out of {}.",
     "list_like_target": "targets of {} are texts that look like lists, and count as one answer each. "
     "Store a real list in `target` to mean several.",

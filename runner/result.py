@@ -11,8 +11,11 @@ from rowmill.runner.notices import as_data, log_notices
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.footers import level_of, notices_of
 from rowmill.runner.output.parts import merge_errors
-from rowmill.runner.views.output import Output
+from rowmill.runner.views.output import Output, as_pandas
 from rowmill.schemas.job import Job, redact
+from rowmill.schemas.loader import Work
+from rowmill.schemas.matrix import Matrix
+from rowmill.schemas.steps import Steps
 from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
 
 
@@ -36,7 +39,7 @@ class RunResult:
     inference_seconds: float
     reproducibility: str
     fingerprint: str
-    # As in the manifest: name, value, standard_error, rows, rows_failed, rows_left_out, groups.
+    # As in the manifest: name, value, standard_error, low, high, rows, rows_failed, rows_left_out, rows_cut, groups.
     metrics: list[dict[str, Any]]
     workers: int
     # The engine's own counts, for tuning. Their names may change.
@@ -59,6 +62,18 @@ class RunResult:
         """The table, with each metric's answer and verdict."""
         return self._opened().grades(columns, where)
 
+    def to_pandas(self, columns: Sequence[str] = (), where: str | None = None) -> Any:
+        """The table as a pandas frame. If `data` was one, each row has the index of the row that it came from."""
+        if "_index" not in vars(self):
+            return self._opened().to_pandas(columns, where)
+        position, index = vars(self)["_index"]
+        wanted = [columns] if isinstance(columns, str) else list(columns)
+        table = self.table(where=where)
+        if position not in table.column_names or table[position].null_count:
+            return as_pandas(table.select(wanted) if wanted else table)  # A step has made rows of its own.
+        names = wanted or [name for name in table.column_names if name not in index.names]
+        return as_pandas(table.select(names)).set_axis(index.take(table[position].to_numpy()))
+
     def _opened(self) -> Output:
         return Output(vars(self).get("_folder") or OutputFolder(self.output))
 
@@ -69,6 +84,21 @@ class RunResult:
 def located(result: RunResult, folder: OutputFolder) -> RunResult:
     """The folder is no field, since it may hold secrets and a result is often printed or stored."""
     vars(result)["_folder"] = folder
+    return result
+
+
+def indexed(result: RunResult, work: Work, index: Any) -> RunResult:
+    """Gives a result, and those of its steps or combinations, the index of the pandas frame that was its input."""
+    if index is None:
+        return result
+    if isinstance(work, Matrix):
+        for each in work.combinations:
+            if each.name in result.combinations:
+                indexed(result.combinations[each.name], each.work, index)
+        return result
+    first = work.steps[0].job if isinstance(work, Steps) else work
+    for own in (result, *result.steps.values()):
+        vars(own)["_index"] = f"{first.output.prefix}row", index
     return result
 
 

@@ -69,7 +69,8 @@ def _complete(
         executor.warm_up(preparation.rows)
     plan = preparation.plan
     log_notices(plan.notices)
-    if shard and earlier and not preparation.has_earlier_rows and not manifest:
+    is_upgrade = earlier and earlier.rules_version < plan.rules_version
+    if shard and earlier and not (preparation.has_earlier_rows or manifest or is_upgrade):
         raise JobError(
             f"--shard: {folder.name} has an unfinished plan with other input or settings, which a task never replaces. "
             "Give all tasks the same job and input, or run once without --shard."
@@ -123,7 +124,7 @@ def _complete(
         return [parts[index] for index in share], run
     sound |= {part.stamp for part in meter.parts.values() if part.stamp}
     recorded = manifest.run if manifest and not wanted else run
-    return near_storage(partial(commit, preparation.job, folder, plan, recorded, sound, files)), run
+    return near_storage(partial(commit, preparation.setup.binding.job, folder, plan, recorded, sound, files)), run
 
 
 def _loading_line(preparation: Preparation) -> str:
@@ -140,6 +141,9 @@ def _announce(preparation: Preparation, route: Route, kept: dict[int, PartFooter
     chats = model and model.own_prompter and model.prompter.chat and model.prompter.source.key != "messages_column"
     if chats and preparation.job.input.format != "openai_batch":
         logger.info("Each prompt is a user turn of the model's chat template; prompt.chat=false sends it as it is")
+    if (chat := plan.model.chat) and chat.sampling and preparation.job.sampling.is_left_to_model:
+        own = ", ".join(f"{key} {value}" for key, value in chat.sampling.items())
+        logger.info("The model thinks, so it samples as it asks to: {}; sampling.temperature=0 is greedy", own)
     if route.accelerator == "cpu" and route.level == "batch" and len(route.devices) > 1:
         logger.info("Threads stay the same for any number of replicas, to keep the bits; hardware.threads sets them")
     for other in environments_of(kept.values()):

@@ -1,7 +1,7 @@
 """The base class and the value types that the sections of a job share."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
@@ -19,6 +19,13 @@ class Section(BaseModel):
         hide_input_in_errors=True,
         defer_build=True,
     )
+    # By key: what its default, `auto`, stands for unless the model or the prompt calls for something else.
+    usual: ClassVar[dict[str, Any]] = {}
+
+    def departures(self) -> dict[str, Any]:
+        """The settings that have neither their default nor their usual value, as JSON data."""
+        given = self.model_dump(mode="json", exclude_defaults=True)
+        return {key: value for key, value in given.items() if key not in self.usual or value != self.usual[key]}
 
 
 class Stored(Section):
@@ -33,7 +40,7 @@ def wrong(key: str, reason: str) -> PydanticCustomError:
 
 def check_applies(section: Any, keys_by_kind: Mapping[str, tuple[str, ...]]) -> None:
     """Refuse a key that was given a value and belongs to other kinds than the section's."""
-    for key in section.model_dump(exclude_defaults=True):
+    for key in section.departures():
         kinds = [kind for kind, keys in keys_by_kind.items() if key in keys]
         if kinds and section.kind not in kinds:
             raise wrong(key, f"it applies to kind {' or '.join(kinds)}, not {section.kind}. Remove it, or set kind")

@@ -24,7 +24,7 @@ class Server(Section):
     concurrency: Count = 64
     """The most requests in flight at each URL."""
     timeout: Annotated[NonNegative, Field(gt=0)] = 300.0
-    """Seconds to wait for one reply, and to go on asking a server that answers only 429 or 503."""
+    """Seconds without any reply before a request is sent again, for each 4,096 tokens that it may have."""
     retries: Natural = 5
     """How often a failed request is sent again. Waits double from half a second, or follow `Retry-After`."""
 

@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, Stored, wrong
+from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, Stored, unless_auto, wrong
 
 CHUNK_COLUMNS = ("chunk_index", "chunk_start", "chunk_end")
+_PIECE_TOKENS = 256
 
 
 class Chunk(Section):
@@ -15,8 +16,8 @@ class Chunk(Section):
 
     column: Name = "text"
     """The column to cut. The piece takes its place."""
-    tokens: Count = 256
-    """The most tokens of a piece, without the special ones that the tokenizer adds."""
+    tokens: Auto | Count = "auto"
+    """The most tokens of a piece itself. `auto` is 256, or less, so that the piece's whole prompt fits the model."""
     overlap: Natural = 0
     """At most so many tokens of a piece are repeated at the start of the next."""
     tokenizer: Name | None = None
@@ -24,9 +25,13 @@ class Chunk(Section):
 
     @model_validator(mode="after")
     def _check_overlap(self) -> Self:
-        if self.overlap >= self.tokens:
-            raise wrong("overlap", f"it must be less than `tokens`, which is {self.tokens}. Lower it")
+        if self.overlap >= self.most_tokens:
+            raise wrong("overlap", f"it must be less than `tokens`, which is {self.most_tokens}. Lower it")
         return self
+
+    @property
+    def most_tokens(self) -> int:
+        return unless_auto(self.tokens, _PIECE_TOKENS)
 
 
 class Input(Stored):

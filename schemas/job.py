@@ -69,6 +69,8 @@ class Prompt(Section):
     """Few-shot examples."""
     overflow: Literal["auto", "error", "truncate_left", "truncate_right"] = "auto"
     """What becomes of a prompt that does not fit. `auto` truncates only for `classify` and `embed`."""
+    max_tokens: Count | None = None
+    """The most tokens of a prompt. `overflow` then applies beyond this, and not only beyond the model's context."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
@@ -178,7 +180,7 @@ class Job(Section):
             raise wrong(
                 "prompt.image_column", f"it is for generate, score and choose. For {kind}, see task.image_column"
             )
-        for key in self.sampling.model_dump(exclude_defaults=True):
+        for key in self.sampling.departures():
             if kind != "generate" and not (kind == "score" and key in ("logprobs", "top_logprobs")):
                 raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")
         return self

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,15 @@ def jobs_of(work: Work) -> list[Job]:
     if isinstance(work, Matrix):
         return [job for each in work.combinations for job in jobs_of(each.work)]
     return [step.job for step in work.steps] if isinstance(work, Steps) else [work]
+
+
+def with_each_job(work: Work, change: Callable[[Job], Job]) -> Work:
+    if isinstance(work, Matrix):
+        changed = (replace(each, work=with_each_job(each.work, change)) for each in work.combinations)  # type: ignore[arg-type]
+        return replace(work, combinations=tuple(changed))
+    if isinstance(work, Steps):
+        return replace(work, steps=tuple(replace(step, job=change(step.job)) for step in work.steps))
+    return change(work)
 
 
 def stored_job(settings: dict[str, Any], overrides: Sequence[str]) -> Job:

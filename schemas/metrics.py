@@ -1,17 +1,18 @@
 """The `metrics` section: figures computed from the finished table."""
 
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import field_validator, model_validator
 
-from rowmill.schemas.fields import Count, Function, Name, Section, check_applies, wrong
+from rowmill.schemas.fields import Auto, Count, Function, Name, Section, check_applies, wrong
 from rowmill.schemas.patterns import Pattern
 
-_MATCHING = ("target", "regex", "target_regex", "match", "ignore", "ignore_case")
+_MATCHING = ("target", "target_is", "regex", "target_regex", "match", "ignore", "ignore_case")
 _KEYS = {
-    "accuracy": ("target", "first_index", "length_normalize"),
+    "accuracy": ("target", "target_is", "first_index", "length_normalize"),
     "f1": (*_MATCHING, "first_index", "length_normalize"),
     "exact_match": _MATCHING,
+    "math_match": ("target", "regex", "target_regex", "match"),
     "pass_at_k": (*_MATCHING, "k"),
     "majority_vote": _MATCHING,
     "tool_accuracy": ("target",),
@@ -22,20 +23,25 @@ _KEYS = {
 
 
 class Metric(Section):
-    """One figure, with its standard error."""
+    """One figure, with its standard error and a 95% interval."""
+
+    usual: ClassVar[dict[str, Any]] = {"first_index": 0}
 
     kind: Literal[
-        "accuracy", "f1", "exact_match", "pass_at_k", "majority_vote", "tool_accuracy", "perplexity", "mean", "python"
-    ]
+        "accuracy", "f1", "exact_match", "math_match", "pass_at_k", "majority_vote", "tool_accuracy", "perplexity",
+        "mean", "python",
+    ]  # fmt: skip
     """What to compute."""
     name: Name | None = None
     """What to call it. By default its kind, with `k`, `per` or `column`, or its function's name."""
     by: Name | None = None
     """A column; the metric is also given for each of its values."""
     target: Name | None = None
-    """The column with the right answer, or a list of right answers. An integer is a choice's index."""
-    first_index: Literal[0, 1] = 0
-    """For `choose` and `classify`: the number that stands for the first choice or label."""
+    """The column with the right answer or a list of them, or a path into it such as `answers.text`."""
+    target_is: Literal["auto", "text", "index", "letter"] = "auto"
+    """How a target names a choice or label. `auto` takes the one way that fits. For `generate`, only `text` applies."""
+    first_index: Auto | Literal[0, 1] = "auto"
+    """For `choose` and `classify`: the number of the first choice or label. `auto` takes the one that fits."""
     length_normalize: bool = False
     """For `choose`: grade the choice with the highest log-probability per character, as `acc_norm` does."""
     regex: Name | None = None

@@ -1,10 +1,10 @@
 """The `sampling` section: how each new token is chosen, and when a row ends."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rowmill.schemas.fields import Count, Fraction, Name, Names, Natural, NonNegative, Section, TokenIds, wrong
+from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, NonNegative, Section, TokenIds, wrong
 
 PerRowSetting = Literal[
     "max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "stop_token_ids",
@@ -14,6 +14,10 @@ CONSTRAINTS = ("json_schema", "regex", "choices")
 # Each could end a constrained result before it is complete, or prolong it.
 _EARLY_ENDS = ("stop", "stop_token_ids", "ignore_eos")
 MOST_ALTERNATIVES = 256
+# What `max_new_tokens: auto` gives a plain continuation, and at most a chat's reply, without and with a thought.
+PLAIN_TOKENS, CHAT_TOKENS, THINKING_TOKENS = 256, 4096, 32_768
+# A job that sets none of these takes all of them from a model that thinks.
+MODEL_SETTINGS = ("temperature", "top_p", "top_k")
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
@@ -52,16 +56,20 @@ class TemperatureRange(Section):
 
 
 class Sampling(Section):
-    """How tokens are chosen. A model's own generation_config.json supplies no default here."""
+    """How tokens are chosen."""
 
-    max_new_tokens: Count = 256
-    """The most tokens to generate for one result."""
-    temperature: NonNegative | TemperatureRange = 0.0
-    """0 is greedy. `{min: 0.6, max: 1.2}` draws one per result from its seed."""
-    top_p: Annotated[Fraction, Field(gt=0)] = 1.0
-    """Keep the fewest most likely tokens whose probabilities reach this sum."""
-    top_k: Natural = 0
-    """Keep this many most likely tokens, and any tied with the last. 0 keeps all."""
+    usual: ClassVar[dict[str, Any]] = {
+        "max_new_tokens": PLAIN_TOKENS, "temperature": 0.0, "top_p": 1.0, "top_k": 0, "reasoning": False,
+    }  # fmt: skip
+
+    max_new_tokens: Auto | Count = "auto"
+    """The most tokens of one result. `auto`: 256 after plain text; in a chat up to 4,096, or 32,768 with a thought."""
+    temperature: Auto | NonNegative | TemperatureRange = "auto"
+    """0 is greedy, and `{min: 0.6, max: 1.2}` draws one per result. `auto` is 0, or a thinking model's own."""
+    top_p: Auto | Annotated[Fraction, Field(gt=0)] = "auto"
+    """Keep the fewest most likely tokens whose probabilities reach this sum. `auto` is 1, or a thinking model's own."""
+    top_k: Auto | Natural = "auto"
+    """Keep this many most likely tokens, and any tied with the last. `auto` is 0, for all, or a thinking model's."""
     min_p: Fraction = 0.0
     """Keep tokens at least this fraction as likely as the most likely one."""
     repetition_penalty: Annotated[NonNegative, Field(gt=0)] = 1.0
@@ -88,8 +96,8 @@ class Sampling(Section):
     """Add the column `out_token_logprobs`."""
     top_logprobs: Annotated[Natural, Field(le=MOST_ALTERNATIVES)] = 0
     """Add `out_top_token_ids` and `out_top_logprobs`: so many of the likeliest tokens at each step, at most 256."""
-    reasoning: bool | Reasoning = False
-    """Put the model's thought into `out_reasoning`, and only its answer into `out_text`."""
+    reasoning: Auto | bool | Reasoning = "auto"
+    """Put a thought into `out_reasoning`, and only the answer into `out_text`. `auto`: wherever the model thinks."""
     tool_choice: Name = "auto"
     """`none` offers no tools. `required`, or a tool's name, enforces a call that follows the tool's schema."""
     columns: dict[PerRowSetting, Name] = Field(default_factory=dict)
@@ -113,6 +121,26 @@ class Sampling(Section):
     @property
     def requires_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_left_to_model(self) -> bool:
+        """Whether none of temperature, top_p and top_k is set, for the job or from a column."""
+        return all(getattr(self, key) == "auto" and key not in self.columns for key in MODEL_SETTINGS)
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether no row samples. Ask only once the model's own settings have been filled in."""
+        return self.temperature in ("auto", 0) and "temperature" not in self.columns
+
+    def reserved_tokens(self, context: int | None, is_chat: bool) -> int:
+        """The positions that a prompt must leave for new tokens."""
+        is_tight = is_chat and self.max_new_tokens == "auto" and not self.ignore_eos and (context or 0) <= PLAIN_TOKENS
+        return context // 2 if context and is_tight else self.value_of("max_new_tokens")
+
+    def value_of(self, key: str) -> Any:
+        """A setting, with its usual value in place of `auto`."""
+        value = getattr(self, key)
+        return self.usual[key] if key in self.usual and value == "auto" else value
 
     def _is_given(self, key: str) -> bool:
         return getattr(self, key) not in (None, (), False) or key in self.columns

@@ -16,7 +16,7 @@ from rowmill.schemas.job import Dtype
 
 FORMAT_VERSION = 1
 # Raise it when the same job and input give other rows, prompts or metrics. Older folders are then checked once.
-RULES_VERSION = 1
+RULES_VERSION = 2
 
 Level = Literal["none", "batch", "row"]
 _LEVELS: tuple[Level, ...] = ("none", "batch", "row")
@@ -89,6 +89,16 @@ class Source(Record):
     base: tuple[str, str | None] | None = None
 
 
+class ChatTraits(Record):
+    """What a model's chat template and generation config decide about a job's `auto` settings."""
+
+    has_template: bool = False
+    # Whether its template has markers for a thought.
+    thinks: bool = False
+    # Its own temperature, top_p and top_k, where the job's prompts let it think.
+    sampling: dict[str, int | float] = {}
+
+
 class ModelPin(Record):
     weights: Source
     tokenizer: Source
@@ -99,6 +109,8 @@ class ModelPin(Record):
     traits: dict[str, Any] | None = None
     # A classifier's.
     labels: tuple[str, ...] = ()
+    # None before version 2 of the rules.
+    chat: ChatTraits | None = None
 
 
 class Fingerprint(Record):
@@ -295,10 +307,15 @@ class Estimate(Record):
     # None where no row has a value, or one row has no spread.
     value: float | None
     standard_error: float | None
+    # A 95% interval.
+    low: float | None = None
+    high: float | None = None
     rows: int
     # Rows with an error. They count as wrong where a row can be, and are otherwise left out.
     rows_failed: int
     rows_left_out: int
+    # Rows with a sample that reached a limit on tokens.
+    rows_cut: int = 0
 
 
 class MetricResult(Estimate):

@@ -1,6 +1,6 @@
 """The `task` section: what is computed for each row."""
 
-from typing import Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -20,6 +20,8 @@ _KEYS = {
 class TaskSettings(Section):
     """What is computed for each row."""
 
+    usual: ClassVar[dict[str, Any]] = {"delimiter": " "}
+
     kind: Literal["generate", "score", "choose", "classify", "tag", "fill_mask", "embed"] = "generate"
     """What to compute. It must fit the model's family."""
     continuation: Name | None = None
@@ -30,8 +32,8 @@ class TaskSettings(Section):
     """`choose`: a template for each choice."""
     choices_column: Name | None = None
     """`choose`: a column that holds each row's list of choices."""
-    delimiter: str = " "
-    """`choose`: what stands between the prompt and a choice."""
+    delimiter: str = "auto"
+    """`choose`: what stands between the prompt and a choice. `auto`: nothing at a chat turn's start, else a space."""
     length_normalize: bool = False
     """`choose`: compare log-probabilities per character of the choice, as lm-evaluation-harness's `acc_norm` does."""
     top_n: Count = 5

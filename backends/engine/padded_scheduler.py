@@ -78,14 +78,15 @@ class PaddedScheduler:
 
     def _fits(self, batch: list[Sequence]) -> bool:
         lengths = {sequence.length for sequence in batch}
-        width = max(lengths) + max(sequence.max_length - sequence.length for sequence in batch)
-        width += max(len(sequence.source) for sequence in batch)
-        if self._rules.window:
-            width = min(width, self._rules.window.reach)
+        start = max(lengths) + max(len(sequence.source) for sequence in batch)
+        widest = start + max(sequence.max_length - sequence.length for sequence in batch)
+        width = start + max(sequence.max_length - sequence.spare_length - sequence.length for sequence in batch)
+        if window := self._rules.window:
+            width, widest = min(width, window.reach), min(widest, window.reach)
         rows = sum(sequence.branches for sequence in batch)
         return (
             rows <= self._max_rows
             and rows * width <= self._max_tokens
             and (self._rules.pads or len(lengths) == 1)
-            and (self._rules.alone_above is None or width <= self._rules.alone_above)
+            and (self._rules.alone_above is None or widest <= self._rules.alone_above)
         )

@@ -4,28 +4,26 @@ A step works on arrays by slot. A sample's `Completion` sees its tokens only whe
 possible stop, the end of a thought, the last that its limit allows, or any token under a constraint.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 import numpy as np
 
 from rowmill.backends.heads.completion import Completion
-from rowmill.backends.heads.constraints import Guides
 from rowmill.backends.heads.masks import masks_of
-from rowmill.backends.heads.stops import Stops, Watchlist
-from rowmill.backends.heads.thinking import ThinkingCompletion
+from rowmill.backends.heads.starting import Completions
+from rowmill.backends.heads.stops import Watchlist
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.batch import Batch
 from rowmill.backends.types.conditions import embeddings_of
 from rowmill.backends.types.outputs import ALTERNATIVE, BIAS, Adjustments, Drawn, Draws, DrawSettings, Outputs, Pending
 from rowmill.backends.types.protocols import Collected, Outcome
 from rowmill.backends.types.ragged import Ragged, ragged_range
-from rowmill.backends.types.requests import Decoding, GenerateRequest
+from rowmill.backends.types.requests import GenerateRequest
 from rowmill.backends.types.results import Failure, Result
 from rowmill.backends.types.sequence import Sequence, SequenceTable, pending_token
 
-_CACHED_STOPS, _SPARE_TOKENS = 256, 256
+_SPARE_TOKENS = 256
 _SAMPLE = np.dtype(
     [
         ("settings", np.float64, len(DrawSettings._fields)),
@@ -74,11 +72,10 @@ class GenerationHead:
 
         That is for an engine which plans ahead: there a shared sequence would wait for each of its tokens.
         """
-        self._tokenizer, self._codebooks, self._fork_at_once = tokenizer, codebooks, fork_at_once
+        self._codebooks, self._fork_at_once = codebooks, fork_at_once
         self._vocabulary = min(vocabulary, tokenizer.vocabulary) if tokenizer else vocabulary
-        self._guides = Guides(tokenizer, eos_ids, threads)
         self._watchlist = Watchlist(self._vocabulary, tokenizer)
-        self._stops = lru_cache(_CACHED_STOPS)(lambda rules: self._watchlist.add(Stops(rules, eos_ids, tokenizer)))
+        self._completions = Completions(tokenizer, eos_ids, threads, self._watchlist.add)
         # By slot. The last two hold what has been drawn since the completion's last visit.
         self._samples, self._biases = Ragged(_SAMPLE), Ragged(BIAS)
         self._logprobs, self._alternatives = Ragged(np.float32, _SPARE_TOKENS), Ragged(ALTERNATIVE)
@@ -88,17 +85,11 @@ class GenerationHead:
     def start(self, table: SequenceTable, group: int, request: GenerateRequest) -> list[Sequence]:
         prompt, decoding = request.prompt, request.decoding
         self._any_adjustments |= decoding.adjusts_logits
-        stops = self._stops(
-            Decoding(0, stop=decoding.stop, stop_token_ids=decoding.stop_token_ids, ignore_eos=decoding.ignore_eos)
-        )
-        kind: Callable[..., Completion] = Completion
-        if thinking := decoding.thinking:
-            markers = self._stops(Decoding(0, stop=tuple(filter(None, [thinking.end, thinking.header_end]))))
-            kind = partial(ThinkingCompletion, markers=markers)
-        work = [kind(sample, prompt, decoding, stops, self._tokenizer, self._guides) for sample in request.samples]
+        work = self._completions.start(request.samples, prompt, decoding)
         longest = len(prompt) + decoding.max_new_tokens - 1  # The last token is never fed back.
         embeddings = embeddings_of(request.conditions, self._codebooks)
         sequence = table.add(group, prompt, len(prompt), longest, work=work, branches=len(work), embeddings=embeddings)
+        sequence.spare_length = decoding.max_new_tokens - decoding.planned_tokens
         return [self._enter(sequence)]
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
@@ -175,7 +166,7 @@ class GenerationHead:
                 self._catch_up(sequence)
             draft = sequence.tokens[sequence.settled :].tolist()
             masked += [(first + index, completion, draft) for index, completion in enumerate(sequence.work)]
-        return masks_of(masked, len(own.rows), self._vocabulary, self._guides)
+        return masks_of(masked, len(own.rows), self._vocabulary, self._completions.guides)
 
     def _collect(self, own: _Round, pending: Pending[Drawn]) -> Collected:
         drawn, table, slots, rows = pending(), own.table, own.slots, own.rows

@@ -95,9 +95,9 @@ class ThinkingCompletion(Completion):
         return self._finish(self._text(len(self.tokens)), "length") if len(self.tokens) == self.limit else None
 
     def _look_for_start(self, token: int) -> None:
-        start = self._thinking.start
+        start = self._thinking.start.lstrip()
         if self.constraint:
-            first, *rest = self._encode(start)
+            first, *rest = self._encode(self._thinking.start)
             if token != first:
                 self._phase = "answer"
                 return
@@ -168,6 +168,8 @@ class ThinkingCompletion(Completion):
 
     def _finish(self, text: str | None, reason: FinishReason) -> Generation:
         answer, thought = (text or "")[self._answer_start :], self._thought
+        if self._phase == "before" and not self._marked.text.strip():
+            self._phase = "answer"  # Nothing of a marker has come.
         if self._phase == "thought":
             self._marked.extend(self.tokens[self._read : len(self.tokens) - (reason != "length")])
             thought = Thought(self._marked.text_from(self._phase_start).strip(), len(self.tokens), False)

@@ -68,7 +68,7 @@ def choose_route(job: Job, window: Window | None, facts: ModelFacts, dtype: Dtyp
     rows, tokens = (32, 512) if on_cpu else (64, 4096)
     return Route(
         task=job.task,
-        samples=bool(job.sampling.temperature),
+        samples=not job.sampling.is_greedy,
         backend="jax",
         engine="paged",
         kernels="jax",

@@ -10,7 +10,6 @@ from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
 from rowmill.backends.kernels.cpu.simd import aligned_zeros, round_up
 from rowmill.backends.model.decoders.shapes import OUTER_ROLES
 from rowmill.backends.model.decoders.weights import Checkpoint
-from rowmill.schemas.errors import JobError
 
 # {"weight": [outputs, inputs], "bias": [outputs]}; a module may have no bias.
 Module = dict[str, jax.Array]
@@ -40,8 +39,7 @@ def load_weights(checkpoint: Checkpoint, mesh: Mesh) -> tuple[Modules, list[Modu
     layers = [
         {role: load(role, index) for role in architecture.roles_in(index)} for index in range(len(architecture.layers))
     ]
-    if unused := checkpoint.finish():
-        raise JobError(f"hardware.backend: the JAX decoder has no use for the tensor {unused[0]}. Use torch.")
+    checkpoint.finish()
     return outside, layers
 
 

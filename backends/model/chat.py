@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from rowmill.backends.model import long_texts
@@ -15,6 +15,8 @@ from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.chats import Chat, Messages, is_continued, options_of
 from rowmill.schemas.errors import JobError
 
+# Among a chat's options: text that follows all that the template writes. No variable has this name.
+ENDING = "\0ending"
 _CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
 # transformers lets no function into a chat template, so its `strftime_now` is shadowed by a macro over plain data.
 _FROZEN_CLOCK = (
@@ -27,6 +29,11 @@ _CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", *(f"-{code}" for code in "dHIjmM
 # A thought's markers belong to a turn's text, though a template may write them too.
 _THOUGHT_MARKER = re.compile("think|thought|reason", re.IGNORECASE)
 _PLAIN_TURNS = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
+_QUESTION = {"role": "user", "content": "739100000"}
+
+
+def _ended(rewrite: Callable[[str], str], ending: str, text: str) -> str:
+    return rewrite(text) + ending
 
 
 class ChatEncoder:
@@ -41,11 +48,8 @@ class ChatEncoder:
         self._inner._get_control_tokens = lambda _: self._control_tokens
 
     def fit(self, chat: Chat) -> Chat:
-        # A tokenizer may have a second template for chats with tools.
-        if (has_tools := "tools" in chat.options) not in self._styles:
-            source = self._inner.get_chat_template(self._options.get("chat_template"), chat.options.get("tools"))
-            self._styles[has_tools] = ChatStyle(source, self._text)
-        return self._styles[has_tools].fit(chat)
+        """Raises RowError if the template would leave out its tools or some of its text."""
+        return self._style(chat.options).fit(chat)
 
     def encode(self, messages: Messages, rewrite: Callable[[str], str] = str) -> list[int]:
         """A chat that ends with the assistant is continued; any other is answered.
@@ -53,7 +57,7 @@ class ChatEncoder:
         Text that spells a control token stays text, so that a row cannot end its turn and forge another. `rewrite`
         gets the rendered text.
         """
-        if self._needs_no_guard([messages, self._options, options_of(messages)]):
+        if self._needs_no_guard([messages, self._options, options_of(messages) | {ENDING: ""}]):
             return self._tokenizer.encode(rewrite(self._text(messages)))
         arguments = self._arguments(is_continued(messages), options_of(messages), rewrite)
         return self._inner.apply_chat_template(messages, **arguments)
@@ -68,6 +72,39 @@ class ChatEncoder:
                 found |= zip(texts, self._encode_alike(list(texts.values())), strict=True)
         return found
 
+    def sample(self, messages: Messages, **options: Any) -> str:
+        """The text of a chat that only serves to try the template. Empty if the template refuses it."""
+        last = {"add_generation_prompt": messages[-1]["role"] != "assistant", "continue_final_message": False}
+        try:
+            return self._text(self._style(options).convert(Chat.of(messages, last | options)))
+        except JobError:
+            raise
+        except Exception:
+            return ""
+
+    def sample_chat(self, reply: dict[str, Any]) -> Messages:
+        return [_QUESTION, {"role": "assistant"} | reply]
+
+    def sample_prompt(self, **options: Any) -> str:
+        return self.sample([_QUESTION], **options)
+
+    def sample_reply(self, reply: dict[str, Any], **options: Any) -> str:
+        """What the template writes for a message of the assistant, beyond what the prompt for it has already."""
+        prompt, chat = self.sample_prompt(**options), self.sample_chat(reply)
+        # Some refuse a turn without text.
+        whole = self.sample(chat, **options) or self.sample([chat[0], chat[1] | {"content": "Yes."}], **options)
+        prompt, whole = (text.rpartition(_QUESTION["content"])[2] for text in (prompt, whole))
+        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
+        # They may part within a tag.
+        return whole[len(shared) if shared == prompt else max(0, shared.rfind("<")) :]
+
+    def _style(self, options: dict[str, Any]) -> ChatStyle:
+        # A tokenizer may have a second template for chats with tools.
+        if (has_tools := "tools" in options) not in self._styles:
+            source = self._inner.get_chat_template(self._options.get("chat_template"), options.get("tools"))
+            self._styles[has_tools] = ChatStyle(source, self._text)
+        return self._styles[has_tools]
+
     def _text(self, messages: Messages) -> str:
         arguments = self._arguments(is_continued(messages), options_of(messages))
         return self._inner.apply_chat_template(messages, **arguments | _AS_TEXT)
@@ -76,6 +113,8 @@ class ChatEncoder:
         defaults = {"add_generation_prompt": not continued, "continue_final_message": continued}
         arguments = defaults | {"sanitize_control_tokens": True} | self._options | own
         arguments |= {"tokenize": True, "return_dict": False}
+        if ending := str(arguments.pop(ENDING, "")):
+            rewrite = partial(_ended, rewrite, ending)
         source = self._inner.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
         if "strftime_now" in source:
             source = _FROZEN_CLOCK + source
@@ -128,7 +167,7 @@ class ChatEncoder:
         framing = " ".join(self._inner.chat_control_tokens or ())
         for turns in (_PLAIN_TURNS, _PLAIN_TURNS[1:]):
             with suppress(Exception):
-                framing += self._text(self.fit(Chat(turns)))
+                framing += self._text(self._style({}).convert(Chat(turns)))
         return tuple(
             token.content
             for id_, token in self._inner.added_tokens_decoder.items()

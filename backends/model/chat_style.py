@@ -28,9 +28,13 @@ class ChatStyle:
         self._source, self._render = source, render
         self._dropped: dict[Any, list[_Place]] = {}
 
+    def convert(self, chat: Chat) -> Chat:
+        """Its parts and calls in the form that the template takes."""
+        return Chat.of(list(map(self._message, chat)), chat.options)
+
     def fit(self, chat: Chat) -> Chat:
         """As vLLM hands a chat over, but that a role which would vanish is written as the user's."""
-        fitted = Chat.of(list(map(self._message, chat)), chat.options)
+        fitted = self.convert(chat)
         if not (dropped := self._dropped_from(fitted)):
             return fitted
         lost = [at for at, field in dropped if isinstance(at, int) and field == "content"]
@@ -39,13 +43,21 @@ class ChatStyle:
             if self._try(converted) and len(left := self._dropped_from(converted)) < len(dropped):
                 converted.notes = (("converted_role", fitted[lost[0]]["role"]),)
                 fitted, dropped = converted, left
-        kinds = [
-            f"a {fitted[at]['role']} message" if field == "content" else "tool calls"
-            for at, field in dropped
-            if isinstance(at, int)
-        ]
-        fitted.notes += (("unused_text", kinds[0]),) if kinds else ()
-        fitted.notes += (("unused_tools", ""),) if ("tools", "name") in dropped else ()
+        for at, field in dropped:
+            if not isinstance(at, int):
+                raise RowError(
+                    "bad_tools",
+                    "the model's chat template leaves out the tools. Set model.tokenizer to one that takes them, "
+                    "or offer none: remove prompt.tools, or set prompt.tools_column: false.",
+                )
+            if field == "content" and "tool_calls" in fitted[at] and (at, "tool_calls") not in dropped:
+                # Such a model was trained on calls without the words around them.
+                fitted.notes += (("unused_text", ""),)
+                continue
+            what = f"its {fitted[at]['role']} message" if field == "content" else "its tool calls"
+            raise RowError(
+                "bad_messages", f"the model's chat template leaves out {what}. Set model.tokenizer to another template."
+            )
         return fitted
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rowmill.backends.model.decoders.architectures import ACTIVATIONS, ROTARY_TYPES, entry_of, obstacle
 from rowmill.backends.model.decoders.config import rotary_settings
-from rowmill.backends.model.decoders.quantized import read_quantization
+from rowmill.backends.model.decoders.quantized import adopt_quantization_file, read_quantization
 from rowmill.backends.model.families import Family, family_of
 from rowmill.backends.model.lora import Lora
 from rowmill.backends.model.parameters import estimate_parameters
@@ -63,6 +63,8 @@ class ModelFacts:
     is_recurrent: bool = False
     # Of a model that takes images in its prompts.
     vision: VisionFacts | None = None
+    # Whether some of its end tokens are named only by the config around its text model's.
+    has_wrapper_eos: bool = False
 
     @property
     def reads_images(self) -> bool:
@@ -86,6 +88,12 @@ def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
     own = own if task.pooling == "auto" else replace(own, poolings=(task.pooling,))
     own = replace(own, dimensions=task.dimensions, cuts_first=True) if task.dimensions else own
     return own if task.normalize == "auto" else replace(own, normalize=task.normalize, cuts_first=True)
+
+
+def text_room(facts: ModelFacts, tokenizer_limit: int | None, task: str) -> int | None:
+    """The most tokens of a text that is read once, with its special tokens."""
+    own = facts.sentence.max_tokens if facts.sentence and task == "embed" else None
+    return min(filter(None, [facts.context, own or tokenizer_limit]), default=None)
 
 
 def quiet_transformers() -> None:
@@ -117,6 +125,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
             raise JobError("model.uri: it is a timm model. Install rowmill with its `vision` extra.")
         else:
             config = AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
+            adopt_quantization_file(config, path.parent)
         has_own = (Path(files.weights) / "generation_config.json").exists()
         own_eos = GenerationConfig.from_pretrained(files.weights).eos_token_id if has_own else None
     except JobError:
@@ -127,15 +136,11 @@ def read_facts(files: ModelFiles) -> ModelFacts:
     family = family_of(config, custom)
     has_labels = "classifier" in family or family == "tagger"
     labels = tuple(str(config.id2label[index]) for index in range(config.num_labels)) if has_labels else ()
-    if (library := _QUANTIZERS.get(method := read_quantization(config).method or "")) and not find_spec(library):
-        raise JobError(
-            f"model.uri: its weights are quantised with {method.upper()}, which rowmill does not read. "
-            "Use the model's FP8 or unquantised checkpoint."
-        )
+    _check_quantization(config)
     if family.startswith("image"):
         return _image_facts(config, labels, _image_width(config, bool(labels)))
     text = config.get_text_config()
-    eos = getattr(text, "eos_token_id", None) if own_eos is None else own_eos
+    inner_eos, outer_eos = (_ids(getattr(each, "eos_token_id", None)) for each in (text, config))
     context = next((value for key in _CONTEXT_KEYS if (value := getattr(text, key, None)) and value > 0), None)
     rotary = getattr(text, "rope_parameters", None) or {}
     if context and config.model_type in _OFFSET_POSITIONS:
@@ -146,7 +151,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         config,
         (files.adapter and Lora(files.adapter).vocabulary) or text.vocab_size,
         context,
-        frozenset([eos] if isinstance(eos, int) else eos or ()),
+        inner_eos | outer_eos if own_eos is None else _ids(own_eos),
         threshold,
         unpackable,
         estimate_parameters(config, is_packed_decoder=not unpackable and entry_of(config) is not None),
@@ -161,7 +166,27 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         own_body=files.trust_remote_code and "AutoModel" in getattr(config, "auto_map", {}),
         is_recurrent="linear_attention" in (getattr(text, "layer_types", None) or ()),
         vision=read_vision_facts(config) if family == "causal" else None,
+        has_wrapper_eos=own_eos is None and not outer_eos <= inner_eos,
     )
+
+
+def _ids(given: Any) -> frozenset[int]:
+    return frozenset([given] if isinstance(given, int) else given or ())
+
+
+def _check_quantization(config: Any) -> None:
+    """transformers passes over a method that it does not know, and loads the weights without their scales."""
+    found = read_quantization(config)
+    if not (found.obstacle and (method := found.method)):
+        return
+    from transformers.utils.quantization_config import QuantizationMethod
+
+    is_known = method in {each.value for each in QuantizationMethod}
+    if not is_known or ((library := _QUANTIZERS.get(method)) and not find_spec(library)):
+        raise JobError(
+            f"model.uri: its weights are quantised with {method.upper() if is_known else method}, which rowmill does "
+            "not read. Use the model's FP8 or unquantised checkpoint."
+        )
 
 
 def _scaled_context(context: int | None, rotary: dict[str, Any]) -> tuple[int | None, int | None]:
@@ -214,7 +239,7 @@ def _x_transformers_facts(written: dict[str, Any], files: ModelFiles) -> ModelFa
         written,
         written["num_tokens"],
         context=None,
-        eos_ids=frozenset([eos] if isinstance(eos, int) else eos or ()),
+        eos_ids=_ids(eos),
         rotary_threshold=None,
         unpackable="it is an x-transformers model",
         parameters=width * (12 * width * depth + 2 * written["num_tokens"]),

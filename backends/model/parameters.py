@@ -1,6 +1,8 @@
 """Counts a transformer's parameters from its config, closely enough to bound `auto` settings."""
 
 import math
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from rowmill.backends.model.decoders.architectures import read_architecture
@@ -12,7 +14,22 @@ def estimate_parameters(config: Any, is_packed_decoder: bool) -> int:
     """A multimodal model's count is that of its text model and head. A packed decoder's is exact, but for biases."""
     if is_packed_decoder:
         return sum(math.prod(shape) for _, shape in _modules(read_architecture(config), has_tied_head(config)))
-    return _by_usual_keys(config.get_text_config(), has_tied_head(config))
+    text = config.get_text_config()
+    # Experts hold most of such a model, and each family has its own way to say which layers have how large ones.
+    has_experts = any("expert" in key and value for key, value in text.to_dict().items())
+    return (has_experts and _without_memory(text)) or _by_usual_keys(text, has_tied_head(config))
+
+
+def _without_memory(config: Any) -> int | None:
+    """Has transformers build it on the meta device, which takes seconds. None if transformers lacks its code."""
+    import torch
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    with suppress(Exception), torch.device("meta"):  # A config that it cannot build is reported when it is loaded.
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](deepcopy(config)).num_parameters()
+    return None
 
 
 def has_tied_head(config: Any) -> bool:

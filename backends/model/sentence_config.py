@@ -23,6 +23,8 @@ class SentenceConfig:
     lower_case: bool = False
     # Put before every text.
     prefix: str = ""
+    # Whether the states of that prefix count in the pooling.
+    pools_prefix: bool = True
     # A vector is cut to this length. sentence-transformers does that last, after it has normalised.
     dimensions: int | None = None
     cuts_first: bool = False
@@ -55,11 +57,12 @@ def read_sentence_config(folder: Path) -> SentenceConfig | None:
     own, overall = _read(folder / "sentence_bert_config.json"), _read(folder / "config_sentence_transformers.json")
     prefix = overall.get("prompts", {}).get(overall.get("default_prompt_name")) or ""
     poolings: list[str] = []
-    dense, normalize, unsupported = [], False, None
+    dense, normalize, unsupported, pools_prefix = [], False, None, True
     for module in modules[1:]:
         kind, place = module["type"].rpartition(".")[2], folder / Path(module["path"]).name
         config = _read(place / "config.json")
-        if kind == "Pooling" and (config.get("include_prompt", True) or not prefix):
+        pools_prefix &= config.get("include_prompt", True) or not prefix
+        if kind == "Pooling" and (pools_prefix or "message" not in own.get("modality_config", ())):
             named = config.get("pooling_mode") or [
                 mode for key, mode in _POOLINGS.items() if config.get(f"pooling_mode_{key}")
             ]
@@ -82,6 +85,7 @@ def read_sentence_config(folder: Path) -> SentenceConfig | None:
         own.get("max_seq_length"),
         bool(own.get("do_lower_case")),
         prefix,
+        pools_prefix,
         overall.get("truncate_dim"),
         chat_options=chat_options,
         unsupported=unsupported,

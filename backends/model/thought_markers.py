@@ -1,9 +1,13 @@
-"""The markers that a model puts around a thought."""
+"""The markers that a model puts around a thought, and where a prompt or a text stands between them."""
 
+import re
 from dataclasses import replace
+from typing import Any, NamedTuple
 
+from rowmill.backends.model.chat import ENDING, ChatEncoder
+from rowmill.backends.model.markup import tag_pairs
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.requests import Thinking
+from rowmill.backends.types.requests import Phase, Thinking
 
 # gpt-oss writes each message into a channel.
 HARMONY = Thinking(
@@ -16,36 +20,134 @@ _PAIRS = (
     Thinking("<seed:think>", "</seed:think>"),
     Thinking("<|START_THINKING|>", "<|END_THINKING|>"),
 )
+# A thought is a message of its own: gpt-oss, Muse and Inkling.
+_MESSAGES = (
+    HARMONY,
+    Thinking(" to=self<|message|>", "<|eom|>", "<|start|>assistant", " to=user<|message|>", "<|message|>"),
+    Thinking("<|content_thinking|>", "<|end_message|>", "<|message_model|>", "<|content_text|>", "<|content_text|>"),
+)
 _FIELDS = ("thinking", "reasoning", "reasoning_content")
+# The variables with which templates turn thinking on and off.
+_SWITCHES = ("enable_thinking", "thinking")
+_ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+_THOUGHT, _ANSWER = "739100001", "739100002"
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
 # Enough for two markers and white space, a byte at a time.
 _LAST_TOKENS = 96
 
 
-def speaks_harmony(tokenizer: Tokenizer) -> bool:
-    return {"<|channel|>", "<|message|>", "<|start|>"} <= tokenizer.added_ids.keys()
-
-
-def taught_markers(tokenizer: Tokenizer) -> Thinking | None:
-    """Those that its response template or its chat template knows, so that it is likely to think."""
-    if speaks_harmony(tokenizer):
-        return HARMONY
+def confirmed_markers(tokenizer: Tokenizer, encoder: ChatEncoder) -> Thinking | None:
+    """Those that the response template names, or that the chat template writes or cuts at. Such a model thinks."""
     fields = (tokenizer.response_fields.get(name, {}) for name in _FIELDS)
     pairs = ((field.get("open"), field.get("close")) for field in fields)
     named = [Thinking(start.strip(), end.strip()) for start, end in pairs if type(start) is type(end) is str]
+    samples, source = _Samples(encoder), tokenizer.template_source
+    if found := next(filter(samples.writes, _MESSAGES), None):
+        return found
+    spelt = (each for each in _PAIRS if each.start in source or each.end in source)
+    candidates = (*spelt, *(Thinking(*pair) for pair in tag_pairs(source)))
+    found = named[0] if named else next(filter(samples.confirms, candidates), None)
+    return found and _with_gap(found, source)
+
+
+def likely_markers(tokenizer: Tokenizer) -> Thinking | None:
+    """Well-known ones that the tokenizer has, or that its template mentions. For a job that says the model thinks."""
+    if {"<|channel|>", "<|message|>", "<|start|>"} <= tokenizer.added_ids.keys():
+        return HARMONY
     source = tokenizer.template_source
-    found = next(iter(named or [each for each in _PAIRS if each.start in source or each.end in source]), None)
-    return found and replace(found, gap="\n\n" * (f"{found.end}\n\n" in source.replace("\\n", "\n")))
+    if found := next((each for each in _PAIRS if each.start in source or each.end in source), None):
+        return _with_gap(found, source)
+    return next((each for each in _PAIRS if each.end in tokenizer.added_ids), None)
 
 
-def find_markers(tokenizer: Tokenizer) -> Thinking | None:
-    return taught_markers(tokenizer) or next((each for each in _PAIRS if each.end in tokenizer.added_ids), None)
+def _with_gap(markers: Thinking, source: str) -> Thinking:
+    return replace(markers, gap="\n\n" * (f"{markers.end}\n\n" in source.replace("\\n", "\n")))
+
+
+class _Samples:
+    """What a chat template makes of a thought."""
+
+    def __init__(self, encoder: ChatEncoder) -> None:
+        self._encoder = encoder
+        switches = [name for name in _SWITCHES if not encoder.unread([name])]
+        on, off = dict.fromkeys(switches, True), dict.fromkeys(switches, False)
+        self._prompts = [encoder.sample_prompt(**options) for options in ({}, on, off)]
+        thinking = {"content": _ANSWER} | dict.fromkeys(_FIELDS, _THOUGHT)
+        # Some keep a thought only before a call.
+        self._turns = [encoder.sample_reply(thinking | more, **on) for more in ({}, {"tool_calls": [_CALL]})]
+        self._before_answer = encoder.sample(encoder.sample_chat({"content": _ANSWER})).partition(_ANSWER)[0].rstrip()
+
+    def confirms(self, markers: Thinking) -> bool:
+        return self.writes(markers) or self._prompts_with(markers) or self._cuts_at(markers)
+
+    def writes(self, markers: Thinking) -> bool:
+        pattern = re.compile(rf"{re.escape(markers.start)}\s*{_THOUGHT}\s*{re.escape(markers.end)}")
+        return any(pattern.search(prompt + turn) for prompt in ("", self._prompts[1]) for turn in self._turns)
+
+    def _prompts_with(self, markers: Thinking) -> bool:
+        """Whether a prompt opens a thought, closes an empty one, or tells the model its markers."""
+        start, end = markers.start, markers.end
+        if self._before_answer.endswith(start):
+            return False  # It opens the answer.
+        endings = [prompt.rstrip() for prompt in self._prompts]
+        if any(each.removesuffix(end).rstrip().endswith(start) for each in endings):
+            return True
+        return bool(_ABOUT_THINKING.search(start)) and start in endings[0] and end in endings[0]
+
+    def _cuts_at(self, markers: Thinking) -> bool:
+        chat = self._encoder.sample_chat({"content": f"{markers.start}{_THOUGHT}{markers.end}{_ANSWER}"})
+        text = self._encoder.sample([*chat, chat[0]])
+        return _ANSWER in text and _THOUGHT not in text
+
+
+def phase_after(text: str, markers: Thinking) -> Phase:
+    """Where the assistant's turn stands after a prompt that ends in `text`."""
+    ending = text.rstrip()
+    if ending.endswith(markers.header or markers.end):
+        return "answer"
+    return "thought" if ending.endswith(markers.start.rstrip()) else "before"
 
 
 def after_prompt(thinking: Thinking, tokenizer: Tokenizer, prompt: list[int], prefill: str) -> Thinking:
     """With the phase in which a prompt leaves off. `prefill` is what a chat has of the assistant's last turn."""
-    ending, start, end = tokenizer.decode(prompt[-_LAST_TOKENS:]).rstrip(), thinking.start.rstrip(), thinking.end
-    if (ending.endswith(end) and not thinking.header) or end in prefill:
-        return replace(thinking, phase="answer")
-    if ending.endswith(start) or start in prefill:
-        return replace(thinking, phase="thought")
-    return replace(thinking, phase="answer") if prefill.strip() else thinking
+    phase: Phase = (
+        "answer" if thinking.end in prefill else phase_after(tokenizer.decode(prompt[-_LAST_TOKENS:]), thinking)
+    )
+    if phase == "before" and prefill.strip():
+        phase = "thought" if thinking.start.rstrip() in prefill else "answer"
+    return thinking if phase == thinking.phase else replace(thinking, phase=phase)
+
+
+def options_for_answering(markers: Thinking, encoder: ChatEncoder, given: dict[str, Any]) -> dict[str, Any]:
+    """The options under which a chat's prompt ends where the answer begins. `given` are the job's, which stay."""
+    phase = phase_after(encoder.sample_prompt(), markers)
+    off = {name: False for name in _SWITCHES if name not in given and not encoder.unread([name])}
+    if phase != "answer" and off and phase_after(encoder.sample_prompt(**off), markers) == "answer":
+        return off
+    ending = {"thought": markers.end + markers.gap + markers.header, "before": markers.header}.get(phase)
+    return {ENDING: ending} if ending else {}
+
+
+class Split(NamedTuple):
+    # Up to the end of the closing marker. Empty if the text has no thought.
+    thought: str
+    answer: str
+    is_closed: bool = True
+
+
+def markers_opening(text: str) -> Thinking | None:
+    """The well-known markers whose first one begins the text."""
+    return next((each for each in _PAIRS if text.lstrip().startswith(each.start)), None)
+
+
+def split_thought(text: str, markers: Thinking | None = None) -> Split:
+    """A reply's text, cut after the thought that it begins with. Without `markers`, well-known ones count."""
+    begun, markers = text.lstrip(), markers or markers_opening(text)
+    if markers is None or markers.phase == "answer":
+        return Split("", text)
+    thought, end, answer = text.partition(markers.end)
+    # Some models leave out the opening marker.
+    is_unopened = end and not markers.header and markers.start not in thought
+    if markers.phase == "thought" or begun.startswith(markers.start.lstrip()) or is_unopened:
+        return Split(thought + end, answer, bool(end))
+    return Split("", text)

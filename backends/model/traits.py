@@ -1,6 +1,6 @@
 """What a model's files say beside its config, where that changes a job's results.
 
-The digests of the files cover all of it. But the first release read those very files without it, so each trait is an
+The digests of the files cover all of it. But an earlier release read those very files without it, so each trait is an
 entry of the fingerprint for just the models that have it.
 """
 
@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rowmill.backends.model.decoders.quantized import read_quantization
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.sources import has_tokenizer
 from rowmill.backends.model.text import Tokenizer
@@ -41,8 +42,10 @@ def traits_of(job: Job, facts: ModelFacts, files: ModelFiles, tokenizer: Tokeniz
     traits: dict[str, Any] = {}
     kind, ends = job.task.kind, end_tokens(facts, tokenizer)
     may_end = not job.sampling.ignore_eos or "ignore_eos" in job.sampling.columns or job.input.format == "openai_batch"
-    if kind == "generate" and may_end and facts.eos_ids and ends != facts.eos_ids:
+    if kind == "generate" and may_end and facts.eos_ids and (ends != facts.eos_ids or facts.has_wrapper_eos):
         traits["end tokens"] = sorted(ends)
+    if not isinstance(facts.config, dict | None) and read_quantization(facts.config).method == "modelopt":
+        traits["scales of the weights"] = "modelopt"
     if kind == "embed" and facts.sentence and facts.sentence.dimensions:
         traits["embedding size"] = facts.sentence.dimensions
     if kind == "classify" and activation_of(facts) != activation_of(replace(facts, activation=None)):

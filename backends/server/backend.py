@@ -12,6 +12,7 @@ import aiohttp
 
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint, Fault, backoff
+from rowmill.backends.server.generating import Generator
 from rowmill.backends.types.requests import GenerateRequest, Group
 from rowmill.backends.types.results import Failure, Progress, Result
 from rowmill.backends.types.route import Backend, ModelFiles, Route
@@ -63,6 +64,7 @@ class ServerBackend:
             Endpoint(url, self._settings, session): deque() for url in self._settings.urls
         }
         self._in_flight: dict[Endpoint, set[asyncio.Task[None]]] = {endpoint: set() for endpoint in self._runs}
+        self._generators = {endpoint: Generator(endpoint, self._model, self._route) for endpoint in self._runs}
         self._error: BaseException | None = None
         return session
 
@@ -146,6 +148,8 @@ class ServerBackend:
         (key,) = call.question.keys
         while True:
             try:
+                if isinstance(call.question, GenerateRequest):
+                    return await self._generators[endpoint].answer(call.question)
                 return await endpoint.ask(call.question, self._model, self._route)
             except RowError as refusal:
                 if protocol.path_of(call.question) not in endpoint.proven:
@@ -169,7 +173,9 @@ class ServerBackend:
 
     async def _control(self, endpoint: Endpoint, call: _Call) -> None:
         try:
-            await endpoint.ask(protocol.control(call.question, self._route), self._model, self._route)
+            question = protocol.control(call.question, self._route)
+            has_stop = isinstance(question, GenerateRequest) and bool(question.decoding.stop)
+            await endpoint.ask(question, self._model, self._route, has_stop)
         except RowError as refusal:
             raise JobError(
                 f"hardware.server: {endpoint.name} refuses this job whatever the row: {refusal.args[1]} "

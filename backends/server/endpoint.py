@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -12,20 +13,22 @@ from urllib.parse import urlsplit, urlunsplit
 import aiohttp
 from loguru import logger
 
-from rowmill.backends.server import protocol
+from rowmill.backends.server import ollama, protocol
 from rowmill.backends.server.replies import result_of
 from rowmill.backends.server.route import api_key
 from rowmill.backends.types.requests import GenerateRequest
-from rowmill.backends.types.results import Encoding, Generation
+from rowmill.backends.types.results import Encoding, Failure, Generation
 from rowmill.backends.types.route import Route
 from rowmill.schemas import retries
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.hardware import Server
+from rowmill.schemas.sampling import CHAT_TOKENS
 from rowmill.schemas.secrets import hide_uri_secrets
 
 _LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 30.0, 3600.0
 _CONNECT_SECONDS = 10.0
 _LARGEST_REPLY = 64 << 20
+_NO_CREDIT = re.compile(rb"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota")
 
 
 class Fault(Exception):
@@ -46,6 +49,9 @@ class Endpoint:
         self._url, self.name, self._key = urlsplit(url), hide_uri_secrets(url), api_key(settings)
         self._dialect: protocol.Dialect | None = None
         self._asking = asyncio.Lock()
+        self._contexts: dict[str, int] = {}
+        # Of the requests in flight, each with its seconds.
+        self._deadlines: dict[asyncio.Timeout, float] = {}
         self._warned: set[str] = set()
         # The paths at which it has given a result.
         self.proven: set[str] = set()
@@ -55,21 +61,28 @@ class Endpoint:
         self.strikes, self._struck = 0, 0.0
         self._busy_since: float | None = None
 
-    async def ask(self, question: protocol.Question, model: str, route: Route) -> Generation | Encoding:
+    async def ask(
+        self, question: protocol.Question, model: str, route: Route, sends_stop: bool = False
+    ) -> Generation | Encoding | Failure:
         """Raises RowError if the server refuses it, and Fault if another try may help."""
         dialect, path = await self.find_dialect(), protocol.path_of(question)
         if dialect in (protocol.UNKNOWN, protocol.OPENAI) and isinstance(question, GenerateRequest):
             for name in protocol.extensions_of(question.decoding).keys() - self._warned:
                 self._warned.add(name)
                 logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
-        status, data = await self._send(path, protocol.body_of(question, model, route, dialect))
+        body = protocol.body_of(question, model, route, dialect, sends_stop)
+        seconds = self._settings.timeout * max(1, question.most_new_tokens / CHAT_TOKENS)
+        if dialect is protocol.OLLAMA:
+            status, data = await self._send(self._ollama_path(ollama.PATHS[path]), ollama.request_of(body), seconds)
+        else:
+            status, data = await self._send(self._openai_path(path), body, seconds)
         if dialect is protocol.UNKNOWN and (shown := protocol.dialect_shown_by(status, data)):
             self._dialect = shown
-            return await self.ask(question, model, route)
+            return await self.ask(question, model, route, sends_stop)
         if status != 200:
             raise self._refusal(status, path, data, model)
         try:
-            result = result_of(question, json.loads(data), dialect)
+            result = result_of(question, json.loads(data), dialect, sends_stop)
         except (ValueError, RecursionError) as error:
             raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
         self.proven.add(path)
@@ -98,45 +111,78 @@ class Endpoint:
     async def find_dialect(self) -> protocol.Dialect:
         async with self._asking:
             if self._dialect is None:
-                models = None
-                try:
-                    with suppress(ValueError):
-                        models = json.loads((await self._send("models", None))[1])
-                except Fault as fault:
-                    if fault.kind != "broken":
-                        raise
-                self._dialect = protocol.dialect_of(models)
+                models = await self._look_up(self._openai_path("models"))
+                dialect, self._contexts = protocol.dialect_of(models), protocol.contexts_of(models)
+                # Ollama lists a model under its namespace, which may be anyone's.
+                about = await self._look_up(self._ollama_path("version")) if dialect is protocol.UNKNOWN else None
+                self._dialect = protocol.OLLAMA if isinstance(about, dict) and list(about) == ["version"] else dialect
             return self._dialect
 
-    async def _send(self, path: str, body: Any) -> tuple[int, bytes]:
-        url = urlunsplit(self._url._replace(path=f"{self._url.path.rstrip('/') or '/v1'}/{path}"))
-        seconds = self._settings.timeout if body else min(self._settings.timeout, _CONNECT_SECONDS)
+    def context_of(self, model: str) -> int | None:
+        """As the server lists it, once its dialect is known. One with a single model takes any name for that."""
+        return self._contexts.get(model) or (min(self._contexts.values()) if len(self._contexts) == 1 else None)
+
+    def _openai_path(self, name: str) -> str:
+        return f"{self._url.path.rstrip('/') or '/v1'}/{name}"
+
+    def _ollama_path(self, name: str) -> str:
+        return f"{self._url.path.rstrip('/').removesuffix('/v1')}/api/{name}"
+
+    async def _look_up(self, path: str) -> Any:
+        """None if the server has no JSON there."""
         try:
-            async with self._session.request(
-                "POST" if body else "GET",
-                url,
-                json=body,
-                headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
-                # The key and the rows go only where the job says.
-                allow_redirects=False,
-            ) as reply:
-                data = bytearray()
-                async for piece in reply.content.iter_any():
-                    data += piece
-                    if len(data) > _LARGEST_REPLY:
-                        raise Fault("broken", "sent an endless reply")
+            with suppress(ValueError):
+                return json.loads((await self._send(path, None, min(self._settings.timeout, _CONNECT_SECONDS)))[1])
+        except Fault as fault:
+            if fault.kind != "broken":
+                raise
+        return None
+
+    async def _send(self, path: str, body: Any, seconds: float) -> tuple[int, bytes]:
+        """Gives up after `seconds` in which the server has answered no request: this one may be waiting its turn."""
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                self._deadlines[deadline] = seconds
+                try:
+                    reply, data = await self._exchange(path, body)
+                finally:
+                    del self._deadlines[deadline]
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Fault("unreachable", f"cannot be reached ({describe(getattr(error, 'os_error', error))})") from None
         except TimeoutError:
             raise Fault("broken", f"gave no reply in {seconds:g} seconds") from None
         except (aiohttp.ClientError, OSError) as error:
             raise Fault("broken", f"cut its reply short ({type(error).__name__})") from None
+        for waiting, patience in self._deadlines.items() if body and reply.status == 200 else ():
+            if not waiting.expired():
+                waiting.reschedule(asyncio.get_running_loop().time() + patience)
+        if body and (reply.status == 402 or (reply.status == 429 and _NO_CREDIT.search(data))):
+            raise JobError(
+                f"hardware.server: {self.name} {self._answer(reply.status, data)}. The account has no credit or quota "
+                "left. Add some, and run the command again: finished work is kept."
+            )
         if reply.status in (408, 429) or reply.status >= 500:
             # vLLM, SGLang and Ollama answer 503 when their queue is full, and llama.cpp while it loads.
             kind: Any = "busy" if reply.status in (429, 503) else "broken"
             raise Fault(kind, self._answer(reply.status, data), _seconds(reply.headers.get("Retry-After", "")))
-        return reply.status, bytes(data)
+        return reply.status, data
+
+    async def _exchange(self, path: str, body: Any) -> tuple[aiohttp.ClientResponse, bytes]:
+        async with self._session.request(
+            "POST" if body else "GET",
+            urlunsplit(self._url._replace(path=path)),
+            json=body,
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            # The key and the rows go only where the job says.
+            allow_redirects=False,
+        ) as reply:
+            data = bytearray()
+            async for piece in reply.content.iter_any():
+                data += piece
+                if len(data) > _LARGEST_REPLY:
+                    raise Fault("broken", "sent an endless reply")
+            return reply, bytes(data)
 
     def _refusal(self, status: int, path: str, data: bytes, model: str) -> Exception:
         answer = self._answer(status, data)

@@ -15,6 +15,9 @@ from rowmill.schemas.errors import RowError
 Question = GenerateRequest | EncodeRequest
 # The options of a chat that the API has fields for.
 _OWN_FIELDS = ("tools", "reasoning_effort")
+GREETING = [{"role": "user", "content": "Hello"}]
+# The one key of the object that stands in for `sampling.choices` where a server takes only a JSON Schema.
+CHOICE_KEY = "choice"
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "stop_token_ids": (), "ignore_eos": False}
 
@@ -28,25 +31,27 @@ class Dialect:
     # Whether it takes those settings at their neutral values, and so can be kept from its own defaults.
     takes_neutral: bool = True
     chat_limit: str = "max_tokens"
+    # Whether it sets a thought apart at its default settings.
+    parses_thoughts: bool = False
 
 
-UNKNOWN = Dialect("this server", takes_neutral=False)
+UNKNOWN = Dialect("this server", {"regex": None}, takes_neutral=False)
 # OpenAI's reasoning models refuse the older name, which is the only one that some other servers know.
-OPENAI = Dialect("this server", takes_neutral=False, chat_limit="max_completion_tokens")
+OPENAI = replace(UNKNOWN, chat_limit="max_completion_tokens", parses_thoughts=True)
 # Its penalties would count the prompt's tokens too.
 LLAMA_CPP = Dialect(
-    "llama.cpp", {"repetition_penalty": "repeat_penalty", "stop_token_ids": None} | dict.fromkeys(_PENALTIES)
+    "llama.cpp",
+    {"repetition_penalty": "repeat_penalty"} | dict.fromkeys(["stop_token_ids", "regex", *_PENALTIES]),
+    parses_thoughts=True,
 )
-# It passes over every field that it does not know.
-OLLAMA = Dialect(
-    "Ollama",
-    dict.fromkeys([*_NEUTRAL, *_PENALTIES, "logit_bias", "regex", "choices", "chat_template_kwargs", "tool_choice"]),
-    takes_neutral=False,
+OLLAMA = replace(
+    LLAMA_CPP, name="Ollama", renames=LLAMA_CPP.renames | dict.fromkeys(["ignore_eos", "logit_bias", "tool_choice"])
 )
 # By `owned_by` in the server's list of models. Ollama puts a model's namespace there.
 DIALECTS = {"vllm": Dialect("vLLM"), "sglang": Dialect("SGLang"), "llamacpp": LLAMA_CPP, "library": OLLAMA}
 # Its own order has the temperature last, and its penalty looks at only the last 64 tokens.
 _LLAMA_CPP_SAMPLING = {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]}
+_CONTEXT_KEYS = ("max_model_len", "n_ctx", "context_length", "max_context_length")
 _WHOLE_CONTEXT = {"repeat_last_n": -1}
 
 
@@ -55,6 +60,16 @@ def dialect_of(models: Any) -> Dialect:
         return DIALECTS[models["data"][0]["owned_by"]]
     except (LookupError, TypeError):
         return UNKNOWN
+
+
+def contexts_of(models: Any) -> dict[str, int]:
+    """By model, the most tokens of a prompt with its reply, as vLLM, SGLang, llama.cpp and OpenRouter list them."""
+    try:
+        listed = {each["id"]: each | (each.get("meta") or {}) for each in models["data"]}
+    except (LookupError, TypeError, AttributeError):
+        return {}
+    sizes = {name: next(filter(None, map(own.get, _CONTEXT_KEYS)), None) for name, own in listed.items()}
+    return {name: size for name, size in sizes.items() if type(size) is int and size > 1}
 
 
 def dialect_shown_by(status: int, reply: bytes) -> Dialect | None:
@@ -97,7 +112,7 @@ def path_of(question: Question) -> str:
 
 def control(question: Question, route: Route) -> Question:
     """Like the question, but with nothing that came from its row. A server that fails this one is to blame."""
-    content: Any = [{"role": "user", "content": "Hello"}] if is_chat(question) else "Hello"
+    content: Any = GREETING if is_chat(question) else "Hello"
     if isinstance(question, EncodeRequest):
         return replace(question, content=content)
     sampling = route.sampling
@@ -112,8 +127,8 @@ def extensions_of(decoding: Decoding) -> dict[str, Any]:
     return {name: value for name, neutral in _NEUTRAL.items() if (value := getattr(decoding, name)) != neutral}
 
 
-def body_of(question: Question, model: str, route: Route, dialect: Dialect) -> dict[str, Any]:
-    """Raises RowError for a setting that this kind of server lacks."""
+def body_of(question: Question, model: str, route: Route, dialect: Dialect, sends_stop: bool) -> dict[str, Any]:
+    """In OpenAI's form. Raises RowError for a setting that this kind of server lacks."""
     content: Any = question.content
     if isinstance(question, EncodeRequest):
         return {"model": model, "input": content, "encoding_format": "float"}
@@ -131,7 +146,7 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect) -> d
         extensions = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0} | extensions
     extensions |= {name: value for name in _PENALTIES if (value := getattr(decoding, name))}
     extensions |= {"logit_bias": dict(decoding.logit_bias)} if decoding.logit_bias else {}
-    if decoding.stop and not decoding.thinking:  # A server would end a thought at one.
+    if sends_stop:
         body["stop"] = decoding.stop
     if route.sampling and route.sampling.logprobs:
         body["logprobs"] = True if chat else 1
@@ -162,17 +177,21 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect) -> d
     return body | (_constraint_fields(decoding.constraint, dialect) if decoding.constraint else {})
 
 
+def has_own_choices(dialect: Dialect) -> bool:
+    return dialect in DIALECTS.values() and dialect is not OLLAMA
+
+
 def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, Any]:
     value = constraint.source if constraint.kind == "regex" else json.loads(constraint.source)
     if constraint.kind in dialect.renames:
         raise _lacking(dialect, constraint.kind)
     if dialect is LLAMA_CPP:
-        if constraint.kind == "regex":
-            raise _lacking(dialect, "regex")
         if constraint.kind == "choices":
             return {"grammar": "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)}
         return {"json_schema": closed(value)}
-    if constraint.kind == "json_schema":
+    if constraint.kind == "choices" and not has_own_choices(dialect):
+        value = {"type": "object", "properties": {CHOICE_KEY: {"enum": value}}, "required": [CHOICE_KEY]}
+    if isinstance(value, dict):
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "result", "schema": closed(value)}}}
     if dialect is DIALECTS["sglang"]:
         return {"regex": value if constraint.kind == "regex" else "|".join(map(re.escape, value))}
@@ -180,5 +199,4 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
 
 
 def _lacking(dialect: Dialect, setting: str) -> RowError:
-    key = "prompt.chat_options" if setting == "chat_template_kwargs" else f"sampling.{setting}"
-    return RowError("server_refused", f"{dialect.name} has no {key}. Remove it.")
+    return RowError("server_refused", f"{dialect.name} has no sampling.{setting}. Remove it.")

@@ -13,7 +13,7 @@ from rowmill.schemas.stored import BatchLimits, Environment
 CAPABILITIES = Capabilities(loads_model=False, takes_tokens=False, scores_tokens=False)
 _NEED_THE_MODEL_HERE = {
     "model": {"subfolder", "tokenizer", "adapter", "dtype", "trust_remote_code"},
-    "prompt": {"add_special_tokens"},
+    "prompt": {"add_special_tokens", "max_tokens"},
     "task": {"pooling", "normalize", "image_column", "image_roots"},
     "sampling": {"filter_before_temperature"},
 }

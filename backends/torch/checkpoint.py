@@ -5,17 +5,19 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
 from rowmill.backends.model.decoders.architectures import entry_of, obstacle
-from rowmill.backends.model.decoders.quantized import read_quantization
+from rowmill.backends.model.decoders.quantized import read_quantization, scaled, widened
 from rowmill.backends.model.decoders.table import WRAPPERS
-from rowmill.backends.model.decoders.weights import Checkpoint
+from rowmill.backends.model.decoders.weights import Checkpoint, stored_tensors
 from rowmill.backends.model.facts import is_slim, load_error
 from rowmill.backends.model.families import Family, sees_images
 from rowmill.backends.model.lora import Lora, adapter_error
-from rowmill.backends.model.tensors import to_torch
+from rowmill.backends.model.tensors import Tensors, to_torch
+from rowmill.backends.model.unused_tensors import check_unused
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
@@ -29,6 +31,7 @@ _AUTO_CLASSES = {
     "image classifier": "AutoModelForImageClassification",
 }
 _FUSED_EXPERTS = re.compile(r"layers\.(\d+)\.mlp\.experts\.(gate_up_proj|down_proj)$")
+_EXPERT_SCALES = re.compile(r"\.mlp\.experts\.(gate_up_proj|down_proj)_scale(_inv)?$")
 _EXPERT_ROLES = {"gate_up_proj": "experts_in", "down_proj": "experts_out"}
 
 
@@ -71,11 +74,34 @@ def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, image
             f"model.uri: the checkpoint lacks {len(missing)} weights that {task} needs, such as {missing[0]}; "
             "they would be random. Choose a model that was saved with its head, or task.kind embed."
         )
-    if (entry := entry_of(config)) and entry.layout.experts_either_way and not obstacle(config, "torch"):
+    unused = set(report["unexpected_keys"])
+    if getattr(model, "hf_quantizer", None) is None and any(name.endswith(".weight_scale") for name in unused):
+        unused -= _apply_scales(model, stored_tensors(files.weights, config))
+    parts = {name for module in (model, model.base_model) for name, _ in module.named_children()}
+    check_unused((name for name in unused if not _EXPERT_SCALES.search(name) or not _rereads(config)), config, parts)
+    if _rereads(config):
         _reread_experts(model, Checkpoint.open(files.weights, config, dtype, None), config)
     if task == "embed" and model.config.is_encoder_decoder:
         model = model.get_encoder()
     return (_merge_adapter(model, files.adapter) if files.adapter else model).eval()
+
+
+@torch.no_grad()
+def _apply_scales(model: Any, stored: Tensors) -> set[str]:
+    """Reads again the FP8 weights that transformers has widened without their scales. Returns the scales' names."""
+    applied = set()
+    for name, weight in model.named_parameters():
+        own = next((each for each in (name, f"{model.base_model_prefix}.{name}") if f"{each}_scale" in stored), None)
+        if own and (values := stored[own]()).dtype.name.startswith("float8") and values.shape == weight.shape:
+            module = scaled(values, stored[f"{own}_scale"](), None)
+            weight.copy_(to_torch(widened(module, np.dtype(np.float32)).weight))
+            applied |= {f"{name}_scale", f"{own}_scale"}
+    return applied
+
+
+def _rereads(config: Any) -> bool:
+    entry = entry_of(config)
+    return bool(entry and entry.layout.experts_either_way and not obstacle(config, "torch"))
 
 
 @torch.no_grad()

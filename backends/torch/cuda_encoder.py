@@ -54,8 +54,11 @@ class _Head(NamedTuple):
 
 
 class CudaEncoder:
-    def __init__(self, model: Any, route: Route, device: str, context: int, poolings: tuple[str, ...]) -> None:
-        """`model` is transformers' own, in float32 on the host. `poolings` are those of an embedding."""
+    def __init__(
+        self, model: Any, route: Route, device: str, context: int, poolings: tuple[str, ...], skipped: int = 0
+    ) -> None:
+        """`model` is transformers' own, in float32 on the host. `poolings` and `skipped` are a `Pooler`'s."""
+        self._skipped = skipped
         self._gpu, self._task, config = open_device(device), route.task.kind, model.requires_grad_(False).config
         # A row is never cut between steps.
         rows, tokens = route.limits.max_batch_rows, max(route.limits.max_batch_tokens, context)
@@ -94,7 +97,7 @@ class CudaEncoder:
         kernels, head = self._kernels, self._head
         x = self._layers(kernels.norm(kernels.embed(*self._tables, given=False), self._norm), self._picks_tokens)
         if self._poolings:
-            x = kernels.pool(x, self._poolings, wide=head is None)
+            x = kernels.pool(x, self._poolings, wide=head is None, skipped=self._skipped)
         if head and head.dense:
             x = kernels.activated(x, head.dense, head.activation)
         return kernels.norm(x, head.norm) if head and head.norm else x

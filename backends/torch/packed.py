@@ -44,7 +44,7 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
     del merged
 
     def head_for(route: Route) -> Head:
-        head = _embedding_head(facts, route) if route.task.kind == "embed" else open_head(files, facts, route)
+        head = _embedding_head(files, facts, route) if route.task.kind == "embed" else open_head(files, facts, route)
         if tower is None or facts.vision is None:
             return head
         return ImageHead(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
@@ -114,9 +114,9 @@ def open_decoder(
     return decoder, paging
 
 
-def _embedding_head(facts: ModelFacts, route: Route) -> EmbeddingHead:
+def _embedding_head(files: ModelFiles, facts: ModelFacts, route: Route) -> EmbeddingHead:
     settings = sentence_settings(facts, route.task)
-    pooler = Pooler(settings)
+    pooler = Pooler(settings, files)
 
     @torch.inference_mode()
     def pool(states: np.ndarray) -> np.ndarray:

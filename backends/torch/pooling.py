@@ -8,10 +8,14 @@ import torch
 from rowmill.backends.model.facts import load_error
 from rowmill.backends.model.sentence_config import SentenceConfig
 from rowmill.backends.model.tensors import read_tensors, to_torch
+from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.route import ModelFiles
 
 
 class Pooler:
-    def __init__(self, config: SentenceConfig) -> None:
+    def __init__(self, config: SentenceConfig, files: ModelFiles) -> None:
+        # How many of a text's first states are left out.
+        self.skipped = 0 if config.pools_prefix else _prefix_length(config, Tokenizer(files))
         self._config, self.poolings = config, config.poolings
         self._dense = torch.nn.Sequential(*(_dense_layer(*each) for each in config.dense))
 
@@ -20,7 +24,7 @@ class Pooler:
         return self.project(self.pool(states))
 
     def pool(self, states: torch.Tensor) -> torch.Tensor:
-        return torch.cat([_pool(states, mode) for mode in self.poolings])
+        return torch.cat([_pool(states, mode, min(self.skipped, len(states) - 1)) for mode in self.poolings])
 
     def project(self, pooled: torch.Tensor) -> torch.Tensor:
         """The dense layers, the cut and the norm that follow the pooling."""
@@ -30,13 +34,20 @@ class Pooler:
         return vector[: self._config.dimensions]
 
 
-def _pool(states: torch.Tensor, mode: str) -> torch.Tensor:
+def _prefix_length(config: SentenceConfig, tokenizer: Tokenizer) -> int:
+    """As sentence-transformers counts it: the prefix alone, with its special tokens but for a last one."""
+    tokens = tokenizer.frame(tokenizer.encode(config.rewrite("")))
+    return len(tokens) - (tokens[-1] in tokenizer.inner.all_special_ids)
+
+
+def _pool(states: torch.Tensor, mode: str, skipped: int) -> torch.Tensor:
+    states = states[skipped:]
     if mode in ("cls", "last"):
         return states[0 if mode == "cls" else -1]
     if mode == "max":
         return states.amax(0)
     if mode == "weightedmean":
-        weights = torch.arange(1.0, len(states) + 1)[:, None]
+        weights = torch.arange(1.0, len(states) + 1)[:, None] + skipped
         return (states * weights).sum(0) / weights.sum()
     return states.sum(0) / (len(states) if mode == "mean" else len(states) ** 0.5)
 

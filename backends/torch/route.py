@@ -139,7 +139,7 @@ def choose_route(
         mxfp4=bool(tested and tested.mxfp4),
         int8=int8,
         images=images,
-        samples=bool(job.sampling.temperature),
+        samples=not job.sampling.is_greedy,
     )
 
 

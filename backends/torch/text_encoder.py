@@ -59,7 +59,7 @@ class PaddedEncoder:
 def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
     task, packed = route.task, route.engine == "packed"
     model = load_model(files, "float32" if packed else route.dtype, task.kind, facts.family)
-    pooler = Pooler(sentence_settings(facts, task)) if task.kind == "embed" else None
+    pooler = Pooler(sentence_settings(facts, task), files) if task.kind == "embed" else None
 
     def finish(values: torch.Tensor) -> Any:
         """From a row's pooled states or its logits to its result."""
@@ -73,7 +73,9 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
     if route.kernels == "cuda":
         from rowmill.backends.torch.cuda_encoder import CudaEncoder  # Triton comes only with torch's CUDA builds.
 
-        on_gpu = CudaEncoder(model, route, device, facts.context or 0, pooler.poolings if pooler else ())
+        on_gpu = CudaEncoder(
+            model, route, device, facts.context or 0, *((pooler.poolings, pooler.skipped) if pooler else ((), 0))
+        )
 
         def launch(batch: list[EncodeRequest]) -> Pending[list[Any]]:
             found = on_gpu(batch)

@@ -6,13 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from rowmill.backends.types.conditions import Conditions
-from rowmill.schemas.sampling import Reasoning, Sampling
+from rowmill.schemas.sampling import PLAIN_TOKENS, Reasoning, Sampling
 
 # Part of the fingerprint. Raise it when the same logits and seed would give another token.
 SAMPLER_VERSION = 1
 
 # Text, a chat or token ids.
 Content = str | list[dict[str, Any]] | list[int]
+# Where a reply stands with its thought.
+Phase = Literal["before", "thought", "answer"]
 
 
 def packed_ids(tokens: Iterable[int]) -> "array[int]":
@@ -43,7 +45,9 @@ class Thinking:
     header_end: str = ""
     budget: int | None = None
     # Where the prompt leaves off.
-    phase: Literal["before", "thought", "answer"] = "before"
+    phase: Phase = "before"
+    # For a server under `reasoning: auto`: only its replies tell whether the model thinks.
+    is_guess: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,21 +70,28 @@ class Decoding:
     logit_bias: tuple[tuple[int, float], ...] = ()
     constraint: Constraint | None = None
     thinking: Thinking | None = None
+    # Whether rowmill chose `max_new_tokens`. It then only ends a reply that would run on, and sizes no batch.
+    has_auto_limit: bool = False
 
     @property
     def adjusts_logits(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
+    @property
+    def planned_tokens(self) -> int:
+        """The new tokens that a static batch is sized for."""
+        return min(self.max_new_tokens, PLAIN_TOKENS) if self.has_auto_limit else self.max_new_tokens
+
     @classmethod
     def of(cls, sampling: Sampling, constraint: Constraint | None, own_markers: Thinking | None = None) -> "Decoding":
-        """`own_markers` are the model's."""
-        names, thinking = cls.__dataclass_fields__.keys() - {"logit_bias", "constraint", "thinking"}, None
-        if asked := sampling.reasoning:
+        """`own_markers` are the model's. Each `auto` gets its usual value."""
+        names, thinking = cls.__dataclass_fields__.keys() & Sampling.model_fields.keys() - {"logit_bias"}, None
+        if asked := sampling.value_of("reasoning"):
             asked, thinking = Reasoning() if asked is True else asked, own_markers or Thinking()
             if asked.end and (asked.start, asked.end) != (thinking.start, thinking.end):
                 thinking = Thinking(asked.start or "", asked.end)
             thinking = replace(thinking, budget=asked.budget)
-        settings = {name: getattr(sampling, name) for name in names}
+        settings = {name: sampling.value_of(name) for name in names}
         return cls(**settings, logit_bias=tuple(sampling.logit_bias.items()), constraint=constraint, thinking=thinking)
 
 

@@ -27,7 +27,6 @@ class Encoding:
     # (id, log-probability) pairs. They are lists, but a model's own embedding may be an array.
     values: Any
     usage: Usage | None = None
-    notes: tuple[str, ...] = ()
 
 
 class Thought(NamedTuple):
@@ -35,6 +34,8 @@ class Thought(NamedTuple):
     # With its markers. A server may not tell.
     tokens: int | None
     is_finished: bool
+    # A server's text had its closing marker alone, so the template opens it.
+    is_unopened: bool = False
 
 
 class ToolCall(NamedTuple):

@@ -126,6 +126,8 @@ class Sequence:
     prompt_length: int
     # The most positions that it can ever occupy in a cache.
     max_length: int
+    # Those of `max_length` that it is unlikely to reach. A static batch is sized without them.
+    spare_length: int = 0
     # What the head does with its outputs. Schedulers and steppers never look inside.
     work: Any = None
     # The most sequences that it can become.
@@ -192,7 +194,7 @@ class Sequence:
         child = self.table.add(
             self.group, np.concatenate([self.tokens, tokens]), self.prompt_length, self.max_length, work=work,
             branches=branches, source=self.source, embeddings=self.embeddings, consumed=self.consumed,
-            scope=self.scope, window=self.window, carried=self.carried,
+            scope=self.scope, window=self.window, carried=self.carried, spare_length=self.spare_length,
         )  # fmt: skip
         child.dropped = self.dropped
         child.place_images(self.images)

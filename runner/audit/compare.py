@@ -9,7 +9,7 @@ import numpy as np
 
 from rowmill.runner.metrics import figure
 from rowmill.runner.metrics.differences import paired_metrics
-from rowmill.runner.metrics.estimates import CONFIDENCE
+from rowmill.runner.metrics.intervals import CONFIDENCE
 from rowmill.runner.metrics.pairing import pair_rows
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.parts import result_schema

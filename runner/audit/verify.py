@@ -175,7 +175,11 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
     yield from (f"{name}: it has changed since it was written" for name in results.folder.altered(manifest.files))
     if GRADES in results.folder.altered(manifest.files):
         return
-    found = [metric.model_dump() for metric in evaluate(results).metrics]
+    added = {"low", "high", "rows_cut"} if results.plan.rules_version < RULES_VERSION else set()
+    stored, found = (
+        [each.model_dump(exclude=dict.fromkeys(added, True) | {"groups": {"__all__": added}}) for each in metrics]
+        for metrics in (manifest.metrics, evaluate(results).metrics)
+    )
     # Another version of a library may round the last digits differently.
-    if not nearly_equal([metric.model_dump() for metric in manifest.metrics], found, relative=1e-9, absolute=1e-12):
+    if not nearly_equal(stored, found, relative=1e-9, absolute=1e-12):
         yield f"{MANIFEST}: its metrics are not those of the rows"

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from typing import Any, NoReturn
 
 from rowmill.runner.cli import commands
@@ -58,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXIT_STATUSES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=f"rowmill {version('rowmill')}")
     parsers = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def command(action: Callable[[argparse.Namespace], int], summary: str, *shared: str) -> argparse.ArgumentParser:

@@ -6,7 +6,7 @@ from typing import Any
 from rowmill.runner.cli.preview import describe_preview, preview
 from rowmill.runner.executors.keeper import Keeper
 from rowmill.runner.run import Options
-from rowmill.runner.steps.checks import Chain, errors_of
+from rowmill.runner.steps.checks import Chain, check_seeds, errors_of
 from rowmill.runner.steps.whole import Whole
 from rowmill.runner.views.status import describe_members, label_of, members_of
 from rowmill.schemas.errors import RowmillError
@@ -47,6 +47,7 @@ def _of_steps(steps: Steps, options: Options, measure: bool) -> dict[str, Any]:
 
 
 def _of_matrix(matrix: Matrix, options: Options, measure: bool) -> dict[str, Any]:
+    check_seeds(matrix, options)
     found = {}
     for each in matrix.combinations:
         try:

@@ -6,7 +6,6 @@ from textwrap import indent
 from typing import Any
 
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.model.thought_markers import taught_markers
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
@@ -25,11 +24,10 @@ from rowmill.runner.planning.plan import Preparation
 from rowmill.runner.views.status import error_lines
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import Job, redact
-from rowmill.schemas.stored import ErrorCount
+from rowmill.schemas.stored import ChatTraits, ErrorCount
 
 _SAMPLES = 3
 _SAMPLE_LENGTH = 1200
-_THINKING_HINT = "the model may think before it answers; sampling.reasoning: true keeps that out of the text"
 _LEFT_PAD_COST = (
     "left-padded batches share no prefix and wait for their longest row, so generating often takes 3 times as long "
     "or more; a row's bits follow its batch"
@@ -81,8 +79,7 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
                 samples.append({"row": position, **_sample(unbundle(row.request)[0], tokenizer)})
     if not capabilities_of(binding.job).takes_tokens:
         totals |= {"prompt_tokens": None, "longest_prompt": None}
-    may_think = binding.job.task.kind == "generate" and not binding.job.sampling.reasoning
-    may_think = may_think and bool(tokenizer and taught_markers(tokenizer))
+    chat = plan.model.chat or ChatTraits()
     route = fit_replicas(route, rows_left.values())
     return {
         "input_files": len(plan.inputs),
@@ -104,7 +101,8 @@ def _survey(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "device_bytes": route.device_bytes or None,
         "left_pad_reason": route.note if route.engine == "left_pad" else None,
         "reproducibility": route.level,
-        "may_think": may_think,
+        "may_think": chat.thinks,
+        "model_sampling": chat.sampling if preparation.job.sampling.is_left_to_model else {},
         "fingerprint": plan.fingerprint.id,
         "chat": bool(model and model.own_prompter and model.prompter.chat),
         **totals,
@@ -132,6 +130,13 @@ def _memory_lines(weights: int | None, device: int | None) -> list[str]:
     return [f"memory    the weights take {weights / 2**30:,.1f} GiB, and a GPU has {device / 2**30:,.1f} GiB{verdict}"]
 
 
+def _thought_lines(found: dict[str, Any]) -> list[str]:
+    own = ", ".join(f"{key} {value}" for key, value in found["model_sampling"].items())
+    is_apart = any(name.endswith("reasoning_tokens") for name in found["columns"])
+    where = "a thought gets a column of its own" if is_apart else "a thought stays in the text"
+    return [f"thoughts  the model thinks; {where}{own and f'; it samples as it asks to: {own}'}"] * found["may_think"]
+
+
 def describe_preview(found: dict[str, Any]) -> str:
     sizes = "tokenised by the server"
     if found["prompt_tokens"] is not None:
@@ -144,7 +149,7 @@ def describe_preview(found: dict[str, Any]) -> str:
         *_memory_lines(found["weight_bytes"], found["device_bytes"]),
         *([f"cost      {_LEFT_PAD_COST}"] if found["left_pad_reason"] else []),
         f"prompts   {sizes}; {'through the chat template' if found['chat'] else 'plain'}",
-        *([f"thoughts  {_THINKING_HINT}"] if found["may_think"] else []),
+        *_thought_lines(found),
         f"reused    {found['rows_reused']:,} of {found['rows']:,} rows",
         f"new       at most {found['most_new_tokens_left']:,} tokens",
         f"output    {found['rows']:,} rows in {found['parts']:,} parts ({found['parts_finished']:,} finished), "

@@ -1,6 +1,6 @@
 """What `rowmill run` prints at its end."""
 
-from rowmill.runner.metrics import figure, metric_lines
+from rowmill.runner.metrics import figure, interval_text, metric_lines
 from rowmill.runner.result import RunResult
 from rowmill.runner.terminal import shorten
 from rowmill.runner.views.status import as_text, label_of
@@ -15,32 +15,30 @@ def describe_result(work: Work, result: RunResult) -> str:
     if isinstance(work, Steps):
         lines = (f"{name}: {line}" for name, own in result.steps.items() for line in _counts(own))
         return "\n".join([*lines, *metric_lines(result.metrics)])
-    return "\n".join([*_counts(result, bool(work.sampling.reasoning)), *metric_lines(result.metrics)])
+    return "\n".join([*_counts(result), *metric_lines(result.metrics)])
 
 
-def _counts(result: RunResult, thinks: bool = False) -> list[str]:
+def _counts(result: RunResult) -> list[str]:
     state = "" if result.complete or result.failures else "; other shards are unfinished"
     lines = [
         f"{result.rows:,} rows in {result.output}: {result.rows_computed:,} computed, {result.rows_reused:,} reused, "
         f"{result.rows_failed:,} failed; {result.inference_seconds:.1f} s of inference; "
         f"reproducibility `{result.reproducibility}`{state}"
     ]
-    if thinks or result.reasoning_tokens:
-        unfinished = result.notices.get("unfinished_thought", {}).get("count", 0)
-        lines.append(f"thoughts: {result.reasoning_tokens:,} tokens; {unfinished:,} rows never finished thinking")
+    lines += [f"thoughts: {result.reasoning_tokens:,} tokens"] if result.reasoning_tokens else []
     counts = ", ".join(f"{found['count']:,} {code.replace('_', ' ')}" for code, found in result.notices.items())
     return lines + ([f"notices: {counts}"] if counts else [])
 
 
 def _matrix_lines(matrix: Matrix, result: RunResult) -> list[str]:
-    rows, failures = [[*matrix.combinations[0].values, "metric", "value", "standard_error", "output"]], []
+    rows, failures = [[*matrix.combinations[0].values, "metric", "value", "95% interval", "rows_cut", "output"]], []
     for each in matrix.combinations:
         if each.name in result.failures:
             failures.append(f"FAILED {label_of(each.name, each.values)}: {result.failures[each.name]['error']}")
             continue
         values = [shorten(" ".join(as_text(value).split()), 60) for value in each.values.values()]
         metrics = result.combinations[each.name].metrics
-        found = [[own["name"], figure(own["value"]), figure(own["standard_error"])] for own in metrics]
-        rows += [[*values, *cells, each.name] for cells in found or [[""] * 3]]
+        found = [[own["name"], figure(own["value"]), interval_text(own), str(own["rows_cut"])] for own in metrics]
+        rows += [[*values, *cells, each.name] for cells in found or [[""] * 4]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + failures

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowmill.runner.inputs.features import class_names
 from rowmill.runner.inputs.readers.names import NO_HEADER, look_like_data
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.inputs import CHUNK_COLUMNS
@@ -73,7 +74,11 @@ def kept_columns(job: Job, schema: pa.Schema, results: pa.Schema) -> pa.Schema:
     """The input columns that are copied to the output."""
     names = schema.names if job.input.keep_columns == "all" else list(dict.fromkeys(job.input.keep_columns))
     names += [name for name in CHUNK_COLUMNS if job.input.chunk and name not in names]
-    kept = pa.schema({name: require_column("input.keep_columns", name, schema) for name in names})
+    kinds = {name: require_column("input.keep_columns", name, schema) for name in names}
+    # The names of a dataset's classes go along, for a later step to grade by.
+    kept = pa.schema(
+        [schema.field(name) if class_names(schema.field(name)) else (name, kind) for name, kind in kinds.items()]
+    )
     # Spark and DuckDB ignore the case of column names.
     taken = {(job.output.prefix + name).casefold() for name in results.names}
     if collisions := [name for name in names if name.casefold() in taken]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.inputs.sql import connect, sql_errors, tables_read
+from rowmill.runner.inputs.sql import connect, readable, sql_errors, tables_read
 from rowmill.schemas.errors import JobError
 
 _TABLE = "rowmill_rows"
@@ -55,5 +55,5 @@ class Condition:
         with sql_errors(self._key):
             if not table.num_columns:
                 table = pa.table({_TABLE + "_count": pa.nulls(0, pa.int8())})
-            self._connection.register(_TABLE, table)
+            self._connection.register(_TABLE, readable(table))
             return self._connection.sql(query).to_arrow_table()

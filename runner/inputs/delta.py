@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 
+from rowmill.runner.inputs.readers.views import TableView
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.retries import retried
 
@@ -24,6 +26,9 @@ class Member:
     order: int
     # The columns that the index holds in the file's place. None: its folders' names give them.
     partition: dict[str, pa.Scalar] | None = field(default=None, compare=False)
+    view: TableView | None = field(default=None, compare=False)
+    # The table's. A file that is older than a column lacks it.
+    schema: pa.Schema | None = field(default=None, compare=False)
 
 
 def delta_members(filesystem: Any, folder: str, name: str) -> dict[str, Member]:
@@ -31,13 +36,15 @@ def delta_members(filesystem: Any, folder: str, name: str) -> dict[str, Member]:
         raise JobError(
             f"input.uri: {name} holds a Delta table. Install rowmill with its `delta` extra, or: pip install deltalake"
         )
+    from deltalake import DeltaTable
+
     # deltalake has a storage client of its own, which knows nothing of the job's options. So it is given a copy.
     with tempfile.TemporaryDirectory(prefix="rowmill-") as copy:
         _copy_log(filesystem, f"{folder}/_delta_log", Path(copy, "_delta_log"))
         try:
-            actions = _live_files(copy, name)
-        except JobError:
-            raise
+            table = DeltaTable(copy)
+            actions, schema = pa.table(table.get_add_actions(flatten=True)), pa.schema(table.schema().to_arrow())
+            deleted = _deleted_rows(table, filesystem, folder, Path(copy))
         except Exception as error:
             raise JobError(
                 f"input.uri: the Delta log of {name} cannot be read: {describe(error).replace(copy, name)}. "
@@ -48,10 +55,14 @@ def delta_members(filesystem: Any, folder: str, name: str) -> dict[str, Member]:
     partitions = {
         each.removeprefix("partition."): actions[each] for each in actions.column_names if _is_partition(each)
     }
-    return {
-        f"{folder}/{unquote(path)}": Member(order, {column: values[order] for column, values in partitions.items()})
-        for order, path in enumerate(actions["path"].to_pylist())
-    }
+    is_mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
+    mapping = json.loads(table.schema().to_json()) if is_mapped else None
+    members = {}
+    for order, path in enumerate(map(unquote, actions["path"].to_pylist())):
+        view = TableView(mapping, deleted.get(posixpath.basename(path), b""))
+        values = {column: own[order] for column, own in partitions.items()}
+        members[f"{folder}/{path}"] = Member(order, values, view if view != TableView() else None, schema)
+    return members
 
 
 def _is_partition(column: str) -> bool:
@@ -71,25 +82,16 @@ def _copy_log(filesystem: Any, log: str, copy: Path) -> None:
             retried(partial(filesystem.get_file, path, str(target)))
 
 
-def _live_files(folder: str, name: str) -> pa.Table:
-    from deltalake import DeltaTable
-
-    table = DeltaTable(folder)
-    if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
-        raise JobError(
-            f"input.uri: the Delta table {name} maps its columns to other names in its files, which rowmill cannot "
-            "follow. Write it to a table without delta.columnMapping.mode, or to plain Parquet."
-        )
-    if "deletionVectors" in (table.protocol().reader_features or ()) and _has_deletion_vectors(table):
-        raise JobError(
-            f"input.uri: the Delta table {name} marks deleted rows with deletion vectors, which rowmill cannot follow. "
-            "Run REORG TABLE ... APPLY (PURGE) on it, or write it to a new table."
-        )
-    return pa.table(table.get_add_actions(flatten=True))
-
-
-def _has_deletion_vectors(table: Any) -> bool:
-    try:
-        return any(batch.num_rows for batch in table.deletion_vectors())
-    except Exception:  # One lies in a file of its own, which the copy of the log lacks.
-        return True
+def _deleted_rows(table: Any, filesystem: Any, folder: str, copy: Path) -> dict[str, bytes]:
+    """By the name of a data file, a bit for each row that a deletion vector removes."""
+    if "deletionVectors" not in (table.protocol().reader_features or ()):
+        return {}
+    for path in retried(lambda: filesystem.find(folder, maxdepth=2)):
+        if posixpath.basename(path).startswith("deletion_vector_"):
+            (target := copy / path[len(folder) + 1 :]).parent.mkdir(exist_ok=True)
+            retried(partial(filesystem.get_file, path, str(target)))
+    vectors = (row for batch in table.deletion_vectors() for row in zip(*pa.record_batch(batch).columns, strict=True))
+    return {
+        posixpath.basename(unquote(path.as_py())): np.packbits(~kept.values.to_numpy(zero_copy_only=False)).tobytes()
+        for path, kept in vectors
+    }

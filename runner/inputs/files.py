@@ -12,7 +12,7 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.backends.filesystems import is_object_store
-from rowmill.runner.inputs.chunking import Chunker
+from rowmill.runner.inputs.chunking import Chunker, Room
 from rowmill.runner.inputs.identity import IdCheck
 from rowmill.runner.inputs.listing import format_of, list_files
 from rowmill.runner.inputs.partitions import partitions_of, paths_of
@@ -55,7 +55,9 @@ class Shard:
 
 
 class Inputs:
-    def __init__(self, job: Job, output_uri: str, named: Collection[str], model: ModelPin | None = None) -> None:
+    def __init__(
+        self, job: Job, output_uri: str, named: Collection[str], model: ModelPin | None = None, room: Room | None = None
+    ) -> None:
         """The columns of `named` are found in any letter case. The tokenizer that `model` pins stays pinned."""
         self._job, self._settings, self._output_uri = job, job.input, output_uri
         self._named = named
@@ -64,7 +66,13 @@ class Inputs:
         self.notices = counted({(code, posixpath.basename(min(paths))): len(paths) for code, paths in skipped if paths})
         self.stamps = tuple(file.stamp for file in self._files)
         self._reader, self.first_file = self._choose_reader(), self._files[0]
-        self.chunker = Chunker(job, model) if job.input.chunk else None
+        self.chunker = Chunker(job, model, room) if job.input.chunk else None
+
+    @property
+    def version(self) -> list[str]:
+        """Changes with what decides the rows beside the files and the settings: a chunker, or a table's columns."""
+        tables = dict.fromkeys(file.member.schema for file in self._files if file.member and file.member.schema)
+        return [*(self.chunker.version if self.chunker else ()), *map(str, tables)]
 
     @property
     def is_downloaded(self) -> bool:

@@ -1,50 +1,172 @@
 """A table in memory, written as an input file."""
 
+import io
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
+from rowmill.runner.inputs.features import MIXED
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.retries import temporary_space
 
 _GROUP_ROWS = 16384
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_FIX = "Give a frame, a Dataset, a dict of columns, or a list of dicts, texts, chats or images"
 
 
 @temporary_space()
 def write_frame(data: Any, folder: Path) -> Path:
-    if isinstance(data, str | bytes | Path):
+    if isinstance(data, str | bytes | os.PathLike):
         raise JobError("data: it is a path or one text. Give a file as input.uri, and texts as a list.")
     try:
-        if isinstance(data, list | tuple | Iterator):
-            return _write_rows([{"prompt": row} if isinstance(row, str) else dict(row) for row in data], folder)
-        return _write_tables(_tables_of(data), folder)
+        data = _as_rows_or_frame(data)
+        return _write_rows(data, folder) if isinstance(data, list) else _write_tables(_tables_of(data), folder)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise JobError(
-            f"data: Arrow cannot read it: {describe(error)}. Give a frame, a Dataset or a list of dicts, "
-            "with one type in each column."
-        ) from None
+        raise JobError(f"data: Arrow cannot read it: {describe(error)}. {_FIX}.") from None
 
 
-def _write_rows(rows: list[Mapping[str, Any]], folder: Path) -> Path:
+def index_of(data: Any) -> Any:
+    """That of a pandas frame or Series. None for anything else."""
+    return data.index if _library_of(data) == "pandas" and hasattr(data, "index") else None
+
+
+def _library_of(data: Any) -> str:
+    """Without importing it. A subclass counts as its base does."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    return next((name for name in ("pandas", "polars", "datasets") if name in libraries), "")
+
+
+def _as_rows_or_frame(data: Any) -> Any:
+    """A list of dicts, or else what has columns."""
+    library = _library_of(data)
+    if isinstance(data, Mapping):
+        if library == "datasets":
+            raise JobError(
+                f"data: it has the splits {', '.join(data)}. Give one, as in data[{next(iter(data), '')!r}]."
+            )
+        # A column is a sequence, so a dict with any single value is one row.
+        is_row = any(not _is_sequence(each) or _is_chat(each) for each in data.values())
+        return [_row(data)] if is_row else data
+    if library == "polars" and hasattr(data, "collect"):
+        return data.collect()
+    if library and hasattr(data, "to_frame"):
+        name = data.name if isinstance(data.name, str) and data.name else None
+        return data.to_frame(name=name or _column_for(next(iter(data), "")))
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        data = data.to_pylist()
+    elif isinstance(data, np.ndarray):
+        data = [dict(zip(data.dtype.names, row, strict=True)) for row in data.tolist()] if data.dtype.names else data
+    if isinstance(data, list | tuple | np.ndarray | Iterator) and not isinstance(data, pa.RecordBatchReader):
+        return list(map(_row, data))
+    return data
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _is_chat(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple | np.ndarray) and len(value) > 0
+    return is_list and all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in value)
+
+
+def _column_for(value: Any) -> str:
+    """The name under which a job finds such a value without being told."""
+    return "messages" if _is_chat(value) else "image" if isinstance(value, Image.Image | bytes) else "prompt"
+
+
+def _row(given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping):
+        return _plain(given)
+    if hasattr(given, "_asdict"):
+        return _plain(given._asdict())
+    if not (given is None or isinstance(given, str | bytes | Image.Image) or _is_chat(given)):
+        raise JobError(f"data: a row is a {type(given).__name__}, whose values have no names. {_FIX}.")
+    return {_column_for(given): _plain(given)}
+
+
+def _plain(value: Any) -> Any:
+    """With an image as the bytes of a lossless file, and NumPy's values and paths as Python's own."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
+        return _plain(value.tolist()) if value.dtype == object else value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, Image.Image):
+        value.save(file := io.BytesIO(), "PNG" if value.mode in _PNG_MODES else "TIFF", exif=value.getexif())
+        return file.getvalue()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _write_rows(rows: list[dict[str, Any]], folder: Path) -> Path:
     """JSON keeps each row's own keys and types, and Parquet the types that JSON lacks."""
     with suppress(TypeError):
         (path := folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         return path
-    return _write_tables([pa.Table.from_struct_array(pa.array(rows))], folder)
+    names = dict.fromkeys(name for row in rows for name in row)
+    return _write_tables([_table_of({name: [row.get(name) for row in rows] for name in names})], folder)
 
 
 def _tables_of(data: Any) -> Iterable[pa.Table]:
-    if hasattr(data, "with_format") and hasattr(data, "iter"):  # A Dataset, in the order of its shuffle or filter.
-        return data.with_format("arrow").iter(_GROUP_ROWS)
-    table = pa.table(data)
-    # What pandas calls an index that has no name.
-    return [table.drop_columns([name for name in table.column_names if name.startswith("__index_level_")])]
+    library = _library_of(data)
+    if library == "datasets":  # In the order of its shuffle or filter.
+        return (_with_features(table, data) for table in data.with_format("arrow").iter(_GROUP_ROWS))
+    if library == "polars":
+        import polars
+
+        # Parquet's writer takes no dictionary of string views, which is what a Categorical is by default.
+        return [data.to_arrow(compat_level=polars.CompatLevel.oldest())]
+    if library == "pandas":
+        if len(set(map(str, data.columns))) < len(data.columns):
+            raise JobError("data: two of its columns have one name. Rename one.")
+        named = (name for name in data.index.names if name is not None and name not in data.columns)
+        return [_table_of(dict(data.items()) | {name: data.index.get_level_values(name) for name in named})]
+    return [_table_of(data) if isinstance(data, Mapping) else pa.table(data)]
+
+
+def _with_features(table: pa.Table, dataset: Any) -> pa.Table:
+    """The Dataset's features have the names of its classes."""
+    return table.replace_schema_metadata(dataset.features.arrow_schema.metadata) if dataset.features else table
+
+
+def _table_of(columns: Mapping[Any, Any]) -> pa.Table:
+    built = [_column_of(str(name), values) for name, values in columns.items()]
+    return pa.table([array for _, array in built], schema=pa.schema([field for field, _ in built]))
+
+
+def _column_of(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
+    """Values that share no type become text, with those that are no text as JSON, as in a JSON file."""
+    with suppress(pa.ArrowException, TypeError, OverflowError):
+        array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
+        return pa.field(name, array.type), array
+    cells = [None if _is_missing(each) else _plain(each) for each in values]
+    with suppress(pa.ArrowException, TypeError, OverflowError):
+        return pa.field(name, (array := pa.array(cells)).type), array
+    texts = [each if each is None or isinstance(each, str) else _as_json(each, name) for each in cells]
+    return pa.field(name, pa.string(), metadata=MIXED), pa.array(texts, pa.string())
+
+
+def _is_missing(value: Any) -> bool:
+    return type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and np.isnan(value))
+
+
+def _as_json(value: Any, column: str) -> str:
+    def other(item: Any) -> str:
+        if hasattr(item, "isoformat"):
+            return item.isoformat()
+        raise JobError(f"data: {column!r} has a {type(item).__name__} among other values. Give the column one type.")
+
+    return json.dumps(value, ensure_ascii=False, default=other) if not hasattr(value, "isoformat") else other(value)
 
 
 def _write_tables(tables: Iterable[pa.Table], folder: Path) -> Path:

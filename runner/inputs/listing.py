@@ -15,6 +15,7 @@ from rowmill.runner.inputs.readers import READERS, compression
 from rowmill.runner.inputs.readers.documents import NOT_TEXT
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
 from rowmill.runner.inputs.tables import DATASET_RECORDS, Table, TableFinder
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider
@@ -48,6 +49,8 @@ class InputFile:
         version = file_version(self.filesystem, self.info)
         if not version and is_web(self.filesystem):
             version = self._download.digest()
+        if view := self.member and self.member.view:  # The table deletes rows of a file that stays as it is.
+            version = digest(version, view.mapping, view.deleted.hex())
         return FileStamp(path=self.name, size=self.info.get("size"), version=version)
 
     @property
@@ -64,10 +67,7 @@ class InputFile:
         if is_web(self.filesystem):
             return False  # Every read is of the one download.
         info = info_of(self.filesystem, self.info["name"])
-        return info is None or (info["size"], file_version(self.filesystem, info)) != (
-            self.stamp.size,
-            self.stamp.version,
-        )
+        return info is None or replace(self, info=info).stamp != self.stamp
 
     @cached_property
     def _download(self) -> Download:
@@ -226,4 +226,6 @@ def _data_among(paths: list[str], asked: str, skipped: dict[str, list[str]]) -> 
 
 
 def _is_hidden(relative_path: str) -> bool:
-    return any(part.startswith(("_", ".", "~$")) for part in relative_path.split("/"))
+    """A folder such as `_day=1` is a partition, as in Spark."""
+    *folders, name = relative_path.split("/")
+    return any(part.startswith(("_", ".", "~$")) for part in [*(each for each in folders if "=" not in each), name])

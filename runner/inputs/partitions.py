@@ -31,6 +31,9 @@ def partitions_of(files: list[InputFile]) -> tuple[list[dict[str, Any]], dict[st
     for own, file in zip(found, files, strict=True):
         for name, value in (_indexed(file) or {}).items():
             own[name], types[name] = value.as_py(), value.type
+    # The files give a column its type. One that none of them has yet is all nulls.
+    for schema in dict.fromkeys(file.member.schema for file in files if file.member and file.member.schema):
+        types |= {field.name: field.type for field in schema}
     return found, types
 
 

@@ -3,12 +3,13 @@
 import math
 import posixpath
 import time
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Iterator
 from typing import Any
 
 from rowmill.backends.filesystems import storage_error
 from rowmill.runner.inputs.listing import InputFile
 from rowmill.runner.inputs.outputs import check_part
+from rowmill.runner.inputs.readers.arrow import ParquetReader
 from rowmill.runner.inputs.readers.base import Batch, Reader
 from rowmill.runner.inputs.readers.compression import open_plain
 from rowmill.runner.inputs.readers.images import ImageReader
@@ -29,7 +30,11 @@ def read_file(
             file.open() if is_image else open_plain(file.open, name, file.plain_path.endswith(".zip"), reader.seeks)
         ) as stream:
             checked = time.monotonic() if is_image else -math.inf
-            for batch in reader.read(stream, name, columns, entry):
+            if isinstance(reader, ParquetReader) and file.member:
+                batches: Iterator[Batch] = reader.read_member(stream, name, columns, entry, file.member.view)
+            else:
+                batches = reader.read(stream, name, columns, entry)
+            for batch in batches:
                 # Rows of a file that is being rewritten should not be paid for.
                 if time.monotonic() - checked > _CHECK_SECONDS:
                     checked = time.monotonic()

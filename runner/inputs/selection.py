@@ -1,5 +1,6 @@
 """`input.where` and `input.chunk`: from the rows of the files to the rows of the job, a batch at a time."""
 
+import json
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -79,7 +80,7 @@ class Selection:
         self._chunker, self.schema = chunker, selected_schema(settings, schema)
         # Those that it reads.
         self.columns = {*(self._condition.schema.names if self._condition else ())}
-        self.columns |= {chunker.settings.column} if chunker else set()
+        self.columns |= chunker.columns if chunker else set()
 
     def filter(self, batch: Batch, position: int) -> SelectedBatch:
         """A line that could not be read stays, to be reported."""
@@ -95,13 +96,14 @@ class Selection:
             yield batch
             return
         column = self._chunker.settings.column
-        texts = [None if isinstance(row, RowError) else row[column] for row in batch.values([column])]
+        rows = [{} if isinstance(row, RowError) else row for row in batch.values(self._chunker.columns)]
+        texts = [row.get(column) for row in rows]
         # Each piece has a copy of its row's other cells.
         others = max(1, (batch.size - sum(len(text) for text in texts if isinstance(text, str))) // len(batch))
         most, pieces = max(1, min(BATCH_ROWS, BATCH_BYTES // others)), []
         for row, text in enumerate(texts):
-            text = text if text is None or isinstance(text, str) else str(text)
-            for index, (start, end) in enumerate(self._chunker.spans(text or "")):
+            text = text if text is None or isinstance(text, str) else json.dumps(text, ensure_ascii=False, default=str)
+            for index, (start, end) in enumerate(self._chunker.spans(text or "", rows[row])):
                 pieces.append((row, text and text[start:end], index, start, end))
                 if len(pieces) == most:
                     yield _with_pieces(batch, column, pieces)

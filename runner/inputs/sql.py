@@ -7,10 +7,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import pyarrow as pa
+
 from rowmill.schemas.errors import JobError, RunError, describe, suggest
 
 # The order in which a large result spills decides the order of its rows, so this never follows the machine.
 _MEMORY = "1GB"
+_DECIMAL_DIGITS = 38
 _SETTINGS: dict[str, Any] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
@@ -34,6 +37,24 @@ def connect(scratch: str | None = None) -> Any:
     connection = duckdb.connect(database, config=_SETTINGS)
     connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false; set lock_configuration = true")
     return connection
+
+
+def readable(table: pa.Table) -> pa.Table:
+    """With the numbers that DuckDB has no type for in the nearest one that it has."""
+    return table.cast(pa.schema([field.with_type(_readable_type(field.type)) for field in table.schema]))
+
+
+def _readable_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_float16(kind):
+        return pa.float32()
+    if pa.types.is_decimal256(kind):
+        return pa.decimal128(kind.precision, kind.scale) if kind.precision <= _DECIMAL_DIGITS else pa.float64()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_readable_type(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(kind.key_field, kind.item_field.with_type(_readable_type(kind.item_type)))
+    is_list = hasattr(kind, "value_field") and (item := _readable_type(kind.value_type)) != kind.value_type
+    return pa.large_list(item) if is_list else kind
 
 
 @contextmanager
@@ -91,7 +112,10 @@ def _check(key: str, node: dict[str, Any]) -> None:
             f"{key}: {name}() would give other rows each time. Pass a value in through params, or shuffle by hash(id)."
         )
     if node.get("sample") and node["sample"]["seed"] < 0:
-        raise JobError(f"{key}: a sample without a seed would give other rows each time. Add REPEATABLE (1).")
+        raise JobError(
+            f"{key}: a sample without a seed would give other rows each time. "
+            "Write it as USING SAMPLE reservoir(10 ROWS) REPEATABLE (1)."
+        )
     if node.get("type") == "SHOW_REF":
         raise JobError(f"{key}: it describes the database, not the rows. Use a SELECT.")
     if node.get("type") == "TABLE_FUNCTION" and (name := node["function"].get("function_name")) not in _TABLE_FUNCTIONS:

@@ -59,7 +59,7 @@ def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> Non
             available = pa.schema(
                 {**{f.name: f.type for f in inputs}, **{job.output.prefix + f.name: f.type for f in results}}
             )
-            for setting, require in (("target", require_column), ("by", require_column), ("column", require_path)):
+            for setting, require in (("target", require_path), ("by", require_column), ("column", require_path)):
                 if column := getattr(metric, setting):
                     require(f"{key}.{setting}", column, available)
 
@@ -123,10 +123,21 @@ def metric_lines(metrics: list[dict[str, Any]]) -> list[str]:
         for pair in [(metric["name"], metric), *((f"  {metric['by']} = {g}", e) for g, e in metric["groups"].items())]
     ]
     width = max((len(name) for name, _ in named), default=0)
-    return [
-        f"{name:<{width}}  {figure(found['value'])} +/- {figure(found['standard_error'])}  ({found['rows']:,} rows"
-        + (f", {found['rows_failed']:,} failed" if found["rows_failed"] else "")
-        + (f", {found['rows_left_out']:,} left out" if found["rows_left_out"] else "")
-        + ")"
-        for name, found in named
-    ]
+    return [f"{name:<{width}}  {_spread(found)}  ({_rows(found)})" for name, found in named]
+
+
+def interval_text(found: dict[str, Any]) -> str:
+    return "n/a" if found["low"] is None else f"{figure(found['low'])} to {figure(found['high'])}"
+
+
+def _spread(found: dict[str, Any]) -> str:
+    """Rows that are all alike have a standard error of 0, which says nothing. The interval does."""
+    error = f" +/- {figure(found['standard_error'])}" if found["standard_error"] else ""
+    return figure(found["value"]) + error + ("" if found["low"] is None else f", 95% interval {interval_text(found)}")
+
+
+def _rows(found: dict[str, Any]) -> str:
+    kinds = {"rows_failed": "failed", "rows_left_out": "left out", "rows_cut": "cut at a token limit"}
+    return ", ".join(
+        [f"{found['rows']:,} rows", *(f"{found[key]:,} {kind}" for key, kind in kinds.items() if found[key])]
+    )

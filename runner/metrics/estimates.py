@@ -3,15 +3,14 @@ units, so the samples of one row never count as more evidence than that row."""
 
 import math
 import sys
-from dataclasses import dataclass
-from statistics import NormalDist
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from rowmill.runner.metrics.intervals import mean_interval, share_difference_interval, share_interval
 from rowmill.schemas.stored import Estimate
 
-CONFIDENCE = 0.95
 _LARGEST_EXPONENT = math.log(sys.float_info.max) - 20  # with room for a standard error beside it
 
 
@@ -22,13 +21,24 @@ class Terms:
     amounts: np.ndarray
     weights: np.ndarray
     failed: np.ndarray
+    # Whether a sample of the row reached a limit on tokens.
+    cut: np.ndarray
     exponential: bool = False
+    # Whether each row's value must lie between 0 and 1.
+    is_share: bool = False
     # For a macro F1, [rows, 2]: the number of the right label, and of the chosen one or -1.
     labels: np.ndarray | None = None
 
     def take(self, rows: np.ndarray) -> "Terms":
         labels = None if self.labels is None else self.labels[rows]
-        return Terms(self.amounts[rows], self.weights[rows], self.failed[rows], self.exponential, labels)
+        arrays = {name: getattr(self, name)[rows] for name in ("amounts", "weights", "failed", "cut")}
+        return replace(self, **arrays, labels=labels)
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether it is a share, or the mean of values that are all 0 or 1."""
+        is_count = (self.amounts >= 0) & (self.amounts <= self.weights) & (self.amounts % 1 == 0)
+        return self.is_share or (not self.exponential and bool(is_count.all()))
 
 
 def _linearise(terms: Terms) -> tuple[float | None, float, np.ndarray]:
@@ -60,14 +70,31 @@ def _standard_error(pulls: np.ndarray) -> float | None:
     return math.hypot(*(pulls - pulls.mean())) / math.sqrt(len(pulls) * (len(pulls) - 1)) if len(pulls) > 1 else None
 
 
+def _squares(pulls: np.ndarray) -> float:
+    return math.fsum((pulls - pulls.mean()) ** 2)
+
+
+def _interval(terms: Terms, value: float, pulls: np.ndarray) -> tuple[float, float] | None:
+    if terms.is_bounded:
+        return share_interval(value, len(pulls), _squares(pulls))
+    if not terms.exponential:
+        return mean_interval(value, len(pulls), _standard_error(pulls))
+    found = mean_interval(math.log(value), len(pulls), _standard_error(pulls))
+    return found and (math.exp(found[0]), math.exp(min(found[1], _LARGEST_EXPONENT)))
+
+
 def estimate(terms: Terms) -> Estimate:
     value, scale, pulls = _linearise(terms)
+    low, high = (value is not None and _interval(terms, value, pulls)) or (None, None)
     return Estimate(
         value=value,
         standard_error=None if value is None else _standard_error(scale * pulls),
+        low=low,
+        high=high,
         rows=len(terms.weights),
         rows_failed=int(terms.failed.sum()),
         rows_left_out=len(terms.weights) - len(pulls),
+        rows_cut=int(terms.cut.sum()),
     )
 
 
@@ -77,10 +104,12 @@ def paired_difference(first: Terms, second: Terms) -> dict[str, Any]:
     (a, a_scale, a_pulls), (b, b_scale, b_pulls) = _linearise(first.take(both)), _linearise(second.take(both))
     difference = error = interval = None
     if a is not None and b is not None:
-        difference, error = b - a, _standard_error(b_scale * b_pulls - a_scale * a_pulls)
-    if difference is not None and error is not None:
-        reach = NormalDist().inv_cdf((1 + CONFIDENCE) / 2) * error
-        interval = [difference - reach, difference + reach]
+        pulls = b_scale * b_pulls - a_scale * a_pulls
+        difference, error = b - a, _standard_error(pulls)
+        if first.is_bounded and second.is_bounded:
+            interval = list(share_difference_interval(difference, len(pulls), _squares(pulls)))
+        elif found := mean_interval(difference, len(pulls), error):
+            interval = list(found)
     return {
         "first": a,
         "second": b,

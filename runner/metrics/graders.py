@@ -9,6 +9,7 @@ from rowmill.runner.metrics.accuracy import ChoiceAccuracy, LabelAccuracy
 from rowmill.runner.metrics.base import Grader, Term
 from rowmill.runner.metrics.calls import ToolAccuracy
 from rowmill.runner.metrics.matching import ExactMatch, MajorityVote, PassAtK, WordF1
+from rowmill.runner.metrics.maths import MathMatch
 from rowmill.runner.metrics.python import PythonGrader
 from rowmill.runner.output.results import Results, Samples
 from rowmill.schemas.job import Job
@@ -32,7 +33,7 @@ class GreedyAccuracy(Grader):
 
 class Perplexity(Grader):
     tasks = ("score",)
-    exponential, verdict_type = True, None
+    exponential, is_share, verdict_type = True, False, None
 
     def results(self) -> tuple[str, ...]:
         return ("logprob",) if self.metric.per == "row" else ("logprob", f"scored_{self.metric.per}s")
@@ -45,7 +46,7 @@ class Perplexity(Grader):
 
 
 class Mean(Grader):
-    verdict_type = None
+    is_share, verdict_type = False, None
 
     def open(self, results: Results) -> None:
         self._column, self._fields = split_path(self.metric.column or "", results.column_names)
@@ -62,6 +63,8 @@ class Mean(Grader):
 
 
 def _as_number(cell: Any) -> float:
+    if isinstance(cell, str) and cell.strip().casefold() in ("true", "false"):
+        return float(cell.strip().casefold() == "true")  # As a CSV file holds a boolean.
     try:
         return float(cell) if isinstance(cell, int | float | str | Decimal) else math.nan
     except ValueError:
@@ -89,6 +92,7 @@ GRADERS: dict[str, Any] = {
     "accuracy": _accuracy,
     "f1": _f1,
     "exact_match": ExactMatch,
+    "math_match": MathMatch,
     "pass_at_k": PassAtK,
     "majority_vote": MajorityVote,
     "tool_accuracy": ToolAccuracy,

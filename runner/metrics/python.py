@@ -78,11 +78,11 @@ class PythonGrader(Grader):
         failed = (
             np.array([not isinstance(grade, dict) for grade in self.given], bool).reshape(-1, self._size).any(axis=1)
         )
-        found = {}
+        found, cut = {}, self.terms().cut
         for name in self._is_bool:
             values = np.array([self._value(grade, name) for grade in self.given], float).reshape(-1, self._size)
             weights = np.isfinite(values).sum(axis=1).astype(float)
-            found[self._label(name)] = Terms(np.nansum(values, axis=1), weights, failed.astype(float))
+            found[self._label(name)] = Terms(np.nansum(values, axis=1), weights, failed.astype(float), cut)
             self.reasons["no_grade"] = max(self.reasons["no_grade"], int(((weights == 0) & ~failed).sum()))
         return found
 

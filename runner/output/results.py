@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.files import Shard
 from rowmill.runner.inputs.listing import format_of
-from rowmill.runner.output.folder import OutputFolder, part_name
+from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.errors import JobError, RowError, RunError
 from rowmill.schemas.job import Job
@@ -57,6 +57,11 @@ class Results:
         if settings["prompt"]["template_file"]:
             source = plan.fingerprint.shown["prompt.template"]
             settings["prompt"] = settings["prompt"] | {"template_file": None, "template": source}
+        # The folder has a copy of the few-shot examples, so it can be checked where their file is not.
+        copies = (EXAMPLES + extension for extension in (".jsonl", ".parquet") if settings["prompt"].get("examples"))
+        if copy := next(filter(folder.exists, copies), None):
+            examples = settings["prompt"]["examples"] | {"uri": [f"{folder.uri}/{copy}"]}
+            settings["prompt"] = settings["prompt"] | {"examples": examples}
         return cls(stored_job(settings, list(overrides)), folder, plan)
 
     def is_dropped(self, column: str) -> bool:
@@ -91,6 +96,11 @@ class Results:
             return True
         is_mixed = column in self.plan.lists_as_text or (self._format in _JSON and not self.plan.rules_version)
         return is_mixed and not self._comes_from_input(column)
+
+    @property
+    def holds_numbers_as_text(self) -> bool:
+        """Whether the input has no types, or a column whose numbers stand among texts."""
+        return self._format in ("csv", "tsv") or "mixed_columns" in self.plan.notices
 
     @cached_property
     def _format(self) -> str:

@@ -9,7 +9,7 @@ from rowmill.backends.types.route import Route
 from rowmill.runner.inputs.readers.base import Reader
 from rowmill.runner.inputs.selection import Selection
 from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.planning.fingerprint import differences, has_same_limit, is_related
+from rowmill.runner.planning.fingerprint import differences, has_same_limit, is_only_more_automatic, is_related
 from rowmill.runner.planning.plan import Preparation
 from rowmill.runner.planning.preparer import Preparer
 from rowmill.schemas.stored import Fingerprint, PartFooter, Plan
@@ -52,8 +52,8 @@ class Assignment:
 def assign(preparation: Preparation, route: Route, found: dict[str, PartFooter | None]) -> Assignment:
     """`found` is all that data/ holds."""
     plan, setup = preparation.plan, preparation.setup
-    # At level `batch` a row's bits depend on its neighbours, which other settings change.
-    related = () if route.level == "batch" else plan.related
+    # At level `batch` a row's bits depend on its neighbours, which other settings change. `auto` changes none.
+    related = [old for old in plan.related if route.level != "batch" or is_only_more_automatic(old, plan.fingerprint)]
     own = Donor(preparation.folder, _of_use([plan.fingerprint, *related], plan.fingerprint), route.level)
     old_parts = {
         name: part

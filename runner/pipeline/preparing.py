@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from rowmill.backends.types.requests import Bundle, EncodeRequest, Request, ScoreRequest
+from rowmill.backends.types.requests import Bundle, EncodeRequest, GenerateRequest, Request, ScoreRequest
 from rowmill.runner.inputs.places import Place, PlaceReader
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Batch
 from rowmill.runner.inputs.selection import positions_of
@@ -18,6 +18,8 @@ PIECE_BYTES = 128 << 20
 _FIRST_STEP_ROWS, _STEP_BYTES = 16, 16 << 20
 # As Python objects. A new token has an id and a log-probability.
 _SLOT_BYTES, _NUMBER_BYTES = 1000, 36
+# An automatic limit is about so many times a usual reply.
+_AUTO_LIMIT_SLACK = 16
 
 
 @dataclass
@@ -94,4 +96,7 @@ def _bytes_of(request: Request) -> int:
     if isinstance(request, ScoreRequest):
         return _NUMBER_BYTES * sum(len(passage.tokens) + passage.scored for passage in request.passages)
     other = len(str(request.content)) + (len(request.image) if isinstance(request, EncodeRequest) else 0)
-    return _NUMBER_BYTES * (len(request.prompt) + 2 * request.most_new_tokens) + other
+    new_tokens = request.most_new_tokens
+    if isinstance(request, GenerateRequest) and request.decoding.has_auto_limit:
+        new_tokens = max(new_tokens // _AUTO_LIMIT_SLACK, request.decoding.planned_tokens * len(request.samples))
+    return _NUMBER_BYTES * (len(request.prompt) + 2 * new_tokens) + other

@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowmill.backends.types.requests import GenerateRequest, Request
+from rowmill.backends.types.requests import Decoding, GenerateRequest, Request
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.output.parts import generated_lengths, result_schema
+from rowmill.runner.output.migrations import may_read_otherwise, revised, was_asked_wrongly
+from rowmill.runner.output.parts import generated_lengths, result_schema, result_table
 from rowmill.runner.pipeline.assignment import Assignment
 from rowmill.runner.pipeline.result_index import ResultIndex
-from rowmill.runner.planning.outdated import has_wrong_old_result
 from rowmill.runner.tasks.base import RowWork
-from rowmill.schemas.stored import PartFooter
+from rowmill.schemas.digests import digest
+from rowmill.schemas.stored import RULES_VERSION, PartFooter
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,9 @@ class Reuse:
     def __init__(self, assignment: Assignment) -> None:
         plan, schema = assignment.plan, result_schema(assignment.preparer.binding.task)
         self._plan, self._whole_shards = plan, assignment.route.level == "batch"
-        self._route = assignment.route
+        self._route, self._task = assignment.route, assignment.preparer.binding.task
+        # At level `batch`, the other settings of the job's own folder have cut the very same batches.
+        self._batched_alike = assignment.donors[0].fingerprints.keys() - {plan.fingerprint.id}
         columns = pa.schema([field for field in schema if field.name not in ("row", "truncated_tokens")])
         self.index = ResultIndex(assignment, columns)
 
@@ -49,7 +52,9 @@ class Reuse:
         if not origins or not len(wanted := _wanted(rows, other_keys)):
             return None
         # At level `batch`, only results that were computed among the very same rows keep the level.
-        own = [n for n, o in enumerate(origins) if (o.footer.index, o.footer.input_digest) == (shard, input_digest)]
+        alike = self._batched_alike & other_keys.keys() if self._whole_shards else ()
+        digests = {input_digest, *(digest(list(other_keys[fingerprint])) for fingerprint in alike)}
+        own = [n for n, o in enumerate(origins) if o.footer.index == shard and o.footer.input_digest in digests]
         found = list(self.index.candidates(wanted["stored_key"].to_pylist(), own if self._whole_shards else ()))
         if not found:
             return None
@@ -61,13 +66,44 @@ class Reuse:
         if "length" in matches.column_names:
             matches = matches.filter(pc.field("has_same_limit") | _ENDS_ALIKE)
         if pc.any(matches["is_old"]).as_py():
-            wrong = [slot.key for row in rows if has_wrong_old_result(row, self._route) for slot in row.slots]
+            wrong = [slot.key for row in rows if was_asked_wrongly(row, self._route) for slot in row.slots]
             matches = matches.filter(~(pc.field("is_old") & pc.field("key").isin(pa.array(wrong, pa.string()))))
         matches = matches.sort_by([("rank", "descending"), ("position", "ascending")])
         best = matches.take(pc.index_in(matches["key"].unique(), matches["key"]))
         table = stored.take(best["position"]).set_column(0, "key", best["key"])
-        used = np.unique(numbers[best["position"].to_numpy()])
-        return Reused(table, [origins[number].footer for number in used]) if len(table) else None
+        table, numbers = self._by_todays_rules(table, numbers[best["position"].to_numpy()], rows)
+        if alike and len(table) < len(wanted["key"].unique()):
+            # A part with a row to compute is computed whole, which keeps the level.
+            kept = np.flatnonzero([origins[number].footer.fingerprint not in alike for number in numbers])
+            table, numbers = table.take(kept), numbers[kept]
+        footers = (origins[number].footer for number in np.unique(numbers))
+        same = [
+            each.model_copy(update={"input_digest": input_digest}) if each.input_digest in digests else each
+            for each in footers
+        ]
+        return Reused(table, same) if len(table) else None
+
+    def _by_todays_rules(
+        self, table: pa.Table, numbers: np.ndarray, rows: list[RowWork]
+    ) -> tuple[pa.Table, np.ndarray]:
+        """Reads again the rows of earlier rules or other settings, and drops those that do not hold.
+
+        `numbers` has each row's origin, and comes back for the rows that are left.
+        """
+        footers = {number: self.index.origins[number].footer for number in np.unique(numbers)}
+        own, may_differ = self._plan.fingerprint.id, may_read_otherwise(self._task)
+        is_current = (
+            each.rules_version == RULES_VERSION and (each.fingerprint == own or not may_differ)
+            for each in footers.values()
+        )
+        if all(is_current):
+            return table, numbers
+        slots = {slot.key: (row, slot) for row in rows if row.request for slot in row.slots}
+        cells = [
+            revised(self._task, *slots[stored["key"]], stored, footers[number].rules_version)
+            for stored, number in zip(table.to_pylist(), numbers, strict=True)
+        ]
+        return result_table(list(filter(None, cells)), table.schema), numbers[np.array(list(map(bool, cells)), bool)]
 
     def _narrow(self, stored: pa.Table, numbers: np.ndarray, input_digest: str) -> pa.Table:
         """What decides among the candidates. A join cannot carry their lists."""
@@ -83,12 +119,13 @@ class Reuse:
         }
         if "finish_reason" in stored.column_names:
             columns |= {"length": generated_lengths(stored), "finish_reason": stored["finish_reason"]}
+            columns["is_whole"] = stored["error"].is_null()
         return pa.table(columns)
 
 
-# It ended by itself within today's limit, or was cut off at that very limit.
-_ENDS_ALIKE = (pc.field("length") == pc.field("limit")) & pc.field("finish_reason").is_valid() | (
-    (pc.field("length") < pc.field("limit")) & (pc.field("finish_reason") != "length")
+# It ended by itself within today's limit. Being cut off is an error under one limit, and none under another.
+_ENDS_ALIKE = (pc.field("length") <= pc.field("limit")) & (pc.field("finish_reason") != "length") | (
+    (pc.field("length") == pc.field("limit")) & pc.field("is_whole") & ~pc.field("limit_is_auto")
 )
 
 
@@ -96,17 +133,21 @@ def _wanted(rows: list[RowWork], other_keys: Mapping[str, Sequence[str]]) -> pa.
     """For each slot that needs a result, a row for each key under which that may be stored."""
     keys = pa.array([slot.key for row in rows for slot in row.slots], pa.string())
     repeats = np.repeat(np.arange(len(rows)), [len(row.slots) for row in rows])
-    limits = pa.array([row.request and _token_limit(row.request) for row in rows], pa.int64()).take(repeats)
+    decodings = [row.request and _shown_decoding(row.request) for row in rows]
+    limits = {
+        "limit": pa.array([each and each.max_new_tokens for each in decodings], pa.int64()).take(repeats),
+        "limit_is_auto": pa.array([each and each.has_auto_limit for each in decodings], pa.bool_()).take(repeats),
+    }
     asked = np.array([row.request is not None for row in rows], bool)[repeats]
     tables = (
-        pa.table({"key": keys, "stored_key": pa.array(stored, pa.string()), "limit": limits}).filter(asked)
+        pa.table({"key": keys, "stored_key": pa.array(stored, pa.string()), **limits}).filter(asked)
         for stored in (keys, *other_keys.values())
     )
     return pa.concat_tables(tables)
 
 
-def _token_limit(request: Request) -> int | None:
+def _shown_decoding(request: Request) -> Decoding | None:
     """None where the stored columns do not show how each of its samples ended."""
     first, *others = unbundle(request)
     is_shown = first is request or (not others and len(first.keys) == 1)
-    return first.decoding.max_new_tokens if isinstance(first, GenerateRequest) and is_shown else None
+    return first.decoding if isinstance(first, GenerateRequest) and is_shown else None

@@ -17,6 +17,7 @@ from rowmill.runner.prompts.source import PromptSource
 from rowmill.runner.prompts.templates import Template, load_template
 from rowmill.runner.tasks import task_of
 from rowmill.runner.tasks.base import Task
+from rowmill.runner.tasks.generate import THOUGHT_FIELDS
 from rowmill.runner.tasks.openai_requests import with_custom_ids
 from rowmill.schemas.job import Job
 
@@ -75,5 +76,7 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
                 columns |= {images.column} if images.column else set()
     results = result_schema(task)
     kept = kept_columns(job, schema, results) if has_rows or schema.names else pa.schema([])
-    check_metrics(job, schema if has_rows else None, results)
+    # Whether the model thinks is not known yet.
+    thoughts = THOUGHT_FIELDS if job.task.kind == "generate" and job.sampling.reasoning == "auto" else {}
+    check_metrics(job, schema if has_rows else None, pa.schema([*results, *thoughts.items()]))
     return Binding(job, schema, has_rows, task, template, examples, conditioner, source, columns, kept, images)

@@ -4,6 +4,7 @@ Settings at their defaults are left out, so that a new setting does not change t
 """
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from rowmill.backends.model.sources import content_of, served_name
@@ -15,9 +16,11 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider
 from rowmill.schemas.stored import Fingerprint, ModelPin
 
-_TOKEN_LIMIT = "sampling.max_new_tokens"
-# They decide which results there are and where one is cut off, but nothing else of a result.
-_BOUNDS = {"sampling.n", "prompt.overflow", _TOKEN_LIMIT}
+_TOKEN_LIMIT, _REASONING = "sampling.max_new_tokens", "sampling.reasoning"
+# They decide which results there are and where one is cut off, or change a row's key along with its result.
+_BOUNDS = {"sampling.n", "prompt.overflow", "prompt.max_tokens", "task.delimiter", _TOKEN_LIMIT}
+# What `auto` puts into a fingerprint, where the usual value would put nothing.
+_AUTOMATIC = {_TOKEN_LIMIT: digest("auto"), "task.delimiter": digest("auto"), _REASONING: digest(True)}
 # The settings whose secrets an entry may hold, where they are not its own name.
 _MADE_FROM = {
     "weights": ["model.uri", "model.revision", "hardware.server.model"],
@@ -62,7 +65,16 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
 
 def is_related(old: Fingerprint, new: Fingerprint) -> bool:
     """Whether some results of the one can hold under the other."""
-    return _changed(old, new) <= _BOUNDS
+    return _changed(old, new) <= _BOUNDS | _gained_automatically(old, new)
+
+
+def is_only_more_automatic(old: Fingerprint, new: Fingerprint, also: Collection[str] = ()) -> bool:
+    """Whether nothing differs but usual values that have given way to what `auto` makes of them, and `also`."""
+    return _changed(old, new) <= _gained_automatically(old, new).union(also)
+
+
+def _gained_automatically(old: Fingerprint, new: Fingerprint) -> set[str]:
+    return {name for name, value in _AUTOMATIC.items() if name not in old.digests and new.digests.get(name) == value}
 
 
 def has_same_limit(old: Fingerprint, new: Fingerprint) -> bool:

@@ -16,6 +16,7 @@ from rowmill.runner.inputs.survey import Survey
 from rowmill.runner.notices import Notices, notice
 from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
 from rowmill.runner.output.footers import finished_parts, sound_footers
+from rowmill.runner.output.migrations import may_read_otherwise, skipped_pdfs
 from rowmill.runner.output.results import input_schema
 from rowmill.runner.planning import parts
 from rowmill.runner.planning.binding import Binding, bind
@@ -48,7 +49,7 @@ class Preparation:
         )
         self.inputs = open_inputs(job, folder.uri, earlier.model if earlier else None)
         layout = job.input.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
-        self._layout = digest(layout, job.output.prefix, *(self.inputs.chunker.version if self.inputs.chunker else ()))
+        self._layout = digest(layout, job.output.prefix, *self.inputs.version)
         self._same_input = bool(earlier and (earlier.inputs, earlier.layout) == (self.inputs.stamps, self._layout))
         # What the earlier plan says of the input is taken over. A table that may need nothing is not counted again.
         self._surveyed = earlier if earlier and self._same_input and earlier.rules_version == RULES_VERSION else None
@@ -71,7 +72,7 @@ class Preparation:
 
     @cached_property
     def plan(self) -> Plan:
-        job, setup, fingerprint = self.job, self.setup, self.setup.fingerprint
+        setup, fingerprint = self.setup, self.setup.fingerprint
         self._protect_results(fingerprint)
         before = (self.earlier.fingerprint, *self.earlier.related) if self.earlier else ()
         related = {old.id: old for old in before if old.id != fingerprint.id and is_related(old, fingerprint)}
@@ -109,7 +110,7 @@ class Preparation:
             id=own_id,
             fingerprint=fingerprint,
             model=setup.pin,
-            job=public_settings(job),
+            job=public_settings(setup.binding.job),
             clock=setup.clock,
             inputs=self.inputs.stamps,
             layout=self._layout,
@@ -198,9 +199,10 @@ class Preparation:
         if not (same_rows and survey.schema.equals(input_schema(earlier))):
             return False
         finished = finished_parts(earlier, self._site.near_storage(self.folder.is_shared, self.folder.footers))
+        if may_read_otherwise(setup.task) or any(part.noted for part in finished.values()):
+            return False
         logger.info("An earlier release wrote {:,} parts; checking them once against today's rules", len(finished))
-        route = setup.route if self.job.hardware.server else None
-        check = partial(parts_still_hold, finished, earlier.rows_per_part, self.inputs, survey, setup.preparer, route)
+        check = partial(parts_still_hold, finished, earlier.rows_per_part, self.inputs, survey, setup.preparer)
         return self._site.near_storage(self.inputs.is_shared, check)
 
     def _rows_per_part(self, earlier: Plan | None, unchanged_rows: int) -> int:
@@ -217,13 +219,17 @@ class Preparation:
     def _protect_results(self, fingerprint: Fingerprint) -> None:
         """Where the plan is lost, the manifest and the parts still tell what the folder holds."""
         record = self.earlier or self.manifest
-        if record and record.fingerprint.id != fingerprint.id:
+        if record and record.fingerprint.id != fingerprint.id and not self.setup.is_upgrade_of(record):
             pin, whose = self.setup.pin, "other settings"
-            if record.model.traits is None and (pin.traits or (pin.adapter and not self.job.model.adapter)):
+            if record.model.traits is None and pin.adapter and not self.job.model.adapter:
                 whose = "an earlier release, which misread this model"
             self._check_replaceable(f"{whose}:\n  " + "\n  ".join(differences(record.fingerprint, fingerprint)))
         if any(footer.fingerprint != fingerprint.id for footer in self._orphans):
             self._check_replaceable(f"other settings, and has lost the {PLAN} that named them.")
+        if self.earlier and skipped_pdfs(self.earlier, self.inputs.stamps):
+            self._check_replaceable(
+                "a release that skipped PDF files. Their pages are rows now, which moves the others."
+            )
         orphaned = sum(footer.rows for footer in self._orphans) // self.setup.task.results_per_row
         rows = max(orphaned, record.input_rows if record else 0)
         if rows - self.rows > self.job.output.max_removed_fraction * rows:

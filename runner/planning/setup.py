@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from rowmill.backends.devices import Machine
+from rowmill.backends.model.chat_traits import chat_traits_of
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import check_fit
 from rowmill.backends.model.sources import ModelSources, NamedModel
@@ -19,12 +20,17 @@ from rowmill.backends.torch.route import require_peft
 from rowmill.backends.types.requests import EncodeRequest, Group
 from rowmill.backends.types.results import Encoding
 from rowmill.backends.types.route import ModelFiles, Route
-from rowmill.runner.planning.binding import Binding
-from rowmill.runner.planning.fingerprint import make_fingerprint
+from rowmill.runner.metrics import check_metrics
+from rowmill.runner.output.parts import result_schema
+from rowmill.runner.planning.binding import Binding, bind
+from rowmill.runner.planning.fingerprint import is_only_more_automatic, is_related, make_fingerprint
 from rowmill.runner.planning.preparer import Preparer
+from rowmill.runner.prompts.prompter import is_chat
+from rowmill.runner.tasks.base import Task
+from rowmill.runner.tasks.defaults import chat_settings, with_model_settings
 from rowmill.schemas.errors import JobError, RunError
 from rowmill.schemas.job import Dtype, Job
-from rowmill.schemas.stored import Fingerprint, ModelPin, Plan, Source
+from rowmill.schemas.stored import ChatTraits, Fingerprint, Manifest, ModelPin, Plan, Source
 
 Value = TypeVar("Value")
 
@@ -49,8 +55,26 @@ class Setup:
     ) -> None:
         """What `earlier` pinned stays pinned. `finds_images` tells whether any chat has one; else `earlier` does."""
         self._finds_images = finds_images or (lambda: bool(earlier and earlier.has_images))
-        self.binding, self._site, self._earlier = binding, site, earlier
-        self.job, self.task, self.columns = binding.job, binding.task, binding.columns
+        self._written, self._site, self._earlier = binding, site, earlier
+        # As it was written. That of `binding` has the model's own settings in place of `auto`.
+        self.job, self.columns = binding.job, binding.columns
+
+    @cached_property
+    def binding(self) -> Binding:
+        binding = self._bound_to(self.pin)
+        check_metrics(binding.job, binding.schema if binding.has_rows else None, result_schema(binding.task))
+        return binding
+
+    @property
+    def task(self) -> Task:
+        return self.binding.task
+
+    def is_upgrade_of(self, record: Plan | Manifest) -> bool:
+        """Whether an earlier release ran this very job there, with other defaults or a misread model."""
+        kept_thoughts = "sampling.reasoning" not in record.fingerprint.digests
+        if record.model.chat is not None or (kept_thoughts and self.job.sampling.reasoning is True):
+            return False
+        return is_only_more_automatic(record.fingerprint, self.fingerprint, self.pin.traits or ())
 
     @cached_property
     def pin(self) -> ModelPin:
@@ -72,7 +96,7 @@ class Setup:
     @cached_property
     def has_images(self) -> bool:
         """Whether any prompt has one."""
-        images = self.binding.images
+        images = self._written.images
         return bool(images and (images.column or self._finds_images()))
 
     @cached_property
@@ -82,7 +106,7 @@ class Setup:
     def route_with(self, **hardware: Any) -> Route:
         """With these settings of `hardware` in place of the job's."""
         assert self.pin.dtype is not None
-        job = self.job.model_copy(update={"hardware": self.job.hardware.model_copy(update=hardware)})
+        job = self.binding.job.model_copy(update={"hardware": self.job.hardware.model_copy(update=hardware)})
         route = self._site.route(job, self.facts, self.pin.dtype, self._machine, self.has_images)
         conditioner = self.binding.conditioner
         return replace(route, codebooks=conditioner.codebooks) if conditioner else route
@@ -109,7 +133,7 @@ class Setup:
             raise JobError(
                 "prompt.image_column: the model takes no images. Use a vision-language model, or remove the key."
             )
-        self.task.fit(facts)
+        self._written.task.fit(facts)
         return facts
 
     @cached_property
@@ -135,21 +159,35 @@ class Setup:
 
     def _described(self, pin: ModelPin) -> dict[str, Any]:
         """Its traits and labels. They are those of the earlier plan if the files and the job are."""
-        if (earlier := self._earlier) and earlier.model.traits is not None:
-            known = earlier.model.model_dump(include={"traits", "labels"})
+        if (earlier := self._earlier) and earlier.model.chat is not None:
+            known = {name: getattr(earlier.model, name) for name in ("traits", "labels", "chat")}
             if self._fingerprint_of(pin.model_copy(update=known)).id == earlier.fingerprint.id and (
                 not (pin.adapter and earlier.model.adapter) or pin.adapter.digests == earlier.model.adapter.digests
             ):
                 return known
-        return {
-            "traits": traits_of(self.job, self.facts, self._small_files, self._tokenizer),
-            "labels": self.facts.labels,
-        }
+        traits = traits_of(self.job, self.facts, self._small_files, self._tokenizer)
+        chat = chat_traits_of(self.job, self._small_files, self._tokenizer, self.facts.vocabulary)
+        described = {"traits": traits, "labels": self.facts.labels, "chat": chat}
+        if earlier and chat.sampling and not (earlier.model.chat and earlier.model.chat.sampling):
+            # A folder that was begun without the model's sampling goes on without it.
+            greedy = described | {"chat": chat.model_copy(update={"sampling": {}})}
+            if is_related(earlier.fingerprint, self._fingerprint_of(pin.model_copy(update=greedy))):
+                return greedy
+        return described
+
+    def _bound_to(self, pin: ModelPin) -> Binding:
+        written, job = self._written, with_model_settings(self.job, pin.chat)
+        return written if job is self.job else bind(job, written.schema, written.has_rows)
 
     def _fingerprint_of(self, pin: ModelPin) -> Fingerprint:
-        parts = (self.task, self.binding.examples, self.binding.conditioner)
+        binding = self._bound_to(pin)
+        parts = (binding.task, binding.examples, binding.conditioner)
         others = {name: value for part in parts if part for name, value in part.settings().items()}
-        return make_fingerprint(self.job, pin, self.binding.template, others)
+        # An input without rows has no column to tell by, and its folder has no result to protect.
+        source = binding.source.key if binding.source else "column"
+        has_template = bool(pin.chat and pin.chat.has_template) or bool(self.job.prompt.image_column)
+        others |= chat_settings(binding.job) if is_chat(binding.job, source, has_template) else {}
+        return make_fingerprint(binding.job, pin, binding.template, others)
 
     @cached_property
     def _machine(self) -> Machine:
@@ -186,11 +224,11 @@ class _ServedSetup(Setup):
                 raise RunError(f"The server gave no embedding: {getattr(result, 'error', result)}")
             width = len(result.values)
         facts = ModelFacts(None, 0, None, frozenset(), None, None, 0, width=width)
-        self.task.fit(facts)
+        self._written.task.fit(facts)
         return facts
 
     def _described(self, pin: ModelPin) -> dict[str, Any]:
-        return {}
+        return {"chat": ChatTraits(has_template=True)}
 
     def _dtype(self, weights: Source) -> None:
         return None

@@ -3,7 +3,9 @@
 import base64
 import binascii
 import posixpath
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from glob import has_magic
 from itertools import takewhile
@@ -21,11 +23,17 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, restore_environment
 from rowmill.schemas.retries import fault_of, retried
+from rowmill.schemas.steps import TableJob
 
 MOST_BYTES = 256 << 20
 _THREADS = 16
 # In an error, until it is known which cell names the file.
 _CELL = "\0"
+# A data URI, or in bare base64 the first bytes of a JPEG, PNG, GIF, WebP, BMP, TIFF or AVIF file.
+_INLINE = re.compile(
+    r"data:.{0,190};base64,"
+    r"|\s*([/_]9j[/_]|iVBORw0KGgo|R0lGOD|UklGR|Qk[0-3]|SUkqA|TU0AK|AAAA..Z0eXBhdmlm)[\w+/=\s-]{28,}\Z"
+)
 _SAME_STORE = {"s3a": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs"}
 
 
@@ -50,9 +58,9 @@ class ImageSource:
         """`name` is the cell's, for errors."""
         if _is_inline(cell := _content(cell)):
             try:
-                return base64.b64decode(cell.partition(",")[2])
+                return base64.b64decode(cell.rpartition(",")[2] + "==", altchars=b"-_")
             except (binascii.Error, ValueError):
-                raise RowError("bad_image", f"{name} is a data URI, and not valid base64.") from None
+                raise RowError("bad_image", f"{name} is not valid base64.") from None
         found = self._fetched.get(cell) or self._fetch(cell) if isinstance(cell, str) else cell
         if isinstance(found, RowError):
             raise RowError(found.args[0], found.args[1].replace(_CELL, name))
@@ -98,9 +106,10 @@ class ImageSource:
             uri = restore_environment(self._job, uri)
         else:
             uri = uri.strip().removeprefix("file://")
-            uri = uri if "://" in uri or uri.startswith("/") else f"{self._roots[0]}/{uri}"
             if "\0" in uri or len(uri) > 2048 or any(len(part) > 250 for part in uri.partition("?")[0].split("/")):
                 raise RowError("bad_value", f"{_CELL} is not a path.")
+            if not ("://" in uri or uri.startswith("/")):
+                return self._open_relative(uri)
             uri = _canonical(uri)
             climbs = "::" in uri or ".." in unquote(uri).replace("\\", "/").split("/")
             if climbs or not uri.startswith(tuple(f"{root}/" for root in self._roots)):
@@ -114,22 +123,48 @@ class ImageSource:
         options = self._job.input.storage_options if own else {}
         return open_filesystem(self._key, uri, options | ({"allow_redirects": False} if uri[:4] == "http" else {}))
 
+    def _open_relative(self, path: str) -> tuple[Any, str]:
+        """From the first root under which there is such a file."""
+        for root in self._roots if len(self._roots) > 1 else ():
+            with suppress(RowError):
+                if info_of(*(found := self._open(f"{root}/{path}"))):
+                    return found
+        return self._open(f"{self._roots[0]}/{path}")
+
     @cached_property
     def _input_filesystem(self) -> Any:
         return open_filesystem("input.uri", self._job.input.uri[0], self._job.input.storage_options)[0]
 
     @cached_property
     def _roots(self) -> list[str]:
-        """Relative paths start from the first."""
+        """The input's own folder comes first."""
+        found = [*input_folders(self._job), *self._job.task.image_roots]
+        return list(dict.fromkeys(_canonical(root.removeprefix("file://")).rstrip("/") for root in found))
 
-        def location(uri: str) -> str:
-            filesystem, path = open_filesystem("input.uri", uri, self._job.input.storage_options)
-            if info := info_of(filesystem, path):
-                return uri if info["type"] == "directory" else posixpath.dirname(uri.partition("?")[0])
-            return "/".join(takewhile(lambda part: not has_magic(part), uri.split("/")))
 
-        found = [*map(location, self._job.input.uri), *self._job.task.image_roots]
-        return [_canonical(root.removeprefix("file://")).rstrip("/") for root in found]
+def input_folders(job: Job) -> list[str]:
+    """For each of `input.uri`: that folder, the one that holds that file, or a pattern's part before its wildcard."""
+
+    def location(uri: str) -> str:
+        filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
+        if info := info_of(filesystem, path):
+            return uri if info["type"] == "directory" else posixpath.dirname(uri.partition("?")[0])
+        return "/".join(takewhile(lambda part: not has_magic(part), uri.split("/")))
+
+    return list(map(location, job.input.uri))
+
+
+def may_read_images(job: Job) -> bool:
+    """By its settings alone. Chats, and a lone column `image`, can have images without a setting that names them."""
+    prompt, task = job.prompt, job.task
+    is_text = prompt.column or prompt.template or prompt.template_file or prompt.tokens_column
+    takes_images = task.kind not in ("tag", "fill_mask") and not job.hardware.server and not isinstance(job, TableJob)
+    return takes_images and bool(prompt.image_column or task.image_column or not is_text)
+
+
+def with_image_roots(job: Job, roots: Iterable[str]) -> Job:
+    task = job.task.model_copy(update={"image_roots": tuple(dict.fromkeys([*job.task.image_roots, *roots]))})
+    return job.model_copy(update={"task": task})
 
 
 def _canonical(uri: str) -> str:
@@ -142,4 +177,4 @@ def _content(cell: Any) -> Any:
 
 
 def _is_inline(content: Any) -> bool:
-    return isinstance(content, str) and content.startswith("data:") and ";base64," in content[:200]
+    return isinstance(content, str) and bool(_INLINE.match(content))

@@ -1,13 +1,23 @@
 """The input columns that a job names, as it spells them."""
 
 from rowmill.runner.inputs.files import Inputs
+from rowmill.runner.prompts.piece_room import PieceRoom
 from rowmill.runner.prompts.templates import Template, load_template
 from rowmill.schemas.job import Job
+from rowmill.schemas.steps import TableJob
 from rowmill.schemas.stored import ModelPin
 
 
 def open_inputs(job: Job, output_uri: str, model: ModelPin | None = None) -> Inputs:
-    return Inputs(job, output_uri, named_columns(job), model)
+    room = PieceRoom(job, model) if _fits_pieces(job) else None
+    return Inputs(job, output_uri, named_columns(job), model, room)
+
+
+def _fits_pieces(job: Job) -> bool:
+    """Of a server's models, only an embedder has a context that pieces of the usual size may exceed."""
+    if not (chunk := job.input.chunk) or chunk.tokens != "auto" or isinstance(job, TableJob):
+        return False
+    return not job.hardware.server or bool(job.task.kind == "embed" and chunk.tokenizer)
 
 
 def named_columns(job: Job) -> set[str]:

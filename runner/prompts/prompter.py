@@ -9,18 +9,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowmill.backends.model.calls.detection import call_format
+from rowmill.backends.model.calls.formats import CallFormat
 from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.model.thought_markers import confirmed_markers, options_for_answering
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.server.protocol import chat_for_server
-from rowmill.backends.types.chats import Chat, Messages, image_parts, options_of
-from rowmill.backends.types.requests import Content, packed_ids
+from rowmill.backends.types.chats import Chat, Messages, image_parts, is_continued, options_of
+from rowmill.backends.types.requests import Content, Thinking, packed_ids
 from rowmill.runner.notices import Note
 from rowmill.runner.prompts.conditioning import Condition
 from rowmill.runner.prompts.prompt_images import PromptImages
 from rowmill.runner.prompts.source import PromptSource
-from rowmill.runner.prompts.tools import job_tools
+from rowmill.runner.prompts.tools import in_openais_form, job_tools
 from rowmill.runner.prompts.truncation import cut_chat, cut_tokens
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, Prompt
@@ -31,6 +34,16 @@ WITHOUT_TOOLS = "\0without tools"
 
 def _handle(content: Any) -> str | int:
     return content if isinstance(content, str) else id(content)
+
+
+def is_chat(job: Job, source: str, has_template: bool, model_wants_chat: bool = False) -> bool:
+    """Whether prompts go through the chat template. `source` is the key of `prompt` that they come from."""
+    if job.prompt.chat != "auto":
+        return bool(job.prompt.chat)
+    converses = job.task.kind == "generate" or job.prompt.image_column or job.task.continuation_tokens_column
+    return source == "messages_column" or bool(
+        has_template and source != "tokens_column" and (converses or model_wants_chat)
+    )
 
 
 class Prompter:
@@ -56,13 +69,7 @@ class Prompter:
         # sentence-transformers says how its own models are prompted.
         sentence = facts.sentence if job.task.kind in ("classify", "embed") else None
         own_options = sentence.chat_options if sentence else None
-        converses = templated and (
-            job.task.kind == "generate"
-            or own_options is not None
-            or bool(settings.image_column or job.task.continuation_tokens_column)
-        )
-        converses = converses and source.key != "tokens_column"
-        self.chat = (source.key == "messages_column" or converses) if settings.chat == "auto" else settings.chat
+        self.chat = is_chat(job, source.key, templated, own_options is not None)
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
         cuts = settings.overflow == "auto" and job.task.kind in ("classify", "embed")
         self.overflow = "truncate_right" if cuts else settings.overflow
@@ -84,7 +91,7 @@ class Prompter:
         chats, embeds = key == "messages_column", key == "column" and self._job.task.kind == "embed"
         own = {"system", "chat_options", "tools"} if chats else set()
         kept = self._settings.model_dump(
-            include={"overflow", *own, *(["add_special_tokens"] if key == "column" else [])}
+            include={"overflow", "max_tokens", *own, *(["add_special_tokens"] if key == "column" else [])}
         )
         prompt = Prompt.model_validate(kept | {key: "cell", "chat": chats or (embeds and self.chat)})
         source = PromptSource(prompt, None, None, pa.schema({"cell": pa.string()}))
@@ -102,6 +109,32 @@ class Prompter:
         if found := self._read.get(id(values)):
             return found[1]
         return self._conversation(self.source.read(values), values) if self.chat else self.source.read(values)
+
+    @cached_property
+    def markers(self) -> Thinking | None:
+        """Those of a thought, where the model's template confirms them."""
+        return confirmed_markers(self.tokenizer, self._chat_encoder) if self.tokenizer else None
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        return call_format(self.tokenizer, self._chat_encoder) if self.tokenizer else None
+
+    def before_answer(self, content: Any, answers: list[str]) -> Any:
+        """A prompt that ends where one of these answers can begin, and not where the model would think."""
+        if not (self.chat and self.markers) or is_continued(content):
+            return content
+        if any(self.markers.end in answer for answer in answers):
+            return content  # It brings its own thought.
+        return Chat.of(content, self._answering_options | content.options) if self._answering_options else content
+
+    @cached_property
+    def _answering_options(self) -> dict[str, Any]:
+        assert self.markers is not None
+        return options_for_answering(self.markers, self._chat_encoder, self._chat_options)
+
+    def within_limit(self, room: int | None) -> int | None:
+        """The room that a prompt has in the model, or `prompt.max_tokens` if that is less. None: any."""
+        return min((each for each in (room, self._settings.max_tokens) if each is not None), default=None)
 
     def image_condition(self, values: dict[str, Any]) -> Condition:
         """The row's images. A chat has their tokens within it already."""
@@ -138,7 +171,7 @@ class Prompter:
 
     def tokens(self, values: dict[str, Any], room: int | None) -> tuple[list[int], int]:
         """The row's prompt in at most `room` tokens, and how many were cut off."""
-        content = self.read(values)
+        content, room = self.read(values), self.within_limit(room)
         if not (ids := self.encode(content)):
             raise RowError("empty_prompt", "the prompt has no tokens, so there is nothing to continue.")
         kept = ids if room is None or len(ids) <= room else self.shorten(content, room)
@@ -210,6 +243,8 @@ class Prompter:
         options = self._tools | options_of(prompt)
         if WITHOUT_TOOLS in values:
             options.pop("tools", None)
+        elif "tools" in options:
+            options["tools"] = list(map(in_openais_form, options["tools"]))
         return self._fit(Chat.of(messages, options))
 
     def _fit(self, chat: Chat) -> Chat:
@@ -254,13 +289,23 @@ class Prompter:
             return
         if self.chat and source != "messages_column":
             self._check_chat_template()
+        elif self.chat and self._tools:
+            self._check_nothing_is_dropped()
         for name in self._chat_encoder.unread(settings.chat_options) if settings.chat_options else ():
             raise JobError(f"prompt.chat_options.{name}: the model's chat template has no such variable. Remove it.")
 
     def _check_chat_template(self) -> None:
+        chat = self._check_nothing_is_dropped()
         try:
-            self._encode_chat(self._conversation("Hello", {}))
+            self._encode_chat(chat)
         except RowError as error:
             raise JobError(
                 f"prompt: {error.args[1]} Check prompt.system, prompt.tools and prompt.chat_options."
             ) from None
+
+    def _check_nothing_is_dropped(self) -> Chat:
+        """Returns the chat that it tried."""
+        try:
+            return self._conversation("Hello", {})
+        except RowError as error:
+            raise JobError(f"prompt{'.tools' * (error.args[0] == 'bad_tools')}: {error.args[1]}") from None

@@ -2,19 +2,25 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import pyarrow as pa
 from jinja2 import StrictUndefined, Undefined, nodes
-from loguru import logger
 
-from rowmill.backends.templating.budget import OverBudget
+from rowmill.backends.templating.budget import BUDGET, OverBudget
 from rowmill.backends.templating.sandbox import BoundedTemplate, Sandbox
 from rowmill.runner.inputs.columns import require_column
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
 from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import read_text
+
+# As Python's `format`, `%` and `Template` take a name. The first branch passes over LaTeX, such as \boxed{answer}.
+_PLACEHOLDER = re.compile(
+    r"(?:\\[A-Za-z]+|[_^])(?:\{[^{}]*\})+"
+    r"|\{ *(?P<braced>\w+(?: \w+)*) *(?:[.\[!][^{}]*)?\}|%\((?P<percent>\w+)\)s|\$(?P<dollar>\w{2,})\b(?!\$)"
+)
 
 
 class _Null(Undefined):
@@ -32,11 +38,48 @@ class _Null(Undefined):
         return other is None or isinstance(other, _Null)
 
 
-def _mark_nulls(value: Any, name: str) -> Any:
+class _Unprintable:
+    """A list, an object or bytes in a cell. Python's way to print one is no text for a model."""
+
+    def __repr__(self) -> NoReturn:
+        raise _not_text(self)
+
+    __str__ = __repr__
+
+
+class _List(_Unprintable, list[Any]):
+    pass
+
+
+class _Dict(_Unprintable, dict[Any, Any]):
+    pass
+
+
+class _Bytes(_Unprintable, bytes):
+    pass
+
+
+def _not_text(value: Any) -> RowError:
+    what, fix = "a list or an object", "Add a filter such as | join(', ') or | tojson, or print one of its items"
+    if isinstance(value, bytes):
+        what, fix = "bytes", "Add .decode() if they are text, or name the column in prompt.image_column"
+    return RowError("template_error", f"the template prints {what}. {fix}.")
+
+
+def _printed(value: Any) -> Any:
+    if isinstance(value, list | dict | tuple | set | bytes):
+        raise _not_text(value)
+    return BUDGET.weigh(value)
+
+
+def _marked(value: Any, name: str) -> Any:
+    """A cell whose nulls, lists, objects and bytes refuse to be printed."""
     if isinstance(value, dict):
-        return {key: _mark_nulls(item, f"{name}.{key}") for key, item in value.items()}
+        return _Dict({key: _marked(item, f"{name}.{key}") for key, item in value.items()})
     if isinstance(value, list):
-        return [_mark_nulls(item, f"{name}[{index}]") for index, item in enumerate(value)]
+        return _List(_marked(item, f"{name}[{index}]") for index, item in enumerate(value))
+    if isinstance(value, bytes):
+        return _Bytes(value)
     return _Null(name=name) if value is None or (isinstance(value, float) and math.isnan(value)) else value
 
 
@@ -56,6 +99,7 @@ class _RowSandbox(Sandbox):
 
 
 _ENVIRONMENT = _RowSandbox({"tojson": _to_json}, {}, undefined=StrictUndefined, keep_trailing_newline=True)
+_ENVIRONMENT.finalize = _printed
 _ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
@@ -86,10 +130,8 @@ class Template:
 
     def columns(self, schema: pa.Schema) -> set[str]:
         """The input columns that it reads."""
-        for name in schema.names:
-            if f"{{{name}}}" in self.source and f"{{{{{name}}}}}" not in self.source:
-                logger.warning("{}: {{{}}} is left as it is. To insert the column, use double braces.", self.key, name)
         fields = set(self._fields_of("row"))
+        self._refuse_other_placeholders([name for name in schema.names if name not in self.variables()])
         self._order = schema.names if None in fields else []
         for name in sorted(self.variables()):
             require_column(self.key, name, schema)
@@ -100,7 +142,7 @@ class Template:
     def render(self, values: dict[str, Any]) -> str:
         if self._order:
             values = {name: values[name] for name in self._order if name in values} | values
-        row = {name: value if type(value) is str else _mark_nulls(value, name) for name, value in values.items()}
+        row = {name: value if type(value) is str else _marked(value, name) for name, value in values.items()}
         try:
             return self._template.render(row | {"row": row, "params": self.params}, row)
         except OverBudget as error:
@@ -109,6 +151,19 @@ class Template:
             raise
         except Exception as error:
             raise RowError("template_error", f"{self.key} failed: {describe(error)}.") from None
+
+    def _refuse_other_placeholders(self, unread: list[str]) -> None:
+        """Text such as `{question}`, which other tools fill in, would give every row the same words there."""
+        columns, is_raw = {name.strip().casefold(): name for name in unread}, False
+        for _, kind, text in _ENVIRONMENT.lex(self.source):
+            is_raw = kind == "raw_begin" or (is_raw and kind != "raw_end")
+            for found in _PLACEHOLDER.finditer(text) if kind == "data" and not is_raw else ():
+                if name := columns.get((found["braced"] or found["percent"] or found["dollar"] or "").casefold()):
+                    right = name if name.isidentifier() else f"row[{name!r}]"
+                    raise JobError(
+                        f"{self.key}: {found[0]} would stay as it is in every prompt. Write {{{{ {right} }}}} to "
+                        f"insert the column, or {{% raw %}}{found[0]}{{% endraw %}} for that very text."
+                    )
 
     def _fields_of(self, variable: str) -> Iterator[str | None]:
         """The constant keys read from `variable`, and None for each other use of it."""

@@ -1,5 +1,6 @@
 """The tools that a chat offers, from the job or from a cell."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import parse_data, read_text
 
 Tools = list[dict[str, Any]]
+_ABOUT_RESULTS = re.compile("output|return|result|response", re.IGNORECASE)
 
 
 def job_tools(job: Job) -> Tools:
@@ -28,8 +30,10 @@ def _read_file(uri: str) -> Any:
 
 
 def read_tools(value: Any, where: str, other_fix: str = "") -> Tools:
-    """They reach the template as they are given: in OpenAI's form, or as bare functions."""
+    """As they are given: in OpenAI's form or another API's, or as bare functions."""
     value = decoded(value) or []
+    if isinstance(value, dict) and "name" not in value:
+        value = value.get("tools", value)  # As an MCP server lists them.
     tools = list(map(decoded, value if isinstance(value, list) else [value]))
     for tool in tools:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
@@ -40,3 +44,23 @@ def read_tools(value: Any, where: str, other_fix: str = "") -> Tools:
                 f'{{"type": "function", "function": {{"name": ..., "parameters": ...}}}}{other_fix}.',
             )
     return tools
+
+
+def in_openais_form(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool whose schema is not under `parameters`, where templates look, gets OpenAI's form. Others stay as given.
+
+    MCP has it under `inputSchema`, Anthropic under `input_schema`, and LangChain under `args_schema`.
+    """
+    function = tool.get("function", tool)
+    if isinstance(parameters := function.get("parameters"), dict):
+        return tool
+    inputs = (value for key, value in function.items() if not _ABOUT_RESULTS.search(key))
+    schemas = [each for each in map(decoded, (parameters, *inputs)) if _is_schema(each)]
+    if not schemas:
+        return tool
+    named = {key: function[key] for key in ("name", "description") if key in function}
+    return {"type": "function", "function": named | {"parameters": schemas[0]}}
+
+
+def _is_schema(value: Any) -> bool:
+    return isinstance(value, dict) and ("properties" in value or value.get("type") == "object")

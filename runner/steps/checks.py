@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.runner.executors import executor_of
+from rowmill.runner.executors import Executor, executor_of
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.conditions import check_condition
@@ -25,10 +25,13 @@ from rowmill.runner.steps.python import PythonStep
 from rowmill.runner.steps.sql import SqlStep
 from rowmill.runner.steps.tables import TableStep
 from rowmill.runner.steps.wiring import wired
-from rowmill.schemas.errors import RowmillError
+from rowmill.schemas.errors import JobError, RowmillError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job, redact
+from rowmill.schemas.loader import jobs_of
+from rowmill.schemas.matrix import Matrix
 from rowmill.schemas.steps import INPUT, Step, Steps, TableJob
+from rowmill.schemas.stored import ChatTraits
 
 
 @contextmanager
@@ -38,6 +41,36 @@ def errors_of(step: Step) -> Iterator[None]:
     except RowmillError as error:
         message = redact(step.job, str(error))
         raise type(error)(message if message.startswith("step ") else f"step {step.name}: {message}") from None
+
+
+def check_seeds(matrix: Matrix, options: Options) -> None:
+    """Refuses a matrix over seeds in which nothing samples: its runs would be one run, and seem to agree."""
+    for key in (key for key in matrix.combinations[0].values if key.endswith("sampling.seed")):
+        if len({each.values[key] for each in matrix.combinations}) > 1 and not any(
+            _may_sample(job, options) for job in jobs_of(matrix)
+        ):
+            raise JobError(
+                f"matrix.{key}: nothing samples, so every seed would give the same rows. "
+                "Set sampling.temperature above 0, or take the seeds out of the matrix."
+            )
+
+
+def _may_sample(job: Job, options: Options) -> bool:
+    if isinstance(job, TableJob) or job.task.kind != "generate":
+        return False
+    if job.input.format == "openai_batch" or not job.sampling.is_left_to_model:
+        return job.input.format == "openai_batch" or not job.sampling.is_greedy
+    earlier = OutputFolder(job.output.uri, job.output.storage_options).plan()
+    with closing(executor_of(job, options.keeper)) as executor:
+        chat = earlier and earlier.model.chat
+        return bool((chat and chat.sampling) or _chat_traits(job, executor).sampling)
+
+
+def _chat_traits(job: Job, executor: Executor) -> ChatTraits:
+    try:
+        return open_setup(bind(job, pa.schema([]), has_rows=False), executor, None).pin.chat or ChatTraits()
+    except RowmillError as error:
+        raise type(error)(redact(job, str(error))) from None
 
 
 class Chain:
@@ -113,7 +146,8 @@ class Chain:
             if (earlier := folder.plan()) is None:
                 folder.check_unplanned()
             setup = open_setup(bind(job, schema or pa.schema([]), has_rows=schema is not None), executor, earlier)
-            if earlier and schema is not None and earlier.fingerprint.id != setup.fingerprint.id:
+            is_changed = earlier and schema is not None and earlier.fingerprint.id != setup.fingerprint.id
+            if earlier and is_changed and not setup.is_upgrade_of(earlier):
                 changed = "\n  ".join(differences(earlier.fingerprint, setup.fingerprint))
                 check_replaceable(folder, self._options.overwrite, f"other settings:\n  {changed}")
             binding = setup.preparer.binding

@@ -16,6 +16,7 @@ from rowmill.runner.output.results import Results
 from rowmill.runner.result import RunResult
 from rowmill.runner.run import Options, run_single
 from rowmill.runner.steps.chain import run_steps
+from rowmill.runner.steps.checks import check_seeds
 from rowmill.runner.steps.whole import Whole
 from rowmill.runner.views.rows import MATRIX_RESULTS
 from rowmill.runner.views.status import as_text, label_of
@@ -32,10 +33,12 @@ _TYPES = {
     frozenset([float]): pa.float64(),
     frozenset([int, float]): pa.float64(),
 }
+_FIGURES = dict.fromkeys(["value", "standard_error", "low", "high"], pa.float64()) | {"rows_cut": pa.int64()}
 
 
 def run_matrix(matrix: Matrix, options: Options) -> RunResult:
     """Raises only if every combination fails."""
+    check_seeds(matrix, options)
     combinations = matrix.combinations
     whole = Whole(matrix.whole, "matrix", [Member(name=each.name, values=each.values) for each in combinations])
     own = replace(options, before_work=lambda _: whole.begin())
@@ -85,9 +88,7 @@ def _results_table(matrix: Matrix, done: dict[str, RunResult]) -> pa.Table:
             [cell if kind or cell is None else as_text(cell) for cell in cells], kind or pa.string()
         )
     columns["metric"] = pa.array([metric["name"] for _, metric in rows], pa.string())
-    columns |= {
-        name: pa.array([metric[name] for _, metric in rows], pa.float64()) for name in ("value", "standard_error")
-    }
+    columns |= {name: pa.array([metric[name] for _, metric in rows], kind) for name, kind in _FIGURES.items()}
     return pa.table(columns | {"output": pa.array([done[each.name].output for each, _ in rows], pa.string())})
 
 

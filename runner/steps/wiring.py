@@ -3,10 +3,12 @@
 from dataclasses import replace
 
 from rowmill.runner.metrics import unfit
+from rowmill.runner.prompts.images import input_folders, may_read_images, with_image_roots
 from rowmill.runner.tasks import task_of
 from rowmill.runner.tasks.openai_requests import with_custom_ids
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
+from rowmill.schemas.resolving import NOWHERE
 from rowmill.schemas.steps import Step, Steps, TableJob
 
 
@@ -23,10 +25,21 @@ def wired(steps: Steps) -> list[Step]:
             }
             own = {key: value for key, value in taken.items() if key not in job.input.model_fields_set}
             job = job.model_copy(update={"input": job.input.model_copy(update=own)})
+        if step.source and may_read_images(job):
+            job = _with_earlier_roots(job, list(done.values()))
         if step.inherits_metrics:
             job = job.model_copy(update={"metrics": tuple(m for m in job.metrics if step in _takers(m, steps))})
         done[step.name] = replace(step, job=job)
     return list(done.values())
+
+
+def _with_earlier_roots(job: Job, earlier: list[Step]) -> Job:
+    """Cells that earlier steps pass on still point into the folders that those could read images from."""
+    readers = [step.job for step in earlier if not step.source and step.job.input.uri != (NOWHERE,)]
+    roots = [folder for each in readers for folder in input_folders(each)]
+    job = with_image_roots(job, [*roots, *(root for step in earlier for root in step.job.task.image_roots)])
+    job._interpolated |= {"task.image_roots"} if any(step.job._interpolated for step in earlier) else set()
+    return job
 
 
 def _identity_after(job: Job) -> tuple[str, ...]:

@@ -110,7 +110,7 @@ class Task:
 
     def settings(self) -> dict[str, Any]:
         """What it adds to the fingerprint."""
-        changed = self.job.model_dump(mode="json", include={"task", "sampling"}, exclude_defaults=True)
+        changed = {"task": self.job.task.departures(), "sampling": self.job.sampling.departures()}
         settings = {f"{section}.{key}": value for section, keys in changed.items() for key, value in keys.items()}
         settings.pop("task.image_roots", None)
         for template in self.templates:

@@ -45,21 +45,25 @@ class ChooseTask(Task):
         require_tokenizer("task.choices", model)
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        choices = self._choices(values)
-        scoring = pairs(model, values, [self.job.task.delimiter + choice for choice in choices])
+        choices, delimiter = self._choices(values), self.job.task.delimiter
+        if delimiter == "auto":
+            delimiter = "" if model.prompter.chat and not is_continued(model.prompter.read(values)) else " "
+        scoring = pairs(model, values, [delimiter + choice for choice in choices])
         work = scoring_work(scoring, model, {"choices": choices}, choices)
-        if model.prompter.chat and self.job.task.delimiter == " " and not is_continued(model.prompter.read(values)):
-            work.notes = (("chat_delimiter", ""),)
+        work.slots[0].detail = _extensions([passage.tokens[-passage.scored :] for passage in scoring.passages])
         return work
 
     def cells(self, result: Scores, slot: Slot) -> Cells:
-        choices = slot.cells["choices"]
-        logprobs = scores = [math.fsum(own) for own in result.token_logprobs]
+        choices, logprobs = slot.cells["choices"], [math.fsum(own) for own in result.token_logprobs]
+        alone = [
+            _without(own, [logprobs[at] for at in slot.detail.get(index, ())]) for index, own in enumerate(logprobs)
+        ]
+        scores = alone
         if self.job.task.length_normalize:
             scores = [logprob / len(choice) for logprob, choice in zip(logprobs, choices, strict=True)]
         best = scores.index(max(scores))
         found = {"choice": choices[best], "choice_index": best, "choice_logprobs": logprobs}
-        return found | {"choice_probabilities": softmax(logprobs)}
+        return found | {"choice_probabilities": softmax(alone)}
 
     def derive(self, stored: pa.Table) -> dict[str, pa.Array]:
         rows = [own and softmax(own) for own in stored["choice_logprobs"].to_pylist()]
@@ -77,3 +81,20 @@ class ChooseTask(Task):
         if "" in choices:
             raise RowError("empty_continuation", f"choice {choices.index('')} (from 0) is empty.")
         return list(map(str, choices))
+
+
+def _extensions(endings: list[tuple[int, ...]]) -> dict[int, list[int]]:
+    """For each choice whose tokens begin others': those that go on from it, with no third choice in between."""
+    places = {tokens: at for at, tokens in enumerate(endings)}
+    longer: dict[tuple[int, ...], list[int]] = {}
+    lengths = sorted(set(map(len, endings)), reverse=True)
+    for tokens, at in places.items():
+        if start := next((tokens[:size] for size in lengths if size < len(tokens) and tokens[:size] in places), None):
+            longer.setdefault(start, []).append(at)
+    return {at: longer[tokens] for at, tokens in enumerate(endings) if tokens in longer}
+
+
+def _without(logprob: float, longer: list[float]) -> float:
+    """The log-probability that the model writes a choice, and does not go on to one of the longer ones."""
+    rest = 1 - math.fsum(math.exp(min(0.0, each - logprob)) for each in longer)
+    return logprob + math.log(rest) if rest > 0 else -math.inf

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rowmill.backends.model.facts import ModelFacts, sentence_settings
+from rowmill.backends.model.facts import ModelFacts, sentence_settings, text_room
 from rowmill.backends.model.traits import activation_of
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.results import Encoding
@@ -83,9 +83,9 @@ class _EncodingTask(Task):
 
     def _tokens(self, values: dict[str, Any], model: ModelView) -> tuple[list[int], list[int], int]:
         prompter, column = model.prompter, self.job.task.pair_column
-        sentence = model.facts.sentence if self.job.task.kind == "embed" else None
-        own = (sentence.max_tokens if sentence else None) or (model.tokenizer.longest if model.tokenizer else None)
-        room = min(filter(None, [model.context, own]), default=None)
+        room = prompter.within_limit(
+            text_room(model.facts, model.tokenizer.longest if model.tokenizer else None, self.job.task.kind)
+        )
         if not column:
             tokens, truncated = prompter.tokens(values, room)
             return tokens, [], truncated
@@ -183,8 +183,8 @@ class EmbedTask(_EncodingTask):
             return {"embedding": result.values}
         if len(result.values) != self._whole:
             return {"error": f"bad_output: the server gave {len(result.values)} numbers, and {self._whole} before."}
-        notes, values = " ".join(result.notes) or None, shortened(result.values, self.job.task.dimensions)
-        return {"embedding": values, "prompt_tokens": result.usage.prompt_tokens, "notes": notes}
+        values = shortened(result.values, self.job.task.dimensions)
+        return {"embedding": values, "prompt_tokens": result.usage.prompt_tokens}
 
 
 def shortened(embedding: list[float], dimensions: int | None) -> list[float]:

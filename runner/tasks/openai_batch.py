@@ -35,37 +35,37 @@ class OpenAiBatchTask(Task):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._inner = GenerateTask(job) if job.task.kind == "generate" else EmbedTask(job)
-        self.added_columns = self._inner.added_columns
+        self.inner = GenerateTask(job) if job.task.kind == "generate" else EmbedTask(job)
+        self.added_columns = self.inner.added_columns
         self._views: dict[str, ModelView | JobError] = {}
 
     @property
     def fields(self) -> pa.Schema:
-        return self._inner.fields.append(pa.field("response", pa.string()))
+        return self.inner.fields.append(pa.field("response", pa.string()))
 
     @property
     def prompt(self) -> Prompt:
         return self.job.prompt.model_copy(update={"column": "body"})
 
     def settings(self) -> dict[str, Any]:
-        return self._inner.settings() | {"input.format": "openai_batch"}
+        return self.inner.settings() | {"input.format": "openai_batch"}
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
         return {"method", "url"}
 
     def fit(self, facts: ModelFacts) -> None:
-        self._inner.fit(facts)
+        self.inner.fit(facts)
 
     def check(self, model: ModelView) -> None:
         self._model = model
-        if isinstance(self._inner, EmbedTask):
-            self._inner.check(model)  # The job's max_new_tokens is only a default, so each line's is checked.
+        if isinstance(self.inner, EmbedTask):
+            self.inner.check(model)  # The job's max_new_tokens is only a default, so each line's is checked.
         else:
-            self._inner.note_markers(model)
+            self.inner.prepare_reading(model)
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
         request = read_request(values, self.job)
-        view, inner = self._view(request.source), self._inner
+        view, inner = self._view(request.source), self.inner
         if isinstance(inner, GenerateTask):
             rows = [
                 _generating(inner, request, {"cell": each, OPTIONS: request.options}, identity, view)
@@ -92,7 +92,7 @@ class OpenAiBatchTask(Task):
 
     def cells(self, result: Bundled, slot: Slot) -> Cells:
         line: _Line = slot.detail
-        found = [[self._inner.cells(result.results[each.key], each) | each.cells for each in own] for own in line.slots]
+        found = [[self.inner.cells(result.results[each.key], each) | each.cells for each in own] for own in line.slots]
         choices = [cells for own in found for cells in own]
         counted = sum(own[0]["prompt_tokens"] or 0 for own in found)
         notes = dict.fromkeys(code for cells in choices for code in (cells.get("notes") or "").split())
@@ -120,7 +120,7 @@ def _generating(
     sampling, own, prompter = request.sampling, request.own, model.prompter
     if (
         "reasoning_effort" in request.options
-        and not sampling.reasoning
+        and not sampling.value_of("reasoning")
         and (task.knows_markers or not prompter.tokenises)
     ):
         sampling, own = sampling.model_copy(update={"reasoning": True}), own | {"reasoning": True}
@@ -129,9 +129,10 @@ def _generating(
     notes += tuple(
         ("unused_options", name) for name in prompter.unread_options(sorted(request.options.keys() - {"tools"}))[:1]
     )
-    if model.context and (not prompter.overflow.startswith("truncate") or sampling.max_new_tokens >= model.context):
+    limit = sampling.value_of("max_new_tokens")
+    if model.context and (not prompter.overflow.startswith("truncate") or limit >= model.context):
         prompt = 0 if model.facts.family == "seq2seq" else len(prompter.tokens(values, model.context - 1)[0])
-        if sampling.max_new_tokens > (room := model.context - max(1, prompt)):
+        if limit > (room := model.context - max(1, prompt)):
             sampling, own = sampling.model_copy(update={"max_new_tokens": room}), own | {"max_new_tokens": room}
             notes += (("lowered_limit", ""),)
     work = task.prepare_with(sampling, own, values, identity, model, request.several_calls)

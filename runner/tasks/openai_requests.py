@@ -103,7 +103,7 @@ def fit_to_batch_file(job: Job) -> Job:
     job = with_custom_ids(job)
     if job.input.format != "openai_batch" or "kind" in job.task.model_fields_set or _first_url(job) != EMBEDDINGS:
         return job
-    if job.sampling.model_dump(exclude_defaults=True):
+    if job.sampling.departures():
         raise JobError("sampling: the batch file asks for embeddings, which sample nothing. Remove the section.")
     return job.model_copy(update={"task": job.task.model_copy(update={"kind": "embed"})})
 

@@ -25,7 +25,8 @@ class Scoring:
 
 def pairs(model: ModelView, values: dict[str, Any], continuations: list[str]) -> Scoring:
     """One passage for each continuation, all with the same context."""
-    prompter, content = model.prompter, model.prompter.read(values)
+    prompter = model.prompter
+    content = prompter.before_answer(prompter.read(values), continuations)
     condition, separate = model.condition(values), model.facts.family == "seq2seq"
     if separate or condition.frames:  # Nothing can merge across the join.
         context, endings = prompter.encode(content), prompter.text_tokenizer.encode_all(continuations)
@@ -41,7 +42,8 @@ def pairs(model: ModelView, values: dict[str, Any], continuations: list[str]) ->
         raise RowError(
             "prompt_too_long", f"the text to score has {longest} tokens, and there is room for {model.context}."
         )
-    if model.context and length > (room := model.context - condition.length - (0 if separate else longest - 1)):
+    room = prompter.within_limit(model.context and model.context - condition.length - (0 if separate else longest - 1))
+    if room is not None and length > room:
         if separate or condition.frames:
             context = prompter.shorten(content, room)
         elif prompter.chat:
@@ -68,13 +70,13 @@ def document(model: ModelView, values: dict[str, Any]) -> tuple[Scoring, str | N
     """Windows that score each token once, after one BOS, and the text that they score."""
     prompter, content = model.prompter, model.prompter.read(values)
     tokens = whole = prompter.encode(content, ending=False)
-    start = _start_token(model)
-    if model.context and prompter.overflow != "auto" and len(whole) > model.context + (whole[:1] == [start]):
-        tokens = prompter.shorten(content, model.context, ending=False)
+    start, room = _start_token(model), prompter.within_limit(model.context)
+    if room and prompter.overflow != "auto" and len(whole) > room + (whole[:1] == [start]):
+        tokens = prompter.shorten(content, room, ending=False)
     marked = tokens if start is None or tokens[:1] == [start] else [start, *tokens]
     if len(marked) < 2:
         raise RowError("empty_prompt", "the prompt has no tokens to score.")
-    size = model.context or len(marked)
+    size = room or len(marked)
     passages = []
     for first in range(1, len(marked), size):
         stop = min(first + size, len(marked))

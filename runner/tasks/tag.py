@@ -1,10 +1,11 @@
 """The `tag` task. A text longer than the context is read in windows that overlap."""
 
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
-from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.facts import ModelFacts, text_room
 from rowmill.backends.types.requests import Bundle, EncodeRequest
 from rowmill.backends.types.results import Bundled
 from rowmill.runner.inputs.identity import Identity
@@ -48,6 +49,8 @@ class TagTask(Task):
             raise JobError("prompt: tag finds entities in plain text. Use prompt.column or prompt.template.")
         if not model.prompter.text_tokenizer.is_compiled:
             raise JobError("model.tokenizer: tag needs the offsets that a tokenizer.json gives. Use such a tokenizer.")
+        if (self.prompt.max_tokens or math.inf) <= sum(map(len, model.prompter.text_tokenizer.added_around)):
+            raise JobError("prompt.max_tokens: it leaves no room beside the special tokens. Raise it.")
         if self.prompt.overflow.startswith("truncate"):
             raise JobError("prompt.overflow: tag reads a long text whole, in windows. Remove the key.")
 
@@ -57,7 +60,8 @@ class TagTask(Task):
         before, after = ([], []) if self.prompt.add_special_tokens is False else tokenizer.added_around
         if not (before or tokens or after):
             raise RowError("empty_prompt", "the text has no tokens.")
-        length, room = len(before + tokens + after), min(filter(None, [model.context, tokenizer.longest]), default=None)
+        length = len(before + tokens + after)
+        room = model.prompter.within_limit(text_room(model.facts, tokenizer.longest, "tag"))
         if room and length > room and self.prompt.overflow == "error":
             raise RowError("prompt_too_long", f"the text has {length} tokens, and there is room for {room}.")
         size = min(length, room or length) - len(before + after)

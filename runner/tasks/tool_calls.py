@@ -3,17 +3,19 @@
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from rowmill.backends.heads.constraints import json_rule, problem_with
-from rowmill.backends.model.call_formats import Grammar, Reply, Schemas, call_format, tool_call
-from rowmill.backends.model.text import Continuation, Tokenizer
-from rowmill.backends.types.requests import Constraint
+from rowmill.backends.model.calls.formats import FORMATS, CallFormat, Grammar, Reply, Schemas, tool_call
+from rowmill.backends.model.text import Continuation
+from rowmill.backends.model.thought_markers import split_thought
+from rowmill.backends.types.requests import Constraint, Thinking
 from rowmill.backends.types.results import Generation
-from rowmill.runner.prompts.tools import Tools
+from rowmill.runner.prompts.prompter import Prompter
+from rowmill.runner.prompts.tools import Tools, in_openais_form
 from rowmill.runner.tasks.structured import schema_constraint, violation_of
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.sampling import Sampling
@@ -25,16 +27,17 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 class Offer(NamedTuple):
     """The tools of one row."""
 
-    tools: Tools
     schemas: Schemas
     required: bool
     stop: tuple[str, ...]
     prompt: tuple[int, ...]
+    # Those of a thought, with the phase in which the prompt leaves off. No call is read from a thought.
+    markers: Thinking | None = None
 
 
 def offer_of(tools: Tools, sampling: Sampling, prompt: Sequence[int] = ()) -> Offer | None:
     """Raises RowError if the tool that must be called is not among them."""
-    functions, choice = [tool.get("function", tool) for tool in tools], sampling.tool_choice
+    functions, choice = [tool.get("function", tool) for tool in map(in_openais_form, tools)], sampling.tool_choice
     schemas = {each["name"]: _arguments_of(each) for each in functions}
     if sampling.requires_call and choice != "required":
         if choice not in schemas:
@@ -43,85 +46,107 @@ def offer_of(tools: Tools, sampling: Sampling, prompt: Sequence[int] = ()) -> Of
         schemas = {choice: schemas[choice]}
     if sampling.requires_call and not schemas:
         raise RowError("bad_tools", "tool_choice: it requires a call, and no tool is offered. Give prompt.tools.")
-    return Offer(tools, schemas, sampling.requires_call, sampling.stop, tuple(prompt)) if tools else None
+    return Offer(schemas, sampling.requires_call, sampling.stop, tuple(prompt)) if tools else None
 
 
 def _arguments_of(function: dict[str, Any]) -> dict[str, Any]:
     given = function.get("parameters")
     if not isinstance(given, dict) or given in ({}, {"type": "object", "properties": {}}):
         return _NO_ARGUMENTS
+    if "properties" not in given and all(isinstance(each, dict) and "type" in each for each in given.values()):
+        given = {"properties": given}  # Datasets such as xLAM list the arguments bare.
     return {"type": "object"} | given
 
 
 class ToolCalling:
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, prompter: Prompter) -> None:
         """Without a tokenizer, a server reads and enforces the calls."""
-        self._tokenizer, self._format = tokenizer, call_format(tokenizer) if tokenizer else None
+        self._prompter, self._tokenizer = prompter, prompter.tokenizer
         self._constraint = lru_cache(256)(self._compile)
+        self._special = re.compile("|".join(map(re.escape, self._tokenizer.special_ids if self._tokenizer else ())))
 
     def constraint(self, offer: Offer | None, several: bool) -> Constraint | None:
-        if not (offer and offer.required and self._tokenizer):
+        """Raises RowError if the model's calls could not be read, or not be enforced."""
+        if not (offer and self._tokenizer and self._format):
             return None
-        return self._constraint(json.dumps(offer.schemas, default=str), several)
+        return self._constraint(json.dumps(offer.schemas, default=str), several) if offer.required else None
 
     def cells(self, result: Generation, offer: Offer) -> dict[str, Any]:
-        """Those that replace a plain result's. `notes` has one code, or none."""
-        if (reply := self._read(result, offer)) is None:
-            return {"notes": "unknown_call_format"}
-        cells: dict[str, Any] = {"text": reply.text, "tool_calls": [call._asdict() for call in reply.calls]}
-        if flaw := offer.required and _flaw_of(reply, result, offer):
-            return cells | {"error": flaw}
-        return cells | ({"notes": "unreadable_calls"} if reply.unreadable else {})
+        """Those that replace a plain result's."""
+        cells: dict[str, Any] = {}
+        if self._tokenizer is None or result.token_ids is None:
+            reply = _from_server(result, offer)
+        else:
+            reply, cells = self._read(result, offer)
+        cells |= {"text": reply.text, "tool_calls": [call._asdict() for call in reply.calls]}
+        return cells | {"error": flaw} if (flaw := _flaw_of(reply, result, offer)) else cells
+
+    @property
+    def _format(self) -> CallFormat:
+        if (found := self._prompter.call_format) is None:
+            raise RowError(
+                "bad_tools",
+                "the model's chat template writes tool calls in no format that rowmill can read back. Set "
+                "model.tokenizer to one with a response template, or describe the tools in prompt.system instead.",
+            )
+        return found
 
     def _compile(self, schemas_text: str, several: bool) -> Constraint:
         assert self._tokenizer is not None
-        if not (self._format and self._tokenizer.is_compiled):
+        own = {name: _enforceable(name, schema) for name, schema in json.loads(schemas_text).items()}
+        grammar, schemas = Grammar(self._tokenizer, json_rule), {n: json.loads(c.source) for n, c in own.items()}
+        if not (self._tokenizer.is_compiled and (start := self._format.grammar(grammar, schemas, several))):
             raise RowError(
                 "bad_tools", "tool_choice: the way that this model writes calls cannot be enforced. Use auto."
             )
-        own = {name: _enforceable(name, schema) for name, schema in json.loads(schemas_text).items()}
-        grammar, schemas = Grammar(self._tokenizer, json_rule), {n: json.loads(c.source) for n, c in own.items()}
-        start = self._format.grammar(grammar, schemas, several)
         unenforced = tuple(dict.fromkeys(keyword for each in own.values() for keyword in each.unenforced))
         constraint = Constraint("calls", "\n".join([f"start: {start}", *grammar.rules]), unenforced=unenforced)
         if problem := problem_with(constraint):
             raise RowError("bad_tools", f"tool_choice: the tools cannot be enforced: {problem}. Simplify them.")
         return constraint
 
-    def _read(self, result: Generation, offer: Offer) -> Reply | None:
-        text, tokenizer, tokens = result.text or "", self._tokenizer, result.token_ids
-        if tokenizer is None or tokens is None:
-            return Reply(text, list(result.calls))
-        if result.thought and not result.thought.is_finished:
-            return Reply(text, [])
-        tokens = tokens[: -1 if result.finish_reason == "eos" else None]
-        if "tool_calls" in tokenizer.response_fields and not offer.required:
-            return self._read_by_template(result, offer)
-        if self._format is None:
-            return None
-        first = result.thought.tokens if result.thought and result.thought.tokens else 0
-        written = Continuation(tokenizer, [*offer.prompt, *tokens[:first]], with_special=True)
-        written.extend(tokens[first:])
+    def _read(self, result: Generation, offer: Offer) -> tuple[Reply, dict[str, Any]]:
+        """Also the cell of the thought, if a call ended that."""
+        assert self._tokenizer is not None and result.token_ids is not None
+        written = Continuation(self._tokenizer, offer.prompt, with_special=True)
+        written.extend(result.token_ids[: -1 if result.finish_reason == "eos" else None])
+        thought, answer, is_closed = split_thought(written.text, offer.markers)
+        if not is_closed and result.finish_reason == "eos":
+            thought, answer = self._cut_at_last_calls(thought, offer)
         stops = offer.stop if result.finish_reason == "stop" else ()
-        end = min((at for stop in stops if (at := written.text.find(stop)) >= 0), default=None)
-        reply = self._format.read(written.text[:end], offer.schemas)
-        return reply._replace(text=self._special.sub("", reply.text).strip() if reply.calls else text)
+        answer = answer.lstrip() if thought else answer
+        end = min((at for stop in stops if (at := answer.find(stop)) >= 0), default=None)
+        reply = self._format.read(answer[:end], offer.schemas)
+        if not reply.calls:
+            return reply._replace(text=result.text or ""), {}
+        if result.thought is None:
+            return reply._replace(text=self._visible(thought + reply.text)), {}
+        start = offer.markers.start.strip() if offer.markers else ""
+        cells = {} if is_closed else {"reasoning": self._visible(thought.lstrip().removeprefix(start))}
+        return reply._replace(text=self._visible(reply.text)), cells
 
-    def _read_by_template(self, result: Generation, offer: Offer) -> Reply:
-        assert self._tokenizer is not None
-        text = result.text or ""
-        try:
-            found = self._tokenizer.inner.parse_response(result.token_ids, prefix=list(offer.prompt), tools=offer.tools)
-            functions = [each.get("function", each) for each in found.get("tool_calls") or ()]
-            calls = [tool_call(each["name"], each.get("arguments", {})) for each in functions]
-        except Exception:  # Its parsers raise whatever their libraries do.
-            return Reply(text, [], 1)
-        return Reply(found.get("content") or "" if calls else text, calls)
+    def _cut_at_last_calls(self, thought: str, offer: Offer) -> tuple[str, str]:
+        """Whole calls that end a turn also end its thought, as in vLLM. Earlier ones were only considered."""
+        for start in self._format.starts(thought):
+            reply = self._format.read(thought[start:], offer.schemas)
+            if reply.calls and not self._visible(reply.text):
+                return thought[:start], thought[start:]
+        return thought, ""
 
-    @cached_property
-    def _special(self) -> re.Pattern[str]:
-        assert self._tokenizer is not None
-        return re.compile("|".join(map(re.escape, self._tokenizer.special_ids)) or "$^")
+    def _visible(self, text: str) -> str:
+        return self._special.sub("", text).strip()
+
+
+def _from_server(result: Generation, offer: Offer) -> Reply:
+    """A server without a parser for the model's calls leaves them in the text."""
+    text, answer = result.text or "", split_thought(result.text or "").answer
+    try:
+        for call in result.calls:
+            tool_call(call.name, call.arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        return Reply(text, list(result.calls), 1)
+    replies = (each.read(answer, offer.schemas) for each in FORMATS if not result.calls)
+    return Reply(text, list(result.calls), int(any(reply.calls or reply.unreadable for reply in replies)))
 
 
 def _enforceable(name: str, schema: dict[str, Any]) -> Constraint:
@@ -133,8 +158,11 @@ def _enforceable(name: str, schema: dict[str, Any]) -> Constraint:
 
 
 def _flaw_of(reply: Reply, result: Generation, offer: Offer) -> str | None:
-    if result.finish_reason == "length":
+    if result.finish_reason == "length" and (offer.required or reply.unreadable):
         return "cut_short: the token limit came before the calls were complete. Raise it, or bound their arguments."
+    if not offer.required:
+        fix = "Start the server with the model's parser of calls" if result.usage else "tool_choice can enforce one"
+        return f"bad_output: the reply has a tool call that cannot be read. {fix}." if reply.unreadable else None
     if reply.unreadable or not reply.calls or any(call.name not in offer.schemas for call in reply.calls):
         return "bad_output: the reply is not the call that tool_choice requires. Check that the server supports that."
     for name, arguments in reply.calls:

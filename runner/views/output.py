@@ -41,9 +41,26 @@ class Output:
         tables = plain_tables(finished(self._folder)) if whole is None else [whole]
         return pa.concat_tables(narrowed(tables, _listed(columns), where))
 
+    def to_pandas(self, columns: Sequence[str] = (), where: str | None = None) -> Any:
+        """The table as a pandas frame."""
+        return as_pandas(self.table(columns, where))
+
     def grades(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
         """The table, with `METRIC_answer` and `METRIC_verdict` for each metric that grades rows."""
         return pa.concat_tables(narrowed(GradedTable(finished(self._folder)).tables(), _listed(columns), where))
+
+
+def as_pandas(table: pa.Table) -> Any:
+    """Whole numbers stay whole beside a null, where pandas would round them into floats."""
+    import pandas
+
+    frame = table.to_pandas()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_integer(column.type) and column.null_count:
+            frame[name] = pandas.array(
+                column.to_pylist(), str(column.type).replace("uint", "UInt").replace("int", "Int")
+            )
+    return frame
 
 
 def _listed(columns: Sequence[str] | None) -> Sequence[str]:

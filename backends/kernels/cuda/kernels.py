@@ -155,10 +155,10 @@ class CudaKernels:
     def select_outputs(self, x: Rows) -> Rows:
         return rowwise.select(self._gpu, x, self._inputs["outputs"], self._inputs.count("outputs"))
 
-    def pool(self, x: Rows, modes: tuple[str, ...], wide: bool) -> Rows:
+    def pool(self, x: Rows, modes: tuple[str, ...], wide: bool, skipped: int = 0) -> Rows:
         """One row for each span, as `Pooler.pool` makes it. If `wide`, it is in float32."""
         spans, dtype = min(self._room, self._max_rows), torch.float32 if wide else self._dtype
-        return pooling.pool(self._gpu, x, self._inputs, spans, modes, dtype)
+        return pooling.pool(self._gpu, x, self._inputs, spans, modes, dtype, skipped)
 
     def outputs(self, states: torch.Tensor, head: Any) -> CudaOutputs:
         logits, vocabulary = partial(self.logits, head=head), head.outputs if head else 0

@@ -14,10 +14,12 @@ _TOKENS, _COLUMNS = 32, 128
 def _pool(
     X: tl.tensor, Offsets: tl.tensor, Count: tl.tensor, Out: tl.tensor, first_column: tl.tensor,
     MODE: tl.constexpr, WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    SKIPPED: tl.constexpr,
 ) -> None:  # fmt: skip
     span, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     if span < tl.load(Count):
-        start, stop = tl.load(Offsets + span), tl.load(Offsets + span + 1)
+        first, stop = tl.load(Offsets + span), tl.load(Offsets + span + 1)
+        start = tl.minimum(first + SKIPPED, stop - 1)
         if MODE == "cls":
             stop = start + 1
         elif MODE == "last":
@@ -32,23 +34,25 @@ def _pool(
                 # Reductions drop NaN, and a row with one must fail.
                 pooled = tl.maximum(pooled, tl.where(x == x, x, float("inf")))
             else:
-                pooled += x * (token - start + 1) if MODE == "weightedmean" else x
+                pooled += x * (token - first + 1) if MODE == "weightedmean" else x
         if MODE == "max":
             result = tl.max(pooled, 0)
         elif MODE == "weightedmean":
-            result = tl.sum(pooled, 0) / (length * (length + 1) / 2)
+            result = tl.sum(pooled, 0) / (length * (length + 1) / 2 + length * (start - first))
         else:
             result = tl.sum(pooled, 0) / (length if MODE == "mean" else tl.sqrt(length))
         tl.store(Out + span * OUT_WIDTH + first_column + column, result.to(Out.dtype.element_ty), column < WIDTH)
 
 
-def pool(gpu: Gpu, x: Rows, inputs: StepInputs, spans: int, modes: tuple[str, ...], dtype: torch.dtype) -> Rows:
+def pool(
+    gpu: Gpu, x: Rows, inputs: StepInputs, spans: int, modes: tuple[str, ...], dtype: torch.dtype, skipped: int
+) -> Rows:
     """The results of all `modes` side by side, for a step of up to so many spans, each with one output."""
     width, count = x.values.shape[1], inputs.count("outputs")
     out = gpu.empty(spans, len(modes) * width, dtype=dtype)
     for index, mode in enumerate(modes):
         gpu.launch(
             _pool, (spans, triton.cdiv(width, _COLUMNS)), x.values, inputs["offsets"], count, out, index * width, mode,
-            width, out.shape[1], _TOKENS, _COLUMNS,
+            width, out.shape[1], _TOKENS, _COLUMNS, skipped,
         )  # fmt: skip
     return Rows(out, count)

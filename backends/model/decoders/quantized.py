@@ -1,7 +1,9 @@
 """Quantised weights: what a config says of them, and FP8 and MXFP4 to and from wider types."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,8 @@ FP8_ROLES = (
     "query", "key", "value", "out", "attention_gate", "gate", "up", "down", "experts_in", "experts_out", "shared_gate",
     "shared_up", "shared_down", "recurrent_in", "recurrent_gate", "recurrent_out",
 )  # fmt: skip
+# NVIDIA's ModelOpt: with a scale for each tensor, or for each row.
+_MODELOPT_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 _FP4 = np.array([sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], np.float32)
 # By byte: its low half's value, then its high half's.
 _FP4_PAIRS = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], axis=1)
@@ -57,7 +61,14 @@ def read_quantization(config: Any) -> Quantization:
     if not (settings := next(filter(None, found), None)):
         return Quantization()
     settings = settings if isinstance(settings, dict) else settings.to_dict()
-    method = str(getattr(name := settings.get("quant_method", "bitsandbytes"), "value", name))
+    unnamed = (
+        "modelopt" if "quant_algo" in settings else "bitsandbytes" if "load_in_8bit" in settings else "another tool"
+    )
+    method = str(getattr(name := settings.get("quant_method", unnamed), "value", name))
+    if method == "modelopt" and (kind := settings.get("quant_algo")) not in _MODELOPT_FP8:
+        return Quantization(f"{method} {kind}", f"its weights are quantised with {kind}")
+    if method == "modelopt":
+        return Quantization(method, fp8_products=True)
     if method == "mxfp4" and config.model_type == "gpt_oss":
         return Quantization(method)
     if method == "fp8" and settings.get("expert_dtype", "fp8") == "fp8":
@@ -65,6 +76,15 @@ def read_quantization(config: Any) -> Quantization:
     if method == "compressed-tensors":
         return _compressed(settings)
     return Quantization(method, f"its weights are quantised with {method}")
+
+
+def adopt_quantization_file(config: Any, folder: Path) -> None:
+    """Older ModelOpt checkpoints say that they are quantised only in a file of their own."""
+    path = folder / "hf_quant_config.json"
+    if path.exists() and not getattr(config, "quantization_config", None):
+        settings = json.loads(path.read_bytes())["quantization"]
+        if settings.get("quant_algo"):
+            config.quantization_config = {"quant_method": "modelopt", "quant_algo": settings["quant_algo"]}
 
 
 def _pair(sizes: Any) -> tuple[int, int] | None:

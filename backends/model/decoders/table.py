@@ -95,6 +95,11 @@ def _gemma4_obstacle(config: Any) -> str | None:
     return None if fits else "its layers embed only part of the vocabulary"
 
 
+def _phi3(config: Any) -> Changes:
+    short = config.original_max_position_embeddings  # Phi-4 sets it too, though without LongRoPE nothing turns on it.
+    return {"long_above": short} if config.rope_parameters["rope_type"] == "longrope" else {}
+
+
 def _granite(config: Any) -> Changes:
     scales = dict.fromkeys(["embedding_scale", "given_scale"], config.embedding_multiplier)
     return scales | {"residual_scale": config.residual_multiplier, "logit_scale": 1 / config.logits_scaling}
@@ -274,9 +279,7 @@ TABLE = {
     "phi3": Entry(
         "Phi-3, Phi-4",
         _LLAMA.but({**dict.fromkeys(QKV, "self_attn.qkv_proj"), **dict.fromkeys(["gate", "up"], "mlp.gate_up_proj")}),
-        model=lambda config: {"long_above": config.original_max_position_embeddings}
-        if config.rope_parameters["rope_type"] == "longrope"
-        else {},
+        model=_phi3,
         attention=lambda config, layer: _one_window(config, layer) | _partly_rotated(config, layer),
         rotary_types=("longrope",),
     ),

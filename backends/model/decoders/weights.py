@@ -21,6 +21,7 @@ from rowmill.backends.model.facts import is_slim, load_error
 from rowmill.backends.model.lora import Lora, adapter_error
 from rowmill.backends.model.slim import read_slim
 from rowmill.backends.model.tensors import Tensors, read_tensors
+from rowmill.backends.model.unused_tensors import check_unused
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
 
@@ -28,8 +29,6 @@ _FILES = ("model.safetensors", "model.bin", "pytorch_model.bin")
 _HEAD = "lm_head"
 _TEXT_MODEL = re.compile(r"^(model\.)*(language_model|text_model)\.(model\.)?|^(?=lm_head\.)")
 _PREFIX = re.compile(r"^(transformer|model|gpt_neox)\.")
-# Old checkpoints also store masks and frequencies. Stored scales of inputs give way to one for each token.
-_UNNEEDED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.(inv_freq|embed_positions|(input|activation)_scale)$")
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
 # Their names have no ".weight".
 _BARE_ROLES = ("sinks", "decay_scale", "decay_bias", "layer_scale", "router_norm", "expert_scales")
@@ -63,6 +62,7 @@ class Checkpoint:
         """With `fp8` or `mxfp4`, weights that are stored so stay so. With `quantize`, the others become FP8."""
         text = decoder_config(config)
         self.architecture, self.dtype = replace(read_architecture(config), fp8=fp8, mxfp4=mxfp4), np.dtype(dtype)
+        self._config = config
         self._layout, self._is_wrapped = TABLE[text.model_type].layout, text is not config
         self._lora, self._quantize, self._block = lora, quantize, quantized.read_quantization(config).block
         self._tensors, self._updates = self._renamed(tensors), self._renamed(lora.updates() if lora else {})
@@ -118,11 +118,11 @@ class Checkpoint:
             return Module(module.weight.astype(np.float32) + 1)
         return module
 
-    def finish(self) -> list[str]:
-        """Checks that all of the adapter has been used. Returns the names of the tensors that have not."""
+    def finish(self) -> None:
+        """Checks that all of the adapter and of the checkpoint has been used."""
         if unused := self._updates.keys() - {f"{_HEAD}.weight"}:
             raise adapter_error(f"the model has no {min(unused)}")
-        return [name for name in self._tensors if not _UNNEEDED.search(name)]
+        check_unused(self._tensors, self._config)
 
     def _renamed(self, tensors: Tensors) -> Tensors:
         """Those of the text model alone."""

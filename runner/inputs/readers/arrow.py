@@ -1,22 +1,23 @@
 """Parquet and Arrow files. Columns that pass through never become Python values."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 from typing import IO, Any, ClassVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rowmill.runner.inputs.features import MIXED, class_names, named_range_index, with_class_names
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, TypedRow, Values
 from rowmill.runner.inputs.readers.compression import is_damage
 from rowmill.runner.inputs.readers.names import ColumnNames
 from rowmill.runner.inputs.readers.unifying import common_type, needs_text
+from rowmill.runner.inputs.readers.views import OpenFile, Rows, TableView, seen_through, take_rows, with_range_index
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.inputs import Input
 
-# Gives a file's rows, with the named columns, from a row group or record batch on.
-_Batches = Callable[[list[str], int], Iterator["ArrowBatch"]]
 # Cells that repeat are stored once, so only reading some tells how wide the rows are.
 _FIRST_BATCH_ROWS = 8
 
@@ -78,15 +79,6 @@ class ArrowBatch:
         return arrays
 
 
-def take_rows(batch: pa.RecordBatch, rows: Sequence[int]) -> pa.RecordBatch:
-    if not batch.num_columns:
-        return pa.record_batch({"": pa.nulls(len(rows))}).select([])
-    try:
-        return batch.take(pa.array(rows, pa.int64()))
-    except pa.ArrowNotImplementedError:  # Some types have no `take`.
-        return pa.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in rows)])
-
-
 class _TypedReader(Reader):
     seeks = True
     _format: ClassVar[str]
@@ -98,12 +90,19 @@ class _TypedReader(Reader):
         self._types: dict[str, list[pa.DataType]] = {}
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[ArrowBatch]:
+        return self.read_member(stream, name, columns, entry, None)
+
+    def read_member(
+        self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any, view: TableView | None
+    ) -> Iterator[ArrowBatch]:
+        """As `read`, for a file of a managed table."""
         try:
-            schema, batches = self._open(stream, name)
+            file = seen_through(with_range_index(self._open(stream, name)), view)
+            schema = with_class_names(file.schema)
             names = self.names.settle(schema.names, name)
             self._unify(pa.schema([field.with_name(new) for field, new in zip(schema, names, strict=True)]), name)
             wanted = {old: new for old, new in zip(schema.names, names, strict=True) if new in columns}
-            for batch in batches(list(wanted), entry or 0):
+            for batch in starmap(ArrowBatch, file.batches(list(wanted), entry or 0)):
                 named = batch.rows.select(list(wanted)).rename_columns(list(wanted.values())) if wanted else batch.rows
                 yield replace(batch, rows=named)
         except Exception as error:
@@ -116,11 +115,19 @@ class _TypedReader(Reader):
     def schema(self) -> pa.Schema:
         return pa.schema([field.with_nullable(True) for field in self._fields.values()])
 
-    def _open(self, stream: IO[bytes], name: str) -> tuple[pa.Schema, _Batches]:
+    def _open(self, stream: IO[bytes], name: str) -> OpenFile:
         raise NotImplementedError
 
     def _unify(self, schema: pa.Schema, name: str) -> None:
         for field in schema:
+            if field.metadata == MIXED:
+                self.noted["mixed_columns", repr(field.name)] = 1
+            known, own = (class_names(each) for each in (self._fields.get(field.name, field), field))
+            if known and own and known != own:
+                raise JobError(
+                    f"{name}: it numbers the classes of {field.name!r} otherwise than the files before it. "
+                    "Run the files as separate jobs."
+                )
             if field.type in (kinds := self._types.setdefault(field.name, [])):
                 continue
             kinds.append(field.type)
@@ -139,11 +146,11 @@ class ParquetReader(_TypedReader):
     extensions = (".parquet", ".pq")
     _format = "Parquet"
 
-    def _open(self, stream: IO[bytes], name: str) -> tuple[pa.Schema, _Batches]:
+    def _open(self, stream: IO[bytes], name: str) -> OpenFile:
         # Spark's timestamps have microseconds, and as nanoseconds would wrap around outside 1677 to 2262.
         file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, coerce_int96_timestamp_unit="us")
 
-        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
+        def batches(columns: list[str], first: int) -> Iterator[Rows]:
             count = _FIRST_BATCH_ROWS if columns else BATCH_ROWS
             for index in range(first, file.num_row_groups):
                 group = file.metadata.row_group(index)
@@ -152,23 +159,26 @@ class ParquetReader(_TypedReader):
                     raise limits.row_too_large(name, f"a row of row group {index}")
                 count = min(count, _rows_that_fit(row_bytes))
                 for number, rows in enumerate(file.iter_batches(count, [index], columns, use_threads=False)):
-                    yield ArrowBatch(rows, max(rows.nbytes, row_bytes * len(rows)), None if number else index)
+                    yield rows, max(rows.nbytes, row_bytes * len(rows)), None if number else index
                     count = min(4 * count, _rows_that_fit(max(row_bytes, rows.nbytes // max(1, len(rows)))))
                     file.reader.set_batch_size(count)
 
-        return file.schema_arrow, batches
+        def rows_before(index: int) -> int:
+            return sum(file.metadata.row_group(each).num_rows for each in range(index))
+
+        return OpenFile(file.schema_arrow, batches, rows_before, file.metadata.num_rows)
 
 
 class ArrowReader(_TypedReader):
     extensions = (".arrow", ".arrows", ".feather", ".ipc")
     _format = "Arrow"
 
-    def _open(self, stream: IO[bytes], name: str) -> tuple[pa.Schema, _Batches]:
+    def _open(self, stream: IO[bytes], name: str) -> OpenFile:
         is_file = stream.read(6) == b"ARROW1"
         stream.seek(0)
         file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
 
-        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
+        def batches(columns: list[str], first: int) -> Iterator[Rows]:
             stored = map(file.get_batch, range(first, file.num_record_batches)) if is_file else file
             for index, rows in enumerate(stored, first):
                 rows.validate(full=True)  # Unlike Parquet's, its offsets are used as they are stored.
@@ -176,9 +186,15 @@ class ArrowReader(_TypedReader):
                     raise limits.row_too_large(name, "a row")
                 whole = ArrowBatch(rows.select(columns), rows.nbytes, index if is_file else None)
                 count = _rows_that_fit(row_bytes)
-                yield from (whole.slice(at, at + count) for at in range(0, len(rows), count))
+                pieces = (whole.slice(at, at + count) for at in range(0, len(rows), count))
+                yield from ((piece.rows, piece.size, piece.entry) for piece in pieces)
 
-        return file.schema, batches
+        def rows_before(index: int) -> int:
+            return sum(file.get_batch(each).num_rows for each in range(index))
+
+        # Counting takes reading it, which is worth it only to check an index.
+        counts = is_file and named_range_index(file.schema)
+        return OpenFile(file.schema, batches, rows_before, rows_before(file.num_record_batches) if counts else None)
 
 
 def _rows_that_fit(row_bytes: int) -> int:

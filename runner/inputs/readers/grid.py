@@ -1,6 +1,5 @@
 """Finds the table in a grid of cells, as CSV files and sheets hold it: below a title, among empty rows."""
 
-import posixpath
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -98,6 +97,14 @@ def _covers_rows_below(top: list[Line], index: int) -> bool:
     return sum(line.extent > extent for line in below) <= len(below) / 2
 
 
+def _begins_with_data(top: list[Line]) -> bool:
+    """Whether the first row has a sentence or a number, or a value that comes again in its column, as labels do."""
+    cells = {index: str(top[0].cells[index]).strip() for index in top[0].filled}
+    others = (line for line in top[1:] if line.cells != top[0].cells)
+    recurs = any(str(line.cells[at]).strip() == cells[at] for line in others for at in line.filled if at in cells)
+    return recurs or look_like_data(list(cells.values()))
+
+
 class GridReader(RecordReader):
     # What a row is called in messages, and the code of a row that does not fit the header.
     _unit, _misfit = "row", "bad_row"
@@ -127,9 +134,11 @@ class GridReader(RecordReader):
             self.notes.append(
                 f"{name}: {self._unit} {top[1].number} looks like a row of units; it is run like any other"
             )
-        cells = [str(line.cells[index]).strip() for index in line.filled]
-        if self._settings.header_row == "auto" and not line.matches(self.names.hints) and look_like_data(cells):
-            self.noted["header_like_data", posixpath.basename(name)] += 1
+        if self._settings.header_row == "auto" and not line.matches(self.names.hints) and _begins_with_data(top):
+            raise JobError(
+                f"{name}: {self._unit} {line.number} looks like data, and not like a header. If the table has none, "
+                f"set input.column_names; if that is its header, set input.header_row: {line.number}."
+            )
         return Header(
             [f"column_{i + 1}" if is_blank(line.cells[i]) else str(line.cells[i]).strip() for i in used], used
         )

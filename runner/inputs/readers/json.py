@@ -15,6 +15,7 @@ from rowmill.runner.inputs.readers.decoding import has_bad_bytes
 from rowmill.runner.inputs.readers.frames import looks_like_table, rows_of_frame
 from rowmill.runner.inputs.readers.limits import DEEPEST
 from rowmill.runner.inputs.readers.lines import TextFile
+from rowmill.runner.inputs.readers.names import fold
 from rowmill.runner.inputs.readers.records import (
     RecordBatch,
     RecordReader,
@@ -77,7 +78,12 @@ class JsonReader(JsonlReader):
             if (rows := rows_of_frame(only)) is not None:
                 size = first[0].size // max(1, len(rows))
                 return starmap(RecordBatch, in_batches((row, size) for row in rows))
-            self.noted["table_like_row", posixpath.basename(name)] += looks_like_table(only)
+            is_row = any(isinstance(cell, str) and fold(key) in self.names.hints for key, cell in only.items())
+            if looks_like_table(only) and not is_row:
+                raise JobError(
+                    f"{name}: its one object may be a row or a whole table. Save the rows as a list, as "
+                    'orient="records" does; if it is one row, put [ and ] around it.'
+                )
         return chain(first, batches)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from rowmill.runner.inputs.shapes import LONGEST_NAME
 from rowmill.schemas.errors import JobError
 
-_DATA = re.compile(r"^-?[0-9]+(\.[0-9]+)?$|\s\S{1,40}[.?!]$|.{80}")
+_DATA = re.compile(r"^-?[0-9]+(\.[0-9]+)?$|\s\S{1,40}[.?!]$|.{80}|(\S+ ){5}|.{4}[\u3002\uff1f\uff01\u0964\u061f]$")
 NO_HEADER = "If the first row is data, set input.column_names."
 
 

@@ -1,0 +1,52 @@
+"""Refuses a checkpoint with a tensor that the loaded model leaves unused, unless that is known to change nothing."""
+
+import re
+from collections.abc import Container, Iterable
+from typing import Any
+
+from rowmill.schemas.errors import JobError
+
+# Masks, frequencies and positions that old checkpoints store. Then scales for inputs and for a cache in FP8: inputs
+# get a scale for each token or stay wide, and the cache stays wide.
+_DERIVED = re.compile(
+    r"\.(attn|attention|crossattention)\.(attention\.)?((masked_)?bias|causal_mask)$"
+    r"|(^|\.)(inv_freq|embed_positions|position_ids|token_type_ids|(cos|sin)_cached|mask_token|num_batches_tracked)$"
+    r"|\.(relative_position_index|_extra_state|(input|activation|[qkv]|kv|prob)_scale|input_scale_ub)$"
+    r"|\.(input|[kv]_bmm)_quantizer\._amax$"
+)
+# Parts that stand beside a model's body: the heads of other tasks, and the towers for other media.
+_BESIDE = re.compile(
+    r"cls|pooler|(pre_|sop_|distillation_|cls_)?classifier|score|qa_outputs|(\w+_)?(head|predictions)|embed_out|decoder"
+    r"|vocab_(transform|layer_norm|projector)|final_logits_bias|mtp(_\w+)?|\w*(vision|visual|audio|projector)\w*|connector"
+    r"|image_newline"
+)
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
+
+
+def check_unused(names: Iterable[str], config: Any, loaded_parts: Container[str] = ()) -> None:
+    """`loaded_parts` are the names of the model's own top modules, in which every tensor must be used."""
+    text = config.get_text_config()
+    unknown = sorted(name for name in names if not _is_harmless(name, text, loaded_parts))
+    if unknown:
+        cause = (
+            "it is quantised in a way that rowmill does not read" if "scale" in unknown[0] else "its config is wrong"
+        )
+        raise JobError(
+            f"model.uri: the model has no use for {len(unknown):,} tensors of its checkpoint, such as {unknown[0]}, so "
+            f"its results would be wrong. Perhaps {cause}. Use the model's original checkpoint."
+        )
+
+
+def _is_harmless(name: str, config: Any, loaded_parts: Container[str]) -> bool:
+    if _DERIVED.search(name):
+        return True
+    if layer := _LAYER.search(name):
+        depth, number = getattr(config, "num_hidden_layers", 0), int(layer[1])
+        # Layers for multi-token prediction follow the model's own.
+        if depth <= number < depth + (getattr(config, "num_nextn_predict_layers", 0) or 0):
+            return True
+        # A layer that reads an earlier one's keys and values may still store weights for its own.
+        if depth - (getattr(config, "num_kv_shared_layers", 0) or 0) <= number < depth:
+            return bool(re.search(r"\.self_attn\.[kv]_(proj|norm)\.", name))
+    # The body's own name may stand before a part, as in bert.pooler.
+    return any(_BESIDE.fullmatch(part) and part not in loaded_parts for part in name.split(".")[:2])

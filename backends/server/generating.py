@@ -1,0 +1,100 @@
+"""Gets a whole answer from one server, whose context and way of thinking only its replies show."""
+
+import asyncio
+import json
+from contextlib import suppress
+from dataclasses import replace
+
+from rowmill.backends.server import protocol
+from rowmill.backends.server.endpoint import Endpoint
+from rowmill.backends.types.chats import options_of
+from rowmill.backends.types.requests import Decoding, GenerateRequest, Sample
+from rowmill.backends.types.results import Failure, Generation, Thought
+from rowmill.backends.types.route import Route
+from rowmill.schemas.errors import RowError
+from rowmill.schemas.sampling import PLAIN_TOKENS, THINKING_TOKENS
+
+# A prompt rarely has more tokens than a third of its bytes, and its template's framing.
+_BYTES_PER_TOKEN, _FRAMING_TOKENS = 3, 64
+_GREETING_TOKENS, _POLL_SECONDS = 1024, 0.02
+
+
+class Generator:
+    def __init__(self, endpoint: Endpoint, model: str, route: Route) -> None:
+        self._endpoint, self._model, self._route = endpoint, model, route
+        self._thinks = False
+        # Whether the model's template opens the thought, and the server leaves that in the text. None: not known yet.
+        self._opens_thought: bool | None = None
+        self._in_flight, self._greeting = 0, asyncio.Lock()
+
+    async def answer(self, question: GenerateRequest) -> Generation | Failure:
+        """Raises what `Endpoint.ask` raises."""
+        decoding, thinking = question.decoding, question.decoding.thinking
+        # A stop string would end a thought, so a model that thinks runs on, and its reply is cut here.
+        sends_stop = bool(decoding.stop) and (not thinking or (thinking.is_guess and not self._thinks))
+        result = await self._within_context(question, sends_stop)
+        if not (thinking and isinstance(result, Generation) and result.thought):
+            return result
+        was_stopped = sends_stop and result.finish_reason == "stop"
+        if _shows_no_thought(result) and (was_stopped or result.finish_reason == "length"):
+            if await self._began_in_thought(question):
+                result = replace(result, text="", thought=Thought((result.text or "").strip(), None, False))
+        elif _shows_no_thought(result) and self._opens_thought is None:
+            self._opens_thought = False
+        assert result.thought is not None
+        self._thinks |= not _shows_no_thought(result)
+        return await self.answer(question) if sends_stop and not result.thought.is_finished else result
+
+    async def _within_context(self, question: GenerateRequest, sends_stop: bool) -> Generation | Failure:
+        """An automatic limit is what the server's context leaves, and is halved for as long as that refuses it."""
+        decoding = question.decoding
+        await self._endpoint.find_dialect()
+        limit, context = decoding.max_new_tokens, self._endpoint.context_of(self._model)
+        if decoding.has_auto_limit and context:
+            written = json.dumps([question.content, options_of(question.content)], ensure_ascii=False, default=str)
+            left = context - len(written.encode(errors="replace")) // _BYTES_PER_TOKEN - _FRAMING_TOKENS
+            limit = min(THINKING_TOKENS, max(left, min(PLAIN_TOKENS, context // 2)))
+        while True:
+            try:
+                return await self._ask(replace(question, decoding=replace(decoding, max_new_tokens=limit)), sends_stop)
+            except RowError:
+                if not decoding.has_auto_limit or limit <= PLAIN_TOKENS:
+                    raise
+                limit = max(limit // 2, PLAIN_TOKENS)
+
+    async def _ask(self, question: GenerateRequest, sends_stop: bool) -> Generation | Failure:
+        self._in_flight += 1
+        try:
+            result = await self._endpoint.ask(question, self._model, self._route, sends_stop)
+        finally:
+            self._in_flight -= 1
+        assert isinstance(result, Generation | Failure)
+        if isinstance(result, Generation) and result.thought and not _shows_no_thought(result):
+            self._opens_thought = self._opens_thought or result.thought.is_unopened
+        return result
+
+    async def _began_in_thought(self, question: GenerateRequest) -> bool:
+        """Whether a reply that was cut before any marker is a thought.
+
+        Other replies tell, once one has ended by itself. Failing that, one greeting is sent to find out.
+        """
+        dialect, thinking = await self._endpoint.find_dialect(), question.decoding.thinking
+        assert thinking is not None
+        if dialect.parses_thoughts or not protocol.is_chat(question) or protocol.is_continued(question):
+            return False
+        while self._opens_thought is None and self._in_flight:
+            await asyncio.sleep(_POLL_SECONDS)
+        if not thinking.is_guess and not self._thinks and not self._opens_thought:
+            return True  # The job says that the model thinks, and no reply has shown where.
+        async with self._greeting:
+            if self._opens_thought is None:
+                decoding = Decoding(_GREETING_TOKENS, thinking=thinking)
+                with suppress(RowError):
+                    await self._ask(GenerateRequest((), decoding, (Sample(""),), content=protocol.GREETING), False)
+                self._opens_thought = bool(self._opens_thought)
+        return bool(self._opens_thought)
+
+
+def _shows_no_thought(result: Generation) -> bool:
+    thought = result.thought
+    return not thought or (thought.is_finished and not (thought.text or thought.tokens or thought.is_unopened))
