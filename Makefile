@@ -59,14 +59,19 @@ test-variants: $(INSTALLED)
 	ROWMILL_TEST_EVERY_VARIANT=1 $(BIN)/pytest tests/gpu/test_compiling.py --numprocesses auto $(ARGS)
 
 # The storage, Ray and server tests again, against real servers. Needs micromamba and npm.
-test-services: $(INSTALLED) build/services
-	PATH="$(CURDIR)/build/services/bin:$(CURDIR)/build/services/node_modules/.bin:$$PATH" ROWMILL_TEST_SERVICES=1 \
+SERVICES := $(CURDIR)/build/services/bin:$(CURDIR)/build/services/node_modules/.bin:$(CURDIR)/build/ollama/bin
+test-services: $(INSTALLED) build/services build/ollama
+	PATH="$(SERVICES):$$PATH" ROWMILL_TEST_SERVICES=1 \
 		$(BIN)/pytest tests/runner/output/test_storage.py tests/runner/executors/test_ray.py tests/runner/tasks/test_server.py $(ARGS)
 
 build/services: | $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator gguf
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs 'llama.cpp=*=cpu*'
 	npm install --silent --prefix $@ azurite || (rm -r $@ && false)
+
+# Ollama brings its own ggml, and fails beside llama.cpp's.
+build/ollama:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'ollama=*=cpu*'
 
 # torchvision needs the torch that it was built for, so it gets a venv of its own.
 test-vision: build/vision/.installed

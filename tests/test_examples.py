@@ -4,9 +4,9 @@ import pytest
 
 from rowmill.runner import run_job
 from rowmill.schemas import load_job
+from tests.support.chat_templates import HERMES, cutting_thoughts
 from tests.support.encoders import saved
 from tests.support.scripted import chat_model
-from tests.support.texts import CHAT_TEMPLATE
 from tests.support.vision_language import saved_model
 
 # tests/runner/steps/test_starters.py runs the others.
@@ -32,7 +32,7 @@ def test_each_example_runs(mill, zoo, example):
     if example.stem == "pictures":
         overrides.append(f"model.uri={saved_model(zoo.root, 'idefics3')}")
     if example.stem in ("reasoning", "tool-calls"):
-        chat_model(mill, zoo, ["<think>", "</think>"], template=CHAT_TEMPLATE + "{# <tool_call> #}")
+        chat_model(mill, zoo, ["<think>", "</think>"], template=cutting_thoughts(HERMES))
         overrides.append(f"model.uri={mill.model}")
     if example.stem in STAND_INS:
         saved(mill.folder / "model", STAND_INS[example.stem])

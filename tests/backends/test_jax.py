@@ -271,7 +271,7 @@ def test_refusals(mill, zoo, family, changes, hardware, message):
 def test_a_tensor_that_the_decoder_would_ignore_is_refused(mill, zoo):
     config = shutil.copytree(zoo.folder("qwen3"), mill.folder / "model") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "llama"}))
-    with pytest.raises(JobError, match=r"no use for the tensor layers\.0\.self_attn\.k_norm"):
+    with pytest.raises(JobError, match=r"no use for 4 tensors .* layers\.0\.self_attn\.k_norm"):
         mill.run(["a"], model={"uri": "model"}, hardware=JAX)
 
 

@@ -40,7 +40,7 @@ def facts_of(folder, family, **settings):
     [
         ("qwen3_moe", QWEN3_30B_A3B),
         *((family, {}) for family in ("gpt2", "gpt_neox", "llama", "gemma3_text", "mixtral", "qwen2_moe", "gpt_oss")),
-        *((family, {}) for family in ("gemma4_text", "qwen3_5_text")),
+        *((family, {}) for family in ("gemma4_text", "qwen3_5_text", "nemotron_h")),
     ],
 )
 def test_the_estimate_of_parameters(tmp_path, family, settings):

@@ -201,3 +201,25 @@ def test_a_vision_language_model_embeds_as_its_text_model_does(mill, zoo):
     found = mill.run([{"ids": [5, 9, 7]}], model={"uri": str(folder)}, task=EMBED, prompt={"tokens_column": "ids"})
     states = AutoModel.from_pretrained(folder).text_model(torch.tensor([[5, 9, 7]])).last_hidden_state
     assert found["out_embedding"][0] == pytest.approx(states[0, -1].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("pooling", ["mean", "max", "weightedmean"])
+@pytest.mark.parametrize("kind", ["BertModel", "llama"])
+def test_a_sentence_model_that_reads_its_prompt_and_does_not_pool_it(mill, kind, pooling):
+    if kind == "BertModel":
+        saved(mill.folder / "base", kind)
+    base = modules.Transformer(str(mill.model if kind == "llama" else mill.folder / "base"))
+    base.tokenizer.pad_token = base.tokenizer.pad_token or base.tokenizer.eos_token
+    stack = [base, modules.Pooling(48, pooling, include_prompt=False)]
+    theirs = SentenceTransformer(modules=stack, device="cpu", prompts={"q": "the mill "}, default_prompt_name="q")
+    theirs.save(str(mill.folder / "model"), create_model_card=False)
+    found = mill.run(TEXTS, model=MODEL, task=EMBED)["out_embedding"]
+    np.testing.assert_allclose(found, theirs.encode(TEXTS, batch_size=1), atol=1e-4)
+
+
+def test_an_end_token_that_only_a_wrappers_config_names(mill, zoo):
+    folder = shutil.copytree(saved_model(zoo.root, "gemma3"), mill.folder / "model")
+    first = mill.run(TEXTS[:1], model=MODEL)["out_token_ids"][0]
+    (folder / "generation_config.json").unlink()
+    edit(folder / "config.json", eos_token_id=[first[0]])
+    assert mill.run(model=MODEL)["out_token_ids"] == [first[:1]] != [first]

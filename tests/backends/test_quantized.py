@@ -4,10 +4,14 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from rowmill.schemas import JobError
 from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run_rows
-from tests.support.quantized import block_scaled, compressed, in_mxfp4
+from tests.support.quantized import block_scaled, by_modelopt, compressed, in_mxfp4
+
+ENGINES = [{"batching": "packed"}, {"batching": "left_pad"}, {"backend": "jax"}]
 
 
 @pytest.mark.parametrize(
@@ -42,3 +46,30 @@ def test_awq_and_gptq_are_refused_by_name(mill, method):
 def test_a_cpu_does_not_quantise_to_fp8(mill):
     with pytest.raises(JobError, match=r"model\.quantize: fp8 needs .* 8\.9 or later"):
         mill.run(["a"], model={"quantize": "fp8"})
+
+
+@pytest.mark.parametrize("in_config", [True, False])
+@pytest.mark.parametrize("hardware", ENGINES, ids=str)
+def test_modelopts_fp8_gets_its_scales(mill, hardware, in_config):
+    folder, wide = by_modelopt(mill.folder, in_config=in_config)
+    assert_matches(run_rows(mill, folder, **hardware), reference(wide, TINY_PROMPTS), 1e-4)
+
+
+def test_another_of_modelopts_formats_is_refused(mill):
+    with pytest.raises(JobError, match="NVFP4"):
+        run_rows(mill, by_modelopt(mill.folder, "NVFP4")[0])
+
+
+@pytest.mark.parametrize("hardware", ENGINES, ids=str)
+def test_scales_that_no_file_explains_are_applied_too(mill, hardware):
+    folder, wide = by_modelopt(mill.folder, in_config=False)
+    (folder / "hf_quant_config.json").unlink()
+    assert_matches(run_rows(mill, folder, **hardware), reference(wide, TINY_PROMPTS), 1e-4)
+
+
+@pytest.mark.parametrize("hardware", ENGINES, ids=str)
+def test_a_tensor_that_nothing_reads_is_refused(mill, hardware):
+    file = shutil.copytree(mill.model, mill.folder / "model") / "model.safetensors"
+    save_file(load_file(file) | {"model.layers.0.mlp.up_proj.pre_quant_scale": torch.ones(48)}, file, {"format": "pt"})
+    with pytest.raises(JobError, match=r"no use for .*pre_quant_scale"):
+        run_rows(mill, file.parent, **hardware)

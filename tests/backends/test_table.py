@@ -14,7 +14,7 @@ from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.tensors import tensors_of
 from rowmill.runner.cli import main
 from tests import model_reference
-from tests.support.agreement import NEW_TOKENS, TINY_PROMPTS, assert_matches, run_rows
+from tests.support.agreement import NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.models import DECODERS, load_reference, random_model, settings_of, tokenizer_of
 
 TOKENS = list(range(5, 50))
@@ -101,3 +101,8 @@ def test_a_row_that_passes_longropes_threshold_is_read_anew_with_the_long_freque
     run = run_rows(mill, folder, texts, **hardware)
     assert "left_pad" not in run.manifest["engines"]
     assert_matches(run, expected, 1e-4)
+
+
+def test_a_short_context_without_longrope_as_phi_4_has_it(mill, zoo):
+    folder = zoo.folder("phi3", original_max_position_embeddings=256, sliding_window=None)
+    assert_matches(run_rows(mill, folder, batching="packed"), reference(folder, TINY_PROMPTS), 1e-4)

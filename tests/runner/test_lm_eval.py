@@ -5,11 +5,14 @@ import sys
 
 import pytest
 from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
+from rowmill.runner import lm_eval
 from rowmill.runner.lm_eval import RowmillLM
 from rowmill.schemas import JobError
-from tests.support.scripted import chat_model
+from tests.support.scripted import chat_model, follow
+from tests.support.texts import BOS
 
 TEXT = "The miller opens the sluice gate, and the wheel begins to turn. "
 
@@ -57,3 +60,42 @@ def test_the_harnesss_command_runs_a_task(spawning_mill):
     (found,) = (json.loads(file.read_text()) for file in mill.folder.glob("found/*/results*.json"))
     by_job = mill.run(task={"kind": "choose", "choices": ["a", "b"]}, metrics=[{"kind": "accuracy", "target": "gold"}])
     assert found["results"]["own"]["acc,none"] == pytest.approx(by_job.result.metrics[0]["value"])
+
+
+def test_what_has_been_answered_is_cached_before_a_failure(mill, monkeypatch):
+    monkeypatch.setattr(lm_eval, "_FIRST_ROUND_ROWS", 2)
+    ours, requests = RowmillLM(str(mill.model)), asked("loglikelihood", *((each, " mill") for each in "abcde"))
+    cached, run = CachingLM(ours, str(mill.folder / "cache.db")), ours._engine.run
+
+    def only_once(*arguments, **options):
+        monkeypatch.setattr(ours._engine, "run", None)
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(ours._engine, "run", only_once)
+    with pytest.raises(TypeError):
+        cached.loglikelihood(requests)
+    assert len(cached.dbdict) == 2
+
+
+def test_a_bos_token_is_added_on_request(mill):
+    usual, with_bos = (RowmillLM(str(mill.model), add_bos_token=each).tok_encode("a mill") for each in (None, True))
+    assert with_bos == [BOS, *usual]
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_a_special_token_may_end_the_thought(mill, zoo, monkeypatch, by_id):
+    tokenizer = chat_model(mill, zoo, special=["</think>"])
+    follow(monkeypatch, tokenizer, {"q": "x\n\ny</think>\n\n4\n\nNext</s>"})
+    ours = RowmillLM(str(mill.model), think_end_token=tokenizer.encode("</think>")[0] if by_id else "</think>")
+    assert ours.generate_until(asked("generate_until", ("q", {"until": ["\n\n"]}))) == ["4"]
+
+
+def test_a_numbered_gpu_is_the_only_one_that_workers_see(mill, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6")
+    ours, seen = RowmillLM(str(mill.model), device="cuda:1", **{"hardware.accelerator": "cpu"}), []
+    run = ours._engine.run
+    monkeypatch.setattr(
+        ours._engine, "run", lambda *a, **k: seen.append(os.environ["CUDA_VISIBLE_DEVICES"]) or run(*a, **k)
+    )
+    ours.loglikelihood(asked("loglikelihood", ("a", " mill")))
+    assert (seen, os.environ["CUDA_VISIBLE_DEVICES"]) == (["6"], "4,6")

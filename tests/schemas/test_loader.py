@@ -21,7 +21,7 @@ def load(tmp_path):
 def test_three_keys_make_a_job(load, tmp_path):
     job = load()
     assert (job.input.uri, job.output.uri) == ((str(tmp_path / "in.jsonl"),), str(tmp_path / "out"))
-    assert (job.model.uri, job.sampling.max_new_tokens, job.sampling.temperature) == ("org/name", 256, 0)
+    assert (job.model.uri, job.sampling.max_new_tokens, job.sampling.temperature) == ("org/name", "auto", "auto")
 
 
 def test_a_job_can_be_built_in_python():
@@ -84,7 +84,7 @@ def test_overrides_take_lists_and_mappings(load):
         ("sampling:\n  temprature: 1", "job.yaml:3: sampling.temprature: unknown key. Did you mean 'temperature'?"),
         ("sampling: {max_tokens: 1}", "Did you mean sampling.max_new_tokens?"),
         ("seed: 1", "job.yaml:2: seed: unknown key. Did you mean"),
-        ("sampling: {top_p: 2}", "sampling.top_p: it should be less than or equal to 1 (got 2)"),
+        ("sampling: {top_p: 2}", "sampling.top_p: it should be 'auto' or less than or equal to 1 (got 2)"),
         ("sampling: {n: true}", "sampling.n: it should be a number"),
         ("sampling: {temperature: {min: 2, max: 1}}", "sampling.temperature.min: it is above max"),
         ("hardware: {batching: leftpad}", "Did you mean 'left_pad'?"),

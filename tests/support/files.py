@@ -1,6 +1,7 @@
 """Writes input files, and reads them as a job would."""
 
 import pyarrow as pa
+from reportlab.pdfgen.canvas import Canvas
 
 from rowmill.runner.inputs.files import Shard
 from rowmill.runner.inputs.places import PlaceReader
@@ -30,3 +31,11 @@ def written(folder, name, data):
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
     return folder / name
+
+
+def write_pdf(path, pages):
+    canvas = Canvas(str(path), invariant=True)
+    for text in pages:
+        canvas.drawString(72, 720, text)
+        canvas.showPage()
+    canvas.save()

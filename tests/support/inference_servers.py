@@ -1,8 +1,9 @@
-"""OpenAI-compatible servers on loopback: a mock, and two real ones. Each yields its base URL."""
+"""OpenAI-compatible servers on loopback: a mock, and three real ones. Each yields its base URL."""
 
 import http.server
 import json
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -100,6 +101,23 @@ def llama_server(file, *options):
         ["llama-server", "--model", file, "--host", "127.0.0.1", "--port", port, "--parallel", 4, *options], port
     ):
         yield f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def ollama(file, name, template):
+    """`template` is in Ollama's own language."""
+    port = free_port()
+    own = {"HOME": str(file.parent), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    file.with_name("Modelfile").write_text(f'FROM ./{file.name}\nTEMPLATE """{template}"""\n')
+    with serving(["ollama", "serve"], port, env=os.environ | own):
+        subprocess.run(
+            ["ollama", "create", name], cwd=file.parent, env=os.environ | own, check=True, capture_output=True
+        )
+        try:
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            # The model runs in a process of its own, which would outlive the server.
+            subprocess.run(["ollama", "stop", name], env=os.environ | own, capture_output=True)
 
 
 def write_gguf(name, file):

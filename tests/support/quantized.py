@@ -93,3 +93,22 @@ def in_mxfp4(root):
             state[name] = tensor
 
     return _save(model, root / "model", edit, {"quant_method": "mxfp4"}), _save(model, root / "wide")
+
+
+def by_modelopt(root, algorithm="FP8", in_config=True):
+    """As NVIDIA publishes FP8, and the same model with each weight times its scale."""
+    model, stored = random_model("llama", **_SIZES).requires_grad_(False), {}
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            values, scale, rounded = in_blocks(weight, weight.shape)
+            stored |= {
+                name: values,
+                f"{name}_scale": scale.squeeze(),
+                name.replace("weight", "input_scale"): torch.ones(()),
+            }
+            weight.copy_(rounded)
+    settings = {"quant_algo": algorithm}
+    named = settings | {"quant_method": "modelopt"} if in_config else None
+    folder = _save(model, root / "model", lambda state: state.update(stored), named)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    return folder, _save(model, root / "wide")

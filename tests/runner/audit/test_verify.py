@@ -179,7 +179,9 @@ def test_compare_pairs_rows_by_id(mill, zoo):
     found = compare([str(run.folder) for run in (first, shuffled, other)])
     same, different = found["comparisons"]
     assert (same["rows_paired"], same["rows_unpaired"], same["rows_differing"]) == (29, [1, 0], 0)
-    assert same["metrics"][0]["interval"] == [0, 0]
+    low, high = same["metrics"][0]["interval"]
+    # By the rule of three, 29 equal pairs leave room for a difference of about a tenth.
+    assert same["metrics"][0]["difference"] == 0 and -low == high == pytest.approx(3 / 29, abs=0.02)
     changed = [a != b for a, b in zip(first["out_choice"], other["out_choice"], strict=True)]
     assert different["differing_columns"]["choice"] == sum(changed) > 0
     assert {"model.uri", "weights", "metrics"} == different["settings"].keys()
@@ -212,3 +214,10 @@ def test_the_report_is_self_contained_and_shows_markup_as_text(mill):
     assert page.text.count(attack) == 3
     assert page.tags.count("svg") == 3
     assert all(word in page.text for word in ("mean_out_logprob", "length", "empty_prompt", "max_new_tokens: 8"))
+
+
+def test_a_copied_few_shot_result_needs_no_file_of_its_authors(mill):
+    shots = mill.write_rows(["the mill", "a river"], "shots.jsonl")
+    run = mill.run(["a"], prompt={"examples": {"uri": "shots.jsonl", "count": 2, "template": "{{ prompt }}"}})
+    shots.unlink()
+    assert verify(str(run.folder.rename(mill.folder / "copy")), 9, 0, [])["problems"] == []

@@ -60,7 +60,7 @@ JOBS = [
         {"prompt": "a", "t": "a"},
         {"metrics": [{"kind": "pass_at_k", "target": "t", "k": 2}]},
         "Raise sampling.n",
-        {"sampling": {"n": 2}},
+        {"sampling": {"n": 2, "temperature": 1}},
     ),
 ]
 
@@ -68,7 +68,7 @@ JOBS = [
 @pytest.mark.parametrize(("name", "data", "advice", "settings"), FILES, ids=[each[2] for each in FILES])
 def test_for_a_file(mill, name, data, advice, settings):
     written(mill.folder, name, data)
-    prompt = {"template": "{{ row }}"}
+    prompt = {"template": "{{ row | tojson }}"}
     with pytest.raises(JobError, match=re.escape(advice)):
         mill.run(input={"uri": name}, prompt=prompt)
     assert mill.run(input={"uri": name} | settings, prompt=prompt).result.ok

@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+import tomllib
 from contextlib import suppress
 from pathlib import Path
 
@@ -155,3 +156,8 @@ def test_ctrl_c_during_the_first_imports_prints_no_traceback():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True)
     assert (done.returncode, done.stderr) == (130, b"")
+
+
+def test_the_version(mill):
+    declared = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]["version"]
+    assert mill.command("--version").stdout == f"rowmill {declared}\n"

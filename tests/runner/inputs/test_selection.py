@@ -11,7 +11,7 @@ from rowmill.runner import verify_output
 from rowmill.runner.executors import EXECUTORS
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.schemas import Job, JobError
-from tests.support.files import read, written
+from tests.support.files import read, write_pdf, written
 from tests.support.thread_workers import ThreadExecutor
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"]
@@ -70,7 +70,7 @@ def test_pieces_fit_and_lose_nothing(model, tokens, overlap):
 
     @given(st.lists(words, max_size=60).map("".join))
     def check(text):
-        spans = cutter.spans(text)
+        spans = cutter.spans(text, {})
         assert all(len(tokenizer.tokenize(text[start:end])) <= tokens for start, end in spans)
         assert not text[: spans[0][0]].strip() and not text[spans[-1][1] :].strip()
         for (first, end), (start, last) in pairwise(spans):
@@ -83,9 +83,9 @@ def test_pieces_fit_and_lose_nothing(model, tokens, overlap):
 def test_pieces_end_with_paragraphs_and_else_with_sentences():
     sentence = "The wheel turns all day. "
     text = f"{sentence * 2}\n\n{sentence * 5}"
-    pieces = [text[start:end] for start, end in chunker(MODELS[0], tokens=20).spans(text)]
+    pieces = [text[start:end] for start, end in chunker(MODELS[0], tokens=20).spans(text, {})]
     assert pieces == [sentence * 2 + "\n\n", sentence * 3, sentence * 2]
-    (_, end), (start, _), *_ = chunker(MODELS[0], tokens=20, overlap=4).spans(sentence * 9)
+    (_, end), (start, _), *_ = chunker(MODELS[0], tokens=20, overlap=4).spans(sentence * 9, {})
     assert (sentence * 9)[start:end] == "all day. "
 
 
@@ -109,8 +109,40 @@ def test_each_text_file_is_a_document(tmp_path):
         "b/empty": "",
         "d.dat": b"\1\0\0\0\0\2\xff",
     }
-    for name, data in (files | {"e.pdf": "%PDF", "f.png": "", ".git/config": "hidden"}).items():
+    for name, data in (files | {"f.png": "", ".git/config": "hidden"}).items():
         written(tmp_path, name, data)
     values, table = read(tmp_path, format="documents")
     assert table.to_pydict() == {"path": list(files), "text": ["# Ünï\n\ntext", "wide", "", None]}
     assert values[3] == "bad_encoding"
+
+
+def test_a_pdf_gives_a_row_for_each_page(tmp_path):
+    written(tmp_path, "a.txt", "plain")
+    write_pdf(tmp_path / "b.PDF", ["The wheel turns.", "Café crème"])
+    written(tmp_path, "c.pdf", "%PDF")
+    values, table = read(tmp_path, format="documents")
+    pages = [("a.txt", None, "plain"), ("b.PDF", 1, "The wheel turns."), ("b.PDF", 2, "Café crème")]
+    assert [(row["path"], row["page"], row["text"]) for row in table.to_pylist()[:3]] == pages
+    assert values[3:] == ["bad_row"]
+
+
+@pytest.mark.parametrize("prompt", [{"column": "text"}, {"template": "A passage of {{ title }}: {{ text }}"}])
+def test_default_pieces_fit_the_embedder_with_their_template(mill, prompt):
+    rows = [{"text": "word " * 600, "title": "a long title " * count} for count in (1, 20)]
+    run = mill.run(rows, input={"chunk": {}}, prompt=prompt, model={"uri": MODELS[1]}, task={"kind": "embed"})
+    assert set(run["out_truncated_tokens"]) == {0} and 250 <= max(run["out_prompt_tokens"]) <= 256
+    assert "".join(run["text"]) == "word " * 1200
+
+
+def test_a_danda_ends_a_sentence():
+    sentence = "चक्की दिन भर चलती है। "
+    tokens = len(AutoTokenizer.from_pretrained(MODELS[0]).tokenize(sentence))
+    spans = chunker(MODELS[0], tokens=tokens * 3 // 2).spans(sentence * 3, {})
+    assert [(sentence * 3)[start:end] for start, end in spans] == [sentence] * 3
+
+
+def test_where_is_not_troubled_by_columns_that_duckdb_lacks(mill):
+    odd = {"half": pa.array([1, 2], pa.float16()), "wide": pa.array([1, 2], pa.decimal256(50))}
+    pq.write_table(pa.table({"prompt": ["a", "b"]} | odd), mill.folder / "a.parquet")
+    run = mill.run(input={"uri": "a.parquet", "where": "prompt = 'b'"})
+    assert (run["prompt"], run["half"], run["wide"]) == (["b"], [2], [2])

@@ -9,38 +9,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable, QueryBuilder, write_deltalake
 
 from rowmill.schemas import JobError
 from tests.support.files import read, written
 
 FRAME = pd.DataFrame({"prompt": ["the mill", "a river", "a stone"], "n": [3, 1, 2]})
 ROWS = FRAME.to_dict("records")
-
-
-def by_number(rows):
-    return sorted(rows, key=lambda row: row["n"])
-
-
-@pytest.mark.parametrize("partitions", [None, ["prompt"], ["n"]])
-@pytest.mark.parametrize("checkpoint", [False, True])
-def test_a_delta_table_is_its_latest_version(tmp_path, partitions, checkpoint):
-    write_deltalake(tmp_path, FRAME, partition_by=partitions)
-    DeltaTable(tmp_path).delete("n = 1")
-    if checkpoint:
-        DeltaTable(tmp_path).create_checkpoint()
-    write_deltalake(tmp_path, pd.DataFrame({"prompt": ["50% a/b=c"], "n": [7]}), mode="append")
-    expected = by_number(
-        pa.table(QueryBuilder().register("t", DeltaTable(tmp_path)).execute("select * from t").read_all()).to_pylist()
-    )
-    assert len(expected) == 3
-    for uri, settings in [(tmp_path, {}), (tmp_path, {"format": "delta"}), (tmp_path / "**/part-*.parquet", {})]:
-        assert by_number(read(uri, **settings)[0]) == expected
-
-
-def test_a_delta_table_that_may_have_deletion_vectors_and_has_none(tmp_path):
-    write_deltalake(tmp_path, FRAME, configuration={"delta.enableDeletionVectors": "true"})
-    assert read(tmp_path)[0] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -94,9 +68,12 @@ def test_a_frame_whose_columns_lack_rows(tmp_path):
 
 
 @pytest.mark.parametrize("other", [{"data": ROWS}, {"n": {"0": 1, "1": 2}}])
-def test_one_object_that_may_be_a_table_is_counted(mill, other):
+def test_one_object_that_may_be_a_table_is_a_row_only_if_it_has_the_jobs_text(mill, other):
     written(mill.folder, "a.json", json.dumps({"prompt": "the mill"} | other))
-    assert mill.run(input={"uri": "a.json"}).notices == {"table_like_row": 1}
+    assert mill.run(input={"uri": "a.json"}, prompt={"column": "prompt"})["prompt"] == ["the mill"]
+    written(mill.folder, "a.json", json.dumps({"title": "Questions"} | other))
+    with pytest.raises(JobError, match="a row or a whole table"):
+        mill.run(input={"uri": "a.json"})
 
 
 def test_nan_is_null(mill):
@@ -111,8 +88,9 @@ def test_nan_is_null(mill):
 @pytest.mark.parametrize("kind", ["csv", "xlsx"])
 def test_a_file_without_a_header(mill, kind):
     (FRAME.to_csv if kind == "csv" else FRAME.to_excel)(mill.folder / f"a.{kind}", header=False, index=False)
-    guessed = mill.run(input={"uri": f"a.{kind}"}, prompt={"template": "{{ row }}"})
-    assert (guessed.result.rows, guessed.notices) == (2, {"header_like_data": 1})
+    with pytest.raises(JobError, match=r"looks like data.*input\.column_names.*input\.header_row: 1"):
+        mill.run(input={"uri": f"a.{kind}"})
+    assert mill.run(input={"uri": f"a.{kind}", "header_row": 1}, prompt={"template": "a"}).result.rows == 2
     named = mill.run(input={"uri": f"a.{kind}", "column_names": ["prompt", "n"]})
     assert (named["prompt"], named.notices) == (list(FRAME["prompt"]), {})
 

@@ -52,7 +52,7 @@ def test_the_error_of_a_macro_f1_is_that_of_the_jackknife():
     gold = generator.choice(3, 400, p=[0.6, 0.3, 0.1])
     chosen = np.where(generator.random(400) < 0.6, gold, generator.choice(3, 400))
     without = [f1_score(np.delete(gold, at), np.delete(chosen, at), average="macro") for at in range(400)]
-    found = estimate(Terms(np.zeros(400), np.ones(400), np.zeros(400), labels=np.stack([gold, chosen], axis=1)))
+    found = estimate(Terms(np.zeros(400), np.ones(400), *np.zeros((2, 400)), labels=np.stack([gold, chosen], axis=1)))
     assert found.standard_error == pytest.approx(np.std(without) * 399**0.5, rel=0.03)
 
 

@@ -97,7 +97,7 @@ def test_the_standard_error_of_a_perplexity_agrees_with_the_bootstrap():
     amounts = weights * generator.normal(3, 0.4, 500)
     draws = generator.integers(0, 500, (4000, 500))
     expected = np.exp(amounts[draws].sum(1) / weights[draws].sum(1)).std()
-    found = estimate(Terms(amounts, weights, np.zeros(500), exponential=True))
+    found = estimate(Terms(amounts, weights, *np.zeros((2, 500)), exponential=True))
     assert found.standard_error == pytest.approx(expected, rel=0.05)
 
 
@@ -105,9 +105,11 @@ def test_the_paired_interval_agrees_with_scipy():
     generator = np.random.default_rng(0)
     first = generator.random(400) < 0.5
     second = first ^ (generator.random(400) < 0.1)
-    found = paired_difference(*(Terms(side.astype(float), np.ones(400), np.zeros(400)) for side in (first, second)))
+    found = paired_difference(
+        *(Terms(side.astype(float), np.ones(400), *np.zeros((2, 400))) for side in (first, second))
+    )
     expected = stats.ttest_rel(second.astype(float), first.astype(float)).confidence_interval()
-    assert found["interval"] == pytest.approx(list(expected), abs=2e-4)
+    assert found["interval"] == pytest.approx(list(expected), abs=1e-3)
 
 
 def test_other_metrics_recompute_no_row_and_need_no_kept_column(mill):

@@ -1,5 +1,6 @@
 """Targets as datasets write them."""
 
+import datasets
 import pytest
 
 from rowmill.runner.cli import main
@@ -21,10 +22,9 @@ def value(run):
 
 def test_answers_counted_from_one(mill):
     rows = [{"prompt": text, "t": at % 3 + 1} for at, text in enumerate(TEXTS)]
-    run = mill.run(rows, "out", task=CHOOSE, metrics=[ACCURACY])
-    assert run.notices == {"unknown_target": 4} and "first_index: 1" in run.result.notices["unknown_target"]["message"]
-    run = mill.run(rows, "out", task=CHOOSE, metrics=[ACCURACY | {"first_index": 1}])
-    assert (value(run), run.notices) == (share(run["out_choice_index"], [0, 1, 2] * 4), {})
+    for metric in (ACCURACY, ACCURACY | {"first_index": 1}):
+        run = mill.run(rows, "out", task=CHOOSE, metrics=[metric])
+        assert (value(run), run.notices) == (share(run["out_choice_index"], [0, 1, 2] * 4), {})
 
 
 @pytest.mark.parametrize("labels", ["ABC", "123", "CAB"])
@@ -59,3 +59,36 @@ def test_a_pattern_that_does_not_end_costs_no_row(mill, monkeypatch):
     with pytest.raises(JobError, match="a repeat inside a repeat"):
         mill.run(rows, "out", metrics=[metric | {"regex": "(a|aa)+$"}])
     assert mill.run(rows, "out", metrics=[metric | {"regex": "a+$"}]).result.rows_computed == 0
+
+
+@pytest.mark.parametrize("choices", [["yes", "no"], ["No", "Yes"], ["false", "true"]])
+def test_a_boolean_names_the_choice_that_means_it(mill, choices):
+    truths = [at % 3 == 0 for at in range(12)]
+    rows = [{"prompt": text, "t": truth} for text, truth in zip(TEXTS, truths, strict=True)]
+    run = mill.run(rows, task=CHOOSE | {"choices": choices}, metrics=[ACCURACY])
+    assert value(run) == share([each.lower() in ("yes", "true") for each in run["out_choice"]], truths)
+
+
+def test_a_datasets_class_names_count_and_not_their_numbers(mill):
+    features = datasets.Features({"prompt": datasets.Value("string"), "t": datasets.ClassLabel(names=CHOICES[::-1])})
+    data = datasets.Dataset.from_dict({"prompt": TEXTS, "t": [0, 0, 0, 1] * 3}, features)
+    data.to_parquet(mill.folder / "a.parquet")
+    run = mill.run(input={"uri": "a.parquet"}, task=CHOOSE, metrics=[ACCURACY])
+    assert value(run) == share(run["out_choice"], features["t"].int2str(list(data["t"])))
+    assert value(run) != share(run["out_choice_index"], data["t"])
+
+
+@pytest.mark.parametrize(
+    ("choices", "setting", "places"),
+    [
+        (CHOICES, {"first_index": 0}, [1, 2]),
+        (CHOICES, {"first_index": 1}, [0, 1]),
+        (["2", "3", "1"], {"target_is": "text"}, [2, 0]),
+    ],
+)
+def test_targets_with_two_readings_are_asked_about(mill, choices, setting, places):
+    rows, task = [{"prompt": text, "t": at % 2 + 1} for at, text in enumerate(TEXTS)], CHOOSE | {"choices": choices}
+    with pytest.raises(JobError, match=f"Set .*{next(iter(setting))}"):
+        mill.run(rows, "out", task=task, metrics=[ACCURACY])
+    run = mill.run(rows, "out", task=task, metrics=[ACCURACY | setting])
+    assert (value(run), run.result.rows_computed) == (share(run["out_choice_index"], places * 6), 0)

@@ -10,7 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from rowmill.runner import run_job
 from rowmill.runner.cli import main
 from rowmill.runner.inputs import listing
-from rowmill.schemas import JobError, load_job
+from rowmill.schemas import load_job
 from rowmill.schemas.stored import FORMAT_VERSION, Plan
 from tests.support.mill import read_output
 
@@ -104,10 +104,10 @@ def test_chats_that_were_misread_are_computed_again(misread, log):
 
 def test_results_of_a_model_that_was_misread_are_not_served(misread):
     settings = ["sampling.ignore_eos=false", "input.limit=2"]
-    with pytest.raises(JobError, match="end tokens"):
-        run_job(load_job(misread / "job.yaml", [*settings, f"output.uri={misread}/ending"]))
     elsewhere = [f"output.uri={misread}/new", f"output.reuse_from={misread}/ending"]
     assert run_job(load_job(misread / "job.yaml", settings + elsewhere)).rows_reused == 0
+    assert run_job(load_job(misread / "job.yaml", [*settings, f"output.uri={misread}/ending"])).rows_computed == 2
+    assert read_output(misread / "ending") == read_output(misread / "new")
 
 
 @pytest.fixture

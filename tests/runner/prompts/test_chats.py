@@ -137,11 +137,12 @@ def test_the_jobs_tools_yield_to_a_rows_own(mill, sent):
         mill.run(["a"], prompt={"tools": TOOLS, "chat": False})
 
 
-def test_what_a_template_drops_is_converted_or_counted(mill, sent):
+def test_what_a_template_drops_is_converted_or_fails_the_row(mill, sent):
     use_template(mill, WITHOUT_SYSTEM)
-    run = mill.run([{"messages": [{"role": "system", "content": "Grind"}, *ASK], "tools": TOOLS}])
+    chat = {"messages": [{"role": "system", "content": "Grind"}, *ASK]}
+    run = mill.run([chat, chat | {"tools": TOOLS}])
     assert sent == [ids_of(mill, [{"role": "user", "content": "Grind\n\nthe mill"}])]
-    assert run.notices == {"converted_role": 1, "unused_tools": 1, "unknown_call_format": 1}
+    assert run.error_codes == [None, "bad_tools"] and "leaves out the tools" in run["out_error"][1]
 
 
 def test_a_row_can_write_a_thought_but_not_a_turn(mill, sent):
@@ -163,8 +164,11 @@ def test_a_reply_scores_as_it_was_generated(mill):
     assert scored["out_scored_tokens"] <= [2]
 
 
-def test_a_space_before_a_chats_choices_is_counted(mill):
+def test_a_chats_choices_follow_no_space_unless_the_job_asks(mill):
     use_template(mill, TEMPLATES["text and objects"])
     task = {"kind": "choose", "choices": ["mill", "river"]}
-    assert mill.run(["a"], task=task, prompt={"chat": True}).notices == {"chat_delimiter": 1}
-    assert mill.run(["a"], task=task | {"delimiter": ""}, prompt={"chat": True}).notices == {}
+    usual, none, space = (
+        mill.run(["a"], task=task | own, prompt={"chat": True})["out_choice_logprobs"]
+        for own in ({}, {"delimiter": ""}, {"delimiter": " "})
+    )
+    assert usual == none != space

@@ -19,13 +19,13 @@ def render(source, **row):
     [
         "{{ text.strip().title() ~ n ** 2 }} {{ '%03d' % n }} {{ '{:>5}'.format(n) }} {{ '-' * n }} {{ text[1:4] }}",
         "{{ words | map('upper') | unique | join(', ') }} "
-        "{{ words | select('eq', 'a') | list }} {{ words | batch(2) | list }}",
+        "{{ words | select('eq', 'a') | join }} {{ words | batch(2) | list | tojson }}",
         "{% set ns = namespace(t='') %}{% for w in words if w %}"
         "{% set ns.t = ns.t + w + loop.cycle('1', '2') %}{% endfor %}{{ ns.t }}",
         "{% macro twice(x) %}{{ x }}{{ x }}{% endmacro %}{{ twice(n) }}"
         "{% for k, v in pairs.items() %}{{ k }}{{ v }}{% endfor %}",
         "{% set j = joiner('|') %}{% for i in range(n) %}{{ j() }}{{ words[i] | center(3) }}{% endfor %}",
-        "{{ dict(a=n) }}",
+        "{{ dict(a=n).a }}",
     ],
 )
 def test_a_template_gives_what_jinja_gives(source):
@@ -36,7 +36,7 @@ def test_a_template_gives_what_jinja_gives(source):
     ("source", "mended"),
     [
         ("{{ text.strip }}", "{{ text.strip() }}"),
-        ("{{ [text.strip] }}", "{{ [text.strip()] }}"),
+        ("{{ [text.strip] | join }}", "{{ [text.strip()] | join }}"),
         ("{{ 'a' ~ range }}", "{{ 'a' ~ range(1) }}"),
         ("{{ words | map('upper') }}", "{{ words | map('upper') | join(', ') }}"),
         ("{{ words | reverse | string }}", "{{ words | reverse | list | string }}"),

@@ -27,7 +27,8 @@ def test_each_combination_equals_its_own_job(mill, zoo, capsys, log):
         model[-4:] for model in models for _ in "ab"
     ]
     rows = pq.read_table(out / "results.parquet").to_pylist()
-    assert list(rows[0]) == ["params.style", "model.uri", "metric", "value", "standard_error", "output"]
+    figures = ["value", "standard_error", "low", "high", "rows_cut"]
+    assert list(rows[0]) == ["params.style", "model.uri", "metric", *figures, "output"]
     assert rows == result.table().to_pylist() and verify_output(out)["ok"]
     assert main(["run", str(job)]) == 0 and "0 computed" in (printed := capsys.readouterr().out)
     report = (out / "_rowmill/report.html").read_text()
@@ -87,3 +88,8 @@ def test_a_password_in_a_list_of_addresses_is_not_shown():
     (only,) = load_job({"model": {"uri": "m"}, "output": {"uri": "o"}, "matrix": {"input.uri": listed}}).combinations
     assert "sesame99" not in f"{only.name} {only.values}"
     assert only.values["input.uri"][1] == "b.csv"
+
+
+def test_seeds_that_decide_nothing_are_refused(mill):
+    with pytest.raises(JobError, match="temperature"):
+        run_job(mill.job(["a"], matrix={"sampling.seed": [1, 2, 3]}))

@@ -19,7 +19,7 @@ def query(mill, sql, rows=ROWS):
             "random()", "now()", "current_date", "uuid()", "today()", "ago(interval 1 day)", "age(date '2020-01-01')",
             "CURRENT_TIMESTAMP", "list_transform([1], lambda x: main.random())",
         )),
-        ("from input using sample 1", "REPEATABLE"),
+        ("from input using sample 1", "USING SAMPLE reservoir"),
         ("from 'rows.jsonl'", "reads no file"),
         ("from read_json('rows.jsonl')", "other than the job's tables"),
         ("from query((select max(text) from input))", "other than the job's tables"),

@@ -124,10 +124,8 @@ def test_what_a_line_does_not_get_is_counted(chatting):
         {"messages": HELLO, "chat_template_kwargs": {"dated": True}},
     )
     run = chatting.run(requests, input=BATCH)
-    assert run.error_codes == [None] * 5
-    assert run.notices == dict.fromkeys(
-        ["lowered_limit", "unused_stop", "unused_options", "unused_tools", "unknown_call_format"], 1
-    )
+    assert run.error_codes == [None, None, None, "bad_tools", None]
+    assert run.notices == dict.fromkeys(["lowered_limit", "unused_stop", "unused_options"], 1)
     assert run["out_prompt_tokens"][0] + len(run["out_token_ids"][0]) <= 256
     assert run["out_prompt_tokens"][4] > run["out_prompt_tokens"][0]
 

@@ -1,6 +1,7 @@
 """A thought and its answer in columns of their own."""
 
 import json
+import re
 
 import pytest
 
@@ -47,7 +48,8 @@ def test_each_way_to_end(mill, tokenizer):
     assert found[3:] == [("old stone", "", "eos"), ("", "<", "eos")]
     assert run["out_token_ids"][0] == tokenizer.encode(SCRIPTS["q1"])
     assert run["out_reasoning_tokens"][:3] == [len(tokenizer.encode(SCRIPTS["q1"].partition("\n\n")[0])), 0, 80]
-    assert (run.notices, run.result.reasoning_tokens) == ({"unfinished_thought": 2}, sum(run["out_reasoning_tokens"]))
+    assert run.error_codes == [None, None, "cut_short", "cut_short", None]
+    assert run.result.reasoning_tokens == sum(run["out_reasoning_tokens"])
     assert verify(str(run.folder), 9, 0, [])["problems"] == []
 
 
@@ -81,9 +83,8 @@ def test_metrics_and_displays_keep_them_apart(mill, tokenizer, capsys, log):
     )
     assert main(["run", str(job)]) == main(["show", str(mill.folder / "out")]) == 0
     printed = capsys.readouterr().out
-    assert "exact_match  1.0000" in printed and "0 rows never finished thinking" in printed
+    assert re.search(r"exact_match +1\.0000", printed)
     assert "out_reasoning" in printed and "out_reasoning" in (mill.folder / "out/_rowmill/report.html").read_text()
-    assert main(["plan", str(mill.job())]) == 0 and "sampling.reasoning: true" in capsys.readouterr().out
 
 
 def test_a_prompt_may_open_or_close_the_thought(mill, zoo, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, RunError, retries
 from tests.support.batch_files import HELLO, exported, lines
-from tests.support.inference_servers import llama_server, mock_server, served, transformers_serve, write_gguf
+from tests.support.inference_servers import llama_server, mock_server, ollama, served, transformers_serve, write_gguf
 from tests.support.models import SMOLLM2
 from tests.support.servers import SECRET, free_port
 from tests.support.texts import prompts
@@ -196,3 +196,27 @@ def test_llama_cpp(mill, monkeypatch):
             assert mill.run(**served(url), **sections)["out_text"] == here["out_text"]
     with llama_server(file, "--embeddings", "--pooling", "last") as url:
         assert len(mill.run(rows, task={"kind": "embed"}, **served(url))["out_embedding"][0]) == 576
+
+
+@pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="make test-services runs it")
+def test_ollama(mill):
+    rows = [f"What is the capital of {land}?" for land in ("France", "Japan", "Peru")]
+    template = (
+        "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
+    )
+    chat, schema = {"system": "Answer in brief."}, {"properties": {"city": {"type": "string", "maxLength": 12}}}
+    with ollama(write_gguf(SMOLLM2, mill.folder / "a.gguf"), "their-model", template) as url:
+        for sections in (
+            {"prompt": chat, "sampling": {"max_new_tokens": "auto"}},
+            {"prompt": {"chat": False}},
+            {"prompt": chat, "sampling": {"stop": " is"}},
+            {"prompt": chat, "sampling": {"temperature": 5, "top_k": 1}},
+        ):
+            here, run = (mill.run(rows, **own, **sections) for own in ({"model": {"uri": SMOLLM2}}, served(url)))
+            for column in ("out_text", "out_prompt_tokens", "out_error"):
+                assert run[column] == here[column]
+        # Left to itself, it would cut this prompt to its context and answer.
+        assert mill.run([*rows, "word " * 3000], **served(url)).error_codes == [None] * 3 + ["server_refused"]
+        sampling = {"json_schema": schema | {"type": "object", "required": ["city"]}, "max_new_tokens": 60}
+        assert all(row["city"] for row in mill.run(rows, sampling=sampling, **served(url))["out_json"])
+        assert set(mill.run(rows, sampling={"choices": ["yes", "nö"]}, **served(url))["out_text"]) <= {"yes", "nö"}

@@ -1,5 +1,9 @@
 """Each kind of server's own replies, in the form that its source gives them."""
 
+import json
+import threading
+import time
+
 import pytest
 
 from rowmill.schemas import JobError
@@ -14,17 +18,16 @@ def chat_reply(message, reason="stop", **fields):
 @pytest.mark.parametrize(
     ("owner", "field"), [("llamacpp", "reasoning_content"), ("sglang", "reasoning_content"), ("vllm", "reasoning")]
 )
-def test_thoughts_are_counted_also_when_rows_are_reused(mill, owner, field):
+def test_a_reply_that_is_all_thought_fails_also_when_it_is_reused(mill, owner, field):
     replies = {
         "done": chat_reply({"content": "4", field: "2 + 2"}),
         "cut": chat_reply({"content": None, field: "2 +"}, "length"),
     }
-    expected = {"server_reasoning": 2, "server_no_answer": 1}
     with mock_server(owner=owner, fault=lambda _, text: replies.get(text)) as mock:
         run = mill.run(list(replies), "out", **served(mock.url))
-        assert (run["out_text"], run.notices) == (["4", ""], expected)
+        assert (run["out_reasoning"], run["out_text"]) == (["2 + 2", "2 +"], ["4", ""])
         again = mill.run([*replies, "plain"], "out", **served(mock.url))
-    assert (again.result.rows_computed, again.notices) == (1, expected)
+    assert (again.result.rows_computed, again.error_codes) == (1, [None, "cut_short", None])
 
 
 def test_thoughts_are_stored_whether_or_not_the_server_parses_them(mill):
@@ -38,7 +41,7 @@ def test_thoughts_are_stored_whether_or_not_the_server_parses_them(mill):
         with pytest.raises(JobError, match=r"sampling\.reasoning\.budget: a server cannot"):
             mill.run(["a"], sampling={"reasoning": {"budget": 5}}, **served(mock.url))
     assert (run["out_reasoning"], run["out_text"]) == (["2 + 2.", "2 + 2.", "2 +"], ["4", "4", ""])
-    assert run.notices == {"unfinished_thought": 1} and "stop" not in mock.seen[0][2]
+    assert run.error_codes == [None, None, "cut_short"] and "stop" not in mock.seen[0][2]
 
 
 @pytest.mark.parametrize(
@@ -100,12 +103,13 @@ def test_openais_newer_name_for_the_limit_is_used_once_it_is_asked_for(mill):
     assert [body.get("max_completion_tokens") for _, _, body, _ in mock.seen] == [None, 8, 8]
 
 
-def test_what_ollama_decides_itself_is_said_or_refused(mill):
-    with mock_server(fault=lambda *_: chat_reply({"content": "4"}, system_fingerprint="fp_ollama")) as mock:
-        assert mill.run(["a"], **served(mock.url)).notices == {"server_defaults": 1}
-        rows = [{"prompt": "a", "k": 0}, {"prompt": "a", "k": 5}]
-        run = mill.run(rows, sampling={"temperature": 1, "columns": {"top_k": "k"}}, **served(mock.url))
-    assert run["out_error"] == [None, "server_refused: Ollama has no sampling.top_k. Remove it."]
+def test_ollama_is_asked_through_its_own_api(mill):
+    reply = {"message": {"content": "4", "thinking": "2 + 2"}, "done_reason": "stop", "eval_count": 2}
+    with mock_server(owner="library", fault=lambda *_: (200, reply)) as mock:
+        run = mill.run(["a"], sampling={"temperature": 1, "top_k": 5}, **served(mock.url))
+    body = mock.seen[-1][2]
+    assert (run["out_reasoning"], run["out_text"]) == (["2 + 2"], ["4"])
+    assert (body["truncate"], body["options"]["top_k"], body["options"]["repeat_penalty"]) == (False, 5, 1)
 
 
 def test_tools_and_calls_are_sent_in_openais_form(mill):
@@ -125,3 +129,70 @@ def test_tools_and_calls_are_sent_in_openais_form(mill):
         ("tool", "1\n2"),
     ]
     assert body["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"a": 1}'
+
+
+def test_a_reply_that_was_filtered_or_refused_is_no_answer(mill):
+    replies = {
+        "filtered": chat_reply({"content": "It"}, "content_filter"),
+        "refused": chat_reply({"content": None, "refusal": "I cannot."}),
+    }
+    with mock_server(fault=lambda _, text: replies.get(text)) as mock:
+        assert mill.run([*replies, "a"], **served(mock.url)).error_codes == ["server_refused"] * 2 + [None]
+
+
+@pytest.mark.parametrize(("greeting", "code"), [("A greeting.</think>Hello", "cut_short"), ("Hello", None)])
+def test_a_cut_reply_without_markers_is_a_thought_if_the_template_opens_one(mill, greeting, code):
+    def reply(_, text):
+        return chat_reply({"content": "2 +"}, "length") if text == "cut" else chat_reply({"content": greeting})
+
+    with mock_server(owner="vllm", fault=reply) as mock:
+        run = mill.run(["cut"], **served(mock.url))
+    assert (run.error_codes, run["out_text"]) == ([code], ["" if code else "2 +"])
+
+
+def test_a_stop_string_does_not_end_a_servers_thought(mill):
+    def reply(number, _):
+        whole = "<think>x\n\ny</think>\n\n4\n\nNext"
+        return chat_reply({"content": whole.partition("\n\n")[0] if "stop" in mock.seen[number][2] else whole})
+
+    with mock_server(fault=reply) as mock:
+        run = mill.run(["a"], sampling={"stop": "\n\n"}, **served(mock.url))
+    assert (run["out_reasoning"], run["out_text"]) == (["x\n\ny"], ["4"])
+
+
+def test_the_usual_limit_is_halved_until_the_server_takes_it(mill):
+    def refuse(number, _):
+        return (400, {"error": {"message": "too long"}}) if mock.seen[number][2]["max_tokens"] > 1500 else None
+
+    with mock_server(fault=refuse) as mock:
+        assert mill.run(["a"], sampling=None, **served(mock.url))["out_text"] == ["A"]
+    assert [body["max_tokens"] for _, text, body, _ in mock.seen if text == "a"] == [4096, 2048, 1024]
+
+
+def test_a_spent_quota_is_not_waited_for(mill):
+    reply = 429, {"error": {"code": "insufficient_quota", "message": "You exceeded your current quota."}}
+    with mock_server(fault=lambda *_: reply) as mock, pytest.raises(JobError, match="quota"):
+        mill.run(["a"], **served(mock.url))
+    assert len(mock.seen) == 1
+
+
+def test_an_unknown_server_gets_choices_in_openais_form(mill):
+    def reply(number, _):
+        schema = mock.seen[number][2]["response_format"]["json_schema"]["schema"]
+        ((name, own),) = schema["properties"].items()
+        return chat_reply({"content": json.dumps({name: own["enum"][1]})})
+
+    with mock_server(fault=reply) as mock:
+        assert mill.run(["a"], sampling={"choices": ["yes", "no"]}, **served(mock.url))["out_text"] == ["no"]
+
+
+def test_waiting_in_a_servers_queue_is_no_timeout(mill):
+    slot = threading.Lock()
+
+    def one_at_a_time(*_):
+        with slot:
+            time.sleep(0.1)
+
+    with mock_server(fault=one_at_a_time) as mock:
+        mill.run(list("abcdefghijklmnopqrst"), **served(mock.url, concurrency=20, timeout=1.2))
+    assert len(mock.seen) == 20

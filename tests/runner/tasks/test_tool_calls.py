@@ -12,6 +12,7 @@ from rowmill.runner.audit.verify import verify
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support.batch_files import exported, lines
+from tests.support.chat_templates import HERMES, LLAMA_3, TAGGED, calling_template
 from tests.support.scripted import chat_model, follow
 from tests.support.texts import CHAT_TEMPLATE
 
@@ -30,17 +31,30 @@ ARGUMENTS = '{"grain": "7 é", "sacks": 7}'
 OBJECT, CALL = f'{{"name": "grind", "arguments": {ARGUMENTS}}}', {"name": "grind", "arguments": ARGUMENTS}
 TAGS = {"added": ["<tool_call>", "</tool_call>"]}
 PARAMETERS = "<parameter=grain>\n7 é\n</parameter>\n<parameter=sacks>\n7\n</parameter>\n"
-# What its chat template spells, its tokens, and a call.
+_OBJECT, _ARGUMENTS = "{{ f | tojson }}", "{{ f.arguments | tojson }}"
+# Its chat template, its tokens, and a call.
 FORMATS = {
-    "qwen3, granite 4": ("<tool_call>", TAGS, f"<tool_call>\n{OBJECT}\n</tool_call>"),
-    "tags in pieces": ("<tool_call>", {}, f"<tool_call>\n{OBJECT}\n</tool_call>"),
-    "qwen3.5": ("<parameter=", TAGS, f"<tool_call>\n<function=grind>\n{PARAMETERS}</function>\n</tool_call>"),
-    "granite 3": ("<|tool_call|>", {"special": ["<|tool_call|>"]}, f"<|tool_call|>[{OBJECT}]"),
-    "llama 3": ('"parameters": ', {}, OBJECT.replace("arguments", "parameters")),
-    "mistral 7b": ("[TOOL_CALLS]", {"special": ["[TOOL_CALLS]"]}, f"[TOOL_CALLS] [{OBJECT}]"),
-    "mistral 3": ("[ARGS]", {"special": ["[TOOL_CALLS]", "[ARGS]"]}, f"[TOOL_CALLS]grind[ARGS]{ARGUMENTS}"),
+    "qwen3, granite 4": (HERMES, TAGS, f"<tool_call>\n{OBJECT}\n</tool_call>"),
+    "tags in pieces": (HERMES, {}, f"<tool_call>\n{OBJECT}\n</tool_call>"),
+    "qwen3.5": (TAGGED, TAGS, f"<tool_call>\n<function=grind>\n{PARAMETERS}</function>\n</tool_call>"),
+    "granite 3": (
+        calling_template(f"<|tool_call|>[{_OBJECT}]"),
+        {"special": ["<|tool_call|>"]},
+        f"<|tool_call|>[{OBJECT}]",
+    ),
+    "llama 3": (LLAMA_3, {}, OBJECT.replace("arguments", "parameters")),
+    "mistral 7b": (
+        calling_template(f"[TOOL_CALLS] [{_OBJECT}]"),
+        {"special": ["[TOOL_CALLS]"]},
+        f"[TOOL_CALLS] [{OBJECT}]",
+    ),
+    "mistral 3": (
+        calling_template("[TOOL_CALLS]{{ f.name }}[ARGS]" + _ARGUMENTS),
+        {"special": ["[TOOL_CALLS]", "[ARGS]"]},
+        f"[TOOL_CALLS]grind[ARGS]{ARGUMENTS}",
+    ),
     "gpt-oss": (
-        "",
+        calling_template("<|channel|>commentary to=functions.{{ f.name }}<|message|>" + _ARGUMENTS + "<|end|>"),
         {"special": ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"]},
         f"<|channel|>commentary to=functions.grind <|constrain|>json<|message|>{ARGUMENTS}",
     ),
@@ -48,8 +62,7 @@ FORMATS = {
 
 
 def model_for(mill, zoo, form, **attributes):
-    sign, tokens, _ = FORMATS[form]
-    template = f"{{# {sign} #}}{{% for tool in tools or [] %}}{{{{ tool | tojson }}}}{{% endfor %}}{CHAT_TEMPLATE}"
+    template, tokens, _ = FORMATS[form]
     return chat_model(mill, zoo, template=template, **tokens, **attributes)
 
 
@@ -58,13 +71,13 @@ def with_tools(mill, rows, **sampling):
 
 
 @pytest.mark.parametrize("form", FORMATS)
-def test_a_call_is_read_and_one_that_cannot_be_is_kept(mill, zoo, monkeypatch, form):
+def test_a_call_is_read_and_one_that_cannot_be_fails_its_row(mill, zoo, monkeypatch, form):
     call = FORMATS[form][2]
     broken = call.replace('"sacks": 7}', '"sacks": 7!').replace("</function>", "")
     follow(monkeypatch, model_for(mill, zoo, form), {"q1": f"{call}</s>", "q2": f"{broken}</s>", "q3": "no call</s>"})
     run = with_tools(mill, ["q1", "q2", "q3"])
     assert (run["out_tool_calls"], run["out_text"][::2]) == ([[CALL], [], []], ["", "no call"])
-    assert "7 é" in run["out_text"][1] and run.notices["unreadable_calls"] == 1
+    assert "7 é" in run["out_text"][1] and run.error_codes == [None, "bad_output", None]
     assert verify(str(run.folder), 9, 0, [])["problems"] == []
     enforced = with_tools(mill, ["q1"], tool_choice="required")
     assert enforced["out_tool_calls"] == [[CALL]]
@@ -158,12 +171,27 @@ def test_batch_lines_get_their_calls_in_openais_forms(mill, zoo, monkeypatch):
     [
         ({"sampling": {"tool_choice": "required"}}, "no tool is offered"),
         ({"prompt": {"tools": TOOLS}, "sampling": {"tool_choice": "bake"}}, "Those offered: grind, rest"),
-        ({"prompt": {"tools": TOOLS}, "sampling": {"tool_choice": "grind"}}, "cannot be enforced. Use auto"),
         ({"sampling": {"tool_choice": "required", "regex": "a"}}, "tool_choice already decides"),
         ({"metrics": [{"kind": "tool_accuracy", "target": "prompt"}]}, "needs tools"),
     ],
 )
 def test_refusals(mill, zoo, sections, message):
-    chat_model(mill, zoo)
+    chat_model(mill, zoo, template=HERMES)
     with pytest.raises(JobError, match=message):
         mill.run(["a"], **sections)
+
+
+@pytest.mark.parametrize(
+    ("template", "choice", "message"),
+    [
+        (CHAT_TEMPLATE, "auto", "leaves out the tools"),
+        (calling_template("[{{ f.name }} {{ f.arguments }}]"), "auto", "no format that rowmill can read back"),
+        # Its tags are those of a known format, and what stands between them is not.
+        (calling_template("<tool_call>{{ f.name }}: {{ f.arguments }}</tool_call>"), "auto", "can read back"),
+        (calling_template("<calls>{{ f | tojson }}</calls>"), "grind", "cannot be enforced. Use auto"),
+    ],
+)
+def test_a_template_that_cannot_do_it_is_refused(mill, zoo, template, choice, message):
+    chat_model(mill, zoo, template=template)
+    with pytest.raises(JobError, match=message):
+        with_tools(mill, ["a"], tool_choice=choice)

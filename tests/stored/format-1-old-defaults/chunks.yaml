@@ -1,0 +1,8 @@
+input:
+  uri: memory://old/texts
+  format: documents
+  chunk: {column: text}
+model: {uri: sentence-transformers/all-MiniLM-L6-v2}
+prompt: {column: text}
+task: {kind: embed, dimensions: 8}
+output: {uri: 'memory://old/chunks'}
