@@ -82,7 +82,7 @@ build/vision/.installed: pyproject.toml
 	build/vision/bin/pip install --quiet --editable '.[vision,lora]' pytest hypothesis
 	touch $@
 
-# The wheel and a git URL, each in a fresh venv. The git URL gives the last commit.
+# The wheel, a git URL and the lower bounds, each in a fresh venv. The git URL gives the last commit.
 test-install: $(INSTALLED)
 	ROWMILL_TEST_INSTALL=1 $(BIN)/pytest tests/test_install.py $(ARGS)
 

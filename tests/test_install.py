@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -37,6 +38,19 @@ def wheel(tmp_path_factory):
 def test_the_wheel_holds_every_source_file_under_one_name(wheel):
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert held == {f"rowmill/{name}" for name in call("git", "ls-files", *FOLDERS, cwd=CHECKOUT).splitlines()}
+
+
+def test_examples_run_with_every_dependency_at_its_lower_bound(wheel, tmp_path):
+    declared = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
+    call(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    call(
+        "venv/bin/pip", "install", "--no-compile", wheel, *(each.replace(">=", "==") for each in declared), cwd=tmp_path
+    )
+    for name in ("quickstart", "structured", "multiple-choice", "embed", "pythia-mesh"):
+        job, out = CHECKOUT / f"jobs/{name}.yaml", f"output.uri={name}"
+        call("venv/bin/rowmill", "run", job, out, "input.limit=2", cwd=tmp_path)
+        call("venv/bin/rowmill", "export", name, f"{name}.xlsx", "--where", "out_row < 1", cwd=tmp_path)
+        assert pq.read_table(tmp_path / name / "data")["out_error"].null_count == 2
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
