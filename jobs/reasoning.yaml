@@ -6,7 +6,6 @@ prompt:
 model:
   uri: Qwen/Qwen3-0.6B
 sampling:
-  max_new_tokens: 300
   reasoning: {budget: 256}
   regex: '[0-9]{1,6}'
 metrics:

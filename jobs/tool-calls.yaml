@@ -6,8 +6,6 @@ prompt:
   tools: data/tools.yaml
 model:
   uri: ibm-granite/granite-4.0-350m
-sampling:
-  max_new_tokens: 96
 metrics:
   - {kind: tool_accuracy, target: calls}
 output:
