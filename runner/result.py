@@ -15,7 +15,7 @@ from rowmill.runner.views.output import Output, as_pandas
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
-from rowmill.schemas.steps import Steps
+from rowmill.schemas.steps import Steps, TableJob
 from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
 
 
@@ -63,22 +63,49 @@ class RunResult:
         return self._opened().grades(columns, where)
 
     def to_pandas(self, columns: Sequence[str] = (), where: str | None = None) -> Any:
-        """The table as a pandas frame. If `data` was one, each row has the index of the row that it came from."""
-        if "_index" not in vars(self):
+        """The table as a pandas frame. If `data` was one, each row has the index of the row that it came from.
+
+        Rows that a query has made get an index of two levels, so that pandas aligns none with a row of `data`.
+        """
+        if (origin := vars(self).get("_origin")) is None:
             return self._opened().to_pandas(columns, where)
-        position, index = vars(self)["_index"]
-        wanted = [columns] if isinstance(columns, str) else list(columns)
-        table = self.table(where=where)
-        if position not in table.column_names or table[position].null_count:
-            return as_pandas(table.select(wanted) if wanted else table)  # A step has made rows of its own.
-        names = wanted or [name for name in table.column_names if name not in index.names]
-        return as_pandas(table.select(names)).set_axis(index.take(table[position].to_numpy()))
+        wanted, table = [columns] if isinstance(columns, str) else list(columns), self.table(where=where)
+        if (positions := origin.positions(table)) is None:
+            frame = as_pandas(table.select(wanted) if wanted else table)
+            return frame.set_axis([[origin.step] * len(frame), frame.index]).rename_axis(["step", "row"])
+        names = wanted or [name for name in table.column_names if name not in origin.index.names]
+        return as_pandas(table.select(names)).set_axis(origin.index.take(positions))
 
     def _opened(self) -> Output:
         return Output(vars(self).get("_folder") or OutputFolder(self.output))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_folder"}
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """How a table's rows lead back to the pandas frame that was the job's input."""
+
+    index: Any
+    step: str
+    # By a column of positions: the result whose rows it counts, or None for those of the frame.
+    links: dict[str, RunResult | None]
+
+    def positions(self, table: pa.Table) -> Any:
+        """Of each row in the frame. None if no column tells."""
+        for column, source in self.links.items():
+            if (
+                column in table.column_names
+                and pa.types.is_integer(table[column].type)
+                and not table[column].null_count
+            ):
+                own = table[column].to_numpy()
+                if source is None:
+                    return own
+                if (earlier := vars(source)["_origin"].positions(source.table())) is not None:
+                    return earlier[own]
+        return None
 
 
 def located(result: RunResult, folder: OutputFolder) -> RunResult:
@@ -96,9 +123,15 @@ def indexed(result: RunResult, work: Work, index: Any) -> RunResult:
             if each.name in result.combinations:
                 indexed(result.combinations[each.name], each.work, index)
         return result
-    first = work.steps[0].job if isinstance(work, Steps) else work
-    for own in (result, *result.steps.values()):
-        vars(own)["_index"] = f"{first.output.prefix}row", index
+    if not isinstance(work, Steps):
+        vars(result)["_origin"] = _Origin(index, "", {f"{work.output.prefix}row": None})
+        return result
+    links: dict[str, RunResult | None] = {}
+    for step in work.steps:
+        is_sql = isinstance(step.job, TableJob) and step.job.sql
+        if not is_sql and (step.source or step.job.input.uri == work.whole.input.uri):
+            links = links | {f"{step.job.output.prefix}row": result.steps[step.source] if step.source else None}
+        vars(result.steps[step.name])["_origin"] = vars(result)["_origin"] = _Origin(index, step.name, links)
     return result
 
 

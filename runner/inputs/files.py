@@ -232,6 +232,8 @@ class Inputs:
         chosen: str = self._settings.format
         if chosen == "auto":
             formats = {format_of(file.plain_path): file.stamp.path for file in self._files}
+            if formats.get("", "").lower().endswith(".pdf"):
+                raise JobError(f"{formats['']}: to read a row from each of its pages, set input.format: documents.")
             if "" in formats:
                 raise JobError(f"{formats['']}: unknown extension. Set input.format to one of {', '.join(READERS)}.")
             if len(formats) > 1:

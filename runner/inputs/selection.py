@@ -81,15 +81,18 @@ class Selection:
         # Those that it reads.
         self.columns = {*(self._condition.schema.names if self._condition else ())}
         self.columns |= chunker.columns if chunker else set()
+        # A condition that names the errors has decided about them.
+        self._errors = {settings.error_column or ""} & set(schema.names) - self.columns if settings.where else set()
+        self.columns |= self._errors
 
     def filter(self, batch: Batch, position: int) -> SelectedBatch:
-        """A line that could not be read stays, to be reported."""
+        """A line that could not be read stays, to be reported, as does a row that failed earlier."""
         rows = SelectedBatch(batch, np.arange(position, position + len(batch)))
         if not (self._condition and len(batch)):
             return rows
         holds = self._condition.holds(batch.arrays(self._condition.schema), len(batch))
-        unread = [isinstance(row, RowError) for row in batch.values(())]
-        return rows.take(np.flatnonzero(holds | unread).tolist(), {})
+        failed = [isinstance(row, RowError) or any(row.values()) for row in batch.values(self._errors)]
+        return rows.take(np.flatnonzero(holds | failed).tolist(), {})
 
     def cut(self, batch: SelectedBatch) -> Iterator[SelectedBatch]:
         if self._chunker is None or not len(batch):

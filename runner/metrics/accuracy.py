@@ -96,7 +96,6 @@ class _Picking(Grader):
     def note(self, samples: Samples, chosen: int | None, options: tuple[str, ...], by_label: set[int]) -> Term:
         """`chosen` is None for a row that failed. Which reading counts is known only at the end."""
         targets = self.targets(samples)
-        self.reasons["no_target"] += not targets and chosen is not None
         indexes = [index for index in map(self._index_of, targets) if index is not None]
         self._has_numbers |= any(self.is_untyped or not isinstance(each, str) for each in targets) and bool(indexes)
         texts = [self.class_name(each) or each for each in targets]
@@ -110,6 +109,7 @@ class _Picking(Grader):
         }
         # Datasets mark an unlabelled row with -1.
         is_unlabelled = len(indexes) == len(targets) and max(indexes, default=-1) < 0
+        self.reasons["no_target"] += is_unlabelled and not found["text"] and not by_label and chosen is not None
         self._places.append(-1 if chosen is None else chosen)
         for reading, named in found.items():
             right = {at for at in named if 0 <= at < len(options)}
@@ -121,6 +121,8 @@ class _Picking(Grader):
 
     def _text_names(self, answer: Answer, options: tuple[str, ...]) -> set[int]:
         found = _named(answer, options)
+        if not found and (self.is_untyped or not isinstance(answer, str)) and _index(answer) in (0, 1):
+            return _named(bool(_index(answer)), options)  # Tables often hold a boolean as a number.
         return found or (_abbreviated(answer, options) if self.class_names and isinstance(answer, str) else set())
 
     def _index_of(self, answer: Answer) -> int | None:
@@ -181,7 +183,7 @@ class _Picking(Grader):
 
     def _trusts_order(self, by_name: np.ndarray) -> bool:
         """Whether a dataset's classes may be taken by their numbers, though their names are not the options."""
-        return not (by_name >= 0).any()
+        raise NotImplementedError
 
     def verdict(self, sample: dict[str, Any], position: int) -> bool | None:
         return bool(self._judged.amounts[position]) if self._judged.weights[position] else None
@@ -209,6 +211,10 @@ class ChoiceAccuracy(_Picking):
             is_nested = pa.types.is_struct(getattr(field.type, "value_type", field.type))
             is_json = field.name == given and is_text(field.type) and not results.is_dropped(field.name)
             self._labelled += [field.name] if field.name in named and (is_nested or is_json) else []
+
+    def _trusts_order(self, by_name: np.ndarray) -> bool:
+        are_own = self.job.task.choices_column or any(each.variables() for each in ChooseTask(self.job).templates)
+        return not (by_name >= 0).any() and bool(are_own or all(name.isdecimal() for name in self.class_names))
 
     def results(self) -> tuple[str, ...]:
         return ("choice_index", "choices", *(["choice_logprobs"] if self.metric.length_normalize else []))

@@ -11,7 +11,7 @@ import regex
 from rowmill.backends.model.thought_markers import split_thought
 from rowmill.runner.inputs.columns import json_or_text
 from rowmill.runner.metrics.base import Grader, Term
-from rowmill.runner.metrics.targets import Answer, as_text, number_of, same_value, truth_of
+from rowmill.runner.metrics.targets import Answer, as_text, marked_answer, number_of, same_value, truth_of
 from rowmill.runner.output.results import Samples
 from rowmill.runner.prompts.messages import without_padding
 from rowmill.schemas.errors import JobError
@@ -85,6 +85,7 @@ class ExactMatch(TextGrader):
             return self.credit([" " if own else each for own, each in zip(same, answers, strict=True)], {" "}), 1.0
         targets = self.targets(samples)
         targets += [name for name in map(self.class_name, targets) if name]
+        targets += [] if self.target_pattern else [each for each in map(marked_answer, targets) if each is not None]
         written = [(target, text) for target in targets if (text := self._written(target)) is not None]
         if not written:
             return self.without_target(samples, bool(targets))

@@ -10,7 +10,7 @@ from typing import Any
 
 from rowmill.runner.metrics.base import Term
 from rowmill.runner.metrics.matching import TextGrader
-from rowmill.runner.metrics.targets import as_text
+from rowmill.runner.metrics.targets import as_text, marked_answer
 from rowmill.runner.output.results import Samples
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Job
@@ -45,6 +45,8 @@ class MathMatch(TextGrader):
     def _judge(self, targets: list[str], sample: dict[str, Any]) -> tuple[str | None, bool | None]:
         if not (reply := super().answer(sample)):
             return None, False
+        if "\\boxed" not in reply and (marked := marked_answer(reply)) is not None:
+            reply = as_text(marked)
         process = self._process = self._process or self._start()
         assert process.stdin and process.stdout
         print(json.dumps([targets, reply, bool(self.metric.regex)]), file=process.stdin, flush=True)

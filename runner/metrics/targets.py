@@ -13,6 +13,7 @@ Answer = str | bool | int | float | Decimal
 # The fields in which SQuAD, TriviaQA, DROP and their like keep the answers.
 _ANSWER_FIELDS = ("text", "answer", "answers", "value", "aliases", "spans")
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d{0,2}(,\d{3})+|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_MARKED = re.compile(r"#### *\$?(\S*\d)[ \t]*$", re.MULTILINE)
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -49,6 +50,12 @@ def collection_in(text: str) -> list[Any] | dict[str, Any] | None:
 
 def as_text(answer: Answer) -> str:
     return format(Decimal(str(answer)), "f") if isinstance(answer, float | Decimal) else str(answer)
+
+
+def marked_answer(solution: Answer) -> Decimal | None:
+    """The number on the first line such as `#### 72`, with which GSM8K's solutions end."""
+    lines = _MARKED.findall(solution) if isinstance(solution, str) else ()
+    return next((number for number in map(number_of, lines) if number is not None), None)
 
 
 def number_of(answer: Answer) -> Decimal | None:

@@ -123,6 +123,8 @@ def _default_source(schema: pa.Schema) -> tuple[str, str]:
                 return "column", name
     if len(chats) == 1 and all(map(_ID_COLUMN.search, texts)):
         return "messages_column", chats[0]
+    if set(texts) == {"path", "text"}:  # As a folder of documents gives them.
+        return "column", "text"
     if len(texts) != 1:
         raise JobError(
             f"prompt: the input has no column `prompt` or `messages`, and {len(texts)} text columns. Set prompt.column "

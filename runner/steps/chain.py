@@ -33,10 +33,11 @@ def run_steps(steps: Steps, options: Options) -> RunResult:
         whole.begin()
 
     results: dict[str, RunResult] = {}
-    for index, step in enumerate(chain.steps):
-        logger.info("Step {} of {}: {}", index + 1, len(chain.steps), step.name)
+    for index, planned in enumerate(chain.steps):
+        logger.info("Step {} of {}: {}", index + 1, len(chain.steps), planned.name)
         own = replace(options, before_work=partial(before_work, index))
-        with errors_of(step):
+        with errors_of(planned):
+            step = chain.after_its_source(planned)
             table_step = chain.table_step(step)
             results[step.name] = table_step.run(own) if table_step else run_single(step.job, own)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -24,7 +25,7 @@ from rowmill.runner.run import Options
 from rowmill.runner.steps.python import PythonStep
 from rowmill.runner.steps.sql import SqlStep
 from rowmill.runner.steps.tables import TableStep
-from rowmill.runner.steps.wiring import wired
+from rowmill.runner.steps.wiring import is_sql, wired, with_errors_in
 from rowmill.schemas.errors import JobError, RowmillError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job, redact
@@ -89,6 +90,15 @@ class Chain:
         earlier, options = self.steps[: self.steps.index(step)], self._whole.output.storage_options
         tables = {each.name: Input(uri=(each.job.output.uri,), storage_options=options) for each in earlier}
         return SqlStep(step.job, tables | {INPUT: step.job.input})
+
+    def after_its_source(self, step: Step) -> Step:
+        """Once that is finished. A query may have passed on an earlier step's errors, and the latest of them count."""
+        earlier = {each.name: each.job for each in self.steps[: self.steps.index(step)]}
+        if not (step.source and is_sql(source := earlier[step.source])):
+            return step
+        names = Results.open(OutputFolder(source.output.uri, source.output.storage_options)).schema.names
+        passed = [column for job in earlier.values() if (column := f"{job.output.prefix}error") in names]
+        return replace(step, job=with_errors_in(step.job, passed[-1])) if passed else step
 
     def sources_of(self, step: Step) -> list[str]:
         """The steps that it reads."""

@@ -1,5 +1,6 @@
 """What a step takes over from the one that it reads: the identity of its rows, their errors, and shared metrics."""
 
+import re
 from dataclasses import replace
 
 from rowmill.runner.metrics import unfit
@@ -18,19 +19,31 @@ def wired(steps: Steps) -> list[Step]:
         job = step.job
         if step.source:
             upstream = done[step.source].job
-            has_errors = not (isinstance(upstream, TableJob) and upstream.sql)
-            taken = {
-                "id_column": _identity_after(upstream),
-                "error_column": f"{upstream.output.prefix}error" if has_errors else None,
-            }
-            own = {key: value for key, value in taken.items() if key not in job.input.model_fields_set}
-            job = job.model_copy(update={"input": job.input.model_copy(update=own)})
+            job = _with_input(job, "id_column", _identity_after(upstream))
+            job = job if is_sql(upstream) else with_errors_in(job, f"{upstream.output.prefix}error")
         if step.source and may_read_images(job):
             job = _with_earlier_roots(job, list(done.values()))
         if step.inherits_metrics:
             job = job.model_copy(update={"metrics": tuple(m for m in job.metrics if step in _takers(m, steps))})
         done[step.name] = replace(step, job=job)
     return list(done.values())
+
+
+def is_sql(job: Job) -> bool:
+    return isinstance(job, TableJob) and bool(job.sql)
+
+
+def with_errors_in(job: Job, column: str) -> Job:
+    """A step whose `where` names that column means the rows that it picks to be run, failed or not."""
+    is_named = re.search(rf"\b{re.escape(column)}\b", job.input.where or "", re.IGNORECASE)
+    return job if is_named else _with_input(job, "error_column", column)
+
+
+def _with_input(job: Job, key: str, value: object) -> Job:
+    """Unless the step sets that key itself."""
+    if key in job.input.model_fields_set:
+        return job
+    return job.model_copy(update={"input": job.input.model_copy(update={key: value})})
 
 
 def _with_earlier_roots(job: Job, earlier: list[Step]) -> Job:

@@ -17,6 +17,7 @@ from tests.support.files import read
 from tests.support.scripted import chat_model
 
 TEXTS, CHAT = ["the mill", "a wheel"], [{"role": "user", "content": "the mill"}]
+ECHO = "def echo(row): return {'echo': row['prompt']}"
 FORMS = {
     "series": lambda: pd.Series(TEXTS),
     "array": lambda: np.array(TEXTS),
@@ -91,3 +92,13 @@ def test_images_in_any_form_and_in_any_step(mill, monkeypatch):
     steps = {"a": {"sql": "select * from input"}, "b": {"task": task}}
     mill.steps([{"image": name} for name in names], steps, sampling=None)
     assert pq.read_table(mill.folder / "out/b/data")["b_logits"].to_pylist() == expected
+
+
+def test_the_index_is_followed_through_a_function_and_never_guessed_after_a_query(mill):
+    frame = pd.DataFrame({"prompt": list("abc")}, index=[1, 2, 0])
+    python = f"{mill.write('own.py', ECHO)}:echo"
+    steps = {"a": {"input": {"where": "prompt != 'a'"}}, "b": {"python": python}, "c": {"sql": "select echo from b"}}
+    result = run(mill, frame, steps=steps)
+    assert result.steps["b"].to_pandas()["echo"].to_dict() == {2: "b", 0: "c"}
+    assert result.to_pandas()["echo"].tolist() == ["b", "c"]
+    assert not set(result.to_pandas().index) & set(frame.index)

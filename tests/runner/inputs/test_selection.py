@@ -126,6 +126,11 @@ def test_a_pdf_gives_a_row_for_each_page(tmp_path):
     assert values[3:] == ["bad_row"]
 
 
+def test_a_documents_text_is_its_prompt(mill):
+    mill.write("notes/a.md", "the mill")
+    assert mill.prompts(None, input={"uri": "notes", "format": "documents"}) == ["the mill"]
+
+
 @pytest.mark.parametrize("prompt", [{"column": "text"}, {"template": "A passage of {{ title }}: {{ text }}"}])
 def test_default_pieces_fit_the_embedder_with_their_template(mill, prompt):
     rows = [{"text": "word " * 600, "title": "a long title " * count} for count in (1, 20)]

@@ -30,6 +30,8 @@ def verdicts(mill, pairs, **metric):
         ("exact_match", [("true", True), ("Yes.", True), ("no", True), ("1", True)], [True, True, False, False]),
         ("exact_match", [("7", "007"), ("007", "007")], [False, True]),
         ("exact_match", [(each, SQUAD) for each in ("in Oslo", "3")], [True, False]),
+        ("exact_match", [(each, "9 * 2 = 18\n#### 1,800") for each in ("1800", "18")], [True, False]),
+        ("math_match", [(each, "18") for each in ("#### 18\nNext: 5 mills", "#### Step 1\nIt is 18.")], [True, True]),
         ("f1", [("1.0", "10"), ("314", "3.14"), ("-4", "4")], [0, 0, 0]),
         ("f1", [("A", "A"), ("the", "A"), ("the mill", "A mill!")], [1, 0, 1]),
         # Four of the reply's five characters are all of the target's: 2 * 4 / (5 + 4).

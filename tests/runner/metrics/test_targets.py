@@ -41,9 +41,9 @@ def test_unlabelled_rows_are_not_wrong_ones(mill, capsys, log):
     saved(mill.folder / "model", "BertForSequenceClassification", num_labels=2)
     settings = {"model": {"uri": "model"}, "task": {"kind": "classify"}, "metrics": [ACCURACY]}
     run = mill.run([{"prompt": text, "t": at % 2 if at < 5 else -1} for at, text in enumerate(TEXTS)], **settings)
-    assert (value(run), run.notices) == (share(run["out_label_index"], [0, 1, 0, 1, 0]), {"unknown_target": 7})
+    assert (value(run), run.notices) == (share(run["out_label_index"], [0, 1, 0, 1, 0]), {"no_target": 7})
     assert main(["run", str(mill.job([{"prompt": "a", "t": -1}], **settings))]) == 3
-    assert any("names no choice or label" in line for line in log)
+    assert any("have no target" in line for line in log)
 
 
 @pytest.mark.parametrize("target", ["[1, 2]", "[3]", '["a"]'])
@@ -92,3 +92,18 @@ def test_targets_with_two_readings_are_asked_about(mill, choices, setting, place
         mill.run(rows, "out", task=task, metrics=[ACCURACY])
     run = mill.run(rows, "out", task=task, metrics=[ACCURACY | setting])
     assert (value(run), run.result.rows_computed) == (share(run["out_choice_index"], places * 6), 0)
+
+
+def test_one_and_zero_may_be_yes_and_no_or_positions(mill):
+    rows, task = [{"prompt": text, "t": int(at % 3 == 0)} for at, text in enumerate(TEXTS)], {"choices": ["yes", "no"]}
+    with pytest.raises(JobError, match="Set target_is: text or first_index: 0"):
+        mill.run(rows, "out", task=CHOOSE | task, metrics=[ACCURACY])
+    run = mill.run(rows, "out", task=CHOOSE | task, metrics=[ACCURACY | {"target_is": "text"}])
+    assert value(run) == share(run["out_choice"], ["yes", "no", "no"] * 4)
+
+
+def test_classes_with_other_names_than_the_choices_are_asked_about(mill):
+    data = datasets.Dataset.from_dict({"prompt": TEXTS, "t": ["negative", "positive"] * 6}).class_encode_column("t")
+    data.to_parquet(mill.folder / "a.parquet")
+    with pytest.raises(JobError, match="target_is: index if they have the same order"):
+        mill.run(input={"uri": "a.parquet"}, task=CHOOSE | {"choices": ["good", "bad"]}, metrics=[ACCURACY])

@@ -149,3 +149,19 @@ def test_a_kill_in_each_step_changes_no_bit_and_a_model_loads_once(spawning_mill
         assert not (mill.folder / "out" / name / "_SUCCESS").exists() and not (mill.folder / "out/_SUCCESS").exists()
     assert run_job(job).steps["rewrite"].rows_reused
     assert all(read_output(mill.folder / "out" / name) == read_output(mill.folder / "whole" / name) for name in THREE)
+
+
+@pytest.mark.parametrize(
+    ("between", "where", "errors"),
+    [
+        ({"s": {"sql": "select * from a"}}, None, [None, "upstream"]),
+        ({}, "a_finish_reason is not null", [None, "upstream"]),
+        ({}, "a_error is null", [None]),
+        ({}, "a_error is not null", [None]),
+    ],
+)
+def test_a_failed_row_stays_failed_unless_a_condition_names_the_errors(mill, between, where, errors):
+    steps = {"a": {}, **between, "b": {"input": {"where": where}, "prompt": {"column": "other"}}}
+    rows = [{"prompt": each, "other": "a"} for each in ("the mill", None)]
+    found = mill.steps(rows, steps, errors={"max_fraction": 0.5}).table()["b_error"].to_pylist()
+    assert [each and each.partition(":")[0] for each in found] == errors
