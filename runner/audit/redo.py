@@ -25,7 +25,9 @@ def redo_step(results: Results, count: int, generator: random.Random) -> tuple[l
     """The mismatches, and what was done. It reads the steps that lie beside it, wherever they were written."""
     job, around = results.job, results.folder.member("..")
     assert isinstance(job, TableJob)
-    overview = around.overview()
+    # The stored job has no credentials.
+    output = job.output.model_copy(update={"storage_options": results.folder.storage_options})
+    job, overview = job.model_copy(update={"output": output}), around.overview()
     beside = {
         member.name: Input(uri=(around.member(member.name).given_uri,), storage_options=around.storage_options)
         for member in (overview.members if overview else ())

@@ -75,7 +75,7 @@ def test_steps_in_a_matrix(mill, store):
     assert (remote.rows_computed, again.rows_computed) == (2 * (10 + 3 * 6), 0)
     assert all(own.table() == remote.combinations[name].table() for name, own in local.combinations.items())
     found = verify_output(f"{store.root}/out", storage_options=store.options)
-    assert (found["problems"], len(found["unchecked"])) == ([], 2)
+    assert (found["problems"], len(found["unchecked"])) == ([], 2), found["unchecked"]
 
 
 def test_shares_reuse_and_a_second_job(mill, store):
