@@ -18,6 +18,8 @@ _OWN_FIELDS = ("tools", "reasoning_effort")
 GREETING = [{"role": "user", "content": "Hello"}]
 # The one key of the object that stands in for `sampling.choices` where a server takes only a JSON Schema.
 CHOICE_KEY = "choice"
+# That object's own tokens, which the job's limit does not count.
+_WRAPPER_TOKENS = 32
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "stop_token_ids": (), "ignore_eos": False}
 
@@ -134,7 +136,9 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect, send
         return {"model": model, "input": content, "encoding_format": "float"}
     decoding, (sample,), chat = question.decoding, question.samples, is_chat(question)
     body = {"model": model, "messages" if chat else "prompt": content}
-    body[dialect.chat_limit if chat else "max_tokens"] = decoding.max_new_tokens
+    is_wrapped = decoding.constraint and decoding.constraint.kind == "choices" and not has_own_choices(dialect)
+    extra = _WRAPPER_TOKENS if is_wrapped and not decoding.has_auto_limit else 0
+    body[dialect.chat_limit if chat else "max_tokens"] = decoding.max_new_tokens + extra
     body["temperature"] = sample.temperature
     extensions = extensions_of(decoding)
     if sample.temperature:

@@ -324,15 +324,17 @@ def test_long_rows_have_the_same_bits_whole_split_and_after_a_shared_prefix(gpu,
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-def test_pooling_equals_the_hosts(gpu, dtype):
+@pytest.mark.parametrize("skipped", [0, 3])
+def test_pooling_equals_the_hosts(gpu, dtype, skipped):
     modes, lengths = ("cls", "last", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"), [1, 70, 33]
     kernels, table = CudaKernels(gpu, getattr(torch, dtype), 8, 128, graphs=False), normal(0, 200, 150)
     kernels.open_cache([Attention(shape := shape_of(1, 1, 16, 0), Rotary(np.zeros(0)))], CacheLayout.of([shape]), 1)
     step, words = Step.of(batch_of([(STEM[:n], [0, 0], 0) for n in lengths]), BLOCK), kernels.matrix(table)
     found = kernels.run(
-        replace(step, outputs=step.offsets[:-1]), lambda: kernels.pool(kernels.embed(words, None), modes, True)
+        replace(step, outputs=step.offsets[:-1]), lambda: kernels.pool(kernels.embed(words, None), modes, True, skipped)
     )
-    pooler = Pooler(SimpleNamespace(poolings=modes, dense=()))
+    pooler = Pooler(SimpleNamespace(poolings=modes, dense=(), pools_prefix=True), None)
+    pooler.skipped = skipped
     assert_close(found.cpu(), torch.stack([pooler.pool(torch.from_numpy(table[STEM[:n]])) for n in lengths]), "float32")
 
 

@@ -65,7 +65,7 @@ class Template:
         if not whole.startswith(prompt):
             # It keeps no thought in a past turn, and so the model's reply has the one that the prompt opens.
             common = os.path.commonprefix([prompt, whole])  # noqa: RUF071
-            shared = common.rpartition("<think")[0] or common
+            shared = common.rpartition("<think")[0] or common.removesuffix("<")
             opens = prompt.rstrip().endswith("<think>")
             return f"{THOUGHT}</think>" * opens + whole[len(shared) :].rpartition("</think>")[2]
         return whole[len(prompt) :]
@@ -108,7 +108,7 @@ def test_a_thought_and_a_call_come_back(path, mill, zoo, record_property):
         assert str(error).startswith("prompt") and "chat template" in str(error)
         # DeepSeek's older templates write calls, and never show the model its tools.
         assert reply is None or "leaves out the tools" in str(error)
-        record_property("call", "refused")
+        record_property("call", "refused: writes no call" if reply is None else "refused: shows no tools")
         return
     assert [(each["name"], json.loads(each["arguments"])) for each in cells["tool_calls"]] == [("find_mill", ARGUMENTS)]
     assert (cells.get("reasoning") or "", cells.get("error")) == (THOUGHT * (THOUGHT in reply), None)

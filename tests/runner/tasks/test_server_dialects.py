@@ -184,6 +184,7 @@ def test_an_unknown_server_gets_choices_in_openais_form(mill):
 
     with mock_server(fault=reply) as mock:
         assert mill.run(["a"], sampling={"choices": ["yes", "no"]}, **served(mock.url))["out_text"] == ["no"]
+    assert mock.seen[0][2]["max_tokens"] >= 8 + len('{"choice": ""}')
 
 
 def test_waiting_in_a_servers_queue_is_no_timeout(mill):
