@@ -113,11 +113,7 @@ def ollama(file, name, template):
         subprocess.run(
             ["ollama", "create", name], cwd=file.parent, env=os.environ | own, check=True, capture_output=True
         )
-        try:
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            # The model runs in a process of its own, which would outlive the server.
-            subprocess.run(["ollama", "stop", name], env=os.environ | own, capture_output=True)
+        yield f"http://127.0.0.1:{port}/v1"
 
 
 def write_gguf(name, file):

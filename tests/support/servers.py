@@ -10,6 +10,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 import fsspec
+import psutil
 
 from tests.support.processes import wait_until
 
@@ -45,6 +46,10 @@ def serving(command, port, **options):
             assert process.poll() is None, f"{command[0]} ended"
             yield
         finally:
+            # Ollama runs its model in a process of its own, which would outlive the server.
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
+                    child.kill()
             process.kill()
 
 
