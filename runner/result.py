@@ -15,7 +15,7 @@ from rowmill.runner.views.output import Output, as_pandas
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
-from rowmill.schemas.steps import Steps, TableJob
+from rowmill.schemas.steps import Steps, is_sql
 from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
 
 
@@ -128,8 +128,7 @@ def indexed(result: RunResult, work: Work, index: Any) -> RunResult:
         return result
     links: dict[str, RunResult | None] = {}
     for step in work.steps:
-        is_sql = isinstance(step.job, TableJob) and step.job.sql
-        if not is_sql and (step.source or step.job.input.uri == work.whole.input.uri):
+        if not is_sql(step.job) and (step.source or step.job.input.uri == work.whole.input.uri):
             links = links | {f"{step.job.output.prefix}row": result.steps[step.source] if step.source else None}
         vars(result.steps[step.name])["_origin"] = vars(result)["_origin"] = _Origin(index, step.name, links)
     return result

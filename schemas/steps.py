@@ -65,6 +65,10 @@ class Steps:
     steps: tuple[Step, ...]
 
 
+def is_sql(job: Job) -> bool:
+    return isinstance(job, TableJob) and bool(job.sql)
+
+
 def job_or_steps(layer: Layer, loading: Loading) -> Job | Steps:
     given = layer.values.pop("steps", {})
     if given == {}:

@@ -136,8 +136,7 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect, send
         return {"model": model, "input": content, "encoding_format": "float"}
     decoding, (sample,), chat = question.decoding, question.samples, is_chat(question)
     body = {"model": model, "messages" if chat else "prompt": content}
-    is_wrapped = decoding.constraint and decoding.constraint.kind == "choices" and not has_own_choices(dialect)
-    extra = _WRAPPER_TOKENS if is_wrapped and not decoding.has_auto_limit else 0
+    extra = _WRAPPER_TOKENS if _wraps_choices(decoding.constraint, dialect) and not decoding.has_auto_limit else 0
     body[dialect.chat_limit if chat else "max_tokens"] = decoding.max_new_tokens + extra
     body["temperature"] = sample.temperature
     extensions = extensions_of(decoding)
@@ -181,6 +180,11 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect, send
     return body | (_constraint_fields(decoding.constraint, dialect) if decoding.constraint else {})
 
 
+def _wraps_choices(constraint: Constraint | None, dialect: Dialect) -> bool:
+    """Whether `sampling.choices` goes to the server as the JSON Schema of an object with one key."""
+    return constraint is not None and constraint.kind == "choices" and not has_own_choices(dialect)
+
+
 def has_own_choices(dialect: Dialect) -> bool:
     return dialect in DIALECTS.values() and dialect is not OLLAMA
 
@@ -193,7 +197,7 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
         if constraint.kind == "choices":
             return {"grammar": "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)}
         return {"json_schema": closed(value)}
-    if constraint.kind == "choices" and not has_own_choices(dialect):
+    if _wraps_choices(constraint, dialect):
         value = {"type": "object", "properties": {CHOICE_KEY: {"enum": value}}, "required": [CHOICE_KEY]}
     if isinstance(value, dict):
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "result", "schema": closed(value)}}}

@@ -25,13 +25,13 @@ from rowmill.runner.run import Options
 from rowmill.runner.steps.python import PythonStep
 from rowmill.runner.steps.sql import SqlStep
 from rowmill.runner.steps.tables import TableStep
-from rowmill.runner.steps.wiring import is_sql, wired, with_errors_in
+from rowmill.runner.steps.wiring import wired, with_errors_in
 from rowmill.schemas.errors import JobError, RowmillError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.loader import jobs_of
 from rowmill.schemas.matrix import Matrix
-from rowmill.schemas.steps import INPUT, Step, Steps, TableJob
+from rowmill.schemas.steps import INPUT, Step, Steps, TableJob, is_sql
 from rowmill.schemas.stored import ChatTraits
 
 

@@ -10,7 +10,7 @@ from rowmill.runner.tasks.openai_requests import with_custom_ids
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.resolving import NOWHERE
-from rowmill.schemas.steps import Step, Steps, TableJob
+from rowmill.schemas.steps import Step, Steps, TableJob, is_sql
 
 
 def wired(steps: Steps) -> list[Step]:
@@ -27,10 +27,6 @@ def wired(steps: Steps) -> list[Step]:
             job = job.model_copy(update={"metrics": tuple(m for m in job.metrics if step in _takers(m, steps))})
         done[step.name] = replace(step, job=job)
     return list(done.values())
-
-
-def is_sql(job: Job) -> bool:
-    return isinstance(job, TableJob) and bool(job.sql)
 
 
 def with_errors_in(job: Job, column: str) -> Job:
