@@ -65,7 +65,7 @@ test-services: $(INSTALLED) build/services build/ollama
 		$(BIN)/pytest tests/runner/output/test_storage.py tests/runner/executors/test_ray.py tests/runner/tasks/test_server.py $(ARGS)
 
 build/services: | $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator gguf
+	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator
 	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs 'llama.cpp=*=cpu*'
 	npm install --silent --prefix $@ azurite || (rm -r $@ && false)
 
@@ -93,28 +93,43 @@ lint: $(INSTALLED) build/typing
 	PYTHONPATH=build/typing $(BIN)/lint-imports
 
 # The other engines of the generation benchmark: a venv each, with the model converted.
-PEER_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-EXPORT := optimum-cli export openvino --model $(PEER_MODEL) --task text-generation-with-past
-peers: build/peers/openvino/model build/peers/ctranslate2/model
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+CONVERTED := $(notdir $(MODEL))
+peers: $(foreach peer,openvino llama_cpp ctranslate2,build/peers/$(peer)/$(CONVERTED))
 
 # Nothing here reads images, and a torchvision built for another torch fails on import.
-build/peers/openvino/model:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints-dev.txt openvino-genai 'optimum-intel[openvino]'
-	$(@D)/bin/pip uninstall --quiet --yes torchvision
-	$(@D)/bin/opt_in_out --opt_out
-	$(@D)/bin/$(EXPORT) --weight-format fp32 $@/float32
-	$(@D)/bin/$(EXPORT) $@/bfloat16
+build/peers/openvino:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --constraint constraints-dev.txt openvino-genai 'optimum-intel[openvino]'
+	$@/bin/pip uninstall --quiet --yes torchvision
+	$@/bin/opt_in_out --opt_out
+
+# Left to itself, the export would quantise a model of over a billion weights.
+EXPORT := optimum-cli export openvino --model $(MODEL) --task text-generation-with-past
+build/peers/openvino/$(CONVERTED): | build/peers/openvino
+	$(@D)/bin/$(EXPORT) --weight-format fp16 $@/16bit
 	$(@D)/bin/$(EXPORT) --weight-format int8 $@/int8
 
-build/peers/ctranslate2/model:
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint constraints-dev.txt ctranslate2 torch transformers
-	$(@D)/bin/ct2-transformers-converter --model $(PEER_MODEL) --quantization float32 --output_dir $@
+build/peers/llama_cpp:
+	$(PYTHON) -m venv $@
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $@/bin/pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python
 
-# make bench GSM8K=folder takes the prompts from that folder's train.jsonl and test.jsonl.
+build/peers/llama_cpp/$(CONVERTED): | build/peers/llama_cpp $(INSTALLED)
+	mkdir $@
+	$(BIN)/python -m benchmarks.peers.gguf_export $(MODEL) $@/F16.gguf
+	$(@D)/bin/python -m benchmarks.peers.llama_cpp_context $@/F16.gguf Q8_0 Q4_K_M
+
+build/peers/ctranslate2:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --constraint constraints-dev.txt ctranslate2 torch transformers
+
+build/peers/ctranslate2/$(CONVERTED): | build/peers/ctranslate2
+	$(@D)/bin/ct2-transformers-converter --model $(MODEL) --quantization float32 --output_dir $@
+
+# GSM8K is a folder with train.jsonl and test.jsonl, for the prompts. WIKITEXT is wiki.test.raw, for the divergences.
 bench: $(INSTALLED) peers
-	$(BIN)/python -m benchmarks.generation $(if $(GSM8K),--gsm8k '$(GSM8K)') $(ARGS)
+	$(BIN)/python -m benchmarks.generation --model $(MODEL) $(if $(GSM8K),--gsm8k '$(GSM8K)') \
+		$(if $(WIKITEXT),--wikitext '$(WIKITEXT)') $(ARGS)
 
 # The other benchmarks, by their module's name: make bench-evaluation
 bench-%: $(INSTALLED)

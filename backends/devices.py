@@ -39,11 +39,12 @@ class Machine:
     # torch's numbers of its GPUs, where a machine has others too.
     indices: tuple[int, ...] = (0,)
 
-    def environment(self, kernels: str | None) -> Environment:
+    def environment(self, kernels: str | None, portable: bool = False) -> Environment:
         return Environment(
             processor=self.processor,
             versions={name: found for name in _LIBRARIES + self.libraries if (found := _version(name))},
             kernels=kernels and f"{kernels} {KERNEL_VERSIONS[kernels]}",
+            portable=portable,
         )
 
 

@@ -1,5 +1,7 @@
 """From a job and its model's config to the engine that runs it and the level that it reaches, or to a refusal."""
 
+from collections.abc import Iterable
+
 from rowmill.backends import devices as torch_devices
 from rowmill.backends.devices import Machine
 from rowmill.backends.jax import route as jax_route
@@ -37,7 +39,26 @@ def find_machine(hardware: Hardware) -> Machine:
     return (jax_route if hardware.backend == "jax" else torch_devices).find_machine(hardware.accelerator)
 
 
-def auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
+def choose_dtype(
+    job: Job, facts: ModelFacts, machine: Machine, images: bool, reusable: Iterable[Dtype], allows_int16: bool
+) -> Dtype:
+    """The type of a new folder. `reusable` are those of results that it could take over, best first.
+
+    Unless it `allows_int16`, the job gets that only by naming it.
+    """
+    asked, obstacle = job.model.dtype, "hardware.backend is not torch"
+    if job.hardware.backend == "torch":
+        obstacle = torch_route.integer_obstacle(job, facts, machine, images) or ""
+    if asked == "int16" and obstacle:
+        raise JobError(f"model.dtype: int16 needs the packed engine on a CPU, and {obstacle}. Remove the key.")
+    if inherited := next((dtype for dtype in reusable if not (dtype == "int16" and obstacle)), None):
+        return inherited
+    if allows_int16 and not (obstacle or job.model.quantize or asked == "float32"):
+        return "int16"  # It is nearer to the weights than either half type, and faster.
+    return _auto_dtype(facts, machine) if asked == "auto" else asked
+
+
+def _auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
     if machine.accelerator != "cpu":
         # Some multimodal configs name the type only for their text model.
         configs = facts.config, getattr(facts.config, "text_config", None)

@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.contestants import Peer
-from benchmarks.harness import measure_rowmill, spread, verdict
+from benchmarks.harness import measure_in_float32, spread, verdict
 from benchmarks.workloads import MODEL, Workload, workloads
 
 _TARGET = 2.5
@@ -48,7 +48,7 @@ def contest(name: str, workload: Workload, sizes: list[int], repeats: int) -> bo
     """The first round finds the peer's best batch size."""
     peer, ratios = Peer("transformers_models", []), []
     for _ in range(repeats):
-        ours, tried = measure_rowmill(workload.rows, workload.job | {"hardware": {"batching": "packed"}}), {}
+        ours, tried = measure_in_float32(workload.rows, workload.job | {"hardware": {"batching": "packed"}}), {}
         for rows in sizes:
             tried[rows] = peer.run(workload, {"rows": rows}, min((run.seconds for run in tried.values()), default=None))
         sizes = [best := min(tried, key=lambda rows: tried[rows].seconds)]

@@ -8,7 +8,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import measure_peer, measure_rowmill, spread, verdict
+from benchmarks.harness import measure_in_float32, measure_peer, measure_rowmill, spread, verdict
 from benchmarks.workloads import made_up
 
 # task -> model, result column, target
@@ -16,21 +16,31 @@ _CONTESTS = {
     "classify": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "out_score", 1.5),
     "embed": ("sentence-transformers/all-MiniLM-L6-v2", "out_embedding", 1.5),
 }
+# Of int16 over float32.
+_TARGET_GAIN = 1.4
 
 
 def contest(task: str, texts: list[str], repeats: int) -> bool:
     """The first pair of runs finds the peer's best batch size."""
-    (model, column, target), sizes, ratios = _CONTESTS[task], [4, 16, 64], []
+    (model, column, target), sizes, ratios, gains = _CONTESTS[task], [4, 16, 64], [], []
+    rows, job = [{"prompt": text} for text in texts], {"model": {"uri": model}, "task": {"kind": task}}
     for _ in range(repeats):
-        ours = measure_rowmill([{"prompt": text} for text in texts], {"model": {"uri": model}, "task": {"kind": task}})
+        usual, wide = measure_rowmill(rows, job), measure_in_float32(rows, job)
         theirs = measure_peer("encoders", {"task": task, "model": model, "texts": texts, "batch_sizes": sizes})
-        sizes, gap = (
-            [theirs.report["batch_size"]],
-            np.abs(np.array(ours.table[column].to_pylist()) - theirs.report["results"]).max(),
+        sizes = [theirs.report["batch_size"]]
+        gaps = [
+            np.abs(np.array(run.table[column].to_pylist()) - theirs.report["results"]).max() for run in (usual, wide)
+        ]
+        ratios.append(theirs.seconds / usual.seconds)
+        gains.append(wide.seconds / usual.seconds)
+        print(
+            f"{task}: rowmill {usual.seconds:.1f} s, peer {theirs.seconds:.1f} s at batch size {sizes[0]}", flush=True
         )
-        ratios.append(theirs.seconds / ours.seconds)
-        print(f"{task}: rowmill {ours.seconds:.1f} s, peer {theirs.seconds:.1f} s at batch size {sizes[0]}", flush=True)
-    return verdict(task, f"{spread(ratios)}; largest difference {gap:.1g}", median(ratios) >= target, gap < 1e-4)
+    summary = f"{spread(ratios)} the peer, {spread(gains)} float32; "
+    summary += f"largest difference {gaps[0]:.1g}, {gaps[1]:.1g} in float32"
+    return verdict(
+        task, summary, median(ratios) >= target and median(gains) >= _TARGET_GAIN, gaps[0] < 1e-2 and gaps[1] < 1e-4
+    )
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import measure_peer, measure_rowmill, read_jsonl, spread, verdict
+from benchmarks.harness import measure_in_float32, measure_peer, read_jsonl, spread, verdict
 from benchmarks.workloads import MODEL, made_up
 
 _GPT2 = "openai-community/gpt2"
@@ -22,7 +22,7 @@ def against_lm_eval(
 ) -> bool:
     ratios, gaps = [], np.zeros(0)
     for _ in range(repeats):
-        ours = measure_rowmill(rows, job)
+        ours = measure_in_float32(rows, job)
         work = {"model": job["model"]["uri"], "requests": requests, "batch_size": 1 if len(requests[0]) == 1 else 4}
         theirs = measure_peer("evaluation", work)
         found = ours.table["out_choice_logprobs" if job["task"]["kind"] == "choose" else "out_logprob"].to_pylist()
@@ -77,7 +77,7 @@ def xl_scaling(repeats: int) -> bool:
         "xl_memory": {"segment_length": 128, "memory_length": 256, "sinks": 4},
     }
     ids = random.Random(0).choices(range(1, 50_000), k=40_000)
-    runs = [[measure_rowmill([{"ids": ids[:length]}], job) for length in (4_000, 40_000)] for _ in range(repeats)]
+    runs = [[measure_in_float32([{"ids": ids[:length]}], job) for length in (4_000, 40_000)] for _ in range(repeats)]
     ratios = [long.seconds / short.seconds for short, long in runs]
     blocks = [run.report["counters"]["peak_live_blocks"] for run in runs[0]]
     summary = f"ten times the document takes {spread(ratios)} the time; live blocks {json.dumps(blocks)}"

@@ -11,14 +11,14 @@ import torch
 from PIL import Image
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
 
-from benchmarks.harness import measure_rowmill, read_jsonl, verdict
+from benchmarks.harness import measure_in_float32, read_jsonl, verdict
 
 _TOLERANCE = 1e-4
 _SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def run(model: str, task: dict[str, Any], rows: list[dict[str, Any]], **sections: Any) -> dict[str, list[Any]]:
-    return measure_rowmill(rows, {"model": {"uri": model}, "task": task} | sections).table.to_pydict()
+    return measure_in_float32(rows, {"model": {"uri": model}, "task": task} | sections).table.to_pydict()
 
 
 def agreement(model: str, ours: list[tuple[Any, float]], theirs: list[tuple[Any, float]], note: str = "") -> bool:

@@ -65,6 +65,13 @@ def measure_rowmill(rows: list[dict[str, Any]], job: dict[str, Any], statuses: t
         return replace(measure(command, statuses), table=pq.read_table(f"{scratch}/out/data"))
 
 
+def measure_in_float32(
+    rows: list[dict[str, Any]], job: dict[str, Any], statuses: tuple[int, ...] = (0,)
+) -> Measurement:
+    """For results that must equal those of a peer in float32."""
+    return measure_rowmill(rows, job | {"model": job["model"] | {"dtype": "float32"}}, statuses)
+
+
 def measure_peer(module: str, work: dict[str, Any], python: str = sys.executable) -> Measurement:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "work.json").write_text(json.dumps(work))

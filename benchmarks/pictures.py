@@ -8,7 +8,7 @@ from statistics import median
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.harness import measure_peer, measure_rowmill, spread, verdict
+from benchmarks.harness import measure_in_float32, measure_peer, spread, verdict
 
 _TARGET = 2.0
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -44,7 +44,7 @@ def main() -> None:
     job = {"model": {"uri": model}, "prompt": {"image_column": "image"}, "task": {"image_roots": [str(folder)]}}
     work = {"model": model, "rows": rows, "new_tokens": _NEW_TOKENS, "batch_sizes": arguments.batch_sizes}
     for _ in range(arguments.repeats):
-        ours = measure_rowmill(rows, job | {"sampling": {"max_new_tokens": _NEW_TOKENS}})
+        ours = measure_in_float32(rows, job | {"sampling": {"max_new_tokens": _NEW_TOKENS}})
         print(f"rowmill {ours.seconds:.0f} s", flush=True)
         theirs = measure_peer("pictures", work)
         ratios.append(theirs.seconds / ours.seconds)

@@ -10,7 +10,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.harness import measure_rowmill, read_jsonl, verdict
+from benchmarks.harness import measure_in_float32, read_jsonl, verdict
 
 _DATA = Path(__file__).parents[1] / "jobs" / "data"
 _MODEL, _NEW_TOKENS, _BATCH = "ibm-granite/granite-4.0-350m", 96, 8
@@ -21,7 +21,7 @@ _TEMPLATE = {"start_anchor": "assistant<|end_of_role|>", "fields": {"calls": _CA
 def ours(rows: list[dict[str, Any]], tools: list[dict[str, Any]], choice: str) -> list[list[dict[str, Any]]]:
     job = {"model": {"uri": _MODEL}, "prompt": {"column": "question", "tools": tools}}
     job["sampling"] = {"max_new_tokens": _NEW_TOKENS, "tool_choice": choice}
-    run = measure_rowmill(rows, job | {"metrics": [{"kind": "tool_accuracy", "target": "calls"}]}, statuses=(0, 3))
+    run = measure_in_float32(rows, job | {"metrics": [{"kind": "tool_accuracy", "target": "calls"}]}, statuses=(0, 3))
     print(f"{choice}: accuracy {run.report['metrics'][0]['value']:.3f}, {run.report['rows_failed']} failed", flush=True)
     found = run.table["out_tool_calls"].to_pylist()
     return [[call | {"arguments": json.loads(call["arguments"])} for call in calls] for calls in found]

@@ -11,6 +11,7 @@ from benchmarks.harness import read_jsonl
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = ("chat", "fewshot", "documents", "samples", "ragged")
 _RAGGED_ROWS, _DOCUMENTS, _PROBLEMS_PER_DOCUMENT = 96, 8, 4
+_PRECISIONS: dict[str, dict[str, str]] = {"default": {}, "float32": {"dtype": "float32"}, "int8": {"quantize": "int8"}}
 _GOODS = ["apples", "books", "coins", "tickets", "marbles", "pencils", "stamps", "eggs"]
 _PLACES = ["shop", "school", "farm", "club", "market", "library"]
 _ASKS = ("What is the answer to problem {}?", "What does problem {} ask for, in a few words?")
@@ -28,7 +29,7 @@ class Workload:
     temperature: float = 0.0
     top_p: float = 1.0
     model: str = MODEL
-    quantize: str | None = None
+    precision: str = "default"
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -40,7 +41,7 @@ class Workload:
         sampling["columns"] = {"max_new_tokens": "length"}
         return {
             "prompt": {"chat": self.chat},
-            "model": {"uri": self.model, "quantize": self.quantize},
+            "model": {"uri": self.model} | _PRECISIONS[self.precision],
             "sampling": sampling,
         }
 
@@ -82,6 +83,7 @@ def workloads(gsm8k: Path | None) -> dict[str, Workload]:
         "documents": Workload(about_documents, [32] * len(about_documents), ignore_eos=not gsm8k),
         "samples": Workload(questions[:8], [64] * 8, n=8, temperature=0.8, top_p=0.95),
         "ragged": Workload(questions[:_RAGGED_ROWS], ragged),
+        "alone": Workload(questions[:1], [128]),
     }
 
 

@@ -85,7 +85,7 @@ def _complete(
     found, sound = preparation.stored_parts(share)
     kept = {index: part for index, part in finished_parts(plan, found).items() if not (retry_errors and part.retryable)}
     wanted, workers = [index for index in share if index not in kept], 0
-    if wanted and preparation.gain_columns():
+    if wanted and preparation.upgrade(found):
         return _complete(preparation, executor, options)
     present = {part.plan_id for part in found.values() if part}
     plan = plan.model_copy(update={"inherited": {name: n for name, n in plan.inherited.items() if name in present}})
@@ -147,8 +147,8 @@ def _announce(preparation: Preparation, route: Route, kept: dict[int, PartFooter
     if route.accelerator == "cpu" and route.level == "batch" and len(route.devices) > 1:
         logger.info("Threads stay the same for any number of replicas, to keep the bits; hardware.threads sets them")
     for other in environments_of(kept.values()):
-        if other != route.environment:
+        if difference := other.difference_from(route.environment):
             logger.warning(
                 "Earlier parts were computed elsewhere ({}), so their bits may differ from this machine's",
-                other.difference_from(route.environment),
+                difference,
             )

@@ -16,8 +16,8 @@ from rowmill.schemas.secrets import Redactor
 from rowmill.schemas.tasks import TaskSettings
 
 PROMPT_SOURCES = ("column", "template", "template_file", "messages_column", "tokens_column")
-Dtype = Literal["float32", "bfloat16", "float16"]
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+Dtype = Literal["float32", "bfloat16", "float16", "int16"]
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int16": 2}
 Value = TypeVar("Value")
 
 
@@ -84,7 +84,7 @@ class Model(Stored):
     """The model to run."""
 
     uri: Name
-    """A hub name, a folder or an fsspec URI. With a server, the name of the model there."""
+    """A hub name, or the path or fsspec URI of a folder or a GGUF file. With a server, the name of the model there."""
     revision: Name | None = None
     """A hub branch, tag or commit, resolved once and pinned for the output folder. With a server, any label."""
     subfolder: Name | None = None
@@ -94,7 +94,7 @@ class Model(Stored):
     adapter: Name | None = None
     """A hub name, folder or URI of a PEFT LoRA adapter, merged at load. Needs the `lora` extra."""
     dtype: Auto | Dtype = "auto"
-    """`auto` is float32 on CPU and the checkpoint's own type elsewhere. Pinned for the output folder."""
+    """`auto`: on a CPU `int16` if packed, else float32; elsewhere the checkpoint's own. Pinned for the folder."""
     quantize: Literal["int8", "fp8"] | None = None
     """Quantise the weights at load: `int8` on a CPU, or `fp8` on a GPU of compute capability 8.9 or later."""
     trust_remote_code: bool = False
@@ -170,6 +170,8 @@ class Job(Section):
     _reads_clock: bool = PrivateAttr(default=False)
     # Python that only an output folder names. That may be a stranger's, so it is never run.
     _stored_python: frozenset[str] = PrivateAttr(default=frozenset())
+    # The output folders of the steps and the matrix that it is part of.
+    _enclosing: tuple[str, ...] = PrivateAttr(default=())
     # During a run: what has been read from the small files that it names. Its copies share this.
     _files: dict[str, Any] | None = PrivateAttr(default=None)
 

@@ -27,6 +27,8 @@ PATH_KEYS = (
     "sampling.json_schema",
 )
 HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter", "input.chunk.tokenizer")
+# How the name of a model in one file ends. No hub name does.
+GGUF = ".gguf"
 # They name a function as FILE:NAME.
 PYTHON_KEYS = ("metrics.function", "python")
 

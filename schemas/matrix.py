@@ -54,7 +54,10 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
         shown = _without_secrets(values)
         name = _name_of(values, shown)
         _place(own.values["output"], name)
-        combinations.append(Combination(name, shown, job_or_steps(own, loading)))
+        work = job_or_steps(own, loading)
+        for job in [work] if isinstance(work, Job) else (step.job for step in work.steps):
+            job._enclosing += (whole.output.uri,)
+        combinations.append(Combination(name, shown, work))
     return Matrix(whole, tuple(combinations))
 
 

@@ -15,7 +15,17 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
 from rowmill.schemas.interpolation import Budget, TooCostlyError, resolve
 from rowmill.schemas.job import Job
-from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, PYTHON_KEYS, Key, dotted, is_literal, leaves
+from rowmill.schemas.keys import (
+    DATA_KEYS,
+    GGUF,
+    HUB_OR_PATH_KEYS,
+    PATH_KEYS,
+    PYTHON_KEYS,
+    Key,
+    dotted,
+    is_literal,
+    leaves,
+)
 from rowmill.schemas.layers import Layer, locate
 from rowmill.schemas.secrets import Redactor
 
@@ -127,7 +137,8 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
         ):
             text = str(container[name])
             path = locate(text, _folder_of(key, layer, written))
-            if dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~")) or os.path.isdir(path):  # noqa: PTH112  It never raises.
+            is_path = dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~"))
+            if is_path or (os.path.isfile(path) and text.endswith(GGUF)) or os.path.isdir(path):  # noqa: PTH112, PTH113  They never raise.
                 container[name] = path
 
 

@@ -102,7 +102,9 @@ def _placed_under(whole: Job, job: Job, name: str) -> Job:
     inherited = set(whole.output.reuse_from)
     earlier = tuple(inside(uri, name) if uri in inherited else uri for uri in job.output.reuse_from)
     place = {"uri": inside(whole.output.uri, name), "reuse_from": earlier}
-    return job.model_copy(update={"output": job.output.model_copy(update=place)})
+    job = job.model_copy(update={"output": job.output.model_copy(update=place)})
+    job._enclosing = (whole.output.uri,)
+    return job
 
 
 def inside(uri: str, name: str) -> str:

@@ -151,17 +151,22 @@ def combined_level(ways: Iterable[Way]) -> Level:
 
 
 class Environment(Record):
-    """Bits are promised only between equal environments."""
+    """What computed some rows. Bits are promised only between environments that do not differ."""
 
     processor: str
     versions: dict[str, str]
     # The name and version of rowmill's own, such as "cuda 1", where they did the arithmetic.
     kernels: str | None = None
+    # Whether all arithmetic was of rowmill's integer kernels, whose bits depend on neither the processor nor torch.
+    portable: bool = False
 
     def difference_from(self, other: "Environment") -> str:
-        own = [f"{name} {number}" for name, number in self.versions.items() if other.versions.get(name) != number]
+        """What of this one could give other bits than `other` does. Empty if nothing could."""
+        is_portable = self.portable and other.portable
+        versions = {name: number for name, number in self.versions.items() if not (is_portable and name == "torch")}
+        own = [f"{name} {number}" for name, number in versions.items() if other.versions.get(name) != number]
         own += [f"kernels {self.kernels or 'of the model'}"] if self.kernels != other.kernels else []
-        return ", ".join(own if self.processor == other.processor else [self.processor, *own])
+        return ", ".join(own if is_portable or self.processor == other.processor else [self.processor, *own])
 
 
 class Plan(Versioned):
@@ -394,5 +399,7 @@ class Overview(Versioned):
 
     kind: Literal["steps", "matrix"]
     members: Annotated[tuple[Member, ...], Field(min_length=1)]
+    # False if it was begun while a CPU's default was float32. Members that begin later then keep to that.
+    allows_int16: bool = False
     # Of the members' records, when the report was written. Empty before that.
     digest: str = ""

@@ -21,6 +21,7 @@ from hypothesis import settings
 from loguru import logger
 
 from rowmill.runner.executors import EXECUTORS
+from rowmill.runner.planning import setup
 from rowmill.schemas import retries
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
@@ -73,6 +74,18 @@ def mill(spawning_mill, monkeypatch):
     """Runs the model in the test's own process, which spares each job the seconds that a worker takes to start."""
     monkeypatch.setitem(EXECUTORS, "local", InlineExecutor)
     return spawning_mill
+
+
+@pytest.fixture
+def in_float32(spawning_mill):
+    """For tests that hold results to transformers' more closely than int16, the default, can be."""
+    spawning_mill.dtype = "float32"
+
+
+@pytest.fixture
+def half_types_stay(monkeypatch):
+    """A CPU job is then packed in the half type that it names, on plain torch operations, as on an older GPU."""
+    monkeypatch.setattr(setup, "allows_int16", lambda job: False)
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from rowmill.backends.model.decoders.weights import Weights
 
 # Computes something, and adds it onto these rows if it is given any.
 _Addend = Callable[[Rows | None], Rows]
-# They are small, and an error in them would pick another expert, or add up along a row.
-_WIDE_ROLES = ("router", "shared_router", "write_rate", "positions")
+# An error in these would pick another expert, add up along a row, or go straight into the logits.
+_WIDE_ROLES = ("router", "shared_router", "write_rate", "positions", "embedding", "head")
 _EXPERT_NORMS = ("router_norm", "experts_norm")
 _NORM_ROLES = (
     "attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm", "dense_post_norm", "experts_post_norm",

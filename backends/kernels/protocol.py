@@ -77,7 +77,7 @@ class Kernels(Protocol):
     ) -> Matrix:
         """Take over an [outputs, inputs] array, or one for each expert, with the `scales` of a quantised `Module`.
 
-        If gated, its activated first half multiplies the second. If `wide`, kernels that quantise leave it as it is.
+        If gated, its activated first half multiplies the second. If `wide`, it keeps at least 16 bits.
         """
 
     def vector(self, values: np.ndarray) -> Vector:

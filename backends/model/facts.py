@@ -65,6 +65,7 @@ class ModelFacts:
     vision: VisionFacts | None = None
     # Whether some of its end tokens are named only by the config around its text model's.
     has_wrapper_eos: bool = False
+    has_adapter: bool = False
 
     @property
     def reads_images(self) -> bool:
@@ -167,6 +168,7 @@ def read_facts(files: ModelFiles) -> ModelFacts:
         is_recurrent="linear_attention" in (getattr(text, "layer_types", None) or ()),
         vision=read_vision_facts(config) if family == "causal" else None,
         has_wrapper_eos=own_eos is None and not outer_eos <= inner_eos,
+        has_adapter=bool(files.adapter),
     )
 
 
@@ -184,8 +186,8 @@ def _check_quantization(config: Any) -> None:
     is_known = method in {each.value for each in QuantizationMethod}
     if not is_known or ((library := _QUANTIZERS.get(method)) and not find_spec(library)):
         raise JobError(
-            f"model.uri: its weights are quantised with {method.upper() if is_known else method}, which rowmill does "
-            "not read. Use the model's FP8 or unquantised checkpoint."
+            f"model.uri: {found.obstacle}, which rowmill does "
+            "not read. Use the model's unquantised checkpoint, or one in FP8, GGUF, 4-bit AWQ or GPTQ."
         )
 
 

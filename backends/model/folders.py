@@ -1,4 +1,4 @@
-"""Models in a folder, here or in storage: pinned by a digest of each file."""
+"""Models in a folder or a GGUF file, here or in storage: pinned by a digest of each file."""
 
 import hashlib
 import tempfile
@@ -11,6 +11,7 @@ from rowmill.backends.filesystems import cache_folder, file_version, open_filesy
 from rowmill.backends.model import file_kinds
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RunError
+from rowmill.schemas.keys import GGUF
 from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import FileStamp, Source
 
@@ -20,16 +21,17 @@ def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, A
     if source.revision:
         raise JobError(f"model.revision: {source.uri} is a folder, and only hub models have revisions. Remove the key.")
     filesystem, folder = _open(key, source, options)
-    listing = _list(filesystem, folder)
-    if not listing or (markers and listing.keys().isdisjoint([*markers, "shard_0"])):
+    is_file = source.uri.endswith(GGUF)
+    listing = _list_file(key, filesystem, folder, Path(source.uri).name) if is_file else _list(filesystem, folder)
+    if not is_file and (not listing or (markers and listing.keys().isdisjoint([*markers, "shard_0"]))):
         found = f"{folder} has no {markers[0]}" if listing else f"there is no folder {folder}"
-        raise JobError(f"{key}: {found}. Give a hub name, or a folder that save_pretrained wrote.")
+        raise JobError(f"{key}: {found}. Give a hub name, a folder that save_pretrained wrote, or a GGUF file.")
     indexes = [filesystem.cat_file(f"{folder}/{name}") for name in listing if name.endswith(".bin.index.json")]
     shards = {name for index in indexes for name in file_kinds.shards_in(index)}
     files = tuple(
         FileStamp(path=name, size=info["size"], version=file_version(filesystem, info))
         for name, info in sorted(listing.items())
-        if (file_kinds.kind_of(name) or name in shards) and info["type"] != "directory"
+        if (is_file or file_kinds.kind_of(name) or name in shards) and info["type"] != "directory"
     )
     digests = {}
     for file in files:
@@ -51,6 +53,12 @@ def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, A
     )
 
 
+def _list_file(key: str, filesystem: Any, folder: str, name: str) -> dict[str, Any]:
+    if not filesystem.isfile(f"{folder}/{name}"):
+        raise JobError(f"{key}: there is no file {folder}/{name}. Check the path.")
+    return {name: filesystem.info(f"{folder}/{name}")}
+
+
 def _list(filesystem: Any, folder: str) -> dict[str, Any]:
     try:
         listing = {Path(path).name: filesystem.info(path) for path in filesystem.ls(folder, detail=False)}
@@ -65,6 +73,10 @@ def _list(filesystem: Any, folder: str) -> dict[str, Any]:
 
 def _open(key: str, source: Source, options: dict[str, Any]) -> tuple[Any, str]:
     filesystem, path = open_filesystem(key, source.uri, options)
+    if source.uri.endswith(GGUF):
+        if source.subfolder:
+            raise JobError(f"model.subfolder: {source.uri} is a file. Remove the key.")
+        return filesystem, path.rpartition("/")[0]
     return filesystem, "/".join(filter(None, [path.rstrip("/"), source.subfolder]))
 
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from rowmill.backends.filesystems import storage_error
-from rowmill.backends.model import folders, hub
+from rowmill.backends.model import folders, gguf_files, hub
 from rowmill.backends.model.file_kinds import ADAPTER_CONFIG, kind_of
 from rowmill.backends.model.torchvision_models import TORCHVISION, weights_of
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
-from rowmill.schemas.keys import HUB_OR_PATH_KEYS
+from rowmill.schemas.keys import GGUF, HUB_OR_PATH_KEYS
 from rowmill.schemas.public import hider
 from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import ModelPin, Source
@@ -27,6 +27,8 @@ def content_of(source: Source, kind: str) -> str:
     """Changes with its files of that kind."""
     if source.commit:
         return "/".join(filter(None, [source.commit, source.subfolder]))
+    if source.uri.endswith(GGUF):
+        return digest(*source.digests.values())
     counted = {name: own for name, own in source.digests.items() if source.adopted.get(name) != own}
     return digest({name: own for name, own in counted.items() if (kind_of(name) or "weights") == kind})
 
@@ -86,7 +88,11 @@ class ModelSources:
     def _fetch(self, key: str, source: Source, tensors: bool, adapter: bool = False) -> Path:
         if source.commit:
             return hub.fetch(key, source, tensors, adapter)
-        return folders.fetch(key, source, tensors, adapter, self._job.model.storage_options)
+        folder = folders.fetch(key, source, tensors, adapter, self._job.model.storage_options)
+        if source.uri.endswith(GGUF):
+            ((name, content),) = source.digests.items()
+            return gguf_files.as_folder(folder / name, content)
+        return folder
 
     def _base_of(self, adapter: Source) -> Source:
         fix = "Give its base model as model.uri, and the adapter as model.adapter."

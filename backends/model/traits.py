@@ -1,7 +1,7 @@
-"""What a model's files say beside its config, where that changes a job's results.
+"""What a model's files say beside its config, and how they are quantised, where that changes a job's results.
 
-The digests of the files cover all of it. But an earlier release read those very files without it, so each trait is an
-entry of the fingerprint for just the models that have it.
+The digests of the files and the settings cover all of it. But an earlier release read those very files without it, so
+each trait is an entry of the fingerprint for just the jobs that have it.
 """
 
 from dataclasses import replace
@@ -18,6 +18,8 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 
 _ACTIVATIONS = ("Identity", "Sigmoid", "Softmax", "Tanh")
+# The trait of every job in int8. Rows without it are of the first release's quantisation, which had no transform.
+INT8_METHOD = "int8 method"
 
 
 def end_tokens(facts: ModelFacts, tokenizer: Tokenizer | None) -> frozenset[int]:
@@ -46,6 +48,8 @@ def traits_of(job: Job, facts: ModelFacts, files: ModelFiles, tokenizer: Tokeniz
         traits["end tokens"] = sorted(ends)
     if not isinstance(facts.config, dict | None) and read_quantization(facts.config).method == "modelopt":
         traits["scales of the weights"] = "modelopt"
+    if job.model.quantize == "int8":
+        traits[INT8_METHOD] = "Hadamard"
     if kind == "embed" and facts.sentence and facts.sentence.dimensions:
         traits["embedding size"] = facts.sentence.dimensions
     if kind == "classify" and activation_of(facts) != activation_of(replace(facts, activation=None)):

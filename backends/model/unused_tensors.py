@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterable
 from typing import Any
 
+from rowmill.backends.model.tensors import Tensors
 from rowmill.schemas.errors import JobError
 
 # Masks, frequencies and positions that old checkpoints store. Then scales for inputs and for a cache in FP8: inputs
@@ -35,6 +36,11 @@ def check_unused(names: Iterable[str], config: Any, loaded_parts: Container[str]
             f"model.uri: the model has no use for {len(unknown):,} tensors of its checkpoint, such as {unknown[0]}, so "
             f"its results would be wrong. Perhaps {cause}. Use the model's original checkpoint."
         )
+
+
+def without_empty_biases(tensors: Tensors) -> list[str]:
+    """The names, less those of biases that are all zeros. GPTQ's tools save one for each module that has none."""
+    return [name for name, read in tensors.items() if not name.endswith("_proj.bias") or read().any()]
 
 
 def _is_harmless(name: str, config: Any, loaded_parts: Container[str]) -> bool:

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,7 @@ from rowmill.backends.model.facts import is_slim, load_error
 from rowmill.backends.model.families import Family, sees_images
 from rowmill.backends.model.lora import Lora, adapter_error
 from rowmill.backends.model.tensors import Tensors, to_torch
-from rowmill.backends.model.unused_tensors import check_unused
+from rowmill.backends.model.unused_tensors import check_unused, without_empty_biases
 from rowmill.backends.types.route import ModelFiles
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
@@ -61,7 +63,10 @@ def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, image
         saved = (config.architectures or [""])[0]
         # These share a config with another class, which would give them a second half or a head at random.
         name = saved if saved.endswith(("EncoderModel", "WithTeacher")) else name
-        model, report = getattr(transformers, name).from_pretrained(files.weights, **options)
+        if read_quantization(config).layout:
+            model, report = _load_widened(getattr(transformers, name), files, config, options["dtype"])
+        else:
+            model, report = getattr(transformers, name).from_pretrained(files.weights, **options)
     except MemoryError:
         raise
     except Exception as error:
@@ -84,6 +89,22 @@ def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, image
     if task == "embed" and model.config.is_encoder_decoder:
         model = model.get_encoder()
     return (_merge_adapter(model, files.adapter) if files.adapter else model).eval()
+
+
+def _load_widened(auto_class: Any, files: ModelFiles, config: Any, dtype: Any) -> tuple[Any, dict[str, Any]]:
+    """From a GGUF file or low-bit weights, as the packed engine reads them. Gives the model and its loading report."""
+    tensors, plain = stored_tensors(files.weights, config), deepcopy(config)
+    for each in (plain, plain.get_text_config()):
+        vars(each).pop("quantization_config", None)
+        vars(each).pop("transformers_weights", None)
+    with torch.device("meta"):
+        model_class = type(auto_class.from_config(plain, trust_remote_code=files.trust_remote_code))
+    state = {name: to_torch(read()).to(dtype) for name, read in tensors.items()}
+    model, report = model_class.from_pretrained(
+        None, config=plain, state_dict=state, dtype=dtype, output_loading_info=True
+    )
+    unused = {name: tensors.get(name, partial(np.ones, 1)) for name in report["unexpected_keys"]}
+    return model, report | {"unexpected_keys": without_empty_biases(unused)}
 
 
 @torch.no_grad()

@@ -61,7 +61,7 @@ def open_checkpoint(files: ModelFiles, facts: ModelFacts, route: Route) -> tuple
     """With transformers' model, if that had to be loaded."""
     refuse_slim(files)
     lora = Lora(files.adapter) if files.adapter else None
-    options = {"fp8": route.fp8, "quantize": route.quantize, "mxfp4": route.mxfp4}
+    options: dict[str, Any] = {"weights": route.weights, "mxfp4": route.mxfp4}
     if lora and (lora.other_feature or route.images):
         # PEFT merges it, and needs the whole model in host memory for that.
         model = load_model(files, route.dtype, route.task.kind, facts.family, route.images)
@@ -99,13 +99,15 @@ def open_decoder(
 
         return open_cuda_decoder(load, route, device, facts.context, peers)
     if route.kernels == "cpu":
-        with compiling_ahead(route.task.kind, route.samples, route.limits.threads):
-            decoder = load(own := CpuKernels(route.int8))
+        with compiling_ahead(route.task.kind, route.samples, route.weights, route.limits.threads):
+            decoder = load(own := CpuKernels(route.weights))
             own.compile_products()
         kernels: Kernels = own
+        token_bytes = own.token_bytes if route.weights.is_integer else decoder.token_bytes
     else:
         decoder = load(kernels := ReferenceKernels(device, getattr(torch, route.dtype)))
-    sizes = kernels.block_size, decoder.token_bytes, _AUTO_CACHE_TOKENS_PER_ROW, decoder.architecture.state_bytes
+        token_bytes = decoder.token_bytes
+    sizes = kernels.block_size, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW, decoder.architecture.state_bytes
     paging = decoder.fit(Paging.of(route, *sizes))
     decoder.reserve(paging.blocks, paging.states)
     decoder.alone([0], 1)  # Compiles the kernels now, as part of loading.

@@ -18,6 +18,7 @@ from rowmill.backends.model.parameters import bytes_on_gpu, has_tied_head
 from rowmill.backends.torch.verdicts import SelfTest, like_encoder, verdict_key
 from rowmill.backends.types.capabilities import Capabilities
 from rowmill.backends.types.route import KernelSet, Route
+from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.fields import unless_auto
@@ -74,15 +75,22 @@ def choose_route(
     self_test: SelfTest,
 ) -> Route:
     hardware, on_cpu, shards = job.hardware, machine.accelerator == "cpu", job.hardware.tensor_parallel
+    # A folder that was begun in int16 can be finished left-padded, in float32.
+    int16, dtype = dtype == "int16", "float32" if dtype == "int16" else dtype
     to_fp8, int8 = job.model.quantize == "fp8", job.model.quantize == "int8"
     fp8 = machine.fp8 and facts.is_decoder and bool(to_fp8 or read_quantization(facts.config).fp8_products)
     obstacle = _obstacle(job.task.kind, facts, images)
     if shards > 1:
         _check_split(hardware, facts, machine, obstacle)
     if int8:
-        _check_int8(hardware, dtype, machine, obstacle)
-    kernels, level, note, tested = _choose(job, window, facts, dtype, machine, obstacle, fp8, self_test)
-    if to_fp8 and not (fp8 and kernels == "cuda"):
+        _check_int8(hardware, "int16" if int16 else dtype, machine, obstacle)
+    kernels, level, note, tested = _choose(job, window, facts, dtype, machine, obstacle, fp8, int16, self_test)
+    weights = WeightFormat.FLOAT
+    if kernels == "cpu" and (int8 or int16):
+        weights = WeightFormat.INT8 if int8 else WeightFormat.INT16
+    elif kernels == "cuda" and fp8:
+        weights = WeightFormat.FP8 if to_fp8 else WeightFormat.STORED_FP8
+    if to_fp8 and not weights.is_fp8:
         cause = note or "hardware.batching is left_pad"
         cause = "this is no decoder" if not facts.is_decoder else cause if machine.fp8 else "this machine has none"
         raise JobError(
@@ -97,7 +105,7 @@ def choose_route(
             f"hardware.cache_memory: it sizes the packed engine's cache, and this job is left-padded"
             f"{f' because {note}' if note else ''}. Remove it, and bound memory with hardware.max_batch_tokens."
         )
-    weight_bytes = facts.parameters * DTYPE_BYTES[dtype] // (1 if on_cpu else shards)
+    weight_bytes = facts.parameters * DTYPE_BYTES["int16" if weights.is_integer else dtype] // (1 if on_cpu else shards)
     if tested and facts.is_decoder:
         weight_bytes = bytes_on_gpu(tested, has_tied_head(facts.config), DTYPE_BYTES[dtype])
     devices, threads = _replicas(hardware, machine, weight_bytes, level == "row")
@@ -126,7 +134,7 @@ def choose_route(
         dtype=dtype,
         devices=devices,
         limits=limits,
-        environment=machine.environment(kernels),
+        environment=machine.environment(kernels, portable=weights.is_integer and _is_all_ours(job, facts, images)),
         note=note,
         cuda_graphs=hardware.cuda_graphs,
         speculates=hardware.speculation and level == "row",
@@ -134,20 +142,32 @@ def choose_route(
         weight_bytes=0 if on_cpu else weight_bytes,
         device_bytes=machine.memory,
         mesh=(1, shards),
-        fp8=fp8 and kernels == "cuda",
-        quantize=to_fp8,
+        weights=weights,
         mxfp4=bool(tested and tested.mxfp4),
-        int8=int8,
         images=images,
         samples=not job.sampling.is_greedy,
     )
+
+
+def integer_obstacle(job: Job, facts: ModelFacts, machine: Machine, images: bool) -> str | None:
+    """Why the job cannot run on the CPU's integer kernels."""
+    if machine.accelerator != "cpu":
+        return f"it would run on {machine.accelerator}"
+    if job.hardware.batching == "left_pad":
+        return "hardware.batching is left_pad"
+    return _obstacle(job.task.kind, facts, images)
+
+
+def _is_all_ours(job: Job, facts: ModelFacts, images: bool) -> bool:
+    """Whether our kernels do all the sums. torch and NumPy choose their order by the processor."""
+    return job.task.kind in DECODING and not (images or facts.has_adapter or job.conditioning)
 
 
 def _check_int8(hardware: Hardware, dtype: Dtype, machine: Machine, obstacle: str | None) -> None:
     if machine.accelerator != "cpu":
         raise JobError("model.quantize: int8 is for CPUs. Use fp8, or set hardware.accelerator: cpu.")
     if dtype != "float32":
-        raise JobError("model.quantize: around its int8 products, a model computes in float32. Remove model.dtype.")
+        raise JobError("model.quantize: int8 takes the place of any other type. Remove model.dtype.")
     if cause := obstacle or ("hardware.batching is left_pad" if hardware.batching == "left_pad" else None):
         raise JobError(f"model.quantize: int8 needs the packed engine, and {cause}. Remove the key.")
 
@@ -172,7 +192,7 @@ def _check_split(hardware: Hardware, facts: ModelFacts, machine: Machine, obstac
 
 def _choose(
     job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, obstacle: str | None, fp8: bool,
-    self_test: SelfTest,
+    int16: bool, self_test: SelfTest,
 ) -> _Choice:  # fmt: skip
     batching, fits_cpu_kernels = job.hardware.batching, machine.accelerator == "cpu" and dtype == "float32"
     if not (obstacle or facts.is_decoder or fits_cpu_kernels):
@@ -183,9 +203,11 @@ def _choose(
         return _Choice(None, note=obstacle if batching == "auto" else None)
     must_pack = batching == "packed" or window is not None or job.hardware.tensor_parallel > 1
     if fits_cpu_kernels:
-        # Packing them by default would change the bits of the embeddings that CPUs have always given.
-        if job.task.kind == "embed" and facts.is_decoder and not (must_pack or job.model.quantize):
-            return _Choice(None, note="on a CPU, a decoder's embeddings are packed only with hardware.batching: packed")
+        # Packing them by default would change the bits of the embeddings that float32 has always given.
+        if job.task.kind == "embed" and facts.is_decoder and not (must_pack or int16 or job.model.quantize):
+            return _Choice(
+                None, note="in float32, a decoder's embeddings are packed only with hardware.batching: packed"
+            )
         return _Choice("cpu", "row")
     if not (note := cuda_obstacle(machine, dtype)):
         architecture = _computed_on_each(facts, job.hardware.tensor_parallel, fp8)

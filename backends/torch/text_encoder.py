@@ -83,7 +83,7 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
             return torch.inference_mode()(lambda: [finish(torch.from_numpy(row).clone()) for row in found()])
 
         return Encoder(launch, route)
-    body = PackedEncoder(model, CpuKernels(route.int8), task.kind) if packed else PaddedEncoder(model.to(device))
+    body = PackedEncoder(model, CpuKernels(route.weights), task.kind) if packed else PaddedEncoder(model.to(device))
     read = {"embed": body.states, "classify": body.classify, "tag": body.tag, "fill_mask": body.fill}[task.kind]
 
     @torch.inference_mode()

@@ -14,6 +14,7 @@ from rowmill.backends.model.decoders.table import WRAPPERS
 from rowmill.backends.model.decoders.weights import stored_tensors
 from rowmill.backends.model.facts import ModelFacts, load_error
 from rowmill.backends.model.processor import Processor
+from rowmill.backends.model.unused_tensors import check_unused
 from rowmill.backends.types.images import PromptImage
 from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.schemas.errors import JobError
@@ -96,7 +97,7 @@ def _load(files: ModelFiles, facts: ModelFacts, route: Route) -> Any:
     for each in (config, config.text_config):
         vars(each).pop("quantization_config", None)
     names = [name for name in stored_tensors(files.weights, config) if not any(part in name for part in _TEXT_MODELS)]
-    if any("vis" in name and name.endswith((".weight_scale", ".weight_scale_inv")) for name in names):
+    if any("vis" in name and name.endswith((".weight_scale", ".weight_scale_inv", ".qweight")) for name in names):
         raise JobError("model.uri: its vision tower is quantised, which rowmill does not read. Use another checkpoint.")
     # Where modules have been renamed, only the class with the head finds the tower under both names.
     is_renamed = bool(WRAPPERS[config.model_type].old_names)
@@ -111,4 +112,7 @@ def _load(files: ModelFiles, facts: ModelFacts, route: Route) -> Any:
         raise
     except Exception as error:
         raise load_error("its vision tower", error) from None
+    # The decoder's loader checks the text model's tensors.
+    parts = {name for name, _ in model.base_model.named_children()} - set(_TEXT_MODELS)
+    check_unused((name for name in report["unexpected_keys"] if parts & set(name.split(".")[:2])), facts.config, parts)
     return model.base_model.eval()

@@ -8,6 +8,7 @@ import numpy as np
 
 from rowmill.backends.types.requests import Group
 from rowmill.backends.types.results import Progress
+from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.backends.types.window import Window
 from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Dtype
@@ -40,6 +41,7 @@ class Route:
     kernels: KernelSet | None
     window: Window | None
     level: Level
+    # Of the values between products. It is never int16, which `weights` stands for.
     dtype: Dtype
     # One entry per worker, such as "cpu" or "cuda:1".
     devices: tuple[str, ...]
@@ -57,13 +59,9 @@ class Route:
     speculates: bool = False
     # Within one worker: replicas, and devices per replica. On torch those follow the one in `devices`.
     mesh: tuple[int, int] = (1, 1)
-    # Whether products are in FP8, and whether weights that are not stored so are quantised for that.
-    fp8: bool = False
-    quantize: bool = False
+    weights: WeightFormat = WeightFormat.FLOAT
     # Whether experts that are stored in MXFP4 stay so.
     mxfp4: bool = False
-    # Whether the CPU's products are in int8.
-    int8: bool = False
     # Whether prompts have images.
     images: bool = False
     # Whether the job has a temperature, so that loading compiles the code for that.
@@ -97,9 +95,11 @@ class Route:
         )
         if self.backend == "torch" and self.mesh[1] > 1:
             layout += f", each replica split {self.mesh[1]} ways"
+        arithmetic = (
+            self.weights if self.weights.is_integer else self.dtype + " with FP8 products" * self.weights.is_fp8
+        )
         return (
-            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {self.dtype}"
-            f"{' with FP8 products' * self.fp8}{' with int8 products' * self.int8}"
+            f"{self.engine} engine{f' ({self.note})' if self.note else ''}, {arithmetic}"
             f"{' with experts in MXFP4' * self.mxfp4} on {self.accelerator}, {layout}, reproducibility `{self.level}`"
         )
 

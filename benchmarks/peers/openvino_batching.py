@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's continuous batching, in float32 throughout unless its weights are in int8."""
+"""OpenVINO GenAI's continuous batching. It chooses its own precision, unless the settings name one."""
 
 import numpy as np
 import openvino
@@ -14,10 +14,8 @@ def main() -> None:
     work, scheduler = Work.from_arguments(), openvino_genai.SchedulerConfig()
     scheduler.cache_size, scheduler.enable_prefix_caching = 2, True
     scheduler.max_num_batched_tokens = work.settings["tokens"]
-    precision = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": work.settings.get("cache", "f32")}
-    # Like rowmill, it can keep the checkpoint's bfloat16 weights and widen them as it goes.
     folder = f"{work.model}/{work.settings['weights']}"
-    pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", precision)
+    pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", work.settings.get("precision", {}))
 
     def run(prompts: list[Tokens], lengths: list[int], n: int = 1) -> list[Tokens]:
         options = {"ignore_eos": True} if work.eos is None else {"stop_token_ids": {work.eos}}

@@ -1,4 +1,4 @@
-"""The perplexity of token ids under an OpenVINO model. The first of each row is only context."""
+"""Saves an OpenVINO model's logits after every token of each row. They are a prefill's, without a cache."""
 
 import json
 import sys
@@ -10,16 +10,18 @@ import openvino
 
 def main() -> None:
     work = json.loads(Path(sys.argv[1]).read_text())
-    model = openvino.Core().compile_model(f"{work['model']}/openvino_model.xml", "CPU", work["precision"])
-    request, losses = model.create_infer_request(), []
-    for row in work["tokens"]:
-        given = np.array([row[:-1]])
+    file, precision = (
+        f"{work['model']}/{work['settings']['weights']}/openvino_model.xml",
+        work["settings"].get("precision", {}),
+    )
+    request = openvino.Core().compile_model(file, "CPU", precision).create_infer_request()
+    for number, row in enumerate(work["tokens"]):
+        given = np.array([row])
         inputs = {"input_ids": given, "attention_mask": np.ones_like(given), "beam_idx": np.zeros(1, np.int32)}
         request.reset_state()
-        logits = request.infer(inputs | {"position_ids": np.arange(given.size)[None]})["logits"][0].astype(np.float64)
-        logits -= logits.max(axis=1, keepdims=True)
-        losses += (np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(given.size), row[1:]]).tolist()
-    print(json.dumps({"perplexity": float(np.exp(np.mean(losses)))}))
+        logits = request.infer(inputs | {"position_ids": np.arange(given.size)[None]})["logits"][0]
+        np.save(f"{work['folder']}/{number}.npy", logits)
+    print("{}")
 
 
 if __name__ == "__main__":

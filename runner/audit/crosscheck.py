@@ -11,6 +11,7 @@ from rowmill.backends.registry import reference_values
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import GenerateRequest, Group, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Generation, Result
+from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.executors import executor_of
 from rowmill.runner.pipeline.groups import cut_groups
@@ -26,6 +27,8 @@ from rowmill.schemas.loader import Work
 RELATIVE, ABSOLUTE = 1e-2, 1e-3
 # In half precision, how many times transformers' own largest error in that type is allowed.
 _HALF_MARGIN = 4.0
+# The same for int16, against transformers in bfloat16.
+_INT16_MARGIN = 0.5
 # A quantised model's mean difference may be this share of the values' mean size, and this much more.
 _QUANTIZED_SHARE, _QUANTIZED_FLOOR = 0.15, 0.002
 _ROWS_READ, _NEW_TOKENS = 256, 32
@@ -110,8 +113,9 @@ def _compare(setup: Setup, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
         return np.array(flat([found[question.keys[0]] for question in questions]))
 
     ours, exact, dtype = np.array(flat([answer for _, answer in pairs])), reference("float32"), setup.route.dtype
+    dtype, margin = ("bfloat16", _INT16_MARGIN) if setup.route.weights == WeightFormat.INT16 else (dtype, _HALF_MARGIN)
     own_error = 0.0 if dtype == "float32" else float(np.abs(reference(dtype) - exact).max())
-    absolute, gaps = ABSOLUTE + _HALF_MARGIN * own_error, np.abs(ours - exact)
+    absolute, gaps = ABSOLUTE + margin * own_error, np.abs(ours - exact)
     shares = gaps / (absolute + RELATIVE * np.abs(exact))
     cost: dict[str, Any] = {}
     if setup.job.model.quantize:

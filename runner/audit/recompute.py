@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
+from rowmill.backends.model.families import DECODING
 from rowmill.backends.model.text import UNFINISHED, Continuation, Tokenizer
 from rowmill.backends.route import capabilities_of
 from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Passage, Request, ScoreRequest
@@ -21,6 +22,7 @@ from rowmill.runner.executors import Executor, executor_of
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
+from rowmill.runner.output.migrations import has_old_int8
 from rowmill.runner.output.parts import result_schema, result_table
 from rowmill.runner.output.results import Results, input_schema
 from rowmill.runner.pipeline.groups import cut_groups
@@ -34,7 +36,9 @@ from rowmill.schemas.stored import PartFooter
 from rowmill.schemas.tasks import TaskSettings
 
 # Where bits are not promised: how far a number may be off, relative to its size or to 1.
-_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1, "fp8": 1e-1, "int8": 1e-1}
+_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int16": 2e-2, "bfloat16": 1e-1, "fp8": 1e-1, "int8": 1e-1}
+# The first release's int8 moves single log-probabilities by several tenths.
+_OLD_INT8_TOLERANCE = 1.0
 _MISSPELT = "its text is not what its token ids spell"
 
 
@@ -83,12 +87,16 @@ class Recomputation:
         self._route, self._level = self._setup.route, level_of(footers)
         if self._level == "batch" and (limits := next((f.batch_limits for f in footers if f.batch_limits), None)):
             self._route = replace(self._route, limits=limits.completed_by(plan.batch_limits or limits))
-        same_machine = environments_of(footers) == [self._route.environment]
+        old_int8, own = has_old_int8(plan), self._route.environment
+        same_machine = not (old_int8 or any(each.difference_from(own) for each in environments_of(footers)))
         self._exact = same_machine and engines == {self._route.engine} and self._level == self._route.level != "none"
         # Each stored token is then fed in and drawn again, at all positions of a row in one pass.
         self._replays = self._exact and self._level == "row"
         self._tolerance = 0.0 if self._exact else _TOLERANCES[job.model.quantize or plan.model.dtype or "bfloat16"]
         reason = "the level is `none`" if self._level == "none" else "the processor, libraries or engine differ"
+        if old_int8:
+            reason = "an earlier release quantised them in another way"
+            self._tolerance = _OLD_INT8_TOLERANCE if job.task.kind in DECODING else self._tolerance
         self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"
         self.rows = 0
 

@@ -62,7 +62,8 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
     send_logs(send)
     os.environ["NUMBA_NUM_THREADS"] = str(load.route.limits.threads)
     with reporting_failure(send):
-        located = load.hardware and Located(find_machine(load.hardware).environment(load.route.kernels))
+        kernels, portable = load.route.kernels, load.route.environment.portable
+        located = load.hardware and Located(find_machine(load.hardware).environment(kernels, portable))
         files = load.model if isinstance(load.model, ModelFiles) else load.model.fetch(tensors=True)
         backend = registry.open_backend(files, load.route, load.replica)
         logger.debug("Loaded the model in replica {}", load.replica)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from rowmill.backends.model.traits import INT8_METHOD
 from rowmill.backends.server.replies import FILTERED, with_thought
 from rowmill.backends.types.requests import GenerateRequest
 from rowmill.backends.types.results import Bundled, Generation, Scores, Thought, ToolCall, Usage
@@ -17,7 +18,7 @@ from rowmill.runner.tasks.base import Cells, RowWork, Slot, Task
 from rowmill.runner.tasks.choose import ChooseTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
-from rowmill.schemas.stored import FileStamp, Plan
+from rowmill.schemas.stored import FileStamp, Manifest, Plan
 
 # The columns that follow from a result's tokens or scores, with the notices that come with it.
 _DERIVED = (
@@ -31,6 +32,11 @@ _LOST = {"server_defaults", "server_tool_calls", "server_no_answer"}
 def may_read_otherwise(task: Task) -> bool:
     """Whether today's rules may make other cells of the same results."""
     return isinstance(task, ChooseTask) or bool({"reasoning", "tool_calls", "new_tokens"} & set(task.fields.names))
+
+
+def may_need_the_model(task: Task) -> bool:
+    """Whether `revised` may find that a row of a local model must be computed again."""
+    return isinstance(task, OpenAiBatchTask) or (isinstance(task, GenerateTask) and may_read_otherwise(task))
 
 
 def skipped_pdfs(earlier: Plan, inputs: Sequence[FileStamp]) -> bool:
@@ -106,3 +112,8 @@ def _generation(
     result = with_thought(result, decoding.thinking, "", None) if decoding.thinking else result
     is_stopped_early = result.thought and not result.thought.is_finished and decoding.stop
     return None if is_stopped_early else result
+
+
+def has_old_int8(record: Plan | Manifest) -> bool:
+    """Whether its rows are of the first release's int8. No such row can be computed today, or stand beside new ones."""
+    return record.fingerprint.shown.get("model.quantize") == "int8" and INT8_METHOD not in record.fingerprint.digests

@@ -14,9 +14,9 @@ from rowmill.runner.inputs.listing import SKIPPED
 from rowmill.runner.inputs.reading import changed
 from rowmill.runner.inputs.survey import Survey
 from rowmill.runner.notices import Notices, notice
-from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
-from rowmill.runner.output.footers import finished_parts, sound_footers
-from rowmill.runner.output.migrations import may_read_otherwise, skipped_pdfs
+from rowmill.runner.output.folder import DATA, PLAN, SUCCESS, OutputFolder
+from rowmill.runner.output.footers import damaged_parts, finished_parts, sound_footers
+from rowmill.runner.output.migrations import has_old_int8, may_need_the_model, may_read_otherwise, skipped_pdfs
 from rowmill.runner.output.results import input_schema
 from rowmill.runner.planning import parts
 from rowmill.runner.planning.binding import Binding, bind
@@ -57,7 +57,10 @@ class Preparation:
         known = input_schema(self._surveyed) if self._surveyed else None
         self._schema = self._survey.schema if known is None or self.inputs.respells(known) else known
         binding = bind(job, self._schema, has_rows=bool(self.rows))
-        self.setup = open_setup(binding, site, earlier, lambda: bool(self._outside))
+        self._open_setup = partial(
+            open_setup, binding, site, earlier, finds_images=lambda: bool(self._outside), manifest=manifest
+        )
+        self.setup = self._open_setup(computes=not self.was_complete)
 
     @property
     def survey(self) -> Survey:
@@ -130,13 +133,31 @@ class Preparation:
             added_columns=added,
         )
 
-    def gain_columns(self) -> bool:
-        """A finished table keeps an earlier release's columns until a part must be written. Whether it had them."""
-        if self.plan.added_columns == self.setup.task.added_columns:
+    def upgrade(self, found: dict[str, PartFooter | None]) -> bool:
+        """A finished table keeps an earlier release's columns until a part must be written, and its int8 until a row
+        must be computed.
+
+        Call it when parts must be written, with the footers in data/. It plans anew, if it must, and says so.
+        """
+        if has_old_int8(self.plan) and not self._has_every_row(found):
+            self.setup = self._open_setup(computes=True)
+        elif self.plan.added_columns == self.setup.task.added_columns:
             return False
         self._keeps_columns = False
         del self.plan
         return True
+
+    def _has_every_row(self, found: dict[str, PartFooter | None]) -> bool:
+        """Whether the earlier table has just the rows of this input, so that writing it again takes no model."""
+        earlier, setup = self.earlier, self.setup
+        if not earlier or earlier.input_rows != self.rows or may_need_the_model(setup.task):
+            return False
+        finished, trusted = finished_parts(earlier, found), self.manifest.parts if self.manifest else ()
+        if len(finished) < earlier.parts or any(part.retryable for part in finished.values()):
+            return False
+        check = partial(parts_still_hold, finished, earlier.rows_per_part, self.inputs, self.survey, setup.preparer)
+        is_sound = not damaged_parts(self.folder, self.folder.listing(DATA), trusted)
+        return is_sound and self._site.near_storage(self.inputs.is_shared, check)
 
     @cached_property
     def _outside(self) -> str:

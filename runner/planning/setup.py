@@ -12,17 +12,19 @@ from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import check_fit
 from rowmill.backends.model.sources import ModelSources, NamedModel
 from rowmill.backends.model.text import Tokenizer, load_tokenizer
-from rowmill.backends.model.traits import traits_of
+from rowmill.backends.model.traits import INT8_METHOD, traits_of
 from rowmill.backends.registry import open_backend
-from rowmill.backends.route import auto_dtype, capabilities_of
+from rowmill.backends.route import capabilities_of, choose_dtype
 from rowmill.backends.server import route as server_route
 from rowmill.backends.torch.route import require_peft
 from rowmill.backends.types.requests import EncodeRequest, Group
 from rowmill.backends.types.results import Encoding
 from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.runner.metrics import check_metrics
+from rowmill.runner.output.migrations import has_old_int8
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.planning.binding import Binding, bind
+from rowmill.runner.planning.dtypes import allows_int16, kept_dtype, reusable_dtypes
 from rowmill.runner.planning.fingerprint import is_only_more_automatic, is_related, make_fingerprint
 from rowmill.runner.planning.preparer import Preparer
 from rowmill.runner.prompts.prompter import is_chat
@@ -51,9 +53,15 @@ class Setup:
     """Whatever needs torch or transformers waits until it is used: a job with nothing left to do imports neither."""
 
     def __init__(
-        self, binding: Binding, site: Site, earlier: Plan | None, finds_images: Callable[[], bool] | None = None
-    ) -> None:
-        """What `earlier` pinned stays pinned. `finds_images` tells whether any chat has one; else `earlier` does."""
+        self, binding: Binding, site: Site, earlier: Plan | None, finds_images: Callable[[], bool] | None = None,
+        manifest: Manifest | None = None, computes: bool = False,
+    ) -> None:  # fmt: skip
+        """What `earlier` pinned stays pinned. `finds_images` tells whether any chat has one; else `earlier` does.
+
+        Where the plan is lost, the folder's `manifest` still has its dtype. A job that `computes` rows cannot keep the
+        first release's int8.
+        """
+        self._record, self._computes = earlier or manifest, computes
         self._finds_images = finds_images or (lambda: bool(earlier and earlier.has_images))
         self._written, self._site, self._earlier = binding, site, earlier
         # As it was written. That of `binding` has the model's own settings in place of `auto`.
@@ -71,6 +79,8 @@ class Setup:
 
     def is_upgrade_of(self, record: Plan | Manifest) -> bool:
         """Whether an earlier release ran this very job there, with other defaults or a misread model."""
+        if has_old_int8(record) and is_only_more_automatic(record.fingerprint, self.fingerprint, [INT8_METHOD]):
+            return True
         kept_thoughts = "sampling.reasoning" not in record.fingerprint.digests
         if record.model.chat is not None or (kept_thoughts and self.job.sampling.reasoning is True):
             return False
@@ -107,7 +117,7 @@ class Setup:
         """With these settings of `hardware` in place of the job's."""
         assert self.pin.dtype is not None
         job = self.binding.job.model_copy(update={"hardware": self.job.hardware.model_copy(update=hardware)})
-        route = self._site.route(job, self.facts, self.pin.dtype, self._machine, self.has_images)
+        route = self._site.route(job, self.facts, self.pin.dtype, self._machine_for(self.pin.dtype), self.has_images)
         conditioner = self.binding.conditioner
         return replace(route, codebooks=conditioner.codebooks) if conditioner else route
 
@@ -159,7 +169,8 @@ class Setup:
 
     def _described(self, pin: ModelPin) -> dict[str, Any]:
         """Its traits and labels. They are those of the earlier plan if the files and the job are."""
-        if (earlier := self._earlier) and earlier.model.chat is not None:
+        earlier, old_int8 = self._earlier, bool(self._earlier and has_old_int8(self._earlier))
+        if earlier and earlier.model.chat is not None and not (old_int8 and self._computes):
             known = {name: getattr(earlier.model, name) for name in ("traits", "labels", "chat")}
             if self._fingerprint_of(pin.model_copy(update=known)).id == earlier.fingerprint.id and (
                 not (pin.adapter and earlier.model.adapter) or pin.adapter.digests == earlier.model.adapter.digests
@@ -168,6 +179,10 @@ class Setup:
         traits = traits_of(self.job, self.facts, self._small_files, self._tokenizer)
         chat = chat_traits_of(self.job, self._small_files, self._tokenizer, self.facts.vocabulary)
         described = {"traits": traits, "labels": self.facts.labels, "chat": chat}
+        if earlier and old_int8 and not self._computes:
+            as_it_was = described | {"traits": {name: each for name, each in traits.items() if name != INT8_METHOD}}
+            if self._fingerprint_of(pin.model_copy(update=as_it_was)).id == earlier.fingerprint.id:
+                return as_it_was
         if earlier and chat.sampling and not (earlier.model.chat and earlier.model.chat.sampling):
             # A folder that was begun without the model's sampling goes on without it.
             greedy = described | {"chat": chat.model_copy(update={"sampling": {}})}
@@ -189,17 +204,23 @@ class Setup:
         others |= chat_settings(binding.job) if is_chat(binding.job, source, has_template) else {}
         return make_fingerprint(binding.job, pin, binding.template, others)
 
-    @cached_property
-    def _machine(self) -> Machine:
-        return self._site.machine(self.job)
+    def _machine_for(self, dtype: str) -> Machine:
+        """int16 keeps a job on the CPU, so that it has the same bits on a machine with a GPU."""
+        job = self.job
+        if dtype == "int16" and job.hardware.accelerator == "auto":
+            job = job.model_copy(update={"hardware": job.hardware.model_copy(update={"accelerator": "cpu"})})
+        return self._site.machine(job)
 
     def _dtype(self, weights: Source) -> Dtype | None:
-        if self.job.model.dtype != "auto":
-            return self.job.model.dtype
-        pinned = self._earlier.model if self._earlier and self._earlier.job["model"]["dtype"] == "auto" else None
-        if pinned and (pinned.weights.commit, pinned.weights.digests) == (weights.commit, weights.digests):
-            return pinned.dtype
-        return auto_dtype(self.facts, self._machine)
+        job = self.job
+        if job.model.dtype == "float32":
+            return "float32"
+        # Whether chats have images is found only later, by the fingerprint that this is part of.
+        may_have_images = bool(self._written.images)
+        return kept_dtype(job, weights, self._record) or choose_dtype(
+            job, self.facts, self._machine_for(job.model.dtype), may_have_images and bool(self.facts.vision),
+            reusable_dtypes(job, weights), allows_int16(job),
+        )  # fmt: skip
 
 
 class _ServedSetup(Setup):
@@ -234,7 +255,6 @@ class _ServedSetup(Setup):
         return None
 
 
-def open_setup(
-    binding: Binding, site: Site, earlier: Plan | None, finds_images: Callable[[], bool] | None = None
-) -> Setup:
-    return (Setup if capabilities_of(binding.job).loads_model else _ServedSetup)(binding, site, earlier, finds_images)
+def open_setup(binding: Binding, site: Site, earlier: Plan | None, **options: Any) -> Setup:
+    """`options` are the other arguments of `Setup`."""
+    return (Setup if capabilities_of(binding.job).loads_model else _ServedSetup)(binding, site, earlier, **options)

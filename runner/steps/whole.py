@@ -26,8 +26,9 @@ def members_digest(folder: OutputFolder, members: Sequence[Member]) -> str:
 class Whole:
     def __init__(self, job: Job, kind: Literal["steps", "matrix"], members: Sequence[Member]) -> None:
         self.job, self.folder = job, OutputFolder(job.output.uri, job.output.storage_options)
-        self._overview, self._begun, self._clock = Overview(kind=kind, members=tuple(members)), False, time.monotonic()
-        self._earlier = self.folder.overview()
+        self._earlier, self._begun, self._clock = self.folder.overview(), False, time.monotonic()
+        allows_int16 = not self._earlier or self._earlier.allows_int16
+        self._overview = Overview(kind=kind, members=tuple(members), allows_int16=allows_int16)
         if self.folder.exists(PLAN) or (self._earlier and self._earlier.kind != kind):
             raise JobError(f"output.uri: {self.folder.name} holds another kind of job. Choose another folder.")
         if not self._earlier and self.folder.exists(SUCCESS):

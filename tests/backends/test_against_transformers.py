@@ -24,6 +24,8 @@ from tests.support.models import (
 )
 from tests.support.twin import use_torch_twin
 
+pytestmark = pytest.mark.usefixtures("in_float32")
+
 
 @pytest.mark.parametrize("batching", ["packed", "left_pad"])
 @pytest.mark.parametrize("model", [SMOLLM2, GPT2, PYTHIA])

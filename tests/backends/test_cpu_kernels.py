@@ -8,14 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from rowmill.backends.engine.decoder import PackedDecoder
-from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
-from rowmill.backends.kernels.cpu.cache import BLOCK
+from rowmill.backends.kernels.cpu.attention import plan_tiles
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
-from rowmill.backends.kernels.cpu.linear import PackedMatrix
+from rowmill.backends.kernels.cpu.matrices import PackedMatrix
+from rowmill.backends.kernels.cpu.page_tiles import BLOCK
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
 from rowmill.backends.model.decoders.random_weights import RandomWeights
 from rowmill.backends.model.decoders.shapes import AttentionShape, LayerShape
 from rowmill.backends.torch.verdicts import TYPICAL, miniature
+from tests.support.paged_attention import Cache
 
 
 def normal(seed, *shape):
@@ -57,40 +58,43 @@ def test_bfloat16_weights_take_half_the_memory_and_change_no_bit():
     assert CpuKernels().linear(x, narrow)[:, :-1].tobytes() == CpuKernels().linear(x, wide)[:, :-1].tobytes()
 
 
+@pytest.mark.parametrize(("in_int16", "tolerance"), [(False, 1e-5), (True, 1e-3)])
 @pytest.mark.parametrize("window", [None, 70])
 @pytest.mark.parametrize("size", [24, 64, 80])
-def test_rows_that_share_a_tile_get_the_bits_that_they_get_alone(size, window):
+def test_rows_that_share_a_tile_get_the_bits_that_they_get_alone(size, window, in_int16, tolerance):
     heads, kv_heads, common = 6, 2, 9
     # (first position, tokens) of rows that have the first blocks in common, and two blocks of their own
     spans = [(common * BLOCK + past, count) for past, count in [(0, 1), (20, 1), (3, 4), (31, 1), (14, 5)]]
     tables = np.array([[*range(common), common + 2 * row, common + 2 * row + 1] for row in range(len(spans))])
-    keys = normal(0, tables.max() + 1, kv_heads, size, BLOCK)
-    values = normal(1, tables.max() + 1, kv_heads, BLOCK, -(-size // BLOCK) * BLOCK)
-    for table, (start, count) in zip(tables, spans, strict=True):
-        for position in range(start + count, len(table) * BLOCK):  # What an earlier row left there must not matter.
-            block, offset = table[position // BLOCK], position % BLOCK
-            keys[block, :, :, offset] = values[block, :, offset] = np.nan
+    keys, values = normal(0, 2, (tables.max() + 1) * BLOCK, kv_heads, size)
+    slots = (tables[:, :, None] * BLOCK + np.arange(BLOCK)).reshape(len(spans), -1)
+    for own, (start, count) in zip(slots, spans, strict=True):  # What an earlier row left there must not matter.
+        keys[own[start + count :]] = values[own[start + count :]] = np.nan
+    cache = Cache(keys, values, in_int16)
     stops = np.concatenate([np.arange(start, start + count) + 1 for start, count in spans])
     visible = np.stack([np.maximum(0, stops - (window or stops)), stops], axis=1)
     counts = [count for _, count in spans]
-    owners, qkv = np.repeat(np.arange(len(spans)), counts), normal(2, len(stops), heads + 2 * kv_heads, size)
-
-    def attended(tiles):
-        plain = np.float32(0), np.full(heads, -np.inf, np.float32)
-        return attend(qkv, visible, owners, tiles, tables, size**-0.5, *plain, keys, values)
-
+    owners, queries = np.repeat(np.arange(len(spans)), counts), normal(2, len(stops), heads, size)
     settled = np.array([start // BLOCK for start, _ in spans])
     together = plan_tiles(np.cumsum([0, *counts]), tables, settled, heads // kv_heads)
     assert together.tolist() == [[0, len(stops), common]]
-    found = attended(together)
-    assert found.tobytes() == attended(np.array([[token, token + 1, 0] for token in range(len(stops))])).tobytes()
+    apart = np.array([[token, token + 1, 0] for token in range(len(stops))])
+    found, alone = (cache.attend(queries, visible, owners, tiles, tables, size**-0.5) for tiles in (together, apart))
+    assert found.tobytes() == alone.tobytes()
     for token, (first, stop) in enumerate(visible):
-        table = tables[owners[token]]
-        own_keys = torch.from_numpy(keys[table]).permute(1, 0, 3, 2).flatten(1, 2)[:, first:stop]
-        own_values = torch.from_numpy(values[table]).transpose(0, 1).flatten(1, 2)[:, first:stop, :size]
-        query = torch.from_numpy(qkv[token, :heads, None])
-        expected = F.scaled_dot_product_attention(query, own_keys, own_values, enable_gqa=True)
-        np.testing.assert_allclose(found[token], expected[:, 0].numpy(), atol=1e-5)
+        seen = (torch.from_numpy(each[slots[owners[token], first:stop]]).transpose(0, 1) for each in (keys, values))
+        expected = F.scaled_dot_product_attention(torch.from_numpy(queries[token, :, None]), *seen, enable_gqa=True)
+        np.testing.assert_allclose(found[token], expected[:, 0].numpy(), atol=tolerance)
+
+
+@pytest.mark.parametrize("size", [1e-3, 1.0, 1e3, 1e12])
+def test_attention_in_int16_overflows_at_no_size(size):
+    """Equal keys and equal values make every integer sum as large as it can be."""
+    keys = np.full((8 * BLOCK, 1, 256), size, np.float32)
+    keys[BLOCK:] *= np.where(np.arange(7 * BLOCK) % 2, 1, -1).astype(np.float32)[:, None, None]
+    values, queries = np.sign(keys) * np.float32(size), np.full((1, 1, 256), 1 / size, np.float32)
+    one_tile = np.array([[0, 8 * BLOCK]]), np.zeros(1, np.int64), np.array([[0, 1, 0]]), np.arange(8)[None]
+    np.testing.assert_allclose(Cache(keys, values, True).attend(queries, *one_tile, 1.0), size, rtol=1e-3)
 
 
 def test_layers_may_differ_in_their_heads():

@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import pipeline
 
-from rowmill.backends.kernels.cpu.linear import PackedMatrix
+from rowmill.backends.kernels.cpu.matrices import PackedMatrix
 from rowmill.backends.model.families import SUPPORT
 from rowmill.runner.audit.crosscheck import crosscheck
 from rowmill.runner.audit.verify import verify
@@ -20,6 +20,8 @@ from rowmill.schemas import JobError, load_job
 from tests.support.encoders import file_of, picture, saved, word_tokenizer
 from tests.support.models import load_reference, random_model, tokenizer_of
 from tests.support.texts import byte_level_tokenizer, prompts
+
+pytestmark = pytest.mark.usefixtures("in_float32")
 
 TEXTS = prompts(9, longest=12)
 MODEL = {"uri": "model"}

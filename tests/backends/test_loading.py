@@ -193,6 +193,8 @@ def test_only_a_process_that_reads_bfloat16_loads_that_type(tmp_path):
     script = """
 import pathlib, sys, rowmill.runner.executors.worker
 from rowmill.backends.model.tensors import read_tensors
+
+pytestmark = pytest.mark.usefixtures("in_float32")
 for name in ("wide", "half"):
     print(float(read_tensors(pathlib.Path(), "model.safetensors")[name]()[0]), "ml_dtypes" in sys.modules)
 """

@@ -18,6 +18,8 @@ from tests.support.models import generate_alone, load_reference, random_model, t
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
 from tests.support.vision_language import saved_model
 
+pytestmark = pytest.mark.usefixtures("in_float32")
+
 TEXTS = prompts(3, longest=6)
 MODEL, EMBED = {"uri": "model"}, {"kind": "embed"}
 

@@ -13,12 +13,15 @@ from rowmill.backends.model.decoders.quantized import widened
 from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import read_facts
 from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.quantized import BLOCK_FP8, in_blocks
 from tests.support.texts import byte_level_tokenizer
 from tests.support.vision_language import ROWS, expected_of, load_whole, saved_model, with_pictures
+
+pytestmark = pytest.mark.usefixtures("in_float32")
 
 _QWEN = {"bos_token_id": 151643, "eos_token_id": 151645, "hidden_act": "silu", "rms_norm_eps": 1e-6}
 _QWEN |= {"vocab_size": 151936, "hidden_size": 2048, "attention_dropout": 0.0}
@@ -177,7 +180,9 @@ def test_qwen3_vls_fp8_experts_are_widened(mill, zoo, batching):
 def test_qwen3_vls_fp8_experts_stay_in_fp8_for_a_gpu(tmp_path, zoo):
     source = saved_model(zoo.root, "qwen3_vl_moe", hidden_size=256, moe_intermediate_size=256)
     narrow, wide = (
-        Checkpoint.open(str(folder), AutoConfig.from_pretrained(folder), "float32", None, fp8=True)
+        Checkpoint.open(
+            str(folder), AutoConfig.from_pretrained(folder), "float32", None, weights=WeightFormat.STORED_FP8
+        )
         for folder in with_fp8_experts(source, tmp_path, (128, 128))
     )
     for role, outputs in (("experts_in", 512), ("experts_out", 256)):

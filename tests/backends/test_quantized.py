@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from rowmill.schemas import JobError
 from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run_rows
-from tests.support.quantized import block_scaled, by_modelopt, compressed, in_mxfp4
+from tests.support.quantized import block_scaled, by_modelopt, compressed, compressed_to_integers, in_low_bits, in_mxfp4
+
+pytestmark = pytest.mark.usefixtures("in_float32")
 
 ENGINES = [{"batching": "packed"}, {"batching": "left_pad"}, {"backend": "jax"}]
 
@@ -33,13 +36,35 @@ def test_mxfp4_experts_are_widened(mill):
     assert_matches(run_rows(mill, folder, batching="packed"), reference(wide, TINY_PROMPTS), 1e-4)
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq"])
-def test_awq_and_gptq_are_refused_by_name(mill, method):
+LOW_BITS = {
+    "awq": partial(in_low_bits, method="awq", version="GEMM"),
+    "gptq": partial(in_low_bits, method="gptq"),
+    "gptq, reordered": partial(in_low_bits, method="gptq", desc_act=True),
+    "gptq v2, 8 bits": partial(in_low_bits, method="gptq", bits=8, checkpoint_format="gptq_v2"),
+    "compressed": partial(compressed_to_integers, strategy="group", group_size=64),
+    "compressed, with zeros": partial(compressed_to_integers, strategy="group", group_size=64, symmetric=False),
+    "compressed, 8 bits by row": partial(compressed_to_integers, strategy="channel", num_bits=8),
+}
+
+
+@pytest.mark.parametrize("name", LOW_BITS)
+def test_low_bit_weights_are_widened(mill, name):
+    folder, wide = LOW_BITS[name](mill.folder)
+    for batching in ("packed", "left_pad"):
+        assert_matches(run_rows(mill, folder, batching=batching), reference(wide, TINY_PROMPTS), 1e-4)
+    mill.dtype = None
+    for settings in ({}, {"quantize": "int8"}):
+        narrow, widened = (mill.run(TINY_PROMPTS, model={"uri": str(each)} | settings) for each in (folder, wide))
+        assert narrow.result.reproducibility == "row" and narrow["out_token_ids"] == widened["out_token_ids"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quant_method": "awq", "version": "gemv"}, {"quant_method": "gptq", "bits": 3}], ids=str
+)
+def test_other_layouts_of_awq_and_gptq_are_refused_by_name(mill, settings):
     path = shutil.copytree(mill.model, mill.folder / "model") / "config.json"
-    path.write_text(
-        json.dumps(json.loads(path.read_text()) | {"quantization_config": {"quant_method": method, "bits": 4}})
-    )
-    with pytest.raises(JobError, match=f"quantised with {method.upper()}.*Use the model's FP8"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
+    with pytest.raises(JobError, match=f"quantised with {settings['quant_method']} to . bits.*Use the model's"):
         run_rows(mill, path.parent)
 
 

@@ -8,15 +8,19 @@ import sys
 
 import pytest
 
-from rowmill.backends.kernels.cpu.tiles import FEATURES
+from rowmill.backends.kernels.cpu.instructions import FEATURES
 from tests.support.reference_bits import digest_of
+from tests.support.reference_job import job_digest
 
 BITS = {
-    "int8": "2d1ced2e203e0d95",
+    "int16": "70fa86f91bcf082d",
+    "int8": "e1f930dfa6e11d1a",
+    "int16 attention": "4e9b6e705e1b8022",
     "float32": "8064d0ef475de69d",
     "attention": "8ab4a2a0c981deaf",
     "norms": "94cf22d8c8c1a721",
 }
+JOB_BITS = "13a19d7beb531387"
 AVX = "+avx,+fma"
 NARROWER = {
     "plain": AVX,
@@ -31,12 +35,25 @@ def test_this_processor_gives_the_reference_bits(name):
     assert digest_of(name) == BITS[name]
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="they are instruction sets of x86")
-@pytest.mark.parametrize("features", NARROWER.values(), ids=NARROWER)
-def test_so_does_each_of_its_instruction_sets_in_int8(tmp_path, features):
-    if not set(features.split(",")) <= set(FEATURES.split(",")):
+def test_this_processor_gives_a_whole_jobs_reference_bits(mill):
+    assert job_digest(mill.folder) == JOB_BITS
+
+
+def run_with(features, tmp_path, *arguments):
+    if platform.machine() != "x86_64" or not set(features.split(",")) <= set(FEATURES):
         pytest.skip("this processor lacks it")
-    forced = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.support.reference_bits", "int8"]
-    done = subprocess.run(command, env=os.environ | forced, capture_output=True, text=True)
-    assert json.loads(done.stdout or "{}") == {"int8": BITS["int8"]}, done.stderr[-2000:]
+    forced = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    forced |= {"ATEN_CPU_CAPABILITY": "default", "NPY_DISABLE_CPU_FEATURES": "X86_V4"}
+    done = subprocess.run([sys.executable, "-m", *arguments], env=os.environ | forced, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize("features", NARROWER.values(), ids=NARROWER)
+def test_so_does_each_of_its_instruction_sets_in_integers(tmp_path, features):
+    found = json.loads(run_with(features, tmp_path, "tests.support.reference_bits", "int16", "int8"))
+    assert found == {name: BITS[name] for name in ("int16", "int8")}
+
+
+def test_so_does_a_whole_job_without_avx512(tmp_path):
+    assert run_with(NARROWER["avx2"], tmp_path, "tests.support.reference_job", str(tmp_path)) == JOB_BITS

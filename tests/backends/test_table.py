@@ -17,6 +17,8 @@ from tests import model_reference
 from tests.support.agreement import NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.models import DECODERS, load_reference, random_model, settings_of, tokenizer_of
 
+pytestmark = pytest.mark.usefixtures("in_float32")
+
 TOKENS = list(range(5, 50))
 # They choose a head, a cache or what a call returns.
 _NOT_THE_BODY = {"return_dict", "use_cache", "is_encoder_decoder", "add_cross_attention", "output_router_logits"}

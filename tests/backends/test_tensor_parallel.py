@@ -12,6 +12,8 @@ from tests.support.processes import has_ended, part_stamps, running, wait_until
 from tests.support.texts import prompts
 from tests.support.vision_language import expected_of, saved_model, with_pictures
 
+pytestmark = pytest.mark.usefixtures("in_float32")
+
 SPLIT = {"tensor_parallel": 2}
 
 

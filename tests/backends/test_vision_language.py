@@ -2,11 +2,13 @@
 
 import base64
 import json
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from rowmill.backends.model.decoders.table import WRAPPERS
 from rowmill.backends.torch.tower import Tower
@@ -30,6 +32,8 @@ from tests.support.vision_language import (
     saved_model,
     with_pictures,
 )
+
+pytestmark = pytest.mark.usefixtures("in_float32")
 
 PACKED = [family for family, wrapper in WRAPPERS.items() if wrapper.images]
 
@@ -162,6 +166,16 @@ def test_a_prompt_is_never_cut_within_an_image(run):
 def test_plan_says_why_a_model_is_left_padded(run, mill):
     run("llava", ROWS[:1])
     assert "vision tower of llava" in preview(load_job(mill.folder / "job.yaml", ["output.uri=new"]))["left_pad_reason"]
+
+
+@pytest.mark.parametrize(("family", "tower"), [("gemma3", "vision_tower"), ("qwen3_vl", "visual")])
+def test_a_tensor_that_the_tower_leaves_unused_is_refused(run, mill, zoo, family, tower):
+    folder = shutil.copytree(saved_model(zoo.root, family), mill.folder / "model")
+    tensors = load_file(folder / "model.safetensors")
+    name = next(name for name in tensors if tower in name and name.endswith(".weight"))
+    save_file(tensors | {f"{name}_offset": torch.ones(1)}, folder / "model.safetensors")
+    with pytest.raises(JobError, match="no use for 1 tensors"):
+        run(family, model={"uri": str(folder)})
 
 
 def test_a_text_model_refuses_images(mill):

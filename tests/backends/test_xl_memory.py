@@ -14,6 +14,8 @@ from tests.support.segment_loops import greedy, key_value_loop, logprobs, mems_l
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
 from tests.support.twin import use_torch_twin
 
+pytestmark = pytest.mark.usefixtures("in_float32")
+
 IDS = {"tokens_column": "ids"}
 SCORE = {"task": {"kind": "score"}, "sampling": {"logprobs": True}}
 

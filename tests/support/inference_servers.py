@@ -116,43 +116,6 @@ def ollama(file, name, template):
         yield f"http://127.0.0.1:{port}/v1"
 
 
-def write_gguf(name, file):
-    """SmolLM2 in float32, as llama.cpp reads it."""
-    import gguf
-
-    from tests.support.models import load_reference, tokenizer_of
-
-    model, tokenizer, writer = load_reference(name), tokenizer_of(name), gguf.GGUFWriter(file, "llama")
-    config, state = model.config, json.loads(tokenizer.backend_tokenizer.to_str())
-    writer.add_context_length(2048)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
-    writer.add_token_types([3 if token in tokenizer.added_tokens_decoder else 1 for token in range(len(tokenizer))])
-    writer.add_token_merges([" ".join(pair) for pair in state["model"]["merges"]])
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(tokenizer.chat_template)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, tensor in model.named_parameters():
-        if "q_proj" in key or "k_proj" in key:
-            # llama.cpp turns neighbouring values where transformers turns the two halves of a head.
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(key, [".weight"]), tensor.detach().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return file
-
-
 def served(*urls, **server):
     """The sections of a job that runs on them."""
     hardware = {

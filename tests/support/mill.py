@@ -79,6 +79,8 @@ class Mill:
     def __init__(self, folder, model):
         self.folder, self.model = folder, model
         self._outputs = count()
+        # For jobs that name none, and run the model here.
+        self.dtype = None
 
     def write_rows(self, rows, name="rows.jsonl"):
         """A string stands for a row with that prompt. A file that already holds these rows is left untouched."""
@@ -100,6 +102,8 @@ class Mill:
         }
         if sections.get("task", {}).get("kind", "generate") == "generate":
             settings["sampling"] = {"max_new_tokens": 8}
+        if self.dtype and sections.get("hardware", {}).get("backend") != "server":
+            settings["model"]["dtype"] = self.dtype
         path = self.folder / "job.yaml"
         path.write_text(json.dumps(merged(settings, sections), ensure_ascii=False, indent=1))
         return path

@@ -72,6 +72,67 @@ def compressed(root, scheme):
     return root / "model", _save(wide, root / "wide")
 
 
+def compressed_to_integers(root, **weights):
+    """Written by compressed-tensors, and the same model with the weights that it rounds to."""
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
+
+    model, wide = (random_model("llama", **_SIZES).requires_grad_(False) for _ in range(2))
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "type": "int"} | weights}
+    apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": group}, ignore=["lm_head"]))
+    for name, module in model.named_modules():
+        if hasattr(module, "weight_scale"):
+            own = module.quantization_scheme.weights
+            scales = module.weight_scale.uniform_(1, 2).mul_(module.weight.abs().max() / 2**own.num_bits)
+            zeros = torch.zeros_like(scales) if own.symmetric else module.weight_zero_point.random_(-3, 4)
+            wide.get_submodule(name).weight.copy_(fake_quantize(module.weight, scales, zeros, own))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    compressor.update_config(_save(model, root / "model"))
+    return root / "model", _save(wide, root / "wide")
+
+
+def in_low_bits(root, method, bits=4, **settings):
+    """As AWQ's and GPTQ's tools save it, and the same model with the weights that those numbers stand for."""
+    from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
+
+    def packed(values):
+        """Along the last axis, lowest bits first."""
+        return (values.unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1).to(torch.int32)
+
+    model, stored = random_model("llama", **_SIZES).requires_grad_(False), {}
+    for name, weight in ((name, each) for name, each in model.named_parameters() if name.endswith("_proj.weight")):
+        (outputs, inputs), groups = weight.shape, torch.arange(weight.shape[1]) // 64
+        groups = groups[torch.randperm(inputs)] if settings.get("desc_act") else groups
+        values, zeros = (
+            torch.randint(2**bits, (inputs, outputs)),
+            torch.randint(2, (inputs // 64, outputs)) + 2 ** (bits - 1) - 1,
+        )
+        scales = ((1 + torch.rand(zeros.shape)) * 0.2 / 2**bits).half()
+        if method == "awq":
+            own = {"qweight": packed(values), "qzeros": packed(zeros)}
+            unpacked = AutoAWQConverter.reverse_awq_order(*AutoAWQConverter.unpack_awq(*own.values(), bits), bits)
+            values, zeros = (each & 15 for each in unpacked)
+        else:
+            less = settings.get("checkpoint_format") != "gptq_v2"
+            own = {
+                "qweight": packed(values.T).T.contiguous(),
+                "qzeros": packed(zeros - int(less)),
+                "g_idx": groups.int(),
+            }
+            own["bias"] = torch.zeros(outputs).half()
+        weight.copy_(((values - zeros[groups]) * scales[groups].float()).T)
+        stored[name] = {name.replace("weight", part): each for part, each in (own | {"scales": scales}).items()}
+
+    def edit(state):
+        for name, parts in stored.items():
+            del state[name]
+            state.update(parts)
+
+    quantization = {"quant_method": method, "bits": bits, "group_size": 64} | settings
+    return _save(model, root / "model", edit, quantization), _save(model, root / "wide")
+
+
 def in_mxfp4(root):
     """gpt-oss as it is published, and the same model with the weights that transformers widens those to."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

@@ -8,26 +8,30 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+import numba
 import numpy as np
 from loguru import logger
 
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
-from rowmill.backends.kernels.cpu.cache import BLOCK, rotate_and_store
 from rowmill.backends.kernels.cpu.outputs import compile_sampler
+from rowmill.backends.kernels.cpu.page_tiles import BLOCK
 from rowmill.backends.kernels.cpu.rowwise import rotary_table
 from rowmill.backends.kernels.cpu.simd import aligned_empty
+from rowmill.backends.types.weight_format import WeightFormat
 
 _ATTENTION = "attention"
 
 
-def compile_attention() -> None:
+def compile_attention(weights: WeightFormat) -> None:
     """By a call with no tokens."""
-    qkv, rows = np.zeros((0, 3, BLOCK), np.float32), np.zeros((0, 0), np.float32)
-    cache, slots = np.zeros((1, 1, BLOCK, BLOCK), np.float32), np.zeros(0, np.int64)
-    tables = np.zeros((0, 0), np.int64)
-    rotate_and_store(qkv, 1, rows, 0.0, rotary_table(rows, 1.0), slots, cache, cache)
+    qkv, rows, sinks = np.zeros((0, 3 * BLOCK), np.float32), np.zeros((0, 0), np.float32), np.zeros(1, np.float32)
+    pool = np.zeros((0, 0), np.int32 if weights.is_integer else np.float32)
+    tables, slots = np.zeros((0, 0), np.int64), np.zeros(0, np.int64)
     tiles = plan_tiles(np.zeros(1, np.int64), tables, slots, 1)
-    attend(qkv, tables, slots, tiles, tables, 1.0, np.float32(0), np.zeros(1, np.float32), cache, cache)
+    attend(
+        qkv, BLOCK, rows, 0.0, rotary_table(rows, 1.0), sinks[:0], slots, tables, slots, tiles, tables, 1.0, 0.0, sinks,
+        pool, (0, 1, 0), numba.get_num_threads(),
+    )  # fmt: skip
 
 
 def _cache_is_cold() -> bool:
@@ -37,29 +41,30 @@ def _cache_is_cold() -> bool:
 
 
 @contextmanager
-def compiling_ahead(task: str, samples: bool, threads: int) -> Iterator[None]:
+def compiling_ahead(task: str, samples: bool, weights: WeightFormat, threads: int) -> Iterator[None]:
     """Waits at its end. If a process fails, the job compiles those kernels itself, and reports what is wrong."""
     if threads < 2 or plan_tiles.signatures or not _cache_is_cold():
         yield
         return
-    logger.info("Compiling the kernels of attention and of the sampler meanwhile")
-    command = [sys.executable, "-P", "-m", __name__, str(int(samples))]
+    logger.info("Compiling the kernels of attention meanwhile")
+    command = [sys.executable, "-P", "-m", __name__, str(int(samples)), weights]
     with ExitStack() as stack:
         processes = []
-        for share in [[_ATTENTION, task]] if threads == 2 else [[_ATTENTION], [task]]:
+        for share in [_ATTENTION, task][: threads - 1]:
             quiet = subprocess.DEVNULL
             processes.append(
-                stack.enter_context(subprocess.Popen(command + share, stdin=quiet, stdout=quiet, stderr=quiet))
+                stack.enter_context(subprocess.Popen([*command, share], stdin=quiet, stdout=quiet, stderr=quiet))
             )
             stack.callback(processes[-1].kill)
         yield
+        if threads == 2:
+            compile_sampler(task, samples)
         for process in processes:
             process.wait()
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
-        if name == _ATTENTION:
-            compile_attention()
-        else:
-            compile_sampler(name, samples=sys.argv[1] == "1")
+    if sys.argv[3] == _ATTENTION:
+        compile_attention(WeightFormat(sys.argv[2]))
+    else:
+        compile_sampler(sys.argv[3], samples=sys.argv[1] == "1")

@@ -5,25 +5,33 @@ common prefix. A key that one query of a tile must not see gets the weight 0, an
 tile's other members do not matter.
 """
 
-from typing import Any
-
 import numpy as np
-from numba import get_num_threads
 
-from rowmill.backends.kernels.cpu.cache import BLOCK
-from rowmill.backends.kernels.cpu.compiling import kernel, subroutine
+from rowmill.backends.kernels.cpu import float_cache, int16_cache
+from rowmill.backends.kernels.cpu.cache import Share, rotate_and_store
+from rowmill.backends.kernels.cpu.compiling import by_element_type, kernel, subroutine, task_loop
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
-from rowmill.backends.kernels.cpu.rowwise import soft_cap
-from rowmill.backends.kernels.cpu.simd import CACHE_LINE, LANES, address_of, aligned_empty, softmax_at
-from rowmill.backends.kernels.cpu.threads import next_task, on_threads
-from rowmill.backends.kernels.cpu.tiles import PANEL, TILE_ROWS, VECTORS, key_tile, narrow_value_tile, value_tile
+from rowmill.backends.kernels.cpu.page_tiles import BLOCK, BLOCKS_AHEAD, RUN
+from rowmill.backends.kernels.cpu.rowwise import copy_padded, soft_cap
+from rowmill.backends.kernels.cpu.simd import LANES, address_of, aligned_empty, divide_vector, fill_outside, softmax_at
+from rowmill.backends.kernels.cpu.threads import finish_task, next_task, on_threads, task_counters, wait_for_tasks
+from rowmill.backends.kernels.cpu.tiles import TILE_ROWS, VECTORS
 
 _QUERIES_PER_TILE = 8 * TILE_ROWS
 # Rows share a tile if this part of their blocks is common.
 _LEAST_COMMON = 1 / 3
-# The values of so many blocks stay in the first cache while all queries of a tile pass over them.
-_BLOCKS_AT_ONCE = 4
+_VECTOR_BYTES = LANES * FLOAT_BYTES
 _UNSEEN = np.float32(-np.inf)
+# A tile reads, or prefetches, up to so many blocks past its own last one.
+_OVERRUN = BLOCKS_AHEAD + VECTORS
+# Writes a padded query to `target`, in strips that are `stride` words apart.
+_lay_out_query = by_element_type(float32=float_cache.lay_out_query, int32=int16_cache.lay_out_query)
+# Writes the scores of `height` queries at `left` against VECTORS blocks of keys.
+_score_tile = by_element_type(float32=float_cache.score_tile, int32=int16_cache.score_tile)
+# Turns some rows of softmax's weights for a run of `count` blocks into the form that `_mix_tile` reads, in place.
+_lay_out_weights = by_element_type(float32=float_cache.lay_out_weights, int32=int16_cache.lay_out_weights)
+# Adds the weighted values of a run's first `depth` positions to `height` rows at `out`.
+_mix_tile = by_element_type(float32=float_cache.mix_tile, int32=int16_cache.mix_tile)
 
 
 @kernel
@@ -52,170 +60,204 @@ def plan_tiles(offsets: np.ndarray, tables: np.ndarray, settled: np.ndarray, gro
 
 
 @subroutine
-def _score(
-    queries: np.ndarray,  # [strips, rows, LANES]
-    scores: np.ndarray,  # [blocks and VECTORS spare ones, rows, BLOCK], from the first of `slabs`
-    first: int,
-    stop: int,
-    slabs: np.ndarray,  # block * kv_heads + head
-    keys: np.ndarray,
-    size: int,
-) -> None:
-    """Rows `first` to `stop` against every key. A tile takes VECTORS blocks, so the last block fills the last tile."""
-    rows = scores.shape[1]
-    pages = np.empty(len(slabs) + VECTORS, np.int64)
-    for index in range(len(pages) if len(slabs) else 0):
-        pages[index] = slabs[min(index, len(slabs) - 1)] * keys.shape[2] * BLOCK * FLOAT_BYTES
-    for index in range(0, len(slabs), VECTORS):
-        for row in range(first, stop, TILE_ROWS):
-            target = address_of(scores) + (index * rows + row) * BLOCK * FLOAT_BYTES
-            left = address_of(queries) + row * LANES * FLOAT_BYTES
-            # While the tiles reuse these pages, each fetches one of the next.
-            ahead = address_of(keys) + pages[min(index + VECTORS + (row - first) // TILE_ROWS, len(pages) - 1)]
-            height, own_pages = min(TILE_ROWS, stop - row), address_of(pages[index:])
-            key_tile(height, target, left, rows * LANES, address_of(keys), own_pages, size, ahead)
+def _list_parts(visible: np.ndarray, spans: np.ndarray, common: int, group: int, parts: np.ndarray) -> tuple[int, int]:
+    """Cut a tile's work into parts: first all its rows against the common blocks, then each span against its own.
+
+    A part is its first row, its last row + 1, its span, its first block, and its last position + 1. Returns their
+    number, and the first block that any row sees.
+    """
+    origin = visible[0, 0]
+    for token in range(len(visible)):
+        origin = min(origin, visible[token, 0])
+    origin //= BLOCK
+    # No run is split between two parts.
+    shared = max(origin, common // RUN * RUN)
+    parts[0, 0], parts[0, 1], parts[0, 2], parts[0, 3] = 0, len(spans) * group, spans[0], origin
+    parts[0, 4], count, start = shared * BLOCK, 1, 0
+    for stop in range(1, len(spans) + 1):
+        if stop == len(spans) or spans[stop] != spans[start]:
+            parts[count, 0], parts[count, 1], parts[count, 2] = start * group, stop * group, spans[start]
+            # The pages of blocks before a span's window are no longer its own.
+            parts[count, 3], parts[count, 4] = max(shared, visible[start, 0] // BLOCK), visible[stop - 1, 1]
+            count, start = count + 1, stop
+    return count, origin
 
 
 @subroutine
-def _weigh(scores: np.ndarray, row: int, first: int, stop: int, cap: np.float32, sink: np.float32) -> np.float32:
-    """Replace a row's scores `first` to `stop` by their softmax numerators and the others by 0. Returns the sum."""
-    for block in range(len(scores) if cap else 0):
-        soft_cap(scores[block, row], cap)
-    for position in range(first):
-        scores[position // BLOCK, row, position % BLOCK] = _UNSEEN
-    for position in range(stop, len(scores) * BLOCK):
-        scores[position // BLOCK, row, position % BLOCK] = _UNSEEN
-    return softmax_at(address_of(scores) + row * BLOCK * FLOAT_BYTES, scores.shape[1] * BLOCK, len(scores), sink)
+def _list_blocks(
+    parts: np.ndarray, tables: np.ndarray, head: int, page_bytes: int, half: int, blocks: np.ndarray
+) -> int:
+    """Write the addresses of the parts' keys, and then of their values, to `blocks`. Returns how many of each.
+
+    `head` is the address of the head's keys in page 0, and its values are `half` bytes further on.
+    """
+    count = 0
+    for part in range(len(parts)):
+        for block in range(parts[part, 3], -(-parts[part, 4] // BLOCK)):
+            blocks[count] = head + tables[parts[part, 2], block] * page_bytes
+            count += 1
+    for index in range(count):
+        blocks[count + index] = blocks[index] + half
+    return count
 
 
 @subroutine
-def _mix(
-    weights: np.ndarray, first: int, stop: int, slabs: np.ndarray, length: int, values: np.ndarray, out: np.ndarray
-) -> None:
-    """Rows `first` to `stop` of `out` take in the first `length` positions: later ones hold stale data."""
-    rows, size = weights.shape[1], out.shape[1]
-    page_bytes = BLOCK * size * FLOAT_BYTES
-    pages = slabs * page_bytes
-    for index in range(0, len(pages), _BLOCKS_AT_ONCE):
-        depth, own_pages = min(_BLOCKS_AT_ONCE * BLOCK, length - index * BLOCK), address_of(pages) + 8 * index
-        # Each tile fetches a line of the following pages for each of its steps.
-        fetched = (index + _BLOCKS_AT_ONCE) * page_bytes
-        for row in range(first, stop, TILE_ROWS):
-            height, column = min(TILE_ROWS, stop - row), 0
-            left = address_of(weights) + (index * rows + row) * BLOCK * FLOAT_BYTES
-            while column < size:
-                target = address_of(out) + (row * size + column) * FLOAT_BYTES
-                right = address_of(values) + column * FLOAT_BYTES
-                later, skip = divmod(fetched, page_bytes)
-                ahead = address_of(values) + (pages[later] + skip if later < len(pages) else pages[-1])
-                fetched += _BLOCKS_AT_ONCE * BLOCK * CACHE_LINE
-                if PANEL > LANES and size - column >= PANEL:
-                    value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, ahead)
-                    column += PANEL
-                else:
-                    narrow_value_tile(height, target, size, left, rows * BLOCK, right, own_pages, depth, ahead)
-                    column += LANES
+def _weigh(scores: np.ndarray, stride: int, blocks: int, first: int, stop: int, cap: float, sink: float) -> np.float32:
+    """Replace a row's scores `first` to `stop` by their softmax numerators and the others by 0. Returns the sum.
+
+    Those of each block start `stride` values after the last one's.
+    """
+    for block in range(blocks if cap else 0):
+        soft_cap(scores[block * stride : block * stride + BLOCK], cap)
+    for block in range(-(-first // BLOCK)):
+        fill_outside(address_of(scores) + block * stride * FLOAT_BYTES, first - block * BLOCK, BLOCK, _UNSEEN)
+    for block in range(stop // BLOCK, blocks):
+        fill_outside(address_of(scores) + block * stride * FLOAT_BYTES, 0, stop - block * BLOCK, _UNSEEN)
+    return softmax_at(address_of(scores), stride, blocks, sink)
 
 
 @subroutine
 def _attend_tile(
     qkv: np.ndarray,  # [the tile's tokens, the query heads and any others, head_size]
     visible: np.ndarray,
-    spans: np.ndarray,
-    common: int,
-    tables: np.ndarray,
-    head: int,
-    scale: float,
-    cap: np.float32,
+    parts: np.ndarray,
+    origin: int,
+    blocks: int,  # the address of what `_list_blocks` wrote
+    heads: tuple[int, int],  # the first query head, and how many
+    settings: tuple[np.float32, np.float32],  # the scale and the cap
     sinks: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
+    pool: np.ndarray,
+    query: np.ndarray,  # [head_size rounded up to LANES], with zeros beyond head_size
+    scratch: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    kv_heads, size, padded = keys.shape[1], out.shape[2], values.shape[3]
-    group = out.shape[1] // kv_heads
-    rows = len(qkv) * group
+    (first_head, group), (scale, cap), size = heads, settings, out.shape[2]
+    rows, padded = len(qkv) * group, len(query)
     # An odd number of rows keeps a row's vectors from all falling into the same few sets of the cache.
-    room = rows | 1
-    queries = np.empty((padded // LANES, room, LANES), np.float32)
-    for row in range(rows):
-        query = qkv[row // group, head * group + row % group]
-        for start in range(0, size, LANES):
-            source, target = query[start : start + LANES], queries[start // LANES, row]
-            for index in range(len(source)):
-                target[index] = source[index] * np.float32(scale)
-    lowest, highest = visible[0, 0], visible[0, 1]
-    for token in range(len(visible)):
-        lowest, highest = min(lowest, visible[token, 0]), max(highest, visible[token, 1])
-    origin = lowest // BLOCK
-    shared = max(0, common - origin)
-    blocks = -(-highest // BLOCK) - origin
-    scores = aligned_empty((blocks + VECTORS) * room, BLOCK).reshape(-1, room, BLOCK)
-    mixed, totals = np.zeros((rows, padded), np.float32), np.empty(rows, np.float32)
-    common_slabs = tables[spans[0], origin : origin + shared] * kv_heads + head
-    _score(queries, scores, 0, rows, common_slabs, keys, size)
-    for weighed in (False, True):
-        start = 0
-        while start < len(qkv):
-            stop = start + 1
-            while stop < len(qkv) and spans[stop] == spans[start]:
-                stop += 1
-            length = visible[stop - 1, 1] - origin * BLOCK
-            own = -(-length // BLOCK)
-            # The pages of blocks before a span's window are no longer its own.
-            skip = max(shared, visible[start, 0] // BLOCK - origin)
-            slabs = tables[spans[start], origin + skip : origin + own] * kv_heads + head
-            if weighed:
-                _mix(scores[skip:], start * group, stop * group, slabs, length - skip * BLOCK, values, mixed)
-            else:
-                _score(queries, scores[skip:], start * group, stop * group, slabs, keys, size)
-                for row in range(start * group, stop * group):
-                    first, end = visible[row // group, 0] - origin * BLOCK, visible[row // group, 1] - origin * BLOCK
-                    totals[row] = _weigh(scores[:own], row, first, end, cap, sinks[head * group + row % group])
-            start = stop
-        if not weighed:
-            _mix(scores, 0, rows, common_slabs, shared * BLOCK, values, mixed)
-    for row in range(rows):
-        target = out[row // group, head * group + row % group]
-        for index in range(size):
-            target[index] = mixed[row, index] / totals[row]
+    stride = (rows | 1) * LANES
+    # [rows]; [rows, padded]; [strips, rows, LANES]; [blocks, rows, BLOCK]
+    room = (rows | 1) * padded
+    totals, mixed, queries, scores = scratch, scratch[room:], address_of(scratch[2 * room :]), scratch[3 * room :]
+    for token in range(len(qkv)):
+        for member in range(group):
+            copy_padded(query, qkv[token, first_head + member], scale)
+            _lay_out_query(pool, queries + (token * group + member) * _VECTOR_BYTES, stride, query)
+    for index in range(rows * padded):
+        mixed[index] = 0
+    for part in range(len(parts)):
+        top, bottom, first, stop = parts[part, 0], parts[part, 1], parts[part, 3], -(-parts[part, 4] // BLOCK)
+        # A tile takes VECTORS blocks. Those past the part's own give scores that are overwritten, or never read.
+        for block in range(first, stop, VECTORS):
+            target, own = address_of(scores) + (block - origin) * stride * FLOAT_BYTES, blocks + 8 * (block - first)
+            for row in range(top, bottom, TILE_ROWS):
+                at = row * _VECTOR_BYTES
+                _score_tile(pool, min(TILE_ROWS, bottom - row), target + at, queries + at, stride, own, size)
+        blocks += 8 * (stop - first)
+        for token in range(top // group, bottom // group if part else 0):
+            start, end = visible[token, 0] - origin * BLOCK, visible[token, 1] - origin * BLOCK
+            for member in range(group):
+                row, sink = token * group + member, sinks[first_head + member]
+                totals[row] = _weigh(scores[row * BLOCK :], stride, stop - origin, start, end, cap, sink)
+    for part in range(len(parts)):
+        top, bottom, block, length = parts[part, 0], parts[part, 1], parts[part, 3], parts[part, 4]
+        while block * BLOCK < length:
+            # Later positions hold stale data.
+            depth = min((RUN - block % RUN) * BLOCK, length - block * BLOCK)
+            count, weights = -(-depth // BLOCK), address_of(scores) + (block - origin) * stride * FLOAT_BYTES
+            _lay_out_weights(pool, bottom - top, weights + top * _VECTOR_BYTES, stride, blocks, count)
+            for row in range(top, bottom, TILE_ROWS):
+                target, left = address_of(mixed) + row * padded * FLOAT_BYTES, weights + row * _VECTOR_BYTES
+                _mix_tile(pool, min(TILE_ROWS, bottom - row), target, padded, left, stride, blocks, depth)
+            block, blocks = block + count, blocks + 8 * count
+    for token in range(len(qkv)):
+        for member in range(group):
+            row, target, whole = token * group + member, out[token, first_head + member], size // LANES * LANES
+            for start in range(0, whole * FLOAT_BYTES, _VECTOR_BYTES):
+                divide_vector(address_of(target) + start, address_of(mixed[row * padded :]) + start, totals[row])
+            for index in range(whole, size):
+                target[index] = mixed[row * padded + index] / totals[row]
 
 
-@subroutine
+@task_loop
 def _work(
-    qkv: np.ndarray, visible: np.ndarray, spans: np.ndarray, tiles: np.ndarray, tables: np.ndarray, scale: float,
-    cap: np.float32, sinks: np.ndarray, keys: np.ndarray, values: np.ndarray, out: np.ndarray, counter: np.ndarray,
+    thread: int, qkv: np.ndarray, head_norms: np.ndarray, epsilon: float, rotary: np.ndarray, growth: np.ndarray,
+    slots: np.ndarray, visible: np.ndarray, spans: np.ndarray, tiles: np.ndarray, tables: np.ndarray,
+    settings: tuple[np.float32, np.float32], sinks: np.ndarray, pool: np.ndarray, share: Share, out: np.ndarray,
+    spaces: tuple[np.ndarray, ...], counters: np.ndarray,
 ) -> None:  # fmt: skip
-    """One thread's share. A task is one tile for one KV head."""
-    task = next_task(counter)
-    while task < len(tiles) * keys.shape[1]:
-        head, tile = divmod(task, len(tiles))
-        start, stop, common = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-        _attend_tile(
-            qkv[start:stop], visible[start:stop], spans[start:stop], common, tables, head, scale, cap, sinks, keys,
-            values, out[start:stop],
-        )  # fmt: skip
-        task = next_task(counter)
+    """One thread's share. The first tasks each rotate and store some tokens. Each later one is a tile for a KV head."""
+    (first_word, kv_heads, words), heads, threads = share, len(sinks), len(spaces[0])
+    vectors, scratch, parts, blocks = spaces[0][thread], spaces[1][thread], spaces[2][thread], spaces[3][thread]
+    group, each = heads // kv_heads, min(BLOCK, max(1, len(slots) // (2 * threads)))
+    stores, task = -(-len(slots) // each), next_task(counters)
+    while task < stores:
+        own = slice(task * each, (task + 1) * each)
+        rotate_and_store(
+            qkv[own], heads, head_norms, epsilon, rotary[own], growth[own], slots[own], pool, share, vectors
+        )
+        finish_task(counters)
+        task = next_task(counters)
+    wait_for_tasks(counters, stores)
+    # A task's blocks are listed during the task before, whose last tiles prefetch them. The two take turns.
+    task, turn, last = task - stores, 0, (0, 0, 0, 0, 0, 0)
+    while True:
+        listed = 0, 0, 0, 0, 0, 0
+        if task < len(tiles) * kv_heads:
+            head, tile = divmod(task, len(tiles))
+            start, stop = tiles[tile, 0], tiles[tile, 1]
+            count, origin = _list_parts(visible[start:stop], spans[start:stop], tiles[tile, 2], group, parts[turn])
+            address, half = address_of(pool) + (first_word + head * words) * FLOAT_BYTES, words // 2 * FLOAT_BYTES
+            used = 2 * _list_blocks(parts[turn][:count], tables, address, pool.strides[0], half, blocks[turn])
+            listed, task = (used, start, stop, count, origin, head), next_task(counters) - stores
+        used, start, stop, count, origin, head = last
+        if used:
+            own_blocks = blocks[1 - turn]
+            for index in range(_OVERRUN):
+                own_blocks[used + index] = blocks[turn, min(index, listed[0] - 1)] if listed[0] else own_blocks[0]
+            _attend_tile(
+                qkv[start:stop], visible[start:stop], parts[1 - turn][:count], origin, address_of(own_blocks),
+                (head * group, group), settings, sinks, pool, vectors[0], scratch, out[start:stop],
+            )  # fmt: skip
+        if not listed[0]:
+            return
+        turn, last = 1 - turn, listed
 
 
 @kernel
-def _attend(threads: int, *given: Any) -> None:
-    on_threads(threads, _work, given)
-
-
 def attend(
-    qkv: np.ndarray,
+    qkv: np.ndarray,  # [tokens, (heads + 2 * kv_heads) * head_size], changed in place
+    size: int,
+    head_norms: np.ndarray,  # this and the next four as for `rotate_and_store`
+    epsilon: float,
+    rotary: np.ndarray,
+    growth: np.ndarray,
+    slots: np.ndarray,
     visible: np.ndarray,  # [tokens, 2]: each token sees the positions from the first up to the second
     spans: np.ndarray,  # [tokens]: its row of `tables`
     tiles: np.ndarray,
-    tables: np.ndarray,  # [spans, blocks]
+    tables: np.ndarray,  # [spans, blocks] of pages
     scale: float,
-    cap: np.float32,  # or 0
+    cap: float,  # or 0
     sinks: np.ndarray,  # [heads]; minus infinity for none
-    keys: np.ndarray,
-    values: np.ndarray,
+    pool: np.ndarray,
+    share: Share,
+    threads: int,
 ) -> np.ndarray:
-    """[tokens, heads, head_size], for the tokens of `tiles`."""
-    out, counter = np.empty((len(qkv), len(sinks), qkv.shape[2]), np.float32), np.zeros(1, np.int64)
-    _attend(get_num_threads(), qkv, visible, spans, tiles, tables, scale, cap, sinks, keys, values, out, counter)
+    """Store the tokens' keys and values, and then attend. Gives [tokens, heads * head_size], for those of `tiles`."""
+    out = aligned_empty(len(qkv), len(sinks) * size)
+    padded, group, most_blocks = -(-size // LANES) * LANES, len(sinks) // share[1], tables.shape[1] + VECTORS
+    most_tokens = max(1, _QUERIES_PER_TILE // group)
+    spaces = (
+        # Those of `rotate_and_store`, and one to keep the threads' off one another's cache lines.
+        np.zeros((threads, 4, padded), np.float32),
+        aligned_empty(threads, (most_tokens * group | 1) * (3 * padded + most_blocks * BLOCK)),
+        np.empty((threads, 2, most_tokens + 1, 5), np.int64),
+        np.empty((threads, 2, 2 * (most_tokens + 1) * most_blocks + _OVERRUN), np.int64),
+    )
+    given = (
+        qkv.reshape(len(qkv), qkv.shape[1] // size, size), head_norms, epsilon, rotary, growth, slots, visible, spans,
+        tiles, tables, (np.float32(scale), np.float32(cap)), sinks, pool, share,
+        out.reshape(len(qkv), len(sinks), size), spaces, task_counters(),
+    )  # fmt: skip
+    on_threads(threads, _work, given)
     return out

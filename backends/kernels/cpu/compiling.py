@@ -8,7 +8,7 @@ from typing import Any
 import numba
 from loguru import logger
 from numba.core import event
-from numba.extending import register_jitable
+from numba.extending import overload, register_jitable
 
 # Array expressions stay serial: a parallel reduction would sum in an order that follows the thread count.
 _ONLY_LOOPS = dict.fromkeys(["comprehension", "reduction", "inplace_binop", "setitem", "numpy", "stencil"], False)
@@ -54,3 +54,21 @@ def parallel_kernel(function: Callable[..., Any]) -> Any:
 def subroutine(function: Callable[..., Any]) -> Any:
     """What only kernels call. It needs no entry from Python, which can take as long to compile as the rest."""
     return register_jitable(**_OPTIONS)(function)
+
+
+def task_loop(function: Callable[..., Any]) -> Any:
+    """A subroutine that each thread runs. Neither it nor what it calls can allocate, and so they count no references.
+
+    Counting them takes an atomic operation for every slice, which costs attention a fifth of its time.
+    """
+    return register_jitable(**_OPTIONS, _nrt=False)(function)
+
+
+def by_element_type(**versions: Callable[..., Any]) -> Any:
+    """A subroutine with a version for each element type of its first argument, an array. Only those used compile."""
+
+    def dispatch(*arguments: Any) -> Any:
+        raise NotImplementedError("only kernels call it")
+
+    overload(dispatch, jit_options=_OPTIONS, strict=False)(lambda *given: versions[given[0].dtype.name])
+    return dispatch

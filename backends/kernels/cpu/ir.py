@@ -1,18 +1,39 @@
-"""Short names for LLVM IR on float32 values and vectors. Nothing here allows fast-math, so no sum is reordered."""
+"""Short names for LLVM IR on 32-bit words and vectors. Nothing here allows fast-math, so no sum is reordered."""
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
+from numba.extending import intrinsic
 
 FLOAT_BYTES = 4
-F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
-def offset(builder: Any, address: Any, values: Any) -> Any:
-    """The address so many float32 values further on."""
-    return builder.add(address, builder.mul(I64(values) if isinstance(values, int) else values, I64(FLOAT_BYTES)))
+def inlined(result: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
+    """Turn a function that writes IR, from a builder and its arguments, into one that kernels call.
+
+    Integers and booleans arrive as int64, and real numbers as float32.
+    """
+
+    def decorate(write: Callable[..., Any]) -> Any:
+        @wraps(write)
+        def signature_and_code(context: Any, *given: Any) -> Any:
+            kinds = (types.float32 if isinstance(kind, types.Float) else types.int64 for kind in given)
+            return result(*kinds), lambda context, builder, signature, arguments: write(builder, *arguments)
+
+        return intrinsic(signature_and_code)
+
+    return decorate
+
+
+def offset(builder: Any, address: Any, words: Any) -> Any:
+    """The address so many 32-bit words further on."""
+    return builder.add(address, builder.mul(I64(words) if isinstance(words, int) else words, I64(FLOAT_BYTES)))
 
 
 def load(builder: Any, address: Any, kind: Any) -> Any:
@@ -27,21 +48,38 @@ def shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(lanes))
 
 
+def joined(builder: Any, vectors: list[Any]) -> Any:
+    """One vector of all the lanes of 1, 2 or 4 vectors."""
+    while len(vectors) > 1:
+        lanes = ir.VectorType(I32, 2 * vectors[0].type.count)(list(range(2 * vectors[0].type.count)))
+        vectors = [builder.shuffle_vector(*vectors[at : at + 2], lanes) for at in range(0, len(vectors), 2)]
+    return vectors[0]
+
+
+def pieces(builder: Any, vector: Any, width: int) -> list[Any]:
+    """The vector, cut into vectors of `width` lanes."""
+    return [shuffle(builder, vector, list(range(start, start + width))) for start in range(0, vector.type.count, width)]
+
+
 def spread(builder: Any, value: Any, width: int) -> Any:
-    return shuffle(builder, builder.insert_element(ir.VectorType(F32, width)(ir.Undefined), value, I32(0)), [0] * width)
+    first = builder.insert_element(ir.VectorType(value.type, width)(ir.Undefined), value, I32(0))
+    return shuffle(builder, first, [0] * width)
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     name = f"llvm.fma.v{a.type.count}f32" if isinstance(a.type, ir.VectorType) else "llvm.fma.f32"
-    declared = cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type] * 3), name)
-    return builder.call(declared, [a, b, c])
+    return call(builder, name, a.type, a, b, c)
 
 
 def prefetch(builder: Any, address: Any) -> None:
-    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
-    signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-    declared = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(declared, [pointer, I32(0), I32(2), I32(1)])  # for reading, into L2, data
+    """For reading data, into the second cache."""
+    pointer = builder.inttoptr(address, I8.as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
 def exponential(builder: Any, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The decoder's kernels for float32 on a CPU, with products in float32 or int8. These give level `row`."""
+"""The packed engine's kernels on a CPU: in float32, or with products and cache in integers. These give level `row`."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -10,10 +10,11 @@ import numpy as np
 from rowmill.backends.kernels.cpu import experts as routing
 from rowmill.backends.kernels.cpu import rowwise
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
-from rowmill.backends.kernels.cpu.cache import BLOCK, Pool, carry, rotate_and_store
-from rowmill.backends.kernels.cpu.int8 import Int8Matrix
-from rowmill.backends.kernels.cpu.linear import ADD, LOGIT_DEPTH, MULTIPLY, CpuMatrix, PackedMatrix, linear
+from rowmill.backends.kernels.cpu.cache import Pool, carry
+from rowmill.backends.kernels.cpu.linear import ADD, LOGIT_DEPTH, MULTIPLY, linear
+from rowmill.backends.kernels.cpu.matrices import PackedMatrix
 from rowmill.backends.kernels.cpu.outputs import HostOutputs
+from rowmill.backends.kernels.cpu.page_tiles import BLOCK
 from rowmill.backends.kernels.cpu.recurrence import STRIP, convolve, recur
 from rowmill.backends.kernels.cpu.simd import aligned_empty, aligned_zeros
 from rowmill.backends.kernels.layout import CacheLayout
@@ -21,13 +22,14 @@ from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurren
 from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
 from rowmill.backends.types.step import Step
+from rowmill.backends.types.weight_format import WeightFormat
 
 _ACTIVATIONS = {
     "silu": rowwise.SILU, "gelu": rowwise.GELU, "gelu_tanh": rowwise.GELU_TANH, "relu": rowwise.RELU,
     "sigmoid": rowwise.SIGMOID,
 }  # fmt: skip
 _WEIGHTINGS = {"chosen": routing.OVER_CHOSEN, "all": routing.OVER_ALL, "sigmoid": routing.SIGMOID}
-_NO_BIAS, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
+_NO_VALUES, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
 _NO_HEAD_NORM = Norm(_NO_ROWS, None, 0.0)
 
 
@@ -39,8 +41,9 @@ def _no_sinks(heads: int) -> np.ndarray:
 class CpuKernels:
     block_size = BLOCK
 
-    def __init__(self, int8: bool = False) -> None:
-        self._int8 = int8
+    def __init__(self, weights: WeightFormat = WeightFormat.FLOAT) -> None:
+        # The threads are asked for once in each step, which takes as long as a small product.
+        self._weights, self._threads = weights, numba.get_num_threads()
 
     def matrix(
         self,
@@ -49,9 +52,10 @@ class CpuKernels:
         gated: bool = False,
         scales: np.ndarray | None = None,
         wide: bool = False,
-    ) -> CpuMatrix:
+    ) -> PackedMatrix:
         assert scales is None, "a CPU gets FP8 weights widened"
-        return (Int8Matrix if self._int8 and not wide else PackedMatrix).pack(weight, bias, gated)
+        weights = WeightFormat.INT16 if wide and self._weights.is_integer else self._weights
+        return PackedMatrix.pack(weight, bias, gated, weights)
 
     def compile_products(self) -> None:
         """With the norms. Now, rather than at their first use."""
@@ -63,40 +67,44 @@ class CpuKernels:
 
     def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
         (self._attentions, self._recurrences), self._places = by_kind(layers), layout.places
-        self._pool = Pool({index: layer.shape for index, layer in self._attentions.items()}, layout)
+        shapes = {index: layer.shape for index, layer in self._attentions.items()}
+        self._pool = Pool(shapes, layout, in_int16=self._weights.is_integer)
         # By layer: its histories and its memories.
         self._states: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._slots = 0
+        self._state_slots = 0
+
+    @property
+    def token_bytes(self) -> int:
+        """What a token takes in the open cache, with its scales."""
+        return self._pool.block_bytes // BLOCK
 
     def reserve(self, blocks: int, states: int = 0) -> None:
         self._pool.grow(blocks)
-        if states > self._slots:
+        if states > self._state_slots:
             for index, shape in ((index, layer.shape) for index, layer in self._recurrences.items()):
                 memories = aligned_zeros(
                     states, shape.value_heads, -(-shape.value_size // STRIP), shape.key_size, STRIP
                 )
                 self._states[index] = aligned_zeros(states, shape.taps - 1, shape.channels), memories
-            self._slots = states
+            self._state_slots = states
 
     def run(self, step: Step, layers: Callable[[], np.ndarray]) -> np.ndarray:
-        for index, layer in self._attentions.items():
+        pool, self._threads = self._pool, numba.get_num_threads()
+        for index, layer in self._attentions.items() if any(step.moves) else ():
             for move in step.moves[self._places[index][0]] if layer.shape.source is None else ():
                 rotation = rowwise.rotary_table(layer.rotary.angles_back(np.array([move.shift])), 1.0)[0]
-                tables = (self._pool.slabs(np.array(pages), index) for pages in (move.sources, move.targets))
-                carry(*self._pool.of(index), *tables, move.sinks, move.shift, move.length, rotation)
+                own, tables = (pool.shares[index], layer.shape.head_size), map(np.array, (move.sources, move.targets))
+                carry(pool.pages, *own, *tables, move.sinks, move.shift, move.length, rotation)
         for source, target in step.copies:
-            self._pool.copy(source, target)
+            pool.pages[target] = pool.pages[source]
         self._step, self._pages, self._visible = step, step.pages.astype(np.int64), cache(step.visible)
         # Layers of one kind share these.
         self._angles = cache(lambda rotary: rowwise.rotary_table(rotary.angles(step.coordinates), rotary.scale))
         self._tiles = cache(partial(plan_tiles, step.offsets, step.tables.astype(np.int64), step.starts // BLOCK))
-        # In a page's first slab.
-        self._slots_in = cache(
-            lambda group, slabs: step.slots[group] // BLOCK * slabs * BLOCK + step.slots[group] % BLOCK
-        )
+        self._slots = np.ascontiguousarray(step.slots)
         return layers()
 
-    def embed(self, tokens: CpuMatrix, positions: CpuMatrix | None, given: bool = True) -> np.ndarray:
+    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None, given: bool = True) -> np.ndarray:
         step = self._step
         all_given = given and len(step.virtual) == len(step.tokens)
         x = aligned_empty(len(step.tokens), tokens.inputs) if all_given else tokens.rows(step.tokens)
@@ -110,60 +118,59 @@ class CpuKernels:
         if len(virtual := self._step.virtual):
             x[virtual] += self._step.embeddings[:, part * x.shape[1] : (part + 1) * x.shape[1]]
 
-    def linear(self, x: np.ndarray, matrix: CpuMatrix) -> np.ndarray:
-        return linear(x, matrix)
+    def linear(self, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+        return linear(x, matrix, self._threads)
 
     def norm(self, x: np.ndarray, norm: Norm, residual: np.ndarray | None = None) -> np.ndarray:
-        bias, residual = _NO_BIAS if norm.bias is None else norm.bias, _NO_ROWS if residual is None else residual
+        bias, residual = _NO_VALUES if norm.bias is None else norm.bias, _NO_ROWS if residual is None else residual
         return rowwise.normalize(x, norm.weight, bias, norm.epsilon, residual, norm.scale)
 
     def norm_runs(self, x: np.ndarray, norm: Norm, start: int, runs: int) -> None:
         rowwise.normalize_runs(x, norm.weight, norm.epsilon, start, runs)
 
-    def activated(self, x: np.ndarray, matrix: CpuMatrix, activation: Activation) -> np.ndarray:
-        return linear(x, matrix, activation=_ACTIVATIONS[activation])
+    def activated(self, x: np.ndarray, matrix: PackedMatrix, activation: Activation) -> np.ndarray:
+        return linear(x, matrix, self._threads, _ACTIVATIONS[activation])
 
-    def added(self, residual: np.ndarray, x: np.ndarray, matrix: CpuMatrix) -> np.ndarray:
-        return linear(x, matrix, onto=residual, combine=ADD)
+    def added(self, residual: np.ndarray, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+        return linear(x, matrix, self._threads, onto=residual, combine=ADD)
 
-    def multiplied(self, factors: np.ndarray, x: np.ndarray, matrix: CpuMatrix, activation: Activation) -> np.ndarray:
-        return linear(x, matrix, activation=_ACTIVATIONS[activation], onto=factors, combine=MULTIPLY)
+    def multiplied(
+        self, factors: np.ndarray, x: np.ndarray, matrix: PackedMatrix, activation: Activation
+    ) -> np.ndarray:
+        return linear(x, matrix, self._threads, _ACTIVATIONS[activation], factors, MULTIPLY)
 
     def attend(self, qkv: np.ndarray, layer: int, only_outputs: bool = False) -> np.ndarray:
         step, attention, pool, group = self._step, self._attentions[layer], self._pool, self._places[layer][0]
-        shape, norm, cached = attention.shape, attention.head_norm or _NO_HEAD_NORM, pool.of(layer)
-        heads = qkv.reshape(len(qkv), -1, shape.head_size)
-        slots = self._slots_in(group, pool.slabs_per_page(layer)) + self._places[layer][1] * BLOCK
-        rotate_and_store(heads, shape.heads, norm.weight, norm.epsilon, self._angles(attention.rotary), slots, *cached)
-        if shape.growth:
-            heads[:, : shape.heads] *= step.query_scales(*shape.growth)[:, None, None]
-        tiles = self._tiles(shape.group)
+        shape, norm, tiles = attention.shape, attention.head_norm or _NO_HEAD_NORM, self._tiles(attention.shape.group)
         if only_outputs:
             tiles = tiles[np.unique(np.searchsorted(tiles[:, 1], step.outputs, side="right"))]
+        growth = step.query_scales(*shape.growth) if shape.growth else _NO_VALUES
         sinks = _no_sinks(shape.heads) if attention.sinks is None else attention.sinks
         return attend(
-            heads, self._visible(*shape.reach), step.spans, tiles, pool.slabs(self._pages[group], layer),
-            float(shape.scale), np.float32(shape.cap or 0), sinks, *cached,
-        ).reshape(len(qkv), -1)  # fmt: skip
+            qkv, shape.head_size, norm.weight, norm.epsilon, self._angles(attention.rotary), growth, self._slots[group],
+            self._visible(*shape.reach), step.spans, tiles, self._pages[group], float(shape.scale),
+            float(shape.cap or 0), sinks, pool.pages, pool.shares[layer], self._threads,
+        )  # fmt: skip
 
     def recur(self, x: np.ndarray, rates: np.ndarray, layer: int) -> np.ndarray:
         step, own, (histories, memories) = self._step, self._recurrences[layer], self._states[layer]
         shape, spans = own.shape, (step.offsets, step.states)
         mixed = convolve(x, own.convolution, step.spans, *spans, histories, shape.key_heads, shape.key_size)
-        out, threads = np.empty((len(x), shape.value_heads, shape.value_size), np.float32), numba.get_num_threads()
-        recur(mixed, rates, own.decay_scale, own.decay_bias, *spans, memories, shape.key_heads, out, threads)
+        out = np.empty((len(x), shape.value_heads, shape.value_size), np.float32)
+        recur(mixed, rates, own.decay_scale, own.decay_bias, *spans, memories, shape.key_heads, out, self._threads)
         return out.reshape(len(x), -1)
 
     def mix_experts(
         self, x: np.ndarray, scored: np.ndarray, experts: Experts, residual: np.ndarray | None
     ) -> np.ndarray:
-        shape, scores = experts.shape, linear(scored, experts.router)
+        shape, scores = experts.shape, self.linear(scored, experts.router)
         chosen, weights = routing.route(scores, shape.chosen, _WEIGHTINGS[shape.weighting], experts.scales)
         starts, tokens, rows = routing.group_by_expert(chosen, shape.count)
         activation = rowwise.CLAMPED_SILU if shape.clamp else _ACTIVATIONS[experts.activation]
-        inner = linear(x[tokens], experts.up, activation=activation, shape=shape.clamp or (0, 0), starts=starts)
+        slope, limit = map(float, shape.clamp or (0, 0))
+        inner = linear(x[tokens], experts.up, self._threads, activation, shape=(slope, limit), starts=starts)
         out = np.zeros_like(x) if residual is None else residual
-        routing.add_weighted(linear(inner, experts.down, starts=starts), rows, weights, out)
+        routing.add_weighted(linear(inner, experts.down, self._threads, starts=starts), rows, weights, out)
         return out
 
     def in_place(self, x: np.ndarray, change: Callable[[Any], None]) -> None:
@@ -172,9 +179,9 @@ class CpuKernels:
     def select_outputs(self, x: np.ndarray) -> np.ndarray:
         return x[self._step.outputs]
 
-    def outputs(self, states: np.ndarray, head: CpuMatrix) -> HostOutputs:
+    def outputs(self, states: np.ndarray, head: PackedMatrix) -> HostOutputs:
         return HostOutputs(states, lambda some: self.logits(some, head))
 
-    def logits(self, x: np.ndarray, head: CpuMatrix) -> np.ndarray:
+    def logits(self, x: np.ndarray, head: PackedMatrix) -> np.ndarray:
         activation = rowwise.SOFT_CAP if head.cap else rowwise.NO_ACTIVATION
-        return linear(x, head, LOGIT_DEPTH, activation, shape=(0, head.cap or 0))
+        return linear(x, head, self._threads, activation, shape=(0.0, float(head.cap or 0)), chain=LOGIT_DEPTH)

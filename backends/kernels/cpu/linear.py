@@ -1,14 +1,11 @@
-"""Matrix products whose rows have the same bits in any batch and on any number of threads."""
+"""Matrix products in any weight format, whose rows have the same bits in any batch and on any number of threads."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import numba
 import numpy as np
-from numba import prange
 
-from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
+from rowmill.backends.kernels.cpu.compiling import kernel, subroutine, task_loop
+from rowmill.backends.kernels.cpu.integer_weights import HEADER
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
+from rowmill.backends.kernels.cpu.matrices import SLAB, PackedMatrix, lay_out, multiply_slab
 from rowmill.backends.kernels.cpu.rowwise import NO_ACTIVATION, activate
 from rowmill.backends.kernels.cpu.simd import (
     CACHE_LINE,
@@ -16,206 +13,128 @@ from rowmill.backends.kernels.cpu.simd import (
     add_vector,
     address_of,
     aligned_empty,
-    aligned_zeros,
     copy_vector,
     fetch,
     multiply_vector,
-    round_up,
 )
-from rowmill.backends.kernels.cpu.threads import next_task, on_threads
-from rowmill.backends.kernels.cpu.tiles import PANEL, STEPS_PER_PREFETCH, TILE_ROWS, panel_tile, widening_tile
+from rowmill.backends.kernels.cpu.threads import finish_task, next_task, on_threads, task_counters, wait_for_tasks
+from rowmill.backends.kernels.cpu.tiles import PANEL, STEPS_PER_PREFETCH, TILE_ROWS
 
-# Each output is the sum, in order, of one chain per DEPTH inputs. Changing DEPTH changes bits.
+# In float32, each output is the sum, in order, of one chain per DEPTH inputs. Changing DEPTH changes bits.
 DEPTH = 768
 # Logits can be large sums of small terms, whose rounding adds up over a document. Shorter chains round less.
 LOGIT_DEPTH = 64
-# These change speed only. A slab of weights stays in the first cache while all tiles of a block of rows pass over it.
+# These change speed only.
 ROW_BLOCK = 16 * TILE_ROWS
-# Narrow tiles do better without slabs: they take their weights from the second cache as fast as they use them.
-_SLAB = 4096 // PANEL if PANEL > LANES else DEPTH
-_SLABS_AHEAD = 2
+_STEPS_AHEAD = 2 * SLAB
 _ROW_BYTES = PANEL * FLOAT_BYTES
+# The values that each thread needs for a gated pair's sums, and for `_multiply_panel`.
+_SUMS, _SCRATCH = 2 * ROW_BLOCK * PANEL, (TILE_ROWS + SLAB + ROW_BLOCK) * PANEL
 # What a product does to the values that are where it goes.
 STORE, ADD, MULTIPLY = range(3)
 # The scale, the activation, its slope and its limit where it has them, and one of the above.
 Epilogue = tuple[np.float32, int, np.float32, np.float32, int]
-# A PackedMatrix, or an Int8Matrix.
-CpuMatrix = Any
-
-
-@dataclass(frozen=True)
-class PackedMatrix:
-    """A weight matrix cut into panels of PANEL outputs, each contiguous, so that it streams from memory.
-
-    Most checkpoints are in bfloat16, so that the lower half of each float32 is zero. Then only the upper halves are
-    kept, two to a word: the same values, at half the memory traffic.
-    """
-
-    # [ceil(outputs / PANEL), 1, inputs, PANEL or half as many words]. If gated, 2 for the 1: a panel of the gate, and
-    # the one that it multiplies. Experts follow one another along the first axis.
-    panels: np.ndarray
-    bias: np.ndarray  # [as many panels or none, 1 or 2, PANEL]
-    outputs: int
-    experts: int = 1
-    scale: float = 1.0
-    cap: float | None = None
-
-    @classmethod
-    def pack(cls, weight: np.ndarray, bias: np.ndarray | None, gated: bool = False) -> "PackedMatrix":
-        """`weight` is [outputs, inputs] or [experts, outputs, inputs] in float32."""
-        experts = len(weight) if weight.ndim == 3 else 1
-        words = np.ascontiguousarray(weight).view(np.uint32).reshape(experts, 1 + gated, -1, weight.shape[-1])
-        _, count, outputs, inputs = words.shape
-        width = PANEL if np.bitwise_or.reduce(words, axis=None) & 0xFFFF else PANEL // 2
-        panels = aligned_zeros(experts * round_up(outputs, PANEL) // PANEL, count, inputs, width).view(np.uint32)
-        for own_words, own_panels in zip(words, np.split(panels, experts), strict=True):
-            _fill_panels(own_words, own_panels)
-        return cls(panels, by_panel(bias, experts, count), outputs, experts)
-
-    @property
-    def inputs(self) -> int:
-        return self.panels.shape[2]
-
-    def multiply(self, x: np.ndarray, starts: np.ndarray, out: np.ndarray, chain: int, epilogue: Epilogue) -> None:
-        _multiply(x, starts, self.panels, self.bias, out, chain, epilogue, numba.get_num_threads())
-
-    def rows(self, indices: np.ndarray) -> np.ndarray:
-        """Rows of the original matrix: an embedding tied to the output head needs no second copy."""
-        found, width = aligned_empty(len(indices), self.panels.shape[2]), self.panels.shape[3]
-        words = self.panels[indices // PANEL, 0, :, indices % width]
-        if width < PANEL:
-            words = np.where(indices[:, None] % PANEL < width, words << 16, words & 0xFFFF0000)
-        found[:] = words.view(np.float32)
-        if self.scale != 1:
-            found *= np.float32(self.scale)
-        return found
-
-
-def by_panel(values: np.ndarray | None, experts: int, halves: int) -> np.ndarray:
-    """One value for each output, as [panels or none, halves, PANEL]."""
-    if values is None:
-        return np.zeros((0, halves, PANEL), np.float32)
-    padded = _padded(values.reshape(experts * halves, -1)).reshape(experts, halves, -1, PANEL)
-    return padded.swapaxes(1, 2).reshape(-1, halves, PANEL).copy()
-
-
-@parallel_kernel
-def _fill_panels(words: np.ndarray, panels: np.ndarray) -> None:
-    width = panels.shape[3]
-    for index in prange(len(panels)):
-        for half in range(len(words)):
-            rows, panel = words[half, index * PANEL : (index + 1) * PANEL], panels[index, half]
-            for start in range(0, len(panel), LANES):
-                for row in range(len(rows)):
-                    shift, column = 16 if width < PANEL and row < width else 0, row % width
-                    for step in range(start, min(start + LANES, len(panel))):
-                        panel[step, column] |= rows[row, step] >> shift
+_NO_ROWS, _ONE_EXPERT = np.zeros((0, 0), np.float32), np.zeros(0, np.int64)
 
 
 def linear(
     x: np.ndarray,
-    matrix: CpuMatrix,
-    chain: int = DEPTH,
+    matrix: PackedMatrix,
+    threads: int,
     activation: int = NO_ACTIVATION,
     onto: np.ndarray | None = None,
     combine: int = STORE,
-    shape: tuple[float, float] = (0, 0),
-    starts: np.ndarray | None = None,
+    shape: tuple[float, float] = (0.0, 0.0),
+    starts: np.ndarray = _ONE_EXPERT,
+    chain: int = DEPTH,
 ) -> np.ndarray:
     """[rows, inputs] -> [rows, outputs], combined with `onto`, which it may overwrite.
 
     `shape` is the activation's slope and limit. Expert i takes the rows from starts[i] to starts[i + 1].
     """
-    out = aligned_empty(len(x), len(matrix.panels) // matrix.experts * PANEL) if onto is None else _padded(onto)
-    epilogue = np.float32(matrix.scale), activation, np.float32(shape[0]), np.float32(shape[1]), combine
-    starts = np.array([0, len(x)]) if starts is None else starts
-    matrix.multiply(np.ascontiguousarray(x), starts, out, chain, epilogue)
-    return np.ascontiguousarray(out[:, : matrix.outputs])
+    out = _multiply(
+        _padded(x, matrix.packing.multiple), starts, matrix.panels, matrix.scales, matrix.bias,
+        _NO_ROWS if onto is None else _padded(onto, PANEL), chain, matrix.packing.slab, float(matrix.scale), activation,
+        *shape, combine, threads,
+    )  # fmt: skip
+    return np.ascontiguousarray(out[:, : matrix.outputs]) if matrix.outputs % PANEL else out
 
 
-def _padded(rows: np.ndarray) -> np.ndarray:
-    missing = -rows.shape[1] % PANEL
+def _padded(rows: np.ndarray, multiple: int) -> np.ndarray:
+    missing = -rows.shape[1] % multiple
     return np.pad(rows, [(0, 0), (0, missing)]) if missing else np.ascontiguousarray(rows)
 
 
 @subroutine
-def _lay_out(x: np.ndarray, offsets: np.ndarray, strips: np.ndarray) -> None:
-    """Copy rows into the form that tiles read. `strips` is [rows, inputs rounded up], and a tile fills its own rows."""
-    inputs, whole = x.shape[1], x.shape[1] // LANES * LANES
-    for tile in range(len(offsets) - 1):
-        height = offsets[tile + 1] - offsets[tile]
-        own = strips[offsets[tile] :].reshape(-1)
-        for row in range(height):
-            source = x[offsets[tile] + row]
-            for start in range(0, whole, LANES):
-                target = address_of(own) + (start * height + row * LANES) * FLOAT_BYTES
-                copy_vector(target, address_of(source) + start * FLOAT_BYTES)
-            for index in range(whole, inputs):
-                own[whole * height + row * LANES + index - whole] = source[index]
-
-
-@subroutine
 def _multiply_panel(
-    strips: np.ndarray,
-    offsets: np.ndarray,
+    left: np.ndarray,  # [rows, words], in which each tile has laid out its own rows
+    offsets: np.ndarray,  # the first row of each tile, and the end of the last
     panel: np.ndarray,
     following: int,  # the address of the panel that this thread takes next
     chain: int,
-    sums: int,  # of [rows, PANEL], for the result
+    slab: int,
+    sums: int,  # the address of [rows, PANEL], for the result
     scratch: np.ndarray,  # rows of PANEL: a tile of zeros, a widened slab, and the unfinished chains
-    out: int,  # of where the result will go, to prefetch it
+    out: int,  # the address where the result will go, to prefetch it
     out_stride: int,
 ) -> None:
-    (inputs, width), tiles = panel.shape, len(offsets) - 1
+    steps, row_bytes, tiles = len(panel), panel.strides[0], len(offsets) - 1
     widened = address_of(scratch) + TILE_ROWS * _ROW_BYTES
-    chains, row_bytes = widened + _SLAB * _ROW_BYTES, width * FLOAT_BYTES
-    step, start, slab = -(-row_bytes * STEPS_PER_PREFETCH // tiles), 0, 0
-    while start < inputs:
-        stop = min(start + _SLAB, start - start % chain + chain, inputs)
-        right, ends = address_of(panel) + start * row_bytes, stop == inputs or stop % chain == 0
+    chains, ahead_step = widened + SLAB * _ROW_BYTES, -(-row_bytes * STEPS_PER_PREFETCH // tiles)
+    start, slabs = 0, 0
+    while start < steps:
+        within = start % chain
+        stop = min(start + slab, start - within + chain, steps)
+        depth = stop - start
+        ends = stop == steps or within + depth == chain
         # While the tiles reuse this slab, each fetches its share of a later one.
-        later = start + min(_SLABS_AHEAD * _SLAB, inputs)
-        ahead = address_of(panel) + later * row_bytes if later < inputs else following + (later - inputs) * row_bytes
-        depth, adds, begins = stop - start, ends and start >= chain, start % chain == 0
+        later = start + min(_STEPS_AHEAD, steps)
+        ahead = address_of(panel) + later * row_bytes if later < steps else following + (later - steps) * row_bytes
         for tile in range(tiles):
-            row, height = offsets[tile], offsets[tile + 1] - offsets[tile]
-            if slab < height:
-                fetch(out + (row + slab) * out_stride, _ROW_BYTES // CACHE_LINE)
+            row, height = offsets[tile] - offsets[0], offsets[tile + 1] - offsets[tile]
+            for waiting in range(slabs, height if stop == steps else min(slabs + 1, height)):
+                fetch(out + (row + waiting) * out_stride, _ROW_BYTES // CACHE_LINE)
             target = (sums if ends else chains) + row * _ROW_BYTES
-            begun = address_of(scratch) if begins else chains + row * _ROW_BYTES
-            left = address_of(strips) + (row * strips.shape[1] + start * height) * FLOAT_BYTES
-            if tile == 0 and width < PANEL:
-                widening_tile(height, target, adds, begun, left, height * LANES, right, depth, widened, ahead, step)
-                right = widened
-            else:
-                panel_tile(height, target, adds, begun, left, height * LANES, right, depth, 0, ahead, step)
-            ahead += depth // STEPS_PER_PREFETCH * step
-        start, slab = stop, slab + 1
+            begun = chains + row * _ROW_BYTES if within else address_of(scratch)
+            own, adds = address_of(left) + offsets[tile] * left.strides[0], ends and start >= chain
+            multiply_slab(panel, height, target, adds, begun, own, start, depth, tile == 0, widened, ahead, ahead_step)
+            ahead += depth // STEPS_PER_PREFETCH * ahead_step
+        start, slabs = stop, slabs + 1
 
 
 @subroutine
-def row_blocks(starts: np.ndarray) -> np.ndarray:
-    """[blocks, 3]: first row, last row + 1, and expert. An expert's rows are cut into even blocks."""
-    blocks, count = np.empty((starts[-1] // ROW_BLOCK + len(starts), 3), np.int64), 0
-    for expert in range(len(starts) - 1):
-        first, rows = starts[expert], starts[expert + 1] - starts[expert]
-        pieces = -(-rows // ROW_BLOCK)
+def _cut_rows(rows: int, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cut each expert's rows into even blocks, and those into even tiles.
+
+    Returns where the tiles start, and for each block its first tile, its last tile + 1, and its expert.
+    """
+    experts = max(1, len(starts) - 1)
+    blocks = np.empty((rows // ROW_BLOCK + experts, 3), np.int64)
+    offsets = np.empty(rows // TILE_ROWS + len(blocks) + 1, np.int64)
+    count, tiles = 0, 0
+    for expert in range(experts):
+        first, own = (starts[expert], starts[expert + 1] - starts[expert]) if len(starts) else (0, rows)
+        pieces = -(-own // ROW_BLOCK)
         for piece in range(pieces):
-            blocks[count, 0], blocks[count, 1] = first + piece * rows // pieces, first + (piece + 1) * rows // pieces
-            blocks[count, 2] = expert
-            count += 1
-    return blocks[:count]
+            top, bottom = first + piece * own // pieces, first + (piece + 1) * own // pieces
+            # 32 rows are 5+5+6+5+5+6, since a last tile of 2 would leave the multipliers idle.
+            needed = -(-(bottom - top) // TILE_ROWS)
+            for tile in range(needed):
+                offsets[tiles + tile] = top + tile * (bottom - top) // needed
+            blocks[count, 0], blocks[count, 1], blocks[count, 2] = tiles, tiles + needed, expert
+            count, tiles = count + 1, tiles + needed
+    offsets[tiles] = rows
+    return offsets[: tiles + 1], blocks[:count]
 
 
 @subroutine
-def finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target: int, stride: int) -> None:
-    """`sums` is [2, ROW_BLOCK, PANEL], and `target` the address of the first row's place."""
-    values, (scale, activation, slope, limit, combine) = sums[0, :rows].reshape(-1), epilogue
+def _finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target: int, stride: int) -> None:
+    """`sums` is [2, ROW_BLOCK, PANEL], flat, and `target` the address of the first row's place."""
+    values, (scale, activation, slope, limit, combine) = sums[: rows * PANEL], epilogue
     for index in range(len(values) if scale != 1 else 0):
         values[index] *= scale
     if activation != NO_ACTIVATION:
-        factors = sums[1, : rows * (halves - 1)].reshape(-1)
-        activate(values, factors, activation, slope, limit)
+        activate(values, sums[ROW_BLOCK * PANEL :][: rows * PANEL * (halves - 1)], activation, slope, limit)
     for row in range(rows):
         for column in range(0, _ROW_BYTES, CACHE_LINE):
             place, own = target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column
@@ -227,55 +146,71 @@ def finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target:
                 copy_vector(place, own)
 
 
-@subroutine
+@task_loop
 def _work(
-    x: np.ndarray,
-    blocks: np.ndarray,
-    panels: np.ndarray,
-    bias: np.ndarray,
-    out: np.ndarray,
-    chain: int,
-    epilogue: Epilogue,
-    counter: np.ndarray,
-) -> None:
-    """One thread's share. A task is one block of rows against one panel, or against a gated pair."""
-    (_, halves, inputs, _), count, stride = panels.shape, out.shape[1] // PANEL, out.shape[1] * FLOAT_BYTES
-    strips = aligned_empty(min(len(x), ROW_BLOCK), -(-inputs // LANES) * LANES)
-    sums = aligned_empty(2 * ROW_BLOCK, PANEL).reshape(2, ROW_BLOCK, PANEL)
-    scratch = aligned_empty(TILE_ROWS + _SLAB + ROW_BLOCK, PANEL)
-    scratch[:TILE_ROWS] = 0
-    task = next_task(counter)
-    while task < len(blocks) * count:
-        block = task // count
-        first, stop = blocks[block, 0], blocks[block, 1]
-        rows, tiles = stop - first, -(-(stop - first) // TILE_ROWS)
-        # Even tiles: 32 rows are 5+5+6+5+5+6, since a last tile of 2 would leave the multipliers idle.
-        offsets = np.arange(tiles + 1) * rows // tiles
-        _lay_out(x[first:stop], offsets, strips)
-        while task // count == block:
-            target = address_of(out) + first * stride + task % count * _ROW_BYTES
-            index, task = blocks[block, 2] * count + task % count, next_task(counter)
-            later = blocks[min(task // count, len(blocks) - 1), 2] * count + task % count
-            for half in range(halves):
-                following = address_of(panels[index, 1] if half + 1 < halves else panels[later, 0])
-                own = address_of(sums[half])
-                _multiply_panel(strips, offsets, panels[index, half], following, chain, own, scratch, target, stride)
-                for row in range(rows if len(bias) else 0):
-                    for column in range(0, _ROW_BYTES, CACHE_LINE):
-                        add_vector(own + row * _ROW_BYTES + column, address_of(bias[index, half]) + column)
-            finish(sums, rows, halves, epilogue, target, stride)
+    thread: int, x: np.ndarray, left: np.ndarray, offsets: np.ndarray, blocks: np.ndarray, panels: np.ndarray,
+    scales: np.ndarray, bias: np.ndarray, out: np.ndarray, chain: int, slab: int, epilogue: Epilogue,
+    spaces: np.ndarray, counters: np.ndarray,
+) -> None:  # fmt: skip
+    """One thread's share. The first tasks each lay out a tile.
+
+    Each later one is a block of rows against one panel, or against a gated pair. Those that would be left over after
+    even shares are cut by their tiles, so that the threads finish together.
+    """
+    halves, count, stride, tiles = panels.shape[1], out.shape[1] // PANEL, out.strides[0], len(offsets) - 1
+    threads, sums, scratch = len(spaces), spaces[thread][:_SUMS], spaces[thread][_SUMS:]
+    for index in range(TILE_ROWS * PANEL):
+        scratch[index] = 0
+    task = next_task(counters)
+    while task < tiles:
+        top, bottom = offsets[task], offsets[task + 1]
+        lay_out(panels, x[top:bottom], address_of(left) + top * left.strides[0])
+        finish_task(counters)
+        task = next_task(counters)
+    wait_for_tasks(counters, tiles)
+    task, products = task - tiles, len(blocks) * count
+    even = products - products % threads
+    cuts = min(threads // max(1, products - even), blocks[-1, 1] - blocks[-1, 0])
+    while task < even + (products - even) * cuts:
+        product, piece = (task, -1) if task < even else (even + (task - even) // cuts, (task - even) % cuts)
+        task = next_task(counters) - tiles
+        later = min(task if task < even else even + (task - even) // cuts, products - 1)
+        (block, column), later = divmod(product, count), blocks[later // count, 2] * count + later % count
+        first, stop, index = blocks[block, 0], blocks[block, 1], blocks[block, 2] * count + column
+        if piece >= 0:
+            first, stop = first + piece * (stop - first) // cuts, first + (piece + 1) * (stop - first) // cuts
+        rows, target = offsets[stop] - offsets[first], address_of(out) + offsets[first] * stride + column * _ROW_BYTES
+        for half in range(halves if rows else 0):
+            following = address_of(panels[index, 1] if half + 1 < halves else panels[later, 0])
+            own, panel = address_of(sums) + half * ROW_BLOCK * _ROW_BYTES, panels[index, half]
+            _multiply_panel(
+                left, offsets[first : stop + 1], panel, following, chain, slab, own, scratch, target, stride
+            )
+            at = (index * halves + half) * _ROW_BYTES
+            for row in range(rows if len(scales) or len(bias) else 0):
+                for part in range(0, _ROW_BYTES, CACHE_LINE):
+                    if len(scales):
+                        multiply_vector(own + row * _ROW_BYTES + part, address_of(scales) + at + part)
+                    if len(bias):
+                        add_vector(own + row * _ROW_BYTES + part, address_of(bias) + at + part)
+        _finish(sums, rows, halves, epilogue, target, stride)
 
 
 @kernel
 def _multiply(
-    x: np.ndarray,
-    starts: np.ndarray,
-    panels: np.ndarray,
-    bias: np.ndarray,
-    out: np.ndarray,
-    chain: int,
-    epilogue: Epilogue,
-    threads: int,
-) -> None:
-    counter, blocks = np.zeros(1, np.int64), row_blocks(starts)
-    on_threads(threads, _work, (x, blocks, panels, bias, out, chain, epilogue, counter))
+    x: np.ndarray, starts: np.ndarray, panels: np.ndarray, scales: np.ndarray, bias: np.ndarray, onto: np.ndarray,
+    chain: int, slab: int, scale: float, activation: int, slope: float, limit: float, combine: int, threads: int,
+) -> np.ndarray:  # fmt: skip
+    steps, (offsets, blocks) = panels.shape[2], _cut_rows(len(x), starts)
+    out = onto if combine != STORE else aligned_empty(len(x), len(panels) // max(1, len(starts) - 1) * PANEL)
+    # A row's strips, and at most a header for each.
+    strips = -(-steps // LANES)
+    left = aligned_empty(len(x), (strips + (-(-strips * HEADER // LANES) if len(scales) else 0)) * LANES)
+    epilogue = np.float32(scale), activation, np.float32(slope), np.float32(limit), combine
+    # Integer products have groups in place of chains.
+    chain = steps if len(scales) else chain
+    if len(x):
+        spaces = aligned_empty(threads, _SUMS + _SCRATCH)
+        given = x, left, offsets, blocks, panels, scales, bias, out, chain, slab, epilogue, spaces, task_counters()
+        on_threads(threads, _work, given)
+    return out

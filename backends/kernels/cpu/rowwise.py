@@ -6,7 +6,17 @@ import numpy as np
 from numba import prange
 
 from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
-from rowmill.backends.kernels.cpu.simd import address_of, exp, sum_at, sum_squares_at
+from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
+from rowmill.backends.kernels.cpu.simd import (
+    CACHE_LINE,
+    LANES,
+    address_of,
+    exp,
+    rotate_vectors,
+    scale_vector,
+    sum_at,
+    sum_squares_at,
+)
 
 NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, SIGMOID, CLAMPED_SILU, SOFT_CAP = range(8)
 _TWO, _ONE, _HALF, _ZERO = np.float32(2), np.float32(1), np.float32(0.5), np.float32(0)
@@ -90,6 +100,29 @@ def activate(values: np.ndarray, factors: np.ndarray, kind: int, slope: np.float
             values[index] = _ZERO if values[index] < 0 else values[index]
     for index in range(len(factors)):
         values[index] *= factors[index]
+
+
+@subroutine
+def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
+    """Turn each of the first len(cos) values, together with the one len(cos) further on, by its angle."""
+    half = len(cos)
+    whole = half // LANES * LANES
+    for start in range(0, whole * FLOAT_BYTES, CACHE_LINE):
+        low = address_of(head) + start
+        rotate_vectors(low, low + half * FLOAT_BYTES, address_of(cos) + start, address_of(sin) + start)
+    for index in range(whole, half):
+        a, b = head[index], head[half + index]
+        head[index], head[half + index] = a * cos[index] - b * sin[index], b * cos[index] + a * sin[index]
+
+
+@subroutine
+def copy_padded(target: np.ndarray, source: np.ndarray, factor: np.float32) -> None:
+    """Write `source` times `factor` to the start of `target`."""
+    whole = len(source) // LANES * LANES
+    for start in range(0, whole * FLOAT_BYTES, CACHE_LINE):
+        scale_vector(address_of(target) + start, address_of(source) + start, factor)
+    for index in range(whole, len(source)):
+        target[index] = source[index] * factor
 
 
 @kernel

@@ -3,62 +3,92 @@
 import threading
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from rowmill.backends.kernels.cpu.compiling import parallel_kernel
-from rowmill.backends.kernels.cpu.ir import I64
+from rowmill.backends.kernels.cpu.compiling import parallel_kernel, subroutine
+from rowmill.backends.kernels.cpu.ir import I32, I64, call, inlined
+from rowmill.backends.kernels.cpu.simd import address_of
 
 # Numba's fallback thread pool aborts if two threads enter it. Held by the heads, which replicas may call at once.
 ONE_CALLER = threading.Lock()
-# From the address of its arguments to 1 if it failed, else 0.
-_ENTRY = ir.FunctionType(I64, [I64])
+# It takes a thread's number, and the address of the other arguments.
+_ENTRY = ir.FunctionType(ir.VoidType(), [I64, I64])
+# A thread that waits for another gives up its core after so many looks, in case the other has none.
+_PATIENT_LOOKS = 4096
+# The second of `task_counters`, on a cache line of its own.
+_FINISHED = 16
 
 
-@intrinsic
-def next_task(context: Any, counter: Any) -> Any:
-    """Take a number from `counter[0]`, atomically. Even shares would wait for the slowest core, which on a shared
-    host is often a fifth slower than the others."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        data = context.make_array(counter)(context, builder, arguments[0]).data
-        return builder.atomic_rmw("add", data, context.get_constant(types.int64, 1), "monotonic")
-
-    return types.int64(counter), generate
+@subroutine
+def task_counters() -> np.ndarray:
+    """Those of the tasks that have been taken, and of the tasks that have been reported as finished."""
+    return np.zeros(2 * _FINISHED, np.int64)
 
 
-@intrinsic
-def _enter(context: Any, entry: Any, given: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.call(builder.inttoptr(arguments[0], _ENTRY.as_pointer()), [arguments[1]])
+@inlined(types.int64)
+def _count(builder: Any, address: Any) -> Any:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), I64(1), "acq_rel")
 
-    return types.int64(types.int64, types.int64), generate
+
+@inlined(types.int64)
+def _read_count(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+@inlined()
+def _yield_core(builder: Any) -> None:
+    call(builder, "sched_yield", I32)
+
+
+@subroutine
+def next_task(counters: np.ndarray) -> int:
+    """Take the next task's number. Even shares would wait for the slowest core, often a fifth slower than the rest."""
+    return _count(address_of(counters))
+
+
+@subroutine
+def finish_task(counters: np.ndarray) -> None:
+    _count(address_of(counters) + 8 * _FINISHED)
+
+
+@subroutine
+def wait_for_tasks(counters: np.ndarray, count: int) -> None:
+    """Wait until `finish_task` has been called `count` times. Threads must have taken all those tasks already."""
+    looks = 0
+    while _read_count(address_of(counters) + 8 * _FINISHED) < count:
+        looks += 1
+        if looks > _PATIENT_LOOKS:
+            _yield_core()
+
+
+@inlined()
+def _enter(builder: Any, entry: Any, thread: Any, given: Any) -> None:
+    builder.call(builder.inttoptr(entry, _ENTRY.as_pointer()), [thread, given])
 
 
 @parallel_kernel
 def _enter_on_each(threads: int, entry: int, given: int) -> None:
-    failures = 0
-    for _ in prange(threads):
-        failures += _enter(entry, given)
-    if failures:
-        raise MemoryError("a kernel could not get memory for its work")
+    for thread in prange(threads):
+        _enter(entry, thread, given)
 
 
 @intrinsic
 def on_threads(context: Any, threads: Any, work: Any, given: Any) -> Any:
-    """Each thread calls the subroutine `work` with the tuple `given`.
+    """Each thread calls `work`, a `task_loop` that raises nothing, with its own number and then the tuple `given`.
 
     A `prange` around the call would do the same, but would have all of `work` compiled three more times.
     `threads` must come from `numba.get_num_threads()`, which starts the pool that a cached kernel links against.
     """
-    called = context.resolve_function_type(work, tuple(given), {})
+    called = context.resolve_function_type(work, (types.int64, *given), {})
     launcher = context.resolve_value_type(_enter_on_each)
     launched = context.resolve_function_type(launcher, (types.int64,) * 3, {})
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def call(builder: Any, function: Any, own: Any, values: list[Any]) -> None:
+        def invoke(builder: Any, function: Any, own: Any, values: list[Any]) -> None:
             implementation = context.get_function(function, own)
             implementation(builder, values)
             context.add_linking_libs(getattr(implementation, "libs", ()))
@@ -68,15 +98,16 @@ def on_threads(context: Any, threads: Any, work: Any, given: Any) -> Any:
             function.linkage = "internal"
             return function, ir.IRBuilder(function.append_basic_block())
 
-        # A function of Numba's own convention, through which an error can return, and a plain one around it.
+        # A function of Numba's own convention, from which alone `work` can be called, and a plain one around it.
         convention, place = context.call_conv, cgutils.alloca_once_value(builder, arguments[2])
-        body, inside = function_of(convention.get_function_type(types.none, [types.int64]), "body")
-        values = inside.load(inside.inttoptr(convention.get_arguments(body)[0], place.type))
-        call(inside, work, called, cgutils.unpack_tuple(inside, values))
+        body, inside = function_of(convention.get_function_type(types.none, [types.int64] * 2), "body")
+        thread, address = convention.get_arguments(body)
+        values = cgutils.unpack_tuple(inside, inside.load(inside.inttoptr(address, place.type)))
+        invoke(inside, work, called, [thread, *values])
         convention.return_native_none(inside)
         entry, inside = function_of(_ENTRY, "entry")
-        status, _ = convention.call_function(inside, body, types.none, [types.int64], entry.args)
-        inside.ret(inside.zext(status.is_error, I64))
-        call(builder, launcher, launched, [arguments[0], builder.ptrtoint(entry, I64), builder.ptrtoint(place, I64)])
+        convention.call_function(inside, body, types.none, [types.int64] * 2, entry.args)
+        inside.ret_void()
+        invoke(builder, launcher, launched, [arguments[0], builder.ptrtoint(entry, I64), builder.ptrtoint(place, I64)])
 
     return types.void(types.int64, work, given), generate

@@ -54,6 +54,8 @@ class Quantization:
     fp8_products: bool = False
     # The (outputs, inputs) that share a scale, where the scales' own shape does not tell.
     block: tuple[int, int] | None = None
+    # Of weights that are widened as their file is read: "gguf", or one of `low_bit`.
+    layout: str | None = None
 
 
 def read_quantization(config: Any) -> Quantization:
@@ -75,6 +77,10 @@ def read_quantization(config: Any) -> Quantization:
         return Quantization(method, fp8_products=True, block=_pair(settings.get("weight_block_size")))
     if method == "compressed-tensors":
         return _compressed(settings)
+    if method == "gguf":
+        return Quantization(method, layout=method)
+    if method in ("awq", "gptq"):
+        return _low_bit(method, settings)
     return Quantization(method, f"its weights are quantised with {method}")
 
 
@@ -91,16 +97,29 @@ def _pair(sizes: Any) -> tuple[int, int] | None:
     return (sizes[0], sizes[1]) if sizes else None
 
 
+def _low_bit(method: str, settings: dict[str, Any]) -> Quantization:
+    named = (settings.get(key) for key in ("checkpoint_format", "format", "version"))
+    kind, bits = next(filter(None, named), "gemm" if method == "awq" else "gptq"), settings.get("bits", 4)
+    layout = {("awq", "gemm"): "awq", ("gptq", "gptq"): "gptq", ("gptq", "gptq_v2"): "gptq_v2"}.get(
+        (method, str(getattr(kind, "value", kind)).lower())
+    )
+    if layout and bits in ((4,) if method == "awq" else (2, 4, 8)) and settings.get("pack_dtype", "int32") == "int32":
+        return Quantization(method, layout=layout)
+    return Quantization(method, f"its weights are quantised with {method} to {bits} bits, in the format {kind}")
+
+
 def _compressed(settings: dict[str, Any]) -> Quantization:
     method, groups = "compressed-tensors", list((settings.get("config_groups") or {}).values())
     weights = [group.get("weights") or {} for group in groups]
     kinds = {f"{each.get('type')}{each.get('num_bits')}" for each in weights}
     blocks = {_pair(each.get("block_structure")) for each in weights} - {None}
+    formats = {group.get("format") or settings.get("format") for group in groups}
+    is_packed = formats == {"pack-quantized"} and kinds <= {"int4", "int8"}
     others = {
-        f"{', '.join(sorted(kinds))} weights": kinds != {"float8"},
-        "zero points or reordered inputs": any(
-            not each.get("symmetric", True) or each.get("actorder") for each in weights
-        ),
+        f"{', '.join(sorted(kinds))} weights": kinds != {"float8"} and not is_packed,
+        "quantised inputs": is_packed and any(group.get("input_activations") for group in groups),
+        "zero points or reordered inputs": not is_packed
+        and any(not each.get("symmetric", True) or each.get("actorder") for each in weights),
         "blocks of several sizes": len(blocks) > 1,
         "a quantised cache": settings.get("kv_cache_scheme"),
         "transforms": settings.get("transform_config"),
@@ -109,6 +128,8 @@ def _compressed(settings: dict[str, Any]) -> Quantization:
     }
     if other := next((name for name, present in others.items() if present), None):
         return Quantization(method, f"its {method} checkpoint has {other}")
+    if is_packed:
+        return Quantization(method, layout="pack-quantized")
     products = all(group.get("input_activations") for group in groups)
     return Quantization(method, fp8_products=products, block=next(iter(blocks), None))
 

@@ -57,6 +57,23 @@ def _axes(config: Any, frequencies: int) -> np.ndarray | None:
     return np.where(index // 3 < np.take(sections, index % 3), index % 3, 0)
 
 
+def portable_rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rotary:
+    """The same frequencies on every processor.
+
+    torch's float32 power may differ in its last bit with the width of the vectors, so powers are taken in float64 here.
+    """
+    import torch
+
+    class WidePowers(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function.__name__ not in ("pow", "__pow__", "__rpow__"):
+                return function(*args, **kwargs or {})
+            return function(*(torch.as_tensor(each).float().double() for each in args)).float()
+
+    with WidePowers():
+        return rotary_of(config, rotated, layer_type)
+
+
 def rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rotary:
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS

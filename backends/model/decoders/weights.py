@@ -14,14 +14,17 @@ import numpy as np
 from rowmill.backends.model.decoders import quantized
 from rowmill.backends.model.decoders.architectures import decoder_config, read_architecture
 from rowmill.backends.model.decoders.quantized import Module, joined, outputs_of, widened
-from rowmill.backends.model.decoders.rotary import Rotary, rotary_of
+from rowmill.backends.model.decoders.rotary import Rotary, portable_rotary_of, rotary_of
 from rowmill.backends.model.decoders.shapes import MLP, OUTER_ROLES, Architecture, AttentionShape
 from rowmill.backends.model.decoders.table import TABLE
 from rowmill.backends.model.facts import is_slim, load_error
+from rowmill.backends.model.gguf_files import LINK, read_gguf
 from rowmill.backends.model.lora import Lora, adapter_error
+from rowmill.backends.model.low_bit import widened_tensors
 from rowmill.backends.model.slim import read_slim
 from rowmill.backends.model.tensors import Tensors, read_tensors
-from rowmill.backends.model.unused_tensors import check_unused
+from rowmill.backends.model.unused_tensors import check_unused, without_empty_biases
+from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
 
@@ -56,19 +59,19 @@ class Weights(Protocol):
 
 class Checkpoint:
     def __init__(
-        self, config: Any, tensors: Tensors, dtype: Dtype, lora: Lora | None = None, fp8: bool = False,
-        quantize: bool = False, mxfp4: bool = False,
+        self, config: Any, tensors: Tensors, dtype: Dtype, lora: Lora | None = None,
+        weights: WeightFormat = WeightFormat.FLOAT, mxfp4: bool = False,
     ) -> None:  # fmt: skip
-        """With `fp8` or `mxfp4`, weights that are stored so stay so. With `quantize`, the others become FP8."""
-        text = decoder_config(config)
+        """With `mxfp4`, experts that are stored so stay so."""
+        text, fp8 = decoder_config(config), weights.is_fp8
         self.architecture, self.dtype = replace(read_architecture(config), fp8=fp8, mxfp4=mxfp4), np.dtype(dtype)
         self._config = config
         self._layout, self._is_wrapped = TABLE[text.model_type].layout, text is not config
-        self._lora, self._quantize, self._block = lora, quantize, quantized.read_quantization(config).block
+        self._lora, self._weights, self._block = lora, weights, quantized.read_quantization(config).block
         self._tensors, self._updates = self._renamed(tensors), self._renamed(lora.updates() if lora else {})
         # What has been read with another module, and not yet been asked for.
         self._held: dict[tuple[str, int | None], Module] = {}
-        self._rotary = cache(partial(rotary_of, text))
+        self._rotary = cache(partial(portable_rotary_of if weights.is_integer else rotary_of, text))
         self._may_tie = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
         if self._may_tie:
             # Either name may hold the one tensor.
@@ -77,7 +80,7 @@ class Checkpoint:
                 self._tensors = dict.fromkeys(pair, present[0]) | self._tensors
 
     @classmethod
-    def open(cls, folder: str, config: Any, dtype: Dtype, lora: Lora | None, **options: bool) -> "Checkpoint":
+    def open(cls, folder: str, config: Any, dtype: Dtype, lora: Lora | None, **options: Any) -> "Checkpoint":
         return cls(config, stored_tensors(folder, config), dtype, lora, **options)
 
     @cached_property
@@ -111,8 +114,12 @@ class Checkpoint:
             module = _rotating_halves(module, self.architecture.attentions[layer or 0])
         if module.is_mxfp4:
             return module if self.architecture.mxfp4 else widened(module, self.dtype)
-        if self.architecture.fp8 and role in quantized.FP8_ROLES and (self._quantize or module.scales is not None):
-            return module if module.scales is not None else quantized.in_fp8(module)
+        if self._weights.is_fp8 and role in quantized.FP8_ROLES and module.scales is not None:
+            return module
+        if self._weights == WeightFormat.FP8 and role in quantized.FP8_ROLES:
+            return quantized.in_fp8(module)
+        if self._weights.is_integer and module.weight.ndim > 1 and module.weight.dtype.name == "bfloat16":
+            return module  # Packing widens it a row at a time, which spares a copy of twice the size.
         module = widened(module, self.dtype)
         if self._layout.offset_norms and role.endswith("_norm") and role != "recurrent_norm":
             return Module(module.weight.astype(np.float32) + 1)
@@ -122,7 +129,7 @@ class Checkpoint:
         """Checks that all of the adapter and of the checkpoint has been used."""
         if unused := self._updates.keys() - {f"{_HEAD}.weight"}:
             raise adapter_error(f"the model has no {min(unused)}")
-        check_unused(self._tensors, self._config)
+        check_unused(without_empty_biases(self._tensors), self._config)
 
     def _renamed(self, tensors: Tensors) -> Tensors:
         """Those of the text model alone."""
@@ -240,7 +247,10 @@ def stored_tensors(folder: str, config: Any) -> Tensors:
     with _readable():
         if is_slim(path):
             return read_slim(path, config.num_hidden_layers)
-        return read_tensors(path, *([Path(own).name] if own else _FILES))
+        if (layout := quantized.read_quantization(config).layout) == "gguf":
+            return read_gguf(path / LINK, config)
+        tensors = read_tensors(path, *([Path(own).name] if own else _FILES))
+        return widened_tensors(tensors, layout) if layout else tensors
 
 
 def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:

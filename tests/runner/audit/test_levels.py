@@ -32,6 +32,7 @@ def verified(run):
         ({"cache_memory": "40KiB"}, {}, None),
     ],
 )
+@pytest.mark.usefixtures("half_types_stay")
 def test_sharing_and_the_caches_size_are_frozen_at_level_batch(mill, log, first, later, warning):
     def steps_for_one_part(hardware):
         lose_a_part(whole)

@@ -94,6 +94,7 @@ def test_an_altered_token_with_the_digests_redone_is_found_in_any_row(mill):
 
 
 @pytest.mark.parametrize("processor", [None, "Another CPU"])
+@pytest.mark.usefixtures("in_float32")
 def test_an_altered_token_with_text_and_digests_redone(mill, monkeypatch, processor):
     def alter_both(row):
         row["out_token_ids"] = tokenizer_of(mill.model).encode(" the mill" * 4)

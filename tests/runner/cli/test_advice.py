@@ -193,8 +193,9 @@ def test_float32_mends_logits_that_overflow(mill):
     model.model.layers[0].mlp.up_proj.weight.data *= 1e5
     model.save_pretrained(mill.model)
     byte_level_tokenizer().save_pretrained(mill.model)
-    assert "Try model.dtype: float32" in mill.run(["a mill"], model={"dtype": "float16"})["out_error"][0]
-    assert mill.run(model={"dtype": "float32"}).result.ok
+    padded = mill.run(["a mill"], model={"dtype": "float16"}, hardware={"batching": "left_pad"})
+    assert "Try model.dtype: float32" in padded["out_error"][0]
+    assert mill.run(model={"dtype": "float32"}).result.ok and mill.run(model={"dtype": "float16"}).result.ok
 
 
 def test_a_smaller_cache_fits(mill, monkeypatch):

@@ -67,7 +67,7 @@ def test_a_hub_model_is_pinned(mill, caplog, monkeypatch):
     run = mill.run([], model={"uri": "EleutherAI/pythia-70m"})
     assert "No files matched" not in caplog.text
     model = load_job(run.folder / "_rowmill/job.yaml").model
-    assert (model.revision, model.dtype) == (run.manifest["model"]["weights"]["commit"], "float32")
+    assert (model.revision, model.dtype) == (run.manifest["model"]["weights"]["commit"], "int16")
 
 
 TEXT = st.text(st.sampled_from([*"a1e.-: #\n\r\t'\"\\${}\x85\xa0\u2028é"]), min_size=1) | st.sampled_from(

@@ -37,10 +37,15 @@ def server(mill, monkeypatch, log):
         yield mock
 
 
+def own_dtype(name):
+    """The override that gives a new folder the type which that one keeps."""
+    return [] if name == "server" else ["model.dtype=float32"]
+
+
 def upgraded(name, *fresh_settings):
     """The table before, and the result of the same command. It must equal that of a new folder."""
     before, result = open_output(f"{OLD}/{name}").table().to_pylist(), run_job(f"{OLD}/{name}.yaml")
-    fresh = run_job(load_job(f"{OLD}/{name}.yaml", [f"output.uri={OLD}/new", *fresh_settings]))
+    fresh = run_job(load_job(f"{OLD}/{name}.yaml", [f"output.uri={OLD}/new", *own_dtype(name), *fresh_settings]))
     assert result.table().to_pylist() == fresh.table().to_pylist() and result.metrics == fresh.metrics
     assert run_job(f"{OLD}/{name}.yaml").rows_computed == 0 and verify_output(f"{OLD}/{name}")["ok"]
     return before, result
@@ -64,7 +69,9 @@ def test_only_the_replies_that_were_cut_go_on(unfinished):
     cut = open_output(STORED / "limit").table(where="out_finish_reason = 'length'")
     result = run_job(f"{OLD}/limit.yaml")
     assert 0 < result.rows_computed == len(cut) < 8 and 0 < result.errors["cut_short"] < len(cut)
-    assert result.table() == run_job(load_job(f"{OLD}/limit.yaml", [f"output.uri={OLD}/new"])).table()
+    assert (
+        result.table() == run_job(load_job(f"{OLD}/limit.yaml", [f"output.uri={OLD}/new", *own_dtype("limit")])).table()
+    )
 
 
 def test_thoughts_are_taken_out_of_the_text_and_the_folder_stays_greedy():
@@ -100,3 +107,34 @@ def test_a_servers_replies_are_read_again_and_only_lost_ones_are_paid_for(server
     table = run_job(f"{OLD}/server.yaml").table().to_pydict()
     assert (server.texts, table["out_text"][:4]) == (["cut"], ["4", "4", "4", "CUT"])
     assert table["out_reasoning"][1] == "2 + 2" and table["out_error"][4].startswith("server_refused")
+
+
+@pytest.mark.parametrize("name", ["int8", "bfloat16"])
+def test_a_finished_folder_keeps_its_arithmetic(name):
+    before, result = open_output(f"{OLD}/{name}").table(), run_job(f"{OLD}/{name}.yaml")
+    assert (result.rows_computed, result.table()) == (0, before) and verify_output(f"{OLD}/{name}")["ok"]
+
+
+@pytest.mark.parametrize("change", ["a new row", "a lost part", "unfinished"])
+def test_old_int8_is_computed_again_whole_once_it_needs_a_row(change):
+    before, overrides = open_output(f"{OLD}/int8").table(), ["input.limit=5"] * (change == "a new row")
+    lost = {"a lost part": ["data/part-*1.parquet"], "unfinished": ["data/part-*1.parquet", "_SUCCESS"]}
+    for name in lost.get(change, []):
+        MemoryFileSystem().rm(f"/old/int8/{name}")
+    result = run_job(load_job(f"{OLD}/int8.yaml", overrides))
+    fresh = run_job(load_job(f"{OLD}/int8.yaml", [*overrides, f"output.uri={OLD}/new"]))
+    assert result.rows_computed == len(fresh.table()) and result.table() == fresh.table()
+    assert result.table()["out_logprob"][0] != before["out_logprob"][0]
+
+
+def test_old_int8_lends_no_row():
+    job = load_job(f"{OLD}/int8.yaml", [f"output.uri={OLD}/new", f"output.reuse_from={OLD}/int8"])
+    assert run_job(job).rows_computed == 4
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("plain", "float32"), ("bfloat16", "bfloat16")])
+def test_a_folder_grows_in_its_own_type(name, dtype):
+    before = open_output(f"{OLD}/{name}").table()
+    result = run_job(load_job(f"{OLD}/{name}.yaml", ["input.limit=5"]))
+    assert result.rows_computed == 5 - len(before) and result.table().slice(0, len(before)) == before
+    assert json.loads(MemoryFileSystem().cat_file(f"/old/{name}/_rowmill/plan.json"))["model"]["dtype"] == dtype

@@ -98,7 +98,9 @@ def test_chats_that_were_misread_are_computed_again(misread, log):
     assert (result.rows_reused, result.rows_computed, result.notices) == (2, 2, {})
     assert any("checking them once" in line for line in log)
     assert after.slice(0, 2) == before.slice(0, 2)
-    fresh = read_output(run_job(load_job(misread / "job.yaml", [f"output.uri={misread}/new"])).output)
+    fresh = read_output(
+        run_job(load_job(misread / "job.yaml", [f"output.uri={misread}/new", "model.dtype=float32"])).output
+    )
     assert after["out_logprob"][2:] == fresh["out_logprob"][2:] != before["out_logprob"][2:]
 
 
@@ -131,14 +133,30 @@ def test_a_matrix_of_steps_opens_and_is_reused(grid, log):
     assert tables_of(grid) == before
 
 
-def test_a_half_finished_matrix_of_steps_resumes_to_the_same_bits(grid):
-    before, table = tables_of(grid), Path(grid.whole.output.uri)
-    (int8,) = table.glob("int8-*")
+def half_finished(grid, pattern):
+    table = Path(grid.whole.output.uri)
+    (own,) = table.glob(pattern)
     for step in ("kept", "judge"):
-        shutil.rmtree(int8 / step)
+        shutil.rmtree(own / step)
     for name in ("_SUCCESS", "draft/_SUCCESS", "draft/_rowmill/manifest.json", "draft/data/part-00001.parquet"):
-        (int8 / name).unlink()
+        (own / name).unlink()
     (table / "_SUCCESS").unlink()
-    steps = run_job(grid).combinations[int8.name].steps
+    return own
+
+
+def test_a_half_finished_combination_in_old_int8_is_computed_again_whole(grid):
+    name = half_finished(grid, "int8-*").name
+    assert [step.rows_computed for step in run_job(grid).combinations[name].steps.values()] == [3, 3, 3]
+
+
+def test_a_combination_that_was_not_begun_is_in_float32_too(grid):
+    before = tables_of(grid)
+    shutil.rmtree(half_finished(grid, "None-*"))
+    assert run_job(grid).rows_computed == 9 and tables_of(grid) == before
+
+
+def test_a_half_finished_matrix_of_steps_resumes_to_the_same_bits(grid):
+    before, own = tables_of(grid), half_finished(grid, "None-*")
+    steps = run_job(grid).combinations[own.name].steps
     assert [step.rows_computed for step in steps.values()] == [1, 3, 3]
     assert tables_of(grid) == before

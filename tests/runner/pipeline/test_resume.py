@@ -120,6 +120,7 @@ def test_single_rows_reused_at_level_batch_lose_the_level(mill):
     assert mill.run([*ROWS, "more"], out="out", hardware={"batching": "left_pad"}).result.reproducibility == "none"
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_a_run_resumed_on_another_processor_warns_and_records_both(mill, monkeypatch, log):
     mill.run(ROWS, **SMALL_PARTS)
     (mill.folder / "out/data/part-00001.parquet").unlink()

@@ -43,6 +43,7 @@ def by_hand(mill, tables, vector, codes, following):
 
 
 @pytest.mark.parametrize("hardware", [{}, {"batching": "left_pad"}, {"backend": "jax"}], ids=str)
+@pytest.mark.usefixtures("in_float32")
 def test_equals_a_forward_pass_on_hand_built_embeddings(mill, tables, hardware):
     cases = [(VECTORS[0], CODES[0]), (VECTORS[1], CODES[0]), (VECTORS[0], CODES[1]), (VECTORS[0], None)]
     rows = [{"prompt": TEXT, "v": vector, "c": codes} for vector, codes in cases]
@@ -54,6 +55,7 @@ def test_equals_a_forward_pass_on_hand_built_embeddings(mill, tables, hardware):
         assert (tokens, found) == (best.indices.tolist(), pytest.approx(best.values.tolist(), abs=1e-4))
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_packed_strings_and_values_for_the_whole_job(mill, tables):
     task = {"kind": "score", "continuation": " mill"}
     shared = {

@@ -33,6 +33,7 @@ def logits_after(model, text, tokens):
 
 @pytest.mark.parametrize("hardware", ENGINES, ids=str)
 @pytest.mark.parametrize("task", [{}, {"kind": "score", "continuation": " the old mill"}], ids=["generate", "score"])
+@pytest.mark.usefixtures("in_float32")
 def test_they_are_those_of_a_plain_forward_pass(mill, hardware, task):
     run = mill.run(TEXTS, task=task, sampling={"top_logprobs": 5} | ({} if task else SAMPLED), hardware=hardware)
     for row in run.table.to_pylist():
@@ -103,6 +104,7 @@ def test_batch_lines_have_their_own(mill, zoo):
     assert (run["out_token_ids"][2], run.error_codes[3]) == ([299] * 8, "bad_setting")
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_choices_have_probabilities_and_labels_logits(mill):
     run = mill.run(TEXTS, task={"kind": "choose", "choices": ["a", "the", "mill"]})
     np.testing.assert_allclose(
@@ -114,6 +116,7 @@ def test_choices_have_probabilities_and_labels_logits(mill):
     assert found == pytest.approx(model(**inputs).logits[0].tolist(), abs=1e-4)
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_an_embedding_is_cut_before_it_is_normalised(mill):
     saved(mill.folder / "model", "BertModel")
     job, task = {"model": {"uri": "model"}}, {"kind": "embed", "normalize": True}

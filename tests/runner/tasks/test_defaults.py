@@ -94,6 +94,7 @@ def test_a_thinking_model_samples_as_its_authors_ask(mill, zoo, log, thinks):
     assert any("temperature 0.6" in line for line in log) == thinks
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_choices_are_scored_after_the_thought_that_a_template_opens(mill, zoo):
     tokenizer = chat_model(mill, zoo, TAGS, template=OPENS)
     run = mill.run(["q"], task={"kind": "choose", "choices": ["a", "b"]}, prompt={"chat": True})

@@ -20,6 +20,7 @@ def chatting(mill, zoo):
     return mill
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_each_line_has_its_own_parameters(chatting):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": [1, 2]}}}
     requests = lines(

@@ -35,6 +35,7 @@ def questions(count):
 
 
 @both_engines
+@pytest.mark.usefixtures("in_float32")
 def test_pairs_equal_lm_eval(mill, hardware):
     generator = random.Random(0)
     pairs = [(text, " " + sentence(generator, generator.randint(1, 9))) for text in prompts(200)]
@@ -49,6 +50,7 @@ def test_pairs_equal_lm_eval(mill, hardware):
     assert run["out_is_greedy"] == [greedy for _, greedy in expected]
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_a_real_model_equals_lm_eval(mill):
     pairs = [("The capital of France is", " Paris"), ("One, two, three, four,", " five, six"), ("Q: Why?\n", "A: No")]
     expected = harness(GPT2).loglikelihood(requests(*pairs))
@@ -59,6 +61,7 @@ def test_a_real_model_equals_lm_eval(mill):
 
 @both_engines
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
+@pytest.mark.usefixtures("in_float32")
 def test_choices_equal_lm_eval(mill, zoo, family, hardware):
     rows, model = questions(100), zoo.folder(family)
     pairs = [(row["prompt"], f" {option}") for row in rows for option in row["options"]]
@@ -70,6 +73,7 @@ def test_choices_equal_lm_eval(mill, zoo, family, hardware):
 
 
 @both_engines
+@pytest.mark.usefixtures("in_float32")
 def test_rolling_documents_equal_lm_eval(mill, zoo, hardware):
     generator, model = random.Random(0), zoo.folder("gpt2", max_position_embeddings=32)
     texts = [sentence(generator, words) for words in range(1, 201)]
@@ -79,6 +83,7 @@ def test_rolling_documents_equal_lm_eval(mill, zoo, hardware):
     assert run["out_scored_tokens"] == [len(tokenizer_of(model).encode(text)) for text in texts]
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_seven_tokens_in_windows_of_three(mill, zoo):
     model, t = zoo.folder("gpt2", max_position_embeddings=3), [10, 11, 12, 13, 14, 15, 16]
     loaded = load_reference(model)
@@ -112,6 +117,7 @@ def test_a_token_that_spans_the_join_is_scored_as_written(mill):
     assert run.error_codes == [None, None, "empty_continuation"]
 
 
+@pytest.mark.usefixtures("in_float32")
 def test_scoring_is_plain_unless_a_chat_is_asked_for(mill, zoo):
     model = zoo.folder("llama", tokenizer={"adds_bos": True, "chat": True})
     tokenizer, loaded = tokenizer_of(model), load_reference(model)

@@ -3,10 +3,11 @@ import threading
 
 import pytest
 
+from benchmarks.peers.gguf_export import write_gguf
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, RunError, retries
 from tests.support.batch_files import HELLO, exported, lines
-from tests.support.inference_servers import llama_server, mock_server, ollama, served, transformers_serve, write_gguf
+from tests.support.inference_servers import llama_server, mock_server, ollama, served, transformers_serve
 from tests.support.models import SMOLLM2
 from tests.support.servers import SECRET, free_port
 from tests.support.texts import prompts

@@ -65,6 +65,7 @@ def test_each_constraint_stays_on_its_row(mill):
 
 
 @torch.no_grad()
+@pytest.mark.usefixtures("in_float32")
 def test_the_likeliest_choice_by_transformers_is_taken(mill):
     choices, rows = list("xyz7?"), prompts(12)
     run, tokenizer, model = (

@@ -40,6 +40,7 @@ def test_a_text_longer_than_the_context_has_each_entity_once(mill):
 
 
 @pytest.mark.parametrize(("family", "batching"), [("Bert", "packed"), ("ModernBert", "packed"), ("Electra", "auto")])
+@pytest.mark.usefixtures("in_float32")
 def test_tiny_models(mill, family, batching):
     saved(mill.folder / "model", f"{family}ForTokenClassification", id2label=LABELS)
     texts, theirs = (

@@ -1,0 +1,52 @@
+"""How tiles read keys and values from the cache, whose blocks lie scattered.
+
+`blocks` is the address of int64 addresses, one for each block of keys or values, in the order in which they are used.
+With each vector that it loads, a tile prefetches the same vector of the block that comes BLOCKS_AHEAD later.
+"""
+
+from typing import Any
+
+from rowmill.backends.kernels.cpu.ir import I64, load, offset, prefetch
+from rowmill.backends.kernels.cpu.simd import LANES
+from rowmill.backends.kernels.cpu.tiles import VECTORS, Right, Tile
+
+# The positions in a block. One vector holds their scores.
+BLOCK = LANES
+# The values of so many blocks, a run, stay in the first cache while all queries of a tile pass over them. In int16 a
+# run's weights share a scale, so changing it changes bits.
+RUN = 4
+BLOCKS_AHEAD = 8
+
+
+def block_pair(builder: Any, blocks: Any, index: Any) -> list[Any]:
+    """The address of a block, and that of the one to prefetch with it."""
+    place = builder.add(blocks, builder.mul(I64(index) if isinstance(index, int) else index, I64(8)))
+    return [load(builder, builder.add(place, I64(8 * later)), I64) for later in (0, BLOCKS_AHEAD)]
+
+
+def _fetched(builder: Any, tile: Tile, pair: list[Any], words: Any, count: int | None = None) -> list[Any]:
+    vectors = tile.vectors_at(offset(builder, pair[0], words), count)
+    for index in range(len(vectors)):
+        prefetch(builder, offset(builder, offset(builder, pair[1], words), index * LANES))
+    return vectors
+
+
+def keys_of(builder: Any, tile: Tile, blocks: Any, skipped: int = 0, strip: int = LANES) -> Right:
+    """VECTORS blocks side by side. Each is [steps, BLOCK], after `skipped` words."""
+    pairs = [block_pair(builder, blocks, index) for index in range(VECTORS)]
+
+    def row(number: Any, step: Any) -> list[Any]:
+        words = builder.mul(builder.add(builder.mul(number, I64(strip)), step), I64(BLOCK))
+        return [_fetched(builder, tile, pair, builder.add(words, I64(skipped)), 1)[0] for pair in pairs]
+
+    return lambda number: lambda step: row(number, step)
+
+
+def values_of(builder: Any, tile: Tile, blocks: Any, skipped: Any, padded: Any) -> Right:
+    """A block for each strip. Each is [steps, padded], of which the tile's columns start after `skipped` words."""
+
+    def right_of(number: Any) -> Any:
+        pair = block_pair(builder, blocks, number)
+        return lambda step: _fetched(builder, tile, pair, builder.add(builder.mul(step, padded), skipped))
+
+    return right_of

@@ -1,0 +1,5 @@
+input: {uri: 'memory://old/rows.jsonl', limit: 4}
+model: {uri: 'memory://old/model', dtype: bfloat16}
+prompt: {chat: false}
+sampling: {max_new_tokens: 8}
+output: {uri: 'memory://old/bfloat16', rows_per_part: 2}
