@@ -124,6 +124,7 @@ def test_repetition_penalty_counts_no_padding(mill, batching):
 
 @pytest.mark.parametrize("batching", ["auto", "packed"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.usefixtures("half_types_stay")
 def test_half_precision_stays_near_float32(mill, dtype, batching):
     run = mill.run(
         TINY_PROMPTS, model={"dtype": dtype}, sampling={"max_new_tokens": 1}, hardware={"batching": batching}

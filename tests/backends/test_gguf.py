@@ -2,7 +2,9 @@
 
 import gguf
 import pytest
+import torch
 from fsspec.implementations.memory import MemoryFileSystem
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from benchmarks.peers.gguf_export import write_gguf
@@ -39,7 +41,7 @@ def test_it_gives_what_the_model_gives(mill, zoo, family, changes):
 def test_quantised_tensors_are_those_that_transformers_reads(mill, zoo, kind):
     file = written(mill, folder := zoo.folder("llama", hidden_size=64, intermediate_size=96), kind)
     model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(mill.folder, gguf_file=file.name).float(),
+        AutoModelForCausalLM.from_pretrained(mill.folder, gguf_file=file.name, dtype=torch.float32),
         tokenizer_of(folder),
     )
     expected = [generate_alone(model, tokenizer.encode(text), NEW_TOKENS) for text in TINY_PROMPTS]
@@ -48,10 +50,15 @@ def test_quantised_tensors_are_those_that_transformers_reads(mill, zoo, kind):
 
 def test_a_real_model_chats_as_from_its_own_files(mill):
     written(mill, SMOLLM2, "BF16", "smollm")
-    rows, sampling = ["What is  17 times 230?", "Say hi. \u00e9\u4e2d\n\n 1"], {"max_new_tokens": 24}
+    rows, sampling = ["What is 17 times 230?", "Say hi. \u00e9\u4e2d"], {"max_new_tokens": 24}
     own, single = (mill.run(rows, model={"uri": uri}, sampling=sampling) for uri in (SMOLLM2, "model.gguf"))
     assert all(own[name] == single[name] for name in ("out_prompt_tokens", "out_token_ids", "out_finish_reason"))
     assert single.manifest["model"]["dtype"] == "int16" and verify_output(single.folder)["comparison"] == "bit for bit"
+    # Here transformers' own class departs from the published tokenizer, which llama.cpp follows.
+    spaced = mill.run(
+        ["It is  17\n\n 1"], model={"uri": "model.gguf"}, task={"kind": "score"}, sampling={"logprobs": True}
+    )
+    assert spaced["out_token_ids"][0][-5:] == Tokenizer.from_pretrained(SMOLLM2).encode("It is  17\n\n 1").ids[-5:]
 
 
 def test_a_file_in_storage_is_pinned_by_its_content(mill, zoo):

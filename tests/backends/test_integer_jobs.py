@@ -25,6 +25,7 @@ def test_each_architecture_is_ten_times_nearer_to_float32_than_bfloat16_is(mill,
     run = mill.run(texts, model={"uri": str(folder)}, task={"kind": "score"}, sampling={"logprobs": True})
 
     def logprobs(model):
+        model.set_experts_implementation("eager")
         for text, scored in zip(texts, run["out_token_ids"], strict=True):
             tokens = torch.tensor([tokenizer_of(folder).bos_token_id, *tokenizer_of(folder).encode(text)])
             assert tokens[1:].tolist() == scored

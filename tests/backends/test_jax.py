@@ -115,6 +115,7 @@ def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
     ],
     ids=["sampled", "score", "choose", "xl-generate", "xl-score"],
 )
+@pytest.mark.usefixtures("in_float32")
 def test_tasks_match_the_torch_back_end(mill, settings):
     expected, found = (mill.run(prompts(14), hardware=hardware, **settings) for hardware in ({}, JAX))
     for column in set(expected.table.column_names) - {"out_key"}:

@@ -24,6 +24,8 @@ from rowmill.schemas import JobError
 from tests.support.agreement import CONFIG_FEATURES, NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.models import generate_alone, load_reference, random_model, tokenizer_of
 
+pytestmark = pytest.mark.usefixtures("in_float32")
+
 QWEN3_30B_A3B = {
     "hidden_size": 2048, "intermediate_size": 6144, "moe_intermediate_size": 768, "num_hidden_layers": 48,
     "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "num_experts": 128,
@@ -194,7 +196,6 @@ def test_only_a_process_that_reads_bfloat16_loads_that_type(tmp_path):
 import pathlib, sys, rowmill.runner.executors.worker
 from rowmill.backends.model.tensors import read_tensors
 
-pytestmark = pytest.mark.usefixtures("in_float32")
 for name in ("wide", "half"):
     print(float(read_tensors(pathlib.Path(), "model.safetensors")[name]()[0]), "ml_dtypes" in sys.modules)
 """

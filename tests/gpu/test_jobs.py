@@ -83,6 +83,7 @@ def test_images(on_cuda, trusting_mill, zoo, family):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.usefixtures("in_float32")
 def test_encoders(on_cuda, mill, gpu, monkeypatch, name, task, changes):
     """RoBERTa's positions skip its pad token."""
     saved(mill.folder / "model", name, **changes)
@@ -164,6 +165,7 @@ def test_lora(on_cuda, mill):
     ],
     ids=["choose", "xl-keys", "xl-tokens", "embed-last", "embed-mean", "conditioning"],
 )
+@pytest.mark.usefixtures("in_float32")
 def test_tasks_equal_those_on_the_cpu(on_cuda, mill, zoo, family, sections, column):
     """A decoder's embeddings on the CPU are transformers' own."""
     rows = by_device([prompts(2, longest=3)[1], "the mill"], TEXTS) if "xl_memory" in sections else TEXTS

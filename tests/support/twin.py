@@ -7,8 +7,8 @@ from rowmill.backends.torch import packed
 
 
 class _Twin(ReferenceKernels):
-    def __init__(self, int8):
-        assert not int8
+    def __init__(self, weights):
+        assert not weights.is_integer
         super().__init__("cpu", torch.float32)
 
     def compile_products(self):

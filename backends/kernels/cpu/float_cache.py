@@ -10,9 +10,9 @@ import numpy as np
 
 from rowmill.backends.kernels.cpu.instructions import FLOAT32
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES, I64, inlined
-from rowmill.backends.kernels.cpu.page_tiles import BLOCK, keys_of, values_of
+from rowmill.backends.kernels.cpu.page_tiles import BLOCK, keys_of, over_all_columns, values_of
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, copy_vector
-from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Tile
+from rowmill.backends.kernels.cpu.tiles import VECTORS, Tile
 
 
 def words_per_block(padded: int) -> int:
@@ -63,17 +63,7 @@ def _value_tile(vectors: int) -> Any:
     return product
 
 
-_wide_value_tile, _narrow_value_tile = _value_tile(VECTORS), _value_tile(1)
-
-
-def mix_tile(
-    pool: np.ndarray, height: int, out: int, padded: int, left: int, stride: int, blocks: int, depth: int
-) -> None:
-    wide = padded // PANEL * PANEL if PANEL > LANES else 0
-    for column in range(0, wide, PANEL):
-        _wide_value_tile(height, out + column * FLOAT_BYTES, padded, left, stride, blocks, column, depth)
-    for column in range(wide, padded, LANES):
-        _narrow_value_tile(height, out + column * FLOAT_BYTES, padded, left, stride, blocks, column, depth)
+mix_tile = over_all_columns(_value_tile)
 
 
 def lay_out_weights(pool: np.ndarray, rows: int, left: int, stride: int, blocks: int, count: int) -> None:

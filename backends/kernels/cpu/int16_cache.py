@@ -14,7 +14,7 @@ from numba.core import cgutils
 
 from rowmill.backends.kernels.cpu.instructions import INT16
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES, I16, I64, inlined, load, offset, prefetch, store
-from rowmill.backends.kernels.cpu.page_tiles import BLOCK, RUN, block_pair, keys_of, values_of
+from rowmill.backends.kernels.cpu.page_tiles import BLOCK, RUN, block_pair, keys_of, over_all_columns, values_of
 from rowmill.backends.kernels.cpu.quantizing import (
     larger,
     largest_of,
@@ -34,7 +34,7 @@ from rowmill.backends.kernels.cpu.simd import (
     copy_strided,
     set_float,
 )
-from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Tile
+from rowmill.backends.kernels.cpu.tiles import VECTORS, Tile
 
 # A run's RUN * BLOCK products of these fit in an int32.
 _LARGEST_VALUE, _LARGEST_WEIGHT = 4095, 8191
@@ -124,8 +124,9 @@ def lay_out_weights(pool: np.ndarray, rows: int, left: int, stride: int, blocks:
 def _value_tile(vectors: int) -> Any:
     @inlined()
     def product(
-        builder: Any, height: Any, out: Any, padded: Any, left: Any, stride: Any, blocks: Any, column: Any, count: Any
+        builder: Any, height: Any, out: Any, padded: Any, left: Any, stride: Any, blocks: Any, column: Any, depth: Any
     ) -> None:
+        count = builder.sdiv(builder.add(depth, I64(BLOCK - 1)), I64(BLOCK))
         for tile in Tile.of_each_height(builder, height, vectors, INT16):
             right = values_of(builder, tile, blocks, builder.add(column, I64(BLOCK)), padded)
             tile.multiply(left, stride, right, count, _STRIP)
@@ -134,14 +135,4 @@ def _value_tile(vectors: int) -> Any:
     return product
 
 
-_wide_value_tile, _narrow_value_tile = _value_tile(VECTORS), _value_tile(1)
-
-
-def mix_tile(
-    pool: np.ndarray, height: int, out: int, padded: int, left: int, stride: int, blocks: int, depth: int
-) -> None:
-    wide, count = padded // PANEL * PANEL if PANEL > LANES else 0, -(-depth // BLOCK)
-    for column in range(0, wide, PANEL):
-        _wide_value_tile(height, out + column * FLOAT_BYTES, padded, left, stride, blocks, column, count)
-    for column in range(wide, padded, LANES):
-        _narrow_value_tile(height, out + column * FLOAT_BYTES, padded, left, stride, blocks, column, count)
+mix_tile = over_all_columns(_value_tile)

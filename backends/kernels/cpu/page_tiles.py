@@ -4,11 +4,14 @@
 With each vector that it loads, a tile prefetches the same vector of the block that comes BLOCKS_AHEAD later.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-from rowmill.backends.kernels.cpu.ir import I64, load, offset, prefetch
+import numpy as np
+
+from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES, I64, load, offset, prefetch
 from rowmill.backends.kernels.cpu.simd import LANES
-from rowmill.backends.kernels.cpu.tiles import VECTORS, Right, Tile
+from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Right, Tile
 
 # The positions in a block. One vector holds their scores.
 BLOCK = LANES
@@ -50,3 +53,19 @@ def values_of(builder: Any, tile: Tile, blocks: Any, skipped: Any, padded: Any) 
         return lambda step: _fetched(builder, tile, pair, builder.add(builder.mul(step, padded), skipped))
 
     return right_of
+
+
+def over_all_columns(value_tile: Callable[[int], Any]) -> Callable[..., None]:
+    """Take a head's values in wide tiles, and the rest in narrow ones. `value_tile` makes one of so many vectors."""
+    wide_tile, narrow_tile = value_tile(VECTORS), value_tile(1)
+
+    def mix_tile(
+        pool: np.ndarray, height: int, out: int, padded: int, left: int, stride: int, blocks: int, depth: int
+    ) -> None:
+        wide = padded // PANEL * PANEL if PANEL > LANES else 0
+        for column in range(0, wide, PANEL):
+            wide_tile(height, out + column * FLOAT_BYTES, padded, left, stride, blocks, column, depth)
+        for column in range(wide, padded, LANES):
+            narrow_tile(height, out + column * FLOAT_BYTES, padded, left, stride, blocks, column, depth)
+
+    return mix_tile

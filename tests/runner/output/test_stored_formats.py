@@ -151,8 +151,8 @@ def test_a_half_finished_combination_in_old_int8_is_computed_again_whole(grid):
 
 def test_a_combination_that_was_not_begun_is_in_float32_too(grid):
     before = tables_of(grid)
-    shutil.rmtree(half_finished(grid, "None-*"))
-    assert run_job(grid).rows_computed == 9 and tables_of(grid) == before
+    shutil.rmtree(own := half_finished(grid, "None-*"))
+    assert run_job(grid).combinations[own.name].rows_computed == 9 and tables_of(grid) == before
 
 
 def test_a_half_finished_matrix_of_steps_resumes_to_the_same_bits(grid):
