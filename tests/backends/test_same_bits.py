@@ -124,7 +124,7 @@ def test_part_size(mill, sampling):
     assert bits(small) == bits(large)
 
 
-@pytest.mark.parametrize("cache_memory", ["40KiB", "1KiB"])
+@pytest.mark.parametrize("cache_memory", ["68KiB", "1KiB"])
 def test_tight_cache(mill, sampling, cache_memory):
     roomy, tight = run_with(mill, sampling), run_with(mill, sampling, cache_memory=cache_memory)
     assert not {"evicted_blocks", "preemptions"} & roomy.result.counters.keys()
