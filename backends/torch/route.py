@@ -134,7 +134,7 @@ def choose_route(
         dtype=dtype,
         devices=devices,
         limits=limits,
-        environment=machine.environment(kernels, portable=weights.is_integer and _is_all_ours(job, facts, images)),
+        environment=machine.environment(kernels, portable=weights.is_integer and _is_portable(job, facts, images)),
         note=note,
         cuda_graphs=hardware.cuda_graphs,
         speculates=hardware.speculation and level == "row",
@@ -158,8 +158,8 @@ def integer_obstacle(job: Job, facts: ModelFacts, machine: Machine, images: bool
     return _obstacle(job.task.kind, facts, images)
 
 
-def _is_all_ours(job: Job, facts: ModelFacts, images: bool) -> bool:
-    """Whether our kernels do all the sums. torch and NumPy choose their order by the processor."""
+def _is_portable(job: Job, facts: ModelFacts, images: bool) -> bool:
+    """Whether rowmill's kernels do all of a job's sums. Those of torch and NumPy differ between processors."""
     return job.task.kind in DECODING and not (images or facts.has_adapter or job.conditioning)
 
 

@@ -97,7 +97,7 @@ def _load(files: ModelFiles, facts: ModelFacts, route: Route) -> Any:
     for each in (config, config.text_config):
         vars(each).pop("quantization_config", None)
     names = [name for name in stored_tensors(files.weights, config) if not any(part in name for part in _TEXT_MODELS)]
-    if any("vis" in name and name.endswith((".weight_scale", ".weight_scale_inv", ".qweight")) for name in names):
+    if any("vis" in name and name.endswith((".weight_scale", ".weight_scale_inv")) for name in names):
         raise JobError("model.uri: its vision tower is quantised, which rowmill does not read. Use another checkpoint.")
     # Where modules have been renamed, only the class with the head finds the tower under both names.
     is_renamed = bool(WRAPPERS[config.model_type].old_names)

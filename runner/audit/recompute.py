@@ -88,7 +88,7 @@ class Recomputation:
         if self._level == "batch" and (limits := next((f.batch_limits for f in footers if f.batch_limits), None)):
             self._route = replace(self._route, limits=limits.completed_by(plan.batch_limits or limits))
         old_int8, own = has_old_int8(plan), self._route.environment
-        same_machine = not (old_int8 or any(each.difference_from(own) for each in environments_of(footers)))
+        same_machine = not old_int8 and {each.difference_from(own) for each in environments_of(footers)} == {""}
         self._exact = same_machine and engines == {self._route.engine} and self._level == self._route.level != "none"
         # Each stored token is then fed in and drawn again, at all positions of a row in one pass.
         self._replays = self._exact and self._level == "row"

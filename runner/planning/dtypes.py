@@ -21,8 +21,9 @@ def reusable_dtypes(job: Job, weights: Source) -> Iterator[Dtype]:
     """The types of the folders in `output.reuse_from` whose rows are of this model, as far as the job allows them."""
     for uri in job.output.reuse_from:
         plan = OutputFolder(uri, job.output.storage_options, key="output.reuse_from").plan()
-        if plan and plan.model.dtype and _has_same_model(job, weights, plan):
-            yield from [plan.model.dtype] if job.model.dtype in ("auto", plan.model.dtype) else []
+        dtype = plan.model.dtype if plan and _has_same_model(job, weights, plan) else None
+        if dtype and job.model.dtype in ("auto", dtype):
+            yield dtype
 
 
 def allows_int16(job: Job) -> bool:

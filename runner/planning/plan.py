@@ -134,10 +134,9 @@ class Preparation:
         )
 
     def upgrade(self, found: dict[str, PartFooter | None]) -> bool:
-        """A finished table keeps an earlier release's columns until a part must be written, and its int8 until a row
-        must be computed.
+        """Plan anew without an earlier release's columns or int8, if need be. Returns whether the plan changed.
 
-        Call it when parts must be written, with the footers in data/. It plans anew, if it must, and says so.
+        Call it when parts must be written, with the footers in data/. Old int8 stays if no row must be computed.
         """
         if has_old_int8(self.plan) and not self._has_every_row(found):
             self.setup = self._open_setup(computes=True)
