@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
-from rowmill.backends.types.route import Decoding, ModelFiles, Route
+from rowmill.backends.types.execution import DecoderBackend, ExecutionConfig, ModelFiles
 from rowmill.backends.wrappers.bundles import Bundling
 
 
@@ -13,9 +13,11 @@ def import_libraries(names: Iterable[str]) -> None:
         import_module(name)
 
 
-def open_backend(files: ModelFiles, route: Route, replica: int) -> Decoding:
+def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> DecoderBackend:
     """Load the model. Only workers call this."""
-    return Bundling(import_module(f"rowmill.backends.{route.backend}.backend").open_backend(files, route, replica))
+    return Bundling(
+        import_module(f"rowmill.backends.{execution.backend}.backend").open_backend(files, execution, replica)
+    )
 
 
 def reference_values(*arguments: Any) -> dict[str, Any]:

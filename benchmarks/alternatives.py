@@ -8,7 +8,7 @@ from statistics import median
 from benchmarks.harness import measure_rowmill, spread, verdict
 from benchmarks.workloads import Workload, workloads
 
-_MOST_TIME, _MOST_MEMORY = 1.1, 1.3
+_MAX_TIME, _MAX_MEMORY = 1.1, 1.3
 _SMALL_MODEL = "EleutherAI/pythia-70m"
 
 
@@ -25,13 +25,13 @@ def main() -> None:
         without, listed = (measure_rowmill(chat.rows, job_of(chat, count)) for count in (0, 20))
         ratios.append(listed.seconds / without.seconds)
     same = without.table["out_logprob"] == listed.table["out_logprob"]
-    results, peaks = [verdict("time", spread(ratios), median(ratios) < _MOST_TIME, same)], []
+    results, peaks = [verdict("time", spread(ratios), median(ratios) < _MAX_TIME, same)], []
     for rows in (arguments.rows, 10 * arguments.rows):
         texts = [f"Story {row}:" for row in range(rows)]
         many = replace(chat, prompts=texts, lengths=[64] * rows, chat=False, model=_SMALL_MODEL)
         peaks.append(measure_rowmill(many.rows, job_of(many, 20)).peak_bytes)
     summary = f"{peaks[0] / 1e9:.2f} GB, and {peaks[1] / peaks[0]:.2f}x that for ten times the rows"
-    sys.exit(0 if all([*results, verdict("memory", summary, peaks[1] <= _MOST_MEMORY * peaks[0])]) else 1)
+    sys.exit(0 if all([*results, verdict("memory", summary, peaks[1] <= _MAX_MEMORY * peaks[0])]) else 1)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rowmill.backends import registry
-from rowmill.backends.types.requests import Group
-from rowmill.backends.types.results import Generation, Progress
-from rowmill.runner.executors import replica
+from rowmill.backends.types.requests import RequestGroup
+from rowmill.backends.types.results import EngineOutput, Generation
+from rowmill.runner.execute import replica
 
 
 def echo(request: Any) -> list[Generation]:
@@ -15,9 +15,9 @@ def echo(request: Any) -> list[Generation]:
 
 
 class EchoBackend:
-    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+    def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         for group in groups:
-            yield Progress([(group.id, result) for request in group.requests for result in echo(request)])
+            yield EngineOutput([(group.id, result) for request in group.requests for result in echo(request)])
 
 
 def serve(backend: Any) -> None:

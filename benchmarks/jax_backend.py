@@ -35,10 +35,10 @@ def load_here(model: str, shards: int) -> None:
     import pyarrow as pa
     from jax.sharding import Mesh
 
-    from rowmill.backends.jax.backend import device_grid, open_stepper
-    from rowmill.runner.executors import executor_of
-    from rowmill.runner.planning.binding import bind
-    from rowmill.runner.planning.setup import Setup
+    from rowmill.backends.jax.backend import device_grid, open_model_runner
+    from rowmill.runner.execute import executor_of
+    from rowmill.runner.plan.binding import bind
+    from rowmill.runner.plan.model import ResolvedModel
     from rowmill.schemas import Job
 
     def status(field: str) -> int:
@@ -46,12 +46,12 @@ def load_here(model: str, shards: int) -> None:
 
     hardware = {"backend": "jax", "accelerator": "cpu", "tensor_parallel": shards}
     job = Job(input={"uri": "-"}, model={"uri": model}, output={"uri": "-"}, hardware=hardware)
-    setup = Setup(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
-    files, mesh = setup.sources.fetch(tensors=True), Mesh(device_grid(setup.route)[0], ("model",))
+    setup = ResolvedModel(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
+    files, mesh = setup.sources.fetch(tensors=True), Mesh(device_grid(setup.execution)[0], ("model",))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     idle = status("VmRSS")
-    stepper = open_stepper(files, setup.facts, setup.route, mesh, Counter())
-    weights = {id(leaf): leaf.nbytes for leaf in jax.tree.leaves((stepper.outside, stepper.layers))}
+    model_runner = open_model_runner(files, setup.facts, setup.execution, mesh, Counter())
+    weights = {id(leaf): leaf.nbytes for leaf in jax.tree.leaves((model_runner.outside, model_runner.layers))}
     print(json.dumps({"peak": status("VmHWM") - idle, "weights": sum(weights.values())}))
 
 

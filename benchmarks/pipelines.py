@@ -20,7 +20,7 @@ from benchmarks.runner_overhead import ECHOING
 from benchmarks.workloads import MODEL, made_up
 from rowmill.runner import Engine
 
-_START_SECONDS, _RERUN_SECONDS, _MOST_BYTES, _MANY_ROWS = 0.3, 3.0, 2e9, 1_000_000
+_START_SECONDS, _RERUN_SECONDS, _MAX_BYTES, _MANY_ROWS = 0.3, 3.0, 2e9, 1_000_000
 _JUDGE = {"prompt": {"template": "{{ draft_text }} Right?"}, "task": {"kind": "choose", "choices": ["yes", "no"]}}
 _FIVE_STEPS = {
     "draft": {"sampling": {"n": 2, "temperature": 0.8}},
@@ -82,7 +82,7 @@ def _over_many_rows(name: str, program: list[str], job: dict[str, Any]) -> bool:
         Path(scratch, "job.yaml").write_text(json.dumps(job))
         seconds, found = _timed([*program, "run", f"{scratch}/job.yaml", "--json"])
     summary = f"{found.report['rows']:,} rows out in {seconds:.0f} s, {found.peak_bytes / 1e9:.2f} GB"
-    return verdict(name, summary, found.peak_bytes < _MOST_BYTES)
+    return verdict(name, summary, found.peak_bytes < _MAX_BYTES)
 
 
 def sql() -> bool:

@@ -24,7 +24,7 @@ _CHAT_ROWS, _ROUNDS = 1_000_000, int(os.environ.get("ROUNDS", "3"))
 ECHOING = """
 import contextlib, io, json, os, sys, time
 from rowmill.runner import cli
-from rowmill.runner.executors.local import MODULES
+from rowmill.runner.execute.local import MODULES
 MODULES["replica"] = "benchmarks.echo_worker"
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv.pop(1))])
 with contextlib.redirect_stdout(io.StringIO()) as printed:

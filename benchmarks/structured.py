@@ -29,7 +29,7 @@ SCHEMA = {
     },
     "required": ["owner", "steps", "solvable"],
 }
-_LEAST_FINISHED, _MOST_COST = 0.95, 1.10
+_MIN_FINISHED, _MAX_COST = 0.95, 1.10
 
 
 def main() -> None:
@@ -53,8 +53,8 @@ def main() -> None:
         validator.is_valid(row["out_json"]) and row["out_json"] == json.loads(row["out_text"]) for row in finished
     )
     summary = f"{len(finished)} of {len(rows)} finished, {valid} valid; {spread(ratios)} the time per token"
-    agrees = valid == len(finished) >= _LEAST_FINISHED * len(rows)
-    sys.exit(0 if verdict("structured", summary, median(ratios) < _MOST_COST, agrees) else 1)
+    agrees = valid == len(finished) >= _MIN_FINISHED * len(rows)
+    sys.exit(0 if verdict("structured", summary, median(ratios) < _MAX_COST, agrees) else 1)
 
 
 if __name__ == "__main__":

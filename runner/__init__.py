@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rowmill.runner.api import Engine, compare_outputs, open_output, plan_job, run_job, verify_output
+    from rowmill.runner.graph.result import RunResult
     from rowmill.runner.prompts.packed_strings import decode_codes, decode_vector, encode_codes, encode_vector
-    from rowmill.runner.result import RunResult
 
 __all__ = [
     "Engine", "RunResult", "compare_outputs", "decode_codes", "decode_vector", "encode_codes", "encode_vector",

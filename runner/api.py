@@ -14,23 +14,23 @@ from typing import Any, Self
 import fsspec
 
 from rowmill.runner.audit.compare import compare
+from rowmill.runner.audit.outlook import outlook
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.cli.outlook import outlook
-from rowmill.runner.executors.keeper import Keeper
+from rowmill.runner.execute.keeper import WarmPool
+from rowmill.runner.graph.model_stage import RunOptions
+from rowmill.runner.graph.result import RunResult, indexed, located
+from rowmill.runner.graph.work import run_work
 from rowmill.runner.inputs.frames import index_of, write_frame
 from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.reader import OutputReader
 from rowmill.runner.prompts.images import may_read_images, with_image_roots
-from rowmill.runner.result import RunResult, indexed, located
-from rowmill.runner.run import Options
-from rowmill.runner.steps.work import run_work
-from rowmill.runner.views.output import Output
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import dict_layer
 from rowmill.schemas.loader import Work, layer_of, with_each_job, work_of
 
 AnyJob = Work | Mapping[str, Any] | str | os.PathLike[str]
-Place = str | os.PathLike[str]
+InputSplit = str | os.PathLike[str]
 
 
 def run_job(
@@ -49,25 +49,25 @@ def run_job(
     for a reason other than their data. `shard=(i, n)` does only the i-th of n shares, from 0. Raises `JobError` if
     the job or its input is wrong, and `RunError` if another try may help.
     """
-    return _run(job, data, Options(overwrite, retry_errors, shard))
+    return _run(job, data, RunOptions(overwrite, retry_errors, shard))
 
 
 class Engine:
     """Keeps a model loaded from one job to the next, until it is closed. It runs one job at a time."""
 
     def __init__(self) -> None:
-        self._keeper, self._lock = Keeper(), threading.Lock()
-        weakref.finalize(self, self._keeper.close)
+        self._warm_pool, self._lock = WarmPool(), threading.Lock()
+        weakref.finalize(self, self._warm_pool.close)
 
     def run(self, job: AnyJob, *, data: Any = None, overwrite: bool = False, retry_errors: bool = False) -> RunResult:
         """As `run_job`."""
         with self._lock:
-            return _run(job, data, Options(overwrite, retry_errors, keeper=self._keeper))
+            return _run(job, data, RunOptions(overwrite, retry_errors, warm_pool=self._warm_pool))
 
     def close(self) -> None:
         """Frees the model's memory. A later job loads it again."""
         with self._lock:
-            self._keeper.close()
+            self._warm_pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -79,19 +79,19 @@ class Engine:
 def plan_job(job: AnyJob, *, data: Any = None, overwrite: bool = False, measure: bool = False) -> dict[str, Any]:
     """Check a job and write nothing. Returns what `rowmill plan --json` prints."""
     with _completed(job, data) as (work, _):
-        return outlook(work, Options(overwrite), measure)
+        return outlook(work, RunOptions(overwrite), measure)
 
 
-def open_output(uri: Place, storage_options: dict[str, Any] | None = None) -> Output:
+def open_output(uri: InputSplit, storage_options: dict[str, Any] | None = None) -> OutputReader:
     """An output folder: `.table()`, `.grades()`, `.status` and `.metrics`. Raises `JobError` if it is none."""
     folder = OutputFolder(os.fspath(uri), storage_options)
     if not folder.overview():
         folder.require_plan()
-    return Output(folder)
+    return OutputReader(folder)
 
 
 def verify_output(
-    uri: Place,
+    uri: InputSplit,
     overrides: Sequence[str] = (),
     *,
     rows: int = 32,
@@ -103,7 +103,7 @@ def verify_output(
 
 
 def compare_outputs(
-    first: Place | Sequence[Place], *others: Place, storage_options: dict[str, Any] | None = None
+    first: InputSplit | Sequence[InputSplit], *others: InputSplit, storage_options: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     """Hold each of the others against the first. Returns what `rowmill compare --json` prints."""
     uris = [first, *others] if isinstance(first, str | os.PathLike) else [*first, *others]
@@ -112,7 +112,7 @@ def compare_outputs(
     return compare([OutputFolder(os.fspath(uri), storage_options) for uri in uris])
 
 
-def _run(job: AnyJob, data: Any, options: Options) -> RunResult:
+def _run(job: AnyJob, data: Any, options: RunOptions) -> RunResult:
     with _completed(job, data) as (work, temporary):
         result = run_work(work, options)
         return indexed(_in_memory(result, temporary) if temporary else result, work, index_of(data))

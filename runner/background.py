@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 _END: Any = object()
 
 
-class Lane:
+class BackgroundQueue:
     """Runs calls one after another in a thread. At most `depth` are unfinished."""
 
     def __init__(self, depth: int) -> None:
@@ -69,7 +69,7 @@ class Lane:
 def in_parallel(call: Callable[[Item], Any], items: Sequence[Item], threads: int) -> list[Any]:
     if min(threads, len(items)) <= 1:
         return list(map(call, items))
-    lanes = [Lane(len(items)) for _ in range(min(threads, len(items)))]
+    lanes = [BackgroundQueue(len(items)) for _ in range(min(threads, len(items)))]
     try:
         for item, lane in zip(items, cycle(lanes)):
             lane.submit(partial(call, item), wait_for_room=False)
@@ -79,9 +79,9 @@ def in_parallel(call: Callable[[Item], Any], items: Sequence[Item], threads: int
             lane.close(0)
 
 
-def read_ahead(items: Iterable[Item]) -> Generator[Item, None, None]:
+def prefetch(items: Iterable[Item]) -> Generator[Item, None, None]:
     """The next item is fetched while the caller works on this one."""
-    source, lane = iter(items), Lane(1)
+    source, lane = iter(items), BackgroundQueue(1)
     try:
         lane.submit(lambda: next(source, _END), wait_for_room=False)
         while (item := lane.take()) is not _END:

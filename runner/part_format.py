@@ -15,7 +15,7 @@ from rowmill.schemas.stored import PartFooter
 
 FOOTER_KEY = b"rowmill"
 # A file that is larger is kept on disk.
-MOST_BYTES_IN_MEMORY = 32 << 20
+MAX_BYTES_IN_MEMORY = 32 << 20
 _ROW_GROUP_BYTES = 32 << 20
 _TAIL_BYTES = 1 << 16
 _UNSEALED = "0" * 64
@@ -27,7 +27,7 @@ class NotAPartError(ValueError):
 
 class PartWriter:
     def __init__(self, schema: pa.Schema) -> None:
-        self._file: IO[bytes] = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY)  # noqa: SIM115  `finish` hands it on.
+        self._file: IO[bytes] = tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115  `finish` hands it on.
         # Lists, such as token ids, are smaller without a dictionary, and are written up to three times as fast.
         flat = [field.name for field in schema if not pa.types.is_nested(field.type)]
         # The footer stays out of the Arrow schema, which is the same for all parts.

@@ -25,12 +25,12 @@ class Chunk(Section):
 
     @model_validator(mode="after")
     def _check_overlap(self) -> Self:
-        if self.overlap >= self.most_tokens:
-            raise wrong("overlap", f"it must be less than `tokens`, which is {self.most_tokens}. Lower it")
+        if self.overlap >= self.max_tokens:
+            raise wrong("overlap", f"it must be less than `tokens`, which is {self.max_tokens}. Lower it")
         return self
 
     @property
-    def most_tokens(self) -> int:
+    def max_tokens(self) -> int:
         return unless_auto(self.tokens, _PIECE_TOKENS)
 
 

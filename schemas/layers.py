@@ -28,8 +28,8 @@ _BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": 
 _NO_BREAK_SPACE = re.compile(r"^ *(\xa0|\w+:\xa0)", re.MULTILINE)
 _RETYPE = "It has a no-break space, as text from a web page may. Type an ordinary one."
 # Aliases and `extends` can make a small file expand without bound, so these hold for a job with all of its files.
-_MOST_VALUES, _MOST_CHARACTERS, _MOST_FILES = 100_000, 16 << 20, 256
-_MOST_BYTES = 4 << 20
+_MAX_VALUES, _MAX_CHARACTERS, _MAX_FILES = 100_000, 16 << 20, 256
+_MAX_BYTES = 4 << 20
 # JSON does not pass through OmegaConf, which needs many stack frames for each level.
 _DEEPEST_YAML, _DEEPEST_JSON = 48, 120
 
@@ -109,9 +109,9 @@ def locate(path: str, folder: str) -> str:
 def read_text(uri: str) -> str:
     """A small text file, local or remote: UTF-8, UTF-16 or Windows-1252."""
     try:
-        if len(data := _read_remote(uri) if "://" in uri else _read_local(uri)) > _MOST_BYTES:
+        if len(data := _read_remote(uri) if "://" in uri else _read_local(uri)) > _MAX_BYTES:
             raise JobError(
-                f"{uri}: it is larger than {_MOST_BYTES >> 20} MiB. Check the path, and keep data in the input."
+                f"{uri}: it is larger than {_MAX_BYTES >> 20} MiB. Check the path, and keep data in the input."
             )
         good, bad = utf8_evidence(data)
         western = bad and not good and looks_like_cp1252(data)
@@ -130,7 +130,7 @@ def read_text(uri: str) -> str:
 
 def _read_local(path: str) -> bytes:
     with Path(path).open("rb") as file:
-        return file.read(_MOST_BYTES + 1)
+        return file.read(_MAX_BYTES + 1)
 
 
 def _read_remote(uri: str) -> bytes:
@@ -154,8 +154,8 @@ def file_layer(uri: str, children: tuple[str, ...] = (), spent: _Spent | None = 
     folder = posixpath.dirname(uri)
     spent = spent or _Spent()
     spent.files += 1
-    if spent.files > _MOST_FILES:
-        raise JobError(f"{children[0]}: extends: it leads to over {_MOST_FILES} files. Name each base only once.")
+    if spent.files > _MAX_FILES:
+        raise JobError(f"{children[0]}: extends: it leads to over {_MAX_FILES} files. Name each base only once.")
     builder = _Builder(uri, folder, numbered=True, spent=spent)
     own = builder.parse(read_text(uri), ())
     if not isinstance(own, dict):
@@ -226,8 +226,8 @@ def parse_schema(text: str, name: str) -> dict[str, Any]:
 
 def override_layer(override: str) -> Layer:
     """`a.b=value`. Brackets, braces and quotes around the whole value are YAML; anything else is one bare value."""
-    if len(override) > _MOST_BYTES:
-        raise JobError(f"command line: an override is larger than {_MOST_BYTES >> 20} MiB. Keep data in the input.")
+    if len(override) > _MAX_BYTES:
+        raise JobError(f"command line: an override is larger than {_MAX_BYTES >> 20} MiB. Keep data in the input.")
     name, equals, text = override.partition("=")
     key = tuple(name.strip().split("."))
     if key[0] == "matrix" and len(key) > 1 and all(key):
@@ -297,9 +297,9 @@ class _Builder:
         spent = self._spent
         spent.values += 1
         spent.characters += len(node.value) + len(key[-1] if key else "")
-        if spent.values > _MOST_VALUES or spent.characters > _MOST_CHARACTERS:
+        if spent.values > _MAX_VALUES or spent.characters > _MAX_CHARACTERS:
             raise JobError(
-                f"{self._name}: it expands to over {_MOST_VALUES:,} values or {_MOST_CHARACTERS:,} characters. "
+                f"{self._name}: it expands to over {_MAX_VALUES:,} values or {_MAX_CHARACTERS:,} characters. "
                 "Keep data in the input."
             )
         if len(key) > _DEEPEST_YAML:

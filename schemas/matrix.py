@@ -16,7 +16,7 @@ from rowmill.schemas.resolving import Loading
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.steps import Steps, inside, job_or_steps, whole_of
 
-_MOST_KEYS, _MOST_COMBINATIONS, _MOST_STEPS_IN_ALL = 100, 1000, 10_000
+_MAX_KEYS, _MAX_COMBINATIONS, _MAX_STEPS_IN_ALL = 100, 1000, 10_000
 _WORD_LENGTH, _NAME_LENGTH = 24, 80
 
 
@@ -78,9 +78,9 @@ def _check(layer: Layer, axes: Any) -> None:
     def wrong(key: tuple[str, ...], reason: str) -> JobError:
         return JobError(f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}.")
 
-    if not isinstance(axes, dict) or len(axes) > _MOST_KEYS:
+    if not isinstance(axes, dict) or len(axes) > _MAX_KEYS:
         raise wrong(
-            ("matrix",), f"it holds at most {_MOST_KEYS} keys with their values. Write matrix: {{model.uri: [a, b]}}"
+            ("matrix",), f"it holds at most {_MAX_KEYS} keys with their values. Write matrix: {{model.uri: [a, b]}}"
         )
     for key, values in axes.items():
         where, parts = ("matrix", key), tuple(key.split("."))
@@ -92,10 +92,10 @@ def _check(layer: Layer, axes: Any) -> None:
             raise wrong(where, "it is the same for all combinations. Move it out of the matrix")
         if layer.origins.get(parts, Origin("", "")).label == COMMAND_LINE:
             raise JobError(f"{COMMAND_LINE}: {key}: the matrix sets it. Write matrix.{key}=[VALUE].")
-    if (count := math.prod(map(len, axes.values()))) > _MOST_COMBINATIONS:
-        raise wrong(("matrix",), f"it has {count:,} combinations, and the most is {_MOST_COMBINATIONS:,}. Split it")
-    if isinstance(steps := layer.values.get("steps"), dict) and count * len(steps) > _MOST_STEPS_IN_ALL:
-        raise wrong(("matrix",), f"its combinations have over {_MOST_STEPS_IN_ALL:,} steps in all. Split it")
+    if (count := math.prod(map(len, axes.values()))) > _MAX_COMBINATIONS:
+        raise wrong(("matrix",), f"it has {count:,} combinations, and the most is {_MAX_COMBINATIONS:,}. Split it")
+    if isinstance(steps := layer.values.get("steps"), dict) and count * len(steps) > _MAX_STEPS_IN_ALL:
+        raise wrong(("matrix",), f"its combinations have over {_MAX_STEPS_IN_ALL:,} steps in all. Split it")
 
 
 def _without_secrets(value: Any) -> Any:

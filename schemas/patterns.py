@@ -7,9 +7,9 @@ from typing import Any
 
 import regex
 
-MOST_SECONDS = 2.0
+MAX_SECONDS = 2.0
 # A repeat is compiled as that many copies.
-_MOST_COPIES = 100_000
+_MAX_COPIES = 100_000
 _BRACE = re.compile(r"\\[NpP]\{[^}]*\}|\\.|\{\d*,?\d*\}|(\{)", re.DOTALL)
 
 
@@ -21,8 +21,8 @@ class Pattern:
         try:
             with warnings.catch_warnings(action="ignore"):
                 parsed = _parser.parse(source if as_python else re.sub(r"\\[pP]\{[^}]*\}", r"\\w", source))
-            if _copies(parsed) > _MOST_COPIES:
-                raise ValueError(f"too large: its repeats come to over {_MOST_COPIES:,} characters. Lower their counts")
+            if _copies(parsed) > _MAX_COPIES:
+                raise ValueError(f"too large: its repeats come to over {_MAX_COPIES:,} characters. Lower their counts")
             # To `regex`, a brace that is no repeat asks for an inexact match.
             self._compiled = regex.compile(_BRACE.sub(lambda found: r"\{" if found[1] else found[0], source))
         except (re.error, regex.error, OverflowError) as error:
@@ -31,18 +31,18 @@ class Pattern:
             raise ValueError("nested too deeply. Use fewer groups") from None
 
     def matches(self, text: str) -> bool:
-        return self._compiled.search(text, timeout=MOST_SECONDS) is not None
+        return self._compiled.search(text, timeout=MAX_SECONDS) is not None
 
     def find(self, text: str, last: bool) -> str | None:
         """The first group that took part, else the whole match."""
         found = None
-        for found in self._compiled.finditer(text, timeout=MOST_SECONDS):  # noqa: B007
+        for found in self._compiled.finditer(text, timeout=MAX_SECONDS):  # noqa: B007
             if not last:
                 break
         return found and next((group for group in found.groups() if group is not None), found[0])
 
     def remove_from(self, text: str) -> str:
-        return self._compiled.sub("", text, timeout=MOST_SECONDS)
+        return self._compiled.sub("", text, timeout=MAX_SECONDS)
 
 
 def _copies(node: Any) -> int:

@@ -36,9 +36,9 @@ _NOW = re.compile(r"(?<!\\)\$\{now(?::([^}\ud800-\udfff]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
 _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
 # OmegaConf parses all of a text that has a reference, at some 500 bytes of memory for each character.
-_MOST_PARSED_CHARACTERS = 500_000
+_MAX_PARSED_CHARACTERS = 500_000
 # Each step and combination has its own copy of the shared keys.
-_MOST_VALUES_IN_ALL, _MOST_CHARACTERS_IN_ALL = 500_000, 128 << 20
+_MAX_VALUES_IN_ALL, _MAX_CHARACTERS_IN_ALL = 500_000, 128 << 20
 
 
 @dataclass
@@ -55,10 +55,10 @@ class Loading:
         sizes = [len(str(at[name])) for at, name, _ in leaves(layer.values)]
         self.values += max(len(sizes), len(layer.origins))
         self.characters += sum(sizes)
-        if not is_first and (self.values > _MOST_VALUES_IN_ALL or self.characters > _MOST_CHARACTERS_IN_ALL):
+        if not is_first and (self.values > _MAX_VALUES_IN_ALL or self.characters > _MAX_CHARACTERS_IN_ALL):
             raise JobError(
-                f"{layer.origin_of(()).label}: its steps and combinations come to over {_MOST_VALUES_IN_ALL:,} values "
-                f"or {_MOST_CHARACTERS_IN_ALL:,} characters. Split the file, and keep data in the input."
+                f"{layer.origin_of(()).label}: its steps and combinations come to over {_MAX_VALUES_IN_ALL:,} values "
+                f"or {_MAX_CHARACTERS_IN_ALL:,} characters. Split the file, and keep data in the input."
             )
 
 
@@ -102,9 +102,9 @@ def _interpolate(layer: Layer, loading: Loading) -> dict[str, Any]:
         if isinstance(container[name], str):
             container[name] = _NOW.sub(lambda m: now.strftime((m[1] or "%Y-%m-%d").strip("'\"")), container[name])
     texts = [str(container[name]) for container, name, _ in leaves(values)]
-    if (parsed := sum(len(text) for text in texts if "${" in text)) > _MOST_PARSED_CHARACTERS:
+    if (parsed := sum(len(text) for text in texts if "${" in text)) > _MAX_PARSED_CHARACTERS:
         raise JobError(
-            f"{layer.origin_of(()).label}: its texts with ${{...}} have over {_MOST_PARSED_CHARACTERS:,} characters. "
+            f"{layer.origin_of(()).label}: its texts with ${{...}} have over {_MAX_PARSED_CHARACTERS:,} characters. "
             "Give a long text a key of its own under params, and refer to that."
         )
     try:

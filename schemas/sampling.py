@@ -13,7 +13,7 @@ PerRowSetting = Literal[
 CONSTRAINTS = ("json_schema", "regex", "choices")
 # Each could end a constrained result before it is complete, or prolong it.
 _EARLY_ENDS = ("stop", "stop_token_ids", "ignore_eos")
-MOST_ALTERNATIVES = 256
+MAX_ALTERNATIVES = 256
 # What `max_new_tokens: auto` gives a plain continuation, and at most a chat's reply, without and with a thought.
 PLAIN_TOKENS, CHAT_TOKENS, THINKING_TOKENS = 256, 4096, 32_768
 # A job that sets none of these takes all of them from a model that thinks.
@@ -94,7 +94,7 @@ class Sampling(Section):
     """With the row's identity and the sample's index, this decides every random draw."""
     logprobs: bool = False
     """Add the column `out_token_logprobs`."""
-    top_logprobs: Annotated[Natural, Field(le=MOST_ALTERNATIVES)] = 0
+    top_logprobs: Annotated[Natural, Field(le=MAX_ALTERNATIVES)] = 0
     """Add `out_top_token_ids` and `out_top_logprobs`: so many of the likeliest tokens at each step, at most 256."""
     reasoning: Auto | bool | Reasoning = "auto"
     """Put a thought into `out_reasoning`, and only the answer into `out_text`. `auto`: wherever the model thinks."""

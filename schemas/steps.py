@@ -15,7 +15,7 @@ from rowmill.schemas.resolving import NOWHERE, Loading, resolve_job
 # What `from` and SQL call the job's own input.
 INPUT = "input"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
-_MOST_STEPS = 100
+_MAX_STEPS = 100
 _FOR_MODELS = ("model", "prompt", "task", "sampling", "xl_memory", "conditioning", "hardware")
 
 
@@ -73,10 +73,8 @@ def job_or_steps(layer: Layer, loading: Loading) -> Job | Steps:
     given = layer.values.pop("steps", {})
     if given == {}:
         return resolve_job(layer, Job, loading)
-    if not isinstance(given, dict) or len(given) > _MOST_STEPS:
-        raise _wrong(
-            layer, ("steps",), f"it holds at most {_MOST_STEPS} steps by name. Write steps: {{draft: {{...}}}}"
-        )
+    if not isinstance(given, dict) or len(given) > _MAX_STEPS:
+        raise _wrong(layer, ("steps",), f"it holds at most {_MAX_STEPS} steps by name. Write steps: {{draft: {{...}}}}")
     whole = whole_of(layer, loading)
     if "prefix" in whole.output.model_fields_set:
         raise _wrong(layer, ("output", "prefix"), "each step's prefix is its name. Remove it, or give it to one step")

@@ -20,8 +20,8 @@ import torch
 from hypothesis import settings
 from loguru import logger
 
-from rowmill.runner.executors import EXECUTORS
-from rowmill.runner.planning import setup
+from rowmill.runner.execute import EXECUTORS
+from rowmill.runner.plan import model
 from rowmill.schemas import retries
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
@@ -85,7 +85,7 @@ def in_float32(spawning_mill):
 @pytest.fixture
 def half_types_stay(monkeypatch):
     """A CPU job is then packed in the half type that it names, on plain torch operations, as on an older GPU."""
-    monkeypatch.setattr(setup, "allows_int16", lambda job: False)
+    monkeypatch.setattr(model, "allows_int16", lambda job: False)
 
 
 @pytest.fixture

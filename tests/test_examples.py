@@ -9,7 +9,7 @@ from tests.support.encoders import saved
 from tests.support.scripted import chat_model
 from tests.support.vision_language import saved_model
 
-# tests/runner/steps/test_starters.py runs the others.
+# tests/runner/graph/test_starters.py runs the others.
 EXAMPLES = sorted(
     path
     for path in (Path(__file__).parents[1] / "jobs").glob("*.yaml")

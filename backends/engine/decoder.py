@@ -5,17 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from rowmill.backends.engine.layers import Layer, Loader, Share
+from rowmill.backends.engine.layers import DecoderLayer, Loader, Share
 from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.sliding import Sliding
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Kernels, Rows
 from rowmill.backends.model.decoders.weights import Weights
-from rowmill.backends.types.batch import Batch, Span
+from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
 from rowmill.backends.types.outputs import Outputs
 from rowmill.backends.types.paging import blocks_for, pages_in_turn
 from rowmill.backends.types.sequence import SequenceTable
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 
 class PackedDecoder:
@@ -36,7 +36,7 @@ class PackedDecoder:
         self._positions = outer.matrix("positions") if architecture.positions else None
         input_norm = outer.norm("layer_input_norm") if architecture.layer_input else None
         self._layers = [
-            Layer(Loader(weights, kernels, index), index, input_norm, share)
+            DecoderLayer(Loader(weights, kernels, index), index, input_norm, share)
             for index in range(len(architecture.layers))
         ]
         self._final_norm = outer.norm("final_norm")
@@ -60,14 +60,14 @@ class PackedDecoder:
     def reserve(self, blocks: int, states: int = 0) -> None:
         self._kernels.reserve(blocks, states)
 
-    def forward(self, batch: Batch) -> Outputs:
+    def forward(self, batch: ScheduledBatch) -> Outputs:
         return self.run(self.step_of(batch))
 
-    def step_of(self, batch: Batch) -> Step:
-        step, scale = Step.of(batch, self._kernels.block_size), self.architecture.given_scale
+    def step_of(self, batch: ScheduledBatch) -> ForwardBatch:
+        step, scale = ForwardBatch.of(batch, self._kernels.block_size), self.architecture.given_scale
         return step if scale == 1 else replace(step, embeddings=step.embeddings * np.float32(scale))
 
-    def run(self, step: Step) -> Outputs:
+    def run(self, step: ForwardBatch) -> Outputs:
         return self.outputs(self._kernels.run(step, self.layers))
 
     def alone(self, tokens: list[int], outputs: int) -> Outputs:
@@ -76,7 +76,9 @@ class PackedDecoder:
         self.reserve(blocks, 1)
         sequence, pages = SequenceTable().add(0, tokens, 0, 0), partial(pages_in_turn, len(self._layout.groups))
         sequence.blocks = list(range(blocks))
-        return self.forward(Batch.of([Span(sequence, 0, len(tokens), outputs)], pages=pages, state_sources={}))
+        return self.forward(
+            ScheduledBatch.of([TokenSpan(sequence, 0, len(tokens), outputs)], pages=pages, state_sources={})
+        )
 
     def outputs(self, states: Rows) -> Outputs:
         return self._kernels.outputs(states, self._head)

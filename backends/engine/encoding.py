@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rowmill.backends.memory import if_it_fits
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import Pending
-from rowmill.backends.types.requests import Group
-from rowmill.backends.types.results import NOT_A_NUMBER, TOO_LARGE, Encoding, Failure, Progress, Result
-from rowmill.backends.types.route import Route
+from rowmill.backends.types.requests import RequestGroup
+from rowmill.backends.types.results import NOT_A_NUMBER, TOO_LARGE, Encoding, EngineOutput, Failure, Result
 from rowmill.schemas.errors import RowError
 
 _DECODING_THREADS = 4
@@ -22,11 +22,13 @@ Item = TypeVar("Item")
 
 
 class Encoder:
-    def __init__(self, encode: _Encode, route: Route, prepare: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, encode: _Encode, execution: ExecutionConfig, prepare: Callable[[Any], Any] | None = None
+    ) -> None:
         """`prepare` turns a request into what `encode` takes, in threads, one batch ahead. It may raise RowError."""
-        self._encode, self._route, self._prepare = encode, route, prepare
+        self._encode, self._execution, self._prepare = encode, execution, prepare
 
-    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+    def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         with ThreadPoolExecutor(_DECODING_THREADS) as threads:
 
             def begin(group: int, batch: list[Any]) -> tuple[int, list[Any], Iterable[Any]]:
@@ -35,7 +37,9 @@ class Encoder:
             begun = (begin(group.id, batch) for group in groups for batch in self._cut(group.requests))
             launched = (self._launch(*each) for each in _one_ahead(begun))
             # A GPU is given its next batch before the host waits for the last.
-            yield from (pending() for pending in (_one_ahead(launched) if self._route.kernels == "cuda" else launched))
+            yield from (
+                pending() for pending in (_one_ahead(launched) if self._execution.kernels == "cuda" else launched)
+            )
 
     def _prepared(self, request: Any) -> Any:
         try:
@@ -43,9 +47,9 @@ class Encoder:
         except RowError as error:
             return error
 
-    def _launch(self, group: int, batch: list[Any], inputs: Iterable[Any]) -> Pending[Progress]:
+    def _launch(self, group: int, batch: list[Any], inputs: Iterable[Any]) -> Pending[EngineOutput]:
         tokens = sum(len(request.prompt) for request in batch)
-        progress = Progress(counters={"steps": 1, "step_rows": len(batch), "tokens_computed": tokens})
+        progress = EngineOutput(counters={"steps": 1, "step_rows": len(batch), "tokens_computed": tokens})
         rows = [(request.key, each) for request, each in zip(batch, inputs, strict=True)]
         results: list[Result] = [Failure(key, str(each)) for key, each in rows if isinstance(each, RowError)]
         pieces, launched = [[row for row in rows if not isinstance(row[1], RowError)]], []
@@ -59,7 +63,7 @@ class Encoder:
             else:
                 pieces += [rows[: len(rows) // 2], rows[len(rows) // 2 :]]
 
-        def collect() -> Progress:
+        def collect() -> EngineOutput:
             for rows, pending in launched:
                 for (key, _), values in zip(rows, pending(), strict=True):
                     results.append(Encoding(key, values) if np.isfinite(values).all() else Failure(key, NOT_A_NUMBER))
@@ -69,7 +73,7 @@ class Encoder:
         return collect
 
     def _cut(self, requests: list[Any]) -> list[list[Any]]:
-        limits = self._route.limits
+        limits = self._execution.limits
         batches: list[list[Any]] = []
         batch: list[Any] = []
         for request in sorted(requests, key=lambda request: -len(request.prompt)):

@@ -126,7 +126,7 @@ class _LayerInput:
         return kernels.linear(kernels.multiplied(own, x, self._gate, self._activation), self._out)
 
 
-class Layer:
+class DecoderLayer:
     def __init__(self, load: Loader, index: int, input_norm: Norm | None, share: Share | None) -> None:
         architecture, roles, shape = load.architecture, load.roles, load.architecture.layers[index]
         self._kernels, self._share, self._parallel = load.kernels, share, architecture.parallel_residual

@@ -6,37 +6,37 @@ from itertools import chain
 from loguru import logger
 
 from rowmill.backends.memory import if_it_fits
-from rowmill.backends.types.batch import Batch
+from rowmill.backends.types.batch import ScheduledBatch
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import Pending
-from rowmill.backends.types.protocols import Collected, Head, Outcome, Scheduler, Stepper
-from rowmill.backends.types.requests import Group
-from rowmill.backends.types.results import TOO_LARGE, Progress
-from rowmill.backends.types.route import Route
+from rowmill.backends.types.protocols import Collected, ModelRunner, OutputProcessor, Scheduler, SequenceUpdate
+from rowmill.backends.types.requests import RequestGroup
+from rowmill.backends.types.results import TOO_LARGE, EngineOutput
 
 
-class Engine:
+class EngineCore:
     def __init__(
         self,
         scheduler: Scheduler,
-        stepper: Stepper,
-        head: Head,
+        model_runner: ModelRunner,
+        head: OutputProcessor,
         plan_ahead: bool = False,
-        head_for: Callable[[Route], Head] | None = None,
+        processor_for: Callable[[ExecutionConfig], OutputProcessor] | None = None,
     ) -> None:
         """With `plan_ahead`, a step is settled only when the device has been given the next, and so while that runs.
 
         The stepper must then take a `pending_token`. A row that ends by what it drew is retired a step late.
         """
-        self._scheduler, self._stepper, self._head, self._plan_ahead = scheduler, stepper, head, plan_ahead
+        self._scheduler, self._model_runner, self._head, self._plan_ahead = scheduler, model_runner, head, plan_ahead
         self._counters, self._sequences = scheduler.counters, scheduler.sequences
         self._unsettled: Pending[Collected] | None = None
-        self._head_for = head_for
+        self._head_for = processor_for
 
-    def take_up(self, route: Route) -> None:
+    def switch_task(self, execution: ExecutionConfig) -> None:
         assert self._head_for is not None
-        self._head = self._head_for(route)
+        self._head = self._head_for(execution)
 
-    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+    def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         pending = iter(groups)
         while True:
             self._sequences.recycle()
@@ -48,13 +48,13 @@ class Engine:
                     break
             if self._scheduler.idle:
                 return
-            progress = Progress()
+            progress = EngineOutput()
             self._step(self._scheduler.schedule(), progress)
             progress.counters = dict(self._counters)
             self._counters.clear()
             yield progress
 
-    def _step(self, batch: Batch, progress: Progress) -> None:
+    def _step(self, batch: ScheduledBatch, progress: EngineOutput) -> None:
         for sequence in batch.too_large:
             progress.results += [
                 (sequence.group, each) for each in self._head.fail(sequence, TOO_LARGE, retryable=True)
@@ -62,7 +62,7 @@ class Engine:
             self._sequences.remove(sequence)
         if not len(batch):
             return self._settle(progress)
-        outputs = if_it_fits(lambda: self._stepper.forward(batch))
+        outputs = if_it_fits(lambda: self._model_runner.forward(batch))
         if outputs is not None:
             self._scheduler.advance(batch)
         # Before the next draw, which needs each row's constraint and history to be up to date.
@@ -76,7 +76,7 @@ class Engine:
         self._counters.update(steps=1, step_rows=len(batch), tokens_computed=batch.tokens)
         return None if self._plan_ahead else self._settle(progress)
 
-    def _settle(self, progress: Progress) -> None:
+    def _settle(self, progress: EngineOutput) -> None:
         unsettled, self._unsettled = self._unsettled, None
         if unsettled:
             outcomes, generated, accepted, rejected = unsettled()
@@ -88,7 +88,7 @@ class Engine:
             for outcome in outcomes:
                 self._follow(outcome, progress)
 
-    def _follow(self, outcome: Outcome, progress: Progress) -> None:
+    def _follow(self, outcome: SequenceUpdate, progress: EngineOutput) -> None:
         sequence, results, successors = outcome
         progress.results += [(sequence.group, result) for result in results]
         if successors == [sequence]:
@@ -99,10 +99,10 @@ class Engine:
             self._scheduler.release(sequence)
         self._sequences.remove(sequence)
 
-    def _split(self, batch: Batch, progress: Progress) -> None:
+    def _split(self, batch: ScheduledBatch, progress: EngineOutput) -> None:
         self._counters["batches_split"] += 1
         progress.degraded |= {span.sequence.group for span in batch.spans}
         if self._scheduler.shrink(batch):
             logger.warning("A batch ran out of memory and is split. Lower hardware.max_batch_tokens to avoid that.")
         elif not (sequence := batch.spans[0].sequence).ended:
-            self._follow(Outcome(sequence, self._head.fail(sequence, TOO_LARGE, retryable=True), []), progress)
+            self._follow(SequenceUpdate(sequence, self._head.fail(sequence, TOO_LARGE, retryable=True), []), progress)

@@ -4,13 +4,13 @@ from collections import Counter, deque
 
 import numpy as np
 
-from rowmill.backends.types.batch import Batch, Span
-from rowmill.backends.types.protocols import Rules
+from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
+from rowmill.backends.types.protocols import PaddingRules
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 
 class PaddedScheduler:
-    def __init__(self, max_rows: int, max_tokens: int, rules: Rules) -> None:
+    def __init__(self, max_rows: int, max_tokens: int, rules: PaddingRules) -> None:
         self.counters: Counter[str] = Counter()
         self.sequences = SequenceTable()
         self._max_rows, self._max_tokens, self._rules = max_rows, max_tokens, rules
@@ -28,12 +28,12 @@ class PaddedScheduler:
     def add(self, sequences: list[Sequence]) -> None:
         self._batches.extend(self._cut(sequences))
 
-    def schedule(self) -> Batch:
+    def schedule(self) -> ScheduledBatch:
         if not self._running:
             self._running = self._batches.popleft()
-        return Batch.of([Span.up_to(sequence, self._stop(sequence)) for sequence in self._running])
+        return ScheduledBatch.of([TokenSpan.up_to(sequence, self._stop(sequence)) for sequence in self._running])
 
-    def advance(self, batch: Batch) -> None:
+    def advance(self, batch: ScheduledBatch) -> None:
         self.sequences.computed[batch.slots] = batch.stops
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
@@ -51,7 +51,7 @@ class PaddedScheduler:
     def reject(self, slots: np.ndarray) -> None:
         raise AssertionError("a padded batch has no drafts")
 
-    def shrink(self, batch: Batch) -> bool:
+    def shrink(self, batch: ScheduledBatch) -> bool:
         if len(self._running) == 1:
             return False
         for sequence in self._running:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rowmill.backends.engine.blocks import BlockTable
 from rowmill.backends.engine.drafts import Speculation
 from rowmill.backends.engine.sliding import Sliding, SlidingTable
-from rowmill.backends.types.route import Route
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.window import Window
 
 # By the set of kernels. On CUDA the next step is planned before a draft's fate is known, so a wrong draft costs its row
@@ -39,13 +39,18 @@ class Paging:
 
     @classmethod
     def of(
-        cls, route: Route, block_size: int, token_bytes: int, auto_tokens_per_row: int, state_bytes: int = 0
+        cls,
+        execution: ExecutionConfig,
+        block_size: int,
+        token_bytes: int,
+        auto_tokens_per_row: int,
+        state_bytes: int = 0,
     ) -> "Paging":
-        limits = route.limits
+        limits = execution.limits
         most = limits.max_batch_rows * auto_tokens_per_row if limits.cache_is_ceiling else limits.cache_bytes
         sizes = max(1, most // block_size), block_size, limits.max_batch_rows, limits.max_batch_tokens
-        paging = cls(*sizes, bool(limits.prefix_sharing), mix_groups=route.level == "row", window=route.window)
-        paging = replace(paging, speculation=_SPECULATION.get(route.kernels) if route.speculates else None)
+        paging = cls(*sizes, bool(limits.prefix_sharing), mix_groups=execution.level == "row", window=execution.window)
+        paging = replace(paging, speculation=_SPECULATION.get(execution.kernels) if execution.speculates else None)
         return paging.within(limits.cache_bytes, token_bytes, state_bytes)
 
     def within(self, memory: int, token_bytes: int, state_bytes: int) -> "Paging":

@@ -16,7 +16,7 @@ from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.queue import WaitingQueue
 from rowmill.backends.engine.states import StateTable
 from rowmill.backends.memory import if_it_fits
-from rowmill.backends.types.batch import Batch, Move, Span, columns_of
+from rowmill.backends.types.batch import Move, ScheduledBatch, TokenSpan, columns_of
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.ragged import ragged_range
 from rowmill.backends.types.sequence import Sequence, SequenceTable
@@ -87,7 +87,7 @@ class PagedScheduler:
                 sequence.scope = object()
         self._waiting.add(sequences)
 
-    def schedule(self) -> Batch:
+    def schedule(self) -> ScheduledBatch:
         if self._states:
             self._states.begin_step()
         if self._paging.long_above:
@@ -103,12 +103,12 @@ class PagedScheduler:
             idle = self._drafter.free_tokens - (self._budget.tokens - plan.budget)
             self._add_drafts(spans, self._drafter.draft, min(idle, plan.budget), plan)
         slots, starts, stops, outputs = spans[:, self._order_by_blocks(spans[0])]
-        return Batch(
+        return ScheduledBatch(
             self.sequences, slots, starts, stops, outputs, plan.copies, plan.moves, plan.too_large,
             self.block_table.pages, self._states.sources if self._states else None,
         )  # fmt: skip
 
-    def advance(self, batch: Batch) -> None:
+    def advance(self, batch: ScheduledBatch) -> None:
         self.sequences.computed[batch.slots] = batch.stops
         self.block_table.mark_ready()
 
@@ -132,7 +132,7 @@ class PagedScheduler:
                 self._leave(sequence, keep=len(sequence.blocks))
                 self._waiting.resume([sequence])
 
-    def shrink(self, batch: Batch) -> bool:
+    def shrink(self, batch: ScheduledBatch) -> bool:
         # The failed step wrote some layers and not others, so nothing in the cache can be trusted.
         self.sequences.truncate(self._running)
         for sequence in (running := self._at(self._running)):
@@ -231,14 +231,14 @@ class PagedScheduler:
             self._leave(sequence, keep=blocks_for(sequence.prompt_length, self._size))
         self._waiting.resume(grown)
 
-    def _start_waiting_rows(self, plan: _Plan) -> list[Span]:
-        spans: list[Span] = []
+    def _start_waiting_rows(self, plan: _Plan) -> list[TokenSpan]:
+        spans: list[TokenSpan] = []
         # These share a prefix that this step computes, and can take it only afterwards.
         postponed: list[Sequence] = []
         room = self._paging.max_rows - len(self._running)
         if self._states and self._waiting:  # A fork's branches need slots at once, before its snapshot is lost.
             branches = sum(map(attrgetter("branches"), self._at(self._running)))
-            room = min(self._paging.max_rows, self._states.most_running) - branches
+            room = min(self._paging.max_rows, self._states.max_running) - branches
         while self._waiting and plan.budget > 0 and room > 0:
             sequence = self._waiting.first
             if not self._cache_can_hold(sequence):
@@ -254,7 +254,7 @@ class PagedScheduler:
         self._waiting.resume(postponed)
         return spans
 
-    def _next_span(self, sequence: Sequence, plan: _Plan) -> Span | None:
+    def _next_span(self, sequence: Sequence, plan: _Plan) -> TokenSpan | None:
         """Of a running sequence, if it gets one. Younger sequences are preempted to make room for it."""
         preempted = None
         self.block_table.slide(sequence)
@@ -294,7 +294,7 @@ class PagedScheduler:
         self.block_table.capacity = blocks
         return True
 
-    def _admit(self, sequence: Sequence, match: Match, cached: int, plan: _Plan) -> Span | None:
+    def _admit(self, sequence: Sequence, match: Match, cached: int, plan: _Plan) -> TokenSpan | None:
         """Start the first waiting sequence, if there is room."""
         # A spare block for each running row keeps a newcomer from being preempted at once.
         fits = self.block_table.cost_of(match, len(sequence.view)) + len(self._running) <= self.block_table.available
@@ -356,11 +356,11 @@ class PagedScheduler:
                 targets = self.block_table.extend(sequence, sequence.computed)
                 moves.append(Move(sources, targets, window.sinks, shift, sequence.computed))
 
-    def _span(self, sequence: Sequence, stop: int, plan: _Plan) -> Span:
+    def _span(self, sequence: Sequence, stop: int, plan: _Plan) -> TokenSpan:
         if self._states:
             stop = self._states.next_stop(sequence, stop)
             self._states.begin_span(sequence)
-        blocks, span = self.block_table.extend(sequence, stop), Span.up_to(sequence, stop)
+        blocks, span = self.block_table.extend(sequence, stop), TokenSpan.up_to(sequence, stop)
         # Hardly any other row wants a row's new tokens, so those are indexed only when it leaves.
         if span.start + sequence.dropped < sequence.prompt_length or stop - span.start > 1:
             self._index(sequence, blocks, stop, ready=False)

@@ -36,7 +36,7 @@ class SlidingTable(BlockTable):
         super().__init__(capacity, block_size, spare, counters, groups)
         self._window, self._sliding, self._whole = sliding.window, sliding.groups, groups - sliding.groups
         # The most windows that a sequence holds: those that a step's tokens see, and are in.
-        self._most_windows = blocks_for(sliding.window, block_size) + blocks_for(step_tokens, block_size) + 2
+        self._max_windows = blocks_for(sliding.window, block_size) + blocks_for(step_tokens, block_size) + 2
         self._pages = np.zeros((groups, 64), np.int32)
         # By block, for those that have a window: how many sequences hold it.
         self._windows: dict[int, int] = {}
@@ -108,7 +108,7 @@ class SlidingTable(BlockTable):
         return max(0, position - self._window + 1) // self._size
 
     def _in_blocks(self, blocks: int, windows: int) -> int:
-        return -(-(blocks * self._whole + min(windows, self._most_windows) * self._sliding) // self._groups)
+        return -(-(blocks * self._whole + min(windows, self._max_windows) * self._sliding) // self._groups)
 
     def _release_windows(self, blocks: Sequence[int]) -> None:
         for block in blocks:

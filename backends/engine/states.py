@@ -14,7 +14,7 @@ from rowmill.backends.engine.blocks import common_length, token_bytes
 from rowmill.backends.types.sequence import Sequence
 
 # A snapshot costs a step and a slot, so it must save at least this many tokens.
-_LEAST_GAIN = 16
+_MIN_GAIN = 16
 # So many waiting sequences are asked where they part from one that starts.
 _NEIGHBOURS = 32
 
@@ -38,7 +38,7 @@ class StateTable:
     def __init__(self, slots: int, counters: Counter[str]) -> None:
         self._slots, self._counters = slots, counters
         # The others are left for snapshots.
-        self.most_running = slots - max(1, slots // 5)
+        self.max_running = slots - max(1, slots // 5)
         self.clear()
 
     def clear(self) -> None:
@@ -76,7 +76,7 @@ class StateTable:
 
     def promise(self, sequence: Sequence, cached: int, waiting: Iterable[Sequence]) -> None:
         """Plan snapshots where waiting sequences part from it, and after `cached` tokens, where an earlier one did."""
-        least, tokens, partings = sequence.computed + _LEAST_GAIN, token_bytes(sequence.tokens), {cached}
+        least, tokens, partings = sequence.computed + _MIN_GAIN, token_bytes(sequence.tokens), {cached}
         for other in islice(waiting, _NEIGHBOURS):
             common = common_length(tokens, token_bytes(other.tokens)) if other.scope is sequence.scope else -1
             if common < least and not common == other.length == sequence.length:
@@ -86,7 +86,7 @@ class StateTable:
         for length in sorted(min(each, sequence.prompt_length - 1) for each in partings):
             if length >= least:
                 lengths.append(length)
-                least = length + _LEAST_GAIN
+                least = length + _MIN_GAIN
         if lengths:
             self._promised[sequence] = list(_prefixes(sequence, lengths))
 

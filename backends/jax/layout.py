@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 BLOCK = 16
 # A long span is cut into rows of this many columns. They attend through the cache, so they can share a batch.
@@ -39,7 +39,7 @@ def cut(count: int, sizes: list[int]) -> Iterator[tuple[slice, int]]:
         yield slice(start, stop), next(size for size in sizes if size >= stop - start)
 
 
-def buckets(step: Step, max_rows: int, max_tokens: int) -> Iterator[Bucket]:
+def buckets(step: ForwardBatch, max_rows: int, max_tokens: int) -> Iterator[Bucket]:
     """In an order in which every token comes after those that it sees."""
     narrow: list[Row] = []
     wide: list[Row] = []

@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
-class Inputs(NamedTuple):
+class ModelInputs(NamedTuple):
     tokens: Any  # [rows, columns]; -1 has its embedding in the first layer's input, which is otherwise 0
     positions: Any  # [rows, columns]; -1 is padding, which sees nothing
     slots: Any  # [rows, columns]: where each token goes in the cache; padding goes to a spare block
@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
     tables: Any  # [rows, blocks]
 
 
-class Place(NamedTuple):
+class LayerVariant(NamedTuple):
     """What sets a layer apart beside its weights. It is data, so that one program serves all layers."""
 
     is_first: Any
@@ -48,7 +48,7 @@ class Place(NamedTuple):
 
 
 def layer(
-    model: Architecture, cache: Cache, x: Array, inputs: Modules, own: Modules, place: Place, batch: Inputs
+    model: Architecture, cache: Cache, x: Array, inputs: Modules, own: Modules, place: LayerVariant, batch: ModelInputs
 ) -> Any:
     x = lax.cond(place.is_first, lambda: x + _embed(inputs, batch, model.embedding_scale), lambda: x)
     shape = model.attentions[0]
@@ -98,7 +98,7 @@ def _capped(x: Array, cap: float | None) -> Array:
     return jnp.tanh(x / cap) * cap if cap else x
 
 
-def _embed(modules: Modules, batch: Inputs, scale: float) -> Array:
+def _embed(modules: Modules, batch: ModelInputs, scale: float) -> Array:
     """Each shard looks up the ids in its own range of the vocabulary, and gives zeros for the others."""
     table = modules["embedding"]["weight"]
     own = batch.tokens - lax.axis_index("model") * len(table)
@@ -137,7 +137,9 @@ def _cache_rows(cache: Cache, slots: Array, kv_heads: int) -> Array:
     return slots[..., None] + jnp.arange(kv_heads) * (len(cache[0]) // kv_heads)
 
 
-def _attend(query: Array, cache: Cache, kv_heads: int, place: Place, batch: Inputs, cap: float | None) -> Array:
+def _attend(
+    query: Array, cache: Cache, kv_heads: int, place: LayerVariant, batch: ModelInputs, cap: float | None
+) -> Array:
     """Softmax in passes over the cache, rescaling the running sums whenever a pass finds a higher score."""
     rows, columns, heads, size = query.shape
     group, reach = heads // kv_heads, BLOCKS_PER_PASS * BLOCK

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rowmill.backends.model.decoders.shapes import AttentionShape, RecurrentShape
 
 # Each group costs the host a block table in every step.
-_MOST_GROUPS = 12
+_MAX_GROUPS = 12
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class CacheLayout:
             ]
 
         def cost(page: int) -> tuple[bool, int, int]:
-            return (count := len(cut(page))) > _MOST_GROUPS, count * page, count
+            return (count := len(cut(page))) > _MAX_GROUPS, count * page, count
 
         sizes = {values * (1 + count) for (_, values, _), members in kinds.items() for count in range(len(members))}
         groups = cut(page := min((size for size in sizes if size >= max(kind[1] for kind in kinds)), key=cost))

@@ -10,7 +10,7 @@ from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import Activation, AttentionShape, ExpertShape, RecurrentShape
 from rowmill.backends.types.outputs import Outputs
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 # A set's own forms of [tokens, width] values, of a vector of weights, and of a weight matrix with its bias.
 Rows = Any
@@ -92,7 +92,7 @@ class Kernels(Protocol):
         States are reserved before the first step: more of them lose what the others held.
         """
 
-    def run(self, step: Step, layers: Callable[[], Rows]) -> Any:
+    def run(self, step: ForwardBatch, layers: Callable[[], Rows]) -> Any:
         """Make the step's moves and copies, and do what `layers` does with the methods below.
 
         `layers` makes the same calls for any step, so a set may record them once and replay that. Returns the

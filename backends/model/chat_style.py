@@ -8,7 +8,7 @@ from typing import Any
 from rowmill.backends.types.chats import Chat, Messages, image_parts, text_of, with_text
 from rowmill.schemas.errors import JobError, RowError
 
-_MOST_SHAPES = 4096
+_MAX_SHAPES = 4096
 _HELLO = {"role": "user", "content": "Hello"}
 # A place in a chat: a message's position or "tools", and the field.
 _Place = tuple[int | str, str]
@@ -114,7 +114,7 @@ class ChatStyle:
         """Tried once for each sequence of roles."""
         roles = [(each["role"], not each["content"], "tool_calls" in each) for each in chat]
         if (shape := (*roles, "tools" in chat.options)) not in self._dropped:
-            if len(self._dropped) >= _MOST_SHAPES:
+            if len(self._dropped) >= _MAX_SHAPES:
                 self._dropped.clear()
             probe, marks = _marked(chat)
             if not (text := self._try(probe)):

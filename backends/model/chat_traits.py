@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.model.thought_markers import confirmed_markers, phase_after
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import MODEL_SETTINGS, Sampling

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from rowmill.backends.model.decoders.architectures import ACTIVATIONS, ROTARY_TYPES, entry_of, obstacle
+from rowmill.backends.model.decoders.architectures import ACTIVATIONS, ROTARY_TYPES, entry_of, unsupported_reason
 from rowmill.backends.model.decoders.config import rotary_settings
 from rowmill.backends.model.decoders.quantized import adopt_quantization_file, read_quantization
 from rowmill.backends.model.families import Family, family_of
@@ -15,7 +15,7 @@ from rowmill.backends.model.parameters import estimate_parameters
 from rowmill.backends.model.sentence_config import SentenceConfig, read_activation, read_sentence_config
 from rowmill.backends.model.torchvision_models import TORCHVISION, feature_size, weights_of
 from rowmill.backends.model.vision_language import VisionFacts, read_vision_facts
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.tasks import TaskSettings
@@ -179,14 +179,14 @@ def _ids(given: Any) -> frozenset[int]:
 def _check_quantization(config: Any) -> None:
     """transformers passes over a method that it does not know, and loads the weights without their scales."""
     found = read_quantization(config)
-    if not (found.obstacle and (method := found.method)):
+    if not (found.unsupported_reason and (method := found.method)):
         return
     from transformers.utils.quantization_config import QuantizationMethod
 
     is_known = method in {each.value for each in QuantizationMethod}
     if not is_known or ((library := _QUANTIZERS.get(method)) and not find_spec(library)):
         raise JobError(
-            f"model.uri: {found.obstacle}, which rowmill does "
+            f"model.uri: {found.unsupported_reason}, which rowmill does "
             "not read. Use the model's unquantised checkpoint, or one in FP8, GGUF, 4-bit AWQ or GPTQ."
         )
 
@@ -263,7 +263,7 @@ def encoder_activation(config: Any) -> str:
 
 def _why_unpackable(config: Any, family: Family) -> str | None:
     if family == "causal" or entry_of(config):
-        return obstacle(config, "torch")
+        return unsupported_reason(config, "torch")
     positions = (
         "absolute" if config.model_type == "modernbert" else getattr(config, "position_embedding_type", "absolute")
     )

@@ -7,9 +7,9 @@ from PIL import Image, ImageOps
 
 from rowmill.schemas.errors import RowError, describe
 
-MOST_PIXELS = 100_000_000
+MAX_PIXELS = 100_000_000
 # Resizing the shorter side of a thin strip would make it enormous.
-_MOST_ELONGATED = 200
+_MAX_ELONGATED = 200
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -19,7 +19,7 @@ def decode_image(data: bytes) -> Image.Image:
     """Upright and in RGB, with white behind what is transparent."""
     try:
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MOST_PIXELS or max(image.size) > _MOST_ELONGATED * min(image.size):
+        if image.width * image.height > MAX_PIXELS or max(image.size) > _MAX_ELONGATED * min(image.size):
             raise Image.DecompressionBombError
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # Sixteen bits, which a plain conversion would clip to white.
@@ -28,7 +28,7 @@ def decode_image(data: bytes) -> Image.Image:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
     except Image.DecompressionBombError:
-        limits = f"{MOST_PIXELS:,} pixels, or one side {_MOST_ELONGATED} times the other"
+        limits = f"{MAX_PIXELS:,} pixels, or one side {_MAX_ELONGATED} times the other"
         raise RowError("image_too_large", f"it has more than {limits}.") from None
     except Image.UnidentifiedImageError:
         raise RowError("bad_image", f"it is none of {', '.join(_FORMATS)}.") from None

@@ -6,7 +6,7 @@ from rowmill.backends.filesystems import storage_error
 from rowmill.backends.model import folders, gguf_files, hub
 from rowmill.backends.model.file_kinds import ADAPTER_CONFIG, kind_of
 from rowmill.backends.model.torchvision_models import TORCHVISION, weights_of
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job

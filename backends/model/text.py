@@ -7,14 +7,14 @@ from typing import Any
 from rowmill.backends.model import long_texts
 from rowmill.backends.model.facts import load_error, quiet_transformers
 from rowmill.backends.model.words import WordCache, splits_into_words
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
-from rowmill.backends.types.route import ModelFiles
 
 # What a character that is cut short decodes to.
 UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 # Finding out whether words can be cached takes a pass over the vocabulary.
-_FEWEST_TEXTS_FOR_WORDS = 100
+_MIN_TEXTS_FOR_WORDS = 100
 _ENCODING_METHODS = ("encode", "_encode_plus", "apply_chat_template")
 
 
@@ -87,7 +87,7 @@ class Tokenizer:
         if self._compiled is None or max(map(len, texts)) > long_texts.WINDOW_CHARACTERS:
             return list(map(self.encode, texts))
         compiled = self.plain_compiled()
-        if len(texts) >= _FEWEST_TEXTS_FOR_WORDS and self._words:
+        if len(texts) >= _MIN_TEXTS_FOR_WORDS and self._words:
             return self._words.encode_all(texts)
         return [each.ids for each in compiled.encode_batch_fast(texts, add_special_tokens=False)]
 

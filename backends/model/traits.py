@@ -12,7 +12,7 @@ from rowmill.backends.model.decoders.quantized import read_quantization
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.sources import has_tokenizer
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job

@@ -7,7 +7,7 @@ from itertools import chain
 from operator import iadd
 from typing import Any
 
-_MOST_WORDS, _LONGEST_WORD = 100_000, 48
+_MAX_WORDS, _LONGEST_WORD = 100_000, 48
 # A word begins at a space that follows something else than white space.
 _split = re.compile(r" (?<=\S )").split
 # In a byte-level vocabulary: a printable ASCII character, and then a space.
@@ -25,7 +25,7 @@ class WordCache:
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
         first, later = self._first, self._later
-        if len(first) + len(later) > _MOST_WORDS:
+        if len(first) + len(later) > _MAX_WORDS:
             first.clear()
             later.clear()
         split = list(map(_split, texts))

@@ -13,16 +13,16 @@ import aiohttp
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint, Fault, backoff
 from rowmill.backends.server.generating import Generator
-from rowmill.backends.types.requests import GenerateRequest, Group
-from rowmill.backends.types.results import Failure, Progress, Result
-from rowmill.backends.types.route import Backend, ModelFiles, Route
+from rowmill.backends.types.execution import Backend, ExecutionConfig, ModelFiles
+from rowmill.backends.types.requests import GenerateRequest, RequestGroup
+from rowmill.backends.types.results import EngineOutput, Failure, Result
 from rowmill.schemas.errors import JobError, RowError, RunError
 
 _REPORT_SECONDS = 0.25
 
 
-def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
-    return ServerBackend(files.weights, route)
+def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> Backend:
+    return ServerBackend(files.weights, execution)
 
 
 @dataclass
@@ -33,24 +33,24 @@ class _Call:
 
 
 class ServerBackend:
-    def __init__(self, model: str, route: Route) -> None:
-        assert route.server is not None
-        self._model, self._route, self._settings = model, route, route.server
+    def __init__(self, model: str, execution: ExecutionConfig) -> None:
+        assert execution.server is not None
+        self._model, self._execution, self._settings = model, execution, execution.server
 
-    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+    def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         pending = iter(groups)
         self._queue: deque[_Call] = deque()
-        self._progress, self._unanswered = Progress(), 0
+        self._progress, self._unanswered = EngineOutput(), 0
         with asyncio.Runner() as loop:
             session = loop.run(self._open())
             try:
                 while True:
-                    while len(self._queue) < self._route.limits.max_batch_rows and (group := next(pending, None)):
+                    while len(self._queue) < self._execution.limits.max_batch_rows and (group := next(pending, None)):
                         self._add(group)
                     if not self._unanswered:
                         return
                     loop.run(self._work_a_while())
-                    progress, self._progress = self._progress, Progress()
+                    progress, self._progress = self._progress, EngineOutput()
                     yield progress
                     if self._error:
                         raise self._error
@@ -64,7 +64,7 @@ class ServerBackend:
             Endpoint(url, self._settings, session): deque() for url in self._settings.urls
         }
         self._in_flight: dict[Endpoint, set[asyncio.Task[None]]] = {endpoint: set() for endpoint in self._runs}
-        self._generators = {endpoint: Generator(endpoint, self._model, self._route) for endpoint in self._runs}
+        self._generators = {endpoint: Generator(endpoint, self._model, self._execution) for endpoint in self._runs}
         self._error: BaseException | None = None
         return session
 
@@ -75,14 +75,14 @@ class ServerBackend:
         await asyncio.gather(*tasks, return_exceptions=True)
         await session.close()
 
-    def _add(self, group: Group) -> None:
+    def _add(self, group: RequestGroup) -> None:
         questions: list[Any] = []
         for request in group.requests:
             if isinstance(request, GenerateRequest):
                 questions += [replace(request, samples=(sample,)) for sample in request.samples]
             else:
                 questions.append(request)
-        if self._route.limits.prefix_sharing:
+        if self._execution.limits.prefix_sharing:
             questions.sort(key=lambda question: json.dumps(question.content))
         self._queue += (_Call(group.id, question) for question in questions)
         self._unanswered += len(questions)
@@ -115,7 +115,7 @@ class ServerBackend:
 
     @property
     def _has_plenty(self) -> bool:
-        return len(self._queue) >= self._route.limits.max_batch_rows
+        return len(self._queue) >= self._execution.limits.max_batch_rows
 
     def _take(self, endpoint: Endpoint) -> _Call | None:
         own = self._runs[endpoint]
@@ -150,7 +150,7 @@ class ServerBackend:
             try:
                 if isinstance(call.question, GenerateRequest):
                     return await self._generators[endpoint].answer(call.question)
-                return await endpoint.ask(call.question, self._model, self._route)
+                return await endpoint.ask(call.question, self._model, self._execution)
             except RowError as refusal:
                 if protocol.path_of(call.question) not in endpoint.proven:
                     await self._control(endpoint, call)
@@ -173,9 +173,9 @@ class ServerBackend:
 
     async def _control(self, endpoint: Endpoint, call: _Call) -> None:
         try:
-            question = protocol.control(call.question, self._route)
+            question = protocol.control(call.question, self._execution)
             has_stop = isinstance(question, GenerateRequest) and bool(question.decoding.stop)
-            await endpoint.ask(question, self._model, self._route, has_stop)
+            await endpoint.ask(question, self._model, self._execution, has_stop)
         except RowError as refusal:
             raise JobError(
                 f"hardware.server: {endpoint.name} refuses this job whatever the row: {refusal.args[1]} "

@@ -7,17 +7,17 @@ import aiohttp
 
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint, Fault
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import GenerateRequest, Request
-from rowmill.backends.types.route import Route
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.hardware import Server
 
 
-def was_asked_wrongly(request: Request, route: Route) -> bool:
+def was_asked_wrongly(request: Request, execution: ExecutionConfig) -> bool:
     """Stored results do not say which kind of server gave them, so today's servers stand for those."""
-    assert route.server is not None
-    return any(map(_depends_on_dialect, unbundle(request))) and _has_llama_cpp(route.server)
+    assert execution.server is not None
+    return any(map(_depends_on_dialect, unbundle(request))) and _has_llama_cpp(execution.server)
 
 
 def _depends_on_dialect(request: Request) -> bool:

@@ -14,11 +14,11 @@ import aiohttp
 from loguru import logger
 
 from rowmill.backends.server import ollama, protocol
+from rowmill.backends.server.configure import api_key
 from rowmill.backends.server.replies import result_of
-from rowmill.backends.server.route import api_key
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import GenerateRequest
 from rowmill.backends.types.results import Encoding, Failure, Generation
-from rowmill.backends.types.route import Route
 from rowmill.schemas import retries
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.hardware import Server
@@ -62,7 +62,7 @@ class Endpoint:
         self._busy_since: float | None = None
 
     async def ask(
-        self, question: protocol.Question, model: str, route: Route, sends_stop: bool = False
+        self, question: protocol.Question, model: str, execution: ExecutionConfig, sends_stop: bool = False
     ) -> Generation | Encoding | Failure:
         """Raises RowError if the server refuses it, and Fault if another try may help."""
         dialect, path = await self.find_dialect(), protocol.path_of(question)
@@ -70,15 +70,15 @@ class Endpoint:
             for name in protocol.extensions_of(question.decoding).keys() - self._warned:
                 self._warned.add(name)
                 logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
-        body = protocol.body_of(question, model, route, dialect, sends_stop)
-        seconds = self._settings.timeout * max(1, question.most_new_tokens / CHAT_TOKENS)
+        body = protocol.body_of(question, model, execution, dialect, sends_stop)
+        seconds = self._settings.timeout * max(1, question.max_generated_tokens / CHAT_TOKENS)
         if dialect is protocol.OLLAMA:
             status, data = await self._send(self._ollama_path(ollama.PATHS[path]), ollama.request_of(body), seconds)
         else:
             status, data = await self._send(self._openai_path(path), body, seconds)
         if dialect is protocol.UNKNOWN and (shown := protocol.dialect_shown_by(status, data)):
             self._dialect = shown
-            return await self.ask(question, model, route, sends_stop)
+            return await self.ask(question, model, execution, sends_stop)
         if status != 200:
             raise self._refusal(status, path, data, model)
         try:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint
 from rowmill.backends.types.chats import options_of
-from rowmill.backends.types.requests import Decoding, GenerateRequest, Sample
+from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.backends.types.requests import GenerateRequest, Sample, SamplingParams
 from rowmill.backends.types.results import Failure, Generation, Thought
-from rowmill.backends.types.route import Route
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.sampling import PLAIN_TOKENS, THINKING_TOKENS
 
@@ -20,8 +20,8 @@ _GREETING_TOKENS, _POLL_SECONDS = 1024, 0.02
 
 
 class Generator:
-    def __init__(self, endpoint: Endpoint, model: str, route: Route) -> None:
-        self._endpoint, self._model, self._route = endpoint, model, route
+    def __init__(self, endpoint: Endpoint, model: str, execution: ExecutionConfig) -> None:
+        self._endpoint, self._model, self._execution = endpoint, model, execution
         self._thinks = False
         # Whether the model's template opens the thought, and the server leaves that in the text. None: not known yet.
         self._opens_thought: bool | None = None
@@ -65,7 +65,7 @@ class Generator:
     async def _ask(self, question: GenerateRequest, sends_stop: bool) -> Generation | Failure:
         self._in_flight += 1
         try:
-            result = await self._endpoint.ask(question, self._model, self._route, sends_stop)
+            result = await self._endpoint.ask(question, self._model, self._execution, sends_stop)
         finally:
             self._in_flight -= 1
         assert isinstance(result, Generation | Failure)
@@ -88,7 +88,7 @@ class Generator:
             return True  # The job says that the model thinks, and no reply has shown where.
         async with self._greeting:
             if self._opens_thought is None:
-                decoding = Decoding(_GREETING_TOKENS, thinking=thinking)
+                decoding = SamplingParams(_GREETING_TOKENS, thinking=thinking)
                 with suppress(RowError):
                     await self._ask(GenerateRequest((), decoding, (Sample(""),), content=protocol.GREETING), False)
                 self._opens_thought = bool(self._opens_thought)

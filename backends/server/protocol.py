@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rowmill.backends.heads.constraints import closed
+from rowmill.backends.output_processors.constraints import closed
 from rowmill.backends.types import chats
-from rowmill.backends.types.requests import Constraint, Decoding, EncodeRequest, GenerateRequest
-from rowmill.backends.types.route import Route
+from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.backends.types.requests import Constraint, EncodeRequest, GenerateRequest, SamplingParams
 from rowmill.schemas.errors import RowError
 
 # Each has one result.
@@ -112,24 +112,26 @@ def path_of(question: Question) -> str:
     return "chat/completions" if is_chat(question) else "completions"
 
 
-def control(question: Question, route: Route) -> Question:
+def control(question: Question, execution: ExecutionConfig) -> Question:
     """Like the question, but with nothing that came from its row. A server that fails this one is to blame."""
     content: Any = GREETING if is_chat(question) else "Hello"
     if isinstance(question, EncodeRequest):
         return replace(question, content=content)
-    sampling = route.sampling
+    sampling = execution.sampling
     assert sampling is not None
     own = sampling.json_schema is not None or {"regex", "choices"} & (sampling.model_fields_set - set(sampling.columns))
-    decoding = replace(Decoding.of(sampling, question.decoding.constraint if own else None), max_new_tokens=1)
+    decoding = replace(SamplingParams.of(sampling, question.decoding.constraint if own else None), max_new_tokens=1)
     return replace(question, content=content, decoding=decoding)
 
 
-def extensions_of(decoding: Decoding) -> dict[str, Any]:
+def extensions_of(decoding: SamplingParams) -> dict[str, Any]:
     """The settings in use that are no part of OpenAI's API."""
     return {name: value for name, neutral in _NEUTRAL.items() if (value := getattr(decoding, name)) != neutral}
 
 
-def body_of(question: Question, model: str, route: Route, dialect: Dialect, sends_stop: bool) -> dict[str, Any]:
+def body_of(
+    question: Question, model: str, execution: ExecutionConfig, dialect: Dialect, sends_stop: bool
+) -> dict[str, Any]:
     """In OpenAI's form. Raises RowError for a setting that this kind of server lacks."""
     content: Any = question.content
     if isinstance(question, EncodeRequest):
@@ -151,7 +153,7 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect, send
     extensions |= {"logit_bias": dict(decoding.logit_bias)} if decoding.logit_bias else {}
     if sends_stop:
         body["stop"] = decoding.stop
-    if route.sampling and route.sampling.logprobs:
+    if execution.sampling and execution.sampling.logprobs:
         body["logprobs"] = True if chat else 1
     if count := decoding.top_logprobs:
         if dialect not in (LLAMA_CPP, DIALECTS["vllm"]):
@@ -160,7 +162,7 @@ def body_of(question: Question, model: str, route: Route, dialect: Dialect, send
         body |= {} if dialect is LLAMA_CPP else {"return_tokens_as_token_ids": True}
     options = chats.options_of(content)
     body |= {name: options[name] for name in _OWN_FIELDS if name in options}
-    if chat and (variables := route.chat_options | {k: v for k, v in options.items() if k not in _OWN_FIELDS}):
+    if chat and (variables := execution.chat_options | {k: v for k, v in options.items() if k not in _OWN_FIELDS}):
         extensions["chat_template_kwargs"] = variables
     if "tools" in body:
         body["tools"] = [

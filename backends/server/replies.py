@@ -21,7 +21,7 @@ from rowmill.backends.server.protocol import (
     is_continued,
 )
 from rowmill.backends.types.outputs import ALTERNATIVE
-from rowmill.backends.types.requests import Decoding, EncodeRequest, Thinking
+from rowmill.backends.types.requests import EncodeRequest, SamplingParams, Thinking
 from rowmill.backends.types.results import Encoding, Failure, FinishReason, Generation, Thought, ToolCall, Usage
 
 FILTERED = "the server's content filter, or its model, refused the reply. Change the prompt."
@@ -133,7 +133,7 @@ def _logprobs(choice: dict[str, Any]) -> list[float] | None:
     return None if given.get("token_logprobs") is None else list(map(float, given["token_logprobs"]))
 
 
-def _reason(choice: dict[str, Any], decoding: Decoding, sent_stop: bool) -> FinishReason:
+def _reason(choice: dict[str, Any], decoding: SamplingParams, sent_stop: bool) -> FinishReason:
     reason = str(choice.get("finish_reason")).lower()
     if reason in _BROKEN:
         raise ValueError(f"its finish reason is {reason}")

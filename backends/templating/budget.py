@@ -10,7 +10,7 @@ from jinja2.nodes import Impossible
 
 from rowmill.schemas.errors import JobError, RowError
 
-MOST_STEPS, MOST_CHARACTERS, MOST_SECONDS = 1_000_000, 16 << 20, 10.0
+MAX_STEPS, MAX_CHARACTERS, MAX_SECONDS = 1_000_000, 16 << 20, 10.0
 # A template may always build this many times what its row holds.
 _TIMES_THE_ROW = 8
 # Joining pieces in a loop builds the same text many times over.
@@ -26,10 +26,10 @@ class OverBudget(RowError):
         super().__init__("template_error", what)
 
 
-def _measure(value: Any, most_items: int) -> tuple[int, int]:
+def _measure(value: Any, max_items: int) -> tuple[int, int]:
     """Roughly its characters when printed, and its items. One that is there twice counts twice."""
     characters, items, left = 0, 0, [value]
-    while left and items <= most_items:
+    while left and items <= max_items:
         value = left.pop()
         if isinstance(value, str | bytes):
             characters += len(value)
@@ -46,17 +46,17 @@ class _Budget(threading.local):
 
     def start(self, key: str, row: Any) -> None:
         self._key, self.row, self._steps, self._built, self._began = key, row, 0, 0, 0.0
-        self._most_steps, self._largest, self._knows_row = MOST_STEPS, MOST_CHARACTERS, False
+        self._max_steps, self._largest, self._knows_row = MAX_STEPS, MAX_CHARACTERS, False
 
     def step(self, characters: int = 0, steps: int = 1) -> None:
         if self.row is None:
             raise Impossible  # Jinja tries constants while it compiles, and leaves them for later on this.
         self._built += characters
         self._steps += steps
-        if self._steps > self._most_steps or self._built > _BUILT_IN_ALL * self._largest:
+        if self._steps > self._max_steps or self._built > _BUILT_IN_ALL * self._largest:
             self._add_row()
-            if self._steps > self._most_steps:
-                raise OverBudget(f"it takes over {self._most_steps:,} steps for one row. Shorten its loops.")
+            if self._steps > self._max_steps:
+                raise OverBudget(f"it takes over {self._max_steps:,} steps for one row. Shorten its loops.")
             self.expect(self._built // _BUILT_IN_ALL)
         if steps > 1 or characters > 1 << 16 or not self._steps % _STEPS_BETWEEN_CLOCKS:
             self._check_clock()
@@ -65,7 +65,7 @@ class _Budget(threading.local):
         """For whatever the template has built."""
         if self.row is None:
             raise Impossible
-        characters, items = (len(value), 0) if type(value) is str else _measure(value, 4 * self._most_steps)
+        characters, items = (len(value), 0) if type(value) is str else _measure(value, 4 * self._max_steps)
         self.expect(characters)
         self.step(characters, 1 + items // 4)
         return value
@@ -111,21 +111,21 @@ class _Budget(threading.local):
             self.expect(fields * max([*widths, *texts, 0]) if fields > 32 or widths else 0)
 
     def _size(self, value: Any) -> int:
-        return max(1, _measure(value, 4 * self._most_steps)[0])
+        return max(1, _measure(value, 4 * self._max_steps)[0])
 
     def _add_row(self) -> None:
         """Few rows come near the limits, so a row is measured only then."""
         if not self._knows_row:
             characters, items = _measure(self.row, 1 << 40)
             self._largest += _TIMES_THE_ROW * characters
-            self._most_steps += _TIMES_THE_ROW * items
+            self._max_steps += _TIMES_THE_ROW * items
             self._knows_row = True
 
     def _check_clock(self) -> None:
         """Another machine might be in time, so this stops the job and marks no row."""
         self._began = self._began or time.thread_time()
-        if time.thread_time() - self._began > MOST_SECONDS:
-            raise JobError(f"{self._key}: it took over {MOST_SECONDS:g} seconds for one row. Shorten its loops.")
+        if time.thread_time() - self._began > MAX_SECONDS:
+            raise JobError(f"{self._key}: it took over {MAX_SECONDS:g} seconds for one row. Shorten its loops.")
 
 
 BUDGET = _Budget()

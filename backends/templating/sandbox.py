@@ -17,9 +17,9 @@ from rowmill.schemas.errors import JobError, RowError, describe
 
 _FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, BlockReference, Joiner)
 _SHORT_TEXT = 1024
-_MOST_CHARACTERS, _MOST_TOKENS = 4 << 20, 50_000
+_MAX_CHARACTERS, _MAX_TOKENS = 4 << 20, 50_000
 # After so many first rows over their budget, the template is to blame.
-_MOST_OVERRUNS = 3
+_MAX_OVERRUNS = 3
 
 
 class _Unprintable:
@@ -149,9 +149,9 @@ class BoundedTemplate:
         self._key = key
         self._overruns: int | None = 0
         try:
-            if len(source) > _MOST_CHARACTERS or any(islice(sandbox.lex(source), _MOST_TOKENS, None)):
+            if len(source) > _MAX_CHARACTERS or any(islice(sandbox.lex(source), _MAX_TOKENS, None)):
                 raise JobError(
-                    f"{key}: it has over {_MOST_CHARACTERS:,} characters or {_MOST_TOKENS:,} Jinja tokens. "
+                    f"{key}: it has over {_MAX_CHARACTERS:,} characters or {_MAX_TOKENS:,} Jinja tokens. "
                     "Keep data in the input."
                 )
             self.tree = sandbox.parse(source)
@@ -176,7 +176,7 @@ class BoundedTemplate:
             return text
         except OverBudget as error:
             self._overruns = None if self._overruns is None else self._overruns + 1
-            if (self._overruns or 0) >= _MOST_OVERRUNS:
+            if (self._overruns or 0) >= _MAX_OVERRUNS:
                 raise JobError(f"{self._key}: {error.args[1]}") from None
             raise
         finally:

@@ -11,23 +11,23 @@ from rowmill.backends.devices import interprets_cuda
 from rowmill.backends.memory import is_out_of_memory, return_freed_memory
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import DECODING
-from rowmill.backends.types.route import Backend, ModelFiles, Route
+from rowmill.backends.types.execution import Backend, ExecutionConfig, ModelFiles
 from rowmill.schemas.errors import JobError
 
 
-def open_backend(files: ModelFiles, route: Route, replica: int) -> Backend:
-    with loading_on(route.devices[replica], route) as device:
-        return _open(files, read_facts(files), route, device)
+def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> Backend:
+    with loading_on(execution.devices[replica], execution) as device:
+        return _open(files, read_facts(files), execution, device)
 
 
 @contextmanager
-def loading_on(device: str, route: Route) -> Iterator[str]:
+def loading_on(device: str, execution: ExecutionConfig) -> Iterator[str]:
     """Sets this process up for its device, and gives torch's name for that."""
-    threads = max(1, route.limits.threads // route.mesh[1])
+    threads = max(1, execution.limits.threads // execution.mesh[1])
     if device.startswith("cuda") and interprets_cuda():
         device = "cpu"
     # Beside our own kernels torch only merges adapters, pools, and runs towers and heads. Threads would decide bits.
-    own_kernels = route.kernels in ("cpu", "cuda")
+    own_kernels = execution.kernels in ("cpu", "cuda")
     torch.set_num_threads(1 if own_kernels else threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
@@ -46,12 +46,12 @@ def loading_on(device: str, route: Route) -> Iterator[str]:
     return_freed_memory()
 
 
-def _open(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Backend:
+def _open(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> Backend:
     """Each is imported only when it is needed: the packed decoder starts without transformers' model code."""
-    if facts.is_decoder and route.engine == "packed":
+    if facts.is_decoder and execution.engine == "packed":
         module = "packed"
-    elif route.task.kind in DECODING:
+    elif execution.task.kind in DECODING:
         module = "left_pad"
     else:
         module = "vision" if facts.reads_images else "text_encoder"
-    return import_module(f"rowmill.backends.torch.{module}").open_model(files, facts, route, device)
+    return import_module(f"rowmill.backends.torch.{module}").open_model(files, facts, execution, device)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from rowmill.backends.model.decoders.architectures import entry_of, obstacle
+from rowmill.backends.model.decoders.architectures import entry_of, unsupported_reason
 from rowmill.backends.model.decoders.quantized import read_quantization, scaled, widened
 from rowmill.backends.model.decoders.table import WRAPPERS
 from rowmill.backends.model.decoders.weights import Checkpoint, stored_tensors
@@ -20,7 +20,7 @@ from rowmill.backends.model.families import Family, sees_images
 from rowmill.backends.model.lora import Lora, adapter_error
 from rowmill.backends.model.tensors import Tensors, to_torch
 from rowmill.backends.model.unused_tensors import check_unused, without_empty_biases
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.job import Dtype
 
@@ -122,7 +122,7 @@ def _apply_scales(model: Any, stored: Tensors) -> set[str]:
 
 def _rereads(config: Any) -> bool:
     entry = entry_of(config)
-    return bool(entry and entry.layout.experts_either_way and not obstacle(config, "torch"))
+    return bool(entry and entry.layout.experts_either_way and not unsupported_reason(config, "torch"))
 
 
 @torch.no_grad()

@@ -17,14 +17,14 @@ from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.tiling import BLOCK
 from rowmill.backends.memory import if_it_fits
 from rowmill.backends.torch.peers import Peers
-from rowmill.backends.types.outputs import Adjustments, Draws, DrawSettings
+from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.backends.types.outputs import DrawSettings, LogitBias, SamplingBatch
 from rowmill.backends.types.paging import blocks_for
-from rowmill.backends.types.route import Route
 
 # The share of the free memory that is left for loaded kernels, the graphs' own records and fragments.
 _MARGIN = 0.03
 # Smaller steps are better than a cache that has less than this share.
-_LEAST_FOR_CACHE = 0.5
+_MIN_FOR_CACHE = 0.5
 # The logits, the adjusted scores and the sampler's scratch space, for each token of the vocabulary.
 _SAMPLER_BYTES = 12
 _USUAL_ROW_TOKENS = 8192
@@ -34,40 +34,40 @@ _FOR_TOWER = 0.1
 
 def open_cuda_decoder(
     load: Callable[[CudaKernels], PackedDecoder],
-    route: Route,
+    execution: ExecutionConfig,
     device: str,
     context: int | None,
     peers: Peers | None,
 ) -> tuple[PackedDecoder, Paging]:
     """The shares of a split model call this together, and come to the same sizes."""
     agree, apart = (peers.least, peers.apart) if peers else (int, nullcontext)
-    gpu, limits = open_device(device), route.limits
+    gpu, limits = open_device(device), execution.limits
     kernels = CudaKernels(
-        gpu, getattr(torch, route.dtype), limits.max_batch_rows, limits.max_batch_tokens, graphs=False
+        gpu, getattr(torch, execution.dtype), limits.max_batch_rows, limits.max_batch_tokens, graphs=False
     )
     decoder = load(kernels)
     architecture, sizes = decoder.architecture, (decoder.token_bytes, decoder.architecture.state_bytes)
-    row_tokens = route.window.reach if route.window else context or _USUAL_ROW_TOKENS
+    row_tokens = execution.window.reach if execution.window else context or _USUAL_ROW_TOKENS
     # The cache has its memory anyway, so every prefix stays until its room is needed. Waiting rows that share one
     # start together, and a lone worker can take them early without leaving another idle.
-    paging = decoder.fit(Paging.of(route, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1]))
-    paging = replace(paging, spare_blocks=None, backlog=limits.max_batch_rows if len(route.devices) == 1 else 0)
+    paging = decoder.fit(Paging.of(execution, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1]))
+    paging = replace(paging, spare_blocks=None, backlog=limits.max_batch_rows if len(execution.devices) == 1 else 0)
     # For the longest row that there can be: growing later would drop every graph, when the cache has all the memory.
     kernels.reserve_tables(blocks_for(row_tokens, BLOCK))
-    shared = route.level == "row" and bool(limits.cache_is_ceiling)
+    shared = execution.level == "row" and bool(limits.cache_is_ceiling)
     kernels.reserve(*((1, min(1, paging.states)) if shared else (paging.blocks, paging.states)))
-    use_outputs = partial(use_every_output, kernels, decoder, route.task.kind)
+    use_outputs = partial(use_every_output, kernels, decoder, execution.task.kind)
     if_it_fits(lambda: gpu.compile(lambda: use_outputs(kernels.launch_every_size(decoder.layers))))
-    if route.level == "row":  # At any other, sizes decide bits and must not follow what happens to be free.
+    if execution.level == "row":  # At any other, sizes decide bits and must not follow what happens to be free.
         sampler_bytes = _SAMPLER_BYTES * architecture.vocabulary * decoder.has_head
-        free = gpu.free_memory() * (1 - _MARGIN - _FOR_TOWER * route.images)
+        free = gpu.free_memory() * (1 - _MARGIN - _FOR_TOWER * execution.images)
         tokens, left = _fit_steps(gpu, kernels, decoder, paging.max_tokens, free, sampler_bytes, shared, agree, apart)
         paging = replace(paging, max_tokens=tokens)
         if shared:
             paging = paging.within(left, *sizes)
             paging = replace(paging, blocks=agree(_reserve_up_to(kernels, paging.blocks, paging.states)))
     kernels.reserve(paging.blocks, paging.states)
-    kernels.graphs.enabled = route.cuda_graphs
+    kernels.graphs.enabled = execution.cuda_graphs
     for size in reversed(kernels.graphs.sizes):  # The largest first, so that the graphs share its memory.
         states = kernels.rehearse(size, decoder.layers)
     use_outputs(states)
@@ -80,7 +80,7 @@ def _fit_steps(
     agree: Callable[[int], int], apart: Callable[[], AbstractContextManager[None]],
 ) -> tuple[int, int]:  # fmt: skip
     """The most tokens that a step can have, and the memory that this leaves. `shared`: the cache needs its part."""
-    least = agree(int(shared * _LEAST_FOR_CACHE * free))
+    least = agree(int(shared * _MIN_FOR_CACHE * free))
     for size in reversed(step_sizes(most)):
         kernels.graphs.sizes, kernels.logit_rows = step_sizes(size), min(kernels.logit_rows, size)
         rehearse = partial(kernels.rehearse, size, decoder.layers)
@@ -118,5 +118,5 @@ def use_every_output(kernels: CudaKernels, decoder: PackedDecoder, task: str, st
     for rows in reversed(range(kernels.graphs.sizes[0], kernels.logit_rows + 1, kernels.graphs.sizes[0])):
         decoder.outputs(states).score(zero + rows - 1, zero, top=1)()
     if task == "generate":
-        draws = Draws.of([DrawSettings(temperature=1, top_k=1)], decoder.architecture.vocabulary)
-        decoder.outputs(states).draw(replace(draws, adjustments=Adjustments.none(1)))()
+        draws = SamplingBatch.of([DrawSettings(temperature=1, top_k=1)], decoder.architecture.vocabulary)
+        decoder.outputs(states).draw(replace(draws, adjustments=LogitBias.none(1)))()

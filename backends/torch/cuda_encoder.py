@@ -15,11 +15,11 @@ from rowmill.backends.kernels.protocol import Norm
 from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.torch.encoder_layers import EncoderLayers, encoder_step, reads_first_token
 from rowmill.backends.torch.real_size import check_encoder
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.requests import EncodeRequest
-from rowmill.backends.types.route import Route
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 # By task and type of model, as transformers names them: the head's dense layer, its activation or None for the model's
 # own, its norm, and its last layer.
@@ -55,14 +55,22 @@ class _Head(NamedTuple):
 
 class CudaEncoder:
     def __init__(
-        self, model: Any, route: Route, device: str, context: int, poolings: tuple[str, ...], skipped: int = 0
+        self,
+        model: Any,
+        execution: ExecutionConfig,
+        device: str,
+        context: int,
+        poolings: tuple[str, ...],
+        skipped: int = 0,
     ) -> None:
         """`model` is transformers' own, in float32 on the host. `poolings` and `skipped` are a `Pooler`'s."""
         self._skipped = skipped
-        self._gpu, self._task, config = open_device(device), route.task.kind, model.requires_grad_(False).config
+        self._gpu, self._task, config = open_device(device), execution.task.kind, model.requires_grad_(False).config
         # A row is never cut between steps.
-        rows, tokens = route.limits.max_batch_rows, max(route.limits.max_batch_tokens, context)
-        self._kernels = kernels = CudaKernels(self._gpu, getattr(torch, route.dtype), rows, tokens, route.cuda_graphs)
+        rows, tokens = execution.limits.max_batch_rows, max(execution.limits.max_batch_tokens, context)
+        self._kernels = kernels = CudaKernels(
+            self._gpu, getattr(torch, execution.dtype), rows, tokens, execution.cuda_graphs
+        )
         self._layers = EncoderLayers(model, kernels)
         self._load_embeddings(model.base_model.embeddings)
         self._head = None if self._task == "embed" else self._load_head(model)
@@ -73,7 +81,7 @@ class CudaEncoder:
         self._gpu.compile(lambda: self._results(kernels.launch_every_size(self._run)[:1]))
         for size in reversed(kernels.graphs.sizes if self._gpu.is_real else ()):
             kernels.rehearse(size, self._run)
-        check_encoder(self, route, config.vocab_size, context)
+        check_encoder(self, execution, config.vocab_size, context)
 
     def __call__(self, batch: list[EncodeRequest]) -> Pending[list[np.ndarray]]:
         """For each row, in float32: its pooled states, or the logits of the row, of its masks or of all its tokens."""
@@ -102,7 +110,7 @@ class CudaEncoder:
             x = kernels.activated(x, head.dense, head.activation)
         return kernels.norm(x, head.norm) if head and head.norm else x
 
-    def _step_of(self, batch: list[EncodeRequest]) -> Step:
+    def _step_of(self, batch: list[EncodeRequest]) -> ForwardBatch:
         step = encoder_step(batch, BLOCK)
         learned, starts = step.coordinates[:, 0], step.offsets[:-1]
         if (pad := self._padding_position) is not None:

@@ -14,11 +14,11 @@ from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.model.decoders.rotary import rotary_of
 from rowmill.backends.model.decoders.shapes import AttentionShape
 from rowmill.backends.model.facts import encoder_activation
-from rowmill.backends.types.batch import Batch, Span
+from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.sequence import SequenceTable
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 # The list of layers; then, within one: attention out, its norm, MLP in, MLP out, its norm, and query, key and value.
 _BERT = (
@@ -97,13 +97,13 @@ class EncoderLayers:
         return Norm(self._kernels.vector(module.weight.numpy()), self._kernels.vector(bias.numpy()), module.eps)
 
 
-def encoder_step(batch: list[EncodeRequest], block_size: int) -> Step:
+def encoder_step(batch: list[EncodeRequest], block_size: int) -> ForwardBatch:
     """Every token sees its whole row, and is an output. The rows take the cache's blocks in order."""
     table, spans, used = SequenceTable(), [], 0
     for request in batch:
-        spans.append(Span(sequence := table.add(0, request.prompt, 0, 0), 0, sequence.length, sequence.length))
+        spans.append(TokenSpan(sequence := table.add(0, request.prompt, 0, 0), 0, sequence.length, sequence.length))
         sequence.blocks = list(range(used, used := used + blocks_for(sequence.length, block_size)))
-    step = Step.of(Batch.of(spans), block_size)
+    step = ForwardBatch.of(ScheduledBatch.of(spans), block_size)
     return replace(step, stops=np.diff(step.offsets)[step.spans])
 
 

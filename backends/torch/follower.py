@@ -12,7 +12,7 @@ from rowmill.backends.model.facts import read_facts
 from rowmill.backends.torch.backend import loading_on
 from rowmill.backends.torch.packed import open_checkpoint, open_decoder
 from rowmill.backends.torch.peers import Peers, send
-from rowmill.backends.types.route import ModelFiles, Route
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.schemas.errors import RowmillError
 
 
@@ -39,7 +39,7 @@ def _follow(
     messages: "SimpleQueue[Any]",
     replies: IO[bytes],
     files: ModelFiles,
-    route: Route,
+    execution: ExecutionConfig,
     device: str,
     rank: int,
     meeting_file: str,
@@ -50,9 +50,9 @@ def _follow(
             super().connect()
 
     try:
-        with loading_on(device, route) as place:
-            facts, peers = read_facts(files), Follower(rank, route.mesh[1], place, meeting_file)
-            decoder, _ = open_decoder(open_checkpoint(files, facts, route)[0], facts, route, place, peers)
+        with loading_on(device, execution) as place:
+            facts, peers = read_facts(files), Follower(rank, execution.mesh[1], place, meeting_file)
+            decoder, _ = open_decoder(open_checkpoint(files, facts, execution)[0], facts, execution, place, peers)
     except RowmillError as error:
         return send(replies, str(error))
     while True:

@@ -2,39 +2,42 @@
 
 from collections.abc import Callable
 
-from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.loop import EngineCore
 from rowmill.backends.engine.padded_scheduler import PaddedScheduler
-from rowmill.backends.heads.images import ImageHead
-from rowmill.backends.heads.opening import open_head
 from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.processor import Processor
+from rowmill.backends.output_processors.images import ImageOutputProcessor
+from rowmill.backends.output_processors.opening import open_processor
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.padded import PaddedModel
 from rowmill.backends.torch.padded_images import PaddedImageModel
 from rowmill.backends.torch.segments import SegmentModel, load_network
 from rowmill.backends.torch.seq2seq import Seq2SeqModel, SourceHead
-from rowmill.backends.types.protocols import Head
-from rowmill.backends.types.route import ModelFiles, Route
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
+from rowmill.backends.types.protocols import OutputProcessor
 
 
-def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Engine:
+def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> EngineCore:
     padded: PaddedModel | SegmentModel
-    wrap: Callable[[Head], Head] | None = None
-    if facts.own_window and route.window:
-        padded = SegmentModel(load_network(files, facts.config, route.dtype).to(device), route.window)
-    elif route.images and facts.vision:
-        model = load_model(files, route.dtype, route.task.kind, facts.family, images=True).to(device)
-        padded, wrap = PaddedImageModel(model, facts.rotary_threshold, Processor(files, facts.vision.token)), ImageHead
+    wrap: Callable[[OutputProcessor], OutputProcessor] | None = None
+    if facts.own_window and execution.window:
+        padded = SegmentModel(load_network(files, facts.config, execution.dtype).to(device), execution.window)
+    elif execution.images and facts.vision:
+        model = load_model(files, execution.dtype, execution.task.kind, facts.family, images=True).to(device)
+        padded, wrap = (
+            PaddedImageModel(model, facts.rotary_threshold, Processor(files, facts.vision.token)),
+            ImageOutputProcessor,
+        )
     else:
-        model = load_model(files, route.dtype, route.task.kind, facts.family)
+        model = load_model(files, execution.dtype, execution.task.kind, facts.family)
         padded = (Seq2SeqModel if facts.family == "seq2seq" else PaddedModel)(model.to(device), facts.rotary_threshold)
         wrap = (lambda head: SourceHead(head, model)) if facts.family == "seq2seq" else None
 
-    def head_for(route: Route) -> Head:
-        head = open_head(files, facts, route)
+    def processor_for(execution: ExecutionConfig) -> OutputProcessor:
+        head = open_processor(files, facts, execution)
         return wrap(head) if wrap else head
 
-    compile_sampler(route.task.kind, route.samples)
-    scheduler = PaddedScheduler(route.limits.max_batch_rows, route.limits.max_batch_tokens, padded.rules)
-    return Engine(scheduler, HostSampling(padded), head_for(route), head_for=head_for)
+    compile_sampler(execution.task.kind, execution.samples)
+    scheduler = PaddedScheduler(execution.limits.max_batch_rows, execution.limits.max_batch_tokens, padded.rules)
+    return EngineCore(scheduler, HostSampling(padded), processor_for(execution), processor_for=processor_for)

@@ -9,12 +9,9 @@ import torch
 
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.engine.layers import Share
-from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.loop import EngineCore
 from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
-from rowmill.backends.heads.embedding import EmbeddingHead
-from rowmill.backends.heads.images import ImageHead
-from rowmill.backends.heads.opening import open_head
 from rowmill.backends.kernels.cpu.ahead import compiling_ahead
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.outputs import compile_sampler
@@ -25,65 +22,74 @@ from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.model.lora import Lora
 from rowmill.backends.model.tensors import tensors_of
+from rowmill.backends.output_processors.embedding import EmbeddingProcessor
+from rowmill.backends.output_processors.images import ImageOutputProcessor
+from rowmill.backends.output_processors.opening import open_processor
 from rowmill.backends.torch.checkpoint import load_model, refuse_slim
 from rowmill.backends.torch.peers import Leader, Peers, SplitDecoder
 from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.torch.real_size import check_decoder
 from rowmill.backends.torch.tower import Tower
-from rowmill.backends.types.protocols import Head
-from rowmill.backends.types.route import ModelFiles, Route
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
+from rowmill.backends.types.protocols import OutputProcessor
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048
 
 
-def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Engine:
-    leader = Leader(files, route, device) if route.mesh[1] > 1 else None
-    checkpoint, merged = open_checkpoint(files, facts, route)
+def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> EngineCore:
+    leader = Leader(files, execution, device) if execution.mesh[1] > 1 else None
+    checkpoint, merged = open_checkpoint(files, facts, execution)
     # Before the cache takes the memory that is left.
-    tower = Tower(files, facts, route, device, merged) if route.images and facts.vision else None
+    tower = Tower(files, facts, execution, device, merged) if execution.images and facts.vision else None
     del merged
 
-    def head_for(route: Route) -> Head:
-        head = _embedding_head(files, facts, route) if route.task.kind == "embed" else open_head(files, facts, route)
+    def processor_for(execution: ExecutionConfig) -> OutputProcessor:
+        head = (
+            _embedding_head(files, facts, execution)
+            if execution.task.kind == "embed"
+            else open_processor(files, facts, execution)
+        )
         if tower is None or facts.vision is None:
             return head
-        return ImageHead(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
+        return ImageOutputProcessor(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
 
-    head = head_for(route)
-    decoder, paging = open_decoder(checkpoint, facts, route, device, leader)
+    head = processor_for(execution)
+    decoder, paging = open_decoder(checkpoint, facts, execution, device, leader)
     checkpoint.finish()
-    stepper = SplitDecoder(decoder, leader) if leader else decoder
-    check_decoder(stepper, paging, route, decoder.architecture.vocabulary, facts.context)
-    return Engine(PagedScheduler(paging, stepper.reserve), stepper, head, route.plans_ahead, head_for)
+    model_runner = SplitDecoder(decoder, leader) if leader else decoder
+    check_decoder(model_runner, paging, execution, decoder.architecture.vocabulary, facts.context)
+    return EngineCore(
+        PagedScheduler(paging, model_runner.reserve), model_runner, head, execution.plans_ahead, processor_for
+    )
 
 
-def open_checkpoint(files: ModelFiles, facts: ModelFacts, route: Route) -> tuple[Checkpoint, Any]:
+def open_checkpoint(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> tuple[Checkpoint, Any]:
     """With transformers' model, if that had to be loaded."""
     refuse_slim(files)
     lora = Lora(files.adapter) if files.adapter else None
-    options: dict[str, Any] = {"weights": route.weights, "mxfp4": route.mxfp4}
-    if lora and (lora.other_feature or route.images):
+    options: dict[str, Any] = {"weights": execution.weights, "mxfp4": execution.mxfp4}
+    if lora and (lora.other_feature or execution.images):
         # PEFT merges it, and needs the whole model in host memory for that.
-        model = load_model(files, route.dtype, route.task.kind, facts.family, route.images)
-        return Checkpoint(model.config, tensors_of(model.state_dict()), route.dtype, None, **options), model
-    return Checkpoint.open(files.weights, facts.config, route.dtype, lora, **options), None
+        model = load_model(files, execution.dtype, execution.task.kind, facts.family, execution.images)
+        return Checkpoint(model.config, tensors_of(model.state_dict()), execution.dtype, None, **options), model
+    return Checkpoint.open(files.weights, facts.config, execution.dtype, lora, **options), None
 
 
 def open_decoder(
-    checkpoint: Checkpoint, facts: ModelFacts, route: Route, device: str, peers: Peers | None
+    checkpoint: Checkpoint, facts: ModelFacts, execution: ExecutionConfig, device: str, peers: Peers | None
 ) -> tuple[PackedDecoder, Paging]:
     """Each share of a split model does this alike."""
-    vision, is_first = facts.vision if route.images else None, not (peers and peers.rank)
+    vision, is_first = facts.vision if execution.images else None, not (peers and peers.rank)
     if vision:
-        most = max(route.limits.max_batch_tokens, vision.two_way_tokens)
-        route = replace(route, limits=route.limits.model_copy(update={"max_batch_tokens": most}))
+        most = max(execution.limits.max_batch_tokens, vision.two_way_tokens)
+        execution = replace(execution, limits=execution.limits.model_copy(update={"max_batch_tokens": most}))
     windows = [shape.window or 0 for shape in checkpoint.architecture.attentions]
     build = partial(
         PackedDecoder,
         ShardedWeights(checkpoint, peers.rank, peers.count) if peers else checkpoint,
-        with_head=route.task.kind != "embed" and is_first,
+        with_head=execution.task.kind != "embed" and is_first,
         # XL memory moves whole blocks, and bounds them itself.
-        slides=not route.window and max(windows) < (facts.context or np.inf),
+        slides=not execution.window and max(windows) < (facts.context or np.inf),
         deep_images=vision.deep_layers if vision else 0,
         share=Share(peers.rank, peers.sum) if peers else None,
     )
@@ -94,30 +100,30 @@ def open_decoder(
             peers.connect()
         return decoder
 
-    if route.kernels == "cuda":
+    if execution.kernels == "cuda":
         from rowmill.backends.torch.cuda import open_cuda_decoder  # Triton comes only with torch's CUDA builds.
 
-        return open_cuda_decoder(load, route, device, facts.context, peers)
-    if route.kernels == "cpu":
-        with compiling_ahead(route.task.kind, route.samples, route.weights, route.limits.threads):
-            decoder = load(own := CpuKernels(route.weights))
+        return open_cuda_decoder(load, execution, device, facts.context, peers)
+    if execution.kernels == "cpu":
+        with compiling_ahead(execution.task.kind, execution.samples, execution.weights, execution.limits.threads):
+            decoder = load(own := CpuKernels(execution.weights))
             own.compile_products()
         kernels: Kernels = own
-        token_bytes = own.token_bytes if route.weights.is_integer else decoder.token_bytes
+        token_bytes = own.token_bytes if execution.weights.is_integer else decoder.token_bytes
     else:
-        decoder = load(kernels := ReferenceKernels(device, getattr(torch, route.dtype)))
+        decoder = load(kernels := ReferenceKernels(device, getattr(torch, execution.dtype)))
         token_bytes = decoder.token_bytes
     sizes = kernels.block_size, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW, decoder.architecture.state_bytes
-    paging = decoder.fit(Paging.of(route, *sizes))
+    paging = decoder.fit(Paging.of(execution, *sizes))
     decoder.reserve(paging.blocks, paging.states)
     decoder.alone([0], 1)  # Compiles the kernels now, as part of loading.
     if is_first:
-        compile_sampler(route.task.kind, route.samples)
+        compile_sampler(execution.task.kind, execution.samples)
     return decoder, paging
 
 
-def _embedding_head(files: ModelFiles, facts: ModelFacts, route: Route) -> EmbeddingHead:
-    settings = sentence_settings(facts, route.task)
+def _embedding_head(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> EmbeddingProcessor:
+    settings = sentence_settings(facts, execution.task)
     pooler = Pooler(settings, files)
 
     @torch.inference_mode()
@@ -125,4 +131,4 @@ def _embedding_head(files: ModelFiles, facts: ModelFacts, route: Route) -> Embed
         # A copy of its own: torch's sums can follow an address's alignment.
         return pooler(torch.tensor(states)).numpy()
 
-    return EmbeddingHead(pool, last_only=set(settings.poolings) == {"last"})
+    return EmbeddingProcessor(pool, last_only=set(settings.poolings) == {"last"})

@@ -12,7 +12,7 @@ from rowmill.backends.kernels.protocol import Kernels
 from rowmill.backends.memory import reuse_freed_memory
 from rowmill.backends.torch.encoder_layers import EncoderLayers, encoder_step, reads_first_token
 from rowmill.backends.types.requests import EncodeRequest
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 
 class PackedEncoder:
@@ -59,7 +59,7 @@ class PackedEncoder:
         # Each gets memory of its own: torch's sums can follow an address's alignment.
         return [torch.tensor(own) for own in np.split(found, np.searchsorted(step.outputs, step.offsets[1:-1]))]
 
-    def _step_of(self, batch: list[EncodeRequest]) -> Step:
+    def _step_of(self, batch: list[EncodeRequest]) -> ForwardBatch:
         """Every token is given by its embedding."""
         step = encoder_step(batch, self._kernels.block_size)
         if (used := int(step.tables.max()) + 1) > self._blocks:

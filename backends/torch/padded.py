@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.types.batch import Batch, Span
+from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
-from rowmill.backends.types.protocols import Rules
+from rowmill.backends.types.protocols import PaddingRules
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -34,7 +34,7 @@ class PaddedModel:
         self.rules = self._probe()
 
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: ScheduledBatch) -> torch.Tensor:
         # Should this step fail, the old cache must not keep the memory that a smaller batch needs.
         cache, self._cache = self._cache, None
         if batch.spans[0].start == 0 or cache is None:
@@ -78,7 +78,7 @@ class PaddedModel:
             states = self._model.get_output_embeddings()(states) if self._head_is_plain else self._own_head(states)
         return states.float().contiguous().cpu().numpy()
 
-    def _inputs(self, batch: Batch, tokens: torch.Tensor) -> dict[str, Any]:
+    def _inputs(self, batch: ScheduledBatch, tokens: torch.Tensor) -> dict[str, Any]:
         positions = (self._mask.cumsum(dim=1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         optional = {"attention_mask": self._mask, "position_ids": positions}
         inputs = {name: value for name, value in optional.items() if name in self._parameters}
@@ -128,7 +128,7 @@ class PaddedModel:
             cache.reorder_cache(selection)
             self._mask = self._mask[selection]
 
-    def _probe(self) -> Rules:
+    def _probe(self) -> PaddingRules:
         """Find out by trial whether this model's cache and padding work as we use them.
 
         Some architectures count positions from the first column, or carry padding into a recurrent state.
@@ -149,13 +149,13 @@ class PaddedModel:
         self._cache_argument = cache_argument
         if not agrees([longer[: len(row)], row]):
             self._cache_argument = None
-        return Rules(pads=agrees([longer, row]), alone_above=self._rotary_threshold)
+        return PaddingRules(pads=agrees([longer, row]), alone_above=self._rotary_threshold)
 
     def _try(self, rows: list[list[int]], cached: bool) -> np.ndarray:
         """The logits after the last row; if `cached`, with its last token in a step of its own."""
         table = SequenceTable()
         sequences = [table.add(0, row, len(row), len(row)) for row in rows]
-        states = self.forward(Batch.of([Span(each, 0, each.length - cached, 1) for each in sequences]))
+        states = self.forward(ScheduledBatch.of([TokenSpan(each, 0, each.length - cached, 1) for each in sequences]))
         if cached:
-            states = self.forward(Batch.of([Span(sequences[-1], len(rows[-1]) - 1, len(rows[-1]), 1)]))
+            states = self.forward(ScheduledBatch.of([TokenSpan(sequences[-1], len(rows[-1]) - 1, len(rows[-1]), 1)]))
         return self.logits(states)[-1]

@@ -6,9 +6,9 @@ import torch
 
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.torch.padded import PaddedModel
-from rowmill.backends.types.batch import Batch
+from rowmill.backends.types.batch import ScheduledBatch
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
-from rowmill.backends.types.protocols import Rules
+from rowmill.backends.types.protocols import PaddingRules
 
 
 class PaddedImageModel(PaddedModel):
@@ -16,10 +16,10 @@ class PaddedImageModel(PaddedModel):
         self._processor = processor
         super().__init__(model, rotary_threshold)
 
-    def _probe(self) -> Rules:
-        return Rules(alone_above=0)
+    def _probe(self) -> PaddingRules:
+        return PaddingRules(alone_above=0)
 
-    def _inputs(self, batch: Batch, tokens: torch.Tensor) -> dict[str, Any]:
+    def _inputs(self, batch: ScheduledBatch, tokens: torch.Tensor) -> dict[str, Any]:
         (span,) = batch.spans
         if span.start == 0 and hasattr(self._model.base_model, "rope_deltas"):
             self._model.base_model.rope_deltas = None  # Where the last row's images left its positions.

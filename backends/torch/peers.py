@@ -19,9 +19,9 @@ import torch.distributed as distributed
 from rowmill.backends.devices import find_machine
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.memory import is_out_of_memory
-from rowmill.backends.types.batch import Batch
+from rowmill.backends.types.batch import ScheduledBatch
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.backends.types.outputs import Outputs
-from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.schemas.errors import JobError, RunError
 
 # The others wait so long for one that is compiling or loading. A replica that hangs is ended sooner from outside.
@@ -81,10 +81,10 @@ class Peers:
 
 
 class Leader(Peers):
-    def __init__(self, files: ModelFiles, route: Route, device: str) -> None:
+    def __init__(self, files: ModelFiles, execution: ExecutionConfig, device: str) -> None:
         """Starts the others, which load their shares meanwhile."""
         folder = tempfile.TemporaryDirectory(prefix="rowmill-")
-        super().__init__(0, route.mesh[1], device, f"{folder.name}/meeting")
+        super().__init__(0, execution.mesh[1], device, f"{folder.name}/meeting")
         command = [sys.executable, "-P", "-m", "rowmill.backends.torch.follower"]
         self._followers = [
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(1, self.count)
@@ -94,7 +94,7 @@ class Leader(Peers):
         indices = find_machine(kind).indices if first else ()
         for rank, follower in enumerate(self._followers, 1):
             own = f"{kind}:{indices[indices.index(int(first)) + rank]}" if first else device
-            send(follower.stdin, (files, route, own, rank, self._meeting_file))
+            send(follower.stdin, (files, execution, own, rank, self._meeting_file))
 
     def connect(self) -> None:
         for rank, follower in enumerate(self._followers, 1):
@@ -120,7 +120,7 @@ class SplitDecoder:
         self._decoder.reserve(blocks)
         self._leader.tell("reserve", blocks)
 
-    def forward(self, batch: Batch) -> Outputs:
+    def forward(self, batch: ScheduledBatch) -> Outputs:
         step = self._decoder.step_of(batch)
         self._leader.tell("run", step)
         try:

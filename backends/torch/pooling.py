@@ -9,7 +9,7 @@ from rowmill.backends.model.facts import load_error
 from rowmill.backends.model.sentence_config import SentenceConfig
 from rowmill.backends.model.tensors import read_tensors, to_torch
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 
 
 class Pooler:

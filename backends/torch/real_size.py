@@ -13,15 +13,22 @@ import numpy as np
 from loguru import logger
 
 from rowmill.backends.devices import interprets_cuda
-from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.loop import EngineCore
 from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
-from rowmill.backends.heads.embedding import EmbeddingHead
-from rowmill.backends.heads.generation import GenerationHead
+from rowmill.backends.output_processors.embedding import EmbeddingProcessor
+from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.backends.torch.verdicts import Verdict, remember
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import Pending
-from rowmill.backends.types.requests import Decoding, EncodeRequest, GenerateRequest, Group, Request, Sample
-from rowmill.backends.types.route import Route
+from rowmill.backends.types.requests import (
+    EncodeRequest,
+    GenerateRequest,
+    Request,
+    RequestGroup,
+    Sample,
+    SamplingParams,
+)
 from rowmill.schemas.errors import RunError
 
 _NEW_TOKENS = 4
@@ -36,49 +43,61 @@ class _Sizes(NamedTuple):
     prefix_tokens: int
 
 
-def _sizes_for(route: Route) -> _Sizes | None:
+def _sizes_for(execution: ExecutionConfig) -> _Sizes | None:
     """None: there is nothing to check. Triton's interpreter is slow, and checks a few short rows only when asked to."""
-    if route.kernels != "cuda" or route.level != "row":
+    if execution.kernels != "cuda" or execution.level != "row":
         return None
     if not interprets_cuda():
         return _Sizes(4000, 600, 1100)
     return _Sizes(140, 5, 70) if os.environ.get("ROWMILL_CHECK_INTERPRETED") else None
 
 
-def check_decoder(stepper: Any, paging: Paging, route: Route, vocabulary: int, context: int | None) -> None:
-    """`stepper` is a packed decoder, whose cache is overwritten. Raises RunError where bits differ."""
-    if not (sizes := _sizes_for(route)):
+def check_decoder(
+    model_runner: Any, paging: Paging, execution: ExecutionConfig, vocabulary: int, context: int | None
+) -> None:
+    """`model_runner` is a packed decoder, whose cache is overwritten. Raises RunError where bits differ."""
+    if not (sizes := _sizes_for(execution)):
         return
     room = min(context or np.inf, (paging.blocks - 2) * paging.block_size // 2) - _NEW_TOKENS
-    prompts, embeds = _prompts(sizes, int(min(sizes.long_tokens, max(2, room))), vocabulary), route.task.kind == "embed"
+    prompts, embeds = (
+        _prompts(sizes, int(min(sizes.long_tokens, max(2, room))), vocabulary),
+        execution.task.kind == "embed",
+    )
     # The rows of a step are all that a small batch would change, and it would take long over so many.
     prompts = prompts[: 4 * paging.max_rows + _COMPARED]
 
     def request(key: int, stored: Any = ()) -> Request:
         if embeds:
             return EncodeRequest(str(key), prompts[key])
-        return GenerateRequest(prompts[key], Decoding(_NEW_TOKENS), (Sample(str(key), 1.0, key, stored, replay=True),))
+        return GenerateRequest(
+            prompts[key], SamplingParams(_NEW_TOKENS), (Sample(str(key), 1.0, key, stored, replay=True),)
+        )
 
     def run(requests: list[Request]) -> dict[str, Any]:
-        head = EmbeddingHead(np.ravel, last_only=True) if embeds else GenerationHead(None, vocabulary, frozenset())
-        scheduler = PagedScheduler(replace(paging, speculation=None), stepper.reserve)
-        reports = Engine(scheduler, stepper, head, route.plans_ahead).run([Group(0, requests)])
+        head = (
+            EmbeddingProcessor(np.ravel, last_only=True)
+            if embeds
+            else GenerationProcessor(None, vocabulary, frozenset())
+        )
+        scheduler = PagedScheduler(replace(paging, speculation=None), model_runner.reserve)
+        reports = EngineCore(scheduler, model_runner, head, execution.plans_ahead).run([RequestGroup(0, requests)])
         return {result.key: result for report in reports for _, result in report.results}
 
     alone = {str(key): run([request(key)])[str(key)] for key in range(1 + _COMPARED)}
     # Alone it was decoded token by token. Now all of its positions are drawn in one pass.
     together = run([request(0, getattr(alone["0"], "token_ids", ())), *map(request, range(1, len(prompts)))])
     # A row whose values overflow has failed in both.
-    _require(all(together[key] == result for key, result in alone.items()), route, prompts)
+    _require(all(together[key] == result for key, result in alone.items()), execution, prompts)
 
 
 def check_encoder(
-    encode: Callable[[list[EncodeRequest]], Pending[list[np.ndarray]]], route: Route, vocabulary: int, context: int,
+    encode: Callable[[list[EncodeRequest]], Pending[list[np.ndarray]]], execution: ExecutionConfig,
+    vocabulary: int, context: int,
 ) -> None:  # fmt: skip
     """The same for an encoder, with as many short rows as one step takes."""
-    if not (sizes := _sizes_for(route)):
+    if not (sizes := _sizes_for(execution)):
         return
-    limits, length = route.limits, min(sizes.long_tokens, context or sizes.long_tokens)
+    limits, length = execution.limits, min(sizes.long_tokens, context or sizes.long_tokens)
     prompts = _prompts(sizes._replace(prefix_tokens=0), length, vocabulary)[: limits.max_batch_rows]
     fitting = np.searchsorted(np.cumsum(list(map(len, prompts))), max(limits.max_batch_tokens, length), "right")
     requests = [EncodeRequest("", prompt, masks=(0,)) for prompt in prompts[:fitting]]
@@ -86,7 +105,7 @@ def check_encoder(
     alone = (encode([request])()[0] for request in requests[: 1 + _COMPARED])
     _require(
         all(np.array_equal(*pair, equal_nan=True) for pair in zip(alone, together, strict=False)),
-        route,
+        execution,
         prompts[:fitting],
     )
 
@@ -99,10 +118,10 @@ def _prompts(sizes: _Sizes, length: int, vocabulary: int) -> list[tuple[int, ...
     return [tuple(long), *(tuple(long[: min(sizes.prefix_tokens, length // 2)] + end)[:length] for end in endings)]
 
 
-def _require(same_bits: bool, route: Route, prompts: list[tuple[int, ...]]) -> None:
+def _require(same_bits: bool, execution: ExecutionConfig, prompts: list[tuple[int, ...]]) -> None:
     if not same_bits:
         problem = "at the model's real size, a row's bits follow its batch"
-        remember(route.self_test_key, Verdict(None, problem))
+        remember(execution.self_test_key, Verdict(None, problem))
         raise RunError(
             f"The CUDA kernels are faulty on this GPU: {problem}. No row was computed with them. "
             "Run the same command again, and it goes on without them; or set hardware.batching: left_pad."

@@ -10,44 +10,44 @@ from rowmill.backends.model.processor import Processor
 from rowmill.backends.torch import text_encoder, vision
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.types.conditions import Conditions, embeddings_of
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.backends.types.images import PromptImage
-from rowmill.backends.types.requests import Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.requests import Passage, Request, RequestGroup, ScoreRequest
 from rowmill.backends.types.results import Encoding
-from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.schemas.job import Dtype
 
 
 @torch.inference_mode()
 def reference_values(
-    files: ModelFiles, facts: ModelFacts, route: Route, dtype: Dtype, requests: list[Request]
+    files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, dtype: Dtype, requests: list[Request]
 ) -> dict[str, Any]:
     """By key: the log-probabilities of each passage's scored tokens, or an encoder's values."""
     if isinstance(requests[0], ScoreRequest):
-        model = load_model(files, dtype, "score", facts.family, route.images)
-        processor = Processor(files, facts.vision.token) if route.images and facts.vision else None
+        model = load_model(files, dtype, "score", facts.family, execution.images)
+        processor = Processor(files, facts.vision.token) if execution.images and facts.vision else None
         return {
             request.key: [
-                _score(model, passage, request.conditions or {}, route, processor) for passage in request.passages
+                _score(model, passage, request.conditions or {}, execution, processor) for passage in request.passages
             ]
             for request in requests
             if isinstance(request, ScoreRequest)
         }
     alone = replace(
-        route,
+        execution,
         engine="left_pad",
         kernels=None,
         dtype=dtype,
-        limits=route.limits.model_copy(update={"max_batch_rows": 1}),
+        limits=execution.limits.model_copy(update={"max_batch_rows": 1}),
     )
     encoder = (vision if facts.reads_images else text_encoder).open_model(files, facts, alone, "cpu")
-    found = [result for progress in encoder.run([Group(0, requests)]) for _, result in progress.results]
+    found = [result for progress in encoder.run([RequestGroup(0, requests)]) for _, result in progress.results]
     return {result.key: result.values for result in found if isinstance(result, Encoding)}
 
 
 def _score(
-    model: Any, passage: Passage, conditions: Conditions, route: Route, processor: Processor | None
+    model: Any, passage: Passage, conditions: Conditions, execution: ExecutionConfig, processor: Processor | None
 ) -> list[float]:
-    embeddings = embeddings_of(conditions, route.codebooks)
+    embeddings = embeddings_of(conditions, execution.codebooks)
     images = [each for each in map(conditions.get, passage.tokens) if isinstance(each, PromptImage)]
     context, targets = passage.tokens[: -passage.scored], torch.tensor(passage.tokens[-passage.scored :])
     if model.config.is_encoder_decoder:

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.model.facts import load_error
-from rowmill.backends.types.batch import Batch, Span
-from rowmill.backends.types.protocols import Rules
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
+from rowmill.backends.types.execution import ModelFiles
+from rowmill.backends.types.protocols import PaddingRules
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 from rowmill.backends.types.window import Window
 from rowmill.schemas.job import Dtype
@@ -52,17 +52,17 @@ class SegmentModel:
         self._device = next(network.parameters()).device
         network.max_mem_len = window.memory
         self._states: WeakKeyDictionary[Sequence, _State] = WeakKeyDictionary()
-        self.rules = Rules(window=window)
+        self.rules = PaddingRules(window=window)
         self._incremental = False
         self._incremental = self._probe()
 
     @torch.inference_mode()
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: ScheduledBatch) -> torch.Tensor:
         before = {span.sequence: self._state_before(span) for span in batch.spans}
         single = [span for span in batch.spans if self._runs_alone(span)]
         found = self._run_tokens(single, before) if single else {}
 
-        def memory_length(span: Span) -> int:
+        def memory_length(span: TokenSpan) -> int:
             return len(memory[0]) if (memory := before[span.sequence].memory) else 0
 
         whole = sorted((span for span in batch.spans if span.sequence not in found), key=memory_length)
@@ -74,12 +74,12 @@ class SegmentModel:
     def logits(self, states: torch.Tensor) -> np.ndarray:
         return self._network.to_logits(states).float().cpu().numpy()
 
-    def _state_before(self, span: Span) -> _State:
+    def _state_before(self, span: TokenSpan) -> _State:
         if span.start == 0:
             return _State([], [])
         return self._states.get(span.sequence) or self._states[span.sequence.parent or span.sequence]
 
-    def _runs_alone(self, span: Span) -> bool:
+    def _runs_alone(self, span: TokenSpan) -> bool:
         inside = span.start % self._window.segment and span.stop % self._window.segment
         return bool(self._incremental and inside and span.stop - span.start == 1)
 
@@ -88,7 +88,7 @@ class SegmentModel:
             tokens.to(self._device), return_embeddings=True, return_intermediates=True, return_mems=True, **arguments
         )
 
-    def _run_segments(self, spans: list[Span], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
+    def _run_segments(self, spans: list[TokenSpan], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
         """Their memories have one length. Padding goes on the right, where no token sees it."""
         size = self._window.segment
         rows = [torch.tensor(span.sequence.tokens[span.start // size * size : span.stop]) for span in spans]
@@ -102,7 +102,7 @@ class SegmentModel:
             self._states[span.sequence] = state
         return {span.sequence: states[index, : len(rows[index])] for index, span in enumerate(spans)}
 
-    def _run_tokens(self, spans: list[Span], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
+    def _run_tokens(self, spans: list[TokenSpan], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
         """Memories of different lengths are padded on the left, which keeps every distance."""
         old = [before[span.sequence] for span in spans]
         seen = [list(map(torch.cat, zip(s.memory, s.segment, strict=True))) if s.memory else s.segment for s in old]
@@ -125,11 +125,15 @@ class SegmentModel:
         for self._incremental in (False, True):
             table = SequenceTable()
             long, short = table.add(0, tokens, 0, 0), table.add(0, tokens[:2], 0, 0)
-            self.forward(Batch.of([Span(long, 0, size, 0), Span(short, 0, 1, 0)]))
-            self.forward(Batch.of([Span(long, size, size + 2, 0)]))
+            self.forward(ScheduledBatch.of([TokenSpan(long, 0, size, 0), TokenSpan(short, 0, 1, 0)]))
+            self.forward(ScheduledBatch.of([TokenSpan(long, size, size + 2, 0)]))
             try:
                 found.append(
-                    self.logits(self.forward(Batch.of([Span(long, size + 2, size + 3, 1), Span(short, 1, 2, 1)])))
+                    self.logits(
+                        self.forward(
+                            ScheduledBatch.of([TokenSpan(long, size + 2, size + 3, 1), TokenSpan(short, 1, 2, 1)])
+                        )
+                    )
                 )
             except (AssertionError, RuntimeError, TypeError, ValueError):
                 return False

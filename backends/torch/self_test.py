@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 from rowmill.backends.engine.decoder import PackedDecoder
-from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.loop import EngineCore
 from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
-from rowmill.backends.heads.generation import GenerationHead
 from rowmill.backends.kernels.cuda.device import Gpu, Rows, open_device
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.linear import TILES, Tile
@@ -28,11 +27,12 @@ from rowmill.backends.kernels.reference.kernels import ReferenceKernels
 from rowmill.backends.kernels.reference.sampler import draw_token
 from rowmill.backends.model.decoders.random_weights import RandomWeights
 from rowmill.backends.model.decoders.shapes import Architecture, ExpertShape
+from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.backends.torch.cuda import use_every_output
 from rowmill.backends.torch.verdicts import Verdict
-from rowmill.backends.types.outputs import BIAS, Adjustments, Draws, DrawSettings
+from rowmill.backends.types.outputs import BIAS, DrawSettings, LogitBias, SamplingBatch
 from rowmill.backends.types.paging import blocks_for
-from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Sample
+from rowmill.backends.types.requests import GenerateRequest, RequestGroup, Sample, SamplingParams
 from rowmill.backends.types.results import Generation, Result
 from rowmill.schemas.job import Dtype
 
@@ -71,9 +71,11 @@ def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
 
     def generate(_: CudaKernels, decoder: PackedDecoder, paging: Paging) -> dict[str, Result]:
         scheduler = PagedScheduler(decoder.fit(paging), decoder.reserve)
-        head = GenerationHead(None, architecture.vocabulary, frozenset(), fork_at_once=True)
-        engine = Engine(scheduler, decoder, head, plan_ahead=True)
-        return {result.key: result for report in engine.run([Group(0, [*requests])]) for _, result in report.results}
+        head = GenerationProcessor(None, architecture.vocabulary, frozenset(), fork_at_once=True)
+        engine = EngineCore(scheduler, decoder, head, plan_ahead=True)
+        return {
+            result.key: result for report in engine.run([RequestGroup(0, [*requests])]) for _, result in report.results
+        }
 
     def verdict() -> Verdict:
         has_experts = any(layer.experts for layer in architecture.layers)
@@ -104,7 +106,7 @@ def _requests(architecture: Architecture, prefix_tokens: int) -> list[GenerateRe
     prompts = [*(prefix + ending for ending in endings[:-1]), endings[-1]]
     return [
         GenerateRequest(
-            prompt, Decoding(_NEW_TOKENS), tuple(Sample(f"{row}.{n}", row / 2, n) for n in range(1 + (row == 1)))
+            prompt, SamplingParams(_NEW_TOKENS), tuple(Sample(f"{row}.{n}", row / 2, n) for n in range(1 + (row == 1)))
         )
         for row, prompt in enumerate(prompts)
     ]
@@ -156,8 +158,8 @@ def _sampler_problem(gpu: Gpu) -> str | None:
     masks = random.integers(2**32, size=(count, size // 32), dtype=np.uint32).view(np.int32)
     biases = np.array(list(zip(histories, random.normal(0, 1, len(histories)), strict=True)), BIAS)
     ranges = np.arange(count)[:, None] * [40, 40, 40, 20, 20] + [0, 9, 40, 0, 20]
-    adjustments = Adjustments(histories.repeat(2), biases, ranges)
-    draws = replace(Draws.of(_DRAWS, size - 9), masks=masks, adjustments=adjustments, top=20)
+    adjustments = LogitBias(histories.repeat(2), biases, ranges)
+    draws = replace(SamplingBatch.of(_DRAWS, size - 9), masks=masks, adjustments=adjustments, top=20)
     outputs = CudaOutputs(gpu, gpu.upload(logits), torch.clone, size, count, gpu.empty(count, dtype=torch.int32))
     tokens, logprobs, top = outputs.draw(draws)()
     if tokens.tolist() != [draw_token(logits[draw], draws, draw) for draw in range(count)]:

@@ -7,9 +7,9 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from rowmill.backends.torch.padded import PaddedModel
-from rowmill.backends.types.batch import Batch
+from rowmill.backends.types.batch import ScheduledBatch
 from rowmill.backends.types.outputs import Outputs, Pending
-from rowmill.backends.types.protocols import Collected, Head, Rules
+from rowmill.backends.types.protocols import Collected, OutputProcessor, PaddingRules
 from rowmill.backends.types.requests import Passage, ScoreRequest
 from rowmill.backends.types.results import Result
 from rowmill.backends.types.sequence import Sequence, SequenceTable
@@ -19,7 +19,7 @@ from rowmill.schemas.errors import JobError
 class SourceHead:
     """Moves each request's prompt to the source, and starts the decoder with the model's own first tokens."""
 
-    def __init__(self, inner: Head, model: Any) -> None:
+    def __init__(self, inner: OutputProcessor, model: Any) -> None:
         self._inner = inner
         configs = (model.generation_config, model.config)
         starts = (
@@ -42,7 +42,7 @@ class SourceHead:
             sequence.source = tuple(source)
         return sequences
 
-    def submit(self, batch: Batch, outputs: Outputs) -> Pending[Collected]:
+    def submit(self, batch: ScheduledBatch, outputs: Outputs) -> Pending[Collected]:
         return self._inner.submit(batch, outputs)
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:
@@ -54,11 +54,11 @@ class Seq2SeqModel(PaddedModel):
 
     _first_side = "right"
 
-    def _probe(self) -> Rules:
+    def _probe(self) -> PaddingRules:
         self._sources: dict[tuple[int, ...], int] = {}
-        return Rules()
+        return PaddingRules()
 
-    def _inputs(self, batch: Batch, tokens: torch.Tensor) -> dict[str, Any]:
+    def _inputs(self, batch: ScheduledBatch, tokens: torch.Tensor) -> dict[str, Any]:
         sources = [span.sequence.source for span in batch.spans]
         if not self._sources.keys() >= set(sources):
             distinct = list(dict.fromkeys(sources))
@@ -75,7 +75,7 @@ class Seq2SeqModel(PaddedModel):
         states, mask = self._selected
         return {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(states), "attention_mask": mask}
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: ScheduledBatch) -> torch.Tensor:
         if batch.spans[0].start == 0:
             self._sources = {}  # What an earlier batch encoded had other padding, and so other bits.
         states = super().forward(batch)

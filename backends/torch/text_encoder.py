@@ -11,9 +11,9 @@ from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.packed_encoder import PackedEncoder
 from rowmill.backends.torch.pooling import Pooler
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.requests import EncodeRequest
-from rowmill.backends.types.route import ModelFiles, Route
 
 
 class PaddedEncoder:
@@ -56,9 +56,9 @@ class PaddedEncoder:
         )
 
 
-def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
-    task, packed = route.task, route.engine == "packed"
-    model = load_model(files, "float32" if packed else route.dtype, task.kind, facts.family)
+def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> Encoder:
+    task, packed = execution.task, execution.engine == "packed"
+    model = load_model(files, "float32" if packed else execution.dtype, task.kind, facts.family)
     pooler = Pooler(sentence_settings(facts, task), files) if task.kind == "embed" else None
 
     def finish(values: torch.Tensor) -> Any:
@@ -70,11 +70,11 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
         best = values.log_softmax(-1).topk(min(task.top_n, values.shape[-1]))
         return [list(zip(*mask, strict=True)) for mask in zip(best.indices.tolist(), best.values.tolist(), strict=True)]
 
-    if route.kernels == "cuda":
+    if execution.kernels == "cuda":
         from rowmill.backends.torch.cuda_encoder import CudaEncoder  # Triton comes only with torch's CUDA builds.
 
         on_gpu = CudaEncoder(
-            model, route, device, facts.context or 0, *((pooler.poolings, pooler.skipped) if pooler else ((), 0))
+            model, execution, device, facts.context or 0, *((pooler.poolings, pooler.skipped) if pooler else ((), 0))
         )
 
         def launch(batch: list[EncodeRequest]) -> Pending[list[Any]]:
@@ -82,12 +82,12 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
             # Each row gets memory of its own: torch's sums can follow an address's alignment.
             return torch.inference_mode()(lambda: [finish(torch.from_numpy(row).clone()) for row in found()])
 
-        return Encoder(launch, route)
-    body = PackedEncoder(model, CpuKernels(route.weights), task.kind) if packed else PaddedEncoder(model.to(device))
+        return Encoder(launch, execution)
+    body = PackedEncoder(model, CpuKernels(execution.weights), task.kind) if packed else PaddedEncoder(model.to(device))
     read = {"embed": body.states, "classify": body.classify, "tag": body.tag, "fill_mask": body.fill}[task.kind]
 
     @torch.inference_mode()
     def encode(batch: list[EncodeRequest]) -> Pending[list[Any]]:
         return [finish(pooler.pool(values) if pooler else values) for values in read(batch)].copy
 
-    return Encoder(encode, route)
+    return Encoder(encode, execution)

@@ -15,8 +15,8 @@ from rowmill.backends.model.decoders.weights import stored_tensors
 from rowmill.backends.model.facts import ModelFacts, load_error
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.model.unused_tensors import check_unused
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.backends.types.images import PromptImage
-from rowmill.backends.types.route import ModelFiles, Route
 from rowmill.schemas.errors import JobError
 
 _KEPT_BYTES = 1 << 30
@@ -24,21 +24,23 @@ _TEXT_MODELS = ("language_model", "text_model")
 
 
 class Tower:
-    def __init__(self, files: ModelFiles, facts: ModelFacts, route: Route, device: str, loaded: Any) -> None:
+    def __init__(
+        self, files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str, loaded: Any
+    ) -> None:
         """`loaded` is the whole model, where an adapter was merged into it."""
         assert facts.vision is not None
         self._processor, self._deep = Processor(files, facts.vision.token), bool(facts.vision.deep_layers)
         self._model, self._dtype = (
-            loaded.base_model if loaded else _load(files, facts, route),
-            getattr(torch, route.dtype),
+            loaded.base_model if loaded else _load(files, facts, execution),
+            getattr(torch, execution.dtype),
         )
         for name in _TEXT_MODELS:
             setattr(self._model, name, None)
         self._model.to(device)
         self._arguments = inspect.signature(self._model.get_image_features).parameters.keys()
         # Beside our CPU kernels torch has one thread, so that several images can have a thread each.
-        self._encodes_in_threads, self._device = route.kernels == "cpu", device
-        self._threads, self._most_begun = ThreadPoolExecutor(route.limits.threads), 2 * route.limits.threads
+        self._encodes_in_threads, self._device = execution.kernels == "cpu", device
+        self._threads, self._max_begun = ThreadPoolExecutor(execution.limits.threads), 2 * execution.limits.threads
         self._expected: dict[str, PromptImage] = {}
         self._begun: dict[str, Future[Any]] = {}
         # Least recently used first.
@@ -53,7 +55,7 @@ class Tower:
         """[length, width], and beside that any embeddings that are added after layers."""
         if image.digest not in self._kept:
             self._begin(image)
-            while self._expected and len(self._begun) < self._most_begun:
+            while self._expected and len(self._begun) < self._max_begun:
                 self._begin(next(iter(self._expected.values())))
             self._begun[image.digest].exception()
             # The wanted one goes last, so that the others cannot push it out.
@@ -90,7 +92,7 @@ class Tower:
         self._kept_bytes += features.nbytes
 
 
-def _load(files: ModelFiles, facts: ModelFacts, route: Route) -> Any:
+def _load(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> Any:
     """The model without its head and its text model's layers."""
     config = deepcopy(facts.config)
     config.text_config.num_hidden_layers = 0
@@ -104,7 +106,7 @@ def _load(files: ModelFiles, facts: ModelFacts, route: Route) -> Any:
     auto_class = transformers.AutoModelForImageTextToText if is_renamed else transformers.AutoModel
     try:
         model, report = auto_class.from_pretrained(
-            files.weights, config=config, dtype=getattr(torch, route.dtype), output_loading_info=True
+            files.weights, config=config, dtype=getattr(torch, execution.dtype), output_loading_info=True
         )
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"the checkpoint lacks {missing[0]}")

@@ -10,15 +10,17 @@ from rowmill.backends.model.facts import ModelFacts, load_error
 from rowmill.backends.model.images import decode_image
 from rowmill.backends.model.torchvision_models import TORCHVISION, last_layer, weights_of
 from rowmill.backends.torch.checkpoint import load_model
-from rowmill.backends.types.route import ModelFiles, Route
+from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 
 # The model, what makes its input of an image, and what gives its logits for a batch.
 _Parts = tuple[Any, Callable[[Any], torch.Tensor], Callable[[torch.Tensor], Any]]
 
 
-def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) -> Encoder:
-    model, transform, call = _torchvision(files) if files.weights.startswith(TORCHVISION) else _hub(files, facts, route)
-    dtype = getattr(torch, route.dtype)
+def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> Encoder:
+    model, transform, call = (
+        _torchvision(files) if files.weights.startswith(TORCHVISION) else _hub(files, facts, execution)
+    )
+    dtype = getattr(torch, execution.dtype)
     model.to(device, dtype)
 
     @torch.inference_mode()
@@ -26,16 +28,16 @@ def open_model(files: ModelFiles, facts: ModelFacts, route: Route, device: str) 
         if len({pixels.shape for pixels in batch}) > 1:
             return [encode([pixels])[0] for pixels in batch]
         pixels = torch.stack(batch).to(device, dtype)
-        if route.task.kind == "classify":
+        if execution.task.kind == "classify":
             return call(pixels).float().tolist()
         vectors = (_features(model, call, pixels) if facts.labels else _pooled(model(pixel_values=pixels))).float()
-        vectors = vectors[:, : route.task.dimensions]
-        return (torch.nn.functional.normalize(vectors) if route.task.normalize is True else vectors).tolist()
+        vectors = vectors[:, : execution.task.dimensions]
+        return (torch.nn.functional.normalize(vectors) if execution.task.normalize is True else vectors).tolist()
 
-    return Encoder(lambda batch: encode(batch).copy, route, lambda request: transform(decode_image(request.image)))
+    return Encoder(lambda batch: encode(batch).copy, execution, lambda request: transform(decode_image(request.image)))
 
 
-def _hub(files: ModelFiles, facts: ModelFacts, route: Route) -> _Parts:
+def _hub(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> _Parts:
     from transformers import AutoImageProcessor
 
     try:
@@ -45,7 +47,7 @@ def _hub(files: ModelFiles, facts: ModelFacts, route: Route) -> _Parts:
         )
     except Exception as error:
         raise load_error("its image processor", error) from None
-    model = load_model(files, route.dtype, route.task.kind, facts.family)
+    model = load_model(files, execution.dtype, execution.task.kind, facts.family)
     return (
         model,
         lambda image: processor(image, return_tensors="pt")["pixel_values"][0],

@@ -11,7 +11,7 @@ from rowmill.backends.types.paging import one_page_each
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """Positions `start` to `stop` of a sequence, to compute in this step. The last `outputs` need hidden states."""
 
     sequence: Sequence
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     outputs: int
 
     @classmethod
-    def up_to(cls, sequence: Sequence, stop: int) -> "Span":
+    def up_to(cls, sequence: Sequence, stop: int) -> "TokenSpan":
         """From the first position that has not been computed."""
         start = sequence.computed
         return cls(sequence, start, stop, max(0, stop - max(start, sequence.first_output - sequence.dropped)))
@@ -42,7 +42,7 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Batch:
+class ScheduledBatch:
     table: SequenceTable
     # The fields of its spans, each [spans].
     slots: np.ndarray
@@ -61,7 +61,7 @@ class Batch:
     state_sources: dict[int, int] | None = None
 
     @classmethod
-    def of(cls, spans: list[Span], **fields: Any) -> "Batch":
+    def of(cls, spans: list[TokenSpan], **fields: Any) -> "ScheduledBatch":
         """From at least one span."""
         return cls(spans[0].sequence.table, *columns_of(spans), **fields)
 
@@ -73,13 +73,13 @@ class Batch:
         return int((self.stops - self.starts).sum())
 
     @cached_property
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[TokenSpan]:
         """As objects, for code that takes rows one by one."""
         sequences = map(self.table.sequences.__getitem__, self.slots.tolist())
-        return list(map(Span, sequences, self.starts.tolist(), self.stops.tolist(), self.outputs.tolist()))
+        return list(map(TokenSpan, sequences, self.starts.tolist(), self.stops.tolist(), self.outputs.tolist()))
 
     @property
-    def with_outputs(self) -> list[Span]:
+    def with_outputs(self) -> list[TokenSpan]:
         return [span for span in self.spans if span.outputs]
 
     def embeddings(self, virtual_tokens: list[int]) -> np.ndarray:
@@ -90,6 +90,6 @@ class Batch:
         return np.stack([known[token] for token in virtual_tokens])
 
 
-def columns_of(spans: list[Span]) -> np.ndarray:
+def columns_of(spans: list[TokenSpan]) -> np.ndarray:
     """[4, spans]: slots, starts, stops and outputs."""
     return np.array([(span.sequence.slot, *span[1:]) for span in spans], np.int64).reshape(-1, 4).T

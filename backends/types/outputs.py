@@ -27,7 +27,7 @@ class DrawSettings(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Adjustments:
+class LogitBias:
     """The tokens whose logits penalties and biases change. Several draws may name the same range."""
 
     history: np.ndarray  # in int64
@@ -37,12 +37,12 @@ class Adjustments:
     ranges: np.ndarray
 
     @classmethod
-    def none(cls, draws: int) -> "Adjustments":
+    def none(cls, draws: int) -> "LogitBias":
         return cls(np.zeros(0, np.int64), np.zeros(0, BIAS), np.zeros((draws, 5), np.int64))
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """Tokens to choose. Each depends on its own output, settings, seed and step alone: there is no generator."""
 
     outputs: np.ndarray  # [draws], ascending: whose logits each is drawn from
@@ -52,27 +52,27 @@ class Draws:
     masks: np.ndarray
     # Ids from here up only pad the model's embedding, and are never drawn.
     vocabulary: int
-    adjustments: Adjustments | None = None
+    adjustments: LogitBias | None = None
     # How many alternatives to list for each.
     top: int = 0
 
     @classmethod
-    def of(cls, settings: Sequence[DrawSettings], vocabulary: int) -> "Draws":
+    def of(cls, settings: Sequence[DrawSettings], vocabulary: int) -> "SamplingBatch":
         """One draw from each of the first outputs, with its index as the seed, and no history or mask."""
         outputs = np.arange(len(settings))
         counters = np.stack([outputs, 0 * outputs], axis=1).astype(np.uint64)
         return cls(outputs, np.array(settings, np.float64), counters, np.zeros((len(outputs), 0), np.int32), vocabulary)
 
-    def __getitem__(self, some: slice) -> "Draws":
+    def __getitem__(self, some: slice) -> "SamplingBatch":
         own = self.outputs[some], self.settings[some], self.counters[some], self.masks[some]
         adjustments = self.adjustments and replace(self.adjustments, ranges=self.adjustments.ranges[some])
-        return Draws(*own, self.vocabulary, adjustments, self.top)
+        return SamplingBatch(*own, self.vocabulary, adjustments, self.top)
 
     def setting(self, name: str) -> np.ndarray:
         return self.settings[:, DrawSettings._fields.index(name)]
 
 
-class Drawn(NamedTuple):
+class SampledTokens(NamedTuple):
     tokens: np.ndarray
     # Under the unmodified logits. Where those are not numbers, neither is this.
     logprobs: np.ndarray
@@ -90,7 +90,7 @@ class Scored(NamedTuple):
 class Outputs(Protocol):
     """One final state for each output of each span, in order. They last until the next step."""
 
-    def draw(self, draws: Draws) -> Pending[Drawn]: ...
+    def draw(self, draws: SamplingBatch) -> Pending[SampledTokens]: ...
 
     def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[Scored]:
         """Each token under the logits of its output, with so many alternatives. `outputs` ascends."""

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rowmill.backends.types.batch import Batch
+from rowmill.backends.types.batch import ScheduledBatch
 from rowmill.backends.types.outputs import Outputs, Pending
 from rowmill.backends.types.results import Result
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 from rowmill.backends.types.window import Window
 
 
-class Outcome(NamedTuple):
+class SequenceUpdate(NamedTuple):
     """What a sequence's outputs led to. It goes on as itself, as its branches, or not at all."""
 
     sequence: Sequence
@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 
 class Collected(NamedTuple):
     # A sequence that simply goes on needs none.
-    outcomes: list[Outcome]
+    outcomes: list[SequenceUpdate]
     tokens_generated: int = 0
     drafts_accepted: int = 0
     # The slots of sequences that go on after a drafted token was not the one drawn.
@@ -46,10 +46,10 @@ class Scheduler(Protocol):
     def add(self, sequences: list[Sequence]) -> None:
         """Queue the sequences of one group."""
 
-    def schedule(self) -> Batch:
+    def schedule(self) -> ScheduledBatch:
         """It leaves out blocked sequences, and so may be empty."""
 
-    def advance(self, batch: Batch) -> None:
+    def advance(self, batch: ScheduledBatch) -> None:
         """The device has taken the batch."""
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
@@ -60,22 +60,22 @@ class Scheduler(Protocol):
     def reject(self, slots: np.ndarray) -> None:
         """Take back the drafts that this scheduler gave those sequences, from the first wrong token on."""
 
-    def shrink(self, batch: Batch) -> bool:
+    def shrink(self, batch: ScheduledBatch) -> bool:
         """The batch did not fit in memory. Requeue it in smaller pieces; False if it cannot get smaller."""
 
 
-class Stepper(Protocol):
+class ModelRunner(Protocol):
     """Runs the model."""
 
-    def forward(self, batch: Batch) -> Outputs: ...
+    def forward(self, batch: ScheduledBatch) -> Outputs: ...
 
 
-class Head(Protocol):
+class OutputProcessor(Protocol):
     """Turns requests into sequences, and their outputs into results."""
 
     def start(self, table: SequenceTable, group: int, request: Any) -> list[Sequence]: ...
 
-    def submit(self, batch: Batch, outputs: Outputs) -> Pending[Collected]:
+    def submit(self, batch: ScheduledBatch, outputs: Outputs) -> Pending[Collected]:
         """Ask the device for what the batch's spans need, and leave each sequence ready for its next step, or blocked.
 
         A span's sequence may have ended, or lost its draft, since it was scheduled. If the device runs out of memory
@@ -86,7 +86,7 @@ class Head(Protocol):
 
 
 @dataclass(frozen=True)
-class Rules:
+class PaddingRules:
     """What a left-padded model can put in one batch."""
 
     # False: padding would change its results, so a batch takes prompts of one length.

@@ -51,7 +51,7 @@ class Thinking:
 
 
 @dataclass(frozen=True)
-class Decoding:
+class SamplingParams:
     """The sampling settings that the samples of one prompt share."""
 
     max_new_tokens: int
@@ -83,7 +83,9 @@ class Decoding:
         return min(self.max_new_tokens, PLAIN_TOKENS) if self.has_auto_limit else self.max_new_tokens
 
     @classmethod
-    def of(cls, sampling: Sampling, constraint: Constraint | None, own_markers: Thinking | None = None) -> "Decoding":
+    def of(
+        cls, sampling: Sampling, constraint: Constraint | None, own_markers: Thinking | None = None
+    ) -> "SamplingParams":
         """`own_markers` are the model's. Each `auto` gets its usual value."""
         names, thinking = cls.__dataclass_fields__.keys() & Sampling.model_fields.keys() - {"logit_bias"}, None
         if asked := sampling.value_of("reasoning"):
@@ -115,7 +117,7 @@ class Sample:
 @dataclass(slots=True)
 class GenerateRequest:
     prompt: Sequence[int]
-    decoding: Decoding
+    decoding: SamplingParams
     samples: tuple[Sample, ...]
     conditions: Conditions | None = None
     # A server tokenises by itself, so it gets this in place of `prompt`.
@@ -132,7 +134,7 @@ class GenerateRequest:
         return [sample.key for sample in self.samples]
 
     @property
-    def most_new_tokens(self) -> int:
+    def max_generated_tokens(self) -> int:
         return self.decoding.max_new_tokens * len(self.samples)
 
 
@@ -163,7 +165,7 @@ class ScoreRequest(_WithOneResult):
     passages: tuple[Passage, ...]
     conditions: Conditions | None = None
     top_logprobs: int = 0
-    most_new_tokens = 0
+    max_generated_tokens = 0
 
     @property
     def prompt(self) -> tuple[int, ...]:
@@ -180,7 +182,7 @@ class EncodeRequest(_WithOneResult):
     masks: tuple[int, ...] = ()
     image: bytes = b""
     content: Content | None = None
-    most_new_tokens = 0
+    max_generated_tokens = 0
 
 
 @dataclass(frozen=True)
@@ -195,15 +197,15 @@ class Bundle(_WithOneResult):
         return self.requests[0].prompt
 
     @property
-    def most_new_tokens(self) -> int:
-        return sum(request.most_new_tokens for request in self.requests)
+    def max_generated_tokens(self) -> int:
+        return sum(request.max_generated_tokens for request in self.requests)
 
 
 Request = GenerateRequest | ScoreRequest | EncodeRequest | Bundle
 
 
 @dataclass(frozen=True)
-class Group:
+class RequestGroup:
     """Requests that are known together. At level `batch`, no batch mixes groups.
 
     An engine that plans ahead may also be given an empty one, which says that the next has yet to come.

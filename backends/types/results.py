@@ -94,7 +94,7 @@ Result = Generation | Scores | Encoding | Bundled | Failure
 
 
 @dataclass
-class Progress:
+class EngineOutput:
     """What happened since the last report. Results come with their group's id, in any order."""
 
     results: list[tuple[int, Result]] = field(default_factory=list)

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rowmill.backends.types.batch import Batch, Move
+from rowmill.backends.types.batch import Move, ScheduledBatch
 from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN, PlacedImages
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.ragged import ragged_range
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardBatch:
     tokens: np.ndarray  # [tokens]; a `pending_token` is below 0, and a virtual token is 0
     positions: np.ndarray  # [tokens]
     slots: np.ndarray  # [groups, tokens]: where each goes in the cache, page * block size + offset
@@ -30,7 +30,7 @@ class Step:
     states: np.ndarray  # [spans or none, 2]: the slot that its recurrent state comes from or -1, and the one it goes to
 
     @classmethod
-    def of(cls, batch: Batch, block_size: int) -> "Step":
+    def of(cls, batch: ScheduledBatch, block_size: int) -> "ForwardBatch":
         table, slots, starts, stops = batch.table, batch.slots, batch.starts, batch.stops
         spans, positions = ragged_range(stops - starts)
         positions += starts[spans]
@@ -90,7 +90,7 @@ class Step:
         return np.array([1 + rate * math.log1p(each) for each in range(periods.max() + 1)], np.float32)[periods]
 
 
-def _states_of(batch: Batch) -> np.ndarray:
+def _states_of(batch: ScheduledBatch) -> np.ndarray:
     if batch.state_sources is None:
         return np.zeros((0, 2), np.int64)
     sources = batch.table.states.copy()
@@ -98,6 +98,6 @@ def _states_of(batch: Batch) -> np.ndarray:
     return np.stack([np.where(batch.starts > 0, sources[batch.slots], -1), batch.table.states[batch.slots]], axis=1)
 
 
-def _in_pages(move: Move, batch: Batch, group: int) -> Move:
+def _in_pages(move: Move, batch: ScheduledBatch, group: int) -> Move:
     sources, targets = (batch.pages(np.array(blocks))[group].tolist() for blocks in (move.sources, move.targets))
     return replace(move, sources=sources, targets=targets)

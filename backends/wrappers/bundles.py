@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Request
-from rowmill.backends.types.results import Bundled, Failure, Progress, Result
-from rowmill.backends.types.route import Backend, Decoding, Route
+from rowmill.backends.types.execution import Backend, DecoderBackend, ExecutionConfig
+from rowmill.backends.types.requests import Bundle, GenerateRequest, Request, RequestGroup
+from rowmill.backends.types.results import Bundled, EngineOutput, Failure, Result
 
 
 @dataclass
@@ -26,17 +26,17 @@ class Bundling:
         # By group, and by the key that the inner back end knows.
         self._open: dict[tuple[int, str], tuple[_Gathering, str]] = {}
 
-    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+    def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         for progress in self._inner.run(map(self._unpack, groups)):
             if self._open:
                 gathered = ((group, self._gather(group, result)) for group, result in progress.results)
                 progress.results = [(group, result) for group, result in gathered if result]
             yield progress
 
-    def take_up(self, route: Route) -> None:
-        cast(Decoding, self._inner).take_up(route)
+    def switch_task(self, execution: ExecutionConfig) -> None:
+        cast(DecoderBackend, self._inner).switch_task(execution)
 
-    def _unpack(self, group: Group) -> Group:
+    def _unpack(self, group: RequestGroup) -> RequestGroup:
         requests: list[Request] = []
         for bundle in group.requests:
             if not isinstance(bundle, Bundle):
@@ -47,7 +47,7 @@ class Bundling:
             # Two bundles may hold the same request.
             self._open |= {(group.id, bundle.key + key): (gathering, key) for key in keys}
             requests += [_with_prefix(request, bundle.key) for request in bundle.requests]
-        return Group(group.id, requests)
+        return RequestGroup(group.id, requests)
 
     def _gather(self, group: int, result: Result) -> Result | None:
         gathering, key = self._open.pop((group, result.key))

@@ -4,27 +4,27 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from queue import SimpleQueue
 
-from rowmill.backends.types.requests import Group
-from rowmill.backends.types.results import Progress
-from rowmill.backends.types.route import Backend, Decoding, Route
+from rowmill.backends.types.execution import Backend, DecoderBackend, ExecutionConfig
+from rowmill.backends.types.requests import RequestGroup
+from rowmill.backends.types.results import EngineOutput
 
 
 class Replicas:
-    def __init__(self, backends: Sequence[Decoding]) -> None:
+    def __init__(self, backends: Sequence[DecoderBackend]) -> None:
         self._backends = backends
 
-    def take_up(self, route: Route) -> None:
+    def switch_task(self, execution: ExecutionConfig) -> None:
         for backend in self._backends:
-            backend.take_up(route)
+            backend.switch_task(execution)
 
-    def run(self, groups: Iterable[Group]) -> Iterator[Progress]:
+    def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         # A queue as a message asks for a group to be put into it. None: that replica has ended.
-        messages: SimpleQueue[Progress | SimpleQueue[Group | None] | Exception | None] = SimpleQueue()
+        messages: SimpleQueue[EngineOutput | SimpleQueue[RequestGroup | None] | Exception | None] = SimpleQueue()
 
         def serve(backend: Backend) -> None:
-            inbox: SimpleQueue[Group | None] = SimpleQueue()
+            inbox: SimpleQueue[RequestGroup | None] = SimpleQueue()
 
-            def pull() -> Group | None:
+            def pull() -> RequestGroup | None:
                 messages.put(inbox)
                 return inbox.get()
 
@@ -40,7 +40,7 @@ class Replicas:
         pending, working = iter(groups), len(self._backends)
         while working:
             match message := messages.get():
-                case Progress():
+                case EngineOutput():
                     yield message
                 case SimpleQueue():
                     message.put(next(pending, None))

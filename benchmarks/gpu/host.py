@@ -27,7 +27,7 @@ _CACHE_TOKENS = 72 * 2**30 // SHAPES[_SIZE].cache_bytes_per_token
 _HARDWARE = {"accelerator": "cuda", "max_batch_rows": 1024, "max_batch_tokens": 8192}
 _COMMAND = (
     "import sys; from rowmill.backends.torch import verdicts; from rowmill.runner import cli;"
-    "from rowmill.runner.executors.local import MODULES; MODULES['replica'] = 'benchmarks.gpu.instant_worker';"
+    "from rowmill.runner.execute.local import MODULES; MODULES['replica'] = 'benchmarks.gpu.instant_worker';"
     "verdicts._run_apart = lambda *_: verdicts.Verdict('row'); sys.exit(cli.main())"
 )
 

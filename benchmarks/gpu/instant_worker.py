@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rowmill.backends.kernels.cuda import device
-from rowmill.runner.executors import replica
+from rowmill.runner.execute import replica
 
 _RANDOM = np.random.default_rng(0)
 

@@ -23,10 +23,10 @@ from rowmill.backends.kernels.protocol import Attention
 from rowmill.backends.model.decoders.quantized import FP8_LARGEST
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import AttentionShape
-from rowmill.backends.types.batch import Batch, Span
+from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
 from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.sequence import SequenceTable
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 _ROWS, _TINY_ROWS = (64, 256, 512, 1024, 8192), (64,)
 # Rows, the keys of each, its tokens in the step, and how many of its keys all rows share.
@@ -41,7 +41,7 @@ _STEPS = {
 }
 _TINY_STEPS = {"prefill": (1, 70, 70, 0), "decode": (2, 140, 1, 64)}
 # Timed calls take turns with enough copies of their data that none is in the second cache.
-_COLD_BYTES, _MOST_COPIES = 128 << 20, 16
+_COLD_BYTES, _MAX_COPIES = 128 << 20, 16
 # Of the result's norm.
 _TOLERANCES = {"plain": 0.01, "fp8": 0.06}
 
@@ -94,9 +94,9 @@ def attention_cases(gpu: Gpu, shape: Shape, steps: dict[str, tuple[int, int, int
     for title, (rows, keys, tokens, shared) in steps.items():
         common, blocks, table, spans = shared // BLOCK, blocks_for(keys, BLOCK), SequenceTable(), []
         for row in range(rows):
-            spans.append(Span(sequence := table.add(0, [0] * keys, 0, 0), keys - tokens, keys, 1))
+            spans.append(TokenSpan(sequence := table.add(0, [0] * keys, 0, 0), keys - tokens, keys, 1))
             sequence.blocks = [*range(common), *(common + row * (blocks - common) + np.arange(blocks - common))]
-        step = Step.of(Batch.of(spans), BLOCK)
+        step = ForwardBatch.of(ScheduledBatch.of(spans), BLOCK)
         inputs = StepInputs(gpu, [layer.shape], 1, 1, dtype, rows * tokens, rows)
         inputs.make_room_for_tables(blocks)
         inputs.fill(step)
@@ -149,7 +149,7 @@ def _random(gpu: Gpu, dtype: torch.dtype, *shape: int) -> torch.Tensor:
 
 
 def _copies(gpu: Gpu, size: int) -> int:
-    return min(_MOST_COPIES, -(-_COLD_BYTES // size)) if gpu.is_real else 1
+    return min(_MAX_COPIES, -(-_COLD_BYTES // size)) if gpu.is_real else 1
 
 
 def _packed(weight: torch.Tensor, gated: bool, kind: str) -> CudaMatrix:

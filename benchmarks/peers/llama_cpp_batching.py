@@ -5,7 +5,7 @@ import llama_cpp as llama
 from benchmarks.peers.llama_cpp_context import STEP_TOKENS, Context, Entry
 from benchmarks.peers.work import Tokens, Work
 
-_LEAST_PREFIX = 16
+_MIN_PREFIX = 16
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
 
     def generate() -> list[Tokens]:
         rest = []
-        for prefix, members in work.families(_LEAST_PREFIX):
+        for prefix, members in work.families(_MIN_PREFIX):
             run(prefill(prefix, 0, members[0] * work.n))
             share(members[0] * work.n, [member * work.n for member in members[1:]])
             rest += [prefill(work.prompts[member][:-1], len(prefix), member * work.n) for member in members]

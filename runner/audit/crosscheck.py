@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from rowmill.backends.configure import capabilities_of
 from rowmill.backends.registry import reference_values
-from rowmill.backends.route import capabilities_of
-from rowmill.backends.types.requests import GenerateRequest, Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.requests import GenerateRequest, Passage, Request, RequestGroup, ScoreRequest
 from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Generation, Result
 from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.executors import executor_of
-from rowmill.runner.pipeline.groups import cut_groups
-from rowmill.runner.planning.binding import bind
-from rowmill.runner.planning.plan import outside_version
-from rowmill.runner.planning.setup import Setup
+from rowmill.runner.execute import executor_of
+from rowmill.runner.execute.groups import cut_groups
+from rowmill.runner.plan.binding import bind
+from rowmill.runner.plan.model import ResolvedModel
+from rowmill.runner.plan.planner import outside_version
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
 from rowmill.schemas.errors import JobError
@@ -48,10 +48,10 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     limit = max(rows, _ROWS_READ) if job.input.limit is None else job.input.limit
     job = job.model_copy(update={"xl_memory": None, "input": job.input.model_copy(update={"limit": limit})})
     inputs = open_inputs(job, job.output.uri)
-    survey = inputs.survey()
-    count, schema = survey.rows, survey.schema
+    scan = inputs.scan()
+    count, schema = scan.rows, scan.schema
     binding = bind(job, schema, has_rows=bool(count))
-    setup: Setup = Setup(
+    setup: ResolvedModel = ResolvedModel(
         binding, executor_of(job), None, lambda: bool(setup.facts.vision and outside_version(binding, inputs, count))
     )
     if setup.facts.own_window:
@@ -64,10 +64,10 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     chosen = islice((request for row in prepared if row.request for request in unbundle(row.request)), rows)
     requests = list({request.keys[0]: _shortened(request) for request in chosen}.values())
     with closing(executor_of(job)) as executor:
-        groups = (Group(0, each) for each in cut_groups(setup.route, requests))
+        groups = (RequestGroup(0, each) for each in cut_groups(setup.execution, requests))
         results = {
             result.key: result
-            for report in executor.run(setup.sources, setup.route, groups)
+            for report in executor.run(setup.sources, setup.execution, groups)
             for _, result in report.results
         }
     pairs = [
@@ -80,7 +80,7 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     broken = [failure.error for failure in failures if failure.retryable or failure.error == NOT_A_NUMBER]
     if not (pairs or broken):
         raise JobError("crosscheck: none of the first rows can be processed. `rowmill plan` says why.")
-    found = {"route": setup.route.summary, "rows": len(requests), "errors": broken}
+    found = {"route": setup.execution.summary, "rows": len(requests), "errors": broken}
     return redact(job, found | (_compare(setup, pairs) if pairs else {}) | ({"ok": False} if broken else {}))
 
 
@@ -100,7 +100,7 @@ def _question(request: Request, result: Result) -> tuple[Request, Any]:
     return request, result.values if isinstance(result, Encoding) else getattr(result, "token_logprobs", None)
 
 
-def _compare(setup: Setup, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
+def _compare(setup: ResolvedModel, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
     def flat(values: Any) -> list[float]:
         # A masked word is a pair of its id and its log-probability.
         if isinstance(values, tuple):
@@ -109,11 +109,13 @@ def _compare(setup: Setup, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
 
     def reference(dtype: Any) -> np.ndarray:
         files, questions = setup.sources.fetch(tensors=True), [question for question, _ in pairs]
-        found = reference_values(files, setup.facts, setup.route, dtype, questions)
+        found = reference_values(files, setup.facts, setup.execution, dtype, questions)
         return np.array(flat([found[question.keys[0]] for question in questions]))
 
-    ours, exact, dtype = np.array(flat([answer for _, answer in pairs])), reference("float32"), setup.route.dtype
-    dtype, margin = ("bfloat16", _INT16_MARGIN) if setup.route.weights == WeightFormat.INT16 else (dtype, _HALF_MARGIN)
+    ours, exact, dtype = np.array(flat([answer for _, answer in pairs])), reference("float32"), setup.execution.dtype
+    dtype, margin = (
+        ("bfloat16", _INT16_MARGIN) if setup.execution.weights == WeightFormat.INT16 else (dtype, _HALF_MARGIN)
+    )
     own_error = 0.0 if dtype == "float32" else float(np.abs(reference(dtype) - exact).max())
     absolute, gaps = ABSOLUTE + margin * own_error, np.abs(ours - exact)
     shares = gaps / (absolute + RELATIVE * np.abs(exact))

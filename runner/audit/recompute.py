@@ -12,23 +12,23 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
+from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.model.text import UNFINISHED, Continuation, Tokenizer
-from rowmill.backends.route import capabilities_of
-from rowmill.backends.types.requests import Bundle, GenerateRequest, Group, Passage, Request, ScoreRequest
+from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.backends.types.requests import Bundle, GenerateRequest, Passage, Request, RequestGroup, ScoreRequest
 from rowmill.backends.types.results import Failure, Result, Scores
-from rowmill.backends.types.route import Route
-from rowmill.runner.executors import Executor, executor_of
+from rowmill.runner.execute import Executor, executor_of
+from rowmill.runner.execute.groups import cut_groups
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
 from rowmill.runner.output.migrations import has_old_int8
 from rowmill.runner.output.parts import result_schema, result_table
 from rowmill.runner.output.results import Results, input_schema
-from rowmill.runner.pipeline.groups import cut_groups
-from rowmill.runner.planning.binding import bind
-from rowmill.runner.planning.fingerprint import differences
-from rowmill.runner.planning.setup import open_setup
+from rowmill.runner.plan.binding import bind
+from rowmill.runner.plan.fingerprint import differences
+from rowmill.runner.plan.model import open_setup
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.errors import JobError
@@ -84,12 +84,14 @@ class Recomputation:
                 f"The rows cannot be recomputed: {changed}. Name the original files, as in model.uri=FOLDER, "
                 "and give a value that was not stored, as in params.NAME=VALUE."
             )
-        self._route, self._level = self._setup.route, level_of(footers)
+        self._execution, self._level = self._setup.execution, level_of(footers)
         if self._level == "batch" and (limits := next((f.batch_limits for f in footers if f.batch_limits), None)):
-            self._route = replace(self._route, limits=limits.completed_by(plan.batch_limits or limits))
-        old_int8, own = has_old_int8(plan), self._route.environment
+            self._execution = replace(self._execution, limits=limits.completed_by(plan.batch_limits or limits))
+        old_int8, own = has_old_int8(plan), self._execution.environment
         same_machine = not old_int8 and {each.difference_from(own) for each in environments_of(footers)} == {""}
-        self._exact = same_machine and engines == {self._route.engine} and self._level == self._route.level != "none"
+        self._exact = (
+            same_machine and engines == {self._execution.engine} and self._level == self._execution.level != "none"
+        )
         # Each stored token is then fed in and drawn again, at all positions of a row in one pass.
         self._replays = self._exact and self._level == "row"
         self._tolerance = 0.0 if self._exact else _TOLERANCES[job.model.quantize or plan.model.dtype or "bfloat16"]
@@ -183,8 +185,8 @@ class Recomputation:
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
         self.rows = sum(map(len, groups.values()))
-        asked = (_groups(self._route, index, claims, self._replays) for index, claims in groups.items())
-        found = self._run(self._route, list(chain.from_iterable(asked)))
+        asked = (_groups(self._execution, index, claims, self._replays) for index, claims in groups.items())
+        found = self._run(self._execution, list(chain.from_iterable(asked)))
         task, diverged, unscorable = self._setup.task, [], []
         for index, claims in groups.items():
             for claim in claims:
@@ -234,7 +236,7 @@ class Recomputation:
             if isinstance(claim.request, GenerateRequest) and (tokens := claim.stored["token_ids"])
         ]
         found = self._run(
-            replace(self._route, task=TaskSettings(kind="score")), [Group(0, requests)] if requests else []
+            replace(self._execution, task=TaskSettings(kind="score")), [RequestGroup(0, requests)] if requests else []
         )
         for index, claim in enumerate(diverged):
             result = found.get((0, str(index)))
@@ -244,12 +246,12 @@ class Recomputation:
         if diverged:
             self.comparison += f"; {len(diverged):,} came out with other tokens, so the stored ones were scored"
 
-    def _run(self, route: Route, groups: list[Group]) -> dict[tuple[int, str], Result]:
+    def _run(self, execution: ExecutionConfig, groups: list[RequestGroup]) -> dict[tuple[int, str], Result]:
         if not groups:
             return {}
-        logger.info("Computing {:,} requests: {}", sum(len(group.requests) for group in groups), route.summary)
+        logger.info("Computing {:,} requests: {}", sum(len(group.requests) for group in groups), execution.summary)
         with closing(self._executor) as executor:
-            reports = executor.run(self._setup.sources, route, iter(groups))
+            reports = executor.run(self._setup.sources, execution, iter(groups))
             return {(group, result.key): result for progress in reports for group, result in progress.results}
 
     def _agrees(self, stored: Any, fresh: Any) -> bool:
@@ -285,7 +287,7 @@ def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:
     return row
 
 
-def _groups(route: Route, index: int, claims: list[_Claim], replays: bool) -> list[Group]:
+def _groups(execution: ExecutionConfig, index: int, claims: list[_Claim], replays: bool) -> list[RequestGroup]:
     """The requests that a run would make for these rows: each key once."""
     asked: dict[int, tuple[Request, dict[str, Cells]]] = {}
     seen: set[str] = set()
@@ -297,7 +299,7 @@ def _groups(route: Route, index: int, claims: list[_Claim], replays: bool) -> li
     for whole, stored in asked.values():
         request = whole.only(stored)
         requests += _replayed(request, stored) if replays else [request]
-    return [Group(index, each) for each in cut_groups(route, requests)]
+    return [RequestGroup(index, each) for each in cut_groups(execution, requests)]
 
 
 def _replayed(request: Request, stored: dict[str, Cells]) -> list[Request]:

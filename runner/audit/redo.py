@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rowmill.runner.graph.python import PythonStep, batch_of
+from rowmill.runner.graph.sql import SqlStep
 from rowmill.runner.output.results import Results
-from rowmill.runner.steps.python import PythonStep, batch_of
-from rowmill.runner.steps.sql import SqlStep
+from rowmill.runner.output.rows import plain_tables
 from rowmill.runner.user_code import may_run
-from rowmill.runner.views.rows import plain_tables
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.steps import INPUT, TableJob
@@ -63,7 +63,7 @@ def _redo_query(results: Results, step: SqlStep) -> tuple[list[str], dict[str, A
 def _redo_function(
     results: Results, step: PythonStep, count: int, generator: random.Random
 ) -> tuple[list[str], dict[str, Any]]:
-    rows, first = step.sources[INPUT].survey.rows, 0
+    rows, first = step.sources[INPUT].scan.rows, 0
     # A row's pieces have its position, so they cannot be told apart.
     chosen = set(range(rows) if step.job.input.chunk else generator.sample(range(rows), min(count, rows)))
     outcomes, redone = [], []

@@ -8,14 +8,14 @@ from typing import Any
 
 from rowmill.runner.audit.recompute import nearly_equal, open_recomputation
 from rowmill.runner.audit.redo import redo_step
+from rowmill.runner.graph.whole import members_digest
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.output.folder import DATA, GRADES, MANIFEST, SUCCESS, OutputFolder, part_name
 from rowmill.runner.output.footers import level_of
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
-from rowmill.runner.steps.whole import members_digest
+from rowmill.runner.output.status import MEMBERS, members_of
 from rowmill.runner.user_code import may_run
-from rowmill.runner.views.status import MEMBERS, members_of
 from rowmill.schemas.errors import DamagedRecordError, JobError, RowmillError, RunError, suggest
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import RULES_VERSION, Manifest, Overview, PartFooter, Plan

@@ -34,13 +34,13 @@ def run_command(arguments: argparse.Namespace) -> int:
     work = _load(arguments)
 
     from rowmill.runner.cli.summary import describe_result
-    from rowmill.runner.run import Options
-    from rowmill.runner.steps.work import run_work
+    from rowmill.runner.graph.model_stage import RunOptions
+    from rowmill.runner.graph.work import run_work
     from rowmill.schemas.loader import jobs_of
 
     if any(job.hardware.executor == "ray" for job in jobs_of(work)):
         sys.stdout = sys.stderr  # Ray prints notices until the process ends, and stdout holds only the result.
-    result = run_work(work, Options(arguments.overwrite, arguments.retry_errors, arguments.shard))
+    result = run_work(work, RunOptions(arguments.overwrite, arguments.retry_errors, arguments.shard))
     _emit(arguments, asdict(result), describe_result(work, result))
     # Where a retry may help one combination, that is what a scheduler should hear.
     return min((failure["exit_status"] for failure in result.failures.values()), default=0 if result.ok else 3)
@@ -48,16 +48,16 @@ def run_command(arguments: argparse.Namespace) -> int:
 
 def plan_command(arguments: argparse.Namespace) -> int:
     work = _load(arguments)
-    from rowmill.runner.cli.outlook import describe_outlook, outlook
-    from rowmill.runner.run import Options
+    from rowmill.runner.audit.outlook import describe_outlook, outlook
+    from rowmill.runner.graph.model_stage import RunOptions
 
-    found = outlook(work, Options(arguments.overwrite), arguments.measure)
+    found = outlook(work, RunOptions(arguments.overwrite), arguments.measure)
     _emit(arguments, found, describe_outlook(found))
     return 0
 
 
 def status_command(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.views.status import describe_status, read_status
+    from rowmill.runner.output.status import describe_status, read_status
 
     found = read_status(arguments.output)
     _emit(arguments, found, describe_status(found))
@@ -97,7 +97,7 @@ def crosscheck_command(arguments: argparse.Namespace) -> int:
 
 
 def export_command(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.audit.export import export
+    from rowmill.runner.output.export import export
     from rowmill.schemas.secrets import hide_uri_secrets
 
     rows = export(

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rowmill.backends.devices import find_machine, interprets_cuda
-from rowmill.backends.torch.route import cuda_obstacle
+from rowmill.backends.torch.configure import cuda_unsupported_reason
 from rowmill.backends.torch.verdicts import TYPICAL, cuda_verdict
 
 
@@ -13,7 +13,9 @@ def examine() -> dict[str, Any]:
     """Runs the self-test afresh, whatever is remembered."""
     host, machine = find_machine("cpu"), find_machine("cuda" if interprets_cuda() else "auto")
     tests = {dtype: asdict(cuda_verdict(machine, TYPICAL, dtype, afresh=True)) for dtype in machine.kernel_dtypes}
-    obstacle = cuda_obstacle(machine, "bfloat16") if machine.accelerator == "cuda" else "torch finds no CUDA device"
+    unsupported_reason = (
+        cuda_unsupported_reason(machine, "bfloat16") if machine.accelerator == "cuda" else "torch finds no CUDA device"
+    )
     return {
         "host": {"processor": host.processor, "cores": host.cores, "memory_bytes": host.memory},
         "accelerator": {"kind": machine.accelerator, "name": machine.processor, "devices": machine.devices}
@@ -21,7 +23,7 @@ def examine() -> dict[str, Any]:
         "versions": {"python": platform.python_version()} | machine.environment(None).versions,
         "kernels": machine.environment("cuda" if tests else "cpu").kernels,
         "self_tests": tests,
-        "not_tested": None if tests else obstacle,
+        "not_tested": None if tests else unsupported_reason,
         "ok": all(test["level"] == "row" for test in tests.values()),
     }
 

@@ -11,9 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from rowmill.runner.output.folder import PLAN, OutputFolder
-from rowmill.runner.output.glance import as_texts, finished_tables, some_rows, telling_columns
+from rowmill.runner.output.head import as_texts, finished_tables, some_rows, telling_columns
+from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, rows_where
 from rowmill.runner.terminal import printable, say, write_line
-from rowmill.runner.views.rows import GradedTable, finished, matrix_results, narrowed, rows_where
 from rowmill.schemas.errors import JobError
 
 

@@ -1,9 +1,9 @@
 """What `rowmill run` prints at its end."""
 
+from rowmill.runner.graph.result import RunResult
 from rowmill.runner.metrics import figure, interval_text, metric_lines
-from rowmill.runner.result import RunResult
+from rowmill.runner.output.status import as_text, label_of
 from rowmill.runner.terminal import shorten
-from rowmill.runner.views.status import as_text, label_of
 from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
 from rowmill.schemas.steps import Steps

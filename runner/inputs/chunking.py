@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 
 import regex
 
+from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.sources import ModelSources, content_of
 from rowmill.backends.model.text import load_tokenizer
-from rowmill.backends.route import capabilities_of
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.inputs import Chunk
 from rowmill.schemas.job import Job, Model
@@ -29,12 +29,12 @@ _BREAKS = [
 ]
 _SPACE, _NO_SPACE = re.compile(r"\s+"), re.compile(r"\S")
 # A good break is worth a short piece, but no shorter than this share of the longest.
-_LEAST_SHARE = 0.25
+_MIN_SHARE = 0.25
 # Only this much is tokenised at once, and more where that falls short.
 _CHARACTERS_PER_TOKEN = 6
 # A token depends on the few that follow it.
 _MARGIN_TOKENS = 4
-_LEAST_TOKENS = 8
+_MIN_TOKENS = 8
 
 
 class Room(Protocol):
@@ -140,8 +140,8 @@ class Chunker:
         return end
 
     def _size(self, values: dict[str, Any]) -> _Size:
-        most, overlap = self.settings.most_tokens, self.settings.overlap
-        if self._room is None or (room := self._room.tokens(values)) is None or not _LEAST_TOKENS <= room < most:
+        most, overlap = self.settings.max_tokens, self.settings.overlap
+        if self._room is None or (room := self._room.tokens(values)) is None or not _MIN_TOKENS <= room < most:
             return _Size(most, overlap)  # Where the rest of the prompt leaves next to nothing, `overflow` decides.
         return _Size(room, overlap * room // most)
 
@@ -151,7 +151,7 @@ class Chunker:
 
 def _best_break(text: str, covered: int, limit: int) -> list[int]:
     """Where a piece may end, by `limit`: after a break's white space, or else before it."""
-    earliest = covered + max(1, int(_LEAST_SHARE * (limit - covered)))
+    earliest = covered + max(1, int(_MIN_SHARE * (limit - covered)))
     for pattern in _BREAKS:
         found = [
             (each.end(), each.start() + len(each[0].rstrip())) for each in pattern.finditer(text, covered, limit + 2)

@@ -18,7 +18,7 @@ def check_condition(key: str, source: str) -> None:
     tables_read(key, f"select 1 where (\n{source}\n)", ())
 
 
-class Condition:
+class RowFilter:
     def __init__(self, key: str, source: str, schema: pa.Schema) -> None:
         """Refuses one that does not fit these columns."""
         self._key, self._source = key, source
@@ -33,7 +33,7 @@ class Condition:
             raise JobError(f"{key}: it is not one condition. Join several with `and`.")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Condition, (self._key, self._source, self.schema)
+        return RowFilter, (self._key, self._source, self.schema)
 
     def holds(self, columns: list[Any], rows: int) -> np.ndarray:
         """For each row. `columns` are those of `schema`."""

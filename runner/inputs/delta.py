@@ -20,7 +20,7 @@ from rowmill.schemas.retries import retried
 
 
 @dataclass(frozen=True)
-class Member:
+class TableFile:
     """A file of a table."""
 
     order: int
@@ -31,7 +31,7 @@ class Member:
     schema: pa.Schema | None = field(default=None, compare=False)
 
 
-def delta_members(filesystem: Any, folder: str, name: str) -> dict[str, Member]:
+def delta_members(filesystem: Any, folder: str, name: str) -> dict[str, TableFile]:
     if find_spec("deltalake") is None:
         raise JobError(
             f"input.uri: {name} holds a Delta table. Install rowmill with its `delta` extra, or: pip install deltalake"
@@ -61,7 +61,7 @@ def delta_members(filesystem: Any, folder: str, name: str) -> dict[str, Member]:
     for order, path in enumerate(map(unquote, actions["path"].to_pylist())):
         view = TableView(mapping, deleted.get(posixpath.basename(path), b""))
         values = {column: own[order] for column, own in partitions.items()}
-        members[f"{folder}/{path}"] = Member(order, values, view if view != TableView() else None, schema)
+        members[f"{folder}/{path}"] = TableFile(order, values, view if view != TableView() else None, schema)
     return members
 
 

@@ -16,14 +16,14 @@ from rowmill.runner.inputs.chunking import Chunker, Room
 from rowmill.runner.inputs.identity import IdCheck
 from rowmill.runner.inputs.listing import format_of, list_files
 from rowmill.runner.inputs.partitions import partitions_of, paths_of
-from rowmill.runner.inputs.places import Mark, Place, Span
 from rowmill.runner.inputs.readers import READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
 from rowmill.runner.inputs.readers.names import ColumnNames, fold
 from rowmill.runner.inputs.reading import changed, check_file, read_file
+from rowmill.runner.inputs.scan import FileCounter, FileScan, InputScan
 from rowmill.runner.inputs.selection import SelectedBatch, Selection, positions_of
+from rowmill.runner.inputs.splits import FileRange, InputSplit, Mark
 from rowmill.runner.inputs.streams import is_web
-from rowmill.runner.inputs.survey import FileCounter, FileSurvey, Survey
 from rowmill.runner.notices import counted
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
@@ -84,17 +84,17 @@ class Inputs:
         """Whether other machines see the same files under these addresses."""
         return all(is_object_store(file.filesystem) for file in self._files)
 
-    def survey(self, earlier: Sequence[FileContent] = ()) -> Survey:
+    def scan(self, earlier: Sequence[FileContent] = ()) -> InputScan:
         """The counting pass. It also tells which files begin with the rows that `earlier` found."""
         found = self._survey_files(earlier)
         return self._survey_selected(found) if self._settings.selects and found.schema.names else found
 
-    def _survey_selected(self, found: Survey) -> Survey:
+    def _survey_selected(self, found: InputScan) -> InputScan:
         """A second pass, since a condition needs the types that the first has settled."""
         selection, size, left_out = Selection(self._settings, found.schema, self.chunker), 0, 0
-        files: list[FileSurvey] = []
+        files: list[FileScan] = []
         for index, position, batch, chosen in self._filtered(selection, ()):
-            files += [FileSurvey(marks=[Mark(0, None, position)]) for _ in range(len(files), index + 1)]
+            files += [FileScan(marks=[Mark(0, None, position)]) for _ in range(len(files), index + 1)]
             if position > files[index].marks[0].position and batch.entry is not None:
                 files[index].marks.append(Mark(files[index].rows, batch.entry, position))
             for pieces in selection.cut(chosen):
@@ -103,7 +103,7 @@ class Inputs:
             left_out += len(batch) - len(chosen)
         notices = found.notices | counted({("filtered_rows", ""): left_out})
         rows = sum(file.rows for file in files)
-        return Survey(rows, selection.schema, size, files, notices, found.lists_as_text, selection)
+        return InputScan(rows, selection.schema, size, files, notices, found.lists_as_text, selection)
 
     def _filtered(
         self, selection: Selection, columns: Collection[str]
@@ -119,7 +119,7 @@ class Inputs:
             yield index, position, batch, chosen
             position, left = position + len(batch), left and left - len(chosen)
 
-    def _survey_files(self, earlier: Sequence[FileContent]) -> Survey:
+    def _survey_files(self, earlier: Sequence[FileContent]) -> InputScan:
         reader, ids = self.reader(), IdCheck(self._settings.id_column)
         counters: list[FileCounter] = []
         size = 0
@@ -143,19 +143,19 @@ class Inputs:
         if (kept := self._settings.keep_columns) != "all":
             for name in set(schema.names).difference(kept):
                 del reader.noted["mixed_columns", repr(name)]
-        return Survey(count, schema, size, files, counted(reader.noted), reader.lists_as_text())
+        return InputScan(count, schema, size, files, counted(reader.noted), reader.lists_as_text())
 
-    def places(self, survey: Survey, rows_per_part: int, indexes: Iterable[int]) -> Iterator[Place]:
-        starts = [0, *accumulate(file.rows for file in survey.files)]
+    def splits(self, scan: InputScan, rows_per_part: int, indexes: Iterable[int]) -> Iterator[InputSplit]:
+        starts = [0, *accumulate(file.rows for file in scan.files)]
         for index in indexes:
-            first, stop = index * rows_per_part, min(survey.rows, (index + 1) * rows_per_part)
+            first, stop = index * rows_per_part, min(scan.rows, (index + 1) * rows_per_part)
             spans = []
             for at in range(bisect_right(starts, first) - 1, bisect_left(starts, stop)):
-                start, found = max(0, first - starts[at]), survey.files[at]
+                start, found = max(0, first - starts[at]), scan.files[at]
                 mark = found.marks[bisect_right(found.marks, start, key=lambda each: each.row) - 1]
                 end = min(found.rows, stop - starts[at])
-                spans += [Span(self._files[at], self._partitions[0][at], start, end, mark)] if end else []
-            yield Place(index, first, tuple(spans))
+                spans += [FileRange(self._files[at], self._partitions[0][at], start, end, mark)] if end else []
+            yield InputSplit(index, first, tuple(spans))
 
     def reader(self, preferred: Collection[str] = ()) -> Reader:
         """A column takes the job's spelling, else its first in `preferred`, just as in the counting pass."""

@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import IO, Any
 
 from rowmill.backends.filesystems import file_version, info_of, open_filesystem, storage_error
-from rowmill.runner.inputs.delta import Member
+from rowmill.runner.inputs.delta import TableFile
 from rowmill.runner.inputs.outputs import OutputFinder, finished_part_paths, missing_part
 from rowmill.runner.inputs.readers import READERS, compression
 from rowmill.runner.inputs.readers.documents import NOT_TEXT
@@ -38,7 +38,7 @@ class InputFile:
     is_part: bool = False
     # For a file of a managed table: that table's address, and what its index says of the file.
     table: str | None = None
-    member: Member | None = None
+    member: TableFile | None = None
 
     @cached_property
     def uri(self) -> str:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.runner.inputs.columns import is_text, require_column
-from rowmill.runner.inputs.conditions import Condition
+from rowmill.runner.inputs.conditions import RowFilter
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batch, Values
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import CHUNK_COLUMNS, Input
@@ -76,7 +76,7 @@ def selected_schema(settings: Input, schema: pa.Schema) -> pa.Schema:
 class Selection:
     def __init__(self, settings: Input, schema: pa.Schema, chunker: Chunker | None) -> None:
         """`schema` is that of the files."""
-        self._condition = Condition("input.where", settings.where, schema) if settings.where else None
+        self._condition = RowFilter("input.where", settings.where, schema) if settings.where else None
         self._chunker, self.schema = chunker, selected_schema(settings, schema)
         # Those that it reads.
         self.columns = {*(self._condition.schema.names if self._condition else ())}

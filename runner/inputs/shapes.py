@@ -21,7 +21,7 @@ _SCALARS = {
 }
 _PROMOTIONS = {frozenset(["int", "wide int"]): "wide int", frozenset(["int", "float"]): "float"}
 # An object with more distinct keys is a map in disguise; as a struct it would cost a column for each.
-_MOST_FIELDS = 256
+_MAX_FIELDS = 256
 # Of a column or field. Arrow copies a name many times over.
 LONGEST_NAME = 1 << 16
 
@@ -39,7 +39,7 @@ def widen(shape: Shape, value: Any) -> Shape:
         if max(map(len, value), default=0) > LONGEST_NAME:
             return "text"
         fields = widen_fields(shape or {}, value)
-        return fields if len(fields) <= _MOST_FIELDS else "text"
+        return fields if len(fields) <= _MAX_FIELDS else "text"
     if isinstance(value, str | list | dict) or isinstance(shape, list | dict):
         return "text"
     own = type(value).__name__

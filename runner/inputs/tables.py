@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 from rowmill.backends.filesystems import info_of
-from rowmill.runner.inputs.delta import Member, delta_members
+from rowmill.runner.inputs.delta import TableFile, delta_members
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.retries import retried
 
@@ -21,7 +21,7 @@ class Table:
     folder: str
     kind: str
     # By their paths.
-    members: dict[str, Member]
+    members: dict[str, TableFile]
 
 
 class TableFinder:
@@ -75,7 +75,7 @@ class TableFinder:
             names = [each["filename"] for each in state["_data_files"]]
         except (ValueError, LookupError, TypeError):
             raise JobError(f"input.uri: a state.json in {self._name} is damaged. Save the dataset again.") from None
-        return Table(folder, "dataset", {f"{folder}/{name}": Member(order) for order, name in enumerate(names)})
+        return Table(folder, "dataset", {f"{folder}/{name}": TableFile(order) for order, name in enumerate(names)})
 
     def _refusal(self, kind: str) -> JobError:
         return JobError(

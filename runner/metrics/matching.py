@@ -17,7 +17,7 @@ from rowmill.runner.prompts.messages import without_padding
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
-from rowmill.schemas.patterns import MOST_SECONDS, Pattern
+from rowmill.schemas.patterns import MAX_SECONDS, Pattern
 
 _ARTICLES = ("a", "an", "the")
 # A decimal point and a minus sign belong to their number.
@@ -54,7 +54,7 @@ class TextGrader(Grader):
             return self.matched(samples)
         except TimeoutError:
             raise JobError(
-                f"metrics: a pattern of {self.metric.label} took over {MOST_SECONDS:g} seconds on row "
+                f"metrics: a pattern of {self.metric.label} took over {MAX_SECONDS:g} seconds on row "
                 f"{samples[0][f'{self.prefix}row']}. Avoid a repeat inside a repeat, as in (a+)+, and run the job "
                 "again: no row is computed twice."
             ) from None

@@ -17,7 +17,7 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 
 # Beyond math-verify's own limits of 5 seconds for each step.
-MOST_SECONDS = 20.0
+MAX_SECONDS = 20.0
 # GSM8K's targets are whole solutions, with the answer after this.
 _FINAL = "####"
 
@@ -50,7 +50,7 @@ class MathMatch(TextGrader):
         process = self._process = self._process or self._start()
         assert process.stdin and process.stdout
         print(json.dumps([targets, reply, bool(self.metric.regex)]), file=process.stdin, flush=True)
-        if select.select([process.stdout], [], [], MOST_SECONDS)[0] and (line := process.stdout.readline()):
+        if select.select([process.stdout], [], [], MAX_SECONDS)[0] and (line := process.stdout.readline()):
             answer, verdict = json.loads(line)
             return answer, verdict
         _end(process)

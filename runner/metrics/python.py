@@ -18,7 +18,7 @@ from rowmill.schemas.metrics import Metric
 
 # Numbers by name, where a lone one has the name "". Or the function's error, or None for a row that had failed.
 Grade = dict[str, float | bool | None] | str | None
-_MOST_NAMES = 100
+_MAX_NAMES = 100
 
 
 def function_of(job: Job, metric: Metric) -> UserFunction:
@@ -59,8 +59,8 @@ class PythonGrader(Grader):
         for each in grade.values():
             if not (each is None or (isinstance(each, int | float) and math.isfinite(each))):
                 raise RowError("python_error", f"it returned {each!r:.60}. Return a number, a bool, None or a dict.")
-        if len(self._names | grade.keys()) > _MOST_NAMES:
-            raise RowError("python_error", f"it returned over {_MOST_NAMES} names. Use the same ones for each row.")
+        if len(self._names | grade.keys()) > _MAX_NAMES:
+            raise RowError("python_error", f"it returned over {_MAX_NAMES} names. Use the same ones for each row.")
         self._names |= grade.keys()
         return grade
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from rowmill.backends.model.traits import INT8_METHOD
 from rowmill.backends.server.replies import FILTERED, with_thought
+from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import GenerateRequest
 from rowmill.backends.types.results import Bundled, Generation, Scores, Thought, ToolCall, Usage
-from rowmill.backends.types.route import Route
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.tasks.base import Cells, RowWork, Slot, Task
 from rowmill.runner.tasks.choose import ChooseTask
@@ -45,13 +45,13 @@ def skipped_pdfs(earlier: Plan, inputs: Sequence[FileStamp]) -> bool:
     return skipped and any(stamp.path.lower().endswith(".pdf") for stamp in inputs)
 
 
-def was_asked_wrongly(row: RowWork, route: Route) -> bool:
+def was_asked_wrongly(row: RowWork, execution: ExecutionConfig) -> bool:
     """Whether the first release put this row to its server in a way that gave another result."""
-    if not (route.server and row.request):
+    if not (execution.server and row.request):
         return False
     from rowmill.backends.server import corrections  # Only a job with a server waits for aiohttp.
 
-    return corrections.was_asked_wrongly(row.request, route)
+    return corrections.was_asked_wrongly(row.request, execution)
 
 
 def revised(task: Task, row: RowWork, slot: Slot, stored: Cells, rules_version: int) -> Cells | None:

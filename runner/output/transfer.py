@@ -4,7 +4,7 @@ import io
 import tempfile
 from typing import IO, Any
 
-from rowmill.runner.part_format import MOST_BYTES_IN_MEMORY
+from rowmill.runner.part_format import MAX_BYTES_IN_MEMORY
 from rowmill.schemas.retries import retried
 
 Content = bytes | IO[bytes]
@@ -14,14 +14,14 @@ def put(filesystem: Any, path: str, data: Content) -> None:
     if not isinstance(data, bytes):
         size = data.seek(0, io.SEEK_END)
         data.seek(0)
-        if size > MOST_BYTES_IN_MEMORY and not isinstance(data, io.BytesIO):
+        if size > MAX_BYTES_IN_MEMORY and not isinstance(data, io.BytesIO):
             return filesystem.put_file(_path_of(data), path)
         data = data.read()
     return filesystem.pipe_file(path, data)
 
 
 def open_snapshot(filesystem: Any, path: str) -> IO[bytes]:
-    if retried(lambda: filesystem.size(path)) <= MOST_BYTES_IN_MEMORY:
+    if retried(lambda: filesystem.size(path)) <= MAX_BYTES_IN_MEMORY:
         return io.BytesIO(retried(lambda: filesystem.cat_file(path)))
     if "file" in filesystem.protocol:
         return open(path, "rb")  # noqa: PTH123  Renaming another over it leaves it as it is.

@@ -84,8 +84,8 @@ class Examples:
 
     def _read(self, inputs: Inputs) -> tuple[dict[str, list[_Example]], pa.Schema]:
         settings = self._settings
-        survey = inputs.survey()
-        rows, schema = survey.rows, survey.schema
+        scan = inputs.scan()
+        rows, schema = scan.rows, scan.schema
         if rows < settings.count:
             raise JobError(f"count is {settings.count}, and there are only {rows}. Lower it.")
         columns = self._template.columns(schema)

@@ -25,7 +25,7 @@ from rowmill.schemas.job import Job, restore_environment
 from rowmill.schemas.retries import fault_of, retried
 from rowmill.schemas.steps import TableJob
 
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 _THREADS = 16
 # In an error, until it is known which cell names the file.
 _CELL = "\0"
@@ -91,8 +91,8 @@ class ImageSource:
             info = info_of(filesystem, path)
             if info is None or info["type"] != "file":
                 return RowError("missing_image", f"{_CELL} names no file.")
-            if (info["size"] or 0) > MOST_BYTES:
-                return RowError("image_too_large", f"its file has more than {MOST_BYTES >> 20} MiB.")
+            if (info["size"] or 0) > MAX_BYTES:
+                return RowError("image_too_large", f"its file has more than {MAX_BYTES >> 20} MiB.")
             return retried(lambda: filesystem.cat_file(path))
         except RowError as error:
             return error

@@ -7,9 +7,9 @@ import numpy as np
 
 _FIRST, _TAIL, _BITS = 0x4E00, 0x3D00, 14
 _COMPRESSION = [{"id": lzma.FILTER_LZMA2, "preset": 9 | lzma.PRESET_EXTREME}]
-_MOST_BYTES = 1 << 22
+_MAX_BYTES = 1 << 22
 # A decoder's dictionary need be no larger than what it may produce.
-_DECOMPRESSION = [{"id": lzma.FILTER_LZMA2, "dict_size": 2 * _MOST_BYTES}]
+_DECOMPRESSION = [{"id": lzma.FILTER_LZMA2, "dict_size": 2 * _MAX_BYTES}]
 
 
 def encode_vector(vector: Any) -> str:
@@ -47,8 +47,8 @@ def to_base16384(data: bytes) -> str:
 
 
 def from_base16384(text: str) -> bytes:
-    if len(text := text.strip()) > _MOST_BYTES:
-        raise ValueError(f"it is longer than {_MOST_BYTES:,} characters")
+    if len(text := text.strip()) > _MAX_BYTES:
+        raise ValueError(f"it is longer than {_MAX_BYTES:,} characters")
     rest = ord(text[-1]) - _TAIL if text and _TAIL < ord(text[-1]) < _TAIL + 7 else 0
     groups = np.array([ord(character) - _FIRST for character in text[: -1 if rest else None]], np.int32)
     whole, odd = divmod(len(groups) - -(-8 * rest // _BITS), 4)
@@ -61,11 +61,11 @@ def from_base16384(text: str) -> bytes:
 def _expand(data: bytes) -> bytes:
     decompressor = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=_DECOMPRESSION)
     try:
-        expanded = decompressor.decompress(data, _MOST_BYTES + 1)
+        expanded = decompressor.decompress(data, _MAX_BYTES + 1)
     except lzma.LZMAError:
         raise ValueError("it is not LZMA2 data") from None
-    if len(expanded) > _MOST_BYTES:
-        raise ValueError(f"it expands to more than {_MOST_BYTES:,} bytes")
+    if len(expanded) > _MAX_BYTES:
+        raise ValueError(f"it expands to more than {_MAX_BYTES:,} bytes")
     if not decompressor.eof or decompressor.unused_data:
         raise ValueError("it is cut short, or has more after its end")
     return expanded

@@ -6,11 +6,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowmill.backends.configure import capabilities_of, choose_window
 from rowmill.backends.model.facts import read_facts, text_room
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.model.sources import ModelSources, content_of
 from rowmill.backends.model.text import load_tokenizer
-from rowmill.backends.route import capabilities_of, choose_window
 from rowmill.runner.prompts.examples import Examples
 from rowmill.runner.prompts.prompter import Prompter
 from rowmill.runner.prompts.source import PromptSource

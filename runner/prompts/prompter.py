@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.calls.detection import call_format
 from rowmill.backends.model.calls.formats import CallFormat
 from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.model.thought_markers import confirmed_markers, options_for_answering
-from rowmill.backends.route import capabilities_of
 from rowmill.backends.server.protocol import chat_for_server
 from rowmill.backends.types.chats import Chat, Messages, image_parts, is_continued, options_of
 from rowmill.backends.types.requests import Content, Thinking, packed_ids

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rowmill.backends.route import capabilities_of
+from rowmill.backends.configure import capabilities_of
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import MODEL_SETTINGS, Sampling
 from rowmill.schemas.stored import ChatTraits

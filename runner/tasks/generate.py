@@ -9,17 +9,17 @@ from typing import Any, ClassVar, NamedTuple
 import pyarrow as pa
 from pydantic import ValidationError
 
-from rowmill.backends.heads.starting import Completions
+from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.thought_markers import after_prompt, likely_markers, split_thought
 from rowmill.backends.model.traits import end_tokens
-from rowmill.backends.route import capabilities_of
+from rowmill.backends.output_processors.starting import Completions
 from rowmill.backends.types.chats import is_continued, options_of, text_of
 from rowmill.backends.types.requests import (
     SAMPLER_VERSION,
     Constraint,
-    Decoding,
     GenerateRequest,
     Sample,
+    SamplingParams,
     Thinking,
     packed_ids,
 )
@@ -46,7 +46,7 @@ THOUGHT_FIELDS = {"reasoning": pa.string(), "reasoning_tokens": pa.int32()}
 class Asked(NamedTuple):
     """A slot's detail: what its result is read by."""
 
-    decoding: Decoding
+    decoding: SamplingParams
     offer: Offer | None
 
 
@@ -109,8 +109,8 @@ class GenerateTask(Task):
         if problem := self._unmarked(model):
             raise JobError(f"sampling.{problem}")
 
-    def _decoding_of(self, sampling: Sampling, constraint: Constraint | None) -> Decoding:
-        decoding = Decoding.of(sampling, constraint, self._own_markers)
+    def _decoding_of(self, sampling: Sampling, constraint: Constraint | None) -> SamplingParams:
+        decoding = SamplingParams.of(sampling, constraint, self._own_markers)
         is_guess = self._awaits_thoughts and not decoding.thinking
         return replace(decoding, thinking=Thinking(is_guess=True)) if is_guess else decoding
 
@@ -255,7 +255,7 @@ class GenerateTask(Task):
             return cells | {"error": flaw}
         return cells | self._json.cells(result.text or "") if self._json else cells
 
-    def _with_unopened_thought(self, result: Generation, decoding: Decoding) -> Generation:
+    def _with_unopened_thought(self, result: Generation, decoding: SamplingParams) -> Generation:
         """Some models leave out the opening marker, so that only the closing one shows a thought."""
         markers, tokenizer = decoding.thinking, self._tokenizer
         if not (markers and tokenizer and result.thought) or result.thought.tokens or decoding.constraint:
@@ -302,7 +302,7 @@ def _after_prompt(thinking: Thinking, model: ModelView, values: dict[str, Any], 
     )
 
 
-def _with_auto_limit(decoding: Decoding, model: ModelView, prompt_tokens: int) -> Decoding:
+def _with_auto_limit(decoding: SamplingParams, model: ModelView, prompt_tokens: int) -> SamplingParams:
     """For a server, the limit holds only where that does not report its context."""
     thinking = decoding.thinking or model.prompter.markers
     most = THINKING_TOKENS if model.tokenizer and thinking and thinking.phase != "answer" else CHAT_TOKENS
@@ -311,12 +311,12 @@ def _with_auto_limit(decoding: Decoding, model: ModelView, prompt_tokens: int) -
 
 
 @lru_cache(4096)
-def _limited(decoding: Decoding, limit: int) -> Decoding:
+def _limited(decoding: SamplingParams, limit: int) -> SamplingParams:
     """Rows then share the object, which is pickled once for all of them."""
     return replace(decoding, max_new_tokens=limit, has_auto_limit=True)
 
 
-def _cut_short(result: Generation, decoding: Decoding) -> str | None:
+def _cut_short(result: Generation, decoding: SamplingParams) -> str | None:
     is_cut, fix = result.finish_reason == "length", "Set a higher sampling.max_new_tokens"
     if result.thought and not result.thought.is_finished:
         if is_cut:

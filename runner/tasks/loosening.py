@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rowmill.backends.heads.constraints import problem_with, subschemas
+from rowmill.backends.output_processors.constraints import problem_with, subschemas
 from rowmill.backends.types.requests import Constraint
 
 # They give a result its shape, so a schema without them would not be the same one, only looser.

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rowmill.backends.route import capabilities_of
+from rowmill.backends.configure import capabilities_of
 from rowmill.runner.notices import Note
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.prompts.tools import read_tools
@@ -52,7 +52,7 @@ _IDLE: dict[str, Any] = {
     "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "stream": False, "echo": False, "best_of": 1,
     "suffix": "", "top_logprobs": 0, "modalities": ["text"],
 }  # fmt: skip
-_MOST_SAMPLES = 128
+_MAX_SAMPLES = 128
 _NO_VARIABLES = {
     "chat_template", "conversation", "messages", "tools", "tokenize", "sanitize_control_tokens", "tokenizer_kwargs",
     "padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
@@ -226,8 +226,8 @@ def _sampling(body: dict[str, Any], defaults: Sampling, others: dict[str, Any]) 
         problem = error.errors()[0]
         where = f"{names.get(str(problem['loc'][0]), problem['loc'][0])}: " if problem["loc"] else ""
         raise RowError("bad_setting", f"{where}{problem['msg']}.") from None
-    if sampling.n > _MOST_SAMPLES:
-        raise RowError("bad_setting", f"n: it may be at most {_MOST_SAMPLES}.")
+    if sampling.n > _MAX_SAMPLES:
+        raise RowError("bad_setting", f"n: it may be at most {_MAX_SAMPLES}.")
     # The order of a schema's keys decides the result, and a key's digest would sort them.
     return sampling, sampling.model_dump(mode="json", include=set(own)) | (
         {"json_schema": json.dumps(schema)} if schema else {}

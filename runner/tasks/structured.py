@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from rowmill.backends.heads.constraints import follows, problem_with, subschemas
+from rowmill.backends.output_processors.constraints import follows, problem_with, subschemas
 from rowmill.backends.types.requests import Constraint
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.shapes import Shape, arrow_type, fit, merge, widen
@@ -23,7 +23,7 @@ from rowmill.schemas.sampling import Sampling
 
 _SCALARS = {"string": "text", "integer": "int", "number": "float", "boolean": "bool", "null": None}
 # A schema that refers to its parts many times over would need a column for each path.
-_MOST_NODES, _DEEPEST = 5000, 16
+_MAX_NODES, _DEEPEST = 5000, 16
 
 
 def job_schema(job: Job) -> dict[str, Any] | None:
@@ -190,7 +190,7 @@ class JsonColumn:
 
     def _shape(self, schema: Any, around: tuple[str, ...]) -> Shape:
         self._nodes += 1
-        if not isinstance(schema, dict) or len(around) > _DEEPEST or self._nodes > _MOST_NODES:
+        if not isinstance(schema, dict) or len(around) > _DEEPEST or self._nodes > _MAX_NODES:
             return "text" if schema is not False else None
         if "const" in schema or "enum" in schema:
             return reduce(widen, [schema["const"]] if "const" in schema else schema["enum"], None)

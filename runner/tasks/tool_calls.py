@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from rowmill.backends.heads.constraints import json_rule, problem_with
 from rowmill.backends.model.calls.formats import FORMATS, CallFormat, Grammar, Reply, Schemas, tool_call
 from rowmill.backends.model.text import Continuation
 from rowmill.backends.model.thought_markers import split_thought
+from rowmill.backends.output_processors.constraints import json_rule, problem_with
 from rowmill.backends.types.requests import Constraint, Thinking
 from rowmill.backends.types.results import Generation
 from rowmill.runner.prompts.prompter import Prompter

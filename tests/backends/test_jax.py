@@ -13,11 +13,11 @@ import torch
 from jax.sharding import Mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rowmill.backends.configure import configure_execution
 from rowmill.backends.devices import Machine
-from rowmill.backends.jax.backend import device_grid, open_stepper
+from rowmill.backends.jax.backend import device_grid, open_model_runner
 from rowmill.backends.model.decoders import weights
 from rowmill.backends.model.decoders.architectures import model_types
-from rowmill.backends.route import choose_route
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import CONFIG_FEATURES, REAL_PROMPTS, TINY_PROMPTS, assert_matches, reference, run_rows
@@ -30,18 +30,18 @@ JAX = {"backend": "jax"}
 TOKENS = random.Random(0).choices(range(320), k=70)
 
 
-def stepper_for(mill, model, shards=1):
+def model_runner_for(mill, model, shards=1):
     job = mill.job(["a"], model={"uri": str(model)}, hardware=JAX | {"tensor_parallel": shards})
     setup = setup_of(load_job(job))
-    mesh = Mesh(device_grid(setup.route)[0], ("model",))
-    return open_stepper(setup.sources.fetch(tensors=True), setup.facts, setup.route, mesh, Counter())
+    mesh = Mesh(device_grid(setup.execution)[0], ("model",))
+    return open_model_runner(setup.sources.fetch(tensors=True), setup.facts, setup.execution, mesh, Counter())
 
 
-def assert_logits_match(stepper, loaded, last_alone=0):
-    stepper.reserve(5)
+def assert_logits_match(model_runner, loaded, last_alone=0):
+    model_runner.reserve(5)
     split = len(TOKENS) - last_alone
     spans = [(TOKENS[:split], [3, 1, 4, 0, 2], 0), (TOKENS, [3, 1, 4, 0, 2], split)][: 1 + bool(last_alone)]
-    found = np.concatenate([stepper.logits(stepper.forward(batch_of([span]))) for span in spans])
+    found = np.concatenate([model_runner.logits(model_runner.forward(batch_of([span]))) for span in spans])
     np.testing.assert_allclose(found, loaded(torch.tensor([TOKENS])).logits[0].detach(), rtol=1e-4, atol=1e-4)
 
 
@@ -52,7 +52,7 @@ def assert_logits_match(stepper, loaded, last_alone=0):
 )
 def test_logits_match_transformers(mill, zoo, family, changes):
     model = zoo.folder(family, **changes)
-    assert_logits_match(stepper_for(mill, model), load_reference(model), last_alone=0 if changes else 2)
+    assert_logits_match(model_runner_for(mill, model), load_reference(model), last_alone=0 if changes else 2)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_logits_match_transformers(mill, zoo, family, changes):
 )
 def test_logits_match_when_the_model_is_split(mill, zoo, family, shards):
     model = zoo.folder(family, vocab_size=331, **{"intermediate_size": 101} if family == "qwen2" else {})
-    assert_logits_match(stepper_for(mill, model, shards), load_reference(model))
+    assert_logits_match(model_runner_for(mill, model, shards), load_reference(model))
 
 
 @pytest.mark.parametrize(("model", "shards"), [(SMOLLM2, 1), (GPT2, 4), (PYTHIA, 2)])
@@ -88,15 +88,17 @@ def test_meshes(mill, zoo):
 
 
 def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
-    stepper = stepper_for(mill, zoo.folder("llama", num_key_value_heads=4, hidden_size=128, vocab_size=1000), 4)
-    stepper.reserve(9)
-    stepper.forward(batch_of([([5], [0], 0)]))
-    for arrays in ((stepper.outside, stepper.layers), stepper.caches):
+    model_runner = model_runner_for(
+        mill, zoo.folder("llama", num_key_value_heads=4, hidden_size=128, vocab_size=1000), 4
+    )
+    model_runner.reserve(9)
+    model_runner.forward(batch_of([([5], [0], 0)]))
+    for arrays in ((model_runner.outside, model_runner.layers), model_runner.caches):
         leaves, held = jax.tree.leaves(arrays), Counter()
         for shard in (shard for leaf in leaves for shard in leaf.addressable_shards):
             held[shard.device] += shard.data.nbytes
         assert list(held.values()) == pytest.approx([sum(leaf.nbytes for leaf in leaves) / 4] * 4, rel=0.02)
-    (program,) = (program.as_text() for key, program in stepper.programs.compiled.items() if key[0] == "layer")
+    (program,) = (program.as_text() for key, program in model_runner.programs.compiled.items() if key[0] == "layer")
     assert set(re.findall(r" (all-\w+|collective-\w+)[\w-]*\(", program)) == {"all-reduce"}
 
 
@@ -190,7 +192,7 @@ def test_checkpoint_formats(mill, form):
         (mill.folder / "model/model.safetensors").unlink()
         torch.save(model.state_dict(), mill.folder / "model/pytorch_model.bin")
     assert len(list((mill.folder / "model").glob("*.safetensors"))) != 1
-    assert_logits_match(stepper_for(mill, mill.folder / "model"), load_reference(mill.folder / "model"))
+    assert_logits_match(model_runner_for(mill, mill.folder / "model"), load_reference(mill.folder / "model"))
 
 
 @pytest.mark.parametrize(("family", "targets"), [("llama", ["q_proj", "down_proj"]), ("gpt2", ["c_attn"])])
@@ -249,7 +251,7 @@ def test_a_slim_checkpoint(mill):
     byte_level_tokenizer().save_pretrained(folder)
     fresh = random_model("gptj", num_hidden_layers=11, num_attention_heads=8)
     fresh.load_state_dict(model.state_dict())
-    assert_logits_match(stepper_for(mill, folder, 2), fresh)
+    assert_logits_match(model_runner_for(mill, folder, 2), fresh)
 
 
 @pytest.mark.parametrize(
@@ -279,7 +281,7 @@ def test_a_tensor_that_the_decoder_would_ignore_is_refused(mill, zoo):
 def test_meshes_on_a_tpu_host(mill):
     def mesh(**hardware):
         setup = setup_of(load_job(mill.job(["a"], hardware=JAX | hardware)))
-        return choose_route(setup.job, setup.facts, "bfloat16", Machine("tpu", "TPU", 8, 2**34, 96)).mesh
+        return configure_execution(setup.job, setup.facts, "bfloat16", Machine("tpu", "TPU", 8, 2**34, 96)).mesh
 
     assert mesh(tensor_parallel=2) == (4, 2)
     with pytest.raises(JobError, match=r"there are 8 devices.*8x1, 4x2, 2x4"):

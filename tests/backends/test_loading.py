@@ -19,7 +19,7 @@ from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.model.decoders.rotary import rotary_of
 from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import read_facts
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.schemas import JobError
 from tests.support.agreement import CONFIG_FEATURES, NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.models import generate_alone, load_reference, random_model, tokenizer_of
@@ -193,7 +193,7 @@ def test_each_stored_type_is_read_without_parsing_the_header_again(tmp_path):
 def test_only_a_process_that_reads_bfloat16_loads_that_type(tmp_path):
     save_file({"wide": torch.ones(1), "half": torch.tensor([1.5]).bfloat16()}, tmp_path / "model.safetensors")
     script = """
-import pathlib, sys, rowmill.runner.executors.worker
+import pathlib, sys, rowmill.runner.execute.worker
 from rowmill.backends.model.tensors import read_tensors
 
 for name in ("wide", "half"):

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 from rowmill.backends.model.decoders.quantized import widened
 from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import read_facts
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
-from rowmill.runner.executors import EXECUTORS
-from rowmill.runner.executors.local import LocalExecutor
+from rowmill.runner.execute import EXECUTORS
+from rowmill.runner.execute.local import LocalExecutor
 from tests.support.models import DECODERS
 from tests.support.texts import prompts
 

@@ -16,7 +16,7 @@ from transformers import (
 
 from rowmill.backends.kernels.cpu.sampler import apply_filters, draw_tokens, penalize
 from rowmill.backends.kernels.reference.sampler import draw_token
-from rowmill.backends.types.outputs import BIAS, Adjustments, Draws, DrawSettings
+from rowmill.backends.types.outputs import BIAS, DrawSettings, LogitBias, SamplingBatch
 from tests.support.draws import random_draws
 
 seeds = st.integers(0, 2**32)
@@ -42,10 +42,10 @@ def through(processors, logits, history=()):
 def draw_many(logits, count, temperature=1.0, vocabulary=None, by="seed", history=(), **decoding):
     counters = [(index, 0) if by == "seed" else (7, index) for index in range(count)]
     draws = replace(
-        Draws.of([DrawSettings(temperature, **decoding)] * count, vocabulary or len(logits)),
+        SamplingBatch.of([DrawSettings(temperature, **decoding)] * count, vocabulary or len(logits)),
         outputs=np.zeros(count, np.int64),
         counters=np.array(counters, np.uint64),
-        adjustments=Adjustments(
+        adjustments=LogitBias(
             np.array(history, np.int64), np.zeros(0, BIAS), np.tile([0, len(history), len(history), 0, 0], (count, 1))
         ),
     )

@@ -10,18 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rowmill.backends.engine.drafts import Speculation
-from rowmill.backends.engine.loop import Engine
+from rowmill.backends.engine.loop import EngineCore
 from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
 from rowmill.backends.engine.sliding import Sliding
-from rowmill.backends.heads.generation import GenerationHead
-from rowmill.backends.heads.images import ImageHead
-from rowmill.backends.heads.scoring import ScoringHead
+from rowmill.backends.output_processors.generation import GenerationProcessor
+from rowmill.backends.output_processors.images import ImageOutputProcessor
+from rowmill.backends.output_processors.scoring import ScoringProcessor
 from rowmill.backends.types.images import PromptImage
-from rowmill.backends.types.outputs import Drawn
-from rowmill.backends.types.requests import Decoding, GenerateRequest, Group, Passage, Sample, ScoreRequest
+from rowmill.backends.types.outputs import SampledTokens
+from rowmill.backends.types.requests import GenerateRequest, Passage, RequestGroup, Sample, SamplingParams, ScoreRequest
 from rowmill.backends.types.results import Failure
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 from rowmill.backends.types.window import Window
 from tests.support.simulated_model import EOS, SimulatedModel, logprob, next_token
 
@@ -66,7 +66,7 @@ def sometimes(seed):
 def run(paging, head, groups, plan_ahead, **faults):
     model, results = SimulatedModel(paging, **faults), {}
     scheduler = PagedScheduler(paging, model.reserve)
-    reports = Engine(scheduler, model, head, plan_ahead).run(Group(*each) for each in enumerate(groups))
+    reports = EngineCore(scheduler, model, head, plan_ahead).run(RequestGroup(*each) for each in enumerate(groups))
     for step, report in enumerate(reports):
         assert step < 50_000, "the engine makes no progress"
         for _, result in report.results:
@@ -81,11 +81,11 @@ def generate(groups, paging=ROOMY, plan_ahead=False, ignore_eos=True, stored=lam
 
     def request(name, prompt, new, samples):
         own = tuple(Sample(f"{name}.{seed}", 1.0, seed, *stored(prompt, new, seed)) for seed in range(samples))
-        return GenerateRequest(tuple(prompt), Decoding(new, ignore_eos=ignore_eos), own)
+        return GenerateRequest(tuple(prompt), SamplingParams(new, ignore_eos=ignore_eos), own)
 
     requests = [[request(f"{g}.{r}", *row) for r, row in enumerate(group)] for g, group in enumerate(groups)]
     return run(
-        paging, GenerationHead(None, 10, frozenset([EOS]), fork_at_once=plan_ahead), requests, plan_ahead, **faults
+        paging, GenerationProcessor(None, 10, frozenset([EOS]), fork_at_once=plan_ahead), requests, plan_ahead, **faults
     )
 
 
@@ -140,7 +140,7 @@ def test_every_passage_is_scored_as_it_would_be_alone(groups, paging, plan_ahead
         ]
         for g, group in enumerate(groups)
     ]
-    results, _ = run(paging, ScoringHead(None, None), requests, plan_ahead, fails=sometimes(faults))
+    results, _ = run(paging, ScoringProcessor(None, None), requests, plan_ahead, fails=sometimes(faults))
     for request in (request for group in requests for request in group):
         assert results[request.key].token_logprobs == [
             [logprob(seen(list(each.tokens[:at]), paging.window), each.tokens[at]) for at in range(-each.scored, 0)]
@@ -166,12 +166,14 @@ def test_an_image_whose_tokens_see_one_another_is_computed_in_one_step(groups, p
     }
     requests = [
         [
-            GenerateRequest(tuple(prompts[key]), Decoding(2), (Sample(key, 1.0, 0),), conditions=conditions)
+            GenerateRequest(tuple(prompts[key]), SamplingParams(2), (Sample(key, 1.0, 0),), conditions=conditions)
             for key in (f"{g}.{r}" for r in range(len(rows)))
         ]
         for g, rows in enumerate(groups)
     ]
-    head = ImageHead(GenerationHead(None, 10, frozenset()), True, lambda image: np.zeros((image.length, 1)))
+    head = ImageOutputProcessor(
+        GenerationProcessor(None, 10, frozenset()), True, lambda image: np.zeros((image.length, 1))
+    )
     results, batches = run(paging, head, requests, plan_ahead)
     for key, prompt in prompts.items():
         assert results[key].token_ids[0] == next_token([token * (token < 10) for token in prompt], 0)
@@ -231,22 +233,22 @@ def test_planning_ahead_gives_the_device_its_next_step_before_it_waits_for_the_l
 
 class InstantModel:
     def forward(self, batch):
-        Step.of(batch, 64)
+        ForwardBatch.of(batch, 64)
         return self
 
     def draw(self, draws):
         tokens = 1000 + draws.counters[:, 1].astype(np.int64)  # None has come before.
-        return lambda: Drawn(tokens, np.zeros(len(tokens), np.float32))
+        return lambda: SampledTokens(tokens, np.zeros(len(tokens), np.float32))
 
 
 @pytest.mark.parametrize("plan_ahead", [False, True])
 def test_a_decoding_step_makes_as_many_calls_for_a_thousand_rows_as_for_two(plan_ahead):
     def calls(rows):
-        decoding = Decoding(40, presence_penalty=0.5, stop_token_ids=(99,))
+        decoding = SamplingParams(40, presence_penalty=0.5, stop_token_ids=(99,))
         requests = [GenerateRequest((row, 1), decoding, (Sample(str(row), 1.0, row),)) for row in range(rows)]
         scheduler = PagedScheduler(Paging(2000, 64, 1024, 8192, speculation=Speculation(9999, 2)), lambda blocks: None)
-        head = GenerationHead(None, 2000, frozenset([98]))
-        steps = Engine(scheduler, InstantModel(), head, plan_ahead).run([Group(0, requests)])
+        head = GenerationProcessor(None, 2000, frozenset([98]))
+        steps = EngineCore(scheduler, InstantModel(), head, plan_ahead).run([RequestGroup(0, requests)])
         list(zip(range(5), steps, strict=False))
         with cProfile.Profile() as profile:
             counters = [next(steps).counters for _ in range(10)]
@@ -302,5 +304,5 @@ def test_the_budget_recovers_from_a_passing_shortage_and_settles_below_a_lasting
 @pytest.mark.parametrize("plan_ahead", [False, True])
 def test_a_row_that_outgrows_the_device_fails_alone(plan_ahead):
     rows = [([1] * 20, 5, 1), ([2] * 150, 5, 1), ([3] * 90, 9999, 1), ([4] * 200, 5, 1), ([5] * 20, 5, 1)]
-    results, _ = generate([rows], Paging(3, 16, 64, 999), plan_ahead, most_blocks=10)
+    results, _ = generate([rows], Paging(3, 16, 64, 999), plan_ahead, max_blocks=10)
     assert [isinstance(results[f"0.{row}.0"], Failure) for row in range(5)] == [False, False, True, True, False]

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rowmill.backends.heads.completion import Completion
-from rowmill.backends.heads.constraints import Guides
-from rowmill.backends.heads.stops import Stops
 from rowmill.backends.model.text import Continuation, Tokenizer
-from rowmill.backends.types.requests import Decoding, Sample
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.output_processors.completion import Completion
+from rowmill.backends.output_processors.constraints import Guides
+from rowmill.backends.output_processors.stops import Stops
+from rowmill.backends.types.execution import ModelFiles
+from rowmill.backends.types.requests import Sample, SamplingParams
 from tests.support.texts import BOS, EOS, byte_level_tokenizer, sentencepiece_tokenizer
 
 
@@ -24,7 +24,7 @@ def finish(tokenizer, text, then=(), prompt="the mill", eos=(EOS,), cut=0, **dec
     """The result when the model writes `text` and then the ids `then`."""
     prompt_ids = tokenizer.encode(prompt)
     tokens = [*tokenizer.encode(prompt + text)[len(prompt_ids) :], *then]
-    return complete(tokenizer, prompt_ids, tokens, Decoding(len(tokens) - cut, **decoding), eos)
+    return complete(tokenizer, prompt_ids, tokens, SamplingParams(len(tokens) - cut, **decoding), eos)
 
 
 def complete(tokenizer, prompt, tokens, decoding, eos=(EOS,)):
@@ -104,7 +104,7 @@ def test_stop_strings_are_found_where_a_search_of_the_whole_text_finds_them(toke
     )
     stops = tuple(data.draw(st.lists(pieces, min_size=1, max_size=2)))
     count, text = next(((n, t) for n, t in enumerate(texts, 1) if any(s in t for s in stops)), (len(tokens), texts[-1]))
-    result = complete(tokenizer, prompt, tokens, Decoding(len(tokens), stop=stops))
+    result = complete(tokenizer, prompt, tokens, SamplingParams(len(tokens), stop=stops))
     assert result.token_ids == tokens[:count]
     assert result.text == text[: min((text.find(stop) for stop in stops if stop in text), default=None)]
 

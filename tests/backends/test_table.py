@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
-from rowmill.backends.model.decoders.architectures import obstacle
+from rowmill.backends.model.decoders.architectures import unsupported_reason
 from rowmill.backends.model.decoders.table import TABLE, WRAPPERS
 from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.tensors import tensors_of
@@ -26,7 +26,7 @@ _NOT_THE_BODY = {"return_dict", "use_cache", "is_encoder_decoder", "add_cross_at
 
 @pytest.mark.parametrize("family", sorted({*TABLE, *WRAPPERS} - {"granitemoehybrid"}))
 def test_each_types_default_config_is_packed(family):
-    assert obstacle(AutoConfig.for_model(family), "torch") is None
+    assert unsupported_reason(AutoConfig.for_model(family), "torch") is None
 
 
 def test_the_manuals_table_is_current():
@@ -46,7 +46,7 @@ def other_values(family):
 def test_every_switch_and_factor_is_followed(family):
     for change in other_values(family):
         model = random_model(family, **change)
-        if obstacle(model.config, "torch"):
+        if unsupported_reason(model.config, "torch"):
             assert change.keys() & {"use_bidirectional_attention"}, change
             continue
         model.set_attn_implementation("eager")
@@ -66,7 +66,7 @@ def test_a_key_that_a_later_transformers_reads_is_not_ignored(mill, zoo, monkeyp
 
 
 def test_a_key_that_no_code_reads_does_not_matter():
-    assert obstacle(AutoConfig.for_model("llama", is_llama_config=True, sliding_window=9), "torch") is None
+    assert unsupported_reason(AutoConfig.for_model("llama", is_llama_config=True, sliding_window=9), "torch") is None
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_key_that_no_code_reads_does_not_matter():
     ],
 )
 def test_what_the_decoder_lacks_is_named(family, changes, cause):
-    assert cause in obstacle(AutoConfig.for_model(family, **settings_of(family, **changes)), "torch")
+    assert cause in unsupported_reason(AutoConfig.for_model(family, **settings_of(family, **changes)), "torch")
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from rowmill.backends.model.decoders.table import WRAPPERS
 from rowmill.backends.torch.tower import Tower
 from rowmill.runner.audit.crosscheck import crosscheck
+from rowmill.runner.audit.dry_run import preview
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.cli.preview import preview
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import assert_matches
 from tests.support.encoders import file_of, picture

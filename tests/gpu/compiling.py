@@ -28,7 +28,7 @@ from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.model.decoders.quantized import Module, in_fp8
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import AttentionShape, ExpertShape, RecurrentShape
-from rowmill.backends.types.outputs import Draws, DrawSettings
+from rowmill.backends.types.outputs import DrawSettings, SamplingBatch
 
 # Of an A100, an A10, an L4, an H100, a B200 and an RTX 5090.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
@@ -163,7 +163,7 @@ def others(gpu, dtype, every):
             return kernels.select_outputs(x)
 
         outputs = kernels.outputs(kernels.rehearse(64, layers), replace(table, cap=30.0))
-    draws = Draws.of([DrawSettings(1.0, top_k=5)], 9000)
+    draws = SamplingBatch.of([DrawSettings(1.0, top_k=5)], 9000)
     outputs.draw(replace(draws, masks=np.zeros((1, 282), np.int32), top=20))
 
 

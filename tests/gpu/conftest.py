@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rowmill.backends.torch.verdicts import Verdict
-from rowmill.runner.executors import base
+from rowmill.runner.execute import base
 from tests.support.gpu import ON_GPU
 
 pytest.importorskip("triton")

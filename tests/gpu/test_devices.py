@@ -19,11 +19,11 @@ JOB = {"model": {"dtype": HALF_TYPES[0]}, "output": {"rows_per_part": 8}, "sampl
 @pytest.mark.skipif(ON_GPU, reason="it makes up a second device")
 def test_each_replica_opens_its_own_device(trusting_mill, gpu, monkeypatch):
     setup = setup_of(load_job(trusting_mill.job(hardware={"accelerator": "cuda"}, **JOB)))
-    route, opened = replace(setup.route, devices=("cuda:0", "cuda:1")), []
+    execution, opened = replace(setup.execution, devices=("cuda:0", "cuda:1")), []
     monkeypatch.setattr(backend, "interprets_cuda", lambda: False)
     monkeypatch.setattr(torch.cuda, "set_device", opened.append)
     monkeypatch.setattr(cuda, "open_device", lambda name: opened.append(name) or gpu)
-    open_backend(setup.sources.fetch(tensors=True), route, 1)
+    open_backend(setup.sources.fetch(tensors=True), execution, 1)
     assert opened == ["cuda:1"] * 2
 
 

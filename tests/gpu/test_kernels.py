@@ -24,7 +24,7 @@ from rowmill.backends.model.decoders.shapes import AttentionShape, ExpertShape, 
 from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.types.batch import Move
 from rowmill.backends.types.paging import pages_in_turn
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 from tests.support.batches import batch_of
 from tests.support.draws import random_draws
 from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device, needs_fp8
@@ -174,7 +174,7 @@ def test_the_recurrence_equals_the_twin_and_chunks_change_no_bit(gpu, dtype):
             rows = [(tokens[:stop], [0] * -(-stop // BLOCK), start) for start, stop, *_ in step]
             batch = batch_of(rows, [own[2:] for own in step])
             states = kernels.run(
-                Step.of(batch, BLOCK), lambda: kernels.recur(*(kernels.embed(t, None) for t in tables), 0)
+                ForwardBatch.of(batch, BLOCK), lambda: kernels.recur(*(kernels.embed(t, None) for t in tables), 0)
             )
             found.append(states.float().cpu())
         return torch.cat(found)
@@ -221,7 +221,10 @@ class Attending:
         """A span is (tokens, blocks, start). Gives each layer's result."""
         pages = partial(pages_in_turn, len(self._layout.groups))
         copies = pages(np.array(copies, int).reshape(-1, 2)).swapaxes(0, 1).reshape(-1, 2).tolist()
-        self.step, kernels = Step.of(batch_of(spans, copies=copies, pages=pages, **changes), BLOCK), self._kernels
+        self.step, kernels = (
+            ForwardBatch.of(batch_of(spans, copies=copies, pages=pages, **changes), BLOCK),
+            self._kernels,
+        )
         return [
             kernels.run(self.step, lambda at=at, table=table: kernels.attend(kernels.embed(table, None), at))
             .float()
@@ -329,7 +332,7 @@ def test_pooling_equals_the_hosts(gpu, dtype, skipped):
     modes, lengths = ("cls", "last", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"), [1, 70, 33]
     kernels, table = CudaKernels(gpu, getattr(torch, dtype), 8, 128, graphs=False), normal(0, 200, 150)
     kernels.open_cache([Attention(shape := shape_of(1, 1, 16, 0), Rotary(np.zeros(0)))], CacheLayout.of([shape]), 1)
-    step, words = Step.of(batch_of([(STEM[:n], [0, 0], 0) for n in lengths]), BLOCK), kernels.matrix(table)
+    step, words = ForwardBatch.of(batch_of([(STEM[:n], [0, 0], 0) for n in lengths]), BLOCK), kernels.matrix(table)
     found = kernels.run(
         replace(step, outputs=step.offsets[:-1]), lambda: kernels.pool(kernels.embed(words, None), modes, True, skipped)
     )

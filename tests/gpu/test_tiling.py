@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rowmill.backends.kernels.cuda import tiling
 from rowmill.backends.kernels.cuda.graphs import step_sizes
 from rowmill.backends.kernels.cuda.tiling import BLOCK, SEGMENT, SPARE_SLOTS, Tiling, plan_tiles, shared_keys
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 from tests.support.batches import batch_of
 
 
@@ -17,7 +17,7 @@ def step_of(rows):
         blocks = [numbers.setdefault(path[: depth + 1], len(numbers)) for depth in range(len(path))]
         stop = len(blocks) * BLOCK - row % BLOCK
         spans.append(([1] * stop, blocks, max(0, stop - count)))
-    return Step.of(batch_of(sorted(spans, key=lambda span: span[1])), BLOCK)
+    return ForwardBatch.of(batch_of(sorted(spans, key=lambda span: span[1])), BLOCK)
 
 
 def tiles_of(step, plan):
@@ -45,7 +45,7 @@ def test_each_token_takes_its_own_keys_once_and_folds_their_segments_in_order(ro
     """Follows the kernels. A partial is the list of its segments, each a list of the blocks and keys it has seen."""
     step = step_of(rows)
     visible, (tall, short), saved, results = step.visible(*plan.reach).tolist(), tiles_of(step, plan), {}, {}
-    assert all(len(tiles) <= most for tiles, most in zip((tall, short), plan.most_tiles(len(step.tokens), len(rows))))  # noqa: B905
+    assert all(len(tiles) <= most for tiles, most in zip((tall, short), plan.max_tiles(len(step.tokens), len(rows))))  # noqa: B905
 
     tables = step.tables.ravel().tolist()
 

@@ -14,7 +14,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 from rowmill.runner import Engine, open_output, plan_job, run_job
-from rowmill.runner.executors.local import LocalExecutor
+from rowmill.runner.execute.local import LocalExecutor
 from rowmill.schemas import JobError
 
 ROWS = [{"q": "the mill", "n": 1}, {"q": "a wheel", "n": 2}]
@@ -74,7 +74,7 @@ def test_an_engine_keeps_its_model_across_tasks_and_outlives_a_lost_one(spawning
     def processes():
         return set(psutil.Process().children()) - before
 
-    monkeypatch.setattr(LocalExecutor, "fewest_rows_for_workers", fewest)
+    monkeypatch.setattr(LocalExecutor, "min_rows_for_workers", fewest)
     before, generate = set(psutil.Process().children()), job_of(spawning_mill)
     choose = job_of(spawning_mill, task={"kind": "choose", "choices": ["a", "b"]})
     with Engine() as engine:

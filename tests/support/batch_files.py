@@ -2,7 +2,7 @@
 
 import json
 
-from rowmill.runner.audit.export import export
+from rowmill.runner.output.export import export
 
 HELLO = [{"role": "user", "content": "the mill"}]
 

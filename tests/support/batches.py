@@ -1,6 +1,6 @@
 """Batches made by hand, for tests of a stepper or its kernels."""
 
-from rowmill.backends.types.batch import Batch, Span
+from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
 from rowmill.backends.types.sequence import SequenceTable
 
 
@@ -15,5 +15,5 @@ def batch_of(rows, states=None, **fields):
         sequence.blocks = blocks
         if states:
             sources[sequence.slot], sequence.state = states[index]
-        spans.append(Span(sequence, start, len(tokens), len(tokens) - start))
-    return Batch.of(spans, state_sources=sources if states else None, **fields)
+        spans.append(TokenSpan(sequence, start, len(tokens), len(tokens) - start))
+    return ScheduledBatch.of(spans, state_sources=sources if states else None, **fields)

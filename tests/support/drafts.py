@@ -3,7 +3,7 @@
 import random
 from contextlib import contextmanager
 
-from rowmill.runner.pipeline.drafts import StoredDrafts
+from rowmill.runner.execute.drafts import StoredDrafts
 
 
 @contextmanager

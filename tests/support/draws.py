@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rowmill.backends.types.outputs import BIAS, Adjustments, Draws
+from rowmill.backends.types.outputs import BIAS, LogitBias, SamplingBatch
 
 CHOICES = [
     [0, 1e-40, 0.3, 1, 1, 2.5],  # temperature
@@ -31,7 +31,7 @@ def random_draws(count, size, seed=0, masked=True):
     biases, stops = np.zeros(sum(map(len, biased)), BIAS), np.cumsum([0, *map(len, biased)])
     biases["token"], biases["amount"] = np.concatenate(biased), random.integers(-8, 9, len(biases))
     ranges = np.column_stack([12 * np.arange(count)[:, None] + [0, 5, 12], stops[:-1], stops[1:]])
-    return logits, Draws(
+    return logits, SamplingBatch(
         outputs=outputs,
         settings=settings,
         counters=np.stack([random.integers(2**64, size=count, dtype=np.uint64), np.arange(count, dtype=np.uint64)], 1),
@@ -39,6 +39,6 @@ def random_draws(count, size, seed=0, masked=True):
         if masked
         else np.zeros((count, 0), np.int32),
         vocabulary=size - 3,
-        adjustments=Adjustments(history, biases, ranges),
+        adjustments=LogitBias(history, biases, ranges),
         top=20,
     )

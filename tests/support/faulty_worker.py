@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from benchmarks.echo_worker import echo, serve
-from rowmill.backends.types.results import Progress
+from rowmill.backends.types.results import EngineOutput
 
 KILLS, HANGS, RAISES, KILLS_ONCE = range(310, 314)
 
@@ -22,7 +22,7 @@ class FaultyBackend:
             for request in group.requests:
                 if not (self._folder / "mended").exists():
                     self._misbehave(request.prompt)
-                yield Progress([(group.id, result) for result in echo(request)])
+                yield EngineOutput([(group.id, result) for result in echo(request)])
                 with (self._folder / "computed").open("a") as log:
                     log.write("x")
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 from reportlab.pdfgen.canvas import Canvas
 
 from rowmill.runner.inputs.files import Shard
-from rowmill.runner.inputs.places import PlaceReader
+from rowmill.runner.inputs.splits import SplitReader
 from rowmill.runner.prompts import named_columns
 from rowmill.schemas import Job
 from rowmill.schemas.errors import RowError
@@ -20,9 +20,9 @@ def open_inputs(uri, column=None, **settings):
 def read(path, **settings):
     """The rows as prompts see them, with an error code for a bad one, and as the output gets them."""
     inputs = open_inputs(str(path), **settings)
-    survey = inputs.survey()
-    schema, (place,) = survey.schema, inputs.places(survey, 10**9, [0])
-    shard = Shard(0, 0, list(PlaceReader(inputs.reader(schema.names), schema.names).batches(place)))
+    scan = inputs.scan()
+    schema, (place,) = scan.schema, inputs.places(scan, 10**9, [0])
+    shard = Shard(0, 0, list(SplitReader(inputs.reader(schema.names), schema.names).batches(place)))
     values = [row.args[0] if isinstance(row, RowError) else row for row in shard.values(schema.names)]
     return values, pa.table(shard.arrays(schema), schema=schema)
 

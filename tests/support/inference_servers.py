@@ -26,7 +26,7 @@ class Mock:
     # (time, text, body, Authorization) of each request
     seen: list = field(default_factory=list)
     in_flight: int = 0
-    most_in_flight: int = 0
+    max_in_flight: int = 0
 
     @property
     def texts(self):
@@ -56,7 +56,7 @@ def mock_server(**settings):
                 number = len(mock.seen)
                 mock.seen.append((time.monotonic(), text, body, self.headers["Authorization"]))
                 mock.in_flight += 1
-                mock.most_in_flight = max(mock.most_in_flight, mock.in_flight)
+                mock.max_in_flight = max(mock.max_in_flight, mock.in_flight)
             fault = mock.fault(number, text)
             with lock:
                 mock.in_flight -= 1

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill.backends.registry import open_backend
-from rowmill.backends.types.results import Progress
+from rowmill.backends.types.results import EngineOutput
 from rowmill.runner import RunResult, run_job
-from rowmill.runner.cli.preview import preview
-from rowmill.runner.executors import Executor, executor_of
-from rowmill.runner.planning.binding import bind
-from rowmill.runner.planning.setup import Setup
+from rowmill.runner.audit.dry_run import preview
+from rowmill.runner.execute import Executor, executor_of
+from rowmill.runner.plan.binding import bind
+from rowmill.runner.plan.model import ResolvedModel
 from rowmill.schemas import load_job
 
 ROWMILL = (sys.executable, "-P", "-m", "rowmill.runner.cli")
@@ -30,9 +30,9 @@ class InlineExecutor(Executor):
         return "replica"
 
     def supervise(self, load, groups, replicas):
-        backend = open_backend(load.model, load.route, 0)
+        backend = open_backend(load.model, load.execution, 0)
         self.replicas_used = 1
-        yield Progress()
+        yield EngineOutput()
         yield from backend.run(groups)
 
 
@@ -68,7 +68,7 @@ def _both_dicts(first, second):
 
 
 def setup_of(job):
-    return Setup(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
+    return ResolvedModel(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
 
 
 def read_output(folder):

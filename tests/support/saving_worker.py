@@ -2,8 +2,7 @@
 
 import os
 
-from rowmill.runner.executors import worker
-from rowmill.runner.pipeline import flow
+from rowmill.runner.execute import flow, worker
 
 flow.SAVE_SECONDS = float(os.environ["SAVE_SECONDS"])
 

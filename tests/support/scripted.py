@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rowmill.backends.heads.generation import GenerationHead
-from rowmill.backends.types.outputs import BIAS, Adjustments
+from rowmill.backends.output_processors.generation import GenerationProcessor
+from rowmill.backends.types.outputs import BIAS, LogitBias
 from tests.support.texts import CHAT_TEMPLATE, VOCABULARY, byte_level_tokenizer
 
 
@@ -26,7 +26,7 @@ def chat_model(mill, zoo, added=(), special=(), template=CHAT_TEMPLATE, **attrib
 
 def follow(monkeypatch, tokenizer, scripts):
     """`scripts` has a reply for each prompt that holds its key. After a forced token, it finds its place again."""
-    draws_of, replies = GenerationHead._draws, {key: tokenizer.encode(text) for key, text in scripts.items()}
+    draws_of, replies = GenerationProcessor._draws, {key: tokenizer.encode(text) for key, text in scripts.items()}
 
     def wanted(sequence, step):
         """Each of the samples that share a sequence, and each place of its draft, has its own step."""
@@ -44,8 +44,8 @@ def follow(monkeypatch, tokenizer, scripts):
         sequences = [own.table.sequences[slot] for slot in own.slots[own.rows]]
         biases = np.array([(token, 1000) for token in map(wanted, sequences, own.steps)], BIAS)
         draws = draws_of(self, own, outputs)
-        adjustments = draws.adjustments or Adjustments.none(len(biases))
+        adjustments = draws.adjustments or LogitBias.none(len(biases))
         adjustments.ranges[:, 3:] = np.arange(len(biases))[:, None] + [0, 1]
         return replace(draws, adjustments=replace(adjustments, biases=biases))
 
-    monkeypatch.setattr(GenerationHead, "_draws", steered)
+    monkeypatch.setattr(GenerationProcessor, "_draws", steered)

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rowmill.backends.types.outputs import Drawn, Scored
+from rowmill.backends.types.outputs import SampledTokens, Scored
 from rowmill.backends.types.paging import slots_of
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 EOS = 9
 
@@ -25,19 +25,19 @@ def logprob(text, token):
 class SimulatedModel:
     """Every group of pages must hold the row's tokens, or in a sliding group those of its window. So must a state."""
 
-    def __init__(self, paging, fails=lambda place, batch: False, most_blocks=9999):
+    def __init__(self, paging, fails=lambda place, batch: False, max_blocks=9999):
         """`fails` says when memory runs out, in "forward" or in "logits"."""
         self._paging, self._fails, self._cache, self._states, self._drawn = paging, fails, {}, {}, {}
-        self.batches, self._blocks, self._most_blocks = [], 0, most_blocks
+        self.batches, self._blocks, self._max_blocks = [], 0, max_blocks
 
     def reserve(self, blocks):
-        if blocks > self._most_blocks:
+        if blocks > self._max_blocks:
             raise MemoryError
         self._blocks = max(self._blocks, blocks)
 
     def forward(self, batch):
         size, cache = self._paging.block_size, self._cache
-        self._batch, step = batch, Step.of(batch, size)
+        self._batch, step = batch, ForwardBatch.of(batch, size)
         if self._fails("forward", batch):
             cache.clear()
             self._states.clear()
@@ -92,7 +92,7 @@ class SimulatedModel:
         texts = [self._texts[output] for output in draws.outputs]
         tokens = list(map(next_token, texts, draws.counters[:, 0].tolist()))
         self._drawn = dict(zip(draws.outputs.tolist(), tokens, strict=True))
-        return lambda: Drawn(np.array(tokens), np.array(list(map(logprob, texts, tokens))))
+        return lambda: SampledTokens(np.array(tokens), np.array(list(map(logprob, texts, tokens))))
 
     def score(self, outputs, tokens, top):
         self._take_logits()

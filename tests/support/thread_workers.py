@@ -3,8 +3,8 @@
 import threading
 from queue import SimpleQueue
 
-from rowmill.runner.executors import orders, worker
-from rowmill.runner.executors.child import Died, Started
+from rowmill.runner.execute import orders, worker
+from rowmill.runner.execute.child import Died, Started
 from tests.support.mill import InlineExecutor
 
 
@@ -39,5 +39,5 @@ class ThreadExecutor(InlineExecutor):
     def role_for(self, rows, replicas):
         return "worker"
 
-    def start(self, role, route, report):
+    def start(self, role, execution, report):
         return ThreadWorker(report)

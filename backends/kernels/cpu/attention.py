@@ -19,7 +19,7 @@ from rowmill.backends.kernels.cpu.tiles import TILE_ROWS, VECTORS
 
 _QUERIES_PER_TILE = 8 * TILE_ROWS
 # Rows share a tile if this part of their blocks is common.
-_LEAST_COMMON = 1 / 3
+_MIN_COMMON = 1 / 3
 _VECTOR_BYTES = LANES * FLOAT_BYTES
 _UNSEEN = np.float32(-np.inf)
 # A tile reads, or prefetches, up to so many blocks past its own last one.
@@ -50,7 +50,7 @@ def plan_tiles(offsets: np.ndarray, tables: np.ndarray, settled: np.ndarray, gro
             common = 0
             while common < most and tables[span, common] == tables[span - 1, common]:
                 common += 1
-            if common and common >= _LEAST_COMMON * max(settled[span], settled[span - 1]):
+            if common and common >= _MIN_COMMON * max(settled[span], settled[span - 1]):
                 tiles[count - 1, 1], tiles[count - 1, 2] = stop, common
                 continue
         for first in range(start, stop, height):
@@ -245,14 +245,14 @@ def attend(
 ) -> np.ndarray:
     """Store the tokens' keys and values, and then attend. Gives [tokens, heads * head_size], for those of `tiles`."""
     out = aligned_empty(len(qkv), len(sinks) * size)
-    padded, group, most_blocks = -(-size // LANES) * LANES, len(sinks) // share[1], tables.shape[1] + VECTORS
-    most_tokens = max(1, _QUERIES_PER_TILE // group)
+    padded, group, max_blocks = -(-size // LANES) * LANES, len(sinks) // share[1], tables.shape[1] + VECTORS
+    max_tokens = max(1, _QUERIES_PER_TILE // group)
     spaces = (
         # Those of `rotate_and_store`, and one to keep the threads' off one another's cache lines.
         np.zeros((threads, 4, padded), np.float32),
-        aligned_empty(threads, (most_tokens * group | 1) * (3 * padded + most_blocks * BLOCK)),
-        np.empty((threads, 2, most_tokens + 1, 5), np.int64),
-        np.empty((threads, 2, 2 * (most_tokens + 1) * most_blocks + _OVERRUN), np.int64),
+        aligned_empty(threads, (max_tokens * group | 1) * (3 * padded + max_blocks * BLOCK)),
+        np.empty((threads, 2, max_tokens + 1, 5), np.int64),
+        np.empty((threads, 2, 2 * (max_tokens + 1) * max_blocks + _OVERRUN), np.int64),
     )
     given = (
         qkv.reshape(len(qkv), qkv.shape[1] // size, size), head_norms, epsilon, rotary, growth, slots, visible, spans,

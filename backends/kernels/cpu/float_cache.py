@@ -12,7 +12,7 @@ from rowmill.backends.kernels.cpu.instructions import FLOAT32
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES, I64, inlined
 from rowmill.backends.kernels.cpu.page_tiles import BLOCK, keys_of, over_all_columns, values_of
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, copy_vector
-from rowmill.backends.kernels.cpu.tiles import VECTORS, Tile
+from rowmill.backends.kernels.cpu.tiles import VECTORS, TileWriter
 
 
 def words_per_block(padded: int) -> int:
@@ -41,7 +41,7 @@ def lay_out_query(pool: np.ndarray, target: int, stride: int, query: np.ndarray)
 
 @inlined()
 def _key_tile(builder: Any, height: Any, out: Any, left: Any, stride: Any, blocks: Any, depth: Any) -> None:
-    for tile in Tile.of_each_height(builder, height, VECTORS, FLOAT32):
+    for tile in TileWriter.of_each_height(builder, height, VECTORS, FLOAT32):
         tile.multiply_steps(left, stride, keys_of(builder, tile, blocks), depth)
         tile.save(out, I64(LANES), stride)
 
@@ -55,7 +55,7 @@ def _value_tile(vectors: int) -> Any:
     def product(
         builder: Any, height: Any, out: Any, padded: Any, left: Any, stride: Any, blocks: Any, column: Any, depth: Any
     ) -> None:
-        for tile in Tile.of_each_height(builder, height, vectors, FLOAT32):
+        for tile in TileWriter.of_each_height(builder, height, vectors, FLOAT32):
             tile.resume(out, padded)
             tile.multiply_steps(left, stride, values_of(builder, tile, blocks, column, padded), depth)
             tile.save(out, padded)

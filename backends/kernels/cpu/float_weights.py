@@ -14,7 +14,7 @@ from rowmill.backends.kernels.cpu.compiling import parallel_kernel
 from rowmill.backends.kernels.cpu.instructions import FLOAT32
 from rowmill.backends.kernels.cpu.ir import F32, FLOAT_BYTES, I32, I64, inlined, joined, load, offset, pieces, store
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, aligned_zeros, copy_vector, round_up, set_float
-from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Tile, streaming
+from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, TileWriter, streaming
 
 
 def pack(weight: np.ndarray) -> tuple[np.ndarray, None]:
@@ -80,7 +80,7 @@ def _panel_tile(widens: bool) -> Any:
         builder: Any, height: Any, out: Any, adds: Any, begun: Any, left: Any, right: Any, depth: Any, copy: Any,
         ahead: Any, ahead_step: Any,
     ) -> None:  # fmt: skip
-        def weights_at(tile: Tile, index: Any) -> list[Any]:
+        def weights_at(tile: TileWriter, index: Any) -> list[Any]:
             if not widens:
                 return tile.vectors_at(offset(builder, right, builder.mul(index, I64(PANEL))))
             vectors = _widened(builder, offset(builder, right, builder.mul(index, I64(PANEL // 2))))
@@ -89,9 +89,9 @@ def _panel_tile(widens: bool) -> Any:
                 store(builder, vector, offset(builder, target, column * LANES))
             return vectors
 
-        for tile in Tile.of_each_height(builder, height, VECTORS, FLOAT32):
+        for tile in TileWriter.of_each_height(builder, height, VECTORS, FLOAT32):
 
-            def right_of(strip: Any, tile: Tile = tile) -> Any:
+            def right_of(strip: Any, tile: TileWriter = tile) -> Any:
                 return lambda step: weights_at(tile, builder.add(builder.mul(strip, I64(LANES)), step))
 
             tile.resume(begun, I64(PANEL))

@@ -34,7 +34,7 @@ from rowmill.backends.kernels.cpu.simd import (
     copy_strided,
     set_float,
 )
-from rowmill.backends.kernels.cpu.tiles import VECTORS, Tile
+from rowmill.backends.kernels.cpu.tiles import VECTORS, TileWriter
 
 # A run's RUN * BLOCK products of these fit in an int32.
 _LARGEST_VALUE, _LARGEST_WEIGHT = 4095, 8191
@@ -86,7 +86,7 @@ def _scales_of(builder: Any, blocks: Any, index: Any) -> Any:
 
 @inlined()
 def _key_tile(builder: Any, height: Any, out: Any, left: Any, stride: Any, blocks: Any, strips: Any) -> None:
-    for tile in Tile.of_each_height(builder, height, VECTORS, INT16):
+    for tile in TileWriter.of_each_height(builder, height, VECTORS, INT16):
         tile.multiply(left, stride, keys_of(builder, tile, blocks, BLOCK, _STRIP), strips, _STRIP)
         key_scales = [_scales_of(builder, blocks, index) for index in range(VECTORS)]
         tile.save_scaled(out, stride, tile.row_values(offset(builder, left, _STRIP), LANES), key_scales)
@@ -127,7 +127,7 @@ def _value_tile(vectors: int) -> Any:
         builder: Any, height: Any, out: Any, padded: Any, left: Any, stride: Any, blocks: Any, column: Any, depth: Any
     ) -> None:
         count = builder.sdiv(builder.add(depth, I64(BLOCK - 1)), I64(BLOCK))
-        for tile in Tile.of_each_height(builder, height, vectors, INT16):
+        for tile in TileWriter.of_each_height(builder, height, vectors, INT16):
             right = values_of(builder, tile, blocks, builder.add(column, I64(BLOCK)), padded)
             tile.multiply(left, stride, right, count, _STRIP)
             tile.fold(out, out, padded, tile.row_values(offset(builder, left, _STRIP), LANES))

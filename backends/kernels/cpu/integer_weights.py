@@ -35,7 +35,7 @@ from rowmill.backends.kernels.cpu.simd import (
     set_float,
 )
 from rowmill.backends.kernels.cpu.threads import next_task, on_threads, task_counters
-from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Tile, streaming
+from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, TileWriter, streaming
 
 HEADER = 2
 # In words.
@@ -157,10 +157,10 @@ def _slab_multiplier(instructions: Instructions, group_steps: int) -> Any:
     ) -> None:  # fmt: skip
         """Add the groups' products to the sums at `begun`, and store those at `out`. Both are [rows, PANEL]."""
         prefetching = streaming(builder, ahead, ahead_step)
-        for tile in Tile.of_each_height(builder, height, VECTORS, instructions):
+        for tile in TileWriter.of_each_height(builder, height, VECTORS, instructions):
             with cgutils.for_range_slice(builder, I64(0), depth, I64(group_steps)) as (first, group):
 
-                def right_of(strip: Any, tile: Tile = tile, first: Any = first) -> Any:
+                def right_of(strip: Any, tile: TileWriter = tile, first: Any = first) -> Any:
                     start = builder.mul(builder.add(first, builder.mul(strip, I64(LANES))), I64(PANEL))
                     own = offset(builder, right, start)
                     return lambda step: tile.vectors_at(offset(builder, own, builder.mul(step, I64(PANEL))))

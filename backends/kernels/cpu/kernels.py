@@ -21,7 +21,7 @@ from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence, by_kind
 from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 from rowmill.backends.types.weight_format import WeightFormat
 
 _ACTIVATIONS = {
@@ -88,7 +88,7 @@ class CpuKernels:
                 self._states[index] = aligned_zeros(states, shape.taps - 1, shape.channels), memories
             self._state_slots = states
 
-    def run(self, step: Step, layers: Callable[[], np.ndarray]) -> np.ndarray:
+    def run(self, step: ForwardBatch, layers: Callable[[], np.ndarray]) -> np.ndarray:
         pool, self._threads = self._pool, numba.get_num_threads()
         for index, layer in self._attentions.items() if any(step.moves) else ():
             for move in step.moves[self._places[index][0]] if layer.shape.source is None else ():

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from rowmill.backends.kernels.cpu.sampler import draw_tokens, score_tokens
-from rowmill.backends.types.batch import Batch
-from rowmill.backends.types.outputs import Drawn, Draws, DrawSettings, Pending, Scored, chunks_of
+from rowmill.backends.types.batch import ScheduledBatch
+from rowmill.backends.types.outputs import DrawSettings, Pending, SampledTokens, SamplingBatch, Scored, chunks_of
 
 # Logits are as wide as the vocabulary, so only this many rows of them exist at a time.
 LOGIT_ROWS = 128
@@ -21,9 +21,9 @@ class HostOutputs:
     def logits(self, rows: slice) -> np.ndarray:
         return self._logits(self._states[rows])
 
-    def draw(self, draws: Draws) -> Pending[Drawn]:
+    def draw(self, draws: SamplingBatch) -> Pending[SampledTokens]:
         found = [draw_tokens(logits, first, draws[some]) for logits, first, some in self._chunks(draws.outputs)]
-        return lambda: Drawn(*_joined(found))
+        return lambda: SampledTokens(*_joined(found))
 
     def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[Scored]:
         found = [
@@ -44,7 +44,7 @@ def _joined(chunks: list[Any]) -> list[Any]:
 
 
 class LogitModel(Protocol):
-    def forward(self, batch: Batch) -> Any:
+    def forward(self, batch: ScheduledBatch) -> Any:
         """One state for each output of each span, in order, left on the device."""
 
     def logits(self, states: Any) -> np.ndarray:
@@ -57,7 +57,7 @@ class HostSampling:
     def __init__(self, model: LogitModel) -> None:
         self._model = model
 
-    def forward(self, batch: Batch) -> HostOutputs:
+    def forward(self, batch: ScheduledBatch) -> HostOutputs:
         return HostOutputs(self._model.forward(batch), self._model.logits)
 
 
@@ -65,6 +65,6 @@ def compile_sampler(task: str, samples: bool) -> None:
     """Now, as part of loading."""
     outputs, zero = HostOutputs(np.zeros((1, 1), np.float32), np.asarray), np.zeros(1, np.int64)
     if task == "generate":
-        outputs.draw(Draws.of([DrawSettings(temperature=float(samples))], vocabulary=1))
+        outputs.draw(SamplingBatch.of([DrawSettings(temperature=float(samples))], vocabulary=1))
     elif task != "embed":
         outputs.score(zero, zero)

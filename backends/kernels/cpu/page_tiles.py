@@ -11,7 +11,7 @@ import numpy as np
 
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES, I64, load, offset, prefetch
 from rowmill.backends.kernels.cpu.simd import LANES
-from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Right, Tile
+from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Right, TileWriter
 
 # The positions in a block. One vector holds their scores.
 BLOCK = LANES
@@ -27,14 +27,14 @@ def block_pair(builder: Any, blocks: Any, index: Any) -> list[Any]:
     return [load(builder, builder.add(place, I64(8 * later)), I64) for later in (0, BLOCKS_AHEAD)]
 
 
-def _fetched(builder: Any, tile: Tile, pair: list[Any], words: Any, count: int | None = None) -> list[Any]:
+def _fetched(builder: Any, tile: TileWriter, pair: list[Any], words: Any, count: int | None = None) -> list[Any]:
     vectors = tile.vectors_at(offset(builder, pair[0], words), count)
     for index in range(len(vectors)):
         prefetch(builder, offset(builder, offset(builder, pair[1], words), index * LANES))
     return vectors
 
 
-def keys_of(builder: Any, tile: Tile, blocks: Any, skipped: int = 0, strip: int = LANES) -> Right:
+def keys_of(builder: Any, tile: TileWriter, blocks: Any, skipped: int = 0, strip: int = LANES) -> Right:
     """VECTORS blocks side by side. Each is [steps, BLOCK], after `skipped` words."""
     pairs = [block_pair(builder, blocks, index) for index in range(VECTORS)]
 
@@ -45,7 +45,7 @@ def keys_of(builder: Any, tile: Tile, blocks: Any, skipped: int = 0, strip: int 
     return lambda number: lambda step: row(number, step)
 
 
-def values_of(builder: Any, tile: Tile, blocks: Any, skipped: Any, padded: Any) -> Right:
+def values_of(builder: Any, tile: TileWriter, blocks: Any, skipped: Any, padded: Any) -> Right:
     """A block for each strip. Each is [steps, padded], of which the tile's columns start after `skipped` words."""
 
     def right_of(number: Any) -> Any:

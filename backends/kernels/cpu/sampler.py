@@ -10,7 +10,7 @@ from numba import prange
 from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
 from rowmill.backends.kernels.cpu.simd import address_of, exp, max_at, sum_at
 from rowmill.backends.kernels.cpu.threads import ONE_CALLER
-from rowmill.backends.types.outputs import ALTERNATIVE, Adjustments, Drawn, Draws, Scored
+from rowmill.backends.types.outputs import ALTERNATIVE, LogitBias, SampledTokens, SamplingBatch, Scored
 
 _BUCKETS = 2048
 # Most of a vocabulary is out of the running, and is passed over this many tokens at a time.
@@ -20,16 +20,16 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _DROPPED = np.float32(-np.inf)
 
 
-def draw_tokens(logits: np.ndarray, first: int, draws: Draws) -> Drawn:
+def draw_tokens(logits: np.ndarray, first: int, draws: SamplingBatch) -> SampledTokens:
     """`logits` has a row for each output from `first` on."""
     # Without counters, the code for sampling is not compiled.
     counters = draws.counters if draws.setting("temperature").any() else None
-    adjustments, rows = draws.adjustments or Adjustments.none(len(draws.outputs)), draws.outputs - first
+    adjustments, rows = draws.adjustments or LogitBias.none(len(draws.outputs)), draws.outputs - first
     biases = (adjustments.biases[field].copy() for field in ("token", "amount"))
     arguments = draws.settings, counters, draws.masks.view(np.uint32), adjustments.history, *biases, adjustments.ranges
     with ONE_CALLER:
         tokens, logprobs = _draw_all(logits, draws.vocabulary, rows, *arguments)
-        return Drawn(tokens, logprobs, _alternatives(logits, rows, draws.top))
+        return SampledTokens(tokens, logprobs, _alternatives(logits, rows, draws.top))
 
 
 def score_tokens(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray, top: int = 0) -> Scored:
@@ -269,7 +269,7 @@ def _draw_all(
     settings: np.ndarray,
     counters: np.ndarray | None,  # [draws, 2]: seed and step
     masks: np.ndarray,  # [draws, words], or no words
-    history: np.ndarray,  # this and the rest as in `Adjustments`
+    history: np.ndarray,  # this and the rest as in `LogitBias`
     biased: np.ndarray,
     amounts: np.ndarray,
     ranges: np.ndarray,

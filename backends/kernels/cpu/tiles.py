@@ -26,7 +26,7 @@ _UNROLLED = 4
 Right = Callable[[Any], Callable[[Any], list[Any]]]
 
 
-class Tile:
+class TileWriter:
     """The sums of one tile, while its code is written. Addresses are in bytes, and strides in words."""
 
     def __init__(self, builder: Any, rows: int, vectors: int, instructions: Instructions) -> None:
@@ -35,7 +35,9 @@ class Tile:
         self._sums = [[cgutils.alloca_once_value(builder, self._kind(0)) for _ in range(count)] for _ in range(rows)]
 
     @classmethod
-    def of_each_height(cls, builder: Any, height: Any, vectors: int, instructions: Instructions) -> Iterator["Tile"]:
+    def of_each_height(
+        cls, builder: Any, height: Any, vectors: int, instructions: Instructions
+    ) -> Iterator["TileWriter"]:
         """The code that is written for each of these tiles runs if `height` is its number of rows."""
         for rows in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", height, I64(rows))):

@@ -233,18 +233,18 @@ def attend(
     out = gpu.empty(*queries.shape, dtype=queries.dtype)
     partials = gpu.empty(2 * room + SPARE_SLOTS, shape.heads, padded + _TAIL.value, dtype=torch.float32)
 
-    def launch(kernel: Any, kind: str, tile: TileShape, most_tiles: int, programs: int) -> None:
+    def launch(kernel: Any, kind: str, tile: TileShape, max_tiles: int, programs: int) -> None:
         across = shape.kv_heads * triton.cdiv(shape.group, tile.heads)
         buffers = (gpu.shared_memory // queries.itemsize // padded - 2 * tile.rows) // (2 * tile.keys)
         gpu.launch(
-            kernel, (across, min(most_tiles, triton.cdiv(programs * gpu.multiprocessors, across))), queries, cache, out,
+            kernel, (across, min(max_tiles, triton.cdiv(programs * gpu.multiprocessors, across))), queries, cache, out,
             partials, inputs[kind, plan], inputs.count((kind, plan)), inputs["tables"], inputs["first", shape.reach],
             inputs["last", shape.reach], layer.sinks, group, shape.scale * _LOG2_E.value,
             (shape.cap or 0) * _LOG2_E.value, inputs.groups, page, shape.heads, shape.kv_heads, shape.head_size, padded,
             tile.rows, tile.heads, tile.keys, num_stages=3 if buffers >= 3 else 2, **with_all_registers(tile.warps),
         )  # fmt: skip
 
-    tall, short = plan.most_tiles(room, room)
+    tall, short = plan.max_tiles(room, room)
     launch(_attend_tall, "tall", TileShape.tall(shape, gpu.capability), tall, _TALL_PROGRAMS)
     launch(_attend_short, "short", TileShape.short(shape, gpu.capability), min(room, short), _SHORT_PROGRAMS)
     return out

@@ -25,7 +25,7 @@ Value = TypeVar("Value")
 _TMA_ALIGNMENT = 16
 _TIMED_RUNS = 3
 # Of a multiprocessor, and of a thread.
-_REGISTERS, _MOST_REGISTERS = 65536, 255
+_REGISTERS, _MAX_REGISTERS = 65536, 255
 
 
 class Rows(NamedTuple):
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
 
 def with_all_registers(warps: int) -> dict[str, int]:
     """A launch's options. Without a limit, the assembler would spill a few registers to fit one more program in."""
-    return {"num_warps": warps, "maxnreg": min(_MOST_REGISTERS, _REGISTERS // (32 * warps))}
+    return {"num_warps": warps, "maxnreg": min(_MAX_REGISTERS, _REGISTERS // (32 * warps))}
 
 
 class Gpu:

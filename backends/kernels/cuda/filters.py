@@ -10,7 +10,7 @@ from rowmill.backends.types.outputs import DrawSettings
 
 # The tokens that a program reads at a time. It decides the bits of a log-probability.
 STEP = tl.constexpr(4096)
-# A draw's record is its settings as float64, then its output, seed and step, then its `Adjustments.ranges`.
+# A draw's record is its settings as float64, then its output, seed and step, then its `LogitBias.ranges`.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FILTERS_FIRST, PRESENCE, FREQUENCY = map(
     tl.constexpr, range(len(DrawSettings._fields))
 )

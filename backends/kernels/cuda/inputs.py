@@ -9,7 +9,7 @@ import torch
 from rowmill.backends.kernels.cuda.device import Gpu
 from rowmill.backends.kernels.cuda.tiling import TILE_FIELDS, Tiling, plan_tiles, shared_keys
 from rowmill.backends.model.decoders.shapes import AttentionShape
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 # Triton compiles apart for pointers that are not aligned.
 _ALIGNMENT = 16
@@ -30,7 +30,7 @@ class StepInputs:
         sizes |= {("slots", group): tokens for group in range(groups)}
         sizes |= {"coordinates": 4 * tokens, "offsets": spans + 1, "states": 2 * spans}
         for tiling in self._tilings:
-            tall, short = tiling.most_tiles(tokens, spans)
+            tall, short = tiling.max_tiles(tokens, spans)
             sizes |= {("tall", tiling): TILE_FIELDS * tall, ("short", tiling): TILE_FIELDS * short}
         # The counts go first, and the tables last: only as much of them as a step has is copied.
         self._numbers = {name: number for number, name in enumerate([*sizes, "tables"])}
@@ -63,7 +63,7 @@ class StepInputs:
         """A step without tokens, in which every kernel is compiled and does nothing."""
         self._buffer[: len(self._numbers)] = 0
 
-    def fill(self, step: Step) -> None:
+    def fill(self, step: ForwardBatch) -> None:
         virtual = np.full(len(step.tokens), -1)
         virtual[step.virtual] = np.arange(len(step.virtual))
         arrays: dict[Hashable, np.ndarray] = {

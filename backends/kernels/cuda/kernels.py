@@ -25,7 +25,7 @@ from rowmill.backends.kernels.reference.cache import TorchCache
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 # Logits are as wide as the vocabulary. With this many rows of them, their product no longer waits for the weights.
 LOGIT_ROWS = 512
@@ -83,7 +83,7 @@ class CudaKernels:
         if self._inputs.make_room_for_tables(blocks_per_row):
             self.graphs.forget()
 
-    def run(self, step: Step, layers: Callable[[], Rows]) -> torch.Tensor:
+    def run(self, step: ForwardBatch, layers: Callable[[], Rows]) -> torch.Tensor:
         self.reserve_tables(step.tables.shape[1])
         self._cache.carry(step.moves)
         if len(step.copies):

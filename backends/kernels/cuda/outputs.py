@@ -9,7 +9,15 @@ import triton
 
 from rowmill.backends.kernels.cuda import filters, sampler
 from rowmill.backends.kernels.cuda.device import Gpu, with_all_registers
-from rowmill.backends.types.outputs import ALTERNATIVE, Adjustments, Drawn, Draws, Pending, Scored, chunks_of
+from rowmill.backends.types.outputs import (
+    ALTERNATIVE,
+    LogitBias,
+    Pending,
+    SampledTokens,
+    SamplingBatch,
+    Scored,
+    chunks_of,
+)
 
 _WARPS = 16
 
@@ -28,10 +36,10 @@ class CudaOutputs:
         self._gpu, self._states, self._logits = gpu, states, logits
         self._vocabulary, self._rows_at_once, self._drawn = vocabulary, rows_at_once, drawn
 
-    def draw(self, draws: Draws) -> Pending[Drawn]:
+    def draw(self, draws: SamplingBatch) -> Pending[SampledTokens]:
         gpu, count = self._gpu, len(draws.outputs)
         results, top = gpu.empty(3, count, dtype=torch.int32), gpu.empty(count, draws.top, 2, dtype=torch.int32)
-        adjustments = draws.adjustments or Adjustments.none(count)
+        adjustments = draws.adjustments or LogitBias.none(count)
         fields = (
             draws.settings.view(np.int64),
             draws.outputs[:, None],
@@ -49,7 +57,7 @@ class CudaOutputs:
                 self._score(logits, outputs.start, rows[some], results[:, some], top[some])
             del logits
         found, alternatives = gpu.download(results), self._download_top(top)
-        return lambda: Drawn(found()[0], found()[1].view(np.float32), alternatives())
+        return lambda: SampledTokens(found()[0], found()[1].view(np.float32), alternatives())
 
     def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[Scored]:
         results, rows = self._gpu.empty(3, len(outputs), dtype=torch.int32), self._gpu.upload(outputs)
@@ -64,13 +72,13 @@ class CudaOutputs:
         found = self._gpu.download(self._states.float())
         return lambda: found().copy()  # Pinned memory is scarce, and a long text's states are kept for many steps.
 
-    def _upload_adjustments(self, adjustments: Adjustments) -> list[torch.Tensor]:
+    def _upload_adjustments(self, adjustments: LogitBias) -> list[torch.Tensor]:
         arrays = adjustments.history, adjustments.biases["token"], adjustments.biases["amount"].astype(np.float32)
         # Triton takes no empty tensor.
         return [self._gpu.upload(each if len(each) else np.zeros(1, each.dtype)) for each in arrays]
 
     def _choose(
-        self, logits: torch.Tensor, first: int, draws: Draws, records: torch.Tensor,
+        self, logits: torch.Tensor, first: int, draws: SamplingBatch, records: torch.Tensor,
         adjusting: list[torch.Tensor] | None, out: torch.Tensor,
     ) -> None:  # fmt: skip
         """`logits` has a row for each output from `first` on."""

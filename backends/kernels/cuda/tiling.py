@@ -15,7 +15,7 @@ import numpy as np
 
 from rowmill.backends.model.decoders.shapes import AttentionShape
 from rowmill.backends.types.ragged import ragged_range
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 # The positions in one block of the cache, and in one segment of the softmax. The second decides bits.
 BLOCK, SEGMENT = 64, 1024
@@ -82,12 +82,12 @@ class Tiling(NamedTuple):
         tall, short = TileShape.tall(shape, capability), TileShape.short(shape, capability)
         return cls(shape.reach, tall.tokens, short.tokens, tall.keys, -(-2 * multiprocessors // shape.kv_heads))
 
-    def most_tiles(self, tokens: int, spans: int) -> tuple[int, int]:
+    def max_tiles(self, tokens: int, spans: int) -> tuple[int, int]:
         """Tall and short ones, for a step of up to that size."""
         return spans + tokens // self.tall_tokens + SPARE_SLOTS, spans + tokens // self.short_tokens
 
 
-def shared_keys(step: Step) -> np.ndarray:
+def shared_keys(step: ForwardBatch) -> np.ndarray:
     """[spans - 1]: how many keys, all from earlier steps, each span has in common with the next."""
     tables, settled = step.tables, step.starts // BLOCK
     # Blocks form a tree, so two tables are equal up to some block and never again. An added column ends them all.
@@ -96,7 +96,7 @@ def shared_keys(step: Step) -> np.ndarray:
 
 
 def plan_tiles(
-    step: Step, shared: np.ndarray, first: np.ndarray, last: np.ndarray, tiling: Tiling
+    step: ForwardBatch, shared: np.ndarray, first: np.ndarray, last: np.ndarray, tiling: Tiling
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tall and the short tiles, each [tiles, TILE_FIELDS], with the longest first.
 
@@ -136,7 +136,7 @@ class _Runs(NamedTuple):
 
 
 def _find_runs(
-    step: Step, shared: np.ndarray, is_short: np.ndarray, low: np.ndarray, high: np.ndarray, tiling: Tiling
+    step: ForwardBatch, shared: np.ndarray, is_short: np.ndarray, low: np.ndarray, high: np.ndarray, tiling: Tiling
 ) -> _Runs:
     """Each span sees the keys from its `low` up to its `high`."""
     links = np.zeros(len(low) + 1, np.int64)
@@ -169,7 +169,7 @@ def _find_runs(
 class _Fields(NamedTuple):
     """Makes tiles that take all the keys which their tokens see."""
 
-    step: Step
+    step: ForwardBatch
     first: np.ndarray
     last: np.ndarray
     keys: int
@@ -195,7 +195,7 @@ class _Fields(NamedTuple):
         return owners, tiles.T
 
 
-def _tiles_ahead(step: Step, runs: _Runs, fields: _Fields, tiling: Tiling) -> np.ndarray:
+def _tiles_ahead(step: ForwardBatch, runs: _Runs, fields: _Fields, tiling: Tiling) -> np.ndarray:
     run, tiles = fields.of(step.offsets[runs.first], step.offsets[runs.stop], tiling.tall_tokens)
     # These tiles hold tokens of several spans, so each token counts.
     edges = np.column_stack([tiles[:, 0], tiles[:, 0] + tiles[:, 1]]).ravel()

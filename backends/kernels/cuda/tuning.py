@@ -23,7 +23,7 @@ _CANDIDATES = 3
 # A smaller matrix takes no time in any tile, and is not worth compiling others for.
 _MIN_WEIGHTS = 1 << 18
 # Timed launches take turns with the layers' matrices, so that none is in the second cache, as in a real step.
-_TIMED_BYTES, _MOST_LAUNCHES = 128 << 20, 16
+_TIMED_BYTES, _MAX_LAUNCHES = 128 << 20, 16
 
 
 class Tuner:
@@ -64,7 +64,7 @@ class Tuner:
         scales = None if product.row_scales is None else torch.ones_like(product.row_scales)
         trial, expected = replace(product, x=rows, out=before.clone(), row_scales=scales), before.clone()
         replace(trial, out=expected).launch(gpu, standard)
-        launches = min(_MOST_LAUNCHES, -(-_TIMED_BYTES // (matrix.weight.nbytes + x.nbytes + before.nbytes)))
+        launches = min(_MAX_LAUNCHES, -(-_TIMED_BYTES // (matrix.weight.nbytes + x.nbytes + before.nbytes)))
         turns = [replace(trial, matrix=each) for each in islice(cycle(self._matrices[_layout_of(matrix)]), launches)]
         seconds = {}
         for tile in candidates:

@@ -18,7 +18,7 @@ from rowmill.backends.kernels.reference.recurrence import recur_span
 from rowmill.backends.model.decoders.quantized import FP8_LARGEST, Module, widened
 from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
-from rowmill.backends.types.step import Step
+from rowmill.backends.types.step import ForwardBatch
 
 _ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
@@ -72,7 +72,7 @@ class ReferenceKernels:
     def reserve(self, blocks: int, states: int = 0) -> None:
         self._cache.grow(blocks, states)
 
-    def run(self, step: Step, layers: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def run(self, step: ForwardBatch, layers: Callable[[], torch.Tensor]) -> torch.Tensor:
         self._cache.carry(step.moves)
         for source, target in step.copies.tolist():
             self._cache.pool[target] = self._cache.pool[source]

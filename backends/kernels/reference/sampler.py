@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from rowmill.backends.types.outputs import Adjustments, Draws, DrawSettings
+from rowmill.backends.types.outputs import DrawSettings, LogitBias, SamplingBatch
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def draw_token(logits: np.ndarray, draws: Draws, draw: int) -> int:
+def draw_token(logits: np.ndarray, draws: SamplingBatch, draw: int) -> int:
     settings = DrawSettings(*draws.settings[draw])
     scores = logits[: draws.vocabulary].astype(np.float64)
     if adjustments := draws.adjustments:
@@ -23,7 +23,7 @@ def draw_token(logits: np.ndarray, draws: Draws, draw: int) -> int:
     return int(np.where(kept, heated - np.log(waits), -np.inf).argmax())
 
 
-def _adjust(scores: np.ndarray, settings: DrawSettings, adjustments: Adjustments, draw: int) -> None:
+def _adjust(scores: np.ndarray, settings: DrawSettings, adjustments: LogitBias, draw: int) -> None:
     prompt, output, stop, first_bias, stop_bias = adjustments.ranges[draw]
     seen, generated = (each[each < len(scores)] for each in (adjustments.history[at:stop] for at in (prompt, output)))
     penalty, counts = settings.repetition_penalty, np.bincount(generated, minlength=len(scores))

@@ -37,7 +37,7 @@ def entry_of(config: Any) -> Entry | None:
     return TABLE.get(getattr(decoder_config(config), "model_type", ""))
 
 
-def obstacle(config: Any, backend: str) -> str | None:
+def unsupported_reason(config: Any, backend: str) -> str | None:
     """Why the back end's own decoder cannot run this model."""
     entry, text = entry_of(config), decoder_config(config)
     if entry is None or backend not in entry.backends:
@@ -55,14 +55,14 @@ def obstacle(config: Any, backend: str) -> str | None:
     both_ways = getattr(noted, "use_bidirectional_attention", None) in (True, "all")
     if (both_ways and text.model_type.startswith("gemma")) or not getattr(noted, "is_causal", True):
         return "its tokens attend both ways"
-    if cause := read_quantization(config).obstacle or entry.obstacle(noted):
+    if cause := read_quantization(config).unsupported_reason or entry.unsupported_reason(noted):
         return cause
     _read(entry, noted)
     return (key := noted.unknown_key()) and _UNKNOWN.format(key)
 
 
 def read_architecture(config: Any) -> Architecture:
-    """Of a model without an `obstacle`."""
+    """Of a model without an `unsupported_reason`."""
     text, wrapper = decoder_config(config), WRAPPERS.get(config.model_type)
     return replace(_read(TABLE[text.model_type], NotedConfig(text)), **wrapper.model if wrapper else {})
 

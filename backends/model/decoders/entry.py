@@ -50,7 +50,7 @@ class Entry:
     attention: Callable[[Any, int], Changes] = lambda config, layer: {}
     layer: Callable[[Any, int], Changes] = lambda config, layer: {}
     # Why a model of this type cannot be packed after all.
-    obstacle: Callable[[Any], str | None] = lambda config: None
+    unsupported_reason: Callable[[Any], str | None] = lambda config: None
     # The types of rotary scaling that it has beyond the usual ones.
     rotary_types: tuple[str, ...] = ()
     backends: tuple[str, ...] = ("torch", "jax")

@@ -49,7 +49,7 @@ class Module(NamedTuple):
 class Quantization:
     method: str | None = None
     # Why the table's loader cannot read it.
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
     # Whether it was made for products in FP8, and not only to save room.
     fp8_products: bool = False
     # The (outputs, inputs) that share a scale, where the scales' own shape does not tell.

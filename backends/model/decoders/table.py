@@ -89,7 +89,7 @@ def _gemma4_layer(config: Any, layer: int) -> Changes:
     }
 
 
-def _gemma4_obstacle(config: Any) -> str | None:
+def _gemma4_unsupported_reason(config: Any) -> str | None:
     rows = config.setting("vocab_size_per_layer_input")
     fits = not config.setting("hidden_size_per_layer_input") or rows == config.vocab_size
     return None if fits else "its layers embed only part of the vocabulary"
@@ -105,7 +105,7 @@ def _granite(config: Any) -> Changes:
     return scales | {"residual_scale": config.residual_multiplier, "logit_scale": 1 / config.logits_scaling}
 
 
-def _granite_obstacle(config: Any) -> str | None:
+def _granite_unsupported_reason(config: Any) -> str | None:
     if "linear_attention" in config.layer_types:
         return "it has Mamba layers"
     count, chosen = config.num_local_experts, config.num_experts_per_tok
@@ -126,7 +126,7 @@ def _qwen2_5_vl_attention(config: Any, layer: int) -> Changes:
     return window if config.use_sliding_window else {}
 
 
-def _qwen2_5_vl_obstacle(config: Any) -> str | None:
+def _qwen2_5_vl_unsupported_reason(config: Any) -> str | None:
     covered, frequencies = sum(mrope_sections(config)), config.head_size // 2
     return None if covered == frequencies else f"its mrope_section has {covered} frequencies, and a head {frequencies}"
 
@@ -158,7 +158,7 @@ def _qwen3_next_layer(config: Any, layer: int) -> Changes:
     return _qwen3_5_layer(config, layer) | _unless_dense(config, layer, _qwen3_experts(config) | _shared_expert(config))
 
 
-def _qwen3_5_obstacle(config: Any) -> str | None:
+def _qwen3_5_unsupported_reason(config: Any) -> str | None:
     if "full_attention" not in config.layer_types:
         return "it has no attention layer"
     return (
@@ -168,11 +168,11 @@ def _qwen3_5_obstacle(config: Any) -> str | None:
 
 _GEMMA4_ENTRY = Entry(
     "Gemma 4", _GEMMA4, _attention_biases, model=_gemma, attention=_gemma4_attention, layer=_gemma4_layer,
-    obstacle=_gemma4_obstacle, rotary_types=("proportional",), backends=_TORCH,
+    unsupported_reason=_gemma4_unsupported_reason, rotary_types=("proportional",), backends=_TORCH,
 )  # fmt: skip
 _QWEN3_5_ENTRY = Entry(
     "Qwen3.5", _QWEN3_5, _attention_biases, attention=_partly_rotated, layer=_qwen3_5_layer,
-    obstacle=_qwen3_5_obstacle, backends=_TORCH,
+    unsupported_reason=_qwen3_5_unsupported_reason, backends=_TORCH,
 )  # fmt: skip
 TABLE = {
     "gemma2": Entry(
@@ -256,7 +256,7 @@ TABLE = {
             "rotated": config.head_size * (config.position_embedding_type == "rope"),
         },
         layer=lambda config, layer: {"mlp_width": config.shared_intermediate_size},
-        obstacle=_granite_obstacle,
+        unsupported_reason=_granite_unsupported_reason,
     ),
     "llama": Entry("Llama, SmolLM2", _LLAMA, _all_biases),
     "ministral": Entry("Ministral", _LLAMA, attention=_typed_window),
@@ -285,7 +285,8 @@ TABLE = {
     ),
     "qwen2": Entry("Qwen2, Qwen2.5", _LLAMA, biases=lambda config: QKV, attention=_typed_window),
     "qwen2_5_vl_text": Entry(
-        "Qwen2.5-VL", _LLAMA, biases=lambda config: QKV, attention=_qwen2_5_vl_attention, obstacle=_qwen2_5_vl_obstacle
+        "Qwen2.5-VL", _LLAMA, biases=lambda config: QKV, attention=_qwen2_5_vl_attention,
+        unsupported_reason=_qwen2_5_vl_unsupported_reason,
     ),
     "qwen3": Entry("Qwen3", _QWEN3, _attention_biases, attention=_typed_window),
     "qwen3_5_moe_text": replace(
@@ -316,7 +317,7 @@ TABLE = {
         "SmolLM3", _LLAMA, _all_biases,
         attention=lambda config, layer: {"rotated": config.head_size * config.no_rope_layers[layer]}
         | _typed_window(config, layer),
-        obstacle=lambda config: "it has sliding layers and no use_sliding_window"
+        unsupported_reason=lambda config: "it has sliding layers and no use_sliding_window"
         if not config.use_sliding_window and "sliding_attention" in config.layer_types
         else None,
     ),

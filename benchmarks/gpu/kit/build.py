@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 NAME = "rowmill-gpu-kit"
-MOST_BYTES = 60 << 20
+MAX_BYTES = 60 << 20
 _HERE, _ROOT = Path(__file__).parent, Path(__file__).parents[3]
 _SOURCE = ("backends", "runner", "schemas", "jobs", "pyproject.toml", "README.md")
 _CARRIED = ("benchmarks", "tests/conftest.py", "tests/gpu", "tests/support", "pyproject.toml")
@@ -59,8 +59,8 @@ def main() -> None:
     archive = build(arguments.folder, arguments.python, arguments.processor)
     print(f"{archive}: {archive.stat().st_size / 2**20:.1f} MiB")
     print(f"On the GPU machine: tar xf {archive.name} && python3 {NAME}/run.py")
-    if archive.stat().st_size > MOST_BYTES:
-        sys.exit(f"That is over {MOST_BYTES >> 20} MiB. Take something out of {_HERE / 'wheels.txt'}.")
+    if archive.stat().st_size > MAX_BYTES:
+        sys.exit(f"That is over {MAX_BYTES >> 20} MiB. Take something out of {_HERE / 'wheels.txt'}.")
 
 
 if __name__ == "__main__":

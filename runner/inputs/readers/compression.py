@@ -88,7 +88,7 @@ class _Expansion(io.RawIOBase):
         buffer[: len(data)] = data
         self._given += len(data)
         limits.check_expansion(self._name, self._size, self._given)
-        if self._look_ahead and self._given > limits.MOST_EXPANSION * self._raw.tell():
+        if self._look_ahead and self._given > limits.MAX_EXPANSION * self._raw.tell():
             look_ahead, self._look_ahead = self._look_ahead, None
             look_ahead()
         return len(data)

@@ -8,7 +8,7 @@ ROW_VALUES = 1 << 20
 # Parquet readers refuse schemas that are much deeper.
 DEEPEST = 32
 # A compressed file may always expand to the first, and beyond it by the second.
-FREE_EXPANSION_BYTES, MOST_EXPANSION = 512 << 20, 200
+FREE_EXPANSION_BYTES, MAX_EXPANSION = 512 << 20, 200
 
 
 def row_too_large(name: str, where: str) -> JobError:
@@ -24,8 +24,8 @@ def check_values(text: str, separators: str, name: str, line: int) -> None:
 
 
 def check_expansion(name: str, packed: int, unpacked: int) -> None:
-    if unpacked > max(FREE_EXPANSION_BYTES, MOST_EXPANSION * packed):
+    if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * packed):
         raise JobError(
-            f"{name}: it decompresses to over {FREE_EXPANSION_BYTES >> 20} MiB and over {MOST_EXPANSION} times its "
+            f"{name}: it decompresses to over {FREE_EXPANSION_BYTES >> 20} MiB and over {MAX_EXPANSION} times its "
             "size, which is the limit. If it is real data, store it as a plain file or as Parquet."
         )

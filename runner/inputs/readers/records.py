@@ -15,7 +15,7 @@ from rowmill.schemas.inputs import Input
 
 Item = TypeVar("Item")
 # Where rows bring ever new keys, a pass over each column would be quadratic.
-_MOST_CHECKED = 1024
+_MAX_CHECKED = 1024
 
 
 class _UnreadRow(RowError):
@@ -93,7 +93,7 @@ class RecordReader(Reader):
         for record in records:
             widen_fields(self._fields, record)
         for name in set().union(*records):
-            cells = [record[name] for record in records if name in record] if len(self._fields) < _MOST_CHECKED else []
+            cells = [record[name] for record in records if name in record] if len(self._fields) < _MAX_CHECKED else []
             self._types.setdefault(name, set()).update(map(type, cells))
             if self._fields[name] == "text" and any([cell[:1] == "[" for cell in cells if type(cell) is str]):  # noqa: C419
                 self._bracketed.add(name)
@@ -112,14 +112,14 @@ class RecordReader(Reader):
 
 
 def in_batches(
-    sized: Iterable[tuple[Item, int]], most: int = BATCH_ROWS, most_bytes: int = BATCH_BYTES
+    sized: Iterable[tuple[Item, int]], most: int = BATCH_ROWS, max_bytes: int = BATCH_BYTES
 ) -> Iterator[tuple[list[Item], int]]:
     """From items with their sizes to lists with theirs. It takes no item before the list that holds it is wanted."""
     items, total = [], 0
     for item, size in sized:
         items.append(item)
         total += size
-        if len(items) == most or total >= most_bytes:
+        if len(items) == most or total >= max_bytes:
             yield items, total
             items, total = [], 0
     if items:

@@ -9,7 +9,7 @@ import tokenizers
 from rowmill.backends.model import long_texts, words
 from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.route import ModelFiles
+from rowmill.backends.types.execution import ModelFiles
 from tests.support.models import GPT2, PYTHIA, SMOLLM2
 from tests.support.texts import CHAT_TEMPLATE, byte_level_tokenizer, sentence, sentencepiece_tokenizer
 
@@ -64,7 +64,7 @@ def test_a_long_text_is_encoded_in_windows(name, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["bytes", GPT2, SMOLLM2, PYTHIA, "ibm-granite/granite-4.0-350m"])
 def test_words_from_the_cache(name, tmp_path, monkeypatch):
     own, generator = tokenizer(name, tmp_path), random.Random(0)
-    monkeypatch.setattr(words, "_MOST_WORDS", 300)
+    monkeypatch.setattr(words, "_MAX_WORDS", 300)
     pieces = [*PIECES, *" " * 8, *"\t\r\x1c\x85\xa0\u2003\u3000\u0301'.sA", "'ll", "<|endoftext|>", "x" * 50]
     for _ in range(10):
         texts = ["".join(generator.choices(pieces, k=generator.randint(0, 12))) for _ in range(300)]

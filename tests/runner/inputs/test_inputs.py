@@ -76,7 +76,7 @@ def test_refusals(mill, rows, settings, message):
 
 def test_an_input_that_changes_while_it_is_read(tmp_path):
     inputs = open_inputs(str(written(tmp_path, "a.csv", "q\na\n")))
-    count = inputs.survey().rows
+    count = inputs.scan().rows
     written(tmp_path, "a.csv", "q\nb\n")
     with pytest.raises(RunError, match="changed while"):
         list(inputs.shards(10, count, ["q"]))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from rowmill.runner import verify_output
-from rowmill.runner.executors import EXECUTORS
+from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.schemas import Job, JobError
 from tests.support.files import read, write_pdf, written

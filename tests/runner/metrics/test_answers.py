@@ -72,5 +72,5 @@ def test_maths_is_math_verifys_without_its_known_faults(mill):
 
 
 def test_a_reply_that_takes_for_ever_to_compare_is_wrong(mill, monkeypatch):
-    monkeypatch.setattr(maths, "MOST_SECONDS", 2)
+    monkeypatch.setattr(maths, "MAX_SECONDS", 2)
     assert verdicts(mill, [(r"\boxed{9^{9^{9^9}}}", "1"), ("1", "1")], kind="math_match") == [False, True]

@@ -54,7 +54,7 @@ def test_a_text_that_looks_like_a_list_is_one_answer(mill, target):
 
 
 def test_a_pattern_that_does_not_end_costs_no_row(mill, monkeypatch):
-    monkeypatch.setattr(patterns, "MOST_SECONDS", 0.05)
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
     rows, metric = [{"prompt": "a", "t": "a" * 60 + "b"}], {"kind": "exact_match", "target": "t"}
     with pytest.raises(JobError, match="a repeat inside a repeat"):
         mill.run(rows, "out", metrics=[metric | {"regex": "(a|aa)+$"}])

@@ -5,7 +5,7 @@ import pytest
 
 from rowmill.runner.audit.verify import verify
 from rowmill.runner.cli import main
-from rowmill.runner.planning import binding
+from rowmill.runner.plan import binding
 from tests.support.encoders import saved
 from tests.support.texts import prompts
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.views.status import read_status
+from rowmill.runner.output.status import read_status
 from rowmill.schemas import JobError, RowmillError
 from tests.support.mill import read_output
 from tests.support.texts import prompts

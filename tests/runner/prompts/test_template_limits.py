@@ -70,7 +70,7 @@ def test_a_row_past_a_limit_fails(source, cause):
 
 
 def test_a_large_row_raises_its_own_limit():
-    text = "a" * (budget.MOST_CHARACTERS + 1)
+    text = "a" * (budget.MAX_CHARACTERS + 1)
     assert render("{{ text | upper }}", text=text) == text.upper()
 
 
@@ -80,7 +80,7 @@ def test_a_template_that_fails_its_first_rows_stops_the_job(mill):
 
 
 def test_time_stops_the_job_and_marks_no_row(monkeypatch):
-    monkeypatch.setattr(budget, "MOST_SECONDS", 0)
+    monkeypatch.setattr(budget, "MAX_SECONDS", 0)
     with pytest.raises(JobError, match="seconds for one row"):
         render("{% for a in range(99999) %}{% endfor %}")
 
@@ -104,7 +104,7 @@ def test_a_template_past_a_limit_is_refused(source, cause):
     ],
 )
 def test_a_models_chat_template_is_bounded(mill, monkeypatch, runaway):
-    monkeypatch.setattr(budget, "MOST_STEPS", 5000)
+    monkeypatch.setattr(budget, "MAX_STEPS", 5000)
 
     def with_template(name, source):
         tokenizer = byte_level_tokenizer()

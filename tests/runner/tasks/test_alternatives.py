@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletion
 from sentence_transformers import SentenceTransformer
 
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.executors import EXECUTORS
-from rowmill.runner.executors.local import LocalExecutor
+from rowmill.runner.execute import EXECUTORS
+from rowmill.runner.execute.local import LocalExecutor
 from rowmill.schemas import JobError
 from tests.support.batch_files import HELLO, exported, lines
 from tests.support.encoders import saved

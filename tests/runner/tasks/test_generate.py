@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from rowmill.backends.heads import opening
-from rowmill.backends.heads.generation import GenerationHead
+from rowmill.backends.output_processors import opening
+from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.schemas import JobError
 from tests.support.models import tokenizer_of
 from tests.support.texts import VOCABULARY, prompts
@@ -59,7 +59,9 @@ def test_both_engines_draw_the_same_samples(mill):
 def test_samples_share_their_work_until_they_draw_different_tokens(mill, monkeypatch, sections):
     sampling = {"n": 8, "temperature": 0.1, "max_new_tokens": 16}
     shared = mill.run(prompts(4), sampling=sampling, **sections)
-    monkeypatch.setattr(opening, "GenerationHead", lambda *given: GenerationHead(*given[:4], fork_at_once=True))
+    monkeypatch.setattr(
+        opening, "GenerationProcessor", lambda *given: GenerationProcessor(*given[:4], fork_at_once=True)
+    )
     apart = mill.run(prompts(4), sampling=sampling, **sections)
     tokens = shared["out_token_ids"]
     assert any(a[:3] == b[:3] and a != b for a, b in pairwise(tokens)), "no samples parted late"

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pytest
 
 from rowmill.backends.types.results import Generation
-from rowmill.runner.executors import executor_of
-from rowmill.runner.planning.binding import bind
-from rowmill.runner.planning.setup import Setup
+from rowmill.runner.execute import executor_of
+from rowmill.runner.plan.binding import bind
+from rowmill.runner.plan.model import ResolvedModel
 from rowmill.schemas import JobError, load_job
 from tests.support.texts import EOS, VOCABULARY, byte_level_tokenizer
 
@@ -73,7 +73,7 @@ class Template:
     def cells(self, reply, **prompt):
         """As a job at its default settings reads that reply."""
         job = load_job(self.mill.job(prompt=prompt | {"chat_options": self.options}, sampling=None))
-        setup = Setup(bind(job, pa.schema({"prompt": pa.string()})), executor_of(job), None)
+        setup = ResolvedModel(bind(job, pa.schema({"prompt": pa.string()})), executor_of(job), None)
         (row,) = setup.preparer.prepare([{"prompt": QUESTION}], [0])
         drawn = Generation(
             "", None, [*self.tokenizer.encode(reply.partition("</s>")[0], add_special_tokens=False), EOS], None, "eos"

@@ -25,7 +25,7 @@ def test_lanes_stay_full_across_parts_and_prompts_come_in_order(mill):
 
     with mock_server(fault=wait) as mock:
         run = mill.run(rows, **served(mock.url), output={"rows_per_part": 6})
-    assert (run["out_text"], mock.most_in_flight, len(mock.seen)) == ([row.upper() for row in rows], 4, 24)
+    assert (run["out_text"], mock.max_in_flight, len(mock.seen)) == ([row.upper() for row in rows], 4, 24)
     assert (run.result.reproducibility, run["out_prompt_tokens"][0], run.manifest["generated_tokens"]) == (
         "none",
         6,

@@ -1,0 +1,73 @@
+"""What a job can ask of a server. No file of the model is read: the server has the weights and the tokenizer."""
+
+import os
+from importlib.metadata import version
+
+from rowmill.backends.types.capabilities import Capabilities
+from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.schemas.errors import JobError
+from rowmill.schemas.hardware import Server
+from rowmill.schemas.job import Job
+from rowmill.schemas.stored import BatchLimits, Environment
+
+CAPABILITIES = Capabilities(loads_model=False, takes_tokens=False, scores_tokens=False)
+_NEED_THE_MODEL_HERE = {
+    "model": {"subfolder", "tokenizer", "adapter", "dtype", "trust_remote_code"},
+    "prompt": {"add_special_tokens", "max_tokens"},
+    "task": {"pooling", "normalize", "image_column", "image_roots"},
+    "sampling": {"filter_before_temperature"},
+}
+
+
+def check_settings(job: Job) -> None:
+    if job.task.kind not in ("generate", "embed"):
+        raise JobError(
+            f"hardware.backend: a server can generate and embed, but not {job.task.kind}. Use backend torch."
+        )
+    changed = job.model_dump(include=_NEED_THE_MODEL_HERE, exclude_defaults=True)
+    keys = [f"{section}.{key}" for section, own in changed.items() for key in own]
+    keys += [key for key in ("xl_memory", "conditioning") if getattr(job, key)]
+    keys += ["prompt.overflow"] if job.prompt.overflow.startswith("truncate") else []
+    keys += ["sampling.reasoning.budget"] * (getattr(job.sampling.reasoning, "budget", None) is not None)
+    if keys:
+        raise JobError(f"{keys[0]}: a server cannot be told that. Remove the key, or use backend torch.")
+
+
+def api_key(server: Server) -> str | None:
+    if server.api_key_env is None:
+        return None
+    key = os.environ.get(server.api_key_env, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        # The setting may hold the key itself, by mistake, so it is not repeated.
+        raise JobError(
+            "hardware.server.api_key_env: no variable of that name holds a key. Export it, and give its name."
+        )
+    return key
+
+
+def configure_execution(job: Job) -> ExecutionConfig:
+    server = job.hardware.server
+    assert server is not None
+    api_key(server)
+    if any("${oc.env:" in url or "***" in url for url in server.urls):
+        raise JobError("hardware.server.urls: they held secrets, and were not stored. Add hardware.server.urls=URL.")
+    return ExecutionConfig(
+        task=job.task,
+        backend="server",
+        engine="server",
+        kernels=None,
+        window=None,
+        level="none",
+        dtype="float32",
+        devices=("server",),
+        limits=BatchLimits(
+            max_batch_rows=server.concurrency * len(server.urls),
+            max_batch_tokens=0,
+            threads=1,
+            prefix_sharing=job.hardware.prefix_sharing,
+        ),
+        environment=Environment(processor="a server", versions={"rowmill": version("rowmill")}),
+        server=server,
+        sampling=job.sampling,
+        chat_options=job.prompt.chat_options,
+    )

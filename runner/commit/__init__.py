@@ -1,1 +1,0 @@
-"""What ends a run: the manifest, the report and `_SUCCESS`."""

@@ -1,0 +1,140 @@
+"""One shard on its way from input rows to a part."""
+
+from collections.abc import Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rowmill.runner.execute.assignment import Assignment
+from rowmill.runner.execute.pieces import Piece
+from rowmill.runner.execute.preparing import Prepared
+from rowmill.runner.execute.spool import Spool, Spooled
+from rowmill.runner.inputs.readers.base import BATCH_BYTES, Batch
+from rowmill.runner.notices import merge_notices, notice
+from rowmill.runner.output.parts import PartCounts, noted_positions, repeat_rows, result_schema
+from rowmill.runner.part_format import PartWriter
+from rowmill.schemas.retries import temporary_space
+from rowmill.schemas.stored import RULES_VERSION, Environment, PartFooter, combined_level
+
+
+class ShardWork:
+    """Its kept columns and its finished pieces wait in the spool until the part can be written."""
+
+    def __init__(self, assignment: Assignment, index: int, spool: Spool) -> None:
+        self._plan, self._execution, self._binding = assignment.plan, assignment.execution, assignment.preparer.binding
+        self.index, self._spool = index, spool
+        # For each batch of input rows: their number, and their kept columns.
+        self._kept: list[tuple[int, Spooled]] = []
+        self._pieces: list[Piece] = []
+        self._origins: dict[int, PartFooter] = {}
+        self._environments: list[Environment] = []
+        self._digest, self._uses_model, self.degraded = "", False, False
+
+    @property
+    def done(self) -> bool:
+        return bool(self._digest) and all(piece.table for piece in self._pieces)
+
+    @property
+    def rows_computed(self) -> int:
+        return sum(piece.rows - piece.rows_reused for piece in self._pieces)
+
+    def keep(self, batch: Batch) -> None:
+        kept = self._binding.kept
+        self._kept.append((len(batch), self._spool.put(pa.table(batch.arrays(kept), schema=kept))))
+
+    def add(self, piece: Piece, prepared: Prepared) -> None:
+        self._pieces.append(piece)
+        self._origins |= {id(origin): origin for origin in (prepared.reused.origins if prepared.reused else ())}
+        self._uses_model |= bool(piece.groups)
+        self.degraded |= piece.splits_a_group
+        self._digest = prepared.input_digest
+
+    def note_environment(self, environment: Environment | None) -> None:
+        if environment and environment not in self._environments:
+            self._environments.append(environment)
+
+    @temporary_space()
+    def part(self) -> tuple[PartFooter, IO[bytes]]:
+        schema, times = self._binding.output_schema, self._plan.results_per_row
+        writer, counts, kept = PartWriter(schema), PartCounts(times), iter(self._kept)
+        retryable: list[int] = []
+        rows, notes = 0, []
+        for piece in self._pieces:
+            assert piece.table is not None
+            results = piece.table()
+            notes += results["notes"].chunks
+            results = results.drop_columns("notes")
+            counts.add(results)
+            failed = pc.is_in(results["key"], pa.array(piece.retryable, pa.string()))
+            retryable += [rows + position for position in pc.indices_nonzero(failed).to_pylist()]
+            rows += len(results)
+            for columns in _beside_kept(results, kept, times):
+                writer.add(pa.table(columns, schema=schema))
+        noted = noted_positions(pa.chunked_array(notes, pa.string()))
+        notices = [piece.notices for piece in self._pieces] + [notice(code, len(own)) for code, own in noted.items()]
+        footer = self._footer(rows, retryable=retryable, noted=noted, notices=merge_notices(notices), **counts.fields)
+        return footer, writer.finish(footer)
+
+    def take_unsaved(self) -> IO[bytes] | None:
+        """The results since the last call, as a file."""
+        if not (tables := [table for piece in self._pieces if (table := piece.take_unsaved())]):
+            return None
+        prefix = self._binding.job.output.prefix
+        schema = pa.schema([field.with_name(prefix + field.name) for field in result_schema(self._binding.task)])
+        writer = PartWriter(schema)
+        for table in tables:
+            writer.add(table.drop_columns("notes").rename_columns(schema.names))
+        noted = noted_positions(pa.concat_tables(tables)["notes"])
+        return writer.finish(self._footer(sum(map(len, tables)), noted=noted))
+
+    def _footer(self, rows: int, **details: Any) -> PartFooter:
+        plan = self._plan
+        return PartFooter(
+            plan_id=plan.id,
+            fingerprint=plan.fingerprint.id,
+            index=self.index,
+            rows=rows,
+            prefix=self._binding.job.output.prefix,
+            input_digest=self._digest,
+            rules_version=RULES_VERSION,
+            **self._provenance(),
+            **details,
+        )
+
+    def _provenance(self) -> dict[str, Any]:
+        """How the results were made, by this run and by those that some of them came from."""
+        execution, origins = self._execution, list(self._origins.values())
+        ways = [origin.way for origin in origins]
+        accelerators = {origin.accelerator for origin in origins}
+        environments = [environment for origin in origins for environment in origin.environments]
+        if self._uses_model or not origins:
+            ways.insert(
+                0, (execution.level, execution.engine, execution.limits if execution.level == "batch" else None)
+            )
+            accelerators.add(execution.accelerator)
+            environments += self._environments or [execution.environment]
+        level, (_, engine, limits) = combined_level(ways), ways[0]
+        # At level `batch`, only whole groups of the very same rows repeat.
+        if level == "batch" and (self.degraded or any(origin.input_digest != self._digest for origin in origins)):
+            level = "none"
+        return {
+            "level": level,
+            "engine": engine,
+            "accelerator": accelerators.pop() if len(accelerators) == 1 else None,
+            "environments": [each for i, each in enumerate(environments) if each not in environments[:i]],
+            "batch_limits": limits if level == "batch" else None,
+        }
+
+
+def _beside_kept(results: pa.Table, kept: Iterator[tuple[int, Spooled]], times: int) -> Iterator[list[pa.ChunkedArray]]:
+    """All columns of a piece's output rows, a few rows at a time, since each input row is there `times` times."""
+    done = 0
+    while done < len(results):
+        count, spooled = next(kept)
+        table = spooled()
+        step = max(1, BATCH_BYTES * count // max(1, table.nbytes * times))
+        for start in range(0, count, step):
+            own = results.slice(done, min(step, count - start) * times)
+            yield [*(repeat_rows(column.slice(start, step), times) for column in table.columns), *own.columns]
+            done += len(own)

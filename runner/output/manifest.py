@@ -1,0 +1,115 @@
+"""The commit that ends a run. It is idempotent, and trusts only what storage holds."""
+
+from typing import Any
+
+from rowmill.runner.metrics import evaluate
+from rowmill.runner.metrics.python import grader_versions
+from rowmill.runner.output.folder import (
+    DATA,
+    EXAMPLES,
+    GRADES,
+    MANIFEST,
+    REPORT,
+    SAVED,
+    SUCCESS,
+    TEMPORARY,
+    OutputFolder,
+    part_name,
+)
+from rowmill.runner.output.footers import damaged_parts, environments_of, finished_parts, level_of, notices_of
+from rowmill.runner.output.parts import merge_errors
+from rowmill.runner.output.publishing import check_plan
+from rowmill.runner.output.report import render_report
+from rowmill.runner.output.results import Results
+from rowmill.schemas.digests import file_digest
+from rowmill.schemas.errors import RunError
+from rowmill.schemas.job import Job
+from rowmill.schemas.metrics import Metric
+from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRecord
+
+
+def commit(
+    job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp], job_files: dict[str, bytes]
+) -> Manifest:
+    """The content of a part is checked unless its stamp is among `sound`."""
+    check_plan(folder, plan)
+    try:
+        return _commit(job, folder, plan, run, sound, job_files)
+    finally:
+        check_plan(folder, plan, withdraw=True)
+
+
+def _whole_table(folder: OutputFolder, plan: Plan, listing: tuple[FileStamp, ...]) -> dict[int, PartFooter]:
+    parts = finished_parts(plan, folder.footers(listing))
+    if len(parts) < plan.parts:
+        folder.remove(SUCCESS)
+        missing = next(index for index in range(plan.parts) if index not in parts)
+        raise RunError(
+            f"{folder.name}/{part_name(missing)} was removed or replaced during the run. Run the command again."
+        )
+    return parts
+
+
+def _commit(
+    job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp], job_files: dict[str, bytes]
+) -> Manifest:
+    everything, names = folder.listing(DATA), set(map(part_name, range(plan.parts)))
+    parts = _whole_table(folder, plan, everything)
+    listing = tuple(stamp for stamp in everything if stamp.path in names)
+    for name, damage in damaged_parts(folder, listing, sound).items():
+        folder.remove(SUCCESS)
+        raise RunError(f"{folder.name}/{name} is damaged: {damage}. Run the command again to mend it.")
+    for stamp in everything:
+        if stamp.path not in names:
+            folder.remove(stamp.path)
+    footers = list(parts.values())
+    errors = merge_errors(footer.errors for footer in footers)
+    metrics, ungraded, grades = evaluate(Results(job, folder, plan))
+    manifest = Manifest(
+        plan_id=plan.id,
+        fingerprint=plan.fingerprint,
+        job=plan.job,
+        model=plan.model,
+        inputs=plan.inputs,
+        parts=listing,
+        part_digests=tuple(footer.data_digest for footer in footers),
+        reproducibility=level_of(footers),
+        engines=tuple(sorted({footer.engine for footer in footers})),
+        environments=tuple(environments_of(footers)),
+        input_rows=plan.input_rows,
+        rows=sum(footer.rows for footer in footers),
+        rows_failed=sum(count.rows for count in errors.values()),
+        errors=errors,
+        prompt_tokens=sum(footer.prompt_tokens for footer in footers),
+        generated_tokens=sum(footer.generated_tokens for footer in footers),
+        reasoning_tokens=sum(footer.reasoning_tokens for footer in footers),
+        run=run,
+        metrics=metrics,
+        notices=notices_of(plan, footers) | ungraded,
+        graders=grader_versions(job),
+    )
+    files = job_files | grades | {REPORT: render_report(folder, plan, manifest, footers).encode(errors="replace")}
+    for name, data in files.items():
+        folder.write(name, data)
+    for name in {f"{EXAMPLES}.jsonl", f"{EXAMPLES}.parquet", GRADES} - files.keys():
+        folder.remove(name)
+    manifest = manifest.model_copy(update={"files": {name: file_digest(data) for name, data in files.items()}})
+    folder.write_record(MANIFEST, manifest)
+    for leftover in folder.listing(SAVED) + folder.listing(TEMPORARY):
+        folder.remove(leftover.path)
+    folder.write(SUCCESS, b"")
+    # An overtaken run may have landed a part since the first listing, and looked for _SUCCESS too early.
+    if (again := folder.listing(DATA)) != listing:
+        digests = tuple(part.data_digest for part in _whole_table(folder, plan, again).values())
+        if len(again) > plan.parts or digests != manifest.part_digests:
+            folder.remove(SUCCESS)
+            raise RunError(f"Another run has written to {folder.name}. Let it end, then run the command again.")
+    return manifest
+
+
+def is_settled(job: Job, folder: OutputFolder, manifest: Manifest, settings: dict[str, Any]) -> bool:
+    """Whether a complete table has this job's metrics, and is as it was written. `settings` are as stored."""
+    stored = [Metric.model_construct(**metric).model_dump(mode="json") for metric in manifest.job["metrics"]]
+    same_metrics = (stored, manifest.graders) == (settings["metrics"], grader_versions(job))
+    has_grades = not manifest.graders or folder.exists(GRADES)
+    return same_metrics and has_grades and manifest.parts == folder.listing(DATA) and not folder.altered(manifest.files)

@@ -1,0 +1,67 @@
+"""An output folder, for programs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, plain_tables
+from rowmill.runner.output.status import read_status
+from rowmill.schemas.errors import suggest
+
+
+class OutputReader:
+    """`open_output` gives one. Each call reads the folder anew. A step or a combination is `output[name]`."""
+
+    def __init__(self, folder: OutputFolder) -> None:
+        self._folder = folder
+
+    def __repr__(self) -> str:
+        return f"Output({self._folder.name!r})"
+
+    def __getitem__(self, name: str) -> "OutputReader":
+        overview = self._folder.overview()
+        if name not in (names := [member.name for member in overview.members] if overview else []):
+            raise KeyError(f"{self._folder.name} has no step or combination {name!r}. {suggest(str(name), names)}")
+        return OutputReader(self._folder.member(name))
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """What `rowmill status --json` prints."""
+        return read_status(self._folder)
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return self.status["metrics"]
+
+    def table(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
+        """The finished table. Of steps, that of the last; of a matrix, its table of results."""
+        whole = matrix_results(self._folder)
+        tables = plain_tables(finished(self._folder)) if whole is None else [whole]
+        return pa.concat_tables(narrowed(tables, _listed(columns), where))
+
+    def to_pandas(self, columns: Sequence[str] = (), where: str | None = None) -> Any:
+        """The table as a pandas frame."""
+        return as_pandas(self.table(columns, where))
+
+    def grades(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
+        """The table, with `METRIC_answer` and `METRIC_verdict` for each metric that grades rows."""
+        return pa.concat_tables(narrowed(GradedTable(finished(self._folder)).tables(), _listed(columns), where))
+
+
+def as_pandas(table: pa.Table) -> Any:
+    """Whole numbers stay whole beside a null, where pandas would round them into floats."""
+    import pandas
+
+    frame = table.to_pandas()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_integer(column.type) and column.null_count:
+            frame[name] = pandas.array(
+                column.to_pylist(), str(column.type).replace("uint", "UInt").replace("int", "Int")
+            )
+    return frame
+
+
+def _listed(columns: Sequence[str] | None) -> Sequence[str]:
+    return [columns] if isinstance(columns, str) else columns or ()

@@ -1,0 +1,99 @@
+"""The rows of a table, with their grades, a piece at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rowmill.runner.inputs.conditions import RowFilter
+from rowmill.runner.inputs.readers.views import take_rows
+from rowmill.runner.metrics import grade
+from rowmill.runner.output.folder import SUCCESS, OutputFolder
+from rowmill.runner.output.results import Results
+from rowmill.schemas.errors import JobError, suggest
+
+MATRIX_RESULTS = "results.parquet"
+
+
+def finished(folder: OutputFolder) -> Results:
+    if folder.final() is not folder and not folder.exists(SUCCESS):
+        raise JobError(f"{folder.name} is unfinished. Run its job to the end first.")
+    results = Results.open(folder)
+    if results.folder.manifest() is None:
+        raise JobError(f"{results.folder.name} is unfinished. Run its job to the end first.")
+    return results
+
+
+def matrix_results(folder: OutputFolder) -> pa.Table | None:
+    """None unless it is the folder of a matrix."""
+    if not ((overview := folder.overview()) and overview.kind == "matrix"):
+        return None
+    try:
+        return pq.read_table(pa.BufferReader(folder.read(MATRIX_RESULTS) or b""))
+    except (pa.ArrowException, OSError):
+        raise JobError(f"{folder.name} has no {MATRIX_RESULTS} yet. Run its job to the end first.") from None
+
+
+def plain_tables(results: Results) -> Iterator[pa.Table]:
+    """At least one."""
+    return (table for index in range(results.plan.parts) for table in results.tables(index))
+
+
+class GradedTable:
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        graders = dict.fromkeys(graded.grader for graded in grade(results, results.job.metrics))
+        self._graders = [grader for grader in graders if grader.grade_fields()]
+        taken, fields = set(results.schema.names), []
+        for name, kind in (field for grader in self._graders for field in grader.grade_fields().items()):
+            while name in taken:
+                name = f"_{name}"
+            fields.append(pa.field(name, kind))
+        # The columns that it gains.
+        self.added = pa.schema(fields)
+
+    def tables(self) -> Iterator[pa.Table]:
+        grades = self._grades()
+        for table in plain_tables(self._results):
+            rows = list(islice(grades, len(table))) if self._graders else []
+            for at, field in enumerate(self.added):
+                table = table.append_column(field, pa.array([row[at] for row in rows], field.type))
+            yield table
+
+    def wrong(self) -> Iterator[pa.Table]:
+        """The rows with a verdict that is false, or 0."""
+        verdicts = [name for name in self.added.names if name.endswith("_verdict")]
+        for table in self.tables():
+            zeros = [pc.equal(table[name].cast(pa.float64()), 0).fill_null(False).to_numpy() for name in verdicts]
+            yield rows_where(table, np.any([np.zeros(len(table), bool), *zeros], axis=0))
+
+    def _grades(self) -> Iterator[tuple[object, ...]]:
+        columns = {column for grader in self._graders for column in grader.columns()}
+        for position, samples in enumerate(self._results.rows(columns)):
+            for own in zip(*(grader.grades(samples, position) for grader in self._graders), strict=True):
+                yield tuple(cell for cells in own for cell in cells)
+
+
+def rows_where(table: pa.Table, mask: np.ndarray) -> pa.Table:
+    batches, start = [], 0
+    for batch in table.to_batches():
+        batches.append(take_rows(batch, np.flatnonzero(mask[start : start + len(batch)]).tolist()))
+        start += len(batch)
+    return pa.Table.from_batches(batches, table.schema)
+
+
+def narrowed(
+    tables: Iterable[pa.Table], columns: Sequence[str], where: str | None, flag: str = ""
+) -> Iterator[pa.Table]:
+    """`flag` is what the two are called by in front."""
+    condition = None
+    for table in tables:
+        for name in set(columns).difference(table.column_names):
+            raise JobError(f"{flag}columns: the table has no column {name!r}. {suggest(name, table.column_names)}")
+        if where:
+            condition = condition or RowFilter(f"{flag}where", where, table.schema)
+            table = rows_where(table, condition.holds(table.select(condition.schema.names).columns, len(table)))
+        yield table.select(list(dict.fromkeys(columns))) if columns else table

@@ -1,1 +1,0 @@
-"""One shard from storage to storage: read, prepare, run, write."""

@@ -1,0 +1,82 @@
+"""A job held against the columns of its input."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from rowmill.backends.configure import check_settings
+from rowmill.backends.model.families import DECODING
+from rowmill.runner.inputs.columns import kept_columns, require_column
+from rowmill.runner.metrics import check_metrics
+from rowmill.runner.output.parts import result_schema
+from rowmill.runner.prompts.conditioning import Conditioner
+from rowmill.runner.prompts.examples import Examples
+from rowmill.runner.prompts.prompt_images import RowImages
+from rowmill.runner.prompts.source import PromptSource
+from rowmill.runner.prompts.templates import Template, load_template
+from rowmill.runner.tasks import task_of
+from rowmill.runner.tasks.base import Task
+from rowmill.runner.tasks.generate import THOUGHT_FIELDS
+from rowmill.runner.tasks.openai_requests import with_custom_ids
+from rowmill.schemas.job import Job
+
+
+@dataclass(frozen=True)
+class Binding:
+    job: Job
+    schema: pa.Schema
+    has_rows: bool
+    task: Task
+    template: Template | None
+    examples: Examples | None
+    conditioner: Conditioner | None
+    # None for a task that reads no prompts, and for an input without rows.
+    source: PromptSource | None
+    # The input columns that decide a row's result, and those that are copied to the output.
+    columns: set[str]
+    kept: pa.Schema
+    # None where no prompt can have an image.
+    images: RowImages | None = None
+
+    @property
+    def output_schema(self) -> pa.Schema:
+        """An embedding is a list of any length until the task has been fitted to a model."""
+        results = (field.with_name(self.job.output.prefix + field.name) for field in result_schema(self.task))
+        return pa.schema([*self.kept, *results])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bind, (self.job, self.schema, self.has_rows)
+
+
+def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
+    """Makes every check that needs neither a row nor the model. It reads only the job's own template and schema files.
+
+    An input without rows need not have the columns that the job names.
+    """
+    job = with_custom_ids(job)
+    check_settings(job)
+    task, template = task_of(job), load_template(job)
+    examples = Examples(job) if job.prompt.examples else None
+    conditioner = Conditioner(job) if job.conditioning else None
+    source, columns, images = None, set(), None
+    if has_rows:
+        columns = {*task.input_columns(schema), *job.input.id_column, *(["chunk_index"] if job.input.chunk else [])}
+        if job.input.error_column:
+            require_column("input.error_column", job.input.error_column, schema)
+            columns.add(job.input.error_column)
+        if task.reads_prompts:
+            source = PromptSource(task.prompt, template, examples, schema)
+            columns |= source.columns | (conditioner.columns(schema) if conditioner else set())
+            if source.tools_column:
+                task.expect_tools()
+            chats = columns if task.has_own_prompts else source.columns if source.key == "messages_column" else set()
+            if job.task.kind in DECODING and (job.prompt.image_column or chats):
+                images = RowImages(job, schema, set(chats))
+                columns |= {images.column} if images.column else set()
+    results = result_schema(task)
+    kept = kept_columns(job, schema, results) if has_rows or schema.names else pa.schema([])
+    # Whether the model thinks is not known yet.
+    thoughts = THOUGHT_FIELDS if job.task.kind == "generate" and job.sampling.reasoning == "auto" else {}
+    check_metrics(job, schema if has_rows else None, pa.schema([*results, *thoughts.items()]))
+    return Binding(job, schema, has_rows, task, template, examples, conditioner, source, columns, kept, images)

@@ -1,0 +1,62 @@
+"""`_rowmill/job.yaml`: the job with its pins and its small files, so that it runs as it is."""
+
+import json
+import posixpath
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rowmill.backends.model.torchvision_models import TORCHVISION
+from rowmill.runner.inputs.readers.records import RecordBatch
+from rowmill.runner.output.folder import EXAMPLES, JOB
+from rowmill.runner.plan.binding import Binding
+from rowmill.runner.prompts.tools import job_tools
+from rowmill.runner.tasks.structured import job_schema
+from rowmill.schemas.public import public_settings
+from rowmill.schemas.stored import Plan
+from rowmill.schemas.writer import job_file_text, storage_references
+
+_HEADER = """\
+# The job that wrote this folder. `rowmill run` on this file resumes it; add output.uri=FOLDER to compute it anew.
+# Storage options are kept only where they came from the environment.
+"""
+
+
+def job_files(binding: Binding, plan: Plan) -> dict[str, bytes]:
+    """By their names in the folder."""
+    job, files = binding.job, {}
+    settings = public_settings(job, exclude_defaults=True)
+    settings["task"] = {"kind": job.task.kind} | settings.get("task", {})
+    settings["output"] |= {"uri": "..", "rows_per_part": plan.rows_per_part}
+    settings["output"].pop("reuse_from", None)
+    # model.uri may name an adapter, which names the weights.
+    named = plan.model.weights if job.model.adapter else plan.model.adapter or plan.model.weights
+    if named.commit and not job.model.uri.startswith(TORCHVISION):
+        settings["model"]["revision"] = named.commit
+    if plan.model.dtype:
+        settings["model"]["dtype"] = plan.model.dtype
+    if binding.template and settings["prompt"].pop("template_file", None):
+        settings["prompt"]["template"] = binding.template.source
+    if job.prompt.tools:
+        settings["prompt"]["tools"] = json.loads(json.dumps(job_tools(job)))
+    if job.sampling.json_schema is not None:
+        settings["sampling"]["json_schema"] = json.loads(json.dumps(job_schema(job)))
+    if binding.examples:
+        extension, data = _table_file(*binding.examples.chosen_rows())
+        files[EXAMPLES + extension] = data
+        settings["prompt"]["examples"]["uri"] = posixpath.basename(EXAMPLES + extension)
+    for section in ("input", "model", "output"):
+        if references := storage_references(job, getattr(job, section).storage_options):
+            settings[section]["storage_options"] = references
+    return files | {JOB: (_HEADER + job_file_text(job, settings)).encode()}
+
+
+def _table_file(rows: list[Any], schema: pa.Schema) -> tuple[str, bytes]:
+    """JSON keeps each row's own types, and Parquet those that JSON lacks."""
+    with suppress(TypeError):
+        if rows and repr(json.loads(json.dumps(rows))) == repr(rows):
+            return ".jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+    pq.write_table(pa.table(RecordBatch(rows).arrays(schema), schema=schema), sink := pa.BufferOutputStream())
+    return ".parquet", sink.getvalue().to_pybytes()

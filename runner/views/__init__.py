@@ -1,1 +1,0 @@
-"""Reads output folders back: their state, their rows and their grades."""

@@ -1,0 +1,19 @@
+from rowmill.runner.execute.events import Tally
+from rowmill.runner.execute.placement import cores_each, room_for
+from rowmill.runner.execute.progress import Progress
+
+
+def test_every_gpu_gets_a_replica_beside_a_large_head():
+    nodes = [{"CPU": 16}, {"CPU": 16, "GPU": 4}]
+    assert cores_each(nodes, "cuda", 1, replicas=4, most=8) == 4
+    assert [room_for(nodes, "cuda", 1, cores) for cores in (4, 8)] == [4, 2]
+    assert cores_each(nodes, "cpu", 1, replicas=4, most=8) == 8
+
+
+def test_the_time_left_counts_only_rows_that_need_the_model():
+    meter = Progress(1100, "")
+    meter.count(Tally(asked=100, computed=40, reusable=1000))
+    assert meter.rows_to_compute == 60
+    meter = Progress(1100, "")
+    meter.count(Tally(settled=900, reusable=1000))
+    assert meter.rows_to_compute == 100
