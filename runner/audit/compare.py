@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from rowmill.runner.metrics import figure
-from rowmill.runner.metrics.differences import paired_metrics
-from rowmill.runner.metrics.intervals import CONFIDENCE
-from rowmill.runner.metrics.pairing import pair_rows
+from rowmill.runner.metrics.estimates import CONFIDENCE
+from rowmill.runner.output.comparison import pair_rows, paired_metrics
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.output.results import Results

@@ -10,7 +10,8 @@ from rowmill.runner.audit.recompute import nearly_equal, open_recomputation
 from rowmill.runner.audit.redo import redo_step
 from rowmill.runner.graph.whole import members_digest
 from rowmill.runner.metrics import evaluate
-from rowmill.runner.output.folder import DATA, GRADES, MANIFEST, SUCCESS, OutputFolder, part_name
+from rowmill.runner.metrics.python import GRADES
+from rowmill.runner.output.folder import DATA, MANIFEST, SUCCESS, OutputFolder, part_name
 from rowmill.runner.output.footers import level_of
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results

@@ -14,8 +14,7 @@ from rowmill.runner.graph.checks import check_seeds
 from rowmill.runner.graph.model_stage import RunOptions, run_single
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.whole import Whole
-from rowmill.runner.metrics.differences import paired_metrics
-from rowmill.runner.metrics.pairing import pair_rows
+from rowmill.runner.output.comparison import pair_rows, paired_metrics
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.rows import MATRIX_RESULTS

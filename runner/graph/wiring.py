@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from rowmill.runner.metrics import unfit
+from rowmill.runner.metrics.graders import unsupported_reason
 from rowmill.runner.prompts.images import input_folders, may_read_images, with_image_roots
 from rowmill.runner.tasks import task_of
 from rowmill.runner.tasks.openai_requests import with_custom_ids
@@ -68,4 +68,4 @@ def _takers(metric: Metric, steps: Steps) -> list[Step]:
     if metric.column and makers:
         return [heirs[max(makers)]]
     models = [step for step in heirs[max(makers, default=0) :] if not isinstance(step.job, TableJob)]
-    return [step for step in models if not unfit(metric, step.job)] or heirs[-1:]
+    return [step for step in models if not unsupported_reason(metric, step.job)] or heirs[-1:]

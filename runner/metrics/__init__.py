@@ -1,143 +1,123 @@
-"""The job's `metrics`, from its finished table."""
+"""Checks a job's `metrics`, computes them from its finished table, and formats them."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from rowmill.runner.inputs.columns import require_column, require_path
-from rowmill.runner.metrics.base import Grader
+from rowmill.runner.metrics.base import FinishedTable, Grader
 from rowmill.runner.metrics.estimates import Terms, estimate
-from rowmill.runner.metrics.graders import GRADERS
+from rowmill.runner.metrics.graders import grader_class, unsupported_reason
 from rowmill.runner.metrics.python import function_of, grades_file
 from rowmill.runner.notices import Notices, notice
-from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
-from rowmill.schemas.steps import TableJob
 from rowmill.schemas.stored import MetricResult
 
 
-@dataclass(frozen=True)
-class Graded:
+class Graded(NamedTuple):
+    """One figure of a metric, before its terms are summed. `groups` has the row positions for each value of `by`."""
+
     name: str
     grader: Grader
     terms: Terms
-    # The positions of each group's rows.
     groups: dict[str, list[int]]
 
 
 class Evaluation(NamedTuple):
+    """A job's metrics, notices about the rows that they leave out, and files to store, by their names in the folder."""
+
     metrics: tuple[MetricResult, ...]
     notices: Notices
-    # By their names in the folder.
     files: dict[str, bytes]
 
 
-def unfit(metric: Metric, job: Job) -> str | None:
-    """Why this job cannot have the metric, whatever its columns."""
-    if isinstance(job, TableJob) and metric.kind not in ("mean", "python"):
-        return f"{metric.kind} grades a model's results. Move it to that step, or use mean or python."
-    return GRADERS[metric.kind](metric, job).unfit()
-
-
 def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> None:
-    """Before anything is computed. `inputs` is None for an input without rows."""
+    """Refuse metrics that fit neither the job nor its columns. `inputs` is None for an input without rows."""
     labels = [metric.label for metric in job.metrics]
     for index, metric in enumerate(job.metrics):
         key = f"metrics.{index}"
         if metric.label in labels[:index]:
             raise JobError(f"{key}: two metrics are called {metric.label}. Give one a name.")
-        if problem := unfit(metric, job):
-            raise JobError(f"{key}: {problem}")
-        if metric.kind == "tool_accuracy" and inputs is not None and "tool_calls" not in results.names:
+        if reason := unsupported_reason(metric, job):
+            raise JobError(f"{key}: {reason}")
+        if inputs is None:
+            continue
+        if metric.kind == "tool_accuracy" and "tool_calls" not in results.names:
             raise JobError(f"{key}: tool_accuracy needs tools. Give prompt.tools, or prompt.tools_column.")
-        if inputs is not None:
-            available = pa.schema(
-                {**{f.name: f.type for f in inputs}, **{job.output.prefix + f.name: f.type for f in results}}
-            )
-            for setting, require in (("target", require_path), ("by", require_column), ("column", require_path)):
-                if column := getattr(metric, setting):
-                    require(f"{key}.{setting}", column, available)
+        columns = pa.schema({f.name: f.type for f in inputs} | {job.output.prefix + f.name: f.type for f in results})
+        for setting, require in (("target", require_path), ("by", require_column), ("column", require_path)):
+            if column := getattr(metric, setting):
+                require(f"{key}.{setting}", column, columns)
 
 
 def load_graders(job: Job) -> None:
-    """Runs the files of its Python metrics, so that a mistake in one shows before any row is computed."""
+    """Run the files of the job's Python metrics, so that a mistake in one shows before any row is computed."""
     for metric in job.metrics:
         if metric.function:
             function_of(job, metric).function  # noqa: B018
 
 
-def grade(results: Results, metrics: tuple[Metric, ...]) -> list[Graded]:
-    graders: list[Grader] = [GRADERS[metric.kind](metric, results.job) for metric in metrics]
-    groups: list[dict[str, list[int]]] = [defaultdict(list) for _ in metrics]
-    for grader in graders:
-        grader.open(results)
+def grade(table: FinishedTable, metrics: tuple[Metric, ...]) -> list[Graded]:
+    """Grade every row for all `metrics`, in one pass over the table."""
+    graders = [grader_class(metric, table.job)(metric, table) for metric in metrics]
+    groups: dict[Grader, dict[str, list[int]]] = {grader: defaultdict(list) for grader in graders}
     columns = {column for grader in graders for column in grader.columns()}
-    for position, samples in enumerate(results.rows(columns) if metrics else ()):
-        for metric, grader, members in zip(metrics, graders, groups, strict=True):
+    for position, samples in enumerate(table.rows(columns) if metrics else ()):
+        for grader in graders:
             grader.add(samples)
-            if metric.by:
-                members[str(samples[0][metric.by])].append(position)
+            if grader.metric.by:
+                groups[grader][str(samples[0][grader.metric.by])].append(position)
     return [
-        Graded(name, grader, terms, own)
-        for grader, own in zip(graders, groups, strict=True)
-        for name, terms in grader.measures().items()
+        Graded(name, grader, terms, groups[grader]) for grader in graders for name, terms in grader.measures().items()
     ]
 
 
-def evaluate(results: Results) -> Evaluation:
-    """Several metrics often leave out the same rows, so a notice has the largest of their counts."""
-    found = grade(results, results.job.metrics)
-    graders = list(dict.fromkeys(graded.grader for graded in found))
+def evaluate(table: FinishedTable) -> Evaluation:
+    figures = grade(table, table.job.metrics)
+    graders = list(dict.fromkeys(graded.grader for graded in figures))
     notices: Notices = {}
     for code in dict.fromkeys(code for grader in graders for code in +grader.reasons):
-        own = [grader for grader in graders if grader.reasons[code]]
-        detail = ", ".join(grader.metric.label for grader in own)
-        detail += f" failed; {own[0].detail}" if code == "grader_failed" else ""
-        notices |= notice(code, max(grader.reasons[code] for grader in own), detail)
-    return Evaluation(tuple(map(_result_of, found)), notices, grades_file(graders))
+        affected = [grader for grader in graders if grader.reasons[code]]
+        detail = ", ".join(grader.metric.label for grader in affected)
+        detail += f" failed; {affected[0].detail}" if code == "grader_failed" else ""
+        # Several metrics often leave out the same rows, so their counts are not added up.
+        notices |= notice(code, max(grader.reasons[code] for grader in affected), detail)
+    return Evaluation(tuple(map(_result_of, figures)), notices, grades_file(graders))
 
 
 def _result_of(graded: Graded) -> MetricResult:
-    return MetricResult(
-        name=graded.name,
-        kind=graded.grader.metric.kind,
-        by=graded.grader.metric.by,
-        groups={name: estimate(graded.terms.take(np.array(rows))) for name, rows in sorted(graded.groups.items())},
-        **estimate(graded.terms).model_dump(),
-    )
+    metric, overall = graded.grader.metric, estimate(graded.terms).model_dump()
+    groups = {name: estimate(graded.terms.take(np.array(rows))) for name, rows in sorted(graded.groups.items())}
+    return MetricResult(name=graded.name, kind=metric.kind, by=metric.by, groups=groups, **overall)
 
 
 def figure(value: float | None) -> str:
+    """A metric's value as it is printed."""
     return "n/a" if value is None else f"{value:.4f}" if abs(value) < 1e6 else f"{value:.4g}"
 
 
+def interval_text(result: dict[str, Any]) -> str:
+    return "n/a" if result["low"] is None else f"{figure(result['low'])} to {figure(result['high'])}"
+
+
 def metric_lines(metrics: list[dict[str, Any]]) -> list[str]:
-    named = [
-        pair
-        for metric in metrics
-        for pair in [(metric["name"], metric), *((f"  {metric['by']} = {g}", e) for g, e in metric["groups"].items())]
-    ]
+    """One aligned line for every metric, and below it one for every group."""
+    named = []
+    for metric in metrics:
+        named.append((metric["name"], metric))
+        named += [(f"  {metric['by']} = {value}", group) for value, group in metric["groups"].items()]
     width = max((len(name) for name, _ in named), default=0)
-    return [f"{name:<{width}}  {_spread(found)}  ({_rows(found)})" for name, found in named]
+    return [f"{name:<{width}}  {_describe(result)}" for name, result in named]
 
 
-def interval_text(found: dict[str, Any]) -> str:
-    return "n/a" if found["low"] is None else f"{figure(found['low'])} to {figure(found['high'])}"
-
-
-def _spread(found: dict[str, Any]) -> str:
-    """Rows that are all alike have a standard error of 0, which says nothing. The interval does."""
-    error = f" +/- {figure(found['standard_error'])}" if found["standard_error"] else ""
-    return figure(found["value"]) + error + ("" if found["low"] is None else f", 95% interval {interval_text(found)}")
-
-
-def _rows(found: dict[str, Any]) -> str:
+def _describe(result: dict[str, Any]) -> str:
+    # Equal rows have a standard error of 0, which says nothing. The interval still does.
+    error = f" +/- {figure(result['standard_error'])}" if result["standard_error"] else ""
+    interval = "" if result["low"] is None else f", 95% interval {interval_text(result)}"
     kinds = {"rows_failed": "failed", "rows_left_out": "left out", "rows_cut": "cut at a token limit"}
-    return ", ".join(
-        [f"{found['rows']:,} rows", *(f"{found[key]:,} {kind}" for key, kind in kinds.items() if found[key])]
-    )
+    counts = "".join(f", {result[key]:,} {kind}" for key, kind in kinds.items() if result[key])
+    return f"{figure(result['value'])}{error}{interval}  ({result['rows']:,} rows{counts})"

@@ -1,9 +1,10 @@
-"""What every grader provides: from the results of an input row to its terms."""
+"""The base class of the graders, and the interface of the table that they read."""
 
 from array import array
 from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -12,77 +13,79 @@ from rowmill.runner.inputs.columns import follow_path, split_path
 from rowmill.runner.inputs.features import class_names
 from rowmill.runner.metrics.estimates import Terms
 from rowmill.runner.metrics.targets import Answer, UnclearTarget, answers_in, collection_in
-from rowmill.runner.output.results import Results, Samples, input_schema
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.steps import TableJob
-from rowmill.schemas.stored import RULES_VERSION
+from rowmill.schemas.stored import RULES_VERSION, Plan
 
-# (amount, weight)
+# The output rows of one input row.
+Samples = list[dict[str, Any]]
+# What one input row adds to a metric's numerator and denominator: (amount, weight).
 Term = tuple[float, float]
 
 
+class FinishedTable(Protocol):
+    """A job's finished output, as far as the metrics read it. `Results` implements and documents the members."""
+
+    name: str
+    job: Job
+    plan: Plan
+
+    @property
+    def input_schema(self) -> pa.Schema: ...
+    @property
+    def column_names(self) -> list[str]: ...
+    @property
+    def holds_numbers_as_text(self) -> bool: ...
+    def holds_lists_as_text(self, column: str) -> bool: ...
+    def is_dropped(self, column: str) -> bool: ...
+    def rows(self, columns: Collection[str]) -> Iterator[Samples]: ...
+    def read(self, name: str) -> bytes | None: ...
+
+
 class Grader:
-    tasks: ClassVar[tuple[str, ...]] = ()  # Empty: any.
+    """Computes one metric of one table. Call `add` for every input row in order, then `measures`, then `grades`."""
+
+    # The `task.kind` that the grader needs, if any.
+    task: ClassVar[str | None] = None
+    # See `Terms`.
     exponential: ClassVar[bool] = False
     is_share: ClassVar[bool] = True
-    # Of a row's verdict. None: rows get none.
+    # None if rows get no verdict.
     verdict_type: ClassVar[pa.DataType | None] = pa.bool_()
+    # The result columns that the grader reads, without the prefix.
+    result_columns: tuple[str, ...] = ()
 
-    def __init__(self, metric: Metric, job: Job) -> None:
-        self.metric, self.job, self.prefix = metric, job, job.output.prefix
+    def __init__(self, metric: Metric, table: FinishedTable) -> None:
+        self.metric, self.job, self.prefix = metric, table.job, table.job.output.prefix
         self._entries = array("d")
-        self._target, self._path = metric.target or "", list[str]()
-        self._lists_as_text = self._is_lenient = False
-        # Whether the target's column has only text for numbers and booleans too, as in a CSV file.
-        self.is_untyped = False
-        # What a dataset calls the numbers in that column.
-        self.class_names: list[str] = []
-        # How many rows were left out or are doubtful, by the code of the notice.
+        # How many rows were left out or are doubtful, by notice code.
         self.reasons: Counter[str] = Counter()
-        # What the notice `grader_failed` says.
+        # The text of the notice `grader_failed`.
         self.detail = ""
-
-    def open(self, results: Results) -> None:
-        """Take what it needs to know of the table. `columns` is final after this."""
-        # A table of earlier rules must open as it is. Running its job again grades it strictly.
-        self._is_lenient = results.plan.rules_version < RULES_VERSION
-        if not self._target:
-            return
-        self._target, self._path = split_path(self._target, results.column_names)
-        if self.metric.target_is != "text" or self.job.task.kind != "generate":
-            self._lists_as_text = results.holds_lists_as_text(self._target)
-            self.is_untyped = results.holds_numbers_as_text
-        if self._target in (inputs := input_schema(results.plan)).names and not self._path:
-            self.class_names = class_names(inputs.field(self._target))
-
-    def unfit(self) -> str | None:
-        """Why this job cannot have the metric."""
-        if self.tasks and self.job.task.kind not in self.tasks:
-            return f"{self.metric.kind} needs task.kind {' or '.join(self.tasks)}. Choose another metric."
-        if self.metric.target_is in ("index", "letter") and self.job.task.kind not in ("choose", "classify"):
-            return f"target_is {self.metric.target_is} names a choice of choose, or a label of classify. Remove it."
-        if self.metric.first_index == 1 and self.job.task.kind not in ("choose", "classify"):
-            return "first_index numbers the choices of choose, or the labels of classify. Remove it."
-        if self.metric.length_normalize and self.job.task.kind != "choose":
-            return "length_normalize compares the choices of choose. Remove it."
-        return None
-
-    def results(self) -> tuple[str, ...]:
-        """The result columns that it reads, without the prefix."""
-        return ()
+        # A table written under earlier rules must still open. Running its job again grades it strictly.
+        self._is_lenient = table.plan.rules_version < RULES_VERSION
+        self._target, self._path = split_path(metric.target, table.column_names) if metric.target else ("", [])
+        parses_text = bool(self._target) and (metric.target_is != "text" or self.job.task.kind != "generate")
+        self._lists_as_text = parses_text and table.holds_lists_as_text(self._target)
+        # Whether the target column holds numbers and booleans as text, as a CSV file does.
+        self.is_untyped = parses_text and table.holds_numbers_as_text
+        is_input = self._target in table.input_schema.names and not self._path
+        # The names behind the target's numbers, if it is a `ClassLabel` of `datasets`.
+        self.class_names = class_names(table.input_schema.field(self._target)) if is_input else []
 
     def columns(self) -> set[str]:
+        """The columns that `add` and `grades` need."""
         generates = self.job.task.kind == "generate" and not isinstance(self.job, TableJob)
-        results = ("row", "error", *["finish_reason"] * generates, *self.results())
+        results = ("row", "error", *["finish_reason"] * generates, *self.result_columns)
         return {self.prefix + name for name in results} | {name for name in (self._target, self.metric.by) if name}
 
     def term(self, samples: Samples) -> Term:
         raise NotImplementedError
 
     def add(self, samples: Samples) -> None:
-        is_cut = any(sample.get(f"{self.prefix}finish_reason") == "length" for sample in samples)
+        is_cut = any(self.cell(sample, "finish_reason") == "length" for sample in samples)
         self._entries.extend((*self.term(samples), any(map(self.has_failed, samples)), is_cut))
 
     def terms(self) -> Terms:
@@ -90,45 +93,45 @@ class Grader:
         return Terms(amounts, weights, failed, cut, self.exponential, self.is_share)
 
     def measures(self) -> dict[str, Terms]:
-        """By name, once all rows have been added. Most metrics are one."""
+        """The terms of every figure that the metric reports, by name. Most metrics report one."""
         return {self.metric.label: self.terms()}
 
     def grade_fields(self) -> dict[str, pa.DataType]:
-        """The columns that a graded table gains. This and `grades` follow `measures`."""
-        label = self.metric.label
-        return (
-            {} if self.verdict_type is None else {f"{label}_answer": pa.string(), f"{label}_verdict": self.verdict_type}
-        )
+        """The columns that the metric adds to a graded table."""
+        fields = {f"{self.metric.label}_answer": pa.string(), f"{self.metric.label}_verdict": self.verdict_type}
+        return {} if self.verdict_type is None else fields
 
     def grades(self, samples: Samples, position: int) -> list[tuple[Any, ...]]:
-        """Their values for each sample."""
-        return [
-            (None if self.has_failed(each) else self.answer(each), self.verdict(each, position)) for each in samples
-        ]
+        """The values of `grade_fields` for every sample of the input row at `position`."""
+        return [(None if self.has_failed(row) else self.answer(row), self.verdict(row, position)) for row in samples]
 
     def answer(self, sample: dict[str, Any]) -> str | None:
+        """The answer that was extracted from the model's output."""
         return None
 
     def verdict(self, sample: dict[str, Any], position: int) -> Any:
-        """None for a row that is left out."""
+        """One sample's grade, or None if its row is left out of the metric."""
         amount, weight = self.term([sample])
         return None if not weight else bool(amount) if self.verdict_type == pa.bool_() else amount
 
+    def cell(self, sample: dict[str, Any], result_column: str) -> Any:
+        return sample.get(self.prefix + result_column)
+
     def has_failed(self, sample: dict[str, Any]) -> bool:
-        return sample.get(f"{self.prefix}error") is not None
+        return self.cell(sample, "error") is not None
 
     def leave_out(self, reason: str) -> Term:
         self.reasons[reason] += 1
         return 0.0, 0.0
 
     def refuse(self, problem: str) -> None:
-        """Stops the job over its targets. It returns only for a table of earlier rules."""
+        """Raise a JobError about the targets, unless the table was written under earlier rules."""
         if not self._is_lenient:
             key = f"metrics.{self.job.metrics.index(self.metric)}" if self.metric in self.job.metrics else "metrics"
             raise JobError(f"{key}.target: {problem}. Then run the job again: no row is computed twice.")
 
     def refuse_row(self, samples: Samples, error: UnclearTarget) -> None:
-        self.refuse(f"that of row {samples[0][f'{self.prefix}row']} is {error}".replace("COLUMN", self._target))
+        self.refuse(f"the target of row {self.cell(samples[0], 'row')} is {error}".replace("COLUMN", self._target))
 
     def target_cell(self, samples: Samples) -> Any:
         return follow_path(samples[0][self._target], self._path)
@@ -137,16 +140,16 @@ class Grader:
         """The row's right answers."""
         cell = self.target_cell(samples)
         try:
-            found = answers_in(cell)
+            answers = answers_in(cell)
         except UnclearTarget as error:
             self.refuse_row(samples, error)
             return []
-        if isinstance(cell, str) and (spelt := collection_in(cell)) is not None:
-            self.reasons["list_like_target"] += isinstance(spelt, list) and not self._lists_as_text
-            # The answer may as well be that very text.
+        if isinstance(cell, str) and (parsed := collection_in(cell)) is not None:
+            self.reasons["list_like_target"] += isinstance(parsed, list) and not self._lists_as_text
+            # The unparsed text stays among the answers: it may be the very answer.
             with suppress(UnclearTarget):
-                found += answers_in(spelt) if self._lists_as_text else []
-        return found
+                answers += answers_in(parsed) if self._lists_as_text else []
+        return answers
 
     def class_name(self, answer: Answer) -> str | None:
         return self.class_names[answer] if type(answer) is int and 0 <= answer < len(self.class_names) else None

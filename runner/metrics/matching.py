@@ -1,4 +1,4 @@
-"""Graders that hold generated text against the right answers."""
+"""Graders that match generated text against the targets."""
 
 import math
 import string
@@ -10,12 +10,10 @@ import regex
 
 from rowmill.backends.model.thought_markers import split_thought
 from rowmill.runner.inputs.columns import json_or_text
-from rowmill.runner.metrics.base import Grader, Term
+from rowmill.runner.metrics.base import FinishedTable, Grader, Samples, Term
 from rowmill.runner.metrics.targets import Answer, as_text, marked_answer, number_of, same_value, truth_of
-from rowmill.runner.output.results import Samples
 from rowmill.runner.prompts.messages import without_padding
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.patterns import MAX_SECONDS, Pattern
 
@@ -29,82 +27,75 @@ _WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
 _FLOAT_TOLERANCE = 2**-23
 
 
-class TextGrader(Grader):
-    """Extracts answers from generated text and from targets."""
+class ExactMatch(Grader):
+    """The share of samples whose extracted answer equals a target. The base of all graders of generated text."""
 
-    tasks = ("generate",)
+    task, result_columns = "generate", ("text",)
 
-    def __init__(self, metric: Metric, job: Job) -> None:
-        super().__init__(metric, job)
-        patterns = (metric.regex, metric.target_regex or metric.regex, metric.ignore)
-        self._answer_pattern, self.target_pattern, self._ignored = (each and Pattern(each) for each in patterns)
-
-    def results(self) -> tuple[str, ...]:
-        return ("text",)
+    def __init__(self, metric: Metric, table: FinishedTable) -> None:
+        super().__init__(metric, table)
+        sources = (metric.regex, metric.target_regex or metric.regex, metric.ignore)
+        self._answer_pattern, self.target_pattern, self._ignored = (source and Pattern(source) for source in sources)
 
     def answer(self, sample: dict[str, Any]) -> str | None:
-        if self.has_failed(sample) or (text := sample[f"{self.prefix}text"]) is None:
+        if self.has_failed(sample) or (text := self.cell(sample, "text")) is None:
             return None
-        # Some models think though their template does not say so. The thought then has no column of its own.
+        # Some models think although their template does not say so. The thought is then still in the text.
         answer = split_thought(text).answer if self.job.sampling.reasoning == "auto" else text
         return self.extract(answer, self._answer_pattern)
 
     def term(self, samples: Samples) -> Term:
         try:
-            return self.matched(samples)
+            return self.match(samples)
         except TimeoutError:
             raise JobError(
                 f"metrics: a pattern of {self.metric.label} took over {MAX_SECONDS:g} seconds on row "
-                f"{samples[0][f'{self.prefix}row']}. Avoid a repeat inside a repeat, as in (a+)+, and run the job "
+                f"{self.cell(samples[0], 'row')}. Avoid a repeat inside a repeat, as in (a+)+, and run the job "
                 "again: no row is computed twice."
             ) from None
 
-    def matched(self, samples: Samples) -> Term:
-        raise NotImplementedError
+    def match(self, samples: Samples) -> Term:
+        """The row's term. Raises TimeoutError if a pattern takes too long."""
+        answers = list(map(self.answer, samples))
+        if self.job.sampling.json_schema is not None and isinstance(cell := self.target_cell(samples), dict):
+            # The whole object is the target. Replies that equal it become " ", which no stripped answer is.
+            objects = (answer and without_padding(json_or_text(answer)) for answer in answers)
+            equal = (same_value(without_padding(cell), value) for value in objects)
+            return self.credit([" " if same else text for same, text in zip(equal, answers, strict=True)], {" "}), 1.0
+        targets = self.targets(samples)
+        targets += [name for name in map(self.class_name, targets) if name]
+        targets += [] if self.target_pattern else [final for final in map(marked_answer, targets) if final is not None]
+        texts = [(target, text) for target in targets if (text := self._text_of(target)) is not None]
+        if not texts:
+            return self.without_target(samples, bool(targets))
+        values = [(value, text) for target, text in texts if (value := self._value_of(target, text)) is not None]
+        answers = [answer and _canonical(answer, values) for answer in answers] if values else answers
+        return self.credit(answers, {text for _, text in texts}), 1.0
+
+    def credit(self, answers: list[str | None], right: set[str | None]) -> float:
+        """The row's score from 0 to 1, given its samples' answers and the right ones."""
+        return sum(answer in right for answer in answers) / len(answers)
 
     def without_target(self, samples: Samples, is_unmatched: bool) -> Term:
         reason = "unmatched_target" if is_unmatched else "no_target"
         return (0.0, 1.0) if self.has_failed(samples[0]) else self.leave_out(reason)
 
     def extract(self, text: str, pattern: Any) -> str | None:
-        found = pattern.find(text, self.metric.match == "last") if pattern else text
-        return found and self.clean(found)
+        matched = pattern.find(text, self.metric.match == "last") if pattern else text
+        return matched and self._clean(matched)
 
-    def clean(self, answer: str) -> str:
+    def _clean(self, answer: str) -> str:
         answer = self._ignored.remove_from(answer) if self._ignored else answer
         return answer.strip().casefold() if self.metric.ignore_case else answer.strip()
 
-
-class ExactMatch(TextGrader):
-    def matched(self, samples: Samples) -> Term:
-        answers = list(map(self.answer, samples))
-        if self.job.sampling.json_schema is not None and isinstance(cell := self.target_cell(samples), dict):
-            # An object is what such a reply is, and holds no answers.
-            objects = (each and without_padding(json_or_text(each)) for each in answers)
-            same = (same_value(without_padding(cell), value) for value in objects)
-            return self.credit([" " if own else each for own, each in zip(same, answers, strict=True)], {" "}), 1.0
-        targets = self.targets(samples)
-        targets += [name for name in map(self.class_name, targets) if name]
-        targets += [] if self.target_pattern else [each for each in map(marked_answer, targets) if each is not None]
-        written = [(target, text) for target in targets if (text := self._written(target)) is not None]
-        if not written:
-            return self.without_target(samples, bool(targets))
-        values = [(value, text) for target, text in written if (value := self._value_of(target, text)) is not None]
-        answers = [each and _by_value(each, values) for each in answers] if values else answers
-        return self.credit(answers, {text for _, text in written}), 1.0
-
-    def credit(self, answers: list[str | None], right: set[str | None]) -> float:
-        return sum(answer in right for answer in answers) / len(answers)
-
-    def _written(self, target: Answer) -> str | None:
-        """The text of a right answer. None if `target_regex` finds none."""
-        found = self.extract(text := as_text(target), self.target_pattern)
-        if isinstance(target, str) or self.metric.target_regex:
-            return self.clean(text) if found is None and not self.metric.target_regex else found
-        return self.clean(text)
+    def _text_of(self, target: Answer) -> str | None:
+        """The text that a right answer has. None if `target_regex` does not match."""
+        extracted = self.extract(text := as_text(target), self.target_pattern)
+        is_usable = self.metric.target_regex or (isinstance(target, str) and extracted is not None)
+        return extracted if is_usable else self._clean(text)
 
     def _value_of(self, target: Answer, text: str) -> Answer | None:
-        """The number or boolean that other texts may spell too."""
+        """The target as a number or a boolean, which a reply may spell in other ways. None if it is mere text."""
         if self.metric.target_is == "text" or (isinstance(target, str) and not self.is_untyped):
             return None
         if isinstance(target, str):
@@ -112,8 +103,8 @@ class ExactMatch(TextGrader):
         return target
 
 
-def _by_value(answer: str, values: list[tuple[Answer, str]]) -> str:
-    """The text of the target that the answer equals. Other equal answers get one text too, so their votes add up."""
+def _canonical(answer: str, values: list[tuple[Answer, str]]) -> str:
+    """One spelling for all answers of equal value, so that their votes add up. For a target's value, its text."""
     number, truth = number_of(answer), truth_of(answer)
     for value, text in values:
         if isinstance(value, bool):
@@ -127,49 +118,46 @@ def _by_value(answer: str, values: list[tuple[Answer, str]]) -> str:
 
 
 class PassAtK(ExactMatch):
-    def unfit(self) -> str | None:
-        if (self.metric.k or 1) > self.job.sampling.n:
-            return f"k is {self.metric.k}, and sampling.n only {self.job.sampling.n}. Raise sampling.n."
-        return super().unfit()
+    """The chance that k of a row's samples, drawn without replacement, include a right one."""
 
     def credit(self, answers: list[str | None], right: set[str | None]) -> float:
-        """The chance that k of the samples, drawn without replacement, include a right one."""
         tries = min(self.metric.k or len(answers), len(answers))
         return 1 - math.comb(sum(answer not in right for answer in answers), tries) / math.comb(len(answers), tries)
 
 
 class MajorityVote(ExactMatch):
+    """The share of rows whose most common answer is right."""
+
     def credit(self, answers: list[str | None], right: set[str | None]) -> float:
         return float((winner := _winner(answers)) is not None and winner in right)
 
     def grades(self, samples: Samples, position: int) -> list[tuple[Any, ...]]:
-        winner, (amount, weight) = _winner([own for own, _ in super().grades(samples, position)]), self.term(samples)
-        return [(winner, bool(amount) if weight else None)] * len(samples)
+        amount, weight = self.term(samples)
+        return [(_winner(list(map(self.answer, samples))), bool(amount) if weight else None)] * len(samples)
 
 
 def _winner(answers: list[str | None]) -> str | None:
-    """Of equally common answers, the earliest. A sample without an answer has no vote."""
-    votes = Counter(answer for answer in answers if answer).most_common(1)
+    """The most common answer, and in a tie the earliest. A sample without an answer has no vote."""
+    votes = Counter(filter(None, answers)).most_common(1)
     return votes[0][0] if votes else None
 
 
 class WordF1(ExactMatch):
-    """SQuAD's and MLQA's: against the closest target, without letter case, punctuation and English articles."""
+    """The word F1 of SQuAD and MLQA, against the closest target. Case, punctuation and English articles are ignored."""
 
     verdict_type = pa.float64()
 
     def credit(self, answers: list[str | None], right: set[str | None]) -> float:
-        targets = [_words(each or "") for each in right]
-        given = (_words(answer) for answer in answers if answer is not None)
-        return math.fsum(max(_overlap(own, target) for target in targets) for own in given) / len(answers)
+        targets = [_words(text or "") for text in right]
+        replies = (_words(answer) for answer in answers if answer is not None)
+        return math.fsum(max(_f1(reply, target) for target in targets) for reply in replies) / len(answers)
 
 
 def _words(text: str) -> Counter[str]:
-    """A lone `A` is an answer, and no article."""
     words = _WORD.findall(_PUNCTUATION.sub("", text.lower()))
-    return Counter([word for word in words if word not in _ARTICLES] or words)
+    return Counter([word for word in words if word not in _ARTICLES] or words)  # A lone `A` is an answer.
 
 
-def _overlap(answer: Counter[str], target: Counter[str]) -> float:
+def _f1(answer: Counter[str], target: Counter[str]) -> float:
     words = answer.total() + target.total()
     return 2 * (answer & target).total() / words if words else 1.0

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.metrics.base import Grader, Term
+from rowmill.runner.metrics.base import FinishedTable, Grader, Samples, Term
 from rowmill.runner.metrics.estimates import Terms
-from rowmill.runner.output.folder import GRADES
-from rowmill.runner.output.results import Results, Samples
 from rowmill.runner.user_code import UserFunction, may_run
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
@@ -19,6 +17,7 @@ from rowmill.schemas.metrics import Metric
 # Numbers by name, where a lone one has the name "". Or the function's error, or None for a row that had failed.
 Grade = dict[str, float | bool | None] | str | None
 _MAX_NAMES = 100
+GRADES = "_rowmill/grades.jsonl"
 
 
 def function_of(job: Job, metric: Metric) -> UserFunction:
@@ -30,7 +29,8 @@ def grader_versions(job: Job) -> dict[str, str]:
 
 
 class PythonGrader(Grader):
-    def open(self, results: Results) -> None:
+    def __init__(self, metric: Metric, results: FinishedTable) -> None:
+        super().__init__(metric, results)
         self._size = results.plan.results_per_row
         self._names: set[str] = set()
         self._function = function_of(self.job, self.metric) if may_run(self.job, self.metric.function or "") else None
@@ -114,12 +114,12 @@ def grades_file(graders: list[Grader]) -> dict[str, bytes]:
     return {GRADES: "".join(json.dumps(each) + "\n" for each in own).encode()} if own else {}
 
 
-def _stored_grades(results: Results, label: str) -> list[Grade]:
+def _stored_grades(results: FinishedTable, label: str) -> list[Grade]:
     try:
-        lines = map(json.loads, (results.folder.read(GRADES) or b"").splitlines())
+        lines = map(json.loads, (results.read(GRADES) or b"").splitlines())
         (grades,) = (line["grades"] for line in lines if line["name"] == label)
         if len(grades) == results.plan.rows:
             return grades
     except (ValueError, LookupError, TypeError):
         pass
-    raise JobError(f"{results.folder.name}/{GRADES} lacks the grades of {label}. Run its job again.")
+    raise JobError(f"{results.name}/{GRADES} lacks the grades of {label}. Run its job again.")

@@ -1,4 +1,4 @@
-"""From a target's cell to the right answers that it holds, by what it means and never by how Python would print it."""
+"""Reads the right answers out of a target cell, and converts answers to text, numbers and booleans."""
 
 import math
 import re
@@ -18,11 +18,11 @@ _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 
 
 class UnclearTarget(Exception):
-    """The message says what the cell is, and then how to mend the job."""
+    """A target cell cannot be read. The message completes "the target is ...", and then gives the fix."""
 
 
 def answers_in(cell: Any) -> list[Answer]:
-    """Empty for a row without a target. Raises UnclearTarget."""
+    """The right answers in a cell, or none for a row without a target. Raises UnclearTarget."""
     if isinstance(cell, list) and not (cell and isinstance(cell[0], tuple)):
         return [answer for item in cell for answer in answers_in(item)]
     if isinstance(cell, dict | list):
@@ -41,7 +41,7 @@ def answers_in(cell: Any) -> list[Answer]:
 
 
 def collection_in(text: str) -> list[Any] | dict[str, Any] | None:
-    """The list or object that a text spells, in JSON or as pandas writes one into a CSV file."""
+    """Parse a list or an object, written in JSON or as pandas writes one into a CSV file. None for other text."""
     with suppress(ValueError, RecursionError):
         value, end = literal_at(text, 0) if text.lstrip().startswith(("[", "{")) else (None, 0)
         return None if text[end:].strip() else value
@@ -52,14 +52,16 @@ def as_text(answer: Answer) -> str:
     return format(Decimal(str(answer)), "f") if isinstance(answer, float | Decimal) else str(answer)
 
 
-def marked_answer(solution: Answer) -> Decimal | None:
-    """The number on the first line such as `#### 72`, with which GSM8K's solutions end."""
-    lines = _MARKED.findall(solution) if isinstance(solution, str) else ()
-    return next((number for number in map(number_of, lines) if number is not None), None)
+def marked_answer(solution: Answer, numbers_only: bool = True) -> Answer | None:
+    """The number on the first line such as GSM8K's `#### 72`, or else, if allowed, the text after the last `####`."""
+    if not (isinstance(solution, str) and "####" in solution):
+        return None
+    numbers = (number for number in map(number_of, _MARKED.findall(solution)) if number is not None)
+    return next(numbers, None if numbers_only else solution.rpartition("####")[2])
 
 
 def number_of(answer: Answer) -> Decimal | None:
-    """Of a number, or of a text that is one. Digits after a leading zero, as in 007, are a code and no number."""
+    """The answer as a number, or None. Digits after a leading zero, as in 007, are a code and not a number."""
     if not isinstance(answer, str):
         return None if isinstance(answer, bool) else Decimal(str(answer))
     text = answer.strip().replace("\u2212", "-")
@@ -67,14 +69,14 @@ def number_of(answer: Answer) -> Decimal | None:
 
 
 def truth_of(answer: Answer) -> bool | None:
-    """Of a boolean, or of a text that says yes, no, true or false."""
+    """The answer as a boolean, or None. Text may say yes, no, true or false."""
     if isinstance(answer, str):
         return _TRUTHS.get(answer.strip().rstrip(".!").casefold())
     return answer if isinstance(answer, bool) else None
 
 
 def same_value(first: Any, second: Any) -> bool:
-    """As JSON compares values: 2 is 2.0, and `true` is not 1."""
+    """Whether two JSON values are equal: 2 equals 2.0, and `true` does not equal 1."""
     if isinstance(first, dict) and isinstance(second, dict):
         return first.keys() == second.keys() and all(same_value(first[key], second[key]) for key in first)
     if isinstance(first, list) and isinstance(second, list):

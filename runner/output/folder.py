@@ -24,7 +24,7 @@ from rowmill.schemas.stored import FileStamp, Manifest, Overview, PartFooter, Pl
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
 # The second takes the extension of its format.
 JOB, EXAMPLES = "_rowmill/job.yaml", "_rowmill/examples"
-GRADES, OVERVIEW = "_rowmill/grades.jsonl", "_rowmill/overview.json"
+OVERVIEW = "_rowmill/overview.json"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 _READERS = 16
 # A finished part is worth minutes of trying.

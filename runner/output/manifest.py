@@ -3,11 +3,10 @@
 from typing import Any
 
 from rowmill.runner.metrics import evaluate
-from rowmill.runner.metrics.python import grader_versions
+from rowmill.runner.metrics.python import GRADES, grader_versions
 from rowmill.runner.output.folder import (
     DATA,
     EXAMPLES,
-    GRADES,
     MANIFEST,
     REPORT,
     SAVED,

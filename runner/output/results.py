@@ -4,12 +4,12 @@ import base64
 import json
 from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import Any
 
 import pyarrow as pa
 
 from rowmill.runner.inputs.files import Shard
 from rowmill.runner.inputs.listing import format_of
+from rowmill.runner.metrics.base import Samples
 from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.errors import JobError, RowError, RunError
@@ -17,8 +17,6 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.loader import stored_job
 from rowmill.schemas.stored import Plan
 
-# The output rows of one input row.
-Samples = list[dict[str, Any]]
 _WITHOUT_LISTS, _JSON = ("csv", "tsv", "xlsx", "text"), ("json", "jsonl", "openai_batch")
 
 
@@ -38,6 +36,7 @@ def tables_of(folder: OutputFolder, index: int, columns: list[str] | None = None
 class Results:
     def __init__(self, job: Job, folder: OutputFolder, plan: Plan) -> None:
         self.job, self.folder, self.plan = job, folder, plan
+        self.name, self.read = folder.name, folder.read
 
     @classmethod
     def open(cls, output: str | OutputFolder, overrides: Collection[str] = ()) -> "Results":
@@ -68,6 +67,10 @@ class Results:
         """Whether it is an input column that the output does not keep."""
         kept = self.job.input.keep_columns
         return self.plan.runs_model and kept != "all" and column not in kept and column in input_schema(self.plan).names
+
+    @cached_property
+    def input_schema(self) -> pa.Schema:
+        return input_schema(self.plan)
 
     @cached_property
     def schema(self) -> pa.Schema:

@@ -78,12 +78,14 @@ class GenerateTask(Task):
         if job.sampling.value_of("reasoning") or self._awaits_thoughts:
             fields |= THOUGHT_FIELDS
         self.fields = pa.schema(fields | ({"json": self._json.type} if self._json else {}))
+        self._has_tools = False
         if job.prompt.tools or job.prompt.tools_column:
             self.expect_tools()
 
     def expect_tools(self) -> None:
-        if not self.added_columns:
-            self.fields, self.added_columns = self.fields.append(pa.field("tool_calls", CALLS)), ("tool_calls",)
+        if not self._has_tools:
+            self._has_tools, self.added_columns = True, ("tool_calls",)
+            self.fields = self.fields.append(pa.field("tool_calls", CALLS))
 
     def settings(self) -> dict[str, Any]:
         schema = {"sampling.json_schema": own.whole or own.source} if (own := self._constraint) and self._json else {}
@@ -183,7 +185,7 @@ class GenerateTask(Task):
             prompt = condition.apply(prompt)
             known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
         offer = None
-        if model.prompter.chat and (self.added_columns or sampling.requires_call or OPTIONS in values):
+        if model.prompter.chat and (self._has_tools or sampling.requires_call or OPTIONS in values):
             offer = offer_of(options_of(model.prompter.read(values)).get("tools", []), sampling, prompt)
             if constraint := self._calling.constraint(offer, several_calls and sampling.tool_choice == "required"):
                 decoding = replace(decoding, constraint=constraint)
@@ -240,7 +242,7 @@ class GenerateTask(Task):
             cells |= {"reasoning": thought.text, "reasoning_tokens": thought.tokens}
         if offer:
             cells |= self._calling.cells(result, offer)
-        elif self.added_columns:
+        elif self._has_tools:
             cells["tool_calls"] = []
         notes, explained = list(result.notes), (thought and thought.tokens) or cells.get("tool_calls")
         if self._markers and not (explained or self._markers.isdisjoint((result.token_ids or ())[:-1])):

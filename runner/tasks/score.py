@@ -41,7 +41,8 @@ class ScoreTask(Task):
         }
         self._column, self._top = job.task.continuation_tokens_column, job.sampling.top_logprobs
         fields |= {"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}
-        if job.sampling.logprobs or self._top:
+        self._lists_tokens = bool(job.sampling.logprobs or self._top)
+        if self._lists_tokens:
             fields["token_ids"], self.added_columns = pa.list_(pa.int32()), ("token_ids",)
         self.fields = pa.schema(fields | (alternatives.FIELDS if self._top else {}))
 
@@ -77,7 +78,7 @@ class ScoreTask(Task):
         else:
             scoring, text = document(model, values)
             cells = {} if text is None else _size(text, text)
-        if self.added_columns:
+        if self._lists_tokens:
             cells["token_ids"] = [token for each in scoring.passages for token in each.tokens[-each.scored :]]
         return scoring_work(scoring, model, cells, top=self._top)
 

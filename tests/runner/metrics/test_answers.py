@@ -31,7 +31,6 @@ def verdicts(mill, pairs, **metric):
         ("exact_match", [("7", "007"), ("007", "007")], [False, True]),
         ("exact_match", [(each, SQUAD) for each in ("in Oslo", "3")], [True, False]),
         ("exact_match", [(each, "9 * 2 = 18\n#### 1,800") for each in ("1800", "18")], [True, False]),
-        ("math_match", [(each, "18") for each in ("#### 18\nNext: 5 mills", "#### Step 1\nIt is 18.")], [True, True]),
         ("f1", [("1.0", "10"), ("314", "3.14"), ("-4", "4")], [0, 0, 0]),
         ("f1", [("A", "A"), ("the", "A"), ("the mill", "A mill!")], [1, 0, 1]),
         # Four of the reply's five characters are all of the target's: 2 * 4 / (5 + 4).
@@ -66,8 +65,14 @@ def test_maths_is_math_verifys_without_its_known_faults(mill):
         ("3x + 4y + 14=0", "3*x-1*y+13=0"),
         (r"\boxed{0}", "3*x-1*y+13=0"),
     ]
-    solution = ("It is 72.", "48 / 2 = 24, and 48 + 24 = 72 in 2 months.\n#### 72")
-    assert verdicts(mill, [*usual, *unequal, solution], kind="math_match") == [*theirs, *[False] * 6, True]
+    marked = [
+        ("It is 72.", "48 / 2 = 24, and 48 + 24 = 72 in 2 months.\n#### 72"),
+        ("It is 72.", "#### 72\nTaken from page 3"),
+        ("It is 0.5.", "1 of 2 parts.\n#### \\frac{1}{2}"),
+        ("#### 18\nNext: 5 mills", "18"),
+        ("#### Step 1\nIt is 18.", "18"),
+    ]
+    assert verdicts(mill, [*usual, *unequal, *marked], kind="math_match") == [*theirs, *[False] * 6, *[True] * 5]
     assert theirs == [True, True, False, True, False]
 
 

@@ -1,16 +1,18 @@
 import math
 import re
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from lm_eval.api.metrics import mean_stderr, perplexity, weighted_perplexity
 from scipy import stats
 
-from rowmill.runner.metrics import metric_lines
+from rowmill.runner.metrics import grade, metric_lines
 from rowmill.runner.metrics.estimates import Terms, estimate, paired_difference
-from rowmill.runner.metrics.graders import GRADERS
 from rowmill.schemas import Job, JobError
+from rowmill.schemas.stored import RULES_VERSION
 from tests.support.texts import prompts
 
 CHOOSE = {"kind": "choose", "choices": ["mill", "river", "1"]}
@@ -20,9 +22,17 @@ def credit(texts, target, **metric):
     """For one row whose samples are `texts`; None stands for one that failed."""
     sections = {"sampling": {"n": len(texts)}, "metrics": [{"target": "t"} | metric]}
     job = Job(input={"uri": "i"}, model={"uri": "m"}, output={"uri": "o"}, **sections)
-    grader = GRADERS[metric["kind"]](job.metrics[0], job)
-    grader.add([{"t": target, "out_text": text, "out_error": "x: y" if text is None else None} for text in texts])
-    return estimate(grader.terms()).value
+    samples = [{"t": target, "out_text": text, "out_error": "x: y" if text is None else None} for text in texts]
+    table = SimpleNamespace(
+        job=job,
+        plan=SimpleNamespace(rules_version=RULES_VERSION),
+        input_schema=pa.schema([]),
+        column_names=list(samples[0]),
+        holds_numbers_as_text=False,
+        holds_lists_as_text=lambda column: False,
+        rows=lambda columns: [samples],
+    )
+    return estimate(grade(table, job.metrics)[0].terms).value
 
 
 @pytest.mark.parametrize(
