@@ -5,15 +5,13 @@ import os
 import re
 from collections.abc import Container
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
-from rowmill.schemas.interpolation import Budget, TooCostlyError, resolve
+from rowmill.schemas.interpolation import NOW, Interpolator
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import (
     DATA_KEYS,
@@ -32,11 +30,8 @@ from rowmill.schemas.secrets import Redactor
 # The address of an input that has none, or gets one later.
 NOWHERE = "none://"
 Kind = TypeVar("Kind", bound=Job)
-_NOW = re.compile(r"(?<!\\)\$\{now(?::([^}\ud800-\udfff]*))?\}")
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
 _LEADING_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
-# OmegaConf parses all of a text that has a reference, at some 500 bytes of memory for each character.
-_MAX_PARSED_CHARACTERS = 500_000
 # Each step and combination has its own copy of the shared keys.
 _MAX_VALUES_IN_ALL, _MAX_CHARACTERS_IN_ALL = 500_000, 128 << 20
 
@@ -45,8 +40,7 @@ _MAX_VALUES_IN_ALL, _MAX_CHARACTERS_IN_ALL = 500_000, 128 << 20
 class Loading:
     """What the jobs of one file share: the time, and the bounds on their cost."""
 
-    now: datetime = field(default_factory=lambda: datetime.now(UTC))
-    budget: Budget = field(default_factory=Budget)
+    interpolator: Interpolator = field(default_factory=Interpolator)
     values: int = 0
     characters: int = 0
 
@@ -68,7 +62,7 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
     names = _ENVIRONMENT_NAME.findall(json.dumps(layer.values))
     environment = {name: os.environ[name] for name in names if name in os.environ}
     try:
-        values = _interpolate(layer, loading)
+        values = loading.interpolator.resolve(layer)
         _locate_paths(values, layer)
         if only is not None:
             values = {name: value for name, value in values.items() if name in only} | {"model": {"uri": "none"}}
@@ -82,48 +76,10 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
         raise JobError(Redactor(environment, []).clean(str(error))) from None
     job._environment = environment
     job._interpolated = frozenset(dotted(key) for at, name, key in leaves(layer.values) if "${" in str(at[name]))
-    job._reads_clock = any(_NOW.search(str(at[name])) for at, name, key in leaves(layer.values) if not is_literal(key))
+    job._reads_clock = any(NOW.search(str(at[name])) for at, name, key in leaves(layer.values) if not is_literal(key))
     functions = ((at[name], key) for at, name, key in leaves(values) if dotted(key) in PYTHON_KEYS)
     job._stored_python = frozenset(name for name, key in functions if layer.origin_of(key).is_stored)
     return job
-
-
-def _interpolate(layer: Layer, loading: Loading) -> dict[str, Any]:
-    values, now = json.loads(json.dumps(layer.values)), loading.now
-    literals = {}
-    for container, name, key in leaves(values):
-        if is_literal(key):
-            literals[key], container[name] = container[name], ""
-    # `now` is filled in here: an OmegaConf resolver is global, and would collide with Hydra's of that name.
-    for container, name, key in leaves(values):
-        if container[name] == "???":
-            path = ".".join(key)
-            raise JobError(f"{layer.origin_of(key).label}: {path} must be given. Add {path}=VALUE to the command.")
-        if isinstance(container[name], str):
-            container[name] = _NOW.sub(lambda m: now.strftime((m[1] or "%Y-%m-%d").strip("'\"")), container[name])
-    texts = [str(container[name]) for container, name, _ in leaves(values)]
-    if (parsed := sum(len(text) for text in texts if "${" in text)) > _MAX_PARSED_CHARACTERS:
-        raise JobError(
-            f"{layer.origin_of(()).label}: its texts with ${{...}} have over {_MAX_PARSED_CHARACTERS:,} characters. "
-            "Give a long text a key of its own under params, and refer to that."
-        )
-    try:
-        resolved = resolve(values, texts, loading.budget) if parsed else values
-    except (TooCostlyError, RecursionError):
-        raise JobError(
-            f"{layer.origin_of(()).label}: its ${{...}} references expand to too much, or lie too deep. "
-            "Use fewer that refer to other references, and keep data in the input."
-        ) from None
-    except OmegaConfBaseException as error:
-        key = tuple(re.findall(r"[^.\[\]]+", str(error.full_key or "")))
-        reason = str(error).splitlines()[0].split("while resolving interpolation: ")[-1].strip('"')
-        raise JobError(
-            f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}. "
-            "${...} takes another key, oc.env:NAME or now:FORMAT; write \\${ for the characters themselves."
-        ) from None
-    for container, name, key in leaves(resolved):
-        container[name] = literals.get(key, container[name])
-    return resolved
 
 
 def _locate_paths(values: dict[str, Any], layer: Layer) -> None:

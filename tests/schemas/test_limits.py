@@ -8,15 +8,27 @@ from rowmill.schemas.patterns import Pattern
 JOB = "input: {uri: i}\nmodel: {uri: m}\noutput: {uri: o}\n"
 DOUBLING = range(1, 40)
 SEEDS = f"matrix: {{sampling.seed: {list(range(1000))}}}\n"
+
+
+def doubling(value):
+    """Params that each have this value, where N is the number of the one before."""
+    return "params:\n  a0: a\n" + "".join(f"  a{n}: {value.replace('N', str(n - 1))}\n" for n in DOUBLING)
+
+
 PAST_A_LIMIT = {
     "aliases": (
         "params:\n  a0: &a0 x\n" + "".join(f"  a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in DOUBLING),
         "expands to over",
     ),
-    "references": (
-        "params:\n  a0: x\n" + "".join(f"  a{n}: ${{params.a{n - 1}}}${{params.a{n - 1}}}\n" for n in DOUBLING),
-        "references",
-    ),
+    "references": (doubling("${params.aN}${params.aN}"), "references expand"),
+    "relative references": (doubling("${.aN}${.aN}"), "references expand"),
+    "references in brackets": (doubling("${params[aN]}${params[aN]}"), "references expand"),
+    "computed references": (doubling("${params.${params.a0}N}${params.${params.a0}N}"), "references expand"),
+    "references as defaults": (doubling("${oc.env:ROWMILL_LACKS_THIS,${params.aN}${params.aN}}"), "references expand"),
+    "references to lists": (doubling("['${params.aN}', '${params.aN}']"), "references expand"),
+    "references to a long text": (f"params:\n  a: {'x' * 10**6}\n  b: {'${.a}' * 1000}", "references expand"),
+    "another resolver": (doubling("${oc.select:params.aN}"), "takes another key"),
+    "a computed resolver": ("params:\n  a: oc.decode\n  b: ${${params.a}:1}", "takes another key"),
     "depth": ("params: {a: " + "[" * 100 + "]" * 100 + "}", "nested too deeply"),
     "great depth": ("params: {a: " + "[" * 1000 + "]" * 1000 + "}", "nested too deeply"),
     "half a character": ('params: {a: "${now:%\\ud800}"}', r"params\.a"),

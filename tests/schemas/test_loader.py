@@ -54,6 +54,22 @@ def test_interpolation(load, monkeypatch):
     assert job.output.uri in {f"s3://results/007/{year}" for year in (before, datetime.now(UTC).year)}
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("${params.models.${params.size}}", "b"),
+        ("${params.${params.other}}", "large"),
+        ("${.size}:${params.list[1]}", "large:2"),
+        ("${params.list}", [1, 2]),
+        ("${oc.env:ROWMILL_LACKS_THIS,'${params.size} one'}", "large one"),
+        ("\\${shell:-x}", "${shell:-x}"),
+    ],
+)
+def test_forms_of_references(load, text, expected):
+    params = "params: {size: large, other: size, models: {small: a, large: b}, list: [1, 2]}"
+    assert load(params, f"params.it={text}").params["it"] == expected
+
+
 def test_text_for_the_model_is_literal(load):
     job = load(
         "prompt:\n  template: 'Pay ${cost} ${'\n  system: ???\nsampling:\n  stop: [no, 12:30, 1.10, '${x}', true]"
