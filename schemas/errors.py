@@ -3,6 +3,9 @@
 import difflib
 from collections.abc import Iterable
 
+# At difflib's default of 0.6, `filter` would pass for a misspelt `delimiter`.
+_MIN_SIMILARITY = 0.75
+
 
 class RowmillError(Exception):
     """A failure whose message names its cause and its fix."""
@@ -34,12 +37,20 @@ class RowError(Exception):
         return ": ".join(self.args)
 
 
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` misspells, or the only one that has all of its words."""
+    by_folded, name = {candidate.strip().casefold(): candidate for candidate in known}, name.strip().casefold()
+    longer = [folded for folded in by_folded if set(name.split("_")) <= set(folded.split("_"))]
+    close = difflib.get_close_matches(name, by_folded, n=1, cutoff=_MIN_SIMILARITY) or longer
+    return by_folded[close[0]] if len(close) == 1 else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence with the known name closest to `name`, or with all of them."""
-    by_folded = {candidate.strip().casefold(): candidate for candidate in known}
-    if close := difflib.get_close_matches(name.strip().casefold(), by_folded, n=1):
-        return f"Did you mean {by_folded[close[0]]!r}?"
-    names = [repr(candidate) for candidate in by_folded.values()]
+    """A sentence that offers the known name closest to `name`, or else lists them."""
+    known = list(dict.fromkeys(known))
+    if close := closest(name, known):
+        return f"Did you mean {close!r}?"
+    names = list(map(repr, known))
     if not names:
         return "There are none."
     return f"Choose from {', '.join(names[:20])}{', ...' if len(names) > 20 else '.'}"

@@ -1,13 +1,12 @@
 """Turns pydantic's findings into lines that name the file, the key and the fix."""
 
-import difflib
 import re
 from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
-from rowmill.schemas.errors import suggest
+from rowmill.schemas.errors import closest, suggest
 from rowmill.schemas.fields import Section
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import Key
@@ -24,6 +23,8 @@ _OTHER_NAMES = {
     "workers": "hardware.data_parallel",
     "torch_dtype": "model.dtype",
 }
+# One-word keys that mean the same in whichever section they are put. `format`, `columns` or `name` do not.
+_UNMISTAKABLE = ("temperature", "seed", "stop", "dtype", "quantize", "template", "system", "backend", "threads")
 _OTHER_TOP_KEYS = ["extends", "steps", "matrix"]
 _NAMES_FOR_URI = ("path", "name", "url", "file", "dir")
 # pydantic puts the branch of a union into an error's location, among the keys.
@@ -76,8 +77,8 @@ def _expectation(problem: Any) -> str:
 def _about_value(key: Key, value: Any, reason: str) -> str:
     if "storage_options" in key or not isinstance(value, str | int | float):
         return "."
-    close = difflib.get_close_matches(str(value).lower(), re.findall(r"'([^']+)'", reason), n=1)
-    return f" (got {value!r:.80})." + (f" Did you mean {close[0]!r}?" if close else "")
+    close = closest(str(value), re.findall(r"'([^']+)'", reason))
+    return f" (got {value!r:.80})." + (f" Did you mean {close!r}?" if close else "")
 
 
 def sections_in(annotation: Any) -> Iterator[type[Section]]:
@@ -106,6 +107,8 @@ def _suggest_key(around: Key, name: str) -> str:
         return f"Did you mean {_OTHER_NAMES[name]}?"
     if name in _NAMES_FOR_URI and "uri" in siblings:
         return "Did you mean 'uri'?"
-    if elsewhere := [".".join(key) for key in _all_keys() if key[-1] == name]:
-        return f"Did you mean {' or '.join(dict.fromkeys(elsewhere))}?"
+    elsewhere = [key for key in _all_keys() if key[-1] == name and (not around or "_" in name or name in _UNMISTAKABLE)]
+    if elsewhere and not (around and closest(name, siblings)):
+        depth = min(map(len, elsewhere))
+        return f"Did you mean {' or '.join(dict.fromkeys('.'.join(key) for key in elsewhere if len(key) == depth))}?"
     return suggest(name, siblings)

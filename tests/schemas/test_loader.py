@@ -99,7 +99,12 @@ def test_overrides_take_lists_and_mappings(load):
     [
         ("sampling:\n  temprature: 1", "job.yaml:3: sampling.temprature: unknown key. Did you mean 'temperature'?"),
         ("sampling: {max_tokens: 1}", "Did you mean sampling.max_new_tokens?"),
-        ("seed: 1", "job.yaml:2: seed: unknown key. Did you mean"),
+        ("seed: 1", "job.yaml:2: seed: unknown key. Did you mean sampling.seed?"),
+        ("model: {temperature: 1}", "Did you mean sampling.temperature?"),
+        ("input: {keep: [a]}", "Did you mean 'keep_columns'?"),
+        ("input: {filter: a}", "input.filter: unknown key. Choose from"),
+        ("output: {format: csv}", "output.format: unknown key. Choose from"),
+        ("output: {columns: [a]}", "output.columns: unknown key. Choose from"),
         ("sampling: {top_p: 2}", "sampling.top_p: it should be 'auto' or less than or equal to 1 (got 2)"),
         ("sampling: {n: true}", "sampling.n: it should be a number"),
         ("sampling: {temperature: {min: 2, max: 1}}", "sampling.temperature.min: it is above max"),
