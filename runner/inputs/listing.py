@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from rowmill.backends.filesystems import file_version, info_of, open_filesystem, storage_error
 from rowmill.runner.inputs.delta import TableFile
-from rowmill.runner.inputs.outputs import OutputFinder, finished_part_paths, missing_part
+from rowmill.runner.inputs.outputs import OutputFinder, finished_part_paths, missing_part, table_folder
 from rowmill.runner.inputs.readers import READERS, compression
 from rowmill.runner.inputs.readers.documents import NOT_TEXT
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
@@ -108,8 +108,10 @@ def _list(job: Job, uri: str, output_uri: str, skipped: dict[str, list[str]]) ->
     filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
     path, outputs = path.rstrip("/") or "/", OutputFinder(filesystem, output_uri)
     # A name that exists is never a pattern, even with brackets in it.
+    if (info := info_of(filesystem, path)) and info["type"] == "directory":
+        path = table_folder(filesystem, path, uri)
     root = path.split("/")
-    if info := info_of(filesystem, path):
+    if info:
         infos = [info] if info["type"] != "directory" else _list_folder(job, filesystem, path, uri, skipped)
     else:
         root = list(takewhile(lambda part: not has_magic(part), root))

@@ -10,7 +10,7 @@ from rowmill.backends.filesystems import info_of
 from rowmill.runner.part_format import NotAPartError, Part
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.retries import retried
-from rowmill.schemas.stored import Manifest
+from rowmill.schemas.stored import Manifest, Overview
 
 _OURS = re.compile(r"(.*?)/(?:_rowmill/.*|data/part-\d{5,}\.parquet)")
 _MEND = "Run the job that wrote it again, which mends it."
@@ -47,12 +47,34 @@ def _is_output(filesystem: Any, folder: str) -> bool:
     return any(info_of(filesystem, f"{folder}/_rowmill/{name}.json") for name in ("plan", "manifest"))
 
 
+def table_folder(filesystem: Any, folder: str, uri: str) -> str:
+    """The folder of the last step if `folder` is the output of a job with steps, and else `folder` itself."""
+    if not info_of(filesystem, path := f"{folder}/_rowmill/overview.json"):
+        return folder
+    try:
+        overview = Overview.parse(retried(lambda: filesystem.cat_file(path)), uri)
+    except ValueError:
+        raise JobError(f"input.uri: the overview.json of {uri} is damaged. {_MEND}") from None
+    if overview.kind == "matrix":
+        example = next((member for member in overview.members if not member.error), overview.members[0])
+        raise JobError(
+            f"input.uri: {uri} is the output of a matrix, with a table for each combination. "
+            f"Name one, such as {uri.rstrip('/')}/{example.name}."
+        )
+    _check_finished(filesystem, folder, uri)
+    return f"{folder}/{overview.members[-1].name}"
+
+
+def _check_finished(filesystem: Any, folder: str, uri: str) -> None:
+    if not info_of(filesystem, f"{folder}/_SUCCESS"):
+        raise JobError(f"input.uri: {uri} is the output of a job that has not finished. Finish that job first.")
+
+
 def finished_part_paths(filesystem: Any, folder: str, uri: str) -> list[str] | None:
     """Those that its manifest lists. None if it is no output folder."""
     if not _is_output(filesystem, folder):
         return None
-    if not info_of(filesystem, f"{folder}/_SUCCESS"):
-        raise JobError(f"input.uri: {uri} is the output of a job that has not finished. Finish that job first.")
+    _check_finished(filesystem, folder, uri)
     try:
         manifest = Manifest.parse(retried(lambda: filesystem.cat_file(f"{folder}/_rowmill/manifest.json")), uri)
     except (ValueError, FileNotFoundError):

@@ -5,6 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rowmill.schemas import JobError
+from tests.support.files import read
 
 
 @pytest.fixture
@@ -40,3 +41,18 @@ def test_one_that_is_asked_for_is_read(mill, data, uri, rows):
     for name in "ab":
         mill.run(out=f"runs/{name}", input={"uri": "d"})
     assert mill.run(input={"uri": uri}, output={"prefix": "next_"}).result.rows == rows
+
+
+def test_a_job_of_steps_is_read_as_its_last_table_once_it_has_finished(mill):
+    mill.steps(["a", "b"], {"one": {"sql": "from input"}, "last": {"sql": "select upper(prompt) as big from one"}})
+    assert read(mill.folder / "out")[0] == [{"big": "A"}, {"big": "B"}]
+    (mill.folder / "out/_SUCCESS").unlink()
+    with pytest.raises(JobError, match="has not finished"):
+        read(mill.folder / "out")
+
+
+def test_a_matrix_is_refused_with_the_combination_to_name(mill):
+    mill.steps(["a"], {"one": {"sql": "select ${params.n} as n"}}, matrix={"params.n": [1, 2]})
+    with pytest.raises(JobError, match="output of a matrix") as refusal:
+        read(mill.folder / "out")
+    assert read(str(refusal.value).partition("such as ")[2].removesuffix("."))[0] == [{"n": 1}]
