@@ -20,6 +20,7 @@ from rowmill.schemas.retries import temporary_space
 
 _GROUP_ROWS = 16384
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "from", "value"}
 _FIX = "Give a frame, a Dataset, a dict of columns, or a list of dicts, texts, chats or images"
 
 
@@ -66,7 +67,12 @@ def _as_rows_or_frame(data: Any) -> Any:
     elif isinstance(data, np.ndarray):
         data = [dict(zip(data.dtype.names, row, strict=True)) for row in data.tolist()] if data.dtype.names else data
     if isinstance(data, list | tuple | np.ndarray | Iterator) and not isinstance(data, pa.RecordBatchReader):
-        return list(map(_row, data))
+        if _is_chat(rows := list(data)) and all(row.keys() <= _MESSAGE_KEYS and len(row) > 1 for row in rows):
+            raise JobError(
+                "data: this list may be one chat, or a row for each message. "
+                "Give [chat] for one chat, or a DataFrame for a row for each message."
+            )
+        return list(map(_row, rows))
     return data
 
 

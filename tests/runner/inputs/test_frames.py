@@ -11,6 +11,7 @@ import pytest
 
 from rowmill.runner import open_output, run_job
 from rowmill.runner.cli import main
+from rowmill.schemas import JobError
 from tests.support.chat_templates import HERMES
 from tests.support.encoders import file_of, picture, saved
 from tests.support.files import read
@@ -42,6 +43,12 @@ def test_each_form_gives_what_a_file_gives(mill, zoo, form):
 
 def test_a_dict_of_single_values_is_one_row(mill):
     assert run(mill, {"prompt": "Why?"}).table()["prompt"].to_pylist() == ["Why?"]
+
+
+def test_a_bare_chat_is_not_taken_for_rows(mill):
+    with pytest.raises(JobError, match=r"Give \[chat\] for one chat"):
+        run(mill, CHAT)
+    assert run(mill, [{"role": "cook", "prompt": "a"}]).table()["role"].to_pylist() == ["cook"]
 
 
 def test_a_key_that_the_first_row_lacks(mill):
