@@ -142,7 +142,7 @@ class Inputs:
         files = [counter.found for counter in counters]
         if (kept := self._settings.keep_columns) != "all":
             for name in set(schema.names).difference(kept):
-                del reader.noted["mixed_columns", repr(name)]
+                del reader.noted["mixed_columns", repr(name)], reader.noted["widened_lists", repr(name)]
         return InputScan(count, schema, size, files, counted(reader.noted), reader.lists_as_text())
 
     def splits(self, scan: InputScan, rows_per_part: int, indexes: Iterable[int]) -> Iterator[InputSplit]:

@@ -21,8 +21,8 @@ def read(path, **settings):
     """The rows as prompts see them, with an error code for a bad one, and as the output gets them."""
     inputs = open_inputs(str(path), **settings)
     scan = inputs.scan()
-    schema, (place,) = scan.schema, inputs.places(scan, 10**9, [0])
-    shard = Shard(0, 0, list(SplitReader(inputs.reader(schema.names), schema.names).batches(place)))
+    schema, (split,) = scan.schema, inputs.splits(scan, 10**9, [0])
+    shard = Shard(0, 0, list(SplitReader(inputs.reader(schema.names), schema.names).batches(split)))
     values = [row.args[0] if isinstance(row, RowError) else row for row in shard.values(schema.names)]
     return values, pa.table(shard.arrays(schema), schema=schema)
 

@@ -1,7 +1,9 @@
 """Rows that are parsed into Python values."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -15,7 +17,7 @@ from rowmill.schemas.inputs import Input
 
 Item = TypeVar("Item")
 # Where rows bring ever new keys, a pass over each column would be quadratic.
-_MAX_CHECKED = 1024
+_MAX_CHECKED_COLUMNS = 1024
 
 
 class _UnreadRow(RowError):
@@ -79,36 +81,48 @@ def _column(values: list[Any], kind: pa.DataType) -> pa.Array:
 
 
 class RecordReader(Reader):
-    """Its columns take the types that hold all of their values."""
+    """A reader of a format without a schema. Each column takes the type that holds all of its values."""
 
     def __init__(self, settings: Input, names: ColumnNames) -> None:
         super().__init__(settings, names)
         self._fields: dict[str, Shape] = {}
-        # The Python types in each column, and the columns with a text that begins as a list does.
-        self._types: dict[str, set[type]] = {}
+        # By column: the Python types of its cells, and how many items of each type its lists have.
+        self._types: defaultdict[str, set[type]] = defaultdict(set)
+        self._item_types: defaultdict[str, Counter[type]] = defaultdict(Counter)
+        # The columns that have a text which begins as a list does.
         self._bracketed: set[str] = set()
 
     def observe(self, batch: RecordBatch) -> None:
         records = [record for record in batch.records if not isinstance(record, RowError)]
         for record in records:
             widen_fields(self._fields, record)
-        for name in set().union(*records):
-            cells = [record[name] for record in records if name in record] if len(self._fields) < _MAX_CHECKED else []
-            self._types.setdefault(name, set()).update(map(type, cells))
-            if self._fields[name] == "text" and any([cell[:1] == "[" for cell in cells if type(cell) is str]):  # noqa: C419
+        for name in set().union(*records) if len(self._fields) < _MAX_CHECKED_COLUMNS else ():
+            cells = [cell for record in records if (cell := record.get(name)) is not None]
+            self._types[name].update(map(type, cells))
+            if isinstance(self._fields[name], list):
+                self._item_types[name].update(map(type, chain.from_iterable(cells)))
+            elif self._fields[name] == "text" and any([cell[:1] == "[" for cell in cells if type(cell) is str]):  # noqa: C419
                 self._bracketed.add(name)
 
     def lists_as_text(self) -> dict[str, bool]:
-        return {name: name in self._bracketed for name in self._mixed() if list in self._types[name]}
-
-    def _mixed(self) -> list[str]:
-        texts = [name for name, shape in self._fields.items() if shape == "text"]
-        return [name for name in texts if len(self._types.get(name, set()) - {type(None)}) > 1]
+        return {
+            name: name in self._bracketed for name in self._fields if list in self._types[name] and self._is_mixed(name)
+        }
 
     def schema(self) -> pa.Schema:
-        for name in self._mixed():
-            self.noted["mixed_columns", repr(name)] = 1
-        return pa.schema({name: arrow_type(shape) for name, shape in self._fields.items()})
+        mixed = dict.fromkeys(filter(self._is_mixed, self._fields), "text")
+        for name, shape in self._fields.items():
+            if name in mixed:
+                self.noted["mixed_columns", repr(name)] = 1
+            elif shape == ["float"] and self._item_types[name][int] > self._item_types[name][float]:
+                self.noted["widened_lists", repr(name)] = 1
+        return pa.schema({name: arrow_type(shape) for name, shape in (self._fields | mixed).items()})
+
+    def _is_mixed(self, name: str) -> bool:
+        """Whether the cells are stored as JSON text. A list of strings would turn each number beside a boolean to text."""
+        if self._fields[name] == ["text"]:
+            return bool in self._item_types[name] and not self._item_types[name].keys() & {str, list, dict}
+        return self._fields[name] == "text" and len(self._types[name]) > 1
 
 
 def in_batches(

@@ -22,7 +22,7 @@ from openpyxl import Workbook
 from rowmill.runner.inputs.readers import decoding, limits
 from rowmill.runner.inputs.readers.lines import split_lines
 from rowmill.schemas import JobError
-from tests.support.files import read, written
+from tests.support.files import open_inputs, read, written
 
 CYRILLIC = "Привет мир"
 CLEAN = "q,n\né,1\n“b”,2\n"
@@ -175,6 +175,20 @@ def test_a_third_spelling_joins_the_first_of_two_columns(tmp_path, first, second
     lines = [json.dumps({first: 1, second: [2]}), json.dumps({third: 3})]
     table = read(written(tmp_path, "a.jsonl", "\n".join(lines)))[1]
     assert table.to_pydict() == {first: [1, 3], second: [[2], None]}
+
+
+@pytest.mark.parametrize(
+    ("odd", "kept", "notices"),
+    [
+        ([True], ["[1, 2]", "[true]"], ["mixed_columns"]),
+        ([0.5], [[1.0, 2.0], [0.5]], ["widened_lists"]),
+        ([0.5, 1.5], [[1.0, 2.0], [0.5, 1.5]], []),
+    ],
+)
+def test_an_odd_item_among_lists_of_integers_is_reported(tmp_path, odd, kept, notices):
+    path = written(tmp_path, "a.jsonl", "\n".join(json.dumps({"ids": ids}) for ids in ([1, 2], odd)))
+    assert read(path)[1]["ids"].to_pylist() == kept
+    assert list(open_inputs(str(path)).scan().notices) == notices
 
 
 def test_a_huge_key_names_no_field_or_column(tmp_path):
