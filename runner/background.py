@@ -18,7 +18,7 @@ _END: Any = object()
 
 
 class BackgroundQueue:
-    """Runs calls one after another in a thread. At most `depth` are unfinished."""
+    """Runs calls in order in one thread, with at most `depth` of them unfinished."""
 
     def __init__(self, depth: int) -> None:
         self._depth = depth
@@ -28,7 +28,7 @@ class BackgroundQueue:
         self._thread.start()
 
     def submit(self, call: Callable[[], Any], wait_for_room: bool = True) -> None:
-        """With `wait_for_room`, raises what an earlier call has raised."""
+        """Queue a call. With `wait_for_room`, block while the queue is full, and raise an earlier call's error."""
         future: Future[Any] = Future()
         self._pending.append(future)
         self._calls.put((future, call))
@@ -36,11 +36,12 @@ class BackgroundQueue:
             self.take()
 
     def take(self) -> Any:
-        """The result of the oldest call."""
+        """Wait for the oldest call, and return its result."""
         wait([self._pending[0]])
         return self._pending.popleft().result()
 
     def check(self) -> None:
+        """Raise the error of a call that has failed, without waiting."""
         while self._pending and self._pending[0].done():
             self.take()
 
@@ -49,7 +50,7 @@ class BackgroundQueue:
             self.take()
 
     def close(self, seconds: float) -> None:
-        """Give the calls that are left this long, and drop those that have not begun by then."""
+        """Wait up to `seconds` for the remaining calls, and cancel those that have not begun by then."""
         deadline = time.monotonic() + seconds
         self._calls.put(None)
         wait(self._pending, seconds)
@@ -69,23 +70,23 @@ class BackgroundQueue:
 def in_parallel(call: Callable[[Item], Any], items: Sequence[Item], threads: int) -> list[Any]:
     if min(threads, len(items)) <= 1:
         return list(map(call, items))
-    lanes = [BackgroundQueue(len(items)) for _ in range(min(threads, len(items)))]
+    queues = [BackgroundQueue(len(items)) for _ in range(min(threads, len(items)))]
     try:
-        for item, lane in zip(items, cycle(lanes)):
-            lane.submit(partial(call, item), wait_for_room=False)
-        return [lane.take() for _, lane in zip(items, cycle(lanes))]
+        for item, queue in zip(items, cycle(queues)):
+            queue.submit(partial(call, item), wait_for_room=False)
+        return [queue.take() for _, queue in zip(items, cycle(queues))]
     finally:
-        for lane in lanes:
-            lane.close(0)
+        for queue in queues:
+            queue.close(0)
 
 
 def prefetch(items: Iterable[Item]) -> Generator[Item, None, None]:
-    """The next item is fetched while the caller works on this one."""
-    source, lane = iter(items), BackgroundQueue(1)
+    """Yield `items`, fetching the next one in a thread while the caller works."""
+    source, queue = iter(items), BackgroundQueue(1)
     try:
-        lane.submit(lambda: next(source, _END), wait_for_room=False)
-        while (item := lane.take()) is not _END:
-            lane.submit(lambda: next(source, _END), wait_for_room=False)
+        queue.submit(lambda: next(source, _END), wait_for_room=False)
+        while (item := queue.take()) is not _END:
+            queue.submit(lambda: next(source, _END), wait_for_room=False)
             yield item
     finally:
-        lane.close(1.0)
+        queue.close(1.0)

@@ -1,4 +1,4 @@
-"""Whatever a job cuts, skips, replaces or leaves out is counted, and shown with the setting that changes it."""
+"""Notices: counts of what a job cut, skipped, replaced or left out, each with the setting that changes it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,7 +12,7 @@ Notices = dict[str, Notice]
 # A code, and the detail that its message names.
 Note = tuple[str, str]
 
-# Each follows a count.
+# A message is printed after its count.
 _MESSAGES = {
     "empty_input": "input rows, so the table is empty. Check input.uri, input.where and input.limit.",
     "empty_step": "rows came out of the step, so its table is empty.",
@@ -67,20 +67,20 @@ def merge_notices(groups: Iterable[Notices]) -> Notices:
     """Counts add up, and the first message stands for all."""
     merged: Notices = {}
     for group in groups:
-        for code, found in group.items():
+        for code, entry in group.items():
             first = merged.get(code)
-            merged[code] = Notice(count=first.count + found.count, message=first.message) if first else found
+            merged[code] = Notice(count=first.count + entry.count, message=first.message) if first else entry
     return merged
 
 
 def as_data(notices: Notices) -> dict[str, dict[str, Any]]:
-    return {code: found.model_dump() for code, found in notices.items()}
+    return {code: entry.model_dump() for code, entry in notices.items()}
 
 
 def notice_lines(notices: dict[str, dict[str, Any]]) -> list[str]:
-    return [f"notice    {found['count']:,} {found['message']}" for found in notices.values()]
+    return [f"notice    {entry['count']:,} {entry['message']}" for entry in notices.values()]
 
 
 def log_notices(notices: Notices) -> None:
-    for found in notices.values():
-        logger.warning("{:,} {}", found.count, found.message)
+    for entry in notices.values():
+        logger.warning("{:,} {}", entry.count, entry.message)

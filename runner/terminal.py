@@ -1,4 +1,4 @@
-"""Output for people. Whatever a row holds is shown as text, and never acts on the terminal."""
+"""Printing and logging. Control characters are escaped, so that no row's text can act on the terminal."""
 
 import json
 import os
@@ -12,7 +12,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Control characters other than line breaks and tabs, written out as escapes."""
+    """`text` with its control characters escaped, except for line breaks and tabs."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -21,7 +21,7 @@ def shorten(text: str, length: int) -> str:
 
 
 def write_line(line: str, stream: TextIO | None) -> None:
-    """A reader that has seen enough, such as head, changes neither the work nor the exit status."""
+    """Print a line. A closed pipe, as after `| head`, changes neither the work nor the exit status."""
     if stream is None:
         return
     try:

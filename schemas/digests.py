@@ -1,4 +1,4 @@
-"""The digests that keys, fingerprints and checksums are made of. Stored folders depend on each one."""
+"""The digests that keys, fingerprints and checksums are made of. Stored folders depend on their exact values."""
 
 import hashlib
 import json
@@ -13,5 +13,5 @@ def digest(*values: Any) -> str:
 
 
 def file_digest(data: bytes) -> str:
-    """The same after a checkout has changed the line ends."""
+    """SHA-256 of a text file, which stays the same when a checkout changes the line ends."""
     return hashlib.sha256(data.replace(b"\r\n", b"\n")).hexdigest()

@@ -28,7 +28,7 @@ class RunError(RowmillError):
 
 
 class RowError(Exception):
-    """One row cannot be processed. It becomes that row's `out_error` and stops no other."""
+    """One row cannot be processed. The error goes into that row's `out_error`, and the job goes on."""
 
     def __init__(self, code: str, sentence: str) -> None:
         super().__init__(code, sentence)

@@ -1,4 +1,4 @@
-"""Turns pydantic's findings into lines that name the file, the key and the fix."""
+"""Turns pydantic's validation errors into lines that name the file, the key and the fix."""
 
 import re
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ _UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|function
 
 def explain(error: ValidationError, layer: Layer) -> str:
     reasons: dict[Key, list[str]] = {}
-    given: dict[Key, Any] = {}
+    inputs: dict[Key, Any] = {}
     for problem in error.errors():
         *inner, last = (str(part) for part in problem["loc"] or [""])
         key = tuple(part for part in inner if not _UNION_BRANCH.search(part))
@@ -53,15 +53,15 @@ def explain(error: ValidationError, layer: Layer) -> str:
             reasons[key] = [f"it holds keys, not one value. Write {key[0]}: {{{example}: ...}}."]
         else:
             reasons.setdefault(key, []).append(_expectation(problem))
-            given[key] = problem["input"]
+            inputs[key] = problem["input"]
     lines = []
-    for key, found in reasons.items():
-        # Where one branch of a union got further than the others, its complaint is the useful one.
+    for key, expectations in reasons.items():
+        # Where one branch of a union got further than the others, only that branch's error is useful.
         if any(len(other) > len(key) and other[: len(key)] == key for other in reasons):
             continue
-        reason = " or ".join(dict.fromkeys(found)).replace(" or it should be ", " or ")
-        if key in given:
-            reason += _about_value(key, given[key], reason)
+        reason = " or ".join(dict.fromkeys(expectations)).replace(" or it should be ", " or ")
+        if key in inputs:
+            reason += _about_value(key, inputs[key], reason)
         lines.append(f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}")
     return "\n".join(lines)
 
@@ -89,26 +89,26 @@ def sections_in(annotation: Any) -> Iterator[type[Section]]:
         yield from sections_in(argument)
 
 
-def _all_keys(section: type[Section] = Job, around: Key = ()) -> Iterator[Key]:
+def _all_keys(section: type[Section] = Job, parent: Key = ()) -> Iterator[Key]:
     for name, field in section.model_fields.items():
-        yield (*around, name)
+        yield (*parent, name)
         for inner in sections_in(field.annotation):
-            yield from _all_keys(inner, (*around, name))
+            yield from _all_keys(inner, (*parent, name))
 
 
-def _child_names(around: Key) -> list[str]:
-    named = tuple(part for part in around if not part.isdigit())
-    return [key[-1] for key in _all_keys() if key[:-1] == named] + ([] if around else _OTHER_TOP_KEYS)
+def _child_names(parent: Key) -> list[str]:
+    named = tuple(part for part in parent if not part.isdigit())
+    return [key[-1] for key in _all_keys() if key[:-1] == named] + ([] if parent else _OTHER_TOP_KEYS)
 
 
-def _suggest_key(around: Key, name: str) -> str:
-    siblings = _child_names(around)
+def _suggest_key(parent: Key, name: str) -> str:
+    siblings = _child_names(parent)
     if name in _OTHER_NAMES:
         return f"Did you mean {_OTHER_NAMES[name]}?"
     if name in _NAMES_FOR_URI and "uri" in siblings:
         return "Did you mean 'uri'?"
-    elsewhere = [key for key in _all_keys() if key[-1] == name and (not around or "_" in name or name in _UNMISTAKABLE)]
-    if elsewhere and not (around and closest(name, siblings)):
+    elsewhere = [key for key in _all_keys() if key[-1] == name and (not parent or "_" in name or name in _UNMISTAKABLE)]
+    if elsewhere and not (parent and closest(name, siblings)):
         depth = min(map(len, elsewhere))
         return f"Did you mean {' or '.join(dict.fromkeys('.'.join(key) for key in elsewhere if len(key) == depth))}?"
     return suggest(name, siblings)

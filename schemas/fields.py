@@ -19,16 +19,18 @@ class Section(BaseModel):
         hide_input_in_errors=True,
         defer_build=True,
     )
-    # By key: what its default, `auto`, stands for unless the model or the prompt calls for something else.
+    # By key: the value that `auto` stands for, unless the model or the prompt calls for another.
     usual: ClassVar[dict[str, Any]] = {}
 
     def departures(self) -> dict[str, Any]:
         """The settings that have neither their default nor their usual value, as JSON data."""
-        given = self.model_dump(mode="json", exclude_defaults=True)
-        return {key: value for key, value in given.items() if key not in self.usual or value != self.usual[key]}
+        values = self.model_dump(mode="json", exclude_defaults=True)
+        return {key: value for key, value in values.items() if key not in self.usual or value != self.usual[key]}
 
 
-class Stored(Section):
+class StorageSection(Section):
+    """A section with a URI on an fsspec file system."""
+
     storage_options: dict[str, Any] = Field(default_factory=dict, repr=False)
     """Passed to the fsspec file system. Never written to logs or results."""
 

@@ -22,16 +22,16 @@ class Server(Section):
     api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     """The name of the environment variable that holds the key. Without it no key is sent."""
     concurrency: Count = 64
-    """The most requests in flight at each URL."""
+    """The maximum number of requests in flight at each URL."""
     timeout: Annotated[NonNegative, Field(gt=0)] = 300.0
-    """Seconds without any reply before a request is sent again, for each 4,096 tokens that it may have."""
+    """Seconds without any reply before a request is sent again, for each 4,096 tokens that it may generate."""
     retries: Natural = 5
     """How often a failed request is sent again. Waits double from half a second, or follow `Retry-After`."""
 
     @field_validator("urls")
     @classmethod
     def _check_urls(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
-        # A stored job names the variable in place of what it held.
+        # A stored job has a reference to an environment variable in place of its value.
         for parts in (urlsplit(url) for url in urls if "${oc.env:" not in url):
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError("each must start with http:// or https:// and a host, as in http://gpu-1:8000/v1")
@@ -42,7 +42,7 @@ class Hardware(Section):
     """Where and how fast the job runs."""
 
     backend: Literal["torch", "jax", "server"] = "torch"
-    """What runs the model."""
+    """The back end that runs the model."""
     server: Server | None = None
     """For `backend: server`."""
     accelerator: Literal["auto", "cpu", "cuda", "mps", "tpu"] = "auto"
@@ -52,21 +52,21 @@ class Hardware(Section):
     data_parallel: Auto | Devices = "auto"
     """Model replicas. `auto` uses all accelerators; for torch on a CPU, one per 8 cores as far as memory allows."""
     tensor_parallel: Devices = 1
-    """Devices per replica, over which the model is split. Each count has bits of its own."""
+    """Devices per replica, over which the model is split. Results differ in their last bits between counts."""
     threads: Auto | Devices = "auto"
-    """Threads per replica. `auto` is its share of the cores; at level `batch`, the cores up to 8."""
+    """Threads per replica. `auto` is its share of the cores; at reproducibility level `batch`, all cores up to 8."""
     max_batch_rows: Auto | Count = "auto"
-    """The most sequences in flight per replica."""
+    """The maximum number of sequences in flight per replica, like vLLM's `max_num_seqs`."""
     max_batch_tokens: Auto | Count = "auto"
-    """The most tokens in one step; for `left_pad` on torch, in one batch, with padding and new tokens."""
+    """The maximum number of tokens in one step; for `left_pad` on torch, in one batch with padding and new tokens."""
     cache_memory: Auto | Annotated[ByteSize, Field(gt=0)] = "auto"
     """The KV cache per replica, packed or on JAX, such as `2GiB`. It grows only where one row alone needs more."""
     prefix_sharing: bool = True
     """Compute a prefix that rows share only once, packed or on JAX. A server gets such rows together."""
     speculation: bool = True
-    """Draft a row's next tokens where a step has room to spare, at level `row`. `false` changes no bit."""
+    """Speculative decoding where a step has room, at reproducibility level `row`. It never changes a result."""
     cuda_graphs: bool = True
-    """Launch each step of the packed engine on CUDA as one graph. `false` is slower and changes no bit."""
+    """Launch each step of the packed engine on CUDA as one graph. `false` is slower, with equal results."""
     executor: Literal["local", "ray"] = "local"
     """What starts the workers. `ray` joins the cluster at `RAY_ADDRESS`, or starts one. Needs the `ray` extra."""
     worker_timeout: Annotated[NonNegative, Field(gt=0)] = 600.0

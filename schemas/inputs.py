@@ -1,11 +1,11 @@
-"""The `input` section: which rows there are."""
+"""The `input` section: the files to read, and which of their rows to process."""
 
 import codecs
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, Stored, unless_auto, wrong
+from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, StorageSection, unless_auto, wrong
 
 CHUNK_COLUMNS = ("chunk_index", "chunk_start", "chunk_end")
 _PIECE_TOKENS = 256
@@ -17,9 +17,9 @@ class Chunk(Section):
     column: Name = "text"
     """The column to cut. The piece takes its place."""
     tokens: Auto | Count = "auto"
-    """The most tokens of a piece itself. `auto` is 256, or less, so that the piece's whole prompt fits the model."""
+    """The maximum tokens of a piece. `auto` is 256, or fewer if the piece's whole prompt would not fit the model."""
     overlap: Natural = 0
-    """At most so many tokens of a piece are repeated at the start of the next."""
+    """Up to this many tokens of a piece are repeated at the start of the next."""
     tokenizer: Name | None = None
     """A hub name or folder of the model that counts the tokens. By default the job's own; a server needs one."""
 
@@ -34,7 +34,7 @@ class Chunk(Section):
         return unless_auto(self.tokens, _PIECE_TOKENS)
 
 
-class Input(Stored):
+class Input(StorageSection):
     """The rows to process."""
 
     uri: Annotated[Names, Field(min_length=1)]
@@ -67,11 +67,11 @@ class Input(Stored):
     chunk: Chunk | None = None
     """Cuts a text into pieces, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
     error_column: Name | None = None
-    """A column of earlier errors. A row that has one fails with `upstream`, and is never asked of the model."""
+    """A column of earlier errors. A row that has one fails with `upstream`, and is never sent to the model."""
 
     @property
     def selects(self) -> bool:
-        """Whether the rows differ from those of the files."""
+        """Whether `where` or `chunk` makes the job's rows differ from those of the files."""
         return bool(self.where or self.chunk)
 
     @field_validator("encoding")

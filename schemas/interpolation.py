@@ -90,7 +90,8 @@ def _sizes(root: dict[str, Any], value: Any, key: Key, resolving: tuple[Key, ...
         yield len(text) + _REFERENCE_SIZE * text.count("${")
         for dots, sections, last in _TARGET.findall(_ESCAPE.sub("?", text)):
             names = tuple(filter(None, [*sections.split("."), last]))
-            target, depth, path = root, 0, names and key[: -len(dots)] + names
+            target: Any = root
+            depth, path = 0, names and key[: -len(dots)] + names
             while depth < len(path) and isinstance(target, dict):
                 target, depth = target.get(path[depth]), depth + 1
             yield from _sizes(root, target, path[:depth], (*resolving, key))

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from rowmill.schemas.conditioning import Conditioning
-from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, Stored, wrong
+from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, StorageSection, wrong
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.metrics import Metric
@@ -25,17 +24,17 @@ class FewShot(Section):
     """Solved examples that go before each prompt, or where its template says `{{ examples }}`."""
 
     uri: Annotated[Names, Field(min_length=1)]
-    """The files that hold them, read with `input.storage_options`."""
+    """The files with the examples, read with `input.storage_options`."""
     count: Natural
-    """How many each row gets. A row never gets itself."""
+    """The number of examples for each row. A row is never its own example."""
     template: Name
     """Renders one example, with its answer."""
     seed: int | None = None
-    """Draws the examples, the same ones for every row. Without it the first ones are taken."""
+    """Draws the examples at random, the same ones for every row. Without a seed, the first ones are taken."""
     match_column: Name | None = None
     """A column in which examples must equal the row, such as its subject."""
     separator: str = "\n\n"
-    """What follows each example."""
+    """The text after each example."""
 
 
 class Prompt(Section):
@@ -70,17 +69,17 @@ class Prompt(Section):
     overflow: Literal["auto", "error", "truncate_left", "truncate_right"] = "auto"
     """What becomes of a prompt that does not fit. `auto` truncates only for `classify` and `embed`."""
     max_tokens: Count | None = None
-    """The most tokens of a prompt. `overflow` then applies beyond this, and not only beyond the model's context."""
+    """A limit on a prompt's tokens, below the model's context length. `overflow` applies past it."""
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
-        given = [source for source in PROMPT_SOURCES if getattr(self, source) is not None]
-        if len(given) > 1:
-            raise wrong(given[1], f"the prompt already comes from prompt.{given[0]}. Keep one of them")
+        sources = [source for source in PROMPT_SOURCES if getattr(self, source) is not None]
+        if len(sources) > 1:
+            raise wrong(sources[1], f"the prompt already comes from prompt.{sources[0]}. Keep one of them")
         return self
 
 
-class Model(Stored):
+class Model(StorageSection):
     """The model to run."""
 
     uri: Name
@@ -94,7 +93,7 @@ class Model(Stored):
     adapter: Name | None = None
     """A hub name, folder or URI of a PEFT LoRA adapter, merged at load. Needs the `lora` extra."""
     dtype: Auto | Dtype = "auto"
-    """`auto`: on a CPU `int16` if packed, else float32; elsewhere the checkpoint's own. Pinned for the folder."""
+    """`auto`: on a CPU `int16` with `packed` batching, else float32; elsewhere the checkpoint's. Reruns keep it."""
     quantize: Literal["int8", "fp8"] | None = None
     """Quantise the weights at load: `int8` on a CPU, or `fp8` on a GPU of compute capability 8.9 or later."""
     trust_remote_code: bool = False
@@ -107,9 +106,38 @@ class XlMemory(Section):
     segment_length: Count | None = None
     """Tokens per segment. Required, except that an x-transformers model has its own."""
     memory_length: Natural | None = None
-    """How many tokens before it a segment sees. Required, except that an x-transformers model has its own."""
+    """How many earlier tokens a segment sees. Required, except that an x-transformers model has its own."""
     sinks: Natural = 0
     """How many of a row's first tokens every segment also sees. A few help most pretrained models."""
+
+
+class Conditioning(Section):
+    """A vector in place of a token, and a prompt of codes after the text, as ChatTTS takes them."""
+
+    placeholder: Natural | Name | None = None
+    """The token, or its id, whose embedding the vector replaces."""
+    vector: tuple[float, ...] | Name | None = None
+    """For all rows: numbers, or a packed string. It is scaled to length 1."""
+    vector_column: Name | None = None
+    """A column with each row's vector."""
+    codes: tuple[tuple[Natural, ...], ...] | Name | None = None
+    """For all rows: a `[codebooks, frames]` matrix, or a packed string."""
+    codes_column: Name | None = None
+    """A column with each row's codes. A null is no codes."""
+    codebooks: Name | None = None
+    """A safetensors file with a `[codes, width]` table for each codebook, in the order of their names."""
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        for value, needs in (("vector", "placeholder"), ("codes", "codebooks")):
+            count = sum(getattr(self, key) is not None for key in (value, f"{value}_column"))
+            if count == 2:
+                raise wrong(value, f"give either it or {value}_column")
+            if bool(count) != (getattr(self, needs) is not None):
+                raise wrong(needs, f"it goes with {value} or {value}_column. Give both, or neither")
+        if self.placeholder is None and self.codebooks is None:
+            raise wrong("vector", "give a vector or codes, or remove the section")
+        return self
 
 
 class Errors(Section):
@@ -119,7 +147,7 @@ class Errors(Section):
     """With a larger share of failed rows, every row is still written and the exit status is 3."""
 
 
-class Output(Stored):
+class Output(StorageSection):
     """Where the results go."""
 
     uri: Name
@@ -127,7 +155,7 @@ class Output(Stored):
     rows_per_part: Auto | Count = "auto"
     """Input rows per Parquet file. `auto` goes by the number and size of the rows."""
     prefix: str = "out_"
-    """What the names of the result columns start with."""
+    """The prefix of the result columns' names."""
     reuse_from: Names = ()
     """Earlier output folders. Matching rows are copied, and others serve as drafts. A missing one is skipped."""
     max_removed_fraction: Fraction = 0.1
@@ -156,23 +184,23 @@ class Job(Section):
     hardware: Hardware = Field(default_factory=Hardware)
     """Where and how fast the job runs."""
     metrics: tuple[Metric, ...] = ()
-    """A list of figures to compute from the finished table. Changing it recomputes no row."""
+    """The metrics to compute from the finished table. Changing them recomputes no row."""
     errors: Errors = Field(default_factory=Errors)
     """How many failed rows are acceptable."""
     output: Output
     """Where the results go."""
 
-    # The environment variables that the job file read: they may be secrets.
+    # The environment variables that the job file read, which may be secrets.
     _environment: dict[str, str] = PrivateAttr(default_factory=dict)
-    # The dotted keys whose values it computed, and so may have taken from them.
+    # The dotted keys whose values had a ${...}, and so may hold one of those variables.
     _interpolated: frozenset[str] = PrivateAttr(default=frozenset())
     # Whether the job file read ${now}.
     _reads_clock: bool = PrivateAttr(default=False)
-    # Python that only an output folder names. That may be a stranger's, so it is never run.
+    # Functions that only an output folder names. The folder may be a stranger's, so they are never run.
     _stored_python: frozenset[str] = PrivateAttr(default=frozenset())
-    # The output folders of the steps and the matrix that it is part of.
+    # The output folders of the enclosing job of steps or matrix.
     _enclosing: tuple[str, ...] = PrivateAttr(default=())
-    # During a run: what has been read from the small files that it names. Its copies share this.
+    # During a run: the contents of the small files that the job names, by key. Copies of the job share it.
     _files: dict[str, Any] | None = PrivateAttr(default=None)
 
     @model_validator(mode="after")
@@ -196,7 +224,7 @@ def for_one_run(job: Job) -> Job:
 
 
 def read_once(job: Job, key: str, read: Callable[[], Value]) -> Value:
-    """What the file of the setting `key` holds."""
+    """The result of `read`, cached for the run under the setting `key` that names the file."""
     files = {} if job._files is None else job._files
     if key not in files:
         files[key] = read()
@@ -210,7 +238,7 @@ def redactor_of(job: Job, environment: dict[str, str]) -> Redactor:
 
 
 def redact(job: Job, value: Any) -> Any:
-    """`value`, a string or JSON-like data, without anything that may be a secret. For what is never read back."""
+    """A string or JSON-like data without anything that may be a secret. Only for what is never read back."""
     return redactor_of(job, job._environment).clean(value)
 
 

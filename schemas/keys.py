@@ -11,9 +11,9 @@ TEXT_KEYS = (
     "task.delimiter", "metrics.regex", "metrics.target_regex", "metrics.ignore", "sampling.regex",
 )  # fmt: skip
 _TEXT_LIST_KEYS = ("sampling.stop", "sampling.choices", "task.choices")
-# One value, though it holds keys: it is never merged, and a null in it is a value.
+# A JSON Schema is one value: layers never merge it, and a null in it clears nothing.
 SCHEMA_KEY = ("sampling", "json_schema")
-# They hold JSON data, or name a file that does.
+# Keys that hold JSON data, or name a file that does.
 DATA_KEYS = (SCHEMA_KEY, ("prompt", "tools"))
 PATH_KEYS = (
     "input.uri",
@@ -27,9 +27,9 @@ PATH_KEYS = (
     "sampling.json_schema",
 )
 HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter", "input.chunk.tokenizer")
-# How the name of a model in one file ends. No hub name does.
+# The extension that tells a model file from a hub name.
 GGUF = ".gguf"
-# They name a function as FILE:NAME.
+# Keys that name a function as FILE:NAME.
 PYTHON_KEYS = ("metrics.function", "python")
 
 
@@ -50,12 +50,12 @@ def is_data(key: Key) -> bool:
 
 
 def is_literal(key: Key) -> bool:
-    """Text meant for the model, or a pattern: no interpolation, and outside a schema no value is read as a number."""
+    """Whether the key holds text for the model, a pattern or JSON data, in which `${` is not a reference."""
     return is_data(key) or dotted(key) in TEXT_KEYS + _TEXT_LIST_KEYS
 
 
 def leaves(container: Any, key: Key = ()) -> Iterator[tuple[Any, Any, Key]]:
-    """Each scalar as (its container, its name or index there, its key)."""
+    """Yield (container, name or index, key) for each scalar in nested dicts and lists."""
     for name, value in container.items() if isinstance(container, dict) else enumerate(container):
         if isinstance(value, dict | list):
             yield from leaves(value, (*key, str(name)))

@@ -1,4 +1,4 @@
-"""The `metrics` section: figures computed from the finished table."""
+"""The `metrics` section: scores computed from the finished table."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -23,7 +23,7 @@ _KEYS = {
 
 
 class Metric(Section):
-    """One figure, with its standard error and a 95% interval."""
+    """One metric, reported with its standard error and a 95% interval."""
 
     usual: ClassVar[dict[str, Any]] = {"first_index": 0}
 
@@ -33,7 +33,7 @@ class Metric(Section):
     ]  # fmt: skip
     """What to compute."""
     name: Name | None = None
-    """What to call it. By default its kind, with `k`, `per` or `column`, or its function's name."""
+    """The metric's name. By default its kind, with `k`, `per` or `column`, or its function's name."""
     by: Name | None = None
     """A column; the metric is also given for each of its values."""
     target: Name | None = None
@@ -49,13 +49,13 @@ class Metric(Section):
     target_regex: Name | None = None
     """Extracts the answer from the target. By default `regex` does, where it matches."""
     match: Literal["first", "last"] = "first"
-    """Which match counts."""
+    """Which match of `regex` counts."""
     ignore: Name | None = None
     """A regular expression for what is removed from both answers before they are compared, such as `[,$]`."""
     ignore_case: bool = False
     """Compare answers without regard to letter case."""
     k: Count | None = None
-    """`pass_at_k`: how many tries, at most `sampling.n`, which is the default."""
+    """`pass_at_k`: the number of tries, at most `sampling.n`, which is the default."""
     per: Literal["token", "word", "byte", "row"] = "token"
     """`perplexity`: what the log-probability is averaged over."""
     column: Name | None = None
@@ -67,8 +67,8 @@ class Metric(Section):
     def label(self) -> str:
         named = {"perplexity": f"perplexity_per_{self.per}", "mean": f"mean_{self.column}"}
         named["python"] = (self.function or "").rpartition(":")[2]
-        own = f"pass_at_{self.k}" if self.k else named.get(self.kind, self.kind)
-        return self.name or own + "_norm" * self.length_normalize
+        default = f"pass_at_{self.k}" if self.k else named.get(self.kind, self.kind)
+        return self.name or default + "_norm" * self.length_normalize
 
     @field_validator("regex", "target_regex", "ignore")
     @classmethod

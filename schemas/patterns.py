@@ -14,17 +14,17 @@ _BRACE = re.compile(r"\\[NpP]\{[^}]*\}|\\.|\{\d*,?\d*\}|(\{)", re.DOTALL)
 
 
 class Pattern:
-    """Python's `re` cannot be stopped, so the `regex` package runs it. Its methods raise TimeoutError."""
+    """A user's pattern, run by `regex` since `re` cannot be stopped. Each method may raise TimeoutError."""
 
     def __init__(self, source: str, as_python: bool = True) -> None:
-        """Raises ValueError. Without `as_python`, it may also use the Unicode classes that JSON Schema has."""
+        """Raises ValueError for a bad pattern. `as_python=False` also allows JSON Schema's Unicode classes."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 parsed = _parser.parse(source if as_python else re.sub(r"\\[pP]\{[^}]*\}", r"\\w", source))
             if _copies(parsed) > _MAX_COPIES:
                 raise ValueError(f"too large: its repeats come to over {_MAX_COPIES:,} characters. Lower their counts")
             # To `regex`, a brace that is no repeat asks for an inexact match.
-            self._compiled = regex.compile(_BRACE.sub(lambda found: r"\{" if found[1] else found[0], source))
+            self._compiled = regex.compile(_BRACE.sub(lambda match: r"\{" if match[1] else match[0], source))
         except (re.error, regex.error, OverflowError) as error:
             raise ValueError(f"not a regular expression: {error}") from None
         except RecursionError:
@@ -35,11 +35,11 @@ class Pattern:
 
     def find(self, text: str, last: bool) -> str | None:
         """The first group that took part, else the whole match."""
-        found = None
-        for found in self._compiled.finditer(text, timeout=MAX_SECONDS):  # noqa: B007
+        match = None
+        for match in self._compiled.finditer(text, timeout=MAX_SECONDS):  # noqa: B007
             if not last:
                 break
-        return found and next((group for group in found.groups() if group is not None), found[0])
+        return match and next((group for group in match.groups() if group is not None), match[0])
 
     def remove_from(self, text: str) -> str:
         return self._compiled.sub("", text, timeout=MAX_SECONDS)

@@ -27,7 +27,7 @@ from rowmill.schemas.keys import (
 from rowmill.schemas.layers import Layer, locate
 from rowmill.schemas.secrets import Redactor
 
-# The address of an input that has none, or gets one later.
+# The placeholder URI of an input that has none, or gets one later.
 NOWHERE = "none://"
 Kind = TypeVar("Kind", bound=Job)
 _ENVIRONMENT_NAME = re.compile(r"oc\.env:\s*\\?['\"]?(\w+)")
@@ -38,7 +38,7 @@ _MAX_VALUES_IN_ALL, _MAX_CHARACTERS_IN_ALL = 500_000, 128 << 20
 
 @dataclass
 class Loading:
-    """What the jobs of one file share: the time, and the bounds on their cost."""
+    """The state that all the jobs of one file share while they are loaded, to bound their total size."""
 
     interpolator: Interpolator = field(default_factory=Interpolator)
     values: int = 0
@@ -57,7 +57,7 @@ class Loading:
 
 
 def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Container[str] | None = None) -> Kind:
-    """With `only`, the other sections serve references alone, and the model and the input need no address."""
+    """Build and validate a job. With `only`, just these sections are kept, and model and input need no URI."""
     loading.count(layer)
     names = _ENVIRONMENT_NAME.findall(json.dumps(layer.values))
     environment = {name: os.environ[name] for name in names if name in os.environ}
@@ -94,7 +94,7 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             text = str(container[name])
             path = locate(text, _folder_of(key, layer, written))
             is_path = dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~"))
-            if is_path or (os.path.isfile(path) and text.endswith(GGUF)) or os.path.isdir(path):  # noqa: PTH112, PTH113  They never raise.
+            if is_path or (os.path.isfile(path) and text.endswith(GGUF)) or os.path.isdir(path):  # noqa: PTH112, PTH113  Unlike pathlib, they never raise.
                 container[name] = path
 
 

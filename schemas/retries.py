@@ -1,4 +1,4 @@
-"""Tells storage faults apart, and retries those that pass."""
+"""Classifies storage errors, and retries the transient ones."""
 
 import errno
 import os
@@ -24,6 +24,7 @@ def is_full(error: BaseException) -> bool:
 
 @contextmanager
 def temporary_space() -> Iterator[None]:
+    """Turn a full disk into a RunError that points to TMPDIR."""
     try:
         yield
     except OSError as error:
@@ -33,16 +34,13 @@ def temporary_space() -> Iterator[None]:
 
 
 def fault_of(error: BaseException) -> Literal["missing", "refused", "passing", "ours"]:
-    """Each storage library has errors of its own, and not all of them are OSErrors."""
+    """Classify an error of any storage library. "passing" is transient, and "ours" did not come from storage."""
     if isinstance(error, RowmillError) or not isinstance(error, Exception):
         return "ours"
-    # Some report any failure as a missing file, with the real one as its cause.
+    # Some libraries report any failure as a missing file, with the real one as its cause.
     source = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    status = next(
-        (found for name in ("status_code", "status", "code") if isinstance(found := getattr(source, name, None), int)),
-        None,
-    )
-    if status is not None and status >= 400:
+    codes = (getattr(source, name, None) for name in ("status_code", "status", "code"))
+    if (status := next((code for code in codes if isinstance(code, int)), 0)) >= 400:
         return "missing" if status in (404, 410) else "passing" if status in (408, 429) or status >= 500 else "refused"
     if isinstance(error, FileNotFoundError):
         return "passing" if isinstance(source, OSError) and not isinstance(source, FileNotFoundError) else "missing"
@@ -52,7 +50,7 @@ def fault_of(error: BaseException) -> Literal["missing", "refused", "passing", "
 
 
 def retried(call: Callable[[], Value], patience: int = 1) -> Value:
-    """A missing file is always FileNotFoundError. `patience` multiplies the attempts."""
+    """Retry transient faults; `patience` multiplies the attempts. A missing file raises FileNotFoundError."""
 
     def announce(state: Any) -> None:
         # An error's own text may hold a signed address.

@@ -11,7 +11,7 @@ PerRowSetting = Literal[
     "ignore_eos", "seed", "regex", "choices", "presence_penalty", "frequency_penalty", "tool_choice",
 ]  # fmt: skip
 CONSTRAINTS = ("json_schema", "regex", "choices")
-# Each could end a constrained result before it is complete, or prolong it.
+# Settings that could end a constrained result before it is complete, or prolong it.
 _EARLY_ENDS = ("stop", "stop_token_ids", "ignore_eos")
 MAX_ALTERNATIVES = 256
 # What `max_new_tokens: auto` gives a plain continuation, and at most a chat's reply, without and with a thought.
@@ -22,14 +22,14 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 
 class Reasoning(Section):
-    """How a thought is marked, and how long it may be."""
+    """The markers around a model's reasoning (its thought), and the limit on its length."""
 
     budget: Natural | None = None
-    """After so many tokens of thought, its closing marker is forced."""
+    """After this many tokens of thought, the closing marker is forced."""
     start: str | None = None
     """The text that opens a thought. By default the model's own. Empty: every result begins with one."""
     end: Name | None = None
-    """The text that closes it."""
+    """The text that closes a thought."""
 
     @model_validator(mode="after")
     def _check_markers(self) -> Self:
@@ -41,7 +41,7 @@ class Reasoning(Section):
 
 
 class TemperatureRange(Section):
-    """Each result draws its temperature from this range, uniformly, with its own seed."""
+    """A range from which each result draws its temperature, uniformly and with its own seed."""
 
     min: NonNegative
     """The lowest temperature."""
@@ -63,7 +63,7 @@ class Sampling(Section):
     }  # fmt: skip
 
     max_new_tokens: Auto | Count = "auto"
-    """The most tokens of one result. `auto`: 256 after plain text; in a chat up to 4,096, or 32,768 with a thought."""
+    """The token limit of a result. `auto`: 256 after plain text; in a chat up to 4,096, or 32,768 with a thought."""
     temperature: Auto | NonNegative | TemperatureRange = "auto"
     """0 is greedy, and `{min: 0.6, max: 1.2}` draws one per result. `auto` is 0, or a thinking model's own."""
     top_p: Auto | Annotated[Fraction, Field(gt=0)] = "auto"
@@ -95,7 +95,7 @@ class Sampling(Section):
     logprobs: bool = False
     """Add the column `out_token_logprobs`."""
     top_logprobs: Annotated[Natural, Field(le=MAX_ALTERNATIVES)] = 0
-    """Add `out_top_token_ids` and `out_top_logprobs`: so many of the likeliest tokens at each step, at most 256."""
+    """Add `out_top_token_ids` and `out_top_logprobs`: this many of the likeliest tokens at each step, up to 256."""
     reasoning: Auto | bool | Reasoning = "auto"
     """Put a thought into `out_reasoning`, and only the answer into `out_text`. `auto`: wherever the model thinks."""
     tool_choice: Name = "auto"
@@ -107,15 +107,15 @@ class Sampling(Section):
     regex: Name | None = None
     """A regular expression that each result matches as a whole."""
     choices: Names = ()
-    """Texts of which each result is exactly one."""
+    """A list of texts; each result is exactly one of them."""
 
     @model_validator(mode="after")
     def _check_constraints(self) -> Self:
-        given = [key for key in (*CONSTRAINTS, *_EARLY_ENDS) if self._is_given(key)]
-        if len(given) > 1 and given[0] in CONSTRAINTS:
-            raise wrong(given[1], f"{given[0]} already decides the text and where it ends. Keep one of them")
-        if given and self.requires_call:
-            raise wrong(given[0], "tool_choice already decides the text and where it ends. Keep one of them")
+        keys = [key for key in (*CONSTRAINTS, *_EARLY_ENDS) if self._is_set(key)]
+        if len(keys) > 1 and keys[0] in CONSTRAINTS:
+            raise wrong(keys[1], f"{keys[0]} already decides the text and where it ends. Keep one of them")
+        if keys and self.requires_call:
+            raise wrong(keys[0], "tool_choice already decides the text and where it ends. Keep one of them")
         return self
 
     @property
@@ -142,5 +142,5 @@ class Sampling(Section):
         value = getattr(self, key)
         return self.usual[key] if key in self.usual and value == "auto" else value
 
-    def _is_given(self, key: str) -> bool:
+    def _is_set(self, key: str) -> bool:
         return getattr(self, key) not in (None, (), False) or key in self.columns

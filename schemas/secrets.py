@@ -22,7 +22,7 @@ class Redactor:
         stand_ins = dict.fromkeys(_strings(storage_options), "***")
         stand_ins |= {value: f"${{oc.env:{name}}}" for name, value in environment.items()}
         self._stand_ins = {secret: text for secret, text in stand_ins.items() if len(secret) >= _SHORTEST_SECRET}
-        # An error may quote one with escapes.
+        # An error may quote a secret with escapes.
         self._stand_ins = {repr(secret)[1:-1]: "***" for secret in self._stand_ins} | self._stand_ins
         self._pattern = re.compile("|".join(map(re.escape, sorted(self._stand_ins, key=len, reverse=True))))
 

@@ -33,7 +33,7 @@ class TaskSettings(Section):
     choices_column: Name | None = None
     """`choose`: a column that holds each row's list of choices."""
     delimiter: str = "auto"
-    """`choose`: what stands between the prompt and a choice. `auto`: nothing at a chat turn's start, else a space."""
+    """`choose`: the text between the prompt and a choice. `auto`: nothing at a chat turn's start, else a space."""
     length_normalize: bool = False
     """`choose`: compare log-probabilities per character of the choice, as lm-evaluation-harness's `acc_norm` does."""
     top_n: Count = 5
@@ -43,11 +43,11 @@ class TaskSettings(Section):
     image_column: Name | None = None
     """`classify`, `embed`: a column of image URIs, bytes or `{bytes, path}`. A folder of images needs none."""
     image_roots: Names = ()
-    """Folders beside the input's own that the URI of an image may point into."""
+    """Folders that an image's URI may point into, besides the input's folder."""
     aggregation: Literal["first", "simple"] = "first"
     """`tag`: `first` gives a whole word the label of its first token; with `simple` each token has its own."""
     pooling: Literal["auto", "mean", "cls", "last", "max"] = "auto"
-    """`embed`: how a text's states become one. `auto` is the model's own, else `mean`, or `last` for a decoder."""
+    """`embed`: how hidden states are pooled. `auto` is the model's own, else `mean`, or `last` for a decoder."""
     normalize: Auto | bool = "auto"
     """`embed`: scale to length 1. `auto` is what the model's sentence-transformers config says, else no."""
     dimensions: Count | None = None

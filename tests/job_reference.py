@@ -14,25 +14,25 @@ PAGE = Path(__file__).parents[1] / "docs/job.md"
 MARK = "<!-- `make docs` writes the rest of this page from the schema. -->\n"
 
 
-def settings(section: type[Section], around: str = "") -> Iterator[tuple[str, str, str]]:
+def settings(section: type[Section], prefix: str = "") -> Iterator[tuple[str, str, str]]:
     """Each key with its default and its description."""
     for name, field in section.model_fields.items():
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         shown = "" if isinstance(default, Section) else f"`{json.dumps(to_jsonable_python(default))}`"
-        yield around + name, "required" if field.is_required() else shown, " ".join((field.description or "").split())
+        yield prefix + name, "required" if field.is_required() else shown, " ".join((field.description or "").split())
         for inner in sections_in(field.annotation):
-            yield from settings(inner, f"{around}{name}.")
+            yield from settings(inner, f"{prefix}{name}.")
 
 
 def reference() -> str:
     lines = []
-    found = list(dict.fromkeys(settings(Job)))
-    for key, default, description in found:
+    rows = list(dict.fromkeys(settings(Job)))
+    for key, default, description in rows:
         if "." in key:
             lines.append(f"| `{key.partition('.')[2]}` | {default} | {description.replace('|', chr(92) + '|')} |")
             continue
         lines += ["", f"## `{key}`", "", description]
-        if any(other.startswith(f"{key}.") for other, _, _ in found):
+        if any(other.startswith(f"{key}.") for other, _, _ in rows):
             lines += ["", "| key | default | meaning |", "|---|---|---|"]
     return "\n".join(lines) + "\n"
 

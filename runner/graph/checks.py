@@ -14,9 +14,8 @@ from rowmill.runner.graph.sql import SqlStep
 from rowmill.runner.graph.tables import TableStep
 from rowmill.runner.graph.wiring import wired, with_errors_in
 from rowmill.runner.inputs.chunking import Chunker
-from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.columns import ColumnNames, require_column
 from rowmill.runner.inputs.conditions import check_condition
-from rowmill.runner.inputs.readers.names import ColumnNames
 from rowmill.runner.inputs.selection import Selection
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.output.folder import OutputFolder

@@ -17,10 +17,10 @@ from rowmill.runner.graph import values
 from rowmill.runner.graph.calls import CallLog
 from rowmill.runner.graph.sources import RowSource
 from rowmill.runner.graph.tables import Made, TableStep
+from rowmill.runner.inputs.column_types import common_type
 from rowmill.runner.inputs.columns import kept_columns
 from rowmill.runner.inputs.identity import check_upstream
 from rowmill.runner.inputs.readers.base import Batch
-from rowmill.runner.inputs.readers.unifying import common_type
 from rowmill.runner.inputs.selection import positions_of
 from rowmill.runner.notices import counted
 from rowmill.runner.user_code import UserFunction

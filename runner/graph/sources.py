@@ -5,8 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from rowmill.runner.inputs.readers.base import Batch
-from rowmill.runner.inputs.scan import InputScan
-from rowmill.runner.inputs.splits import SplitReader
+from rowmill.runner.inputs.splits import InputScan, SplitReader
 from rowmill.runner.notices import Notices
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.errors import JobError

@@ -17,7 +17,7 @@ from rowmill.runner.graph.model_stage import RunOptions
 from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.sources import RowSource
 from rowmill.runner.inputs.columns import require_column
-from rowmill.runner.inputs.scan import InputScan
+from rowmill.runner.inputs.splits import InputScan
 from rowmill.runner.metrics import check_metrics, load_graders
 from rowmill.runner.notices import Notices, log_notices, merge_notices, notice
 from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder

@@ -1,1 +1,1 @@
-"""Finds the input files, counts their rows and reads them."""
+"""The input of a job: listing its files, scanning them for rows and types, and reading them in splits."""

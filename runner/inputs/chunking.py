@@ -1,4 +1,4 @@
-"""Cuts a text into pieces of at most so many tokens, at the ends of paragraphs and sentences where it can."""
+"""`input.chunk`: cuts a text into pieces within a token limit, preferably between paragraphs or sentences."""
 
 import re
 from bisect import bisect_left
@@ -16,7 +16,7 @@ from rowmill.schemas.inputs import Chunk
 from rowmill.schemas.job import Job, Model
 from rowmill.schemas.stored import ModelPin
 
-# Best first. A piece ends after the match, or where that is too far, after the part before the white space.
+# The places to cut, best first. A piece ends after the match, or before its white space if that does not fit.
 _BREAKS = [
     regex.compile(pattern)
     for pattern in (
@@ -30,17 +30,17 @@ _BREAKS = [
 _SPACE, _NO_SPACE = re.compile(r"\s+"), re.compile(r"\S")
 # A good break is worth a short piece, but no shorter than this share of the longest.
 _MIN_SHARE = 0.25
-# Only this much is tokenised at once, and more where that falls short.
+# A first guess at how much text to tokenise for one piece. It doubles until it is enough.
 _CHARACTERS_PER_TOKEN = 6
-# A token depends on the few that follow it.
+# The last few tokens of a slice may differ from those of the whole text.
 _MARGIN_TOKENS = 4
 _MIN_TOKENS = 8
 
 
-class Room(Protocol):
-    """How many tokens of a prompt are left for a piece."""
+class PromptBudget(Protocol):
+    """Tells how many tokens a row's prompt leaves for its piece."""
 
-    # The other columns that this depends on.
+    # The other columns that the prompt reads.
     columns: set[str]
 
     @property
@@ -49,20 +49,24 @@ class Room(Protocol):
     def tokens(self, values: dict[str, Any]) -> int | None: ...
 
 
-class _Size(NamedTuple):
+class _PieceSize(NamedTuple):
     tokens: int
     overlap: int
 
 
 class Chunker:
-    def __init__(self, job: Job, earlier: ModelPin | None, room: Room | None = None) -> None:
+    """Cuts texts with the tokenizer of the job's model, or the one that `input.chunk.tokenizer` names."""
+
+    def __init__(self, job: Job, earlier: ModelPin | None, budget: PromptBudget | None = None) -> None:
         assert job.input.chunk is not None
         self.settings: Chunk = job.input.chunk
-        self._room, self.columns = room, {self.settings.column, *(room.columns if room else ())}
+        self._budget, self.columns = budget, {self.settings.column, *(budget.columns if budget else ())}
         if name := self.settings.tokenizer:
             job = job.model_copy(update={"model": Model(uri=name, storage_options=job.model.storage_options)})
         elif not capabilities_of(job).loads_model:
-            raise JobError("input.chunk.tokenizer: a server's tokenizer is not here. Name a model that has it.")
+            raise JobError(
+                "input.chunk.tokenizer: a server's tokenizer cannot be loaded here. Name a model that has it."
+            )
         self._sources = ModelSources(job, earlier)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,9 +74,9 @@ class Chunker:
 
     @property
     def version(self) -> list[str]:
-        """Changes with the tokenizer's files, and with the room for a piece."""
-        files = [content_of(each, "tokenizer") for each in self._sources.pinned[1:] if each]
-        return [*files, self._room.version] if self._room else files
+        """Digests of the tokenizer's files and of the prompt, which decide the pieces."""
+        files = [content_of(pin, "tokenizer") for pin in self._sources.pinned[1:] if pin]
+        return [*files, self._budget.version] if self._budget else files
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -88,17 +92,17 @@ class Chunker:
         self._encode("")
 
     def spans(self, text: str, values: dict[str, Any]) -> list[tuple[int, int]]:
-        """At least one. Without overlap they join up to the text, but for pieces of white space alone.
+        """The (start, end) of each piece, and at least one. `values` are the row's cells in `columns`.
 
-        `values` are the row's, in `columns`.
+        Without overlap the pieces add up to the text, except that white space alone makes no piece.
         """
         size = self._size(values)
-        # A tokenizer may put one token before the text, and has none for less than a byte.
+        # An ASCII text has at most one token for each character, and one before it.
         if len(text) < size.tokens and text.isascii():
             return [(0, len(text))]
         return list(self._spans(text, size)) or [(0, 0)]
 
-    def _spans(self, text: str, size: _Size) -> Iterator[tuple[int, int]]:
+    def _spans(self, text: str, size: _PieceSize) -> Iterator[tuple[int, int]]:
         start = covered = 0
         while _NO_SPACE.search(text, covered):
             starts = self._token_starts(text, start, size)
@@ -107,15 +111,15 @@ class Chunker:
                 yield start, end
             start, covered = self._next_start(text, start, end, starts, size), end
 
-    def _token_starts(self, text: str, start: int, size: _Size) -> list[int]:
-        """Of the text from there on: more than a piece can hold, or all."""
+    def _token_starts(self, text: str, start: int, size: _PieceSize) -> list[int]:
+        """The offsets of the tokens from `start` on: more than a piece can hold, unless the text ends first."""
         wanted = size.tokens + _MARGIN_TOKENS
         reach = _CHARACTERS_PER_TOKEN * wanted
-        while len(found := self._encode(text[start : start + reach])) <= wanted and start + reach < len(text):
+        while len(encoded := self._encode(text[start : start + reach])) <= wanted and start + reach < len(text):
             reach *= 2
-        return [start + first for first, _ in found.offsets]
+        return [start + first for first, _ in encoded.offsets]
 
-    def _end(self, text: str, start: int, covered: int, starts: list[int], size: _Size) -> int:
+    def _end(self, text: str, start: int, covered: int, starts: list[int], size: _PieceSize) -> int:
         limit = starts[size.tokens]
         # Alone, a piece's last word may take more tokens than within the text.
         while limit > covered + 1:
@@ -125,8 +129,8 @@ class Chunker:
             limit = end - 1
         return covered + 1
 
-    def _next_start(self, text: str, start: int, end: int, starts: list[int], size: _Size) -> int:
-        """A word's start, where there is one."""
+    def _next_start(self, text: str, start: int, end: int, starts: list[int], size: _PieceSize) -> int:
+        """Where the next piece starts: at a word within the overlap, if there is one."""
         if not size.overlap or end == len(text):
             return end
         at = bisect_left(starts, end) - size.overlap
@@ -139,23 +143,21 @@ class Chunker:
             first += 1
         return end
 
-    def _size(self, values: dict[str, Any]) -> _Size:
-        most, overlap = self.settings.max_tokens, self.settings.overlap
-        if self._room is None or (room := self._room.tokens(values)) is None or not _MIN_TOKENS <= room < most:
-            return _Size(most, overlap)  # Where the rest of the prompt leaves next to nothing, `overflow` decides.
-        return _Size(room, overlap * room // most)
+    def _size(self, values: dict[str, Any]) -> _PieceSize:
+        limit, overlap = self.settings.max_tokens, self.settings.overlap
+        if self._budget is None or not _MIN_TOKENS <= (left := self._budget.tokens(values) or 0) < limit:
+            return _PieceSize(limit, overlap)  # If the prompt leaves almost no room, prompt.overflow decides.
+        return _PieceSize(left, overlap * left // limit)
 
     def _encode(self, text: str) -> Any:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
 def _best_break(text: str, covered: int, limit: int) -> list[int]:
-    """Where a piece may end, by `limit`: after a break's white space, or else before it."""
+    """The ends to try for a piece, up to `limit`: after the best break's white space, then before it."""
     earliest = covered + max(1, int(_MIN_SHARE * (limit - covered)))
     for pattern in _BREAKS:
-        found = [
-            (each.end(), each.start() + len(each[0].rstrip())) for each in pattern.finditer(text, covered, limit + 2)
-        ]
-        if fitting := [(after, before) for after, before in found if earliest <= before <= limit]:
+        breaks = ((m.end(), m.start() + len(m[0].rstrip())) for m in pattern.finditer(text, covered, limit + 2))
+        if fitting := [(after, before) for after, before in breaks if earliest <= before <= limit]:
             return [end for end in dict.fromkeys(fitting[-1]) if end <= limit]
     return [limit]

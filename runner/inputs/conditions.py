@@ -13,35 +13,36 @@ _TABLE = "rowmill_rows"
 
 
 def check_condition(key: str, source: str) -> None:
-    """The refusals that need no column."""
-    # The line breaks end a comment. As a WHERE clause it can hold no aggregate or window, which would see a batch.
+    """Refuse a condition that is malformed or not repeatable, whatever the columns are."""
+    # The line breaks end a comment. A WHERE clause allows no aggregate or window, which would see one batch.
     tables_read(key, f"select 1 where (\n{source}\n)", ())
 
 
 class RowFilter:
+    """The condition `source` of the setting `key`. Raises JobError if it does not fit `schema`."""
+
     def __init__(self, key: str, source: str, schema: pa.Schema) -> None:
-        """Refuses one that does not fit these columns."""
         self._key, self._source = key, source
         check_condition(key, source)
         folded = source.casefold()
         named = [field for field in schema if field.name.casefold().replace('"', '""') in folded]
-        # The columns that it may read.
+        # The columns that the condition may read.
         self.schema = schema if "columns" in folded else pa.schema(named)
         for query in (f"select 1 from {_TABLE} where (\n{source}\n)", self._query):
-            found = self._run(query, pa.Table.from_batches([], schema))
-        if found.num_columns != 1:
+            result = self._run(query, pa.Table.from_batches([], schema))
+        if result.num_columns != 1:
             raise JobError(f"{key}: it is not one condition. Join several with `and`.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowFilter, (self._key, self._source, self.schema)
 
     def holds(self, columns: list[Any], rows: int) -> np.ndarray:
-        """For each row. `columns` are those of `schema`."""
+        """A boolean for each row. `columns` are the arrays of `self.schema`."""
         table = pa.table([*columns, pa.nulls(rows, pa.int8())], names=[*self.schema.names, _TABLE + "_count"])
-        found = self._run(self._query, table)
-        if found.shape != (rows, 1):
+        result = self._run(self._query, table)
+        if result.shape != (rows, 1):
             raise JobError(f"{self._key}: it is not one condition on a row. Write one such as lang = 'en'.")
-        return found.column(0).to_numpy()
+        return result.column(0).to_numpy()
 
     @property
     def _query(self) -> str:

@@ -1,4 +1,4 @@
-"""A table in memory, written as an input file."""
+"""Writes the `data` of `run_job` to a file, so that it is read like any other input."""
 
 import io
 import json
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from rowmill.runner.inputs.features import MIXED
+from rowmill.runner.inputs.columns import MIXED
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.retries import temporary_space
 
@@ -36,18 +36,18 @@ def write_frame(data: Any, folder: Path) -> Path:
 
 
 def index_of(data: Any) -> Any:
-    """That of a pandas frame or Series. None for anything else."""
+    """The index of a pandas frame or Series. None for anything else."""
     return data.index if _library_of(data) == "pandas" and hasattr(data, "index") else None
 
 
 def _library_of(data: Any) -> str:
-    """Without importing it. A subclass counts as its base does."""
+    """The library that defines the object's class or a base of it, found without importing any."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
     return next((name for name in ("pandas", "polars", "datasets") if name in libraries), "")
 
 
 def _as_rows_or_frame(data: Any) -> Any:
-    """A list of dicts, or else what has columns."""
+    """`data` as a list of dicts, or as a table with columns."""
     library = _library_of(data)
     if isinstance(data, Mapping):
         if library == "datasets":
@@ -55,7 +55,7 @@ def _as_rows_or_frame(data: Any) -> Any:
                 f"data: it has the splits {', '.join(data)}. Give one, as in data[{next(iter(data), '')!r}]."
             )
         # A column is a sequence, so a dict with any single value is one row.
-        is_row = any(not _is_sequence(each) or _is_chat(each) for each in data.values())
+        is_row = any(not _is_sequence(item) or _is_chat(item) for item in data.values())
         return [_row(data)] if is_row else data
     if library == "polars" and hasattr(data, "collect"):
         return data.collect()
@@ -82,28 +82,28 @@ def _is_sequence(value: Any) -> bool:
 
 def _is_chat(value: Any) -> bool:
     is_list = isinstance(value, list | tuple | np.ndarray) and len(value) > 0
-    return is_list and all(isinstance(each, Mapping) and each.keys() & {"role", "from"} for each in value)
+    return is_list and all(isinstance(item, Mapping) and item.keys() & {"role", "from"} for item in value)
 
 
 def _column_for(value: Any) -> str:
-    """The name under which a job finds such a value without being told."""
+    """The column in which a job looks for such a value by default."""
     return "messages" if _is_chat(value) else "image" if isinstance(value, Image.Image | bytes) else "prompt"
 
 
-def _row(given: Any) -> dict[str, Any]:
-    if isinstance(given, Mapping):
-        return _plain(given)
-    if hasattr(given, "_asdict"):
-        return _plain(given._asdict())
-    if not (given is None or isinstance(given, str | bytes | Image.Image) or _is_chat(given)):
-        raise JobError(f"data: a row is a {type(given).__name__}, whose values have no names. {_FIX}.")
-    return {_column_for(given): _plain(given)}
+def _row(value: Any) -> dict[str, Any]:
+    if isinstance(value, Mapping):
+        return _plain(value)
+    if hasattr(value, "_asdict"):
+        return _plain(value._asdict())
+    if not (value is None or isinstance(value, str | bytes | Image.Image) or _is_chat(value)):
+        raise JobError(f"data: a row is a {type(value).__name__}, whose values have no names. {_FIX}.")
+    return {_column_for(value): _plain(value)}
 
 
 def _plain(value: Any) -> Any:
-    """With an image as the bytes of a lossless file, and NumPy's values and paths as Python's own."""
+    """`value` with images as the bytes of a lossless file, and NumPy values and paths as built-in types."""
     if isinstance(value, Mapping):
-        return {key: _plain(each) for key, each in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
         return _plain(value.tolist()) if value.dtype == object else value.tolist()
     if isinstance(value, list | tuple):
@@ -115,7 +115,7 @@ def _plain(value: Any) -> Any:
 
 
 def _write_rows(rows: list[dict[str, Any]], folder: Path) -> Path:
-    """JSON keeps each row's own keys and types, and Parquet the types that JSON lacks."""
+    """Write JSONL, which keeps each row's keys and types, or Parquet if a value has no JSON form."""
     with suppress(TypeError):
         (path := folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         return path
@@ -125,7 +125,7 @@ def _write_rows(rows: list[dict[str, Any]], folder: Path) -> Path:
 
 def _tables_of(data: Any) -> Iterable[pa.Table]:
     library = _library_of(data)
-    if library == "datasets":  # In the order of its shuffle or filter.
+    if library == "datasets":  # `iter` follows a shuffle or a filter, as the underlying table does not.
         return (_with_features(table, data) for table in data.with_format("arrow").iter(_GROUP_ROWS))
     if library == "polars":
         import polars
@@ -141,7 +141,7 @@ def _tables_of(data: Any) -> Iterable[pa.Table]:
 
 
 def _with_features(table: pa.Table, dataset: Any) -> pa.Table:
-    """The Dataset's features have the names of its classes."""
+    """Attach the Dataset's features, which hold its class names."""
     return table.replace_schema_metadata(dataset.features.arrow_schema.metadata) if dataset.features else table
 
 
@@ -151,14 +151,14 @@ def _table_of(columns: Mapping[Any, Any]) -> pa.Table:
 
 
 def _column_of(name: str, values: Any) -> tuple[pa.Field, pa.Array]:
-    """Values that share no type become text, with those that are no text as JSON, as in a JSON file."""
+    """Values that share no type become text, with the non-strings as JSON, just as when they come from a file."""
     with suppress(pa.ArrowException, TypeError, OverflowError):
         array = values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values, from_pandas=True)
         return pa.field(name, array.type), array
-    cells = [None if _is_missing(each) else _plain(each) for each in values]
+    cells = [None if _is_missing(item) else _plain(item) for item in values]
     with suppress(pa.ArrowException, TypeError, OverflowError):
         return pa.field(name, (array := pa.array(cells)).type), array
-    texts = [each if each is None or isinstance(each, str) else _as_json(each, name) for each in cells]
+    texts = [item if item is None or isinstance(item, str) else _as_json(item, name) for item in cells]
     return pa.field(name, pa.string(), metadata=MIXED), pa.array(texts, pa.string())
 
 

@@ -1,20 +1,24 @@
-"""Finds the files that an input URI names."""
+"""Lists the files that `input.uri` names, and the columns that their folders give them."""
 
+import os
 import posixpath
+import re
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from glob import has_magic
 from itertools import takewhile
 from typing import IO, Any
+from urllib.parse import unquote
+
+import pyarrow as pa
 
 from rowmill.backends.filesystems import file_version, info_of, open_filesystem, storage_error
-from rowmill.runner.inputs.delta import TableFile
-from rowmill.runner.inputs.outputs import OutputFinder, finished_part_paths, missing_part, table_folder
+from rowmill.runner.inputs.outputs import REPAIR, OutputFinder, finished_part_paths, table_folder
 from rowmill.runner.inputs.readers import READERS, compression
 from rowmill.runner.inputs.readers.documents import NOT_TEXT
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
-from rowmill.runner.inputs.tables import DATASET_RECORDS, Table, TableFinder
+from rowmill.runner.inputs.tables import DATASET_RECORDS, NOT_IN_TABLE, ManagedTable, TableFile, TableFinder
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
@@ -22,23 +26,30 @@ from rowmill.schemas.public import hider
 from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import FileStamp
 
-_LESSER_FORMATS = {"images": 1, "json": 2, "text": 3, "": 4}
+# The codes of the notices about skipped files.
 SKIPPED = _IN_OUTPUTS, _OTHER_FORMAT, _UNLISTED = "skipped_outputs", "skipped_formats", "skipped_unlisted"
+# Only the lowest rank in a folder is data, and tables have rank 0. Images beside a table are what its rows point
+# to, and JSON or text files beside either describe them.
+_FORMAT_RANKS = {"images": 1, "json": 2, "text": 3, "": 4}
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 @dataclass(frozen=True)
 class InputFile:
+    """One input file on an fsspec file system."""
+
     filesystem: Any
     info: dict[str, Any]
-    # Its address without secrets.
+    # The URI without secrets, for messages and stored records.
     name: str
     # The folders between the one that input.uri names and the file.
     folders: tuple[str, ...] = ()
-    # Whether it is a part of another job's output.
+    # Whether the file is a part of another job's output.
     is_part: bool = False
-    # For a file of a managed table: that table's address, and what its index says of the file.
+    # The URI of the managed table that holds the file, and the file's entry in its index.
     table: str | None = None
-    member: TableFile | None = None
+    table_file: TableFile = NOT_IN_TABLE
 
     @cached_property
     def uri(self) -> str:
@@ -49,13 +60,13 @@ class InputFile:
         version = file_version(self.filesystem, self.info)
         if not version and is_web(self.filesystem):
             version = self._download.digest()
-        if view := self.member and self.member.view:  # The table deletes rows of a file that stays as it is.
-            version = digest(version, view.mapping, view.deleted.hex())
+        if self.table_file.mapping or self.table_file.deleted:  # Both change the rows of an unchanged file.
+            version = digest(version, self.table_file.mapping, self.table_file.deleted.hex())
         return FileStamp(path=self.name, size=self.info.get("size"), version=version)
 
     @property
     def plain_path(self) -> str:
-        """In lower case and without a link's query, to go by its extensions."""
+        """The URI in lower case and without a link's query string, to read its extensions from."""
         return (self.uri.partition("?")[0] if is_web(self.filesystem) else self.uri).lower()
 
     def open(self) -> IO[bytes]:
@@ -65,7 +76,7 @@ class InputFile:
 
     def has_changed(self) -> bool:
         if is_web(self.filesystem):
-            return False  # Every read is of the one download.
+            return False  # All reads use the same download.
         info = info_of(self.filesystem, self.info["name"])
         return info is None or replace(self, info=info).stamp != self.stamp
 
@@ -74,160 +85,191 @@ class InputFile:
         return Download(self.filesystem, self.info["name"])
 
 
-def _uri_of(filesystem: Any, path: str) -> str:
-    return path if "file" in filesystem.protocol else filesystem.unstrip_protocol(path)
-
-
-@dataclass
-class Listing:
-    files: list[InputFile] = field(default_factory=list)
-    # The names of the files that were left out, by the code of the notice.
-    skipped: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-
-
-def list_files(job: Job, output_uri: str) -> Listing:
-    listing = Listing()
-    found: dict[str, InputFile] = {}
+def list_files(job: Job, output_uri: str) -> tuple[list[InputFile], dict[str, list[str]]]:
+    """The input files in reading order, and the paths of skipped files by the code of their notice."""
+    files: dict[str, InputFile] = {}
+    skipped: dict[str, list[str]] = defaultdict(list)
     for uri in job.input.uri:
         try:
-            found |= {file.uri: file for file in _list(job, uri, output_uri, listing.skipped) if file.stamp}
+            # Stamps are computed here, since that may fail on storage too.
+            files |= {file.uri: file for file in _Lister(job, uri, output_uri, skipped).files() if file.stamp}
         except Exception as error:
             raise storage_error("input.uri", f"list {uri}", error) from None
-    listing.files = sorted(found.values(), key=lambda file: (file.table or file.uri, file.member and file.member.order))
-    return listing
+    return sorted(files.values(), key=lambda file: (file.table or file.uri, file.table_file.order)), skipped
 
 
 def format_of(path: str) -> str:
+    """The format that a file's extension stands for, or an empty string."""
     path = path.lower()
     if path.endswith(compression.EXTENSIONS):
         path = posixpath.splitext(path)[0]
     return next((name for name, reader in READERS.items() if path.endswith(reader.extensions)), "")
 
 
-def _list(job: Job, uri: str, output_uri: str, skipped: dict[str, list[str]]) -> list[InputFile]:
-    filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
-    path, outputs = path.rstrip("/") or "/", OutputFinder(filesystem, output_uri)
-    # A name that exists is never a pattern, even with brackets in it.
-    if (info := info_of(filesystem, path)) and info["type"] == "directory":
-        path = table_folder(filesystem, path, uri)
-    root = path.split("/")
-    if info:
-        infos = [info] if info["type"] != "directory" else _list_folder(job, filesystem, path, uri, skipped)
-    else:
-        root = list(takewhile(lambda part: not has_magic(part), root))
-        infos = _match(filesystem, path, "/".join(root), outputs, skipped)
-    files, hide = [], hider(job, "input.uri")
-    for found in infos:
-        name, is_link = found["name"], bool(found.get("islink"))
-        if (found := filesystem.info(name) if is_link else found)["type"] != "file":
-            continue
-        # The output may lie inside the input's folder. It is never input, but for the examples of its own job file.
-        if outputs.is_own(name, is_link) and not (name == path and "/_rowmill/" in name):
-            skipped[_IN_OUTPUTS].append(name)
-            continue
-        folders, is_part = tuple(name.split("/")[len(root) : -1]), "/data/part-" in name and outputs.folder_of(name)
-        files.append(InputFile(filesystem, found, hide(_uri_of(filesystem, name)), folders, bool(is_part)))
-    if not info or info["type"] == "directory":
-        tables = TableFinder(filesystem, "/".join(root), hide(uri))
-        files = _as_indexed(files, tables, "/".join(root) if info else None, skipped)
-    if job.input.format == "delta" and not all(file.member for file in files):
-        raise JobError(f"input.format: {uri} has no _delta_log, so it is no Delta table. Remove the key.")
-    if not files and skipped.get(_UNLISTED):
-        raise JobError(f"input.uri: the table {uri} has no rows in its latest version. Check the path.")
-    if not files and skipped.get(_IN_OUTPUTS):
-        raise JobError(
-            f"input.uri: {uri} matches no input file outside output folders. To read another job's, name its folder."
+class _Lister:
+    """Lists one URI, and adds the files that it leaves out to `skipped`."""
+
+    def __init__(self, job: Job, uri: str, output_uri: str, skipped: dict[str, list[str]]) -> None:
+        self._format, self._uri, self._skipped, self._hide = job.input.format, uri, skipped, hider(job, "input.uri")
+        self._filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
+        self._path, self._outputs = path.rstrip("/") or "/", OutputFinder(self._filesystem, output_uri)
+
+    def files(self) -> list[InputFile]:
+        # A name that exists is never a pattern, even with brackets in it.
+        if not (info := info_of(self._filesystem, self._path)):
+            root = "/".join(takewhile(lambda part: not has_magic(part), self._path.split("/")))
+            files = self._without_unlisted(self._input_files(self._glob(root), root), root, is_folder=False)
+        elif info["type"] == "directory":
+            root = table_folder(self._filesystem, self._path, self._uri)
+            files = self._without_unlisted(self._input_files(self._list_folder(root), root), root, is_folder=True)
+        else:
+            files = self._input_files([info], self._path)
+        if self._format == "delta" and not all(file.table for file in files):
+            raise JobError(f"input.format: {self._uri} has no _delta_log, so it is no Delta table. Remove the key.")
+        if not files and self._skipped[_UNLISTED]:
+            raise JobError(f"input.uri: the table {self._uri} has no rows in its latest version. Check the path.")
+        if not files:
+            fix = "the output folder. Check the path or bucket."
+            fix = "output folders. To read another job's, name its folder." if self._skipped[_IN_OUTPUTS] else fix
+            raise JobError(f"input.uri: {self._uri} matches no input file outside {fix}")
+        # Skipping the job's own output needs no notice.
+        self._skipped[_IN_OUTPUTS] = [p for p in self._skipped[_IN_OUTPUTS] if not self._outputs.is_in_job_output(p)]
+        return files
+
+    def _input_files(self, infos: list[dict[str, Any]], root: str) -> list[InputFile]:
+        files = []
+        for info in infos:
+            path, is_link = info["name"], bool(info.get("islink"))
+            if (info := self._filesystem.info(path) if is_link else info)["type"] != "file":
+                continue
+            # A job never reads its own output, except for the few-shot examples saved with its job file.
+            if self._outputs.is_in_job_output(path, is_link) and not (path == self._path and "/_rowmill/" in path):
+                self._skipped[_IN_OUTPUTS].append(path)
+                continue
+            name, folders = self._hide(_uri_of(self._filesystem, path)), path.split("/")[root.count("/") + 1 : -1]
+            is_part = "/data/part-" in path and bool(self._outputs.folder_of(path))
+            files.append(InputFile(self._filesystem, info, name, tuple(folders), is_part))
+        return files
+
+    def _without_unlisted(self, files: list[InputFile], root: str, is_folder: bool) -> list[InputFile]:
+        """Drop the files that their managed table's index does not list."""
+        finder = TableFinder(self._filesystem, root, self._hide(self._uri))
+        kept: dict[str, InputFile] = {}
+        tables: dict[str, ManagedTable] = {}
+        for file in files:
+            path = file.info["name"]
+            if table := None if file.is_part else finder.table_of(path):
+                tables[table.folder] = table
+            if (table and path not in table.files) or finder.is_cache(path):
+                self._skipped[_UNLISTED].append(path)
+            elif table:
+                kept[path] = replace(file, table=_uri_of(self._filesystem, table.folder), table_file=table.files[path])
+            else:
+                kept[path] = file
+        listed = (path for table in tables.values() for path in table.files if path.startswith(f"{root}/"))
+        if is_folder and (lost := [posixpath.basename(path) for path in listed if path not in kept]):
+            raise JobError(f"input.uri: the table's index lists {lost[0]}, which is missing. Copy the table again.")
+        return list(kept.values())
+
+    def _glob(self, root: str) -> list[dict[str, Any]]:
+        """`root` is the pattern up to its first wildcard."""
+        if not has_magic(self._path) or is_web(self._filesystem):
+            return []
+        matches = retried(lambda: self._filesystem.glob(self._path, detail=True))
+        outputs = {
+            path: self._outputs.folder_of(path)
+            for path, info in matches.items()
+            if info["type"] != "directory" and not _is_hidden(posixpath.basename(path))
+        }
+        # As the pattern runs/*/data/*.parquet does.
+        asks_for_parts = all(outputs.values()) and posixpath.dirname(self._path).endswith("/data")
+        wanted, real_root = [], self._outputs.real(root) + "/"
+        for path, output in outputs.items():
+            if not output or ("/_rowmill/" not in path and (asks_for_parts or real_root.startswith(output + "/"))):
+                wanted.append(matches[path])
+            else:
+                self._skipped[_IN_OUTPUTS].append(path)
+        return wanted
+
+    def _list_folder(self, folder: str) -> list[dict[str, Any]]:
+        if parts := finished_part_paths(self._filesystem, folder, self._uri):
+            folder += "/data"
+        infos = retried(lambda: self._filesystem.find(folder, detail=True))
+        if lost := set(parts).difference(infos):
+            raise JobError(f"input.uri: {self._uri} has lost {posixpath.basename(min(lost))}. {REPAIR}")
+        outputs = tuple(
+            {path.partition("/_rowmill/")[0] + "/" for path in infos if "/_rowmill/" in path[len(folder) :]}
         )
-    if not files:
-        raise JobError(f"input.uri: {uri} matches no input file outside the output folder. Check the path or bucket.")
-    skipped[_IN_OUTPUTS] = [name for name in skipped[_IN_OUTPUTS] if not outputs.is_own(name, False)]
-    return files
+        paths: list[str] = []
+        for path in infos:
+            if not (_is_hidden(path[len(folder) :]) or path[-1] == "/"):
+                (self._skipped[_IN_OUTPUTS] if path.startswith(outputs) else paths).append(path)
+        data, others = _choose_data(paths, self._format)
+        self._skipped[_OTHER_FORMAT] += others
+        return [infos[path] for path in data]
 
 
-def _as_indexed(
-    files: list[InputFile], finder: TableFinder, folder: str | None, skipped: dict[str, list[str]]
-) -> list[InputFile]:
-    """Without the files that their tables no longer hold. `folder` is given if all that it holds has been listed."""
-    kept: dict[str, InputFile] = {}
-    tables: dict[str, Table] = {}
-    for file in files:
-        if table := None if file.is_part else finder.table_of(file.info["name"]):
-            tables[table.folder] = table
-            file = replace(
-                file, table=_uri_of(file.filesystem, table.folder), member=table.members.get(file.info["name"])
-            )
-        if (table and not file.member) or finder.is_cache(file.info["name"]):
-            skipped[_UNLISTED].append(file.info["name"])
-        else:
-            kept[file.info["name"]] = file
-    for table in tables.values() if folder else ():
-        if lost := [path for path in table.members if path.startswith(f"{folder}/") and path not in kept]:
-            raise JobError(
-                f"input.uri: its table lists {posixpath.basename(lost[0])}, which is missing. Copy the table again."
-            )
-    return list(kept.values())
-
-
-def _match(
-    filesystem: Any, pattern: str, root: str, outputs: OutputFinder, skipped: dict[str, list[str]]
-) -> list[dict[str, Any]]:
-    """`root` is the pattern up to its first wildcard."""
-    if not has_magic(pattern) or is_web(filesystem):
-        return []
-    matches = retried(lambda: filesystem.glob(pattern, detail=True))
-    folders = {
-        path: outputs.folder_of(path)
-        for path, info in matches.items()
-        if info["type"] != "directory" and not _is_hidden(posixpath.basename(path))
-    }
-    # As runs/*/data/*.parquet does.
-    asks_for_parts = all(folders.values()) and posixpath.dirname(pattern).endswith("/data")
-    wanted, real_root = [], outputs.real(root) + "/"
-    for path, folder in folders.items():
-        if not folder or ("/_rowmill/" not in path and (asks_for_parts or real_root.startswith(folder + "/"))):
-            wanted.append(matches[path])
-        else:
-            skipped[_IN_OUTPUTS].append(path)
-    return wanted
-
-
-def _list_folder(
-    job: Job, filesystem: Any, folder: str, uri: str, skipped: dict[str, list[str]]
-) -> list[dict[str, Any]]:
-    if parts := finished_part_paths(filesystem, folder, uri):
-        folder += "/data"
-    listing = retried(lambda: filesystem.find(folder, detail=True))
-    for path in sorted(set(parts or ()).difference(listing)):
-        raise missing_part(uri, path)
-    outputs = tuple({path.partition("/_rowmill/")[0] + "/" for path in listing if "/_rowmill/" in path[len(folder) :]})
-    paths: list[str] = []
-    for path in listing:
-        if not (_is_hidden(path[len(folder) :]) or path[-1] == "/"):
-            (skipped[_IN_OUTPUTS] if path.startswith(outputs) else paths).append(path)
-    return [listing[path] for path in _data_among(paths, job.input.format, skipped)]
-
-
-def _data_among(paths: list[str], asked: str, skipped: dict[str, list[str]]) -> list[str]:
-    """Images beside a table are what it points to, and JSON or text files beside either describe them."""
+def _choose_data(paths: list[str], input_format: str) -> tuple[list[str], list[str]]:
+    """Of the files in a folder: those that hold rows, and those of the others that deserve a notice."""
     formats = {path: format_of(path) for path in paths}
-    if asked == "documents":
+    images = {path for path in paths if formats[path] == "images"}
+    records = {path for path in paths if posixpath.basename(path) in DATASET_RECORDS}
+    expected: set[str] = set()
+    if input_format == "documents":
         binary = ("parquet", "arrow", "xlsx", "images")
-        texts = dict.fromkeys(p for p in paths if formats[p] not in binary and not p.lower().endswith(NOT_TEXT))
-        skipped[_OTHER_FORMAT] += [path for path in paths if path not in texts]
-        return list(texts)
-    if asked not in ("auto", "delta"):
-        is_dataset = asked == "arrow" and any(path.endswith("/dataset_info.json") for path in paths)
-        paths = [path for path in paths if not (is_dataset and posixpath.basename(path) in DATASET_RECORDS)]
-        skipped[_OTHER_FORMAT] += [path for path in paths if asked == "images" != formats[path]]
-        return [path for path in paths if (formats[path] == "images") == (asked == "images")]
-    ranks = {path: _LESSER_FORMATS.get(found, 0) for path, found in formats.items()}
-    best = min([*ranks.values(), _LESSER_FORMATS["text"]])
-    others = [path for path in paths if ranks[path] != best and formats[path] != "images"]
-    skipped[_OTHER_FORMAT] += [path for path in others if posixpath.basename(path) not in DATASET_RECORDS]
-    return [path for path in paths if ranks[path] == best]
+        data = [path for path in paths if formats[path] not in binary and not path.lower().endswith(NOT_TEXT)]
+    elif input_format == "images":
+        data = [path for path in paths if path in images]
+    elif input_format in ("auto", "delta"):
+        ranks = {path: _FORMAT_RANKS.get(formats[path], 0) for path in paths}
+        best = min([*ranks.values(), _FORMAT_RANKS["text"]])
+        data, expected = [path for path in paths if ranks[path] == best], images | records
+    else:
+        is_dataset = input_format == "arrow" and any(path.endswith("/dataset_info.json") for path in paths)
+        expected = images | records if is_dataset else images
+        data = [path for path in paths if path not in expected]
+    return data, list(set(paths).difference(data, expected))
 
 
 def _is_hidden(relative_path: str) -> bool:
-    """A folder such as `_day=1` is a partition, as in Spark."""
+    """A folder such as `_day=1` is not hidden but a partition, as in Spark."""
     *folders, name = relative_path.split("/")
-    return any(part.startswith(("_", ".", "~$")) for part in [*(each for each in folders if "=" not in each), name])
+    return any(part.startswith(("_", ".", "~$")) for part in [*(part for part in folders if "=" not in part), name])
+
+
+def _uri_of(filesystem: Any, path: str) -> str:
+    return path if "file" in filesystem.protocol else filesystem.unstrip_protocol(path)
+
+
+def partitions_of(files: list[InputFile]) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
+    """Each file's partition values, from `key=value` folders or its table's index, and the types of those columns."""
+    partitions: list[dict[str, Any]] = []
+    for file in files:
+        pairs = (folder.partition("=") for folder in file.folders if file.table_file.partition is None)
+        texts = {unquote(key): text for key, equals, text in pairs if key and equals}
+        partitions.append({name: None if text == _HIVE_NULL else unquote(text) for name, text in texts.items()})
+    types = {}
+    for name in dict.fromkeys(name for values in partitions for name in values):
+        filled = [values for values in partitions if values.get(name) is not None]
+        # A column holds integers only if that loses nothing: `01` stays text.
+        is_integer = filled and all(_INTEGER.fullmatch(values[name]) for values in filled)
+        types[name] = pa.int64() if is_integer else pa.string()
+        for values in filled if is_integer else ():
+            values[name] = int(values[name])
+    for values, file in zip(partitions, files, strict=True):
+        for name, scalar in (file.table_file.partition or {}).items():
+            values[name], types[name] = scalar.as_py(), scalar.type
+    # A table's column that no file has yet is all nulls.
+    return partitions, types | {field.name: field.type for schema in table_schemas(files) for field in schema}
+
+
+def table_schemas(files: list[InputFile]) -> list[pa.Schema]:
+    return list(dict.fromkeys(file.table_file.schema for file in files if file.table_file.schema))
+
+
+def relative_paths(files: list[InputFile]) -> list[str]:
+    """Each file's path from the folder that input.uri names, or from the folder that all of its URIs share."""
+    names = [(file.name.partition("?")[0] if "://" in file.name else file.name).split("/") for file in files]
+    roots = [name[: len(name) - 1 - len(file.folders)] for name, file in zip(names, files, strict=True)]
+    shared = len(os.path.commonprefix(roots))  # noqa: RUF071  Compares lists of names, not characters.
+    return ["/".join(name[shared:]) for name in names]

@@ -1,82 +1,183 @@
-"""Where a shard's rows lie in the input files, and reading them from there."""
+"""What a scan learns about the input files, the splits that it allows, and reading the rows of a split."""
 
-from collections.abc import Collection, Generator, Iterator
-from dataclasses import dataclass
+import math
+import posixpath
+import time
+from collections.abc import Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
+from rowmill.backends.filesystems import storage_error
 from rowmill.runner.inputs.listing import InputFile
+from rowmill.runner.inputs.outputs import check_part
 from rowmill.runner.inputs.readers.base import Batch, Reader
-from rowmill.runner.inputs.reading import changed, read_file
+from rowmill.runner.inputs.readers.compression import open_plain
+from rowmill.runner.inputs.readers.documents import ImageReader
 from rowmill.runner.inputs.selection import Selection
+from rowmill.runner.notices import Notices
+from rowmill.schemas.errors import RunError
+from rowmill.schemas.stored import FileContent
+
+_CHECK_SECONDS = 5.0
 
 
-class Mark(NamedTuple):
-    """A row of a file at which its reader can begin, and what it needs for that."""
+class SeekPoint(NamedTuple):
+    """A row of a file at which reading can begin, with the `entry` of the batch that starts there."""
 
     row: int
     entry: Any
-    # With a selection: the position, among the rows of all files, at which the reader then begins.
+    # With input.where or input.chunk: the position among the rows of all files, before either is applied.
     position: int = 0
 
 
+@dataclass
+class FileScan:
+    """What the scan learnt about one file."""
+
+    rows: int = 0
+    # The digest of the rows. None if the scan reads only some of their columns.
+    digest: str | None = None
+    seek_points: list[SeekPoint] = field(default_factory=lambda: [SeekPoint(0, None)])
+    # Whether the file begins with all the rows that it had in the earlier plan.
+    continues: bool = False
+
+
 @dataclass(frozen=True)
-class FileRange:
-    """The rows of one file from `start` up to `stop`."""
+class InputScan:
+    """The result of one pass over the input, after input.where and input.chunk. Small enough to send to a worker."""
+
+    rows: int
+    schema: pa.Schema
+    # Roughly the bytes of all rows.
+    size: int
+    # Ends with the file in which input.limit is reached.
+    files: Sequence[FileScan]
+    notices: Notices
+    # See `Reader.lists_as_text`.
+    lists_as_text: dict[str, bool]
+    selection: Selection | None = None
+
+    @property
+    def page_bytes(self) -> int:
+        """Roughly the most bytes that a reader holds at once. Parquet writers put up to 1,024 rows into a page."""
+        bounds = ([*(point.row for point in file.seek_points), file.rows] for file in self.files)
+        longest = max((stop - start for rows in bounds for start, stop in pairwise(rows)), default=0)
+        return min(longest, 1024) * self.size // max(1, self.rows)
+
+    @property
+    def contents(self) -> tuple[FileContent, ...]:
+        return tuple(FileContent(rows=file.rows, digest=file.digest) for file in self.files)
+
+
+class FileRange(NamedTuple):
+    """The rows of one file from `start` up to `stop`, with the last seek point at or before `start`."""
 
     file: InputFile
     constants: dict[str, Any]
     start: int
     stop: int
-    # The last one that is not after `start`.
-    mark: Mark
+    seek_point: SeekPoint
 
 
 @dataclass(frozen=True)
 class InputSplit:
-    """One shard. It is all that a worker is told of the rows."""
+    """Where the input rows of one output part lie. A worker needs nothing else to read them."""
 
     index: int
     first_row: int
-    spans: tuple[FileRange, ...]
+    ranges: tuple[FileRange, ...]
 
     @property
     def rows(self) -> int:
-        return sum(span.stop - span.start for span in self.spans)
+        return sum(file_range.stop - file_range.start for file_range in self.ranges)
+
+
+class BatchCursor:
+    """Takes exact numbers of rows from a stream of batches. `name` is what an error calls the source."""
+
+    def __init__(self, batches: Iterator[Batch], name: str, row: int = 0) -> None:
+        self._batches, self._name, self.row = filter(None, batches), name, row
+        self._rest: Batch | None = None
+
+    def has_rows(self) -> bool:
+        self._rest = self._rest or next(self._batches, None)
+        return bool(self._rest)
+
+    def up_to(self, stop: int) -> Iterator[Batch]:
+        while self.row < stop:
+            if (batch := self._rest or next(self._batches, None)) is None:
+                raise changed(self._name)
+            count = min(len(batch), stop - self.row)
+            self._rest, self.row = batch.slice(count, len(batch)), self.row + count
+            yield batch.slice(0, count)
 
 
 class SplitReader:
-    """Keeps its last file open. So one that cannot be entered in the middle is read once, if places come in order."""
+    """Reads splits. The last file stays open, so one without seek points is read once if its splits come in order."""
 
     def __init__(self, reader: Reader, columns: Collection[str], selection: Selection | None = None) -> None:
         self._reader, self._selection = reader, selection
         self._columns = {*columns, *selection.columns} if selection else columns
-        self._file: Generator[Batch, None, None] | None = None
-        self._batches: Iterator[Batch] | None = None
-        # The file, its next row, and the rest of the batch that holds that row.
-        self._uri, self._row = "", 0
-        self._rest: Batch | None = None
+        self._uri, self._cursor = "", BatchCursor(iter(()), "")
+        self._open_file: Generator[Batch, None, None] | None = None
 
     def batches(self, split: InputSplit) -> Iterator[Batch]:
-        for span in split.spans:
-            if self._uri != span.file.uri or not span.mark.row <= self._row <= span.start:
+        for file, constants, start, stop, point in split.ranges:
+            if self._uri != file.uri or not point.row <= self._cursor.row <= start:
                 self.close()
-                self._file = read_file(span.file, span.constants, self._reader, self._columns, span.mark.entry)
-                self._batches = self._selection.apply(self._file, span.mark.position) if self._selection else self._file
-                self._uri, self._row = span.file.uri, span.mark.row
-            for _ in self._up_to(span.start, span.file):
+                self._open_file = batches = read_file(file, constants, self._reader, self._columns, point.entry)
+                selected = self._selection.apply(batches, point.position) if self._selection else batches
+                self._uri, self._cursor = file.uri, BatchCursor(selected, file.name, point.row)
+            for _ in self._cursor.up_to(start):
                 pass
-            yield from self._up_to(span.stop, span.file)
+            yield from self._cursor.up_to(stop)
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
-        self._file, self._batches, self._uri, self._rest = None, None, "", None
+        if self._open_file:
+            self._open_file.close()
+        self._uri, self._cursor = "", BatchCursor(iter(()), "")
 
-    def _up_to(self, stop: int, file: InputFile) -> Iterator[Batch]:
-        assert self._batches is not None
-        while self._row < stop:
-            if (batch := self._rest or next(self._batches, None)) is None:
-                raise changed(file.name)
-            count = min(len(batch), stop - self._row)
-            self._rest, self._row = batch.slice(count, len(batch)), self._row + count
-            yield batch.slice(0, count)
+
+def read_file(
+    file: InputFile,
+    constants: dict[str, Any],
+    reader: Reader,
+    columns: Collection[str],
+    entry: Any = None,
+    verify: bool = False,
+) -> Generator[Batch, None, None]:
+    """The rows of one file, with `constants` as further columns. Raises RunError if the file changes meanwhile.
+
+    With `verify`, a part of another job's output is first checked against its checksums.
+    """
+    name, is_image = file.name, isinstance(reader, ImageReader)
+    # Row errors quote this name and are part of the row's key, so it must not change when the input is moved.
+    short_name = posixpath.join(*file.folders, posixpath.basename(name).partition("?")[0])
+    try:
+        if verify and file.is_part:
+            with file.open() as stream:
+                check_part(stream, name)
+        is_zip = file.plain_path.endswith(".zip")
+        with file.open() if is_image else open_plain(file.open, name, is_zip, reader.seeks) as stream:
+            checked = time.monotonic() if is_image else -math.inf
+            reader.table_file = file.table_file
+            for batch in reader.read(stream, name, columns, entry):
+                # Stop early, so that no model runs on the rows of a file that is being rewritten.
+                if time.monotonic() - checked > _CHECK_SECONDS:
+                    checked = time.monotonic()
+                    if file.has_changed():
+                        raise changed(name)
+                yield batch.in_file(short_name, reader.names.rename(constants, name))
+    except RunError:
+        raise
+    except Exception as error:
+        if not isinstance(error, PermissionError) and file.has_changed():
+            raise changed(name) from None
+        raise storage_error("input.uri", f"read {name}", error) from None
+
+
+def changed(name: str) -> RunError:
+    return RunError(f"{name} changed while the job was reading it. Run the command again; finished rows are reused.")

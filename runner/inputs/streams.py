@@ -1,4 +1,4 @@
-"""Opens an input file as a stream that outlasts a cut connection."""
+"""Opens a file as a stream that survives a dropped connection."""
 
 import hashlib
 import io
@@ -13,7 +13,7 @@ _FIRST_REQUEST_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 23
 
 
 class _RangeReader(io.RawIOBase):
-    """Each read is a request of its own, so it can be made again."""
+    """Makes a range request for each read, so that a failed one can be retried."""
 
     def __init__(self, filesystem: Any, path: str, size: int) -> None:
         self._filesystem, self._path, self._size, self._position = filesystem, path, size, 0
@@ -42,7 +42,7 @@ class _RangeReader(io.RawIOBase):
 
 
 class Download:
-    """A web server may know neither ranges nor versions, so its file is fetched once, to a temporary one."""
+    """A temporary copy of a file from a web server, which may support neither ranges nor versions."""
 
     def __init__(self, filesystem: Any, url: str) -> None:
         self._file = tempfile.NamedTemporaryFile(prefix="rowmill-")  # noqa: SIM115  It lives as long as this object.

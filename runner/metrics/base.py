@@ -9,8 +9,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.inputs.columns import follow_path, split_path
-from rowmill.runner.inputs.features import class_names
+from rowmill.runner.inputs.columns import class_names, follow_path, split_path
 from rowmill.runner.metrics.estimates import Terms
 from rowmill.runner.metrics.targets import Answer, UnclearTarget, answers_in, collection_in
 from rowmill.schemas.errors import JobError

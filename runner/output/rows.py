@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rowmill.runner.inputs.conditions import RowFilter
-from rowmill.runner.inputs.readers.views import take_rows
+from rowmill.runner.inputs.readers.arrow import take_rows
 from rowmill.runner.metrics import grade
 from rowmill.runner.output.folder import SUCCESS, OutputFolder
 from rowmill.runner.output.results import Results

@@ -14,9 +14,8 @@ from rowmill.runner.output.folder import EXAMPLES, JOB
 from rowmill.runner.plan.binding import Binding
 from rowmill.runner.prompts.tools import job_tools
 from rowmill.runner.tasks.structured import job_schema
-from rowmill.schemas.public import public_settings
+from rowmill.schemas.public import job_file_text, public_settings, storage_references
 from rowmill.schemas.stored import Plan
-from rowmill.schemas.writer import job_file_text, storage_references
 
 _HEADER = """\
 # The job that wrote this folder. `rowmill run` on this file resumes it; add output.uri=FOLDER to compute it anew.

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 
 from rowmill.runner.inputs.files import Inputs
-from rowmill.runner.inputs.scan import InputScan
-from rowmill.runner.inputs.splits import SplitReader
+from rowmill.runner.inputs.splits import InputScan, SplitReader
 from rowmill.runner.plan.requests import RequestBuilder
 from rowmill.runner.tasks.base import row_notices
 from rowmill.schemas.digests import digest

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rowmill.runner.inputs.scan import InputScan
+from rowmill.runner.inputs.splits import InputScan
 from rowmill.schemas.stored import FileStamp, Plan
 
 # (up to this many input rows, rows per part)

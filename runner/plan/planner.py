@@ -11,8 +11,7 @@ from loguru import logger
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.runner.inputs.files import Inputs
 from rowmill.runner.inputs.listing import SKIPPED
-from rowmill.runner.inputs.reading import changed
-from rowmill.runner.inputs.scan import InputScan
+from rowmill.runner.inputs.splits import InputScan, changed
 from rowmill.runner.notices import Notices, notice
 from rowmill.runner.output.folder import DATA, PLAN, SUCCESS, OutputFolder
 from rowmill.runner.output.footers import damaged_parts, finished_parts, sound_footers

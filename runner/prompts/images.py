@@ -18,7 +18,7 @@ import pyarrow as pa
 from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, storage_error
 from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.columns import is_text
-from rowmill.runner.inputs.readers.images import LISTED
+from rowmill.runner.inputs.readers.documents import LISTED
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, restore_environment

@@ -13,7 +13,7 @@ import pyarrow as pa
 from rowmill.backends.output_processors.constraints import follows, problem_with, subschemas
 from rowmill.backends.types.requests import Constraint
 from rowmill.backends.types.results import Generation
-from rowmill.runner.inputs.shapes import Shape, arrow_type, fit, merge, widen
+from rowmill.runner.inputs.column_types import Shape, arrow_type, fit, merge, widen
 from rowmill.runner.tasks.loosening import loosened
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, read_once

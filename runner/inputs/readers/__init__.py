@@ -3,10 +3,8 @@
 from rowmill.runner.inputs.readers.arrow import ArrowReader, ParquetReader
 from rowmill.runner.inputs.readers.base import Reader
 from rowmill.runner.inputs.readers.csv import CsvReader, TsvReader
-from rowmill.runner.inputs.readers.documents import DocumentReader
-from rowmill.runner.inputs.readers.images import ImageReader
-from rowmill.runner.inputs.readers.json import JsonlReader, JsonReader
-from rowmill.runner.inputs.readers.openai_batch import OpenAiBatchReader
+from rowmill.runner.inputs.readers.documents import DocumentReader, ImageReader
+from rowmill.runner.inputs.readers.json import JsonlReader, JsonReader, OpenAiBatchReader
 from rowmill.runner.inputs.readers.text import TextReader
 from rowmill.runner.inputs.readers.xlsx import XlsxReader
 

@@ -1,29 +1,31 @@
 """Parquet and Arrow files. Columns that pass through never become Python values."""
 
-from collections.abc import Collection, Iterator, Sequence
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import starmap
-from typing import IO, Any, ClassVar
+from itertools import islice
+from typing import IO, Any, ClassVar, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowmill.runner.inputs.features import MIXED, class_names, named_range_index, with_class_names
+from rowmill.runner.inputs.column_types import common_type, needs_text
+from rowmill.runner.inputs.columns import CLASS_NAMES, MIXED, ColumnNames, class_names, json_or_text
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, TypedRow, Values
 from rowmill.runner.inputs.readers.compression import is_damage
-from rowmill.runner.inputs.readers.names import ColumnNames
-from rowmill.runner.inputs.readers.unifying import common_type, needs_text
-from rowmill.runner.inputs.readers.views import OpenFile, Rows, TableView, seen_through, take_rows, with_range_index
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.inputs import Input
 
-# Cells that repeat are stored once, so only reading some tells how wide the rows are.
+# Parquet stores repeated cells once, so only a first small batch tells how wide the rows are.
 _FIRST_BATCH_ROWS = 8
 
 
 @dataclass(frozen=True)
 class ArrowBatch:
+    """A `Batch` of Arrow columns."""
+
     rows: pa.RecordBatch
     size: int = 0
     entry: int | None = None
@@ -43,7 +45,7 @@ class ArrowBatch:
         return ArrowBatch(taken, max(taken.nbytes, self.size * min(len(rows), len(self)) // max(1, len(self))))
 
     def only(self, columns: Collection[str]) -> "ArrowBatch":
-        return self  # No others were read.
+        return self  # Only the wanted columns were read.
 
     def content(self) -> None:
         return None
@@ -51,9 +53,10 @@ class ArrowBatch:
     def in_file(self, name: str, constants: dict[str, Any]) -> "ArrowBatch":
         if not constants:
             return self
-        own = dict(zip(self.rows.schema.names, self.rows.columns, strict=True))
-        filled = {name: pa.repeat(value, len(self)) for name, value in constants.items()} | own
-        return replace(self, rows=pa.record_batch(filled))
+        filled = {name: pa.repeat(value, len(self)) for name, value in constants.items()}
+        return replace(
+            self, rows=pa.record_batch(filled | dict(zip(self.rows.schema.names, self.rows.columns, strict=True)))
+        )
 
     def values(self, columns: Collection[str]) -> list[Values]:
         present = set(self.rows.schema.names)
@@ -79,32 +82,39 @@ class ArrowBatch:
         return arrays
 
 
+def take_rows(batch: pa.RecordBatch, rows: Any) -> pa.RecordBatch:
+    """`batch.take(rows)`, also for a batch without columns and for types that Arrow cannot take from."""
+    if not batch.num_columns:
+        return pa.record_batch({"": pa.nulls(len(rows))}).select([])
+    try:
+        return batch.take(pa.array(rows, pa.int64()))
+    except pa.ArrowNotImplementedError:
+        return pa.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in rows)])
+
+
+class _OpenFile(NamedTuple):
+    """A Parquet or Arrow file. Its groups are row groups or record batches, and a batch's `entry` is a group."""
+
+    schema: pa.Schema
+    # Reads the named columns, from a group on.
+    batches: Callable[[list[str], int], Iterator[ArrowBatch]]
+    # The number of rows in each group. None for an Arrow stream, which has no groups.
+    group_rows: Callable[[], Iterator[int]] | None
+
+
 class _TypedReader(Reader):
     seeks = True
     _format: ClassVar[str]
 
     def __init__(self, settings: Input, names: ColumnNames) -> None:
         super().__init__(settings, names)
-        # Each column as it will be, and the types that the files have given it.
+        # By column: the unified field, and the types that the files have given it.
         self._fields: dict[str, pa.Field] = {}
         self._types: dict[str, list[pa.DataType]] = {}
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[ArrowBatch]:
-        return self.read_member(stream, name, columns, entry, None)
-
-    def read_member(
-        self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any, view: TableView | None
-    ) -> Iterator[ArrowBatch]:
-        """As `read`, for a file of a managed table."""
         try:
-            file = seen_through(with_range_index(self._open(stream, name)), view)
-            schema = with_class_names(file.schema)
-            names = self.names.settle(schema.names, name)
-            self._unify(pa.schema([field.with_name(new) for field, new in zip(schema, names, strict=True)]), name)
-            wanted = {old: new for old, new in zip(schema.names, names, strict=True) if new in columns}
-            for batch in starmap(ArrowBatch, file.batches(list(wanted), entry or 0)):
-                named = batch.rows.select(list(wanted)).rename_columns(list(wanted.values())) if wanted else batch.rows
-                yield replace(batch, rows=named)
+            yield from self._read(self._open(stream, name), name, columns, entry or 0)
         except Exception as error:
             if not is_damage(error):
                 raise
@@ -112,90 +122,157 @@ class _TypedReader(Reader):
                 f"{name}: not a whole {self._format} file: {describe(error)}. Check it and input.format."
             ) from None
 
+    def _read(self, file: _OpenFile, name: str, columns: Collection[str], first_group: int) -> Iterator[ArrowBatch]:
+        """Adds a pandas index, and applies Delta's column mapping and deletions."""
+        index_name, index = _range_index(file)
+        stored = fields = [*file.schema, *([pa.field(index_name, pa.int64())] if index_name is not None else [])]
+        if mapping := self.table_file.mapping:
+            stored, fields = (list(_mapped(pa.struct(fields), mapping, rename)) for rename in (False, True))
+        else:
+            fields = _with_class_names(fields, file.schema)
+        fields = list(map(pa.Field.with_name, fields, self.names.settle([field.name for field in fields], name)))
+        self._unify(fields, name)
+        wanted = [(old, new) for old, new in zip(stored, fields, strict=True) if new.name in columns]
+        deleted = np.flatnonzero(np.unpackbits(np.frombuffer(self.table_file.deleted, np.uint8)))
+        stop = sum(islice(file.group_rows(), first_group)) if file.group_rows and (index or len(deleted)) else 0
+        for batch in file.batches([old.name for old, _ in wanted if old.name != index_name], first_group):
+            start, stop, arrays = stop, stop + len(batch), {}
+            for old, new in wanted:
+                array = pa.array(index[start:stop], pa.int64()) if old.name == index_name else batch.rows[old.name]
+                arrays[new.name] = array.cast(old.type).view(new.type) if mapping else array
+            rows = pa.record_batch(arrays) if arrays else batch.rows
+            if len(gone := deleted[slice(*np.searchsorted(deleted, [start, stop]))]):
+                rows = take_rows(rows, np.setdiff1d(np.arange(start, stop), gone) - start)
+            if len(rows) or not len(gone):
+                yield replace(batch, rows=rows)
+
     def schema(self) -> pa.Schema:
         return pa.schema([field.with_nullable(True) for field in self._fields.values()])
 
-    def _open(self, stream: IO[bytes], name: str) -> OpenFile:
+    def _open(self, stream: IO[bytes], name: str) -> _OpenFile:
         raise NotImplementedError
 
-    def _unify(self, schema: pa.Schema, name: str) -> None:
-        for field in schema:
+    def _unify(self, fields: list[pa.Field], name: str) -> None:
+        for field in fields:
             if field.metadata == MIXED:
-                self.noted["mixed_columns", repr(field.name)] = 1
-            known, own = (class_names(each) for each in (self._fields.get(field.name, field), field))
-            if known and own and known != own:
+                self.notices["mixed_columns", repr(field.name)] = 1
+            known = self._fields.get(field.name, field)
+            if class_names(known) and class_names(field) not in ([], class_names(known)):
                 raise JobError(
-                    f"{name}: it numbers the classes of {field.name!r} otherwise than the files before it. "
+                    f"{name}: it numbers the classes of {field.name!r} differently from the files before it. "
                     "Run the files as separate jobs."
                 )
             if field.type in (kinds := self._types.setdefault(field.name, [])):
                 continue
             kinds.append(field.type)
             try:
-                self._fields[field.name] = self._fields.get(field.name, field).with_type(common_type(kinds))
+                self._fields[field.name] = known.with_type(common_type(kinds))
             except pa.ArrowException:
                 raise JobError(
                     f"{name}: its columns do not fit those of the files before it: {field.name!r} is {field.type} "
                     f"here, and {kinds[0]} there. Store that column as one type, or run the files as separate jobs."
                 ) from None
             if needs_text(kinds):
-                self.noted["mixed_columns", repr(field.name)] = 1
+                self.notices["mixed_columns", repr(field.name)] = 1
 
 
 class ParquetReader(_TypedReader):
+    """Parquet files, also those of a Delta table."""
+
     extensions = (".parquet", ".pq")
     _format = "Parquet"
 
-    def _open(self, stream: IO[bytes], name: str) -> OpenFile:
+    def _open(self, stream: IO[bytes], name: str) -> _OpenFile:
         # Spark's timestamps have microseconds, and as nanoseconds would wrap around outside 1677 to 2262.
         file = pq.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20, coerce_int96_timestamp_unit="us")
+        groups = range(file.num_row_groups)
 
-        def batches(columns: list[str], first: int) -> Iterator[Rows]:
+        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
             count = _FIRST_BATCH_ROWS if columns else BATCH_ROWS
-            for index in range(first, file.num_row_groups):
+            for index in groups[first:]:
                 group = file.metadata.row_group(index)
-                row_bytes = group.total_byte_size // max(1, group.num_rows)
-                if row_bytes > limits.ROW_BYTES:
+                if (row_bytes := group.total_byte_size // max(1, group.num_rows)) > limits.ROW_BYTES:
                     raise limits.row_too_large(name, f"a row of row group {index}")
                 count = min(count, _rows_that_fit(row_bytes))
                 for number, rows in enumerate(file.iter_batches(count, [index], columns, use_threads=False)):
-                    yield rows, max(rows.nbytes, row_bytes * len(rows)), None if number else index
+                    yield ArrowBatch(rows, max(rows.nbytes, row_bytes * len(rows)), None if number else index)
                     count = min(4 * count, _rows_that_fit(max(row_bytes, rows.nbytes // max(1, len(rows)))))
                     file.reader.set_batch_size(count)
 
-        def rows_before(index: int) -> int:
-            return sum(file.metadata.row_group(each).num_rows for each in range(index))
-
-        return OpenFile(file.schema_arrow, batches, rows_before, file.metadata.num_rows)
+        return _OpenFile(file.schema_arrow, batches, lambda: (file.metadata.row_group(i).num_rows for i in groups))
 
 
 class ArrowReader(_TypedReader):
+    """Arrow IPC, in the file or the stream format."""
+
     extensions = (".arrow", ".arrows", ".feather", ".ipc")
     _format = "Arrow"
 
-    def _open(self, stream: IO[bytes], name: str) -> OpenFile:
+    def _open(self, stream: IO[bytes], name: str) -> _OpenFile:
         is_file = stream.read(6) == b"ARROW1"
         stream.seek(0)
         file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
 
-        def batches(columns: list[str], first: int) -> Iterator[Rows]:
-            stored = map(file.get_batch, range(first, file.num_record_batches)) if is_file else file
-            for index, rows in enumerate(stored, first):
-                rows.validate(full=True)  # Unlike Parquet's, its offsets are used as they are stored.
+        def groups(first: int) -> Iterator[pa.RecordBatch]:
+            return map(file.get_batch, range(first, file.num_record_batches)) if is_file else file
+
+        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
+            for index, rows in enumerate(groups(first), first):
+                rows.validate(full=True)  # Unlike Parquet's, stored offsets are used without a check.
                 if (row_bytes := rows.nbytes // max(1, rows.num_rows)) > limits.ROW_BYTES:
                     raise limits.row_too_large(name, "a row")
-                whole = ArrowBatch(rows.select(columns), rows.nbytes, index if is_file else None)
+                group = ArrowBatch(rows.select(columns), rows.nbytes, index if is_file else None)
                 count = _rows_that_fit(row_bytes)
-                pieces = (whole.slice(at, at + count) for at in range(0, len(rows), count))
-                yield from ((piece.rows, piece.size, piece.entry) for piece in pieces)
+                yield from (group.slice(start, start + count) for start in range(0, len(rows), count))
 
-        def rows_before(index: int) -> int:
-            return sum(file.get_batch(each).num_rows for each in range(index))
-
-        # Counting takes reading it, which is worth it only to check an index.
-        counts = is_file and named_range_index(file.schema)
-        return OpenFile(file.schema, batches, rows_before, rows_before(file.num_record_batches) if counts else None)
+        return _OpenFile(file.schema, batches, (lambda: map(len, groups(0))) if is_file else None)
 
 
 def _rows_that_fit(row_bytes: int) -> int:
     return max(1, min(BATCH_ROWS, BATCH_BYTES // max(1, row_bytes)))
+
+
+def _metadata(schema: pa.Schema, library: bytes) -> Any:
+    return json_or_text((schema.metadata or {}).get(library, b"").decode(errors="replace"))
+
+
+def _range_index(file: _OpenFile) -> tuple[str | None, range]:
+    """The name and values of a named pandas RangeIndex, which is stored as metadata and not as a column."""
+    match _metadata(file.schema, b"pandas"):
+        case {"index_columns": [{"name": str(name), "start": int(start), "stop": int(stop), "step": int(step)}]}:
+            is_new = step and name not in file.schema.names
+            # A table that was filtered or joined since pandas wrote it keeps metadata that no longer fits.
+            if is_new and file.group_rows and sum(file.group_rows()) == len(index := range(start, stop, step)):
+                return name, index
+    return None, range(0)
+
+
+def _with_class_names(fields: list[pa.Field], schema: pa.Schema) -> list[pa.Field]:
+    """Move the names of each ClassLabel of `datasets` onto its field, where they survive from step to step."""
+    match _metadata(schema, b"huggingface"):
+        case {"info": {"features": dict(features)}}:
+            return [_with_feature(field, features.get(field.name)) for field in fields]
+    return fields
+
+
+def _with_feature(field: pa.Field, feature: Any) -> pa.Field:
+    match feature:
+        case {"_type": "ClassLabel", "names": list(names)} | {"feature": {"_type": "ClassLabel", "names": list(names)}}:
+            return field.with_metadata({CLASS_NAMES: json.dumps(list(map(str, names)))})
+    return field
+
+
+def _mapped(kind: pa.DataType, delta_type: Any, rename: bool) -> pa.DataType:
+    """A stored type without the fields that the Delta table has dropped. `rename` gives the rest the table's names."""
+    if pa.types.is_struct(kind):
+        current = {field["metadata"]["delta.columnMapping.physicalName"]: field for field in delta_type["fields"]}
+        kept = [(field, current[field.name]) for field in kind if field.name in current]
+        return pa.struct(
+            {new["name"] if rename else old.name: _mapped(old.type, new["type"], rename) for old, new in kept}
+        )
+    if pa.types.is_map(kind):
+        key = _mapped(kind.key_type, delta_type["keyType"], rename)
+        return pa.map_(key, _mapped(kind.item_type, delta_type["valueType"], rename))
+    if pa.types.is_list(kind):
+        return pa.list_(_mapped(kind.value_type, delta_type["elementType"], rename))
+    return kind

@@ -1,4 +1,4 @@
-"""Decompresses a file, going by its first bytes: browsers and servers unpack files without renaming them."""
+"""Decompresses a file by its first bytes and not its name, since browsers unpack files without renaming them."""
 
 import bz2
 import gzip
@@ -32,16 +32,17 @@ _PIECE_BYTES = 1 << 20
 
 
 def is_damage(error: Exception) -> bool:
-    """bz2 and Arrow report it as a bare OSError; the system's own errors have a number or a subclass."""
+    """Whether an error means corrupt data. bz2 and Arrow raise a bare OSError, and the system one with an errno."""
     return isinstance(error, (*_DAMAGE, pa.ArrowException)) or (type(error) is OSError and not error.errno)
 
 
-def damaged(name: str, error: Exception) -> JobError:
+def _damaged(name: str, error: Exception) -> JobError:
     return JobError(f"{name}: the file is damaged or cut short: {describe(error)}. Copy it again.")
 
 
 @contextmanager
 def open_plain(reopen: Callable[[], IO[bytes]], name: str, zipped: bool, seekable: bool) -> Iterator[IO[bytes]]:
+    """Open a file decompressed. If it must be `seekable`, it is first unpacked into a temporary file."""
     with ExitStack() as stack:
         raw = stack.enter_context(reopen())
         start, size = raw.read(10), raw.seek(0, io.SEEK_END)
@@ -55,11 +56,11 @@ def open_plain(reopen: Callable[[], IO[bytes]], name: str, zipped: bool, seekabl
 
         def look_ahead() -> None:
             with reopen() as again:
-                whole = _Expansion(again, codec, name, size, None)
-                while whole.read(_PIECE_BYTES):
+                stream = _Decompressor(again, codec, name, size, None)
+                while stream.read(_PIECE_BYTES):
                     pass
 
-        plain: IO[bytes] = io.BufferedReader(_Expansion(raw, codec, name, size, look_ahead), _PIECE_BYTES)
+        plain: IO[bytes] = io.BufferedReader(_Decompressor(raw, codec, name, size, look_ahead), _PIECE_BYTES)
         if seekable:
             spool = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(plain, spool)
@@ -68,14 +69,14 @@ def open_plain(reopen: Callable[[], IO[bytes]], name: str, zipped: bool, seekabl
         yield plain
 
 
-class _Expansion(io.RawIOBase):
-    """Parsing is far slower than decompressing, so at the first suspicion `look_ahead` measures the whole file."""
+class _Decompressor(io.RawIOBase):
+    """Decompresses within the limit. Parsing is slow, so at a suspicious ratio `look_ahead` checks the rest first."""
 
     def __init__(
         self, raw: IO[bytes], codec: Callable[..., Any], name: str, size: int, look_ahead: Callable[[], None] | None
     ) -> None:
         self._raw, self._name, self._size, self._look_ahead = raw, name, size, look_ahead
-        self._plain, self._given = codec(raw), 0
+        self._plain, self._unpacked = codec(raw), 0
 
     def readable(self) -> bool:
         return True
@@ -84,11 +85,11 @@ class _Expansion(io.RawIOBase):
         try:
             data = self._plain.read(len(buffer))
         except Exception as error:
-            raise damaged(self._name, error) if is_damage(error) else error from None
+            raise _damaged(self._name, error) if is_damage(error) else error from None
         buffer[: len(data)] = data
-        self._given += len(data)
-        limits.check_expansion(self._name, self._size, self._given)
-        if self._look_ahead and self._given > limits.MAX_EXPANSION * self._raw.tell():
+        self._unpacked += len(data)
+        limits.check_expansion(self._name, self._size, self._unpacked)
+        if self._look_ahead and self._unpacked > limits.MAX_EXPANSION * self._raw.tell():
             look_ahead, self._look_ahead = self._look_ahead, None
             look_ahead()
         return len(data)
@@ -97,9 +98,11 @@ class _Expansion(io.RawIOBase):
 def _only_member(raw: IO[bytes], name: str) -> IO[bytes]:
     try:
         archive = zipfile.ZipFile(raw)
-        members = [each for each in archive.infolist() if not (each.is_dir() or each.filename.startswith("__MACOSX/"))]
+        members = [
+            member for member in archive.infolist() if not (member.is_dir() or member.filename.startswith("__MACOSX/"))
+        ]
         if len(members) != 1:
             raise JobError(f"{name}: the archive holds {len(members)} files, not one. Unpack it, and name the folder.")
         return archive.open(members[0])
     except (zipfile.BadZipFile, RuntimeError) as error:
-        raise damaged(name, error) from None
+        raise _damaged(name, error) from None

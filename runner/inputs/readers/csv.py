@@ -12,8 +12,8 @@ from typing import IO, Any, ClassVar
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.decoding import has_bad_bytes
 from rowmill.runner.inputs.readers.grid import TOP_ROWS, GridReader, Header, Line, first_rows, without_gaps
-from rowmill.runner.inputs.readers.lines import Block, LineEntry, TextFile
 from rowmill.runner.inputs.readers.records import RecordBatch, in_batches
+from rowmill.runner.inputs.readers.text import Block, LineEntry, TextFile
 from rowmill.schemas.errors import JobError
 
 _DELIMITERS = ",;\t|"
@@ -22,29 +22,32 @@ _TOP_LINES = 1000
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _CsvLayout:
     delimiter: str
+    # Whether a space follows each delimiter.
     spaced: bool
     header: Header
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _CsvEntry:
     line: LineEntry
-    layout: _Layout
+    layout: _CsvLayout
 
 
 class CsvReader(GridReader):
+    """Finds the delimiter and the header, unless the job names them."""
+
     extensions: ClassVar[tuple[str, ...]] = (".csv", ".tsv")
     settings = ("encoding", "delimiter", "quoting", "header_row", "column_names")
-    _unit, _misfit = "line", "bad_csv"
+    _unit, _misfit_code = "line", "bad_csv"
     _expects_tabs = False
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         csv.field_size_limit(limits.ROW_BYTES)
-        file = TextFile(stream, name, self._settings, self.notes, entry and entry.line)
+        file = TextFile(stream, name, self._settings, self.guesses, entry and entry.line)
         file.drop_code_fence()
-        # Those whose lines have been taken, and may be in no batch yet.
+        # The blocks that the parser has begun, to find the seek point of each batch.
         blocks: deque[Block] = deque()
 
         def lines() -> Iterator[str]:
@@ -55,26 +58,26 @@ class CsvReader(GridReader):
         if entry:
             layout = entry.layout
             rows = self._split(lines(), entry.line.wanted, layout.delimiter, name, layout.spaced)
-        elif found := self._find_table(lines(), name):
-            layout, rows = found
+        elif table := self._find_table(lines(), name):
+            layout, rows = table
         else:
             return
         for batch in self._batches(layout.header, rows, name):
             while len(blocks) > 1 and blocks[1].number <= batch.entry:
                 blocks.popleft()
             line = blocks[0].entry(batch.entry)
-            yield replace(batch, entry=line and _Entry(line, layout))
+            yield replace(batch, entry=line and _CsvEntry(line, layout))
 
     def observe(self, batch: Any) -> None:
-        """The header has already said all."""
+        """Every column is text, so there is nothing to infer."""
 
     def _is_undecodable(self, line: Line) -> bool:
         return has_bad_bytes("".join(line.cells))
 
-    def _find_table(self, lines: Iterator[str], name: str) -> tuple[_Layout, Iterator[Line]] | None:
-        """With the rows below its header. None for an empty file."""
-        asked = self._settings.header_row
-        first = 1 if asked == "auto" else asked
+    def _find_table(self, lines: Iterator[str], name: str) -> tuple[_CsvLayout, Iterator[Line]] | None:
+        """The file's layout and the rows below its header. None for an empty file."""
+        header_row = self._settings.header_row
+        first = 1 if header_row == "auto" else header_row
         sized = ((line, len(line)) for line in islice(lines, first - 1, None))
         start, _ = next(in_batches(sized, _TOP_LINES, limits.ROW_BYTES), ([], 0))
         if not start and first > 1:
@@ -87,36 +90,35 @@ class CsvReader(GridReader):
         if self._settings.column_names:
             delimiter = self._delimiter_for_names(start, first, delimiters, name)
             seen = first_rows(rows := self._split(chain(start, lines), first, delimiter, name))
-            return (_Layout(delimiter, False, self._given_header(seen, name)), chain(seen, rows)) if seen else None
+            return (_CsvLayout(delimiter, False, self._named_header(seen, name)), chain(seen, rows)) if seen else None
         delimiter, header = self._delimiter_and_header(start, first, delimiters, name)
-        if asked == "auto" and "".join(start[: header.number - first]).strip(delimiters + " \r\n"):
-            self.notes.append(f"{name}: the header is taken to be line {header.number}; input.header_row names another")
-        # Where even the names follow a space, that belongs to the delimiter.
+        if header_row == "auto" and "".join(start[: header.number - first]).strip(delimiters + " \r\n"):
+            self._log_header(name, header)
+        # If even the column names start with a space, the space is part of the delimiter.
         spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
         rows = self._split(chain(start[header.number - first :], lines), header.number, delimiter, name, spaced)
         seen = first_rows(rows)
         if not (top := list(takewhile(lambda line: not self._is_undecodable(line), seen))):
             raise JobError(f"{name}: its header has bytes that its encoding lacks. Set input.encoding.")
-        return _Layout(delimiter, spaced, self._header(top, name)), chain(seen[1:], rows)
+        return _CsvLayout(delimiter, spaced, self._header(top, name)), chain(seen[1:], rows)
 
-    def _plain_delimiter(self, delimiters: str, name: str) -> str:
+    def _default_delimiter(self, delimiters: str, name: str) -> str:
         return "\t" if "\t" in delimiters and (self._expects_tabs or ".tsv" in name.lower()) else delimiters[0]
 
     def _delimiter_for_names(self, start: list[str], first: int, delimiters: str, name: str) -> str:
-        """The one under which the most rows have a cell for each name."""
-        width, plain = len(self._settings.column_names), self._plain_delimiter(delimiters, name)
+        """The delimiter under which the most rows have a cell for each of input.column_names."""
+        width, default = len(self._settings.column_names), self._default_delimiter(delimiters, name)
 
         def fit(delimiter: str) -> tuple[int, bool]:
-            return sum(
-                len(line.cells) == width for line in self._top(start, first, delimiter, name)
-            ), delimiter == plain
+            top = self._top(start, first, delimiter, name)
+            return sum(len(line.cells) == width for line in top), delimiter == default
 
         # Any delimiter that a file lacks would fit one name, and hide that it has more columns.
-        return max(delimiters, key=fit) if width > 1 else plain
+        return max(delimiters, key=fit) if width > 1 else default
 
     def _delimiter_and_header(self, start: list[str], first: int, delimiters: str, name: str) -> tuple[str, Line]:
         """The delimiter under which the header names the job's columns, and the rows are most alike."""
-        plain = self._plain_delimiter(delimiters, name)
+        default = self._default_delimiter(delimiters, name)
         tops = {delimiter: self._top(start, first, delimiter, name) for delimiter in delimiters}
         headers, scores = {}, {}
         for delimiter, top in tops.items():
@@ -126,13 +128,13 @@ class CsvReader(GridReader):
                 if len(header.cells) > 1:
                     scores[delimiter] = (header.matches(self.names.hints), sum(alike) / len(alike))
         best = [delimiter for delimiter in scores if scores[delimiter] == max(scores.values())]
-        if len(best) > 1 and plain == "\t" and plain in best:
-            best = [plain]
+        if len(best) > 1 and default == "\t" and default in best:
+            best = [default]
         if len(best) > 1:
             raise JobError(
                 f"{name}: both {best[0]!r} and {best[1]!r} would split it into columns. Set input.delimiter."
             )
-        if (delimiter := best[0] if best else plain) not in headers:
+        if (delimiter := best[0] if best else default) not in headers:
             if not (top := tops[delimiter] or list(self._split(start, first, delimiter, name))):
                 raise JobError(f"{name}: it is blank from line {first} on. Check it and input.header_row.")
             raise self._no_header(top, name, "; else check input.delimiter, and put quotes around cells that hold it")
@@ -171,5 +173,7 @@ class CsvReader(GridReader):
 
 
 class TsvReader(CsvReader):
+    """`input.format: tsv`, which prefers tabs whatever the extension."""
+
     extensions = ()
     _expects_tabs = True

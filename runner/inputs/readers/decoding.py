@@ -33,7 +33,7 @@ class Coding:
         return codecs.lookup(self.name).name.startswith(("utf-8", "ascii", "iso8859", "cp125"))
 
 
-def text_chunks(stream: IO[bytes], name: str, asked: str, coding: Coding, notes: list[str]) -> Iterator[str]:
+def text_chunks(stream: IO[bytes], name: str, asked: str, coding: Coding, guesses: list[str]) -> Iterator[str]:
     """From the start of a file, which settles `coding`."""
     start = stream.read(_CHUNK_BYTES)
     if kind := next((kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic)), None):
@@ -42,7 +42,7 @@ def text_chunks(stream: IO[bytes], name: str, asked: str, coding: Coding, notes:
     if marked and (asked == "auto" or marked.startswith(codecs.lookup(asked).name)):
         asked = marked
     if asked == "auto":
-        return _utf8_or_cp1252(chain([start], _chunks(stream)), name, coding, notes)
+        return _utf8_or_cp1252(chain([start], _chunks(stream)), name, coding, guesses)
     if codecs.lookup(asked).name == "utf-8-sig":
         asked, coding.start = "utf-8", len(codecs.BOM_UTF8) if marked == "utf-8-sig" else 0
     coding.name = asked
@@ -66,7 +66,7 @@ def _decoded(chunks: Iterable[bytes], name: str, coding: Coding) -> Iterator[str
         raise JobError(f"{name}: it is not {coding.name} text, or it is cut short. Set input.encoding.") from None
 
 
-def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, coding: Coding, notes: list[str]) -> Iterator[str]:
+def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, coding: Coding, guesses: list[str]) -> Iterator[str]:
     """The first chunk that is not ASCII decides."""
     decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
     western = None
@@ -82,7 +82,7 @@ def _utf8_or_cp1252(chunks: Iterable[bytes], name: str, coding: Coding, notes: l
                         "Set input.encoding, for example to cp1251, shift_jis or gbk."
                     )
                 decoder, coding.name = codecs.getincrementaldecoder("cp1252")("surrogateescape"), "cp1252"
-                notes.append(f"{name} is not UTF-8, and is read as Windows-1252; input.encoding names another")
+                guesses.append(f"{name} is not UTF-8, and is read as Windows-1252; input.encoding names another")
         yield decoder.decode(chunk)
     yield decoder.decode(b"", final=True)
 

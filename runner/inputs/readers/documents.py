@@ -1,33 +1,39 @@
-"""A folder of documents: each text file is a row, in the columns `path` and `text`, and so is each page of a PDF."""
+"""Formats in which a file is a row: documents and images."""
 
+import threading
 from collections.abc import Collection, Iterator
 from itertools import starmap
 from typing import IO, Any
 
-from rowmill.runner.inputs.readers import limits
-from rowmill.runner.inputs.readers.base import Values
-from rowmill.runner.inputs.readers.decoding import Coding, has_bad_bytes, text_chunks
-from rowmill.runner.inputs.readers.pdf import page_texts
-from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, in_batches
-from rowmill.schemas.errors import JobError, RowError
+import pyarrow as pa
 
-# In a folder, these are skipped and counted. Any other file that holds no text is that row's error.
+from rowmill.runner.inputs.readers import limits
+from rowmill.runner.inputs.readers.base import Reader, Values
+from rowmill.runner.inputs.readers.decoding import Coding, has_bad_bytes, text_chunks
+from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, in_batches
+from rowmill.schemas.errors import JobError, RowError, describe
+
+# In a folder, these are skipped and counted. Any other file without text gives a row error.
 NOT_TEXT = (
     ".doc", ".docx", ".ppt", ".pptx", ".xls", ".odt", ".epub", ".tar", ".tgz", ".7z", ".mp3", ".mp4", ".wav",
     ".ico", ".woff", ".woff2", ".ttf", ".pyc", ".so", ".exe", ".bin", ".db", ".sqlite", ".safetensors", ".npy",
 )  # fmt: skip
 
+# The schema metadata of a folder of images.
+LISTED = {b"rowmill": b"listed images"}
 _PDF_BYTES = 1 << 30
+# PDFium is not thread-safe.
+_PDF_LOCK = threading.Lock()
 
 
 class DocumentReader(RecordReader):
-    """`path` comes with the file's other constants."""
+    """A text file is a row, and so is each page of a PDF. The column `path` is added later, as a constant."""
 
     settings = ("encoding",)
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         path, column = self.names.settle(["path", "text"], name)
-        self._fields |= {path: "text", column: "text"}
+        self._shapes |= {path: "text", column: "text"}
         if name.partition("?")[0].lower().endswith(".pdf"):
             yield from starmap(RecordBatch, in_batches(self._pages(stream, name, column)))
             return
@@ -36,7 +42,7 @@ class DocumentReader(RecordReader):
             "bad_encoding", "the bytes are no text in its encoding. Remove it, or set input.encoding."
         )
         try:
-            for chunk in text_chunks(stream, name, self._settings.encoding, Coding(), self.notes):
+            for chunk in text_chunks(stream, name, self._settings.encoding, Coding(), self.guesses):
                 chunks.append(chunk)
                 if (size := size + len(chunk)) > limits.ROW_BYTES:
                     break
@@ -48,16 +54,32 @@ class DocumentReader(RecordReader):
         yield RecordBatch([row if "\0" in text or has_bad_bytes(text) else {column: text}], size)
 
     def _pages(self, stream: IO[bytes], name: str, column: str) -> Iterator[tuple[Values, int]]:
-        """Each with its size."""
+        """The row of each page, with its size."""
+        import pypdfium2
+
         (page,) = self.names.settle(["page"], name)
-        self._fields |= {page: "int"}
-        try:
-            if len(data := stream.read(_PDF_BYTES + 1)) > _PDF_BYTES:
-                raise RowError("bad_row", f"the PDF has over {_PDF_BYTES >> 30} GiB. Split it.")
-            texts = page_texts(data)
-        except RowError as error:
-            yield error, 0
+        self._shapes |= {page: "int"}
+        texts: list[str] = []
+        if len(data := stream.read(_PDF_BYTES + 1)) > _PDF_BYTES:
+            yield RowError("bad_row", f"the PDF has over {_PDF_BYTES >> 30} GiB. Split it."), 0
             return
+        try:
+            with _PDF_LOCK, pypdfium2.PdfDocument(data) as pdf:
+                texts = [pdf_page.get_textpage().get_text_bounded().replace("\r\n", "\n") for pdf_page in pdf]
+        except pypdfium2.PdfiumError as error:
+            yield RowError("bad_row", f"the PDF cannot be read: {describe(error)}. Mend or decrypt it."), 0
         for number, text in enumerate(texts, 1):
             without_text = RowError("bad_row", f"page {number} has no text. If it is a scan, run OCR on the file.")
             yield {column: text, page: number} if text.strip() else without_text, len(text)
+
+
+class ImageReader(Reader):
+    """An image file is a row, whose only column `image` holds its URI."""
+
+    extensions = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+
+    def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
+        yield RecordBatch([{"image": name}])
+
+    def schema(self) -> pa.Schema:
+        return pa.schema({"image": pa.string()}, LISTED)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rowmill.runner.inputs.columns import fold, look_like_data
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Values
-from rowmill.runner.inputs.readers.names import fold, look_like_data
 from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding, in_batches
 from rowmill.schemas.errors import JobError, RowError
 
@@ -20,7 +20,7 @@ _TOTALS = ("total", "totals", "sum", "grand total")
 
 @dataclass(frozen=True)
 class Line:
-    """A row that is not empty."""
+    """A row of the grid that is not empty."""
 
     number: int
     cells: Sequence[Any]
@@ -36,6 +36,7 @@ class Line:
 
     @property
     def extent(self) -> int:
+        """The number of cells up to the last filled one."""
         return self.filled[-1] + 1 if self.filled else 0
 
     def matches(self, hints: Container[str]) -> int:
@@ -44,14 +45,14 @@ class Line:
 
 @dataclass(frozen=True)
 class Header:
-    """The columns' names as they are written, and the cell of a row that each one names."""
+    """The column names as they are written, and the index of each one's cell in a row."""
 
     names: list[str]
     cells: list[int]
 
 
 def first_rows(lines: Iterator[Line]) -> list[Line]:
-    """Takes those that are looked at to find the header."""
+    """Take the rows among which the header is looked for."""
     return next(in_batches(((line, line.size) for line in lines), TOP_ROWS, limits.ROW_BYTES), ([], 0))[0]
 
 
@@ -71,7 +72,7 @@ def without_gaps(rows: Iterable[tuple[int, Sequence[Any]]]) -> Iterator[Line]:
 
 
 def find_header(top: list[Line], hints: Container[str]) -> int | None:
-    """Which of the first rows names the columns. None if that is ambiguous."""
+    """The index of the header among the first rows. None if that is ambiguous."""
     fitting = [index for index in range(len(top)) if _covers_rows_below(top, index)]
     for index in fitting:
         line = top[index]
@@ -82,14 +83,13 @@ def find_header(top: list[Line], hints: Container[str]) -> int | None:
     if top[0].matches(hints):
         return None
     if fitting[0] == 0:
-        # One cell over a gap, over one column: a title, or the column's name?
+        # One cell above a gap and a single column may be a title or the column's name.
         titled = len(top) > 2 and len(top[0].filled) == 1 and top[1].after_gap and not top[2].after_gap
         return None if titled else 0
     line = top[fitting[0]]
     padded = all(len(above.cells) >= line.extent for above in top[: fitting[0]])
-    return (
-        fitting[0] if (line.after_gap or padded) and all(isinstance(line.cells[i], str) for i in line.filled) else None
-    )
+    is_text = all(isinstance(line.cells[i], str) for i in line.filled)
+    return fitting[0] if (line.after_gap or padded) and is_text else None
 
 
 def _covers_rows_below(top: list[Line], index: int) -> bool:
@@ -106,8 +106,10 @@ def _begins_with_data(top: list[Line]) -> bool:
 
 
 class GridReader(RecordReader):
+    """What the CSV and xlsx readers share: finding the header, and turning the rows below it into records."""
+
     # What a row is called in messages, and the code of a row that does not fit the header.
-    _unit, _misfit = "row", "bad_row"
+    _unit, _misfit_code = "row", "bad_row"
 
     def _header_index(self, top: list[Line]) -> int | None:
         if self._settings.header_row == "auto":
@@ -126,29 +128,24 @@ class GridReader(RecordReader):
         )
 
     def _header(self, top: list[Line], name: str) -> Header:
-        """`top` starts with the header."""
+        """The header in the first row of `top`."""
         line = top[0]
         # pandas leaves the name of its index column empty. A column with neither name nor values is a margin.
-        used = sorted({index for each in top for index in each.filled if index < line.extent})
+        used = sorted({index for row in top for index in row.filled if index < line.extent})
         if len(used) > 1 and top[1:] and all(_UNIT.fullmatch(str(top[1].cells[i]).strip()) for i in top[1].filled):
-            self.notes.append(
-                f"{name}: {self._unit} {top[1].number} looks like a row of units; it is run like any other"
-            )
+            self._log_odd_row(name, top[1], "units")
         if self._settings.header_row == "auto" and not line.matches(self.names.hints) and _begins_with_data(top):
             raise JobError(
                 f"{name}: {self._unit} {line.number} looks like data, and not like a header. If the table has none, "
                 f"set input.column_names; if that is its header, set input.header_row: {line.number}."
             )
-        return Header(
-            [f"column_{i + 1}" if is_blank(line.cells[i]) else str(line.cells[i]).strip() for i in used], used
-        )
+        names = [f"column_{i + 1}" if is_blank(line.cells[i]) else str(line.cells[i]).strip() for i in used]
+        return Header(names, used)
 
-    def _given_header(self, top: list[Line], name: str) -> Header:
-        """For a table without one. `top` are its first rows."""
-        names, margin = (
-            list(self._settings.column_names),
-            min((line.filled[0] for line in top if line.filled), default=0),
-        )
+    def _named_header(self, top: list[Line], name: str) -> Header:
+        """The header from input.column_names, checked against the first rows."""
+        names = list(self._settings.column_names)
+        margin = min((line.filled[0] for line in top if line.filled), default=0)
         margin = margin if max(line.extent for line in top) > len(names) else 0
         too_wide = sum(line.extent - margin > len(names) for line in top) > len(top) / 2
         if too_wide or max(len(line.cells) for line in top) < len(names):
@@ -162,16 +159,22 @@ class GridReader(RecordReader):
     def _batches(self, header: Header, lines: Iterable[Line], name: str) -> Iterator[RecordBatch]:
         """The rows below the header. The `entry` of each batch is the number of its first line."""
         names = self.names.settle(header.names, name)
-        self._fields |= {column: self._fields.get(column) for column in names}
+        self._shapes |= {column: self._shapes.get(column) for column in names}
         last = None
         for batch, size in in_batches((line, line.size) for line in lines):
             last = batch[-1]
             if records := list(self._records(batch, names, header.cells)):
                 yield RecordBatch(records, size, batch[0].number)
         if last and 0 < len(last.filled) < len(names) and fold(str(last.cells[last.filled[0]])).rstrip(":") in _TOTALS:
-            self.notes.append(
-                f"{name}: {self._unit} {last.number} looks like a row of totals; it is run like any other"
-            )
+            self._log_odd_row(name, last, "totals")
+
+    def _log_odd_row(self, name: str, line: Line, kind: str) -> None:
+        self.guesses.append(f"{name}: {self._unit} {line.number} looks like a row of {kind}; it is run like any other")
+
+    def _log_header(self, name: str, line: Line) -> None:
+        self.guesses.append(
+            f"{name}: the header is taken to be {self._unit} {line.number}; input.header_row names another"
+        )
 
     def _is_undecodable(self, line: Line) -> bool:
         return False
@@ -188,6 +191,6 @@ class GridReader(RecordReader):
                 yield dict(zip(names, cells, strict=False))
             elif stray := set(line.filled).difference(used):
                 where = f"{self._unit} {line.number} has a value in cell {min(stray) + 1}"
-                yield RowError(self._misfit, f"{where}, and the header names no column there.")
+                yield RowError(self._misfit_code, f"{where}, and the header names no column there.")
             else:
                 yield {column: cells[i] for column, i in zip(names, used, strict=True) if i < len(cells)}

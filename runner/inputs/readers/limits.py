@@ -1,13 +1,13 @@
-"""What no real input comes near. Past these, a file is refused before it can fill the memory."""
+"""Size limits far above any real input, which refuse a file before it can fill the memory."""
 
 from rowmill.schemas.errors import JobError
 
 ROW_BYTES = 64 << 20
-# Parsed, a value takes many times its bytes.
+# Values are limited too, since a parsed one takes many times its bytes.
 ROW_VALUES = 1 << 20
 # Parquet readers refuse schemas that are much deeper.
-DEEPEST = 32
-# A compressed file may always expand to the first, and beyond it by the second.
+MAX_DEPTH = 32
+# A compressed file may expand to this many bytes or by this factor, whichever is more.
 FREE_EXPANSION_BYTES, MAX_EXPANSION = 512 << 20, 200
 
 

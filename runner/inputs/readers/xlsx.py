@@ -10,22 +10,22 @@ from datetime import datetime, time, timedelta
 from itertools import chain, islice
 from typing import IO, Any
 
+from rowmill.runner.inputs.columns import fold
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.compression import is_damage
 from rowmill.runner.inputs.readers.grid import GridReader, Header, Line, first_rows, without_gaps
-from rowmill.runner.inputs.readers.names import fold
 from rowmill.runner.inputs.readers.records import RecordBatch
 from rowmill.schemas.errors import JobError, describe, suggest
 
-# Programs that write a workbook without calculating it leave these.
-_FORMULA_WITHOUT_VALUE = re.compile(
-    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>',
-)
+# Programs that write a workbook without calculating it leave such formulas.
+_FORMULA_WITHOUT_VALUE = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
 _LAST_ROW = 1 << 20
 
 
 class XlsxReader(GridReader):
+    """Reads one sheet of each workbook."""
+
     extensions = (".xlsx", ".xlsm")
     settings = ("sheet", "header_row", "column_names")
     seeks = True
@@ -47,13 +47,11 @@ class XlsxReader(GridReader):
 
         archive = zipfile.ZipFile(stream)
         members = archive.infolist()
-        limits.check_expansion(
-            name, sum(each.compress_size for each in members), sum(each.file_size for each in members)
-        )
+        limits.check_expansion(name, sum(m.compress_size for m in members), sum(m.file_size for m in members))
         for member in members:
             if member.filename.startswith("xl/") and member.filename.endswith(".xml"):
                 _check_text_sizes(archive, member.filename, name)
-        # It warns of each style and extension that it skips.
+        # openpyxl warns of each style and extension that it skips.
         with warnings.catch_warnings(action="ignore"):
             book = load_workbook(stream, read_only=True, data_only=True, keep_links=False)
         with closing(book):
@@ -69,23 +67,21 @@ class XlsxReader(GridReader):
 
     def _header_and_rows(self, top: list[Line], name: str) -> tuple[Header, list[Line]]:
         if self._settings.column_names:
-            return self._given_header(top, name), top
+            return self._named_header(top, name), top
         if (index := self._header_index(top)) is None:
             raise self._no_header(top, name)
         if index:
-            self.notes.append(
-                f"{name}: the header is taken to be row {top[index].number}; input.header_row names another"
-            )
+            self._log_header(name, top[index])
         return self._header(top[index:], name), top[index + 1 :]
 
     def _choose_sheet(self, sheets: list[Any], name: str) -> Any:
-        asked, titles = self._settings.sheet, [sheet.title for sheet in sheets]
-        if asked != "auto":
-            if named := [sheet for sheet in sheets if fold(sheet.title) == fold(asked)]:
+        wanted, titles = self._settings.sheet, [sheet.title for sheet in sheets]
+        if wanted != "auto":
+            if named := [sheet for sheet in sheets if fold(sheet.title) == fold(wanted)]:
                 return named[0]
-            if asked.isdecimal() and 1 <= int(asked) <= len(sheets):
-                return sheets[int(asked) - 1]
-            raise JobError(f"input.sheet: {name} has no sheet {asked!r}. {suggest(asked, titles)}")
+            if wanted.isdecimal() and 1 <= int(wanted) <= len(sheets):
+                return sheets[int(wanted) - 1]
+            raise JobError(f"input.sheet: {name} has no sheet {wanted!r}. {suggest(wanted, titles)}")
         tops = [(s, first_rows(self._lines(s))) for s in sheets if s.sheet_state == "visible"]
         filled = [sheet for sheet, top in tops if top]
         if len(filled) < 2:
@@ -95,7 +91,7 @@ class XlsxReader(GridReader):
             raise JobError(
                 f"{name}: it has several sheets: {', '.join(repr(s.title) for s in filled)}. Set input.sheet."
             )
-        self.notes.append(f"{name}: only sheet {fitting[0].title!r} has the job's columns; input.sheet names another")
+        self.guesses.append(f"{name}: only sheet {fitting[0].title!r} has the job's columns; input.sheet names another")
         return fitting[0]
 
     def _lines(self, sheet: Any) -> Iterator[Line]:
@@ -120,7 +116,7 @@ def _pieces(archive: zipfile.ZipFile, member: str) -> Iterator[bytes]:
 
 
 def _check_text_sizes(archive: zipfile.ZipFile, member: str, name: str) -> None:
-    """Before the XML parser would hold such a text whole."""
+    """Refuse an oversized cell before the XML parser loads it."""
     since_tag = 0
     for piece in _pieces(archive, member):
         since_tag = 0 if b"<" in piece else since_tag + len(piece)
@@ -131,9 +127,9 @@ def _check_text_sizes(archive: zipfile.ZipFile, member: str, name: str) -> None:
 def _check_formulas(archive: zipfile.ZipFile, sheet: Any, name: str) -> None:
     tail = b""
     for piece in _pieces(archive, sheet._worksheet_path):
-        if b"</f>" in (text := tail + piece) and (found := _FORMULA_WITHOUT_VALUE.search(text)):
+        if b"</f>" in (text := tail + piece) and (match := _FORMULA_WITHOUT_VALUE.search(text)):
             raise JobError(
-                f"{name}: the formula in cell {found[1].decode()} has no saved value. "
+                f"{name}: the formula in cell {match[1].decode()} has no saved value. "
                 "Open the workbook in a spreadsheet program and save it."
             )
         tail = piece[-(1 << 14) :]

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from rowmill.runner.inputs.readers import decoding, limits
-from rowmill.runner.inputs.readers.lines import split_lines
+from rowmill.runner.inputs.readers.text import split_lines
 from rowmill.schemas import JobError
 from tests.support.files import open_inputs, read, written
 

@@ -1,4 +1,4 @@
-"""A shard read from its own place holds the rows that a pass from the start finds there."""
+"""A split that is read from its seek point holds the rows that a pass from the start finds there."""
 
 import csv
 import gzip
@@ -59,7 +59,7 @@ SKIPPED_THROUGH = {
 
 
 @pytest.mark.parametrize("name", ENTERED | SKIPPED_THROUGH)
-def test_places_in_any_order(tmp_path, monkeypatch, name):
+def test_splits_in_any_order(tmp_path, monkeypatch, name):
     monkeypatch.setattr(decoding, "_CHUNK_BYTES", 4099)
     for folder in ("day=1", "day=2"):
         written(tmp_path / folder, name, (ENTERED | SKIPPED_THROUGH)[name])
@@ -72,7 +72,7 @@ def test_places_in_any_order(tmp_path, monkeypatch, name):
     reader = SplitReader(inputs.reader(columns), columns)
     for split in splits:
         assert [str(row) for batch in reader.batches(split) for row in batch.values(columns)] == expected[split.index]
-    longest_skip = max(span.start - span.mark.row for split in splits for span in split.spans)
+    longest_skip = max(rows.start - rows.seek_point.row for split in splits for rows in split.ranges)
     assert (longest_skip <= 1024) == (name in ENTERED)
 
 

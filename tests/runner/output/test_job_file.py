@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 from rowmill.runner import run_job
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import Job, load_job
-from rowmill.schemas.public import public_settings
-from rowmill.schemas.writer import job_file_text
+from rowmill.schemas.public import job_file_text, public_settings
 from tests.support.mill import read_output
 
 SCHEMA = {"type": "object", "properties": {"z": {"enum": ["no", "1e3", 1e-05]}, "a": {"type": ["boolean", "null"]}}}

@@ -1,6 +1,6 @@
-"""The Arrow types that hold a set of JSON-like values without loss.
+"""Finds the Arrow type that holds all of a column's values without loss, from JSON-like values or from Arrow types.
 
-Values that share no type, such as numbers among strings, are stored as text, with the others as JSON.
+Values that share no type, such as numbers among strings, are stored as text, with the non-strings as JSON.
 """
 
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-# None (only nulls so far), the name of a scalar, [the shape of a list's items], or {field: shape}.
+# An inferred type: None (only nulls so far), the name of a scalar, [the shape of a list's items], or {field: shape}.
 Shape = Any
 _SCALARS = {
     "bool": pa.bool_(),
@@ -20,10 +20,12 @@ _SCALARS = {
     "datetime": pa.timestamp("us"),
 }
 _PROMOTIONS = {frozenset(["int", "wide int"]): "wide int", frozenset(["int", "float"]): "float"}
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+_BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 # An object with more distinct keys is a map in disguise; as a struct it would cost a column for each.
 _MAX_FIELDS = 256
-# Of a column or field. Arrow copies a name many times over.
-LONGEST_NAME = 1 << 16
+# The limit for the name of a column or field, since Arrow copies a name many times over.
+MAX_NAME_LENGTH = 1 << 16
 
 
 def widen(shape: Shape, value: Any) -> Shape:
@@ -36,16 +38,16 @@ def widen(shape: Shape, value: Any) -> Shape:
             items = widen(items, item)
         return [items]
     if isinstance(value, dict) and (shape is None or isinstance(shape, dict)):
-        if max(map(len, value), default=0) > LONGEST_NAME:
+        if max(map(len, value), default=0) > MAX_NAME_LENGTH:
             return "text"
         fields = widen_fields(shape or {}, value)
         return fields if len(fields) <= _MAX_FIELDS else "text"
     if isinstance(value, str | list | dict) or isinstance(shape, list | dict):
         return "text"
-    own = type(value).__name__
-    if own == "int" and abs(value) > 2**53:  # a float64 would round it
-        own = "wide int" if -(2**63) <= value < 2**63 else "text"
-    return own if shape in (None, own) else _PROMOTIONS.get(frozenset([shape, own]), "text")
+    scalar = type(value).__name__
+    if scalar == "int" and abs(value) > 2**53:  # a float64 would round it
+        scalar = "wide int" if -(2**63) <= value < 2**63 else "text"
+    return scalar if shape in (None, scalar) else _PROMOTIONS.get(frozenset([shape, scalar]), "text")
 
 
 def merge(first: Shape, second: Shape) -> Shape:
@@ -77,6 +79,7 @@ def arrow_type(shape: Shape) -> pa.DataType:
 
 
 def fit(value: Any, kind: pa.DataType) -> Any:
+    """Convert `value` so that Arrow takes it as `kind`, the type of a shape that holds it."""
     if value is None or isinstance(value, str):
         return value
     if pa.types.is_string(kind):
@@ -86,3 +89,30 @@ def fit(value: Any, kind: pa.DataType) -> Any:
     if pa.types.is_struct(kind):
         return {field.name: fit(value.get(field.name), field.type) for field in kind}
     return value
+
+
+def common_type(kinds: list[pa.DataType]) -> pa.DataType:
+    """The type for a column that has these types in different files. Raises an Arrow error if there is none."""
+    kinds = [kind for kind in kinds if not pa.types.is_null(kind)] or kinds
+    if all(kind == kinds[0] for kind in kinds):
+        return kinds[0]
+    if not all(map(pa.types.is_dictionary, kinds)):
+        kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
+    for plain, large, view in (TEXT_TYPES, _BINARY_TYPES):
+        if all(kind in (plain, large, view) for kind in kinds):
+            return large if large in kinds else plain
+    if needs_text(kinds):
+        return pa.string()
+    if all(map(pa.types.is_struct, kinds)):
+        fields = [field for kind in kinds for field in kind]
+        names = dict.fromkeys(field.name for field in fields)
+        return pa.struct({name: common_type([field.type for field in fields if field.name == name]) for name in names})
+    if all(pa.types.is_list(kind) or pa.types.is_large_list(kind) for kind in kinds):
+        item = kinds[0].value_field.with_type(common_type([kind.value_type for kind in kinds])).with_nullable(True)
+        return pa.large_list(item) if any(map(pa.types.is_large_list, kinds)) else pa.list_(item)
+    return pa.unify_schemas([pa.schema({"column": kind}) for kind in kinds], promote_options="permissive").types[0]
+
+
+def needs_text(kinds: list[pa.DataType]) -> bool:
+    """Whether only text holds these types: a float would round the decimals, and a decimal the floats."""
+    return any(map(pa.types.is_decimal, kinds)) and any(map(pa.types.is_floating, kinds))
