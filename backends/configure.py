@@ -9,9 +9,8 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.server import configure as server_configure
 from rowmill.backends.torch import configure as torch_configure
 from rowmill.backends.torch.verdicts import SelfTest, cuda_verdict
-from rowmill.backends.types.capabilities import Capabilities
-from rowmill.backends.types.execution import ExecutionConfig
-from rowmill.backends.types.window import Window
+from rowmill.backends.types.execution import Capabilities, ExecutionConfig
+from rowmill.backends.types.sequence import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.job import Dtype, Job

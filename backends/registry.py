@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from rowmill.backends.types.execution import DecoderBackend, ExecutionConfig, ModelFiles
-from rowmill.backends.wrappers.bundles import Bundling
+from rowmill.backends.wrappers.bundles import BundlingBackend
 
 
 def import_libraries(names: Iterable[str]) -> None:
@@ -15,7 +15,7 @@ def import_libraries(names: Iterable[str]) -> None:
 
 def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> DecoderBackend:
     """Load the model. Only workers call this."""
-    return Bundling(
+    return BundlingBackend(
         import_module(f"rowmill.backends.{execution.backend}.backend").open_backend(files, execution, replica)
     )
 

@@ -56,7 +56,7 @@ class Passages:
         folder = snapshot_download(self._model, allow_patterns=["*.json", "model*.safetensors"])
         checkpoint = Checkpoint.open(folder, AutoConfig.from_pretrained(folder), "float32", None, weights=weights)
         decoder = PackedDecoder(checkpoint, CpuKernels(weights))
-        return self._distance(decoder.alone(row, len(row)).logits(slice(None)) for row in self.rows)
+        return self._distance(decoder.forward_single(row, len(row)).logits(slice(None)) for row in self.rows)
 
     def of_peer(self, name: str) -> Distance:
         return self._distance(PEERS[name].logits(self._model, self.rows))

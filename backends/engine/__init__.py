@@ -1,1 +1,1 @@
-"""What runs a model over many rows: the loop, its schedulers and the packed decoder."""
+"""The inference engine: the step loop, its schedulers, and the packed decoder."""

@@ -1,4 +1,4 @@
-"""The back end for models that read a row once: batches by length, and splits one that runs out of memory."""
+"""The back end for models that read each row once, such as encoders."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +16,18 @@ from rowmill.backends.types.results import NOT_A_NUMBER, TOO_LARGE, Encoding, En
 from rowmill.schemas.errors import RowError
 
 _DECODING_THREADS = 4
-# Starts a batch on its device. The result is each row's `Encoding.values`.
+# Launches a batch on the device. The result is each row's `Encoding.values`.
 _Encode = Callable[[list[Any]], Pending[list[Any]]]
 Item = TypeVar("Item")
 
 
-class Encoder:
+class EncoderBackend:
+    """Batches requests by length, and halves a batch that runs out of memory."""
+
     def __init__(
         self, encode: _Encode, execution: ExecutionConfig, prepare: Callable[[Any], Any] | None = None
     ) -> None:
-        """`prepare` turns a request into what `encode` takes, in threads, one batch ahead. It may raise RowError."""
+        """`prepare` turns a request into an input of `encode`, in threads, one batch ahead. It may raise RowError."""
         self._encode, self._execution, self._prepare = encode, execution, prepare
 
     def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
@@ -34,8 +36,8 @@ class Encoder:
             def begin(group: int, batch: list[Any]) -> tuple[int, list[Any], Iterable[Any]]:
                 return group, batch, threads.map(self._prepared, batch) if self._prepare else batch
 
-            begun = (begin(group.id, batch) for group in groups for batch in self._cut(group.requests))
-            launched = (self._launch(*each) for each in _one_ahead(begun))
+            begun = (begin(group.id, batch) for group in groups for batch in self._split_into_batches(group.requests))
+            launched = (self._launch(*arguments) for arguments in _one_ahead(begun))
             # A GPU is given its next batch before the host waits for the last.
             yield from (
                 pending() for pending in (_one_ahead(launched) if self._execution.kernels == "cuda" else launched)
@@ -48,16 +50,16 @@ class Encoder:
             return error
 
     def _launch(self, group: int, batch: list[Any], inputs: Iterable[Any]) -> Pending[EngineOutput]:
-        tokens = sum(len(request.prompt) for request in batch)
-        progress = EngineOutput(counters={"steps": 1, "step_rows": len(batch), "tokens_computed": tokens})
-        rows = [(request.key, each) for request, each in zip(batch, inputs, strict=True)]
-        results: list[Result] = [Failure(key, str(each)) for key, each in rows if isinstance(each, RowError)]
+        num_tokens = sum(len(request.prompt) for request in batch)
+        output = EngineOutput(counters={"steps": 1, "step_rows": len(batch), "tokens_computed": num_tokens})
+        rows = [(request.key, item) for request, item in zip(batch, inputs, strict=True)]
+        results: list[Result] = [Failure(key, str(item)) for key, item in rows if isinstance(item, RowError)]
         pieces, launched = [[row for row in rows if not isinstance(row[1], RowError)]], []
         while pieces and (rows := pieces.pop()):
-            if pending := if_it_fits(partial(self._encode, [each for _, each in rows])):
+            if pending := if_it_fits(partial(self._encode, [item for _, item in rows])):
                 launched.append((rows, pending))
                 continue
-            progress.degraded.add(group)
+            output.degraded.add(group)
             if len(rows) == 1:
                 results.append(Failure(rows[0][0], TOO_LARGE, retryable=True))
             else:
@@ -67,12 +69,12 @@ class Encoder:
             for rows, pending in launched:
                 for (key, _), values in zip(rows, pending(), strict=True):
                     results.append(Encoding(key, values) if np.isfinite(values).all() else Failure(key, NOT_A_NUMBER))
-            progress.results = [(group, result) for result in results]
-            return progress
+            output.results = [(group, result) for result in results]
+            return output
 
         return collect
 
-    def _cut(self, requests: list[Any]) -> list[list[Any]]:
+    def _split_into_batches(self, requests: list[Any]) -> list[list[Any]]:
         limits = self._execution.limits
         batches: list[list[Any]] = []
         batch: list[Any] = []
@@ -88,5 +90,5 @@ class Encoder:
 
 
 def _one_ahead(items: Iterable[Item]) -> Iterator[Item]:
-    """Each item, once the one after it has been made."""
+    """Yield each item only after the next one has been produced."""
     return (item for item, _ in pairwise(chain(items, [None])) if item is not None)

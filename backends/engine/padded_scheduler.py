@@ -1,15 +1,16 @@
-"""Static batches of rows of similar length. A group and the limits alone decide them, which gives level `batch`."""
+"""Static batching, for models that need padding."""
 
 from collections import Counter, deque
 
 import numpy as np
 
-from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
-from rowmill.backends.types.protocols import PaddingRules
+from rowmill.backends.types.batch import PaddingRules, ScheduledBatch, TokenSpan
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 
 class PaddedScheduler:
+    """Batches rows of similar length. Only the group and the limits decide the batches, which gives level `batch`."""
+
     def __init__(self, max_rows: int, max_tokens: int, rules: PaddingRules) -> None:
         self.counters: Counter[str] = Counter()
         self.sequences = SequenceTable()
@@ -26,7 +27,7 @@ class PaddedScheduler:
         return self.idle
 
     def add(self, sequences: list[Sequence]) -> None:
-        self._batches.extend(self._cut(sequences))
+        self._batches.extend(self._split_into_batches(sequences))
 
     def schedule(self) -> ScheduledBatch:
         if not self._running:
@@ -34,16 +35,16 @@ class PaddedScheduler:
         return ScheduledBatch.of([TokenSpan.up_to(sequence, self._stop(sequence)) for sequence in self._running])
 
     def advance(self, batch: ScheduledBatch) -> None:
-        self.sequences.computed[batch.slots] = batch.stops
+        self.sequences.num_computed[batch.slots] = batch.stops
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
         self.release(parent)
         # Children take over copies of the parent's cache row. Any that exceed the limits start afresh, later.
         fitting = next((size for size in range(len(children), 1, -1) if self._fits(children[:size])), 1)
         for child in children[:fitting]:
-            child.parent, child.computed = parent, parent.computed
+            child.parent, child.num_computed = parent, parent.num_computed
         self._running += children[:fitting]
-        self._batches.extendleft(reversed(self._cut(children[fitting:])))
+        self._batches.extendleft(reversed(self._split_into_batches(children[fitting:])))
 
     def release(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
@@ -55,7 +56,7 @@ class PaddedScheduler:
         if len(self._running) == 1:
             return False
         for sequence in self._running:
-            sequence.computed = 0
+            sequence.num_computed = 0
         half = len(self._running) // 2
         self._batches.extendleft([self._running[half:], self._running[:half]])
         self._running = []
@@ -63,10 +64,10 @@ class PaddedScheduler:
 
     def _stop(self, sequence: Sequence) -> int:
         if window := self._rules.window:
-            return min(sequence.length, (sequence.computed // window.segment + 1) * window.segment)
+            return min(sequence.length, (sequence.num_computed // window.segment + 1) * window.segment)
         return sequence.length
 
-    def _cut(self, sequences: list[Sequence]) -> list[list[Sequence]]:
+    def _split_into_batches(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         batches: list[list[Sequence]] = []
         # Longest first: if memory is short, it shows at the start of the job.
         for sequence in sorted(sequences, key=lambda sequence: -sequence.length - len(sequence.source)):

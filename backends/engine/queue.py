@@ -5,27 +5,25 @@ from collections.abc import Iterator
 from itertools import chain, count
 from typing import NamedTuple
 
-import numpy as np
-
-from rowmill.backends.engine.blocks import TOKEN_BYTES, token_bytes
+from rowmill.backends.engine.blocks import TOKEN_BYTES, common_length, token_bytes
 from rowmill.backends.types.sequence import Sequence
 
 
-class _Entry(NamedTuple):
-    # Its `token_bytes`.
+class _Waiting(NamedTuple):
+    # The sequence's `token_bytes`.
     key: bytes
-    # Older groups first. Within one, those that may run longest: started last, they would end in a nearly empty batch.
+    # Older groups first, and within a group the longest generations, which would otherwise end in a near-empty batch.
     urgency: tuple[int, int]
     sequence: Sequence
 
 
 class WaitingQueue:
-    """Rows with a common prefix are neighbours, whatever their group, so that it is still cached when needed."""
+    """Keeps rows with a common prefix together, across groups, so that the prefix is still cached when needed."""
 
     def __init__(self, block_size: int) -> None:
-        self._block_bytes = block_size * TOKEN_BYTES
+        self._block_size, self._block_bytes = block_size, block_size * TOKEN_BYTES
         self._resuming: deque[Sequence] = deque()
-        self._new: deque[_Entry] = deque()
+        self._new: deque[_Waiting] = deque()
         self._arrivals = count()
 
     def __len__(self) -> int:
@@ -44,36 +42,31 @@ class WaitingQueue:
     def add(self, sequences: list[Sequence]) -> None:
         arrival = next(self._arrivals)
         entries = [
-            _Entry(token_bytes(each.tokens), (arrival, each.length - each.max_length), each) for each in sequences
+            _Waiting(token_bytes(sequence.tokens), (arrival, sequence.length - sequence.max_length), sequence)
+            for sequence in sequences
         ]
         self._new = deque(self._in_starting_order([*self._new, *entries]))
 
     def resume(self, sequences: list[Sequence]) -> None:
-        """These have begun, and go before all others."""
+        """Put preempted or forked sequences at the front of the queue."""
         self._resuming.extendleft(reversed(sequences))
 
     def remove(self, sequence: Sequence) -> None:
-        """One that has begun."""
+        """Remove a sequence that was queued by `resume`."""
         self._resuming.remove(sequence)
 
-    def _in_starting_order(self, entries: list[_Entry]) -> list[_Entry]:
-        """Walks the tree of prefixes, a block at a time, and takes the most urgent branch first."""
-        found: list[_Entry] = []
+    def _in_starting_order(self, entries: list[_Waiting]) -> list[_Waiting]:
+        """Walk the prefix tree a block at a time, taking the most urgent branch first."""
+        ordered: list[_Waiting] = []
         pending = [sorted(entries, key=lambda entry: entry.key)]
         while pending:
             family = pending.pop()
             if not family or family[0].key == family[-1].key:
-                found += family
+                ordered += family
                 continue
-            start = _common_bytes(family[0].key, family[-1].key) // self._block_bytes * self._block_bytes
-            branches: dict[bytes, list[_Entry]] = {}
+            start = common_length(family[0].key, family[-1].key) // self._block_size * self._block_bytes
+            branches: dict[bytes, list[_Waiting]] = {}
             for entry in family:
                 branches.setdefault(entry.key[start : start + self._block_bytes], []).append(entry)
-            pending += sorted(branches.values(), key=lambda branch: min(each.urgency for each in branch))[::-1]
-        return found
-
-
-def _common_bytes(first: bytes, second: bytes) -> int:
-    size = min(len(first), len(second))
-    differences = np.flatnonzero(np.frombuffer(first, np.uint8, size) != np.frombuffer(second, np.uint8, size))
-    return int(differences[0]) if len(differences) else size
+            pending += sorted(branches.values(), key=lambda branch: min(entry.urgency for entry in branch))[::-1]
+        return ordered

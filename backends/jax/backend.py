@@ -12,21 +12,21 @@ import numpy as np
 from jax.sharding import Mesh
 
 from rowmill.backends.engine.loop import EngineCore
-from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.engine.scheduler_config import SchedulerConfig
 from rowmill.backends.jax.layout import BLOCK
 from rowmill.backends.jax.model_runner import JaxModelRunner
 from rowmill.backends.jax.programs import use_persistent_cache
-from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
+from rowmill.backends.kernels.cpu.outputs import HostSamplingRunner, compile_sampler
 from rowmill.backends.memory import is_out_of_memory, return_freed_memory
 from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.model.decoders.shapes import Architecture
 from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.lora import Lora
-from rowmill.backends.output_processors.opening import open_processor
+from rowmill.backends.output_processors.factory import open_processor
 from rowmill.backends.types.execution import Backend, ExecutionConfig, ModelFiles
-from rowmill.backends.wrappers.replicas import Replicas
+from rowmill.backends.wrappers.replicas import ReplicatedBackend
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import DTYPE_BYTES
 
@@ -45,9 +45,11 @@ def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) ->
     try:
         for row in grid:
             model_runner = open_model_runner(files, facts, execution, Mesh(row, ("model",)), counters := Counter[str]())
-            scheduler = PagedScheduler(_paging(architecture, execution), model_runner.reserve, counters)
+            scheduler = PagedScheduler(_scheduler_config(architecture, execution), model_runner.reserve, counters)
             engines.append(
-                EngineCore(scheduler, HostSampling(model_runner), processor_for(execution), processor_for=processor_for)
+                EngineCore(
+                    scheduler, HostSamplingRunner(model_runner), processor_for(execution), processor_for=processor_for
+                )
             )
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -57,7 +59,7 @@ def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) ->
             "hardware.cache_memory."
         ) from None
     return_freed_memory()
-    return engines[0] if len(engines) == 1 else Replicas(engines)
+    return engines[0] if len(engines) == 1 else ReplicatedBackend(engines)
 
 
 def device_grid(execution: ExecutionConfig) -> np.ndarray:
@@ -83,9 +85,9 @@ def open_model_runner(
     )
 
 
-def _paging(architecture: Architecture, execution: ExecutionConfig) -> Paging:
+def _scheduler_config(architecture: Architecture, execution: ExecutionConfig) -> SchedulerConfig:
     values = sum(2 * max(shape.kv_heads, execution.mesh[1]) * shape.head_size for shape in architecture.attentions)
-    paging = Paging.of(
+    scheduler_config = SchedulerConfig.of(
         execution, BLOCK, values * DTYPE_BYTES[execution.dtype], _AUTO_CACHE_TOKENS_PER_ROW[execution.devices[0]]
     )
-    return replace(paging, long_above=architecture.long_above)
+    return replace(scheduler_config, long_above=architecture.long_above)

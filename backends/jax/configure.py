@@ -11,9 +11,8 @@ from rowmill.backends.model.decoders.architectures import read_architecture, uns
 from rowmill.backends.model.decoders.shapes import AttentionShape
 from rowmill.backends.model.decoders.sharding import splits_into
 from rowmill.backends.model.facts import ModelFacts
-from rowmill.backends.types.capabilities import Capabilities
-from rowmill.backends.types.execution import ExecutionConfig
-from rowmill.backends.types.window import Window
+from rowmill.backends.types.execution import Capabilities, ExecutionConfig
+from rowmill.backends.types.sequence import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job

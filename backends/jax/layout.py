@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch
 
 BLOCK = 16
 # A long span is cut into rows of this many columns. They attend through the cache, so they can share a batch.

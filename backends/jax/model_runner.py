@@ -18,10 +18,9 @@ from rowmill.backends.kernels.cpu.rowwise import rotary_table
 from rowmill.backends.kernels.cpu.simd import round_up
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.weights import Checkpoint
-from rowmill.backends.types.batch import ScheduledBatch
+from rowmill.backends.types.batch import ForwardBatch, ScheduledBatch
 from rowmill.backends.types.execution import ExecutionConfig
-from rowmill.backends.types.paging import slots_of
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.sequence import slots_of
 
 _WHOLE, _SPLIT = PartitionSpec(), PartitionSpec("model")
 _NO_WINDOW = 2**30

@@ -1,4 +1,4 @@
-"""Which layers share a page of the cache."""
+"""Which layers share a page of the KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,20 +11,22 @@ _MAX_GROUPS = 12
 
 @dataclass(frozen=True)
 class CacheLayout:
-    # The layers of each group, which have one shape. Those of sliding layers come last.
+    """Groups of attention layers with equal shapes. A block of the cache has one page for each group."""
+
+    # The layer indices of each group. Sliding-window groups come last.
     groups: tuple[tuple[int, ...], ...]
-    # For each attention layer: its group, and its place in that. A layer without keys of its own has its source's.
-    places: dict[int, tuple[int, int]]
-    # The keys and values that a token has room for in all groups' pages.
+    # Attention layer -> (its group, its index in the group). A layer that reuses another's keys has that one's entry.
+    locations: dict[int, tuple[int, int]]
+    # The number of values that one token takes in all groups' pages.
     token_values: int
     sliding_groups: int = 0
     window: int | None = None
 
     @classmethod
     def of(cls, layers: Sequence[AttentionShape | RecurrentShape], slides: bool = False) -> "CacheLayout":
-        """Pages have the one size that wastes the least."""
+        """Group `layers`, choosing the page size that wastes the least memory."""
         attentions = {index: shape for index, shape in enumerate(layers) if isinstance(shape, AttentionShape)}
-        # By whether they slide, a token's values, and their head size.
+        # Layers by (sliding or not, values per token, head size).
         kinds: dict[tuple[bool, int, int], list[int]] = {}
         for index, shape in attentions.items():
             if shape.source is None:
@@ -43,10 +45,10 @@ class CacheLayout:
 
         sizes = {values * (1 + count) for (_, values, _), members in kinds.items() for count in range(len(members))}
         groups = cut(page := min((size for size in sizes if size >= max(kind[1] for kind in kinds)), key=cost))
-        own = {layer: (group, at) for group, (_, members) in enumerate(groups) for at, layer in enumerate(members)}
+        owners = {layer: (group, at) for group, (_, members) in enumerate(groups) for at, layer in enumerate(members)}
         return cls(
             tuple(members for _, members in groups),
-            {index: own[index if shape.source is None else shape.source] for index, shape in attentions.items()},
+            {index: owners[index if shape.source is None else shape.source] for index, shape in attentions.items()},
             len(groups) * page,
             sum(sliding for sliding, _ in groups),
             max((shape.window for shape in attentions.values() if slides and shape.window), default=None),

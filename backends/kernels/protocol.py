@@ -1,4 +1,4 @@
-"""What a set of kernels must do to run the packed decoder."""
+"""The protocol that a set of kernels implements to run the packed decoder."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,40 +9,42 @@ import numpy as np
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import Activation, AttentionShape, ExpertShape, RecurrentShape
+from rowmill.backends.types.batch import ForwardBatch
 from rowmill.backends.types.outputs import Outputs
-from rowmill.backends.types.step import ForwardBatch
 
-# A set's own forms of [tokens, width] values, of a vector of weights, and of a weight matrix with its bias.
+# Each kernel set has its own types for [tokens, width] activations, weight vectors, and weight matrices with bias.
 Rows = Any
 Vector = Any
-# A frozen dataclass with the fields `scale`, which multiplies its products or rows, and `cap`, which bounds logits.
+# A matrix is a frozen dataclass with the fields `scale`, which multiplies its products, and `cap`, the logit soft cap.
 Matrix = Any
 
 
 @dataclass(frozen=True)
 class Norm:
+    """The weights of a LayerNorm or an RMSNorm."""
+
     weight: Vector
     bias: Vector | None  # None for RMSNorm
     epsilon: float
-    # Multiplies the result, with any residual.
+    # Multiplies the result, after any residual is added.
     scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's."""
+    """The shape and small weights of one attention layer."""
 
     shape: AttentionShape
     rotary: Rotary
     # RMSNorm of each query head and key head; its weight is [2, head_size].
     head_norm: Norm | None = None
-    # For each head, the score of a further key whose value is zero.
+    # Attention sinks: for each head, the score of an extra key whose value is zero.
     sinks: Vector | None = None
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """One layer's. A head's state fades by exp(decay_scale * softplus(rate + decay_bias)) at each token."""
+    """One gated delta rule layer. At each token a state decays by exp(decay_scale * softplus(rate + decay_bias))."""
 
     shape: RecurrentShape
     convolution: Vector  # [taps, channels], the oldest token's first
@@ -52,17 +54,19 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Experts:
+    """The router and the stacked weights of a mixture of experts."""
+
     shape: ExpertShape
     activation: Activation
     router: Matrix
     up: Matrix  # gated
     down: Matrix
-    # Multiplies each expert's weight.
+    # Multiplies each expert's routing weight.
     scales: Vector
 
 
 class Kernels(Protocol):
-    """The arithmetic of the decoder, and its cache."""
+    """The decoder's operations on one kind of device, and its KV cache."""
 
     # The positions in one block of the cache.
     block_size: int
@@ -75,81 +79,82 @@ class Kernels(Protocol):
         scales: np.ndarray | None = None,
         wide: bool = False,
     ) -> Matrix:
-        """Take over an [outputs, inputs] array, or one for each expert, with the `scales` of a quantised `Module`.
+        """Pack an [outputs, inputs] weight, or a stack of them for experts. `scales` come from a quantised `Module`.
 
-        If gated, its activated first half multiplies the second. If `wide`, it keeps at least 16 bits.
+        If `gated`, the activated first half of the outputs multiplies the second. If `wide`, at least 16 bits are kept.
         """
 
     def vector(self, values: np.ndarray) -> Vector:
-        """In float32."""
+        """Upload a vector as float32."""
 
-    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
-        """An empty one. `given_width` is that of a virtual token's embeddings."""
+    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, virtual_width: int) -> None:
+        """Create an empty cache. `virtual_width` is the width of a virtual token's embeddings."""
 
     def reserve(self, blocks: int, states: int = 0) -> None:
-        """Make the cache hold at least so many blocks and recurrent states. If memory runs out, it stays as it was.
+        """Grow the cache to at least that many blocks and recurrent states. If memory runs out, nothing changes.
 
-        States are reserved before the first step: more of them lose what the others held.
+        Reserve states before the first step: growing them loses their contents.
         """
 
     def run(self, step: ForwardBatch, layers: Callable[[], Rows]) -> Any:
-        """Make the step's moves and copies, and do what `layers` does with the methods below.
+        """Apply the step's cache moves and copies, call `layers`, and return the hidden states of the step's outputs.
 
-        `layers` makes the same calls for any step, so a set may record them once and replay that. Returns the
-        states of the step's outputs.
+        `layers` makes the same calls to the methods below for every step, so they may be recorded once and replayed.
         """
 
-    def embed(self, tokens: Matrix, positions: Matrix | None, given: bool = True) -> Rows:
-        """A virtual token has the first part of its embeddings, or unless `given` the row 0."""
+    def embed(self, tokens: Matrix, positions: Matrix | None, use_virtual: bool = True) -> Rows:
+        """Embed the step's tokens. A virtual token gets part 0 of its embeddings, or without `use_virtual` row 0."""
 
-    def add_given(self, x: Rows, part: int) -> None:
+    def add_virtual_embeddings(self, x: Rows, part: int) -> None:
         """Add that part of the virtual tokens' embeddings to their rows."""
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
     def norm(self, x: Rows, norm: Norm, residual: Rows | None = None) -> Rows:
-        """With `residual` added afterwards. It overwrites nothing."""
+        """Normalise `x` into new rows, then add any `residual`."""
 
     def norm_runs(self, x: Rows, norm: Norm, start: int, runs: int) -> None:
-        """RMSNorm in place, of so many runs of columns from `start` on, each as long as the weight."""
+        """RMSNorm, in place, of `runs` adjacent column ranges from `start` on, each as wide as the weight."""
 
-    def activated(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows: ...
+    def linear_activation(self, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        """activation(linear(x)), times the second half of the outputs if the matrix is gated."""
 
-    def added(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
-        """The product plus `residual`, which it may overwrite."""
+    def linear_add(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+        """linear(x) + residual. May overwrite `residual`."""
 
-    def multiplied(self, factors: Rows, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
-        """The activated product times `factors`, which it may overwrite."""
+    def linear_multiply(self, factors: Rows, x: Rows, matrix: Matrix, activation: Activation) -> Rows:
+        """activation(linear(x)) * factors. May overwrite `factors`."""
 
     def attend(self, qkv: Rows, layer: int, only_outputs: bool = False) -> Rows:
-        """Rotate, write keys and values to the cache, then attend. A span may read what another has just written.
+        """Apply RoPE, write keys and values to the cache, then attend. A span may read what another just wrote.
 
         `qkv` has all query heads, then all key heads, then all value heads. With `only_outputs`, no other rows of
         the result are read.
         """
 
     def recur(self, x: Rows, rates: Rows, layer: int) -> Rows:
-        """Convolve, then take each span's state through its tokens one by one, however long the span is.
+        """Apply the convolution, then the gated delta rule token by token, and return what the queries read.
 
-        `rates` has each value head's write rate, then each one's decay rate. Gives what the queries read.
+        `rates` holds each value head's write rate, then each value head's decay rate.
         """
 
-    def mix_experts(self, x: Rows, scored: Rows, experts: Experts, residual: Rows | None) -> Rows:
-        """The weighted sum of the experts that the router chooses from `scored`, best first, plus any `residual`.
+    def mix_experts(self, x: Rows, router_input: Rows, experts: Experts, residual: Rows | None) -> Rows:
+        """The weighted sum of the experts that the router picks for `router_input`, best first, plus any `residual`.
 
-        Of experts with equal scores, the first is chosen. It may overwrite `residual`.
+        Ties go to the lower expert. May overwrite `residual`.
         """
 
     def in_place(self, x: Rows, change: Callable[[Any], None]) -> None:
-        """Call `change` on the rows as a torch tensor, which may have spare ones."""
+        """Call `change` on `x` as a torch tensor, which may have extra rows."""
 
-    def select_outputs(self, x: Rows) -> Rows: ...
+    def select_outputs(self, x: Rows) -> Rows:
+        """The rows of the step's outputs."""
 
-    def outputs(self, states: Any, head: Matrix) -> Outputs:
-        """What the step that has just run can be asked. If `head` is None, only its states."""
+    def outputs(self, states: Any, lm_head: Matrix) -> Outputs:
+        """Wrap the last step's hidden states for sampling and scoring. Without `lm_head`, only `states` works."""
 
 
 def by_kind(layers: Sequence[Attention | Recurrence]) -> tuple[dict[int, Attention], dict[int, Recurrence]]:
-    """Each by the layer's index."""
+    """Split `layers` into attention and recurrent layers, each by layer index."""
     attentions = {index: layer for index, layer in enumerate(layers) if isinstance(layer, Attention)}
     return attentions, {index: layer for index, layer in enumerate(layers) if isinstance(layer, Recurrence)}

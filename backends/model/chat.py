@@ -12,7 +12,7 @@ from rowmill.backends.model import long_texts
 from rowmill.backends.model.chat_style import ChatStyle
 from rowmill.backends.model.chat_template import BoundedChatTemplate
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.chats import Chat, Messages, is_continued, options_of
+from rowmill.backends.types.prompts import Chat, Messages, is_continued, options_of
 from rowmill.schemas.errors import JobError
 
 # Among a chat's options: text that follows all that the template writes. No variable has this name.

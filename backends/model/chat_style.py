@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from rowmill.backends.types.chats import Chat, Messages, image_parts, text_of, with_text
+from rowmill.backends.types.prompts import Chat, Messages, image_parts, text_of, with_text
 from rowmill.schemas.errors import JobError, RowError
 
 _MAX_SHAPES = 4096

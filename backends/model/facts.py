@@ -16,7 +16,7 @@ from rowmill.backends.model.sentence_config import SentenceConfig, read_activati
 from rowmill.backends.model.torchvision_models import TORCHVISION, feature_size, weights_of
 from rowmill.backends.model.vision_language import VisionFacts, read_vision_facts
 from rowmill.backends.types.execution import ModelFiles
-from rowmill.backends.types.window import Window
+from rowmill.backends.types.sequence import Window
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.tasks import TaskSettings
 

@@ -10,7 +10,7 @@ from rowmill.backends.model.facts import load_error
 from rowmill.backends.model.images import decode_image
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.execution import ModelFiles
-from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN, PromptImage
+from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN, PromptImage
 from rowmill.schemas.errors import JobError, RowError, describe
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")

@@ -8,7 +8,7 @@ from rowmill.backends.model import long_texts
 from rowmill.backends.model.facts import load_error, quiet_transformers
 from rowmill.backends.model.words import WordCache, splits_into_words
 from rowmill.backends.types.execution import ModelFiles
-from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 
 # What a character that is cut short decodes to.
 UNFINISHED = "\ufffd"

@@ -1,1 +1,1 @@
-"""What a task asks of a decoder, and makes of its answers."""
+"""Output processors: they turn a task's requests into sequences, and a decoder's outputs into results."""

@@ -1,4 +1,4 @@
-"""One sample while it is being generated: when it ends, and what its text is."""
+"""The state of one sample while it is generated."""
 
 import math
 from collections.abc import Sequence
@@ -9,35 +9,36 @@ import numpy as np
 from llguidance import LLMatcher
 
 from rowmill.backends.model.text import Continuation, Tokenizer
-from rowmill.backends.output_processors.constraints import Guides
-from rowmill.backends.output_processors.stops import Stops
+from rowmill.backends.output_processors.constraints import GrammarCompiler
+from rowmill.backends.output_processors.stops import StopConditions
 from rowmill.backends.types.outputs import ALTERNATIVE
 from rowmill.backends.types.requests import Constraint, Sample, SamplingParams
 from rowmill.backends.types.results import NOT_A_NUMBER, Failure, FinishReason, Generation
 
 
 class Completion:
+    """Tracks one sample's tokens, constraint and stop conditions, and builds its result."""
+
     def __init__(
-        self, sample: Sample, prompt: Sequence[int], decoding: SamplingParams, stops: Stops,
-        tokenizer: Tokenizer | None,
-        guides: Guides,
+        self, sample: Sample, prompt: Sequence[int], params: SamplingParams, stops: StopConditions,
+        tokenizer: Tokenizer | None, grammars: GrammarCompiler,
     ) -> None:  # fmt: skip
-        self.sample, self.key, self.decoding, self.limit = sample, sample.key, decoding, decoding.max_new_tokens
-        self._prompt, self._stops, self._tokenizer, self._guides = prompt, stops, tokenizer, guides
+        self.sample, self.key, self.params, self.limit = sample, sample.key, params, params.max_new_tokens
+        self._prompt, self._stops, self._tokenizer, self._grammars = prompt, stops, tokenizer, grammars
         self.tokens: list[int] = []
         self._logprobs: list[float] = []
-        # The bytes of each token's alternatives. They may run ahead of the tokens.
+        # Each token's top log-probabilities, as raw ALTERNATIVE records. They may run ahead of `tokens`.
         self.top = bytearray()
-        # The one that holds for its next token.
-        self.constraint = decoding.constraint
-        # These are made when they are first needed, so that waiting rows hold none.
+        # The constraint on the next token.
+        self.constraint = params.constraint
+        # Created on first use, so that waiting rows stay small.
         self._matcher: LLMatcher | None = None
         self._continuation: Continuation | None = None
-        # How many of its tokens have been decoded. No stop string starts in the characters that have been searched.
-        self._decoded = self._searched = 0
+        # Tokens decoded so far, and leading characters in which no stop string starts.
+        self._num_decoded = self._num_searched = 0
 
     def __copy__(self) -> Self:
-        """A copy that can take other tokens without changing this one. It keeps no alternatives."""
+        """An independent copy, without the top log-probabilities."""
         other = object.__new__(type(self))
         vars(other).update(vars(self))
         other.tokens, other._logprobs, other.top = self.tokens.copy(), self._logprobs.copy(), bytearray()
@@ -47,45 +48,45 @@ class Completion:
     @property
     def matcher(self) -> LLMatcher | None:
         if self.constraint and self._matcher is None:
-            self._matcher = self._guides.start(self.constraint)
+            self._matcher = self._grammars.start(self.constraint)
         return self._matcher
 
     @property
     def is_masked(self) -> bool:
-        """Whether its next draw needs a mask."""
+        """Whether the next token needs a mask."""
         return self.constraint is not None
 
     @property
     def may_be_masked(self) -> bool:
-        """Whether any of its draws might."""
-        return self.decoding.constraint is not None
+        """Whether any token of this sample might need a mask."""
+        return self.params.constraint is not None
 
     @property
     def next_visit(self) -> int:
-        """The index of the next token that must be pushed, whichever it is. Before it, only its `Stops`' must."""
+        """The index of the next token that must go through `push`. Before it, only possible stop tokens must."""
         return len(self.tokens) if self.is_masked else self.limit - 1
 
-    def amend_mask(self, mask: np.ndarray) -> None:
+    def restrict_mask(self, mask: np.ndarray) -> None:
         """Restrict `mask` in place. It comes from this sample's grammar, or allows all tokens if there is none."""
 
     def extend(self, tokens: list[int], logprobs: list[float]) -> None:
-        """Take tokens that need not be pushed."""
+        """Append tokens that cannot end the sample, without checking them."""
         self.tokens += tokens
         self._logprobs += logprobs
 
     def push(self, token: int, logprob: float) -> Generation | Failure | None:
-        """Take the next token. Returns the result if it is the last."""
+        """Append and check the next token. Returns the result if the sample has ended."""
         if not math.isfinite(logprob):
             return Failure(self.key, NOT_A_NUMBER)
         self.tokens.append(token)
         self._logprobs.append(logprob)
-        return self._follow(token)
+        return self._check_token(token)
 
     def _constrain(self, constraint: Constraint | None) -> None:
-        """From the next token on."""
+        """Apply `constraint` from the next token on."""
         self.constraint, self._matcher = constraint, None
 
-    def _follow(self, token: int) -> Generation | Failure | None:
+    def _check_token(self, token: int) -> Generation | Failure | None:
         tokens, stops, matcher = self.tokens, self._stops, self.matcher
         if matcher and not matcher.consume_token(token):
             reason = matcher.get_error().partition("\n")[0][:200]
@@ -101,27 +102,27 @@ class Completion:
         return None
 
     def _text_before_stop(self) -> str | None:
-        """Searches only the text that is new, and what a stop string could reach back into."""
-        continuation, start = self._decode(len(self.tokens)), self._searched
-        self._searched = max(start, continuation.settled - self._stops.longest + 1)
-        found = self._stops.earliest_in(continuation.text_from(start))
-        return None if found is None else continuation.text[: start + found]
+        """The text before the first stop string, if any. Searches only where a new match could start."""
+        continuation, start = self._decode(len(self.tokens)), self._num_searched
+        self._num_searched = max(start, continuation.settled - self._stops.longest + 1)
+        offset = self._stops.earliest_in(continuation.text_from(start))
+        return None if offset is None else continuation.text[: start + offset]
 
-    def _text(self, tokens: int) -> str | None:
-        return self._decode(tokens).text if self._tokenizer else None
+    def _text(self, num_tokens: int) -> str | None:
+        return self._decode(num_tokens).text if self._tokenizer else None
 
-    def _decode(self, tokens: int) -> Continuation:
-        continuation = self._continued()
-        continuation.extend(self.tokens[self._decoded : tokens])
-        self._decoded = tokens
+    def _decode(self, num_tokens: int) -> Continuation:
+        continuation = self._open_continuation()
+        continuation.extend(self.tokens[self._num_decoded : num_tokens])
+        self._num_decoded = num_tokens
         return continuation
 
-    def _continued(self) -> Continuation:
+    def _open_continuation(self) -> Continuation:
         assert self._tokenizer is not None
         self._continuation = self._continuation or Continuation(self._tokenizer, self._prompt)
         return self._continuation
 
     def _finish(self, text: str | None, reason: FinishReason) -> Generation:
-        shape = -1, self.decoding.top_logprobs
+        shape = -1, self.params.top_logprobs
         top = np.frombuffer(self.top, ALTERNATIVE).reshape(shape)[: len(self.tokens)] if self.top else None
         return Generation(self.key, text, self.tokens, self._logprobs, reason, top=top)

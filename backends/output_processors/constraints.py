@@ -1,4 +1,4 @@
-"""Structured output: llguidance says which tokens may come next. A mask depends on its own sample's tokens alone."""
+"""Structured output, with token masks from llguidance. A mask depends only on its own sample's tokens."""
 
 import json
 import re
@@ -22,8 +22,8 @@ _CACHED = 256
 
 
 @lru_cache(_CACHED)
-def problem_with(constraint: Constraint) -> str | None:
-    """Why it cannot be enforced. Needs no model."""
+def constraint_error(constraint: Constraint) -> str | None:
+    """Why llguidance cannot enforce `constraint`, or None if it can. Needs no model."""
     try:
         failed, messages = LLMatcher.validate_grammar_with_warnings(_grammar(constraint), limits=_LIMITS)
     except (ValueError, RecursionError) as error:
@@ -33,8 +33,8 @@ def problem_with(constraint: Constraint) -> str | None:
     return re.sub(r"\s+", " ", messages[0]).strip().rstrip(".")[:300] if failed or messages else None
 
 
-def follows(text: str, constraint: Constraint) -> bool:
-    """For a pattern or choices."""
+def matches_constraint(text: str, constraint: Constraint) -> bool:
+    """Whether `text` satisfies a regex or choices constraint."""
     matcher = LLMatcher(_byte_tokenizer(), _grammar(constraint), log_level=0)
     return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
 
@@ -46,7 +46,9 @@ def _byte_tokenizer() -> LLTokenizer:
 
 def _grammar(constraint: Constraint) -> str:
     if constraint.kind == "json_schema":
-        return LLMatcher.grammar_from_json_schema(json.dumps(closed(json.loads(constraint.source))), defaults=_LAYOUT)
+        return LLMatcher.grammar_from_json_schema(
+            json.dumps(forbid_extra_keys(json.loads(constraint.source))), defaults=_LAYOUT
+        )
     if constraint.kind == "calls":
         return LLMatcher.grammar_from_lark(constraint.source)
     if constraint.kind == "regex":
@@ -55,14 +57,15 @@ def _grammar(constraint: Constraint) -> str:
 
 
 def json_rule(schema: dict[str, Any]) -> str:
-    """For a Lark grammar."""
-    return f"%json {json.dumps(closed(schema) | {'x-guidance': _LAYOUT})}"
+    """A Lark rule that matches JSON of `schema`."""
+    return f"%json {json.dumps(forbid_extra_keys(schema) | {'x-guidance': _LAYOUT})}"
 
 
-def closed(schema: Any) -> Any:
-    """Forbids keys that an object does not list, unless it speaks of them: no column would hold them.
+def forbid_extra_keys(schema: Any) -> Any:
+    """Forbid, in place, the keys that an object schema does not list, since no column would hold them.
 
-    A schema that adds up the keys of several parts is left as it is, since each part would forbid the others'.
+    Objects with their own rule for other keys are left alone. So is a schema that combines the keys of several parts,
+    since each part would forbid the others' keys.
     """
     nodes = list(subschemas(schema))
     if any(len(node.get("allOf", ())) > 1 or ("properties" in node and node.keys() & _COMBINING) for node in nodes):
@@ -87,8 +90,8 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
             yield from subschemas(inner)
 
 
-class Guides:
-    """Makes a matcher for each sample that has a constraint. Until the first, it costs nothing."""
+class GrammarCompiler:
+    """Compiles and caches constraints, and makes a matcher for each sample. Costs nothing until first used."""
 
     def __init__(self, tokenizer: Tokenizer | None, eos_ids: frozenset[int], threads: int) -> None:
         self._tokenizer, self._eos_ids, self._threads = tokenizer, eos_ids, threads

@@ -174,7 +174,7 @@ class ServerBackend:
     async def _control(self, endpoint: Endpoint, call: _Call) -> None:
         try:
             question = protocol.control(call.question, self._execution)
-            has_stop = isinstance(question, GenerateRequest) and bool(question.decoding.stop)
+            has_stop = isinstance(question, GenerateRequest) and bool(question.params.stop)
             await endpoint.ask(question, self._model, self._execution, has_stop)
         except RowError as refusal:
             raise JobError(

@@ -3,8 +3,7 @@
 import os
 from importlib.metadata import version
 
-from rowmill.backends.types.capabilities import Capabilities
-from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.backends.types.execution import Capabilities, ExecutionConfig
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Job

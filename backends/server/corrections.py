@@ -23,7 +23,7 @@ def was_asked_wrongly(request: Request, execution: ExecutionConfig) -> bool:
 def _depends_on_dialect(request: Request) -> bool:
     if not isinstance(request, GenerateRequest):
         return False
-    decoding = request.decoding
+    decoding = request.params
     filters = decoding.top_p < 1 or decoding.min_p > 0
     return (
         protocol.is_continued(request)

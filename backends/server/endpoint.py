@@ -67,7 +67,7 @@ class Endpoint:
         """Raises RowError if the server refuses it, and Fault if another try may help."""
         dialect, path = await self.find_dialect(), protocol.path_of(question)
         if dialect in (protocol.UNKNOWN, protocol.OPENAI) and isinstance(question, GenerateRequest):
-            for name in protocol.extensions_of(question.decoding).keys() - self._warned:
+            for name in protocol.extensions_of(question.params).keys() - self._warned:
                 self._warned.add(name)
                 logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
         body = protocol.body_of(question, model, execution, dialect, sends_stop)

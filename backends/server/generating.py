@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint
-from rowmill.backends.types.chats import options_of
 from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.backends.types.prompts import options_of
 from rowmill.backends.types.requests import GenerateRequest, Sample, SamplingParams
 from rowmill.backends.types.results import Failure, Generation, Thought
 from rowmill.schemas.errors import RowError
@@ -29,7 +29,7 @@ class Generator:
 
     async def answer(self, question: GenerateRequest) -> Generation | Failure:
         """Raises what `Endpoint.ask` raises."""
-        decoding, thinking = question.decoding, question.decoding.thinking
+        decoding, thinking = question.params, question.params.thinking
         # A stop string would end a thought, so a model that thinks runs on, and its reply is cut here.
         sends_stop = bool(decoding.stop) and (not thinking or (thinking.is_guess and not self._thinks))
         result = await self._within_context(question, sends_stop)
@@ -47,7 +47,7 @@ class Generator:
 
     async def _within_context(self, question: GenerateRequest, sends_stop: bool) -> Generation | Failure:
         """An automatic limit is what the server's context leaves, and is halved for as long as that refuses it."""
-        decoding = question.decoding
+        decoding = question.params
         await self._endpoint.find_dialect()
         limit, context = decoding.max_new_tokens, self._endpoint.context_of(self._model)
         if decoding.has_auto_limit and context:
@@ -56,7 +56,7 @@ class Generator:
             limit = min(THINKING_TOKENS, max(left, min(PLAIN_TOKENS, context // 2)))
         while True:
             try:
-                return await self._ask(replace(question, decoding=replace(decoding, max_new_tokens=limit)), sends_stop)
+                return await self._ask(replace(question, params=replace(decoding, max_new_tokens=limit)), sends_stop)
             except RowError:
                 if not decoding.has_auto_limit or limit <= PLAIN_TOKENS:
                     raise
@@ -78,7 +78,7 @@ class Generator:
 
         Other replies tell, once one has ended by itself. Failing that, one greeting is sent to find out.
         """
-        dialect, thinking = await self._endpoint.find_dialect(), question.decoding.thinking
+        dialect, thinking = await self._endpoint.find_dialect(), question.params.thinking
         assert thinking is not None
         if dialect.parses_thoughts or not protocol.is_chat(question) or protocol.is_continued(question):
             return False

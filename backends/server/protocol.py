@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rowmill.backends.output_processors.constraints import closed
-from rowmill.backends.types import chats
+from rowmill.backends.output_processors.constraints import forbid_extra_keys
+from rowmill.backends.types import prompts
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import Constraint, EncodeRequest, GenerateRequest, SamplingParams
 from rowmill.schemas.errors import RowError
@@ -81,7 +81,7 @@ def dialect_shown_by(status: int, reply: bytes) -> Dialect | None:
     return OPENAI if b"max_tokens" in reply and b"'max_completion_tokens' instead" in reply else None
 
 
-def chat_for_server(chat: chats.Chat) -> chats.Chat:
+def chat_for_server(chat: prompts.Chat) -> prompts.Chat:
     """In the one form that every server takes."""
 
     def with_text(call: dict[str, Any]) -> dict[str, Any]:
@@ -89,12 +89,12 @@ def chat_for_server(chat: chats.Chat) -> chats.Chat:
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
         return call | {"function": call["function"] | {"arguments": text}}
 
-    messages: chats.Messages = [message | {"content": chats.text_of(message["content"])} for message in chat]
+    messages: prompts.Messages = [message | {"content": prompts.text_of(message["content"])} for message in chat]
     for message in messages:
         message["role"] = "system" if message["role"] == "developer" else message["role"]
         if "tool_calls" in message:
             message["tool_calls"] = list(map(with_text, message["tool_calls"]))
-    return chats.Chat.of(messages, chat.options)
+    return prompts.Chat.of(messages, chat.options)
 
 
 def is_chat(question: Question) -> bool:
@@ -103,7 +103,7 @@ def is_chat(question: Question) -> bool:
 
 def is_continued(question: Question) -> bool:
     content: Any = question.content
-    return is_chat(question) and chats.is_continued(content)
+    return is_chat(question) and prompts.is_continued(content)
 
 
 def path_of(question: Question) -> str:
@@ -120,8 +120,8 @@ def control(question: Question, execution: ExecutionConfig) -> Question:
     sampling = execution.sampling
     assert sampling is not None
     own = sampling.json_schema is not None or {"regex", "choices"} & (sampling.model_fields_set - set(sampling.columns))
-    decoding = replace(SamplingParams.of(sampling, question.decoding.constraint if own else None), max_new_tokens=1)
-    return replace(question, content=content, decoding=decoding)
+    decoding = replace(SamplingParams.of(sampling, question.params.constraint if own else None), max_new_tokens=1)
+    return replace(question, content=content, params=decoding)
 
 
 def extensions_of(decoding: SamplingParams) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def body_of(
     content: Any = question.content
     if isinstance(question, EncodeRequest):
         return {"model": model, "input": content, "encoding_format": "float"}
-    decoding, (sample,), chat = question.decoding, question.samples, is_chat(question)
+    decoding, (sample,), chat = question.params, question.samples, is_chat(question)
     body = {"model": model, "messages" if chat else "prompt": content}
     extra = _WRAPPER_TOKENS if _wraps_choices(decoding.constraint, dialect) and not decoding.has_auto_limit else 0
     body[dialect.chat_limit if chat else "max_tokens"] = decoding.max_new_tokens + extra
@@ -160,7 +160,7 @@ def body_of(
             raise RowError("server_refused", f"{dialect.name} gives no token ids for sampling.top_logprobs. Remove it.")
         body |= {"logprobs": True, "top_logprobs": count} if chat else {"logprobs": count}
         body |= {} if dialect is LLAMA_CPP else {"return_tokens_as_token_ids": True}
-    options = chats.options_of(content)
+    options = prompts.options_of(content)
     body |= {name: options[name] for name in _OWN_FIELDS if name in options}
     if chat and (variables := execution.chat_options | {k: v for k, v in options.items() if k not in _OWN_FIELDS}):
         extensions["chat_template_kwargs"] = variables
@@ -198,11 +198,16 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
     if dialect is LLAMA_CPP:
         if constraint.kind == "choices":
             return {"grammar": "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)}
-        return {"json_schema": closed(value)}
+        return {"json_schema": forbid_extra_keys(value)}
     if _wraps_choices(constraint, dialect):
         value = {"type": "object", "properties": {CHOICE_KEY: {"enum": value}}, "required": [CHOICE_KEY]}
     if isinstance(value, dict):
-        return {"response_format": {"type": "json_schema", "json_schema": {"name": "result", "schema": closed(value)}}}
+        return {
+            "response_format": {
+                "type": "json_schema",
+                "json_schema": {"name": "result", "schema": forbid_extra_keys(value)},
+            }
+        }
     if dialect is DIALECTS["sglang"]:
         return {"regex": value if constraint.kind == "regex" else "|".join(map(re.escape, value))}
     return {"structured_outputs": {"regex" if constraint.kind == "regex" else "choice": value}}

@@ -44,7 +44,7 @@ def result_of(question: Question, reply: Any, dialect: Dialect, sent_stop: bool)
             if not (values and all(map(math.isfinite, values))):
                 raise TypeError
             return Encoding(question.key, values, usage)
-        choice, decoding, (key,) = reply["choices"][0], question.decoding, question.keys
+        choice, decoding, (key,) = reply["choices"][0], question.params, question.keys
         message = choice.get("message") or {}
         if message.get("refusal") or str(choice.get("finish_reason")).lower() in _WITHHELD:
             return Failure(key, f"server_refused: {FILTERED}")

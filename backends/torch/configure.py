@@ -16,10 +16,9 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.model.parameters import bytes_on_gpu, has_tied_head
 from rowmill.backends.torch.verdicts import SelfTest, like_encoder, verdict_key
-from rowmill.backends.types.capabilities import Capabilities
-from rowmill.backends.types.execution import ExecutionConfig, KernelSet
+from rowmill.backends.types.execution import Capabilities, ExecutionConfig, KernelSet
+from rowmill.backends.types.sequence import Window
 from rowmill.backends.types.weight_format import WeightFormat
-from rowmill.backends.types.window import Window
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.hardware import Hardware

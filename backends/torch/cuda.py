@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 
 from rowmill.backends.engine.decoder import PackedDecoder
-from rowmill.backends.engine.paging import Paging
+from rowmill.backends.engine.scheduler_config import SchedulerConfig
 from rowmill.backends.kernels.cuda.device import Gpu, open_device
 from rowmill.backends.kernels.cuda.graphs import step_sizes
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
@@ -19,7 +19,7 @@ from rowmill.backends.memory import if_it_fits
 from rowmill.backends.torch.peers import Peers
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import DrawSettings, LogitBias, SamplingBatch
-from rowmill.backends.types.paging import blocks_for
+from rowmill.backends.types.sequence import blocks_for
 
 # The share of the free memory that is left for loaded kernels, the graphs' own records and fragments.
 _MARGIN = 0.03
@@ -38,7 +38,7 @@ def open_cuda_decoder(
     device: str,
     context: int | None,
     peers: Peers | None,
-) -> tuple[PackedDecoder, Paging]:
+) -> tuple[PackedDecoder, SchedulerConfig]:
     """The shares of a split model call this together, and come to the same sizes."""
     agree, apart = (peers.least, peers.apart) if peers else (int, nullcontext)
     gpu, limits = open_device(device), execution.limits
@@ -50,29 +50,48 @@ def open_cuda_decoder(
     row_tokens = execution.window.reach if execution.window else context or _USUAL_ROW_TOKENS
     # The cache has its memory anyway, so every prefix stays until its room is needed. Waiting rows that share one
     # start together, and a lone worker can take them early without leaving another idle.
-    paging = decoder.fit(Paging.of(execution, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1]))
-    paging = replace(paging, spare_blocks=None, backlog=limits.max_batch_rows if len(execution.devices) == 1 else 0)
+    scheduler_config = decoder.fit(
+        SchedulerConfig.of(execution, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1])
+    )
+    scheduler_config = replace(
+        scheduler_config, spare_blocks=None, backlog=limits.max_batch_rows if len(execution.devices) == 1 else 0
+    )
     # For the longest row that there can be: growing later would drop every graph, when the cache has all the memory.
     kernels.reserve_tables(blocks_for(row_tokens, BLOCK))
     shared = execution.level == "row" and bool(limits.cache_is_ceiling)
-    kernels.reserve(*((1, min(1, paging.states)) if shared else (paging.blocks, paging.states)))
+    kernels.reserve(
+        *(
+            (1, min(1, scheduler_config.num_states))
+            if shared
+            else (scheduler_config.num_blocks, scheduler_config.num_states)
+        )
+    )
     use_outputs = partial(use_every_output, kernels, decoder, execution.task.kind)
     if_it_fits(lambda: gpu.compile(lambda: use_outputs(kernels.launch_every_size(decoder.layers))))
     if execution.level == "row":  # At any other, sizes decide bits and must not follow what happens to be free.
         sampler_bytes = _SAMPLER_BYTES * architecture.vocabulary * decoder.has_head
         free = gpu.free_memory() * (1 - _MARGIN - _FOR_TOWER * execution.images)
-        tokens, left = _fit_steps(gpu, kernels, decoder, paging.max_tokens, free, sampler_bytes, shared, agree, apart)
-        paging = replace(paging, max_tokens=tokens)
+        tokens, left = _fit_steps(
+            gpu, kernels, decoder, scheduler_config.max_tokens, free, sampler_bytes, shared, agree, apart
+        )
+        scheduler_config = replace(scheduler_config, max_tokens=tokens)
         if shared:
-            paging = paging.within(left, *sizes)
-            paging = replace(paging, blocks=agree(_reserve_up_to(kernels, paging.blocks, paging.states)))
-    kernels.reserve(paging.blocks, paging.states)
+            scheduler_config = scheduler_config.within(left, *sizes)
+            scheduler_config = replace(
+                scheduler_config,
+                num_blocks=agree(_reserve_up_to(kernels, scheduler_config.num_blocks, scheduler_config.num_states)),
+            )
+    kernels.reserve(scheduler_config.num_blocks, scheduler_config.num_states)
     kernels.graphs.enabled = execution.cuda_graphs
     for size in reversed(kernels.graphs.sizes):  # The largest first, so that the graphs share its memory.
         states = kernels.rehearse(size, decoder.layers)
     use_outputs(states)
-    logger.debug("The cache holds {:,} tokens, and a step up to {:,}", paging.blocks * BLOCK, paging.max_tokens)
-    return decoder, paging
+    logger.debug(
+        "The cache holds {:,} tokens, and a step up to {:,}",
+        scheduler_config.num_blocks * BLOCK,
+        scheduler_config.max_tokens,
+    )
+    return decoder, scheduler_config
 
 
 def _fit_steps(
@@ -119,4 +138,4 @@ def use_every_output(kernels: CudaKernels, decoder: PackedDecoder, task: str, st
         decoder.outputs(states).score(zero + rows - 1, zero, top=1)()
     if task == "generate":
         draws = SamplingBatch.of([DrawSettings(temperature=1, top_k=1)], decoder.architecture.vocabulary)
-        decoder.outputs(states).draw(replace(draws, adjustments=LogitBias.none(1)))()
+        decoder.outputs(states).draw(replace(draws, logit_bias=LogitBias.none(1)))()

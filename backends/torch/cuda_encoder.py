@@ -15,11 +15,11 @@ from rowmill.backends.kernels.protocol import Norm
 from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.torch.encoder_layers import EncoderLayers, encoder_step, reads_first_token
 from rowmill.backends.torch.real_size import check_encoder
+from rowmill.backends.types.batch import ForwardBatch
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import Pending
-from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.requests import EncodeRequest
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.sequence import blocks_for
 
 # By task and type of model, as transformers names them: the head's dense layer, its activation or None for the model's
 # own, its norm, and its last layer.
@@ -103,11 +103,11 @@ class CudaEncoder:
 
     def _run(self) -> Rows:
         kernels, head = self._kernels, self._head
-        x = self._layers(kernels.norm(kernels.embed(*self._tables, given=False), self._norm), self._picks_tokens)
+        x = self._layers(kernels.norm(kernels.embed(*self._tables, use_virtual=False), self._norm), self._picks_tokens)
         if self._poolings:
             x = kernels.pool(x, self._poolings, wide=head is None, skipped=self._skipped)
         if head and head.dense:
-            x = kernels.activated(x, head.dense, head.activation)
+            x = kernels.linear_activation(x, head.dense, head.activation)
         return kernels.norm(x, head.norm) if head and head.norm else x
 
     def _step_of(self, batch: list[EncodeRequest]) -> ForwardBatch:

@@ -14,11 +14,9 @@ from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.model.decoders.rotary import rotary_of
 from rowmill.backends.model.decoders.shapes import AttentionShape
 from rowmill.backends.model.facts import encoder_activation
-from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
-from rowmill.backends.types.paging import blocks_for
+from rowmill.backends.types.batch import ForwardBatch, ScheduledBatch, TokenSpan
 from rowmill.backends.types.requests import EncodeRequest
-from rowmill.backends.types.sequence import SequenceTable
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.sequence import SequenceTable, blocks_for
 
 # The list of layers; then, within one: attention out, its norm, MLP in, MLP out, its norm, and query, key and value.
 _BERT = (
@@ -80,9 +78,9 @@ class EncoderLayers:
             attended = kernels.attend(qkv, layer.kind, only_outputs)
             if only_outputs:
                 x, attended = kernels.select_outputs(x), kernels.select_outputs(attended)
-            x = normed(kernels.added(x, attended, layer.attention_out), layer.attention_norm, after)
-            inner = kernels.activated(normed(x, layer.mlp_norm, before), layer.mlp_in, self.activation)
-            x = normed(kernels.added(x, inner, layer.mlp_out), layer.mlp_norm, after)
+            x = normed(kernels.linear_add(x, attended, layer.attention_out), layer.attention_norm, after)
+            inner = kernels.linear_activation(normed(x, layer.mlp_norm, before), layer.mlp_in, self.activation)
+            x = normed(kernels.linear_add(x, inner, layer.mlp_out), layer.mlp_norm, after)
         return normed(x, self._final_norm, before)
 
     def matrix(self, *linears: Any, gated: bool = False) -> Matrix:
@@ -102,7 +100,7 @@ def encoder_step(batch: list[EncodeRequest], block_size: int) -> ForwardBatch:
     table, spans, used = SequenceTable(), [], 0
     for request in batch:
         spans.append(TokenSpan(sequence := table.add(0, request.prompt, 0, 0), 0, sequence.length, sequence.length))
-        sequence.blocks = list(range(used, used := used + blocks_for(sequence.length, block_size)))
+        sequence.block_table = list(range(used, used := used + blocks_for(sequence.length, block_size)))
     step = ForwardBatch.of(ScheduledBatch.of(spans), block_size)
     return replace(step, stops=np.diff(step.offsets)[step.spans])
 

@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 from rowmill.backends.engine.loop import EngineCore
 from rowmill.backends.engine.padded_scheduler import PaddedScheduler
-from rowmill.backends.kernels.cpu.outputs import HostSampling, compile_sampler
+from rowmill.backends.kernels.cpu.outputs import HostSamplingRunner, compile_sampler
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.processor import Processor
+from rowmill.backends.output_processors.factory import open_processor
 from rowmill.backends.output_processors.images import ImageOutputProcessor
-from rowmill.backends.output_processors.opening import open_processor
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.padded import PaddedModel
 from rowmill.backends.torch.padded_images import PaddedImageModel
 from rowmill.backends.torch.segments import SegmentModel, load_network
 from rowmill.backends.torch.seq2seq import Seq2SeqModel, SourceHead
+from rowmill.backends.types.batch import OutputProcessor
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
-from rowmill.backends.types.protocols import OutputProcessor
 
 
 def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> EngineCore:
@@ -40,4 +40,4 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
 
     compile_sampler(execution.task.kind, execution.samples)
     scheduler = PaddedScheduler(execution.limits.max_batch_rows, execution.limits.max_batch_tokens, padded.rules)
-    return EngineCore(scheduler, HostSampling(padded), processor_for(execution), processor_for=processor_for)
+    return EngineCore(scheduler, HostSamplingRunner(padded), processor_for(execution), processor_for=processor_for)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from rowmill.backends.engine.decoder import PackedDecoder
-from rowmill.backends.engine.layers import Share
+from rowmill.backends.engine.layers import TensorParallelGroup
 from rowmill.backends.engine.loop import EngineCore
-from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
-from rowmill.backends.kernels.cpu.ahead import compiling_ahead
+from rowmill.backends.engine.scheduler_config import SchedulerConfig
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.outputs import compile_sampler
+from rowmill.backends.kernels.cpu.precompile import precompiling
 from rowmill.backends.kernels.protocol import Kernels
 from rowmill.backends.kernels.reference.kernels import ReferenceKernels
 from rowmill.backends.model.decoders.sharding import ShardedWeights
@@ -23,15 +23,15 @@ from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.model.lora import Lora
 from rowmill.backends.model.tensors import tensors_of
 from rowmill.backends.output_processors.embedding import EmbeddingProcessor
+from rowmill.backends.output_processors.factory import open_processor
 from rowmill.backends.output_processors.images import ImageOutputProcessor
-from rowmill.backends.output_processors.opening import open_processor
 from rowmill.backends.torch.checkpoint import load_model, refuse_slim
 from rowmill.backends.torch.peers import Leader, Peers, SplitDecoder
 from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.torch.real_size import check_decoder
 from rowmill.backends.torch.tower import Tower
+from rowmill.backends.types.batch import OutputProcessor
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
-from rowmill.backends.types.protocols import OutputProcessor
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048
 
@@ -54,12 +54,12 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
         return ImageOutputProcessor(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
 
     head = processor_for(execution)
-    decoder, paging = open_decoder(checkpoint, facts, execution, device, leader)
+    decoder, scheduler_config = open_decoder(checkpoint, facts, execution, device, leader)
     checkpoint.finish()
     model_runner = SplitDecoder(decoder, leader) if leader else decoder
-    check_decoder(model_runner, paging, execution, decoder.architecture.vocabulary, facts.context)
+    check_decoder(model_runner, scheduler_config, execution, decoder.architecture.vocabulary, facts.context)
     return EngineCore(
-        PagedScheduler(paging, model_runner.reserve), model_runner, head, execution.plans_ahead, processor_for
+        PagedScheduler(scheduler_config, model_runner.reserve), model_runner, head, execution.plans_ahead, processor_for
     )
 
 
@@ -77,7 +77,7 @@ def open_checkpoint(files: ModelFiles, facts: ModelFacts, execution: ExecutionCo
 
 def open_decoder(
     checkpoint: Checkpoint, facts: ModelFacts, execution: ExecutionConfig, device: str, peers: Peers | None
-) -> tuple[PackedDecoder, Paging]:
+) -> tuple[PackedDecoder, SchedulerConfig]:
     """Each share of a split model does this alike."""
     vision, is_first = facts.vision if execution.images else None, not (peers and peers.rank)
     if vision:
@@ -91,7 +91,7 @@ def open_decoder(
         # XL memory moves whole blocks, and bounds them itself.
         slides=not execution.window and max(windows) < (facts.context or np.inf),
         deep_images=vision.deep_layers if vision else 0,
-        share=Share(peers.rank, peers.sum) if peers else None,
+        parallel_group=TensorParallelGroup(peers.rank, peers.sum) if peers else None,
     )
 
     def load(kernels: Kernels) -> PackedDecoder:
@@ -105,7 +105,7 @@ def open_decoder(
 
         return open_cuda_decoder(load, execution, device, facts.context, peers)
     if execution.kernels == "cpu":
-        with compiling_ahead(execution.task.kind, execution.samples, execution.weights, execution.limits.threads):
+        with precompiling(execution.task.kind, execution.samples, execution.weights, execution.limits.threads):
             decoder = load(own := CpuKernels(execution.weights))
             own.compile_products()
         kernels: Kernels = own
@@ -114,12 +114,12 @@ def open_decoder(
         decoder = load(kernels := ReferenceKernels(device, getattr(torch, execution.dtype)))
         token_bytes = decoder.token_bytes
     sizes = kernels.block_size, token_bytes, _AUTO_CACHE_TOKENS_PER_ROW, decoder.architecture.state_bytes
-    paging = decoder.fit(Paging.of(execution, *sizes))
-    decoder.reserve(paging.blocks, paging.states)
-    decoder.alone([0], 1)  # Compiles the kernels now, as part of loading.
+    scheduler_config = decoder.fit(SchedulerConfig.of(execution, *sizes))
+    decoder.reserve(scheduler_config.num_blocks, scheduler_config.num_states)
+    decoder.forward_single([0], 1)  # Compiles the kernels now, as part of loading.
     if is_first:
         compile_sampler(execution.task.kind, execution.samples)
-    return decoder, paging
+    return decoder, scheduler_config
 
 
 def _embedding_head(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> EmbeddingProcessor:

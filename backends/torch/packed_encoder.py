@@ -11,8 +11,8 @@ import torch
 from rowmill.backends.kernels.protocol import Kernels
 from rowmill.backends.memory import reuse_freed_memory
 from rowmill.backends.torch.encoder_layers import EncoderLayers, encoder_step, reads_first_token
+from rowmill.backends.types.batch import ForwardBatch
 from rowmill.backends.types.requests import EncodeRequest
-from rowmill.backends.types.step import ForwardBatch
 
 
 class PackedEncoder:

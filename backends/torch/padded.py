@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
-from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
-from rowmill.backends.types.protocols import PaddingRules
+from rowmill.backends.types.batch import PaddingRules, ScheduledBatch, TokenSpan
+from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
@@ -53,7 +52,7 @@ class PaddedModel:
             self._mask = torch.cat([self._mask, mask], dim=1)
         self._rows = {span.sequence: row for row, span in enumerate(batch.spans)}
         arguments = self._inputs(batch, tokens)
-        self._states_are_logits = all(span.outputs == 1 for span in batch.spans) and len(set(ends)) == 1
+        self._states_are_logits = all(span.num_outputs == 1 for span in batch.spans) and len(set(ends)) == 1
         if self._states_are_logits and "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = 1
         if self._cache_argument:
@@ -62,7 +61,7 @@ class PaddedModel:
 
         def intercept(hidden: torch.Tensor) -> torch.Tensor:
             states.extend(
-                row[end - span.outputs : end] for row, end, span in zip(hidden, ends, batch.spans, strict=True)
+                row[end - span.num_outputs : end] for row, end, span in zip(hidden, ends, batch.spans, strict=True)
             )
             return hidden[:, -1:]
 

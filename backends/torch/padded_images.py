@@ -6,9 +6,8 @@ import torch
 
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.torch.padded import PaddedModel
-from rowmill.backends.types.batch import ScheduledBatch
-from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
-from rowmill.backends.types.protocols import PaddingRules
+from rowmill.backends.types.batch import PaddingRules, ScheduledBatch
+from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 
 
 class PaddedImageModel(PaddedModel):

@@ -121,7 +121,7 @@ class SplitDecoder:
         self._leader.tell("reserve", blocks)
 
     def forward(self, batch: ScheduledBatch) -> Outputs:
-        step = self._decoder.step_of(batch)
+        step = self._decoder.prepare_batch(batch)
         self._leader.tell("run", step)
         try:
             return self._decoder.run(step)

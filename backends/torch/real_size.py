@@ -14,8 +14,8 @@ from loguru import logger
 
 from rowmill.backends.devices import interprets_cuda
 from rowmill.backends.engine.loop import EngineCore
-from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.engine.scheduler_config import SchedulerConfig
 from rowmill.backends.output_processors.embedding import EmbeddingProcessor
 from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.backends.torch.verdicts import Verdict, remember
@@ -53,18 +53,22 @@ def _sizes_for(execution: ExecutionConfig) -> _Sizes | None:
 
 
 def check_decoder(
-    model_runner: Any, paging: Paging, execution: ExecutionConfig, vocabulary: int, context: int | None
+    model_runner: Any,
+    scheduler_config: SchedulerConfig,
+    execution: ExecutionConfig,
+    vocabulary: int,
+    context: int | None,
 ) -> None:
     """`model_runner` is a packed decoder, whose cache is overwritten. Raises RunError where bits differ."""
     if not (sizes := _sizes_for(execution)):
         return
-    room = min(context or np.inf, (paging.blocks - 2) * paging.block_size // 2) - _NEW_TOKENS
+    room = min(context or np.inf, (scheduler_config.num_blocks - 2) * scheduler_config.block_size // 2) - _NEW_TOKENS
     prompts, embeds = (
         _prompts(sizes, int(min(sizes.long_tokens, max(2, room))), vocabulary),
         execution.task.kind == "embed",
     )
     # The rows of a step are all that a small batch would change, and it would take long over so many.
-    prompts = prompts[: 4 * paging.max_rows + _COMPARED]
+    prompts = prompts[: 4 * scheduler_config.max_rows + _COMPARED]
 
     def request(key: int, stored: Any = ()) -> Request:
         if embeds:
@@ -79,7 +83,7 @@ def check_decoder(
             if embeds
             else GenerationProcessor(None, vocabulary, frozenset())
         )
-        scheduler = PagedScheduler(replace(paging, speculation=None), model_runner.reserve)
+        scheduler = PagedScheduler(replace(scheduler_config, speculation=None), model_runner.reserve)
         reports = EngineCore(scheduler, model_runner, head, execution.plans_ahead).run([RequestGroup(0, requests)])
         return {result.key: result for report in reports for _, result in report.results}
 

@@ -9,9 +9,8 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.torch import text_encoder, vision
 from rowmill.backends.torch.checkpoint import load_model
-from rowmill.backends.types.conditions import Conditions, embeddings_of
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
-from rowmill.backends.types.images import PromptImage
+from rowmill.backends.types.prompts import Conditions, PromptImage, embeddings_of
 from rowmill.backends.types.requests import Passage, Request, RequestGroup, ScoreRequest
 from rowmill.backends.types.results import Encoding
 from rowmill.schemas.job import Dtype

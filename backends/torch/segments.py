@@ -12,11 +12,9 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.model.facts import load_error
-from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
+from rowmill.backends.types.batch import PaddingRules, ScheduledBatch, TokenSpan
 from rowmill.backends.types.execution import ModelFiles
-from rowmill.backends.types.protocols import PaddingRules
-from rowmill.backends.types.sequence import Sequence, SequenceTable
-from rowmill.backends.types.window import Window
+from rowmill.backends.types.sequence import Sequence, SequenceTable, Window
 from rowmill.schemas.job import Dtype
 
 # One [tokens, width] tensor for each attention layer.
@@ -68,7 +66,7 @@ class SegmentModel:
         whole = sorted((span for span in batch.spans if span.sequence not in found), key=memory_length)
         for _, spans in groupby(whole, memory_length):
             found |= self._run_segments(list(spans), before)
-        return torch.cat([found[span.sequence][len(found[span.sequence]) - span.outputs :] for span in batch.spans])
+        return torch.cat([found[span.sequence][len(found[span.sequence]) - span.num_outputs :] for span in batch.spans])
 
     @torch.inference_mode()
     def logits(self, states: torch.Tensor) -> np.ndarray:

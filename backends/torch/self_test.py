@@ -15,8 +15,8 @@ import torch
 
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.engine.loop import EngineCore
-from rowmill.backends.engine.paging import Paging
 from rowmill.backends.engine.scheduler import PagedScheduler
+from rowmill.backends.engine.scheduler_config import SchedulerConfig
 from rowmill.backends.kernels.cuda.device import Gpu, Rows, open_device
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
 from rowmill.backends.kernels.cuda.linear import TILES, Tile
@@ -31,9 +31,9 @@ from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.backends.torch.cuda import use_every_output
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.backends.types.outputs import BIAS, DrawSettings, LogitBias, SamplingBatch
-from rowmill.backends.types.paging import blocks_for
 from rowmill.backends.types.requests import GenerateRequest, RequestGroup, Sample, SamplingParams
 from rowmill.backends.types.results import Generation, Result
+from rowmill.backends.types.sequence import blocks_for
 from rowmill.schemas.job import Dtype
 
 _NEW_TOKENS = 3
@@ -57,11 +57,15 @@ def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
     requests = _requests(architecture, _PREFIX_TOKENS if gpu.is_real else _INTERPRETED_PREFIX_TOKENS)
     blocks = 6 * blocks_for(max(len(request.prompt) for request in requests) + _NEW_TOKENS, BLOCK) + 14
 
-    def load(tile: Tile, rows: int, tokens: int, shortcuts: bool) -> tuple[CudaKernels, PackedDecoder, Paging]:
+    def load(tile: Tile, rows: int, tokens: int, shortcuts: bool) -> tuple[CudaKernels, PackedDecoder, SchedulerConfig]:
         kernels = CudaKernels(gpu, getattr(torch, dtype), rows, tokens, shortcuts, [tile])
         decoder, states = PackedDecoder(weights, kernels), 8 * bool(architecture.state_bytes)
         decoder.reserve(blocks, states)
-        return kernels, decoder, Paging(blocks, BLOCK, rows, tokens, prefix_sharing=shortcuts, states=states)
+        return (
+            kernels,
+            decoder,
+            SchedulerConfig(blocks, BLOCK, rows, tokens, prefix_sharing=shortcuts, num_states=states),
+        )
 
     runs = [load(tile, *_BATCHES[index % len(_BATCHES)]) for index, tile in enumerate(TILES)]
 
@@ -69,8 +73,8 @@ def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
         for kernels, decoder, _ in runs:
             use_every_output(kernels, decoder, "generate", kernels.launch_every_size(decoder.layers))
 
-    def generate(_: CudaKernels, decoder: PackedDecoder, paging: Paging) -> dict[str, Result]:
-        scheduler = PagedScheduler(decoder.fit(paging), decoder.reserve)
+    def generate(_: CudaKernels, decoder: PackedDecoder, scheduler_config: SchedulerConfig) -> dict[str, Result]:
+        scheduler = PagedScheduler(decoder.fit(scheduler_config), decoder.reserve)
         head = GenerationProcessor(None, architecture.vocabulary, frozenset(), fork_at_once=True)
         engine = EngineCore(scheduler, decoder, head, plan_ahead=True)
         return {
@@ -131,7 +135,7 @@ def _decoder_problem(
 
 def _logprobs(twin: PackedDecoder, tokens: list[int]) -> np.ndarray:
     """[new tokens, vocabulary]"""
-    outputs = twin.alone(tokens, _NEW_TOKENS)
+    outputs = twin.forward_single(tokens, _NEW_TOKENS)
     return torch.from_numpy(outputs.logits(slice(None))).log_softmax(-1).numpy()  # type: ignore[attr-defined]
 
 
@@ -158,8 +162,8 @@ def _sampler_problem(gpu: Gpu) -> str | None:
     masks = random.integers(2**32, size=(count, size // 32), dtype=np.uint32).view(np.int32)
     biases = np.array(list(zip(histories, random.normal(0, 1, len(histories)), strict=True)), BIAS)
     ranges = np.arange(count)[:, None] * [40, 40, 40, 20, 20] + [0, 9, 40, 0, 20]
-    adjustments = LogitBias(histories.repeat(2), biases, ranges)
-    draws = replace(SamplingBatch.of(_DRAWS, size - 9), masks=masks, adjustments=adjustments, top=20)
+    logit_bias = LogitBias(histories.repeat(2), biases, ranges)
+    draws = replace(SamplingBatch.of(_DRAWS, size - 9), masks=masks, logit_bias=logit_bias, top=20)
     outputs = CudaOutputs(gpu, gpu.upload(logits), torch.clone, size, count, gpu.empty(count, dtype=torch.int32))
     tokens, logprobs, top = outputs.draw(draws)()
     if tokens.tolist() != [draw_token(logits[draw], draws, draw) for draw in range(count)]:

@@ -7,9 +7,8 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from rowmill.backends.torch.padded import PaddedModel
-from rowmill.backends.types.batch import ScheduledBatch
+from rowmill.backends.types.batch import OutputProcessor, PaddingRules, ScheduledBatch, StepUpdates
 from rowmill.backends.types.outputs import Outputs, Pending
-from rowmill.backends.types.protocols import Collected, OutputProcessor, PaddingRules
 from rowmill.backends.types.requests import Passage, ScoreRequest
 from rowmill.backends.types.results import Result
 from rowmill.backends.types.sequence import Sequence, SequenceTable
@@ -42,7 +41,7 @@ class SourceHead:
             sequence.source = tuple(source)
         return sequences
 
-    def submit(self, batch: ScheduledBatch, outputs: Outputs) -> Pending[Collected]:
+    def submit(self, batch: ScheduledBatch, outputs: Outputs) -> Pending[StepUpdates]:
         return self._inner.submit(batch, outputs)
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:

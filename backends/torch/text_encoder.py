@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from rowmill.backends.engine.encoding import Encoder
+from rowmill.backends.engine.encoding import EncoderBackend
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.model.facts import ModelFacts, sentence_settings
 from rowmill.backends.torch.checkpoint import load_model
@@ -56,7 +56,7 @@ class PaddedEncoder:
         )
 
 
-def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> Encoder:
+def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> EncoderBackend:
     task, packed = execution.task, execution.engine == "packed"
     model = load_model(files, "float32" if packed else execution.dtype, task.kind, facts.family)
     pooler = Pooler(sentence_settings(facts, task), files) if task.kind == "embed" else None
@@ -82,7 +82,7 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
             # Each row gets memory of its own: torch's sums can follow an address's alignment.
             return torch.inference_mode()(lambda: [finish(torch.from_numpy(row).clone()) for row in found()])
 
-        return Encoder(launch, execution)
+        return EncoderBackend(launch, execution)
     body = PackedEncoder(model, CpuKernels(execution.weights), task.kind) if packed else PaddedEncoder(model.to(device))
     read = {"embed": body.states, "classify": body.classify, "tag": body.tag, "fill_mask": body.fill}[task.kind]
 
@@ -90,4 +90,4 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
     def encode(batch: list[EncodeRequest]) -> Pending[list[Any]]:
         return [finish(pooler.pool(values) if pooler else values) for values in read(batch)].copy
 
-    return Encoder(encode, execution)
+    return EncoderBackend(encode, execution)

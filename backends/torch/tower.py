@@ -16,7 +16,7 @@ from rowmill.backends.model.facts import ModelFacts, load_error
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.model.unused_tensors import check_unused
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
-from rowmill.backends.types.images import PromptImage
+from rowmill.backends.types.prompts import PromptImage
 from rowmill.schemas.errors import JobError
 
 _KEPT_BYTES = 1 << 30

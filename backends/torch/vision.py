@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from rowmill.backends.engine.encoding import Encoder
+from rowmill.backends.engine.encoding import EncoderBackend
 from rowmill.backends.model.facts import ModelFacts, load_error
 from rowmill.backends.model.images import decode_image
 from rowmill.backends.model.torchvision_models import TORCHVISION, last_layer, weights_of
@@ -16,7 +16,7 @@ from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 _Parts = tuple[Any, Callable[[Any], torch.Tensor], Callable[[torch.Tensor], Any]]
 
 
-def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> Encoder:
+def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> EncoderBackend:
     model, transform, call = (
         _torchvision(files) if files.weights.startswith(TORCHVISION) else _hub(files, facts, execution)
     )
@@ -34,7 +34,9 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
         vectors = vectors[:, : execution.task.dimensions]
         return (torch.nn.functional.normalize(vectors) if execution.task.normalize is True else vectors).tolist()
 
-    return Encoder(lambda batch: encode(batch).copy, execution, lambda request: transform(decode_image(request.image)))
+    return EncoderBackend(
+        lambda batch: encode(batch).copy, execution, lambda request: transform(decode_image(request.image))
+    )
 
 
 def _hub(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> _Parts:

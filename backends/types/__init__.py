@@ -1,1 +1,1 @@
-"""The records and protocols that the stages share. Imports no framework."""
+"""Records and protocols shared by the runner, the engine and the back ends. Imports no framework."""

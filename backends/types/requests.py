@@ -1,11 +1,11 @@
-"""What the runner asks of a back end."""
+"""The requests that the runner sends to a back end."""
 
 from array import array
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
-from rowmill.backends.types.conditions import Conditions
+from rowmill.backends.types.prompts import Conditions
 from rowmill.schemas.sampling import PLAIN_TOKENS, Reasoning, Sampling
 
 # Part of the fingerprint. Raise it when the same logits and seed would give another token.
@@ -13,38 +13,40 @@ SAMPLER_VERSION = 1
 
 # Text, a chat or token ids.
 Content = str | list[dict[str, Any]] | list[int]
-# Where a reply stands with its thought.
+# Where a reply is, relative to its reasoning block.
 Phase = Literal["before", "thought", "answer"]
 
 
 def packed_ids(tokens: Iterable[int]) -> "array[int]":
-    """Token ids in 64 bits each, which pass between processes and into NumPy as one block. None may be negative."""
+    """Non-negative token ids as a 64-bit array, which pickles and converts to NumPy as one block."""
     return array("Q", tokens)
 
 
 @dataclass(frozen=True)
 class Constraint:
+    """A grammar that generated text must match."""
+
     kind: Literal["json_schema", "regex", "choices", "calls"]
-    # The pattern, or for calls a Lark grammar; else JSON, since a schema's keys are generated in their order.
+    # A regex, a Lark grammar (for calls), or JSON text, which keeps the order in which keys are generated.
     source: str
-    # For a schema that had to be loosened: the whole one, and the keywords that `source` lacks.
-    whole: str = ""
+    # For a schema that had to be relaxed: the original, and the keywords that `source` lacks.
+    full_schema: str = ""
     unenforced: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Thinking:
-    """How a thought is marked."""
+    """The markers of a model's reasoning block (its thought), and the thought's token budget."""
 
     start: str = "<think>"
     end: str = "</think>"
-    # What the model was taught to write after the end marker.
+    # The text that the model was trained to write after the end marker.
     gap: str = ""
-    # What precedes an answer, thought or none, and the last marker of that. Other headers end in it too.
+    # The header that precedes every answer, and its closing marker, which also closes other headers.
     header: str = ""
     header_end: str = ""
     budget: int | None = None
-    # Where the prompt leaves off.
+    # The phase at the end of the prompt.
     phase: Phase = "before"
     # For a server under `reasoning: auto`: only its replies tell whether the model thinks.
     is_guess: bool = False
@@ -70,7 +72,7 @@ class SamplingParams:
     logit_bias: tuple[tuple[int, float], ...] = ()
     constraint: Constraint | None = None
     thinking: Thinking | None = None
-    # Whether rowmill chose `max_new_tokens`. It then only ends a reply that would run on, and sizes no batch.
+    # Whether rowmill chose `max_new_tokens`. The limit then only ends runaway replies, and does not size batches.
     has_auto_limit: bool = False
 
     @property
@@ -84,30 +86,30 @@ class SamplingParams:
 
     @classmethod
     def of(
-        cls, sampling: Sampling, constraint: Constraint | None, own_markers: Thinking | None = None
+        cls, sampling: Sampling, constraint: Constraint | None, model_markers: Thinking | None = None
     ) -> "SamplingParams":
-        """`own_markers` are the model's. Each `auto` gets its usual value."""
+        """Resolve a job's `sampling`. Each `auto` setting gets its default."""
         names, thinking = cls.__dataclass_fields__.keys() & Sampling.model_fields.keys() - {"logit_bias"}, None
-        if asked := sampling.value_of("reasoning"):
-            asked, thinking = Reasoning() if asked is True else asked, own_markers or Thinking()
-            if asked.end and (asked.start, asked.end) != (thinking.start, thinking.end):
-                thinking = Thinking(asked.start or "", asked.end)
-            thinking = replace(thinking, budget=asked.budget)
+        if reasoning := sampling.value_of("reasoning"):
+            reasoning, thinking = Reasoning() if reasoning is True else reasoning, model_markers or Thinking()
+            if reasoning.end and (reasoning.start, reasoning.end) != (thinking.start, thinking.end):
+                thinking = Thinking(reasoning.start or "", reasoning.end)
+            thinking = replace(thinking, budget=reasoning.budget)
         settings = {name: sampling.value_of(name) for name in names}
         return cls(**settings, logit_bias=tuple(sampling.logit_bias.items()), constraint=constraint, thinking=thinking)
 
 
-# This and the next are made and pickled for every row, which takes a frozen class three times as long.
+# `Sample` and `GenerateRequest` are not frozen: that would triple the cost of building and pickling them per row.
 @dataclass(slots=True)
 class Sample:
-    """One result to generate. Its random draws are a function of `seed`, 64 bits, and the step alone."""
+    """One completion to generate. Its randomness depends only on the 64-bit `seed` and the step."""
 
     key: str
     temperature: float = 0.0
     seed: int = 0
-    # The token ids that an earlier run stored for it. They serve as a draft, and so change no result.
+    # Token ids from an earlier run. They are only a draft for speculation, and so change no result.
     stored_output: Sequence[int] = ()
-    # Whether those should be drawn again exactly. They are then all checked in one pass, however full the batch is.
+    # Whether `stored_output` is expected to recur exactly. All of it is then checked in one pass, even in a full batch.
     replay: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,18 +118,20 @@ class Sample:
 
 @dataclass(slots=True)
 class GenerateRequest:
+    """Generate one or more samples from a prompt."""
+
     prompt: Sequence[int]
-    decoding: SamplingParams
+    params: SamplingParams
     samples: tuple[Sample, ...]
     conditions: Conditions | None = None
-    # A server tokenises by itself, so it gets this in place of `prompt`.
+    # What a server gets in place of `prompt`, since it does its own tokenising.
     content: Content | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GenerateRequest, (self.prompt, self.decoding, self.samples, self.conditions, self.content)
+        return GenerateRequest, (self.prompt, self.params, self.samples, self.conditions, self.content)
 
     def only(self, keys: Container[str]) -> "GenerateRequest":
-        return replace(self, samples=tuple(each for each in self.samples if each.key in keys))
+        return replace(self, samples=tuple(sample for sample in self.samples if sample.key in keys))
 
     @property
     def keys(self) -> list[str]:
@@ -135,7 +139,7 @@ class GenerateRequest:
 
     @property
     def max_generated_tokens(self) -> int:
-        return self.decoding.max_new_tokens * len(self.samples)
+        return self.params.max_new_tokens * len(self.samples)
 
 
 class _WithOneResult:
@@ -151,7 +155,7 @@ class _WithOneResult:
 
 @dataclass(frozen=True)
 class Passage:
-    """The last `scored` tokens are scored, each after all that come before it. At least one token is only context."""
+    """Tokens to score: the last `scored`, each conditioned on all before it. At least one is only context."""
 
     tokens: tuple[int, ...]
     scored: int
@@ -159,7 +163,7 @@ class Passage:
 
 @dataclass(frozen=True)
 class ScoreRequest(_WithOneResult):
-    """The choices after one context, or the windows over one document."""
+    """Score the choices after one context, or the windows over one document."""
 
     key: str
     passages: tuple[Passage, ...]
@@ -174,10 +178,12 @@ class ScoreRequest(_WithOneResult):
 
 @dataclass(frozen=True)
 class EncodeRequest(_WithOneResult):
+    """Run a text or an image through a model once, to embed, classify or fill masks."""
+
     key: str
-    # An image has one token, so that batches count it.
+    # For an image, a single placeholder token, so that batch limits count it.
     prompt: tuple[int, ...]
-    # Which text of a pair each token belongs to, and the positions to fill in.
+    # Token type ids for a text pair, and the positions of the mask tokens.
     types: tuple[int, ...] = ()
     masks: tuple[int, ...] = ()
     image: bytes = b""
@@ -206,9 +212,9 @@ Request = GenerateRequest | ScoreRequest | EncodeRequest | Bundle
 
 @dataclass(frozen=True)
 class RequestGroup:
-    """Requests that are known together. At level `batch`, no batch mixes groups.
+    """Requests that are submitted together. At level `batch`, no batch mixes groups.
 
-    An engine that plans ahead may also be given an empty one, which says that the next has yet to come.
+    An empty group tells an engine that plans ahead that the next group is not ready yet.
     """
 
     id: int

@@ -1,4 +1,4 @@
-"""What a back end answers."""
+"""The results that a back end returns."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -14,7 +14,7 @@ NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: fl
 
 @dataclass(frozen=True)
 class Usage:
-    """A server's own count."""
+    """Token counts as reported by a server."""
 
     prompt_tokens: int | None
     new_tokens: int | None
@@ -22,29 +22,37 @@ class Usage:
 
 @dataclass(frozen=True)
 class Encoding:
+    """The result of an `EncodeRequest`."""
+
     key: str
-    # A classifier's logits, an embedding, each token's label probabilities, or for each mask the likeliest
-    # (id, log-probability) pairs. They are lists, but a model's own embedding may be an array.
+    # A classifier's logits, an embedding, each token's label probabilities, or each mask's top (id, log-probability)
+    # pairs. Lists, except that an embedding may be an array.
     values: Any
     usage: Usage | None = None
 
 
 class Thought(NamedTuple):
+    """A reply's reasoning block."""
+
     text: str
-    # With its markers. A server may not tell.
+    # Includes the markers. None if a server does not report it.
     tokens: int | None
     is_finished: bool
-    # A server's text had its closing marker alone, so the template opens it.
+    # A server's text had only the closing marker, so the chat template must have opened the thought.
     is_unopened: bool = False
 
 
 class ToolCall(NamedTuple):
+    """A call of a tool by the model."""
+
     name: str
     arguments: str  # JSON
 
 
 @dataclass(slots=True)
 class Generation:
+    """The result of one `Sample`."""
+
     key: str
     text: str | None
     # A server gives no ids, and log-probabilities only when asked.
@@ -52,12 +60,12 @@ class Generation:
     token_logprobs: list[float] | None
     finish_reason: FinishReason
     usage: Usage | None = None
-    # The codes of notices about what a server's reply held beside its text.
+    # Codes of notices about anything else in a server's reply.
     notes: tuple[str, ...] = ()
     # [tokens, alternatives] of ALTERNATIVE
     top: np.ndarray | None = None
     thought: Thought | None = None
-    # Those that a server has parsed.
+    # Tool calls that a server has already parsed.
     calls: tuple[ToolCall, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -67,6 +75,8 @@ class Generation:
 
 @dataclass(frozen=True)
 class Scores:
+    """The result of a `ScoreRequest`."""
+
     key: str
     # For each passage: its scored tokens' log-probabilities, and whether greedy decoding gives them all.
     token_logprobs: list[list[float]]
@@ -77,14 +87,18 @@ class Scores:
 
 @dataclass(frozen=True)
 class Failure:
+    """The result of a request that failed."""
+
     key: str
     error: str  # "code: sentence"
-    # The machine's fault and not the row's, so another try may succeed.
+    # True if the machine was at fault and not the row, so that a retry may succeed.
     retryable: bool = False
 
 
 @dataclass(frozen=True)
 class Bundled:
+    """The result of a `Bundle`."""
+
     key: str
     # By the keys of the bundle's requests.
     results: dict[str, Any]
@@ -98,9 +112,9 @@ class EngineOutput:
     """What happened since the last report. Results come with their group's id, in any order."""
 
     results: list[tuple[int, Result]] = field(default_factory=list)
-    # Groups that lost their promised level, because a batch had to be split.
+    # Ids of groups that lost their reproducibility level, because a batch had to be split.
     degraded: set[int] = field(default_factory=set)
     # Increments, such as steps, tokens_generated and prefix_hit_tokens.
     counters: dict[str, int] = field(default_factory=dict)
-    # Where the results were computed, if that may not be the route's own environment.
+    # Where the results were computed, if that may differ from `ExecutionConfig.environment`.
     environment: Environment | None = None

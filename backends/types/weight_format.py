@@ -1,15 +1,17 @@
-"""The arithmetic of a packed model's matrix products."""
+"""The number formats of a packed model's matrix products. Needs nothing but Python, so kernels can import it."""
 
 from enum import StrEnum
 
 
 class WeightFormat(StrEnum):
-    # That of the route's `dtype`.
+    """How weights are stored and multiplied."""
+
+    # The same type as `ExecutionConfig.dtype`.
     FLOAT = "float"
-    # On a CPU. Both keep the cache in int16.
+    # CPU only. Both keep the KV cache in int16.
     INT16 = "int16"
     INT8 = "int8"
-    # On a GPU: for all weights that can take it, or for those that the checkpoint stores so.
+    # GPU only: FP8 for every weight that supports it, or just for those that the checkpoint stores in FP8.
     FP8 = "FP8"
     STORED_FP8 = "stored FP8"
 

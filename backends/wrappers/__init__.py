@@ -1,1 +1,1 @@
-"""Back ends made of other back ends."""
+"""Back ends that wrap other back ends."""

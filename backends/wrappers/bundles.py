@@ -1,4 +1,4 @@
-"""Lets any back end take bundles: it gets their requests one by one, and the results are gathered again."""
+"""Support for `Bundle` requests on any back end."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from rowmill.backends.types.results import Bundled, EngineOutput, Failure, Resul
 
 
 @dataclass
-class _Gathering:
+class _OpenBundle:
     key: str
     size: int
     results: dict[str, Result] = field(default_factory=dict)
@@ -20,18 +20,20 @@ def unbundle(request: Request) -> list[Request]:
     return list(request.requests) if isinstance(request, Bundle) else [request]
 
 
-class Bundling:
+class BundlingBackend:
+    """Passes a bundle's requests to the inner back end one by one, and gathers their results."""
+
     def __init__(self, inner: Backend) -> None:
         self._inner = inner
-        # By group, and by the key that the inner back end knows.
-        self._open: dict[tuple[int, str], tuple[_Gathering, str]] = {}
+        # (group id, the key that the inner back end sees) -> (the bundle, the request's original key)
+        self._open: dict[tuple[int, str], tuple[_OpenBundle, str]] = {}
 
     def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
-        for progress in self._inner.run(map(self._unpack, groups)):
+        for output in self._inner.run(map(self._unpack, groups)):
             if self._open:
-                gathered = ((group, self._gather(group, result)) for group, result in progress.results)
-                progress.results = [(group, result) for group, result in gathered if result]
-            yield progress
+                gathered = ((group, self._gather(group, result)) for group, result in output.results)
+                output.results = [(group, result) for group, result in gathered if result]
+            yield output
 
     def switch_task(self, execution: ExecutionConfig) -> None:
         cast(DecoderBackend, self._inner).switch_task(execution)
@@ -43,22 +45,22 @@ class Bundling:
                 requests.append(bundle)
                 continue
             keys = [key for request in bundle.requests for key in request.keys]
-            gathering = _Gathering(bundle.key, len(keys))
+            open_bundle = _OpenBundle(bundle.key, len(keys))
             # Two bundles may hold the same request.
-            self._open |= {(group.id, bundle.key + key): (gathering, key) for key in keys}
+            self._open |= {(group.id, bundle.key + key): (open_bundle, key) for key in keys}
             requests += [_with_prefix(request, bundle.key) for request in bundle.requests]
         return RequestGroup(group.id, requests)
 
     def _gather(self, group: int, result: Result) -> Result | None:
-        gathering, key = self._open.pop((group, result.key))
-        gathering.results[key] = result
-        if len(gathering.results) < gathering.size:
+        open_bundle, key = self._open.pop((group, result.key))
+        open_bundle.results[key] = result
+        if len(open_bundle.results) < open_bundle.size:
             return None
-        failures = [each for _, each in sorted(gathering.results.items()) if isinstance(each, Failure)]
-        return replace(failures[0], key=gathering.key) if failures else Bundled(gathering.key, gathering.results)
+        failures = [member for _, member in sorted(open_bundle.results.items()) if isinstance(member, Failure)]
+        return replace(failures[0], key=open_bundle.key) if failures else Bundled(open_bundle.key, open_bundle.results)
 
 
 def _with_prefix(request: Any, prefix: str) -> Request:
     if isinstance(request, GenerateRequest):
-        return replace(request, samples=tuple(replace(each, key=prefix + each.key) for each in request.samples))
+        return replace(request, samples=tuple(replace(sample, key=prefix + sample.key) for sample in request.samples))
     return replace(request, key=prefix + request.key)

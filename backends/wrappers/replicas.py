@@ -1,4 +1,4 @@
-"""Several back ends in one process, each in a thread. One process must own all the chips of a TPU host."""
+"""Several back ends in one process, since one process must own all the chips of a TPU host."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,9 @@ from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
 
 
-class Replicas:
+class ReplicatedBackend:
+    """Runs each back end in a thread, and gives the next request group to whichever asks first."""
+
     def __init__(self, backends: Sequence[DecoderBackend]) -> None:
         self._backends = backends
 
@@ -18,7 +20,7 @@ class Replicas:
             backend.switch_task(execution)
 
     def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
-        # A queue as a message asks for a group to be put into it. None: that replica has ended.
+        # A replica sends an output, its inbox to ask for a group, an error, or None when it has finished.
         messages: SimpleQueue[EngineOutput | SimpleQueue[RequestGroup | None] | Exception | None] = SimpleQueue()
 
         def serve(backend: Backend) -> None:
@@ -29,16 +31,16 @@ class Replicas:
                 return inbox.get()
 
             try:
-                for progress in backend.run(iter(pull, None)):
-                    messages.put(progress)
+                for output in backend.run(iter(pull, None)):
+                    messages.put(output)
                 messages.put(None)
             except Exception as error:
                 messages.put(error)
 
         for backend in self._backends:
             threading.Thread(target=serve, args=[backend], daemon=True).start()
-        pending, working = iter(groups), len(self._backends)
-        while working:
+        pending, num_running = iter(groups), len(self._backends)
+        while num_running:
             match message := messages.get():
                 case EngineOutput():
                     yield message
@@ -47,4 +49,4 @@ class Replicas:
                 case Exception():
                     raise message
                 case None:
-                    working -= 1
+                    num_running -= 1

@@ -23,10 +23,8 @@ from rowmill.backends.kernels.protocol import Attention
 from rowmill.backends.model.decoders.quantized import FP8_LARGEST
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import AttentionShape
-from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
-from rowmill.backends.types.paging import blocks_for
-from rowmill.backends.types.sequence import SequenceTable
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch, ScheduledBatch, TokenSpan
+from rowmill.backends.types.sequence import SequenceTable, blocks_for
 
 _ROWS, _TINY_ROWS = (64, 256, 512, 1024, 8192), (64,)
 # Rows, the keys of each, its tokens in the step, and how many of its keys all rows share.
@@ -95,7 +93,7 @@ def attention_cases(gpu: Gpu, shape: Shape, steps: dict[str, tuple[int, int, int
         common, blocks, table, spans = shared // BLOCK, blocks_for(keys, BLOCK), SequenceTable(), []
         for row in range(rows):
             spans.append(TokenSpan(sequence := table.add(0, [0] * keys, 0, 0), keys - tokens, keys, 1))
-            sequence.blocks = [*range(common), *(common + row * (blocks - common) + np.arange(blocks - common))]
+            sequence.block_table = [*range(common), *(common + row * (blocks - common) + np.arange(blocks - common))]
         step = ForwardBatch.of(ScheduledBatch.of(spans), BLOCK)
         inputs = StepInputs(gpu, [layer.shape], 1, 1, dtype, rows * tokens, rows)
         inputs.make_room_for_tables(blocks)

@@ -88,7 +88,7 @@ def _shortened(request: Request) -> Request:
     if not isinstance(request, GenerateRequest):
         return request
     return replace(
-        request, decoding=replace(request.decoding, max_new_tokens=min(request.decoding.max_new_tokens, _NEW_TOKENS))
+        request, params=replace(request.params, max_new_tokens=min(request.params.max_new_tokens, _NEW_TOKENS))
     )
 
 

@@ -179,7 +179,7 @@ class Recomputation:
         texts = [] if reason == "length" else [written.text]
         written.extend(tokens[-1:])
         texts += [] if reason == "eos" else [written.text]
-        stops = claim.request.decoding.stop if reason == "stop" else ()
+        stops = claim.request.params.stop if reason == "stop" else ()
         texts += [written.text.partition(stop)[0] for stop in stops]
         return None if stored["text"] in texts else _MISSPELT
 

@@ -97,6 +97,6 @@ def _bytes_of(request: Request) -> int:
         return _NUMBER_BYTES * sum(len(passage.tokens) + passage.scored for passage in request.passages)
     other = len(str(request.content)) + (len(request.image) if isinstance(request, EncodeRequest) else 0)
     new_tokens = request.max_generated_tokens
-    if isinstance(request, GenerateRequest) and request.decoding.has_auto_limit:
-        new_tokens = max(new_tokens // _AUTO_LIMIT_SLACK, request.decoding.planned_tokens * len(request.samples))
+    if isinstance(request, GenerateRequest) and request.params.has_auto_limit:
+        new_tokens = max(new_tokens // _AUTO_LIMIT_SLACK, request.params.planned_tokens * len(request.samples))
     return _NUMBER_BYTES * (len(request.prompt) + 2 * new_tokens) + other

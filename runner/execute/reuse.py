@@ -150,4 +150,4 @@ def _shown_decoding(request: Request) -> SamplingParams | None:
     """None where the stored columns do not show how each of its samples ended."""
     first, *others = unbundle(request)
     is_shown = first is request or (not others and len(first.keys) == 1)
-    return first.decoding if isinstance(first, GenerateRequest) and is_shown else None
+    return first.params if isinstance(first, GenerateRequest) and is_shown else None

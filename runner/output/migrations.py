@@ -84,7 +84,7 @@ def _line(task: OpenAiBatchTask, row: RowWork, slot: Slot, stored: Cells, notes:
     (first, *others), asked = unbundle(row.request), slot.detail.slots[0][0].detail
     assert isinstance(first, GenerateRequest)
     if others or len(first.samples) > 1 or slot.detail.request.logprobs:
-        is_split_anew = asked.decoding.thinking and stored["token_ids"] and stored.get("reasoning") is None
+        is_split_anew = asked.params.thinking and stored["token_ids"] and stored.get("reasoning") is None
         return None if is_split_anew or notes or (asked.offer and stored["token_ids"]) else stored
     result = _generation(task.inner, first, first.keys[0], stored, notes, version)
     return task.cells(Bundled(slot.key, {result.key: result}), slot) if isinstance(result, Generation) else result
@@ -94,7 +94,7 @@ def _generation(
     task: GenerateTask, request: GenerateRequest, key: str, stored: Cells, notes: set[str], rules_version: int
 ) -> Generation | Cells | None:
     """The result as the model would give it today. The stored cells, if they hold as they are."""
-    decoding, thought = request.decoding, stored.get("reasoning")
+    decoding, thought = request.params, stored.get("reasoning")
     result = Generation(key, stored["text"], stored["token_ids"], None, stored["finish_reason"])
     if result.token_ids is not None:
         if decoding.constraint:

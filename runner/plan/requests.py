@@ -10,7 +10,7 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.model.text import Tokenizer, load_tokenizer
-from rowmill.backends.types.images import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.requests import Request, ScoreRequest
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.inputs.identity import row_identity

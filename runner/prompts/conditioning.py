@@ -14,7 +14,7 @@ import safetensors
 from rowmill.backends.filesystems import open_filesystem, storage_error
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.conditions import Conditions, virtual_token
+from rowmill.backends.types.prompts import Conditions, virtual_token
 from rowmill.runner.inputs.columns import nested, require_column
 from rowmill.runner.prompts.packed_strings import decode_codes, decode_vector
 from rowmill.schemas.digests import digest

@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.types.chats import Messages, text_of
+from rowmill.backends.types.prompts import Messages, text_of
 from rowmill.runner.inputs.columns import json_or_text, nested
 from rowmill.schemas.errors import RowError
 

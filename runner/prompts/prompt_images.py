@@ -8,9 +8,7 @@ import pyarrow as pa
 
 from rowmill.backends.model.images import decode_image
 from rowmill.backends.model.processor import Processor
-from rowmill.backends.types.chats import Messages, image_parts
-from rowmill.backends.types.conditions import Conditions
-from rowmill.backends.types.images import PromptImage
+from rowmill.backends.types.prompts import Conditions, Messages, PromptImage, image_parts
 from rowmill.runner.inputs.columns import nested, require_column
 from rowmill.runner.prompts.images import ImageSource
 from rowmill.runner.prompts.messages import image_sources

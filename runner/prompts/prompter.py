@@ -17,7 +17,7 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.model.thought_markers import confirmed_markers, options_for_answering
 from rowmill.backends.server.protocol import chat_for_server
-from rowmill.backends.types.chats import Chat, Messages, image_parts, is_continued, options_of
+from rowmill.backends.types.prompts import Chat, Messages, image_parts, is_continued, options_of
 from rowmill.backends.types.requests import Content, Thinking, packed_ids
 from rowmill.runner.notices import Note
 from rowmill.runner.prompts.conditioning import Condition

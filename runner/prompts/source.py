@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.types.chats import Chat
+from rowmill.backends.types.prompts import Chat
 from rowmill.runner.inputs.columns import header_hint, is_text, nested, require_column
 from rowmill.runner.inputs.readers.base import TypedRow
 from rowmill.runner.prompts.examples import Examples

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rowmill.backends.types.chats import Messages, text_of, with_text
+from rowmill.backends.types.prompts import Messages, text_of, with_text
 
 
 def cut_tokens(body: list[int], room: int, left: bool, frame: Callable[[list[int]], list[int]]) -> list[int] | None:

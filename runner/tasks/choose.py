@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rowmill.backends.types.chats import is_continued
+from rowmill.backends.types.prompts import is_continued
 from rowmill.backends.types.results import Scores
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.identity import Identity

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.thought_markers import after_prompt, likely_markers, split_thought
 from rowmill.backends.model.traits import end_tokens
-from rowmill.backends.output_processors.starting import Completions
-from rowmill.backends.types.chats import is_continued, options_of, text_of
+from rowmill.backends.output_processors.generation import CompletionFactory
+from rowmill.backends.types.prompts import is_continued, options_of, text_of
 from rowmill.backends.types.requests import (
     SAMPLER_VERSION,
     Constraint,
@@ -88,7 +88,9 @@ class GenerateTask(Task):
             self.fields = self.fields.append(pa.field("tool_calls", CALLS))
 
     def settings(self) -> dict[str, Any]:
-        schema = {"sampling.json_schema": own.whole or own.source} if (own := self._constraint) and self._json else {}
+        schema = (
+            {"sampling.json_schema": own.full_schema or own.source} if (own := self._constraint) and self._json else {}
+        )
         thoughts = {"sampling.reasoning": True} if self._awaits_thoughts else {}
         return super().settings() | schema | thoughts | {"sampler version": SAMPLER_VERSION}
 
@@ -102,7 +104,7 @@ class GenerateTask(Task):
         self._calling, self._tokenizer = ToolCalling(model.prompter), model.tokenizer
         # An encoder-decoder model's text does not follow its prompt's.
         self.continues_prompt = model.facts.family != "seq2seq"
-        self.completions = Completions(model.tokenizer, end_tokens(model.facts, model.tokenizer))
+        self.completions = CompletionFactory(model.tokenizer, end_tokens(model.facts, model.tokenizer))
         if tokenizer := model.tokenizer:
             usual = {getattr(tokenizer.inner, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
             self._markers = frozenset(tokenizer.special_ids.values()) - usual - model.facts.eos_ids

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rowmill.backends.output_processors.constraints import problem_with, subschemas
+from rowmill.backends.output_processors.constraints import constraint_error, subschemas
 from rowmill.backends.types.requests import Constraint
 
 # They give a result its shape, so a schema without them would not be the same one, only looser.
@@ -34,4 +34,4 @@ def loosened(whole: Constraint) -> Constraint:
 
 
 def _is_refused(schema: dict[str, Any]) -> bool:
-    return problem_with(Constraint("json_schema", json.dumps(schema))) is not None
+    return constraint_error(Constraint("json_schema", json.dumps(schema))) is not None

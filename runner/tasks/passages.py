@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from rowmill.backends.types.chats import is_continued
-from rowmill.backends.types.conditions import Conditions
+from rowmill.backends.types.prompts import Conditions, is_continued
 from rowmill.backends.types.requests import Passage
 from rowmill.runner.tasks.base import Cells, ModelView
 from rowmill.schemas.errors import RowError

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from rowmill.backends.output_processors.constraints import follows, problem_with, subschemas
+from rowmill.backends.output_processors.constraints import constraint_error, matches_constraint, subschemas
 from rowmill.backends.types.requests import Constraint
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.column_types import Shape, arrow_type, fit, merge, widen
@@ -69,9 +69,9 @@ def violation_of(text: str, schema: dict[str, Any]) -> str | None:
 
 @lru_cache(256)
 def _enforceable(constraint: Constraint) -> Constraint:
-    if not (problem := _invalid(constraint)) and constraint.kind == "json_schema" and problem_with(constraint):
+    if not (problem := _invalid(constraint)) and constraint.kind == "json_schema" and constraint_error(constraint):
         problem, constraint = _bad_pattern(constraint), loosened(constraint)
-    if problem := problem or problem_with(constraint):
+    if problem := problem or constraint_error(constraint):
         raise RowError(
             "bad_setting", f"{constraint.kind}: it cannot be enforced: {problem}. Change or remove that part."
         )
@@ -148,7 +148,7 @@ def flaw_of(result: Generation, constraint: Constraint) -> str | None:
         return "cut_short: the token limit came before the output was complete. Raise it, or bound the output more."
     if result.usage and not _meets(result.text or "", constraint):
         return f"bad_output: the server's text does not meet the {constraint.kind}. Check that it supports that."
-    if constraint.whole and (where := _violation(result.text or "", constraint.whole)):
+    if constraint.full_schema and (where := _violation(result.text or "", constraint.full_schema)):
         return f"bad_output: the JSON breaks {where}, which cannot be enforced. Loosen it, or ask for it in the prompt."
     return None
 
@@ -167,7 +167,7 @@ def _is_whole(text: str, constraint: Constraint) -> bool:
 
 def _meets(text: str, constraint: Constraint) -> bool:
     if constraint.kind != "json_schema":
-        return follows(text, constraint)
+        return matches_constraint(text, constraint)
     with suppress(ValueError, RecursionError, TimeoutError, re.error):
         return _validator(constraint.source).is_valid(json.loads(text))
     return False
@@ -177,7 +177,7 @@ class JsonColumn:
     """What has no one Arrow type, such as a union or a recursive part, is stored as JSON text."""
 
     def __init__(self, constraint: Constraint) -> None:
-        self._root, self._nodes = json.loads(constraint.whole or constraint.source), 0
+        self._root, self._nodes = json.loads(constraint.full_schema or constraint.source), 0
         self.type = arrow_type(self._shape(self._root, ()))
 
     def cells(self, text: str) -> dict[str, Any]:

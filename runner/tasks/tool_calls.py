@@ -11,7 +11,7 @@ import pyarrow as pa
 from rowmill.backends.model.calls.formats import FORMATS, CallFormat, Grammar, Reply, Schemas, tool_call
 from rowmill.backends.model.text import Continuation
 from rowmill.backends.model.thought_markers import split_thought
-from rowmill.backends.output_processors.constraints import json_rule, problem_with
+from rowmill.backends.output_processors.constraints import constraint_error, json_rule
 from rowmill.backends.types.requests import Constraint, Thinking
 from rowmill.backends.types.results import Generation
 from rowmill.runner.prompts.prompter import Prompter
@@ -101,7 +101,7 @@ class ToolCalling:
             )
         unenforced = tuple(dict.fromkeys(keyword for each in own.values() for keyword in each.unenforced))
         constraint = Constraint("calls", "\n".join([f"start: {start}", *grammar.rules]), unenforced=unenforced)
-        if problem := problem_with(constraint):
+        if problem := constraint_error(constraint):
             raise RowError("bad_tools", f"tool_choice: the tools cannot be enforced: {problem}. Simplify them.")
         return constraint
 

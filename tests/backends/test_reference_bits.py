@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from rowmill.backends.kernels.cpu.disk_cache import kernel_cache_folder
 from rowmill.backends.kernels.cpu.instructions import FEATURES
 from tests.support.reference_bits import digest_of
 from tests.support.reference_job import job_digest
@@ -39,21 +40,24 @@ def test_this_processor_gives_a_whole_jobs_reference_bits(mill):
     assert job_digest(mill.folder) == JOB_BITS
 
 
-def run_with(features, tmp_path, *arguments):
+def run_with(instruction_set, *arguments):
+    features = NARROWER[instruction_set]
     if platform.machine() != "x86_64" or not set(features.split(",")) <= set(FEATURES):
         pytest.skip("this processor lacks it")
-    forced = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    # Inside the usual cache, these kernels last until their sources change.
+    cache = str(kernel_cache_folder() / instruction_set)
+    forced = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": cache}
     forced |= {"ATEN_CPU_CAPABILITY": "default", "NPY_DISABLE_CPU_FEATURES": "X86_V4"}
     done = subprocess.run([sys.executable, "-m", *arguments], env=os.environ | forced, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("features", NARROWER.values(), ids=NARROWER)
-def test_so_does_each_of_its_instruction_sets_in_integers(tmp_path, features):
-    found = json.loads(run_with(features, tmp_path, "tests.support.reference_bits", "int16", "int8"))
+@pytest.mark.parametrize("instruction_set", NARROWER)
+def test_so_does_each_of_its_instruction_sets_in_integers(instruction_set):
+    found = json.loads(run_with(instruction_set, "tests.support.reference_bits", "int16", "int8"))
     assert found == {name: BITS[name] for name in ("int16", "int8")}
 
 
 def test_so_does_a_whole_job_without_avx512(tmp_path):
-    assert run_with(NARROWER["avx2"], tmp_path, "tests.support.reference_job", str(tmp_path)) == JOB_BITS
+    assert run_with("avx2", "tests.support.reference_job", str(tmp_path)) == JOB_BITS

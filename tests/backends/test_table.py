@@ -51,7 +51,7 @@ def test_every_switch_and_factor_is_followed(family):
             continue
         model.set_attn_implementation("eager")
         decoder = PackedDecoder(Checkpoint(model.config, tensors_of(model.state_dict()), "float32"), CpuKernels())
-        found = torch.from_numpy(decoder.alone(TOKENS, len(TOKENS)).logits(slice(None)))
+        found = torch.from_numpy(decoder.forward_single(TOKENS, len(TOKENS)).logits(slice(None)))
         torch.testing.assert_close(
             found, model(torch.tensor([TOKENS])).logits[0], atol=2e-3, rtol=1e-3, msg=str(change)
         )

@@ -85,13 +85,13 @@ def products(gpu, dtype, every):
             bias = np.zeros(WIDTH, np.float32) if index % 3 == 1 else None
             matrix, x = kernels.matrix(np.zeros((WIDTH, inputs), np.float32), bias, gated), rows(gpu, inputs, dtype)
             if kind == "added":
-                kernels.added(rows(gpu, WIDTH, dtype), x, matrix)
+                kernels.linear_add(rows(gpu, WIDTH, dtype), x, matrix)
             elif kind == "multiplied":
-                kernels.multiplied(rows(gpu, WIDTH, dtype), x, matrix, "sigmoid")
+                kernels.linear_multiply(rows(gpu, WIDTH, dtype), x, matrix, "sigmoid")
             elif kind == "logits":
                 kernels.logits(x.values, matrix)
             else:
-                kernels.activated(x, matrix, "" if kind == "linear" else kind)
+                kernels.linear_activation(x, matrix, "" if kind == "linear" else kind)
 
 
 def attention(gpu, dtype, every):
@@ -119,8 +119,10 @@ def experts_and_fp8(gpu, dtype, every):
         matrices = matrix(shape.count, 2 * shape.width, 256, gated=True), matrix(shape.count, 256, shape.width)
         kernels.mix_experts(x, x, Experts(shape, "silu", router, *matrices, kernels.vector(np.ones(shape.count))), x)
         if fp8:
-            kernels.activated(rows(gpu, WIDTH, dtype), matrix(8192 if index % 2 else WIDTH, WIDTH, gated=True), "silu")
-            kernels.added(x, x, matrix(256, 256))
+            kernels.linear_activation(
+                rows(gpu, WIDTH, dtype), matrix(8192 if index % 2 else WIDTH, WIDTH, gated=True), "silu"
+            )
+            kernels.linear_add(x, x, matrix(256, 256))
 
 
 def quantized(gpu, dtype, every):
@@ -138,7 +140,7 @@ def quantized(gpu, dtype, every):
         if gpu.has_fp8:
             weight, _, scales = in_fp8(Module(np.ones((WIDTH, WIDTH), np.float32)))
             x = rows(gpu, WIDTH, dtype)
-            kernels.added(x, x, kernels.matrix(weight, scales=scales.repeat(8, axis=1)))
+            kernels.linear_add(x, x, kernels.matrix(weight, scales=scales.repeat(8, axis=1)))
 
 
 def others(gpu, dtype, every):
@@ -155,7 +157,7 @@ def others(gpu, dtype, every):
         def layers(kernels=kernels, vector=vector, table=table, biased=biased):
             x = kernels.embed(table, table if biased else None)
             x = kernels.norm(x, Norm(vector, vector if biased else None, 1e-6), x if biased else None)
-            kernels.add_given(x, 1)
+            kernels.add_virtual_embeddings(x, 1)
             kernels.norm_runs(x, Norm(vector[:128], None, 1e-6), 0, 4)
             kernels.attend(rows(gpu, 48 * 128, dtype), 0)
             kernels.recur(rows(gpu, RECURRENT.channels, dtype), rows(gpu, 64, dtype), 1)

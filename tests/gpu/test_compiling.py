@@ -22,7 +22,16 @@ KERNELS = {
     "_rotate_and_store",
     "_copy",
 }
-KERNELS |= {"_route", "_group", "_add_weighted", "_convolve", "_remember", "_recur", "_add_given", "_normalize_runs"}
+KERNELS |= {
+    "_route",
+    "_group",
+    "_add_weighted",
+    "_convolve",
+    "_remember",
+    "_recur",
+    "_add_virtual_embeddings",
+    "_normalize_runs",
+}
 KERNELS |= {"adjust", "_pool", "find_floors", "choose", "score", "likeliest"}
 TARGETS = (
     [(c, t) for c in SHARED_MEMORY for t in ("bfloat16", "float16")] if EVERY else [(80, "float16"), (90, "bfloat16")]

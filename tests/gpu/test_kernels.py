@@ -22,9 +22,8 @@ from rowmill.backends.model.decoders.quantized import Module, in_fp8
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import AttentionShape, ExpertShape, RecurrentShape
 from rowmill.backends.torch.pooling import Pooler
-from rowmill.backends.types.batch import Move
-from rowmill.backends.types.paging import pages_in_turn
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import CacheMove, ForwardBatch
+from rowmill.backends.types.sequence import pages_in_turn
 from tests.support.batches import batch_of
 from tests.support.draws import random_draws
 from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device, needs_fp8
@@ -65,9 +64,9 @@ def test_products_with_each_epilogue(gpu, dtype, rows, inputs, outputs):
     def products(kernels, given):
         plain, gated = kernels.matrix(weight, bias), kernels.matrix(weight, bias, gated=True)
         yield kernels.linear(given(x), kernels.matrix(weight))
-        yield kernels.added(given(residual), given(x), plain)
-        yield kernels.activated(given(x), gated, "silu")
-        yield from (kernels.activated(given(x), plain, kind) for kind in ("gelu", "gelu_tanh", "relu"))
+        yield kernels.linear_add(given(residual), given(x), plain)
+        yield kernels.linear_activation(given(x), gated, "silu")
+        yield from (kernels.linear_activation(given(x), plain, kind) for kind in ("gelu", "gelu_tanh", "relu"))
 
     kernels = CudaKernels(gpu, getattr(torch, dtype), 1, 1)
     ours = products(kernels, lambda values: rows_of(gpu, kernels, values))
@@ -84,7 +83,9 @@ def test_a_row_of_a_product_has_the_same_bits_in_every_tile_and_place(gpu, dtype
     for tile in TILES:
         kernels = CudaKernels(gpu, getattr(torch, dtype), 1, 1, tiles=[tile])
         matrix = kernels.matrix(weight, gated=True)
-        found += [on_host(kernels.activated(rows_of(gpu, kernels, some), matrix, "silu")) for some in (x, x[-5:])]
+        found += [
+            on_host(kernels.linear_activation(rows_of(gpu, kernels, some), matrix, "silu")) for some in (x, x[-5:])
+        ]
     gate, signal = torch.from_numpy(x @ weight.T).chunk(2, dim=1)
     assert_close(found[0], torch.nn.functional.silu(gate) * signal, dtype)
     assert all(torch.equal(each, found[0][-len(each) :]) for each in found)
@@ -112,13 +113,13 @@ def test_products_in_fp8_scale_each_token_by_itself(gpu, dtype, blocks):
     weight, _, scales = in_fp8(Module(normal(1, 96, 320, scale=320**-0.5)))
     stored = weight, normal(2, 96), True, scales * np.arange(1, blocks + 1, dtype=np.float32) / blocks
     found, alone = (
-        on_host(kernels.activated(rows_of(gpu, kernels, some), kernels.matrix(*stored), "silu"))
+        on_host(kernels.linear_activation(rows_of(gpu, kernels, some), kernels.matrix(*stored), "silu"))
         for some in (x, x[-8:-7])
     )
-    assert_close(found, twin().activated(torch.from_numpy(x), twin().matrix(*stored), "silu"), dtype)
+    assert_close(found, twin().linear_activation(torch.from_numpy(x), twin().matrix(*stored), "silu"), dtype)
     assert torch.equal(alone, found[-8:-7])
     x[3, 5] = np.inf
-    spoilt = on_host(kernels.activated(rows_of(gpu, kernels, x), kernels.matrix(*stored), "silu"))
+    spoilt = on_host(kernels.linear_activation(rows_of(gpu, kernels, x), kernels.matrix(*stored), "silu"))
     assert spoilt.isnan().any(dim=1).nonzero().tolist() == [[3]]
 
 
@@ -350,7 +351,7 @@ def test_a_memory_is_carried_into_the_next_segment(gpu):
     shapes, found = [shape_of(2, 1, 24, 12)], []
     for each in (attending(gpu, FINEST, shapes), Attending(twin(), shapes)):
         each.run((STEM[:100], [3, 1], 0))
-        found += each.run((STEM[:71], [1, 3], 70), moves=[Move([3, 1], [1, 3], sinks=4, shift=30, length=70)])
+        found += each.run((STEM[:71], [1, 3], 70), moves=[CacheMove([3, 1], [1, 3], sinks=4, shift=30, length=70)])
     assert_close(*found, FINEST)
 
 
@@ -399,6 +400,6 @@ def test_the_sampler_draws_what_the_cpus_draws(gpu, count, size, masked):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_logits_that_are_not_numbers_give_an_id_of_the_vocabulary_and_say_so(gpu, value):
     logits, draws = random_draws(8, 37)
-    logits[:, 5], draws = value, replace(draws, adjustments=None)
+    logits[:, 5], draws = value, replace(draws, logit_bias=None)
     tokens, logprobs, _ = outputs_of(gpu, logits).draw(draws)()
     assert set(tokens) <= set(range(draws.vocabulary)) and not np.isfinite(logprobs).any()

@@ -79,7 +79,7 @@ def test_the_loaded_model_is_checked_and_a_failure_is_remembered(mill, monkeypat
     monkeypatch.setattr(
         kernels.CudaKernels,
         "logits",
-        lambda self, states, head: logits(self, states, head) * (1 + is_faulty * (len(states) > 3) * 2**-20),
+        lambda self, states, lm_head: logits(self, states, lm_head) * (1 + is_faulty * (len(states) > 3) * 2**-20),
     )
     job = JOB | {"out": "out", "sampling": {"max_new_tokens": 1}}
     if is_faulty:

@@ -77,9 +77,9 @@ def test_each_architecture_passes(gpu, monkeypatch, family):
 def test_other_bits_lower_the_level(gpu, monkeypatch, level):
     logits, calls = kernels.CudaKernels.logits, count()
 
-    def unsteady(self, states, head):
+    def unsteady(self, states, lm_head):
         nudge = len(states) if level == "batch" else next(calls)
-        return logits(self, states, head) * (1 + nudge * 2**-20)
+        return logits(self, states, lm_head) * (1 + nudge * 2**-20)
 
     monkeypatch.setattr(kernels.CudaKernels, "logits", unsteady)
     monkeypatch.setattr(self_test, "TILES", self_test.TILES[:2])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from rowmill.backends.kernels.cuda import tiling
 from rowmill.backends.kernels.cuda.graphs import step_sizes
 from rowmill.backends.kernels.cuda.tiling import BLOCK, SEGMENT, SPARE_SLOTS, Tiling, plan_tiles, shared_keys
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch
 from tests.support.batches import batch_of
 
 

@@ -1,4 +1,4 @@
-"""Batches made by hand, for tests of a stepper or its kernels."""
+"""Hand-made batches, for tests of a model runner or its kernels."""
 
 from rowmill.backends.types.batch import ScheduledBatch, TokenSpan
 from rowmill.backends.types.sequence import SequenceTable
@@ -12,7 +12,7 @@ def batch_of(rows, states=None, **fields):
     table, spans, sources = SequenceTable(), [], {}
     for index, (tokens, blocks, start) in enumerate(rows):
         sequence = table.add(0, tokens, 0, 0)
-        sequence.blocks = blocks
+        sequence.block_table = blocks
         if states:
             sources[sequence.slot], sequence.state = states[index]
         spans.append(TokenSpan(sequence, start, len(tokens), len(tokens) - start))

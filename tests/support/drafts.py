@@ -1,4 +1,4 @@
-"""Spoils the drafts that a job takes from stored rows."""
+"""Corrupts the drafts that a job takes from stored rows."""
 
 import random
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from rowmill.runner.execute.drafts import StoredDrafts
 
 @contextmanager
 def damaged_drafts(monkeypatch, share):
-    """That share of the tokens is random. The first few stay, so that the draft is trusted."""
+    """Replace that `share` of the tokens by random ones. The first few stay, so that the draft is trusted."""
     outputs, generator = StoredDrafts._outputs, random.Random(0)
 
     def damaged(*arguments):

@@ -39,6 +39,6 @@ def random_draws(count, size, seed=0, masked=True):
         if masked
         else np.zeros((count, 0), np.int32),
         vocabulary=size - 3,
-        adjustments=LogitBias(history, biases, ranges),
+        logit_bias=LogitBias(history, biases, ranges),
         top=20,
     )

@@ -44,8 +44,8 @@ def follow(monkeypatch, tokenizer, scripts):
         sequences = [own.table.sequences[slot] for slot in own.slots[own.rows]]
         biases = np.array([(token, 1000) for token in map(wanted, sequences, own.steps)], BIAS)
         draws = draws_of(self, own, outputs)
-        adjustments = draws.adjustments or LogitBias.none(len(biases))
-        adjustments.ranges[:, 3:] = np.arange(len(biases))[:, None] + [0, 1]
-        return replace(draws, adjustments=replace(adjustments, biases=biases))
+        logit_bias = draws.logit_bias or LogitBias.none(len(biases))
+        logit_bias.ranges[:, 3:] = np.arange(len(biases))[:, None] + [0, 1]
+        return replace(draws, logit_bias=replace(logit_bias, biases=biases))
 
     monkeypatch.setattr(GenerationProcessor, "_draws", steered)

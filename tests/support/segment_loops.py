@@ -67,12 +67,9 @@ def mems_loop(network, tokens):
     return torch.cat(logits)
 
 
-def greedy(loop, prompt, count):
-    """The whole loop is run again for each new token."""
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(loop(tokens)[-1].argmax()))
-    return tokens[len(prompt) :]
+def greedy_after(loop, prompt, tokens):
+    """The greedy token after `prompt` and each prefix of `tokens`. These equal `tokens` if those are greedy."""
+    return loop([*prompt, *tokens[:-1]])[len(prompt) - 1 :].argmax(-1).tolist()
 
 
 def logprobs(loop, tokens):

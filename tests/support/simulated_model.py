@@ -1,13 +1,13 @@
-"""A stepper without a model. Its cache holds tokens, and an output is all those that its position sees."""
+"""A model runner without a model. Its cache holds token ids, and an output is the tokens that its position sees."""
 
 import zlib
 from types import SimpleNamespace
 
 import numpy as np
 
-from rowmill.backends.types.outputs import SampledTokens, Scored
-from rowmill.backends.types.paging import slots_of
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch
+from rowmill.backends.types.outputs import SampledTokens, ScoredTokens
+from rowmill.backends.types.sequence import slots_of
 
 EOS = 9
 
@@ -25,9 +25,9 @@ def logprob(text, token):
 class SimulatedModel:
     """Every group of pages must hold the row's tokens, or in a sliding group those of its window. So must a state."""
 
-    def __init__(self, paging, fails=lambda place, batch: False, max_blocks=9999):
+    def __init__(self, config, fails=lambda place, batch: False, max_blocks=9999):
         """`fails` says when memory runs out, in "forward" or in "logits"."""
-        self._paging, self._fails, self._cache, self._states, self._drawn = paging, fails, {}, {}, {}
+        self._config, self._fails, self._cache, self._states, self._drawn = config, fails, {}, {}, {}
         self.batches, self._blocks, self._max_blocks = [], 0, max_blocks
 
     def reserve(self, blocks):
@@ -36,16 +36,16 @@ class SimulatedModel:
         self._blocks = max(self._blocks, blocks)
 
     def forward(self, batch):
-        size, cache = self._paging.block_size, self._cache
+        size, cache = self._config.block_size, self._cache
         self._batch, step = batch, ForwardBatch.of(batch, size)
         if self._fails("forward", batch):
             cache.clear()
             self._states.clear()
             raise MemoryError
-        assert step.pages.max() < self._blocks * self._paging.page_groups
+        assert step.pages.max() < self._blocks * self._config.page_groups
         # A batch finds its sequences by their slots, which others take later.
-        self.batches.append(SimpleNamespace(spans=batch.spans, tokens=batch.tokens))
-        for move in (move for own in step.moves for move in own):
+        self.batches.append(SimpleNamespace(spans=batch.spans, num_tokens=batch.num_tokens))
+        for move in (move for moves in step.moves for move in moves):
             positions = np.arange(move.length)
             held = [
                 cache[slot] for slot in slots_of(move.sources, positions + move.shift * (positions >= move.sinks), size)
@@ -61,19 +61,19 @@ class SimulatedModel:
         texts = {
             at: self._seen(step, at, long[at]) for at in {*step.outputs, *step.offsets[:-1], *step.offsets[1:] - 1}
         }
-        if self._paging.states:
+        if self._config.num_states:
             self._recur(step, tokens, texts)
         self._texts = [texts[at] for at in step.outputs]
         return self
 
     def _seen(self, step, at, long):
-        paging, whole = self._paging, None
+        config, whole = self._config, None
         assert step.stops[at] <= step.positions[step.offsets[step.spans[at] + 1] - 1] + 1
         for group, pages in enumerate(step.pages[:, step.spans[at]]):
-            slides = paging.sliding and group >= paging.page_groups - paging.sliding.groups
-            positions = np.arange(*step.visible(paging.sliding.window if slides else None)[at])
+            slides = config.sliding and group >= config.page_groups - config.sliding.groups
+            positions = np.arange(*step.visible(config.sliding.window if slides else None)[at])
             groups, longs, tokens = zip(
-                *(self._cache[slot] for slot in slots_of(pages, positions, paging.block_size)), strict=True
+                *(self._cache[slot] for slot in slots_of(pages, positions, config.block_size)), strict=True
             )
             whole = whole or list(tokens)
             assert ({*groups}, {*longs}, list(tokens)) == ({group}, {long}, whole[-len(tokens) :])
@@ -83,7 +83,7 @@ class SimulatedModel:
         """Spans run at the same time, so none may write a slot that another reads."""
         for span, (source, target) in enumerate(step.states.tolist()):
             start, stop = step.offsets[span : span + 2]
-            assert 0 <= target < self._paging.states and target not in np.delete(step.states, span, axis=0)
+            assert 0 <= target < self._config.num_states and target not in np.delete(step.states, span, axis=0)
             self._states[target] = ([] if source < 0 else self._states[source]) + tokens[start:stop]
             assert self._states[target] == texts[stop - 1]
 
@@ -97,7 +97,7 @@ class SimulatedModel:
     def score(self, outputs, tokens, top):
         self._take_logits()
         found = np.array([logprob(self._texts[at], token) for at, token in zip(outputs, tokens.tolist(), strict=True)])
-        return lambda: Scored(found, found > -2048)
+        return lambda: ScoredTokens(found, found > -2048)
 
     def _take_logits(self):
         if self._fails("logits", self._batch):

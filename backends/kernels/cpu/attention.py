@@ -1,14 +1,14 @@
-"""Attention over the paged cache, with one summation order per query whatever the batch, chunking or sharing.
+"""Paged attention, with one summation order per query whatever the batch, chunking or prefix sharing.
 
-Queries are handled in tiles that share their reads of the cache: neighbouring tokens of one row, and rows with a
-common prefix. A key that one query of a tile must not see gets the weight 0, and adding 0 changes no bit, so the
-tile's other members do not matter.
+Queries are processed in tiles that share their reads of the cache: adjacent tokens of one sequence, and sequences with
+a common prefix. A key that a query must not see gets the weight 0, and adding 0 changes no bit, so the other members of
+a tile do not affect the result.
 """
 
 import numpy as np
 
 from rowmill.backends.kernels.cpu import float_cache, int16_cache
-from rowmill.backends.kernels.cpu.cache import Share, rotate_and_store
+from rowmill.backends.kernels.cpu.cache import PageSlice, rotate_and_store
 from rowmill.backends.kernels.cpu.compiling import by_element_type, kernel, subroutine, task_loop
 from rowmill.backends.kernels.cpu.ir import FLOAT_BYTES
 from rowmill.backends.kernels.cpu.page_tiles import BLOCK, BLOCKS_AHEAD, RUN
@@ -18,7 +18,7 @@ from rowmill.backends.kernels.cpu.threads import finish_task, next_task, on_thre
 from rowmill.backends.kernels.cpu.tiles import TILE_ROWS, VECTORS
 
 _QUERIES_PER_TILE = 8 * TILE_ROWS
-# Rows share a tile if this part of their blocks is common.
+# Sequences share a tile if at least this fraction of their blocks is common.
 _MIN_COMMON = 1 / 3
 _VECTOR_BYTES = LANES * FLOAT_BYTES
 _UNSEEN = np.float32(-np.inf)
@@ -28,17 +28,17 @@ _OVERRUN = BLOCKS_AHEAD + VECTORS
 _lay_out_query = by_element_type(float32=float_cache.lay_out_query, int32=int16_cache.lay_out_query)
 # Writes the scores of `height` queries at `left` against VECTORS blocks of keys.
 _score_tile = by_element_type(float32=float_cache.score_tile, int32=int16_cache.score_tile)
-# Turns some rows of softmax's weights for a run of `count` blocks into the form that `_mix_tile` reads, in place.
+# Converts, in place, the softmax weights of a run of `count` blocks into the form that `_mix_tile` reads.
 _lay_out_weights = by_element_type(float32=float_cache.lay_out_weights, int32=int16_cache.lay_out_weights)
 # Adds the weighted values of a run's first `depth` positions to `height` rows at `out`.
 _mix_tile = by_element_type(float32=float_cache.mix_tile, int32=int16_cache.mix_tile)
 
 
 @kernel
-def plan_tiles(offsets: np.ndarray, tables: np.ndarray, settled: np.ndarray, group: int) -> np.ndarray:
-    """[tiles, 3]: first token, last token + 1, and how many first blocks the tile's spans have in common.
+def plan_tiles(offsets: np.ndarray, tables: np.ndarray, full_blocks: np.ndarray, group: int) -> np.ndarray:
+    """Plan the tiles, [tiles, 3]: first token, stop token, and the leading blocks that the tile's spans share.
 
-    Span i is tokens offsets[i] to offsets[i + 1], and all of them come after its first `settled[i]` blocks.
+    Span i is tokens offsets[i] to offsets[i + 1], and all of them come after its first `full_blocks[i]` blocks.
     `group` is the number of query heads for each KV head.
     """
     height = max(1, _QUERIES_PER_TILE // group)
@@ -46,11 +46,11 @@ def plan_tiles(offsets: np.ndarray, tables: np.ndarray, settled: np.ndarray, gro
     for span in range(len(tables)):
         start, stop = offsets[span], offsets[span + 1]
         if span and stop - tiles[count - 1, 0] <= height:
-            most = min(settled[span], tiles[count - 1, 2] or settled[span - 1])
+            max_common = min(full_blocks[span], tiles[count - 1, 2] or full_blocks[span - 1])
             common = 0
-            while common < most and tables[span, common] == tables[span - 1, common]:
+            while common < max_common and tables[span, common] == tables[span - 1, common]:
                 common += 1
-            if common and common >= _MIN_COMMON * max(settled[span], settled[span - 1]):
+            if common and common >= _MIN_COMMON * max(full_blocks[span], full_blocks[span - 1]):
                 tiles[count - 1, 1], tiles[count - 1, 2] = stop, common
                 continue
         for first in range(start, stop, height):
@@ -61,10 +61,10 @@ def plan_tiles(offsets: np.ndarray, tables: np.ndarray, settled: np.ndarray, gro
 
 @subroutine
 def _list_parts(visible: np.ndarray, spans: np.ndarray, common: int, group: int, parts: np.ndarray) -> tuple[int, int]:
-    """Cut a tile's work into parts: first all its rows against the common blocks, then each span against its own.
+    """Split a tile into parts: all its rows against the common blocks, then each span against its other blocks.
 
-    A part is its first row, its last row + 1, its span, its first block, and its last position + 1. Returns their
-    number, and the first block that any row sees.
+    A part is (first row, stop row, span, first block, stop position). Returns the number of parts, and the first block
+    that any row attends to.
     """
     origin = visible[0, 0]
     for token in range(len(visible)):
@@ -77,7 +77,7 @@ def _list_parts(visible: np.ndarray, spans: np.ndarray, common: int, group: int,
     for stop in range(1, len(spans) + 1):
         if stop == len(spans) or spans[stop] != spans[start]:
             parts[count, 0], parts[count, 1], parts[count, 2] = start * group, stop * group, spans[start]
-            # The pages of blocks before a span's window are no longer its own.
+            # Blocks before a span's sliding window may have lost their pages.
             parts[count, 3], parts[count, 4] = max(shared, visible[start, 0] // BLOCK), visible[stop - 1, 1]
             count, start = count + 1, stop
     return count, origin
@@ -102,10 +102,12 @@ def _list_blocks(
 
 
 @subroutine
-def _weigh(scores: np.ndarray, stride: int, blocks: int, first: int, stop: int, cap: float, sink: float) -> np.float32:
+def _softmax_row(
+    scores: np.ndarray, stride: int, blocks: int, first: int, stop: int, cap: float, sink: float
+) -> np.float32:
     """Replace a row's scores `first` to `stop` by their softmax numerators and the others by 0. Returns the sum.
 
-    Those of each block start `stride` values after the last one's.
+    The scores of consecutive blocks are `stride` values apart.
     """
     for block in range(blocks if cap else 0):
         soft_cap(scores[block * stride : block * stride + BLOCK], cap)
@@ -133,7 +135,7 @@ def _attend_tile(
 ) -> None:
     (first_head, group), (scale, cap), size = heads, settings, out.shape[2]
     rows, padded = len(qkv) * group, len(query)
-    # An odd number of rows keeps a row's vectors from all falling into the same few sets of the cache.
+    # An odd stride keeps a row's vectors from mapping to the same few CPU cache sets.
     stride = (rows | 1) * LANES
     # [rows]; [rows, padded]; [strips, rows, LANES]; [blocks, rows, BLOCK]
     room = (rows | 1) * padded
@@ -146,18 +148,21 @@ def _attend_tile(
         mixed[index] = 0
     for part in range(len(parts)):
         top, bottom, first, stop = parts[part, 0], parts[part, 1], parts[part, 3], -(-parts[part, 4] // BLOCK)
-        # A tile takes VECTORS blocks. Those past the part's own give scores that are overwritten, or never read.
+        # A tile takes VECTORS blocks. Scores of blocks past the part's end are overwritten, or never read.
         for block in range(first, stop, VECTORS):
-            target, own = address_of(scores) + (block - origin) * stride * FLOAT_BYTES, blocks + 8 * (block - first)
+            target, addresses = (
+                address_of(scores) + (block - origin) * stride * FLOAT_BYTES,
+                blocks + 8 * (block - first),
+            )
             for row in range(top, bottom, TILE_ROWS):
                 at = row * _VECTOR_BYTES
-                _score_tile(pool, min(TILE_ROWS, bottom - row), target + at, queries + at, stride, own, size)
+                _score_tile(pool, min(TILE_ROWS, bottom - row), target + at, queries + at, stride, addresses, size)
         blocks += 8 * (stop - first)
         for token in range(top // group, bottom // group if part else 0):
             start, end = visible[token, 0] - origin * BLOCK, visible[token, 1] - origin * BLOCK
             for member in range(group):
                 row, sink = token * group + member, sinks[first_head + member]
-                totals[row] = _weigh(scores[row * BLOCK :], stride, stop - origin, start, end, cap, sink)
+                totals[row] = _softmax_row(scores[row * BLOCK :], stride, stop - origin, start, end, cap, sink)
     for part in range(len(parts)):
         top, bottom, block, length = parts[part, 0], parts[part, 1], parts[part, 3], parts[part, 4]
         while block * BLOCK < length:
@@ -171,34 +176,43 @@ def _attend_tile(
             block, blocks = block + count, blocks + 8 * count
     for token in range(len(qkv)):
         for member in range(group):
-            row, target, whole = token * group + member, out[token, first_head + member], size // LANES * LANES
-            for start in range(0, whole * FLOAT_BYTES, _VECTOR_BYTES):
+            row, target, vectorized = token * group + member, out[token, first_head + member], size // LANES * LANES
+            for start in range(0, vectorized * FLOAT_BYTES, _VECTOR_BYTES):
                 divide_vector(address_of(target) + start, address_of(mixed[row * padded :]) + start, totals[row])
-            for index in range(whole, size):
+            for index in range(vectorized, size):
                 target[index] = mixed[row * padded + index] / totals[row]
 
 
 @task_loop
-def _work(
+def _attention_tasks(
     thread: int, qkv: np.ndarray, head_norms: np.ndarray, epsilon: float, rotary: np.ndarray, growth: np.ndarray,
     slots: np.ndarray, visible: np.ndarray, spans: np.ndarray, tiles: np.ndarray, tables: np.ndarray,
-    settings: tuple[np.float32, np.float32], sinks: np.ndarray, pool: np.ndarray, share: Share, out: np.ndarray,
-    spaces: tuple[np.ndarray, ...], counters: np.ndarray,
+    settings: tuple[np.float32, np.float32], sinks: np.ndarray, pool: np.ndarray, page_slice: PageSlice,
+    out: np.ndarray, buffers: tuple[np.ndarray, ...], counters: np.ndarray,
 ) -> None:  # fmt: skip
-    """One thread's share. The first tasks each rotate and store some tokens. Each later one is a tile for a KV head."""
-    (first_word, kv_heads, words), heads, threads = share, len(sinks), len(spaces[0])
-    vectors, scratch, parts, blocks = spaces[0][thread], spaces[1][thread], spaces[2][thread], spaces[3][thread]
-    group, each = heads // kv_heads, min(BLOCK, max(1, len(slots) // (2 * threads)))
-    stores, task = -(-len(slots) // each), next_task(counters)
+    """One thread's loop. The first tasks rotate and store tokens; each later task is one tile for one KV head."""
+    (first_word, kv_heads, words), heads, threads = page_slice, len(sinks), len(buffers[0])
+    vectors, scratch, parts, blocks = buffers[0][thread], buffers[1][thread], buffers[2][thread], buffers[3][thread]
+    group, tokens_per_task = heads // kv_heads, min(BLOCK, max(1, len(slots) // (2 * threads)))
+    stores, task = -(-len(slots) // tokens_per_task), next_task(counters)
     while task < stores:
-        own = slice(task * each, (task + 1) * each)
+        tokens = slice(task * tokens_per_task, (task + 1) * tokens_per_task)
         rotate_and_store(
-            qkv[own], heads, head_norms, epsilon, rotary[own], growth[own], slots[own], pool, share, vectors
+            qkv[tokens],
+            heads,
+            head_norms,
+            epsilon,
+            rotary[tokens],
+            growth[tokens],
+            slots[tokens],
+            pool,
+            page_slice,
+            vectors,
         )
         finish_task(counters)
         task = next_task(counters)
     wait_for_tasks(counters, stores)
-    # A task's blocks are listed during the task before, whose last tiles prefetch them. The two take turns.
+    # Double buffering: a task's blocks are listed during the previous task, whose last tiles prefetch them.
     task, turn, last = task - stores, 0, (0, 0, 0, 0, 0, 0)
     while True:
         listed = 0, 0, 0, 0, 0, 0
@@ -211,11 +225,11 @@ def _work(
             listed, task = (used, start, stop, count, origin, head), next_task(counters) - stores
         used, start, stop, count, origin, head = last
         if used:
-            own_blocks = blocks[1 - turn]
+            tile_blocks = blocks[1 - turn]
             for index in range(_OVERRUN):
-                own_blocks[used + index] = blocks[turn, min(index, listed[0] - 1)] if listed[0] else own_blocks[0]
+                tile_blocks[used + index] = blocks[turn, min(index, listed[0] - 1)] if listed[0] else tile_blocks[0]
             _attend_tile(
-                qkv[start:stop], visible[start:stop], parts[1 - turn][:count], origin, address_of(own_blocks),
+                qkv[start:stop], visible[start:stop], parts[1 - turn][:count], origin, address_of(tile_blocks),
                 (head * group, group), settings, sinks, pool, vectors[0], scratch, out[start:stop],
             )  # fmt: skip
         if not listed[0]:
@@ -232,7 +246,7 @@ def attend(
     rotary: np.ndarray,
     growth: np.ndarray,
     slots: np.ndarray,
-    visible: np.ndarray,  # [tokens, 2]: each token sees the positions from the first up to the second
+    visible: np.ndarray,  # [tokens, 2]: (start, stop) of the positions that each token attends to
     spans: np.ndarray,  # [tokens]: its row of `tables`
     tiles: np.ndarray,
     tables: np.ndarray,  # [spans, blocks] of pages
@@ -240,24 +254,24 @@ def attend(
     cap: float,  # or 0
     sinks: np.ndarray,  # [heads]; minus infinity for none
     pool: np.ndarray,
-    share: Share,
+    page_slice: PageSlice,
     threads: int,
 ) -> np.ndarray:
-    """Store the tokens' keys and values, and then attend. Gives [tokens, heads * head_size], for those of `tiles`."""
+    """Store the tokens' keys and values, then attend. Returns [tokens, heads * head_size], written only for `tiles`."""
     out = aligned_empty(len(qkv), len(sinks) * size)
-    padded, group, max_blocks = -(-size // LANES) * LANES, len(sinks) // share[1], tables.shape[1] + VECTORS
+    padded, group, max_blocks = -(-size // LANES) * LANES, len(sinks) // page_slice[1], tables.shape[1] + VECTORS
     max_tokens = max(1, _QUERIES_PER_TILE // group)
-    spaces = (
-        # Those of `rotate_and_store`, and one to keep the threads' off one another's cache lines.
+    buffers = (
+        # Three rows for `rotate_and_store`, and one of padding against false sharing.
         np.zeros((threads, 4, padded), np.float32),
         aligned_empty(threads, (max_tokens * group | 1) * (3 * padded + max_blocks * BLOCK)),
         np.empty((threads, 2, max_tokens + 1, 5), np.int64),
         np.empty((threads, 2, 2 * (max_tokens + 1) * max_blocks + _OVERRUN), np.int64),
     )
-    given = (
+    arguments = (
         qkv.reshape(len(qkv), qkv.shape[1] // size, size), head_norms, epsilon, rotary, growth, slots, visible, spans,
-        tiles, tables, (np.float32(scale), np.float32(cap)), sinks, pool, share,
-        out.reshape(len(qkv), len(sinks), size), spaces, task_counters(),
+        tiles, tables, (np.float32(scale), np.float32(cap)), sinks, pool, page_slice,
+        out.reshape(len(qkv), len(sinks), size), buffers, task_counters(),
     )  # fmt: skip
-    on_threads(threads, _work, given)
+    on_threads(threads, _attention_tasks, arguments)
     return out

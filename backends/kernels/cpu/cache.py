@@ -1,7 +1,7 @@
-"""The paged KV cache, in float32 or int16, and what writes it.
+"""The paged KV cache, in float32 or int16, and the kernels that write it.
 
-A page holds a block of positions for some layers. Within it, each KV head of each layer has its keys and then its
-values, in the layout of `float_cache` or `int16_cache`. To the kernels, the pool's element type tells which.
+A page holds one block of positions for a group of layers. Each KV head of each layer has its keys and then its values
+there, in the layout of `float_cache` or `int16_cache`. Kernels tell which from the pool's element type.
 """
 
 import numpy as np
@@ -15,23 +15,23 @@ from rowmill.backends.kernels.cpu.simd import LANES, aligned_zeros, round_up
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.model.decoders.shapes import AttentionShape
 
-# A layer's share of each page: its first word, its KV heads, and the words of each.
-Share = tuple[int, int, int]
-# One token's key and value, padded with zeros to whole vectors, to and from a head's block. `spare` is as long.
+# A layer's part of each page: (first word, KV heads, words per head).
+PageSlice = tuple[int, int, int]
+# Write or read one token's key and value, zero-padded to full vectors, in a head's block. `spare` is scratch space.
 _write_token = by_element_type(float32=float_cache.write_token, int32=int16_cache.write_token)
 _read_token = by_element_type(float32=float_cache.read_token, int32=int16_cache.read_token)
 
 
-class Pool:
-    """With pages outermost, the part in use is contiguous, and the system commits no huge page for the rest."""
+class PagePool:
+    """The cache's memory. Pages are the outermost axis, so the OS commits no huge page beyond those in use."""
 
     def __init__(self, shapes: dict[int, AttentionShape], layout: CacheLayout, in_int16: bool) -> None:
         words_per_block = (int16_cache if in_int16 else float_cache).words_per_block
-        self.shares: dict[int, Share] = {}
+        self.page_slices: dict[int, PageSlice] = {}
         for layer, shape in shapes.items():
             words = 2 * words_per_block(round_up(shape.head_size, LANES))
-            self.shares[layer] = layout.places[layer][1] * shape.kv_heads * words, shape.kv_heads, words
-        page = max(first + heads * words for first, heads, words in self.shares.values())
+            self.page_slices[layer] = layout.locations[layer][1] * shape.kv_heads * words, shape.kv_heads, words
+        page = max(first + heads * words for first, heads, words in self.page_slices.values())
         self._groups = len(layout.groups)
         # [pages, words]
         self.pages = np.zeros((0, page), np.int32 if in_int16 else np.float32)
@@ -54,19 +54,19 @@ def rotate_and_store(
     growth: np.ndarray,  # [tokens] of factors for the queries, or empty
     slots: np.ndarray,  # [tokens]: page * BLOCK + offset
     pool: np.ndarray,
-    share: Share,
+    page_slice: PageSlice,
     scratch: np.ndarray,  # [3, head_size rounded up to LANES], with zeros beyond head_size in its first two rows
 ) -> None:
-    kv_heads, size, (first, _, words) = (qkv.shape[1] - heads) // 2, qkv.shape[2], share
+    kv_heads, size, (first, _, words) = (qkv.shape[1] - heads) // 2, qkv.shape[2], page_slice
     for token in range(len(qkv)):
         cos, sin = rotary[token, 0], rotary[token, 1]
         for head in range(heads + kv_heads):
-            own = qkv[token, head]
+            vector = qkv[token, head]
             if len(head_norms):
-                scale_by_rms(own, head_norms[int(head >= heads)], epsilon)
-            rotate(own, cos, sin)
+                scale_by_rms(vector, head_norms[int(head >= heads)], epsilon)
+            rotate(vector, cos, sin)
             for index in range(size if len(growth) and head < heads else 0):
-                own[index] *= growth[token]
+                vector[index] *= growth[token]
         page, offset = slots[token] // BLOCK, slots[token] % BLOCK
         for head in range(kv_heads):
             copy_padded(scratch[0], qkv[token, heads + head], np.float32(1))
@@ -78,7 +78,7 @@ def rotate_and_store(
 @parallel_kernel
 def carry(
     pool: np.ndarray,
-    share: Share,
+    page_slice: PageSlice,
     size: int,
     sources: np.ndarray,
     targets: np.ndarray,
@@ -87,17 +87,17 @@ def carry(
     length: int,
     rotation: np.ndarray,  # [2, rotated size / 2]
 ) -> None:
-    """Make a `Move`."""
-    (first, kv_heads, words), padded = share, -(-size // LANES) * LANES
+    """Apply a `CacheMove` to one layer."""
+    (first, kv_heads, words), padded = page_slice, -(-size // LANES) * LANES
     for head in prange(kv_heads):
         start = first + head * words
-        held, spare = np.empty((length, 2, padded), np.float32), np.empty(padded, np.float32)
+        entries, spare = np.empty((length, 2, padded), np.float32), np.empty(padded, np.float32)
         for position in range(length):
             block, offset = divmod(position if position < sinks else position + shift, BLOCK)
-            _read_token(pool[sources[block]][start : start + words], offset, held[position, 0], held[position, 1])
+            _read_token(pool[sources[block]][start : start + words], offset, entries[position, 0], entries[position, 1])
             if position >= sinks:
-                rotate(held[position, 0], rotation[0], rotation[1])
+                rotate(entries[position, 0], rotation[0], rotation[1])
         for position in range(length):
             block, offset = divmod(position, BLOCK)
-            own = pool[targets[block]][start : start + words]
-            _write_token(own, offset, held[position, 0], held[position, 1], spare)
+            words_of_head = pool[targets[block]][start : start + words]
+            _write_token(words_of_head, offset, entries[position, 0], entries[position, 1], spare)

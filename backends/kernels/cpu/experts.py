@@ -1,4 +1,4 @@
-"""Routes tokens to experts. The products are one call for all experts, in which a row's place changes no bit."""
+"""Routes tokens to experts. One `linear` call serves all experts, and a row's position in it changes no bit."""
 
 import numpy as np
 from numba import prange
@@ -12,24 +12,24 @@ _ONE = np.float32(1)
 
 @kernel
 def route(scores: np.ndarray, count: int, weighting: int, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each [tokens, count]: a token's experts, best first, and their weights."""
+    """Each token's `count` experts, best first, and their weights. Both are [tokens, count]."""
     chosen, weights = np.empty((len(scores), count), np.int64), np.empty((len(scores), count), np.float32)
     taken = np.empty(scores.shape[1], np.bool_)
     for token in range(len(scores)):
-        own = scores[token]
+        token_scores = scores[token]
         taken[:] = False
         for rank in range(count):
             best = -1
-            for expert in range(len(own)):
-                if not taken[expert] and (best < 0 or own[expert] > own[best]):
+            for expert in range(len(token_scores)):
+                if not taken[expert] and (best < 0 or token_scores[expert] > token_scores[best]):
                     best = expert
             chosen[token, rank], taken[best] = best, True
-        top, total = own[chosen[token, 0]], np.float32(0)
-        for expert in range(len(own)):
+        top, total = token_scores[chosen[token, 0]], np.float32(0)
+        for expert in range(len(token_scores)):
             if taken[expert] or weighting == OVER_ALL:
-                total += exp(own[expert] - top)
+                total += exp(token_scores[expert] - top)
         for rank in range(count):
-            score = own[chosen[token, rank]]
+            score = token_scores[chosen[token, rank]]
             weight = _ONE / (_ONE + exp(-score)) if weighting == SIGMOID else exp(score - top) / total
             weights[token, rank] = weight * scales[chosen[token, rank]]
     return chosen, weights
@@ -37,7 +37,7 @@ def route(scores: np.ndarray, count: int, weighting: int, scales: np.ndarray) ->
 
 @kernel
 def group_by_expert(chosen: np.ndarray, experts: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A row for each choice: where each expert's rows start, each row's token, and each choice's row."""
+    """Sort the choices by expert. Returns each expert's first row, each row's token, and each choice's row."""
     starts = np.zeros(experts + 1, np.int64)
     for expert in chosen.ravel():
         starts[expert + 1] += 1

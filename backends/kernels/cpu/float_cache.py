@@ -16,7 +16,7 @@ from rowmill.backends.kernels.cpu.tiles import VECTORS, TileWriter
 
 
 def words_per_block(padded: int) -> int:
-    """Those of one head's keys. Its values take as many."""
+    """The 32-bit words that one head's keys take in a block. Its values take as many."""
     return padded * BLOCK
 
 
@@ -67,4 +67,4 @@ mix_tile = over_all_columns(_value_tile)
 
 
 def lay_out_weights(pool: np.ndarray, rows: int, left: int, stride: int, blocks: int, count: int) -> None:
-    """The tiles take softmax's weights as they are."""
+    """Nothing to do: float32 tiles read the softmax weights as they are."""

@@ -1,7 +1,7 @@
-"""Weights in float32. Each output is the sum, in order, of chains of fused multiply-adds.
+"""Weights in float32. Each output is the in-order sum of chains of fused multiply-adds.
 
-Most checkpoints are in bfloat16, so that the lower half of each float32 is zero. Then only the upper halves are kept,
-two to a word: the same values, at half the memory traffic.
+Most checkpoints are in bfloat16, so the lower half of each float32 is zero. Then only the upper halves are stored, two
+to a word: the same values, at half the memory traffic.
 """
 
 from typing import Any
@@ -23,8 +23,8 @@ def pack(weight: np.ndarray) -> tuple[np.ndarray, None]:
     experts, halves, outputs, inputs = words.shape
     width = PANEL if np.bitwise_or.reduce(words, axis=None) & 0xFFFF else PANEL // 2
     panels = aligned_zeros(experts * round_up(outputs, PANEL) // PANEL, halves, inputs, width).view(np.uint32)
-    for own_words, own_panels in zip(words, np.split(panels, experts), strict=True):
-        _fill_panels(own_words, own_panels)
+    for expert_words, expert_panels in zip(words, np.split(panels, experts), strict=True):
+        _fill_panels(expert_words, expert_panels)
     return panels, None
 
 
@@ -51,18 +51,18 @@ def unpack(panels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
 
 def lay_out(panels: np.ndarray, x: np.ndarray, left: int) -> None:
     height, inputs = x.shape
-    whole = inputs // LANES * LANES
+    vectorized = inputs // LANES * LANES
     for row in range(height):
         source = x[row]
-        for start in range(0, whole, LANES):
+        for start in range(0, vectorized, LANES):
             target = left + (start * height + row * LANES) * FLOAT_BYTES
             copy_vector(target, address_of(source) + start * FLOAT_BYTES)
-        for index in range(whole, inputs):
-            set_float(left + (whole * height + row * LANES + index - whole) * FLOAT_BYTES, source[index])
+        for index in range(vectorized, inputs):
+            set_float(left + (vectorized * height + row * LANES + index - vectorized) * FLOAT_BYTES, source[index])
 
 
 def _widened(builder: Any, address: Any) -> list[Any]:
-    """PANEL / 2 words hold the upper halves of PANEL values: word i has value i below and i + PANEL / 2 above."""
+    """Widen PANEL bfloat16 values to float32. Word i holds value i in its low half, and i + PANEL / 2 above it."""
     kind = ir.VectorType(I32, PANEL // 2)
     words = load(builder, address, kind)
     row = joined(builder, [builder.shl(words, kind(16)), builder.and_(words, kind(-(2**16)))])
@@ -70,9 +70,9 @@ def _widened(builder: Any, address: Any) -> list[Any]:
 
 
 def _panel_tile(widens: bool) -> Any:
-    """Goes on with the chains at `begun`, and stores them at `out`, or adds them to it. Both are [rows, PANEL].
+    """Make a tile that continues the sums at `begun`, and stores or adds them at `out`. Both are [rows, PANEL].
 
-    If it `widens`, `right` is in bfloat16, and it leaves a float32 copy at `copy` for the tiles that follow.
+    If `widens`, `right` is in bfloat16, and the tile leaves a float32 copy at `copy` for later tiles.
     """
 
     @inlined()
@@ -110,9 +110,9 @@ def multiply_slab(
     panel: np.ndarray, height: int, out: int, adds: bool, begun: int, left: int, start: int, depth: int,
     is_first: bool, copy: int, ahead: int, ahead_step: int,
 ) -> None:  # fmt: skip
-    own, right = left + start * height * FLOAT_BYTES, address_of(panel) + start * panel.strides[0]
+    strips, right = left + start * height * FLOAT_BYTES, address_of(panel) + start * panel.strides[0]
     is_narrow = panel.shape[1] < PANEL
     if is_narrow and is_first:
-        _widening_tile(height, out, adds, begun, own, right, depth, copy, ahead, ahead_step)
+        _widening_tile(height, out, adds, begun, strips, right, depth, copy, ahead, ahead_step)
     else:
-        _plain_tile(height, out, adds, begun, own, copy if is_narrow else right, depth, 0, ahead, ahead_step)
+        _plain_tile(height, out, adds, begun, strips, copy if is_narrow else right, depth, 0, ahead, ahead_step)

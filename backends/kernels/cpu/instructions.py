@@ -18,6 +18,8 @@ FEATURES = (numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten
 
 
 class Instructions(NamedTuple):
+    """How one instruction set multiplies and adds the words of one format."""
+
     lanes: int
     # (builder, sums, a word of inputs in each lane, a word of weights in each lane) -> sums
     add_products: Callable[..., Any]
@@ -31,7 +33,7 @@ def _unpacked(builder: Any, words: Any, element: Any) -> Any:
 
 
 def _in_order(builder: Any, sums: Any) -> Any:
-    """Left to itself, LLVM reorders the sums of several steps, and runs out of registers for them."""
+    """An optimisation barrier. Without it, LLVM reorders the sums of several steps and runs out of registers."""
     register = "w" if "+neon" in FEATURES else "v"
     return builder.asm(ir.FunctionType(sums.type, [sums.type]), "", f"={register},0", [sums], side_effect=True)
 
@@ -43,23 +45,23 @@ def _vnni(name: str, builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
 
 def _x86_int16(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
     name = "avx2.pmadd.wd" if sums.type.count == 8 else "avx512.pmaddw.d.512"
-    factors = (_unpacked(builder, each, I16) for each in (inputs, weights))
+    factors = (_unpacked(builder, words, I16) for words in (inputs, weights))
     return _in_order(builder, builder.add(sums, call(builder, f"llvm.x86.{name}", sums.type, *factors)))
 
 
 def _x86_int8(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
     """Neighbouring products are added in 16 bits. Inputs are quantised so that this cannot saturate."""
     name = "avx2.pmadd.ub.sw" if sums.type.count == 8 else "avx512.pmaddubs.w.512"
-    factors = (_unpacked(builder, each, I8) for each in (weights, inputs))
+    factors = (_unpacked(builder, words, I8) for words in (weights, inputs))
     pairs = call(builder, f"llvm.x86.{name}", ir.VectorType(I16, 2 * sums.type.count), *factors)
     return _x86_int16(builder, sums, builder.bitcast(pairs, sums.type), builder.bitcast(pairs.type(1), sums.type))
 
 
 def _arm_int16(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
     """LLVM joins each widening product with its addition, as `smlal`."""
-    inputs, weights = (_unpacked(builder, each, I16) for each in (inputs, weights))
+    inputs, weights = (_unpacked(builder, words, I16) for words in (inputs, weights))
     for first in range(2):
-        factors = (shuffle(builder, each, list(range(first, 8, 2))) for each in (weights, inputs))
+        factors = (shuffle(builder, words, list(range(first, 8, 2))) for words in (weights, inputs))
         sums = _in_order(
             builder, builder.add(sums, call(builder, "llvm.aarch64.neon.smull.v4i32", sums.type, *factors))
         )
@@ -67,12 +69,12 @@ def _arm_int16(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
 
 
 def _arm_int8(builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
-    factors = (_unpacked(builder, each, I8) for each in (inputs, weights))
+    factors = (_unpacked(builder, words, I8) for words in (inputs, weights))
     return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *factors)
 
 
 def _plain(element: Any, builder: Any, sums: Any, inputs: Any, weights: Any) -> Any:
-    inputs, weights = (_unpacked(builder, each, element) for each in (inputs, weights))
+    inputs, weights = (_unpacked(builder, words, element) for words in (inputs, weights))
     wide, per_word = ir.VectorType(I32, inputs.type.count), 32 // element.width
     products = builder.mul(builder.sext(inputs, wide), builder.sext(weights, wide))
     for first in range(per_word):
@@ -81,8 +83,8 @@ def _plain(element: Any, builder: Any, sums: Any, inputs: Any, weights: Any) -> 
 
 
 def _best(choices: dict[str, Instructions]) -> Instructions:
-    """`choices` are by the feature that each needs, best first."""
-    return next(each for feature, each in choices.items() if not feature or feature in FEATURES)
+    """The first of `choices` whose CPU feature, its key, is available."""
+    return next(instructions for feature, instructions in choices.items() if not feature or feature in FEATURES)
 
 
 FLOAT32 = Instructions(LANES, lambda builder, sums, inputs, weights: fma(builder, inputs, weights, sums), word=F32)

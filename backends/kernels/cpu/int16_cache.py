@@ -3,8 +3,8 @@
 A block's keys are BLOCK scales, then [half the padded head size, BLOCK] words, each of two neighbouring elements. Its
 values are BLOCK scales, then [BLOCK / 2, padded head size] words, each of two neighbouring tokens.
 
-Queries are rounded too. So are softmax's weights, times the values' scales, with a scale for each run of blocks. Runs
-start at fixed positions, so neither the batch nor prefix sharing decides which weights share a scale.
+Queries are quantised too. So are the softmax weights times the values' scales, with one scale per run of blocks. Runs
+start at fixed positions, so neither the batch nor prefix sharing affects which weights share a scale.
 """
 
 from typing import Any
@@ -38,12 +38,12 @@ from rowmill.backends.kernels.cpu.tiles import VECTORS, TileWriter
 
 # A run's RUN * BLOCK products of these fit in an int32.
 _LARGEST_VALUE, _LARGEST_WEIGHT = 4095, 8191
-# LANES values take so many words. After them, a strip of queries or of weights has its scale.
+# The words that LANES int16 values take. A strip of queries or weights has its scale after them.
 _STRIP = LANES // 2
 
 
 def words_per_block(padded: int) -> int:
-    """Those of one head's keys. Its values take as many."""
+    """The 32-bit words that one head's keys take in a block. Its values take as many."""
     return (1 + padded // 2) * BLOCK
 
 
@@ -79,9 +79,9 @@ def lay_out_query(pool: np.ndarray, target: int, stride: int, query: np.ndarray)
 
 
 def _scales_of(builder: Any, blocks: Any, index: Any) -> Any:
-    own, later = block_pair(builder, blocks, index)
+    current, later = block_pair(builder, blocks, index)
     prefetch(builder, later)
-    return load(builder, own, FLOATS)
+    return load(builder, current, FLOATS)
 
 
 @inlined()
@@ -98,23 +98,23 @@ def score_tile(pool: np.ndarray, height: int, out: int, left: int, stride: int, 
 
 @inlined()
 def _round_weights(builder: Any, rows: Any, left: Any, stride: Any, blocks: Any, count: Any) -> None:
-    """A run of `count` blocks, in place. A short run repeats its last block, which changes no scale."""
+    """Quantise the weights of a run of `count` blocks in place. A short run repeats its last block, harmlessly."""
     last = builder.sub(count, I64(1))
     indices = [builder.select(builder.icmp_signed("<", I64(at), count), I64(at), last) for at in range(RUN)]
     value_scales = [_scales_of(builder, blocks, index) for index in indices]
     with cgutils.for_range(builder, rows) as loop:
-        own = offset(builder, left, builder.mul(loop.index, I64(LANES)))
-        places, sizes, scaled = [offset(builder, own, builder.mul(index, stride)) for index in indices], WORDS(0), []
-        for place, scales in zip(places, value_scales, strict=True):
+        row = offset(builder, left, builder.mul(loop.index, I64(LANES)))
+        addresses, sizes, scaled = [offset(builder, row, builder.mul(index, stride)) for index in indices], WORDS(0), []
+        for address, scales in zip(addresses, value_scales, strict=True):
             # The scale of an unseen position may be anything.
-            weights = load(builder, place, FLOATS)
+            weights = load(builder, address, FLOATS)
             is_unseen = builder.fcmp_ordered("==", weights, FLOATS(0))
             scaled.append(builder.select(is_unseen, weights, builder.fmul(weights, scales)))
             sizes = larger(builder, sizes, sizes_of(builder, scaled[-1]))
         scale = scale_for(builder, largest_of(builder, sizes), _LARGEST_WEIGHT)
-        for place, weights in zip(places, scaled, strict=True):
-            store(builder, rounded(builder, weights, scale, I16), place)
-        store(builder, scale, offset(builder, own, _STRIP))
+        for address, weights in zip(addresses, scaled, strict=True):
+            store(builder, rounded(builder, weights, scale, I16), address)
+        store(builder, scale, offset(builder, row, _STRIP))
 
 
 def lay_out_weights(pool: np.ndarray, rows: int, left: int, stride: int, blocks: int, count: int) -> None:

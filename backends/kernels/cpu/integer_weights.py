@@ -38,7 +38,7 @@ from rowmill.backends.kernels.cpu.threads import next_task, on_threads, task_cou
 from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, TileWriter, streaming
 
 HEADER = 2
-# In words.
+# The size of a group, in 32-bit words.
 INT16_STEPS, INT8_STEPS = INT16_GROUP // 2, INT8_GROUP // 4
 
 
@@ -58,8 +58,8 @@ def pack(element: type, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _round_int16_row(panels: np.ndarray, target: int, values: np.ndarray) -> np.float32:
     scale = np.float32(0)
     for start in range(0, len(values), INT16_GROUP):
-        own = scale_by_length(address_of(values) + start * FLOAT_BYTES, min(INT16_GROUP, len(values) - start))
-        scale = own if own > scale or np.isnan(own) else scale
+        group_scale = scale_by_length(address_of(values) + start * FLOAT_BYTES, min(INT16_GROUP, len(values) - start))
+        scale = group_scale if group_scale > scale or np.isnan(group_scale) else scale
     round_to_int16(target, LANES, address_of(values), len(values), scale)
     return scale
 
@@ -78,13 +78,13 @@ _round_row = by_element_type(int16=_round_int16_row, int8=_round_int8_row)
 
 
 @task_loop
-def _fill_share(
+def _packing_tasks(
     thread: int, stored: np.ndarray, inputs: int, panels: np.ndarray, scales: np.ndarray, rows: np.ndarray,
     rounded: np.ndarray, counters: np.ndarray,
 ) -> None:  # fmt: skip
-    """One thread's share. A task is one panel. `stored` holds bfloat16 values, or both halves of float32 ones."""
+    """One thread's loop, with a task per panel. `stored` holds bfloat16 values, or both halves of float32 values."""
     (_, halves, outputs, width), steps = stored.shape, panels.shape[2]
-    count, bits, own = -(-outputs // PANEL), rows[thread], rounded[thread]
+    count, bits, columns_rounded = -(-outputs // PANEL), rows[thread], rounded[thread]
     task = next_task(counters)
     while task < len(panels) * halves:
         index, half = divmod(task, halves)
@@ -99,10 +99,10 @@ def _fill_share(
                 copy_strided(address_of(bits), FLOAT_BYTES, address_of(row), FLOAT_BYTES, inputs)
             for at in range(inputs, len(bits)):
                 bits[at] = 0
-            scales[index, half, column] = _round_row(panels, address_of(own[column]), bits)
+            scales[index, half, column] = _round_row(panels, address_of(columns_rounded[column]), bits)
         for step in range(steps):
-            target, source = address_of(panels[index, half, step]), address_of(own) + step * FLOAT_BYTES
-            copy_strided(target, FLOAT_BYTES, source, own.strides[0], columns)
+            target, source = address_of(panels[index, half, step]), address_of(columns_rounded) + step * FLOAT_BYTES
+            copy_strided(target, FLOAT_BYTES, source, columns_rounded.strides[0], columns)
         task = next_task(counters)
 
 
@@ -110,9 +110,9 @@ def _fill_share(
 def _fill_panels(stored: np.ndarray, inputs: int, panels: np.ndarray, scales: np.ndarray, threads: int) -> None:
     steps = panels.shape[2]
     rows = np.empty((threads, steps * panels.shape[3] // PANEL), np.uint32)
-    # An odd number of lines keeps the outputs' words from all falling into the same few sets of the cache.
+    # An odd number of cache lines keeps the outputs' words from mapping to the same few CPU cache sets.
     rounded = np.empty((threads, PANEL, (steps // LANES | 1) * LANES), np.uint32)
-    on_threads(threads, _fill_share, (stored, inputs, panels, scales, rows, rounded, task_counters()))
+    on_threads(threads, _packing_tasks, (stored, inputs, panels, scales, rows, rounded, task_counters()))
 
 
 def unpack_int16(panels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
@@ -120,9 +120,9 @@ def unpack_int16(panels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
 
 
 def unpack_int8(panels: np.ndarray, outputs: np.ndarray) -> np.ndarray:
-    # Turning the sign bit over takes away a bias of 128.
-    whole = unpack_int16(panels, outputs) ^ np.int8(-INT8.bias)
-    return untransformed(whole).astype(np.float32) / np.float32(INT8_GROUP)
+    # Flipping the sign bit removes the bias of 128.
+    integers = unpack_int16(panels, outputs) ^ np.int8(-INT8.bias)
+    return untransformed(integers).astype(np.float32) / np.float32(INT8_GROUP)
 
 
 def lay_out_int16(panels: np.ndarray, x: np.ndarray, left: int) -> None:
@@ -145,8 +145,8 @@ def lay_out_int8(panels: np.ndarray, x: np.ndarray, left: int) -> None:
     headers = left + inputs * height
     for row in range(height):
         for group in range(inputs // INT8_GROUP):
-            place, source = group * height + row, address_of(x) + (row * inputs + group * INT8_GROUP) * FLOAT_BYTES
-            quantize_int8_inputs(left + place * INT8_GROUP, headers + place * HEADER * FLOAT_BYTES, source)
+            index, source = group * height + row, address_of(x) + (row * inputs + group * INT8_GROUP) * FLOAT_BYTES
+            quantize_int8_inputs(left + index * INT8_GROUP, headers + index * HEADER * FLOAT_BYTES, source)
 
 
 def _slab_multiplier(instructions: Instructions, group_steps: int) -> Any:
@@ -162,19 +162,19 @@ def _slab_multiplier(instructions: Instructions, group_steps: int) -> Any:
 
                 def right_of(strip: Any, tile: TileWriter = tile, first: Any = first) -> Any:
                     start = builder.mul(builder.add(first, builder.mul(strip, I64(LANES))), I64(PANEL))
-                    own = offset(builder, right, start)
-                    return lambda step: tile.vectors_at(offset(builder, own, builder.mul(step, I64(PANEL))))
+                    strip_start = offset(builder, right, start)
+                    return lambda step: tile.vectors_at(offset(builder, strip_start, builder.mul(step, I64(PANEL))))
 
                 header = offset(builder, headers, builder.mul(group, I64(tile.rows * HEADER)))
                 tile.start(tile.row_values(offset(builder, header, 1), HEADER, I32) if instructions.bias else None)
-                strips, most = builder.sdiv(builder.sub(depth, first), I64(LANES)), I64(group_steps // LANES)
+                strips, max_strips = builder.sdiv(builder.sub(depth, first), I64(LANES)), I64(group_steps // LANES)
                 strips = (
-                    most
+                    max_strips
                     if group_steps == LANES
-                    else builder.select(builder.icmp_signed("<", strips, most), strips, most)
+                    else builder.select(builder.icmp_signed("<", strips, max_strips), strips, max_strips)
                 )
-                own = offset(builder, left, builder.mul(first, I64(tile.rows)))
-                tile.multiply(own, I64(tile.rows * LANES), right_of, strips, prefetching=prefetching)
+                strips_start = offset(builder, left, builder.mul(first, I64(tile.rows)))
+                tile.multiply(strips_start, I64(tile.rows * LANES), right_of, strips, prefetching=prefetching)
                 earlier = builder.select(builder.icmp_signed("==", first, I64(0)), begun, out)
                 tile.fold(out, earlier, I64(PANEL), tile.row_values(header, HEADER))
 
@@ -182,9 +182,9 @@ def _slab_multiplier(instructions: Instructions, group_steps: int) -> Any:
         panel: np.ndarray, height: int, out: int, adds: bool, begun: int, left: int, start: int, depth: int,
         is_first: bool, copy: int, ahead: int, ahead_step: int,
     ) -> None:  # fmt: skip
-        own, right = left + start * height * FLOAT_BYTES, address_of(panel) + start * panel.strides[0]
+        strips_start, right = left + start * height * FLOAT_BYTES, address_of(panel) + start * panel.strides[0]
         headers = left + (len(panel) + start // group_steps * HEADER) * height * FLOAT_BYTES
-        product(height, out, begun, own, headers, right, depth, ahead, ahead_step)
+        product(height, out, begun, strips_start, headers, right, depth, ahead, ahead_step)
 
     return multiply_slab
 

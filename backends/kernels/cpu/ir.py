@@ -15,15 +15,15 @@ F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntTy
 
 
 def inlined(result: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
-    """Turn a function that writes IR, from a builder and its arguments, into one that kernels call.
+    """Make a Numba intrinsic from a function `(builder, *arguments)` that emits IR.
 
     Integers and booleans arrive as int64, and real numbers as float32.
     """
 
     def decorate(write: Callable[..., Any]) -> Any:
         @wraps(write)
-        def signature_and_code(context: Any, *given: Any) -> Any:
-            kinds = (types.float32 if isinstance(kind, types.Float) else types.int64 for kind in given)
+        def signature_and_code(context: Any, *argument_types: Any) -> Any:
+            kinds = (types.float32 if isinstance(kind, types.Float) else types.int64 for kind in argument_types)
             return result(*kinds), lambda context, builder, signature, arguments: write(builder, *arguments)
 
         return intrinsic(signature_and_code)
@@ -32,7 +32,7 @@ def inlined(result: Any = types.void) -> Callable[[Callable[..., Any]], Any]:
 
 
 def offset(builder: Any, address: Any, words: Any) -> Any:
-    """The address so many 32-bit words further on."""
+    """`address` advanced by `words` 32-bit words."""
     return builder.add(address, builder.mul(I64(words) if isinstance(words, int) else words, I64(FLOAT_BYTES)))
 
 
@@ -49,7 +49,7 @@ def shuffle(builder: Any, vector: Any, lanes: list[int]) -> Any:
 
 
 def joined(builder: Any, vectors: list[Any]) -> Any:
-    """One vector of all the lanes of 1, 2 or 4 vectors."""
+    """Concatenate 1, 2 or 4 vectors."""
     while len(vectors) > 1:
         lanes = ir.VectorType(I32, 2 * vectors[0].type.count)(list(range(2 * vectors[0].type.count)))
         vectors = [builder.shuffle_vector(*vectors[at : at + 2], lanes) for at in range(0, len(vectors), 2)]
@@ -57,17 +57,18 @@ def joined(builder: Any, vectors: list[Any]) -> Any:
 
 
 def pieces(builder: Any, vector: Any, width: int) -> list[Any]:
-    """The vector, cut into vectors of `width` lanes."""
+    """Split a vector into vectors of `width` lanes."""
     return [shuffle(builder, vector, list(range(start, start + width))) for start in range(0, vector.type.count, width)]
 
 
 def spread(builder: Any, value: Any, width: int) -> Any:
+    """Broadcast a scalar to `width` lanes."""
     first = builder.insert_element(ir.VectorType(value.type, width)(ir.Undefined), value, I32(0))
     return shuffle(builder, first, [0] * width)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [each.type for each in arguments])
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
@@ -77,15 +78,15 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def prefetch(builder: Any, address: Any) -> None:
-    """For reading data, into the second cache."""
+    """Prefetch `address` into L2, for reading."""
     pointer = builder.inttoptr(address, I8.as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
 def exponential(builder: Any, value: Any) -> Any:
-    """Of a value or a vector, with the same bits. Below -60 it is 0, which keeps slow subnormals out of sums."""
+    """exp of a scalar or a vector, with equal bits for both. Below -60 it is 0, which avoids slow subnormals."""
     real = value.type
-    whole = ir.VectorType(I32, real.count) if isinstance(real, ir.VectorType) else I32
+    integer = ir.VectorType(I32, real.count) if isinstance(real, ir.VectorType) else I32
     x = builder.select(builder.fcmp_ordered(">", value, real(88.0)), real(88.0), value)
     # x = n ln 2 + r. Adding 1.5 * 2**23 rounds to a whole number and leaves n in the low bits.
     rounder = real(1.5 * 2**23)
@@ -96,6 +97,6 @@ def exponential(builder: Any, value: Any) -> Any:
     series = real(1 / 5040)
     for factorial in (720, 120, 24, 6, 2, 1, 1):
         series = fma(builder, series, r, real(1 / factorial))
-    power = builder.shl(builder.add(builder.bitcast(shifted, whole), whole(127)), whole(23))
+    power = builder.shl(builder.add(builder.bitcast(shifted, integer), integer(127)), integer(23))
     result = builder.fmul(series, builder.bitcast(power, real))
     return builder.select(builder.fcmp_ordered("<", x, real(-60.0)), real(0.0), result)

@@ -1,4 +1,4 @@
-"""The packed engine's kernels on a CPU: in float32, or with products and cache in integers. These give level `row`."""
+"""The packed engine's kernels on a CPU, in float32 or with integer products and cache."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -10,7 +10,7 @@ import numpy as np
 from rowmill.backends.kernels.cpu import experts as routing
 from rowmill.backends.kernels.cpu import rowwise
 from rowmill.backends.kernels.cpu.attention import attend, plan_tiles
-from rowmill.backends.kernels.cpu.cache import Pool, carry
+from rowmill.backends.kernels.cpu.cache import PagePool, carry
 from rowmill.backends.kernels.cpu.linear import ADD, LOGIT_DEPTH, MULTIPLY, linear
 from rowmill.backends.kernels.cpu.matrices import PackedMatrix
 from rowmill.backends.kernels.cpu.outputs import HostOutputs
@@ -21,7 +21,7 @@ from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Attention, Experts, Norm, Recurrence, by_kind
 from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch
 from rowmill.backends.types.weight_format import WeightFormat
 
 _ACTIVATIONS = {
@@ -39,10 +39,12 @@ def _no_sinks(heads: int) -> np.ndarray:
 
 
 class CpuKernels:
+    """`Kernels` compiled by Numba. A row's result does not depend on its batch, which gives level `row`."""
+
     block_size = BLOCK
 
     def __init__(self, weights: WeightFormat = WeightFormat.FLOAT) -> None:
-        # The threads are asked for once in each step, which takes as long as a small product.
+        # Read once per step, since `get_num_threads` takes as long as a small product.
         self._weights, self._threads = weights, numba.get_num_threads()
 
     def matrix(
@@ -58,24 +60,24 @@ class CpuKernels:
         return PackedMatrix.pack(weight, bias, gated, weights)
 
     def compile_products(self) -> None:
-        """With the norms. Now, rather than at their first use."""
+        """Compile the product and norm kernels, ahead of their first use."""
         x = np.zeros((1, 1), np.float32)
         self.linear(self.norm(x, Norm(x[0], None, 1.0)), self.matrix(x))
 
     def vector(self, values: np.ndarray) -> np.ndarray:
         return np.array(values, np.float32, order="C")
 
-    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
-        (self._attentions, self._recurrences), self._places = by_kind(layers), layout.places
+    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, virtual_width: int) -> None:
+        (self._attentions, self._recurrences), self._locations = by_kind(layers), layout.locations
         shapes = {index: layer.shape for index, layer in self._attentions.items()}
-        self._pool = Pool(shapes, layout, in_int16=self._weights.is_integer)
-        # By layer: its histories and its memories.
+        self._pool = PagePool(shapes, layout, in_int16=self._weights.is_integer)
+        # By recurrent layer: its convolution histories and its memories.
         self._states: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._state_slots = 0
 
     @property
     def token_bytes(self) -> int:
-        """What a token takes in the open cache, with its scales."""
+        """A token's size in the open cache, including its scales."""
         return self._pool.block_bytes // BLOCK
 
     def reserve(self, blocks: int, states: int = 0) -> None:
@@ -91,10 +93,13 @@ class CpuKernels:
     def run(self, step: ForwardBatch, layers: Callable[[], np.ndarray]) -> np.ndarray:
         pool, self._threads = self._pool, numba.get_num_threads()
         for index, layer in self._attentions.items() if any(step.moves) else ():
-            for move in step.moves[self._places[index][0]] if layer.shape.source is None else ():
+            for move in step.moves[self._locations[index][0]] if layer.shape.source is None else ():
                 rotation = rowwise.rotary_table(layer.rotary.angles_back(np.array([move.shift])), 1.0)[0]
-                own, tables = (pool.shares[index], layer.shape.head_size), map(np.array, (move.sources, move.targets))
-                carry(pool.pages, *own, *tables, move.sinks, move.shift, move.length, rotation)
+                geometry, tables = (
+                    (pool.page_slices[index], layer.shape.head_size),
+                    map(np.array, (move.sources, move.targets)),
+                )
+                carry(pool.pages, *geometry, *tables, move.sinks, move.shift, move.length, rotation)
         for source, target in step.copies:
             pool.pages[target] = pool.pages[source]
         self._step, self._pages, self._visible = step, step.pages.astype(np.int64), cache(step.visible)
@@ -104,17 +109,17 @@ class CpuKernels:
         self._slots = np.ascontiguousarray(step.slots)
         return layers()
 
-    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None, given: bool = True) -> np.ndarray:
+    def embed(self, tokens: PackedMatrix, positions: PackedMatrix | None, use_virtual: bool = True) -> np.ndarray:
         step = self._step
-        all_given = given and len(step.virtual) == len(step.tokens)
-        x = aligned_empty(len(step.tokens), tokens.inputs) if all_given else tokens.rows(step.tokens)
-        if given and len(step.virtual):
+        all_virtual = use_virtual and len(step.virtual) == len(step.tokens)
+        x = aligned_empty(len(step.tokens), tokens.inputs) if all_virtual else tokens.rows(step.tokens)
+        if use_virtual and len(step.virtual):
             x[step.virtual] = step.embeddings[:, : x.shape[1]]
         if positions is not None:
             x += positions.rows(step.positions)
         return x
 
-    def add_given(self, x: np.ndarray, part: int) -> None:
+    def add_virtual_embeddings(self, x: np.ndarray, part: int) -> None:
         if len(virtual := self._step.virtual):
             x[virtual] += self._step.embeddings[:, part * x.shape[1] : (part + 1) * x.shape[1]]
 
@@ -128,19 +133,19 @@ class CpuKernels:
     def norm_runs(self, x: np.ndarray, norm: Norm, start: int, runs: int) -> None:
         rowwise.normalize_runs(x, norm.weight, norm.epsilon, start, runs)
 
-    def activated(self, x: np.ndarray, matrix: PackedMatrix, activation: Activation) -> np.ndarray:
+    def linear_activation(self, x: np.ndarray, matrix: PackedMatrix, activation: Activation) -> np.ndarray:
         return linear(x, matrix, self._threads, _ACTIVATIONS[activation])
 
-    def added(self, residual: np.ndarray, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
+    def linear_add(self, residual: np.ndarray, x: np.ndarray, matrix: PackedMatrix) -> np.ndarray:
         return linear(x, matrix, self._threads, onto=residual, combine=ADD)
 
-    def multiplied(
+    def linear_multiply(
         self, factors: np.ndarray, x: np.ndarray, matrix: PackedMatrix, activation: Activation
     ) -> np.ndarray:
         return linear(x, matrix, self._threads, _ACTIVATIONS[activation], factors, MULTIPLY)
 
     def attend(self, qkv: np.ndarray, layer: int, only_outputs: bool = False) -> np.ndarray:
-        step, attention, pool, group = self._step, self._attentions[layer], self._pool, self._places[layer][0]
+        step, attention, pool, group = self._step, self._attentions[layer], self._pool, self._locations[layer][0]
         shape, norm, tiles = attention.shape, attention.head_norm or _NO_HEAD_NORM, self._tiles(attention.shape.group)
         if only_outputs:
             tiles = tiles[np.unique(np.searchsorted(tiles[:, 1], step.outputs, side="right"))]
@@ -149,21 +154,31 @@ class CpuKernels:
         return attend(
             qkv, shape.head_size, norm.weight, norm.epsilon, self._angles(attention.rotary), growth, self._slots[group],
             self._visible(*shape.reach), step.spans, tiles, self._pages[group], float(shape.scale),
-            float(shape.cap or 0), sinks, pool.pages, pool.shares[layer], self._threads,
+            float(shape.cap or 0), sinks, pool.pages, pool.page_slices[layer], self._threads,
         )  # fmt: skip
 
     def recur(self, x: np.ndarray, rates: np.ndarray, layer: int) -> np.ndarray:
-        step, own, (histories, memories) = self._step, self._recurrences[layer], self._states[layer]
-        shape, spans = own.shape, (step.offsets, step.states)
-        mixed = convolve(x, own.convolution, step.spans, *spans, histories, shape.key_heads, shape.key_size)
+        step, recurrence, (histories, memories) = self._step, self._recurrences[layer], self._states[layer]
+        shape, spans = recurrence.shape, (step.offsets, step.states)
+        mixed = convolve(x, recurrence.convolution, step.spans, *spans, histories, shape.key_heads, shape.key_size)
         out = np.empty((len(x), shape.value_heads, shape.value_size), np.float32)
-        recur(mixed, rates, own.decay_scale, own.decay_bias, *spans, memories, shape.key_heads, out, self._threads)
+        recur(
+            mixed,
+            rates,
+            recurrence.decay_scale,
+            recurrence.decay_bias,
+            *spans,
+            memories,
+            shape.key_heads,
+            out,
+            self._threads,
+        )
         return out.reshape(len(x), -1)
 
     def mix_experts(
-        self, x: np.ndarray, scored: np.ndarray, experts: Experts, residual: np.ndarray | None
+        self, x: np.ndarray, router_input: np.ndarray, experts: Experts, residual: np.ndarray | None
     ) -> np.ndarray:
-        shape, scores = experts.shape, self.linear(scored, experts.router)
+        shape, scores = experts.shape, self.linear(router_input, experts.router)
         chosen, weights = routing.route(scores, shape.chosen, _WEIGHTINGS[shape.weighting], experts.scales)
         starts, tokens, rows = routing.group_by_expert(chosen, shape.count)
         activation = rowwise.CLAMPED_SILU if shape.clamp else _ACTIVATIONS[experts.activation]
@@ -179,9 +194,9 @@ class CpuKernels:
     def select_outputs(self, x: np.ndarray) -> np.ndarray:
         return x[self._step.outputs]
 
-    def outputs(self, states: np.ndarray, head: PackedMatrix) -> HostOutputs:
-        return HostOutputs(states, lambda some: self.logits(some, head))
+    def outputs(self, states: np.ndarray, lm_head: PackedMatrix) -> HostOutputs:
+        return HostOutputs(states, lambda rows: self.logits(rows, lm_head))
 
-    def logits(self, x: np.ndarray, head: PackedMatrix) -> np.ndarray:
-        activation = rowwise.SOFT_CAP if head.cap else rowwise.NO_ACTIVATION
-        return linear(x, head, self._threads, activation, shape=(0.0, float(head.cap or 0)), chain=LOGIT_DEPTH)
+    def logits(self, x: np.ndarray, lm_head: PackedMatrix) -> np.ndarray:
+        activation = rowwise.SOFT_CAP if lm_head.cap else rowwise.NO_ACTIVATION
+        return linear(x, lm_head, self._threads, activation, shape=(0.0, float(lm_head.cap or 0)), chain=LOGIT_DEPTH)

@@ -1,4 +1,4 @@
-"""Matrix products in any weight format, whose rows have the same bits in any batch and on any number of threads."""
+"""Matrix products in any weight format. A row's result has the same bits in any batch and on any number of threads."""
 
 import numpy as np
 
@@ -28,11 +28,11 @@ LOGIT_DEPTH = 64
 ROW_BLOCK = 16 * TILE_ROWS
 _STEPS_AHEAD = 2 * SLAB
 _ROW_BYTES = PANEL * FLOAT_BYTES
-# The values that each thread needs for a gated pair's sums, and for `_multiply_panel`.
+# Each thread's buffer sizes, in values: for a gated pair's sums, and for `_multiply_panel`.
 _SUMS, _SCRATCH = 2 * ROW_BLOCK * PANEL, (TILE_ROWS + SLAB + ROW_BLOCK) * PANEL
-# What a product does to the values that are where it goes.
+# How a product is combined with the values already in its output.
 STORE, ADD, MULTIPLY = range(3)
-# The scale, the activation, its slope and its limit where it has them, and one of the above.
+# (scale, activation, its slope, its limit, STORE or ADD or MULTIPLY)
 Epilogue = tuple[np.float32, int, np.float32, np.float32, int]
 _NO_ROWS, _ONE_EXPERT = np.zeros((0, 0), np.float32), np.zeros(0, np.int64)
 
@@ -48,7 +48,7 @@ def linear(
     starts: np.ndarray = _ONE_EXPERT,
     chain: int = DEPTH,
 ) -> np.ndarray:
-    """[rows, inputs] -> [rows, outputs], combined with `onto`, which it may overwrite.
+    """Multiply [rows, inputs] into [rows, outputs], and combine that with `onto`, which may be overwritten.
 
     `shape` is the activation's slope and limit. Expert i takes the rows from starts[i] to starts[i + 1].
     """
@@ -96,8 +96,10 @@ def _multiply_panel(
                 fetch(out + (row + waiting) * out_stride, _ROW_BYTES // CACHE_LINE)
             target = (sums if ends else chains) + row * _ROW_BYTES
             begun = chains + row * _ROW_BYTES if within else address_of(scratch)
-            own, adds = address_of(left) + offsets[tile] * left.strides[0], ends and start >= chain
-            multiply_slab(panel, height, target, adds, begun, own, start, depth, tile == 0, widened, ahead, ahead_step)
+            tile_inputs, adds = address_of(left) + offsets[tile] * left.strides[0], ends and start >= chain
+            multiply_slab(
+                panel, height, target, adds, begun, tile_inputs, start, depth, tile == 0, widened, ahead, ahead_step
+            )
             ahead += depth // STEPS_PER_PREFETCH * ahead_step
         start, slabs = stop, slabs + 1
 
@@ -113,10 +115,10 @@ def _cut_rows(rows: int, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     offsets = np.empty(rows // TILE_ROWS + len(blocks) + 1, np.int64)
     count, tiles = 0, 0
     for expert in range(experts):
-        first, own = (starts[expert], starts[expert + 1] - starts[expert]) if len(starts) else (0, rows)
-        pieces = -(-own // ROW_BLOCK)
+        first, expert_rows = (starts[expert], starts[expert + 1] - starts[expert]) if len(starts) else (0, rows)
+        pieces = -(-expert_rows // ROW_BLOCK)
         for piece in range(pieces):
-            top, bottom = first + piece * own // pieces, first + (piece + 1) * own // pieces
+            top, bottom = first + piece * expert_rows // pieces, first + (piece + 1) * expert_rows // pieces
             # 32 rows are 5+5+6+5+5+6, since a last tile of 2 would leave the multipliers idle.
             needed = -(-(bottom - top) // TILE_ROWS)
             for tile in range(needed):
@@ -129,7 +131,7 @@ def _cut_rows(rows: int, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @subroutine
 def _finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target: int, stride: int) -> None:
-    """`sums` is [2, ROW_BLOCK, PANEL], flat, and `target` the address of the first row's place."""
+    """Apply the epilogue to `sums`, a flat [2, ROW_BLOCK, PANEL], and write the rows from the address `target` on."""
     values, (scale, activation, slope, limit, combine) = sums[: rows * PANEL], epilogue
     for index in range(len(values) if scale != 1 else 0):
         values[index] *= scale
@@ -137,28 +139,28 @@ def _finish(sums: np.ndarray, rows: int, halves: int, epilogue: Epilogue, target
         activate(values, sums[ROW_BLOCK * PANEL :][: rows * PANEL * (halves - 1)], activation, slope, limit)
     for row in range(rows):
         for column in range(0, _ROW_BYTES, CACHE_LINE):
-            place, own = target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column
+            destination, source = target + row * stride + column, address_of(sums) + row * _ROW_BYTES + column
             if combine == ADD:
-                add_vector(place, own)
+                add_vector(destination, source)
             elif combine == MULTIPLY:
-                multiply_vector(place, own)
+                multiply_vector(destination, source)
             else:
-                copy_vector(place, own)
+                copy_vector(destination, source)
 
 
 @task_loop
-def _work(
+def _product_tasks(
     thread: int, x: np.ndarray, left: np.ndarray, offsets: np.ndarray, blocks: np.ndarray, panels: np.ndarray,
     scales: np.ndarray, bias: np.ndarray, out: np.ndarray, chain: int, slab: int, epilogue: Epilogue,
-    spaces: np.ndarray, counters: np.ndarray,
+    buffers: np.ndarray, counters: np.ndarray,
 ) -> None:  # fmt: skip
-    """One thread's share. The first tasks each lay out a tile.
+    """One thread's loop. The first tasks each lay out one tile of inputs.
 
-    Each later one is a block of rows against one panel, or against a gated pair. Those that would be left over after
-    even shares are cut by their tiles, so that the threads finish together.
+    Each later task is a block of rows against one panel, or a gated pair of panels. The products left over after an
+    even split are divided by tiles, so that the threads finish together.
     """
     halves, count, stride, tiles = panels.shape[1], out.shape[1] // PANEL, out.strides[0], len(offsets) - 1
-    threads, sums, scratch = len(spaces), spaces[thread][:_SUMS], spaces[thread][_SUMS:]
+    threads, sums, scratch = len(buffers), buffers[thread][:_SUMS], buffers[thread][_SUMS:]
     for index in range(TILE_ROWS * PANEL):
         scratch[index] = 0
     task = next_task(counters)
@@ -182,17 +184,17 @@ def _work(
         rows, target = offsets[stop] - offsets[first], address_of(out) + offsets[first] * stride + column * _ROW_BYTES
         for half in range(halves if rows else 0):
             following = address_of(panels[index, 1] if half + 1 < halves else panels[later, 0])
-            own, panel = address_of(sums) + half * ROW_BLOCK * _ROW_BYTES, panels[index, half]
+            half_sums, panel = address_of(sums) + half * ROW_BLOCK * _ROW_BYTES, panels[index, half]
             _multiply_panel(
-                left, offsets[first : stop + 1], panel, following, chain, slab, own, scratch, target, stride
+                left, offsets[first : stop + 1], panel, following, chain, slab, half_sums, scratch, target, stride
             )
             at = (index * halves + half) * _ROW_BYTES
             for row in range(rows if len(scales) or len(bias) else 0):
                 for part in range(0, _ROW_BYTES, CACHE_LINE):
                     if len(scales):
-                        multiply_vector(own + row * _ROW_BYTES + part, address_of(scales) + at + part)
+                        multiply_vector(half_sums + row * _ROW_BYTES + part, address_of(scales) + at + part)
                     if len(bias):
-                        add_vector(own + row * _ROW_BYTES + part, address_of(bias) + at + part)
+                        add_vector(half_sums + row * _ROW_BYTES + part, address_of(bias) + at + part)
         _finish(sums, rows, halves, epilogue, target, stride)
 
 
@@ -203,14 +205,14 @@ def _multiply(
 ) -> np.ndarray:  # fmt: skip
     steps, (offsets, blocks) = panels.shape[2], _cut_rows(len(x), starts)
     out = onto if combine != STORE else aligned_empty(len(x), len(panels) // max(1, len(starts) - 1) * PANEL)
-    # A row's strips, and at most a header for each.
+    # Room for a row's strips, and at most one header per strip.
     strips = -(-steps // LANES)
     left = aligned_empty(len(x), (strips + (-(-strips * HEADER // LANES) if len(scales) else 0)) * LANES)
     epilogue = np.float32(scale), activation, np.float32(slope), np.float32(limit), combine
-    # Integer products have groups in place of chains.
+    # Integer sums are folded into float32 after each group, so they need no chains.
     chain = steps if len(scales) else chain
     if len(x):
-        spaces = aligned_empty(threads, _SUMS + _SCRATCH)
-        given = x, left, offsets, blocks, panels, scales, bias, out, chain, slab, epilogue, spaces, task_counters()
-        on_threads(threads, _work, given)
+        buffers = aligned_empty(threads, _SUMS + _SCRATCH)
+        arguments = x, left, offsets, blocks, panels, scales, bias, out, chain, slab, epilogue, buffers, task_counters()
+        on_threads(threads, _product_tasks, arguments)
     return out

@@ -1,4 +1,4 @@
-"""Weight matrices as the CPU's products read them, in each format."""
+"""Weight matrices packed for the CPU's product kernels, in each weight format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,22 +12,22 @@ from rowmill.backends.kernels.cpu.simd import LANES, aligned_empty
 from rowmill.backends.kernels.cpu.tiles import PANEL
 from rowmill.backends.types.weight_format import WeightFormat
 
-# A slab of so many steps stays in the first cache while all tiles of a block of rows pass over it. Narrow tiles take
-# their weights from the second cache as fast as they use them. It changes speed only.
+# A slab of this many steps stays in L1 while all tiles of a block of rows pass over it. Narrow tiles can stream their
+# weights from L2. This changes speed only.
 SLAB = 4096 // PANEL if PANEL > LANES else 768
 
 
 @dataclass(frozen=True)
 class Packing:
-    """What a weight format does outside the kernels."""
+    """How a weight format is packed and unpacked."""
 
     # [experts, halves, outputs, inputs] -> a matrix's `panels`, and its `scales` if it has any
     pack: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]]
-    # From `panels` and some outputs to their weights, unscaled.
+    # (panels, output indices) -> those outputs' weights, unscaled
     unpack: Callable[[np.ndarray, np.ndarray], np.ndarray]
     # Inputs are padded to a multiple of this.
     multiple: int = 1
-    # It must hold whole groups.
+    # Must be a multiple of the format's group size.
     slab: int = SLAB
 
 
@@ -46,8 +46,8 @@ _PACKINGS = {
 lay_out = by_element_type(
     uint32=float_weights.lay_out, int16=integer_weights.lay_out_int16, int8=integer_weights.lay_out_int8
 )
-# Multiplies one tile by `depth` steps of a panel, from step `start` on. It goes on from the sums at `begun`, and stores
-# them at `out`, or `adds` them to it. The first tile on a slab may leave a wider form of that at `copy`.
+# Multiplies one tile by `depth` steps of a panel, from step `start` on. Continues the sums at `begun`, and stores them
+# at `out`, or adds them there if `adds`. The first tile of a slab may leave a widened copy of it at `copy`.
 multiply_slab = by_element_type(
     uint32=float_weights.multiply_slab,
     int16=integer_weights.multiply_int16_slab,
@@ -60,10 +60,10 @@ class PackedMatrix:
     """A weight matrix cut into panels of PANEL outputs, each contiguous, so that it streams from memory."""
 
     packing: Packing
-    # [ceil(outputs / PANEL), 1, steps, a word for each output]. If gated, 2 for the 1: a panel of the gate, and the
-    # one that it multiplies. Experts follow one another along the first axis.
+    # [ceil(outputs / PANEL), halves, steps, one word per output]. A gated matrix has two halves: a panel of the gate,
+    # and the panel that it multiplies. Experts are stacked along the first axis.
     panels: np.ndarray
-    # Each [as many panels or none, 1 or 2, PANEL].
+    # Each [panels or 0, halves, PANEL].
     scales: np.ndarray
     bias: np.ndarray
     inputs: int
@@ -89,13 +89,13 @@ class PackedMatrix:
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
         """Rows of the original matrix: an embedding tied to the output head needs no second copy."""
-        found = aligned_empty(len(indices), self.inputs)
-        found[:] = self.packing.unpack(self.panels, indices)[:, : self.inputs]
+        result = aligned_empty(len(indices), self.inputs)
+        result[:] = self.packing.unpack(self.panels, indices)[:, : self.inputs]
         if len(self.scales):
-            found *= self.scales[indices // PANEL, 0, indices % PANEL, None]
+            result *= self.scales[indices // PANEL, 0, indices % PANEL, None]
         if self.scale != 1:
-            found *= np.float32(self.scale)
-        return found
+            result *= np.float32(self.scale)
+        return result
 
 
 def _by_panel(values: np.ndarray) -> np.ndarray:

@@ -7,13 +7,15 @@ import numpy as np
 
 from rowmill.backends.kernels.cpu.sampler import draw_tokens, score_tokens
 from rowmill.backends.types.batch import ScheduledBatch
-from rowmill.backends.types.outputs import DrawSettings, Pending, SampledTokens, SamplingBatch, Scored, chunks_of
+from rowmill.backends.types.outputs import DrawSettings, Pending, SampledTokens, SamplingBatch, ScoredTokens, chunks_of
 
 # Logits are as wide as the vocabulary, so only this many rows of them exist at a time.
 LOGIT_ROWS = 128
 
 
 class HostOutputs:
+    """`Outputs` whose logits are computed on demand, a chunk of rows at a time, and sampled on the host."""
+
     def __init__(self, states: Any, logits: Callable[[Any], np.ndarray]) -> None:
         """`logits` turns a slice of `states` into float32 [rows, vocabulary]."""
         self._states, self._logits = states, logits
@@ -21,22 +23,25 @@ class HostOutputs:
     def logits(self, rows: slice) -> np.ndarray:
         return self._logits(self._states[rows])
 
-    def draw(self, draws: SamplingBatch) -> Pending[SampledTokens]:
-        found = [draw_tokens(logits, first, draws[some]) for logits, first, some in self._chunks(draws.outputs)]
-        return lambda: SampledTokens(*_joined(found))
-
-    def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[Scored]:
-        found = [
-            score_tokens(logits, outputs[some] - at, tokens[some], top) for logits, at, some in self._chunks(outputs)
+    def draw(self, sampling: SamplingBatch) -> Pending[SampledTokens]:
+        results = [
+            draw_tokens(logits, first, sampling[entries]) for logits, first, entries in self._chunks(sampling.outputs)
         ]
-        return lambda: Scored(*_joined(found))
+        return lambda: SampledTokens(*_joined(results))
+
+    def score(self, outputs: np.ndarray, tokens: np.ndarray, top: int = 0) -> Pending[ScoredTokens]:
+        results = [
+            score_tokens(logits, outputs[entries] - at, tokens[entries], top)
+            for logits, at, entries in self._chunks(outputs)
+        ]
+        return lambda: ScoredTokens(*_joined(results))
 
     def states(self) -> Pending[np.ndarray]:
         states = self._states
         return lambda: states if isinstance(states, np.ndarray) else states.float().cpu().numpy()
 
     def _chunks(self, outputs: np.ndarray) -> Iterator[tuple[np.ndarray, int, slice]]:
-        return ((self.logits(rows), rows.start, some) for rows, some in chunks_of(outputs, LOGIT_ROWS))
+        return ((self.logits(rows), rows.start, entries) for rows, entries in chunks_of(outputs, LOGIT_ROWS))
 
 
 def _joined(chunks: list[Any]) -> list[Any]:
@@ -44,6 +49,8 @@ def _joined(chunks: list[Any]) -> list[Any]:
 
 
 class LogitModel(Protocol):
+    """A model that computes logits but cannot sample."""
+
     def forward(self, batch: ScheduledBatch) -> Any:
         """One state for each output of each span, in order, left on the device."""
 
@@ -51,8 +58,8 @@ class LogitModel(Protocol):
         """A slice of those states as float32 [rows, vocabulary] on the host."""
 
 
-class HostSampling:
-    """Makes a stepper of a model that has no sampler of its own."""
+class HostSamplingRunner:
+    """A `ModelRunner` that adds host-side sampling to a `LogitModel`."""
 
     def __init__(self, model: LogitModel) -> None:
         self._model = model
@@ -62,7 +69,7 @@ class HostSampling:
 
 
 def compile_sampler(task: str, samples: bool) -> None:
-    """Now, as part of loading."""
+    """Compile the sampling or scoring kernels that `task` needs, ahead of their first use."""
     outputs, zero = HostOutputs(np.zeros((1, 1), np.float32), np.asarray), np.zeros(1, np.int64)
     if task == "generate":
         outputs.draw(SamplingBatch.of([DrawSettings(temperature=float(samples))], vocabulary=1))

@@ -1,4 +1,4 @@
-"""How tiles read keys and values from the cache, whose blocks lie scattered.
+"""How tiles read keys and values from the scattered blocks of the cache.
 
 `blocks` is the address of int64 addresses, one for each block of keys or values, in the order in which they are used.
 With each vector that it loads, a tile prefetches the same vector of the block that comes BLOCKS_AHEAD later.
@@ -15,16 +15,16 @@ from rowmill.backends.kernels.cpu.tiles import PANEL, VECTORS, Right, TileWriter
 
 # The positions in a block. One vector holds their scores.
 BLOCK = LANES
-# The values of so many blocks, a run, stay in the first cache while all queries of a tile pass over them. In int16 a
-# run's weights share a scale, so changing it changes bits.
+# The values of a run of this many blocks stay in L1 while all queries of a tile pass over them. In int16 a run's
+# weights share a scale, so changing RUN changes results.
 RUN = 4
 BLOCKS_AHEAD = 8
 
 
 def block_pair(builder: Any, blocks: Any, index: Any) -> list[Any]:
     """The address of a block, and that of the one to prefetch with it."""
-    place = builder.add(blocks, builder.mul(I64(index) if isinstance(index, int) else index, I64(8)))
-    return [load(builder, builder.add(place, I64(8 * later)), I64) for later in (0, BLOCKS_AHEAD)]
+    entry = builder.add(blocks, builder.mul(I64(index) if isinstance(index, int) else index, I64(8)))
+    return [load(builder, builder.add(entry, I64(8 * later)), I64) for later in (0, BLOCKS_AHEAD)]
 
 
 def _fetched(builder: Any, tile: TileWriter, pair: list[Any], words: Any, count: int | None = None) -> list[Any]:
@@ -35,7 +35,7 @@ def _fetched(builder: Any, tile: TileWriter, pair: list[Any], words: Any, count:
 
 
 def keys_of(builder: Any, tile: TileWriter, blocks: Any, skipped: int = 0, strip: int = LANES) -> Right:
-    """VECTORS blocks side by side. Each is [steps, BLOCK], after `skipped` words."""
+    """The right operand for scores: VECTORS key blocks side by side, each [steps, BLOCK] after `skipped` words."""
     pairs = [block_pair(builder, blocks, index) for index in range(VECTORS)]
 
     def row(number: Any, step: Any) -> list[Any]:
@@ -46,7 +46,7 @@ def keys_of(builder: Any, tile: TileWriter, blocks: Any, skipped: int = 0, strip
 
 
 def values_of(builder: Any, tile: TileWriter, blocks: Any, skipped: Any, padded: Any) -> Right:
-    """A block for each strip. Each is [steps, padded], of which the tile's columns start after `skipped` words."""
+    """The right operand for mixing values: one [steps, padded] block per strip, from `skipped` words on."""
 
     def right_of(number: Any) -> Any:
         pair = block_pair(builder, blocks, number)
@@ -56,7 +56,7 @@ def values_of(builder: Any, tile: TileWriter, blocks: Any, skipped: Any, padded:
 
 
 def over_all_columns(value_tile: Callable[[int], Any]) -> Callable[..., None]:
-    """Take a head's values in wide tiles, and the rest in narrow ones. `value_tile` makes one of so many vectors."""
+    """Make a `mix_tile` that covers a head with wide tiles, then narrow ones. `value_tile(n)` is n vectors wide."""
     wide_tile, narrow_tile = value_tile(VECTORS), value_tile(1)
 
     def mix_tile(

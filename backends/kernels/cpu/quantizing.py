@@ -1,4 +1,4 @@
-"""Rounds float32 values to integers whose products cannot overflow. Every choice here decides bits.
+"""Quantises float32 values to integers whose products cannot overflow. Every constant here affects results.
 
 A value stands for its integer times a scale. A NaN or an infinity goes into the scale, and so reaches the result.
 """
@@ -28,16 +28,16 @@ from rowmill.backends.kernels.cpu.ir import (
 )
 from rowmill.backends.kernels.cpu.simd import FLOATS, LANES, WORDS, join_lanes
 
-# The inputs of a product that share a scale.
+# How many inputs of a product share a scale.
 INT16_GROUP, INT8_GROUP = 256, 64
 _LARGEST_INT16, LARGEST_INT8 = 32767, 127
-# No dot product of two vectors of this length or less overflows an int32. It leaves room for rounding 6,000 values.
+# No dot product of two vectors with at most this norm overflows an int32, even after rounding 6,000 values.
 _LONGEST = 46300
 # Values below this count as zeros, which keeps slow subnormals out.
 _NEGLIGIBLE = 2.0**-100
 # Between this and its inverse, squares neither overflow nor vanish.
 _LARGEST_SQUARED = 2.0**50
-# Adding it rounds to a whole number, and leaves that in the low bits.
+# Adding this rounds to an integer, and leaves the integer in the low bits.
 _ROUNDER = 1.5 * 2**23
 # Arbitrary signs. Without them, the Hadamard transform would gather a group's mean into one large value.
 SIGNS = np.array([1 - 2 * (0x9E3779B97F4A7C15 >> bit & 1) for bit in range(INT8_GROUP)], np.int32)
@@ -90,9 +90,9 @@ def scale_by_largest(builder: Any, source: Any, count: Any, limit: Any) -> Any:
 
 @inlined(types.float32)
 def scale_by_length(builder: Any, source: Any, count: Any) -> Any:
-    """The finest scale for int16 at which `count` values, a multiple of LANES, are no longer than _LONGEST.
+    """The finest int16 scale at which the norm of `count` values, a multiple of LANES, is at most _LONGEST.
 
-    Bounding the length, and not each value, lets a group be wider and finer: few of its values are near the largest.
+    Bounding the norm, and not each value, lets a group be wider and finer, since few values are near the largest.
     """
     largest, squares = _measure(builder, source, count)
     is_usual = builder.and_(
@@ -111,8 +111,8 @@ def round_to_int16(builder: Any, target: Any, stride: Any, source: Any, count: A
     with cgutils.for_range(builder, builder.sdiv(count, I64(LANES))) as loop:
         values = load(builder, offset(builder, source, builder.mul(loop.index, I64(LANES))), FLOATS)
         strip = offset(builder, target, builder.mul(builder.lshr(loop.index, I64(1)), stride))
-        place = offset(builder, strip, builder.mul(builder.and_(loop.index, I64(1)), I64(LANES // 2)))
-        store(builder, rounded(builder, values, scale, I16), place)
+        address = offset(builder, strip, builder.mul(builder.and_(loop.index, I64(1)), I64(LANES // 2)))
+        store(builder, rounded(builder, values, scale, I16), address)
 
 
 def _transformed(builder: Any, values: Any) -> Any:
@@ -125,14 +125,14 @@ def _transformed(builder: Any, values: Any) -> Any:
     return values
 
 
-def untransformed(whole: np.ndarray) -> np.ndarray:
-    """[rows, whole groups] of integers, from after the Hadamard transform to INT8_GROUP times what went into it."""
-    values, distance = whole.astype(np.int32), 1
+def untransformed(integers: np.ndarray) -> np.ndarray:
+    """Invert the Hadamard transform of integer rows of complete groups. The result is INT8_GROUP times the input."""
+    values, distance = integers.astype(np.int32), 1
     while distance < INT8_GROUP:
         low, high = values.reshape(-1, 2, distance).swapaxes(0, 1)
         low[:], high[:] = low + high, low - high
         distance *= 2
-    return (values.reshape(-1, INT8_GROUP) * SIGNS).reshape(whole.shape)
+    return (values.reshape(-1, INT8_GROUP) * SIGNS).reshape(integers.shape)
 
 
 @inlined()
@@ -143,21 +143,21 @@ def transform_group(builder: Any, address: Any) -> None:
 @inlined()
 def round_int8_weights(builder: Any, target: Any, source: Any, scale: Any) -> None:
     """Round a group of transformed weights, and add the instructions' bias."""
-    whole = rounded(builder, load(builder, source, _GROUP_OF_FLOATS), scale, I8)
-    store(builder, builder.add(whole, whole.type(-INT8.bias)), target)
+    integers = rounded(builder, load(builder, source, _GROUP_OF_FLOATS), scale, I8)
+    store(builder, builder.add(integers, integers.type(-INT8.bias)), target)
 
 
 @inlined()
 def quantize_int8_inputs(builder: Any, target: Any, header: Any, source: Any) -> None:
     """Transform and round a group of inputs. `header` gets their scale, and the start that cancels the weights' bias.
 
-    Two neighbours together stay within 128, so that x86 without VNNI can add their products in 16 bits.
+    Adjacent values sum to at most 128, so that x86 without VNNI can add their products in 16 bits.
     """
     values = _transformed(builder, load(builder, source, _GROUP_OF_FLOATS))
     pairs = builder.fadd(values, shuffle(builder, values, [lane ^ 1 for lane in range(INT8_GROUP)]))
     sizes = larger(builder, sizes_of(builder, values), sizes_of(builder, pairs))
     scale = scale_for(builder, largest_of(builder, sizes), LARGEST_INT8)
-    store(builder, whole := rounded(builder, values, scale, I8), target)
+    store(builder, integers := rounded(builder, values, scale, I8), target)
     store(builder, builder.fmul(scale, F32(1 / INT8_GROUP)), header)
-    total = call(builder, f"llvm.vector.reduce.add.v{INT8_GROUP}i32", I32, builder.sext(whole, sizes.type))
+    total = call(builder, f"llvm.vector.reduce.add.v{INT8_GROUP}i32", I32, builder.sext(integers, sizes.type))
     store(builder, builder.mul(total, I32(-INT8.bias)), offset(builder, header, 1))

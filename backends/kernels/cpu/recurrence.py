@@ -1,4 +1,4 @@
-"""The gated delta rule, one token after another in prefill too: its chunked form would give other bits.
+"""The gated delta rule, token by token even in prefill, since the chunked form would give different bits.
 
 histories: [slots, taps - 1, channels], the convolution's last inputs
 memories:  [slots, value_heads, strips, key_size, STRIP]: a head's columns in strips, which never mix
@@ -18,7 +18,7 @@ from rowmill.backends.kernels.cpu.ir import F32, I64, fma, load, offset, spread,
 from rowmill.backends.kernels.cpu.simd import LANES, address_of, exp, sum_squares_at
 from rowmill.backends.kernels.cpu.threads import next_task
 
-# So many columns of a state stay in the first cache, and their sums in registers. It changes speed only.
+# This many columns of a state stay in L1, and their sums in registers. It changes speed only.
 STRIP = 4 * LANES
 _COLUMNS = ir.VectorType(F32, STRIP)
 _ONE, _EPSILON = np.float32(1), np.float32(1e-6)
@@ -35,7 +35,7 @@ def _step(
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         source, target, size, query, key, value = arguments[:6]
-        fade, rate = (spread(builder, each, STRIP) for each in arguments[6:])
+        fade, rate = (spread(builder, scalar, STRIP) for scalar in arguments[6:])
 
         def row_of(state: Any, index: Any) -> Any:
             return offset(builder, state, builder.mul(index, I64(STRIP)))
@@ -48,11 +48,11 @@ def _step(
             row = load(builder, row_of(source, loop.index), _COLUMNS)
             builder.store(fma(builder, spread_at(key, loop.index), row, builder.load(total)), total)
         known = builder.fmul(builder.load(total), fade)
-        news = builder.fmul(builder.fsub(load(builder, value, _COLUMNS), known), rate)
+        delta = builder.fmul(builder.fsub(load(builder, value, _COLUMNS), known), rate)
         builder.store(_COLUMNS(0.0), total)
         with cgutils.for_range(builder, size) as loop:
             faded = builder.fmul(load(builder, row_of(source, loop.index), _COLUMNS), fade)
-            row = fma(builder, spread_at(key, loop.index), news, faded)
+            row = fma(builder, spread_at(key, loop.index), delta, faded)
             store(builder, row, row_of(target, loop.index))
             builder.store(fma(builder, spread_at(query, loop.index), row, builder.load(total)), total)
         store(builder, builder.load(total), value)
@@ -71,7 +71,7 @@ def convolve(
     key_heads: int,
     key_size: int,
 ) -> np.ndarray:
-    """With SiLU. Then each query and key gets the length 1, and a query is divided by the root of its size."""
+    """The causal convolution with SiLU. Then L2-normalises queries and keys, and scales queries by key_size**-0.5."""
     out, past = np.zeros_like(x), len(weights) - 1
     for token in prange(len(x)):
         target, first, slot = out[token], offsets[spans[token]], states[spans[token], 0]
@@ -84,11 +84,11 @@ def convolve(
         for index in range(len(target)):
             target[index] /= _ONE + exp(-target[index])
         for head in range(2 * key_heads):
-            own = target[head * key_size : (head + 1) * key_size]
-            scale = _ONE / np.sqrt(sum_squares_at(address_of(own), key_size) + _EPSILON)
+            vector = target[head * key_size : (head + 1) * key_size]
+            scale = _ONE / np.sqrt(sum_squares_at(address_of(vector), key_size) + _EPSILON)
             scale *= np.float32(key_size**-0.5) if head < key_heads else _ONE
             for index in range(key_size):
-                own[index] *= scale
+                vector[index] *= scale
     for span in prange(len(states)):
         source_slot, target_slot = states[span, 0], states[span, 1]
         for row in range(past):

@@ -1,4 +1,4 @@
-"""Norms, activations and rotary angles, each row on its own."""
+"""Row-wise kernels: norms, activations and rotary angles."""
 
 import math
 
@@ -38,7 +38,7 @@ def scale_by_rms(row: np.ndarray, weight: np.ndarray, epsilon: float) -> None:
 def normalize(
     x: np.ndarray, weight: np.ndarray, bias: np.ndarray, epsilon: float, residual: np.ndarray, scale: float
 ) -> np.ndarray:
-    """LayerNorm of [rows, width], or RMSNorm if `bias` is empty. Unless `residual` is empty, (that + it) * scale."""
+    """LayerNorm of [rows, width], or RMSNorm if `bias` is empty. With a `residual`: (norm + residual) * scale."""
     out = np.empty_like(x)
     for row in prange(len(x)):
         source, target = x[row], out[row]
@@ -69,7 +69,7 @@ def soft_cap(values: np.ndarray, cap: np.float32) -> None:
 
 @subroutine
 def activate(values: np.ndarray, factors: np.ndarray, kind: int, slope: np.float32, limit: np.float32) -> None:
-    """In place. In a gated layer, `factors` then multiplies them; else it is empty."""
+    """Apply the activation in place, then multiply by `factors`, which is empty unless the layer is gated."""
     if kind == SILU:
         for index in range(len(values)):
             values[index] /= _ONE + exp(-values[index])
@@ -104,13 +104,13 @@ def activate(values: np.ndarray, factors: np.ndarray, kind: int, slope: np.float
 
 @subroutine
 def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
-    """Turn each of the first len(cos) values, together with the one len(cos) further on, by its angle."""
+    """Apply RoPE in place: rotate each pair (head[i], head[i + len(cos)]) by its angle."""
     half = len(cos)
-    whole = half // LANES * LANES
-    for start in range(0, whole * FLOAT_BYTES, CACHE_LINE):
+    vectorized = half // LANES * LANES
+    for start in range(0, vectorized * FLOAT_BYTES, CACHE_LINE):
         low = address_of(head) + start
         rotate_vectors(low, low + half * FLOAT_BYTES, address_of(cos) + start, address_of(sin) + start)
-    for index in range(whole, half):
+    for index in range(vectorized, half):
         a, b = head[index], head[half + index]
         head[index], head[half + index] = a * cos[index] - b * sin[index], b * cos[index] + a * sin[index]
 
@@ -118,16 +118,16 @@ def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
 @subroutine
 def copy_padded(target: np.ndarray, source: np.ndarray, factor: np.float32) -> None:
     """Write `source` times `factor` to the start of `target`."""
-    whole = len(source) // LANES * LANES
-    for start in range(0, whole * FLOAT_BYTES, CACHE_LINE):
+    vectorized = len(source) // LANES * LANES
+    for start in range(0, vectorized * FLOAT_BYTES, CACHE_LINE):
         scale_vector(address_of(target) + start, address_of(source) + start, factor)
-    for index in range(whole, len(source)):
+    for index in range(vectorized, len(source)):
         target[index] = source[index] * factor
 
 
 @kernel
 def rotary_table(angles: np.ndarray, scale: float) -> np.ndarray:
-    """[tokens, 2, frequencies]: cosines, then sines."""
+    """The scaled cosines and sines of `angles`, as [tokens, 2, frequencies]."""
     table = np.empty((len(angles), 2, angles.shape[1]), np.float32)
     for token in range(len(angles)):
         for index in range(angles.shape[1]):

@@ -1,7 +1,7 @@
-"""Chooses and scores tokens on the host.
+"""Samples and scores tokens on the host.
 
-A draw is a function of one row's logits, its settings, its seed and the step: there is no generator state.
-The filters keep what transformers' own keep, in the same order, without sorting the vocabulary.
+A draw depends only on one row's logits, its settings, its seed and the step: there is no RNG state. The filters keep
+the same tokens as transformers', in the same order, without sorting the vocabulary.
 """
 
 import numpy as np
@@ -9,41 +9,48 @@ from numba import prange
 
 from rowmill.backends.kernels.cpu.compiling import kernel, parallel_kernel, subroutine
 from rowmill.backends.kernels.cpu.simd import address_of, exp, max_at, sum_at
-from rowmill.backends.kernels.cpu.threads import ONE_CALLER
-from rowmill.backends.types.outputs import ALTERNATIVE, LogitBias, SampledTokens, SamplingBatch, Scored
+from rowmill.backends.kernels.cpu.threads import PARALLEL_LOCK
+from rowmill.backends.types.outputs import ALTERNATIVE, LogitBias, SampledTokens, SamplingBatch, ScoredTokens
 
 _BUCKETS = 2048
-# Most of a vocabulary is out of the running, and is passed over this many tokens at a time.
+# Most of a vocabulary has no chance, and is skipped this many tokens at a time.
 _STRETCH = 64
 _BUCKETS_PER_NAT = 48
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _DROPPED = np.float32(-np.inf)
 
 
-def draw_tokens(logits: np.ndarray, first: int, draws: SamplingBatch) -> SampledTokens:
+def draw_tokens(logits: np.ndarray, first: int, sampling: SamplingBatch) -> SampledTokens:
     """`logits` has a row for each output from `first` on."""
     # Without counters, the code for sampling is not compiled.
-    counters = draws.counters if draws.setting("temperature").any() else None
-    adjustments, rows = draws.adjustments or LogitBias.none(len(draws.outputs)), draws.outputs - first
-    biases = (adjustments.biases[field].copy() for field in ("token", "amount"))
-    arguments = draws.settings, counters, draws.masks.view(np.uint32), adjustments.history, *biases, adjustments.ranges
-    with ONE_CALLER:
-        tokens, logprobs = _draw_all(logits, draws.vocabulary, rows, *arguments)
-        return SampledTokens(tokens, logprobs, _alternatives(logits, rows, draws.top))
+    counters = sampling.counters if sampling.setting("temperature").any() else None
+    logit_bias, rows = sampling.logit_bias or LogitBias.none(len(sampling.outputs)), sampling.outputs - first
+    biases = (logit_bias.biases[field].copy() for field in ("token", "amount"))
+    arguments = (
+        sampling.settings,
+        counters,
+        sampling.masks.view(np.uint32),
+        logit_bias.history,
+        *biases,
+        logit_bias.ranges,
+    )
+    with PARALLEL_LOCK:
+        tokens, logprobs = _draw_all(logits, sampling.vocabulary, rows, *arguments)
+        return SampledTokens(tokens, logprobs, _alternatives(logits, rows, sampling.top))
 
 
-def score_tokens(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray, top: int = 0) -> Scored:
-    with ONE_CALLER:
+def score_tokens(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray, top: int = 0) -> ScoredTokens:
+    with PARALLEL_LOCK:
         logprobs, greedy = _score_all(logits, rows, tokens)
-        return Scored(logprobs, greedy, _alternatives(logits, rows, top))
+        return ScoredTokens(logprobs, greedy, _alternatives(logits, rows, top))
 
 
 def _alternatives(logits: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray | None:
     if not count:
         return None
-    found = np.empty((len(rows), count), ALTERNATIVE)
-    found["token"], found["logprob"] = _likeliest(logits, rows, count)
-    return found
+    result = np.empty((len(rows), count), ALTERNATIVE)
+    result["token"], result["logprob"] = _likeliest(logits, rows, count)
+    return result
 
 
 @subroutine
@@ -55,7 +62,7 @@ def _exponentials(scores: np.ndarray, top: float, out: np.ndarray) -> np.float32
 
 @subroutine
 def _normalizers(logits: np.ndarray) -> tuple[np.float32, np.float64]:
-    """A log-probability is the logit less the one, and then less the other."""
+    """(max, log of the sum of exp(logits - max)). A log-probability is the logit minus both, in that order."""
     top = max_at(address_of(logits), len(logits))
     return top, np.log(np.float64(_exponentials(logits, top, np.empty_like(logits))))
 
@@ -75,7 +82,7 @@ def penalize(scores: np.ndarray, logits: np.ndarray, history: np.ndarray, penalt
 
 
 @subroutine
-def _shift(
+def _apply_biases(
     scores: np.ndarray, output: np.ndarray, biased: np.ndarray, amounts: np.ndarray, presence: float, frequency: float
 ) -> None:
     """A token's bias and its penalties for being in `output` are summed in float64, and added as one."""
@@ -95,10 +102,10 @@ def _shift(
 @subroutine
 def _apply_mask(scores: np.ndarray, mask: np.ndarray) -> None:
     for word in range(len(mask)):
-        bits, some = mask[word], scores[word * 32 : word * 32 + 32]
+        bits, chunk = mask[word], scores[word * 32 : word * 32 + 32]
         if bits != 0xFFFFFFFF:
-            for bit in range(len(some)):
-                some[bit] = some[bit] if (bits >> np.uint32(bit)) & np.uint32(1) else _DROPPED
+            for bit in range(len(chunk)):
+                chunk[bit] = chunk[bit] if (bits >> np.uint32(bit)) & np.uint32(1) else _DROPPED
 
 
 @subroutine
@@ -111,11 +118,11 @@ def _bucket(score: float, top: float) -> int:
 def _above(scores: np.ndarray, floor: float) -> np.ndarray:
     tokens, count = np.empty(len(scores), np.int64), 0
     for start in range(0, len(scores), _STRETCH):
-        some = scores[start : start + _STRETCH]
-        if max_at(address_of(some), len(some)) > floor:
-            for index in range(len(some)):
+        chunk = scores[start : start + _STRETCH]
+        if max_at(address_of(chunk), len(chunk)) > floor:
+            for index in range(len(chunk)):
                 tokens[count] = start + index
-                count += some[index] > floor
+                count += chunk[index] > floor
     return tokens[:count]
 
 
@@ -126,7 +133,7 @@ def _precedes(scores: np.ndarray, token: int, other: int) -> bool:
 
 @subroutine
 def _sift_down(scores: np.ndarray, heap: np.ndarray, root: int, size: int) -> None:
-    """For a heap of tokens with the best on top. Numba's own sorts take seconds to compile."""
+    """Restore a max-heap of tokens. Numba's own sorts take seconds to compile."""
     while 2 * root + 1 < size:
         child = 2 * root + 1
         if child + 1 < size and _precedes(scores, heap[child + 1], heap[child]):
@@ -185,8 +192,8 @@ def apply_filters(scores: np.ndarray, top_k: int, top_p: float, min_p: float) ->
         for start in range(0, len(scores), 4 * _STRETCH):
             total += _exponentials(scores[start : start + 4 * _STRETCH], top, weights[start:])
         # All tokens below this score together weigh half of what is cut off, so none of them stays.
-        hopeless = top + np.log((1 - top_p) * total / (2 * len(scores)))
-        last = _last_kept(scores, weights, _above(scores, hopeless), top_p * total)
+        lower_bound = top + np.log((1 - top_p) * total / (2 * len(scores)))
+        last = _last_kept(scores, weights, _above(scores, lower_bound), top_p * total)
         if last >= 0:
             floor = scores[last]
             for token in range(len(scores)):
@@ -216,11 +223,11 @@ def _sample(scores: np.ndarray, stream: np.uint64) -> int:
     top, weights = max_at(address_of(scores), len(scores)), np.empty(_STRETCH, np.float32)
     winner, best = 0, np.inf
     for start in range(0, len(scores), _STRETCH):
-        some = scores[start : start + _STRETCH]
-        if max_at(address_of(some), len(some)) == _DROPPED:
+        chunk = scores[start : start + _STRETCH]
+        if max_at(address_of(chunk), len(chunk)) == _DROPPED:
             continue
-        _exponentials(some, top, weights)
-        for index in range(len(some)):
+        _exponentials(chunk, top, weights)
+        for index in range(len(chunk)):
             bits = _scramble(stream + np.uint64(start + index + 1) * _GOLDEN) >> np.uint64(12)
             uniform = (np.int64(bits) + 0.5) * 2.0**-52
             # The wait -log(1 - u) is at least u, so most tokens lose without a logarithm.
@@ -241,8 +248,8 @@ def _draw_one(
     scores = logits.copy()
     penalize(scores, logits, history[prompt:stop], penalty)
     if presence or frequency or first_bias < stop_bias:
-        own = slice(first_bias, stop_bias)
-        _shift(scores, history[output:stop], biased[own], amounts[own], presence, frequency)
+        biases = slice(first_bias, stop_bias)
+        _apply_biases(scores, history[output:stop], biased[biases], amounts[biases], presence, frequency)
     _apply_mask(scores, mask)
     top = max_at(address_of(scores), len(scores))
     if counters is None or temperature == 0:
@@ -300,17 +307,17 @@ def _score_all(logits: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> tupl
 
 @subroutine
 def _keep_best(logits: np.ndarray, tokens: np.ndarray) -> None:
-    """By insertion: few tokens beat the worst of those kept."""
+    """Fill `tokens` with the ids of the largest logits, by insertion sort: few beat the worst of those kept."""
     best = np.full(len(tokens), _DROPPED)
     for start in range(0, len(logits), _STRETCH):
-        some = logits[start : start + _STRETCH]
-        for index in range(len(some) if max_at(address_of(some), len(some)) > best[-1] else 0):
-            if some[index] > best[-1]:
+        chunk = logits[start : start + _STRETCH]
+        for index in range(len(chunk) if max_at(address_of(chunk), len(chunk)) > best[-1] else 0):
+            if chunk[index] > best[-1]:
                 at = len(best) - 1
-                while at and some[index] > best[at - 1]:
+                while at and chunk[index] > best[at - 1]:
                     best[at], tokens[at] = best[at - 1], tokens[at - 1]
                     at -= 1
-                best[at], tokens[at] = some[index], start + index
+                best[at], tokens[at] = chunk[index], start + index
 
 
 @parallel_kernel

@@ -1,4 +1,4 @@
-"""Vector building blocks for the Numba kernels, written as LLVM IR so that the order of every sum is ours.
+"""Vector building blocks for the Numba kernels, written as LLVM IR to fix the order of every sum.
 
 Memory is passed as byte addresses of float32 values, and strides count values.
 """
@@ -63,7 +63,7 @@ def _over_vectors(
     take: Callable[..., Any],
     join: Callable[..., Any],
 ) -> Any:
-    """Each lane takes its value of `count` vectors in turn, by their addresses. Then the lanes join in a tree."""
+    """Reduce `count` strided vectors lane by lane with `take(total, address)`, then `join` the lanes in a tree."""
     lanes = cgutils.alloca_once_value(builder, FLOATS(start))
     with cgutils.for_range(builder, count) as loop:
         builder.store(take(builder.load(lanes), offset(builder, address, builder.mul(loop.index, stride))), lanes)
@@ -151,12 +151,12 @@ def _copy_each(
     builder: Any, kind: Any, target: Any, target_step: Any, source: Any, source_step: Any, count: Any
 ) -> None:
     with cgutils.for_range(builder, count) as loop:
-        places = (
+        addresses = (
             builder.add(start, builder.mul(loop.index, step))
             for start, step in ((source, source_step), (target, target_step))
         )
-        own, place = (builder.inttoptr(each, kind.as_pointer()) for each in places)
-        builder.store(builder.load(own), place)
+        source_pointer, target_pointer = (builder.inttoptr(address, kind.as_pointer()) for address in addresses)
+        builder.store(builder.load(source_pointer), target_pointer)
 
 
 @inlined()
@@ -193,7 +193,7 @@ def rotate_vectors(builder: Any, low: Any, high: Any, cosines: Any, sines: Any) 
 
 @inlined()
 def fetch(builder: Any, address: Any, lines: Any) -> None:
-    """Ask for so many cache lines, without waiting for them."""
+    """Prefetch `lines` cache lines."""
     with cgutils.for_range(builder, lines) as loop:
         prefetch(builder, builder.add(address, builder.mul(loop.index, I64(CACHE_LINE))))
 
@@ -216,7 +216,7 @@ def exp(builder: Any, value: Any) -> Any:
 
 @kernel
 def aligned_empty(rows: int, width: int) -> np.ndarray:
-    """Starts on a cache line, so that threads which write neighbouring vectors share none."""
+    """An uninitialised float32 array that starts on a cache line, which avoids false sharing between threads."""
     spare = np.empty(rows * width + LANES, np.float32)
     skip = -address_of(spare) // FLOAT_BYTES % LANES
     return spare[skip : skip + rows * width].reshape(rows, width)

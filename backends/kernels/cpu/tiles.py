@@ -22,12 +22,12 @@ VECTORS = PANEL // LANES
 # A tile on a panel prefetches once in so many steps. In bursts, prefetches would hold up its own loads.
 STEPS_PER_PREFETCH = 4 // VECTORS
 _UNROLLED = 4
-# From a strip's number to a function that gives, for each step within the strip, the vectors of `right`.
+# The right operand: strip number -> step within the strip -> its vectors.
 Right = Callable[[Any], Callable[[Any], list[Any]]]
 
 
 class TileWriter:
-    """The sums of one tile, while its code is written. Addresses are in bytes, and strides in words."""
+    """Emits the IR for one tile of sums. Addresses are in bytes, and strides in words."""
 
     def __init__(self, builder: Any, rows: int, vectors: int, instructions: Instructions) -> None:
         self.rows, self._builder, self._vectors, self._instructions = rows, builder, vectors, instructions
@@ -38,70 +38,73 @@ class TileWriter:
     def of_each_height(
         cls, builder: Any, height: Any, vectors: int, instructions: Instructions
     ) -> Iterator["TileWriter"]:
-        """The code that is written for each of these tiles runs if `height` is its number of rows."""
+        """Yield a writer for each possible height. The code emitted through it runs if `height` matches."""
         for rows in range(1, TILE_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", height, I64(rows))):
                 yield cls(builder, rows, vectors, instructions)
 
     def start(self, starts: list[Any] | None = None) -> None:
-        """Begin the sums anew: at zero, or at a value for each row."""
+        """Reset the sums to zero, or to one value per row."""
         for row, sums in enumerate(self._sums):
             value = spread(self._builder, starts[row], self._kind.count) if starts else self._kind(0)
             for total in sums:
                 self._builder.store(value, total)
 
     def resume(self, address: Any, stride: Any) -> None:
-        for total, _, place in self._places(address, stride):
-            self._builder.store(load(self._builder, place, self._kind), total)
+        for total, _, target in self._sum_addresses(address, stride):
+            self._builder.store(load(self._builder, target, self._kind), total)
 
     def add(self, address: Any, stride: Any) -> None:
         builder = self._builder
-        for total, _, place in self._places(address, stride):
-            builder.store(builder.fadd(load(builder, place, self._kind), builder.load(total)), total)
+        for total, _, target in self._sum_addresses(address, stride):
+            builder.store(builder.fadd(load(builder, target, self._kind), builder.load(total)), total)
 
     def save(self, address: Any, stride: Any, vector_stride: Any = None) -> None:
-        for total, _, place in self._places(address, stride, vector_stride):
-            store(self._builder, self._builder.load(total), place)
+        for total, _, target in self._sum_addresses(address, stride, vector_stride):
+            store(self._builder, self._builder.load(total), target)
 
     def save_scaled(self, address: Any, vector_stride: Any, row_scales: list[Any], column_scales: list[Any]) -> None:
         """Store integer sums as float32, times a scale for each row and a vector of scales for each LANES columns."""
         builder, lanes = self._builder, self._kind.count
         columns = [piece for vector in column_scales for piece in pieces(builder, vector, lanes)]
-        for index, (total, row, place) in enumerate(self._places(address, I64(LANES), vector_stride)):
+        for index, (total, row, target) in enumerate(self._sum_addresses(address, I64(LANES), vector_stride)):
             scaled = builder.fmul(self._as_floats(total), spread(builder, row_scales[row], lanes))
-            store(builder, builder.fmul(scaled, columns[index % len(columns)]), place)
+            store(builder, builder.fmul(scaled, columns[index % len(columns)]), target)
 
     def fold(self, address: Any, begun: Any, stride: Any, row_scales: list[Any]) -> None:
         """Store at `address` the float32 values at `begun` plus the integer sums times a scale for each row."""
-        builder, places = self._builder, zip(self._places(address, stride), self._places(begun, stride), strict=True)
-        for (total, row, place), (_, _, earlier) in places:
+        builder, addresses = (
+            self._builder,
+            zip(self._sum_addresses(address, stride), self._sum_addresses(begun, stride), strict=True),
+        )
+        for (total, row, target), (_, _, earlier) in addresses:
             scale = spread(builder, row_scales[row], self._kind.count)
-            store(builder, fma(builder, self._as_floats(total), scale, load(builder, earlier, scale.type)), place)
+            store(builder, fma(builder, self._as_floats(total), scale, load(builder, earlier, scale.type)), target)
 
     def multiply(
         self, left: Any, strip_stride: Any, right: Right, strips: Any, strip: int = LANES,
         prefetching: Callable[[], None] | None = None,
     ) -> None:  # fmt: skip
-        """Take so many whole strips of `strip` steps. `prefetching` is called once in STEPS_PER_PREFETCH steps."""
+        """Accumulate `strips` full strips of `strip` steps. Calls `prefetching` once per STEPS_PER_PREFETCH steps."""
         builder = self._builder
         with cgutils.for_range(builder, strips) as loop:
-            own, right_at = offset(builder, left, builder.mul(loop.index, strip_stride)), right(loop.index)
+            strip_start, right_at = offset(builder, left, builder.mul(loop.index, strip_stride)), right(loop.index)
             with cgutils.for_range_slice(builder, I64(0), I64(strip), I64(_UNROLLED)) as (first, _):
                 for unrolled in range(_UNROLLED):
                     if prefetching and unrolled % STEPS_PER_PREFETCH == 0:
                         prefetching()
                     step = builder.add(first, I64(unrolled))
-                    self._step(offset(builder, own, step), right_at(step))
+                    self._step(offset(builder, strip_start, step), right_at(step))
 
     def multiply_steps(
         self, left: Any, strip_stride: Any, right: Right, depth: Any, prefetching: Callable[[], None] | None = None
     ) -> None:
-        """Take `depth` steps in strips of LANES, of which the last may be short."""
+        """Accumulate `depth` steps in strips of LANES, of which the last may be short."""
         builder = self._builder
         self.multiply(left, strip_stride, right, strips := builder.sdiv(depth, I64(LANES)), prefetching=prefetching)
         with cgutils.for_range(builder, builder.srem(depth, I64(LANES))) as loop:
-            place = offset(builder, left, builder.add(builder.mul(strips, strip_stride), loop.index))
-            self._step(place, right(strips)(loop.index))
+            target = offset(builder, left, builder.add(builder.mul(strips, strip_stride), loop.index))
+            self._step(target, right(strips)(loop.index))
 
     def vectors_at(self, address: Any, count: int | None = None) -> list[Any]:
         """A row of `right`, or `count` vectors of it."""
@@ -109,7 +112,7 @@ class TileWriter:
         return [load(builder, offset(builder, address, at * LANES), kind) for at in range(count or self._vectors)]
 
     def row_values(self, address: Any, stride: int, kind: Any = F32) -> list[Any]:
-        """One word for each row."""
+        """Load one word for each row of the tile."""
         return [load(self._builder, offset(self._builder, address, row * stride), kind) for row in range(self.rows)]
 
     def _step(self, left: Any, right: list[Any]) -> None:
@@ -125,15 +128,15 @@ class TileWriter:
     def _as_floats(self, total: Any) -> Any:
         return self._builder.sitofp(self._builder.load(total), ir.VectorType(F32, self._kind.count))
 
-    def _places(self, address: Any, stride: Any, vector_stride: Any = None) -> Iterator[tuple[Any, int, Any]]:
-        """Each sum, its row and its address."""
+    def _sum_addresses(self, address: Any, stride: Any, vector_stride: Any = None) -> Iterator[tuple[Any, int, Any]]:
+        """Yield (sum, row, address) for each vector of sums."""
         builder = self._builder
         for row, sums in enumerate(self._sums):
             start = offset(builder, address, builder.mul(I64(row), stride))
             for index, total in enumerate(sums):
                 vector, within = divmod(index * self._kind.count, LANES)
-                place = offset(builder, start, builder.mul(I64(vector), vector_stride or I64(LANES)))
-                yield total, row, offset(builder, place, within)
+                target = offset(builder, start, builder.mul(I64(vector), vector_stride or I64(LANES)))
+                yield total, row, offset(builder, target, within)
 
 
 def streaming(builder: Any, ahead: Any, step: Any) -> Callable[[], None]:

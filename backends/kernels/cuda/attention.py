@@ -1,7 +1,7 @@
-"""Paged attention, as one kernel for tall tiles and one for short ones. `tiling` shares a step between them.
+"""Paged attention, as one kernel for tall tiles and one for short tiles. `tiling` divides a step between them.
 
-Both take a token through the same operations, and no sum among those follows the height of the tile. A partial softmax
-is three things: the highest score, the sum of the weights, and the weighted values. Scores are kept as powers of two.
+Both apply the same operations to a token, and no sum depends on the tile's height. A partial softmax, or "partial", is
+the highest score, the sum of the weights, and the weighted values. Scores are in base 2.
 """
 
 import math
@@ -24,7 +24,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _LOWEST = tl.constexpr(-1e30)
 # The narrowest matrix that tensor cores take.
 _NARROWEST = 16
-# A saved partial is its weighted values, then its two numbers, in room that leaves the next one aligned.
+# A stored partial is its weighted values, then its two scalars, padded to keep the next one aligned.
 _TAIL = tl.constexpr(4)
 # Programs for each multiprocessor. Many steps have no tall tile, and even a program without work takes time.
 _TALL_PROGRAMS, _SHORT_PROGRAMS = 4, 64
@@ -37,16 +37,16 @@ def _take_keys(
     MASKED: tl.constexpr, CAP: tl.constexpr, GROUPS: tl.constexpr, PAGE: tl.constexpr, VALUES: tl.constexpr,
     SIZE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Take a partial softmax through the keys from `start` to `stop`. A key's value lies `VALUES` further on."""
+    """Extend a partial softmax over the keys from `start` to `stop`. A key's value lies `VALUES` elements after it."""
     lane, column = tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
-    # The page is read a turn ahead. Read within the turn, it would halve the keys that Triton has on their way.
+    # The page number is loaded an iteration ahead. Loading it in the iteration would halve Triton's pipelining.
     next_page = tl.load(table + start // _BLOCK * GROUPS, start < stop, 0)
     for at in range(start, stop, KEYS):
         keys = (
             Cache + next_page.to(tl.int64) * PAGE + (at - at // _BLOCK * _BLOCK) * SIZE + lane[:, None] * SIZE + column
         )
         next_page = tl.load(table + (at + KEYS) // _BLOCK * GROUPS, at + KEYS < stop, 0)
-        # Past the end lies what another row left, and 0 times its NaN would be NaN.
+        # Slots past the end hold another row's data, and 0 times its NaN would be NaN.
         written = (column < SIZE) & (at + lane < stop)[:, None] if MASKED else column < SIZE
         scores, factor = tl.dot(query, tl.trans(tl.load(keys, written, 0.0)), input_precision="ieee"), scale
         if CAP > 0:
@@ -56,7 +56,7 @@ def _take_keys(
             scores = tl.where((key >= first[:, None]) & (key <= last[:, None]), scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1) * factor)
         fade, weights = tl.exp2(top - higher), tl.exp2(tl.fma(scores, factor, -higher[:, None]))
-        # The order of a sum follows the tile's layout over threads, so this one is exact: above 2, a float's low bits
+        # A sum's order depends on the tile's thread layout, so this sum is made exact: above 2, a float's low bits
         # count in steps of 2^-22, and its high bits overflow away.
         counted = tl.sum((weights + 2.0).to(tl.int32, bitcast=True), 1)
         top, total = higher, total * fade + counted.to(tl.float32) * 2.0**-22
@@ -75,7 +75,7 @@ def _fold(
     top: tl.tensor, total: tl.tensor, mixed: tl.tensor, later_top: tl.tensor, later_total: tl.tensor,
     later_mixed: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Two partials as one. Where one is empty, this gives exactly the other."""
+    """Merge two partials. If one is empty, the result is exactly the other."""
     higher = tl.maximum(top, later_top)
     fade, later_fade = tl.exp2(top - higher), tl.exp2(later_top - higher)
     return higher, total * fade + later_total * later_fade, mixed * fade[:, None] + later_mixed * later_fade[:, None]
@@ -113,7 +113,7 @@ def _rows_of(
     tile: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """For each row of a tile: its token and head, whether it is in use, and where its first partial lies."""
+    """For each row of a tile: its token, its head, whether it is in use, and the offset of its first partial."""
     row = tl.arange(0, ROWS)
     member = tl.program_id(0) // KV_HEADS * TILE_HEADS + row % TILE_HEADS
     token, head = tl.load(tile) + row // TILE_HEADS, tl.program_id(0) % KV_HEADS * (HEADS // KV_HEADS) + member
@@ -127,7 +127,7 @@ def _load_queries(
     Queries: tl.tensor, First: tl.tensor, Last: tl.tensor, token: tl.tensor, head: tl.tensor, live: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """With the first and the last key that each sees."""
+    """Load the queries, and the first and last key that each attends to."""
     column = tl.arange(0, PADDED)[None, :]
     query = tl.load(Queries + (token * HEADS + head)[:, None] * SIZE + column, live[:, None] & (column < SIZE), 0.0)
     return query, tl.load(First + token, live, 2**30), tl.load(Last + token, live, -1)
@@ -141,7 +141,7 @@ def _attend_tall(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Registers hold only the current segment. The earlier ones wait, folded, in the row's first slot."""
+    """Attend for tall tiles. Registers hold the current segment; earlier ones are merged in the row's first slot."""
     VALUES: tl.constexpr = KV_HEADS * _BLOCK * SIZE
     Cache += tl.program_id(0) % KV_HEADS * _BLOCK * SIZE
     for index in tl.range(tl.program_id(1), tl.load(Count), tl.num_programs(1), num_stages=1, disable_licm=True):
@@ -165,22 +165,22 @@ def _attend_tall(
                 VALUES, SIZE, KEYS,
             )  # fmt: skip
             tl.debug_barrier()  # Other threads may have written the earlier segments.
-            # These are worked out anew, since they would take registers from the keys.
-            own_token, own_head, is_own, place = _rows_of(tile, HEADS, KV_HEADS, PADDED, ROWS, TILE_HEADS)
+            # Recomputed here, since keeping them would take registers from the loop over keys.
+            row_token, row_head, row_is_live, partial_at = _rows_of(tile, HEADS, KV_HEADS, PADDED, ROWS, TILE_HEADS)
             stays_apart = (high == stop) & (saves == _TWO_PARTIALS)
             if (segment > start) & ~stays_apart:
-                earlier_top, earlier_total, earlier_mixed = _load_partial(Partials + place, is_own, PADDED)
+                earlier_top, earlier_total, earlier_mixed = _load_partial(Partials + partial_at, row_is_live, PADDED)
                 top, total, mixed = _fold(earlier_top, earlier_total, earlier_mixed, top, total, mixed)
                 tl.debug_barrier()
             if (high == stop) & (saves == _RESULT):
-                _store_result(Out, Sinks, own_token, own_head, is_own, top, total, mixed, HEADS, SIZE)
+                _store_result(Out, Sinks, row_token, row_head, row_is_live, top, total, mixed, HEADS, SIZE)
             else:
                 if stays_apart & (segment <= start):
                     # There is no earlier segment. The weighted values of an empty partial are never used.
-                    tl.store(Partials + place + PADDED, _LOWEST, is_own)
-                    tl.store(Partials + place + PADDED + 1, 0.0, is_own)
-                place += tl.where(stays_apart, HEADS * (PADDED + _TAIL), 0)
-                _store_partial(Partials + place, is_own, top, total, mixed)
+                    tl.store(Partials + partial_at + PADDED, _LOWEST, row_is_live)
+                    tl.store(Partials + partial_at + PADDED + 1, 0.0, row_is_live)
+                partial_at += tl.where(stays_apart, HEADS * (PADDED + _TAIL), 0)
+                _store_partial(Partials + partial_at, row_is_live, top, total, mixed)
 
 
 @triton.jit(do_not_specialize=["group"], do_not_specialize_on_alignment=["Count"])
@@ -191,12 +191,12 @@ def _attend_short(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
     ROWS: tl.constexpr, TILE_HEADS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row's last partial is that of the segment with the key before `start`, and the row goes on with it."""
+    """Attend for short tiles. A row continues its last partial, which covers the segment of the key before `start`."""
     VALUES: tl.constexpr = KV_HEADS * _BLOCK * SIZE
     Cache += tl.program_id(0) % KV_HEADS * _BLOCK * SIZE
     for index in tl.range(tl.program_id(1), tl.load(Count), tl.num_programs(1), num_stages=1, disable_licm=True):
         tile = Tiles + index * _TILE_FIELDS
-        token, head, live, place = _rows_of(tile, HEADS, KV_HEADS, PADDED, ROWS, TILE_HEADS)
+        token, head, live, partial_at = _rows_of(tile, HEADS, KV_HEADS, PADDED, ROWS, TILE_HEADS)
         query, first, last = _load_queries(Queries, First, Last, token, head, live, HEADS, SIZE, PADDED)
         table, start, stop = Tables + tl.load(tile + 2) * GROUPS + group, tl.load(tile + 3), tl.load(tile + 4)
         partials = tl.load(tile + 6)
@@ -206,7 +206,7 @@ def _attend_short(
             earlier_top, earlier_total, earlier_mixed = _fold(
                 earlier_top, earlier_total, earlier_mixed, top, total, mixed
             )
-            top, total, mixed = _load_partial(Partials + place + partial * HEADS * (PADDED + _TAIL), live, PADDED)
+            top, total, mixed = _load_partial(Partials + partial_at + partial * HEADS * (PADDED + _TAIL), live, PADDED)
             mixed = tl.where(top[:, None] == _LOWEST, 0.0, mixed)
         first_segment = (start - (partials > 0)) // _SEGMENT * _SEGMENT
         for segment in tl.range(first_segment, stop, _SEGMENT, num_stages=1, disable_licm=True):
@@ -227,11 +227,11 @@ def _attend_short(
 def attend(
     gpu: Gpu, queries: torch.Tensor, cache: torch.Tensor, page: int, layer: Attention, inputs: StepInputs, group: int
 ) -> torch.Tensor:
-    """`cache` starts at the layer's keys in the first page, and a page has `page` values."""
-    shape, room, plan = layer.shape, len(queries), inputs.tiling_of(layer.shape)
+    """Attend for a step. `cache` starts at the layer's keys in the first page, and a page has `page` values."""
+    shape, max_tokens, plan = layer.shape, len(queries), inputs.tiling_of(layer.shape)
     padded = max(_NARROWEST, triton.next_power_of_2(shape.head_size))
     out = gpu.empty(*queries.shape, dtype=queries.dtype)
-    partials = gpu.empty(2 * room + SPARE_SLOTS, shape.heads, padded + _TAIL.value, dtype=torch.float32)
+    partials = gpu.empty(2 * max_tokens + SPARE_SLOTS, shape.heads, padded + _TAIL.value, dtype=torch.float32)
 
     def launch(kernel: Any, kind: str, tile: TileShape, max_tiles: int, programs: int) -> None:
         across = shape.kv_heads * triton.cdiv(shape.group, tile.heads)
@@ -244,7 +244,7 @@ def attend(
             tile.rows, tile.heads, tile.keys, num_stages=3 if buffers >= 3 else 2, **with_all_registers(tile.warps),
         )  # fmt: skip
 
-    tall, short = plan.max_tiles(room, room)
+    tall, short = plan.max_tiles(max_tokens, max_tokens)
     launch(_attend_tall, "tall", TileShape.tall(shape, gpu.capability), tall, _TALL_PROGRAMS)
-    launch(_attend_short, "short", TileShape.short(shape, gpu.capability), min(room, short), _SHORT_PROGRAMS)
+    launch(_attend_short, "short", TileShape.short(shape, gpu.capability), min(max_tokens, short), _SHORT_PROGRAMS)
     return out

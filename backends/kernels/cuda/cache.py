@@ -1,4 +1,4 @@
-"""Writes the paged KV cache. A layer's is [pages, keys and values, kv_heads, BLOCK, head_size]."""
+"""Writes the paged KV cache, which for one layer is [pages, keys and values, kv_heads, BLOCK, head_size]."""
 
 import numpy as np
 import torch
@@ -24,26 +24,28 @@ def _angles(
     used = tl.load(Used)
     if tl.program_id(0) * ROWS < used:
         row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-        inside, own = (row < used) & (column < HALF), Coordinates + 4 * row
-        position = tl.load(own + tl.load(Axes + column, column < HALF, 0), inside, 0)
+        inside, coordinates = (row < used) & (column < HALF), Coordinates + 4 * row
+        position = tl.load(coordinates + tl.load(Axes + column, column < HALF, 0), inside, 0)
         angle = position.to(tl.float32) * tl.load(
-            Frequencies + tl.load(own + 3, row < used, 0) * HALF + column, inside, 0
+            Frequencies + tl.load(coordinates + 3, row < used, 0) * HALF + column, inside, 0
         )
         tl.store(Out + row * 2 * HALF + column, tl.cos(angle) * scale, inside)
         tl.store(Out + row * 2 * HALF + HALF + column, tl.sin(angle) * scale, inside)
 
 
 class Angles:
+    """Computes the RoPE cosines and sines of a step."""
+
     def __init__(self, gpu: Gpu, rotary: Rotary) -> None:
         self._gpu, self._half, self._scale = gpu, len(rotary.frequencies), rotary.scale
         axes = np.zeros(self._half) if rotary.axes is None else rotary.axes
         self._tables = gpu.upload(rotary.both_frequencies), gpu.upload(axes.astype(np.int32))
 
-    def of(self, inputs: StepInputs, room: int) -> torch.Tensor:
-        """[tokens, 2, frequencies]: cosines, then sines. The angle is rounded to float32, as it was in training."""
-        out = self._gpu.empty(room, 2, self._half, dtype=torch.float32)
+    def of(self, inputs: StepInputs, max_tokens: int) -> torch.Tensor:
+        """Cosines and sines as [tokens, 2, frequencies]. Angles are rounded to float32, as they were in training."""
+        out = self._gpu.empty(max_tokens, 2, self._half, dtype=torch.float32)
         arguments = inputs["coordinates"], *self._tables, out, inputs.count("tokens"), self._scale
-        launch_over_rows(self._gpu, _angles, room, self._half, *arguments, per_program=_ANGLES_PER_PROGRAM)
+        launch_over_rows(self._gpu, _angles, max_tokens, self._half, *arguments, per_program=_ANGLES_PER_PROGRAM)
         return out
 
 
@@ -79,8 +81,8 @@ def _rotate_and_store(
             x *= tl.where(is_key, 1.0, 1 + GROWTH * tl.log(1 + periods))
         tl.store(Queries + (token * HEADS + head) * SIZE + column, x.to(Queries.dtype.element_ty), inside & ~is_key)
         value = tl.load(source + KV_HEADS * SIZE + column, inside & is_key, 0.0).to(tl.float32)
-        # A token that must not see this one gives it the weight 0, and 0 times infinity is NaN. So the fault moves
-        # into the key, where it reaches only those that see it.
+        # A token that must not see this one gives it the weight 0, and 0 times infinity is NaN. So a non-finite value
+        # is moved into the key, where it reaches only the tokens that attend to it.
         broken = tl.min((tl.abs(value) < float("inf")).to(tl.int32), 1)[:, None] == 0
         slot = tl.load(Slots + token, token < used, 0).to(tl.int64)
         target = Cache + slot // _BLOCK * PAGE + ((head - HEADS) * _BLOCK + slot % _BLOCK) * SIZE + column
@@ -94,10 +96,10 @@ def rotate_and_store(
     cache: torch.Tensor, page: int,
 ) -> torch.Tensor:  # fmt: skip
     """Norms and rotates queries and keys, and stores keys and values. Returns the queries."""
-    shape, norm, room = attention.shape, attention.head_norm, len(qkv.values)
-    queries = gpu.empty(room, shape.heads * shape.head_size, dtype=qkv.values.dtype)
+    shape, norm, max_tokens = attention.shape, attention.head_norm, len(qkv.values)
+    queries = gpu.empty(max_tokens, shape.heads * shape.head_size, dtype=qkv.values.dtype)
     launch_over_rows(
-        gpu, _rotate_and_store, room * (shape.heads + shape.stored_heads), shape.head_size,
+        gpu, _rotate_and_store, max_tokens * (shape.heads + shape.stored_heads), shape.head_size,
         qkv.values, norm and norm.weight, angles, inputs["slots", group], queries, cache, inputs["positions"], qkv.used,
         norm.epsilon if norm else 0.0, *(shape.growth or (0.0, 0)), page, shape.heads, shape.stored_heads,
         len(attention.rotary.frequencies),
@@ -107,12 +109,12 @@ def rotate_and_store(
 
 @triton.jit(do_not_specialize=["count"])
 def _copy(Pool: tl.tensor, Copies: tl.tensor, count: tl.tensor, VALUES: tl.constexpr, STEP: tl.constexpr) -> None:
-    """A program has the same part of every page, and goes in order: one copy may overwrite an earlier one's source."""
+    """Each program copies one part of every page, in order, since a copy may overwrite an earlier copy's source."""
     value = tl.program_id(0) * STEP + tl.arange(0, STEP)
     for copy in tl.range(0, count, num_stages=1):
         source, target = tl.load(Copies + 2 * copy), tl.load(Copies + 2 * copy + 1)
-        held = tl.load(Pool + source * VALUES + value, value < VALUES)
-        tl.store(Pool + target * VALUES + value, held, value < VALUES)
+        values_read = tl.load(Pool + source * VALUES + value, value < VALUES)
+        tl.store(Pool + target * VALUES + value, values_read, value < VALUES)
 
 
 def copy_pages(gpu: Gpu, pool: torch.Tensor, copies: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""All that the kernels ask of a GPU, and the same from Triton's interpreter, which runs them on the host."""
+"""What the kernels need from a GPU, and the same from Triton's interpreter, which runs them on the host."""
 
 import gc
 import os
@@ -24,25 +24,27 @@ Value = TypeVar("Value")
 # The tensor memory accelerator takes rows that start at a multiple of so many bytes.
 _TMA_ALIGNMENT = 16
 _TIMED_RUNS = 3
-# Of a multiprocessor, and of a thread.
+# Registers per multiprocessor, and the limit per thread.
 _REGISTERS, _MAX_REGISTERS = 65536, 255
 
 
 class Rows(NamedTuple):
-    values: torch.Tensor  # [room, width]
-    # How many of them are in use: one int32, on the device.
+    """Activations on the device, of which only the first rows are in use."""
+
+    values: torch.Tensor  # [capacity, width]
+    # The number of rows in use: one int32, on the device.
     used: torch.Tensor
 
 
 def with_all_registers(warps: int) -> dict[str, int]:
-    """A launch's options. Without a limit, the assembler would spill a few registers to fit one more program in."""
+    """Launch options with a register limit. Without one, the assembler spills registers to fit one more program in."""
     return {"num_warps": warps, "maxnreg": min(_MAX_REGISTERS, _REGISTERS // (32 * warps))}
 
 
 class Gpu:
-    """Nothing here waits for the device, but a `Pending` when it is called."""
+    """A CUDA device. No method waits for the device; only calling a `Pending` does."""
 
-    # Whether timing a kernel on it tells anything.
+    # Whether timings on this device are meaningful.
     is_real = True
     only_compiles = False
 
@@ -51,7 +53,7 @@ class Gpu:
         torch.cuda.set_device(self.place)
         properties = triton.runtime.driver.active.utils.get_device_properties(self.place.index)
         self.multiprocessors: int = properties["multiprocessor_count"]
-        # The most that one program may use.
+        # The shared memory that one program may use, in bytes.
         self.shared_memory: int = properties["max_shared_mem"]
         major, minor = torch.cuda.get_device_capability(self.place)
         self.capability: int = 10 * major + minor
@@ -59,16 +61,16 @@ class Gpu:
         self.forget_graphs()
 
     def takes_descriptors(self, *matrices: torch.Tensor) -> bool:
-        """Whether the tensor memory accelerator can fetch tiles of these, in place of each thread's own loads."""
-        aligned = (each.data_ptr() | each.stride(0) * each.itemsize for each in matrices)
-        return 90 <= self.capability < 120 and not any(each % _TMA_ALIGNMENT for each in aligned)
+        """Whether the tensor memory accelerator (TMA) can load tiles of these matrices."""
+        aligned = (matrix.data_ptr() | matrix.stride(0) * matrix.itemsize for matrix in matrices)
+        return 90 <= self.capability < 120 and not any(bits % _TMA_ALIGNMENT for bits in aligned)
 
     def descriptor(self, matrix: torch.Tensor, rows: int, columns: int) -> Any:
-        """For loading tiles of that size. What lies beyond the matrix reads as 0."""
+        """A TMA descriptor for [rows, columns] tiles. Values beyond the matrix read as 0."""
         return TensorDescriptor.from_tensor(matrix, [rows, columns])
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        # Whether a multiply and an add were fused would be the compiler's choice, anew for each variant.
+        # Otherwise the compiler would choose, for each variant, whether to fuse a multiply and an add.
         kernel.run(*arguments, grid=grid, warmup=self.only_compiles, enable_fp_fusion=False, **options)
 
     def compile(self, work: Callable[[], Any]) -> None:
@@ -81,7 +83,7 @@ class Gpu:
             self.only_compiles = False
 
     def seconds(self, calls: Sequence[Callable[[], Any]]) -> float:
-        """The mean time of calls that have each run before and allocate nothing, as a graph runs them."""
+        """The mean time of `calls` within a graph. Each must have run before, and must allocate nothing."""
         graph, marks = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS + 1)]
         with self._capturing(graph):
             for call in calls:
@@ -93,7 +95,7 @@ class Gpu:
         return min(map(torch.cuda.Event.elapsed_time, marks, marks[1:])) / 1e3 / len(calls)
 
     def call(self, work: Callable[[], None]) -> None:
-        """For torch's own operations within a step, which a graph records as it does launches."""
+        """Run torch operations within a step, so that a graph records them like launches."""
         if not self.only_compiles:
             work()
 
@@ -101,7 +103,7 @@ class Gpu:
         return torch.empty(shape, dtype=dtype, device=self.place)
 
     def upload(self, array: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
-        """torch keeps a pinned buffer until its copy is done."""
+        """Copy an array to the device without waiting. torch keeps the pinned buffer until the copy is done."""
         source = to_torch(np.ascontiguousarray(array))
         staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
         _copy_on_host(source, staged)
@@ -120,7 +122,7 @@ class Gpu:
         return wait
 
     def capture(self, work: Callable[[], Value]) -> Callable[[], Value]:
-        """Records the launches of `work`, and runs none. Graphs share their memory: each overwrites the others'."""
+        """Record the launches of `work` without running them. Graphs share memory, and so overwrite each other."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.empty_cache()  # A graph's pool cannot take what torch keeps for ordinary tensors.
         with self._capturing(graph, self._pool):
@@ -133,7 +135,7 @@ class Gpu:
         return replay
 
     def forget_graphs(self) -> None:
-        """torch takes no new graph into a pool whose graphs have all gone."""
+        """Start a new memory pool, since torch captures no new graph into a pool whose graphs are all gone."""
         self._pool = torch.cuda.graph_pool_handle()
 
     def free_memory(self) -> int:
@@ -142,7 +144,7 @@ class Gpu:
         return torch.cuda.mem_get_info()[0]
 
     def peak_memory(self, work: Callable[[], Any]) -> int:
-        """How much `work` takes beyond what is in use."""
+        """The peak memory of `work`, beyond what is already in use."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_reserved()
@@ -161,7 +163,7 @@ class Gpu:
 
 
 class Interpreter(Gpu):
-    """For working on the kernels without a GPU. It is slow, and wrong in bfloat16."""
+    """Runs the kernels in Triton's interpreter, for development without a GPU. Slow, and wrong in bfloat16."""
 
     is_real = False
 
@@ -172,7 +174,7 @@ class Interpreter(Gpu):
         self._allocated = 0
         from triton.runtime.interpreter import interpreter_builder as builder
 
-        # A third of its time would go into assertions that it then skips.
+        # The interpreter would spend a third of its time preparing overflow assertions that it then skips.
         builder.options = replace(builder.options, sanitize_overflow=False)
         builder.create_dot = partial(_dot_in_float64, partial(type(builder).create_dot, builder))
 
@@ -193,7 +195,7 @@ class Interpreter(Gpu):
             self._recorded.append(work)
 
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        """A kernel that reads what nothing has written shows it."""
+        """Filled with NaN or a large negative number, to expose kernels that read uninitialised memory."""
         tensor = torch.full(shape, torch.nan if dtype.is_floating_point else -(2**30), dtype=dtype)
         self._allocated += tensor.nbytes
         return tensor
@@ -206,7 +208,7 @@ class Interpreter(Gpu):
         return tensor.clone().numpy
 
     def capture(self, work: Callable[[], Value]) -> Callable[[], Value]:
-        """Like a CUDA graph, it replays the launches with the very arguments that they had."""
+        """Like a CUDA graph, replays the launches with their original arguments."""
         launches: list[Callable[[], None]] = []
         self._recorded = launches
         try:
@@ -223,7 +225,7 @@ class Interpreter(Gpu):
         return replay
 
     def forget_graphs(self) -> None:
-        """Its graphs share nothing."""
+        """Nothing to do: recorded launches share no memory."""
 
     def free_memory(self) -> int:
         return min(psutil.virtual_memory().available, 2**30)
@@ -247,13 +249,13 @@ def _no_collections() -> Iterator[None]:
 
 
 def _copy_on_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """torch would wake all its threads for this, which takes longer than the copy."""
+    """Copy through NumPy, since torch takes longer to wake its threads than to copy."""
     np.copyto(to_numpy(target), to_numpy(source))
     return target
 
 
 def _dot_in_float64(dot: Callable[..., Any], left: Any, right: Any, sums: Any, *options: Any) -> Any:
-    """On some processors the order of NumPy's sums follows a row's place in its tile, as no tensor core's does."""
+    """A dot in float64. On some CPUs NumPy's summation order depends on a row's index, unlike a tensor core's."""
     handle = type(sums)
     wide = dot(left, right, handle(sums.data.astype(np.float64), tl.float64), *options)
     return handle(wide.data.astype(sums.data.dtype), sums.dtype.scalar)

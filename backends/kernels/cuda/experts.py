@@ -1,4 +1,4 @@
-"""Routes tokens to experts, and sums what those give. The products between are `linear`'s, one for all experts."""
+"""Routes tokens to experts, and sums their results. The products in between are one `linear` launch for all experts."""
 
 import torch
 import triton
@@ -22,7 +22,7 @@ def _route(
         row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
         inside = (row < used) & (expert < EXPERTS)
         scores = tl.load(Scores + row * EXPERTS + expert, inside, -float("inf"))
-        # A score that is no number comes first, and so spoils its row's weights.
+        # A NaN score ranks first, so that it spoils its row's weights.
         ordered = tl.where(scores == scores, scores, float("inf"))
         top, ranks = tl.max(ordered, 1)[:, None], tl.full([ROWS, PADDED], COUNT, tl.int32)
         for rank in range(COUNT):
@@ -45,7 +45,7 @@ def _route(
 def _group(
     Chosen: tl.tensor, Starts: tl.tensor, Order: tl.tensor, Used: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    """A program lists the choices of one expert, after those of all before it. The last has no expert."""
+    """Each program lists one expert's choices, after those of all lower experts. The last only writes the total."""
     expert, choices, start = tl.program_id(0), tl.load(Used) * COUNT, 0
     for first in range(0, choices, STEP):
         choice = first + tl.arange(0, STEP)
@@ -53,18 +53,21 @@ def _group(
     tl.store(Starts + expert, start)
     for first in range(0, choices, STEP):
         choice = first + tl.arange(0, STEP)
-        is_own = (tl.load(Chosen + choice, choice < choices, -1) == expert).to(tl.int32)
-        tl.store(Order + start + tl.cumsum(is_own, 0) - 1, choice, is_own > 0)
-        start += tl.sum(is_own)
+        is_match = (tl.load(Chosen + choice, choice < choices, -1) == expert).to(tl.int32)
+        tl.store(Order + start + tl.cumsum(is_match, 0) - 1, choice, is_match > 0)
+        start += tl.sum(is_match)
 
 
 def route(gpu: Gpu, scores: Rows, experts: Experts) -> tuple[Grouping, torch.Tensor]:
-    """The choices by expert, and their weights. Each token has `chosen` choices side by side, best first."""
-    shape, room = experts.shape, len(scores.values)
-    chosen, order = (gpu.empty(room * shape.chosen, dtype=torch.int32) for _ in range(2))
-    weights, starts = gpu.empty(room, shape.chosen, dtype=torch.float32), gpu.empty(shape.count + 1, dtype=torch.int32)
+    """Group the choices by expert, and return their weights. A token's `chosen` choices are adjacent, best first."""
+    shape, max_tokens = experts.shape, len(scores.values)
+    chosen, order = (gpu.empty(max_tokens * shape.chosen, dtype=torch.int32) for _ in range(2))
+    weights, starts = (
+        gpu.empty(max_tokens, shape.chosen, dtype=torch.float32),
+        gpu.empty(shape.count + 1, dtype=torch.int32),
+    )
     arrays = scores.values, experts.scales, chosen, weights, scores.used
-    launch_over_rows(gpu, _route, room, shape.count, *arrays, shape.chosen, shape.weighting, per_program=1024)
+    launch_over_rows(gpu, _route, max_tokens, shape.count, *arrays, shape.chosen, shape.weighting, per_program=1024)
     gpu.launch(_group, (len(starts),), chosen, starts, order, scores.used, shape.chosen, _CHOICES_AT_ONCE, num_warps=8)
     return Grouping(starts, order, shape.chosen), weights
 

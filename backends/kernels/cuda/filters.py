@@ -1,6 +1,6 @@
-"""Finds where top-k cuts a row of scores, without sorting.
+"""Finds the top-k threshold of a row of scores, without sorting.
 
-The few scores that could stay are listed, and the lowest that does is found among them four bits at a time.
+The few scores that could be kept are listed, and the lowest kept score is found among them four bits at a time.
 """
 
 import triton
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from rowmill.backends.types.outputs import DrawSettings
 
-# The tokens that a program reads at a time. It decides the bits of a log-probability.
+# Tokens that a program reads at a time. It affects the bits of a log-probability.
 STEP = tl.constexpr(4096)
 # A draw's record is its settings as float64, then its output, seed and step, then its `LogitBias.ranges`.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FILTERS_FIRST, PRESENCE, FREQUENCY = map(
@@ -16,7 +16,7 @@ TEMPERATURE, TOP_K, TOP_P, MIN_P, REPETITION, FILTERS_FIRST, PRESENCE, FREQUENCY
 )
 OUTPUT, SEED, DRAW_STEP, RANGES, FIELDS = map(tl.constexpr, (8, 9, 10, 11, 16))
 _LISTED_AT_ONCE, _CANDIDATES_AT_ONCE = tl.constexpr(2048), tl.constexpr(512)
-# The lowest of so many groups' best scores is a floor for any top-k up to as many.
+# The lowest of this many groups' best scores is a lower bound for any top-k up to that number.
 _GROUPS = tl.constexpr(256)
 
 
@@ -27,7 +27,7 @@ def setting(Draw: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scores_of(Scores: tl.tensor, Draw: tl.tensor, first: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """The row of a draw. `Scores` has those of the outputs from `first` on, or if that is negative, one a draw."""
+    """A draw's row of `Scores`, which has a row per output from `first` on, or one per draw if `first` is negative."""
     return Scores + tl.where(first < 0, tl.program_id(0), tl.load(Draw + OUTPUT) - first) * stride
 
 
@@ -57,7 +57,7 @@ def find_floors(
     Scores: tl.tensor, Draws: tl.tensor, Candidates: tl.tensor, Floors: tl.tensor, first: tl.tensor, stride: tl.tensor,
     vocabulary: tl.tensor,
 ) -> None:  # fmt: skip
-    """For each draw, the lowest score that stays. `Candidates` is scratch space as large as the draws' scores."""
+    """Find each draw's lowest kept score. `Candidates` is scratch space as large as the draws' scores."""
     draw = tl.program_id(0).to(tl.int64)
     Draw, Candidates = Draws + FIELDS * draw, Candidates + draw * stride
     Scores, top_k, floor = scores_of(Scores, Draw, first, stride), setting(Draw, TOP_K), -float("inf")
@@ -84,6 +84,6 @@ def find_floors(
                 counts += (order[None, :] >= pivots[:, None]).to(tl.int32)
             cut = tl.max(tl.where(tl.sum(counts, 1) >= top_k.to(tl.int32), pivots, cut))
         bits = cut.to(tl.int32, bitcast=True)
-        found = tl.where(bits < 0, bits & (2**31 - 1), -1 - bits).to(tl.float32, bitcast=True)
-        floor = tl.where(count >= top_k, found, floor)
+        threshold = tl.where(bits < 0, bits & (2**31 - 1), -1 - bits).to(tl.float32, bitcast=True)
+        floor = tl.where(count >= top_k, threshold, floor)
     tl.store(Floors + draw, floor)

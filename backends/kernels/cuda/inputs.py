@@ -1,4 +1,4 @@
-"""A step on the device: one buffer of integers at fixed places, which one copy fills and any graph can read."""
+"""A step's inputs on the device: one integer buffer with fixed offsets, filled by one copy and read by any graph."""
 
 from collections.abc import Hashable, Sequence
 from functools import cache
@@ -9,9 +9,9 @@ import torch
 from rowmill.backends.kernels.cuda.device import Gpu
 from rowmill.backends.kernels.cuda.tiling import TILE_FIELDS, Tiling, plan_tiles, shared_keys
 from rowmill.backends.model.decoders.shapes import AttentionShape
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch
 
-# Triton compiles apart for pointers that are not aligned.
+# Triton compiles another variant for unaligned pointers.
 _ALIGNMENT = 16
 
 
@@ -32,35 +32,35 @@ class StepInputs:
         for tiling in self._tilings:
             tall, short = tiling.max_tiles(tokens, spans)
             sizes |= {("tall", tiling): TILE_FIELDS * tall, ("short", tiling): TILE_FIELDS * short}
-        # The counts go first, and the tables last: only as much of them as a step has is copied.
+        # The counts come first and the block tables last, so that only the used part of the tables is copied.
         self._numbers = {name: number for number, name in enumerate([*sizes, "tables"])}
         starts = np.cumsum([-(-size // _ALIGNMENT) * _ALIGNMENT for size in (len(self._numbers), *sizes.values())])
         self._starts: dict[Hashable, int] = dict(zip(self._numbers, starts.tolist(), strict=True))
         self._host = np.zeros(0, np.int32)
         self.make_room_for_tables(1)
-        # Those of the step's virtual tokens.
+        # The embeddings of the step's virtual tokens.
         self.embeddings = gpu.empty(tokens, width, dtype=dtype)
         # By output, the token that was last drawn from it.
         self.drawn = gpu.upload(np.zeros(tokens, np.int32))
 
     def __getitem__(self, name: Hashable) -> torch.Tensor:
-        """From its start on."""
+        """The buffer from the start of that array on."""
         return self._buffer[self._starts[name] :]
 
     def count(self, name: Hashable) -> torch.Tensor:
         return self._buffer[self._numbers[name] :]
 
     def make_room_for_tables(self, blocks: int) -> bool:
-        """For rows of so many blocks. Whether the buffer had to move, which no graph survives."""
-        room = (len(self._host) - self._starts["tables"]) // (self._spans * self.groups)
-        if blocks <= room:
+        """Make room for block tables of `blocks` entries. True if the buffer moved, which invalidates all graphs."""
+        capacity = (len(self._host) - self._starts["tables"]) // (self._spans * self.groups)
+        if blocks <= capacity:
             return False
-        size = self._starts["tables"] + self._spans * self.groups * max(blocks, 2 * room)
+        size = self._starts["tables"] + self._spans * self.groups * max(blocks, 2 * capacity)
         self._buffer, self._host = self._gpu.empty(size, dtype=torch.int32), np.zeros(size, np.int32)
         return True
 
     def clear(self) -> None:
-        """A step without tokens, in which every kernel is compiled and does nothing."""
+        """Make the step empty, so that running it compiles every kernel and computes nothing."""
         self._buffer[: len(self._numbers)] = 0
 
     def fill(self, step: ForwardBatch) -> None:

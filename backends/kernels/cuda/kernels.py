@@ -1,4 +1,4 @@
-"""The decoder's kernels for bfloat16 and float16 on CUDA. These give level `row`."""
+"""The packed engine's kernels on CUDA, in bfloat16 or float16."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,13 +25,15 @@ from rowmill.backends.kernels.reference.cache import TorchCache
 from rowmill.backends.model.decoders.rotary import Rotary
 from rowmill.backends.model.decoders.shapes import Activation
 from rowmill.backends.model.tensors import to_torch
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch
 
-# Logits are as wide as the vocabulary. With this many rows of them, their product no longer waits for the weights.
+# Logits are as wide as the vocabulary, so they are computed in chunks. This many rows make the product compute-bound.
 LOGIT_ROWS = 512
 
 
 class CudaKernels:
+    """`Kernels` in Triton. A row's result does not depend on its batch, which gives level `row`."""
+
     block_size = BLOCK
 
     def __init__(
@@ -46,9 +48,9 @@ class CudaKernels:
         self._gpu, self._dtype, self.tuner = gpu, dtype, Tuner(gpu, tiles)
         self.graphs = Graphs(gpu, max_tokens, enabled=graphs)
         self._max_rows, self.logit_rows = max_rows, LOGIT_ROWS
-        # Those of the step that is being launched, which layers that rotate alike share.
+        # The current step's RoPE tables, shared by layers with the same rotary settings.
         self._angles: dict[Rotary, torch.Tensor] = {}
-        # Any count of rows, as a number on the device.
+        # 0, 1, 2... on the device, so that any row count can be passed by pointer.
         self._numbers = gpu.upload(np.arange(max(LOGIT_ROWS, max_tokens) + 1, dtype=np.int32))
 
     def matrix(
@@ -59,25 +61,27 @@ class CudaKernels:
         scales: np.ndarray | None = None,
         wide: bool = False,
     ) -> CudaMatrix:
-        own = to_torch(weight).to(self._gpu.place, self._dtype if scales is None else None)
-        own_scales = None if scales is None else to_torch(np.ascontiguousarray(scales)).to(self._gpu.place)
-        self.tuner.add(matrix := CudaMatrix.pack(own, None if bias is None else self.vector(bias), gated, own_scales))
+        device_weight = to_torch(weight).to(self._gpu.place, self._dtype if scales is None else None)
+        device_scales = None if scales is None else to_torch(np.ascontiguousarray(scales)).to(self._gpu.place)
+        self.tuner.add(
+            matrix := CudaMatrix.pack(device_weight, None if bias is None else self.vector(bias), gated, device_scales)
+        )
         return matrix
 
     def vector(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(np.array(values, np.float32, order="C")).to(self._gpu.place)
 
-    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, given_width: int) -> None:
+    def open_cache(self, layers: Sequence[Attention | Recurrence], layout: CacheLayout, virtual_width: int) -> None:
         gpu, tokens = self._gpu, self.graphs.sizes[-1]
         self._cache = TorchCache(layers, layout, BLOCK, self._dtype, gpu.empty, gpu.upload)
         attentions = self._cache.attentions.values()
-        self._rotaries = {each.rotary: Angles(gpu, each.rotary) for each in attentions if each.shape.rotated}
+        self._rotaries = {layer.rotary: Angles(gpu, layer.rotary) for layer in attentions if layer.shape.rotated}
         shapes, spans = [layer.shape for layer in attentions], min(tokens, self._max_rows)
-        self._inputs = StepInputs(gpu, shapes, len(layout.groups), given_width, self._dtype, tokens, spans)
+        self._inputs = StepInputs(gpu, shapes, len(layout.groups), virtual_width, self._dtype, tokens, spans)
 
     def reserve(self, blocks: int, states: int = 0) -> None:
         if self._cache.grow(blocks, states):
-            self.graphs.forget()  # They hold the old addresses.
+            self.graphs.forget()  # The graphs hold the old addresses.
 
     def reserve_tables(self, blocks_per_row: int) -> None:
         if self._inputs.make_room_for_tables(blocks_per_row):
@@ -89,26 +93,26 @@ class CudaKernels:
         if len(step.copies):
             self._copy(step.copies)
         self._inputs.fill(step)
-        return self.graphs.run(len(step.tokens), partial(self._in_room, layers)).values[: len(step.outputs)]
+        return self.graphs.run(len(step.tokens), partial(self._run_layers, layers)).values[: len(step.outputs)]
 
     def rehearse(self, tokens: int, layers: Callable[[], Rows]) -> torch.Tensor:
         """Compile and capture what a step of this size needs, and take its memory, but compute nothing."""
         self._copy(np.zeros((1, 2), np.int64))
         self._inputs.clear()
-        return self.graphs.run(tokens, partial(self._in_room, layers)).values
+        return self.graphs.run(tokens, partial(self._run_layers, layers)).values
 
     def launch_every_size(self, layers: Callable[[], Rows]) -> torch.Tensor:
-        """For `Gpu.compile`: all the launches of an empty step of each size. Returns the states of the smallest."""
+        """Launch an empty step of each size, for `Gpu.compile`. Returns the hidden states of the smallest."""
         self._copy(np.zeros((1, 2), np.int64))
         for size in reversed(self.graphs.sizes):
-            states = self._in_room(layers, size).values
+            states = self._run_layers(layers, size).values
         return states
 
-    def embed(self, tokens: CudaMatrix, positions: CudaMatrix | None, given: bool = True) -> Rows:
-        return rowwise.embed(self._gpu, self._inputs, self._room, tokens, positions, given)
+    def embed(self, tokens: CudaMatrix, positions: CudaMatrix | None, use_virtual: bool = True) -> Rows:
+        return rowwise.embed(self._gpu, self._inputs, self._size, tokens, positions, use_virtual)
 
-    def add_given(self, x: Rows, part: int) -> None:
-        rowwise.add_given(self._gpu, x, self._inputs, part)
+    def add_virtual_embeddings(self, x: Rows, part: int) -> None:
+        rowwise.add_virtual_embeddings(self._gpu, x, self._inputs, part)
 
     def linear(self, x: Rows, matrix: CudaMatrix) -> Rows:
         return self._multiply(x, matrix, Epilogue())
@@ -119,34 +123,42 @@ class CudaKernels:
     def norm_runs(self, x: Rows, norm: Norm, start: int, runs: int) -> None:
         rowwise.normalize_runs(self._gpu, x, norm, start, runs)
 
-    def activated(self, x: Rows, matrix: CudaMatrix, activation: Activation) -> Rows:
+    def linear_activation(self, x: Rows, matrix: CudaMatrix, activation: Activation) -> Rows:
         return self._multiply(x, matrix, Epilogue(activation))
 
-    def added(self, residual: Rows, x: Rows, matrix: CudaMatrix) -> Rows:
+    def linear_add(self, residual: Rows, x: Rows, matrix: CudaMatrix) -> Rows:
         return self._multiply(x, matrix, Epilogue(combine="add"), residual.values)
 
-    def multiplied(self, factors: Rows, x: Rows, matrix: CudaMatrix, activation: Activation) -> Rows:
+    def linear_multiply(self, factors: Rows, x: Rows, matrix: CudaMatrix, activation: Activation) -> Rows:
         return self._multiply(x, matrix, Epilogue(activation, "multiply"), factors.values)
 
     def attend(self, qkv: Rows, layer: int, only_outputs: bool = False) -> Rows:
-        attention, own, group = self._cache.attentions[layer], self._cache.by_layer[layer], self._cache.group_of(layer)
+        attention, cache, group = (
+            self._cache.attentions[layer],
+            self._cache.by_layer[layer],
+            self._cache.group_of(layer),
+        )
         rotary, page = attention.rotary, self._cache.pool.shape[1]
         if attention.shape.rotated and rotary not in self._angles:
-            self._angles[rotary] = self._rotaries[rotary].of(self._inputs, self._room)
-        queries = rotate_and_store(self._gpu, qkv, attention, self._angles.get(rotary), self._inputs, group, own, page)
-        return Rows(attend(self._gpu, queries, own, page, attention, self._inputs, group), qkv.used)
+            self._angles[rotary] = self._rotaries[rotary].of(self._inputs, self._size)
+        queries = rotate_and_store(
+            self._gpu, qkv, attention, self._angles.get(rotary), self._inputs, group, cache, page
+        )
+        return Rows(attend(self._gpu, queries, cache, page, attention, self._inputs, group), qkv.used)
 
     def recur(self, x: Rows, rates: Rows, layer: int) -> Rows:
         return recur(self._gpu, x, rates, self._cache.recurrences[layer], self._cache.states[layer], self._inputs)
 
-    def mix_experts(self, x: Rows, scored: Rows, experts: Experts, residual: Rows | None) -> Rows:
+    def mix_experts(self, x: Rows, router_input: Rows, experts: Experts, residual: Rows | None) -> Rows:
         gpu, shape = self._gpu, experts.shape
         scores = gpu.empty(len(x.values), shape.count, dtype=torch.float32)
-        grouping, weights = routing.route(gpu, self._multiply(scored, experts.router, Epilogue(), scores), experts)
+        grouping, weights = routing.route(
+            gpu, self._multiply(router_input, experts.router, Epilogue(), scores), experts
+        )
         epilogue = Epilogue("clamped_silu", "", *shape.clamp) if shape.clamp else Epilogue(experts.activation)
         # The last of the starts is the number of choices.
         inner = Rows(self._multiply(x, experts.up, epilogue, grouping=grouping).values, grouping.starts[-1:])
-        results = self._multiply(inner, experts.down, Epilogue(), grouping=grouping._replace(share=1))
+        results = self._multiply(inner, experts.down, Epilogue(), grouping=grouping._replace(choices_per_row=1))
         return routing.add_weighted(gpu, results.values, weights, x.used, residual)
 
     def in_place(self, x: Rows, change: Callable[[Any], None]) -> None:
@@ -157,18 +169,20 @@ class CudaKernels:
 
     def pool(self, x: Rows, modes: tuple[str, ...], wide: bool, skipped: int = 0) -> Rows:
         """One row for each span, as `Pooler.pool` makes it. If `wide`, it is in float32."""
-        spans, dtype = min(self._room, self._max_rows), torch.float32 if wide else self._dtype
+        spans, dtype = min(self._size, self._max_rows), torch.float32 if wide else self._dtype
         return pooling.pool(self._gpu, x, self._inputs, spans, modes, dtype, skipped)
 
-    def outputs(self, states: torch.Tensor, head: Any) -> CudaOutputs:
-        logits, vocabulary = partial(self.logits, head=head), head.outputs if head else 0
+    def outputs(self, states: torch.Tensor, lm_head: Any) -> CudaOutputs:
+        logits, vocabulary = partial(self.logits, lm_head=lm_head), lm_head.outputs if lm_head else 0
         return CudaOutputs(self._gpu, states, logits, vocabulary, self.logit_rows, self._inputs.drawn)
 
-    def logits(self, states: torch.Tensor, head: CudaMatrix) -> torch.Tensor:
-        """In float32, and as wide as the head's padding."""
+    def logits(self, states: torch.Tensor, lm_head: CudaMatrix) -> torch.Tensor:
+        """Float32 logits, including the LM head's padding columns."""
         x = Rows(states, self._numbers[len(states) :])
-        out = self._gpu.empty(len(states), len(head.weight), dtype=torch.float32)
-        return self._multiply(x, head, Epilogue("soft_cap", limit=head.cap) if head.cap else Epilogue(), out).values
+        out = self._gpu.empty(len(states), len(lm_head.weight), dtype=torch.float32)
+        return self._multiply(
+            x, lm_head, Epilogue("soft_cap", limit=lm_head.cap) if lm_head.cap else Epilogue(), out
+        ).values
 
     def _multiply(
         self, x: Rows, matrix: CudaMatrix, epilogue: Epilogue, out: torch.Tensor | None = None,
@@ -180,9 +194,9 @@ class CudaKernels:
         self.tuner.launch(Product(x, matrix, out, epilogue, row_scales, grouping))
         return Rows(out, x.used)
 
-    def _in_room(self, layers: Callable[[], Rows], room: int) -> Rows:
-        """Runs `layers` with arrays of so many rows."""
-        self._room = room
+    def _run_layers(self, layers: Callable[[], Rows], size: int) -> Rows:
+        """Run `layers` with arrays of `size` rows."""
+        self._size = size
         try:
             return layers()
         finally:

@@ -1,7 +1,7 @@
-"""Matrix products, with their bias, activation, gate and residual.
+"""Matrix products, fused with their bias, activation, gate and residual.
 
-One program sums an output over all inputs, in order. Only the tile's other two sizes follow the batch, and every tile
-is tall enough for the same tensor-core instruction. `tuning` chooses among the tiles, and holds them to the same bits.
+One program sums an output over all inputs, in order. Only the tile's other two sizes depend on the batch, and every
+tile is tall enough for the same tensor-core instruction. `tuning` chooses among tiles that give equal bits.
 """
 
 from collections.abc import Sequence
@@ -17,11 +17,13 @@ from rowmill.backends.model.decoders.quantized import FP8_DEPTH, MXFP4_GROUP
 
 DEPTH = 64
 _MXFP4_GROUP = tl.constexpr(MXFP4_GROUP)
-# So many tiles of rows pass over a tile of weights together, while it is in the second cache.
+# This many row tiles pass over a tile of weights together, while it is in L2.
 _BAND = tl.constexpr(8)
 
 
 class Tile(NamedTuple):
+    """The launch configuration of a product."""
+
     rows: int
     columns: int
     warps: int
@@ -39,8 +41,10 @@ _WIDEST_WITH_FEW_REGISTERS = 128
 
 @dataclass(frozen=True)
 class CudaMatrix:
-    # [outputs, inputs] or one for each expert, filled up with zeros to whole tiles. If gated, each row of the gate is
-    # followed by the row that it multiplies, so that the two sums end in one thread.
+    """A weight matrix on the GPU."""
+
+    # [outputs, inputs], or a stack for experts, zero-padded to full tiles. If gated, each gate row is followed by the
+    # row that it multiplies, so that both sums end in one thread.
     weight: torch.Tensor
     bias: torch.Tensor | None
     outputs: int
@@ -74,21 +78,26 @@ class CudaMatrix:
 
 
 class Epilogue(NamedTuple):
+    """What is applied to a product before it is stored."""
+
     activation: str = ""
-    # What becomes of the values where the result goes: "", "add" or "multiply".
+    # How the result is combined with the values already in the output: "", "add" or "multiply".
     combine: str = ""
-    # Of the activations that have them.
+    # Parameters of the activations that take them.
     slope: float = 0.0
     limit: float = 0.0
 
 
 class Grouping(NamedTuple):
-    """Sends each row to an expert. Row i of the result is the product of row i // `share` of the input."""
+    """Assigns rows to experts. Row i of the result is computed from row i
+
+    `choices_per_row` of the input.
+    """
 
     # [experts + 1]: where each expert's rows start in `order`.
     starts: torch.Tensor
     order: torch.Tensor
-    share: int
+    choices_per_row: int
 
 
 @triton.jit
@@ -125,7 +134,7 @@ def _add_product(sums: tl.tensor, x: tl.tensor, weight: tl.tensor, scales: tl.te
 
 @triton.jit
 def _widen_mxfp4(packed: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """From [outputs, inputs / 2] bytes, low half first, and [outputs, groups] exponents. No value is rounded."""
+    """Widen [outputs, inputs / 2] bytes, low half first, with [outputs, groups] exponents. Nothing is rounded."""
     halves = tl.join(packed & 15, packed >> 4).reshape(packed.shape[0], exponents.shape[1], _MXFP4_GROUP).to(tl.uint16)
     # Its sign, exponent and fraction go where float16 has them, which gives 2^-14 of the value.
     small = ((halves & 8) << 12 | (halves & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True)
@@ -165,9 +174,9 @@ def _sum_over_inputs(
 
 @triton.jit
 def _read(rows: tl.tensor, columns: tl.tensor, width: tl.tensor, INSIDE: tl.constexpr) -> tl.tensor:
-    """[rows, columns], with zeros from `width` on, unless all are known to be `INSIDE`."""
-    places = rows[:, None] + columns[None, :]
-    return tl.load(places) if INSIDE else tl.load(places, (columns < width)[None, :], 0.0)
+    """Load [rows, columns], with zeros from `width` on unless all columns are known to be `INSIDE`."""
+    pointers = rows[:, None] + columns[None, :]
+    return tl.load(pointers) if INSIDE else tl.load(pointers, (columns < width)[None, :], 0.0)
 
 
 @triton.jit(do_not_specialize_on_alignment=["Used"])
@@ -177,7 +186,7 @@ def _multiply(
     scale: tl.tensor, slope: tl.tensor, limit: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, FORMAT: tl.constexpr, TMA: tl.constexpr, DEPTH: tl.constexpr,
     WHOLE_DEPTHS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, COMBINE: tl.constexpr,
-    SCALE_ROWS: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, SHARE: tl.constexpr,
+    SCALE_ROWS: tl.constexpr, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, CHOICES_PER_ROW: tl.constexpr,
 ) -> None:  # fmt: skip
     """`height` is the rows of one expert's weight."""
     WIDTH: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
@@ -186,8 +195,11 @@ def _multiply(
         stop = tl.load(Used)
         row_tiles = tl.cdiv(stop, ROWS)
     else:
-        each = tl.arange(0, PADDED_EXPERTS)
-        starts, stops = tl.load(Starts + each, each < EXPERTS, 0), tl.load(Starts + each + 1, each < EXPERTS, 0)
+        expert_ids = tl.arange(0, PADDED_EXPERTS)
+        starts, stops = (
+            tl.load(Starts + expert_ids, expert_ids < EXPERTS, 0),
+            tl.load(Starts + expert_ids + 1, expert_ids < EXPERTS, 0),
+        )
         tiles = tl.cdiv(stops - starts, ROWS)
         row_tiles = tl.sum(tiles)
     if program < row_tiles * column_tiles:
@@ -202,9 +214,9 @@ def _multiply(
             earlier = tl.cumsum(tiles, 0) <= tile
             expert = tl.sum(earlier.to(tl.int64))
             first = tl.load(Starts + expert) + (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS
-            place, stop = first + tl.arange(0, ROWS), tl.load(Starts + expert + 1)
-            live, row = place < stop, tl.load(Order + tl.minimum(place, stop - 1))
-            source = row // SHARE
+            choice, stop = first + tl.arange(0, ROWS), tl.load(Starts + expert + 1)
+            live, row = choice < stop, tl.load(Order + tl.minimum(choice, stop - 1))
+            source = row // CHOICES_PER_ROW
         sums = _sum_over_inputs(
             X, Weight, Scales, source, column, expert, tile * ROWS, within // band * COLUMNS, inputs, height, FORMAT,
             TMA, DEPTH, WHOLE_DEPTHS, SCALE_ROWS,
@@ -220,9 +232,9 @@ def _multiply(
             result = _activate(gate, slope, limit, ACTIVATION) * signal
         else:
             result = _activate(sums * scale, slope, limit, ACTIVATION)
-        own = within // band * WIDTH + tl.arange(0, WIDTH)
-        target = Out + row.to(tl.int64)[:, None] * outputs + own[None, :]
-        inside = live[:, None] & (own < outputs)[None, :]
+        out_column = within // band * WIDTH + tl.arange(0, WIDTH)
+        target = Out + row.to(tl.int64)[:, None] * outputs + out_column[None, :]
+        inside = live[:, None] & (out_column < outputs)[None, :]
         if COMBINE == "add":
             result += tl.load(target, inside).to(tl.float32)
         elif COMBINE == "multiply":
@@ -232,18 +244,18 @@ def _multiply(
 
 @dataclass(frozen=True)
 class Product:
-    """One launch of the kernel, but for its tile. It writes `out`, which may be as wide as the matrix's padding."""
+    """The arguments of one product, apart from its tile. `out` may include the matrix's padding columns."""
 
     x: Rows
     matrix: CudaMatrix
     out: torch.Tensor
     epilogue: Epilogue
-    # In FP8, `x` is so too, with these.
+    # For an FP8 matrix, `x` is in FP8 too, with these scales.
     row_scales: torch.Tensor | None = None
     grouping: Grouping | None = None
 
     def ranked(self, gpu: Gpu, tiles: Sequence[Tile]) -> list[Tile]:
-        """The tiles that can compute it, with those that should be fastest first."""
+        """The tiles that can compute this product, fastest first by estimate."""
         has_erf = self.epilogue.activation == "gelu" and not self.matrix.gated
         has_registers = gpu.capability // 10 == 9 and self.matrix.format == "plain" and not has_erf
         needed = max(_NARROWEST, triton.next_power_of_2(self.out.shape[1] * (1 + self.matrix.gated)))
@@ -267,14 +279,15 @@ class Product:
         # Before Hopper, Triton keeps one buffer fewer than its stages.
         buffers = (gpu.shared_memory - 2048) // ((tile.rows + tile.columns) * depth * x.itemsize)
         stages = min(tile.stages, buffers + (not 90 <= gpu.capability < 120))
-        starts, order, share = self.grouping or (None, None, 1)
+        starts, order, choices_per_row = self.grouping or (None, None, 1)
         gpu.launch(
             _multiply, (self._programs(tile),), *operands, matrix.bias, self.out, self.x.used, self.row_scales,
             matrix.scales, starts, order, inputs, self.out.shape[1], matrix.weight.shape[-2], float(matrix.scale),
             float(epilogue.slope), float(epilogue.limit), tile.rows, tile.columns, matrix.format, tma, depth,
             inputs % depth == 0, epilogue.activation, matrix.gated, epilogue.combine,
             matrix.scales.shape[-2] if matrix.scales is not None and matrix.format == "fp8" else 0, experts,
-            triton.next_power_of_2(max(2, experts)), share, num_stages=stages, **with_all_registers(tile.warps),
+            triton.next_power_of_2(max(2, experts)), choices_per_row, num_stages=stages,
+            **with_all_registers(tile.warps),
         )  # fmt: skip
 
     @property
@@ -282,6 +295,8 @@ class Product:
         return len(self.matrix.weight) if self.grouping else 1
 
     def _programs(self, tile: Tile) -> int:
-        room, columns = len(self.out), self.out.shape[1] * (1 + self.matrix.gated)
+        max_rows, columns = len(self.out), self.out.shape[1] * (1 + self.matrix.gated)
         # Each expert's last tile may be nearly empty.
-        return (triton.cdiv(room, tile.rows) + min(self._experts, room) - 1) * triton.cdiv(columns, tile.columns)
+        return (triton.cdiv(max_rows, tile.rows) + min(self._experts, max_rows) - 1) * triton.cdiv(
+            columns, tile.columns
+        )

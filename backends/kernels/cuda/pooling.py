@@ -1,4 +1,4 @@
-"""Pools each span's states into one row. The order of a sum follows only a token's place in its span."""
+"""Pools each span's hidden states into one row. The order of a sum depends only on positions within the span."""
 
 import torch
 import triton
@@ -47,7 +47,7 @@ def _pool(
 def pool(
     gpu: Gpu, x: Rows, inputs: StepInputs, spans: int, modes: tuple[str, ...], dtype: torch.dtype, skipped: int
 ) -> Rows:
-    """The results of all `modes` side by side, for a step of up to so many spans, each with one output."""
+    """Concatenate the results of all `modes`, for a step of up to `spans` spans with one output each."""
     width, count = x.values.shape[1], inputs.count("outputs")
     out = gpu.empty(spans, len(modes) * width, dtype=dtype)
     for index, mode in enumerate(modes):

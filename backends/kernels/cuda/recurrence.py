@@ -1,4 +1,4 @@
-"""The gated delta rule, one token after another in prefill too: its chunked form would give other bits.
+"""The gated delta rule, token by token even in prefill, since the chunked form would give different bits.
 
 A program keeps some columns of one head's state in registers while it passes over a span.
 """
@@ -33,9 +33,9 @@ def _convolve(
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for tap in tl.static_range(PAST + 1):
             at = token - PAST + tap
-            own = tl.load(X + at * CHANNELS + channel, inside & (at >= first), 0.0).to(tl.float32)
+            current_input = tl.load(X + at * CHANNELS + channel, inside & (at >= first), 0.0).to(tl.float32)
             kept = Histories + (slot * PAST + PAST + at - first) * CHANNELS + channel
-            x = tl.where(at >= first, own, tl.load(kept, inside & (at < first) & (slot >= 0), 0.0))
+            x = tl.where(at >= first, current_input, tl.load(kept, inside & (at < first) & (slot >= 0), 0.0))
             total += x * tl.load(Weights + tap * CHANNELS + channel, channel < CHANNELS, 0.0)
         tl.store(Out + token * CHANNELS + channel, (total * tl.sigmoid(total)).to(Out.dtype.element_ty), inside)
 
@@ -45,16 +45,16 @@ def _remember(
     X: tl.tensor, Histories: tl.tensor, Offsets: tl.tensor, States: tl.tensor, Count: tl.tensor,
     CHANNELS: tl.constexpr, PAST: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row is read before the one that it replaces is written."""
+    """Update the convolution histories. Each row is read before the row that it replaces is written."""
     channel = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     for span in tl.range(tl.program_id(1), tl.load(Count), tl.num_programs(1), num_stages=1):
         first, stop = tl.load(Offsets + span).to(tl.int64), tl.load(Offsets + span + 1).to(tl.int64)
         source, target = tl.load(States + 2 * span).to(tl.int64), tl.load(States + 2 * span + 1).to(tl.int64)
         for row in tl.static_range(PAST):
             at, inside = stop - PAST + row + 0 * channel, channel < CHANNELS
-            own = tl.load(X + at * CHANNELS + channel, inside & (at >= first), 0.0).to(tl.float32)
+            current_input = tl.load(X + at * CHANNELS + channel, inside & (at >= first), 0.0).to(tl.float32)
             kept = Histories + (source * PAST + PAST + at - first) * CHANNELS + channel
-            x = tl.where(at >= first, own, tl.load(kept, inside & (at < first) & (source + 0 * at >= 0), 0.0))
+            x = tl.where(at >= first, current_input, tl.load(kept, inside & (at < first) & (source + 0 * at >= 0), 0.0))
             tl.debug_barrier()
             tl.store(Histories + (target * PAST + row) * CHANNELS + channel, x, inside)
 
@@ -64,7 +64,7 @@ def _read_token(
     X: tl.tensor, Rates: tl.tensor, token: tl.tensor, stop: tl.tensor, head: tl.tensor, depth: tl.tensor,
     column: tl.tensor, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_SIZE: tl.constexpr, SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """One head's query, key, value, write rate and decay rate, as they are stored."""
+    """Load one head's query, key, value, write rate and decay rate, in their stored type."""
     token = tl.minimum(token, stop - 1).to(tl.int64)
     row, rates = X + token * (2 * KEY_HEADS * KEY_SIZE + HEADS * SIZE), Rates + token * 2 * HEADS + head
     keyed = row + head // (HEADS // KEY_HEADS) * KEY_SIZE + depth
@@ -82,13 +82,13 @@ def _recur(
     """A state is [value_heads, value_size, key_size] here, so that a program's part of it is one run of memory."""
     head, depth = tl.program_id(0) % HEADS, tl.arange(0, PADDED)[None, :]
     column = tl.program_id(0) // HEADS * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    place, inside = (head * SIZE + column) * KEY_SIZE + depth, (depth < KEY_SIZE) & (column < SIZE)
+    state_at, inside = (head * SIZE + column) * KEY_SIZE + depth, (depth < KEY_SIZE) & (column < SIZE)
     decay_scale, decay_bias = tl.load(DecayScales + head), tl.load(DecayBiases + head)
     for span in tl.range(tl.program_id(1), tl.load(Count), tl.num_programs(1), num_stages=1):
         source, target = tl.load(States + 2 * span).to(tl.int64), tl.load(States + 2 * span + 1).to(tl.int64)
-        state = tl.load(Memories + source * HEADS * KEY_SIZE * SIZE + place, tl.where(inside, source, -1) >= 0, 0.0)
+        state = tl.load(Memories + source * HEADS * KEY_SIZE * SIZE + state_at, tl.where(inside, source, -1) >= 0, 0.0)
         first, stop = tl.load(Offsets + span), tl.load(Offsets + span + 1)
-        # Each token is read two turns ahead, so that no turn waits for memory.
+        # Each token is loaded two iterations ahead, so that no iteration waits for memory.
         current = _read_token(X, Rates, first, stop, head, depth, column, KEY_HEADS, HEADS, KEY_SIZE, SIZE)
         following = _read_token(X, Rates, first + 1, stop, head, depth, column, KEY_HEADS, HEADS, KEY_SIZE, SIZE)
         for token in tl.range(first, stop, num_stages=1):
@@ -102,13 +102,13 @@ def _recur(
             state = tl.fma(key, (value - tl.sum(key * state, 1, keep_dims=True)) * tl.sigmoid(write), state)
             read = tl.sum(query * state, 1, keep_dims=True).to(Out.dtype.element_ty)
             tl.store(Out + (token * HEADS + head) * SIZE + column, read, column < SIZE)
-        tl.store(Memories + target * HEADS * KEY_SIZE * SIZE + place, state, inside)
+        tl.store(Memories + target * HEADS * KEY_SIZE * SIZE + state_at, state, inside)
 
 
 def recur(
     gpu: Gpu, x: Rows, rates: Rows, layer: Recurrence, states: tuple[torch.Tensor, torch.Tensor], inputs: StepInputs
 ) -> Rows:
-    shape, room, (histories, memories) = layer.shape, len(x.values), states
+    shape, max_tokens, (histories, memories) = layer.shape, len(x.values), states
     spans, count, sizes = (
         (inputs["offsets"], inputs["states"]),
         inputs.count("states"),
@@ -116,15 +116,15 @@ def recur(
     )
 
     def grid(across: int) -> tuple[int, int]:
-        return across, min(room, triton.cdiv(_PROGRAMS * gpu.multiprocessors, across))
+        return across, min(max_tokens, triton.cdiv(_PROGRAMS * gpu.multiprocessors, across))
 
     mixed, runs = gpu.empty(*x.values.shape, dtype=x.values.dtype), triton.cdiv(shape.channels, _CHANNELS)
     gpu.launch(
-        _convolve, (triton.cdiv(room, _TOKENS), runs), x.values, layer.convolution, histories, mixed, inputs["spans"],
-        *spans, x.used, *sizes, _TOKENS, _CHANNELS, num_warps=8,
+        _convolve, (triton.cdiv(max_tokens, _TOKENS), runs), x.values, layer.convolution, histories, mixed,
+        inputs["spans"], *spans, x.used, *sizes, _TOKENS, _CHANNELS, num_warps=8,
     )  # fmt: skip
     gpu.launch(_remember, grid(runs), x.values, histories, *spans, count, *sizes, _CHANNELS, num_warps=2)
-    out = gpu.empty(room, shape.value_heads * shape.value_size, dtype=x.values.dtype)
+    out = gpu.empty(max_tokens, shape.value_heads * shape.value_size, dtype=x.values.dtype)
     padded = triton.next_power_of_2(shape.key_size)
     columns = min(triton.next_power_of_2(shape.value_size), max(1, _STATE_VALUES // padded))
     gpu.launch(

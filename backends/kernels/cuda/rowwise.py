@@ -1,4 +1,4 @@
-"""Embeddings, norms and selections, each row on its own. A program's shape follows the width alone."""
+"""Row-wise kernels: embeddings, norms and row selection. A program's shape depends only on the width."""
 
 import torch
 import triton
@@ -17,7 +17,7 @@ _FP8_LARGEST = tl.constexpr(FP8_LARGEST)
 def launch_over_rows(
     gpu: Gpu, kernel: object, rows: int, width: int, *arguments: object, per_program: int = _VALUES_PER_PROGRAM
 ) -> None:
-    """The kernel's last arguments are WIDTH, the next power of two, and the rows of one program."""
+    """Launch a kernel whose last arguments are the width, its next power of two, and the rows per program."""
     padded = triton.next_power_of_2(width)
     height = max(1, per_program // padded)
     warps = 8 * min(4, height * padded // per_program)
@@ -26,9 +26,10 @@ def launch_over_rows(
 
 @triton.jit(do_not_specialize=["vocabulary"], do_not_specialize_on_alignment=["Used"])
 def _embed(
-    Table: tl.tensor, Learned: tl.tensor, Given: tl.tensor, Drawn: tl.tensor, Tokens: tl.tensor, Virtual: tl.tensor,
-    Coordinates: tl.tensor, Out: tl.tensor, Used: tl.tensor, vocabulary: tl.tensor, scale: tl.tensor,
-    GIVEN: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    Table: tl.tensor, Learned: tl.tensor, Embeddings: tl.tensor, Drawn: tl.tensor, Tokens: tl.tensor,
+    Virtual: tl.tensor, Coordinates: tl.tensor, Out: tl.tensor, Used: tl.tensor, vocabulary: tl.tensor,
+    scale: tl.tensor,
+    EMBEDDINGS_WIDTH: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     used = tl.load(Used)
     if tl.program_id(0) * ROWS < used:
@@ -40,8 +41,10 @@ def _embed(
         token = tl.where(token < 0, tl.load(Drawn - 1 - token, token < 0, 0), token).to(tl.int64)
         x = tl.load(Table + token * WIDTH + column, inside & (token < vocabulary), float("nan"))
         x = (x.to(tl.float32) * scale).to(Out.dtype.element_ty)
-        if Given is not None:
-            x = tl.where(virtual < 0, x, tl.load(Given + virtual * GIVEN + column, inside & (virtual >= 0), 0.0))
+        if Embeddings is not None:
+            x = tl.where(
+                virtual < 0, x, tl.load(Embeddings + virtual * EMBEDDINGS_WIDTH + column, inside & (virtual >= 0), 0.0)
+            )
         if Learned is not None:
             position = tl.load(Coordinates + 4 * row, live, 0).to(tl.int64)
             x = x.to(tl.float32) + tl.load(Learned + position * WIDTH + column, inside, 0.0).to(tl.float32)
@@ -49,11 +52,11 @@ def _embed(
 
 
 def embed(
-    gpu: Gpu, inputs: StepInputs, room: int, tokens: CudaMatrix, positions: CudaMatrix | None, given: bool
+    gpu: Gpu, inputs: StepInputs, max_tokens: int, tokens: CudaMatrix, positions: CudaMatrix | None, use_virtual: bool
 ) -> Rows:
     """A token's row of `positions` is its first coordinate. An id beyond the table gives NaN, and fails one row."""
-    out = gpu.empty(room, tokens.weight.shape[1], dtype=tokens.weight.dtype)
-    tables = tokens.weight, positions and positions.weight, inputs.embeddings if given else None, inputs.drawn
+    out = gpu.empty(max_tokens, tokens.weight.shape[1], dtype=tokens.weight.dtype)
+    tables = tokens.weight, positions and positions.weight, inputs.embeddings if use_virtual else None, inputs.drawn
     arrays = inputs["tokens"], inputs["virtual"], inputs["coordinates"]
     sizes = tokens.outputs, float(tokens.scale), inputs.embeddings.shape[1]
     launch_over_rows(gpu, _embed, *out.shape, *tables, *arrays, out, inputs.count("tokens"), *sizes)
@@ -61,9 +64,9 @@ def embed(
 
 
 @triton.jit(do_not_specialize_on_alignment=["Used"])
-def _add_given(
-    X: tl.tensor, Given: tl.tensor, Virtual: tl.tensor, Used: tl.tensor,
-    GIVEN: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+def _add_virtual_embeddings(
+    X: tl.tensor, Embeddings: tl.tensor, Virtual: tl.tensor, Used: tl.tensor,
+    EMBEDDINGS_WIDTH: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     used = tl.load(Used)
     if tl.program_id(0) * ROWS < used:
@@ -71,13 +74,22 @@ def _add_given(
         virtual = tl.load(Virtual + row, row < used, -1).to(tl.int64)
         inside = (virtual >= 0) & (column < WIDTH)
         x = tl.load(X + row * WIDTH + column, inside, 0.0).to(tl.float32)
-        x += tl.load(Given + virtual * GIVEN + column, inside, 0.0).to(tl.float32)
+        x += tl.load(Embeddings + virtual * EMBEDDINGS_WIDTH + column, inside, 0.0).to(tl.float32)
         tl.store(X + row * WIDTH + column, x.to(X.dtype.element_ty), inside)
 
 
-def add_given(gpu: Gpu, x: Rows, inputs: StepInputs, part: int) -> None:
-    given = inputs.embeddings[:, part * x.values.shape[1] :]
-    launch_over_rows(gpu, _add_given, *x.values.shape, x.values, given, inputs["virtual"], x.used, given.stride(0))
+def add_virtual_embeddings(gpu: Gpu, x: Rows, inputs: StepInputs, part: int) -> None:
+    embeddings = inputs.embeddings[:, part * x.values.shape[1] :]
+    launch_over_rows(
+        gpu,
+        _add_virtual_embeddings,
+        *x.values.shape,
+        x.values,
+        embeddings,
+        inputs["virtual"],
+        x.used,
+        embeddings.stride(0),
+    )
 
 
 @triton.jit(do_not_specialize_on_alignment=["Used"])
@@ -134,10 +146,10 @@ def _normalize_runs(
     used = tl.load(Used) * RUNS
     if tl.program_id(0) * ROWS < used:
         run, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-        own, inside = X + run // RUNS * STRIDE + run % RUNS * WIDTH + column, (run < used) & (column < WIDTH)
-        x = tl.load(own, inside, 0.0).to(tl.float32)
+        pointers, inside = X + run // RUNS * STRIDE + run % RUNS * WIDTH + column, (run < used) & (column < WIDTH)
+        x = tl.load(pointers, inside, 0.0).to(tl.float32)
         x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
-        tl.store(own, (x * tl.load(Weight + column, column < WIDTH)).to(X.dtype.element_ty), inside)
+        tl.store(pointers, (x * tl.load(Weight + column, column < WIDTH)).to(X.dtype.element_ty), inside)
 
 
 def normalize_runs(gpu: Gpu, x: Rows, norm: Norm, start: int, runs: int) -> None:
@@ -155,7 +167,7 @@ def _quantize(
         row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
         inside = (row < used) & (column < WIDTH)
         x = tl.load(X + row * WIDTH + column, inside, 0.0).to(tl.float32)
-        # The cast would hide a value that is no number, so that fault moves into the scale.
+        # The cast would hide a NaN or an infinity, so those are moved into the scale.
         largest = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)[:, None]
         scale = tl.div_rn(tl.maximum(largest, 1e-12), _FP8_LARGEST)
         x = tl.div_rn(x, scale)
@@ -168,7 +180,7 @@ def _quantize(
 
 
 def quantize(gpu: Gpu, x: Rows) -> tuple[Rows, torch.Tensor]:
-    """To FP8, with a scale for each row."""
+    """Quantise to FP8, with one scale per row."""
     out, scales = gpu.empty(*x.values.shape, dtype=torch.float8_e4m3fn), gpu.empty(len(x.values), dtype=torch.float32)
     launch_over_rows(gpu, _quantize, *out.shape, x.values, out, scales, x.used)
     return Rows(out, x.used), scales

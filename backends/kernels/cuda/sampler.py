@@ -1,4 +1,4 @@
-"""Chooses and scores tokens on the device, with the host sampler's random stream. One program has one draw.
+"""Samples and scores tokens on the device, with the host sampler's random stream. One program handles one draw.
 
 A step leaves out `adjust` and `find_floors` when none of its draws needs them. They change no bit of such a draw.
 """
@@ -43,7 +43,7 @@ def _masked(
 
 @triton.jit
 def _read_ids(Ids: tl.tensor, at: tl.tensor, stop: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
-    """`vocabulary` stands for none, as past `stop`, and for a virtual token."""
+    """Load token ids. Virtual tokens, and entries past `stop`, read as `vocabulary`."""
     index = at + tl.arange(0, STEP)
     return tl.minimum(tl.load(Ids + index, index < stop, vocabulary), vocabulary).to(tl.int32)
 
@@ -60,7 +60,7 @@ def adjust(
     for at in range(0, vocabulary, STEP):
         token = at + tl.arange(0, STEP)
         tl.store(Scores + token, _masked(Logits, Masks, token, vocabulary, words), token < vocabulary)
-    tl.debug_barrier()  # At each barrier, other threads have written what follows.
+    tl.debug_barrier()  # Each barrier waits for other threads' writes.
     Ranges, penalty = Draw + RANGES, setting(Draw, REPETITION).to(tl.float32)
     output, stop = tl.load(Ranges + 1), tl.load(Ranges + 2)
     for start in range(tl.load(Ranges), stop, STEP):
@@ -77,11 +77,15 @@ def adjust(
             tl.atomic_add(Counts + seen, 1, seen < vocabulary)
         tl.debug_barrier()
         for start in range(output, stop, STEP):
-            # Of the places that hold a token, only one gets its count.
+            # Only one occurrence of a token gets its count.
             seen = _read_ids(History, start, stop, vocabulary)
             count = tl.atomic_xchg(Counts + seen, tl.zeros_like(seen), seen < vocabulary)
-            own = (seen < vocabulary) & (count > 0)
-            tl.store(Scores + seen, tl.load(Scores + seen, own) - (presence + frequency * count).to(tl.float32), own)
+            has_count = (seen < vocabulary) & (count > 0)
+            tl.store(
+                Scores + seen,
+                tl.load(Scores + seen, has_count) - (presence + frequency * count).to(tl.float32),
+                has_count,
+            )
     tl.debug_barrier()
     stop = tl.load(Ranges + 4)
     for start in range(tl.load(Ranges + 3), stop, STEP):
@@ -100,7 +104,7 @@ def _scramble(counter: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _log_wait(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """The logarithm of -log(1 - u) for the token's uniform u. Each end of u is taken so that float32 holds it."""
+    """log(-log(1 - u)) for the token's uniform u, computed so that float32 is accurate at both ends of u."""
     bits = (_scramble(stream + (token + 1).to(tl.uint64) * _GOLDEN) >> 12).to(tl.int64)
     u, rest = (bits.to(tl.float32) + 0.5) * 2.0**-52, ((2**52 - bits).to(tl.float32) - 0.5) * 2.0**-52
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
@@ -109,13 +113,13 @@ def _log_wait(stream: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _comes_before(score: tl.tensor, token: tl.tensor, other_score: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """In top-p's order: by score, and of equal scores the higher id first."""
+    """Top-p's order: by score, with ties going to the higher id."""
     return (score > other_score) | ((score == other_score) & (token > other))
 
 
 @triton.jit
 def _winner(best: tl.tensor, tokens: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
-    """Whatever the scores, this is an id of the vocabulary: the next step reads it before the host can object."""
+    """The best token. Always a valid id, even for NaN scores, since the next step reads it before the host checks."""
     return tl.min(tl.where(best == tl.max(best), tokens, vocabulary - 1))
 
 
@@ -129,8 +133,8 @@ def _sample(Scores: tl.tensor, Draw: tl.tensor, floor: tl.tensor, vocabulary: tl
     seed, step = tl.load(Draw + SEED).to(tl.uint64), tl.load(Draw + DRAW_STEP).to(tl.uint64)
     stream, top = _scramble(seed + step * _GOLDEN), tl.max(best_by_lane(Scores, vocabulary))
     # Measured from the top, a tiny temperature cannot overflow.
-    coldness = (1 / tl.maximum(setting(Draw, TEMPERATURE), 1e-30)).to(tl.float32)
-    filters_coldness = tl.where(setting(Draw, FILTERS_FIRST) > 0, 1.0, coldness)
+    inverse_temperature = (1 / tl.maximum(setting(Draw, TEMPERATURE), 1e-30)).to(tl.float32)
+    filter_scale = tl.where(setting(Draw, FILTERS_FIRST) > 0, 1.0, inverse_temperature)
     top_p, min_p_gap = setting(Draw, TOP_P), tl.log(setting(Draw, MIN_P)).to(tl.float32)
     # Only the tokens before this one run.
     chosen_score, chosen, again = floor, -1, True
@@ -138,8 +142,8 @@ def _sample(Scores: tl.tensor, Draw: tl.tensor, floor: tl.tensor, vocabulary: tl
         best, winners = tl.full([STEP], -float("inf"), tl.float32), tl.zeros([STEP], tl.int32)
         for at in range(0, vocabulary, STEP):
             score, token = read_scores(Scores, at, vocabulary), at + tl.arange(0, STEP)
-            runs = _comes_before(score, token, chosen_score, chosen) & ((score - top) * filters_coldness >= min_p_gap)
-            speed = (score - top) * coldness - _log_wait(stream, token)
+            runs = _comes_before(score, token, chosen_score, chosen) & ((score - top) * filter_scale >= min_p_gap)
+            speed = (score - top) * inverse_temperature - _log_wait(stream, token)
             better = runs & (speed > best)
             best, winners = tl.where(better, speed, best), tl.where(better, token, winners)
         chosen, again = _winner(best, winners, vocabulary), False
@@ -148,7 +152,7 @@ def _sample(Scores: tl.tensor, Draw: tl.tensor, floor: tl.tensor, vocabulary: tl
             total, before = tl.zeros([STEP], tl.float32), tl.zeros([STEP], tl.float32)
             for at in range(0, vocabulary, STEP):
                 score, token = read_scores(Scores, at, vocabulary), at + tl.arange(0, STEP)
-                weight = tl.where(score >= floor, tl.exp((score - top) * filters_coldness), 0.0)
+                weight = tl.where(score >= floor, tl.exp((score - top) * filter_scale), 0.0)
                 total += weight
                 before += tl.where(_comes_before(score, token, chosen_score, chosen), weight, 0.0)
             again = (tl.sum(before) > 0) & (tl.sum(before) >= top_p * tl.sum(total))
@@ -160,7 +164,7 @@ def choose(
     Scores: tl.tensor, Draws: tl.tensor, Floors: tl.tensor, Tokens: tl.tensor, Drawn: tl.tensor, first: tl.tensor,
     stride: tl.tensor, vocabulary: tl.tensor,
 ) -> None:  # fmt: skip
-    """`Floors` is read only for draws with top-k."""
+    """Sample each draw's token, or take the greedy one. `Floors` is read only for draws with top-k."""
     Draw = Draws + FIELDS * tl.program_id(0)
     Scores = scores_of(Scores, Draw, first, stride)
     if setting(Draw, TEMPERATURE) > 0:
@@ -184,19 +188,19 @@ def score(
     Logits: tl.tensor, Rows: tl.tensor, Tokens: tl.tensor, Logprobs: tl.tensor, Greedy: tl.tensor,
     Normalizers: tl.tensor, first: tl.tensor, stride: tl.tensor, vocabulary: tl.tensor,
 ) -> None:  # fmt: skip
-    """Drawn tokens come here too, so that scoring one repeats its bits."""
+    """Compute tokens' log-probabilities. Sampled tokens use this too, so that scoring them later gives equal bits."""
     index = tl.program_id(0)
     Logits, chosen = Logits + (tl.load(Rows + index) - first) * stride, tl.load(Tokens + index)
-    own = tl.load(Logits + chosen, chosen < vocabulary, float("nan"))
+    chosen_logit = tl.load(Logits + chosen, chosen < vocabulary, float("nan"))
     top, total, better = tl.full([STEP], -1e30, tl.float32), tl.zeros([STEP], tl.float32), tl.zeros([STEP], tl.int32)
     for at in range(0, vocabulary, STEP):
         logit = read_scores(Logits, at, vocabulary)
         higher = tl.maximum(top, logit)
         top, total = higher, total * tl.exp(top - higher) + tl.exp(logit - higher)
-        better |= ((logit > own) | ((logit == own) & (at + tl.arange(0, STEP) < chosen))).to(tl.int32)
+        better |= ((logit > chosen_logit) | ((logit == chosen_logit) & (at + tl.arange(0, STEP) < chosen))).to(tl.int32)
     highest = tl.max(top)
     log_total = tl.log(tl.sum(total * tl.exp(top - highest)))
-    tl.store(Logprobs + index, own - highest - log_total)
+    tl.store(Logprobs + index, chosen_logit - highest - log_total)
     tl.store(Greedy + index, 1 - tl.max(better))
     tl.store(Normalizers + 2 * index, highest)
     tl.store(Normalizers + 2 * index + 1, log_total)
@@ -214,7 +218,7 @@ def likeliest(
     Logits: tl.tensor, Rows: tl.tensor, Normalizers: tl.tensor, Out: tl.tensor, first: tl.tensor, stride: tl.tensor,
     vocabulary: tl.tensor, count: tl.tensor, ROUNDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Follows `score`. Each lane knows its best token, and only the lane that has just won is read again."""
+    """List the top log-probabilities, after `score`. Each lane tracks its best token; only the winning lane rereads."""
     index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, STEP)
     Logits, best = Logits + (tl.load(Rows + index) - first) * stride, tl.full([STEP], -1, tl.int64)
     highest, log_total = tl.load(Normalizers + 2 * index), tl.load(Normalizers + 2 * index + 1)

@@ -4,9 +4,9 @@ A token's softmax starts afresh every SEGMENT positions, counted from position 0
 the left. So segments can be computed side by side, and a token still sees the same operations in the same order
 however its step is cut.
 
-Tall tiles run first. They take whole prompts. They also work ahead for rows with a common prefix, which they read once,
-and for rows so long that they would keep the GPU waiting, with a tile for each segment. What they work ahead is saved
-as partial softmaxes. Short tiles then take the rows that decode, and finish those that have partials.
+Tall tiles run first, and do the prefill. They also work ahead: on common prefixes, which they read once for all rows,
+and on rows so long that the GPU would wait for them, with one tile per segment. That work is saved as partial
+softmaxes. Short tiles then take the rows that decode, and finish the rows that have partials.
 """
 
 from typing import NamedTuple
@@ -14,46 +14,47 @@ from typing import NamedTuple
 import numpy as np
 
 from rowmill.backends.model.decoders.shapes import AttentionShape
-from rowmill.backends.types.ragged import ragged_range
-from rowmill.backends.types.step import ForwardBatch
+from rowmill.backends.types.batch import ForwardBatch
+from rowmill.backends.types.sequence import ragged_range
 
-# The positions in one block of the cache, and in one segment of the softmax. The second decides bits.
+# Positions per cache block, and per softmax segment. SEGMENT affects results.
 BLOCK, SEGMENT = 64, 1024
-# A tile's first token, its tokens, the start of its block table, its first key and its stop key. Then its first
-# token's first slot for partials, and the slots of each token. A tall tile also has the key up to which it needs no
-# mask, and what it saves.
+# A tile's fields: first token, token count, block table offset, first key, stop key, first slot for partials, slots per
+# token, and for a tall tile the key up to which it needs no mask, and what it saves.
 TILE_FIELDS = 9
 # What a tall tile saves: only its result; a partial of its one segment; or its earlier segments folded, and its last.
 RESULT, ONE_PARTIAL, TWO_PARTIALS = range(3)
-# A step has two slots for partials for each token, and so many more for the segments of long rows.
+# A step has two slots for partials per token, and this many more for the segments of long rows.
 SPARE_SLOTS = 4096
-# A span in a common prefix with up to so many keys of its own finishes in short tiles, however many tokens it has.
+# A span with a common prefix and at most this many other keys finishes in short tiles, however many tokens it has.
 _FEW_KEYS = 256
-# By the head size, rounded up: the most rows, keys and warps whose values stay in a multiprocessor's registers.
+# By padded head size: the largest (rows, keys, warps) whose values fit in a multiprocessor's registers.
 _TALL_TILES = {64: (128, 32, 8), 128: (128, 64, 8), 256: (32, 32, 8), 512: (32, 16, 8)}
 # By the major compute capability: Hopper and Blackwell's large chips have other instructions for tall tiles.
-_OWN_TALL_TILES = {9: {64: (128, 64, 8)}, 10: {64: (64, 64, 8), 128: (64, 64, 8), 512: (16, 16, 8)}}
-_OWN_TALL_TILES[11] = _OWN_TALL_TILES[10]
+_TALL_TILES_BY_CAPABILITY = {9: {64: (128, 64, 8)}, 10: {64: (64, 64, 8), 128: (64, 64, 8), 512: (16, 16, 8)}}
+_TALL_TILES_BY_CAPABILITY[11] = _TALL_TILES_BY_CAPABILITY[10]
 LARGEST_HEAD = max(_TALL_TILES)
 
 
 class TileShape(NamedTuple):
+    """The size of an attention tile."""
+
     # A row is one query head of one token.
     rows: int
-    # The keys in one step of the softmax, counted from position 0. It decides bits, and so never follows the batch.
+    # Keys per softmax iteration, counted from position 0. It affects results, so it never depends on the batch.
     keys: int
     warps: int
     heads: int
 
     @classmethod
     def tall(cls, shape: AttentionShape, capability: int) -> "TileShape":
-        tiles = _TALL_TILES | _OWN_TALL_TILES.get(capability // 10, {})
-        rows, keys, warps = next(each for size, each in tiles.items() if shape.head_size <= size)
+        tiles = _TALL_TILES | _TALL_TILES_BY_CAPABILITY.get(capability // 10, {})
+        rows, keys, warps = next(tile for size, tile in tiles.items() if shape.head_size <= size)
         return cls(rows, keys, warps, min(shape.group, rows))
 
     @classmethod
     def short(cls, shape: AttentionShape, capability: int) -> "TileShape":
-        """The lowest tile whose products have the bits of a tall one's.
+        """The shortest tile whose products have the same bits as a tall tile's.
 
         Only on Hopper are the instructions for 64 rows known to sum as those for 16 do.
         """
@@ -68,7 +69,7 @@ class TileShape(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """All that decides the tiles of a layer. Layers that agree in it share them."""
+    """Everything that determines a layer's tiles. Layers with equal tilings share their tiles."""
 
     reach: tuple[int | None, int | None]
     tall_tokens: int
@@ -83,16 +84,16 @@ class Tiling(NamedTuple):
         return cls(shape.reach, tall.tokens, short.tokens, tall.keys, -(-2 * multiprocessors // shape.kv_heads))
 
     def max_tiles(self, tokens: int, spans: int) -> tuple[int, int]:
-        """Tall and short ones, for a step of up to that size."""
+        """The most tall and short tiles that a step of that size can have."""
         return spans + tokens // self.tall_tokens + SPARE_SLOTS, spans + tokens // self.short_tokens
 
 
 def shared_keys(step: ForwardBatch) -> np.ndarray:
     """[spans - 1]: how many keys, all from earlier steps, each span has in common with the next."""
-    tables, settled = step.tables, step.starts // BLOCK
+    tables, full_blocks = step.tables, step.starts // BLOCK
     # Blocks form a tree, so two tables are equal up to some block and never again. An added column ends them all.
     common = np.argmin(np.pad(tables[1:] == tables[:-1], ((0, 0), (0, 1))), axis=1)
-    return BLOCK * np.minimum(common, np.minimum(settled[1:], settled[:-1]))
+    return BLOCK * np.minimum(common, np.minimum(full_blocks[1:], full_blocks[:-1]))
 
 
 def plan_tiles(
@@ -108,17 +109,17 @@ def plan_tiles(
     runs = _find_runs(step, shared, is_short, low, high, tiling)
     # By span: the keys that tall tiles work ahead, and its first slot for partials and those of each of its tokens.
     ahead, partials = np.zeros((2, len(tokens)), np.int64)
-    members, places = ragged_range(runs.stop - runs.first)
-    ahead[runs.first[members] + places] = runs.keys[members]
-    partials[runs.first[members] + places] = runs.partials[members]
+    members, indices = ragged_range(runs.stop - runs.first)
+    ahead[runs.first[members] + indices] = runs.keys[members]
+    partials[runs.first[members] + indices] = runs.partials[members]
     finishes_tall = ~is_short & (ahead == 0)
     partials += finishes_tall  # One slot holds the segments that it has folded so far.
     slots = (tokens * partials).cumsum() - tokens * partials
-    fields = _Fields(step, first, last, tiling.keys, slots, partials)
-    tall = [fields.of(starts[finishes_tall], stops[finishes_tall], tiling.tall_tokens)[1]]
+    builder = _TileBuilder(step, first, last, tiling.keys, slots, partials)
+    tall = [builder.of(starts[finishes_tall], stops[finishes_tall], tiling.tall_tokens)[1]]
     if len(runs.first):
-        tall.append(_tiles_ahead(step, runs, fields, tiling))
-    _, short = fields.of(starts[~finishes_tall], stops[~finishes_tall], tiling.short_tokens)
+        tall.append(_tiles_ahead(step, runs, builder, tiling))
+    _, short = builder.of(starts[~finishes_tall], stops[~finishes_tall], tiling.short_tokens)
     short[:, 3] = np.maximum(short[:, 3], ahead[step.spans[short[:, 0]]])
     return _longest_first(np.concatenate(tall)), _longest_first(short)
 
@@ -128,7 +129,7 @@ class _Runs(NamedTuple):
 
     first: np.ndarray
     stop: np.ndarray
-    # The key up to which they do, the first segment that any token sees, and the partials that each token gets.
+    # The key up to which tall tiles work ahead, the first segment that any token sees, and the partials per token.
     keys: np.ndarray
     first_segment: np.ndarray
     partials: np.ndarray
@@ -142,15 +143,15 @@ def _find_runs(
     links = np.zeros(len(low) + 1, np.int64)
     links[1:-1] = np.where(shared > np.maximum(low[1:], low[:-1]), shared, 0)
     nearest = np.maximum(links[1:], links[:-1])
-    own = high - np.maximum(low, nearest)
+    unshared = high - np.maximum(low, nearest)
     heights = -(np.diff(step.offsets) // -tiling.tall_tokens)
     # A tile with more keys than this would still be running when all the others are done.
-    fair = max(2 * SEGMENT, int((heights * own).sum() + np.maximum(np.diff(links), 0).sum()) // tiling.lanes)
-    is_long = (own > fair) & (4 * own > nearest)
+    max_keys = max(2 * SEGMENT, int((heights * unshared).sum() + np.maximum(np.diff(links), 0).sum()) // tiling.lanes)
+    is_long = (unshared > max_keys) & (4 * unshared > nearest)
     if not (is_long.any() or links.any()):
         return _Runs(*np.zeros((6, 0), np.int64))
-    joins = (is_short | (own <= _FEW_KEYS)) & ~is_long
-    # A system prompt that all have must not join documents that a few have, and cut their prefixes down to it.
+    joins = (is_short | (unshared <= _FEW_KEYS)) & ~is_long
+    # A system prompt common to all rows must not merge the runs of different documents, and shorten their prefixes.
     links[1:-1] *= joins[1:] & joins[:-1] & (2 * links[1:-1] >= np.maximum(links[:-2], links[2:]))
     is_member = (links[1:] > 0) | (links[:-1] > 0) | is_long
     first, stop = np.flatnonzero(is_member & (links[:-1] == 0)), np.flatnonzero(is_member & (links[1:] == 0)) + 1
@@ -160,14 +161,14 @@ def _find_runs(
     keys = np.minimum.reduceat(np.where(is_long, high, np.where(links[1:] > 0, links[1:], high.max())), first)
     lowest = np.minimum(np.minimum.reduceat(np.where(is_member, low, high.max()), first), keys - 1)
     segments = (keys - 1) // SEGMENT - lowest // SEGMENT + 1
-    is_split = keys - lowest > fair
+    is_split = keys - lowest > max_keys
     is_split &= (is_split * segments * (step.offsets[stop] - step.offsets[first])).cumsum() <= SPARE_SLOTS
     runs = _Runs(first, stop, keys, lowest // SEGMENT, np.where(is_split, segments, 2), is_split)
-    return _Runs(*(each[is_split | (stop - first > 1)] for each in runs))
+    return _Runs(*(column[is_split | (stop - first > 1)] for column in runs))
 
 
-class _Fields(NamedTuple):
-    """Makes tiles that take all the keys which their tokens see."""
+class _TileBuilder(NamedTuple):
+    """Builds tiles that cover all the keys which their tokens attend to."""
 
     step: ForwardBatch
     first: np.ndarray
@@ -177,11 +178,11 @@ class _Fields(NamedTuple):
     partials: np.ndarray
 
     def of(self, starts: np.ndarray, stops: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray]:
-        """Cuts those ranges of tokens. Returns which range each tile is of, and the tiles."""
+        """Split those token ranges into tiles. Returns each tile's range index, and the tiles."""
         if not len(starts):
             return starts, np.zeros((0, TILE_FIELDS), np.int64)
-        owners, places = ragged_range(-((starts - stops) // height))
-        token = starts[owners] + places * height
+        owners, indices = ragged_range(-((starts - stops) // height))
+        token = starts[owners] + indices * height
         end, span = np.minimum(token + height, stops[owners]), self.step.spans[token]
         tiles = np.zeros((TILE_FIELDS, len(token)), np.int64)
         tiles[0], tiles[1], tiles[2] = token, end - token, span * self.step.tables.shape[1]
@@ -195,11 +196,11 @@ class _Fields(NamedTuple):
         return owners, tiles.T
 
 
-def _tiles_ahead(step: ForwardBatch, runs: _Runs, fields: _Fields, tiling: Tiling) -> np.ndarray:
-    run, tiles = fields.of(step.offsets[runs.first], step.offsets[runs.stop], tiling.tall_tokens)
+def _tiles_ahead(step: ForwardBatch, runs: _Runs, builder: _TileBuilder, tiling: Tiling) -> np.ndarray:
+    run, tiles = builder.of(step.offsets[runs.first], step.offsets[runs.stop], tiling.tall_tokens)
     # These tiles hold tokens of several spans, so each token counts.
     edges = np.column_stack([tiles[:, 0], tiles[:, 0] + tiles[:, 1]]).ravel()
-    first, last = np.append(fields.first, 0), np.append(fields.last, 0)
+    first, last = np.append(builder.first, 0), np.append(builder.last, 0)
     start = np.minimum.reduceat(first, edges)[::2] // tiling.keys * tiling.keys
     unmasked = (np.minimum.reduceat(last, edges)[::2] + 1) // tiling.keys * tiling.keys
     tiles[:, 3], tiles[:, 4] = start, np.minimum(runs.keys[run], np.maximum.reduceat(last, edges)[::2] + 1)

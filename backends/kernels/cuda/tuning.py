@@ -1,7 +1,6 @@
-"""Chooses how each product is computed, by timing it at its real size on this GPU.
+"""Chooses each product's tile, by timing it at its real size on this GPU.
 
-Timing decides no bit. Each candidate must first give exactly the result of one fixed tile on random inputs, and one
-that does not is never used.
+Timing affects no result. A candidate must first match one fixed tile exactly on random inputs, or it is never used.
 """
 
 from collections import defaultdict
@@ -18,63 +17,65 @@ from rowmill.backends.kernels.cuda.device import Gpu, Rows
 from rowmill.backends.kernels.cuda.linear import CudaMatrix, Product, Tile
 from rowmill.backends.memory import if_it_fits
 
-# So many of the tiles that `Product.ranked` puts first are timed.
+# How many of the best tiles from `Product.ranked` are timed.
 _CANDIDATES = 3
 # A smaller matrix takes no time in any tile, and is not worth compiling others for.
 _MIN_WEIGHTS = 1 << 18
-# Timed launches take turns with the layers' matrices, so that none is in the second cache, as in a real step.
+# Timed launches cycle through the layers' matrices, so that none is in L2, as in a real step.
 _TIMED_BYTES, _MAX_LAUNCHES = 128 << 20, 16
 
 
 class Tuner:
+    """Launches products, and tunes each kind on first use."""
+
     def __init__(self, gpu: Gpu, tiles: Sequence[Tile]) -> None:
         self._gpu, self._tiles = gpu, tiles
         self._matrices: dict[Hashable, list[CudaMatrix]] = defaultdict(list)
-        # By `_kind_of` a product, and by that without its rows: the chosen tile, and the one that decides the bits.
+        # The chosen tile by `_kind_of`, and the reference tile by that kind without its row count.
         self.choices: dict[Hashable, Tile] = {}
-        self._standards: dict[Hashable, Tile] = {}
+        self._references: dict[Hashable, Tile] = {}
 
     def add(self, matrix: CudaMatrix) -> None:
         self._matrices[_layout_of(matrix)].append(matrix)
 
     def launch(self, product: Product) -> None:
-        """The first product of a kind is tuned, which waits for the GPU and so must not be within a graph."""
+        """Launch a product. Tuning the first of a kind waits for the GPU, so that must not happen within a graph."""
         gpu, kind = self._gpu, _kind_of(product)
         if tile := self.choices.get(kind):
             return product.launch(gpu, tile)
         ranked = product.ranked(gpu, self._tiles)
-        # An expert's rows follow the router, so timing would not tell.
+        # An expert's row count depends on the router, so timing it would say nothing.
         if len(ranked) == 1 or product.grouping or product.matrix.weight.numel() < _MIN_WEIGHTS or not gpu.is_real:
             return product.launch(gpu, self.choices.setdefault(kind, ranked[0]))
-        standard = self._standards.setdefault(
+        reference = self._references.setdefault(
             kind[1:], min(ranked, key=lambda tile: abs(tile.rows * tile.columns - 8192))
         )
         if gpu.only_compiles:
-            for tile in [standard, *ranked[:_CANDIDATES]]:
+            for tile in [reference, *ranked[:_CANDIDATES]]:
                 product.launch(gpu, tile)
             return None
-        self.choices[kind] = if_it_fits(partial(self._fastest, product, standard, ranked[:_CANDIDATES])) or standard
+        self.choices[kind] = if_it_fits(partial(self._fastest, product, reference, ranked[:_CANDIDATES])) or reference
         return product.launch(gpu, self.choices[kind])
 
-    def _fastest(self, product: Product, standard: Tile, candidates: list[Tile]) -> Tile:
+    def _fastest(self, product: Product, reference: Tile, candidates: list[Tile]) -> Tile:
         gpu, x, matrix = self._gpu, product.x.values, product.matrix
         random = partial(torch.randn, device=gpu.place, generator=torch.Generator(gpu.place).manual_seed(0))
         rows = Rows(random(x.shape).to(x.dtype), gpu.upload(np.array([len(x)], np.int32)))
         before = random(product.out.shape, dtype=product.out.dtype)
         scales = None if product.row_scales is None else torch.ones_like(product.row_scales)
         trial, expected = replace(product, x=rows, out=before.clone(), row_scales=scales), before.clone()
-        replace(trial, out=expected).launch(gpu, standard)
+        replace(trial, out=expected).launch(gpu, reference)
         launches = min(_MAX_LAUNCHES, -(-_TIMED_BYTES // (matrix.weight.nbytes + x.nbytes + before.nbytes)))
-        turns = [replace(trial, matrix=each) for each in islice(cycle(self._matrices[_layout_of(matrix)]), launches)]
+        turns = [replace(trial, matrix=turn) for turn in islice(cycle(self._matrices[_layout_of(matrix)]), launches)]
         seconds = {}
         for tile in candidates:
             trial.out.copy_(before)
             trial.launch(gpu, tile)
             if torch.equal(trial.out.view(torch.uint8), expected.view(torch.uint8)):
-                seconds[tile] = gpu.seconds([partial(each.launch, gpu, tile) for each in turns])
+                seconds[tile] = gpu.seconds([partial(turn.launch, gpu, tile) for turn in turns])
             else:
-                logger.debug("{} gives other bits than {} on this GPU, and is not used", tile, standard)
-        return min(seconds, key=seconds.__getitem__, default=standard)
+                logger.debug("{} gives other bits than {} on this GPU, and is not used", tile, reference)
+        return min(seconds, key=seconds.__getitem__, default=reference)
 
 
 def _layout_of(matrix: CudaMatrix) -> Hashable:

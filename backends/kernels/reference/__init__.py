@@ -1,1 +1,1 @@
-"""The plain twin of the fast kernels, in torch. It runs on any device and in any type, slowly."""
+"""Plain torch versions of the fast kernels. They run on any device and in any type, slowly."""

@@ -8,11 +8,13 @@ import torch
 
 from rowmill.backends.kernels.layout import CacheLayout
 from rowmill.backends.kernels.protocol import Attention, Recurrence, by_kind
-from rowmill.backends.types.batch import Move
-from rowmill.backends.types.paging import slots_of
+from rowmill.backends.types.batch import CacheMove
+from rowmill.backends.types.sequence import slots_of
 
 
 class TorchCache:
+    """The cache of the reference and CUDA kernels."""
+
     def __init__(
         self,
         layers: Sequence[Attention | Recurrence],
@@ -22,22 +24,22 @@ class TorchCache:
         empty: Callable[..., torch.Tensor],
         upload: Callable[[np.ndarray], torch.Tensor],
     ) -> None:
-        """`empty` makes a tensor of the sizes and the `dtype` that it is given."""
+        """`empty(*sizes, dtype=...)` allocates a tensor, and `upload` copies an array to the device."""
         self.attentions, self.recurrences = by_kind(layers)
         self._layout, self._size, self._empty, self._upload = layout, block_size, empty, upload
         # [pages, values]
         self.pool = empty(0, layout.token_values // len(layout.groups) * block_size, dtype=dtype)
-        # Views of it, each [pages, keys and values, kv_heads, block size, head_size].
+        # Each layer's view of the pool: [pages, keys and values, kv_heads, block size, head_size].
         self.by_layer: dict[int, torch.Tensor] = {}
         # By layer: [slots, taps - 1, channels] and [slots, value_heads, key_size, value_size], in float32.
         self.states: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._slots = 0
 
     def group_of(self, layer: int) -> int:
-        return self._layout.places[layer][0]
+        return self._layout.locations[layer][0]
 
     def grow(self, blocks: int, states: int) -> bool:
-        """Whether it had to. If memory runs out, it stays as it was."""
+        """Grow the cache if needed, and return whether it grew. If memory runs out, nothing changes."""
         pages, pool = blocks * len(self._layout.groups), self.pool
         has_room = pages <= len(pool) and states <= self._slots
         if pages > len(pool):
@@ -49,29 +51,31 @@ class TorchCache:
         self.pool = pool
         for index, layer in self.attentions.items():
             shape = 2, layer.shape.kv_heads, self._size, layer.shape.head_size
-            start = self._layout.places[index][1] * math.prod(shape)
+            start = self._layout.locations[index][1] * math.prod(shape)
             self.by_layer[index] = pool[:, start : start + math.prod(shape)].unflatten(1, shape)
         return not has_room
 
-    def carry(self, moves: list[list[Move]]) -> None:
-        for members, own_moves in zip(self._layout.groups, moves, strict=True):
-            for move in own_moves:
+    def carry(self, moves: list[list[CacheMove]]) -> None:
+        for members, group_moves in zip(self._layout.groups, moves, strict=True):
+            for move in group_moves:
                 self._carry(members, move)
 
-    def _carry(self, members: tuple[int, ...], move: Move) -> None:
+    def _carry(self, members: tuple[int, ...], move: CacheMove) -> None:
         positions = np.arange(move.length)
         sources = slots_of(move.sources, positions + move.shift * (positions >= move.sinks), self._size)
         targets = slots_of(move.targets, positions, self._size)
         read, write = (self._upload(np.stack(np.divmod(slots, self._size))) for slots in (sources, targets))
         shape = self.by_layer[members[0]].shape[1:]
         pool = self.pool[:, : len(members) * math.prod(shape)].unflatten(1, (len(members), *shape))
-        held = pool[read[0], :, :, :, read[1]]  # [positions, layers, keys and values, kv_heads, head_size]
+        entries = pool[read[0], :, :, :, read[1]]  # [positions, layers, keys and values, kv_heads, head_size]
         for rotary in {self.attentions[layer].rotary for layer in members}:
-            own = [at for at, layer in enumerate(members) if self.attentions[layer].rotary is rotary]
+            layers = [at for at, layer in enumerate(members) if self.attentions[layer].rotary is rotary]
             angles = rotary.angles_back(np.array([move.shift]))[0].astype(np.float64)
             cos, sin = self._upload(np.stack([np.cos(angles), np.sin(angles)]).astype(np.float32))
-            held[move.sinks :, own, 0] = rotate(held[move.sinks :, own, 0].float(), cos, sin).to(held.dtype)
-        pool[write[0], :, :, :, write[1]] = held
+            entries[move.sinks :, layers, 0] = rotate(entries[move.sinks :, layers, 0].float(), cos, sin).to(
+                entries.dtype
+            )
+        pool[write[0], :, :, :, write[1]] = entries
 
     def _new_states(self, slots: int, layer: Recurrence) -> tuple[torch.Tensor, torch.Tensor]:
         shape = layer.shape

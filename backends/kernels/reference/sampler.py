@@ -1,4 +1,4 @@
-"""The plain twin of the samplers: one draw, by sorting, in float64."""
+"""A plain version of the samplers, to test them against: one draw at a time, by sorting, in float64."""
 
 import numpy as np
 
@@ -7,29 +7,31 @@ from rowmill.backends.types.outputs import DrawSettings, LogitBias, SamplingBatc
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def draw_token(logits: np.ndarray, draws: SamplingBatch, draw: int) -> int:
-    settings = DrawSettings(*draws.settings[draw])
-    scores = logits[: draws.vocabulary].astype(np.float64)
-    if adjustments := draws.adjustments:
-        _adjust(scores, settings, adjustments, draw)
-    if draws.masks.shape[1]:
-        scores[np.unpackbits(draws.masks[draw].view(np.uint8), bitorder="little")[: len(scores)] == 0] = -np.inf
+def draw_token(logits: np.ndarray, sampling: SamplingBatch, draw: int) -> int:
+    settings = DrawSettings(*sampling.settings[draw])
+    scores = logits[: sampling.vocabulary].astype(np.float64)
+    if logit_bias := sampling.logit_bias:
+        _adjust(scores, settings, logit_bias, draw)
+    if sampling.masks.shape[1]:
+        scores[np.unpackbits(sampling.masks[draw].view(np.uint8), bitorder="little")[: len(scores)] == 0] = -np.inf
     if settings.temperature == 0:
         return int(scores.argmax())
-    heated = (scores - scores.max()) / settings.temperature
-    kept = _kept(scores - scores.max() if settings.filter_before_temperature else heated, settings)
+    scaled = (scores - scores.max()) / settings.temperature
+    kept = _kept(scores - scores.max() if settings.filter_before_temperature else scaled, settings)
     # Exponential sampling: each token waits a random time, shorter by its weight, and the first to arrive is drawn.
-    waits = -np.log1p(-_uniforms(draws.counters[draw], len(scores)))
-    return int(np.where(kept, heated - np.log(waits), -np.inf).argmax())
+    waits = -np.log1p(-_uniforms(sampling.counters[draw], len(scores)))
+    return int(np.where(kept, scaled - np.log(waits), -np.inf).argmax())
 
 
-def _adjust(scores: np.ndarray, settings: DrawSettings, adjustments: LogitBias, draw: int) -> None:
-    prompt, output, stop, first_bias, stop_bias = adjustments.ranges[draw]
-    seen, generated = (each[each < len(scores)] for each in (adjustments.history[at:stop] for at in (prompt, output)))
+def _adjust(scores: np.ndarray, settings: DrawSettings, logit_bias: LogitBias, draw: int) -> None:
+    prompt, output, stop, first_bias, stop_bias = logit_bias.ranges[draw]
+    seen, generated = (
+        tokens[tokens < len(scores)] for tokens in (logit_bias.history[at:stop] for at in (prompt, output))
+    )
     penalty, counts = settings.repetition_penalty, np.bincount(generated, minlength=len(scores))
     scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
     scores -= settings.presence_penalty * (counts > 0) + settings.frequency_penalty * counts
-    for token, amount in adjustments.biases[first_bias:stop_bias].tolist():
+    for token, amount in logit_bias.biases[first_bias:stop_bias].tolist():
         scores[token : token + 1] += amount
 
 

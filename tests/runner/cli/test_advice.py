@@ -216,7 +216,7 @@ def test_fewer_tokens_keep_a_batch_whole(mill, monkeypatch, log):
     forward = PackedDecoder.forward
 
     def within_memory(self, batch):
-        if batch.tokens > 32:
+        if batch.num_tokens > 32:
             raise MemoryError
         return forward(self, batch)
 

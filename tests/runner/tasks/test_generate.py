@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from rowmill.backends.output_processors import opening
+from rowmill.backends.output_processors import factory
 from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.schemas import JobError
 from tests.support.models import tokenizer_of
@@ -60,7 +60,7 @@ def test_samples_share_their_work_until_they_draw_different_tokens(mill, monkeyp
     sampling = {"n": 8, "temperature": 0.1, "max_new_tokens": 16}
     shared = mill.run(prompts(4), sampling=sampling, **sections)
     monkeypatch.setattr(
-        opening, "GenerationProcessor", lambda *given: GenerationProcessor(*given[:4], fork_at_once=True)
+        factory, "GenerationProcessor", lambda *given: GenerationProcessor(*given[:4], fork_at_once=True)
     )
     apart = mill.run(prompts(4), sampling=sampling, **sections)
     tokens = shared["out_token_ids"]

@@ -78,7 +78,7 @@ class Template:
         drawn = Generation(
             "", None, [*self.tokenizer.encode(reply.partition("</s>")[0], add_special_tokens=False), EOS], None, "eos"
         )
-        result = setup.task.completions.reread(drawn, row.request.prompt, row.request.decoding)
+        result = setup.task.completions.reread(drawn, row.request.prompt, row.request.params)
         return setup.task.cells(result, row.slots[0])
 
 

@@ -1,17 +1,17 @@
-"""Ragged rows against Python's lists."""
+"""`RaggedArray` against Python's lists."""
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rowmill.backends.types.ragged import Ragged
+from rowmill.backends.types.sequence import RaggedArray
 
 _edits = st.tuples(st.booleans(), st.dictionaries(st.integers(0, 5), st.sampled_from([0, 1, 7, 900]), min_size=1))
 
 
 @given(st.lists(_edits, max_size=30), st.sampled_from([0, 3]))
 def test_rows_keep_their_values_as_they_grow_shrink_and_move(edits, spare):
-    ragged, expected, random = Ragged(np.int64, spare), [[] for _ in range(6)], np.random.default_rng(0)
+    ragged, expected, random = RaggedArray(np.int64, spare), [[] for _ in range(6)], np.random.default_rng(0)
     for slot in range(6):
         ragged[slot] = ()
     for replaces, sizes in edits:

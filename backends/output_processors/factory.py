@@ -1,12 +1,12 @@
-"""The head that turns a decoder's logits into the results of a task."""
+"""Chooses the output processor for a decoder's task."""
 
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import load_tokenizer
 from rowmill.backends.model.traits import end_tokens
 from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.backends.output_processors.scoring import ScoringProcessor
+from rowmill.backends.types.batch import OutputProcessor
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
-from rowmill.backends.types.protocols import OutputProcessor
 
 
 def open_processor(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> OutputProcessor:

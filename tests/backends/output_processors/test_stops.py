@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from rowmill.backends.model.text import Continuation, Tokenizer
 from rowmill.backends.output_processors.completion import Completion
-from rowmill.backends.output_processors.constraints import Guides
-from rowmill.backends.output_processors.stops import Stops
+from rowmill.backends.output_processors.constraints import GrammarCompiler
+from rowmill.backends.output_processors.stops import StopConditions
 from rowmill.backends.types.execution import ModelFiles
 from rowmill.backends.types.requests import Sample, SamplingParams
 from tests.support.texts import BOS, EOS, byte_level_tokenizer, sentencepiece_tokenizer
@@ -20,16 +20,16 @@ def tokenizer(request, tmp_path_factory):
     return Tokenizer(ModelFiles(str(folder), str(folder)))
 
 
-def finish(tokenizer, text, then=(), prompt="the mill", eos=(EOS,), cut=0, **decoding):
+def finish(tokenizer, text, then=(), prompt="the mill", eos=(EOS,), cut=0, **params):
     """The result when the model writes `text` and then the ids `then`."""
     prompt_ids = tokenizer.encode(prompt)
     tokens = [*tokenizer.encode(prompt + text)[len(prompt_ids) :], *then]
-    return complete(tokenizer, prompt_ids, tokens, SamplingParams(len(tokens) - cut, **decoding), eos)
+    return complete(tokenizer, prompt_ids, tokens, SamplingParams(len(tokens) - cut, **params), eos)
 
 
-def complete(tokenizer, prompt, tokens, decoding, eos=(EOS,)):
-    stops, guides = Stops(decoding, frozenset(eos), tokenizer), Guides(tokenizer, frozenset(eos), 1)
-    completion = Completion(Sample("key"), prompt, decoding, stops, tokenizer, guides)
+def complete(tokenizer, prompt, tokens, params, eos=(EOS,)):
+    stops, grammars = StopConditions(params, frozenset(eos), tokenizer), GrammarCompiler(tokenizer, frozenset(eos), 1)
+    completion = Completion(Sample("key"), prompt, params, stops, tokenizer, grammars)
     return next(result for token in tokens if (result := completion.push(token, -1.0)))
 
 
@@ -72,9 +72,9 @@ def test_a_stop_string_does_not_reach_back_into_the_prompt(tokenizer):
     assert finish(tokenizer, " turns", stop=("mill turns",)).finish_reason == "length"
 
 
-@pytest.mark.parametrize("decoding", [{"stop_token_ids": (BOS,)}, {"stop": ("<s>",)}])
-def test_a_stop_token(tokenizer, decoding):
-    result = finish(tokenizer, " turns", then=[BOS, 70], **decoding)
+@pytest.mark.parametrize("params", [{"stop_token_ids": (BOS,)}, {"stop": ("<s>",)}])
+def test_a_stop_token(tokenizer, params):
+    result = finish(tokenizer, " turns", then=[BOS, 70], **params)
     assert (result.text, result.finish_reason, result.token_ids[-1]) == (" turns", "stop", BOS)
 
 
@@ -110,7 +110,9 @@ def test_stop_strings_are_found_where_a_search_of_the_whole_text_finds_them(toke
 
 
 def test_the_work_for_a_stop_string_does_not_grow_with_the_text(tokenizer, monkeypatch):
-    searched, search = [], Stops.earliest_in
-    monkeypatch.setattr(Stops, "earliest_in", lambda self, text: searched.append(len(text)) or search(self, text))
+    searched, search = [], StopConditions.earliest_in
+    monkeypatch.setattr(
+        StopConditions, "earliest_in", lambda self, text: searched.append(len(text)) or search(self, text)
+    )
     assert finish(tokenizer, " the old mill turns" * 300, stop=("windmills",)).finish_reason == "length"
     assert len(searched) == 300 and max(searched) < 30

@@ -39,13 +39,13 @@ def through(processors, logits, history=()):
     return scores[0]
 
 
-def draw_many(logits, count, temperature=1.0, vocabulary=None, by="seed", history=(), **decoding):
+def draw_many(logits, count, temperature=1.0, vocabulary=None, by="seed", history=(), **settings):
     counters = [(index, 0) if by == "seed" else (7, index) for index in range(count)]
     draws = replace(
-        SamplingBatch.of([DrawSettings(temperature, **decoding)] * count, vocabulary or len(logits)),
+        SamplingBatch.of([DrawSettings(temperature, **settings)] * count, vocabulary or len(logits)),
         outputs=np.zeros(count, np.int64),
         counters=np.array(counters, np.uint64),
-        adjustments=LogitBias(
+        logit_bias=LogitBias(
             np.array(history, np.int64), np.zeros(0, BIAS), np.tile([0, len(history), len(history), 0, 0], (count, 1))
         ),
     )

@@ -10,7 +10,7 @@ from x_transformers import Decoder, TransformerWrapper, XLAutoregressiveWrapper
 from rowmill.backends.torch.segments import SegmentModel
 from rowmill.schemas import JobError
 from tests.support.models import load_reference
-from tests.support.segment_loops import greedy, key_value_loop, logprobs, mems_loop, reencoding_loop
+from tests.support.segment_loops import greedy_after, key_value_loop, logprobs, mems_loop, reencoding_loop
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
 from tests.support.twin import use_torch_twin
 
@@ -34,12 +34,12 @@ def assert_follows(mill, loop, new_tokens=26, **settings):
     """Scores and greedy tokens, batched and alone."""
     documents, starts = id_rows(2, 9, 17, 41, 70), id_rows(1, 8, 24, 37)
     scores = [pytest.approx(logprobs(loop, row["ids"]), abs=1e-3) for row in documents]
-    tokens = [greedy(loop, row["ids"], new_tokens) for row in starts]
     sampling = {"max_new_tokens": new_tokens, "ignore_eos": True}
     for rows in (1, 64):
         shared = settings | {"prompt": IDS, "hardware": {"max_batch_rows": rows}}
         assert mill.run(documents, **SCORE, **shared)["out_token_logprobs"] == scores
-        assert mill.run(starts, sampling=sampling, **shared)["out_token_ids"] == tokens
+        for row, tokens in zip(starts, mill.run(starts, sampling=sampling, **shared)["out_token_ids"], strict=True):
+            assert len(tokens) == new_tokens and tokens == greedy_after(loop, row["ids"], tokens)
 
 
 @pytest.mark.parametrize("sizes", [(8, 12, 3), (8, 16, 0), (7, 0, 0), (1, 5, 2), (18, 3, 17)], ids=str)

@@ -1,6 +1,6 @@
-"""On a machine's first job, other processes compile some of a decoder's kernels while the weights load.
+"""On a machine's first job, compiles some of a decoder's kernels in other processes while the weights load.
 
-Numba compiles on one thread. What these processes compile reaches the job through the cache on disk.
+Numba compiles on one thread. The kernels reach the job through the cache on disk.
 """
 
 import subprocess
@@ -23,7 +23,7 @@ _ATTENTION = "attention"
 
 
 def compile_attention(weights: WeightFormat) -> None:
-    """By a call with no tokens."""
+    """Compile the attention kernels, by calling them with no tokens."""
     qkv, rows, sinks = np.zeros((0, 3 * BLOCK), np.float32), np.zeros((0, 0), np.float32), np.zeros(1, np.float32)
     pool = np.zeros((0, 0), np.int32 if weights.is_integer else np.float32)
     tables, slots = np.zeros((0, 0), np.int64), np.zeros(0, np.int64)
@@ -35,14 +35,14 @@ def compile_attention(weights: WeightFormat) -> None:
 
 
 def _cache_is_cold() -> bool:
-    """False also where no cache can be written. Every job needs this small kernel."""
+    """Probe the cache with a small kernel that every job needs. False if there is no cache to write to."""
     aligned_empty(1, 1)
     return bool(aligned_empty.stats.cache_path and aligned_empty.stats.cache_misses)
 
 
 @contextmanager
-def compiling_ahead(task: str, samples: bool, weights: WeightFormat, threads: int) -> Iterator[None]:
-    """Waits at its end. If a process fails, the job compiles those kernels itself, and reports what is wrong."""
+def precompiling(task: str, samples: bool, weights: WeightFormat, threads: int) -> Iterator[None]:
+    """Compile in the background, and wait on exit. If a process fails, the job compiles those kernels itself."""
     if threads < 2 or plan_tiles.signatures or not _cache_is_cold():
         yield
         return
@@ -50,10 +50,10 @@ def compiling_ahead(task: str, samples: bool, weights: WeightFormat, threads: in
     command = [sys.executable, "-P", "-m", __name__, str(int(samples)), weights]
     with ExitStack() as stack:
         processes = []
-        for share in [_ATTENTION, task][: threads - 1]:
+        for kernels in [_ATTENTION, task][: threads - 1]:
             quiet = subprocess.DEVNULL
             processes.append(
-                stack.enter_context(subprocess.Popen([*command, share], stdin=quiet, stdout=quiet, stderr=quiet))
+                stack.enter_context(subprocess.Popen([*command, kernels], stdin=quiet, stdout=quiet, stderr=quiet))
             )
             stack.callback(processes[-1].kill)
         yield

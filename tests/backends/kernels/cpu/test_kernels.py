@@ -40,9 +40,9 @@ def test_products_equal_torchs(rows, inputs, outputs, rounded):
     for found, wanted in [
         (kernels.linear(x, plain), expected),
         (kernels.logits(x, plain), expected),
-        (kernels.added(residual.copy(), x, plain), expected + torch.from_numpy(residual)),
-        (kernels.activated(x, plain, "gelu"), F.gelu(expected)),
-        (kernels.activated(x, gated, "silu"), F.silu(gate) * up),
+        (kernels.linear_add(residual.copy(), x, plain), expected + torch.from_numpy(residual)),
+        (kernels.linear_activation(x, plain, "gelu"), F.gelu(expected)),
+        (kernels.linear_activation(x, gated, "silu"), F.silu(gate) * up),
     ]:
         np.testing.assert_allclose(found, wanted.numpy(), atol=2e-5, rtol=1e-5)
     assert np.array_equal(plain.rows(np.arange(outputs)), weight)
@@ -102,5 +102,5 @@ def test_layers_may_differ_in_their_heads():
     shapes = tuple(LayerShape(each, 64) for each in (usual, AttentionShape(2, 1, 80, 20, 0.1, window=9), usual))
     weights, found = RandomWeights(replace(miniature(TYPICAL), layers=shapes), "float32"), []
     for kernels in (CpuKernels(), ReferenceKernels("cpu", torch.float32)):
-        found.append(PackedDecoder(weights, kernels).alone(list(range(40)), 40).states()())
+        found.append(PackedDecoder(weights, kernels).forward_single(list(range(40)), 40).states()())
     np.testing.assert_allclose(*found, atol=1e-4)

@@ -33,7 +33,7 @@ def test_products_are_near_the_exact_ones_and_keep_their_bits(weights, rows, inp
     found = kernels.linear(x, plain)
     assert relative_error(found - bias, x.astype(float) @ weight.T) < ERRORS[weights]
     gate, up = np.split(found, 2, axis=1)
-    assert np.array_equal(kernels.activated(x, gated, "relu"), gate.clip(0) * up)
+    assert np.array_equal(kernels.linear_activation(x, gated, "relu"), gate.clip(0) * up)
     assert kernels.linear(x[-1:], plain).tobytes() == found[-1:].tobytes()
     experts, starts = (
         kernels.matrix(np.stack([-weight, weight]), np.stack([bias, bias])),
