@@ -5,26 +5,27 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any
 
 from rowmill.backends.model import long_texts
 from rowmill.backends.model.chat_style import ChatStyle
-from rowmill.backends.model.chat_template import BoundedChatTemplate
+from rowmill.backends.model.chat_template import ChatTemplate
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.prompts import Chat, Messages, is_continued, options_of
 from rowmill.schemas.errors import JobError
 
-# Among a chat's options: text that follows all that the template writes. No variable has this name.
+# A chat option whose text is appended to the rendered chat. No template variable can have this name.
 ENDING = "\0ending"
 _CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
-# transformers lets no function into a chat template, so its `strftime_now` is shadowed by a macro over plain data.
+# Templates get only plain data, so `strftime_now` is a macro over the fields of the job's frozen time.
 _FROZEN_CLOCK = (
     "{% macro strftime_now(format) %}{% for run in format.split('%%') %}{{ '' if loop.first else '%' }}"
     "{% for piece in run.split('%') %}{% set size = 0 if loop.first else 2 if piece[0] == '-' else 1 %}"
     "{{ frozen_clock[piece[:size]] if size else '' }}{{ piece[size:] }}{% endfor %}{% endfor %}{% endmacro +%}"
 )
-_AS_TEXT = {"tokenize": False, "sanitize_control_tokens": False}
+# The private-use characters with which transformers marks a control token that is to be encoded as text.
+_MARKS = re.compile("[\U000f0000\U000f0001]")
 _CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", *(f"-{code}" for code in "dHIjmMS"))
 # A thought's markers belong to a turn's text, though a template may write them too.
 _THOUGHT_MARKER = re.compile("think|thought|reason", re.IGNORECASE)
@@ -32,45 +33,51 @@ _PLAIN_TURNS = [{"role": role, "content": "Hello"} for role in ("system", "user"
 _QUESTION = {"role": "user", "content": "739100000"}
 
 
-def _ended(rewrite: Callable[[str], str], ending: str, text: str) -> str:
-    return rewrite(text) + ending
-
-
 class ChatEncoder:
+    """Renders and tokenises chats for one model. Its `sample` methods probe what the template does."""
+
     def __init__(self, tokenizer: Tokenizer, options: dict[str, Any], clock: datetime, vocabulary: int) -> None:
-        """`options` are the template's variables, and `clock` is what it takes for the present time."""
+        """`options` are the template's variables, and `clock` is the time that its `strftime_now` reports."""
         self._tokenizer, self._inner, self._options, self._clock = tokenizer, tokenizer.inner, options, clock
-        self._is_plain = tokenizer.plain_compiled() is not None
+        self._special_tokens = self._inner.special_tokens_map
         self._vocabulary = vocabulary
         self._styles: dict[bool, ChatStyle] = {}
-        self._bounded = lru_cache(BoundedChatTemplate)
-        # transformers would guard every added token that the template spells anywhere, and has no setting for fewer.
-        self._inner._get_control_tokens = lambda _: self._control_tokens
+        self._compile = lru_cache(ChatTemplate)
 
     def fit(self, chat: Chat) -> Chat:
-        """Raises RowError if the template would leave out its tools or some of its text."""
+        """The chat in the form that the template takes. Raises RowError if its tools or text would be left out."""
         return self._style(chat.options).fit(chat)
 
     def encode(self, messages: Messages, rewrite: Callable[[str], str] = str) -> list[int]:
-        """A chat that ends with the assistant is continued; any other is answered.
+        """The prompt's tokens. A chat that ends with the assistant is continued, and any other is answered.
 
-        Text that spells a control token stays text, so that a row cannot end its turn and forge another. `rewrite`
-        gets the rendered text.
+        Text that spells a control token stays text, so that a row cannot end its turn and forge another. `rewrite` is
+        applied to the rendered text before it is tokenised.
         """
-        if self._needs_no_guard([messages, self._options, options_of(messages) | {ENDING: ""}]):
-            return self._tokenizer.encode(rewrite(self._text(messages)))
-        arguments = self._arguments(is_continued(messages), options_of(messages), rewrite)
-        return self._inner.apply_chat_template(messages, **arguments)
+        options = self._options | options_of(messages)
+        inputs = {name: value for name, value in options.items() if name not in (ENDING, "chat_template")}
+        if not (options.get("sanitize_control_tokens", True) and self._spells_control_token([messages, inputs])):
+            return self._tokenizer.encode(rewrite(self._render(messages, options)))
+        from transformers.utils.chat_template_utils import mark_control_tokens
+
+        messages, inputs = mark_control_tokens([messages, inputs], self._control_tokens)
+        text = rewrite(self._render(messages, options | inputs))
+        return self._inner(text, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
 
     def encode_many(self, chats: list[Messages]) -> dict[int, list[int]]:
-        """By position, what `encode` would give for those that can be encoded together."""
-        found: dict[int, list[int]] = {}
-        plain = [at for at, chat in enumerate(chats) if not options_of(chat) and self._needs_no_guard(chat)]
-        for continued in (False, True) if self._needs_no_guard(self._options) else ():
-            own = {at: chats[at] for at in plain if is_continued(chats[at]) == continued}
-            if texts := self._render(own, self._arguments(continued, {}) | _AS_TEXT):
-                found |= zip(texts, self._encode_alike(list(texts.values())), strict=True)
-        return found
+        """A faster `encode` for a batch, by position. Chats that are left out must go through `encode`."""
+        if self._tokenizer.plain_compiled() is None or self._spells_control_token(self._options):
+            return {}
+        texts: dict[int, str] = {}
+        for index, chat in enumerate(chats):
+            if not (options_of(chat) or self._spells_control_token(chat)):
+                try:
+                    texts[index] = self._render(chat, self._options)
+                except JobError:
+                    raise
+                except Exception:
+                    continue  # `encode` reports why the template refuses it.
+        return dict(zip(texts, self._encode_alike(list(texts.values())), strict=True)) if texts else {}
 
     def sample(self, messages: Messages, **options: Any) -> str:
         """The text of a chat that only serves to try the template. Empty if the template refuses it."""
@@ -106,32 +113,28 @@ class ChatEncoder:
         return self._styles[has_tools]
 
     def _text(self, messages: Messages) -> str:
-        arguments = self._arguments(is_continued(messages), options_of(messages))
-        return self._inner.apply_chat_template(messages, **arguments | _AS_TEXT)
+        return self._render(messages, self._options | options_of(messages))
 
-    def _arguments(self, continued: bool, own: dict[str, Any], rewrite: Callable[[str], str] = str) -> dict[str, Any]:
-        defaults = {"add_generation_prompt": not continued, "continue_final_message": continued}
-        arguments = defaults | {"sanitize_control_tokens": True} | self._options | own
-        arguments |= {"tokenize": True, "return_dict": False}
-        if ending := str(arguments.pop(ENDING, "")):
-            rewrite = partial(_ended, rewrite, ending)
-        source = self._inner.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+    def _render(self, messages: Messages, options: dict[str, Any]) -> str:
+        continued = is_continued(messages)
+        variables = {"add_generation_prompt": not continued} | options
+        continued = variables.pop("continue_final_message", continued)
+        ending = str(variables.pop(ENDING, ""))
+        variables.pop("sanitize_control_tokens", None)
+        source = self._inner.get_chat_template(variables.pop("chat_template", None), variables.get("tools"))
         if "strftime_now" in source:
-            source = _FROZEN_CLOCK + source
-            arguments["frozen_clock"] = {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
-        return arguments | {"chat_template": self._bounded(source).for_transformers(rewrite)}
+            source, variables["frozen_clock"] = _FROZEN_CLOCK + source, self._clock_fields
+        if self._tokenizer.renders_chats_itself:
+            text = self._inner.apply_chat_template(
+                messages, chat_template=source, continue_final_message=continued, tokenize=False, **variables
+            )
+        else:
+            text = self._compile(source).render(messages, self._special_tokens | variables, continued)
+        return text if continued else text + ending
 
-    def _render(self, chats: dict[int, Messages], arguments: dict[str, Any]) -> dict[int, str]:
-        """Leaves out those that the template refuses."""
-        try:
-            texts = self._inner.apply_chat_template(list(chats.values()), **arguments) if chats else []
-        except JobError:
-            raise
-        except Exception:
-            items = list(chats.items())
-            halves = (items[::2], items[1::2]) if len(items) > 1 else ()
-            return {at: text for half in halves for at, text in self._render(dict(half), arguments).items()}
-        return dict(zip(chats, texts, strict=True))
+    @cached_property
+    def _clock_fields(self) -> dict[str, str]:
+        return {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
 
     def _encode_alike(self, texts: list[str]) -> list[list[int]]:
         """What they share is encoded once, up to a special token: no token reaches across one."""
@@ -149,37 +152,33 @@ class ChatEncoder:
         own = {id_ for id_, token in added.items() if token.special and not token.normalized}
         return frozenset(own - {self._inner.unk_token_id})
 
-    def _needs_no_guard(self, value: Any) -> bool:
-        """Whether none of its text spells a control token, so that transformers would encode it as it stands."""
+    def _spells_control_token(self, value: Any) -> bool:
+        """Whether any text within `value` has a control token, or a character that would pass for its mark."""
         if isinstance(value, str):
-            return not self._guarded.search(value)
+            return bool(self._control_tokens.search(value) or (not value.isascii() and _MARKS.search(value)))
         if isinstance(value, dict | list | tuple):
-            items = value.values() if isinstance(value, dict) else value
-            return self._is_plain and all(map(self._needs_no_guard, items))
-        return True
+            return any(map(self._spells_control_token, value.values() if isinstance(value, dict) else value))
+        return False
 
     @cached_property
-    def _control_tokens(self) -> tuple[str, ...]:
-        """The special tokens, and the other added ones that frame the turns of a plain chat.
+    def _control_tokens(self) -> re.Pattern[str]:
+        """Matches the special tokens, and the other added tokens that frame the turns of a plain chat.
 
-        One that the model has no embedding for controls nothing: it stays a token, and is that row's error.
+        transformers' own choice is every added token that the template mentions, which includes the tags of thoughts
+        and tool calls. A token without an embedding controls nothing: it stays a token, and fails its row.
         """
         framing = " ".join(self._inner.chat_control_tokens or ())
         for turns in (_PLAIN_TURNS, _PLAIN_TURNS[1:]):
             with suppress(Exception):
                 framing += self._text(self._style({}).convert(Chat(turns)))
-        return tuple(
+        tokens = (
             token.content
             for id_, token in self._inner.added_tokens_decoder.items()
             if (token.special or (token.content.strip() and token.content in framing))
             and id_ < self._vocabulary
             and not _THOUGHT_MARKER.search(token.content)
         )
-
-    @cached_property
-    def _guarded(self) -> re.Pattern[str]:
-        """Also finds the private characters with which transformers marks such text."""
-        return re.compile("|".join(map(re.escape, ["\U000f0000", "\U000f0001", *self._control_tokens])))
+        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
     def unread(self, names: Iterable[str]) -> list[str]:
         """A chat template silently ignores variables that it does not know."""

@@ -16,11 +16,6 @@ from rowmill.schemas.stored import Source
 
 _SMALL_FILES = [pattern for pattern in file_kinds.PATTERNS if not file_kinds.holds_tensors(pattern)]
 
-# We ask for files that most repositories lack, and the library warns of each such request.
-logging.getLogger("huggingface_hub._snapshot_download").addFilter(
-    lambda record: not record.getMessage().startswith("No files matched")
-)
-
 
 def is_hub_name(uri: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", uri) is not None and not (uri.endswith(GGUF) or Path(uri).is_dir())
@@ -90,10 +85,26 @@ def _download(key: str, source: Source, patterns: list[str], in_folders: bool = 
     inside = f"{source.subfolder}/" if source.subfolder else ""
     # A pattern's star also matches slashes, and repositories keep other exports in folders.
     ignored = None if in_folders else [f"{inside}[!0-9]*/*"]
-    with _hub_errors(key, source), nullcontext() if shows_bar and sys.stderr.isatty() else disable_progress_bars():
+    bars = nullcontext() if shows_bar and sys.stderr.isatty() else disable_progress_bars()
+    with _hub_errors(key, source), bars, _without_no_match_warning(snapshot_download.__module__):
         allowed = [inside + pattern for pattern in patterns]
         root = snapshot_download(source.uri, revision=source.commit, allow_patterns=allowed, ignore_patterns=ignored)
     return Path(root) / inside
+
+
+@contextmanager
+def _without_no_match_warning(logger_name: str) -> Iterator[None]:
+    """We ask for files that most repositories lack, and the library would warn about every such request."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("No files matched")
+
+    library_logger = logging.getLogger(logger_name)
+    library_logger.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        library_logger.removeFilter(is_wanted)
 
 
 @contextmanager

@@ -12,13 +12,13 @@ MAX_PIXELS = 100_000_000
 _MAX_ELONGATED = 200
 # Pillow would hand some other formats to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def decode_image(data: bytes) -> Image.Image:
     """Upright and in RGB, with white behind what is transparent."""
     try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # We check it below.
+            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS or max(image.size) > _MAX_ELONGATED * min(image.size):
             raise Image.DecompressionBombError
         image = ImageOps.exif_transpose(image)

@@ -56,6 +56,13 @@ class Tokenizer:
         return self.inner.backend_tokenizer if plain and isinstance(self.inner, Base) else None
 
     @cached_property
+    def renders_chats_itself(self) -> bool:
+        """Whether the tokenizer's class has its own `apply_chat_template`, as some that come with a model do."""
+        from transformers import PreTrainedTokenizerBase
+
+        return type(self.inner).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template
+
+    @cached_property
     def added_around(self) -> tuple[list[int], list[int]]:
         """The special tokens that it puts before and after a text."""
         bare, framed = self.encode("a"), self.inner.encode("a", add_special_tokens=True)

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from jinja2 import TemplateError, meta, nodes
 from jinja2.runtime import BlockReference, LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Cycler, Joiner, Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -51,6 +51,18 @@ class _Cycler(Cycler):
 
 
 class _Namespace(Namespace):
+    """Refuses names with a leading underscore, which Python and Jinja would take for the object's own hooks."""
+
+    def __init__(self, /, *pairs: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace takes no name that starts with an underscore, such as {name!r:.40}")
+        super().__setitem__(name, value)
+
     def __repr__(self) -> NoReturn:
         raise RowError("template_error", "it prints a namespace. Print one of its values.")
 

@@ -1,10 +1,13 @@
 """No key of a config is passed over: the packed decoder follows it, or leaves the model to transformers' code."""
 
+import inspect
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from rowmill.backends.engine.decoder import PackedDecoder
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
@@ -22,6 +25,10 @@ pytestmark = pytest.mark.usefixtures("in_float32")
 TOKENS = list(range(5, 50))
 # They choose a head, a cache or what a call returns.
 _NOT_THE_BODY = {"return_dict", "use_cache", "is_encoder_decoder", "add_cross_attention", "output_router_logits"}
+_ROTARY_KEYS = {
+    "rope_type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings",
+    "llama_4_scaling_beta", "mrope_section",
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("family", sorted({*TABLE, *WRAPPERS} - {"granitemoehybrid"}))
@@ -65,8 +72,26 @@ def test_a_key_that_a_later_transformers_reads_is_not_ignored(mill, zoo, monkeyp
     assert "left_pad engine (its config sets attention_multiplier" in printed and "\ncost " in printed
 
 
+@pytest.mark.parametrize("family", TABLE)
+def test_transformers_reads_no_key_that_its_config_does_not_declare(family):
+    """Jobs notice only declared keys, so a release of transformers that reads another needs a change to the table."""
+    config_class = CONFIG_MAPPING[family]
+    path = Path(inspect.getfile(config_class))
+    source = path.with_name(path.name.replace("configuration", "modeling")).read_text()
+    keys = set(re.findall(r"""config(?:\.|, ["'])(\w+)""", source))
+    # The same file holds the model's towers, which have configs of their own.
+    classes = [value for value in vars(inspect.getmodule(config_class)).values() if hasattr(value, "attribute_map")]
+    declared = {name for cls in classes for name in (*dir(cls), *cls.__dataclass_fields__, *cls.attribute_map)}
+    # Qwen3-VL stores a layer's type, and never uses it.
+    assert keys - declared <= {"head_dim", "num_labels"} | ({"layer_types"} if family.startswith("qwen3_vl") else set())
+    assert ("head_dim" in keys) == TABLE[family].reads_head_dim
+    assert ("per_layer_config" in keys) == bool(TABLE[family].per_layer_keys)
+    assert set(re.findall(r"""rope_parameters(?:\[|\.get\()["'](\w+)""", source)) <= _ROTARY_KEYS
+
+
 def test_a_key_that_no_code_reads_does_not_matter():
-    assert unsupported_reason(AutoConfig.for_model("llama", is_llama_config=True, sliding_window=9), "torch") is None
+    config = AutoConfig.for_model("llama", is_llama_config=True, sliding_window=9, pretraining_tp=2)
+    assert unsupported_reason(config, "torch") is None
 
 
 @pytest.mark.parametrize(

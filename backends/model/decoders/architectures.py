@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rowmill.backends.model.decoders.config import NotedConfig, rotary_settings
+from rowmill.backends.model.decoders.config import TrackedConfig, rotary_settings
 from rowmill.backends.model.decoders.entry import Entry
 from rowmill.backends.model.decoders.quantized import read_quantization
 from rowmill.backends.model.decoders.shapes import Activation, Architecture, AttentionShape, LayerShape
@@ -42,32 +42,33 @@ def unsupported_reason(config: Any, backend: str) -> str | None:
     entry, text = entry_of(config), decoder_config(config)
     if entry is None or backend not in entry.backends:
         return f"the architecture {getattr(text, 'model_type', 'x-transformers')} is not in its table of models"
-    noted = NotedConfig(text)
-    if key := noted.unknown_layer_key():
+    tracked = TrackedConfig(text, entry)
+    if key := tracked.unknown_layer_key():
         return _UNKNOWN.format(key)
-    if (activation := noted.setting(*_ACTIVATION_KEYS)) not in ACTIVATIONS:
+    if (activation := tracked.setting(*_ACTIVATION_KEYS)) not in ACTIVATIONS:
         return f"the activation {activation} is not built in"
     for settings in rotary_settings(text):
         if (rotary := settings.get("rope_type", "default")) not in ROTARY_TYPES + entry.rotary_types:
             return f"the rotary scaling {rotary} is not built in"
-    if other := set(noted.setting("layer_types") or ()).difference(_LAYER_TYPES):
+    if other := set(tracked.setting("layer_types") or ()).difference(_LAYER_TYPES):
         return f"layers of the type {min(other)} are not built in"
-    both_ways = getattr(noted, "use_bidirectional_attention", None) in (True, "all")
-    if (both_ways and text.model_type.startswith("gemma")) or not getattr(noted, "is_causal", True):
+    both_ways = getattr(tracked, "use_bidirectional_attention", None) in (True, "all")
+    if (both_ways and text.model_type.startswith("gemma")) or not getattr(tracked, "is_causal", True):
         return "its tokens attend both ways"
-    if cause := read_quantization(config).unsupported_reason or entry.unsupported_reason(noted):
+    if cause := read_quantization(config).unsupported_reason or entry.unsupported_reason(tracked):
         return cause
-    _read(entry, noted)
-    return (key := noted.unknown_key()) and _UNKNOWN.format(key)
+    _read(entry, tracked)
+    return (key := tracked.unknown_key()) and _UNKNOWN.format(key)
 
 
 def read_architecture(config: Any) -> Architecture:
     """Of a model without an `unsupported_reason`."""
     text, wrapper = decoder_config(config), WRAPPERS.get(config.model_type)
-    return replace(_read(TABLE[text.model_type], NotedConfig(text)), **wrapper.model if wrapper else {})
+    entry = TABLE[text.model_type]
+    return replace(_read(entry, TrackedConfig(text, entry)), **wrapper.model if wrapper else {})
 
 
-def _read(entry: Entry, config: NotedConfig) -> Architecture:
+def _read(entry: Entry, config: TrackedConfig) -> Architecture:
     return Architecture(
         roles=tuple(entry.layout.names),
         biases=tuple(entry.biases(config)),
@@ -80,7 +81,7 @@ def _read(entry: Entry, config: NotedConfig) -> Architecture:
     )
 
 
-def _layer(entry: Entry, config: NotedConfig, index: int) -> LayerShape:
+def _layer(entry: Entry, config: TrackedConfig, index: int) -> LayerShape:
     heads, size = config.num_attention_heads, config.head_size
     kind = kinds[index] if (kinds := config.setting("layer_types")) else None
     usual = AttentionShape(

@@ -53,6 +53,10 @@ class Entry:
     unsupported_reason: Callable[[Any], str | None] = lambda config: None
     # The types of rotary scaling that it has beyond the usual ones.
     rotary_types: tuple[str, ...] = ()
+    # Whether transformers takes a head's size from `head_dim`, where a config has that key.
+    reads_head_dim: bool = True
+    # The keys that may differ between layers, through `per_layer_config`.
+    per_layer_keys: tuple[str, ...] = ()
     backends: tuple[str, ...] = ("torch", "jax")
 
 

@@ -168,7 +168,8 @@ def _qwen3_5_unsupported_reason(config: Any) -> str | None:
 
 _GEMMA4_ENTRY = Entry(
     "Gemma 4", _GEMMA4, _attention_biases, model=_gemma, attention=_gemma4_attention, layer=_gemma4_layer,
-    unsupported_reason=_gemma4_unsupported_reason, rotary_types=("proportional",), backends=_TORCH,
+    unsupported_reason=_gemma4_unsupported_reason, rotary_types=("proportional",),
+    per_layer_keys=("head_dim", "num_key_value_heads"), backends=_TORCH,
 )  # fmt: skip
 _QWEN3_5_ENTRY = Entry(
     "Qwen3.5", _QWEN3_5, _attention_biases, attention=_partly_rotated, layer=_qwen3_5_layer,
@@ -209,6 +210,7 @@ TABLE = {
             "scale": (config.head_size**-0.5 if config.scale_attn_weights else 1.0)
             / (layer + 1 if config.scale_attn_by_inverse_layer_idx else 1),
         },
+        reads_head_dim=False,
     ),
     "gpt_neox": Entry(
         "GPT-NeoX, Pythia",
@@ -241,6 +243,7 @@ TABLE = {
         biases=lambda config: (*MLP, *_NORMS, "head"),
         model=lambda config: {"parallel_residual": True},
         attention=lambda config, layer: {"rotated": config.rotary_dim or config.head_size},
+        reads_head_dim=False,
     ),
     "granite": Entry(
         "Granite", _LLAMA, _all_biases, model=_granite,
