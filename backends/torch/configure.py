@@ -84,7 +84,7 @@ def configure_execution(
     if int8:
         _check_int8(hardware, "int16" if int16 else dtype, machine, unsupported_reason)
     kernels, level, note, tested = _choose(
-        job, window, facts, dtype, machine, unsupported_reason, fp8, int16, self_test
+        job, window, facts, dtype, machine, unsupported_reason, fp8, self_test
     )
     weights = WeightFormat.FLOAT
     if kernels == "cpu" and (int8 or int16):
@@ -193,8 +193,7 @@ def _check_split(hardware: Hardware, facts: ModelFacts, machine: Machine, unsupp
 
 def _choose(
     job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, unsupported_reason: str | None,
-    fp8: bool,
-    int16: bool, self_test: SelfTest,
+    fp8: bool, self_test: SelfTest,
 ) -> _Choice:  # fmt: skip
     batching, fits_cpu_kernels = job.hardware.batching, machine.accelerator == "cpu" and dtype == "float32"
     if not (unsupported_reason or facts.is_decoder or fits_cpu_kernels):
@@ -203,14 +202,9 @@ def _choose(
         raise JobError(f"hardware.batching: this model cannot be packed: {unsupported_reason}. Use auto or left_pad.")
     if batching == "left_pad" or unsupported_reason:
         return _Choice(None, note=unsupported_reason if batching == "auto" else None)
-    must_pack = batching == "packed" or window is not None or job.hardware.tensor_parallel > 1
     if fits_cpu_kernels:
-        # Packing them by default would change the bits of the embeddings that float32 has always given.
-        if job.task.kind == "embed" and facts.is_decoder and not (must_pack or int16 or job.model.quantize):
-            return _Choice(
-                None, note="in float32, a decoder's embeddings are packed only with hardware.batching: packed"
-            )
         return _Choice("cpu", "row")
+    must_pack = batching == "packed" or window is not None or job.hardware.tensor_parallel > 1
     if not (note := cuda_unsupported_reason(machine, dtype)):
         architecture = _computed_on_each(facts, job.hardware.tensor_parallel, fp8)
         if max(layer.head_size for layer in architecture.attentions) > LARGEST_HEAD:

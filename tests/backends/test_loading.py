@@ -20,6 +20,7 @@ from rowmill.backends.model.decoders.rotary import rotary_of
 from rowmill.backends.model.decoders.weights import Checkpoint
 from rowmill.backends.model.facts import read_facts
 from rowmill.backends.types.execution import ModelFiles
+from rowmill.runner import verify_output
 from rowmill.schemas import JobError
 from tests.support.agreement import CONFIG_FEATURES, NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.models import generate_alone, load_reference, random_model, tokenizer_of
@@ -168,11 +169,21 @@ def test_weights_stream_without_a_full_copy_on_the_host(zoo, monkeypatch):
 def test_a_decoders_packed_embeddings_equal_transformers_and_keep_their_bits(mill, pooling):
     task = {"kind": "embed", "pooling": pooling}
     runs = [
-        mill.run(TINY_PROMPTS, task=task, hardware={"batching": "packed"} | limits)
-        for limits in ({}, {"max_batch_rows": 1, "max_batch_tokens": 7})
+        mill.run(TINY_PROMPTS, task=task, hardware=hardware)
+        for hardware in ({}, {"max_batch_rows": 1, "max_batch_tokens": 7}, {"batching": "left_pad"})
     ]
     assert (runs[0].result.reproducibility, runs[0]["out_embedding"]) == ("row", runs[1]["out_embedding"])
-    np.testing.assert_allclose(runs[0]["out_embedding"], mill.run(TINY_PROMPTS, task=task)["out_embedding"], atol=1e-4)
+    np.testing.assert_allclose(runs[0]["out_embedding"], runs[2]["out_embedding"], atol=1e-4)
+
+
+def test_a_decoders_embeddings_that_were_begun_left_padded_resume_and_verify_so(mill):
+    settings = {"out": "out", "task": {"kind": "embed"}, "output": {"rows_per_part": 4}}
+    first = mill.run(TINY_PROMPTS, hardware={"batching": "left_pad"}, **settings)
+    (first.folder / "data/part-00001.parquet").unlink()
+    resumed = mill.run(**settings)
+    assert (resumed.table, resumed.result.rows_computed, resumed.manifest["engines"]) == (first.table, 3, ["left_pad"])
+    report = verify_output(resumed.folder)
+    assert report["ok"] and report["comparison"] == "bit for bit"
 
 
 def test_each_stored_type_is_read_without_parsing_the_header_again(tmp_path):
