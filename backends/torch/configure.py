@@ -74,20 +74,19 @@ def configure_execution(
     self_test: SelfTest,
 ) -> ExecutionConfig:
     hardware, on_cpu, shards = job.hardware, machine.accelerator == "cpu", job.hardware.tensor_parallel
-    # A folder that was begun in int16 can be finished left-padded, in float32.
-    int16, dtype = dtype == "int16", "float32" if dtype == "int16" else dtype
-    to_fp8, int8 = job.model.quantize == "fp8", job.model.quantize == "int8"
+    to_fp8, int8, int16 = job.model.quantize == "fp8", job.model.quantize == "int8", dtype == "int16"
     fp8 = machine.fp8 and facts.is_decoder and bool(to_fp8 or read_quantization(facts.config).fp8_products)
     unsupported_reason = _unsupported_reason(job.task.kind, facts, images)
     if shards > 1:
         _check_split(hardware, facts, machine, unsupported_reason)
-    if int8:
-        _check_int8(hardware, "int16" if int16 else dtype, machine, unsupported_reason)
+    if int8 or int16:
+        _check_integers(job, dtype, integer_unsupported_reason(job, facts, machine, images))
+        dtype = "float32"  # The type of the values between the integer products.
     kernels, level, note, tested = _choose(
         job, window, facts, dtype, machine, unsupported_reason, fp8, self_test
     )
     weights = WeightFormat.FLOAT
-    if kernels == "cpu" and (int8 or int16):
+    if int8 or int16:
         weights = WeightFormat.INT8 if int8 else WeightFormat.INT16
     elif kernels == "cuda" and fp8:
         weights = WeightFormat.FP8 if to_fp8 else WeightFormat.STORED_FP8
@@ -164,13 +163,21 @@ def _is_portable(job: Job, facts: ModelFacts, images: bool) -> bool:
     return job.task.kind in DECODING and not (images or facts.has_adapter or job.conditioning)
 
 
-def _check_int8(hardware: Hardware, dtype: Dtype, machine: Machine, unsupported_reason: str | None) -> None:
-    if machine.accelerator != "cpu":
-        raise JobError("model.quantize: int8 is for CPUs. Use fp8, or set hardware.accelerator: cpu.")
-    if dtype != "float32":
-        raise JobError("model.quantize: int8 takes the place of any other type. Remove model.dtype.")
-    if cause := unsupported_reason or ("hardware.batching is left_pad" if hardware.batching == "left_pad" else None):
-        raise JobError(f"model.quantize: int8 needs the packed engine, and {cause}. Remove the key.")
+def _check_integers(job: Job, dtype: Dtype, unsupported_reason: str | None) -> None:
+    """Refuse a job in int8 or int16 that would be computed in another type than its folder records."""
+    if job.model.quantize == "int8":
+        if unsupported_reason:
+            raise JobError(
+                f"model.quantize: int8 needs the packed engine on a CPU, and {unsupported_reason}. "
+                "Change that, or remove the key."
+            )
+        if dtype != "float32":
+            raise JobError("model.quantize: int8 takes the place of any other type. Remove model.dtype.")
+    elif unsupported_reason:
+        raise JobError(
+            f"model.dtype: the output folder was begun in int16, which needs the packed engine on a CPU, and "
+            f"{unsupported_reason}. Change that, or set model.dtype: float32 and run with --overwrite."
+        )
 
 
 def _check_split(hardware: Hardware, facts: ModelFacts, machine: Machine, unsupported_reason: str | None) -> None:

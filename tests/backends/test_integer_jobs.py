@@ -61,6 +61,16 @@ def test_a_folder_keeps_its_type_and_passes_it_on(mill):
     assert mill.run(out="first").result.rows_computed == 0
 
 
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_folder_in_int16_gets_no_left_padded_rows_under_that_name(mill, overwrite):
+    mill.run(prompts(2), "out")
+    padded = {"hardware": {"batching": "left_pad"}}
+    with pytest.raises(JobError, match=r"begun in int16.*left_pad.*set model\.dtype: float32 and run with --overwrite"):
+        mill.run(prompts(3), "out", overwrite=overwrite, **padded)
+    run = mill.run(out="out", model=FLOAT32, overwrite=True, **padded)
+    assert (dtype_of(run), run.manifest["engines"], run.result.rows_computed) == ("float32", ["left_pad"], 3)
+
+
 def test_a_left_padded_folder_in_a_half_type_keeps_it(mill):
     mill.run(prompts(3), "out", model={"dtype": "bfloat16"}, hardware={"batching": "left_pad"})
     longer = mill.run(prompts(4), "out", model={"dtype": "bfloat16"})
