@@ -1,4 +1,4 @@
-"""The limits that a container or a scheduler has put on this process."""
+"""Reads the CPU and memory limits that a container or a scheduler has put on this process."""
 
 import math
 from collections.abc import Iterator
@@ -20,18 +20,18 @@ def memory_limits() -> Iterator[int]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """The process's own and all above it: Slurm limits the job, and runs the process in a group below."""
+    """The folders of the process's cgroup and its ancestors. Slurm limits the job, and runs us in a group below."""
     yield MOUNT
     for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         # Version 2 has one tree, and names no controller. Version 1 has a tree for each.
         if not controllers or controller in controllers.split(","):
-            own = PurePosixPath(path.lstrip("/"))
-            yield from (MOUNT / (controllers and controller) / group for group in (own, *own.parents))
+            leaf = PurePosixPath(path.lstrip("/"))
+            yield from (MOUNT / (controllers and controller) / group for group in (leaf, *leaf.parents))
 
 
 def _numbers(*files: Path) -> list[int]:
-    """Empty where there is no limit."""
+    """The integers in these files. Empty where there is no limit."""
     try:
         return [int(word) for file in files for word in file.read_text().split()]
     except (OSError, ValueError):

@@ -1,4 +1,7 @@
-"""From a job and its model's config to the engine that runs it and the level that it reaches, or to a refusal."""
+"""Chooses how a job runs on its back end: dtype, XL window, engine and reproducibility level.
+
+Refuses what cannot run.
+"""
 
 from collections.abc import Iterable
 
@@ -27,7 +30,7 @@ def capabilities_of(job: Job) -> Capabilities:
 
 
 def check_settings(job: Job) -> None:
-    """The refusals that need neither the model nor a device."""
+    """Raise JobError for settings that can be refused without looking at the model or a device."""
     if job.hardware.backend != "torch":
         for key, value in (("model.quantize", job.model.quantize), ("prompt.image_column", job.prompt.image_column)):
             if value:
@@ -45,9 +48,10 @@ def find_machine(hardware: Hardware) -> Machine:
 def choose_dtype(
     job: Job, facts: ModelFacts, machine: Machine, images: bool, reusable: Iterable[Dtype], allows_int16: bool
 ) -> Dtype:
-    """The type of a new folder. `reusable` are those of results that it could take over, best first.
+    """The dtype for a new output folder.
 
-    Unless it `allows_int16`, the job gets that only by naming it.
+    `reusable` are the dtypes of stored results that the job could reuse, best first. Without `allows_int16`, the job
+    gets int16 only by naming it.
     """
     asked, unsupported_reason = job.model.dtype, "hardware.backend is not torch"
     if job.hardware.backend == "torch":
@@ -59,7 +63,7 @@ def choose_dtype(
     if inherited := next((dtype for dtype in reusable if not (dtype == "int16" and unsupported_reason)), None):
         return inherited
     if allows_int16 and not (unsupported_reason or job.model.quantize or asked == "float32"):
-        return "int16"  # It is nearer to the weights than either half type, and faster.
+        return "int16"  # int16 is closer to the stored weights than either half type, and faster.
     return _auto_dtype(facts, machine) if asked == "auto" else asked
 
 
@@ -67,34 +71,37 @@ def _auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
     if machine.accelerator != "cpu":
         # Some multimodal configs name the type only for their text model.
         configs = facts.config, getattr(facts.config, "text_config", None)
-        own = str(next(filter(None, (getattr(each, "dtype", None) for each in configs)), "")).removeprefix("torch.")
-        if own == "bfloat16" or (own == "float16" and machine.accelerator == "tpu"):
+        stored = str(next(filter(None, (getattr(config, "dtype", None) for config in configs)), "")).removeprefix(
+            "torch."
+        )
+        if stored == "bfloat16" or (stored == "float16" and machine.accelerator == "tpu"):
             return "bfloat16"
-        if own == "float16":
+        if stored == "float16":
             return "float16"
     return "float32"
 
 
 def choose_window(job: Job, facts: ModelFacts) -> Window | None:
-    asked, own = job.xl_memory, facts.own_window
-    if (asked or own) and (facts.family != "causal" or job.task.kind == "embed"):
+    """The job's XL segment and memory, from `xl_memory` and what the model was trained with. None without either."""
+    asked, trained = job.xl_memory, facts.own_window
+    if (asked or trained) and (facts.family != "causal" or job.task.kind == "embed"):
         raise JobError(
             "xl_memory: it needs a causal model, and generate, score or choose. Change the task or remove it."
         )
     if asked is None:
-        return own
+        return trained
     segment, memory = asked.segment_length, asked.memory_length
-    if own:
+    if trained:
         if asked.sinks:
+            raise JobError("xl_memory.sinks: this model was trained with XL memory that has no sinks. Remove the key.")
+        if segment and segment > trained.segment:
             raise JobError(
-                "xl_memory.sinks: this model was trained with a memory of its own, and none. Remove the key."
+                f"xl_memory.segment_length: the model takes at most {trained.segment}. Lower it, or remove it."
             )
-        if segment and segment > own.segment:
-            raise JobError(f"xl_memory.segment_length: the model takes at most {own.segment}. Lower it, or remove it.")
-        return Window(segment or own.segment, own.memory if memory is None else memory, 0, "states")
+        return Window(segment or trained.segment, trained.memory if memory is None else memory, 0, "states")
     if segment is None or memory is None:
         key = "segment_length" if segment is None else "memory_length"
-        raise JobError(f"xl_memory.{key}: this model has none of its own. Give one, such as 256.")
+        raise JobError(f"xl_memory.{key}: this model was not trained with one. Give a length, such as 256.")
     if job.hardware.backend == "torch" and (facts.unpackable or job.hardware.batching == "left_pad"):
         reason = facts.unpackable or "hardware.batching is left_pad"
         raise JobError(f"xl_memory: it needs the packed engine, and {reason}. Change that, or remove the key.")
@@ -118,7 +125,10 @@ def configure_execution(
     images: bool = False,
     self_test: SelfTest = cuda_verdict,
 ) -> ExecutionConfig:
-    """`images`: whether prompts have any. `self_test` must run on `machine`."""
+    """The job's engine, kernels, devices and limits.
+
+    `images` says whether any prompt has one. `self_test` must run on `machine`.
+    """
     window = choose_window(job, facts)
     if images and (window or job.hardware.backend == "jax"):
         key = "xl_memory" if window else "hardware.backend"

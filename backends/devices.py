@@ -1,4 +1,4 @@
-"""What this machine has to compute on."""
+"""Describes this machine's processors, GPUs and memory."""
 
 import os
 import platform
@@ -17,32 +17,36 @@ from rowmill.schemas.job import Dtype
 from rowmill.schemas.stored import Environment
 
 _LIBRARIES = ("rowmill", "transformers", "tokenizers", "numba", "numpy")
-# Raise one whenever a change can move its bits. Below level `row`, a change to the scheduler can.
+# Raise a version whenever a change can move that kernel set's bits. Below level `row`, a change to the scheduler can.
 KERNEL_VERSIONS = {"cpu": 1, "cuda": 2, "reference": 2, "jax": 2}
 _CUDA_LIBRARIES = ("torch", "triton", "nvidia-cublas", "nvidia-cublas-cu12")
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The devices of one kind that a job can run on."""
+
     accelerator: str  # cpu, cuda, mps or tpu
     processor: str
     devices: int
-    # Of one device, in bytes. The total and not what is free: sizes that follow from it must repeat between runs.
+    # The bytes of one device. This is the total and not what is free, so that sizes derived from it repeat between
+    # runs.
     memory: int
     cores: int
-    # Those that compute, beside the ones that every back end uses.
+    # The libraries whose versions can change results, beside those that every back end uses.
     libraries: tuple[str, ...] = ("torch",)
-    # The types in which the CUDA kernels run on it.
+    # The dtypes in which the CUDA kernels run on these devices.
     kernel_dtypes: tuple[Dtype, ...] = ()
-    # Whether its tensor cores take FP8.
+    # Whether the tensor cores take FP8.
     fp8: bool = False
-    # torch's numbers of its GPUs, where a machine has others too.
+    # torch's indices of these GPUs. The machine may have GPUs of other models too.
     indices: tuple[int, ...] = (0,)
 
     def environment(self, kernels: str | None, portable: bool = False) -> Environment:
+        """The record of processor, libraries and kernels that is stored with each part."""
         return Environment(
             processor=self.processor,
-            versions={name: found for name in _LIBRARIES + self.libraries if (found := _version(name))},
+            versions={name: installed for name in _LIBRARIES + self.libraries if (installed := _version(name))},
             kernels=kernels and f"{kernels} {KERNEL_VERSIONS[kernels]}",
             portable=portable,
         )
@@ -66,7 +70,7 @@ def host_machine(libraries: tuple[str, ...]) -> Machine:
 
 
 def find_machine(accelerator: str) -> Machine:
-    """As torch sees it."""
+    """The devices that torch finds for a `hardware.accelerator` setting."""
     if accelerator == "tpu":
         raise JobError("hardware.accelerator: a TPU needs hardware.backend: jax.")
     if accelerator == "cpu":
@@ -79,7 +83,7 @@ def find_machine(accelerator: str) -> Machine:
 
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if accelerator == "auto":
-        accelerator = next(name for name, found in available.items() if found)
+        accelerator = next(name for name, is_available in available.items() if is_available)
     if not available[accelerator]:
         raise JobError(
             f"hardware.accelerator: torch {torch.__version__} finds no {accelerator} device here. "
@@ -95,11 +99,11 @@ def find_machine(accelerator: str) -> Machine:
 
 
 def _cuda_machine(gpus: list[Any], is_nvidia: bool) -> Machine:
-    """Unlike GPUs give a row other bits, so a job takes those of one model: the one with the most memory in all."""
+    """Different GPU models give different bits, so a job uses one model: that with the most memory in total."""
     models: dict[str, list[int]] = {}
     for index, gpu in enumerate(gpus):
         models.setdefault(gpu.name, []).append(index)
-    indices = max(models.values(), key=lambda own: sum(gpus[index].total_memory for index in own))
+    indices = max(models.values(), key=lambda group: sum(gpus[index].total_memory for index in group))
     gpu, memory = gpus[indices[0]], min(gpus[index].total_memory for index in indices)
     capability = 10 * gpu.major + gpu.minor if is_nvidia else 0
     dtypes: tuple[Dtype, ...] = ("bfloat16", "float16") if capability >= 80 else ()

@@ -1,4 +1,4 @@
-"""Opens fsspec file systems the one way that is safe for a long job."""
+"""Opens fsspec file systems without listing caches, and turns their failures into rowmill's errors."""
 
 import os
 from datetime import datetime
@@ -18,7 +18,10 @@ _VERSION_FIELDS = ("ETag", "etag", "md5Hash", "generation", "mtime", "LastModifi
 
 
 def open_filesystem(key: str, uri: str, options: dict[str, Any]) -> tuple[Any, str]:
-    """The file system of the setting `key`, and the path on it. fsspec's listings never expire, so none is kept."""
+    """The file system for `uri`, and the path on it. `key` names the setting in errors.
+
+    fsspec's cached listings never expire, so the cache is turned off.
+    """
     protocol = uri.partition("://")[0]
     # The HTTP file system would pass the option on to each request.
     uncached = {} if protocol in ("http", "https") else {"use_listings_cache": False}
@@ -40,6 +43,7 @@ def is_object_store(filesystem: Any) -> bool:
 
 
 def storage_error(key: str, action: str, error: Exception) -> RowmillError:
+    """The error to report when `action` failed: a RunError if running again may help, else a JobError."""
     if isinstance(error, RowmillError):
         return error
     if is_full(error):
@@ -53,7 +57,7 @@ def storage_error(key: str, action: str, error: Exception) -> RowmillError:
 
 
 def info_of(filesystem: Any, path: str) -> dict[str, Any] | None:
-    """fsspec's own `exists` takes any failure for a missing file."""
+    """The file's info, or None if it is missing. fsspec's `exists` would take any failure for a missing file."""
     try:
         return retried(lambda: filesystem.info(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -65,7 +69,7 @@ def cache_folder() -> Path:
 
 
 def file_version(filesystem: Any, info: dict[str, Any]) -> str:
-    """Changes when the file does. Empty if the storage does not say."""
+    """A string that changes when the file does. Empty if the storage gives nothing to tell by."""
     if "file" in filesystem.protocol:
         # A copy can restore the modification time, but not the change time.
         status = Path(info["name"]).stat()
@@ -73,5 +77,5 @@ def file_version(filesystem: Any, info: dict[str, Any]) -> str:
     if isinstance(created := info.get("created"), datetime):
         info = info | {"created": created.timestamp()}  # As a listing of memory:// gives it.
     # Only the best field counts, without quotes: a listing and a lookup of one file differ in the others.
-    found = next((info[name] for name in _VERSION_FIELDS if info.get(name)), None)
-    return "" if found is None else digest(str(found).strip('"'))
+    stamp = next((info[name] for name in _VERSION_FIELDS if info.get(name)), None)
+    return "" if stamp is None else digest(str(stamp).strip('"'))

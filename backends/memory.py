@@ -1,4 +1,4 @@
-"""Running out of memory, and how the host's allocator keeps it."""
+"""Recognises out-of-memory errors, and tunes the host's allocator."""
 
 import ctypes
 from collections.abc import Callable
@@ -10,13 +10,13 @@ Value = TypeVar("Value")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch and JAX raise RuntimeErrors, with other words on each device."""
+    """Whether an error means that memory ran out. torch and JAX raise RuntimeErrors, worded by device."""
     phrases = ("out of memory", "can't allocate memory", "Invalid buffer size", "RESOURCE_EXHAUSTED")
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def if_it_fits(work: Callable[[], Value]) -> Value | None:
-    """None if memory ran out. The traceback, which holds the tensors of `work`, is gone by then."""
+    """The result of `work`, or None if memory ran out. The traceback, which holds its tensors, is freed by then."""
     try:
         return work()
     except (MemoryError, RuntimeError) as error:
@@ -26,13 +26,13 @@ def if_it_fits(work: Callable[[], Value]) -> Value | None:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep the holes that a checkpoint's tensors leave in the heap."""
+    """Give freed heap back to the system. glibc would keep the holes that a checkpoint's tensors leave."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
 def reuse_freed_memory() -> None:
-    """glibc would give each layer's large arrays back to the system, and fault them in again for the next."""
+    """Keep freed arrays in the heap. glibc would return each layer's to the system, and fault them in again."""
     if tune := getattr(ctypes.CDLL(None), "mallopt", None):
         tune(_M_MMAP_THRESHOLD, 32 << 20)
         tune(_M_TRIM_THRESHOLD, 128 << 20)

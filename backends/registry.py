@@ -1,4 +1,4 @@
-"""Opens a back end by its name. Nothing of a back end is imported before that."""
+"""Opens a back end by its name, and imports it only then."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -21,6 +21,7 @@ def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) ->
 
 
 def reference_values(*arguments: Any) -> dict[str, Any]:
+    """`torch.reference.reference_values`, with torch imported only in the process that calls this."""
     from rowmill.backends.torch import reference
 
     return reference.reference_values(*arguments)

@@ -1,4 +1,4 @@
-"""Puts the mesh together: an engine for each row of devices."""
+"""Builds the device mesh, with one engine for each data-parallel row of it."""
 
 import os
 from collections import Counter
@@ -63,11 +63,11 @@ def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) ->
 
 
 def device_grid(execution: ExecutionConfig) -> np.ndarray:
-    """[data, model]. On a CPU the devices are virtual, and JAX makes them when it is first used."""
+    """The devices as a [data, model] array. On a CPU they are virtual, and JAX makes them when it is first used."""
     platform, count = execution.devices[0], execution.mesh[0] * execution.mesh[1]
     os.environ["PJRT_NPROC"] = str(execution.limits.threads)
     if platform == "cpu":
-        with suppress(RuntimeError):  # It has been used already.
+        with suppress(RuntimeError):  # JAX has made its devices already.
             jax.config.update("jax_platforms", "cpu")
             jax.config.update("jax_num_cpu_devices", count)
     use_persistent_cache()

@@ -1,4 +1,4 @@
-"""The mesh that a job gets on the JAX back end. Imports no JAX: only one process may open a TPU."""
+"""Chooses a job's mesh and batch limits on the JAX back end. Imports no JAX: only one process may open a TPU."""
 
 import json
 import os

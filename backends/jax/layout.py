@@ -15,7 +15,7 @@ _SHORT = 8
 
 @dataclass(frozen=True)
 class Row:
-    """Some tokens of the step, all of one span."""
+    """A range of the step's tokens, all of one span."""
 
     start: int
     stop: int
@@ -23,24 +23,26 @@ class Row:
 
 @dataclass(frozen=True)
 class Bucket:
+    """Rows that run as one batch, padded to [height, columns]."""
+
     height: int
     columns: int
     rows: list[Row]
 
 
-def heights(most: int, divisors: tuple[int, ...]) -> list[int]:
-    return sorted({-(-most // divisor) for divisor in divisors})
+def heights(max_height: int, divisors: tuple[int, ...]) -> list[int]:
+    return sorted({-(-max_height // divisor) for divisor in divisors})
 
 
 def cut(count: int, sizes: list[int]) -> Iterator[tuple[slice, int]]:
-    """Runs of at most the largest size, each with the smallest size that holds it."""
+    """Split `count` items into slices of at most the largest size, each with the smallest of `sizes` that holds it."""
     for start in range(0, count, sizes[-1]):
         stop = min(count, start + sizes[-1])
         yield slice(start, stop), next(size for size in sizes if size >= stop - start)
 
 
 def buckets(step: ForwardBatch, max_rows: int, max_tokens: int) -> Iterator[Bucket]:
-    """In an order in which every token comes after those that it sees."""
+    """The step's batches, in an order in which every token comes after those that it attends to."""
     narrow: list[Row] = []
     wide: list[Row] = []
     written_late: set[int] = set()

@@ -1,7 +1,7 @@
-"""The decoder, as pure functions of what one shard of the model axis holds.
+"""The decoder, as pure functions of one tensor-parallel shard's weights.
 
-Heads and the MLP's inner width are split, so a layer needs two sums over shards and gathers no weights.
-The cache of a layer is a pair of [KV heads * slots, head_size] arrays, where slot = block * BLOCK + offset.
+Heads and the MLP's inner width are split, so a layer needs two sums over shards and gathers no weights. The cache of a
+layer is a pair of [KV heads * slots, head_size] arrays, where slot = block * BLOCK + offset.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,9 @@ _einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element
 
 
 class ModelInputs(NamedTuple):
-    tokens: Any  # [rows, columns]; -1 has its embedding in the first layer's input, which is otherwise 0
+    """The arrays that describe one padded batch."""
+
+    tokens: Any  # [rows, columns]; -1 where the first layer's input, otherwise 0, already holds the embedding
     positions: Any  # [rows, columns]; -1 is padding, which sees nothing
     slots: Any  # [rows, columns]: where each token goes in the cache; padding goes to a spare block
     rotary: Any  # [rows, columns, 2, rotated size / 2]: cosines and sines
@@ -40,7 +42,7 @@ class ModelInputs(NamedTuple):
 
 
 class LayerVariant(NamedTuple):
-    """What sets a layer apart beside its weights. It is data, so that one program serves all layers."""
+    """How a layer differs from the others, beside its weights. It is data, so that one program serves all layers."""
 
     is_first: Any
     scale: Any
@@ -48,24 +50,30 @@ class LayerVariant(NamedTuple):
 
 
 def layer(
-    model: Architecture, cache: Cache, x: Array, inputs: Modules, own: Modules, place: LayerVariant, batch: ModelInputs
+    model: Architecture,
+    cache: Cache,
+    x: Array,
+    inputs: Modules,
+    modules: Modules,
+    variant: LayerVariant,
+    batch: ModelInputs,
 ) -> Any:
-    x = lax.cond(place.is_first, lambda: x + _embed(inputs, batch, model.embedding_scale), lambda: x)
+    """Run one layer, and return its cache and output. The first layer also embeds the tokens, with `inputs`."""
+    x = lax.cond(variant.is_first, lambda: x + _embed(inputs, batch, model.embedding_scale), lambda: x)
     shape = model.attentions[0]
 
     def through(role: str, values: Array) -> Array:
-        return _norm(values, own[role], model.epsilon) if role in own else values
+        return _norm(values, modules[role], model.epsilon) if role in modules else values
 
     def addend(role: str, values: Array, norm: str) -> Array:
-        return through(norm, _join(values, own[role]) * model.residual_scale)
+        return through(norm, _join(values, modules[role]) * model.residual_scale)
 
     normed = through("attention_norm", x)
-    query, key, value = (_linear(normed, own[role]).astype(x.dtype) for role in ("query", "key", "value"))
+    query, key, value = (_linear(normed, modules[role]).astype(x.dtype) for role in ("query", "key", "value"))
     if shape.wide_norms:
-        query, key = (
-            _norm(*each, model.epsilon, split=True) for each in ((query, own["query_norm"]), (key, own["key_norm"]))
-        )
-    query, key, value = (each.reshape(*x.shape[:2], -1, shape.head_size) for each in (query, key, value))
+        query = _norm(query, modules["query_norm"], model.epsilon, split=True)
+        key = _norm(key, modules["key_norm"], model.epsilon, split=True)
+    query, key, value = (part.reshape(*x.shape[:2], -1, shape.head_size) for part in (query, key, value))
     if not shape.wide_norms:
         query, key = through("query_norm", query), through("key_norm", key)
     query, key = _rotate(query, batch.rotary), _rotate(key, batch.rotary)
@@ -73,12 +81,12 @@ def layer(
         query *= batch.query_scales[..., None, None].astype(x.dtype)
     where = _cache_rows(cache, batch.slots, key.shape[2])
     cache = cache[0].at[where].set(key), cache[1].at[where].set(value)
-    attended = addend("out", _attend(query, cache, key.shape[2], place, batch, shape.cap), "attention_post_norm")
-    if "mlp_norm" in own or not model.parallel_residual:
+    attended = addend("out", _attend(query, cache, key.shape[2], variant, batch, shape.cap), "attention_post_norm")
+    if "mlp_norm" in modules or not model.parallel_residual:
         normed = through("mlp_norm", x if model.parallel_residual else x + attended)
-    inner = _ACTIVATIONS[model.activation](_linear(normed, own.get("gate", own["up"])))
-    if "gate" in own:
-        inner *= _linear(normed, own["up"])
+    inner = _ACTIVATIONS[model.activation](_linear(normed, modules.get("gate", modules["up"])))
+    if "gate" in modules:
+        inner *= _linear(normed, modules["up"])
     return cache, x + attended + addend("down", inner.astype(x.dtype), "mlp_post_norm")
 
 
@@ -99,11 +107,11 @@ def _capped(x: Array, cap: float | None) -> Array:
 
 
 def _embed(modules: Modules, batch: ModelInputs, scale: float) -> Array:
-    """Each shard looks up the ids in its own range of the vocabulary, and gives zeros for the others."""
+    """Embed the tokens. Each shard looks up the ids in its range of the vocabulary, and gives zeros for the others."""
     table = modules["embedding"]["weight"]
-    own = batch.tokens - lax.axis_index("model") * len(table)
-    inside = (own >= 0) & (own < len(table))
-    x = lax.psum(jnp.where(inside[..., None], table[jnp.where(inside, own, 0)], 0), "model") * scale
+    local_ids = batch.tokens - lax.axis_index("model") * len(table)
+    inside = (local_ids >= 0) & (local_ids < len(table))
+    x = lax.psum(jnp.where(inside[..., None], table[jnp.where(inside, local_ids, 0)], 0), "model") * scale
     return x + modules["positions"]["weight"][jnp.maximum(batch.positions, 0)] if "positions" in modules else x
 
 
@@ -138,24 +146,24 @@ def _cache_rows(cache: Cache, slots: Array, kv_heads: int) -> Array:
 
 
 def _attend(
-    query: Array, cache: Cache, kv_heads: int, place: LayerVariant, batch: ModelInputs, cap: float | None
+    query: Array, cache: Cache, kv_heads: int, variant: LayerVariant, batch: ModelInputs, cap: float | None
 ) -> Array:
     """Softmax in passes over the cache, rescaling the running sums whenever a pass finds a higher score."""
     rows, columns, heads, size = query.shape
     group, reach = heads // kv_heads, BLOCKS_PER_PASS * BLOCK
     # [rows, KV heads, columns * group, head_size]
     query = query.reshape(rows, columns, kv_heads, group, size).swapaxes(1, 2).reshape(rows, kv_heads, -1, size)
-    own = jnp.repeat(batch.positions, group, axis=1)[:, None, :, None]
+    positions = jnp.repeat(batch.positions, group, axis=1)[:, None, :, None]
     blocks = [array.reshape(-1, BLOCK, size) for array in cache]
     head_starts = jnp.arange(kv_heads)[:, None] * (len(blocks[0]) // kv_heads)
 
     def one_pass(index: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         top, total, mixed = sums
         chosen = lax.dynamic_slice_in_dim(batch.tables, index * BLOCKS_PER_PASS, BLOCKS_PER_PASS, axis=1)
-        keys, values = (each[chosen[:, None] + head_starts].reshape(rows, kv_heads, reach, size) for each in blocks)
+        keys, values = (part[chosen[:, None] + head_starts].reshape(rows, kv_heads, reach, size) for part in blocks)
         seen = index * reach + jnp.arange(reach)
-        visible = (seen <= own) & (seen > own - place.window)
-        scores = jnp.where(visible, _capped(_einsum("rhqd,rhkd->rhqk", query, keys) * place.scale, cap), -jnp.inf)
+        visible = (seen <= positions) & (seen > positions - variant.window)
+        scores = jnp.where(visible, _capped(_einsum("rhqd,rhkd->rhqk", query, keys) * variant.scale, cap), -jnp.inf)
         higher = jnp.maximum(top, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - higher), jnp.exp(top - higher)
         # Slots past a row's end hold what an earlier row left, which may not be finite.

@@ -19,6 +19,8 @@ def use_persistent_cache() -> None:
 
 
 class Programs:
+    """The compiled programs of one mesh."""
+
     def __init__(self, mesh: Mesh, counters: Counter[str]) -> None:
         self._mesh, self._counters = mesh, counters
         self.compiled: dict[tuple[Any, ...], Any] = {}
@@ -26,9 +28,10 @@ class Programs:
     def call(
         self, key: tuple[Any, ...], function: Callable[..., Any], outputs: Any, *arguments: Any, donate: int = 0
     ) -> Any:
-        """Run `function` on each shard. `key` is a name, then all that sets these arguments' shapes apart.
+        """Run `function` on each shard, compiling it the first time that `key` is seen.
 
-        `outputs` says how the results are split. The first `donate` arguments are overwritten by them.
+        `key` is a name, followed by whatever decides the arguments' shapes. `outputs` says how the results are split.
+        The first `donate` arguments are overwritten by the results.
         """
         if key not in self.compiled:
             specs = jax.tree.map(lambda array: array.sharding.spec, arguments)
@@ -44,7 +47,10 @@ class Programs:
 
 
 def _compile(name: str, lowered: Any) -> Any:
-    """JAX writes cache entries in place, so a kill may leave a bad one, which it would never replace."""
+    """Compile, dropping damaged cache entries.
+
+    JAX writes them in place, and never replaces one that a kill cut short.
+    """
     with _COMPILING:
         try:
             jax.config.update("jax_raise_persistent_cache_errors", True)

@@ -1,1 +1,1 @@
-"""A model as files, a config, weights and a tokenizer, whatever runs it."""
+"""Reads a model's files, config, weights and tokenizer, for any back end."""

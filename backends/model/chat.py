@@ -1,4 +1,4 @@
-"""Chats to tokens, through the model's chat template."""
+"""Turns chats into prompt tokens, through the model's chat template."""
 
 import os
 import re
@@ -27,7 +27,7 @@ _FROZEN_CLOCK = (
 # The private-use characters with which transformers marks a control token that is to be encoded as text.
 _MARKS = re.compile("[\U000f0000\U000f0001]")
 _CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", *(f"-{code}" for code in "dHIjmMS"))
-# A thought's markers belong to a turn's text, though a template may write them too.
+# Reasoning tags are part of a turn's text and not control tokens, though a template may write them too.
 _THOUGHT_MARKER = re.compile("think|thought|reason", re.IGNORECASE)
 _PLAIN_TURNS = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
 _QUESTION = {"role": "user", "content": "739100000"}
@@ -80,10 +80,10 @@ class ChatEncoder:
         return dict(zip(texts, self._encode_alike(list(texts.values())), strict=True)) if texts else {}
 
     def sample(self, messages: Messages, **options: Any) -> str:
-        """The text of a chat that only serves to try the template. Empty if the template refuses it."""
-        last = {"add_generation_prompt": messages[-1]["role"] != "assistant", "continue_final_message": False}
+        """Render a chat that only serves to probe the template. Empty if the template refuses it."""
+        defaults = {"add_generation_prompt": messages[-1]["role"] != "assistant", "continue_final_message": False}
         try:
-            return self._text(self._style(options).convert(Chat.of(messages, last | options)))
+            return self._text(self._style(options).convert(Chat.of(messages, defaults | options)))
         except JobError:
             raise
         except Exception:
@@ -96,14 +96,14 @@ class ChatEncoder:
         return self.sample([_QUESTION], **options)
 
     def sample_reply(self, reply: dict[str, Any], **options: Any) -> str:
-        """What the template writes for a message of the assistant, beyond what the prompt for it has already."""
+        """The text that the template writes for an assistant's message, after the generation prompt."""
         prompt, chat = self.sample_prompt(**options), self.sample_chat(reply)
-        # Some refuse a turn without text.
-        whole = self.sample(chat, **options) or self.sample([chat[0], chat[1] | {"content": "Yes."}], **options)
-        prompt, whole = (text.rpartition(_QUESTION["content"])[2] for text in (prompt, whole))
-        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
-        # They may part within a tag.
-        return whole[len(shared) if shared == prompt else max(0, shared.rfind("<")) :]
+        # Some templates refuse a turn without text.
+        full_text = self.sample(chat, **options) or self.sample([chat[0], chat[1] | {"content": "Yes."}], **options)
+        prompt, full_text = (text.rpartition(_QUESTION["content"])[2] for text in (prompt, full_text))
+        shared = os.path.commonprefix([prompt, full_text])  # noqa: RUF071
+        # If the two texts diverge inside a tag, the reply starts with that tag.
+        return full_text[len(shared) if shared == prompt else max(0, shared.rfind("<")) :]
 
     def _style(self, options: dict[str, Any]) -> ChatStyle:
         # A tokenizer may have a second template for chats with tools.
@@ -137,20 +137,21 @@ class ChatEncoder:
         return {code: self._clock.strftime(f"%{code}") for code in _CLOCK_CODES}
 
     def _encode_alike(self, texts: list[str]) -> list[list[int]]:
-        """What they share is encoded once, up to a special token: no token reaches across one."""
+        """Tokenise texts, and their common prefix only once. It is cut at a special token, which no token spans."""
         shared = os.path.commonprefix([min(texts), max(texts)])[: long_texts.WINDOW_CHARACTERS]  # noqa: RUF071
         start = self._tokenizer.plain_compiled().encode(shared, add_special_tokens=False)
-        count = max((at for at, token in enumerate(start.ids) if token in self._dividers), default=0)
-        head, cut = start.ids[:count], start.offsets[count][0] if count else 0
-        return [head + ids for ids in self._tokenizer.encode_all([text[cut:] for text in texts])]
+        count = max((index for index, token in enumerate(start.ids) if token in self._dividers), default=0)
+        prefix_ids, cut = start.ids[:count], start.offsets[count][0] if count else 0
+        return [prefix_ids + ids for ids in self._tokenizer.encode_all([text[cut:] for text in texts])]
 
     @cached_property
     def _dividers(self) -> frozenset[int]:
+        """The special tokens at which a text can be split without changing its tokens."""
         added = self._inner.added_tokens_decoder
         if self._inner.split_special_tokens or any(token.lstrip or token.single_word for token in added.values()):
             return frozenset()
-        own = {id_ for id_, token in added.items() if token.special and not token.normalized}
-        return frozenset(own - {self._inner.unk_token_id})
+        special = {id_ for id_, token in added.items() if token.special and not token.normalized}
+        return frozenset(special - {self._inner.unk_token_id})
 
     def _spells_control_token(self, value: Any) -> bool:
         """Whether any text within `value` has a control token, or a character that would pass for its mark."""
@@ -181,7 +182,7 @@ class ChatEncoder:
         return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
     def unread(self, names: Iterable[str]) -> list[str]:
-        """A chat template silently ignores variables that it does not know."""
+        """The `names` that the chat template never mentions. It would ignore such variables in silence."""
         return [name for name in names if name not in self._words]
 
     @cached_property

@@ -1,4 +1,7 @@
-"""Fits a chat to its template. Templates pass over what they do not know, so what one takes is found by trying it."""
+"""Adapts a chat to what its template accepts.
+
+Templates ignore what they do not know, so this is found out by rendering probes.
+"""
 
 import json
 from collections.abc import Callable
@@ -10,12 +13,12 @@ from rowmill.schemas.errors import JobError, RowError
 
 _MAX_SHAPES = 4096
 _HELLO = {"role": "user", "content": "Hello"}
-# A place in a chat: a message's position or "tools", and the field.
-_Place = tuple[int | str, str]
+# A location in a chat: a message's position or "tools", and the field.
+_Location = tuple[int | str, str]
 
 
 def _mark(number: int) -> str:
-    """Digits come through whatever a template does to a text."""
+    """A unique text for a probe. Digits survive whatever a template does to a text."""
     return f"7391{number:05}"
 
 
@@ -24,37 +27,42 @@ def _parts(*texts: str) -> list[dict[str, str]]:
 
 
 class ChatStyle:
+    """The forms of content, roles and tool calls that one chat template accepts."""
+
     def __init__(self, source: str, render: Callable[[Chat], str]) -> None:
         self._source, self._render = source, render
-        self._dropped: dict[Any, list[_Place]] = {}
+        self._dropped: dict[Any, list[_Location]] = {}
 
     def convert(self, chat: Chat) -> Chat:
-        """Its parts and calls in the form that the template takes."""
+        """The chat with its content parts and tool calls in the form that the template takes."""
         return Chat.of(list(map(self._message, chat)), chat.options)
 
     def fit(self, chat: Chat) -> Chat:
-        """As vLLM hands a chat over, but that a role which would vanish is written as the user's."""
+        """Convert the chat as vLLM would, and give the user any message whose role the template drops.
+
+        Raises RowError if the template would still leave out text, tools or tool calls.
+        """
         fitted = self.convert(chat)
         if not (dropped := self._dropped_from(fitted)):
             return fitted
-        lost = [at for at, field in dropped if isinstance(at, int) and field == "content"]
-        if lost := [at for at in lost if fitted[at]["role"] not in ("user", "assistant")]:
+        lost = [index for index, field in dropped if isinstance(index, int) and field == "content"]
+        if lost := [index for index in lost if fitted[index]["role"] not in ("user", "assistant")]:
             converted = Chat.of(list(map(self._message, _as_users(fitted, lost))), chat.options)
-            if self._try(converted) and len(left := self._dropped_from(converted)) < len(dropped):
+            if self._try(converted) and len(still_dropped := self._dropped_from(converted)) < len(dropped):
                 converted.notes = (("converted_role", fitted[lost[0]]["role"]),)
-                fitted, dropped = converted, left
-        for at, field in dropped:
-            if not isinstance(at, int):
+                fitted, dropped = converted, still_dropped
+        for index, field in dropped:
+            if not isinstance(index, int):
                 raise RowError(
                     "bad_tools",
                     "the model's chat template leaves out the tools. Set model.tokenizer to one that takes them, "
                     "or offer none: remove prompt.tools, or set prompt.tools_column: false.",
                 )
-            if field == "content" and "tool_calls" in fitted[at] and (at, "tool_calls") not in dropped:
+            if field == "content" and "tool_calls" in fitted[index] and (index, "tool_calls") not in dropped:
                 # Such a model was trained on calls without the words around them.
                 fitted.notes += (("unused_text", ""),)
                 continue
-            what = f"its {fitted[at]['role']} message" if field == "content" else "its tool calls"
+            what = f"its {fitted[index]['role']} message" if field == "content" else "its tool calls"
             raise RowError(
                 "bad_messages", f"the model's chat template leaves out {what}. Set model.tokenizer to another template."
             )
@@ -80,7 +88,7 @@ class ChatStyle:
             try:
                 arguments = json.loads(arguments.strip() or "{}")
             except (ValueError, RecursionError):
-                raise RowError("bad_messages", "a tool call's arguments are not JSON. Mend them.") from None
+                raise RowError("bad_messages", "a tool call's arguments are not JSON. Correct them.") from None
         function = call["function"] | {"arguments": arguments}
         return call | {"function": function} | ({} if "function" in self._source else function)
 
@@ -96,7 +104,7 @@ class ChatStyle:
 
     @cached_property
     def _takes_objects(self) -> bool:
-        """Some take only JSON text, and others would print an object as Python writes it."""
+        """Whether tool arguments go in as objects. Some templates take only JSON text, or would print Python's repr."""
 
         def rendered(arguments: Any) -> str:
             function = {"name": "f", "arguments": arguments}
@@ -110,16 +118,16 @@ class ChatStyle:
         is_fit = _mark(0) in from_object and "{'key'" not in from_object
         return is_fit or _mark(0) not in rendered(json.dumps({"key": _mark(0)}))
 
-    def _dropped_from(self, chat: Chat) -> list[_Place]:
-        """Tried once for each sequence of roles."""
-        roles = [(each["role"], not each["content"], "tool_calls" in each) for each in chat]
+    def _dropped_from(self, chat: Chat) -> list[_Location]:
+        """The locations whose text the template leaves out. Probed once for each sequence of roles."""
+        roles = [(message["role"], not message["content"], "tool_calls" in message) for message in chat]
         if (shape := (*roles, "tools" in chat.options)) not in self._dropped:
             if len(self._dropped) >= _MAX_SHAPES:
                 self._dropped.clear()
             probe, marks = _marked(chat)
             if not (text := self._try(probe)):
-                return []  # The template refuses it, and will say why.
-            self._dropped[shape] = [place for place, mark in marks.items() if mark not in text]
+                return []  # The template refuses the chat, and encoding it will report why.
+            self._dropped[shape] = [location for location, mark in marks.items() if mark not in text]
         return self._dropped[shape]
 
     def _try(self, chat: Chat) -> str:
@@ -131,35 +139,39 @@ class ChatStyle:
             return ""
 
 
-def _marked(chat: Chat) -> tuple[Chat, dict[_Place, str]]:
-    """A chat of the same shape, with a mark of its own in each place."""
-    marks: dict[_Place, str] = {}
+def _marked(chat: Chat) -> tuple[Chat, dict[_Location, str]]:
+    """A chat of the same shape with a unique mark in each location, and those marks."""
+    marks: dict[_Location, str] = {}
 
-    def mark(at: int | str, field: str) -> str:
-        return marks.setdefault((at, field), _mark(len(marks)))
+    def mark(index: int | str, field: str) -> str:
+        return marks.setdefault((index, field), _mark(len(marks)))
 
     def named(item: dict[str, Any], name: str) -> dict[str, Any]:
         inner = {"function": item["function"] | {"name": name}} if "function" in item else {}
         return item | inner | ({"name": name} if "name" in item else {})
 
     messages = [dict(message) for message in chat]
-    for at, message in enumerate(messages):
+    for index, message in enumerate(messages):
         if content := message["content"]:
-            message["content"] = mark(at, "content") if isinstance(content, str) else _parts(mark(at, "content"))
+            message["content"] = mark(index, "content") if isinstance(content, str) else _parts(mark(index, "content"))
         if "tool_calls" in message:
-            message["tool_calls"] = [named(call, mark(at, "tool_calls")) for call in message["tool_calls"]]
+            message["tool_calls"] = [named(call, mark(index, "tool_calls")) for call in message["tool_calls"]]
     tools = [named(tool, mark("tools", "name")) for tool in chat.options.get("tools", ())]
     return Chat.of(messages, chat.options | ({"tools": tools} if tools else {})), marks
 
 
 def _as_users(chat: Messages, positions: list[int]) -> Messages:
-    """Those messages become the user's, and join any such beside them: templates want turns to alternate."""
+    """Give the messages at `positions` to the user, and join neighbours, since templates want turns to alternate."""
     messages: Messages = []
-    for at, message in enumerate(chat):
-        message = {"role": "user", "content": message["content"]} if at in positions else message
-        if (at in positions or at - 1 in positions) and messages and messages[-1]["role"] == message["role"] == "user":
+    for index, message in enumerate(chat):
+        message = {"role": "user", "content": message["content"]} if index in positions else message
+        if (
+            (index in positions or index - 1 in positions)
+            and messages
+            and messages[-1]["role"] == message["role"] == "user"
+        ):
             both = messages.pop(), message
-            text = "\n\n".join(text_of(each["content"]) for each in both)
+            text = "\n\n".join(text_of(turn["content"]) for turn in both)
             message = with_text(message | {"content": image_parts(list(both))}, text)
         messages.append(message)
     return messages

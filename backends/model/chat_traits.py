@@ -17,24 +17,25 @@ from rowmill.schemas.stored import ChatTraits
 
 
 def chat_traits_of(job: Job, files: ModelFiles, tokenizer: Tokenizer | None, vocabulary: int) -> ChatTraits:
+    """Whether the model has a chat template, whether it reasons, and if so the sampling that it recommends."""
     if tokenizer is None or job.task.kind != "generate":
         return ChatTraits(has_template=bool(tokenizer and tokenizer.has_chat_template))
     encoder = ChatEncoder(tokenizer, job.prompt.chat_options, datetime.now(UTC), vocabulary)
     markers = confirmed_markers(tokenizer, encoder)
     is_plain = job.prompt.chat is False or job.prompt.tokens_column
     may_think = markers and not is_plain and phase_after(encoder.sample_prompt(), markers) != "answer"
-    sampling = _own_sampling(Path(files.weights) / "generation_config.json") if may_think else {}
+    sampling = _recommended_sampling(Path(files.weights) / "generation_config.json") if may_think else {}
     return ChatTraits(has_template=tokenizer.has_chat_template, thinks=bool(markers), sampling=sampling)
 
 
-def _own_sampling(path: Path) -> dict[str, int | float]:
-    """Empty if the model asks for greedy decoding."""
+def _recommended_sampling(path: Path) -> dict[str, int | float]:
+    """The sampling settings in generation_config.json. Empty if the model asks for greedy decoding."""
     config = json.loads(path.read_bytes()) if path.exists() else {}
     if not config.get("do_sample", config.get("temperature")):
         return {}
-    own = {"temperature": 1.0} | {key: config[key] for key in MODEL_SETTINGS if config.get(key) not in (None, -1)}
+    settings = {"temperature": 1.0} | {key: config[key] for key in MODEL_SETTINGS if config.get(key) not in (None, -1)}
     try:
-        return Sampling.model_validate(own).model_dump(include=set(own))
+        return Sampling.model_validate(settings).model_dump(include=set(settings))
     except ValidationError as error:
         key = error.errors()[0]["loc"][0]
-        raise JobError(f"model.uri: {key} in its generation_config.json is out of range. Mend it there.") from None
+        raise JobError(f"model.uri: {key} in its generation_config.json is out of range. Correct it there.") from None

@@ -1,4 +1,4 @@
-"""A model's family, from its config, and the one table of what each family can do on which back end."""
+"""Tells a model's family from its config, and lists the tasks that each family can do on each back end."""
 
 from typing import Any, Literal
 
@@ -31,8 +31,8 @@ _NAMES: dict[Family, str] = {
 }
 
 
-def family_of(config: Any, own_code: bool) -> Family:
-    """By the class that the checkpoint was saved from, since any other head would get random weights."""
+def family_of(config: Any, has_remote_code: bool) -> Family:
+    """The family of the class that the checkpoint was saved from, since any other head would get random weights."""
     from transformers.models.auto import modeling_auto as auto
 
     kind, saved = config.model_type, (config.architectures or [""])[0]
@@ -49,7 +49,11 @@ def family_of(config: Any, own_code: bool) -> Family:
     masks = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     if saved.endswith("ForMaskedLM") or (masks and (not saved or saved.endswith("ForPreTraining"))):
         return "masked"
-    if own_code or saved.endswith("ForCausalLM") or (kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not masks):
+    if (
+        has_remote_code
+        or saved.endswith("ForCausalLM")
+        or (kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not masks)
+    ):
         # Without its head, a decoder still generates if the head is its embedding.
         headless = saved.endswith("Model") and "LMHead" not in saved and not config.tie_word_embeddings
         return "encoder" if headless else "causal"
@@ -63,7 +67,7 @@ def family_of(config: Any, own_code: bool) -> Family:
 
 
 def sees_images(config: Any) -> bool:
-    """Whether it is a vision-language model, which takes images among a prompt's tokens."""
+    """Whether the config is that of a vision-language model, which takes images among a prompt's tokens."""
     from transformers.models.auto import modeling_auto as auto
 
     has_token = getattr(config, "image_token_id", None) is not None
@@ -71,6 +75,7 @@ def sees_images(config: Any) -> bool:
 
 
 def check_fit(family: Family, task: str, backend: str) -> None:
+    """Raise JobError unless a model of this family can do the task on the back end."""
     fitting = SUPPORT[family]["torch"]
     if task not in fitting:
         hint = (

@@ -1,4 +1,4 @@
-"""Which of a model's files decide results, and what they are part of. Others, such as a README, may change freely."""
+"""Sorts a model's files into weights, tokenizer and chat template. Other files, such as a README, affect no result."""
 
 import json
 from collections.abc import Collection
@@ -28,7 +28,7 @@ PATTERNS = tuple(pattern for kinds in (_FIRST_RELEASE, _LATER) for group in kind
 FOLDERS = ("shard_*", "[0-9]*_*", MORE_TEMPLATES)
 ADAPTER_CONFIG, ADAPTER_TENSORS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR_FILES = ("*.safetensors", "*.bin", "*.npz")
-# They describe a tokenizer, and hold no vocabulary.
+# These files describe a tokenizer, but hold no vocabulary.
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -37,13 +37,15 @@ def matches(name: str, patterns: Collection[str]) -> bool:
 
 
 def kind_of(name: str) -> str | None:
-    found = (kind for kinds in (_FIRST_RELEASE, _LATER) for kind, group in kinds.items() if matches(name, group))
-    return next(found, None)
+    """One of "chat template", "tokenizer" and "weights", or None for a file that affects no result."""
+    matching = (kind for kinds in (_FIRST_RELEASE, _LATER) for kind, group in kinds.items() if matches(name, group))
+    return next(matching, None)
 
 
 def was_always_pinned(name: str) -> bool:
-    is_ours = any(matches(name, group) for group in _FIRST_RELEASE.values())
-    return is_ours and not name.startswith(f"{MORE_TEMPLATES}/")
+    """Whether even the first release digested this file. Its stored fingerprints cover no others."""
+    is_listed = any(matches(name, group) for group in _FIRST_RELEASE.values())
+    return is_listed and not name.startswith(f"{MORE_TEMPLATES}/")
 
 
 def holds_tensors(name: str) -> bool:
@@ -51,17 +53,17 @@ def holds_tensors(name: str) -> bool:
 
 
 def contents_of(names: Collection[str]) -> tuple[str, ...]:
-    """For `Source.holds`."""
-    found = {
+    """Which of "model", "adapter" and "tokenizer" these files make up, for `Source.holds`."""
+    contents = {
         "model": "config.json" in names or any(name.startswith("shard_0/") for name in names),
         "adapter": ADAPTER_CONFIG in names,
         "tokenizer": any(kind_of(name) == "tokenizer" and name not in _TOKENIZER_SETTINGS for name in names),
     }
-    return tuple(kind for kind, present in found.items() if present)
+    return tuple(kind for kind, present in contents.items() if present)
 
 
 def shards_in(index: bytes) -> list[str]:
-    """Empty for a damaged index, which loading reports."""
+    """The shard files that a checkpoint's index names. Empty for a damaged index, which loading reports."""
     try:
         return sorted({str(name) for name in json.loads(index)["weight_map"].values()})
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -69,6 +71,7 @@ def shards_in(index: bytes) -> list[str]:
 
 
 def base_in(adapter_config: bytes) -> tuple[str, str | None] | None:
+    """The name and revision of the base model in an adapter's config, if it names one."""
     try:
         config = json.loads(adapter_config)
         name, revision = config["base_model_name_or_path"], config.get("revision")

@@ -1,4 +1,4 @@
-"""Models in a folder or a GGUF file, here or in storage: pinned by a digest of each file."""
+"""Pins and fetches a model in a folder or a GGUF file, local or in storage. The pin is a digest of each file."""
 
 import hashlib
 import tempfile
@@ -17,15 +17,18 @@ from rowmill.schemas.stored import FileStamp, Source
 
 
 def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, Any], earlier: Source | None) -> Source:
-    """It has one of the files of `markers`, if there are any."""
+    """`source` with the digests of its files. A folder must have one of the files in `markers`, if any are given.
+
+    Files that have not changed since `earlier` are not read again.
+    """
     if source.revision:
         raise JobError(f"model.revision: {source.uri} is a folder, and only hub models have revisions. Remove the key.")
     filesystem, folder = _open(key, source, options)
     is_file = source.uri.endswith(GGUF)
     listing = _list_file(key, filesystem, folder, Path(source.uri).name) if is_file else _list(filesystem, folder)
     if not is_file and (not listing or (markers and listing.keys().isdisjoint([*markers, "shard_0"]))):
-        found = f"{folder} has no {markers[0]}" if listing else f"there is no folder {folder}"
-        raise JobError(f"{key}: {found}. Give a hub name, a folder that save_pretrained wrote, or a GGUF file.")
+        cause = f"{folder} has no {markers[0]}" if listing else f"there is no folder {folder}"
+        raise JobError(f"{key}: {cause}. Give a hub name, a folder that save_pretrained wrote, or a GGUF file.")
     indexes = [filesystem.cat_file(f"{folder}/{name}") for name in listing if name.endswith(".bin.index.json")]
     shards = {name for index in indexes for name in file_kinds.shards_in(index)}
     files = tuple(
@@ -45,7 +48,7 @@ def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, A
                 digests[file.path] = content.hexdigest()
     holds, adopted = file_kinds.contents_of(digests), earlier.adopted if earlier else {}
     if earlier and earlier.holds is None:
-        adopted = {name: own for name, own in digests.items() if not file_kinds.was_always_pinned(name)}
+        adopted = {name: file_digest for name, file_digest in digests.items() if not file_kinds.was_always_pinned(name)}
     config = f"{folder}/{file_kinds.ADAPTER_CONFIG}"
     base = file_kinds.base_in(filesystem.cat_file(config)) if "adapter" in holds else None
     return source.model_copy(
@@ -81,6 +84,10 @@ def _open(key: str, source: Source, options: dict[str, Any]) -> tuple[Any, str]:
 
 
 def fetch(key: str, source: Source, tensors: bool, adapter: bool, options: dict[str, Any]) -> Path:
+    """A local folder with the pinned files, downloaded into the cache if need be.
+
+    The model's tensors are downloaded only with `tensors`, and an adapter's also with `adapter`.
+    """
     filesystem, folder = _open(key, source, options)
     if "file" in filesystem.protocol:
         return Path(folder)
@@ -103,7 +110,7 @@ def fetch(key: str, source: Source, tensors: bool, adapter: bool, options: dict[
 
 
 def without_adapter(folder: Path) -> Path:
-    """A view of the folder through links. transformers would apply an adapter that lies in it, and we again."""
+    """A folder of links to all but the adapter's files, so that transformers does not apply it a second time."""
     folder = folder.resolve()
     view = cache_folder() / "views" / digest(str(folder))
     view.mkdir(parents=True, exist_ok=True)

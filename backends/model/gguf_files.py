@@ -1,6 +1,6 @@
-"""A GGUF file as a model: a folder in the cache with its config and tokenizer, and its tensors by transformers' names.
+"""Presents a GGUF file as a model: a cached folder with a config and a tokenizer, and tensors by transformers' names.
 
-transformers builds the tokenizer. The config is read here, since transformers passes over keys that it does not know.
+transformers builds the tokenizer. The config is read here, since transformers ignores keys that it does not know.
 """
 
 import json
@@ -57,14 +57,14 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-# The ways to split text into words that transformers follows. With any other, a job needs `model.tokenizer`.
+# The pre-tokenizers that transformers reproduces. With any other, a job needs `model.tokenizer`.
 _SPLITS = ("gpt-2", "llama-bpe", "llama3", "qwen2", "deepseek-r1-qwen", "tekken", "dbrx", "smollm")
 _END_TOKENS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>")
 _SAMPLING = {"temp": "temperature", "top_p": "top_p", "top_k": "top_k"}
 
 
 def as_folder(file: Path, content: str) -> Path:
-    """`content` is a digest of the file. Its tensors stay where they are, behind a link."""
+    """The cached model folder for a GGUF file whose digest is `content`. It links to the file for its tensors."""
     if find_spec("gguf") is None:
         raise JobError("model.uri: it is a GGUF file. Install rowmill with its `gguf` extra, or: pip install gguf")
     file = file.absolute()
@@ -76,12 +76,12 @@ def as_folder(file: Path, content: str) -> Path:
         (draft := Path(scratch, "model")).mkdir()
         (draft / LINK).symlink_to(file)
         try:
-            _describe(draft)
+            _write_config_and_tokenizer(draft)
         except JobError:
             raise
         except Exception as error:
             raise JobError(
-                f"model.uri: cannot read the GGUF file: {describe(error)}. Check that it is whole."
+                f"model.uri: cannot read the GGUF file: {describe(error)}. Check that it is complete."
             ) from None
         try:
             draft.rename(folder)
@@ -91,11 +91,11 @@ def as_folder(file: Path, content: str) -> Path:
     return folder
 
 
-def _unread(what: str) -> JobError:
+def _unsupported(what: str) -> JobError:
     return JobError(f"model.uri: rowmill reads no GGUF file with {what}. Use the model's safetensors checkpoint.")
 
 
-def _describe(folder: Path) -> None:
+def _write_config_and_tokenizer(folder: Path) -> None:
     from gguf import GGUFReader
 
     reader = GGUFReader(folder / LINK)
@@ -116,24 +116,24 @@ def _describe(folder: Path) -> None:
 def _config_of(metadata: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
     kind = metadata["general.architecture"]
     if kind not in _ARCHITECTURES:
-        raise _unread(f"the architecture {kind!r:.40}, only {', '.join(_ARCHITECTURES)}")
-    own = {key.removeprefix(f"{kind}."): value for key, value in metadata.items() if key.startswith(f"{kind}.")}
-    config = {ours: own.pop(theirs) for theirs, ours in _CONFIG_KEYS.items() if theirs in own}
+        raise _unsupported(f"the architecture {kind!r:.40}, only {', '.join(_ARCHITECTURES)}")
+    remaining = {key.removeprefix(f"{kind}."): value for key, value in metadata.items() if key.startswith(f"{kind}.")}
+    config = {ours: remaining.pop(theirs) for theirs, ours in _CONFIG_KEYS.items() if theirs in remaining}
     rotary = {"rope_theta": 10_000.0} | {
-        ours: own.pop(theirs) for theirs, ours in _ROTARY_KEYS.items() if theirs in own
+        ours: remaining.pop(theirs) for theirs, ours in _ROTARY_KEYS.items() if theirs in remaining
     }
     if rotary.get("rope_type", "none") == "none":
         rotary = {"rope_type": "default", "rope_theta": rotary["rope_theta"]}
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     size = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     vocabulary = int(tensors["token_embd.weight"].shape[1])
-    # What else a file may say, if it says just this.
+    # Other keys are accepted only with these values.
     implied = {
         "attention.value_length": size, "rope.dimension_count": size, "vocab_size": vocabulary, "expert_count": 0,
         "expert_used_count": 0, "rope.scaling.finetuned": True, "attention.causal": True,
     }  # fmt: skip
-    if unknown := [key for key, value in own.items() if implied.get(key) != value]:
-        raise _unread(f"{kind}.{unknown[0]} = {own[unknown[0]]!r:.40}")
+    if unknown := [key for key, value in remaining.items() if implied.get(key) != value]:
+        raise _unsupported(f"{kind}.{unknown[0]} = {remaining[unknown[0]]!r:.40}")
     ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     ends += [index for index, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in _END_TOKENS]
     config |= {
@@ -155,11 +155,11 @@ def _llama3_scaling(config: dict[str, Any], divisors: np.ndarray) -> dict[str, A
 
     scaling = config["rope_parameters"] | _LLAMA3 | {"factor": round(float(divisors.max()), 3)}
     plain, scaled = (
-        rotary_of(AutoConfig.for_model(**each), config["head_dim"], None).frequencies
-        for each in (config, config | {"rope_parameters": scaling})
+        rotary_of(AutoConfig.for_model(**settings), config["head_dim"], None).frequencies
+        for settings in (config, config | {"rope_parameters": scaling})
     )
     if not np.allclose(plain / scaled, divisors, rtol=1e-4):
-        raise _unread(f"other {_DIVISORS} than Llama 3's")
+        raise _unsupported(f"other {_DIVISORS} than Llama 3's")
     return scaling
 
 
@@ -176,21 +176,21 @@ def _save_tokenizer(folder: Path, splits_digits: bool) -> None:
 
 
 def read_gguf(file: Path, config: Any) -> Tensors:
-    """One that has no name in transformers keeps its own, and is refused as unused."""
+    """The file's tensors by transformers' names. An unknown tensor keeps its name, and is later refused as unused."""
     from gguf import GGUFReader
 
-    found: Tensors = {}
+    tensors: Tensors = {}
     interleaves = _ARCHITECTURES[config.model_type][1]
     for tensor in GGUFReader(file).tensors:
         name, parts = tensor.name, _TENSOR.fullmatch(tensor.name)
         if parts and parts[2] in _MODULES:
             name = f"{f'model.layers.{parts[1]}.' if parts[1] else ''}{_MODULES[parts[2]]}.{parts[3]}"
         head_size = config.head_dim if interleaves and parts and parts[2] in ("attn_q", "attn_k") else None
-        # It is read from the file again: the reader's mapped pages would stay beside our copy of them.
-        place = tensor.data_offset, tensor.data.dtype, tensor.data.shape
-        found[name] = partial(_read_tensor, file, *place, tensor.tensor_type, head_size)
-    found.pop(_DIVISORS, None)
-    return found
+        # Read by offset: the reader's mapped pages would stay in memory beside our copy.
+        location = tensor.data_offset, tensor.data.dtype, tensor.data.shape
+        tensors[name] = partial(_read_tensor, file, *location, tensor.tensor_type, head_size)
+    tensors.pop(_DIVISORS, None)
+    return tensors
 
 
 def _read_tensor(

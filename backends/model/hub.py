@@ -1,4 +1,4 @@
-"""Models on the Hugging Face hub: pinned by their commit, and downloaded by their own index."""
+"""Pins a model on the Hugging Face hub to a commit, and downloads only the files that are loaded."""
 
 import glob
 import json
@@ -22,7 +22,7 @@ def is_hub_name(uri: str) -> bool:
 
 
 def pin(key: str, source: Source, markers: tuple[str, ...], earlier: Source | None) -> Source:
-    """It has one of the files of `markers`."""
+    """`source` with its commit. The repository must have one of the files in `markers`."""
     if earlier and earlier.commit and earlier.holds is not None:
         return source.model_copy(update=earlier.model_dump(include={"commit", "holds", "base"}))
     source = source.model_copy(update={"commit": (earlier and earlier.commit) or _resolve_commit(key, source, markers)})
@@ -36,7 +36,7 @@ def pin(key: str, source: Source, markers: tuple[str, ...], earlier: Source | No
 
 
 def _resolve_commit(key: str, source: Source, markers: tuple[str, ...]) -> str:
-    """The hub's cache keeps a file under its commit, so this also works offline."""
+    """The commit of the source's revision. The hub's cache files everything by commit, so this works offline."""
     from huggingface_hub import errors, hf_hub_download
 
     def commit_of(name: str) -> str:
@@ -51,6 +51,7 @@ def _resolve_commit(key: str, source: Source, markers: tuple[str, ...]) -> str:
 
 
 def fetch(key: str, source: Source, tensors: bool, adapter: bool) -> Path:
+    """The snapshot's local folder. `tensors` and `adapter` say whose tensors to download too."""
     folder = _download(key, source, _SMALL_FILES)
     _download(key, source, [f"{file_kinds.MORE_TEMPLATES}/*.jinja"], in_folders=True)
     # In each group, the first set of files that exists is the one that is loaded.
@@ -68,14 +69,15 @@ def fetch(key: str, source: Source, tensors: bool, adapter: bool) -> Path:
 
 
 def _checkpoints(folder: Path) -> list[list[str]]:
+    """The sets of files that may hold the weights, as glob patterns, in the order in which they are tried."""
     names = ["model.safetensors", "model.bin", "pytorch_model.bin"]
     with suppress(OSError, ValueError, LookupError, TypeError):
         names = [json.loads((folder / "config.json").read_bytes())["transformers_weights"].removesuffix(".index.json")]
-    found = []
+    candidates = []
     for name in names:
         index = folder / f"{Path(name).name}.index.json"
-        found += [[name], *([file_kinds.shards_in(index.read_bytes())] if index.exists() else [])]
-    return [[glob.escape(Path(name).name) for name in group] for group in found if group]
+        candidates += [[name], *([file_kinds.shards_in(index.read_bytes())] if index.exists() else [])]
+    return [[glob.escape(Path(name).name) for name in group] for group in candidates if group]
 
 
 def _download(key: str, source: Source, patterns: list[str], in_folders: bool = False, shows_bar: bool = False) -> Path:
@@ -120,7 +122,7 @@ def _hub_errors(key: str, source: Source) -> Iterator[None]:
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             raise JobError(
-                f"{key}: {source.uri!r} is no folder here, and no model that the hub gives out to you. "
+                f"{key}: {source.uri!r} is neither a local folder nor a hub model that you have access to. "
                 "Check the name and model.subfolder; for a private or gated model, run `hf auth login`."
             ) from None
         raise RunError(f"{key}: cannot download {source.uri}: {describe(error)}. Check the connection.") from None

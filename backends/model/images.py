@@ -15,7 +15,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright and in RGB, with white behind what is transparent."""
+    """The image upright and in RGB, with white behind transparency. Raises RowError if it is bad or too large."""
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # We check it below.
             image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)

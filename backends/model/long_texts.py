@@ -9,18 +9,23 @@ _STARTS_TRIED = 16
 
 
 class _Window:
+    """The tokens of a stretch of the text, and the character at which each starts."""
+
     def __init__(self, tokenizer: Any, text: str, start: int, size: int) -> None:
         encoding = tokenizer.encode(text[start : start + size], add_special_tokens=False)
         self.start, self.stop, self.ids = start, start + size, encoding.ids
-        self.places: list[int] = [start + first for first, _ in encoding.offsets]
+        self.starts: list[int] = [start + first for first, _ in encoding.offsets]
 
     def between(self, start: int, stop: int) -> tuple[list[int], list[int]]:
-        found = slice(bisect_left(self.places, start), bisect_left(self.places, stop))
-        return self.ids[found], self.places[found]
+        span = slice(bisect_left(self.starts, start), bisect_left(self.starts, stop))
+        return self.ids[span], self.starts[span]
 
 
 def encode_in_windows(tokenizer: Any, text: str) -> list[int]:
-    """`tokenizer` is a compiled one. Two windows are joined only where both give the same tokens; else one grows."""
+    """The text's tokens, from a `tokenizers.Tokenizer`.
+
+    Two windows are joined only where both give the same tokens. Otherwise the first window is doubled.
+    """
     ids: list[int] = []
     # Equal ids share one Python object.
     shared: dict[int, int] = {}
@@ -31,14 +36,15 @@ def encode_in_windows(tokenizer: Any, text: str) -> list[int]:
         if seam <= len(text) and following is None:
             window = _Window(tokenizer, text, window.start, 2 * (window.stop - window.start))
             continue
-        own = window.between(done, seam)[0]
-        ids += map(shared.setdefault, own, own)
+        new_ids = window.between(done, seam)[0]
+        ids += map(shared.setdefault, new_ids, new_ids)
         if following is None:
             return ids
         window, done = following, seam
 
 
 def _following(tokenizer: Any, text: str, window: _Window, seam: int) -> _Window | None:
+    """The next window, if one can be found that agrees with `window` around the character `seam`."""
     around = seam - OVERLAP_CHARACTERS // 4, seam + OVERLAP_CHARACTERS // 4
     expected = window.between(*around)
     starts = window.between(window.stop - OVERLAP_CHARACTERS, around[0])[1]

@@ -1,4 +1,4 @@
-"""A plain PEFT LoRA adapter, as what it adds to each weight."""
+"""Reads a plain PEFT LoRA adapter as an update to each weight."""
 
 import json
 import math
@@ -15,8 +15,8 @@ _OTHER_FEATURES = (
     "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias", "layer_replication", "target_parameters",
     "trainable_token_indices", "alora_invocation_tokens",
 )  # fmt: skip
-# With any other start, such as PiSSA's, PEFT also changes the model's own weights.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# With any other initialisation, such as PiSSA's, PEFT also changes the base model's weights.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 _EMBEDDING = re.compile(
@@ -30,6 +30,8 @@ def adapter_error(cause: str) -> JobError:
 
 
 class Lora:
+    """The config and tensors of an adapter's folder."""
+
     def __init__(self, folder: str) -> None:
         try:
             self._config = json.loads(Path(folder, "adapter_config.json").read_bytes())
@@ -39,32 +41,32 @@ class Lora:
 
     @property
     def other_feature(self) -> str | None:
-        """What it has beyond plain LoRA, which only PEFT can merge."""
+        """The first feature beyond plain LoRA that the adapter uses, if any. Only PEFT can merge such an adapter."""
         config = self._config
         if config.get("peft_type") != "LORA":
             return str(config.get("peft_type"))
         variants = [key for key in config if key.startswith("use_") and key != "use_rslora"]
-        found = [key for key in (*variants, *_OTHER_FEATURES) if config.get(key)]
-        if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
-            found.append(f"init_lora_weights {config['init_lora_weights']}")
-        found += [name for name in self._tensors if not name.endswith((".lora_A.weight", ".lora_B.weight"))]
-        return found[0] if found else None
+        features = [key for key in (*variants, *_OTHER_FEATURES) if config.get(key)]
+        if config.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
+            features.append(f"init_lora_weights {config['init_lora_weights']}")
+        features += [name for name in self._tensors if not name.endswith((".lora_A.weight", ".lora_B.weight"))]
+        return features[0] if features else None
 
     @property
     def vocabulary(self) -> int | None:
-        """The rows of the embedding that it brings. Training resizes that when it adds tokens."""
+        """The rows of the embedding that the adapter brings, if any. Training resizes it when it adds tokens."""
         name = next(filter(_EMBEDDING.search, self._tensors), None)
         return len(self._tensors[name]()) if name else None
 
     def targets(self, module: str) -> bool:
-        """Whether its config says plainly that it has an update for this module."""
+        """Whether the adapter's config plainly says that it updates this module."""
         names = self._config.get("target_modules")
         if not isinstance(names, list) or any(map(self._config.get, ("layers_to_transform", "exclude_modules"))):
             return False
         return any(f".{module}".endswith(f".{name}") for name in names)
 
     def updates(self) -> Tensors:
-        """By the name of the weight, each as [outputs, inputs] in float32."""
+        """What to add to each weight, by the weight's name, as [outputs, inputs] in float32."""
         modules = {name.rpartition(".lora_")[0] for name in self._tensors}
         return {f"{name.removeprefix('base_model.model.')}.weight": partial(self._update, name) for name in modules}
 

@@ -1,7 +1,7 @@
-"""Widens the integer weights of AWQ, GPTQ and compressed-tensors checkpoints to float32, one tensor at a time.
+"""Dequantises the integer weights of AWQ, GPTQ and compressed-tensors checkpoints to float32, one tensor at a time.
 
-Each packs several weights into an int32, lowest bits first. A weight stands for (its value - a zero) * a scale, where
-the zero and the scale are those of its output and of its group of inputs.
+These formats pack several weights into an int32, lowest bits first. A weight is (stored value - zero) * scale, with a
+zero and a scale for each output and group of inputs.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 from rowmill.backends.model.tensors import Tensors
 
 # Where AWQ keeps each of eight neighbouring outputs within their word.
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def _unpacked(words: np.ndarray, bits: int) -> np.ndarray:
@@ -22,14 +22,17 @@ def _unpacked(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _bits(words: int, values: int) -> int:
-    """Layers may differ in it, so it is taken from their shapes."""
-    if not (found := [bits for bits in (2, 4, 8) if -(-values * bits // 32) == words]):
+    """The bits of one weight, from a tensor's shape, since layers may differ in it."""
+    if not (fitting := [bits for bits in (2, 4, 8) if -(-values * bits // 32) == words]):
         raise ValueError(f"it packs {values} weights into {words} words, and rowmill reads 2, 4 or 8 bits for each")
-    return found[0]
+    return fitting[0]
 
 
 def _scaled(values: np.ndarray, zeros: np.ndarray, scales: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
-    """From [outputs, inputs], two of [outputs, groups], and each input's group unless they lie in order."""
+    """The weights, from `values` [outputs, inputs] and `zeros` and `scales` [outputs, groups].
+
+    `groups` gives each input's group, or is None where the groups lie in order.
+    """
     if groups is None:
         if values.shape[1] % scales.shape[1]:
             raise ValueError(f"{values.shape[1]} inputs do not make {scales.shape[1]} equal groups")
@@ -42,7 +45,7 @@ def _scaled(values: np.ndarray, zeros: np.ndarray, scales: np.ndarray, groups: n
 
 def _from_awq(qweight: np.ndarray, qzeros: np.ndarray, scales: np.ndarray) -> np.ndarray:
     values, zeros = (
-        _unpacked(words, 4).reshape(len(words), -1, 8)[..., _AWQ_PLACES].reshape(len(words), -1)
+        _unpacked(words, 4).reshape(len(words), -1, 8)[..., _AWQ_ORDER].reshape(len(words), -1)
         for words in (qweight, qzeros)
     )
     return _scaled(values.T, zeros.T, scales.T, None)
@@ -72,7 +75,7 @@ def _from_compressed(
 
 
 _GPTQ_PARTS = ("qweight", "qzeros", "scales", "g_idx")
-# By layout: what widens a module, and the names of the tensors that it takes. Every such module has the first.
+# By layout: the function that dequantises a module, and the tensors that it takes. The first is always present.
 _LAYOUTS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
     "awq": (_from_awq, ("qweight", "qzeros", "scales")),
     # The first version stores each zero less one.
@@ -87,11 +90,11 @@ _LAYOUTS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
 
 def widened_tensors(tensors: Tensors, layout: str) -> Tensors:
     """The tensors, with one `weight` in place of the parts of each quantised module."""
-    (widen, parts), found = _LAYOUTS[layout], dict(tensors)
+    (widen, parts), widened = _LAYOUTS[layout], dict(tensors)
     for module in [name.removesuffix(parts[0]) for name in tensors if name.endswith(f".{parts[0]}")]:
-        own = {part: found.pop(module + part) for part in parts if module + part in found}
-        found[f"{module}weight"] = partial(_read_module, widen, own)
-    return found
+        readers = {part: widened.pop(module + part) for part in parts if module + part in widened}
+        widened[f"{module}weight"] = partial(_read_module, widen, readers)
+    return widened
 
 
 def _read_module(widen: Callable[..., np.ndarray], parts: Tensors) -> np.ndarray:

@@ -7,7 +7,7 @@ _COUNTERPARTS = (("begin", "end"), ("start", "end"), ("BEGIN", "END"), ("START",
 
 
 def tag_pairs(source: str) -> list[tuple[str, str]]:
-    """For each tag in a template's source: it and its likely counterpart, the opening one first."""
+    """Each tag in a template's source with its likely counterpart, as (opening, closing), best guesses first."""
     tags = list(dict.fromkeys(TAG.findall(source)))
     pairs = []
     for tag in tags:

@@ -11,17 +11,17 @@ from rowmill.backends.model.decoders.shapes import OUTER_ROLES, Architecture
 
 
 def estimate_parameters(config: Any, is_packed_decoder: bool) -> int:
-    """A multimodal model's count is that of its text model and head. A packed decoder's is exact, but for biases."""
+    """The parameters of the text model and its head. For a packed decoder the count is exact, but for biases."""
     if is_packed_decoder:
         return sum(math.prod(shape) for _, shape in _modules(read_architecture(config), has_tied_head(config)))
     text = config.get_text_config()
     # Experts hold most of such a model, and each family has its own way to say which layers have how large ones.
     has_experts = any("expert" in key and value for key, value in text.to_dict().items())
-    return (has_experts and _without_memory(text)) or _by_usual_keys(text, has_tied_head(config))
+    return (has_experts and _count_on_meta_device(text)) or _by_usual_keys(text, has_tied_head(config))
 
 
-def _without_memory(config: Any) -> int | None:
-    """Has transformers build it on the meta device, which takes seconds. None if transformers lacks its code."""
+def _count_on_meta_device(config: Any) -> int | None:
+    """Count by building the model without weights, which takes seconds. None if transformers lacks its code."""
     import torch
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
@@ -38,7 +38,7 @@ def has_tied_head(config: Any) -> bool:
 
 
 def bytes_on_gpu(architecture: Architecture, is_tied: bool, value_bytes: int) -> int:
-    """What a packed decoder's weights take, with those in FP8 or MXFP4 left as narrow as they are."""
+    """The size of a packed decoder's weights on a GPU, where FP8 and MXFP4 stay quantised."""
 
     def width(role: str, inputs: int) -> float:
         if architecture.mxfp4 and role in MXFP4_ROLES and inputs % MXFP4_GROUP == 0:

@@ -1,4 +1,4 @@
-"""A vision-language model's own processor: what stands for an image in a prompt, and what its tower is given."""
+"""Wraps a vision-language model's transformers processor, which gives an image's prompt tokens and its pixel inputs."""
 
 from functools import lru_cache
 from types import SimpleNamespace
@@ -18,6 +18,8 @@ _CACHED_SIZES = 4096
 
 
 class Expansion(NamedTuple):
+    """How an image of some size appears in a prompt."""
+
     # What replaces the placeholder in a prompt's text.
     text: str
     # As in `PromptImage`.
@@ -26,6 +28,8 @@ class Expansion(NamedTuple):
 
 
 class Processor:
+    """The image side of one vision-language model. `expansion(size)` gives an image's `Expansion`."""
+
     def __init__(self, files: ModelFiles, image_token: int) -> None:
         try:
             self._inner = _load(files)
@@ -37,36 +41,37 @@ class Processor:
             raise load_error("its image processor", error) from None
         self.image_token = image_token
         self.placeholder: str = getattr(self._inner, "image_token", None) or ""
-        # Qwen's chat templates put these around it, where other processors add their own.
+        # Qwen's chat templates put these tokens around the placeholder. Other processors add their own.
         self._frame: tuple[str, ...] = tuple(
             getattr(self._inner, f"vision_{end}_token", "") for end in ("start", "end")
         )
         self.chat_template = self._inner.chat_template
-        # An image's size alone decides it.
+        # An expansion depends only on the image's size.
         self.expansion = lru_cache(_CACHED_SIZES)(self._expansion)
 
     def placeholders(self, images: int) -> str:
-        """For a prompt without a chat template."""
+        """The text that stands for so many images in a prompt without a chat template."""
         return self.placeholder.join(self._frame) * images
 
     def expand(self, text: str, expansions: list[str]) -> str:
-        """Placeholders that a row's own text spells are marked by then, and stay."""
+        """Replace each placeholder by its expansion. One that a row's text spells has been marked by now, and stays."""
         try:
             return self._inner.get_text_with_replacements([text], images_replacements=expansions)[0][0]
         except StopIteration:
             raise RowError("bad_messages", f"the prompt has more of {self.placeholder} than images.") from None
 
     def pixels(self, images: list[PromptImage]) -> dict[str, Any]:
-        """What the model takes beside the tokens, as torch tensors."""
-        found = self._call([decode_image(image.data) for image in images], return_tensors="pt")
-        return {name: value for name, value in found.items() if name not in ("input_ids", "attention_mask")}
+        """The model's inputs for these images, other than the tokens, as torch tensors."""
+        inputs = self._call([decode_image(image.data) for image in images], return_tensors="pt")
+        return {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
 
     def model_inputs(self, tokens: Any, images: list[PromptImage], dtype: Any) -> dict[str, Any]:
-        """For the model's own code. `tokens` is a tensor of one row, with the virtual tokens of these images."""
+        """The arguments of transformers' model. `tokens` is a tensor of one row, with these images' virtual tokens."""
         ids, pixels = tokens.masked_fill(tokens >= FIRST_VIRTUAL_TOKEN, self.image_token), self.pixels(images)
         types = {name: (ids == self.image_token).long() for name in _TOKEN_TYPES if name in pixels}
         pixels = {
-            name: each.to(ids.device, dtype if each.is_floating_point() else None) for name, each in pixels.items()
+            name: tensor.to(ids.device, dtype if tensor.is_floating_point() else None)
+            for name, tensor in pixels.items()
         }
         return pixels | types | {"input_ids": ids}
 
@@ -75,34 +80,36 @@ class Processor:
 
     def _expansion(self, size: tuple[int, int]) -> Expansion:
         try:
-            found = self._call([Image.new("RGB", size, "white")], return_text_replacement_offsets=True)
+            inputs = self._call([Image.new("RGB", size, "white")], return_text_replacement_offsets=True)
         except MemoryError:
             raise
         except Exception as error:
             raise RowError("bad_image", f"the model's image processor refuses it: {describe(error)}.") from None
-        if not (found.get("text_replacement_offsets") and self.placeholder):
+        if not (inputs.get("text_replacement_offsets") and self.placeholder):
             raise JobError(
                 "model.uri: its processor does not tell which tokens stand for an image. Choose another model."
             )
         grid = None
-        if "image_grid_thw" in found:
+        if "image_grid_thw" in inputs:
             height, width = (
-                int(each) // self._inner.image_processor.merge_size for each in found["image_grid_thw"][0][1:]
+                int(side) // self._inner.image_processor.merge_size for side in inputs["image_grid_thw"][0][1:]
             )
             grid = height, width
-        text = found["text_replacement_offsets"][0][0]["replacement"]
-        return Expansion(text, list(found["input_ids"][0]).count(self.image_token), grid)
+        text = inputs["text_replacement_offsets"][0][0]["replacement"]
+        return Expansion(text, list(inputs["input_ids"][0]).count(self.image_token), grid)
 
 
 def _load(files: ModelFiles) -> Any:
     from transformers import AutoConfig, AutoImageProcessor
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
-    kind = PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code))]
+    processor_class = PROCESSOR_MAPPING[
+        type(AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code))
+    ]
     # Pillow even where torchvision is installed: the two resize with other rounding.
     parts = {"image_processor": AutoImageProcessor.from_pretrained(files.weights, backend="pil")}
     parts["tokenizer"] = Tokenizer(files).inner
-    # A video processor would need torchvision, and is never called.
-    parts |= dict.fromkeys({"video_processor"} & set(kind.get_attributes()), SimpleNamespace())
+    # A video processor needs torchvision and is never called, so a subclass accepts a stand-in for it.
+    parts |= dict.fromkeys({"video_processor"} & set(processor_class.get_attributes()), SimpleNamespace())
     unchecked = {"check_argument_for_proper_class": lambda *_: None, "__repr__": object.__repr__}
-    return type(kind.__name__, (kind,), unchecked).from_pretrained(files.weights, **parts)  # type: ignore[attr-defined]
+    return type(processor_class.__name__, (processor_class,), unchecked).from_pretrained(files.weights, **parts)  # type: ignore[attr-defined]

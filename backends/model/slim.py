@@ -1,4 +1,4 @@
-"""A mesh-transformer-jax GPT-J slim checkpoint, under the tensor names of transformers' GPT-J."""
+"""Reads a mesh-transformer-jax GPT-J slim checkpoint, under the tensor names of transformers' GPT-J."""
 
 from functools import partial
 from pathlib import Path

@@ -24,24 +24,27 @@ def served_name(job: Job) -> str:
 
 
 def content_of(source: Source, kind: str) -> str:
-    """Changes with its files of that kind."""
+    """A string that changes whenever the source's files of that kind do, such as "weights" or "tokenizer"."""
     if source.commit:
         return "/".join(filter(None, [source.commit, source.subfolder]))
     if source.uri.endswith(GGUF):
         return digest(*source.digests.values())
-    counted = {name: own for name, own in source.digests.items() if source.adopted.get(name) != own}
-    return digest({name: own for name, own in counted.items() if (kind_of(name) or "weights") == kind})
+    counted = {name: content for name, content in source.digests.items() if source.adopted.get(name) != content}
+    return digest({name: content for name, content in counted.items() if (kind_of(name) or "weights") == kind})
 
 
 class ModelSources:
-    """The weights, the tokenizer and the adapter. What `earlier` pinned stays pinned, and costs no network call."""
+    """The pinned sources of a job's weights, tokenizer and adapter.
+
+    Whatever `earlier` pinned stays pinned, and costs no network call.
+    """
 
     def __init__(self, job: Job, earlier: ModelPin | None) -> None:
         self._job, model = job, job.model
         before = (earlier.weights, earlier.tokenizer, earlier.adapter) if earlier else ()
         self._earlier = {source.address: source for source in before if source}
-        own = Source(uri=model.uri, revision=model.revision, subfolder=model.subfolder)
-        self._weights = named = self._pin("model.uri", own, _CONFIG, ADAPTER_CONFIG)
+        source_of_uri = Source(uri=model.uri, revision=model.revision, subfolder=model.subfolder)
+        self._weights = named = self._pin("model.uri", source_of_uri, _CONFIG, ADAPTER_CONFIG)
         self._adapter = self._pin("model.adapter", Source(uri=model.adapter), ADAPTER_CONFIG) if model.adapter else None
         if "adapter" in (named.holds or ()):
             if self._adapter and self._adapter.address != named.address:
@@ -56,30 +59,30 @@ class ModelSources:
 
     @property
     def pinned(self) -> tuple[Source, Source, Source | None]:
-        """As they may be stored: without secrets."""
+        """The sources of the weights, the tokenizer and the adapter, without secrets, for storing."""
         return self._public(self._weights), self._public(self._tokenizer), self._adapter and self._public(self._adapter)
 
     @property
     def identity(self) -> str:
-        """Equal only for the same files at the same addresses."""
-        pinned = [each.model_dump(include={"address", "commit", "digests"}) for each in self.pinned if each]
+        """A digest that is equal only for the same files at the same addresses."""
+        pinned = [source.model_dump(include={"address", "commit", "digests"}) for source in self.pinned if source]
         return digest(pinned, self._job.model.trust_remote_code, served_name(self._job))
 
     def fetch(self, tensors: bool) -> ModelFiles:
-        """Local folders. Without `tensors`, the model's own are not downloaded. An adapter's always are."""
+        """Bring the files to local folders. The model's tensors come only with `tensors`, and an adapter's always."""
         model = self._job.model
         if model.uri.startswith(TORCHVISION):
             return ModelFiles(model.uri, None)
-        own = vocabulary = self._fetch("model.uri", self._weights, tensors)
+        weights = vocabulary = self._fetch("model.uri", self._weights, tensors)
         adapter = self._adapter and self._fetch("model.adapter", self._adapter, False, adapter=True)
         if self._adapter is self._weights:
-            own = folders.without_adapter(own)
+            weights = folders.without_adapter(weights)
         elif adapter and self._adapter and "tokenizer" in (self._adapter.holds or ()):
             vocabulary = adapter
         if model.tokenizer:
             vocabulary = self._fetch("model.tokenizer", self._tokenizer, False)
         return ModelFiles(
-            str(own),
+            str(weights),
             str(vocabulary) if has_tokenizer(vocabulary) else None,
             str(adapter) if adapter else None,
             model.trust_remote_code,
@@ -108,7 +111,9 @@ class ModelSources:
         except JobError:
             pinned = None
         if pinned is None or "adapter" in (pinned.holds or ()):
-            raise JobError(f"model.uri: it holds only an adapter, whose base model {name!r:.200} cannot be had. {fix}")
+            raise JobError(
+                f"model.uri: it holds only an adapter, whose base model {name!r:.200} cannot be loaded. {fix}"
+            )
         return pinned
 
     def _public(self, source: Source) -> Source:
@@ -135,12 +140,12 @@ class ModelSources:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """transformers would make up an empty one for a folder that has none."""
+    """Whether the folder has tokenizer files. Without any, transformers would make up an empty tokenizer."""
     return any(kind_of(file.name) == "tokenizer" for file in folder.iterdir())
 
 
 class NamedModel(ModelSources):
-    """One whose files lie elsewhere, so that there is nothing to pin or fetch."""
+    """A model that a server holds: it has a name, and no files to pin or fetch."""
 
     def fetch(self, tensors: bool) -> ModelFiles:
         return ModelFiles(served_name(self._job), None)

@@ -1,4 +1,4 @@
-"""Text to tokens and back, through the one `AutoTokenizer` path."""
+"""Converts between text and tokens, with the tokenizer that `AutoTokenizer` loads."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +10,7 @@ from rowmill.backends.model.words import WordCache, splits_into_words
 from rowmill.backends.types.execution import ModelFiles
 from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 
-# What a character that is cut short decodes to.
+# What an incomplete UTF-8 character decodes to.
 UNFINISHED = "\ufffd"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 # Finding out whether words can be cached takes a pass over the vocabulary.
@@ -19,6 +19,8 @@ _ENCODING_METHODS = ("encode", "_encode_plus", "apply_chat_template")
 
 
 class Tokenizer:
+    """Wraps the transformers tokenizer `inner`, with faster paths for batches and long texts that give the same ids."""
+
     def __init__(self, files: ModelFiles) -> None:
         from transformers import AutoTokenizer
 
@@ -33,7 +35,7 @@ class Tokenizer:
         self.bos_id: int | None = self.inner.bos_token_id
         self.eos_id: int | None = self.inner.eos_token_id
         self.mask_id: int | None = self.inner.mask_token_id
-        # Without a limit of its own, it reports an enormous one.
+        # A tokenizer without a limit reports an enormous one.
         self.longest: int | None = self.inner.model_max_length if self.inner.model_max_length < 10**9 else None
         templates = self.inner.chat_template
         self.has_chat_template = bool(templates.get("default") if isinstance(templates, dict) else templates)
@@ -43,12 +45,12 @@ class Tokenizer:
 
     @cached_property
     def vocabulary(self) -> int:
-        """Ids from here up exist only as padding of the model's embedding."""
+        """One more than the highest token id. Rows of the model's embedding from here up are only padding."""
         return max(self.inner.get_vocab().values()) + 1
 
     @cached_property
     def _compiled(self) -> Any:
-        """The compiled tokenizer within, unless the class does something to a text on the way there."""
+        """The underlying `tokenizers.Tokenizer`. None if there is none, or if the class preprocesses text itself."""
         from transformers import PreTrainedTokenizerFast as Base
 
         kind = type(self.inner)
@@ -64,7 +66,7 @@ class Tokenizer:
 
     @cached_property
     def added_around(self) -> tuple[list[int], list[int]]:
-        """The special tokens that it puts before and after a text."""
+        """The special tokens that the tokenizer adds before and after a text."""
         bare, framed = self.encode("a"), self.inner.encode("a", add_special_tokens=True)
         start = next((i for i in range(len(framed)) if framed[i : i + len(bare)] == bare), 0)
         return framed[:start], framed[start + len(bare) :]
@@ -78,16 +80,16 @@ class Tokenizer:
         return self.inner.backend_tokenizer.to_str()
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of the text alone."""
+        """The text's tokens, without added special tokens."""
         if len(text) <= long_texts.WINDOW_CHARACTERS or self._compiled is None:
             return self.inner.encode(text, add_special_tokens=False)
         return long_texts.encode_in_windows(self.plain_compiled(), text)
 
     def encode_with_places(self, text: str) -> tuple[list[int], list[tuple[int, int, int | None]]]:
-        """The tokens of the text alone, and for each its first character, the one after its last, and its word."""
-        found = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
-        return found["input_ids"], [
-            (*span, word) for span, word in zip(found["offset_mapping"], found.word_ids(), strict=True)
+        """The tokens as from `encode`, and for each its (start, end, word index) in the text."""
+        encoding = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
+        return encoding["input_ids"], [
+            (*span, word) for span, word in zip(encoding["offset_mapping"], encoding.word_ids(), strict=True)
         ]
 
     def encode_all(self, texts: list[str]) -> list[list[int]]:
@@ -96,24 +98,27 @@ class Tokenizer:
         compiled = self.plain_compiled()
         if len(texts) >= _MIN_TEXTS_FOR_WORDS and self._words:
             return self._words.encode_all(texts)
-        return [each.ids for each in compiled.encode_batch_fast(texts, add_special_tokens=False)]
+        return [encoding.ids for encoding in compiled.encode_batch_fast(texts, add_special_tokens=False)]
 
     @cached_property
     def _words(self) -> WordCache | None:
         return WordCache(self._compiled) if splits_into_words(self._compiled) else None
 
     def plain_compiled(self) -> Any:
-        """The compiled tokenizer or None, with the padding and truncation of an earlier call turned off."""
+        """The underlying `tokenizers.Tokenizer` with padding and truncation off, or None if it must not be used."""
         self.encode("")
         return self._compiled
 
     def encode_pair(
-        self, first: str, second: str, room: int | None = None, left: bool = False
+        self, first: str, second: str, max_tokens: int | None = None, left: bool = False
     ) -> tuple[list[int], list[int]]:
-        """The ids, and which text each belongs to if the model is told. The longer text is cut to fit `room`."""
+        """The ids of a pair of texts, and their token types if the model takes any.
+
+        The longer text is truncated until the pair has at most `max_tokens`, on the left if `left`.
+        """
         self.inner.truncation_side = "left" if left else "right"
-        found = self.inner([first], [second], truncation=room is not None, max_length=room)
-        return found["input_ids"][0], found.get("token_type_ids", [[]])[0]
+        encoding = self.inner([first], [second], truncation=max_tokens is not None, max_length=max_tokens)
+        return encoding["input_ids"][0], encoding.get("token_type_ids", [[]])[0]
 
     def frame(self, tokens: list[int], ending: bool = True) -> list[int]:
         """Add the tokenizer's own special tokens, but no BOS to tokens that already start with one."""
@@ -131,22 +136,22 @@ class Tokenizer:
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
-        """Of the tokens that are matched whole, special or not."""
+        """The ids of the added tokens, special or not, by their text."""
         return {token.content: id_ for id_, token in self.inner.added_tokens_decoder.items()}
 
     @cached_property
     def template_source(self) -> str:
-        """Of all of its chat templates."""
+        """The sources of all the tokenizer's chat templates, joined."""
         templates = self.inner.chat_template or ""
         return "\n".join(templates.values()) if isinstance(templates, dict) else templates
 
     @cached_property
     def response_fields(self) -> dict[str, Any]:
-        """What transformers' response template for it finds in a reply."""
+        """The fields that the tokenizer's response template parses from a reply. Empty without one."""
         return (getattr(self.inner, "response_template", None) or {}).get("fields", {})
 
     def visible(self, tokens: Sequence[int]) -> list[int]:
-        """Without the special tokens, which are no part of an output's text."""
+        """The tokens without special and virtual ones, which are no part of an output's text."""
         return [token for token in tokens if token not in self._hidden and token < FIRST_VIRTUAL_TOKEN]
 
 
@@ -155,9 +160,9 @@ def load_tokenizer(files: ModelFiles) -> Tokenizer | None:
 
 
 class Continuation:
-    """The text that new tokens add to a prompt.
+    """An incremental detokeniser: the text that new tokens add to a prompt.
 
-    Tokens are decoded after a few earlier ones: alone, a SentencePiece token would lose its leading space. Tokens
+    Tokens are decoded after a few earlier ones, since alone a SentencePiece token would lose its leading space. Tokens
     that end inside a character wait for the rest of it.
     """
 
@@ -177,11 +182,11 @@ class Continuation:
 
     @property
     def text(self) -> str:
-        """A character that is cut short shows as U+FFFD."""
+        """All the new text. An incomplete last character shows as U+FFFD."""
         return self.text_from(0)
 
     def text_from(self, start: int) -> str:
-        """Takes as long as the text that it returns."""
+        """`text[start:]`, in time proportional to the length of the result."""
         first, before = len(self._pieces), self.settled
         while before > start:
             first -= 1
@@ -210,7 +215,7 @@ class Continuation:
         return self._tokenizer.decode(tokens)
 
     def _set_context(self, tokens: list[int]) -> None:
-        """The fewest last tokens that are whole characters."""
+        """Keep the fewest last tokens that decode to complete characters."""
         for length in range(1, 2 * _LONGEST_CHARACTER + 1):
             self._context = tokens[-length:]
             self._context_text = self._tokenizer.decode(self._context)

@@ -1,4 +1,4 @@
-"""The markers that a model puts around a thought, and where a prompt or a text stands between them."""
+"""Finds the markers around a model's reasoning, such as <think> and </think>, and splits text at them."""
 
 import re
 from dataclasses import replace
@@ -20,7 +20,7 @@ _PAIRS = (
     Thinking("<seed:think>", "</seed:think>"),
     Thinking("<|START_THINKING|>", "<|END_THINKING|>"),
 )
-# A thought is a message of its own: gpt-oss, Muse and Inkling.
+# Models whose thought is a message of its own: gpt-oss, Muse and Inkling.
 _MESSAGES = (
     HARMONY,
     Thinking(" to=self<|message|>", "<|eom|>", "<|start|>assistant", " to=user<|message|>", "<|message|>"),
@@ -37,27 +37,30 @@ _LAST_TOKENS = 96
 
 
 def confirmed_markers(tokenizer: Tokenizer, encoder: ChatEncoder) -> Thinking | None:
-    """Those that the response template names, or that the chat template writes or cuts at. Such a model thinks."""
+    """The markers that the response template names, or that the chat template writes or strips.
+
+    None means that nothing shows the model to be a reasoning model.
+    """
     fields = (tokenizer.response_fields.get(name, {}) for name in _FIELDS)
     pairs = ((field.get("open"), field.get("close")) for field in fields)
     named = [Thinking(start.strip(), end.strip()) for start, end in pairs if type(start) is type(end) is str]
     samples, source = _Samples(encoder), tokenizer.template_source
-    if found := next(filter(samples.writes, _MESSAGES), None):
-        return found
-    spelt = (each for each in _PAIRS if each.start in source or each.end in source)
+    if markers := next(filter(samples.writes, _MESSAGES), None):
+        return markers
+    spelt = (pair for pair in _PAIRS if pair.start in source or pair.end in source)
     candidates = (*spelt, *(Thinking(*pair) for pair in tag_pairs(source)))
-    found = named[0] if named else next(filter(samples.confirms, candidates), None)
-    return found and _with_gap(found, source)
+    markers = named[0] if named else next(filter(samples.confirms, candidates), None)
+    return markers and _with_gap(markers, source)
 
 
 def likely_markers(tokenizer: Tokenizer) -> Thinking | None:
-    """Well-known ones that the tokenizer has, or that its template mentions. For a job that says the model thinks."""
+    """Well-known markers that the tokenizer has or its template mentions, for a job that says the model reasons."""
     if {"<|channel|>", "<|message|>", "<|start|>"} <= tokenizer.added_ids.keys():
         return HARMONY
     source = tokenizer.template_source
-    if found := next((each for each in _PAIRS if each.start in source or each.end in source), None):
-        return _with_gap(found, source)
-    return next((each for each in _PAIRS if each.end in tokenizer.added_ids), None)
+    if markers := next((pair for pair in _PAIRS if pair.start in source or pair.end in source), None):
+        return _with_gap(markers, source)
+    return next((pair for pair in _PAIRS if pair.end in tokenizer.added_ids), None)
 
 
 def _with_gap(markers: Thinking, source: str) -> Thinking:
@@ -65,7 +68,7 @@ def _with_gap(markers: Thinking, source: str) -> Thinking:
 
 
 class _Samples:
-    """What a chat template makes of a thought."""
+    """Sample renderings that show what a chat template does with a thought."""
 
     def __init__(self, encoder: ChatEncoder) -> None:
         self._encoder = encoder
@@ -73,8 +76,8 @@ class _Samples:
         on, off = dict.fromkeys(switches, True), dict.fromkeys(switches, False)
         self._prompts = [encoder.sample_prompt(**options) for options in ({}, on, off)]
         thinking = {"content": _ANSWER} | dict.fromkeys(_FIELDS, _THOUGHT)
-        # Some keep a thought only before a call.
-        self._turns = [encoder.sample_reply(thinking | more, **on) for more in ({}, {"tool_calls": [_CALL]})]
+        # Some templates keep a thought only before a tool call.
+        self._turns = [encoder.sample_reply(thinking | fields, **on) for fields in ({}, {"tool_calls": [_CALL]})]
         self._before_answer = encoder.sample(encoder.sample_chat({"content": _ANSWER})).partition(_ANSWER)[0].rstrip()
 
     def confirms(self, markers: Thinking) -> bool:
@@ -88,20 +91,21 @@ class _Samples:
         """Whether a prompt opens a thought, closes an empty one, or tells the model its markers."""
         start, end = markers.start, markers.end
         if self._before_answer.endswith(start):
-            return False  # It opens the answer.
+            return False  # The marker opens the answer, and not a thought.
         endings = [prompt.rstrip() for prompt in self._prompts]
-        if any(each.removesuffix(end).rstrip().endswith(start) for each in endings):
+        if any(ending.removesuffix(end).rstrip().endswith(start) for ending in endings):
             return True
         return bool(_ABOUT_THINKING.search(start)) and start in endings[0] and end in endings[0]
 
     def _cuts_at(self, markers: Thinking) -> bool:
+        """Whether the template strips the text between these markers from an earlier turn."""
         chat = self._encoder.sample_chat({"content": f"{markers.start}{_THOUGHT}{markers.end}{_ANSWER}"})
         text = self._encoder.sample([*chat, chat[0]])
         return _ANSWER in text and _THOUGHT not in text
 
 
 def phase_after(text: str, markers: Thinking) -> Phase:
-    """Where the assistant's turn stands after a prompt that ends in `text`."""
+    """Whether a prompt that ends in `text` leaves the assistant before its thought, in it, or in the answer."""
     ending = text.rstrip()
     if ending.endswith(markers.header or markers.end):
         return "answer"
@@ -109,7 +113,7 @@ def phase_after(text: str, markers: Thinking) -> Phase:
 
 
 def after_prompt(thinking: Thinking, tokenizer: Tokenizer, prompt: list[int], prefill: str) -> Thinking:
-    """With the phase in which a prompt leaves off. `prefill` is what a chat has of the assistant's last turn."""
+    """`thinking` with the phase in which the prompt ends. `prefill` is the chat's unfinished assistant turn."""
     phase: Phase = (
         "answer" if thinking.end in prefill else phase_after(tokenizer.decode(prompt[-_LAST_TOKENS:]), thinking)
     )
@@ -118,10 +122,10 @@ def after_prompt(thinking: Thinking, tokenizer: Tokenizer, prompt: list[int], pr
     return thinking if phase == thinking.phase else replace(thinking, phase=phase)
 
 
-def options_for_answering(markers: Thinking, encoder: ChatEncoder, given: dict[str, Any]) -> dict[str, Any]:
-    """The options under which a chat's prompt ends where the answer begins. `given` are the job's, which stay."""
+def options_for_answering(markers: Thinking, encoder: ChatEncoder, job_options: dict[str, Any]) -> dict[str, Any]:
+    """The chat options that make a prompt end where the answer begins, without overriding `job_options`."""
     phase = phase_after(encoder.sample_prompt(), markers)
-    off = {name: False for name in _SWITCHES if name not in given and not encoder.unread([name])}
+    off = {name: False for name in _SWITCHES if name not in job_options and not encoder.unread([name])}
     if phase != "answer" and off and phase_after(encoder.sample_prompt(**off), markers) == "answer":
         return off
     ending = {"thought": markers.end + markers.gap + markers.header, "before": markers.header}.get(phase)
@@ -129,6 +133,8 @@ def options_for_answering(markers: Thinking, encoder: ChatEncoder, given: dict[s
 
 
 class Split(NamedTuple):
+    """A reply cut into its thought and its answer."""
+
     # Up to the end of the closing marker. Empty if the text has no thought.
     thought: str
     answer: str
@@ -136,12 +142,12 @@ class Split(NamedTuple):
 
 
 def markers_opening(text: str) -> Thinking | None:
-    """The well-known markers whose first one begins the text."""
-    return next((each for each in _PAIRS if text.lstrip().startswith(each.start)), None)
+    """The well-known pair of markers with which the text begins, if any."""
+    return next((pair for pair in _PAIRS if text.lstrip().startswith(pair.start)), None)
 
 
 def split_thought(text: str, markers: Thinking | None = None) -> Split:
-    """A reply's text, cut after the thought that it begins with. Without `markers`, well-known ones count."""
+    """Cut a reply after the thought that it begins with. Without `markers`, the well-known ones are tried."""
     begun, markers = text.lstrip(), markers or markers_opening(text)
     if markers is None or markers.phase == "answer":
         return Split("", text)

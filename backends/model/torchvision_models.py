@@ -8,7 +8,7 @@ TORCHVISION = "torchvision:"
 
 
 def weights_of(uri: str) -> Any:
-    """They also say how an image is resized, and what the classes are called."""
+    """torchvision's default weights for the model. They also give its image transform and class names."""
     try:
         from torchvision import models
     except (ImportError, RuntimeError):
@@ -28,7 +28,7 @@ def last_layer(model: Any) -> Any:
 
 
 def feature_size(build: Any) -> int:
-    """The width of what the last layer of `build()` is given. No weights are made."""
+    """The input width of the last layer of the model that `build()` returns, if possible without making weights."""
     import torch
 
     try:

@@ -1,7 +1,7 @@
-"""What a model's files say beside its config, and how they are quantised, where that changes a job's results.
+"""Finds a model's traits: what its files say beside its config, where that changes a job's results.
 
-The digests of the files and the settings cover all of it. But an earlier release read those very files without it, so
-each trait is an entry of the fingerprint for just the jobs that have it.
+The files' digests already cover all of it, but earlier releases read the same files without applying it. So each trait
+is an entry of the fingerprint, for just the jobs that have it.
 """
 
 from dataclasses import replace
@@ -18,22 +18,22 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 
 _ACTIVATIONS = ("Identity", "Sigmoid", "Softmax", "Tanh")
-# The trait of every job in int8. Rows without it are of the first release's quantisation, which had no transform.
+# A trait of every job in int8. Rows without it were quantised by the first release, with no Hadamard transform.
 INT8_METHOD = "int8 method"
 
 
 def end_tokens(facts: ModelFacts, tokenizer: Tokenizer | None) -> frozenset[int]:
-    """Many fine-tunes end a turn with a token that only their tokenizer names."""
-    own = tokenizer.eos_id if tokenizer else None
-    return facts.eos_ids | {own} if own is not None and own < facts.vocabulary else facts.eos_ids
+    """The ids that end a generation: the config's, and the tokenizer's EOS, which many fine-tunes name only there."""
+    eos = tokenizer.eos_id if tokenizer else None
+    return facts.eos_ids | {eos} if eos is not None and eos < facts.vocabulary else facts.eos_ids
 
 
 def activation_of(facts: ModelFacts) -> str:
-    """What turns a classifier's logits into scores."""
+    """The name of the activation that turns a classifier's logits into scores."""
     if facts.activation not in (None, *_ACTIVATIONS):
         raise JobError(
             f"model.uri: its saved activation {facts.activation} is none of {', '.join(_ACTIVATIONS)}. "
-            "Save it with torch.nn.Identity, and apply the other to the scores."
+            "Save it with torch.nn.Identity, and apply that activation to the scores yourself."
         )
     if facts.activation or facts.problem_type == "regression":
         return facts.activation or "Identity"
@@ -41,6 +41,7 @@ def activation_of(facts: ModelFacts) -> str:
 
 
 def traits_of(job: Job, facts: ModelFacts, files: ModelFiles, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The fingerprint's entries for the traits that matter to this job, by name."""
     traits: dict[str, Any] = {}
     kind, ends = job.task.kind, end_tokens(facts, tokenizer)
     may_end = not job.sampling.ignore_eos or "ignore_eos" in job.sampling.columns or job.input.format == "openai_batch"
@@ -63,6 +64,7 @@ def traits_of(job: Job, facts: ModelFacts, files: ModelFiles, tokenizer: Tokeniz
 
 
 def _behaviour(tokenizer: Tokenizer) -> str:
+    """A digest of everything that decides how the tokenizer encodes."""
     inner = tokenizer.inner
     rules = tokenizer.to_json() if tokenizer.is_compiled else (type(inner).__name__, inner.get_vocab())
     named = {name: token for name, token in inner.special_tokens_map.items() if name != "pad_token"}

@@ -7,8 +7,8 @@ from typing import Any
 from rowmill.backends.model.tensors import Tensors
 from rowmill.schemas.errors import JobError
 
-# Masks, frequencies and positions that old checkpoints store. Then scales for inputs and for a cache in FP8: inputs
-# get a scale for each token or stay wide, and the cache stays wide.
+# Masks, frequencies and positions that old checkpoints store, and FP8 scales for activations and the KV cache. rowmill
+# scales activations by token or leaves them unquantised, and never quantises the cache to FP8.
 _DERIVED = re.compile(
     r"\.(attn|attention|crossattention)\.(attention\.)?((masked_)?bias|causal_mask)$"
     r"|(^|\.)(inv_freq|embed_positions|position_ids|token_type_ids|(cos|sin)_cached|mask_token|num_batches_tracked)$"
@@ -25,7 +25,10 @@ _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 
 def check_unused(names: Iterable[str], config: Any, loaded_parts: Container[str] = ()) -> None:
-    """`loaded_parts` are the names of the model's own top modules, in which every tensor must be used."""
+    """Raise JobError if one of the unused tensors `names` could matter.
+
+    `loaded_parts` names the loaded model's top-level modules, within which every tensor must be used.
+    """
     text = config.get_text_config()
     unknown = sorted(name for name in names if not _is_harmless(name, text, loaded_parts))
     if unknown:
@@ -39,7 +42,7 @@ def check_unused(names: Iterable[str], config: Any, loaded_parts: Container[str]
 
 
 def without_empty_biases(tensors: Tensors) -> list[str]:
-    """The names, less those of biases that are all zeros. GPTQ's tools save one for each module that has none."""
+    """The tensors' names, without all-zero biases. GPTQ's tools save one for each module that has no bias."""
     return [name for name, read in tensors.items() if not name.endswith("_proj.bias") or read().any()]
 
 

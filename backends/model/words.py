@@ -8,7 +8,7 @@ from operator import iadd
 from typing import Any
 
 _MAX_WORDS, _LONGEST_WORD = 100_000, 48
-# A word begins at a space that follows something else than white space.
+# A word begins at a space that follows anything but white space.
 _split = re.compile(r" (?<=\S )").split
 # In a byte-level vocabulary: a printable ASCII character, and then a space.
 _JOINED_WORDS = re.compile("[!-~]Ġ")
@@ -16,8 +16,9 @@ _PROBE = "It's 1234567 o'clock ,  I 'll say:\n a\t b \n\nHTTPServer x=1 ... 水�
 
 
 class WordCache:
+    """Caches the tokens of words, for a `tokenizers.Tokenizer` for which `splits_into_words` holds."""
+
     def __init__(self, tokenizer: Any) -> None:
-        """`tokenizer` is a compiled one for which `splits_into_words` holds."""
         self._tokenizer = tokenizer
         # A text's first word is kept under its own spelling, and any other without the space before it.
         self._first: dict[str, list[int]] = {}
@@ -32,22 +33,24 @@ class WordCache:
         starts = [words.pop(0) for words in split]
         new = [(first, self._add(first, set(starts), "")), (later, self._add(later, set(chain(*split)), " "))]
         look_up = later.__getitem__
-        found = [reduce(iadd, map(look_up, words), first[start][:]) for start, words in zip(starts, split, strict=True)]
+        encoded = [
+            reduce(iadd, map(look_up, words), first[start][:]) for start, words in zip(starts, split, strict=True)
+        ]
         for cache, words in new:
             for word in words:
                 if len(word) > _LONGEST_WORD:
                     del cache[word]
-        return found
+        return encoded
 
     def _add(self, cache: dict[str, list[int]], words: set[str], before: str) -> list[str]:
         new = list(words.difference(cache))
         encoded = self._tokenizer.encode_batch_fast([before + word for word in new], add_special_tokens=False)
-        cache.update(zip(new, [each.ids for each in encoded], strict=True))
+        cache.update(zip(new, [encoding.ids for encoding in encoded], strict=True))
         return new
 
 
 def splits_into_words(tokenizer: Any) -> bool:
-    """Whether a text's tokens are those of its words: it is a byte-level BPE, none of whose tokens joins two."""
+    """Whether a text can be tokenised word by word: true of a byte-level BPE with no token that spans two words."""
     steps = {step["type"]: step for step in _steps(tokenizer.pre_tokenizer, "pretokenizers")}
     added = tokenizer.get_added_tokens_decoder().values()
     return (

@@ -1,4 +1,4 @@
-"""Keeps each server's lanes full, and decides whom a failure belongs to: the row, the job or the server."""
+"""Keeps each server busy with requests, and decides whether a failure is the row's, the job's or the server's."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ import aiohttp
 
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint, Fault, backoff
-from rowmill.backends.server.generating import Generator
+from rowmill.backends.server.generating import GenerationClient
 from rowmill.backends.types.execution import Backend, ExecutionConfig, ModelFiles
 from rowmill.backends.types.requests import GenerateRequest, RequestGroup
 from rowmill.backends.types.results import EngineOutput, Failure, Result
@@ -28,11 +28,13 @@ def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) ->
 @dataclass
 class _Call:
     group: int
-    question: protocol.Question
+    request: protocol.SingleRequest
     failures: int = 0
 
 
 class ServerBackend:
+    """Sends requests to one or more OpenAI-compatible servers, with retries and failover between them."""
+
     def __init__(self, model: str, execution: ExecutionConfig) -> None:
         assert execution.server is not None
         self._model, self._execution, self._settings = model, execution, execution.server
@@ -40,7 +42,7 @@ class ServerBackend:
     def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         pending = iter(groups)
         self._queue: deque[_Call] = deque()
-        self._progress, self._unanswered = EngineOutput(), 0
+        self._output, self._unanswered = EngineOutput(), 0
         with asyncio.Runner() as loop:
             session = loop.run(self._open())
             try:
@@ -49,9 +51,9 @@ class ServerBackend:
                         self._add(group)
                     if not self._unanswered:
                         return
-                    loop.run(self._work_a_while())
-                    progress, self._progress = self._progress, EngineOutput()
-                    yield progress
+                    loop.run(self._dispatch())
+                    output, self._output = self._output, EngineOutput()
+                    yield output
                     if self._error:
                         raise self._error
             finally:
@@ -59,12 +61,14 @@ class ServerBackend:
 
     async def _open(self) -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
-        # Each server takes a run of neighbours at a time, so that it sees their prefix again.
-        self._runs: dict[Endpoint, deque[_Call]] = {
+        # Each server is assigned neighbouring requests, so that its prefix cache is hit.
+        self._assigned: dict[Endpoint, deque[_Call]] = {
             Endpoint(url, self._settings, session): deque() for url in self._settings.urls
         }
-        self._in_flight: dict[Endpoint, set[asyncio.Task[None]]] = {endpoint: set() for endpoint in self._runs}
-        self._generators = {endpoint: Generator(endpoint, self._model, self._execution) for endpoint in self._runs}
+        self._in_flight: dict[Endpoint, set[asyncio.Task[None]]] = {endpoint: set() for endpoint in self._assigned}
+        self._clients = {
+            endpoint: GenerationClient(endpoint, self._model, self._execution) for endpoint in self._assigned
+        }
         self._error: BaseException | None = None
         return session
 
@@ -76,30 +80,30 @@ class ServerBackend:
         await session.close()
 
     def _add(self, group: RequestGroup) -> None:
-        questions: list[Any] = []
+        requests: list[Any] = []
         for request in group.requests:
             if isinstance(request, GenerateRequest):
-                questions += [replace(request, samples=(sample,)) for sample in request.samples]
+                requests += [replace(request, samples=(sample,)) for sample in request.samples]
             else:
-                questions.append(request)
+                requests.append(request)
         if self._execution.limits.prefix_sharing:
-            questions.sort(key=lambda question: json.dumps(question.content))
-        self._queue += (_Call(group.id, question) for question in questions)
-        self._unanswered += len(questions)
+            requests.sort(key=lambda request: json.dumps(request.content))
+        self._queue += (_Call(group.id, request) for request in requests)
+        self._unanswered += len(requests)
 
-    async def _work_a_while(self) -> None:
-        """Until it is time to report, or to take another group."""
-        deadline, had_plenty = time.monotonic() + _REPORT_SECONDS, self._has_plenty
-        while self._unanswered and not self._error and had_plenty == self._has_plenty:
+    async def _dispatch(self) -> None:
+        """Send and receive until it is time to report results, or to take another group."""
+        deadline, was_full = time.monotonic() + _REPORT_SECONDS, self._is_queue_full
+        while self._unanswered and not self._error and was_full == self._is_queue_full:
             now = time.monotonic()
             if now >= deadline:
                 return
-            # The healthy choose first, or a dead one could keep taking the last rows.
+            # Healthy servers go first, or a dead one could keep taking the last rows.
             for endpoint, tasks in sorted(self._in_flight.items(), key=lambda pair: pair[0].strikes):
-                room = 1 if endpoint.down else self._settings.concurrency
-                while now >= endpoint.paused_until and len(tasks) < room and (call := self._take(endpoint)):
+                max_in_flight = 1 if endpoint.down else self._settings.concurrency
+                while now >= endpoint.paused_until and len(tasks) < max_in_flight and (call := self._take(endpoint)):
                     tasks.add(asyncio.create_task(self._serve(endpoint, call)))
-            wake = min([deadline, *(each.paused_until for each in self._runs if each.paused_until > now)])
+            wake = min([deadline, *(server.paused_until for server in self._assigned if server.paused_until > now)])
             if running := set().union(*self._in_flight.values()):
                 done, _ = await asyncio.wait(running, timeout=wake - now, return_when=asyncio.FIRST_COMPLETED)
                 for tasks in self._in_flight.values():
@@ -107,24 +111,25 @@ class ServerBackend:
                 self._error = next(filter(None, [task.exception() for task in done]), None)
             else:
                 await asyncio.sleep(wake - now)
-            if all(endpoint.down for endpoint in self._runs):
-                reasons = "; ".join(f"{endpoint.name} {endpoint.down}" for endpoint in self._runs)
+            if all(endpoint.down for endpoint in self._assigned):
+                reasons = "; ".join(f"{endpoint.name} {endpoint.down}" for endpoint in self._assigned)
                 self._error = RunError(
                     f"No server is working: {reasons}. Finished work is kept, and the same command resumes."
                 )
 
     @property
-    def _has_plenty(self) -> bool:
+    def _is_queue_full(self) -> bool:
         return len(self._queue) >= self._execution.limits.max_batch_rows
 
     def _take(self, endpoint: Endpoint) -> _Call | None:
-        own = self._runs[endpoint]
-        if not own:
-            size = min(self._settings.concurrency, -(-len(self._queue) // len(self._runs)))
-            own += (self._queue.popleft() for _ in range(size))
-        if own:
-            return own.popleft()
-        return longest.pop() if (longest := max(self._runs.values(), key=len)) else None
+        """The next call for a server: from its assigned calls, else the queue, else the busiest server's calls."""
+        assigned = self._assigned[endpoint]
+        if not assigned:
+            size = min(self._settings.concurrency, -(-len(self._queue) // len(self._assigned)))
+            assigned += (self._queue.popleft() for _ in range(size))
+        if assigned:
+            return assigned.popleft()
+        return longest.pop() if (longest := max(self._assigned.values(), key=len)) else None
 
     async def _serve(self, endpoint: Endpoint, call: _Call) -> None:
         sent = time.monotonic()
@@ -132,50 +137,51 @@ class ServerBackend:
             result = await self._answer(endpoint, call)
         except Fault as fault:
             endpoint.strike(fault, sent)
-            self._runs[endpoint].appendleft(call)
-            self._queue.extendleft(reversed(self._runs[endpoint]))
-            self._runs[endpoint].clear()
+            self._assigned[endpoint].appendleft(call)
+            self._queue.extendleft(reversed(self._assigned[endpoint]))
+            self._assigned[endpoint].clear()
             self._count("retries", 1)
             return
         self._unanswered -= 1
-        self._progress.results.append((call.group, result))
+        self._output.results.append((call.group, result))
         if usage := getattr(result, "usage", None):
             self._count("tokens_generated", usage.new_tokens or 0)
             self._count("tokens_computed", (usage.prompt_tokens or 0) + (usage.new_tokens or 0))
 
     async def _answer(self, endpoint: Endpoint, call: _Call) -> Result:
-        """Raises Fault where the server is to blame."""
-        (key,) = call.question.keys
+        """The call's result, after any retries. Raises Fault where the server is to blame."""
+        (key,) = call.request.keys
         while True:
             try:
-                if isinstance(call.question, GenerateRequest):
-                    return await self._generators[endpoint].answer(call.question)
-                return await endpoint.ask(call.question, self._model, self._execution)
+                if isinstance(call.request, GenerateRequest):
+                    return await self._clients[endpoint].answer(call.request)
+                return await endpoint.ask(call.request, self._model, self._execution)
             except RowError as refusal:
-                if protocol.path_of(call.question) not in endpoint.proven:
-                    await self._control(endpoint, call)
+                if protocol.path_of(call.request) not in endpoint.proven:
+                    await self._send_control(endpoint, call)
                 return Failure(key, str(refusal))
             except Fault as fault:
                 if fault.kind != "broken":
                     raise
                 call.failures += 1
                 if call.failures > self._settings.retries + 1:
-                    await self._control(endpoint, call)
+                    await self._send_control(endpoint, call)
                     error = f"server_error: for this row alone, the server {fault}. --retry-errors tries again."
                     return Failure(key, error, retryable=True)
                 self._count("retries", 1)
                 endpoint.pause(fault.retry_after)
                 if call.failures > self._settings.retries:
                     # If the server works now, it may have only just come back, so the row gets one more try.
-                    await self._control(endpoint, call)
+                    await self._send_control(endpoint, call)
                 else:
                     await asyncio.sleep(max(backoff(call.failures), endpoint.paused_until - time.monotonic()))
 
-    async def _control(self, endpoint: Endpoint, call: _Call) -> None:
+    async def _send_control(self, endpoint: Endpoint, call: _Call) -> None:
+        """Send a request with nothing of the row in it. If that fails too, raise the job's or the server's error."""
         try:
-            question = protocol.control(call.question, self._execution)
-            has_stop = isinstance(question, GenerateRequest) and bool(question.params.stop)
-            await endpoint.ask(question, self._model, self._execution, has_stop)
+            request = protocol.control(call.request, self._execution)
+            has_stop = isinstance(request, GenerateRequest) and bool(request.params.stop)
+            await endpoint.ask(request, self._model, self._execution, has_stop)
         except RowError as refusal:
             raise JobError(
                 f"hardware.server: {endpoint.name} refuses this job whatever the row: {refusal.args[1]} "
@@ -185,5 +191,5 @@ class ServerBackend:
             call.failures = 0
             raise
 
-    def _count(self, name: str, more: int) -> None:
-        self._progress.counters[name] = self._progress.counters.get(name, 0) + more
+    def _count(self, name: str, amount: int) -> None:
+        self._output.counters[name] = self._output.counters.get(name, 0) + amount

@@ -1,4 +1,4 @@
-"""What a job can ask of a server. No file of the model is read: the server has the weights and the tokenizer."""
+"""Checks and configures a job for a server. No file of the model is read: the server has the weights and tokenizer."""
 
 import os
 from importlib.metadata import version
@@ -10,7 +10,7 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.stored import BatchLimits, Environment
 
 CAPABILITIES = Capabilities(loads_model=False, takes_tokens=False, scores_tokens=False)
-_NEED_THE_MODEL_HERE = {
+_LOCAL_MODEL_KEYS = {
     "model": {"subfolder", "tokenizer", "adapter", "dtype", "trust_remote_code"},
     "prompt": {"add_special_tokens", "max_tokens"},
     "task": {"pooling", "normalize", "image_column", "image_roots"},
@@ -23,8 +23,8 @@ def check_settings(job: Job) -> None:
         raise JobError(
             f"hardware.backend: a server can generate and embed, but not {job.task.kind}. Use backend torch."
         )
-    changed = job.model_dump(include=_NEED_THE_MODEL_HERE, exclude_defaults=True)
-    keys = [f"{section}.{key}" for section, own in changed.items() for key in own]
+    changed = job.model_dump(include=_LOCAL_MODEL_KEYS, exclude_defaults=True)
+    keys = [f"{section}.{key}" for section, section_keys in changed.items() for key in section_keys]
     keys += [key for key in ("xl_memory", "conditioning") if getattr(job, key)]
     keys += ["prompt.overflow"] if job.prompt.overflow.startswith("truncate") else []
     keys += ["sampling.reasoning.budget"] * (getattr(job.sampling.reasoning, "budget", None) is not None)
@@ -33,6 +33,7 @@ def check_settings(job: Job) -> None:
 
 
 def api_key(server: Server) -> str | None:
+    """The key in the environment variable that `api_key_env` names, or None if the job names none."""
     if server.api_key_env is None:
         return None
     key = os.environ.get(server.api_key_env, "").strip()

@@ -1,4 +1,4 @@
-"""One server: sends it a question, sorts its failures, and keeps track of whether it is up."""
+"""Talks to one server: sends requests, classifies failures, and tracks whether the server is up."""
 
 import asyncio
 import json
@@ -25,14 +25,14 @@ from rowmill.schemas.hardware import Server
 from rowmill.schemas.sampling import CHAT_TOKENS
 from rowmill.schemas.secrets import hide_uri_secrets
 
-_LONGEST_BACKOFF, _LONGEST_RETRY_AFTER = 30.0, 3600.0
+_MAX_BACKOFF, _MAX_RETRY_AFTER = 30.0, 3600.0
 _CONNECT_SECONDS = 10.0
-_LARGEST_REPLY = 64 << 20
+_MAX_REPLY_BYTES = 64 << 20
 _NO_CREDIT = re.compile(rb"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota")
 
 
 class Fault(Exception):
-    """`busy` and `unreachable` are the server's. `broken` may be the server's or the request's."""
+    """A failure that a retry may cure. `busy` and `unreachable` are the server's, and `broken` may be the request's."""
 
     def __init__(self, kind: Literal["busy", "unreachable", "broken"], what: str, retry_after: float = 0.0) -> None:
         super().__init__(what)
@@ -40,49 +40,51 @@ class Fault(Exception):
 
 
 def backoff(failures: int) -> float:
-    return min(retries.FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_BACKOFF)
+    return min(retries.FIRST_WAIT * 2 ** min(failures - 1, 16), _MAX_BACKOFF)
 
 
 class Endpoint:
+    """One server's URL, dialect and health."""
+
     def __init__(self, url: str, settings: Server, session: aiohttp.ClientSession) -> None:
         self._settings, self._session = settings, session
         self._url, self.name, self._key = urlsplit(url), hide_uri_secrets(url), api_key(settings)
         self._dialect: protocol.Dialect | None = None
         self._asking = asyncio.Lock()
         self._contexts: dict[str, int] = {}
-        # Of the requests in flight, each with its seconds.
+        # The timeouts of the requests in flight, each with its length in seconds.
         self._deadlines: dict[asyncio.Timeout, float] = {}
         self._warned: set[str] = set()
-        # The paths at which it has given a result.
+        # The API paths at which the server has given a result.
         self.proven: set[str] = set()
         self.paused_until = 0.0
-        # Why it is taken to be down.
+        # Why the server counts as down. None while it is up.
         self.down: str | None = None
         self.strikes, self._struck = 0, 0.0
         self._busy_since: float | None = None
 
     async def ask(
-        self, question: protocol.Question, model: str, execution: ExecutionConfig, sends_stop: bool = False
+        self, request: protocol.SingleRequest, model: str, execution: ExecutionConfig, sends_stop: bool = False
     ) -> Generation | Encoding | Failure:
-        """Raises RowError if the server refuses it, and Fault if another try may help."""
-        dialect, path = await self.find_dialect(), protocol.path_of(question)
-        if dialect in (protocol.UNKNOWN, protocol.OPENAI) and isinstance(question, GenerateRequest):
-            for name in protocol.extensions_of(question.params).keys() - self._warned:
+        """Send one request. Raises RowError if the server refuses it, and Fault if a retry may help."""
+        dialect, path = await self.find_dialect(), protocol.path_of(request)
+        if dialect in (protocol.UNKNOWN, protocol.OPENAI) and isinstance(request, GenerateRequest):
+            for name in protocol.extensions_of(request.params).keys() - self._warned:
                 self._warned.add(name)
                 logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
-        body = protocol.body_of(question, model, execution, dialect, sends_stop)
-        seconds = self._settings.timeout * max(1, question.max_generated_tokens / CHAT_TOKENS)
+        body = protocol.body_of(request, model, execution, dialect, sends_stop)
+        seconds = self._settings.timeout * max(1, request.max_generated_tokens / CHAT_TOKENS)
         if dialect is protocol.OLLAMA:
             status, data = await self._send(self._ollama_path(ollama.PATHS[path]), ollama.request_of(body), seconds)
         else:
             status, data = await self._send(self._openai_path(path), body, seconds)
-        if dialect is protocol.UNKNOWN and (shown := protocol.dialect_shown_by(status, data)):
-            self._dialect = shown
-            return await self.ask(question, model, execution, sends_stop)
+        if dialect is protocol.UNKNOWN and (revealed := protocol.dialect_shown_by(status, data)):
+            self._dialect = revealed
+            return await self.ask(request, model, execution, sends_stop)
         if status != 200:
             raise self._refusal(status, path, data, model)
         try:
-            result = result_of(question, json.loads(data), dialect, sends_stop)
+            result = result_of(request, json.loads(data), dialect, sends_stop)
         except (ValueError, RecursionError) as error:
             raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
         self.proven.add(path)
@@ -90,18 +92,18 @@ class Endpoint:
         return result
 
     def strike(self, fault: Fault, sent: float) -> None:
-        """Pause for a fault of the server's. Requests that were in flight together count once."""
+        """Count a fault against the server, and pause it. Requests that were in flight together count once."""
         now = time.monotonic()
         if sent >= self._struck:
             self.strikes, self._struck = self.strikes + 1, now
             wait = fault.retry_after or backoff(self.strikes)
-            logger.warning("{} {}; it is left alone for {:.1f} s", self.name, fault, wait)
+            logger.warning("{} {}; it gets no requests for {:.1f} s", self.name, fault, wait)
             self.pause(wait)
         self.pause(fault.retry_after)
         if fault.kind == "busy":
             self._busy_since = self._busy_since or now
         patient = fault.kind == "busy" and now - (self._busy_since or now) < self._settings.timeout
-        # A broken control question comes after a row has spent its retries.
+        # A `broken` fault gets here only from a control request, after a row has spent its retries.
         if fault.kind == "broken" or (self.strikes > self._settings.retries and not patient):
             self.down = str(fault)
 
@@ -109,6 +111,7 @@ class Endpoint:
         self.paused_until = max(self.paused_until, time.monotonic() + seconds)
 
     async def find_dialect(self) -> protocol.Dialect:
+        """Which kind of server this is. The first call asks it."""
         async with self._asking:
             if self._dialect is None:
                 models = await self._look_up(self._openai_path("models"))
@@ -119,7 +122,7 @@ class Endpoint:
             return self._dialect
 
     def context_of(self, model: str) -> int | None:
-        """As the server lists it, once its dialect is known. One with a single model takes any name for that."""
+        """The model's context length as the server lists it, after `find_dialect`. A lone model matches any name."""
         return self._contexts.get(model) or (min(self._contexts.values()) if len(self._contexts) == 1 else None)
 
     def _openai_path(self, name: str) -> str:
@@ -129,7 +132,7 @@ class Endpoint:
         return f"{self._url.path.rstrip('/').removesuffix('/v1')}/api/{name}"
 
     async def _look_up(self, path: str) -> Any:
-        """None if the server has no JSON there."""
+        """GET the JSON at `path`. None if the server has none there."""
         try:
             with suppress(ValueError):
                 return json.loads((await self._send(path, None, min(self._settings.timeout, _CONNECT_SECONDS)))[1])
@@ -139,7 +142,11 @@ class Endpoint:
         return None
 
     async def _send(self, path: str, body: Any, seconds: float) -> tuple[int, bytes]:
-        """Gives up after `seconds` in which the server has answered no request: this one may be waiting its turn."""
+        """The reply's status and body.
+
+        It times out only after `seconds` in which the server has answered no request, since this one may be in its
+        queue.
+        """
         try:
             async with asyncio.timeout(seconds) as deadline:
                 self._deadlines[deadline] = seconds
@@ -158,13 +165,13 @@ class Endpoint:
                 waiting.reschedule(asyncio.get_running_loop().time() + patience)
         if body and (reply.status == 402 or (reply.status == 429 and _NO_CREDIT.search(data))):
             raise JobError(
-                f"hardware.server: {self.name} {self._answer(reply.status, data)}. The account has no credit or quota "
-                "left. Add some, and run the command again: finished work is kept."
+                f"hardware.server: {self.name} {self._describe_reply(reply.status, data)}. The account has no "
+                "credit or quota left. Add some, and run the command again: finished work is kept."
             )
         if reply.status in (408, 429) or reply.status >= 500:
             # vLLM, SGLang and Ollama answer 503 when their queue is full, and llama.cpp while it loads.
             kind: Any = "busy" if reply.status in (429, 503) else "broken"
-            raise Fault(kind, self._answer(reply.status, data), _seconds(reply.headers.get("Retry-After", "")))
+            raise Fault(kind, self._describe_reply(reply.status, data), _seconds(reply.headers.get("Retry-After", "")))
         return reply.status, data
 
     async def _exchange(self, path: str, body: Any) -> tuple[aiohttp.ClientResponse, bytes]:
@@ -180,12 +187,12 @@ class Endpoint:
             data = bytearray()
             async for piece in reply.content.iter_any():
                 data += piece
-                if len(data) > _LARGEST_REPLY:
+                if len(data) > _MAX_REPLY_BYTES:
                     raise Fault("broken", "sent an endless reply")
             return reply, bytes(data)
 
     def _refusal(self, status: int, path: str, data: bytes, model: str) -> Exception:
-        answer = self._answer(status, data)
+        answer = self._describe_reply(status, data)
         if status in (401, 403):
             return JobError(
                 f"hardware.server.api_key_env: {self.name} {answer}. Name the variable that holds a valid key."
@@ -197,7 +204,7 @@ class Endpoint:
             )
         return RowError("server_refused", f"the server {answer}.")
 
-    def _answer(self, status: int, data: bytes | bytearray) -> str:
+    def _describe_reply(self, status: int, data: bytes | bytearray) -> str:
         said: Any = data[: 1 << 16].decode(errors="replace")
         with suppress(ValueError, RecursionError):
             said = json.loads(said)
@@ -209,7 +216,7 @@ class Endpoint:
 
 
 def _seconds(retry_after: str) -> float:
-    """The header holds seconds or a date."""
+    """The seconds to wait, from a Retry-After header that holds seconds or a date."""
     try:
         seconds = float(retry_after)
     except ValueError:
@@ -218,4 +225,4 @@ def _seconds(retry_after: str) -> float:
         except ValueError:
             return 0.0
         seconds = (when.replace(tzinfo=when.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
-    return min(seconds, _LONGEST_RETRY_AFTER) if seconds > 0 else 0.0
+    return min(seconds, _MAX_RETRY_AFTER) if seconds > 0 else 0.0

@@ -1,4 +1,4 @@
-"""Gets a whole answer from one server, whose context and way of thinking only its replies show."""
+"""Gets complete answers from one server, learning from its replies whether and how its model reasons."""
 
 import asyncio
 import json
@@ -19,7 +19,9 @@ _BYTES_PER_TOKEN, _FRAMING_TOKENS = 3, 64
 _GREETING_TOKENS, _POLL_SECONDS = 1024, 0.02
 
 
-class Generator:
+class GenerationClient:
+    """Sends generation requests to one endpoint, and repeats those that a stop string or the context cut short."""
+
     def __init__(self, endpoint: Endpoint, model: str, execution: ExecutionConfig) -> None:
         self._endpoint, self._model, self._execution = endpoint, model, execution
         self._thinks = False
@@ -27,45 +29,45 @@ class Generator:
         self._opens_thought: bool | None = None
         self._in_flight, self._greeting = 0, asyncio.Lock()
 
-    async def answer(self, question: GenerateRequest) -> Generation | Failure:
-        """Raises what `Endpoint.ask` raises."""
-        decoding, thinking = question.params, question.params.thinking
+    async def answer(self, request: GenerateRequest) -> Generation | Failure:
+        """The request's result. Raises what `Endpoint.ask` raises."""
+        params, thinking = request.params, request.params.thinking
         # A stop string would end a thought, so a model that thinks runs on, and its reply is cut here.
-        sends_stop = bool(decoding.stop) and (not thinking or (thinking.is_guess and not self._thinks))
-        result = await self._within_context(question, sends_stop)
+        sends_stop = bool(params.stop) and (not thinking or (thinking.is_guess and not self._thinks))
+        result = await self._within_context(request, sends_stop)
         if not (thinking and isinstance(result, Generation) and result.thought):
             return result
         was_stopped = sends_stop and result.finish_reason == "stop"
         if _shows_no_thought(result) and (was_stopped or result.finish_reason == "length"):
-            if await self._began_in_thought(question):
+            if await self._began_in_thought(request):
                 result = replace(result, text="", thought=Thought((result.text or "").strip(), None, False))
         elif _shows_no_thought(result) and self._opens_thought is None:
             self._opens_thought = False
         assert result.thought is not None
         self._thinks |= not _shows_no_thought(result)
-        return await self.answer(question) if sends_stop and not result.thought.is_finished else result
+        return await self.answer(request) if sends_stop and not result.thought.is_finished else result
 
-    async def _within_context(self, question: GenerateRequest, sends_stop: bool) -> Generation | Failure:
-        """An automatic limit is what the server's context leaves, and is halved for as long as that refuses it."""
-        decoding = question.params
+    async def _within_context(self, request: GenerateRequest, sends_stop: bool) -> Generation | Failure:
+        """Send the request. An automatic token limit is what the context leaves, halved while the server refuses it."""
+        params = request.params
         await self._endpoint.find_dialect()
-        limit, context = decoding.max_new_tokens, self._endpoint.context_of(self._model)
-        if decoding.has_auto_limit and context:
-            written = json.dumps([question.content, options_of(question.content)], ensure_ascii=False, default=str)
-            left = context - len(written.encode(errors="replace")) // _BYTES_PER_TOKEN - _FRAMING_TOKENS
-            limit = min(THINKING_TOKENS, max(left, min(PLAIN_TOKENS, context // 2)))
+        limit, context = params.max_new_tokens, self._endpoint.context_of(self._model)
+        if params.has_auto_limit and context:
+            prompt_json = json.dumps([request.content, options_of(request.content)], ensure_ascii=False, default=str)
+            remaining = context - len(prompt_json.encode(errors="replace")) // _BYTES_PER_TOKEN - _FRAMING_TOKENS
+            limit = min(THINKING_TOKENS, max(remaining, min(PLAIN_TOKENS, context // 2)))
         while True:
             try:
-                return await self._ask(replace(question, params=replace(decoding, max_new_tokens=limit)), sends_stop)
+                return await self._ask(replace(request, params=replace(params, max_new_tokens=limit)), sends_stop)
             except RowError:
-                if not decoding.has_auto_limit or limit <= PLAIN_TOKENS:
+                if not params.has_auto_limit or limit <= PLAIN_TOKENS:
                     raise
                 limit = max(limit // 2, PLAIN_TOKENS)
 
-    async def _ask(self, question: GenerateRequest, sends_stop: bool) -> Generation | Failure:
+    async def _ask(self, request: GenerateRequest, sends_stop: bool) -> Generation | Failure:
         self._in_flight += 1
         try:
-            result = await self._endpoint.ask(question, self._model, self._execution, sends_stop)
+            result = await self._endpoint.ask(request, self._model, self._execution, sends_stop)
         finally:
             self._in_flight -= 1
         assert isinstance(result, Generation | Failure)
@@ -73,14 +75,15 @@ class Generator:
             self._opens_thought = self._opens_thought or result.thought.is_unopened
         return result
 
-    async def _began_in_thought(self, question: GenerateRequest) -> bool:
-        """Whether a reply that was cut before any marker is a thought.
+    async def _began_in_thought(self, request: GenerateRequest) -> bool:
+        """Whether a reply that was cut off before any marker is a thought.
 
-        Other replies tell, once one has ended by itself. Failing that, one greeting is sent to find out.
+        Another reply that has ended by itself tells whether the template opens the thought. Failing that, one greeting
+        is sent to find out.
         """
-        dialect, thinking = await self._endpoint.find_dialect(), question.params.thinking
+        dialect, thinking = await self._endpoint.find_dialect(), request.params.thinking
         assert thinking is not None
-        if dialect.parses_thoughts or not protocol.is_chat(question) or protocol.is_continued(question):
+        if dialect.parses_thoughts or not protocol.is_chat(request) or protocol.is_continued(request):
             return False
         while self._opens_thought is None and self._in_flight:
             await asyncio.sleep(_POLL_SECONDS)
@@ -88,9 +91,9 @@ class Generator:
             return True  # The job says that the model thinks, and no reply has shown where.
         async with self._greeting:
             if self._opens_thought is None:
-                decoding = SamplingParams(_GREETING_TOKENS, thinking=thinking)
+                params = SamplingParams(_GREETING_TOKENS, thinking=thinking)
                 with suppress(RowError):
-                    await self._ask(GenerateRequest((), decoding, (Sample(""),), content=protocol.GREETING), False)
+                    await self._ask(GenerateRequest((), params, (Sample(""),), content=protocol.GREETING), False)
                 self._opens_thought = bool(self._opens_thought)
         return bool(self._opens_thought)
 

@@ -1,6 +1,6 @@
-"""Ollama's own API, to and from OpenAI's forms.
+"""Converts OpenAI-style requests to Ollama's native API, and its replies back.
 
-Its OpenAI routes cut a long prompt in silence, wrap plain text in the chat template, and take no `top_k`.
+Ollama's OpenAI endpoints silently cut a long prompt, wrap plain text in the chat template, and take no `top_k`.
 """
 
 import json
@@ -15,7 +15,7 @@ _NEUTRAL = {"presence_penalty": 0, "frequency_penalty": 0, "repeat_last_n": -1}
 
 
 def request_of(body: dict[str, Any]) -> dict[str, Any]:
-    """Raises RowError for a template variable that Ollama lacks."""
+    """Ollama's request for a body in OpenAI's form. Raises RowError for what Ollama does not support."""
     request = {"model": body["model"], "truncate": False}
     if "input" in body:
         return request | {"input": body["input"]}
@@ -38,18 +38,20 @@ def request_of(body: dict[str, Any]) -> dict[str, Any]:
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     try:
         functions = (call["function"] for call in message.get("tool_calls", ()))
-        calls = [{"function": each | {"arguments": json.loads(each["arguments"] or "{}")}} for each in functions]
+        calls = [
+            {"function": function | {"arguments": json.loads(function["arguments"] or "{}")}} for function in functions
+        ]
     except (ValueError, RecursionError):
-        raise RowError("bad_messages", "a tool call's arguments are not JSON. Mend them.") from None
+        raise RowError("bad_messages", "a tool call's arguments are not JSON. Correct them.") from None
     return message | ({"tool_calls": calls} if calls else {})
 
 
 def as_openai(reply: Any) -> dict[str, Any]:
-    """Raises LookupError, TypeError or AttributeError if it is no reply."""
+    """An Ollama reply in OpenAI's form. Raises LookupError, TypeError or AttributeError if it is malformed."""
     usage = {"prompt_tokens": reply.get("prompt_eval_count"), "completion_tokens": reply.get("eval_count")}
     if "embeddings" in reply:
         return {"data": [{"embedding": reply["embeddings"][0]}], "usage": usage}
-    # It gives up on a reply that repeats one token, and then names no reason.
+    # Ollama aborts a reply that repeats one token, and then gives no reason.
     choice = {"finish_reason": reply.get("done_reason") or "length", "logprobs": {"content": reply.get("logprobs")}}
     if "message" in reply:
         choice["message"] = reply["message"] | {"reasoning": reply["message"].get("thinking")}

@@ -1,4 +1,4 @@
-"""Requests as the bodies that a server takes."""
+"""Builds the HTTP bodies of requests, in the dialect of each kind of server."""
 
 import json
 import re
@@ -11,14 +11,14 @@ from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import Constraint, EncodeRequest, GenerateRequest, SamplingParams
 from rowmill.schemas.errors import RowError
 
-# Each has one result.
-Question = GenerateRequest | EncodeRequest
+# A request with one sample, and so one result.
+SingleRequest = GenerateRequest | EncodeRequest
 # The options of a chat that the API has fields for.
-_OWN_FIELDS = ("tools", "reasoning_effort")
+_API_FIELDS = ("tools", "reasoning_effort")
 GREETING = [{"role": "user", "content": "Hello"}]
 # The one key of the object that stands in for `sampling.choices` where a server takes only a JSON Schema.
 CHOICE_KEY = "choice"
-# That object's own tokens, which the job's limit does not count.
+# An allowance for that object's syntax, beyond the job's token limit.
 _WRAPPER_TOKENS = 32
 _PENALTIES = ("presence_penalty", "frequency_penalty")
 _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "stop_token_ids": (), "ignore_eos": False}
@@ -26,21 +26,22 @@ _NEUTRAL = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0, "stop_token_ids
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a kind of server calls the settings that OpenAI's API lacks. None: it has no such setting."""
+    """How a kind of server departs from OpenAI's API."""
 
     name: str
+    # The server's names for settings beyond OpenAI's API. None: it lacks the setting.
     renames: dict[str, str | None] = field(default_factory=dict)
-    # Whether it takes those settings at their neutral values, and so can be kept from its own defaults.
+    # Whether it accepts those settings at their neutral values, which keeps it from applying its own defaults.
     takes_neutral: bool = True
     chat_limit: str = "max_tokens"
-    # Whether it sets a thought apart at its default settings.
+    # Whether, by default, it returns reasoning in a field apart from the answer.
     parses_thoughts: bool = False
 
 
 UNKNOWN = Dialect("this server", {"regex": None}, takes_neutral=False)
 # OpenAI's reasoning models refuse the older name, which is the only one that some other servers know.
 OPENAI = replace(UNKNOWN, chat_limit="max_completion_tokens", parses_thoughts=True)
-# Its penalties would count the prompt's tokens too.
+# llama.cpp's presence and frequency penalties would count the prompt's tokens too, so they are refused.
 LLAMA_CPP = Dialect(
     "llama.cpp",
     {"repetition_penalty": "repeat_penalty"} | dict.fromkeys(["stop_token_ids", "regex", *_PENALTIES]),
@@ -51,13 +52,14 @@ OLLAMA = replace(
 )
 # By `owned_by` in the server's list of models. Ollama puts a model's namespace there.
 DIALECTS = {"vllm": Dialect("vLLM"), "sglang": Dialect("SGLang"), "llamacpp": LLAMA_CPP, "library": OLLAMA}
-# Its own order has the temperature last, and its penalty looks at only the last 64 tokens.
+# By default llama.cpp applies the temperature last, and its penalty looks at only the last 64 tokens.
 _LLAMA_CPP_SAMPLING = {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]}
 _CONTEXT_KEYS = ("max_model_len", "n_ctx", "context_length", "max_context_length")
 _WHOLE_CONTEXT = {"repeat_last_n": -1}
 
 
 def dialect_of(models: Any) -> Dialect:
+    """The dialect that a reply from /v1/models shows."""
     try:
         return DIALECTS[models["data"][0]["owned_by"]]
     except (LookupError, TypeError):
@@ -65,24 +67,24 @@ def dialect_of(models: Any) -> Dialect:
 
 
 def contexts_of(models: Any) -> dict[str, int]:
-    """By model, the most tokens of a prompt with its reply, as vLLM, SGLang, llama.cpp and OpenRouter list them."""
+    """Each model's context length, as vLLM, SGLang, llama.cpp and OpenRouter list it at /v1/models."""
     try:
-        listed = {each["id"]: each | (each.get("meta") or {}) for each in models["data"]}
+        listed = {entry["id"]: entry | (entry.get("meta") or {}) for entry in models["data"]}
     except (LookupError, TypeError, AttributeError):
         return {}
-    sizes = {name: next(filter(None, map(own.get, _CONTEXT_KEYS)), None) for name, own in listed.items()}
+    sizes = {name: next(filter(None, map(entry.get, _CONTEXT_KEYS)), None) for name, entry in listed.items()}
     return {name: size for name, size in sizes.items() if type(size) is int and size > 1}
 
 
 def dialect_shown_by(status: int, reply: bytes) -> Dialect | None:
-    """For a server whose list of models says nothing."""
+    """The dialect that a reply gives away, for a server whose list of models did not."""
     if status == 200:
         return OLLAMA if re.search(rb'"system_fingerprint":\s*"fp_ollama"', reply) else None
     return OPENAI if b"max_tokens" in reply and b"'max_completion_tokens' instead" in reply else None
 
 
 def chat_for_server(chat: prompts.Chat) -> prompts.Chat:
-    """In the one form that every server takes."""
+    """The chat in the form that every server takes: plain text, no developer role, and arguments as JSON text."""
 
     def with_text(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
@@ -97,97 +99,99 @@ def chat_for_server(chat: prompts.Chat) -> prompts.Chat:
     return prompts.Chat.of(messages, chat.options)
 
 
-def is_chat(question: Question) -> bool:
-    return isinstance(question.content, list) and isinstance(question.content[0], dict)
+def is_chat(request: SingleRequest) -> bool:
+    return isinstance(request.content, list) and isinstance(request.content[0], dict)
 
 
-def is_continued(question: Question) -> bool:
-    content: Any = question.content
-    return is_chat(question) and prompts.is_continued(content)
+def is_continued(request: SingleRequest) -> bool:
+    content: Any = request.content
+    return is_chat(request) and prompts.is_continued(content)
 
 
-def path_of(question: Question) -> str:
-    if isinstance(question, EncodeRequest):
+def path_of(request: SingleRequest) -> str:
+    if isinstance(request, EncodeRequest):
         return "embeddings"
-    return "chat/completions" if is_chat(question) else "completions"
+    return "chat/completions" if is_chat(request) else "completions"
 
 
-def control(question: Question, execution: ExecutionConfig) -> Question:
-    """Like the question, but with nothing that came from its row. A server that fails this one is to blame."""
-    content: Any = GREETING if is_chat(question) else "Hello"
-    if isinstance(question, EncodeRequest):
-        return replace(question, content=content)
+def control(request: SingleRequest, execution: ExecutionConfig) -> SingleRequest:
+    """A request with the job's settings and nothing from the row. If a server fails it, the row is not to blame."""
+    content: Any = GREETING if is_chat(request) else "Hello"
+    if isinstance(request, EncodeRequest):
+        return replace(request, content=content)
     sampling = execution.sampling
     assert sampling is not None
-    own = sampling.json_schema is not None or {"regex", "choices"} & (sampling.model_fields_set - set(sampling.columns))
-    decoding = replace(SamplingParams.of(sampling, question.params.constraint if own else None), max_new_tokens=1)
-    return replace(question, content=content, params=decoding)
+    job_keys = sampling.model_fields_set - set(sampling.columns)
+    is_from_job = sampling.json_schema is not None or {"regex", "choices"} & job_keys
+    params = replace(SamplingParams.of(sampling, request.params.constraint if is_from_job else None), max_new_tokens=1)
+    return replace(request, content=content, params=params)
 
 
-def extensions_of(decoding: SamplingParams) -> dict[str, Any]:
+def extensions_of(params: SamplingParams) -> dict[str, Any]:
     """The settings in use that are no part of OpenAI's API."""
-    return {name: value for name, neutral in _NEUTRAL.items() if (value := getattr(decoding, name)) != neutral}
+    return {name: value for name, neutral in _NEUTRAL.items() if (value := getattr(params, name)) != neutral}
 
 
 def body_of(
-    question: Question, model: str, execution: ExecutionConfig, dialect: Dialect, sends_stop: bool
+    request: SingleRequest, model: str, execution: ExecutionConfig, dialect: Dialect, sends_stop: bool
 ) -> dict[str, Any]:
-    """In OpenAI's form. Raises RowError for a setting that this kind of server lacks."""
-    content: Any = question.content
-    if isinstance(question, EncodeRequest):
+    """The request's body in OpenAI's form. Raises RowError for a setting that this kind of server lacks."""
+    content: Any = request.content
+    if isinstance(request, EncodeRequest):
         return {"model": model, "input": content, "encoding_format": "float"}
-    decoding, (sample,), chat = question.params, question.samples, is_chat(question)
+    params, (sample,), chat = request.params, request.samples, is_chat(request)
     body = {"model": model, "messages" if chat else "prompt": content}
-    extra = _WRAPPER_TOKENS if _wraps_choices(decoding.constraint, dialect) and not decoding.has_auto_limit else 0
-    body[dialect.chat_limit if chat else "max_tokens"] = decoding.max_new_tokens + extra
+    extra = _WRAPPER_TOKENS if _wraps_choices(params.constraint, dialect) and not params.has_auto_limit else 0
+    body[dialect.chat_limit if chat else "max_tokens"] = params.max_new_tokens + extra
     body["temperature"] = sample.temperature
-    extensions = extensions_of(decoding)
+    extensions = extensions_of(params)
     if sample.temperature:
-        body |= {"top_p": decoding.top_p, "seed": sample.seed % 2**31}
+        body |= {"top_p": params.top_p, "seed": sample.seed % 2**31}
     if dialect is LLAMA_CPP:
-        body |= _LLAMA_CPP_SAMPLING | (_WHOLE_CONTEXT if decoding.repetition_penalty != 1 else {})
+        body |= _LLAMA_CPP_SAMPLING | (_WHOLE_CONTEXT if params.repetition_penalty != 1 else {})
     if dialect.takes_neutral:
         # Left out, these would take the server's or the model's defaults.
         extensions = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0} | extensions
-    extensions |= {name: value for name in _PENALTIES if (value := getattr(decoding, name))}
-    extensions |= {"logit_bias": dict(decoding.logit_bias)} if decoding.logit_bias else {}
+    extensions |= {name: value for name in _PENALTIES if (value := getattr(params, name))}
+    extensions |= {"logit_bias": dict(params.logit_bias)} if params.logit_bias else {}
     if sends_stop:
-        body["stop"] = decoding.stop
+        body["stop"] = params.stop
     if execution.sampling and execution.sampling.logprobs:
         body["logprobs"] = True if chat else 1
-    if count := decoding.top_logprobs:
+    if count := params.top_logprobs:
         if dialect not in (LLAMA_CPP, DIALECTS["vllm"]):
             raise RowError("server_refused", f"{dialect.name} gives no token ids for sampling.top_logprobs. Remove it.")
         body |= {"logprobs": True, "top_logprobs": count} if chat else {"logprobs": count}
         body |= {} if dialect is LLAMA_CPP else {"return_tokens_as_token_ids": True}
     options = prompts.options_of(content)
-    body |= {name: options[name] for name in _OWN_FIELDS if name in options}
-    if chat and (variables := execution.chat_options | {k: v for k, v in options.items() if k not in _OWN_FIELDS}):
+    body |= {name: options[name] for name in _API_FIELDS if name in options}
+    if chat and (variables := execution.chat_options | {k: v for k, v in options.items() if k not in _API_FIELDS}):
         extensions["chat_template_kwargs"] = variables
     if "tools" in body:
         body["tools"] = [
-            each if "function" in each else {"type": "function", "function": each} for each in body["tools"]
+            tool if "function" in tool else {"type": "function", "function": tool} for tool in body["tools"]
         ]
-        if (choice := decoding.tool_choice) != "auto":
+        if (choice := params.tool_choice) != "auto":
             named = choice != "required" and {"type": "function", "function": {"name": choice}}
-            if named and dialect is LLAMA_CPP:  # It takes no name, so it is offered that tool alone.
-                body["tools"], named = [each for each in body["tools"] if each["function"]["name"] == choice], False
+            if named and dialect is LLAMA_CPP:  # llama.cpp takes no name, so it is offered only that tool.
+                body["tools"], named = [tool for tool in body["tools"] if tool["function"]["name"] == choice], False
             extensions["tool_choice"] = named or "required"
-    if is_continued(question) and dialect not in (LLAMA_CPP, OLLAMA):
+    if is_continued(request) and dialect not in (LLAMA_CPP, OLLAMA):
         body |= {"continue_final_message": True, "add_generation_prompt": False}
     for name, value in extensions.items():
-        if (own := dialect.renames.get(name, name)) is None:
+        if (server_name := dialect.renames.get(name, name)) is None:
             raise _lacking(dialect, name)
-        body[own] = value
-    return body | (_constraint_fields(decoding.constraint, dialect) if decoding.constraint else {})
+        body[server_name] = value
+    return body | (_constraint_fields(params.constraint, dialect) if params.constraint else {})
 
 
 def _wraps_choices(constraint: Constraint | None, dialect: Dialect) -> bool:
     """Whether `sampling.choices` goes to the server as the JSON Schema of an object with one key."""
-    return constraint is not None and constraint.kind == "choices" and not has_own_choices(dialect)
+    return constraint is not None and constraint.kind == "choices" and not supports_choices(dialect)
 
 
-def has_own_choices(dialect: Dialect) -> bool:
+def supports_choices(dialect: Dialect) -> bool:
+    """Whether the server can restrict a reply to a list of strings without a JSON Schema."""
     return dialect in DIALECTS.values() and dialect is not OLLAMA
 
 
@@ -197,7 +201,7 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
         raise _lacking(dialect, constraint.kind)
     if dialect is LLAMA_CPP:
         if constraint.kind == "choices":
-            return {"grammar": "root ::= " + " | ".join(json.dumps(each, ensure_ascii=False) for each in value)}
+            return {"grammar": "root ::= " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)}
         return {"json_schema": forbid_extra_keys(value)}
     if _wraps_choices(constraint, dialect):
         value = {"type": "object", "properties": {CHOICE_KEY: {"enum": value}}, "required": [CHOICE_KEY]}

@@ -1,4 +1,7 @@
-"""What rendering one row may spend. Steps and sizes are counted, so a row fails or passes alike on every machine."""
+"""Limits what rendering one row may spend.
+
+Steps and sizes are counted, so a row fails or passes on every machine alike.
+"""
 
 import re
 import threading
@@ -12,57 +15,62 @@ from rowmill.schemas.errors import JobError, RowError
 
 MAX_STEPS, MAX_CHARACTERS, MAX_SECONDS = 1_000_000, 16 << 20, 10.0
 # A template may always build this many times what its row holds.
-_TIMES_THE_ROW = 8
-# Joining pieces in a loop builds the same text many times over.
-_BUILT_IN_ALL = 16
-_LONGEST_NUMBER_BITS = 1 << 16
+_ROW_MULTIPLE = 8
+# All strings together may be this many times the limit of one: joining in a loop builds a text many times over.
+_TOTAL_MULTIPLE = 16
+_MAX_NUMBER_BITS = 1 << 16
 _STEPS_BETWEEN_CLOCKS = 32
 _CONTAINERS = (list, tuple, set, KeysView, ValuesView, ItemsView)
 _WIDTH = re.compile(r"[%:][^%{}]{0,8}?([0-9]{4,30})")
 
 
 class OverBudget(RowError):
+    """A row's rendering went past a limit of steps or size."""
+
     def __init__(self, what: str) -> None:
         super().__init__("template_error", what)
 
 
 def _measure(value: Any, max_items: int) -> tuple[int, int]:
-    """Roughly its characters when printed, and its items. One that is there twice counts twice."""
-    characters, items, left = 0, 0, [value]
-    while left and items <= max_items:
-        value = left.pop()
+    """Roughly the value's printed length, and its number of items. An object that occurs twice counts twice."""
+    characters, items, pending = 0, 0, [value]
+    while pending and items <= max_items:
+        value = pending.pop()
         if isinstance(value, str | bytes):
             characters += len(value)
         elif isinstance(value, int):
             characters += value.bit_length() // 3
         elif isinstance(value, (dict, *_CONTAINERS)):
             items += len(value)
-            left += [*value, *value.values()] if isinstance(value, dict) else value
+            pending += [*value, *value.values()] if isinstance(value, dict) else value
     return characters + 2 * items, items
 
 
 class _Budget(threading.local):
+    """What the row that this thread is rendering has spent."""
+
     row: Any = None
 
     def start(self, key: str, row: Any) -> None:
         self._key, self.row, self._steps, self._built, self._began = key, row, 0, 0, 0.0
-        self._max_steps, self._largest, self._knows_row = MAX_STEPS, MAX_CHARACTERS, False
+        self._max_steps, self._max_characters, self._has_measured_row = MAX_STEPS, MAX_CHARACTERS, False
 
     def step(self, characters: int = 0, steps: int = 1) -> None:
+        """Charge for steps and for characters built. Raises OverBudget past a limit."""
         if self.row is None:
-            raise Impossible  # Jinja tries constants while it compiles, and leaves them for later on this.
+            raise Impossible  # Jinja folds constants while compiling. This makes it leave them for render time.
         self._built += characters
         self._steps += steps
-        if self._steps > self._max_steps or self._built > _BUILT_IN_ALL * self._largest:
-            self._add_row()
+        if self._steps > self._max_steps or self._built > _TOTAL_MULTIPLE * self._max_characters:
+            self._raise_limits_for_row()
             if self._steps > self._max_steps:
                 raise OverBudget(f"it takes over {self._max_steps:,} steps for one row. Shorten its loops.")
-            self.expect(self._built // _BUILT_IN_ALL)
+            self.expect(self._built // _TOTAL_MULTIPLE)
         if steps > 1 or characters > 1 << 16 or not self._steps % _STEPS_BETWEEN_CLOCKS:
             self._check_clock()
 
     def weigh(self, value: Any) -> Any:
-        """For whatever the template has built."""
+        """Charge for a value that the template has built, and return it."""
         if self.row is None:
             raise Impossible
         characters, items = (len(value), 0) if type(value) is str else _measure(value, 4 * self._max_steps)
@@ -71,16 +79,18 @@ class _Budget(threading.local):
         return value
 
     def expect(self, characters: int) -> None:
-        if characters > self._largest:
-            self._add_row()
-        if characters > self._largest:
-            raise OverBudget(f"it builds over {self._largest:,} characters for one row. Make it write less.")
+        """Raise OverBudget if a value of this size may not be built."""
+        if characters > self._max_characters:
+            self._raise_limits_for_row()
+        if characters > self._max_characters:
+            raise OverBudget(f"it builds over {self._max_characters:,} characters for one row. Make it write less.")
 
     def expect_operation(self, operator: str, left: Any, right: Any) -> None:
+        """Check an operator's result before it is computed."""
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() + right.bit_length()
-            if (right * (abs(left).bit_length() - 1) if operator == "**" else bits) > _LONGEST_NUMBER_BITS:
-                raise OverBudget(f"it computes a number of over {_LONGEST_NUMBER_BITS:,} bits. Use smaller ones.")
+            if (right * (abs(left).bit_length() - 1) if operator == "**" else bits) > _MAX_NUMBER_BITS:
+                raise OverBudget(f"it computes a number of over {_MAX_NUMBER_BITS:,} bits. Use smaller ones.")
         elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
             times, repeated = (left, right) if isinstance(left, int) else (right, left)
             self.expect(times * self._size(repeated) if hasattr(repeated, "__len__") else 0)
@@ -88,9 +98,9 @@ class _Budget(threading.local):
             self.expect_call("format", left, right if isinstance(right, tuple) else (right,))
 
     def expect_call(self, name: str, subject: Any, arguments: tuple[Any, ...]) -> None:
-        """For the filters and methods whose result can be far larger than all that they are given."""
-        numbers = [abs(each) for each in arguments if isinstance(each, int)]
-        texts = [len(each) for each in arguments if isinstance(each, str | bytes)]
+        """Check beforehand the filters and methods whose result can be far larger than their arguments."""
+        numbers = [abs(item) for item in arguments if isinstance(item, int)]
+        texts = [len(item) for item in arguments if isinstance(item, str | bytes)]
         if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"):
             self.expect(max(numbers, default=0))
         elif name == "round":
@@ -100,10 +110,10 @@ class _Budget(threading.local):
             widest = self._size(arguments) if name == "translate" else widest
             self.expect(widest * self._size(subject) // 32 if widest > 32 else 0)
         elif name == "replace" and len(texts) == 2:
-            old: Any = next(each for each in arguments if isinstance(each, str | bytes))
+            old: Any = next(item for item in arguments if isinstance(item, str | bytes))
             self.expect((subject if isinstance(subject, str | bytes) else str(subject)).count(old) * texts[1])
         elif name == "join":
-            sizes = [len(each) for each in (subject, *arguments[:1]) if hasattr(each, "__len__")]
+            sizes = [len(item) for item in (subject, *arguments[:1]) if hasattr(item, "__len__")]
             self.expect(sizes[0] * sizes[1] if len(sizes) == 2 else 0)
         elif name in ("format", "format_map") and isinstance(subject, str):
             fields = subject.count("%") + subject.count("{")
@@ -113,16 +123,16 @@ class _Budget(threading.local):
     def _size(self, value: Any) -> int:
         return max(1, _measure(value, 4 * self._max_steps)[0])
 
-    def _add_row(self) -> None:
-        """Few rows come near the limits, so a row is measured only then."""
-        if not self._knows_row:
+    def _raise_limits_for_row(self) -> None:
+        """Add the row's own size to the limits. Few rows come near them, so a row is measured only then."""
+        if not self._has_measured_row:
             characters, items = _measure(self.row, 1 << 40)
-            self._largest += _TIMES_THE_ROW * characters
-            self._max_steps += _TIMES_THE_ROW * items
-            self._knows_row = True
+            self._max_characters += _ROW_MULTIPLE * characters
+            self._max_steps += _ROW_MULTIPLE * items
+            self._has_measured_row = True
 
     def _check_clock(self) -> None:
-        """Another machine might be in time, so this stops the job and marks no row."""
+        """Stop the whole job on a timeout. No row is marked as failed, since a faster machine might finish it."""
         self._began = self._began or time.thread_time()
         if time.thread_time() - self._began > MAX_SECONDS:
             raise JobError(f"{self._key}: it took over {MAX_SECONDS:g} seconds for one row. Shorten its loops.")

@@ -1,4 +1,4 @@
-"""Jinja's sandbox, with every step charged to the row's budget, and with no way to print an object's address."""
+"""A Jinja sandbox that charges every step to the row's budget, and never prints an object's memory address."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
@@ -18,11 +18,13 @@ from rowmill.schemas.errors import JobError, RowError, describe
 _FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, BlockReference, Joiner)
 _SHORT_TEXT = 1024
 _MAX_CHARACTERS, _MAX_TOKENS = 4 << 20, 50_000
-# After so many first rows over their budget, the template is to blame.
+# If this many rows exceed their budget before any succeeds, the template is to blame and the job stops.
 _MAX_OVERRUNS = 3
 
 
-class _Unprintable:
+class _Opaque:
+    """Wraps an object whose repr has its address, which would make a prompt differ between runs."""
+
     def __init__(self, inner: Any, name: str) -> None:
         self._inner, self._name = inner, name
 
@@ -30,11 +32,11 @@ class _Unprintable:
         raise RowError("template_error", f"it prints the function {self._name}. Call it, as in {self._name}().")
 
 
-class _Function(_Unprintable):
+class _Function(_Opaque):
     pass
 
 
-class _Lazy(_Unprintable):
+class _Lazy(_Opaque):
     def __iter__(self) -> "_Lazy":
         return self
 
@@ -42,7 +44,7 @@ class _Lazy(_Unprintable):
         return BUDGET.weigh(next(self._inner))
 
     def __repr__(self) -> NoReturn:
-        raise RowError("template_error", f"it prints the filter {self._name} at work. Add | join(', ') or | list.")
+        raise RowError("template_error", f"it prints the lazy result of {self._name}. Add | join(', ') or | list.")
 
 
 class _Cycler(Cycler):
@@ -68,6 +70,7 @@ class _Namespace(Namespace):
 
 
 def _guarded(value: Any, name: str) -> Any:
+    """The value in a form whose printed text is the same in every process."""
     if isinstance(value, _FUNCTIONS):
         return _Function(value, name)
     if isinstance(value, Iterator) and not isinstance(value, LoopContext | _Lazy):
@@ -77,6 +80,7 @@ def _guarded(value: Any, name: str) -> Any:
 
 
 def _charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a filter so that its work is charged to the budget."""
     skipped = 1 if hasattr(function, "jinja_pass_arg") else 0
 
     @wraps(function)
@@ -113,13 +117,15 @@ class _Metering(NodeTransformer):
         return self._weighed(node) if isinstance(node.arg, nodes.Slice) else self.generic_visit(node)
 
     def visit_Concat(self, node: nodes.Concat) -> Any:
-        node.nodes = [_filtered(each, "_weigh") for each in node.nodes]
+        node.nodes = [_filtered(operand, "_weigh") for operand in node.nodes]
         return self._weighed(node)
 
     visit_List = visit_Tuple = visit_Dict = _weighed
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """The Jinja environment for `BoundedTemplate`, with further `filters` and global `functions`."""
+
     intercepted_binops = frozenset(["+", "-", "*", "**", "%"])
 
     def __init__(self, filters: dict[str, Callable[..., Any]], functions: dict[str, Any], **options: Any) -> None:
@@ -135,21 +141,23 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return _guarded(super().getattr(obj, attribute), attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        found = super().getitem(obj, argument)
-        return found if type(found) is str else _guarded(found, str(argument))
+        value = super().getitem(obj, argument)
+        return value if type(value) is str else _guarded(value, str(argument))
 
     def call(__self, __context: Any, __obj: Any, *arguments: Any, **named: Any) -> Any:
-        name, given = "", arguments
+        name, values = "", arguments
         if isinstance(__obj, _Function):
             name, __obj = __obj._name, __obj._inner
-            given = tuple(list(each) if name == "join" and not isinstance(each, Sequence) else each for each in given)
+            values = tuple(
+                list(value) if name == "join" and not isinstance(value, Sequence) else value for value in values
+            )
             subject = getattr(getattr(__obj, "__wrapped__", __obj), "__self__", None)
-            BUDGET.expect_call(name, subject, (*given, *named.values()))
+            BUDGET.expect_call(name, subject, (*values, *named.values()))
         BUDGET.step(steps=4)
-        return BUDGET.weigh(_guarded(super().call(__context, __obj, *given, **named), name))
+        return BUDGET.weigh(_guarded(super().call(__context, __obj, *values, **named), name))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        # Most of what a chat template does. A loop or a call around it is charged, and so is the text once it is long.
+        # A fast path for most of what chat templates do. The enclosing loop or call is charged, and so is a long text.
         if operator == "+" and type(left) is type(right) is str and len(left) + len(right) < _SHORT_TEXT:
             return left + right
         BUDGET.expect_operation(operator, left, right)
@@ -157,6 +165,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 class BoundedTemplate:
+    """A compiled template that renders under the budget. `key` names its setting in errors."""
+
     def __init__(self, key: str, source: str, sandbox: Sandbox) -> None:
         self._key = key
         self._overruns: int | None = 0
@@ -178,10 +188,10 @@ class BoundedTemplate:
         except TemplateError as error:
             line = getattr(error, "lineno", 1)
             raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
-        self._compiled.globals = dict(self._compiled.globals)  # Each render copies them, a ChainMap slowly.
+        self._compiled.globals = dict(self._compiled.globals)  # Each render copies them, which is slow for a ChainMap.
 
     def render(self, variables: dict[str, Any], row: dict[str, Any]) -> str:
-        """The budget grows with what `row` holds."""
+        """Render with `variables`. The limits grow with the size of `row`."""
         BUDGET.start(self._key, row)
         try:
             text, self._overruns = self._compiled.render(variables), None

@@ -1,1 +1,1 @@
-"""The torch back end: opens the packed engine, or a model's own code in padded batches."""
+"""The torch back end: rowmill's packed engine, or a model's transformers code in padded batches."""

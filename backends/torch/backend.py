@@ -1,4 +1,4 @@
-"""Puts an engine together for one replica."""
+"""Loads a model and builds its engine, for one replica."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,13 +22,14 @@ def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) ->
 
 @contextmanager
 def loading_on(device: str, execution: ExecutionConfig) -> Iterator[str]:
-    """Sets this process up for its device, and gives torch's name for that."""
+    """Set this process's device and threads around loading a model. Yields torch's name for the device."""
     threads = max(1, execution.limits.threads // execution.mesh[1])
     if device.startswith("cuda") and interprets_cuda():
         device = "cpu"
-    # Beside our own kernels torch only merges adapters, pools, and runs towers and heads. Threads would decide bits.
-    own_kernels = execution.kernels in ("cpu", "cuda")
-    torch.set_num_threads(1 if own_kernels else threads)
+    # Beside rowmill's kernels, torch only merges adapters, pools, and runs towers and heads. It gets one thread there,
+    # since its thread count would change bits.
+    has_fast_kernels = execution.kernels in ("cpu", "cuda")
+    torch.set_num_threads(1 if has_fast_kernels else threads)
     if device.startswith("cuda"):
         torch.cuda.set_device(device)
     try:
@@ -41,17 +42,17 @@ def loading_on(device: str, execution: ExecutionConfig) -> Iterator[str]:
             "or split it with hardware.tensor_parallel."
         ) from None
     # Two thread pools that take turns on the same cores would spin against each other.
-    torch_computes_here = device == "cpu" and not own_kernels
+    torch_computes_here = device == "cpu" and not has_fast_kernels
     numba.set_num_threads(1 if torch_computes_here else min(threads, numba.config.NUMBA_NUM_THREADS))
     return_freed_memory()
 
 
 def _open(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> Backend:
-    """Each is imported only when it is needed: the packed decoder starts without transformers' model code."""
+    """Import only the engine that is needed, so that the packed decoder starts without transformers' model code."""
     if facts.is_decoder and execution.engine == "packed":
         module = "packed"
     elif execution.task.kind in DECODING:
         module = "left_pad"
     else:
-        module = "vision" if facts.reads_images else "text_encoder"
+        module = "image_encoder" if facts.reads_images else "text_encoder"
     return import_module(f"rowmill.backends.torch.{module}").open_model(files, facts, execution, device)

@@ -45,6 +45,10 @@ def refuse_slim(files: ModelFiles) -> None:
 
 
 def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, images: bool = False) -> Any:
+    """The transformers model with the head that the task needs, on the host.
+
+    Raises JobError if a weight would be random, or a stored tensor that matters would be left unused.
+    """
     refuse_slim(files)
     options = {
         "dtype": getattr(torch, dtype),
@@ -61,7 +65,7 @@ def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, image
         ):
             name = "AutoModelForImageTextToText"
         saved = (config.architectures or [""])[0]
-        # These share a config with another class, which would give them a second half or a head at random.
+        # These classes share a config with another, which would add a random decoder or head.
         name = saved if saved.endswith(("EncoderModel", "WithTeacher")) else name
         if read_quantization(config).layout:
             model, report = _load_widened(getattr(transformers, name), files, config, options["dtype"])
@@ -92,11 +96,11 @@ def load_model(files: ModelFiles, dtype: Dtype, task: str, family: Family, image
 
 
 def _load_widened(auto_class: Any, files: ModelFiles, config: Any, dtype: Any) -> tuple[Any, dict[str, Any]]:
-    """From a GGUF file or low-bit weights, as the packed engine reads them. Gives the model and its loading report."""
+    """Load GGUF or low-bit weights, dequantised as for the packed engine. Returns the model and its loading info."""
     tensors, plain = stored_tensors(files.weights, config), deepcopy(config)
-    for each in (plain, plain.get_text_config()):
-        vars(each).pop("quantization_config", None)
-        vars(each).pop("transformers_weights", None)
+    for part in (plain, plain.get_text_config()):
+        vars(part).pop("quantization_config", None)
+        vars(part).pop("transformers_weights", None)
     with torch.device("meta"):
         model_class = type(auto_class.from_config(plain, trust_remote_code=files.trust_remote_code))
     state = {name: to_torch(read()).to(dtype) for name, read in tensors.items()}
@@ -109,14 +113,15 @@ def _load_widened(auto_class: Any, files: ModelFiles, config: Any, dtype: Any) -
 
 @torch.no_grad()
 def _apply_scales(model: Any, stored: Tensors) -> set[str]:
-    """Reads again the FP8 weights that transformers has widened without their scales. Returns the scales' names."""
+    """Reload the FP8 weights that transformers has widened without their scales. Returns the scales' names."""
     applied = set()
     for name, weight in model.named_parameters():
-        own = next((each for each in (name, f"{model.base_model_prefix}.{name}") if f"{each}_scale" in stored), None)
-        if own and (values := stored[own]()).dtype.name.startswith("float8") and values.shape == weight.shape:
-            module = scaled(values, stored[f"{own}_scale"](), None)
+        spellings = name, f"{model.base_model_prefix}.{name}"
+        key = next((spelling for spelling in spellings if f"{spelling}_scale" in stored), None)
+        if key and (values := stored[key]()).dtype.name.startswith("float8") and values.shape == weight.shape:
+            module = scaled(values, stored[f"{key}_scale"](), None)
             weight.copy_(to_torch(widened(module, np.dtype(np.float32)).weight))
-            applied |= {f"{name}_scale", f"{own}_scale"}
+            applied |= {f"{name}_scale", f"{key}_scale"}
     return applied
 
 
@@ -134,9 +139,9 @@ def _reread_experts(model: Any, checkpoint: Checkpoint, config: Any) -> None:
     """
     is_quantized = bool(read_quantization(config).method)
     for name, weight in model.named_parameters():
-        found, is_wide = _FUSED_EXPERTS.search(name), weight.element_size() > 1
-        if found and is_wide and (is_quantized or weight.shape[1] == weight.shape[2]):
-            weight.copy_(to_torch(checkpoint.module(_EXPERT_ROLES[found[2]], int(found[1])).weight))
+        match, is_wide = _FUSED_EXPERTS.search(name), weight.element_size() > 1
+        if match and is_wide and (is_quantized or weight.shape[1] == weight.shape[2]):
+            weight.copy_(to_torch(checkpoint.module(_EXPERT_ROLES[match[2]], int(match[1])).weight))
 
 
 def _merge_adapter(model: Any, folder: str) -> Any:

@@ -1,4 +1,4 @@
-"""The engine, kernels, devices and limits that a job gets on the torch back end. Imports no torch."""
+"""Chooses a job's engine, kernels, devices and batch limits on the torch back end. Imports no torch."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -32,7 +32,7 @@ _AUTO_LIMITS = {
     ("left_pad", True): (32, 16384),
     ("left_pad", False): (128, 65536),
 }
-# The same for the CUDA kernels, from so many GiB on the GPU.
+# The GPU's minimum GiB -> max_batch_rows, max_batch_tokens, for the CUDA kernels
 _CUDA_LIMITS = {30: (1024, 8192), 6: (256, 4096), 0: (64, 256)}
 CORES_PER_REPLICA = 8
 # Numba is not among the libraries: it reads its thread count when it is imported.
@@ -44,13 +44,13 @@ CAPABILITIES = Capabilities(
 )
 
 
-class _Choice(NamedTuple):
-    # None: the model's own code, left-padded.
+class _KernelChoice(NamedTuple):
+    # None: transformers' code, left-padded.
     kernels: KernelSet | None
     level: Level = "batch"
-    # Why it is not something better.
+    # Why the job does not get faster kernels or a higher level.
     note: str | None = None
-    # For the CUDA kernels: the model as they compute it on each GPU.
+    # For the CUDA kernels: the architecture on each GPU, which the self-test has passed.
     tested: Architecture | None = None
 
 
@@ -82,7 +82,7 @@ def configure_execution(
     if int8 or int16:
         _check_integers(job, dtype, integer_unsupported_reason(job, facts, machine, images))
         dtype = "float32"  # The type of the values between the integer products.
-    kernels, level, note, tested = _choose(
+    kernels, level, note, tested = _choose_kernels(
         job, window, facts, dtype, machine, unsupported_reason, fp8, self_test
     )
     weights = WeightFormat.FLOAT
@@ -91,8 +91,8 @@ def configure_execution(
     elif kernels == "cuda" and fp8:
         weights = WeightFormat.FP8 if to_fp8 else WeightFormat.STORED_FP8
     if to_fp8 and not weights.is_fp8:
-        cause = note or "hardware.batching is left_pad"
-        cause = "this is no decoder" if not facts.is_decoder else cause if machine.fp8 else "this machine has none"
+        cause = (note or "hardware.batching is left_pad") if machine.fp8 else "this machine has no such GPU"
+        cause = cause if facts.is_decoder else "this model is not a decoder"
         raise JobError(
             "model.quantize: fp8 needs a decoder on the packed engine, on a GPU of compute capability 8.9 or later, "
             f"and {cause}. Remove the key."
@@ -159,7 +159,7 @@ def integer_unsupported_reason(job: Job, facts: ModelFacts, machine: Machine, im
 
 
 def _is_portable(job: Job, facts: ModelFacts, images: bool) -> bool:
-    """Whether rowmill's kernels do all of a job's sums. Those of torch and NumPy differ between processors."""
+    """Whether rowmill's kernels do all of the job's sums. Those of torch and NumPy differ between processors."""
     return job.task.kind in DECODING and not (images or facts.has_adapter or job.conditioning)
 
 
@@ -181,39 +181,39 @@ def _check_integers(job: Job, dtype: Dtype, unsupported_reason: str | None) -> N
 
 
 def _check_split(hardware: Hardware, facts: ModelFacts, machine: Machine, unsupported_reason: str | None) -> None:
-    shards, cause = hardware.tensor_parallel, unsupported_reason if facts.is_decoder else "this is no decoder"
+    shards, cause = hardware.tensor_parallel, unsupported_reason if facts.is_decoder else "this model is not a decoder"
     if cause := cause or ("hardware.batching is left_pad" if hardware.batching == "left_pad" else None):
         raise JobError(
             f"hardware.tensor_parallel: it splits a decoder on the packed engine, and {cause}. "
             "Remove the key; hardware.data_parallel gives more replicas."
         )
     architecture = read_architecture(facts.config)
-    most = max(shape.heads for shape in architecture.attentions)
+    max_shards = max(shape.heads for shape in architecture.attentions)
     if machine.accelerator != "cpu" and not interprets_cuda():
-        most = min(most, machine.devices)
-    if shards not in (counts := [count for count in range(1, most + 1) if can_split(architecture, count)]):
+        max_shards = min(max_shards, machine.devices)
+    if shards not in (counts := [count for count in range(1, max_shards + 1) if can_split(architecture, count)]):
         raise JobError(
             f"hardware.tensor_parallel: this model does not split into {shards} on the devices here. "
             f"Choose from {', '.join(map(str, counts))}."
         )
 
 
-def _choose(
+def _choose_kernels(
     job: Job, window: Window | None, facts: ModelFacts, dtype: Dtype, machine: Machine, unsupported_reason: str | None,
     fp8: bool, self_test: SelfTest,
-) -> _Choice:  # fmt: skip
+) -> _KernelChoice:  # fmt: skip
     batching, fits_cpu_kernels = job.hardware.batching, machine.accelerator == "cpu" and dtype == "float32"
     if not (unsupported_reason or facts.is_decoder or fits_cpu_kernels):
-        unsupported_reason = cuda_unsupported_reason(machine, dtype)  # Encoders have no plain twin to fall back on.
+        unsupported_reason = cuda_unsupported_reason(machine, dtype)  # Encoders cannot use the reference kernels.
     if batching == "packed" and unsupported_reason:
         raise JobError(f"hardware.batching: this model cannot be packed: {unsupported_reason}. Use auto or left_pad.")
     if batching == "left_pad" or unsupported_reason:
-        return _Choice(None, note=unsupported_reason if batching == "auto" else None)
+        return _KernelChoice(None, note=unsupported_reason if batching == "auto" else None)
     if fits_cpu_kernels:
-        return _Choice("cpu", "row")
+        return _KernelChoice("cpu", "row")
     must_pack = batching == "packed" or window is not None or job.hardware.tensor_parallel > 1
     if not (note := cuda_unsupported_reason(machine, dtype)):
-        architecture = _computed_on_each(facts, job.hardware.tensor_parallel, fp8)
+        architecture = _architecture_per_gpu(facts, job.hardware.tensor_parallel, fp8)
         if max(layer.head_size for layer in architecture.attentions) > LARGEST_HEAD:
             note = f"the CUDA kernels take heads of up to {LARGEST_HEAD}"
         elif (verdict := self_test(machine, architecture, dtype)).level:
@@ -221,7 +221,7 @@ def _choose(
                 logger.warning(
                     "On this GPU {}, so the level is `{}`. `rowmill doctor` says more.", verdict.problem, verdict.level
                 )
-            return _Choice("cuda", verdict.level, verdict.problem, architecture)
+            return _KernelChoice("cuda", verdict.level, verdict.problem, architecture)
         else:
             must_pack &= facts.is_decoder
             instead = "plain torch operations" if must_pack else "left-padded batches"
@@ -229,10 +229,10 @@ def _choose(
             logger.warning(
                 "The job runs on {}, since {}: {}. `rowmill doctor` tests again.", instead, note, verdict.problem
             )
-    return _Choice("reference" if must_pack else None, note=note)
+    return _KernelChoice("reference" if must_pack else None, note=note)
 
 
-def _computed_on_each(facts: ModelFacts, shards: int, fp8: bool) -> Architecture:
+def _architecture_per_gpu(facts: ModelFacts, shards: int, fp8: bool) -> Architecture:
     if not facts.is_decoder:
         return like_encoder(facts.config)
     mxfp4 = read_quantization(facts.config).method == "mxfp4"
@@ -240,12 +240,12 @@ def _computed_on_each(facts: ModelFacts, shards: int, fp8: bool) -> Architecture
 
 
 def _unsupported_reason(task: str, facts: ModelFacts, images: bool) -> str | None:
-    """Why no set of kernels can run it."""
+    """Why no set of kernels can run this task with this model. None if one can."""
     if images and not (facts.unpackable or (facts.vision and facts.vision.packed)):
         return f"the vision tower of {facts.config.model_type} is not in the table of models"
     if facts.unpackable or task in DECODING:
         return facts.unpackable
-    if facts.is_decoder and facts.own_body:
+    if facts.is_decoder and facts.has_remote_body:
         return "it brings its own code"
     if facts.is_decoder:
         return None if task == "embed" else "it is a decoder's classifier"
@@ -253,7 +253,7 @@ def _unsupported_reason(task: str, facts: ModelFacts, images: bool) -> str | Non
 
 
 def cuda_unsupported_reason(machine: Machine, dtype: Dtype) -> str | None:
-    """Why the CUDA kernels are not even tried."""
+    """Why the CUDA kernels cannot be tried on this machine in this dtype. None if they can."""
     if machine.accelerator != "cuda":
         return f"there is no fast kernel for {dtype} on {machine.accelerator}"
     if not machine.kernel_dtypes:
@@ -266,7 +266,7 @@ def cuda_unsupported_reason(machine: Machine, dtype: Dtype) -> str | None:
 def _auto_limits(task: str, facts: ModelFacts, kernels: KernelSet | None, machine: Machine) -> tuple[int, int]:
     on_cpu = machine.accelerator == "cpu"
     if kernels == "cuda" and facts.is_decoder:
-        return next(limits for least, limits in _CUDA_LIMITS.items() if machine.memory >= least * 2**30)
+        return next(limits for min_gib, limits in _CUDA_LIMITS.items() if machine.memory >= min_gib * 2**30)
     if task in DECODING or (kernels and facts.is_decoder):
         return _AUTO_LIMITS["packed" if kernels else "left_pad", on_cpu]
     rows = (16 if on_cpu else 128) if facts.reads_images else 256
@@ -275,7 +275,7 @@ def _auto_limits(task: str, facts: ModelFacts, kernels: KernelSet | None, machin
 
 
 def _replicas(hardware: Hardware, machine: Machine, weight_bytes: int, row_level: bool) -> tuple[tuple[str, ...], int]:
-    """The first device of each replica, and the threads of each."""
+    """The first device of each replica, and the number of threads of a replica."""
     on_cpu, shards = machine.accelerator == "cpu", hardware.tensor_parallel
     threads = unless_auto(hardware.threads, min(machine.cores, CORES_PER_REPLICA))
     if hardware.data_parallel != "auto":

@@ -1,4 +1,4 @@
-"""Text encoders on CUDA. Embeddings, pooling and heads run on the GPU too, so only results come back from it."""
+"""Runs text encoders on the CUDA kernels. Embeddings, pooling and heads run on the GPU too."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,15 +14,15 @@ from rowmill.backends.kernels.cuda.tiling import BLOCK
 from rowmill.backends.kernels.protocol import Norm
 from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.torch.encoder_layers import EncoderLayers, encoder_step, reads_first_token
-from rowmill.backends.torch.real_size import check_encoder
 from rowmill.backends.types.batch import ForwardBatch
+from rowmill.backends.torch.invariance_check import check_encoder
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.sequence import blocks_for
 
-# By task and type of model, as transformers names them: the head's dense layer, its activation or None for the model's
-# own, its norm, and its last layer.
+# By model type and task, as transformers names them: the head's dense layer, its activation (None for the config's),
+# its norm, and its last layer.
 _ROBERTA = {
     "classify": ("classifier.dense", "tanh", None, "classifier.out_proj"),
     "fill_mask": ("lm_head.dense", "gelu", "lm_head.layer_norm", "lm_head.decoder"),
@@ -46,7 +46,7 @@ _HEADS: dict[str, dict[str, tuple[Any, ...]]] = {
 }  # fmt: skip
 
 
-class _Head(NamedTuple):
+class _TaskHead(NamedTuple):
     dense: CudaMatrix | None
     activation: Any
     norm: Norm | None
@@ -54,6 +54,8 @@ class _Head(NamedTuple):
 
 
 class CudaEncoder:
+    """A BERT-like encoder with its task's head, on one GPU."""
+
     def __init__(
         self,
         model: Any,
@@ -63,7 +65,7 @@ class CudaEncoder:
         poolings: tuple[str, ...],
         skipped: int = 0,
     ) -> None:
-        """`model` is transformers' own, in float32 on the host. `poolings` and `skipped` are a `Pooler`'s."""
+        """`model` is the transformers model, in float32 on the host. `poolings` and `skipped` come from a `Pooler`."""
         self._skipped = skipped
         self._gpu, self._task, config = open_device(device), execution.task.kind, model.requires_grad_(False).config
         # A row is never cut between steps.
@@ -84,13 +86,16 @@ class CudaEncoder:
         check_encoder(self, execution, config.vocab_size, context)
 
     def __call__(self, batch: list[EncodeRequest]) -> Pending[list[np.ndarray]]:
-        """For each row, in float32: its pooled states, or the logits of the row, of its masks or of all its tokens."""
+        """Launch a batch.
+
+        Each row's result is in float32: its pooled states, or the logits of the row, masks or tokens.
+        """
         step = self._step_of(batch)
         states = self._kernels.run(step, self._run)
-        found = self._results(states)
+        pending = self._results(states)
         if self._task in ("embed", "classify"):
-            return lambda: list(found())
-        return lambda: np.split(found(), np.searchsorted(step.outputs, step.offsets[1:-1]))
+            return lambda: list(pending())
+        return lambda: np.split(pending(), np.searchsorted(step.outputs, step.offsets[1:-1]))
 
     def _results(self, states: torch.Tensor) -> Pending[np.ndarray]:
         if self._head is None:
@@ -125,20 +130,20 @@ class CudaEncoder:
         return replace(step, outputs=starts) if self._task in ("embed", "classify") else step
 
     def _load_embeddings(self, embeddings: Any) -> None:
-        """A token's type and position share one table, which has all positions of each type in turn."""
+        """Load the tables. Token types and positions share one, which has all positions of each type in turn."""
         words = getattr(embeddings, "word_embeddings", None) or embeddings.tok_embeddings
         positions, types = (getattr(embeddings, f"{name}_embeddings", None) for name in ("position", "token_type"))
         learned = positions and (positions.weight + (types.weight[:, None] if types else 0)).flatten(0, -2).numpy()
         matrix: Callable[..., CudaMatrix] = self._kernels.matrix
         self._tables = matrix(words.weight.numpy()), None if learned is None else matrix(learned)
-        self._positions, self._types = (len(each.weight) if each else 0 for each in (positions, types))
+        self._positions, self._types = (len(table.weight) if table else 0 for table in (positions, types))
         # RoBERTa counts positions on from its pad id, and skips that token.
         self._padding_position: int | None = getattr(embeddings, "padding_idx", None)
         norm = self._layers.norm(getattr(embeddings, "LayerNorm", None) or embeddings.norm)
         assert norm is not None
         self._norm = norm
 
-    def _load_head(self, model: Any) -> _Head:
+    def _load_head(self, model: Any) -> _TaskHead:
         dense, activation, norm, last = _HEADS[model.config.model_type].get(
             self._task, (None, None, None, "classifier")
         )
@@ -146,4 +151,4 @@ class CudaEncoder:
         if model.config.model_type == "modernbert":
             activation = ACTIVATIONS[model.config.classifier_activation]
         matrices = dense and layers.matrix(module(dense)), layers.matrix(module(last))
-        return _Head(matrices[0], activation or layers.activation, norm and layers.norm(module(norm)), matrices[1])
+        return _TaskHead(matrices[0], activation or layers.activation, norm and layers.norm(module(norm)), matrices[1])

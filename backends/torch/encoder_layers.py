@@ -34,7 +34,7 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class _Layer:
-    # Which of the kernels' attentions it takes. Layers of one kind write over one another's keys and values.
+    # An index into the kernels' attentions. Layers of one kind overwrite one another's keys and values.
     kind: int
     qkv: Matrix
     attention_out: Matrix
@@ -45,8 +45,10 @@ class _Layer:
 
 
 class EncoderLayers:
+    """The transformer layers of a BERT-like model, between its embeddings and its head."""
+
     def __init__(self, model: Any, kernels: Kernels) -> None:
-        """Takes the layers out of `model`, which is transformers' own in float32."""
+        """Moves the layers out of `model`, a transformers model in float32."""
         self._kernels, config = kernels, model.config
         self._modern, self.activation = config.model_type == "modernbert", ACTIVATIONS[encoder_activation(config)]
         stack, *names = _NAMES.get(config.model_type, _BERT)
@@ -64,7 +66,7 @@ class EncoderLayers:
         kernels.open_cache(attentions, CacheLayout.of(kinds), config.hidden_size)
 
     def __call__(self, x: Rows, outputs_only: bool) -> Rows:
-        """From the embeddings of the kernels' current step to the final states of all tokens, or of its outputs."""
+        """The final states for the embeddings `x` of the current step: of all tokens, or only of the step's outputs."""
         kernels = self._kernels
 
         def normed(values: Rows, norm: Norm | None, applies: bool) -> Rows:
@@ -84,7 +86,7 @@ class EncoderLayers:
         return normed(x, self._final_norm, before)
 
     def matrix(self, *linears: Any, gated: bool = False) -> Matrix:
-        """One product for several of torch's linear modules."""
+        """One fused matrix for several of torch's linear modules."""
         bias = None if linears[0].bias is None else np.concatenate([linear.bias for linear in linears])
         return self._kernels.matrix(np.concatenate([linear.weight for linear in linears]), bias, gated)
 
@@ -96,7 +98,7 @@ class EncoderLayers:
 
 
 def encoder_step(batch: list[EncodeRequest], block_size: int) -> ForwardBatch:
-    """Every token sees its whole row, and is an output. The rows take the cache's blocks in order."""
+    """A step in which every token sees its whole row and is an output. The rows take the cache's blocks in order."""
     table, spans, used = SequenceTable(), [], 0
     for request in batch:
         spans.append(TokenSpan(sequence := table.add(0, request.prompt, 0, 0), 0, sequence.length, sequence.length))

@@ -1,4 +1,4 @@
-"""One further share of a split model. Run as a module by the first share's process, and told what to do on stdin."""
+"""The process of a tensor-parallel rank other than 0. Rank 0 runs this module, and sends it each step on stdin."""
 
 import os
 import pickle
@@ -11,13 +11,13 @@ from typing import IO, Any
 from rowmill.backends.model.facts import read_facts
 from rowmill.backends.torch.backend import loading_on
 from rowmill.backends.torch.packed import open_checkpoint, open_decoder
-from rowmill.backends.torch.peers import Peers, send
+from rowmill.backends.torch.tensor_parallel import Peers, send
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.schemas.errors import RowmillError
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The leader decides when it ends.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Rank 0 decides when this process ends.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     messages: SimpleQueue[Any] = SimpleQueue()
@@ -27,7 +27,7 @@ def main() -> None:
 
 
 def _listen(messages: "SimpleQueue[Any]") -> None:
-    """Ends the process with its leader, even while that waits in a sum."""
+    """Queue the leader's messages, and exit when it does, even while the main thread waits in a sum."""
     try:
         while True:
             messages.put(pickle.load(sys.stdin.buffer))
@@ -50,9 +50,11 @@ def _follow(
             super().connect()
 
     try:
-        with loading_on(device, execution) as place:
-            facts, peers = read_facts(files), Follower(rank, execution.mesh[1], place, meeting_file)
-            decoder, _ = open_decoder(open_checkpoint(files, facts, execution)[0], facts, execution, place, peers)
+        with loading_on(device, execution) as torch_device:
+            facts, peers = read_facts(files), Follower(rank, execution.mesh[1], torch_device, meeting_file)
+            decoder, _ = open_decoder(
+                open_checkpoint(files, facts, execution)[0], facts, execution, torch_device, peers
+            )
     except RowmillError as error:
         return send(replies, str(error))
     while True:

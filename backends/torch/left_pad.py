@@ -1,4 +1,4 @@
-"""Opens the engine that runs a model's own code, in left-padded batches."""
+"""Opens the engine that runs a model's transformers code, in left-padded batches."""
 
 from collections.abc import Callable
 
@@ -10,11 +10,10 @@ from rowmill.backends.model.processor import Processor
 from rowmill.backends.output_processors.factory import open_processor
 from rowmill.backends.output_processors.images import ImageOutputProcessor
 from rowmill.backends.torch.checkpoint import load_model
-from rowmill.backends.torch.padded import PaddedModel
-from rowmill.backends.torch.padded_images import PaddedImageModel
+from rowmill.backends.torch.padded import PaddedImageModel, PaddedModel
 from rowmill.backends.torch.segments import SegmentModel, load_network
-from rowmill.backends.torch.seq2seq import Seq2SeqModel, SourceHead
 from rowmill.backends.types.batch import OutputProcessor
+from rowmill.backends.torch.seq2seq import Seq2SeqModel, Seq2SeqOutputProcessor
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 
 
@@ -25,18 +24,16 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
         padded = SegmentModel(load_network(files, facts.config, execution.dtype).to(device), execution.window)
     elif execution.images and facts.vision:
         model = load_model(files, execution.dtype, execution.task.kind, facts.family, images=True).to(device)
-        padded, wrap = (
-            PaddedImageModel(model, facts.rotary_threshold, Processor(files, facts.vision.token)),
-            ImageOutputProcessor,
-        )
+        padded = PaddedImageModel(model, facts.rotary_threshold, Processor(files, facts.vision.token))
+        wrap = ImageOutputProcessor
     else:
         model = load_model(files, execution.dtype, execution.task.kind, facts.family)
         padded = (Seq2SeqModel if facts.family == "seq2seq" else PaddedModel)(model.to(device), facts.rotary_threshold)
-        wrap = (lambda head: SourceHead(head, model)) if facts.family == "seq2seq" else None
+        wrap = (lambda processor: Seq2SeqOutputProcessor(processor, model)) if facts.family == "seq2seq" else None
 
     def processor_for(execution: ExecutionConfig) -> OutputProcessor:
-        head = open_processor(files, facts, execution)
-        return wrap(head) if wrap else head
+        processor = open_processor(files, facts, execution)
+        return wrap(processor) if wrap else processor
 
     compile_sampler(execution.task.kind, execution.samples)
     scheduler = PaddedScheduler(execution.limits.max_batch_rows, execution.limits.max_batch_tokens, padded.rules)

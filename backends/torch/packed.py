@@ -1,4 +1,4 @@
-"""Opens the packed engine, on the set of kernels that the route names."""
+"""Opens the packed engine for a decoder, on the kernels that the execution config names."""
 
 from dataclasses import replace
 from functools import partial
@@ -26,11 +26,11 @@ from rowmill.backends.output_processors.embedding import EmbeddingProcessor
 from rowmill.backends.output_processors.factory import open_processor
 from rowmill.backends.output_processors.images import ImageOutputProcessor
 from rowmill.backends.torch.checkpoint import load_model, refuse_slim
-from rowmill.backends.torch.peers import Leader, Peers, SplitDecoder
+from rowmill.backends.torch.invariance_check import check_decoder
 from rowmill.backends.torch.pooling import Pooler
-from rowmill.backends.torch.real_size import check_decoder
-from rowmill.backends.torch.tower import Tower
 from rowmill.backends.types.batch import OutputProcessor
+from rowmill.backends.torch.tensor_parallel import Leader, Peers, SplitDecoder
+from rowmill.backends.torch.vision_tower import VisionTower
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048
@@ -40,31 +40,29 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
     leader = Leader(files, execution, device) if execution.mesh[1] > 1 else None
     checkpoint, merged = open_checkpoint(files, facts, execution)
     # Before the cache takes the memory that is left.
-    tower = Tower(files, facts, execution, device, merged) if execution.images and facts.vision else None
+    tower = VisionTower(files, facts, execution, device, merged) if execution.images and facts.vision else None
     del merged
 
     def processor_for(execution: ExecutionConfig) -> OutputProcessor:
-        head = (
-            _embedding_head(files, facts, execution)
-            if execution.task.kind == "embed"
-            else open_processor(files, facts, execution)
+        processor = (_embedding_processor if execution.task.kind == "embed" else open_processor)(
+            files, facts, execution
         )
         if tower is None or facts.vision is None:
-            return head
-        return ImageOutputProcessor(head, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
+            return processor
+        return ImageOutputProcessor(processor, bool(facts.vision.two_way_tokens), tower.features, tower.expect)
 
-    head = processor_for(execution)
+    processor = processor_for(execution)
     decoder, scheduler_config = open_decoder(checkpoint, facts, execution, device, leader)
     checkpoint.finish()
     model_runner = SplitDecoder(decoder, leader) if leader else decoder
     check_decoder(model_runner, scheduler_config, execution, decoder.architecture.vocabulary, facts.context)
     return EngineCore(
-        PagedScheduler(scheduler_config, model_runner.reserve), model_runner, head, execution.plans_ahead, processor_for
+        PagedScheduler(scheduler_config, model_runner.reserve), model_runner, processor, execution.plans_ahead, processor_for
     )
 
 
 def open_checkpoint(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> tuple[Checkpoint, Any]:
-    """With transformers' model, if that had to be loaded."""
+    """The model's weights, and the transformers model if PEFT had to load it to merge an adapter."""
     refuse_slim(files)
     lora = Lora(files.adapter) if files.adapter else None
     options: dict[str, Any] = {"weights": execution.weights, "mxfp4": execution.mxfp4}
@@ -78,11 +76,11 @@ def open_checkpoint(files: ModelFiles, facts: ModelFacts, execution: ExecutionCo
 def open_decoder(
     checkpoint: Checkpoint, facts: ModelFacts, execution: ExecutionConfig, device: str, peers: Peers | None
 ) -> tuple[PackedDecoder, SchedulerConfig]:
-    """Each share of a split model does this alike."""
+    """The decoder, loaded and compiled, and the sizes of its cache. Every tensor-parallel rank calls this."""
     vision, is_first = facts.vision if execution.images else None, not (peers and peers.rank)
     if vision:
-        most = max(execution.limits.max_batch_tokens, vision.two_way_tokens)
-        execution = replace(execution, limits=execution.limits.model_copy(update={"max_batch_tokens": most}))
+        max_tokens = max(execution.limits.max_batch_tokens, vision.two_way_tokens)
+        execution = replace(execution, limits=execution.limits.model_copy(update={"max_batch_tokens": max_tokens}))
     windows = [shape.window or 0 for shape in checkpoint.architecture.attentions]
     build = partial(
         PackedDecoder,
@@ -106,10 +104,10 @@ def open_decoder(
         return open_cuda_decoder(load, execution, device, facts.context, peers)
     if execution.kernels == "cpu":
         with precompiling(execution.task.kind, execution.samples, execution.weights, execution.limits.threads):
-            decoder = load(own := CpuKernels(execution.weights))
-            own.compile_products()
-        kernels: Kernels = own
-        token_bytes = own.token_bytes if execution.weights.is_integer else decoder.token_bytes
+            decoder = load(cpu_kernels := CpuKernels(execution.weights))
+            cpu_kernels.compile_products()
+        kernels: Kernels = cpu_kernels
+        token_bytes = cpu_kernels.token_bytes if execution.weights.is_integer else decoder.token_bytes
     else:
         decoder = load(kernels := ReferenceKernels(device, getattr(torch, execution.dtype)))
         token_bytes = decoder.token_bytes
@@ -122,13 +120,13 @@ def open_decoder(
     return decoder, scheduler_config
 
 
-def _embedding_head(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> EmbeddingProcessor:
+def _embedding_processor(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig) -> EmbeddingProcessor:
     settings = sentence_settings(facts, execution.task)
     pooler = Pooler(settings, files)
 
     @torch.inference_mode()
     def pool(states: np.ndarray) -> np.ndarray:
-        # A copy of its own: torch's sums can follow an address's alignment.
+        # Copy the states: torch's sums can depend on an address's alignment.
         return pooler(torch.tensor(states)).numpy()
 
     return EmbeddingProcessor(pool, last_only=set(settings.poolings) == {"last"})

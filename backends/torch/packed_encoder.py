@@ -1,4 +1,4 @@
-"""Text encoders on the CPU's kernels: no padding, and level `row`."""
+"""Runs text encoders on the CPU kernels, without padding and at level `row`."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -16,7 +16,10 @@ from rowmill.backends.types.requests import EncodeRequest
 
 
 class PackedEncoder:
-    """Embeddings and heads stay transformers' own. A head takes one row at a time, to keep its bits."""
+    """An encoder whose layers run on rowmill's kernels, and whose embeddings and head stay transformers' modules.
+
+    The head takes one row at a time, so that its bits do not depend on the batch.
+    """
 
     def __init__(self, model: Any, kernels: Kernels, task: str) -> None:
         """`model` is in float32."""
@@ -52,15 +55,15 @@ class PackedEncoder:
         return [head(states[list(request.masks)]) for states, request in zip(self.states(batch), batch, strict=True)]
 
     def states(self, batch: list[EncodeRequest]) -> list[torch.Tensor]:
-        """For a classifier that reads only each row's first, just that one."""
+        """Each row's final states. For a classifier that reads only the first token, only that token's."""
         kernels, step = self._kernels, self._step_of(batch)
         states = kernels.run(step, lambda: self._layers(kernels.embed(self._no_table, None), self._first_only))
-        found = kernels.outputs(states, None).states()()
-        # Each gets memory of its own: torch's sums can follow an address's alignment.
-        return [torch.tensor(own) for own in np.split(found, np.searchsorted(step.outputs, step.offsets[1:-1]))]
+        flat = kernels.outputs(states, None).states()()
+        # Copy each row: torch's sums can depend on an address's alignment.
+        return [torch.tensor(row) for row in np.split(flat, np.searchsorted(step.outputs, step.offsets[1:-1]))]
 
     def _step_of(self, batch: list[EncodeRequest]) -> ForwardBatch:
-        """Every token is given by its embedding."""
+        """A step in which every token comes as an input embedding."""
         step = encoder_step(batch, self._kernels.block_size)
         if (used := int(step.tables.max()) + 1) > self._blocks:
             self._kernels.reserve(2 * used)
@@ -73,7 +76,10 @@ class PackedEncoder:
         )
 
     def _embed(self, alike: list[EncodeRequest]) -> np.ndarray:
-        """Rows of one length. Each token is looked up and normed by itself, so its neighbours change no bit."""
+        """Embed rows of one length.
+
+        Each token is looked up and normalised by itself, so its neighbours change no bit.
+        """
         inputs = {"input_ids": torch.tensor([request.prompt for request in alike])}
         if alike[0].types and not (self._distilled or self._modern):
             inputs["token_type_ids"] = torch.tensor([request.types for request in alike])

@@ -1,4 +1,4 @@
-"""Steps any causal transformers model over a left-padded batch."""
+"""Runs any causal transformers model step by step, over a left-padded batch."""
 
 import inspect
 from collections.abc import Callable
@@ -11,13 +11,14 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rowmill.backends.types.batch import PaddingRules, ScheduledBatch, TokenSpan
 from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
+from rowmill.backends.model.processor import Processor
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 class PaddedModel:
-    """Masks and positions come from the rows' lengths, never from a pad id."""
+    """A model runner around transformers' code. Masks and positions come from the rows' lengths, never a pad id."""
 
     _first_side = "left"
 
@@ -74,7 +75,9 @@ class PaddedModel:
     @torch.inference_mode()
     def logits(self, states: torch.Tensor) -> np.ndarray:
         if not self._states_are_logits:
-            states = self._model.get_output_embeddings()(states) if self._head_is_plain else self._own_head(states)
+            states = (
+                self._model.get_output_embeddings()(states) if self._head_is_plain else self._head_through_model(states)
+            )
         return states.float().contiguous().cpu().numpy()
 
     def _inputs(self, batch: ScheduledBatch, tokens: torch.Tensor) -> dict[str, Any]:
@@ -82,10 +85,10 @@ class PaddedModel:
         optional = {"attention_mask": self._mask, "position_ids": positions}
         inputs = {name: value for name, value in optional.items() if name in self._parameters}
         conditioned = any(span.sequence.embeddings for span in batch.spans)
-        if not (conditioned and (given := tokens >= FIRST_VIRTUAL_TOKEN).any()):
+        if not (conditioned and (virtual := tokens >= FIRST_VIRTUAL_TOKEN).any()):
             return inputs | {"input_ids": tokens}
-        embedded = self._model.get_input_embeddings()(tokens.masked_fill(given, 0))
-        embedded[given] = torch.from_numpy(batch.embeddings(tokens[given].tolist())).to(embedded)
+        embedded = self._model.get_input_embeddings()(tokens.masked_fill(virtual, 0))
+        embedded[virtual] = torch.from_numpy(batch.embeddings(tokens[virtual].tolist())).to(embedded)
         return inputs | {"inputs_embeds": embedded}
 
     def _any_input(self, token: torch.Tensor) -> dict[str, Any]:
@@ -96,8 +99,8 @@ class PaddedModel:
         with self._model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (change(inputs[0]),)):
             return self._model(**arguments)
 
-    def _own_head(self, states: torch.Tensor) -> torch.Tensor:
-        """Some models scale or cap their logits. A pass over one token lets them do that to these states."""
+    def _head_through_model(self, states: torch.Tensor) -> torch.Tensor:
+        """Logits by way of a one-token forward pass, so that a model which scales or caps its logits does so."""
         token = torch.zeros(1, 1, dtype=torch.long, device=self._model.device)
         return self._with_head_input(lambda _: states[None], self._any_input(token) | {"use_cache": False}).logits[0]
 
@@ -107,7 +110,7 @@ class PaddedModel:
         if not isinstance(head, torch.nn.Linear):
             return False
         states = torch.linspace(-3, 3, head.in_features).to(head.weight)[None]
-        return torch.equal(head(states).float(), self._own_head(states).float())
+        return torch.equal(head(states).float(), self._head_through_model(states).float())
 
     def _pad(self, rows: list[Any], side: str) -> tuple[torch.Tensor, torch.Tensor]:
         def padded(values: list[Any]) -> torch.Tensor:
@@ -128,7 +131,7 @@ class PaddedModel:
             self._mask = self._mask[selection]
 
     def _probe(self) -> PaddingRules:
-        """Find out by trial whether this model's cache and padding work as we use them.
+        """Find out by trial whether the model's cache and padding work as this class uses them.
 
         Some architectures count positions from the first column, or carry padding into a recurrent state.
         """
@@ -139,10 +142,10 @@ class PaddedModel:
 
         def agrees(rows: list[list[int]]) -> bool:
             try:
-                found = self._try(rows, cached=self._cache_argument is not None)
+                logits = self._try(rows, cached=self._cache_argument is not None)
             except (AttributeError, IndexError, NotImplementedError, RuntimeError, TypeError, ValueError):
                 return False
-            difference = found - expected
+            difference = logits - expected
             return bool(np.abs(difference - difference.mean()).max() <= spread * 4 * expected.std())
 
         self._cache_argument = cache_argument
@@ -154,7 +157,28 @@ class PaddedModel:
         """The logits after the last row; if `cached`, with its last token in a step of its own."""
         table = SequenceTable()
         sequences = [table.add(0, row, len(row), len(row)) for row in rows]
-        states = self.forward(ScheduledBatch.of([TokenSpan(each, 0, each.length - cached, 1) for each in sequences]))
+        states = self.forward(
+            ScheduledBatch.of([TokenSpan(sequence, 0, sequence.length - cached, 1) for sequence in sequences])
+        )
         if cached:
             states = self.forward(ScheduledBatch.of([TokenSpan(sequences[-1], len(rows[-1]) - 1, len(rows[-1]), 1)]))
         return self.logits(states)[-1]
+
+
+class PaddedImageModel(PaddedModel):
+    """Runs a vision-language model one row at a time, since every such model has its own rules for padding."""
+
+    def __init__(self, model: Any, rotary_threshold: int | None, processor: Processor) -> None:
+        self._processor = processor
+        super().__init__(model, rotary_threshold)
+
+    def _probe(self) -> PaddingRules:
+        return PaddingRules(alone_above=0)
+
+    def _inputs(self, batch: ScheduledBatch, tokens: torch.Tensor) -> dict[str, Any]:
+        (span,) = batch.spans
+        if span.start == 0 and hasattr(self._model.base_model, "rope_deltas"):
+            self._model.base_model.rope_deltas = None  # Forget how the previous row's images shifted positions.
+        if not (span.sequence.images and (tokens >= FIRST_VIRTUAL_TOKEN).any()):
+            return {"input_ids": tokens}
+        return self._processor.model_inputs(tokens, span.sequence.images.images, self._model.dtype)

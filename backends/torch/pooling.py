@@ -1,4 +1,4 @@
-"""From one text's states to its embedding."""
+"""Turns one text's hidden states into its embedding."""
 
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from rowmill.backends.types.execution import ModelFiles
 
 
 class Pooler:
+    """Applies a `SentenceConfig`: pooling, dense layers, truncation and normalisation."""
+
     def __init__(self, config: SentenceConfig, files: ModelFiles) -> None:
         # How many of a text's first states are left out.
         self.skipped = 0 if config.pools_prefix else _prefix_length(config, Tokenizer(files))
         self._config, self.poolings = config, config.poolings
-        self._dense = torch.nn.Sequential(*(_dense_layer(*each) for each in config.dense))
+        self._dense = torch.nn.Sequential(*(_dense_layer(*layer) for layer in config.dense))
 
     def __call__(self, states: torch.Tensor) -> torch.Tensor:
         """[tokens, width] in float32 on the host, to [embedding size]."""
@@ -27,7 +29,7 @@ class Pooler:
         return torch.cat([_pool(states, mode, min(self.skipped, len(states) - 1)) for mode in self.poolings])
 
     def project(self, pooled: torch.Tensor) -> torch.Tensor:
-        """The dense layers, the cut and the norm that follow the pooling."""
+        """Apply the dense layers, truncation and normalisation that follow the pooling."""
         vector = self._dense(pooled) if len(self._dense) else pooled
         vector = vector[: self._config.dimensions] if self._config.cuts_first else vector
         vector = torch.nn.functional.normalize(vector, dim=0) if self._config.normalize else vector
@@ -35,7 +37,7 @@ class Pooler:
 
 
 def _prefix_length(config: SentenceConfig, tokenizer: Tokenizer) -> int:
-    """As sentence-transformers counts it: the prefix alone, with its special tokens but for a last one."""
+    """The prompt prefix's tokens as sentence-transformers counts them: with special tokens, except a final one."""
     tokens = tokenizer.frame(tokenizer.encode(config.rewrite("")))
     return len(tokens) - (tokens[-1] in tokenizer.inner.all_special_ids)
 

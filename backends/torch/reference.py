@@ -1,4 +1,4 @@
-"""Plain transformers on a CPU, one row at a time: what `crosscheck` holds a back end against."""
+"""Computes the reference for `crosscheck`: plain transformers on a CPU, one row at a time."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.processor import Processor
-from rowmill.backends.torch import text_encoder, vision
+from rowmill.backends.torch import image_encoder, text_encoder
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.backends.types.prompts import Conditions, PromptImage, embeddings_of
@@ -20,7 +20,7 @@ from rowmill.schemas.job import Dtype
 def reference_values(
     files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, dtype: Dtype, requests: list[Request]
 ) -> dict[str, Any]:
-    """By key: the log-probabilities of each passage's scored tokens, or an encoder's values."""
+    """By request key: the log-probabilities of each passage's scored tokens, or an encoder's values."""
     if isinstance(requests[0], ScoreRequest):
         model = load_model(files, dtype, "score", facts.family, execution.images)
         processor = Processor(files, facts.vision.token) if execution.images and facts.vision else None
@@ -38,16 +38,16 @@ def reference_values(
         dtype=dtype,
         limits=execution.limits.model_copy(update={"max_batch_rows": 1}),
     )
-    encoder = (vision if facts.reads_images else text_encoder).open_model(files, facts, alone, "cpu")
-    found = [result for progress in encoder.run([RequestGroup(0, requests)]) for _, result in progress.results]
-    return {result.key: result.values for result in found if isinstance(result, Encoding)}
+    encoder = (image_encoder if facts.reads_images else text_encoder).open_model(files, facts, alone, "cpu")
+    results = [result for output in encoder.run([RequestGroup(0, requests)]) for _, result in output.results]
+    return {result.key: result.values for result in results if isinstance(result, Encoding)}
 
 
 def _score(
     model: Any, passage: Passage, conditions: Conditions, execution: ExecutionConfig, processor: Processor | None
 ) -> list[float]:
     embeddings = embeddings_of(conditions, execution.codebooks)
-    images = [each for each in map(conditions.get, passage.tokens) if isinstance(each, PromptImage)]
+    images = [condition for condition in map(conditions.get, passage.tokens) if isinstance(condition, PromptImage)]
     context, targets = passage.tokens[: -passage.scored], torch.tensor(passage.tokens[-passage.scored :])
     if model.config.is_encoder_decoder:
         logits = model(input_ids=torch.tensor([context]), labels=targets[None]).logits

@@ -1,4 +1,4 @@
-"""Loads and steps an x-transformers model that was trained with XL memory."""
+"""Loads and runs an x-transformers model that was trained with XL memory."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -42,8 +42,11 @@ class _State:
 
 
 class SegmentModel:
-    """Runs a segment from its start, as in training. Where a trial shows that it gives the same logits, a single
-    new token is run alone instead, with the segment's earlier states as more memory."""
+    """A model runner that computes each segment from its start, as in training.
+
+    Where a trial shows that the logits are the same, a single new token is run alone instead, with the segment's
+    earlier states as further memory.
+    """
 
     def __init__(self, network: Any, window: Window) -> None:
         self._network, self._window = network, window
@@ -58,15 +61,15 @@ class SegmentModel:
     def forward(self, batch: ScheduledBatch) -> torch.Tensor:
         before = {span.sequence: self._state_before(span) for span in batch.spans}
         single = [span for span in batch.spans if self._runs_alone(span)]
-        found = self._run_tokens(single, before) if single else {}
+        states = self._run_tokens(single, before) if single else {}
 
         def memory_length(span: TokenSpan) -> int:
             return len(memory[0]) if (memory := before[span.sequence].memory) else 0
 
-        whole = sorted((span for span in batch.spans if span.sequence not in found), key=memory_length)
-        for _, spans in groupby(whole, memory_length):
-            found |= self._run_segments(list(spans), before)
-        return torch.cat([found[span.sequence][len(found[span.sequence]) - span.num_outputs :] for span in batch.spans])
+        from_start = sorted((span for span in batch.spans if span.sequence not in states), key=memory_length)
+        for _, spans in groupby(from_start, memory_length):
+            states |= self._run_segments(list(spans), before)
+        return torch.cat([states[span.sequence][len(states[span.sequence]) - span.num_outputs :] for span in batch.spans])
 
     @torch.inference_mode()
     def logits(self, states: torch.Tensor) -> np.ndarray:
@@ -87,52 +90,53 @@ class SegmentModel:
         )
 
     def _run_segments(self, spans: list[TokenSpan], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
-        """Their memories have one length. Padding goes on the right, where no token sees it."""
+        """Run spans whose memories have one length. Padding goes on the right, where no token sees it."""
         size = self._window.segment
         rows = [torch.tensor(span.sequence.tokens[span.start // size * size : span.stop]) for span in spans]
         memories = [torch.stack(layer) for layer in zip(*(before[span.sequence].memory for span in spans), strict=True)]
-        states, found = self._call(pad_sequence(rows, batch_first=True), mems=memories or None)
+        states, intermediates = self._call(pad_sequence(rows, batch_first=True), mems=memories or None)
         for index, (span, row) in enumerate(zip(spans, rows, strict=True)):
             if len(row) == size:
-                state = _State([layer[index] for layer in found.mems] if self._window.memory else [], [])
+                state = _State([layer[index] for layer in intermediates.mems] if self._window.memory else [], [])
             else:
-                state = _State(before[span.sequence].memory, [layer[index, : len(row)] for layer in found.hiddens])
+                state = _State(
+                    before[span.sequence].memory, [layer[index, : len(row)] for layer in intermediates.hiddens]
+                )
             self._states[span.sequence] = state
         return {span.sequence: states[index, : len(rows[index])] for index, span in enumerate(spans)}
 
     def _run_tokens(self, spans: list[TokenSpan], before: dict[Sequence, _State]) -> dict[Sequence, torch.Tensor]:
-        """Memories of different lengths are padded on the left, which keeps every distance."""
+        """Run one new token of each span. Memories are padded on the left, which keeps every distance."""
         old = [before[span.sequence] for span in spans]
         seen = [list(map(torch.cat, zip(s.memory, s.segment, strict=True))) if s.memory else s.segment for s in old]
         memories = [pad_sequence(list(rows), batch_first=True, padding_side="left") for rows in zip(*seen, strict=True)]
         lengths = torch.tensor([len(layers[0]) for layers in seen], device=self._device)
         mask = torch.arange(memories[0].shape[1], 0, -1, device=self._device) <= lengths[:, None]
         tokens = torch.tensor([[span.sequence.tokens.item(span.start)] for span in spans])
-        states, found = self._call(tokens, mems=memories, mem_masks=[mask] * len(memories))
+        states, intermediates = self._call(tokens, mems=memories, mem_masks=[mask] * len(memories))
         for index, (span, state) in enumerate(zip(spans, old, strict=True)):
-            segment = [torch.cat([own, new[index]]) for own, new in zip(state.segment, found.hiddens, strict=True)]
+            segment = [
+                torch.cat([earlier, new[index]])
+                for earlier, new in zip(state.segment, intermediates.hiddens, strict=True)
+            ]
             self._states[span.sequence] = _State(state.memory, segment)
         return {span.sequence: states[index] for index, span in enumerate(spans)}
 
     def _probe(self) -> bool:
+        """Whether running a new token alone gives the logits that rerunning its segment does."""
         size = self._window.segment
         if size < 4:
             return False
         tokens = [index * 7 % self._network.num_tokens for index in range(size + 3)]
-        found = []
+        logits = []
         for self._incremental in (False, True):
             table = SequenceTable()
             long, short = table.add(0, tokens, 0, 0), table.add(0, tokens[:2], 0, 0)
             self.forward(ScheduledBatch.of([TokenSpan(long, 0, size, 0), TokenSpan(short, 0, 1, 0)]))
             self.forward(ScheduledBatch.of([TokenSpan(long, size, size + 2, 0)]))
             try:
-                found.append(
-                    self.logits(
-                        self.forward(
-                            ScheduledBatch.of([TokenSpan(long, size + 2, size + 3, 1), TokenSpan(short, 1, 2, 1)])
-                        )
-                    )
-                )
+                last = ScheduledBatch.of([TokenSpan(long, size + 2, size + 3, 1), TokenSpan(short, 1, 2, 1)])
+                logits.append(self.logits(self.forward(last)))
             except (AssertionError, RuntimeError, TypeError, ValueError):
                 return False
-        return bool(np.abs(found[1] - found[0]).max() <= 1e-4 * found[0].std())
+        return bool(np.abs(logits[1] - logits[0]).max() <= 1e-4 * logits[0].std())

@@ -1,6 +1,6 @@
-"""Holds the CUDA kernels against their plain twin, and against themselves in other batches. Run as a module.
+"""Tests the CUDA kernels against the reference kernels, and against themselves in other batches.
 
-It reads a pickled miniature model, its type and the device from stdin, and prints a `Verdict` as JSON.
+Run as a module, it reads a pickled (architecture, dtype, device) from stdin, and prints a `Verdict` as JSON.
 """
 
 import json
@@ -41,7 +41,7 @@ _NEW_TOKENS = 3
 _PREFIX_TOKENS, _INTERPRETED_PREFIX_TOKENS = 2118, 70
 # (max_rows, max_tokens, prefix sharing and graphs). Each runs on another tile of the matrix product.
 _BATCHES = ((64, 256, True), (2, 256, False), (3, 50, True), (64, 128, False))
-# The kernels may be so many times as far from float32 as the twin is in the same type.
+# The kernels may be this many times as far from float32 as the reference kernels are in the same dtype.
 _MARGIN, _FLOOR = 3.0, 1e-4
 _DRAWS = (
     DrawSettings(repetition_penalty=1.7),
@@ -53,6 +53,7 @@ _DRAWS = (
 
 
 def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
+    """Run a miniature model with random weights, and return the reproducibility level that the kernels reach."""
     started, weights = time.monotonic(), RandomWeights(architecture, dtype)
     requests = _requests(architecture, _PREFIX_TOKENS if gpu.is_real else _INTERPRETED_PREFIX_TOKENS)
     blocks = 6 * blocks_for(max(len(request.prompt) for request in requests) + _NEW_TOKENS, BLOCK) + 14
@@ -75,26 +76,26 @@ def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
 
     def generate(_: CudaKernels, decoder: PackedDecoder, scheduler_config: SchedulerConfig) -> dict[str, Result]:
         scheduler = PagedScheduler(decoder.fit(scheduler_config), decoder.reserve)
-        head = GenerationProcessor(None, architecture.vocabulary, frozenset(), fork_at_once=True)
-        engine = EngineCore(scheduler, decoder, head, plan_ahead=True)
+        processor = GenerationProcessor(None, architecture.vocabulary, frozenset(), fork_at_once=True)
+        engine = EngineCore(scheduler, decoder, processor, plan_ahead=True)
         return {
-            result.key: result for report in engine.run([RequestGroup(0, [*requests])]) for _, result in report.results
+            result.key: result for output in engine.run([RequestGroup(0, [*requests])]) for _, result in output.results
         }
 
     def verdict() -> Verdict:
         has_experts = any(layer.experts for layer in architecture.layers)
         if problem := _sampler_problem(gpu) or (has_experts and _router_problem(gpu, dtype)):
             return Verdict(None, problem)
-        found: list[dict[str, Result]] = []
+        distinct: list[dict[str, Result]] = []
         for run in runs:
             results = generate(*run)
-            if results not in found:
+            if results not in distinct:
                 if problem := _decoder_problem(weights, dtype, requests, results):
                     return Verdict(None, problem)
-                found.append(results)
-        if len(found) == 1:
+                distinct.append(results)
+        if len(distinct) == 1:
             return Verdict("row")
-        if generate(*runs[0]) == found[0]:
+        if generate(*runs[0]) == distinct[0]:
             return Verdict("batch", "a row's bits follow its batch")
         return Verdict("none", "the same batch gives other bits each time")
 
@@ -103,7 +104,7 @@ def self_test(gpu: Gpu, architecture: Architecture, dtype: Dtype) -> Verdict:
 
 
 def _requests(architecture: Architecture, prefix_tokens: int) -> list[GenerateRequest]:
-    """Three have a prefix in common that ends inside a block, and one of those forks."""
+    """Four requests. Three share a prefix that ends inside a block, and one of those has two samples."""
     random = np.random.default_rng(0)
     lengths = prefix_tokens, 1, 9, 57, 20
     prefix, *endings = (tuple(random.integers(architecture.vocabulary, size=n).tolist()) for n in lengths)
@@ -119,28 +120,34 @@ def _requests(architecture: Architecture, prefix_tokens: int) -> list[GenerateRe
 def _decoder_problem(
     weights: RandomWeights, dtype: Dtype, requests: list[GenerateRequest], results: dict[str, Result]
 ) -> str | None:
-    twins = [PackedDecoder(weights, ReferenceKernels("cpu", getattr(torch, each), 1)) for each in ("float32", dtype)]
-    error = twins_error = 0.0
+    references = [
+        PackedDecoder(weights, ReferenceKernels("cpu", getattr(torch, name), 1)) for name in ("float32", dtype)
+    ]
+    error = reference_error = 0.0
     for request in requests:
         for result in map(results.__getitem__, request.keys):
             if not (isinstance(result, Generation) and result.token_ids):
                 return "the decoder's values are not numbers"
-            exact, rounded = (_logprobs(twin, [*request.prompt, *result.token_ids[:-1]]) for twin in twins)
+            exact, rounded = (
+                _logprobs(reference, [*request.prompt, *result.token_ids[:-1]]) for reference in references
+            )
             error = max(error, np.abs(exact[range(_NEW_TOKENS), result.token_ids] - result.token_logprobs).max())
-            twins_error = max(twins_error, np.abs(exact - rounded).max())
-    if error > _MARGIN * twins_error + _FLOOR:
-        return f"the decoder's log-probabilities are off by {error:.2g}, and those of plain torch by {twins_error:.2g}"
+            reference_error = max(reference_error, np.abs(exact - rounded).max())
+    if error > _MARGIN * reference_error + _FLOOR:
+        return (
+            f"the decoder's log-probabilities are off by {error:.2g}, and those of plain torch by {reference_error:.2g}"
+        )
     return None
 
 
-def _logprobs(twin: PackedDecoder, tokens: list[int]) -> np.ndarray:
+def _logprobs(decoder: PackedDecoder, tokens: list[int]) -> np.ndarray:
     """[new tokens, vocabulary]"""
-    outputs = twin.forward_single(tokens, _NEW_TOKENS)
+    outputs = decoder.forward_single(tokens, _NEW_TOKENS)
     return torch.from_numpy(outputs.logits(slice(None))).log_softmax(-1).numpy()  # type: ignore[attr-defined]
 
 
 def _router_problem(gpu: Gpu, dtype: Dtype) -> str | None:
-    """Small whole numbers give exact scores in any type, and many ties."""
+    """Check the choice of experts, on small integers: they give exact scores in any dtype, and many ties."""
     random, shape = np.random.default_rng(0), ExpertShape(10, 3, 16)
     x, router = (random.integers(-1, 2, (rows, 16)).astype(np.float32) for rows in (70, shape.count))
     up, down = (random.normal(0, 0.25, (shape.count, rows, 16)).astype(np.float32) for rows in (32, 16))
@@ -150,9 +157,11 @@ def _router_problem(gpu: Gpu, dtype: Dtype) -> str | None:
         return kernels.mix_experts(rows, rows, Experts(shape, "silu", *matrices, kernels.vector(np.ones(10))), None)
 
     rows = Rows(gpu.upload(x).to(getattr(torch, dtype)), gpu.upload(np.array([len(x)], np.int32)))
-    found = mixed(CudaKernels(gpu, rows.values.dtype, 1, 1), rows).values.float().cpu()
+    actual = mixed(CudaKernels(gpu, rows.values.dtype, 1, 1), rows).values.float().cpu()
     expected = mixed(ReferenceKernels("cpu", torch.float32), torch.from_numpy(x))
-    return None if torch.allclose(found, expected, atol=0.03) else "the router chooses other experts than the plain one"
+    return (
+        None if torch.allclose(actual, expected, atol=0.03) else "the router chooses other experts than the plain one"
+    )
 
 
 def _sampler_problem(gpu: Gpu) -> str | None:
@@ -163,10 +172,10 @@ def _sampler_problem(gpu: Gpu) -> str | None:
     biases = np.array(list(zip(histories, random.normal(0, 1, len(histories)), strict=True)), BIAS)
     ranges = np.arange(count)[:, None] * [40, 40, 40, 20, 20] + [0, 9, 40, 0, 20]
     logit_bias = LogitBias(histories.repeat(2), biases, ranges)
-    draws = replace(SamplingBatch.of(_DRAWS, size - 9), masks=masks, logit_bias=logit_bias, top=20)
+    sampling = replace(SamplingBatch.of(_DRAWS, size - 9), masks=masks, logit_bias=logit_bias, top=20)
     outputs = CudaOutputs(gpu, gpu.upload(logits), torch.clone, size, count, gpu.empty(count, dtype=torch.int32))
-    tokens, logprobs, top = outputs.draw(draws)()
-    if tokens.tolist() != [draw_token(logits[draw], draws, draw) for draw in range(count)]:
+    tokens, logprobs, top = outputs.draw(sampling)()
+    if tokens.tolist() != [draw_token(logits[draw], sampling, draw) for draw in range(count)]:
         return "the sampler draws other tokens than the plain one"
     if top is None or not np.array_equal(top["token"], histories.reshape(count, -1)[:, ::-1]):
         return "the sampler lists other alternatives than the likeliest"

@@ -1,4 +1,4 @@
-"""Encoder-decoder models under the decoders' engine: the prompt is the source, and a sequence is what is decoded."""
+"""Runs encoder-decoder models in the decoders' engine: the prompt goes to the encoder, and the decoder generates."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,8 +15,8 @@ from rowmill.backends.types.sequence import Sequence, SequenceTable
 from rowmill.schemas.errors import JobError
 
 
-class SourceHead:
-    """Moves each request's prompt to the source, and starts the decoder with the model's own first tokens."""
+class Seq2SeqOutputProcessor:
+    """Makes each request's prompt the encoder's input, and starts the decoder with the model's start tokens."""
 
     def __init__(self, inner: OutputProcessor, model: Any) -> None:
         self._inner = inner
@@ -31,7 +31,8 @@ class SourceHead:
     def start(self, table: SequenceTable, group: int, request: Any) -> list[Sequence]:
         if isinstance(request, ScoreRequest):
             source = request.prompt[: -request.passages[0].scored]
-            passages = (Passage((self._start, *each.tokens[-each.scored :]), each.scored) for each in request.passages)
+            targets = (passage.tokens[-passage.scored :] for passage in request.passages)
+            passages = (Passage((self._start, *target), len(target)) for target in targets)
             request = replace(request, passages=tuple(passages))
         else:
             source = request.prompt
@@ -49,7 +50,7 @@ class SourceHead:
 
 
 class Seq2SeqModel(PaddedModel):
-    """Everything is padded on the right. A batch's sources are encoded once."""
+    """The model runner of an encoder-decoder. It pads on the right, and encodes a batch's sources once."""
 
     _first_side = "right"
 
@@ -64,10 +65,8 @@ class Seq2SeqModel(PaddedModel):
             self._sources = {}
             ids, self._source_mask = self._pad([list(source) for source in distinct], "right")
             self._encoded = self._model.get_encoder()(input_ids=ids, attention_mask=self._source_mask).last_hidden_state
-            self._sources, self._chosen = (
-                {source: row for row, source in enumerate(distinct)},
-                list(range(len(distinct))),
-            )
+            self._sources = {source: row for row, source in enumerate(distinct)}
+            self._chosen = list(range(len(distinct)))
             self._selected = self._encoded, self._source_mask
         if (rows := [self._sources[source] for source in sources]) != self._chosen:
             self._chosen, self._selected = rows, (self._encoded[rows], self._source_mask[rows])
@@ -79,7 +78,7 @@ class Seq2SeqModel(PaddedModel):
             self._sources = {}  # What an earlier batch encoded had other padding, and so other bits.
         states = super().forward(batch)
         if not self._mask.all():
-            self._cache = None  # It holds padding, which the next tokens would follow.
+            self._cache = None  # The cache holds padding, which the next tokens would come after.
         return states
 
     def _any_input(self, token: torch.Tensor) -> dict[str, Any]:

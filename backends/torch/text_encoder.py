@@ -1,4 +1,4 @@
-"""`classify`, `tag`, `fill_mask` and `embed` on text."""
+"""Opens a model for `classify`, `tag`, `fill_mask` or `embed` on text."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from rowmill.backends.types.requests import EncodeRequest
 
 
 class PaddedEncoder:
-    """Any transformers model, padded on the right."""
+    """Runs any transformers model on batches that are padded on the right."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -62,7 +62,7 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
     pooler = Pooler(sentence_settings(facts, task), files) if task.kind == "embed" else None
 
     def finish(values: torch.Tensor) -> Any:
-        """From a row's pooled states or its logits to its result."""
+        """A row's result, from its pooled states or its logits."""
         if pooler:
             return pooler.project(values).numpy()
         if task.kind != "fill_mask":
@@ -78,9 +78,9 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
         )
 
         def launch(batch: list[EncodeRequest]) -> Pending[list[Any]]:
-            found = on_gpu(batch)
-            # Each row gets memory of its own: torch's sums can follow an address's alignment.
-            return torch.inference_mode()(lambda: [finish(torch.from_numpy(row).clone()) for row in found()])
+            pending = on_gpu(batch)
+            # Copy each row: torch's sums can depend on an address's alignment.
+            return torch.inference_mode()(lambda: [finish(torch.from_numpy(row).clone()) for row in pending()])
 
         return EncoderBackend(launch, execution)
     body = PackedEncoder(model, CpuKernels(execution.weights), task.kind) if packed else PaddedEncoder(model.to(device))

@@ -1,4 +1,4 @@
-"""Has the CUDA kernels' self-test run, and remembers what it found. Imports no torch."""
+"""Runs the CUDA kernels' self-test in another process, and caches its verdict. Imports no torch."""
 
 import json
 import os
@@ -26,9 +26,9 @@ from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Dtype
 from rowmill.schemas.stored import Level
 
-_LONGEST_SECONDS = 900
+_TIMEOUT_SECONDS = 900
 _SHORT_WINDOW = 40
-# Like most of today's models.
+# An architecture like that of most current models, for testing without a model.
 TYPICAL = Architecture(
     tuple(TABLE["qwen3"].layout.names),
     (),
@@ -42,7 +42,9 @@ TYPICAL = Architecture(
 
 @dataclass(frozen=True)
 class Verdict:
-    # What the kernels reach here. None: they must not be used.
+    """The outcome of a self-test."""
+
+    # The reproducibility level that the kernels reach on this GPU. None: they must not be used.
     level: Level | None
     problem: str | None = None
     seconds: float = 0.0
@@ -52,7 +54,7 @@ SelfTest = Callable[[Machine, Architecture, Dtype], Verdict]
 
 
 def like_encoder(config: Any) -> Architecture:
-    """A decoder on the kernels that a text encoder takes."""
+    """A decoder architecture that uses the same kernels as this text encoder, to test in its place."""
     size = config.hidden_size // config.num_attention_heads
     roles = tuple(role for role in TABLE["llama"].layout.names if role != "gate" or config.model_type == "modernbert")
     layer = LayerShape(AttentionShape(2, 2, size, size, 1), 4 * config.hidden_size)
@@ -61,12 +63,14 @@ def like_encoder(config: Any) -> Architecture:
 
 
 def miniature(architecture: Architecture) -> Architecture:
-    """A small model that takes the same variants of the products and of attention, which are then compiled too."""
+    """A small model that uses the same variants of the matrix and attention kernels, so testing compiles those."""
     layers = list(map(_small_layer, architecture.layers))
     distinct = list(dict.fromkeys(layers))
-    for at, layer in enumerate(distinct):
+    for index, layer in enumerate(distinct):
         if isinstance(layer.mixer, AttentionShape) and layer.mixer.source is not None:
-            distinct[at] = replace(layer, mixer=replace(layer.mixer, source=distinct.index(layers[layer.mixer.source])))
+            distinct[index] = replace(
+                layer, mixer=replace(layer.mixer, source=distinct.index(layers[layer.mixer.source]))
+            )
     return replace(
         architecture,
         vocabulary=512,
@@ -80,7 +84,7 @@ def miniature(architecture: Architecture) -> Architecture:
 
 def _small_layer(layer: LayerShape) -> LayerShape:
     def small(experts: ExpertShape | None) -> ExpertShape | None:
-        """Each token takes all of them: in a half type a near tie would go either way. Choosing is tested apart."""
+        """Route each token to all experts: in a half type a near tie could go either way. Routing is tested apart."""
         count = min(experts.count, 3) if experts else 0
         return experts and replace(experts, count=count, chosen=count, width=64 + experts.width % 64)
 
@@ -92,11 +96,12 @@ def _small_layer(layer: LayerShape) -> LayerShape:
 
 def verdict_key(machine: Machine, architecture: Architecture, dtype: Dtype) -> str:
     """A digest of all that a verdict depends on."""
-    sources = [each.read_text() for each in sorted(Path(kernels.__file__).parent.glob("cuda/*.py"))]
+    sources = [path.read_text() for path in sorted(Path(kernels.__file__).parent.glob("cuda/*.py"))]
     return digest(machine.environment("cuda").model_dump(), dtype, repr(miniature(architecture)), sources)
 
 
 def cuda_verdict(machine: Machine, architecture: Architecture, dtype: Dtype, afresh: bool = False) -> Verdict:
+    """The cached verdict for this GPU, architecture and dtype. The test runs if there is none, or if `afresh`."""
     key = verdict_key(machine, architecture, dtype)
     if not afresh:
         with suppress(OSError, TypeError, ValueError):
@@ -105,9 +110,9 @@ def cuda_verdict(machine: Machine, architecture: Architecture, dtype: Dtype, afr
         "Compiling and testing the CUDA kernels for {} on {}; the result is remembered", dtype, machine.processor
     )
     try:
-        verdict = _run_apart(miniature(architecture), dtype, f"cuda:{machine.indices[0]}")
+        verdict = _run_in_subprocess(miniature(architecture), dtype, f"cuda:{machine.indices[0]}")
     except _UnfinishedError as error:
-        return Verdict(None, str(error))  # Not remembered: the cause may be gone tomorrow, as a missing compiler is.
+        return Verdict(None, str(error))  # Not cached: the cause, such as a missing compiler, may be fixed.
     remember(key, verdict)
     return verdict
 
@@ -129,25 +134,25 @@ class _UnfinishedError(Exception):
     pass
 
 
-def _run_apart(architecture: Architecture, dtype: Dtype, device: str) -> Verdict:
-    """In a process of its own, since a faulty kernel spoils every later use of the GPU in the one that ran it."""
+def _run_in_subprocess(architecture: Architecture, dtype: Dtype, device: str) -> Verdict:
+    """Run the self-test in its own process, since a faulty kernel spoils all later GPU work in the same one."""
     command = [sys.executable, "-P", "-m", "rowmill.backends.torch.self_test"]
     try:
         done = subprocess.run(
             command,
             input=pickle.dumps((architecture, dtype, device)),
             capture_output=True,
-            timeout=_LONGEST_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             env=dict(os.environ, OMP_NUM_THREADS="1"),
         )
     except subprocess.TimeoutExpired:
-        raise _UnfinishedError(f"they did not finish in {_LONGEST_SECONDS} seconds") from None
+        raise _UnfinishedError(f"they did not finish in {_TIMEOUT_SECONDS} seconds") from None
     if done.returncode == 0:
         return Verdict(**json.loads(done.stdout.splitlines()[-1]))
     errors = done.stderr.decode(errors="replace").strip()
     logger.debug("{}", errors)
     if "out of memory" in errors:
-        # A fallback would fix the plan's engine for good, over something that passes.
+        # Falling back would freeze a slower engine into the plan, for a passing cause.
         raise RunError("The GPU has no free memory. End what holds it, or choose another with CUDA_VISIBLE_DEVICES.")
     named = [line for line in errors.splitlines() if "Error" in line.partition(":")[0] and not line.startswith(" ")]
     cause = named[-1][:300].rstrip(".") if named else f"exit status {done.returncode}"

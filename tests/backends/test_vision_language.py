@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rowmill.backends.model.decoders.table import WRAPPERS
-from rowmill.backends.torch.tower import Tower
+from rowmill.backends.torch.vision_tower import VisionTower
 from rowmill.runner.audit.crosscheck import crosscheck
 from rowmill.runner.audit.dry_run import preview
 from rowmill.runner.audit.verify import verify
@@ -64,8 +64,8 @@ def test_rows_with_no_one_or_two_images(run, zoo, family, batching):
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"])
 def test_the_same_bits_and_one_encoding_of_each_image(run, monkeypatch, family):
-    encoded, encode = [], Tower._encode
-    monkeypatch.setattr(Tower, "_encode", lambda self, pixels: encoded.append(1) or encode(self, pixels))
+    encoded, encode = [], VisionTower._encode
+    monkeypatch.setattr(VisionTower, "_encode", lambda self, pixels: encoded.append(1) or encode(self, pixels))
     variants = [
         {}, {"max_batch_rows": 1}, {"max_batch_tokens": 7, "threads": 3}, {"prefix_sharing": False},
         {"cache_memory": "100KiB"},

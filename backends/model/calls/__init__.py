@@ -1,1 +1,1 @@
-"""Tool calls as models write them: the formats, the values of their arguments, and which format a model has."""
+"""Parses tool calls from a model's text: the formats, their argument values, and which format a model uses."""

@@ -1,4 +1,4 @@
-"""Which format a model writes calls in: the one that reads back a sample call that its own chat template rendered."""
+"""Detects a model's tool call format: the one that parses a sample call that the model's chat template rendered."""
 
 import json
 from collections.abc import Iterator
@@ -22,42 +22,49 @@ _CALL = {"id": "call00001", "type": "function", "function": {"name": _NAME, "arg
 
 
 class _ResponseTemplate(CallFormat):
-    """What the tokenizer's own response template describes, read by transformers."""
+    """The format that the tokenizer's response template describes, parsed by transformers."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: str) -> None:
-        """`prompt` is any that ends where a reply begins, outside a thought."""
+        """`prompt` is any prompt that ends where a reply begins, outside a thought."""
         opening = tokenizer.response_fields["tool_calls"].get("open")
         super().__init__(opening if isinstance(opening, str) else "\0")
         self._inner, self._prompt = tokenizer.inner, prompt
 
     def read(self, text: str, schemas: Schemas) -> Reply:
-        tools = [{"type": "function", "function": {"name": name, "parameters": own}} for name, own in schemas.items()]
+        tools = [
+            {"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in schemas.items()
+        ]
         try:
-            found = self._inner.parse_response(text, prefix=self._prompt, tools=tools)
-            functions = [each.get("function", each) for each in found.get("tool_calls") or ()]
-            calls = [tool_call(each["name"], each.get("arguments", {})) for each in functions]
-        except Exception:  # Its parsers raise whatever their libraries do.
+            parsed = self._inner.parse_response(text, prefix=self._prompt, tools=tools)
+            functions = [call.get("function", call) for call in parsed.get("tool_calls") or ()]
+            calls = [tool_call(call["name"], call.get("arguments", {})) for call in functions]
+        except Exception:  # transformers' parsers raise whatever their libraries do.
             return Reply(text, [], 1)
-        return Reply(found.get("content") or "" if calls else text, calls)
+        return Reply(parsed.get("content") or "" if calls else text, calls)
 
 
 def call_format(tokenizer: Tokenizer, encoder: ChatEncoder) -> CallFormat | None:
+    """The model's format, or None if its template shows none that rowmill can parse."""
     described = [_ResponseTemplate(tokenizer, "")] if "tool_calls" in tokenizer.response_fields else []
     turn = encoder.sample_reply({"content": "", "tool_calls": [_CALL]}, tools=_TOOLS)
     if _NAME not in turn:
-        # It renders no calls. Some such templates show the model one in their instructions.
+        # The template renders no calls, but its instructions may show the model an example.
         before, _, example = encoder.sample_prompt(tools=_TOOLS).rpartition(HERMES.opening)
         is_shown = before and example.lstrip().startswith('{"name"') and '"arguments"' in example
         return HERMES if is_shown else next(iter(described), None)
-    return next((each for each in (*FORMATS, *described, *_by_its_tags(turn)) if _reads_back(each, turn)), None)
+    return next(
+        (candidate for candidate in (*FORMATS, *described, *_formats_from_tags(turn)) if _reads_back(candidate, turn)),
+        None,
+    )
 
 
 def _reads_back(candidate: CallFormat, turn: str) -> bool:
     reply = candidate.read(turn, {_NAME: _SCHEMA})
-    return not reply.unreadable and [(name, json.loads(own)) for name, own in reply.calls] == [(_NAME, _ARGUMENTS)]
+    calls = [(name, json.loads(arguments)) for name, arguments in reply.calls]
+    return not reply.unreadable and calls == [(_NAME, _ARGUMENTS)]
 
 
-def _by_its_tags(turn: str) -> Iterator[CallFormat]:
-    """Objects or Python calls, between whichever tags the turn has."""
+def _formats_from_tags(turn: str) -> Iterator[CallFormat]:
+    """Candidate formats: JSON objects or Python calls, between each pair of neighbouring tags in the turn."""
     for opening, closing in pairwise([*TAG.findall(turn), ""]):
         yield from (CallFormat(opening, closing), Pythonic(opening, closing))

@@ -1,4 +1,4 @@
-"""How models write tool calls. Each format reads them from a reply, and most give the grammar that enforces one."""
+"""The formats in which models write tool calls. Each parses a reply, and most can give a grammar that forces a call."""
 
 import json
 import re
@@ -12,29 +12,31 @@ from rowmill.backends.types.results import ToolCall
 
 # By a tool's name, the schema of its arguments.
 Schemas = dict[str, dict[str, Any]]
-# What datasets and models call a call's name and its arguments.
+# The keys under which datasets and models put a call's name and its arguments.
 NAME_KEYS = ("name", "tool_name", "tool")
 ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params", "kwargs", "tool_input")
 _NEVER = re.compile("(?!)")
 
 
 class Reply(NamedTuple):
-    # All that is not a call, with the calls that could not be read.
+    """A reply parsed into text and tool calls."""
+
+    # Everything outside the parsed calls, including calls that could not be parsed.
     text: str
     calls: list[ToolCall]
     unreadable: int = 0
 
 
 class Grammar:
-    """The rules of a Lark grammar, as llguidance reads it."""
+    """Collects the rules of a Lark grammar, in the dialect of llguidance."""
 
     def __init__(self, tokenizer: Tokenizer, json_rule: Callable[[dict[str, Any]], str]) -> None:
         self._added, self._json_rule = tokenizer.added_ids, json_rule
         self.rules: list[str] = []
 
     def text(self, *pieces: str) -> str:
-        """A piece that is an added token must be written as that token."""
-        return " ".join(f"<[{self._added[each]}]>" if each in self._added else json.dumps(each) for each in pieces)
+        """Grammar for literal text. A piece that is an added token must be generated as that token."""
+        return " ".join(f"<[{self._added[piece]}]>" if piece in self._added else json.dumps(piece) for piece in pieces)
 
     def rule(self, body: str, options: str = "") -> str:
         self.rules.append(f"rule_{len(self.rules)}{options}: {body}")
@@ -44,47 +46,48 @@ class Grammar:
         return self.rule(self._json_rule(schema))
 
     def bare_value(self, name: str, parameters: dict[str, Any], ending: str) -> str:
-        """An argument's value, as bare text if it is text and else as JSON, and then `ending`."""
-        if (own := text_schema(name, parameters)) is None:
+        """Grammar for an argument's value and then `ending`. A string is unquoted, and anything else is JSON."""
+        if (schema := text_schema(name, parameters)) is None:
             listed = parameters["properties"][name]
             shared = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
             return f"{self.json((listed if isinstance(listed, dict) else {}) | shared)} {self.text(ending)}"
         is_token = ending in self._added
-        if values := [own["const"]] if "const" in own else [each for each in own.get("enum", ()) if each is not None]:
-            whole = (self.text(each, ending) if is_token else self.text(f"{each}{ending}") for each in values)
-            return f"({' | '.join(whole)})"
-        free = f"/(?s:.{{{own.get('minLength', 0)},{own.get('maxLength', '')}}})/"
+        listed_values = [value for value in schema.get("enum", ()) if value is not None]
+        if values := [schema["const"]] if "const" in schema else listed_values:
+            choices = (self.text(value, ending) if is_token else self.text(f"{value}{ending}") for value in values)
+            return f"({' | '.join(choices)})"
+        free = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
         return f"{free} {self.text(ending)}" if is_token else self.rule(free, f"[suffix={json.dumps(ending)}]")
 
 
 def tool_call(name: Any, arguments: Any) -> ToolCall:
-    """Raises ValueError unless `arguments` is an object, or the JSON text of one."""
+    """A validated call. Raises ValueError unless `name` is text and `arguments` is an object or its JSON text."""
     arguments = DECODER.decode(arguments) if isinstance(arguments, str) else arguments
     if not (isinstance(name, str) and name and isinstance(arguments, dict)):
-        raise ValueError("it is no call")
+        raise ValueError("it is not a tool call")
     call = ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
     "".join(call).encode()  # JSON can spell half of a surrogate pair.
     return call
 
 
-def _from_object(found: Any) -> ToolCall:
-    if not isinstance(found, dict):
-        raise ValueError("it is no call")
-    found = found["function"] if isinstance(found.get("function"), dict) else found
-    arguments = next((found[key] for key in ARGUMENT_KEYS if key in found), None)
-    if arguments is None and found.keys() - {*NAME_KEYS, *ARGUMENT_KEYS, "id", "type"}:
+def _from_object(call: Any) -> ToolCall:
+    if not isinstance(call, dict):
+        raise ValueError("it is not a tool call")
+    call = call["function"] if isinstance(call.get("function"), dict) else call
+    arguments = next((call[key] for key in ARGUMENT_KEYS if key in call), None)
+    if arguments is None and call.keys() - {*NAME_KEYS, *ARGUMENT_KEYS, "id", "type"}:
         raise ValueError("its arguments are under an unknown key")
-    return tool_call(next(filter(None, map(found.get, NAME_KEYS)), None), arguments or {})
+    return tool_call(next(filter(None, map(call.get, NAME_KEYS)), None), arguments or {})
 
 
 def _match(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
-    if not (found := pattern.match(text, at)):
+    if not (match := pattern.match(text, at)):
         raise ValueError("the call is not in its format")
-    return found
+    return match
 
 
 class CallFormat:
-    """Marked objects with a name and arguments, or marked lists of them. Other formats replace parts of this."""
+    """The base format: a JSON object with a name and arguments, or a list of them, between two markers."""
 
     # What may stand around calls, and is no part of the reply's text.
     _WRAPPER = _NEVER
@@ -94,79 +97,82 @@ class CallFormat:
         self._start = re.compile(re.escape(opening))
 
     def read(self, text: str, schemas: Schemas) -> Reply:
+        """Split a reply into its calls and its other text. `schemas` gives the types of unquoted values."""
         kept, calls, unreadable, at = [], [], 0, 0
         while start := self._start.search(text, at):
             try:
-                found, end = self._read_at(text, start.end(), schemas)
+                parsed, end = self._read_at(text, start.end(), schemas)
             except (ValueError, RecursionError):
                 kept.append(text[at : (at := start.end())])
                 unreadable += 1
                 continue
             kept.append(text[at : start.start()])
-            calls += found
+            calls += parsed
             following = after_space(text, end)
             at = following + len(self.closing) if text.startswith(self.closing, following) else end
         rest = "".join(kept) + text[at:]
         return Reply(self._WRAPPER.sub("", rest) if calls else rest, calls, unreadable)
 
     def starts(self, text: str) -> list[int]:
-        """Where calls may begin, with what stands around them."""
-        return sorted(found.start() for pattern in (self._start, self._WRAPPER) for found in pattern.finditer(text))
+        """The positions in `text` at which a call, or a wrapper around calls, may begin."""
+        return sorted(match.start() for pattern in (self._start, self._WRAPPER) for match in pattern.finditer(text))
 
     def grammar(self, grammar: Grammar, schemas: Schemas, several: bool) -> str | None:
-        """The body of the first rule of a grammar for such calls. None: this format cannot be enforced."""
+        """The body of a grammar's start rule that forces one call, or `several`. None if that is not supported."""
         return None
 
     def _read_at(self, text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
         """The calls after an opening marker, and where they end. Raises ValueError if they cannot be read."""
-        found, end = literal_at(text, at)
-        return list(map(_from_object, found if isinstance(found, list) and found else [found])), end
+        value, end = literal_at(text, at)
+        return list(map(_from_object, value if isinstance(value, list) and value else [value])), end
 
 
 class _Enforceable(CallFormat):
-    """Each call on lines of its own between the markers, as Qwen and Granite 4 write it."""
+    """A format with a grammar. By default each call has its own lines between the markers, as in Qwen and Granite 4."""
 
     _ARGUMENTS_KEY = "arguments"
 
     def grammar(self, grammar: Grammar, schemas: Schemas, several: bool) -> str:
-        one = grammar.rule(" | ".join(self._one(grammar, name, schema) for name, schema in schemas.items()))
-        return self._all(grammar, one, several)
+        call_rule = grammar.rule(" | ".join(self._call_rule(grammar, name, schema) for name, schema in schemas.items()))
+        return self._reply_rule(grammar, call_rule, several)
 
-    def _one(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
+    def _call_rule(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
         start = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self._ARGUMENTS_KEY}": '
         return f"{grammar.text(start)} {grammar.json(schema)} {grammar.text('}')}"
 
-    def _all(self, grammar: Grammar, one: str, several: bool) -> str:
-        call = " ".join([grammar.text(self.opening, "\n"), one, grammar.text("\n", self.closing)])
+    def _reply_rule(self, grammar: Grammar, call_rule: str, several: bool) -> str:
+        call = " ".join([grammar.text(self.opening, "\n"), call_rule, grammar.text("\n", self.closing)])
         return f'{call} ("\\n" {call})*' if several else call
 
 
 class _Listed(_Enforceable):
     """One marker before a list of objects: Granite 3, and Mistral's older tokenizers."""
 
-    def _all(self, grammar: Grammar, one: str, several: bool) -> str:
-        others = f'(", " {one})*' if several else ""
-        return f'{grammar.text(self.opening)} " "? "[" {one} {others} "]"'
+    def _reply_rule(self, grammar: Grammar, call_rule: str, several: bool) -> str:
+        others = f'(", " {call_rule})*' if several else ""
+        return f'{grammar.text(self.opening)} " "? "[" {call_rule} {others} "]"'
 
 
 class _Mistral(_Enforceable):
-    _HEAD = re.compile(r"\s*([^\s\[]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]")
+    """[TOOL_CALLS]name[ARGS]{...}, as Mistral's newer tokenizers write it."""
+
+    _HEADER = re.compile(r"\s*([^\s\[]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]")
 
     def _read_at(self, text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
-        if not (head := self._HEAD.match(text, at)):
+        if not (header := self._HEADER.match(text, at)):
             return super()._read_at(text, at, schemas)
-        arguments, end = json_at(text, head.end())
-        return [tool_call(head[1], arguments)], end
+        arguments, end = json_at(text, header.end())
+        return [tool_call(header[1], arguments)], end
 
-    def _one(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
+    def _call_rule(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
         return f"{grammar.text(self.opening, name, '[ARGS]')} {grammar.json(schema)}"
 
-    def _all(self, grammar: Grammar, one: str, several: bool) -> str:
-        return one + "+" * several
+    def _reply_rule(self, grammar: Grammar, call_rule: str, several: bool) -> str:
+        return call_rule + "+" * several
 
 
 class _Llama3(_Enforceable):
-    """The whole reply is the object. Its templates take one call in a turn."""
+    """The whole reply is the call's object. Llama 3's templates take one call in a turn."""
 
     _ARGUMENTS_KEY = "parameters"
     _START = re.compile(r"""\s*(<\|python_tag\|>|(?=\{\s*"(name|type|function)"))""")
@@ -178,14 +184,14 @@ class _Llama3(_Enforceable):
             if not (start[1] or '"parameters"' in text or any(json.dumps(name) in text for name in schemas)):
                 break
             try:
-                found, end = self._read_at(start.string, start.end(), schemas)
+                parsed, end = self._read_at(start.string, start.end(), schemas)
             except (ValueError, RecursionError):
                 return Reply(text, calls, 1)
-            calls, text = calls + found, start.string[end:].lstrip()
+            calls, text = calls + parsed, start.string[end:].lstrip()
         return Reply(text, calls)
 
-    def _all(self, grammar: Grammar, one: str, several: bool) -> str:
-        return one
+    def _reply_rule(self, grammar: Grammar, call_rule: str, several: bool) -> str:
+        return call_rule
 
 
 class _Tagged(CallFormat):
@@ -216,7 +222,7 @@ def _arguments_in_order(schema: dict[str, Any], rule_of: Callable[[str], str]) -
 
 
 class _Parameters(_Tagged, _Enforceable):
-    """Qwen3.5, Qwen3-Coder and Nemotron 3."""
+    """`<function=...>` and `<parameter=...>` tags: Qwen3.5, Qwen3-Coder and Nemotron 3."""
 
     _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
     _PARAMETER = re.compile(
@@ -224,7 +230,7 @@ class _Parameters(_Tagged, _Enforceable):
     )
     _END = re.compile(r"\s*</function>")
 
-    def _one(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
+    def _call_rule(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
         def argument(key: str) -> str:
             return " ".join([grammar.text(f"<parameter={key}>\n"), grammar.bare_value(key, schema, "\n</parameter>\n")])
 
@@ -232,7 +238,7 @@ class _Parameters(_Tagged, _Enforceable):
 
 
 class _Keyed(_Tagged, _Enforceable):
-    """GLM and Laguna, with or without line breaks."""
+    """`<arg_key>` and `<arg_value>` tags, with or without line breaks: GLM and Laguna."""
 
     _FUNCTION = re.compile(r"\s*([^\s<{\[]+)")
     _PARAMETER = re.compile(
@@ -241,15 +247,15 @@ class _Keyed(_Tagged, _Enforceable):
     )
     _END = re.compile(r"(?=\s*</tool_call>)")
 
-    def _one(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
+    def _call_rule(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
         def argument(key: str) -> str:
             named, value = grammar.text("<arg_key>", key, "</arg_key>"), grammar.bare_value(key, schema, "</arg_value>")
             return f'{named} "\\n"? {grammar.text("<arg_value>")} {value} "\\n"?'
 
         return " ".join([grammar.text(name), '"\\n"?', *_arguments_in_order(schema, argument)])
 
-    def _all(self, grammar: Grammar, one: str, several: bool) -> str:
-        call = " ".join([grammar.text(self.opening), one, grammar.text(self.closing)])
+    def _reply_rule(self, grammar: Grammar, call_rule: str, several: bool) -> str:
+        call = " ".join([grammar.text(self.opening), call_rule, grammar.text(self.closing)])
         return f'{call} ("\\n"? {call})*' if several else call
 
 
@@ -279,42 +285,42 @@ class _Separated(CallFormat):
     """A name, a separator and JSON, between special tokens: DeepSeek 3 and Kimi."""
 
     # DeepSeek's tokens have full-width bars and U+2581 for a space.
-    _HEAD = re.compile(
+    _HEADER = re.compile(
         r"\s*(?:function<[^<>]+sep[^<>]+>([^\s<]+)\s*```json|functions\.([^\s<]+):\d+\s*<[^<>]+>|([^\s<]+)\s*<[^<>]+>)"
     )
     _END = re.compile(r"\s*(```)?\s*<[|\uff5c]tool[_\u2581]call[_\u2581]end[|\uff5c]>")
     _WRAPPER = re.compile(r"<[|\uff5c]tool[_\u2581]calls[_\u2581](section_)?(begin|end)[|\uff5c]>")
 
     def _read_at(self, text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
-        head = _match(self._HEAD, text, at)
-        arguments, end = json_at(text, head.end())
-        return [tool_call(head[head.lastindex or 0], arguments)], _match(self._END, text, end).end()
+        header = _match(self._HEADER, text, at)
+        arguments, end = json_at(text, header.end())
+        return [tool_call(header[header.lastindex or 0], arguments)], _match(self._END, text, end).end()
 
 
 class _Gemma4(CallFormat):
-    _HEAD = re.compile(r"\s*call:([^\s{]+)\s*(?=\{)")
+    _HEADER = re.compile(r"\s*call:([^\s{]+)\s*(?=\{)")
     _WRAPPER = re.compile(r"<\|tool_response>")
 
     def _read_at(self, text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
-        head = _match(self._HEAD, text, at)
-        arguments, end = pairs_at(text, head.end(), ":")
-        return [tool_call(head[1], arguments)], end
+        header = _match(self._HEADER, text, at)
+        arguments, end = pairs_at(text, header.end(), ":")
+        return [tool_call(header[1], arguments)], end
 
 
 class Pythonic(CallFormat):
     """Calls as Python writes them, in a list or on lines: LFM2 and OLMo 3."""
 
-    _HEAD = re.compile(r"[\s,\[]*([\w.\-]+)(?=\()")
+    _HEADER = re.compile(r"[\s,\[]*([\w.\-]+)(?=\()")
     _END = re.compile(r"\s*\]?")
 
     def _read_at(self, text: str, at: int, schemas: Schemas) -> tuple[list[ToolCall], int]:
-        calls, head = [], _match(self._HEAD, text, at)
+        calls, header = [], _match(self._HEADER, text, at)
         while True:
-            arguments, at = pairs_at(text, head.end(), "=")
-            calls.append(tool_call(head[1], arguments))
-            if not (following := self._HEAD.match(text, at)):
+            arguments, at = pairs_at(text, header.end(), "=")
+            calls.append(tool_call(header[1], arguments))
+            if not (following := self._HEADER.match(text, at)):
                 return calls, _match(self._END, text, at).end()
-            head = following
+            header = following
 
 
 class _Inkling(CallFormat):
@@ -343,16 +349,16 @@ class _Harmony(_Enforceable):
             kept += [] if header.endswith("analysis") and not recipient else [content]
         return Reply("\n\n".join(kept), calls, unreadable)
 
-    def _one(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
+    def _call_rule(self, grammar: Grammar, name: str, schema: dict[str, Any]) -> str:
         header = "<|channel|>", f"commentary to=functions.{name} ", "<|constrain|>", "json", "<|message|>"
         return f"{grammar.text(*header)} {grammar.json(schema)}"
 
-    def _all(self, grammar: Grammar, one: str, several: bool) -> str:
-        return one
+    def _reply_rule(self, grammar: Grammar, call_rule: str, several: bool) -> str:
+        return call_rule
 
 
 HERMES = _Enforceable("<tool_call>", "</tool_call>")
-# Those that also read plain JSON come after the ones that read nothing else.
+# Formats that fall back on plain JSON come after those that parse nothing else.
 FORMATS: tuple[CallFormat, ...] = (
     HERMES,
     _Listed("<|tool_call|>"),

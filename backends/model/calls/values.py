@@ -1,4 +1,4 @@
-"""The values of a call's arguments: JSON, its Python and Gemma spellings, and bare text that only a schema can type."""
+"""Parses a call's argument values: JSON, its Python and Gemma spellings, and unquoted text typed by a schema."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _JSON_TYPES = {
     str: {"string"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}, type(None): {"null"},
     list: {"array"}, dict: {"object"},
 }  # fmt: skip
-_DEEPEST = 8
+_MAX_SCHEMA_DEPTH = 8
 
 
 def _refuse_constant(name: str) -> None:
@@ -50,7 +50,7 @@ def literal_at(text: str, at: int) -> tuple[Any, int]:
     with suppress(ValueError):
         return json_at(text, at)
     if quoted := _QUOTED.match(text, at):
-        body = _NOT_JSON.sub(lambda found: _AS_JSON.get(found[1], found[0]), quoted[2])
+        body = _NOT_JSON.sub(lambda match: _AS_JSON.get(match[1], match[0]), quoted[2])
         return json.loads(f'"{body}"', strict=False), quoted.end()
     if text.startswith("{", at):
         return pairs_at(text, at, ":")
@@ -78,7 +78,7 @@ def pairs_at(text: str, at: int, separator: str) -> tuple[dict[str, Any], int]:
 
 def _after_item(text: str, at: int, closer: str) -> int:
     if not text.startswith((",", closer), at := after_space(text, at)):
-        raise ValueError("a value runs on")
+        raise ValueError("a value is not followed by a comma or a closing bracket")
     return at + text.startswith(",", at)
 
 
@@ -95,18 +95,18 @@ def typed(text: str, name: str, parameters: dict[str, Any]) -> Any:
 
 
 def text_schema(name: str, parameters: dict[str, Any]) -> dict[str, Any] | None:
-    """The schema of an argument's text, if it can be nothing else but null."""
+    """An argument's schema if it allows only strings, and perhaps null. Otherwise None."""
     if _types_of(parameters, name) - {"null"} != {"string"}:
         return None
-    return next(each for each in _branches_of(parameters, name) if "string" in _own_types(each))
+    return next(branch for branch in _branches_of(parameters, name) if "string" in _declared_types(branch))
 
 
 def _types_of(parameters: dict[str, Any], name: str) -> set[str]:
-    """Empty where the schema does not say."""
-    return set().union(*map(_own_types, _branches_of(parameters, name)))
+    """The JSON types that an argument may have. Empty where the schema does not say."""
+    return set().union(*map(_declared_types, _branches_of(parameters, name)))
 
 
-def _own_types(schema: dict[str, Any]) -> set[str]:
+def _declared_types(schema: dict[str, Any]) -> set[str]:
     if kinds := schema.get("type"):
         names = (str(kind or "null").lower() for kind in (kinds if isinstance(kinds, list) else [kinds]))
         return {_TYPE_NAMES.get(name, name) for name in names} | ({"null"} if schema.get("nullable") else set())
@@ -115,22 +115,23 @@ def _own_types(schema: dict[str, Any]) -> set[str]:
 
 
 def _branches_of(parameters: dict[str, Any], name: str) -> Iterator[dict[str, Any]]:
-    for whole in _branches(parameters, parameters):
-        listed = whole.get("properties")
-        own = listed.get(name) if isinstance(listed, dict) else None
-        yield from _branches(own or whole.get("additionalProperties"), parameters)
+    for branch in _branches(parameters, parameters):
+        listed = branch.get("properties")
+        schema = listed.get(name) if isinstance(listed, dict) else None
+        yield from _branches(schema or branch.get("additionalProperties"), parameters)
 
 
 def _branches(schema: Any, root: dict[str, Any], depth: int = 0) -> Iterator[dict[str, Any]]:
     """A schema, its alternatives, and what they refer to."""
-    if not isinstance(schema, dict) or depth > _DEEPEST:
+    if not isinstance(schema, dict) or depth > _MAX_SCHEMA_DEPTH:
         return
     yield schema
-    inner = [each for key in ("anyOf", "oneOf", "allOf") if isinstance(own := schema.get(key), list) for each in own]
+    lists = (schema.get(key) for key in ("anyOf", "oneOf", "allOf"))
+    inner = [branch for listed in lists if isinstance(listed, list) for branch in listed]
     if str(reference := schema.get("$ref")).startswith("#/"):
         target: Any = root
         for step in str(reference).split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
         inner.append(target)
-    for each in inner:
-        yield from _branches(each, root, depth + 1)
+    for branch in inner:
+        yield from _branches(branch, root, depth + 1)

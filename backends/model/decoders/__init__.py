@@ -1,1 +1,1 @@
-"""The decoders that rowmill computes itself: their table, their shapes, and their weights."""
+"""The decoders that rowmill's own kernels run: the table of model types, their shapes, and the weight loader."""

@@ -1,4 +1,4 @@
-"""From a config to its `Architecture` by the table, or to the reason why it has none."""
+"""Turns a config into an `Architecture` through the table of models, or says why that cannot be done."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,7 +29,7 @@ def model_types(backend: str) -> list[str]:
 
 
 def decoder_config(config: Any) -> Any:
-    """That of the text model, where the table knows what the model around it does."""
+    """The text model's config for a multimodal model in the table, and otherwise `config` itself."""
     return config.text_config if getattr(config, "model_type", None) in WRAPPERS else config
 
 
@@ -38,7 +38,7 @@ def entry_of(config: Any) -> Entry | None:
 
 
 def unsupported_reason(config: Any, backend: str) -> str | None:
-    """Why the back end's own decoder cannot run this model."""
+    """Why the back end's packed decoder cannot run this model. None if it can."""
     entry, text = entry_of(config), decoder_config(config)
     if entry is None or backend not in entry.backends:
         return f"the architecture {getattr(text, 'model_type', 'x-transformers')} is not in its table of models"
@@ -62,7 +62,7 @@ def unsupported_reason(config: Any, backend: str) -> str | None:
 
 
 def read_architecture(config: Any) -> Architecture:
-    """Of a model without an `unsupported_reason`."""
+    """The architecture of a model that has no `unsupported_reason`."""
     text, wrapper = decoder_config(config), WRAPPERS.get(config.model_type)
     entry = TABLE[text.model_type]
     return replace(_read(entry, TrackedConfig(text, entry)), **wrapper.model if wrapper else {})

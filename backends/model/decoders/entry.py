@@ -1,4 +1,4 @@
-"""What the table says of a model type."""
+"""The types of the entries in the table of models."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -11,14 +11,15 @@ Changes = dict[str, Any]
 class Layout:
     """How a checkpoint stores the modules."""
 
-    # By role; within a layer, relative to it. Roles with one name are parts of one matrix, in this order.
+    # Module names by role, relative to the layer if within one. Roles that share a name are parts of one fused matrix,
+    # in this order.
     names: dict[str, str]
     layers: str = "layers"
-    # Such a mixer's matrix has all parts of one head together; in a recurrent layer, those of one key head.
+    # A fused attention matrix keeps all parts of one head together, and a recurrent one those of one key head.
     by_head: bool = False
     # The layers' matrices are [inputs, outputs].
     transposed: bool = False
-    # Rotary positions turn neighbouring values, and not the two halves of a head.
+    # Rotary embeddings rotate pairs of neighbouring values, and not the two halves of a head.
     interleaved_rotary: bool = False
     # The experts' matrices are [inputs, outputs], and their gates alternate with what they multiply.
     interleaved_experts: bool = False
@@ -26,11 +27,11 @@ class Layout:
     experts_either_way: bool = False
     # A norm multiplies by one more than its weight.
     offset_norms: bool = False
-    # Other spellings within the tensors' names, and ours.
+    # Substrings to replace in the tensors' names, and their replacements.
     spellings: dict[str, str] = field(default_factory=dict)
 
     def but(self, names: dict[str, str | None], **changes: Any) -> "Layout":
-        """With these names, and without the roles whose name is None."""
+        """A copy with these names and other changes. A role whose name is None is removed."""
         return replace(self, names={role: name for role, name in (self.names | names).items() if name}, **changes)
 
 
@@ -38,20 +39,20 @@ class Layout:
 class Entry:
     """What transformers' code for a model type does, beyond what the usual config keys say.
 
-    The functions take the config. A key that none of them reads counts as unknown.
+    The functions take a `TrackedConfig`. A declared key that none of them reads makes the model run left-padded.
     """
 
     title: str
     layout: Layout
     # The roles that have a bias.
     biases: Callable[[Any], Iterable[str]] = lambda config: ()
-    # These give fields of the `Architecture`, and with a layer's index of its `AttentionShape` and `LayerShape`.
+    # These override fields of the `Architecture`, and for a layer's index of its `AttentionShape` and `LayerShape`.
     model: Callable[[Any], Changes] = lambda config: {}
     attention: Callable[[Any, int], Changes] = lambda config, layer: {}
     layer: Callable[[Any, int], Changes] = lambda config, layer: {}
     # Why a model of this type cannot be packed after all.
     unsupported_reason: Callable[[Any], str | None] = lambda config: None
-    # The types of rotary scaling that it has beyond the usual ones.
+    # The types of rotary scaling that are supported beyond the usual ones.
     rotary_types: tuple[str, ...] = ()
     # Whether transformers takes a head's size from `head_dim`, where a config has that key.
     reads_head_dim: bool = True
@@ -65,13 +66,13 @@ class Wrapper:
     """A multimodal model whose `text_config` is that of a decoder in the table."""
 
     title: str
-    # Whether its vision tower feeds the packed decoder. If not, only its jobs without images are packed.
+    # Whether the vision tower can feed the packed decoder. If not, only jobs without images are packed.
     images: bool = False
-    # The tokens of an image see one another both ways.
+    # The tokens of an image attend to one another both ways.
     two_way_images: bool = False
-    # Some of the tower's layers add embeddings after the first of the decoder's.
+    # Some of the tower's layers add embeddings after the decoder's first layers (DeepStack).
     deep_images: bool = False
-    # Fields of the `Architecture` in which it departs from its text model.
+    # Fields of the `Architecture` that differ from those of the text model alone.
     model: Changes = field(default_factory=dict)
-    # Patterns of the names that its modules once had in transformers, which older adapters keep, and today's names.
+    # Patterns of the modules' earlier names in transformers, which older adapters keep, and their replacements.
     old_names: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Quantised weights: what a config says of them, and FP8 and MXFP4 to and from wider types."""
+"""Reads a config's quantisation settings, and converts weights between FP8 or MXFP4 and wider types."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ FP8_LARGEST = 448.0
 # The inputs that share an exponent in MXFP4.
 MXFP4_GROUP = 32
 MXFP4_ROLES = ("experts_in", "experts_out")
-# The roles whose products may be in FP8. Tables, routers and rates are small or sensitive, and stay wide.
+# The roles whose products may be in FP8. Embeddings, routers and rates are small or sensitive, and stay unquantised.
 FP8_ROLES = (
     "query", "key", "value", "out", "attention_gate", "gate", "up", "down", "experts_in", "experts_out", "shared_gate",
     "shared_up", "shared_down", "recurrent_in", "recurrent_gate", "recurrent_out",
@@ -29,6 +29,8 @@ _FP4_PAIRS = np.stack([np.tile(_FP4, 16), _FP4.repeat(16)], axis=1)
 
 
 class Module(NamedTuple):
+    """The tensors of one module, such as a linear layer or a norm."""
+
     weight: np.ndarray
     bias: np.ndarray | None = None
     # If the weight is in FP8: [..., outputs, 1 or one for each FP8_DEPTH inputs] in float32.
@@ -41,26 +43,28 @@ class Module(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the matrix that the weight stands for."""
+        """The weight's shape once it is unpacked."""
         return (*self.weight.shape[:-1], self.weight.shape[-1] * (1 + self.is_mxfp4))
 
 
 @dataclass(frozen=True)
 class Quantization:
+    """How a checkpoint's weights are quantised. `method` is None if they are not."""
+
     method: str | None = None
-    # Why the table's loader cannot read it.
+    # Why rowmill's own loader cannot read the checkpoint.
     unsupported_reason: str | None = None
-    # Whether it was made for products in FP8, and not only to save room.
+    # Whether the checkpoint was made for matrix products in FP8, and not only to save space.
     fp8_products: bool = False
     # The (outputs, inputs) that share a scale, where the scales' own shape does not tell.
     block: tuple[int, int] | None = None
-    # Of weights that are widened as their file is read: "gguf", or one of `low_bit`.
+    # Set where weights are dequantised as they are read: "gguf", or a layout of `low_bit`.
     layout: str | None = None
 
 
 def read_quantization(config: Any) -> Quantization:
-    found = (getattr(each, "quantization_config", None) for each in (config, getattr(config, "text_config", None)))
-    if not (settings := next(filter(None, found), None)):
+    candidates = (getattr(part, "quantization_config", None) for part in (config, getattr(config, "text_config", None)))
+    if not (settings := next(filter(None, candidates), None)):
         return Quantization()
     settings = settings if isinstance(settings, dict) else settings.to_dict()
     unnamed = (
@@ -85,7 +89,7 @@ def read_quantization(config: Any) -> Quantization:
 
 
 def adopt_quantization_file(config: Any, folder: Path) -> None:
-    """Older ModelOpt checkpoints say that they are quantised only in a file of their own."""
+    """Copy hf_quant_config.json into `config`. Older ModelOpt checkpoints declare their quantisation only there."""
     path = folder / "hf_quant_config.json"
     if path.exists() and not getattr(config, "quantization_config", None):
         settings = json.loads(path.read_bytes())["quantization"]
@@ -111,15 +115,15 @@ def _low_bit(method: str, settings: dict[str, Any]) -> Quantization:
 def _compressed(settings: dict[str, Any]) -> Quantization:
     method, groups = "compressed-tensors", list((settings.get("config_groups") or {}).values())
     weights = [group.get("weights") or {} for group in groups]
-    kinds = {f"{each.get('type')}{each.get('num_bits')}" for each in weights}
-    blocks = {_pair(each.get("block_structure")) for each in weights} - {None}
+    kinds = {f"{scheme.get('type')}{scheme.get('num_bits')}" for scheme in weights}
+    blocks = {_pair(scheme.get("block_structure")) for scheme in weights} - {None}
     formats = {group.get("format") or settings.get("format") for group in groups}
     is_packed = formats == {"pack-quantized"} and kinds <= {"int4", "int8"}
     others = {
         f"{', '.join(sorted(kinds))} weights": kinds != {"float8"} and not is_packed,
         "quantised inputs": is_packed and any(group.get("input_activations") for group in groups),
         "zero points or reordered inputs": not is_packed
-        and any(not each.get("symmetric", True) or each.get("actorder") for each in weights),
+        and any(not scheme.get("symmetric", True) or scheme.get("actorder") for scheme in weights),
         "blocks of several sizes": len(blocks) > 1,
         "a quantised cache": settings.get("kv_cache_scheme"),
         "transforms": settings.get("transform_config"),
@@ -135,11 +139,11 @@ def _compressed(settings: dict[str, Any]) -> Quantization:
 
 
 def scaled(weight: np.ndarray, scales: np.ndarray, block: tuple[int, int] | None) -> Module:
-    """From FP8 values and their stored scales. With blocks that the kernels do not take, it is widened to float32."""
+    """A module from FP8 values and their stored scales. It is widened to float32 if the kernels lack its block size."""
     scales = _powers_of_two(scales) if scales.dtype == np.uint8 else scales.astype(np.float32)
     scales = scales.reshape(*scales.shape, *[1] * (weight.ndim - scales.ndim))
     sizes, counts = weight.shape[-2:], scales.shape[-2:]
-    if not (block and all(-(-size // own) == count for size, own, count in zip(sizes, block, counts, strict=True))):
+    if not (block and all(-(-size // side) == count for size, side, count in zip(sizes, block, counts, strict=True))):
         if any(size % count for size, count in zip(sizes, counts, strict=True)):
             raise ValueError(f"scales of the shape {scales.shape} do not fit weights of the shape {weight.shape}")
         block = sizes[0] // counts[0], sizes[1] // counts[1]
@@ -153,6 +157,7 @@ def _powers_of_two(exponents: np.ndarray) -> np.ndarray:
 
 
 def widened(module: Module, dtype: np.dtype, depth: int = FP8_DEPTH) -> Module:
+    """The module dequantised, in `dtype`. `depth` inputs share a scale, where a row has several."""
     weight, bias, scales = module
     if scales is None:
         return Module(weight.astype(dtype, copy=False), bias)
@@ -164,7 +169,10 @@ def widened(module: Module, dtype: np.dtype, depth: int = FP8_DEPTH) -> Module:
 
 
 def in_fp8(module: Module) -> Module:
-    """With a scale for each output. One core would take minutes over a large model, so a GPU does it, if any."""
+    """The module quantised to FP8, with a scale for each output.
+
+    A GPU does it if there is one: a core takes minutes.
+    """
     import torch
 
     values = to_torch(np.ascontiguousarray(module.weight)).to("cuda" if torch.cuda.is_available() else "cpu").float()
@@ -173,18 +181,21 @@ def in_fp8(module: Module) -> Module:
 
 
 def _from_mxfp4(pairs: np.ndarray, exponents: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """An expert at a time, since float32 takes eight times the room."""
+    """Dequantise one expert at a time, since float32 takes eight times the memory."""
     weight = np.empty((*pairs.shape[:-1], 2 * pairs.shape[-1]), dtype)
-    for own, packed, powers in zip(weight, pairs, exponents, strict=True):
+    for expert, packed, powers in zip(weight, pairs, exponents, strict=True):
         values = _FP4_PAIRS.take(packed, axis=0).reshape(*powers.shape, MXFP4_GROUP)
-        own[:] = (values * _powers_of_two(powers)[..., None]).reshape(own.shape)
+        expert[:] = (values * _powers_of_two(powers)[..., None]).reshape(expert.shape)
     return weight
 
 
 def joined(modules: Sequence[Module], dtype: np.dtype, stacked: bool = False) -> Module:
-    """Their outputs one after another, or if `stacked` along a new first axis. Unless all are in FP8 alike, none is."""
-    if len({None if each.scales is None else each.scales.shape[-1] for each in modules}) > 1:
-        modules = [widened(each, dtype) for each in modules]
+    """Concatenate modules along their outputs, or if `stacked` along a new first axis.
+
+    They are dequantised to `dtype` unless all have scales of the same layout.
+    """
+    if len({None if module.scales is None else module.scales.shape[-1] for module in modules}) > 1:
+        modules = [widened(module, dtype) for module in modules]
     if len(modules) == 1 and not stacked:
         return modules[0]
     join: Any = np.stack if stacked else np.concatenate
@@ -193,7 +204,7 @@ def joined(modules: Sequence[Module], dtype: np.dtype, stacked: bool = False) ->
 
 
 def outputs_of(module: Module, index: Any, axis: int = 0) -> Module:
-    """Some of its outputs, which lie along `axis`."""
+    """The module with only the outputs at `index`, which lie along `axis`."""
     where = (*[slice(None)] * axis, index)
-    bias, scales = (None if each is None else each[where] for each in module[1:])
+    bias, scales = (None if tensor is None else tensor[where] for tensor in module[1:])
     return Module(module.weight[where], bias, scales)

@@ -12,6 +12,8 @@ from rowmill.schemas.job import Dtype
 
 
 class RandomWeights:
+    """Implements `Weights` with random numbers that depend only on the role and the layer."""
+
     tied_head = False
 
     def __init__(self, architecture: Architecture, dtype: Dtype) -> None:

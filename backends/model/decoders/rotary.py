@@ -1,4 +1,4 @@
-"""The frequencies of rotary positions, with the very bits that transformers' models have."""
+"""Computes the frequencies of rotary position embeddings, with the same bits as transformers' models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,12 +13,14 @@ _SECTIONS = {
     **dict.fromkeys(["qwen3_vl_text", "qwen3_vl_moe_text"], (24, 20, 20)),
     **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text"], (11, 11, 10)),
 }
-# In these, one section follows another. In the others, the frequencies take the three axes in turn.
+# In these models one section follows another. In the others, the frequencies take the three axes in turn.
 _CONSECUTIVE_SECTIONS = ("qwen2_5_vl_text",)
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
+    """The rotary embedding of one type of layer."""
+
     frequencies: np.ndarray  # [rotated size / 2] in float32; empty without rotary positions
     # Multiplies the cosines and sines.
     scale: float = 1.0
@@ -35,12 +37,12 @@ class Rotary:
         )
 
     def angles(self, coordinates: np.ndarray) -> np.ndarray:
-        """[tokens, rotated size / 2] from `Step.coordinates`, rounded to float32 as they were in training."""
-        places = coordinates[:, :1] if self.axes is None else coordinates[:, self.axes]
-        return np.ascontiguousarray(places.astype(np.float32) * self.both_frequencies[coordinates[:, 3]])
+        """[tokens, rotated size / 2] from `ForwardBatch.coordinates`, rounded to float32 as they were in training."""
+        positions = coordinates[:, :1] if self.axes is None else coordinates[:, self.axes]
+        return np.ascontiguousarray(positions.astype(np.float32) * self.both_frequencies[coordinates[:, 3]])
 
     def angles_back(self, shifts: np.ndarray) -> np.ndarray:
-        """Those that move keys so many positions towards the start."""
+        """The angles that move cached keys `shifts` positions towards the start."""
         return -shifts[:, None].astype(np.float32) * self.frequencies
 
 
@@ -58,7 +60,7 @@ def _axes(config: Any, frequencies: int) -> np.ndarray | None:
 
 
 def portable_rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rotary:
-    """The same frequencies on every processor.
+    """Like `rotary_of`, with the same bits on every processor.
 
     torch's float32 power may differ in its last bit with the width of the vectors, so powers are taken in float64 here.
     """
@@ -68,13 +70,14 @@ def portable_rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rot
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if function.__name__ not in ("pow", "__pow__", "__rpow__"):
                 return function(*args, **kwargs or {})
-            return function(*(torch.as_tensor(each).float().double() for each in args)).float()
+            return function(*(torch.as_tensor(operand).float().double() for operand in args)).float()
 
     with WidePowers():
         return rotary_of(config, rotated, layer_type)
 
 
 def rotary_of(config: Any, rotated: int, layer_type: str | None) -> Rotary:
+    """The rotary embedding of a layer type, whose heads have `rotated` rotated values."""
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 

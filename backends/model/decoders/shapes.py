@@ -1,4 +1,7 @@
-"""One decoder's sizes and mathematics, free of any config's or checkpoint's names. A role is our name for a module."""
+"""Describes a decoder's sizes and arithmetic, independent of any config's or checkpoint's names.
+
+A role is rowmill's name for a module, such as "query" or "mlp_norm".
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +10,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 
 QKV = ("query", "key", "value")
 ATTENTION, MLP = (*QKV, "out"), ("gate", "up", "down")
-# These stand outside the layers.
+# The roles outside the layers.
 OUTER_ROLES = ("embedding", "positions", "final_norm", "head", "layer_input_norm")
 _ATTENTION_ROLES = (*ATTENTION, "query_norm", "key_norm", "attention_gate", "sinks")
 _RECURRENT_ROLES = (
@@ -24,13 +27,15 @@ _LAYER_INPUT_ROLES = ("layer_embedding", "layer_projection", "layer_gate", "laye
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """The sizes and variants of one layer's attention."""
+
     heads: int
     kv_heads: int
     head_size: int
     # How many of a head's first values are rotated.
     rotated: int
     scale: float
-    # A token sees this many positions, itself included. None: all before it.
+    # The sliding window: a token sees this many positions, itself included. None: all before it.
     window: int | None = None
     # Where tokens attend both ways, each sees at most this many after it.
     ahead: int | None = None
@@ -40,7 +45,7 @@ class AttentionShape:
     rotary_kind: str | None = None
     # (rate, period): a query is multiplied by 1 + rate * log(1 + position // period).
     growth: tuple[float, int] | None = None
-    # The earlier layer whose keys and values it reads, having none of its own.
+    # For a layer without keys and values of its own, the earlier layer whose it reads.
     source: int | None = None
     # One matrix gives both keys and values.
     value_is_key: bool = False
@@ -51,7 +56,7 @@ class AttentionShape:
 
     @property
     def group(self) -> int:
-        """The query heads of each KV head."""
+        """The number of query heads for each KV head."""
         return self.heads // self.kv_heads
 
     @property
@@ -89,6 +94,8 @@ class RecurrentShape:
 
 @dataclass(frozen=True)
 class ExpertShape:
+    """The sizes and routing of one layer's mixture of experts."""
+
     count: int
     chosen: int
     width: int
@@ -100,8 +107,10 @@ class ExpertShape:
 
 @dataclass(frozen=True)
 class LayerShape:
+    """One layer: its attention or recurrence (the mixer), and its MLP or experts."""
+
     mixer: AttentionShape | RecurrentShape
-    # 0: it has experts alone.
+    # 0 in a layer that has only experts.
     mlp_width: int
     experts: ExpertShape | None = None
     # One expert that every token takes.
@@ -110,29 +119,29 @@ class LayerShape:
 
 @dataclass(frozen=True)
 class Architecture:
-    """One model: its entry in the table, filled in from its config."""
+    """A model's entry in the table of models, filled in from its config."""
 
-    # Those that it has in any layer, or outside them.
+    # The roles that occur in any layer or outside the layers.
     roles: tuple[str, ...]
-    # A norm with a bias is a LayerNorm, and without one an RMSNorm.
+    # The roles that have a bias. A norm with one is a LayerNorm, and without one an RMSNorm.
     biases: tuple[str, ...]
     vocabulary: int
     width: int
     layers: tuple[LayerShape, ...]
     activation: Activation
     epsilon: float
-    # The rows of its table of learned positions, if it has one.
+    # The number of learned position embeddings. 0: there are none.
     positions: int = 0
     parallel_residual: bool = False
     embedding_scale: float = 1.0
-    # Multiplies embeddings that are given in place of a token's.
+    # Multiplies input embeddings that are passed in place of a token's.
     given_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    # The width of the further embedding that each layer has of a token.
+    # The width of the per-layer input embeddings, as in Gemma 4. 0: there are none.
     layer_input: int = 0
-    # A row of more tokens takes the long rotary frequencies, from its first token on.
+    # A row of more tokens than this takes LongRoPE's long frequencies, from its first token on.
     long_above: int | None = None
     # Whether the products within layers are in FP8.
     fp8: bool = False
@@ -145,42 +154,45 @@ class Architecture:
 
     @property
     def state_bytes(self) -> int:
-        """Of one sequence's recurrent states, which are in float32."""
+        """The size of one sequence's recurrent states, which are in float32."""
         return 4 * sum(layer.mixer.state_values for layer in self.layers if isinstance(layer.mixer, RecurrentShape))
 
     def roles_in(self, layer: int) -> list[str]:
-        own, absent = self.layers[layer], {*OUTER_ROLES}
-        if isinstance(own.mixer, RecurrentShape):
+        shape, absent = self.layers[layer], {*OUTER_ROLES}
+        if isinstance(shape.mixer, RecurrentShape):
             absent.update(_ATTENTION_ROLES)
         else:
-            absent.update(_RECURRENT_ROLES, () if own.mixer.source is None else ("key", "value", "key_norm"))
+            absent.update(_RECURRENT_ROLES, () if shape.mixer.source is None else ("key", "value", "key_norm"))
         for roles, present in (
-            (MLP, own.mlp_width),
-            (_EXPERT_ROLES, own.experts),
-            (_SHARED_ROLES, own.shared),
+            (MLP, shape.mlp_width),
+            (_EXPERT_ROLES, shape.experts),
+            (_SHARED_ROLES, shape.shared),
             (_LAYER_INPUT_ROLES, self.layer_input),
         ):
             absent.update(() if present else roles)
         return [role for role in self.roles if role not in absent]
 
     def sections_of(self, role: str, layer: int) -> list[int]:
-        """The lengths of the runs among a role's outputs that each pass once over all heads or the inner width."""
+        """The sizes of the sections of a role's outputs. Each section spans all heads, or the whole inner width."""
         mixer, shape = self.layers[layer].mixer, self.shape_of(role, layer)
         if role in ("recurrent_in", "convolution") and isinstance(mixer, RecurrentShape):
             return mixer.sections
         return [shape[1] // 2] * 2 if role == "experts_in" else [shape[0]]
 
     def shape_of(self, role: str, layer: int | None) -> tuple[int, ...]:
-        """Of a role's weight. A matrix is [outputs, inputs], and the experts' have the expert as a first axis."""
-        own, width, extra = self.layers[layer or 0], self.width, self.layer_input
+        """The shape of a role's weight.
+
+        A matrix is [outputs, inputs], and the experts' have a first axis of experts.
+        """
+        layer_shape, width, extra = self.layers[layer or 0], self.width, self.layer_input
         shapes: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(["embedding", "head"], (self.vocabulary, width)),
-            **dict.fromkeys(["gate", "up"], (own.mlp_width, width)),
+            **dict.fromkeys(["gate", "up"], (layer_shape.mlp_width, width)),
             **dict.fromkeys(["layer_projection", "layer_gate"], (extra, width)),
-            "positions": (self.positions, width), "down": (width, own.mlp_width), "layer_scale": (1,),
+            "positions": (self.positions, width), "down": (width, layer_shape.mlp_width), "layer_scale": (1,),
             "layer_embedding": (self.vocabulary, extra), "layer_input_norm": (extra,), "layer_out": (width, extra),
         }  # fmt: skip
-        if isinstance(mixer := own.mixer, AttentionShape):
+        if isinstance(mixer := layer_shape.mixer, AttentionShape):
             queries, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
             shapes |= dict.fromkeys(["query", "attention_gate"], (queries, width))
             shapes |= {"key": (keys, width), "value": (keys, width), "out": (width, queries), "sinks": (mixer.heads,)}
@@ -196,11 +208,11 @@ class Architecture:
             }
             shapes |= {"decay_scale": (heads,), "decay_bias": (heads,)}
             shapes |= {"recurrent_gate": (values, width), "recurrent_out": (width, values)}
-        if experts := own.experts:
+        if experts := layer_shape.experts:
             count, inner = experts.count, experts.width
             shapes |= {"router": (count, width), "expert_scales": (count,)}
             shapes |= {"experts_in": (count, 2 * inner, width), "experts_out": (count, width, inner)}
-        if shared := own.shared:
+        if shared := layer_shape.shared:
             shapes |= dict.fromkeys(["shared_gate", "shared_up"], (shared.width, width))
             shapes |= {"shared_router": (1, width), "shared_down": (width, shared.width)}
         return shapes.get(role, (width,))

@@ -1,6 +1,7 @@
-"""The one table of the decoders that rowmill computes itself, on torch and on JAX.
+"""The table of models: the decoders that rowmill's own kernels run, on torch and on JAX.
 
-It is an allow-list: each entry is tested against transformers, past its window. Every other model is left-padded.
+It is an allow-list. Each entry is tested against transformers, with prompts longer than its sliding window. Every other
+model runs left-padded, through transformers' code.
 """
 
 from dataclasses import replace
@@ -70,12 +71,14 @@ def _gemma_attention(config: Any, layer: int) -> Changes:
 
 
 def _gemma4_attention(config: Any, layer: int) -> Changes:
-    kinds, own = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
+    kinds, first_shared = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
     return _typed_window(config, layer) | {
         "scale": 1.0,
         "norms_values": True,
         "value_is_key": config.attention_k_eq_v and kinds[layer] == "full_attention",
-        "source": None if layer < own else max(at for at in range(own) if kinds[at] == kinds[layer]),
+        "source": None
+        if layer < first_shared
+        else max(index for index in range(first_shared) if kinds[index] == kinds[layer]),
     }
 
 
@@ -96,7 +99,7 @@ def _gemma4_unsupported_reason(config: Any) -> str | None:
 
 
 def _phi3(config: Any) -> Changes:
-    short = config.original_max_position_embeddings  # Phi-4 sets it too, though without LongRoPE nothing turns on it.
+    short = config.original_max_position_embeddings  # Read even without LongRoPE, since Phi-4 sets it too.
     return {"long_above": short} if config.rope_parameters["rope_type"] == "longrope" else {}
 
 

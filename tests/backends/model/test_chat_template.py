@@ -30,7 +30,7 @@ CASES = [
     (CALLING, {"add_generation_prompt": True, "tools": TOOLS}, False),
     ([ASK, THINKING], {"add_generation_prompt": False}, True),
     ([ASK, THINKING], {"add_generation_prompt": False}, "reasoning_content"),
-    ([ASK, {"role": "assistant", "content": [{"type": "text", "text": "So "}]}], {"add_generation_prompt": False}, True),
+    ([ASK, THINKING | {"content": [{"type": "text", "text": "So "}]}], {"add_generation_prompt": False}, True),
     ([ASK, THINKING], {"add_generation_prompt": True}, True),
 ]
 
@@ -83,7 +83,8 @@ def test_a_tokenizer_class_with_its_own_rendering_is_followed(tmp_path):
 
     class Shouting(type(inner)):
         def apply_chat_template(self, chat, **options):
-            return super().apply_chat_template([turn | {"content": turn["content"].upper()} for turn in chat], **options)
+            loud = [turn | {"content": turn["content"].upper()} for turn in chat]
+            return super().apply_chat_template(loud, **options)
 
     inner.__class__ = Shouting
     assert "THE MILL" in inner.decode(encoder.encode([{"role": "user", "content": "the mill"}]))

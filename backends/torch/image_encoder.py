@@ -1,4 +1,4 @@
-"""`classify` and `embed` on images, with transformers' models, timm's or torchvision's."""
+"""Opens a model for `classify` or `embed` on images: from transformers, timm or torchvision."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from rowmill.backends.model.torchvision_models import TORCHVISION, last_layer, w
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 
-# The model, what makes its input of an image, and what gives its logits for a batch.
+# The model, the transform from an image to its input, and the function from a batch to its logits.
 _Parts = tuple[Any, Callable[[Any], torch.Tensor], Callable[[torch.Tensor], Any]]
 
 
@@ -69,7 +69,7 @@ def _torchvision(files: ModelFiles) -> _Parts:
 
 
 def _features(model: Any, call: Callable[[torch.Tensor], Any], pixels: torch.Tensor) -> torch.Tensor:
-    """What the classifier's last layer is given."""
+    """The input of the classifier's last layer."""
     seen: list[torch.Tensor] = []
     with last_layer(model).register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         call(pixels)

@@ -1,7 +1,7 @@
-"""Holds the loaded model to level `row` at its real size, before a job's first row.
+"""Checks that the loaded model's bits do not depend on the batch, before a CUDA job's first row.
 
-The self-test's miniature is too small for some of a GPU's own faults, and compiles other binaries than the job's. So
-one long row is computed alone, and again among hundreds of short ones with common prefixes, and the bits are compared.
+The self-test's miniature is too small for some GPU faults, and compiles other binaries than the job's. So one long row
+is computed alone, and again among hundreds of short ones with common prefixes, and the bits are compared.
 """
 
 import os
@@ -32,7 +32,7 @@ from rowmill.backends.types.requests import (
 from rowmill.schemas.errors import RunError
 
 _NEW_TOKENS = 4
-# So many of the short rows are computed alone too.
+# How many of the short rows are computed alone too.
 _COMPARED = 3
 
 
@@ -44,7 +44,7 @@ class _Sizes(NamedTuple):
 
 
 def _sizes_for(execution: ExecutionConfig) -> _Sizes | None:
-    """None: there is nothing to check. Triton's interpreter is slow, and checks a few short rows only when asked to."""
+    """The sizes of the check, or None to skip it. Triton's interpreter is slow, so it checks little, and on request."""
     if execution.kernels != "cuda" or execution.level != "row":
         return None
     if not interprets_cuda():
@@ -59,15 +59,13 @@ def check_decoder(
     vocabulary: int,
     context: int | None,
 ) -> None:
-    """`model_runner` is a packed decoder, whose cache is overwritten. Raises RunError where bits differ."""
+    """Raise RunError if a packed decoder's bits depend on the batch. Its cache is overwritten."""
     if not (sizes := _sizes_for(execution)):
         return
-    room = min(context or np.inf, (scheduler_config.num_blocks - 2) * scheduler_config.block_size // 2) - _NEW_TOKENS
-    prompts, embeds = (
-        _prompts(sizes, int(min(sizes.long_tokens, max(2, room))), vocabulary),
-        execution.task.kind == "embed",
-    )
-    # The rows of a step are all that a small batch would change, and it would take long over so many.
+    max_tokens = min(context or np.inf, (scheduler_config.num_blocks - 2) * scheduler_config.block_size // 2) - _NEW_TOKENS
+    prompts = _prompts(sizes, int(min(sizes.long_tokens, max(2, max_tokens))), vocabulary)
+    embeds = execution.task.kind == "embed"
+    # With a small batch limit, a few full steps show as much as all the rows, and take less time.
     prompts = prompts[: 4 * scheduler_config.max_rows + _COMPARED]
 
     def request(key: int, stored: Any = ()) -> Request:
@@ -78,17 +76,17 @@ def check_decoder(
         )
 
     def run(requests: list[Request]) -> dict[str, Any]:
-        head = (
+        processor = (
             EmbeddingProcessor(np.ravel, last_only=True)
             if embeds
             else GenerationProcessor(None, vocabulary, frozenset())
         )
         scheduler = PagedScheduler(replace(scheduler_config, speculation=None), model_runner.reserve)
-        reports = EngineCore(scheduler, model_runner, head, execution.plans_ahead).run([RequestGroup(0, requests)])
-        return {result.key: result for report in reports for _, result in report.results}
+        outputs = EngineCore(scheduler, model_runner, processor, execution.plans_ahead).run([RequestGroup(0, requests)])
+        return {result.key: result for output in outputs for _, result in output.results}
 
     alone = {str(key): run([request(key)])[str(key)] for key in range(1 + _COMPARED)}
-    # Alone it was decoded token by token. Now all of its positions are drawn in one pass.
+    # Alone, the long row was decoded token by token. Here all of its positions are sampled in one pass.
     together = run([request(0, getattr(alone["0"], "token_ids", ())), *map(request, range(1, len(prompts)))])
     # A row whose values overflow has failed in both.
     _require(all(together[key] == result for key, result in alone.items()), execution, prompts)
@@ -98,7 +96,7 @@ def check_encoder(
     encode: Callable[[list[EncodeRequest]], Pending[list[np.ndarray]]], execution: ExecutionConfig,
     vocabulary: int, context: int,
 ) -> None:  # fmt: skip
-    """The same for an encoder, with as many short rows as one step takes."""
+    """Like `check_decoder`, with as many short rows as one step takes."""
     if not (sizes := _sizes_for(execution)):
         return
     limits, length = execution.limits, min(sizes.long_tokens, context or sizes.long_tokens)
@@ -115,7 +113,7 @@ def check_encoder(
 
 
 def _prompts(sizes: _Sizes, length: int, vocabulary: int) -> list[tuple[int, ...]]:
-    """The long one comes first."""
+    """The long prompt, and then the short ones."""
     random = np.random.default_rng(0)
     long = random.integers(vocabulary, size=length).tolist()
     endings = (random.integers(vocabulary, size=1 + row % 23).tolist() for row in range(sizes.short_rows))
