@@ -47,7 +47,7 @@ def facts(zoo):
         (MPS, {}, ("left_pad", "batch", ("mps",), 32)),
     ],
 )
-def test_routes(facts, machine, hardware, expected):
+def test_the_engine_level_devices_and_threads(facts, machine, hardware, expected):
     execution = configure_execution(job_on(hardware), facts, "float32", machine)
     assert (execution.engine, execution.level, execution.devices, execution.limits.threads) == expected
 
@@ -81,7 +81,7 @@ def test_the_self_test_decides_the_kernels_and_the_level(facts, log, machine, ve
     assert [verdict.problem in line for line in log] == [True] * (verdict in (OTHER_BITS, WRONG))
 
 
-def test_of_unlike_gpus_a_job_takes_one_model(facts):
+def test_a_job_takes_gpus_of_one_model(facts):
     small, large = (
         SimpleNamespace(name=name, total_memory=size << 30, major=major, minor=0)
         for name, size, major in (("A10", 24, 8), ("H100", 80, 9))
@@ -134,15 +134,15 @@ def limit_memory(monkeypatch, model_runner, too_large):
 
 
 @pytest.mark.parametrize(
-    ("batching", "stepper", "level"), [("left_pad", PaddedModel, "none"), ("packed", PackedDecoder, "row")]
+    ("batching", "model_runner", "level"), [("left_pad", PaddedModel, "none"), ("packed", PackedDecoder, "row")]
 )
 def test_a_batch_that_runs_out_of_memory_is_split(mill, monkeypatch, batching, model_runner, level):
     settings = {"hardware": {"batching": batching}, "sampling": {"temperature": 1, "n": 2}}
-    whole = mill.run(prompts(9), **settings)
+    unsplit = mill.run(prompts(9), **settings)
     limit_memory(monkeypatch, model_runner, lambda spans: len(spans) > 3)
     split = mill.run(prompts(9), **settings)
     assert split.result.counters["batches_split"] > 0
-    assert split["out_token_ids"] == whole["out_token_ids"]
+    assert split["out_token_ids"] == unsplit["out_token_ids"]
     assert split.result.reproducibility == level
 
 
@@ -164,7 +164,7 @@ def test_a_row_too_large_for_memory_fails_alone_and_can_be_retried(mill, monkeyp
 )
 @pytest.mark.parametrize("settings", [{"sampling": {"temperature": 1, "n": 2}}, {"task": {"kind": "score"}}], ids=str)
 def test_running_out_of_memory_in_the_logits_splits_the_batch_too(mill, monkeypatch, hardware, owner, settings):
-    whole, logits, calls = mill.run(prompts(9), hardware=hardware, **settings), owner.logits, count()
+    unsplit, logits, calls = mill.run(prompts(9), hardware=hardware, **settings), owner.logits, count()
 
     def limited(self, states, *head):
         if len(states) > 2 and next(calls) < 2:
@@ -174,4 +174,4 @@ def test_running_out_of_memory_in_the_logits_splits_the_batch_too(mill, monkeypa
     monkeypatch.setattr(owner, "logits", limited)
     split = mill.run(prompts(9), hardware=hardware, **settings)
     assert split.result.counters["batches_split"] == 2
-    assert split["out_logprob"] == pytest.approx(whole["out_logprob"], abs=1e-3 if hardware else 0)
+    assert split["out_logprob"] == pytest.approx(unsplit["out_logprob"], abs=1e-3 if hardware else 0)

@@ -1,4 +1,4 @@
-"""Runs rows together, and holds them against what transformers gives for each alone."""
+"""Runs rows together, and compares them with what transformers gives for each row alone."""
 
 from functools import cache
 
@@ -42,8 +42,8 @@ def reference(model, texts):
 
 def assert_matches(run, expected, tolerance=1e-3):
     assert run["out_token_ids"] == [tokens for tokens, _ in expected]
-    for found, (_, logprobs) in zip(run["out_token_logprobs"], expected, strict=True):
-        assert found == pytest.approx(logprobs, abs=tolerance)
+    for actual, (_, logprobs) in zip(run["out_token_logprobs"], expected, strict=True):
+        assert actual == pytest.approx(logprobs, abs=tolerance)
 
 
 def run_rows(mill, model, texts=TINY_PROMPTS, adapter=None, **hardware):

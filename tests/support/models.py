@@ -83,7 +83,7 @@ _SHAPES = {
     "mamba": {"hidden_size": 48, "num_hidden_layers": 2, "state_size": 4, "tie_word_embeddings": False},
     "bart": {"d_model": 48, "decoder_layers": 2, "encoder_layers": 2, "forced_eos_token_id": None},
 }  # fmt: skip
-# No class has these as a causal model of their own.
+# These exist only inside a vision-language model, and have no causal class of their own.
 _INNER = {"qwen2_5_vl_text", "qwen3_vl_moe_text", "qwen3_vl_text"}
 DECODERS = [family for family in model_types("torch") if family not in _INNER]
 
@@ -99,7 +99,7 @@ def random_model(family, seed=0, **changes):
 
 @torch.no_grad()
 def randomised(model):
-    """Its weights are large enough that a wrong mask or position changes the greedy tokens."""
+    """The model with random weights, large enough that a wrong mask or position changes the greedy tokens."""
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
             weight.normal_(0, 1.5 / (weight[0].numel() if weight.ndim > 3 else weight.shape[-1]) ** 0.5)
@@ -115,11 +115,13 @@ def randomised(model):
 
 
 class Zoo:
+    """Saves each tiny model once for all tests."""
+
     def __init__(self, root):
         self.root, self._folders = root, {}
 
     def folder(self, family, seed=0, tokenizer=None, **changes):
-        """A saved model, shared between tests: copy it before changing it. `tokenizer` holds that one's options."""
+        """A saved model, shared between tests: copy it before changing it. `tokenizer` has its tokenizer's options."""
         key = repr((family, seed, tokenizer, changes))
         if key not in self._folders:
             folder = self._folders[key] = self.root / f"{family}-{len(self._folders)}"
@@ -167,6 +169,6 @@ def generate_alone(model, prompt, new_tokens, **options):
 
 @torch.no_grad()
 def token_logprobs(model, tokens):
-    """Of each token but the first, from one plain forward pass."""
+    """The log-probability of each token but the first, from one plain forward pass."""
     logits = model(torch.tensor([tokens[:-1]])).logits[0]
     return logits.log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].tolist()

@@ -43,7 +43,7 @@ def in_blocks(weight, block=(128, 128)):
 
 
 def block_scaled(folder, family, block=(128, 128)):
-    """As Qwen's and DeepSeek's FP8 checkpoints are."""
+    """Save a model in FP8 with a scale for each block, as Qwen and DeepSeek publish theirs."""
 
     def edit(state):
         for name in [name for name in state if name.endswith(("_proj.weight", "_proj_qkvz.weight"))]:
@@ -54,7 +54,7 @@ def block_scaled(folder, family, block=(128, 128)):
 
 
 def compressed(root, scheme):
-    """Written by compressed-tensors, and the same model with the weights that it rounds to."""
+    """The folders of a model that compressed-tensors wrote in FP8, and of the same model dequantised."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
 
@@ -73,7 +73,7 @@ def compressed(root, scheme):
 
 
 def compressed_to_integers(root, **weights):
-    """Written by compressed-tensors, and the same model with the weights that it rounds to."""
+    """The folders of a model that compressed-tensors wrote in integers, and of the same model dequantised."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
 
@@ -82,10 +82,10 @@ def compressed_to_integers(root, **weights):
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": group}, ignore=["lm_head"]))
     for name, module in model.named_modules():
         if hasattr(module, "weight_scale"):
-            own = module.quantization_scheme.weights
-            scales = module.weight_scale.uniform_(1, 2).mul_(module.weight.abs().max() / 2**own.num_bits)
-            zeros = torch.zeros_like(scales) if own.symmetric else module.weight_zero_point.random_(-3, 4)
-            wide.get_submodule(name).weight.copy_(fake_quantize(module.weight, scales, zeros, own))
+            scheme = module.quantization_scheme.weights
+            scales = module.weight_scale.uniform_(1, 2).mul_(module.weight.abs().max() / 2**scheme.num_bits)
+            zeros = torch.zeros_like(scales) if scheme.symmetric else module.weight_zero_point.random_(-3, 4)
+            wide.get_submodule(name).weight.copy_(fake_quantize(module.weight, scales, zeros, scheme))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     compressor.update_config(_save(model, root / "model"))
@@ -93,7 +93,7 @@ def compressed_to_integers(root, **weights):
 
 
 def in_low_bits(root, method, bits=4, **settings):
-    """As AWQ's and GPTQ's tools save it, and the same model with the weights that those numbers stand for."""
+    """The folders of a model as AWQ's or GPTQ's tools save it, and of the same model dequantised."""
     from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 
     def packed(values):
@@ -101,7 +101,7 @@ def in_low_bits(root, method, bits=4, **settings):
         return (values.unflatten(-1, (-1, 32 // bits)) << torch.arange(0, 32, bits)).sum(-1).to(torch.int32)
 
     model, stored = random_model("llama", **_SIZES).requires_grad_(False), {}
-    for name, weight in ((name, each) for name, each in model.named_parameters() if name.endswith("_proj.weight")):
+    for name, weight in ((name, tensor) for name, tensor in model.named_parameters() if name.endswith("_proj.weight")):
         (outputs, inputs), groups = weight.shape, torch.arange(weight.shape[1]) // 64
         groups = groups[torch.randperm(inputs)] if settings.get("desc_act") else groups
         values, zeros = (
@@ -110,19 +110,19 @@ def in_low_bits(root, method, bits=4, **settings):
         )
         scales = ((1 + torch.rand(zeros.shape)) * 0.2 / 2**bits).half()
         if method == "awq":
-            own = {"qweight": packed(values), "qzeros": packed(zeros)}
-            unpacked = AutoAWQConverter.reverse_awq_order(*AutoAWQConverter.unpack_awq(*own.values(), bits), bits)
-            values, zeros = (each & 15 for each in unpacked)
+            parts = {"qweight": packed(values), "qzeros": packed(zeros)}
+            unpacked = AutoAWQConverter.reverse_awq_order(*AutoAWQConverter.unpack_awq(*parts.values(), bits), bits)
+            values, zeros = (tensor & 15 for tensor in unpacked)
         else:
             less = settings.get("checkpoint_format") != "gptq_v2"
-            own = {
+            parts = {
                 "qweight": packed(values.T).T.contiguous(),
                 "qzeros": packed(zeros - int(less)),
                 "g_idx": groups.int(),
             }
-            own["bias"] = torch.zeros(outputs).half()
+            parts["bias"] = torch.zeros(outputs).half()
         weight.copy_(((values - zeros[groups]) * scales[groups].float()).T)
-        stored[name] = {name.replace("weight", part): each for part, each in (own | {"scales": scales}).items()}
+        stored[name] = {name.replace("weight", part): tensor for part, tensor in (parts | {"scales": scales}).items()}
 
     def edit(state):
         for name, parts in stored.items():
@@ -134,7 +134,7 @@ def in_low_bits(root, method, bits=4, **settings):
 
 
 def in_mxfp4(root):
-    """gpt-oss as it is published, and the same model with the weights that transformers widens those to."""
+    """The folders of gpt-oss in MXFP4, as it is published, and of the same model as transformers dequantises it."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     model, packed = random_model("gpt_oss", hidden_size=64, intermediate_size=96).requires_grad_(False), {}
@@ -157,7 +157,7 @@ def in_mxfp4(root):
 
 
 def by_modelopt(root, algorithm="FP8", in_config=True):
-    """As NVIDIA publishes FP8, and the same model with each weight times its scale."""
+    """The folders of a model in FP8 as NVIDIA publishes it, and of the same model dequantised."""
     model, stored = random_model("llama", **_SIZES).requires_grad_(False), {}
     for name, weight in model.named_parameters():
         if name.endswith("_proj.weight"):

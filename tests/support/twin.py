@@ -1,4 +1,4 @@
-"""The kernels' twin in plain torch, run where a job would run the CPU's own."""
+"""Runs the plain torch reference kernels where a job would run the CPU kernels."""
 
 import torch
 
@@ -12,7 +12,7 @@ class _Twin(ReferenceKernels):
         super().__init__("cpu", torch.float32)
 
     def compile_products(self):
-        """It has none to compile."""
+        """The reference kernels need no compiling."""
 
 
 def use_torch_twin(monkeypatch):

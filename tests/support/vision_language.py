@@ -76,7 +76,7 @@ ROWS = [
 
 @cache
 def saved_model(root, family, **changes):
-    """Shared between tests: copy it before changing it. The changes are to its text model's settings."""
+    """A saved model, shared between tests: copy it before changing it. `changes` apply to its text model."""
     text, settings, *processing = _MODELS[family]
     folder, size = root / "-".join([family, *map(str, changes.items())]), {"vocab_size": VOCABULARY + 8} | changes
     size |= {"vocab_size_per_layer_input": VOCABULARY + 8} if text == "gemma4_text" else {}
@@ -100,7 +100,7 @@ def saved_model(root, family, **changes):
 
 
 def model_inputs(folder, messages, images):
-    """From transformers' processor. Qwen's cannot be made without torchvision, so there this counts the tokens."""
+    """The inputs that transformers' processor gives. Qwen's needs torchvision, so its tokens are counted here."""
     tokenizer, pixels = AutoTokenizer.from_pretrained(folder), AutoImageProcessor.from_pretrained(folder, backend="pil")
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     if not images:
@@ -109,12 +109,12 @@ def model_inputs(folder, messages, images):
         kind = {"gemma3": "Gemma3Processor", "llava": "LlavaProcessor"}.get(folder.name, "Idefics3Processor")
         processor = getattr(transformers, kind)(pixels, tokenizer, **_MODELS[folder.name][3])
         return processor(images=[images], text=[text], return_tensors="pt")
-    found = pixels(images, return_tensors="pt")
-    counts = [*(found["image_grid_thw"].prod(1) // 4).tolist(), 0]
+    features = pixels(images, return_tensors="pt")
+    counts = [*(features["image_grid_thw"].prod(1) // 4).tolist(), 0]
     ids = tokenizer(
         "".join(p + "<image>" * n for p, n in zip(text.split("<image>"), counts, strict=True)), return_tensors="pt"
     )
-    return {**ids, **found, "mm_token_type_ids": (ids["input_ids"] == IMAGE).long()}
+    return {**ids, **features, "mm_token_type_ids": (ids["input_ids"] == IMAGE).long()}
 
 
 def load_whole(folder):
@@ -122,7 +122,7 @@ def load_whole(folder):
 
 
 def chat_of(row):
-    """Its messages, and its images."""
+    """A row's messages and its images."""
     images = [PICTURES[name] for name in row["image"] or ()]
     return [
         {"role": "user", "content": [*({"type": "image"} for _ in images), {"type": "text", "text": row["prompt"]}]}
@@ -131,13 +131,16 @@ def chat_of(row):
 
 def expected_of(folder, rows=ROWS):
     model, inputs = load_whole(folder), [dict(model_inputs(folder, *chat_of(row))) for row in rows]
-    for each in inputs:
-        del each["attention_mask"]
-    return [generate_alone(model, each.pop("input_ids")[0].tolist(), NEW_TOKENS, **each) for each in inputs]
+    for row_inputs in inputs:
+        del row_inputs["attention_mask"]
+    return [
+        generate_alone(model, row_inputs.pop("input_ids")[0].tolist(), NEW_TOKENS, **row_inputs)
+        for row_inputs in inputs
+    ]
 
 
 def with_pictures(mill, zoo):
-    """Gives what runs a job on them."""
+    """Write the pictures into the mill's folder, and return a function that runs a job on them."""
     for name, image in PICTURES.items():
         (mill.folder / name).write_bytes(file_of(image))
 

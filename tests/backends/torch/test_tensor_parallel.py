@@ -21,7 +21,7 @@ SPLIT = {"tensor_parallel": 2}
 def no_process_is_left():
     yield
     gc.collect()
-    assert not [each for each in psutil.Process().children() if "rowmill.backends.torch.follower" in each.cmdline()]
+    assert not [child for child in psutil.Process().children() if "rowmill.backends.torch.follower" in child.cmdline()]
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "olmo3", "gemma4_text", "gpt_oss", "qwen3_next"])
@@ -35,11 +35,11 @@ def test_with_images(mill, zoo):
     assert_matches(run, expected_of(saved_model(zoo.root, "qwen3_vl")), 1e-4)
 
 
-def test_a_count_has_its_own_bits_whatever_the_batches_and_after_kill_9(mill):
+def test_a_split_model_keeps_its_bits_in_other_batches_and_after_kill_9(mill):
     rows, sampling = prompts(24), {"temperature": 1, "n": 2, "max_new_tokens": 40}
-    whole, split = (mill.run(rows, sampling=sampling, hardware=each) for each in ({}, SPLIT))
-    assert split.result.reproducibility == "row" and split["out_logprob"] != whole["out_logprob"]
-    assert split.manifest["fingerprint"] != whole.manifest["fingerprint"]
+    unsplit, split = (mill.run(rows, sampling=sampling, hardware=variant) for variant in ({}, SPLIT))
+    assert split.result.reproducibility == "row" and split["out_logprob"] != unsplit["out_logprob"]
+    assert split.manifest["fingerprint"] != unsplit.manifest["fingerprint"]
     hardware = SPLIT | {"max_batch_rows": 3, "max_batch_tokens": 7, "cache_memory": "20KiB", "threads": 4}
     job, out = (
         mill.job(rows, "out", sampling=sampling, hardware=hardware, output={"rows_per_part": 2}),

@@ -108,9 +108,9 @@ def test_a_hub_model_is_downloaded_by_its_index(mill, monkeypatch):
     model.save_pretrained(published, max_shard_size="100KB")
     byte_level_tokenizer().save_pretrained(published)
     index = published / "model.safetensors.index.json"
-    for at, shard in enumerate(sorted(published.glob("model-*"))):
+    for number, shard in enumerate(sorted(published.glob("model-*"))):
         index.write_text(
-            index.read_text().replace(shard.name, shard.rename(published / f"layers-{at}.safetensors").name)
+            index.read_text().replace(shard.name, shard.rename(published / f"layers-{number}.safetensors").name)
         )
     (published / "consolidated.safetensors").write_text("another export")
     cache.mkdir(parents=True)
@@ -200,9 +200,9 @@ def test_a_causal_cross_encoder_can_choose(mill, folder):
 
 def test_a_vision_language_model_embeds_as_its_text_model_does(mill, zoo):
     folder = saved_model(zoo.root, "idefics3")
-    found = mill.run([{"ids": [5, 9, 7]}], model={"uri": str(folder)}, task=EMBED, prompt={"tokens_column": "ids"})
+    run = mill.run([{"ids": [5, 9, 7]}], model={"uri": str(folder)}, task=EMBED, prompt={"tokens_column": "ids"})
     states = AutoModel.from_pretrained(folder).text_model(torch.tensor([[5, 9, 7]])).last_hidden_state
-    assert found["out_embedding"][0] == pytest.approx(states[0, -1].tolist(), abs=1e-4)
+    assert run["out_embedding"][0] == pytest.approx(states[0, -1].tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "max", "weightedmean"])
@@ -215,8 +215,8 @@ def test_a_sentence_model_that_reads_its_prompt_and_does_not_pool_it(mill, kind,
     stack = [base, modules.Pooling(48, pooling, include_prompt=False)]
     theirs = SentenceTransformer(modules=stack, device="cpu", prompts={"q": "the mill "}, default_prompt_name="q")
     theirs.save(str(mill.folder / "model"), create_model_card=False)
-    found = mill.run(TEXTS, model=MODEL, task=EMBED)["out_embedding"]
-    np.testing.assert_allclose(found, theirs.encode(TEXTS, batch_size=1), atol=1e-4)
+    embeddings = mill.run(TEXTS, model=MODEL, task=EMBED)["out_embedding"]
+    np.testing.assert_allclose(embeddings, theirs.encode(TEXTS, batch_size=1), atol=1e-4)
 
 
 def test_an_end_token_that_only_a_wrappers_config_names(mill, zoo):

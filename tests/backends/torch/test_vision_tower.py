@@ -47,9 +47,9 @@ def run(mill, zoo):
 def test_a_text_job_runs_the_text_model_packed(mill, zoo, family):
     folder, texts = saved_model(zoo.root, family), prompts(3)
     model, tokenizer = load_whole(folder), tokenizer_of(folder)
-    found = mill.run(texts, model={"uri": str(folder)}, prompt={"chat": False}, sampling=SAMPLING)
-    assert found.manifest["engines"] == ["packed"]
-    assert_matches(found, [generate_alone(model, tokenizer.encode(text), NEW_TOKENS) for text in texts], 1e-4)
+    finished = mill.run(texts, model={"uri": str(folder)}, prompt={"chat": False}, sampling=SAMPLING)
+    assert finished.manifest["engines"] == ["packed"]
+    assert_matches(finished, [generate_alone(model, tokenizer.encode(text), NEW_TOKENS) for text in texts], 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_a_text_job_runs_the_text_model_packed(mill, zoo, family):
     [*((family, "packed") for family in PACKED), ("llava", "auto"), ("gemma3", "left_pad"), ("qwen3_vl", "left_pad")],
 )
 def test_rows_with_no_one_or_two_images(run, zoo, family, batching):
-    found = run(family, hardware={"batching": batching})
-    assert found.manifest["engines"] == ["packed" if batching == "packed" else "left_pad"]
-    assert_matches(found, expected_of(saved_model(zoo.root, family)), 1e-4)
+    finished = run(family, hardware={"batching": batching})
+    assert finished.manifest["engines"] == ["packed" if batching == "packed" else "left_pad"]
+    assert_matches(finished, expected_of(saved_model(zoo.root, family)), 1e-4)
 
 
 @pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"])
@@ -70,9 +70,9 @@ def test_the_same_bits_and_one_encoding_of_each_image(run, monkeypatch, family):
         {}, {"max_batch_rows": 1}, {"max_batch_tokens": 7, "threads": 3}, {"prefix_sharing": False},
         {"cache_memory": "100KiB"},
     ]  # fmt: skip
-    runs = [run(family, sampling={"temperature": 1, "n": 2}, hardware=each) for each in variants]
-    assert len({json.dumps(each.result.counters) for each in runs}) == len(runs)
-    assert all((each.table, each.result.reproducibility) == (runs[0].table, "row") for each in runs)
+    runs = [run(family, sampling={"temperature": 1, "n": 2}, hardware=hardware) for hardware in variants]
+    assert len({json.dumps(finished.result.counters) for finished in runs}) == len(runs)
+    assert all((finished.table, finished.result.reproducibility) == (runs[0].table, "row") for finished in runs)
     assert len(encoded) == len(runs) * len(PICTURES)
 
 
@@ -89,8 +89,10 @@ def test_choose_and_score(run, zoo, family):
             "token_type_ids": ending * 0,
             "mm_token_type_ids": ending * 0,
         }
-        whole = {name: torch.cat([each, longer[name]], 1) if name in longer else each for name, each in inputs.items()}
-        logprobs = load_whole(folder)(**whole).logits[0, -ending.shape[1] - 1 : -1].log_softmax(-1)
+        extended = {
+            name: torch.cat([tensor, longer[name]], 1) if name in longer else tensor for name, tensor in inputs.items()
+        }
+        logprobs = load_whole(folder)(**extended).logits[0, -ending.shape[1] - 1 : -1].log_softmax(-1)
         expected.append(logprobs.gather(1, ending.T).sum().item())
     chosen = run(family, [row], task={"kind": "choose", "choices": choices, "delimiter": ""})
     scored = run(family, [row], task={"kind": "score", "continuation": choices[1]})
@@ -105,9 +107,9 @@ def test_a_plain_prompt_follows_its_images(run, mill):
         {"kind": "score", "continuation": " mill"},
         {"kind": "choose", "choices": ["mill", "the old wheel"]},
     ):
-        found = run("qwen3_vl", prompt={"chat": False}, task=task)
-        assert found.result.rows_failed == 0 and crosscheck(load_job(mill.folder / "job.yaml"), 8)["ok"]
-        assert found["out_prompt_tokens"][1] > 15
+        finished = run("qwen3_vl", prompt={"chat": False}, task=task)
+        assert finished.result.rows_failed == 0 and crosscheck(load_job(mill.folder / "job.yaml"), 8)["ok"]
+        assert finished["out_prompt_tokens"][1] > 15
 
 
 def test_every_way_to_give_an_image_has_the_same_result(run, mill, zoo):
@@ -117,14 +119,14 @@ def test_every_way_to_give_an_image_has_the_same_result(run, mill, zoo):
     job = {"model": {"uri": str(saved_model(zoo.root, "gemma3"))}, "sampling": SAMPLING}
     for cell in (data, {"bytes": data, "path": "x.png"}, [data], row["image"][0]):
         pq.write_table(pa.Table.from_pylist([row | {"image": cell}]), mill.folder / "rows.parquet")
-        found = mill.run(input={"uri": "rows.parquet"}, prompt={"image_column": "image"}, **job)
-        assert found["out_token_logprobs"] == expected
+        finished = mill.run(input={"uri": "rows.parquet"}, prompt={"image_column": "image"}, **job)
+        assert finished["out_token_logprobs"] == expected
     parts = [{"type": "image_url", "image_url": {"url": inline}}, {"type": "image", "path": row["image"][0]}]
     chats = [
         {"messages": [{"role": "user", "content": [part, {"type": "text", "text": row["prompt"]}]}]} for part in parts
     ]
-    found = mill.run(chats, **job)
-    assert (found["out_error"], found["out_token_logprobs"]) == ([None] * 2, expected * 2)
+    finished = mill.run(chats, **job)
+    assert (finished["out_error"], finished["out_token_logprobs"]) == ([None] * 2, expected * 2)
     assert crosscheck(load_job(mill.folder / "job.yaml"), 2)["rows"] == 1
     lines = [
         {
@@ -141,10 +143,10 @@ def test_every_way_to_give_an_image_has_the_same_result(run, mill, zoo):
 def test_a_bad_image_fails_its_row_alone(run, mill, family):
     (mill.folder / "cut.png").write_bytes(file_of(picture())[:200])
     names = ["cut.png", "absent.png", "/etc/passwd", "data:image/png;base64,!"]
-    found = run(
+    finished = run(
         family, [*({"prompt": "a", "image": [name]} for name in names), {"prompt": "<image> <boi>", "image": ["0.png"]}]
     )
-    assert found.error_codes == ["bad_image", "missing_image", "image_outside_roots", "bad_image", None]
+    assert finished.error_codes == ["bad_image", "missing_image", "image_outside_roots", "bad_image", None]
 
 
 def test_a_replaced_image_is_computed_again_and_verified(run, mill):
@@ -159,8 +161,8 @@ def test_a_replaced_image_is_computed_again_and_verified(run, mill):
 def test_a_prompt_is_never_cut_within_an_image(run):
     rows = [{"prompt": "stone " * 300, "image": ["0.png"]}]
     for overflow in ("truncate_left", "truncate_right"):
-        found = run("qwen3_vl", rows, prompt={"overflow": overflow})
-        assert found.error_codes == [None] and found["out_truncated_tokens"][0] > 40
+        finished = run("qwen3_vl", rows, prompt={"overflow": overflow})
+        assert finished.error_codes == [None] and finished["out_truncated_tokens"][0] > 40
 
 
 def test_plan_says_why_a_model_is_left_padded(run, mill):

@@ -94,8 +94,8 @@ def test_verify_on_another_processor(mill, monkeypatch, log, sections, is_exact)
     with_lora(mill.model, mill.folder / "lora")
     run = mill.run(prompts(3), "out", **sections)
     monkeypatch.setattr(devices, "_cpu_name", lambda: "another processor")
-    found = verify_output(run.folder)
-    assert found["ok"] and (found["comparison"] == "bit for bit") == is_exact
+    report = verify_output(run.folder)
+    assert report["ok"] and (report["comparison"] == "bit for bit") == is_exact
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe", "qwen3_5_text"])
@@ -106,19 +106,19 @@ def test_a_decoder_has_the_same_bits_in_any_batch(mill, zoo, name):
     assert together.table == alone.table and together.result.reproducibility == "row"
     assert verify_output(together.folder)["comparison"] == "bit for bit"
     assert together["out_logprob"] != mill.run(model=model, sampling=sampling)["out_logprob"]
-    found = crosscheck(load_job(mill.job(model=model | INT8, task={"kind": "score"})), 8)
-    assert found["ok"] and 0 < found["mean_difference"] < 0.05 * found["mean_size"]
-    assert "perplexity" in describe_crosscheck(found)
+    report = crosscheck(load_job(mill.job(model=model | INT8, task={"kind": "score"})), 8)
+    assert report["ok"] and 0 < report["mean_difference"] < 0.05 * report["mean_size"]
+    assert "perplexity" in describe_crosscheck(report)
 
 
 @pytest.mark.parametrize(("precision", "least"), [({}, 0.999_99), (INT8, 0.995)], ids=str)
-def test_an_encoder_stays_close_and_keeps_its_bits(mill, precision, least):
+def test_an_encoder_stays_close_and_keeps_its_bits(mill, precision, min_cosine):
     saved(mill.folder / "model", "DistilBertForMaskedLM")
     settings = {"model": {"uri": "./model"} | precision, "task": {"kind": "embed", "normalize": True}}
-    found = mill.run(prompts(9, longest=5), **settings)["out_embedding"]
-    assert found == mill.run(**settings, hardware={"max_batch_rows": 1})["out_embedding"]
+    embeddings = mill.run(prompts(9, longest=5), **settings)["out_embedding"]
+    assert embeddings == mill.run(**settings, hardware={"max_batch_rows": 1})["out_embedding"]
     wide = mill.run(**settings | {"model": {"uri": "./model"} | FLOAT32})["out_embedding"]
-    assert found != wide and (np.multiply(found, wide).sum(axis=1) > least).all()
+    assert embeddings != wide and (np.multiply(embeddings, wide).sum(axis=1) > min_cosine).all()
 
 
 @pytest.mark.parametrize(

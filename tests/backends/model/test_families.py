@@ -42,9 +42,9 @@ def test_classify_texts_and_pairs(mill, family, batching):
         (CLASSIFY | {"pair_column": "other"}, [{"text": t, "text_pair": t[:9]} for t in TEXTS]),
     ):
         run = mill.run(rows, model=MODEL, task=task, hardware={"batching": batching})
-        for found, expected in zip(run["out_top"], theirs(inputs), strict=True):
-            assert [each["label"] for each in found] == [each["label"] for each in expected]
-            assert [each["score"] for each in found] == pytest.approx([each["score"] for each in expected], abs=1e-4)
+        for top, expected in zip(run["out_top"], theirs(inputs), strict=True):
+            assert [guess["label"] for guess in top] == [guess["label"] for guess in expected]
+            assert [guess["score"] for guess in top] == pytest.approx([guess["score"] for guess in expected], abs=1e-4)
         assert run["out_label"] == [f"LABEL_{index}" for index in run["out_label_index"]]
     assert run.result.reproducibility == ("row" if batching == "packed" else "batch")
 
@@ -76,9 +76,9 @@ def test_fill_mask(mill, family, batching):
         for mask in row
         for guess in mask
     ]
-    found = [guess for row in run["out_top"][:2] for mask in row for guess in mask]
-    assert [guess["token_id"] for guess in found] == [guess["token"] for guess in expected]
-    assert [guess["score"] for guess in found] == pytest.approx([guess["score"] for guess in expected], abs=1e-4)
+    guesses = [guess for row in run["out_top"][:2] for mask in row for guess in mask]
+    assert [guess["token_id"] for guess in guesses] == [guess["token"] for guess in expected]
+    assert [guess["score"] for guess in guesses] == pytest.approx([guess["score"] for guess in expected], abs=1e-4)
     assert run.error_codes == [None, None, "no_mask"]
 
 
@@ -107,9 +107,11 @@ def test_embed_follows_the_models_own_modules(mill, family, pooling, after):
 
 def test_the_job_can_set_pooling_and_normalisation(mill):
     model = saved(mill.folder / "model", "BertForMaskedLM")
-    (found,) = mill.run(["the mill"], model=MODEL, task=EMBED | {"pooling": "cls", "normalize": True})["out_embedding"]
+    (embedding,) = mill.run(["the mill"], model=MODEL, task=EMBED | {"pooling": "cls", "normalize": True})[
+        "out_embedding"
+    ]
     first = model.bert(**word_tokenizer()("the mill", return_tensors="pt")).last_hidden_state[0, 0]
-    assert found == pytest.approx((first / first.norm()).tolist(), abs=1e-5)
+    assert embedding == pytest.approx((first / first.norm()).tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -153,17 +155,17 @@ def test_encoder_decoder_models(mill, name):
         for index, text in enumerate(TEXTS)
     ]
     chosen = mill.run(rows, model=MODEL, task={"kind": "choose", "choices_column": "options"})
-    for source, row, found in zip(sources, rows, chosen["out_choice_logprobs"], strict=True):
+    for source, row, logprobs in zip(sources, rows, chosen["out_choice_logprobs"], strict=True):
         endings = tokenizer(row["options"], add_special_tokens=False)["input_ids"]
-        assert found == pytest.approx([logprob(source, ending) for ending in endings], abs=1e-3)
+        assert logprobs == pytest.approx([logprob(source, ending) for ending in endings], abs=1e-3)
 
 
 def test_embed_with_a_causal_model(mill):
-    (found,) = mill.run(["the mill"], task=EMBED)["out_embedding"]
+    (embedding,) = mill.run(["the mill"], task=EMBED)["out_embedding"]
     states = (
         load_reference(mill.model).model(**tokenizer_of(mill.model)("the mill", return_tensors="pt")).last_hidden_state
     )
-    assert found == pytest.approx(states[0, -1].tolist(), abs=1e-4)
+    assert embedding == pytest.approx(states[0, -1].tolist(), abs=1e-4)
 
 
 CLASSES = {
@@ -193,7 +195,7 @@ def job_for(mill, family, task, **sections):
 
 @pytest.mark.parametrize("family", SUPPORT)
 def test_the_table_in_the_docs_is_true(mill, family):
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/models.md").read_text()
     tasks, cells = (
         re.findall(r"\| ([^|]*?) ?(?=\|)", re.search(rf"^\| {start} \|.*", page, re.M)[0])[2:]
         for start in ("family", family)
@@ -227,9 +229,9 @@ def test_a_head_that_would_be_random_is_refused(mill):
 @pytest.mark.parametrize("family", SUPPORT)
 def test_crosscheck_passes_for_every_family_and_type(mill, family, dtype):
     job = job_for(mill, family, SUPPORT[family]["torch"][0], model=MODEL | {"dtype": dtype})
-    found = crosscheck(load_job(mill.job(out="out", **job)), 3)
-    assert found["ok"] and found["values"] > 1
-    assert (found["atol"] > 1e-3) == (dtype != "float32")
+    report = crosscheck(load_job(mill.job(out="out", **job)), 3)
+    assert report["ok"] and report["values"] > 1
+    assert (report["atol"] > 1e-3) == (dtype != "float32")
     assert not (mill.folder / "out").exists()
 
 

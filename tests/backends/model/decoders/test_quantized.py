@@ -18,7 +18,8 @@ ENGINES = [{"batching": "packed"}, {"batching": "left_pad"}, {"backend": "jax"}]
 
 
 @pytest.mark.parametrize(
-    ("family", "block"), [("qwen3", (16, 32)), *((each, (128, 128)) for each in ("qwen3", "qwen3_moe", "qwen3_next"))]
+    ("family", "block"),
+    [("qwen3", (16, 32)), *((family, (128, 128)) for family in ("qwen3", "qwen3_moe", "qwen3_next"))],
 )
 def test_block_scaled_fp8_is_widened(mill, family, block):
     folder = block_scaled(mill.folder / "model", family, block)
@@ -54,7 +55,7 @@ def test_low_bit_weights_are_widened(mill, name):
         assert_matches(run_rows(mill, folder, batching=batching), reference(wide, TINY_PROMPTS), 1e-4)
     mill.dtype = None
     for settings in ({}, {"quantize": "int8"}):
-        narrow, widened = (mill.run(TINY_PROMPTS, model={"uri": str(each)} | settings) for each in (folder, wide))
+        narrow, widened = (mill.run(TINY_PROMPTS, model={"uri": str(uri)} | settings) for uri in (folder, wide))
         assert narrow.result.reproducibility == "row" and narrow["out_token_ids"] == widened["out_token_ids"]
 
 

@@ -41,8 +41,8 @@ def assert_logits_match(model_runner, loaded, last_alone=0):
     model_runner.reserve(5)
     split = len(TOKENS) - last_alone
     spans = [(TOKENS[:split], [3, 1, 4, 0, 2], 0), (TOKENS, [3, 1, 4, 0, 2], split)][: 1 + bool(last_alone)]
-    found = np.concatenate([model_runner.logits(model_runner.forward(batch_of([span]))) for span in spans])
-    np.testing.assert_allclose(found, loaded(torch.tensor([TOKENS])).logits[0].detach(), rtol=1e-4, atol=1e-4)
+    logits = np.concatenate([model_runner.logits(model_runner.forward(batch_of([span]))) for span in spans])
+    np.testing.assert_allclose(logits, loaded(torch.tensor([TOKENS])).logits[0].detach(), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -119,13 +119,13 @@ def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
 )
 @pytest.mark.usefixtures("in_float32")
 def test_tasks_match_the_torch_back_end(mill, settings):
-    expected, found = (mill.run(prompts(14), hardware=hardware, **settings) for hardware in ({}, JAX))
+    expected, on_jax = (mill.run(prompts(14), hardware=hardware, **settings) for hardware in ({}, JAX))
     for column in set(expected.table.column_names) - {"out_key"}:
         close = [pytest.approx(cell, abs=1e-3) for cell in expected[column]] if "prob" in column else expected[column]
-        assert found[column] == close
+        assert on_jax[column] == close
 
 
-def test_a_shared_prefix_is_computed_once_and_places_are_reused(mill):
+def test_a_shared_prefix_is_computed_once_and_batch_slots_are_reused(mill):
     rows = [{"prompt": "stone " * 99 + text, "budget": 1 + 29 * (n % 4 == 0)} for n, text in enumerate(prompts(16))]
     run = mill.run(rows, sampling={"columns": {"max_new_tokens": "budget"}}, hardware=JAX | {"max_batch_rows": 4})
     assert run.manifest["engines"] == ["paged"]
@@ -149,8 +149,8 @@ def test_a_restart_gives_the_same_bits_with_a_cache_that_had_to_grow(mill):
     (first.folder / "data/part-00001.parquet").unlink()
     assert mill.run(prompts(12), **settings).table == first.table
     assert first["out_token_ids"] == mill.run(prompts(12))["out_token_ids"]
-    found = verify(str(first.folder), 4, 0, [])
-    assert (found["problems"], found["comparison"]) == ([], "bit for bit")
+    report = verify(str(first.folder), 4, 0, [])
+    assert (report["problems"], report["comparison"]) == ([], "bit for bit")
 
 
 def test_the_command_makes_its_own_devices_and_mends_its_compilation_cache(mill):
@@ -198,12 +198,12 @@ def test_checkpoint_formats(mill, form):
 @pytest.mark.parametrize(("family", "targets"), [("llama", ["q_proj", "down_proj"]), ("gpt2", ["c_attn"])])
 def test_lora(mill, zoo, family, targets):
     with_lora(zoo.folder(family), mill.folder / "adapter", targets)
-    expected, found = (run_rows(mill, zoo.folder(family), adapter="adapter", **hardware) for hardware in ({}, JAX))
-    assert found["out_token_ids"] == expected["out_token_ids"] != run_rows(mill, zoo.folder(family))["out_token_ids"]
+    expected, on_jax = (run_rows(mill, zoo.folder(family), adapter="adapter", **hardware) for hardware in ({}, JAX))
+    assert on_jax["out_token_ids"] == expected["out_token_ids"] != run_rows(mill, zoo.folder(family))["out_token_ids"]
 
 
 def write_slim(model, folder, shards=8):
-    """As mesh-transformer-jax saves it. Biases that it sums over shards are spread unevenly."""
+    """Save a model as mesh-transformer-jax does. Biases that are summed over shards are spread unevenly."""
     state = {name: tensor.float().numpy() for name, tensor in model.state_dict().items()}
 
     def columns(name):
@@ -222,14 +222,14 @@ def write_slim(model, folder, shards=8):
         "projection_shard/~/replicated_layer_norm": norm("transformer.ln_f"),
     }
     for index in range(model.config.n_layer):
-        own, theirs = f"layer_{index}/~/", f"transformer.h.{index}."
+        ours, theirs = f"layer_{index}/~/", f"transformer.h.{index}."
         for suffix, letter in (("", "q"), ("_1", "v"), ("_2", "k")):
-            tree[f"{own}linear{suffix}"] = {"w": columns(f"{theirs}attn.{letter}_proj.weight")}
-        tree[f"{own}linear_3"] = {"w": np.split(state[f"{theirs}attn.out_proj.weight"].T, shards)}
-        tree[f"{own}linear_4"] = {"w": columns(f"{theirs}mlp.fc_in.weight"), "b": columns(f"{theirs}mlp.fc_in.bias")}
+            tree[f"{ours}linear{suffix}"] = {"w": columns(f"{theirs}attn.{letter}_proj.weight")}
+        tree[f"{ours}linear_3"] = {"w": np.split(state[f"{theirs}attn.out_proj.weight"].T, shards)}
+        tree[f"{ours}linear_4"] = {"w": columns(f"{theirs}mlp.fc_in.weight"), "b": columns(f"{theirs}mlp.fc_in.bias")}
         down = np.split(state[f"{theirs}mlp.fc_out.weight"].T, shards)
-        tree[f"{own}linear_5"] = {"w": down, "b": spread(state[f"{theirs}mlp.fc_out.bias"])}
-        tree[f"{own}replicated_layer_norm"] = norm(f"{theirs}ln_1")
+        tree[f"{ours}linear_5"] = {"w": down, "b": spread(state[f"{theirs}mlp.fc_out.bias"])}
+        tree[f"{ours}replicated_layer_norm"] = norm(f"{theirs}ln_1")
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, list))
     for shard in range(shards):
         (folder / f"shard_{shard}").mkdir(parents=True)

@@ -61,7 +61,7 @@ def test_scaling_lengthens_the_context_only_if_every_layer_has_it(tmp_path, fami
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("gpt_neox", {}), *(each for each in CONFIG_FEATURES if "rope_parameters" in each[1])],
+    [("gpt_neox", {}), *(case for case in CONFIG_FEATURES if "rope_parameters" in case[1])],
     ids=str,
 )
 def test_rotary_frequencies_have_transformers_bits(family, changes):
@@ -152,10 +152,10 @@ def test_weights_stream_without_a_full_copy_on_the_host(zoo, monkeypatch):
     folder, read = zoo.folder("llama", num_hidden_layers=8), tensors._read_safetensor
     alive, peaks = weakref.WeakValueDictionary(), []
 
-    def watched(*place):
-        tensor = read(*place)
-        alive[len(peaks)] = tensor.base  # It owns the memory, and lives as long as any view of it.
-        peaks.append(sum(each.nbytes for each in alive.values()))
+    def watched(*location):
+        tensor = read(*location)
+        alive[len(peaks)] = tensor.base  # The base owns the memory, and lives as long as any view of it.
+        peaks.append(sum(array.nbytes for array in alive.values()))
         return tensor
 
     monkeypatch.setattr(tensors, "_read_safetensor", watched)
@@ -191,14 +191,14 @@ def test_each_stored_type_is_read_without_parsing_the_header_again(tmp_path):
     state = {kind: torch.tensor([[1, 2, 4], [64, 8, 1]]).to(getattr(torch, kind)) for kind in kinds.split()}
     state |= {"scalar": torch.tensor(0.5), "empty": torch.ones(0, 3)}
     save_file(state | {"other": torch.ones(1).to(torch.float8_e5m2)}, path := tmp_path / "model.safetensors")
-    found = tensors.read_tensors(tmp_path, path.name)
+    readers = tensors.read_tensors(tmp_path, path.name)
     with path.open("r+b") as file:
         file.write(bytes(16))
     for name, expected in state.items():
-        tensor = tensors.to_torch(found[name]())
+        tensor = tensors.to_torch(readers[name]())
         assert (tensor.dtype, tensor.shape, tensor.tolist()) == (expected.dtype, expected.shape, expected.tolist())
     with pytest.raises(ValueError, match="the type F8_E5M2"):
-        found["other"]()
+        readers["other"]()
 
 
 def test_only_a_process_that_reads_bfloat16_loads_that_type(tmp_path):

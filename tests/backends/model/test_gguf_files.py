@@ -51,9 +51,14 @@ def test_quantised_tensors_are_those_that_transformers_reads(mill, zoo, kind):
 def test_a_real_model_chats_as_from_its_own_files(mill):
     written(mill, SMOLLM2, "BF16", "smollm")
     rows, sampling = ["What is 17 times 230?", "Say hi. \u00e9\u4e2d"], {"max_new_tokens": 24}
-    own, single = (mill.run(rows, model={"uri": uri}, sampling=sampling) for uri in (SMOLLM2, "model.gguf"))
-    assert all(own[name] == single[name] for name in ("out_prompt_tokens", "out_token_ids", "out_finish_reason"))
-    assert single.manifest["model"]["dtype"] == "int16" and verify_output(single.folder)["comparison"] == "bit for bit"
+    original, from_gguf = (mill.run(rows, model={"uri": uri}, sampling=sampling) for uri in (SMOLLM2, "model.gguf"))
+    assert all(
+        original[name] == from_gguf[name] for name in ("out_prompt_tokens", "out_token_ids", "out_finish_reason")
+    )
+    assert (
+        from_gguf.manifest["model"]["dtype"] == "int16"
+        and verify_output(from_gguf.folder)["comparison"] == "bit for bit"
+    )
     # Here transformers' own class departs from the published tokenizer, which llama.cpp follows.
     spaced = mill.run(
         ["It is  17\n\n 1"], model={"uri": "model.gguf"}, task={"kind": "score"}, sampling={"logprobs": True}

@@ -1,15 +1,11 @@
 import os
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from PIL import Image
 from transformers import AutoImageProcessor
 
-from rowmill.backends.model.images import decode_image
-from rowmill.schemas.errors import RowError
 from tests.support.encoders import file_of, picture, saved
 
 CLASSIFY = {"kind": "classify", "top_n": 2}
@@ -88,35 +84,6 @@ def test_an_image_replaced_in_place_is_computed_again(mill, pictures):
     assert [mill.run(rows, "out", **settings).result.rows_computed for _ in range(2)] == [3, 0]
     picture(9).save(mill.folder / "pictures/1.PNG")
     assert mill.run(rows, "out", **settings).result.rows_computed == 1
-
-
-def turned():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return file_of(picture().rotate(90, expand=True), exif=exif)
-
-
-@pytest.mark.parametrize(
-    ("data", "expected"),
-    [
-        (file_of(Image.new("L", (4, 4), 90)), (90, 90, 90)),
-        (file_of(Image.fromarray(np.full((4, 4), 90 * 257, np.uint16))), (90, 90, 90)),
-        (file_of(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG", quality=100), (255, 0, 0)),
-        (file_of(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), (255, 255, 255)),
-        (file_of(Image.new("RGBA", (4, 4), (0, 0, 255, 128))), (127, 127, 255)),
-        (file_of(Image.new("P", (4, 4), 0), "GIF", transparency=0), (255, 255, 255)),
-        (turned(), picture()),
-    ],
-    ids=["grey", "16 bits", "CMYK", "clear", "half clear", "palette", "EXIF"],
-)
-def test_images_are_decoded_as_a_viewer_shows_them(data, expected):
-    assert np.abs(np.array(decode_image(data), int) - np.array(expected, int)).max() <= 1
-
-
-@pytest.mark.parametrize("size", [(12_000, 12_000), (20_000, 20_000), (1, 5000)])
-def test_an_enormous_image_is_refused_before_it_is_decoded(size):
-    with pytest.raises(RowError, match="image_too_large"):
-        decode_image(b"P4\n%d %d\n" % size)
 
 
 @needs_vision

@@ -74,10 +74,12 @@ TWO_IMAGES = ROWS[3:4]
 
 
 def rewritten(source, folder, tensors=dict, config=dict):
-    """A copy of a model, with what these functions make of its tensors and of its config."""
+    """A copy of a model, with the functions `tensors` and `config` applied to its tensors and its config."""
     shutil.copytree(source, folder)
     state = tensors(load_file(folder / "model.safetensors"))
-    save_file({name: each.contiguous() for name, each in state.items()}, folder / "model.safetensors", {"format": "pt"})
+    save_file(
+        {name: tensor.contiguous() for name, tensor in state.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
     (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
     return folder
 
@@ -119,7 +121,7 @@ def test_qwen2_5_vl_under_its_old_and_new_names(mill, zoo, form):
         folder = rewritten(source, mill.folder / "qwen", lambda _: state)
     else:
         # The 3B model's head is its embedding.
-        state = {old_name(name): each for name, each in state.items() if name != "lm_head.weight"}
+        state = {old_name(name): tensor for name, tensor in state.items() if name != "lm_head.weight"}
         assert {"model.embed_tokens.weight", "visual.merger.ln_q.weight"} < state.keys()
         folder = rewritten(
             source, mill.folder / "qwen", lambda _: state, lambda config: flat(config) | {"tie_word_embeddings": True}
@@ -132,13 +134,13 @@ def test_an_adapter_with_qwen2_5_vls_old_names(mill, zoo):
     torch.manual_seed(0)
     adapted = get_peft_model(load_whole(source), LoraConfig(r=4, target_modules=["up_proj"], init_lora_weights=False))
     adapted.save_pretrained(file.parent)
-    save_file({old_name(name): each for name, each in load_file(file).items()}, file)
+    save_file({old_name(name): tensor for name, tensor in load_file(file).items()}, file)
     merged = rewritten(source, mill.folder / "qwen", lambda _: adapted.merge_and_unload().state_dict())
     assert_sees_as(mill, zoo, "qwen2_5_vl", {"adapter": "adapter"}, merged)
 
 
 def transposed_experts(state):
-    return {name: each.mT if ".experts." in name else each for name, each in state.items()}
+    return {name: tensor.mT if ".experts." in name else tensor for name, tensor in state.items()}
 
 
 # The width is 48, so gate_up_proj is square with 24, and down_proj with 48.
@@ -192,15 +194,15 @@ def test_qwen3_vls_fp8_experts_stay_in_fp8_for_a_gpu(tmp_path, zoo):
 
 
 def test_qwen3_vls_experts_one_by_one(mill, zoo):
-    """llm-compressor stores them so."""
+    """llm-compressor stores each expert's tensors separately."""
 
     def apart(state):
         for name in [name for name in state if ".experts." in name]:
             stem, _, fused = name.rpartition(".")
             parts = ("gate_proj", "up_proj") if fused == "gate_up_proj" else (fused,)
             for index, expert in enumerate(state.pop(name)):
-                own = zip(parts, expert.chunk(len(parts)), strict=True)
-                state |= {f"{stem}.{index}.{part}.weight": weight.clone() for part, weight in own}
+                pieces = zip(parts, expert.chunk(len(parts)), strict=True)
+                state |= {f"{stem}.{index}.{part}.weight": weight.clone() for part, weight in pieces}
         return state
 
     source = saved_model(zoo.root, "qwen3_vl_moe")
@@ -210,8 +212,8 @@ def test_qwen3_vls_experts_one_by_one(mill, zoo):
 def test_qwen3_nexts_layer_for_drafts_is_passed_over(mill, zoo):
     def with_drafts(state):
         assert "model.layers.0.mlp.experts.5.up_proj.weight" in state
-        own = [name for name in state if name.startswith(("model.layers.0.", "model.norm."))]
-        return state | {name.replace("model.", "mtp."): -state[name] for name in own}
+        names = [name for name in state if name.startswith(("model.layers.0.", "model.norm."))]
+        return state | {name.replace("model.", "mtp."): -state[name] for name in names}
 
     source = zoo.folder("qwen3_next")
     run = run_rows(mill, rewritten(source, mill.folder / "model", with_drafts), batching="packed")

@@ -1,4 +1,4 @@
-"""No key of a config is passed over: the packed decoder follows it, or leaves the model to transformers' code."""
+"""No key of a config is ignored: the packed decoder follows it, or leaves the model to transformers' code."""
 
 import inspect
 import re
@@ -23,7 +23,7 @@ from tests.support.models import DECODERS, load_reference, random_model, setting
 pytestmark = pytest.mark.usefixtures("in_float32")
 
 TOKENS = list(range(5, 50))
-# They choose a head, a cache or what a call returns.
+# These keys choose a head, a cache or what a call returns.
 _NOT_THE_BODY = {"return_dict", "use_cache", "is_encoder_decoder", "add_cross_attention", "output_router_logits"}
 _ROTARY_KEYS = {
     "rope_type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings",
@@ -41,7 +41,7 @@ def test_the_manuals_table_is_current():
 
 
 def other_values(family):
-    """Each switch turned over, and each real number changed."""
+    """Config changes that flip each boolean and change each float, one at a time."""
     config = AutoConfig.for_model(family, **settings_of(family))
     for key, value in vars(config).items():
         if isinstance(value, bool | float) and key not in _NOT_THE_BODY and hasattr(type(config), key):
@@ -58,9 +58,9 @@ def test_every_switch_and_factor_is_followed(family):
             continue
         model.set_attn_implementation("eager")
         decoder = PackedDecoder(Checkpoint(model.config, tensors_of(model.state_dict()), "float32"), CpuKernels())
-        found = torch.from_numpy(decoder.forward_single(TOKENS, len(TOKENS)).logits(slice(None)))
+        logits = torch.from_numpy(decoder.forward_single(TOKENS, len(TOKENS)).logits(slice(None)))
         torch.testing.assert_close(
-            found, model(torch.tensor([TOKENS])).logits[0], atol=2e-3, rtol=1e-3, msg=str(change)
+            logits, model(torch.tensor([TOKENS])).logits[0], atol=2e-3, rtol=1e-3, msg=str(change)
         )
 
 
