@@ -14,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from rowmill.backends.templating.sandbox import BoundedTemplate, Sandbox
-from rowmill.backends.types.chats import Messages
+from rowmill.backends.types.prompts import Messages
 from rowmill.schemas.errors import RowError
 
 # The names under which a message may hold its reasoning, in order of precedence.

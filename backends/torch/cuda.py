@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 
 from rowmill.backends.engine.decoder import PackedDecoder
-from rowmill.backends.engine.config import SchedulerConfig
+from rowmill.backends.engine.scheduler_config import SchedulerConfig
 from rowmill.backends.kernels.cuda.device import Gpu, open_device
 from rowmill.backends.kernels.cuda.graphs import step_sizes
 from rowmill.backends.kernels.cuda.kernels import CudaKernels
@@ -53,7 +53,9 @@ def open_cuda_decoder(
     row_tokens = execution.window.reach if execution.window else context or _USUAL_ROW_TOKENS
     # The cache's memory is allocated anyway, so every prefix stays until its blocks are needed. Waiting rows that share
     # a prefix start together, and a lone worker can take them early without leaving another idle.
-    config = decoder.fit(SchedulerConfig.of(execution, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1]))
+    config = decoder.fit(
+        SchedulerConfig.of(execution, BLOCK, sizes[0], blocks_for(row_tokens, BLOCK) * BLOCK, sizes[1])
+    )
     config = replace(config, spare_blocks=None, backlog=limits.max_batch_rows if len(execution.devices) == 1 else 0)
     # Size the tables for the longest possible row: growing them later would drop every graph, with no memory left.
     kernels.reserve_tables(blocks_for(row_tokens, BLOCK))

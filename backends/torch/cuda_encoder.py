@@ -14,8 +14,8 @@ from rowmill.backends.kernels.cuda.tiling import BLOCK
 from rowmill.backends.kernels.protocol import Norm
 from rowmill.backends.model.decoders.architectures import ACTIVATIONS
 from rowmill.backends.torch.encoder_layers import EncoderLayers, encoder_step, reads_first_token
-from rowmill.backends.types.batch import ForwardBatch
 from rowmill.backends.torch.invariance_check import check_encoder
+from rowmill.backends.types.batch import ForwardBatch
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.outputs import Pending
 from rowmill.backends.types.requests import EncodeRequest

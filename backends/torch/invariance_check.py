@@ -62,7 +62,9 @@ def check_decoder(
     """Raise RunError if a packed decoder's bits depend on the batch. Its cache is overwritten."""
     if not (sizes := _sizes_for(execution)):
         return
-    max_tokens = min(context or np.inf, (scheduler_config.num_blocks - 2) * scheduler_config.block_size // 2) - _NEW_TOKENS
+    max_tokens = (
+        min(context or np.inf, (scheduler_config.num_blocks - 2) * scheduler_config.block_size // 2) - _NEW_TOKENS
+    )
     prompts = _prompts(sizes, int(min(sizes.long_tokens, max(2, max_tokens))), vocabulary)
     embeds = execution.task.kind == "embed"
     # With a small batch limit, a few full steps show as much as all the rows, and take less time.

@@ -12,8 +12,8 @@ from rowmill.backends.output_processors.images import ImageOutputProcessor
 from rowmill.backends.torch.checkpoint import load_model
 from rowmill.backends.torch.padded import PaddedImageModel, PaddedModel
 from rowmill.backends.torch.segments import SegmentModel, load_network
-from rowmill.backends.types.batch import OutputProcessor
 from rowmill.backends.torch.seq2seq import Seq2SeqModel, Seq2SeqOutputProcessor
+from rowmill.backends.types.batch import OutputProcessor
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 
 

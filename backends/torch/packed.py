@@ -28,9 +28,9 @@ from rowmill.backends.output_processors.images import ImageOutputProcessor
 from rowmill.backends.torch.checkpoint import load_model, refuse_slim
 from rowmill.backends.torch.invariance_check import check_decoder
 from rowmill.backends.torch.pooling import Pooler
-from rowmill.backends.types.batch import OutputProcessor
 from rowmill.backends.torch.tensor_parallel import Leader, Peers, SplitDecoder
 from rowmill.backends.torch.vision_tower import VisionTower
+from rowmill.backends.types.batch import OutputProcessor
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 
 _AUTO_CACHE_TOKENS_PER_ROW = 2048
@@ -57,7 +57,11 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
     model_runner = SplitDecoder(decoder, leader) if leader else decoder
     check_decoder(model_runner, scheduler_config, execution, decoder.architecture.vocabulary, facts.context)
     return EngineCore(
-        PagedScheduler(scheduler_config, model_runner.reserve), model_runner, processor, execution.plans_ahead, processor_for
+        PagedScheduler(scheduler_config, model_runner.reserve),
+        model_runner,
+        processor,
+        execution.plans_ahead,
+        processor_for,
     )
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from rowmill.backends.model.processor import Processor
 from rowmill.backends.types.batch import PaddingRules, ScheduledBatch, TokenSpan
 from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
-from rowmill.backends.model.processor import Processor
 from rowmill.backends.types.sequence import Sequence, SequenceTable
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")

@@ -69,7 +69,9 @@ class SegmentModel:
         from_start = sorted((span for span in batch.spans if span.sequence not in states), key=memory_length)
         for _, spans in groupby(from_start, memory_length):
             states |= self._run_segments(list(spans), before)
-        return torch.cat([states[span.sequence][len(states[span.sequence]) - span.num_outputs :] for span in batch.spans])
+        return torch.cat(
+            [states[span.sequence][len(states[span.sequence]) - span.num_outputs :] for span in batch.spans]
+        )
 
     @torch.inference_mode()
     def logits(self, states: torch.Tensor) -> np.ndarray:
