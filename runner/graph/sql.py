@@ -1,6 +1,8 @@
 """A step that is a DuckDB query."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -9,10 +11,18 @@ from typing import Any
 import pyarrow as pa
 
 from rowmill.runner.graph.sources import RowSource
+from rowmill.runner.graph.sql_columns import (
+    Lineage,
+    converted,
+    exact_type,
+    nearest_type,
+    storable_type,
+    with_categories,
+)
 from rowmill.runner.graph.tables import Made, TableStep
-from rowmill.runner.inputs.sql import connect, sql_errors, tables_read
+from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
 from rowmill.schemas.digests import digest
-from rowmill.schemas.errors import JobError, RowError, RowmillError
+from rowmill.schemas.errors import JobError, RowError, RowmillError, describe
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.steps import INPUT, TableJob
 
@@ -20,20 +30,27 @@ _BATCH_ROWS = 2048
 
 
 class SqlStep(TableStep):
+    """Copies the tables that the query names into DuckDB, and runs the query on them."""
+
     level = "row"
 
     def __init__(self, job: TableJob, tables: dict[str, Input]) -> None:
-        """`tables` are all that it may read."""
+        """`tables` are all that the query may name."""
         super().__init__(job)
         self._query = job.sql or ""
-        self.tables = {name: tables[name] for name in tables_read("sql", self._query, tables)}
+        nodes = parse_query("sql", self._query, tables)
+        named = {name.casefold() for name in table_names(nodes)}
+        self.tables = {name: settings for name, settings in tables.items() if name.casefold() in named}
+        self._lineage = Lineage(nodes)
+        # The values of each ordered dictionary column, in their order.
+        self._categories: defaultdict[str | None, dict[Any, None]] = defaultdict(dict)
 
     @cached_property
     def sources(self) -> dict[str, RowSource]:
         return {name: RowSource(self.job, settings) for name, settings in self.tables.items()}
 
     def input_schema(self) -> pa.Schema:
-        """Of the job's own input, which exists before any step has run."""
+        """The columns of the job's input, which exists before any step has run."""
         return RowSource(self.job, self.tables[INPUT]).scan.schema
 
     def definition(self) -> str:
@@ -45,51 +62,114 @@ class SqlStep(TableStep):
     def output_schema(self, schemas: dict[str, pa.Schema | None]) -> pa.Schema | None:
         if any(schemas[name] is None for name in self.tables):
             return None
-        with connect() as connection, sql_errors("sql"):
-            for name in self.tables:
-                _create(connection, name, pa.Table.from_batches([], schemas[name]))
-            schema = connection.sql(self._query).limit(0).to_arrow_table().schema
-            names = [name.casefold() for name in connection.sql(self._query).columns]
-        if doubled := [name for name in names if names.count(name) > 1]:
-            raise JobError(f"sql: two of its columns are called {doubled[0]!r}. Rename one with `as`, or `exclude` it.")
-        return schema
+        return self._bind(schemas)[0]
 
     def make(self, scratch: Path) -> Made:
-        """Tables are copied in first: the order of a join's rows would otherwise follow the size of the parts."""
-        connection = connect(str(scratch))
-        for name, source in self.sources.items():
+        """Tables are copied in first, since the order of a join's rows would otherwise follow the size of the parts."""
+        schemas = {name: source.scan.schema for name, source in self.sources.items()}
+        schema, origins = self._bind(schemas)
+        with sql_errors("sql"):
+            connection = connect(str(scratch))
+        for name, loaded in self._loaded(schemas).items():
             failures: list[RowmillError] = []
             try:
                 with sql_errors("sql"):
-                    rows = pa.RecordBatchReader.from_batches(source.scan.schema, _batches_of(source, failures))
-                    _create(connection, name, rows)
+                    rows = self._batches_of(self.sources[name], loaded, origins, failures)
+                    _create(connection, name, pa.RecordBatchReader.from_batches(loaded, rows))
             finally:
                 if failures:
                     raise failures[0] from None
-        with sql_errors("sql"):
-            reader = connection.sql(self._query).to_arrow_reader(_BATCH_ROWS)
 
         def batches() -> Iterator[pa.RecordBatch]:
-            with connection, sql_errors("sql"):
-                yield from reader
+            with sql_errors("sql"), connection:
+                for batch in connection.sql(self._query).to_arrow_reader(_BATCH_ROWS):
+                    yield pa.record_batch(list(map(self._restored, batch.columns, schema, origins)), schema=schema)
 
-        return Made(reader.schema, batches())
+        return Made(schema, batches())
+
+    def _bind(self, schemas: dict[str, pa.Schema]) -> tuple[pa.Schema, list[str | None]]:
+        """The result's columns, and for each the name of the input column that it passes on, if it does."""
+        # By DuckDB's name and type for a column. It renames `ID` beside `id` to `ID_1`.
+        inputs: defaultdict[tuple[str, pa.DataType], list[tuple[str, pa.Field]]] = defaultdict(list)
+        with sql_errors("sql"), connect() as connection:
+            for name, loaded in self._loaded(schemas).items():
+                _create(connection, name, pa.Table.from_batches([], loaded))
+                for seen, field in zip(_schema_of(connection.table(name)), schemas[name], strict=False):
+                    inputs[seen.name.casefold(), seen.type].append((seen.name, field))
+            relation = connection.sql(self._query)
+            result, names = _schema_of(relation), [name.casefold() for name in relation.columns]
+        if doubled := [name for name in names if names.count(name) > 1]:
+            raise JobError(f"sql: two of its columns are called {doubled[0]!r}. Rename one with `as`, or `exclude` it.")
+        fields, origins = [], []
+        for column in result:
+            candidates = inputs[self._lineage.origin(column.name) or "", column.type]
+            if len({field.type for _, field in candidates}) == 1:
+                duckdb_name, field = candidates[0]
+                fields.append(field if column.name == duckdb_name else field.with_name(column.name))
+                origins.append(field.name)
+            else:
+                fields.append(column.with_type(map_leaves(column.type, storable_type)))
+                origins.append(None)
+        return pa.schema(fields), origins
+
+    def _loaded(self, schemas: dict[str, pa.Schema]) -> dict[str, pa.Schema]:
+        """The types in which DuckDB gets the tables. Only a column whose type can be restored gets an `exact_type`."""
+        kinds = Counter(
+            name for name, _ in {(f.name.casefold(), f.type) for schema in schemas.values() for f in schema}
+        )
+
+        def loaded(field: pa.Field) -> pa.Field:
+            is_carried = kinds[field.name.casefold()] == 1 and not self._lineage.is_used(field.name)
+            return field.with_type(map_leaves(field.type, exact_type if is_carried else nearest_type))
+
+        return {name: pa.schema(map(loaded, schema)) for name, schema in schemas.items()}
+
+    def _batches_of(
+        self, source: RowSource, loaded: pa.Schema, passed_on: list[str | None], failures: list[RowmillError]
+    ) -> Iterator[pa.RecordBatch]:
+        """An error is left in `failures`, since DuckDB would raise one of its own in its place."""
+        try:
+            for batch in source.batches(loaded.names):
+                if unread := [row for row in batch.values(()) if isinstance(row, RowError)]:
+                    raise JobError(f"input.uri: SQL cannot pass a bad line on: {unread[0].args[1]}")
+                pairs = zip(batch.arrays(source.scan.schema), loaded, strict=True)
+                arrays = [self._load(array, field, field.name in passed_on) for array, field in pairs]
+                yield pa.record_batch(arrays, schema=loaded)
+        except RowmillError as error:
+            failures.append(error)
+
+    def _load(self, array: pa.Array, field: pa.Field, is_passed_on: bool) -> pa.Array:
+        if getattr(array.type, "ordered", False):
+            self._categories[field.name] |= dict.fromkeys(array.dictionary.to_pylist())
+        with _conversion_errors(field.name):
+            loaded = converted(array, field.type)
+            may_lose = is_passed_on and field.type != map_leaves(array.type, exact_type)
+            if may_lose and not converted(loaded, array.type).equals(array):
+                raise ValueError("DuckDB would drop its last digits")
+        return loaded
+
+    def _restored(self, array: pa.Array, field: pa.Field, origin: str | None) -> pa.Array:
+        with _conversion_errors(field.name):
+            array = converted(array, field.type)
+            return with_categories(array, list(self._categories[origin])) if origin in self._categories else array
+
+
+@contextmanager
+def _conversion_errors(column: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, ValueError) as error:
+        raise JobError(
+            f"sql: cannot store {column!r}: {describe(error)}. Cast it in the query, or leave it out."
+        ) from None
+
+
+def _schema_of(relation: Any) -> pa.Schema:
+    return relation.limit(0).to_arrow_table().schema
 
 
 def _create(connection: Any, name: str, rows: Any) -> None:
-    """`name` is a step's, and so a plain word."""
+    """`name` needs no escaping, since a step's name is a plain word."""
     connection.register("_rows", rows)
     connection.execute(f'create table "{name}" as from _rows')
     connection.unregister("_rows")
-
-
-def _batches_of(source: RowSource, failures: list[RowmillError]) -> Iterator[pa.RecordBatch]:
-    """DuckDB would turn an error into one of its own, so it is left in `failures`."""
-    schema = source.scan.schema
-    try:
-        for batch in source.batches(schema.names):
-            if unread := [row for row in batch.values(()) if isinstance(row, RowError)]:
-                raise JobError(f"input.uri: SQL cannot pass a bad line on: {unread[0].args[1]}")
-            yield from pa.table(batch.arrays(schema), schema=schema).to_batches()
-    except RowmillError as error:
-        failures.append(error)

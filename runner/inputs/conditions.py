@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.inputs.sql import connect, readable, sql_errors, tables_read
+from rowmill.runner.inputs.sql import connect, parse_query, readable, sql_errors
 from rowmill.schemas.errors import JobError
 
 _TABLE = "rowmill_rows"
@@ -15,7 +15,7 @@ _TABLE = "rowmill_rows"
 def check_condition(key: str, source: str) -> None:
     """Refuse a condition that is malformed or not repeatable, whatever the columns are."""
     # The line breaks end a comment. A WHERE clause allows no aggregate or window, which would see one batch.
-    tables_read(key, f"select 1 where (\n{source}\n)", ())
+    parse_query(key, f"select 1 where (\n{source}\n)", ())
 
 
 class RowFilter:

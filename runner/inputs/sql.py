@@ -1,8 +1,8 @@
-"""DuckDB for a job's `where` and `sql`: it sees only the tables handed to it, and always gives the same rows."""
+"""DuckDB for a job's `where` and `sql`, set up to see only the job's tables and always to give the same rows."""
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rowmill.schemas.errors import JobError, RunError, describe, suggest
 
-# The order in which a large result spills decides the order of its rows, so this never follows the machine.
+# Fixed, since the point at which a large result spills to disk decides the order of its rows.
 _MEMORY = "1GB"
 _DECIMAL_DIGITS = 38
 _SETTINGS: dict[str, Any] = {
@@ -19,18 +19,23 @@ _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
-    # Sums of floats differ on more.
+    # With more threads, sums of floats vary from run to run.
     "threads": 1,
     "memory_limit": _MEMORY,
 }
 _CLOCK_WORDS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
-# Beside those that DuckDB calls volatile.
+# Functions whose result varies between runs, though DuckDB does not list them as volatile.
 _UNREPEATABLE = re.compile(r"now|today|ago|(get_)?current_\w+|transaction_timestamp|txid_current|pg_\w+|getenv")
 _TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree", "repeat", "repeat_row")
+# DuckDB raises many kinds of error for a full disk, and Arrow passes some on as OSError, so the text must tell.
+_DISK_FAULT = re.compile("IO Error|Could not (write|truncate|fsync) file|No space left|max_temp_directory_size")
+
+# A node of a query's syntax tree, as `json_serialize_sql` gives it.
+Node = dict[str, Any]
 
 
 def connect(scratch: str | None = None) -> Any:
-    """With a `scratch` folder, tables and large results lie on disk."""
+    """A new connection. With a `scratch` folder, its tables and large results are kept there."""
     import duckdb
 
     database = f"{scratch}/tables.duckdb" if scratch else ":memory:"
@@ -40,25 +45,35 @@ def connect(scratch: str | None = None) -> Any:
 
 
 def readable(table: pa.Table) -> pa.Table:
-    """With the numbers that DuckDB has no type for in the nearest one that it has."""
-    return table.cast(pa.schema([field.with_type(_readable_type(field.type)) for field in table.schema]))
+    """`table` in types that DuckDB can read."""
+    return table.cast(pa.schema([field.with_type(map_leaves(field.type, readable_type)) for field in table.schema]))
 
 
-def _readable_type(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_float16(kind):
-        return pa.float32()
+def readable_type(kind: pa.DataType) -> pa.DataType:
+    """The nearest type that DuckDB has, for one that is not nested."""
+    if pa.types.is_dictionary(kind):  # In a list of fixed size, DuckDB would take its indices for its values.
+        return readable_type(kind.value_type)
     if pa.types.is_decimal256(kind):
         return pa.decimal128(kind.precision, kind.scale) if kind.precision <= _DECIMAL_DIGITS else pa.float64()
+    return pa.float32() if pa.types.is_float16(kind) else kind
+
+
+def map_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """`kind` with `change` applied to the types inside its structs, maps and lists."""
     if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_readable_type(field.type)) for field in kind])
+        return pa.struct([field.with_type(map_leaves(field.type, change)) for field in kind])
     if pa.types.is_map(kind):
-        return pa.map_(kind.key_field, kind.item_field.with_type(_readable_type(kind.item_type)))
-    is_list = hasattr(kind, "value_field") and (item := _readable_type(kind.value_type)) != kind.value_type
-    return pa.large_list(item) if is_list else kind
+        return pa.map_(
+            *(field.with_type(map_leaves(field.type, change)) for field in (kind.key_field, kind.item_field))
+        )
+    if hasattr(kind, "value_field"):
+        return kind if (item := map_leaves(kind.value_type, change)) == kind.value_type else pa.large_list(item)
+    return change(kind)
 
 
 @contextmanager
 def sql_errors(key: str) -> Iterator[None]:
+    """Turn DuckDB's errors into ours. `key` is the setting that holds the SQL."""
     import duckdb
 
     try:
@@ -67,23 +82,23 @@ def sql_errors(key: str) -> Iterator[None]:
         if "interrupt" not in str(error).lower():
             raise
         raise KeyboardInterrupt from None
-    except duckdb.IOException as error:
-        raise RunError(f"{key}: {describe(error)}. Make room in the temporary folder, or set TMPDIR.") from None
-    except (duckdb.Error, OSError) as error:  # Arrow passes those of a running query on as OSError.
+    except (duckdb.Error, OSError) as error:  # Arrow raises the errors of a running query as OSError.
+        if _DISK_FAULT.search(str(error)):
+            raise RunError(f"{key}: {describe(error)}. Make room in the temporary folder, or set TMPDIR.") from None
         reason, fix = describe(type(error)(str(error).partition("\n\nLINE")[0])), "Mend the SQL."
         if "Out of Memory" in reason:
-            fix = f"It has {_MEMORY}, and cannot spill this. Select fewer columns, or make smaller groups."
+            fix = f"SQL has {_MEMORY}, and cannot move this to disk. Select fewer columns, or make smaller groups."
         elif "VARCHAR" in reason:
             fix = "Text needs a cast, as in score::double; in a CSV file every cell is text."
         raise JobError(f"{key}: {reason}. {fix}") from None
 
 
-def tables_read(key: str, query: str, known: Collection[str]) -> list[str]:
-    """Those of `known` that it names. Refuses all but one query whose result follows from those tables."""
+def parse_query(key: str, query: str, tables: Collection[str]) -> list[Node]:
+    """All nodes of the syntax tree. Raises JobError unless the query is one SELECT over `tables` alone."""
     with connect() as connection:
         parsed = connection.execute("select json_serialize_sql(?)", [query]).fetchone()[0]
     try:
-        nodes: list[dict[str, Any]] = []
+        nodes: list[Node] = []
         tree = json.loads(parsed, object_hook=lambda node: nodes.append(node) or node)  # type: ignore[func-returns-value]
     except RecursionError:
         raise JobError(f"{key}: it is nested too deeply. Simplify it.") from None
@@ -91,22 +106,25 @@ def tables_read(key: str, query: str, known: Collection[str]) -> list[str]:
         raise JobError(f"{key}: {describe(ValueError(tree['error_message']))}. Mend the SQL.")
     if tree["error"] or len(tree["statements"]) != 1:
         raise JobError(f"{key}: only one SELECT is allowed, and a PIVOT needs its IN list. Remove the rest.")
-    by_folded = {name.casefold(): name for name in known}
-    own = {each["key"].casefold() for node in nodes for each in node.get("cte_map", {}).get("map", ())}
+    subqueries = [entry["key"] for node in nodes for entry in node.get("cte_map", {}).get("map", ())]
+    known = {name.casefold() for name in (*tables, *subqueries)}
     for node in nodes:
         _check(key, node)
-    named = [node for node in nodes if node.get("type") == "BASE_TABLE"]
-    for name in (node["table_name"] for node in named):
-        if name.casefold() not in own | by_folded.keys():
-            raise JobError(f"{key}: it reads no file, and has no table {name!r:.200}. {suggest(name, known)}")
-    return [name for folded, name in by_folded.items() if any(n["table_name"].casefold() == folded for n in named)]
+    if unknown := [name for name in table_names(nodes) if name.casefold() not in known]:
+        raise JobError(f"{key}: it reads no file, and has no table {unknown[0]!r:.200}. {suggest(unknown[0], tables)}")
+    return nodes
 
 
-def _check(key: str, node: dict[str, Any]) -> None:
+def table_names(nodes: list[Node]) -> list[str]:
+    return [node["table_name"] for node in nodes if node.get("type") == "BASE_TABLE"]
+
+
+def _check(key: str, node: Node) -> None:
+    """Refuse what would read anything but the tables, or give other rows on another run."""
     name = node.get("function_name", "").casefold()
     if len(path := node.get("column_names", ())) == 1 and path[0].casefold() in _CLOCK_WORDS:
         name = "now"
-    is_age_today = name == "age" and len(node.get("arguments", node.get("children", ()))) == 1
+    is_age_today = name == "age" and len(node.get("arguments") or node.get("children", ())) == 1
     if name and (is_age_today or _UNREPEATABLE.fullmatch(name) or name in _volatile()):
         raise JobError(
             f"{key}: {name}() would give other rows each time. Pass a value in through params, or shuffle by hash(id)."
@@ -125,5 +143,5 @@ def _check(key: str, node: dict[str, Any]) -> None:
 @cache
 def _volatile() -> frozenset[str]:
     with connect() as connection:
-        found = connection.execute("select function_name from duckdb_functions() where stability = 'VOLATILE'")
-        return frozenset(name for (name,) in found.fetchall()) - {"error"}
+        names = connection.execute("select function_name from duckdb_functions() where stability = 'VOLATILE'")
+        return frozenset(name for (name,) in names.fetchall()) - {"error"}
