@@ -36,14 +36,18 @@ _DEEPEST_YAML, _DEEPEST_JSON = 48, 120
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a key was written."""
+
     label: str  # "job.yaml:12" or "command line"
     folder: str  # what a relative path written there is relative to
-    # Whether it is part of an output folder, or was reached through one.
+    # Whether the file is part of an output folder, or was reached through one.
     is_stored: bool = False
 
 
 @dataclass
-class _Spent:
+class _Usage:
+    """What a job's files have used of the limits above."""
+
     values: int = 0
     characters: int = 0
     files: int = 0
@@ -51,6 +55,8 @@ class _Spent:
 
 @dataclass
 class Layer:
+    """A job's settings as plain data, with the origin of each key."""
+
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[Key, Origin] = field(default_factory=dict)
 
@@ -107,7 +113,7 @@ def locate(path: str, folder: str) -> str:
 
 
 def read_text(uri: str) -> str:
-    """A small text file, local or remote: UTF-8, UTF-16 or Windows-1252."""
+    """Read a small text file, local or remote, in UTF-8, UTF-16 or Windows-1252. Raises JobError."""
     try:
         if len(data := _read_remote(uri) if "://" in uri else _read_local(uri)) > _MAX_BYTES:
             raise JobError(
@@ -124,7 +130,7 @@ def read_text(uri: str) -> str:
         raise JobError(f"{uri}: its storage needs an extra of rowmill: `s3`, `gcs` or `azure`. Install it.") from None
     except (JobError, RunError):
         raise
-    except Exception as error:  # Each storage library has errors of its own.
+    except Exception as error:  # Each storage library raises other exceptions.
         raise JobError(f"{uri}: cannot read it: {describe(error)}.") from None
 
 
@@ -147,38 +153,38 @@ def _read_remote(uri: str) -> bytes:
         raise RunError(hide_uri_secrets(f"Cannot read {uri}: {describe(error)}. Run the command again.")) from None
 
 
-def file_layer(uri: str, children: tuple[str, ...] = (), spent: _Spent | None = None) -> Layer:
-    """A job file laid over the files that it extends."""
+def file_layer(uri: str, children: tuple[str, ...] = (), usage: _Usage | None = None) -> Layer:
+    """A job file laid over the files that it extends. `children` are the files that extend this one."""
     if uri in children:
         raise JobError(f"{children[-1]}: extends: {uri} leads back to itself. Remove one of the `extends` keys.")
     folder = posixpath.dirname(uri)
-    spent = spent or _Spent()
-    spent.files += 1
-    if spent.files > _MAX_FILES:
+    usage = usage or _Usage()
+    usage.files += 1
+    if usage.files > _MAX_FILES:
         raise JobError(f"{children[0]}: extends: it leads to over {_MAX_FILES} files. Name each base only once.")
-    builder = _Builder(uri, folder, numbered=True, spent=spent)
-    own = builder.parse(read_text(uri), ())
-    if not isinstance(own, dict):
+    reader = _YamlReader(uri, folder, numbered=True, usage=usage)
+    values = reader.parse(read_text(uri), ())
+    if not isinstance(values, dict):
         raise JobError(f"{uri}: a job file holds keys such as input, model and output. `rowmill init` writes one.")
-    layer = _extended(own, uri, folder, children, spent)
-    is_stored = any("/_rowmill/" in each for each in (*children, uri))
-    layer.update(Layer(own, {key: replace(each, is_stored=is_stored) for key, each in builder.origins.items()}))
+    layer = _bases(values, uri, folder, children, usage)
+    is_stored = any("/_rowmill/" in file for file in (*children, uri))
+    layer.update(Layer(values, {key: replace(origin, is_stored=is_stored) for key, origin in reader.origins.items()}))
     return layer
 
 
-def _extended(own: dict[str, Any], name: str, folder: str, children: tuple[str, ...], spent: _Spent) -> Layer:
-    """The files that `own` extends. It loses that key."""
-    parents = own.pop("extends", None) or []
+def _bases(values: dict[str, Any], name: str, folder: str, children: tuple[str, ...], usage: _Usage) -> Layer:
+    """The stacked files that `values` extends. The key `extends` is removed from `values`."""
+    parents = values.pop("extends", None) or []
     layer = Layer()
     for parent in parents if isinstance(parents, list) else [parents]:
         if not isinstance(parent, str):
             raise JobError(f"{name}: extends: give a path or a list of paths.")
-        layer.update(file_layer(locate(parent, folder), (*children, name), spent))
+        layer.update(file_layer(locate(parent, folder), (*children, name), usage))
     return layer
 
 
 def dict_layer(settings: Mapping[str, Any]) -> Layer:
-    """A job that a program gives. Its paths are relative to the current folder."""
+    """A job given as a dict. Relative paths start from the current folder."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, BaseModel):
@@ -186,35 +192,35 @@ def dict_layer(settings: Mapping[str, Any]) -> Layer:
         return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
 
     try:
-        own = json.loads(json.dumps(dict(settings), default=plain))
+        values = json.loads(json.dumps(dict(settings), default=plain))
     except (TypeError, ValueError, RecursionError) as error:
         raise JobError(
             f"the job: {describe(error)}. It holds what a job file can: text, numbers, paths, lists and dicts. "
             "Name a function as FILE:NAME."
         ) from None
     folder = str(Path.cwd())
-    layer = _extended(own, "the job", folder, (), _Spent())
-    layer.update(Layer(own, dict.fromkeys([(), *(key for _, _, key in leaves(own))], Origin("the job", folder))))
+    layer = _bases(values, "the job", folder, (), _Usage())
+    layer.update(Layer(values, dict.fromkeys([(), *(key for _, _, key in leaves(values))], Origin("the job", folder))))
     return layer
 
 
 def parse_data(text: str, name: str) -> Any:
-    """JSON, or the same written as YAML."""
+    """Parse JSON or YAML. `name` stands for the text in errors."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError):
-        return _Builder(name, "", numbered=True).parse(text, SCHEMA_KEY)
+        return _YamlReader(name, "", numbered=True).parse(text, SCHEMA_KEY)
     level = [data]
     for _ in range(_DEEPEST_JSON):
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        inner = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
         level = [item for items in inner for item in items]
     if level:
         raise _too_deep(name, _DEEPEST_JSON)
     return data
 
 
-def _too_deep(name: str, most: int) -> JobError:
-    return JobError(f"{name}: it is nested too deeply (over {most} levels), or an alias contains itself. Flatten it.")
+def _too_deep(name: str, limit: int) -> JobError:
+    return JobError(f"{name}: it is nested too deeply (over {limit} levels), or an alias contains itself. Flatten it.")
 
 
 def parse_schema(text: str, name: str) -> dict[str, Any]:
@@ -225,7 +231,7 @@ def parse_schema(text: str, name: str) -> dict[str, Any]:
 
 
 def override_layer(override: str) -> Layer:
-    """`a.b=value`. Brackets, braces and quotes around the whole value are YAML; anything else is one bare value."""
+    """The layer of `a.b=value`. A value in brackets, braces or quotes is YAML; any other is one bare value."""
     if len(override) > _MAX_BYTES:
         raise JobError(f"command line: an override is larger than {_MAX_BYTES >> 20} MiB. Keep data in the input.")
     name, equals, text = override.partition("=")
@@ -238,13 +244,13 @@ def override_layer(override: str) -> Layer:
         raise _too_deep("command line", _DEEPEST_YAML)
     if not equals or not all(key):
         raise JobError(f"command line: {name!r} is not an override. Write key=value, as in sampling.seed=1.")
-    builder = _Builder(COMMAND_LINE, str(Path.cwd()), numbered=False)
+    reader = _YamlReader(COMMAND_LINE, str(Path.cwd()), numbered=False)
     enclosed = text[:1] + text[-1:] if len(text) > 1 else ""
     if enclosed in ("''", '""') or (enclosed in ("[]", "{}") and dotted(key) not in TEXT_KEYS):
-        value = builder.parse(text, key)
+        value = reader.parse(text, key)
     else:
         value = _bare_value(text, key)
-    origins = {**builder.origins, key: builder.origins[()]}
+    origins = {**reader.origins, key: reader.origins[()]}
     del origins[()]
     for part in reversed(key):
         value = {part: value}
@@ -266,12 +272,12 @@ def _bare_value(text: str, key: Key) -> Any:
     return number if repr(number) == text or (in_schema and number is not None) else text
 
 
-class _Builder:
+class _YamlReader:
     """Turns YAML nodes into plain data, noting the line of each key."""
 
-    def __init__(self, name: str, folder: str, numbered: bool, spent: _Spent | None = None) -> None:
+    def __init__(self, name: str, folder: str, numbered: bool, usage: _Usage | None = None) -> None:
         self._name, self._folder, self._numbered = name, folder, numbered
-        self._spent = spent or _Spent()
+        self._usage = usage or _Usage()
         self.origins: dict[Key, Origin] = {(): Origin(name, folder)}
 
     def parse(self, text: str, key: Key) -> Any:
@@ -294,10 +300,10 @@ class _Builder:
         return f"{self._name}:{mark.line + 1}" if self._numbered and mark else self._name
 
     def _build(self, node: yaml.Node, key: Key) -> Any:
-        spent = self._spent
-        spent.values += 1
-        spent.characters += len(node.value) + len(key[-1] if key else "")
-        if spent.values > _MAX_VALUES or spent.characters > _MAX_CHARACTERS:
+        usage = self._usage
+        usage.values += 1
+        usage.characters += len(node.value) + len(key[-1] if key else "")
+        if usage.values > _MAX_VALUES or usage.characters > _MAX_CHARACTERS:
             raise JobError(
                 f"{self._name}: it expands to over {_MAX_VALUES:,} values or {_MAX_CHARACTERS:,} characters. "
                 "Keep data in the input."
@@ -306,7 +312,7 @@ class _Builder:
             raise _too_deep(self._label(node.start_mark), _DEEPEST_YAML)
         if isinstance(node, yaml.ScalarNode):
             if node.style is None and not is_literal(key) and _NO_BREAK_SPACE.match(node.value):
-                raise JobError(f"{self._label(node.start_mark)}: this is no key and value. {_RETYPE}")
+                raise JobError(f"{self._label(node.start_mark)}: this line is not `key: value`. {_RETYPE}")
             return _bare_value(node.value, key) if node.style is None else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self._build(item, (*key, str(index))) for index, item in enumerate(node.value)]
@@ -317,7 +323,7 @@ class _Builder:
             if not isinstance(name, yaml.ScalarNode):
                 raise JobError(f"{label}: {'.'.join(key)}: put quotes around a value that starts with '{{'.")
             if "\xa0" in name.value and not is_literal(key):
-                raise JobError(f"{label}: {name.value!r} is no key. {_RETYPE}")
+                raise JobError(f"{label}: {name.value!r} is not a valid key. {_RETYPE}")
             if name.value == "<<":
                 for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):

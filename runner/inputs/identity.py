@@ -1,5 +1,6 @@
-"""A row's identity, and the check that `input.id_column` gives every row its own."""
+"""A row's identity, whether it failed in an earlier job, and the check that ids are unique."""
 
+import re
 from array import array
 from collections.abc import Iterable
 from typing import Any
@@ -15,11 +16,9 @@ from rowmill.schemas.inputs import Input
 Identity = int | tuple[str, ...]
 
 
-def identity(values: dict[str, Any], position: int, id_columns: tuple[str, ...]) -> Identity:
-    """Ids count as text, so that a table gives the same samples from CSV, JSONL or Parquet."""
-    if id_columns and any(values[column] is None for column in id_columns):
-        raise RowError("upstream", "it has no id, since the job that wrote it could not read its line. Mend that line.")
-    return tuple(str(values[column]) for column in id_columns) if id_columns else position
+def is_named_in(where: str | None, column: str) -> bool:
+    """Whether a condition names a column. One that names a column of errors decides about the failed rows itself."""
+    return bool(re.search(rf"(?<!\w){re.escape(column)}(?!\w)", where or "", re.IGNORECASE))
 
 
 def check_upstream(values: dict[str, Any], settings: Input) -> None:
@@ -30,15 +29,23 @@ def check_upstream(values: dict[str, Any], settings: Input) -> None:
 
 
 def row_identity(values: dict[str, Any], position: int, settings: Input) -> Identity:
+    """What decides a row's random draws: its ids, or else its position. Raises RowError for a failed row.
+
+    Ids count as text, so that a table gives the same samples from CSV, JSONL or Parquet.
+    """
     check_upstream(values, settings)
-    own = identity(values, position, settings.id_column)
-    if not settings.chunk:
-        return own
-    return (*(own if isinstance(own, tuple) else [str(own)]), str(values["chunk_index"]))
+    ids = [values[column] for column in settings.id_column]
+    if None in ids and settings.error_column:
+        raise RowError("null_value", "it has no id. Give it one in the step before, or choose another id_column.")
+    if None in ids:
+        raise RowError("upstream", "it has no id, since the job that wrote it could not read its line. Mend that line.")
+    if settings.chunk:
+        return tuple(map(str, [*(ids or [position]), values["chunk_index"]]))
+    return tuple(map(str, ids)) if ids else position
 
 
 class IdCheck:
-    """Keeps eight bytes a row. Only if two are equal is the input read again, to name the rows."""
+    """Checks that every row has a unique id, by a hash of eight bytes. Equal hashes cause a second pass."""
 
     def __init__(self, columns: tuple[str, ...]) -> None:
         self.columns = columns
@@ -47,17 +54,18 @@ class IdCheck:
         self._first_missing: int | None = None
 
     def add(self, batch: Batch, is_output: bool) -> None:
-        """In another job's output, a line that could not be read has left a row without an id."""
+        """With `is_output`, the rows are another job's, where an unreadable line has left a row without an id."""
         for position, values in enumerate(batch.values(self.columns) if self.columns else (), self._rows):
             if isinstance(values, RowError) or (is_output and _has_no_id(values)):
                 continue
             if any(value in (None, "") for value in values.values()):
                 self._first_missing = position if self._first_missing is None else self._first_missing
                 continue
-            self._hashes.append(hash(identity(values, position, self.columns)))
+            self._hashes.append(hash(self._ids(values)))
         self._rows += len(batch)
 
     def finish(self, schema: pa.Schema, batches_again: Iterable[Batch]) -> None:
+        """Raises JobError for a missing or repeated id. `batches_again` is read only to name the rows."""
         for column in self.columns:
             require_column("input.id_column", column, schema)
         if self._first_missing is not None:
@@ -71,12 +79,15 @@ class IdCheck:
         for position, values in enumerate(row for batch in batches_again for row in batch.values(self.columns)):
             if isinstance(values, RowError) or _has_no_id(values):
                 continue
-            own = identity(values, position, self.columns)
-            if hash(own) in doubled and seen.setdefault(own, position) != position:
+            ids = self._ids(values)
+            if hash(ids) in doubled and seen.setdefault(ids, position) != position:
                 raise JobError(
-                    f"input.id_column: rows {seen[own]} and {position} (from 0) are both {values}. "
+                    f"input.id_column: rows {seen[ids]} and {position} (from 0) are both {values}. "
                     "Make the ids unique, or list several columns."
                 )
+
+    def _ids(self, values: dict[str, Any]) -> tuple[str, ...]:
+        return tuple(str(values[column]) for column in self.columns)
 
 
 def _has_no_id(ids: dict[str, Any]) -> bool:

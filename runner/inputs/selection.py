@@ -1,4 +1,4 @@
-"""`input.where` and `input.chunk`: from the rows of the files to the rows of the job, a batch at a time."""
+"""Applies `input.where` and `input.chunk` to the rows of the input files, a batch at a time."""
 
 import json
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +11,7 @@ import pyarrow as pa
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.runner.inputs.columns import is_text, require_column
 from rowmill.runner.inputs.conditions import RowFilter
+from rowmill.runner.inputs.identity import is_named_in
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batch, Values
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import CHUNK_COLUMNS, Input
@@ -18,7 +19,7 @@ from rowmill.schemas.inputs import CHUNK_COLUMNS, Input
 
 @dataclass(frozen=True)
 class SelectedBatch:
-    """Rows that know their positions in the files."""
+    """A batch of selected rows, each with its position among all rows of the files."""
 
     rows: Batch
     positions: np.ndarray
@@ -57,12 +58,12 @@ class SelectedBatch:
 
 
 def positions_of(batch: Batch, first: int) -> Sequence[int]:
-    """`first` is the number of the job's rows before it."""
+    """The positions of a batch's rows in the files. `first` counts the job's rows before the batch."""
     return batch.positions.tolist() if isinstance(batch, SelectedBatch) else range(first, first + len(batch))
 
 
-def selected_schema(settings: Input, schema: pa.Schema) -> pa.Schema:
-    """Refuses a chunk that does not fit these columns."""
+def _selected_schema(settings: Input, schema: pa.Schema) -> pa.Schema:
+    """The columns after `input.chunk`. Raises JobError if that setting does not fit `schema`."""
     if not (chunk := settings.chunk):
         return schema
     if not is_text(kind := require_column("input.chunk.column", chunk.column, schema)):
@@ -74,19 +75,20 @@ def selected_schema(settings: Input, schema: pa.Schema) -> pa.Schema:
 
 
 class Selection:
+    """Filters rows by `input.where`, then cuts them into pieces by `input.chunk`."""
+
     def __init__(self, settings: Input, schema: pa.Schema, chunker: Chunker | None) -> None:
-        """`schema` is that of the files."""
+        """`schema` has the columns of the files, and `self.schema` those of the selected rows."""
         self._condition = RowFilter("input.where", settings.where, schema) if settings.where else None
-        self._chunker, self.schema = chunker, selected_schema(settings, schema)
-        # Those that it reads.
-        self.columns = {*(self._condition.schema.names if self._condition else ())}
+        self._chunker, self.schema = chunker, _selected_schema(settings, schema)
+        errors = {settings.error_column or ""} & set(schema.names) if settings.where else set()
+        self._errors = {column for column in errors if not is_named_in(settings.where, column)}
+        # The columns that filtering and cutting read.
+        self.columns = {*(self._condition.schema.names if self._condition else ()), *self._errors}
         self.columns |= chunker.columns if chunker else set()
-        # A condition that names the errors has decided about them.
-        self._errors = {settings.error_column or ""} & set(schema.names) - self.columns if settings.where else set()
-        self.columns |= self._errors
 
     def filter(self, batch: Batch, position: int) -> SelectedBatch:
-        """A line that could not be read stays, to be reported, as does a row that failed earlier."""
+        """The rows that meet the condition. Unreadable lines and rows that failed earlier stay, to be reported."""
         rows = SelectedBatch(batch, np.arange(position, position + len(batch)))
         if not (self._condition and len(batch)):
             return rows
@@ -95,6 +97,7 @@ class Selection:
         return rows.take(np.flatnonzero(holds | failed).tolist(), {})
 
     def cut(self, batch: SelectedBatch) -> Iterator[SelectedBatch]:
+        """A row for each piece of text, in batches of a bounded size."""
         if self._chunker is None or not len(batch):
             yield batch
             return
@@ -102,20 +105,20 @@ class Selection:
         rows = [{} if isinstance(row, RowError) else row for row in batch.values(self._chunker.columns)]
         texts = [row.get(column) for row in rows]
         # Each piece has a copy of its row's other cells.
-        others = max(1, (batch.size - sum(len(text) for text in texts if isinstance(text, str))) // len(batch))
-        most, pieces = max(1, min(BATCH_ROWS, BATCH_BYTES // others)), []
+        other_bytes = max(1, (batch.size - sum(len(text) for text in texts if isinstance(text, str))) // len(batch))
+        max_pieces, pieces = max(1, min(BATCH_ROWS, BATCH_BYTES // other_bytes)), []
         for row, text in enumerate(texts):
             text = text if text is None or isinstance(text, str) else json.dumps(text, ensure_ascii=False, default=str)
             for index, (start, end) in enumerate(self._chunker.spans(text or "", rows[row])):
                 pieces.append((row, text and text[start:end], index, start, end))
-                if len(pieces) == most:
+                if len(pieces) == max_pieces:
                     yield _with_pieces(batch, column, pieces)
                     pieces = []
         if pieces:
             yield _with_pieces(batch, column, pieces)
 
     def apply(self, batches: Iterator[Batch], position: int) -> Iterator[Batch]:
-        """`position` is that of the first row."""
+        """Filter and cut `batches`, whose first row lies at `position` in the files."""
         for batch in batches:
             yield from filter(None, self.cut(self.filter(batch, position)))
             position += len(batch)
