@@ -1,14 +1,23 @@
-"""What a step's function has returned, by the key of its row. With it a step resumes, and redoes only changed rows."""
+"""Stores what a Python step's function has returned, so that a later run calls it only for new rows."""
 
-import sqlite3
+import base64
+import json
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from datetime import date, datetime, timedelta
+from datetime import time as time_of_day
+from decimal import Decimal
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rowmill.runner.execute.key_index import KeyIndex, key_hashes
+from rowmill.runner.execute.spool import Spool, Spooled
+from rowmill.runner.graph.values import PassedOn, Row, scalar_type
 from rowmill.runner.output.folder import OutputFolder
 
 CALLS = "_rowmill/calls"
@@ -17,21 +26,26 @@ _FILE_BYTES = 16 << 20
 
 
 class CallLog:
-    def __init__(self, folder: OutputFolder, scratch: Path) -> None:
-        self._folder, self._earlier = folder, [stamp.path for stamp in folder.listing(CALLS)]
-        self._index = sqlite3.connect(scratch / "calls.sqlite")
-        self._index.executescript("pragma journal_mode = off; create table calls (key primary key, result)")
+    """Encoded results by the key of their row, in Parquet files under the step's folder."""
+
+    def __init__(self, folder: OutputFolder) -> None:
+        self._folder, self._earlier_files = folder, [stamp.path for stamp in folder.listing(CALLS)]
+        self._index, spool = KeyIndex(), Spool()
+        self._tables: dict[int, Spooled] = {}
+        for number, name in enumerate(self._earlier_files):
+            with suppress(
+                pa.ArrowException, OSError, KeyError, ValueError
+            ):  # A damaged file's rows are computed again.
+                table = pq.read_table(pa.BufferReader(folder.read(name) or b""), page_checksum_verification=True)
+                self._tables[number] = spool.put(table.select(["key", "result"]))
+                self._index.add(number, key_hashes(table["key"].to_pylist()))
         self._unsaved: dict[str, bytes] = {}
         self._bytes, self._saved_at = 0, time.monotonic()
-        for name in self._earlier:
-            with suppress(pa.ArrowException, OSError, KeyError):  # The rows of a damaged file are computed again.
-                table = pq.read_table(pa.BufferReader(folder.read(name) or b""), page_checksum_verification=True)
-                rows = zip(table["key"].to_pylist(), table["result"].to_pylist(), strict=True)
-                self._index.executemany("insert or ignore into calls values (?, ?)", rows)
 
-    def find(self, key: str) -> bytes | None:
-        found = self._earlier and self._index.execute("select result from calls where key = ?", [key]).fetchone()
-        return found[0] if found else None
+    def find(self, keys: list[str]) -> dict[str, bytes]:
+        """The results that earlier runs stored for these keys."""
+        tables = (self._tables[file]().take(rows) for file, rows in self._index.find(key_hashes(keys)).items())
+        return {row["key"]: row["result"] for table in tables for row in table.to_pylist()}
 
     def add(self, key: str, result: bytes) -> None:
         self._unsaved[key], self._bytes = result, self._bytes + len(key) + len(result)
@@ -46,11 +60,71 @@ class CallLog:
         self._unsaved, self._bytes, self._saved_at = {}, 0, time.monotonic()
 
     def drop_earlier(self) -> None:
-        """Once all that is still of use has been added again."""
+        """Remove the files of earlier runs. Every result that is still needed must have been added again."""
         self.save()
-        for name in self._earlier:
+        for name in self._earlier_files:
             self._folder.remove(name)
 
-    def close(self) -> None:
-        self._index.close()
-        self.save()
+
+# Results are JSON, since a stranger's pickle could run code. A value that JSON lacks is {_TAG: name, "value": ...}.
+_TAG = "\0type"
+
+
+def _write_moment(value: datetime | timedelta) -> tuple[int, str, str | None]:
+    kind = scalar_type([value])
+    return pa.scalar(value, kind).value, kind.unit, getattr(kind, "tz", None)
+
+
+_WRITERS: list[tuple[type, str, Callable[[Any], Any]]] = [
+    (PassedOn, "input", lambda cell: cell.column),
+    (datetime, "timestamp", _write_moment),  # Before date, of which it is a subclass.
+    (timedelta, "timedelta", _write_moment),
+    (date, "date", date.isoformat),
+    (time_of_day, "time", time_of_day.isoformat),
+    (Decimal, "decimal", str),
+    (uuid.UUID, "uuid", str),
+    (bytes, "bytes", lambda data: base64.b64encode(data).decode()),
+]
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "timestamp": lambda parts: pa.scalar(parts[0], pa.timestamp(*parts[1:])).as_py(),
+    "timedelta": lambda parts: pa.scalar(parts[0], pa.duration(parts[1])).as_py(),
+    "duration": lambda count: timedelta(microseconds=count),
+    "date": date.fromisoformat,
+    "time": time_of_day.fromisoformat,
+    "decimal": Decimal,
+    "uuid": uuid.UUID,
+    "bytes": base64.b64decode,
+}
+
+
+def encode_rows(rows: list[Row]) -> bytes:
+    """Raises TypeError or ValueError for a value that no table can hold."""
+    return json.dumps(rows, default=_tagged, ensure_ascii=False).encode()
+
+
+def _tagged(value: Any) -> Any:
+    if type(value).__name__ in ("NaTType", "NAType"):  # pandas' nulls
+        return None
+    for kind, name, write in _WRITERS:
+        if isinstance(value, kind):
+            return {_TAG: name, "value": write(value)}
+    if isinstance(value, np.datetime64 | np.timedelta64):  # `tolist` would turn nanoseconds into an int.
+        return pa.array(np.array([value]))[0].as_py()
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return list(value) if getattr(value, "dtype", np.dtype(int)).kind in "mM" else value.tolist()
+    raise TypeError(f"it returned a {type(value).__name__}, which a table cannot hold")
+
+
+def decode_rows(result: bytes, input_row: Row) -> list[Row]:
+    def untagged(fields: dict[str, Any]) -> Any:
+        name, value = fields.get(_TAG), fields.get("value", "")
+        if name == "input":
+            return PassedOn(value, input_row[value])
+        if (
+            name == "datetime"
+        ):  # Earlier releases stored no zone. The input still has that of a cell that was passed on.
+            passed = (cell for cell in input_row.values() if isinstance(cell, datetime) and cell.isoformat() == value)
+            return next(passed, None) or (None if value == "NaT" else datetime.fromisoformat(value))
+        return _READERS[name](value) if name else fields
+
+    return json.loads(result, object_hook=untagged)

@@ -1,26 +1,28 @@
-"""A step that is the user's own function, from a row to a dict, a list of dicts or None."""
+"""A step that is the user's function, from a row to a dict, a list of dicts or None."""
 
 import pickle
 import platform
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from loguru import logger
 
 from rowmill.runner.execute.progress import LOG_SECONDS
-from rowmill.runner.graph import values
-from rowmill.runner.graph.calls import CallLog
+from rowmill.runner.execute.spool import Spool
+from rowmill.runner.graph.calls import CallLog, decode_rows, encode_rows
 from rowmill.runner.graph.sources import RowSource
 from rowmill.runner.graph.tables import Made, TableStep
-from rowmill.runner.inputs.column_types import common_type
+from rowmill.runner.graph.values import MISFIT, InputCells, PassedOn, Row, TypeFinder, cells_by_name, to_array, value_of
 from rowmill.runner.inputs.columns import kept_columns
 from rowmill.runner.inputs.identity import check_upstream
-from rowmill.runner.inputs.readers.base import Batch
+from rowmill.runner.inputs.readers.arrow import take_rows
+from rowmill.runner.inputs.readers.base import Batch, TypedRow, Values
 from rowmill.runner.inputs.selection import positions_of
 from rowmill.runner.notices import counted
 from rowmill.runner.user_code import UserFunction
@@ -28,27 +30,35 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.steps import INPUT, TableJob
 
-Row = dict[str, Any]
+# Columns beyond those of the widest row. Each costs a null in every other row.
+_MAX_SPARSE_COLUMNS = 1024
 
 
-class Outcome(NamedTuple):
-    """One output row."""
+class OutputRow(NamedTuple):
+    """A row that the function returned, or one that failed, which has its input's cells."""
 
+    # Where its input row lies: in the batch, and in the whole input.
+    offset: int
     position: int
-    # Of a row that failed: the input's.
     cells: Row
     error: str | None = None
 
 
 class PythonStep(TableStep):
-    # The function may give anything.
+    """Calls the function for each row that has no stored result."""
+
+    # Nothing says that the function gives the same result twice.
     level = "none"
 
     def __init__(self, job: TableJob) -> None:
         super().__init__(job)
         self._function = UserFunction(job, "python", job.python or "")
-        self._own = pa.schema({f"{job.output.prefix}row": pa.int64(), f"{job.output.prefix}error": pa.string()})
+        self._result_fields = pa.schema(
+            {f"{job.output.prefix}row": pa.int64(), f"{job.output.prefix}error": pa.string()}
+        )
         self._reused = self._dropped = 0
+        # Whether the input's files have types. A JSONL or CSV file has only values.
+        self._is_typed = False
 
     @cached_property
     def sources(self) -> dict[str, RowSource]:
@@ -61,129 +71,178 @@ class PythonStep(TableStep):
         return {"python": platform.python_version()}
 
     def output_schema(self, schemas: dict[str, pa.Schema | None]) -> None:
-        """Its columns are known only once it has run."""
-        self._function.function  # noqa: B018
+        """The columns are known only once the function has run."""
+        self._function.load()
         if (schema := schemas[INPUT]) is not None and schema.names:
             kept_columns(self.job, schema, pa.schema([]))
 
     def make(self, scratch: Path) -> Made:
-        kinds: dict[str, list[pa.DataType]] = {}
-        spool, logged, done = (scratch / "outcomes").open("w+b"), time.monotonic(), 0
-        with closing(CallLog(self.folder, scratch)) as log:
+        """All rows are spooled first, since the last one may still widen a column's type."""
+        columns, log, spool, spooled = _Columns(), CallLog(self.folder), Spool(), []
+        logged, done = time.monotonic(), 0
+        try:
             for batch, positions in self.batches():
-                outcomes = self.outcomes(batch, positions, log)
-                for name, kind in _types_of([each.cells for each in outcomes if not each.error]).items():
-                    kinds[name] = [_common(name, [*kinds.get(name, ()), kind])]
-                pickle.dump(outcomes, spool)
+                rows = self.call(batch, positions, log)
+                columns.add([row.cells for row in rows if not row.error])
+                spooled.append(
+                    (spool.put(pa.table({"": [pickle.dumps(rows)]})), spool.put(self.passed_on(batch, rows)))
+                )
                 done += len(batch)
                 if time.monotonic() - logged >= LOG_SECONDS:
                     logged = time.monotonic()
                     logger.info("{:,}/{:,} rows", done, self.sources[INPUT].scan.rows)
             log.drop_earlier()
-        # Where no row came out, the input's columns stand in, so that later steps find theirs.
-        fields = [pa.field(name, _storable(kind)) for name, (kind,) in kinds.items()] or self._passed
-        schema = pa.schema([*(field for field in fields if field.name not in self._own.names), *self._own])
-        return Made(schema, _read_back(spool, schema), self._reused, counted({("dropped_rows", ""): self._dropped}))
+        finally:
+            log.save()
+        schema = self._schema(columns)
+        batches = (to_batch(pickle.loads(rows()[0][0].as_py()), inputs(), schema) for rows, inputs in spooled)
+        return Made(schema, batches, self._reused, counted({("dropped_rows", ""): self._dropped}))
+
+    def batches(self) -> Iterator[tuple[Batch, list[int]]]:
+        """The input's batches, each with the positions of its rows."""
+        first = 0
+        for batch in self.sources[INPUT].batches([*self._input_schema.names, *self._error_columns]):
+            yield batch, list(positions_of(batch, first))
+            first += len(batch)
+
+    def call(self, batch: Batch, positions: list[int], log: CallLog | None) -> list[OutputRow]:
+        """The output rows of a batch. Results are looked up in `log`, and added to it."""
+        inputs, errors = batch.values(self._input_schema.names), batch.values(self._error_columns)
+        keys = [digest(self._function.version, repr(row)) for row in inputs]
+        stored, rows = log.find(keys) if log else {}, []
+        self._is_typed |= any(isinstance(row, TypedRow) for row in inputs)
+        with self._function.running():
+            for offset, (position, row, key) in enumerate(zip(positions, inputs, keys, strict=True)):
+                try:
+                    result, returned = self._call(row, errors[offset], stored.get(key))
+                except RowError as error:
+                    values = dict.fromkeys(self._input_schema.names) if isinstance(row, RowError) else row
+                    cells = {name: PassedOn(name, value) for name, value in values.items()}
+                    rows.append(OutputRow(offset, position, cells, str(error)))
+                    continue
+                if log:
+                    log.add(key, result)
+                rows += [OutputRow(offset, position, cells) for cells in returned]
+                self._reused += len(returned) if key in stored else 0
+                self._dropped += not returned
+        return rows
+
+    def passed_on(self, batch: Batch, rows: list[OutputRow]) -> pa.Table:
+        """The columns of `batch` that `rows` take cells from."""
+        names = {cell.column for row in rows for cell in row.cells.values() if isinstance(cell, PassedOn)}
+        schema = pa.schema([field for field in self._input_schema if field.name in names])
+        return pa.table(batch.arrays(schema), schema=schema)
+
+    def _call(self, row: Values, errors: Values, result: bytes | None) -> tuple[bytes, list[Row]]:
+        """The function's result for a row, encoded and decoded. `result` is the stored one. Raises RowError."""
+        if isinstance(row, RowError):
+            raise row
+        check_upstream(errors, self.job.input)  # type: ignore[arg-type]
+        cells = InputCells(row)
+        result = result or self._function(dict(row), lambda value: encode_rows(list(map(cells.mark, _as_rows(value)))))
+        return result, list(map(cells.mark, decode_rows(result, row)))
 
     @cached_property
-    def _passed(self) -> pa.Schema:
+    def _input_schema(self) -> pa.Schema:
         """The columns that the function is given."""
         schema = self.sources[INPUT].scan.schema
         return kept_columns(self.job, schema, pa.schema([])) if schema.names else schema
 
-    def batches(self) -> Iterator[tuple[Batch, list[int]]]:
-        first = 0
-        for batch in self.sources[INPUT].batches([*self._passed.names, *filter(None, [self.job.input.error_column])]):
-            yield batch, list(positions_of(batch, first))
-            first += len(batch)
+    @property
+    def _error_columns(self) -> list[str]:
+        return [self.job.input.error_column] if self.job.input.error_column else []
 
-    def outcomes(self, batch: Batch, positions: list[int], log: CallLog | None) -> list[Outcome]:
-        found: list[Outcome] = []
-        checked = batch.values([column] if (column := self.job.input.error_column) else [])
-        for position, row, flags in zip(positions, batch.values(self._passed.names), checked, strict=True):
-            try:
-                if isinstance(row, RowError):
-                    raise row
-                check_upstream(flags, self.job.input)  # type: ignore[arg-type]
-                rows = self._call(row, log)
-            except RowError as error:
-                found.append(Outcome(position, {} if isinstance(row, RowError) else dict(row), str(error)))
-            else:
-                found += [Outcome(position, cells) for cells in rows]
-                self._dropped += not rows
-        return found
-
-    def _call(self, row: Row, log: CallLog | None) -> list[Row]:
-        key = digest(self._function.version, repr(row))
-        stored = log.find(key) if log else None
-        result = stored or self._function(dict(row), _encoded)
-        if log:
-            log.add(key, result)
-        rows = values.decode(result)
-        self._reused += len(rows) if stored else 0
-        return rows
+    def _schema(self, columns: "_Columns") -> pa.Schema:
+        fields = [columns.field(name, self._input_schema, self._is_typed) for name in columns.types]
+        if taken := [field.name for field in fields if field.name in self._result_fields.names]:
+            raise JobError(
+                f"python: the function returns {taken[0]!r}, a column that the step adds itself. "
+                "Rename that key, or set the step's output.prefix."
+            )
+        # Where no row came out, the input's columns stand in, so that later steps find theirs.
+        fields = fields or [field for field in self._input_schema if field.name not in self._result_fields.names]
+        return pa.schema([*fields, *self._result_fields])
 
 
-def _encoded(returned: Any) -> bytes:
+class _Columns:
+    """What is known of the table's columns from the rows so far."""
+
+    def __init__(self) -> None:
+        self.types: defaultdict[str, TypeFinder] = defaultdict(TypeFinder)
+        # The input columns that each takes cells from. None stands for cells that the function made.
+        self._origins: defaultdict[str, set[str | None]] = defaultdict(set)
+        self._widest_row = 0
+
+    def add(self, rows: list[Row]) -> None:
+        for name, cells in cells_by_name(rows).items():
+            self.types[name].add(list(map(value_of, cells)))
+            self._origins[name] |= _origins(cells)
+        self._widest_row = max([self._widest_row, *map(len, rows)])
+        if len(self.types) > self._widest_row + _MAX_SPARSE_COLUMNS:
+            raise JobError(
+                f"python: the function returns other keys for each row, {len(self.types):,} so far, and each would be "
+                "a column. Put them under one key, as in {'counts': counts}, or return a list with a row for each."
+            )
+
+    def field(self, name: str, inputs: pa.Schema, is_typed: bool) -> pa.Field:
+        """A column that is only passed on keeps the input's type, if it has one or its values fit no other."""
+        origin, *others = self._origins[name] or {name}
+        passed = inputs.field(origin).with_name(name) if not others and origin in inputs.names else None
+        if passed is not None and is_typed:
+            return passed
+        try:
+            kind = self.types[name].arrow_type(inputs.field(name).type if name in inputs.names else None)
+        except MISFIT as error:
+            if passed is None:
+                raise _mixed(name, error) from None
+            return passed
+        # Later steps take a column of nulls alone for text.
+        return pa.field(name, pa.string() if pa.types.is_null(kind) else kind)
+
+
+def to_batch(rows: list[OutputRow], inputs: pa.Table, schema: pa.Schema) -> pa.RecordBatch:
+    """`inputs` are the columns that `PythonStep.passed_on` gives for these rows."""
+    columns = [_column(rows, inputs, field) for field in list(schema)[:-2]]
+    return pa.record_batch([*columns, [row.position for row in rows], [row.error for row in rows]], schema=schema)
+
+
+def _column(rows: list[OutputRow], inputs: pa.Table, field: pa.Field) -> pa.Array:
+    cells = [row.cells.get(field.name) for row in rows]
+    origin, *others = _origins(cells) or {None}
+    if origin is not None and not others and inputs[origin].type == field.type:
+        padded = pa.concat_arrays([*inputs[origin].chunks, pa.nulls(1, field.type)])
+        offsets = [len(inputs) if cell is None else row.offset for row, cell in zip(rows, cells, strict=True)]
+        return take_rows(pa.record_batch({"": padded}), offsets)[0]
+    values = (
+        _if_it_fits(value_of(cell), field.type) if row.error else value_of(cell)
+        for row, cell in zip(rows, cells, strict=True)
+    )
+    try:
+        return to_array(list(values), field.type)
+    except MISFIT as error:
+        raise _mixed(field.name, error) from None
+
+
+def _origins(cells: list[Any]) -> set[str | None]:
+    return {cell.column if isinstance(cell, PassedOn) else None for cell in cells if cell is not None}
+
+
+def _if_it_fits(value: Any, kind: pa.DataType) -> Any:
+    """A failed row keeps an input's value only where the table's column holds it as it is."""
+    with suppress(*MISFIT):
+        return value if pa.array([value], kind).to_pylist() == [value] else None
+    return None
+
+
+def _as_rows(returned: Any) -> list[Row]:
     rows = [] if returned is None else [returned] if isinstance(returned, Mapping) else returned
     rows = list(rows) if isinstance(rows, list | tuple | Iterator) else [rows]
     if wrong := [type(row).__name__ for row in rows if not isinstance(row, Mapping)]:
         raise RowError("python_error", f"it returned a {wrong[0]}. Return a dict, a list of dicts or None.")
-    return values.encode(list(map(dict, rows)))
+    return list(map(dict, rows))
 
 
-def _types_of(rows: list[Row]) -> dict[str, pa.DataType]:
-    kinds = {}
-    for name in dict.fromkeys(name for row in rows for name in row):
-        try:
-            kinds[name] = pa.array([row.get(name) for row in rows]).type
-        except (pa.ArrowException, OverflowError) as error:
-            raise _mixed(name, describe(error)) from None
-    return kinds
-
-
-def _common(name: str, kinds: list[pa.DataType]) -> pa.DataType:
-    try:
-        return common_type(kinds)
-    except pa.ArrowException:
-        raise _mixed(name, " and ".join(map(str, kinds))) from None
-
-
-def _mixed(name: str, detail: str) -> JobError:
-    return JobError(f"python: its values for {name!r} fit no one type ({detail}). Return one type for each key.")
-
-
-def _storable(kind: pa.DataType) -> pa.DataType:
-    """Later steps take a column of nulls alone for text."""
-    return pa.string() if pa.types.is_null(kind) else kind
-
-
-def _read_back(spool: IO[bytes], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    with spool:
-        end = spool.tell()
-        spool.seek(0)
-        while spool.tell() < end:
-            yield batch_of(pickle.load(spool), schema)
-
-
-def batch_of(outcomes: list[Outcome], schema: pa.Schema) -> pa.RecordBatch:
-    columns = []
-    for field in list(schema)[:-2]:
-        cells = [
-            _if_it_fits(own.cells.get(field.name), field.type) if own.error else own.cells.get(field.name)
-            for own in outcomes
-        ]
-        try:
-            columns.append(pa.array(cells, field.type))
-        except (pa.ArrowException, OverflowError) as error:
-            raise _mixed(field.name, describe(error)) from None
-    return pa.record_batch(
-        [*columns, [own.position for own in outcomes], [own.error for own in outcomes]], schema=schema
+def _mixed(name: str, error: Exception) -> JobError:
+    return JobError(
+        f"python: the function's values for {name!r} fit no one type ({describe(error)}). Return one type for each key."
     )
-
-
-def _if_it_fits(value: Any, kind: pa.DataType) -> Any:
-    """A row that failed keeps those of its input's values that the table has a column for."""
-    with suppress(pa.ArrowException, OverflowError, TypeError):
-        return value if pa.array([value], kind).to_pylist() == [value] else None
-    return None

@@ -58,7 +58,7 @@ def load_graders(job: Job) -> None:
     """Run the files of the job's Python metrics, so that a mistake in one shows before any row is computed."""
     for metric in job.metrics:
         if metric.function:
-            function_of(job, metric).function  # noqa: B018
+            function_of(job, metric).load()
 
 
 def grade(table: FinishedTable, metrics: tuple[Metric, ...]) -> list[Graded]:

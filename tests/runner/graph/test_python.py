@@ -1,10 +1,17 @@
-from datetime import date
+import importlib.util
+import json
+import signal
+import sys
+from datetime import date, timedelta
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rowmill.runner import open_output, run_job, verify_output
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError
+from rowmill.schemas.digests import digest
 
 ROWS = [{"id": 1, "text": "a b"}, {"id": 2, "text": ""}, {"id": 3, "text": None}, {"id": 4, "text": "c"}]
 SOURCE = """
@@ -65,6 +72,7 @@ def test_it_resumes_and_redoes_only_changed_rows(mill):
         ("def word(row): pass", "Did you mean 'word'"),
         ("def words(row): return {'id': row['id'], 'word': row['text'] or 5}", "values for 'word' fit no one type"),
         ("def words(row): return {'id': row['id']}", "id_column: the input has no column 'word'"),
+        ("def words(row): return row | {'word': 'a', 'split_row': 7}", "'split_row', a column that the step adds"),
     ],
 )
 def test_mistakes(mill, source, message):
@@ -97,3 +105,117 @@ def test_a_stored_job_never_runs_python(mill, log):
     assert not (mill.folder / "calls").exists()
     named = verify_output(out, [f"steps.split.python={file}:words", f"steps.go.metrics.0.function={file}:grade"])
     assert [problem.split(":")[0] for problem in named["problems"]] == ["split", "go"] and not named["unchecked"]
+
+
+def values_of(result):
+    return result.table()["value"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("helper", "source"),
+    [
+        ("helpers.py", "import helpers\ndef f(row): return {'value': helpers.VALUE}"),
+        ("helpers.py", "def f(row):\n    from helpers import VALUE\n    return {'value': VALUE}"),
+        ("helpers.py", "import importlib\ndef f(row): return {'value': importlib.import_module('help' + 'ers').VALUE}"),
+        ("tools/inner.py", "from tools.outer import VALUE\ndef f(row): return {'value': VALUE}"),
+        ("lib/far.py", "import sys\nsys.path.insert(0, __file__[:-7] + 'lib')\n"
+         "import far\nf = lambda _: {'value': far.VALUE}"),
+    ],
+    ids=["at the top", "in the function", "by a computed name", "through a package", "from another folder"],
+)  # fmt: skip
+def test_an_edited_helper_computes_the_rows_again(mill, helper, source):
+    step, path = {"only": {"python": "mine.py:f"}}, list(sys.path)
+    mill.write("mine.py", source)
+    mill.write("tools/outer.py", "from .inner import VALUE")
+    for value in (1, 2):
+        mill.write(helper, f"VALUE = {value}")
+        assert values_of(mill.steps(ROWS, step)) == [value] * 4
+        assert mill.steps(ROWS, step).rows_computed == 0
+    assert sys.path == path and not {"helpers", "tools", "far"} & sys.modules.keys()
+
+
+def test_each_file_gets_the_helper_beside_it(mill, monkeypatch):
+    for folder in ("a", "b", "host"):
+        mill.write(f"{folder}/helpers.py", f"NAME = {folder!r}")
+        mill.write(
+            f"{folder}/mine.py",
+            "def f(row):\n    import helpers\n    return {'value': row.get('value', '') + helpers.NAME}",
+        )
+    monkeypatch.syspath_prepend(mill.folder / "host")
+    monkeypatch.setitem(sys.modules, "helpers", host := module_of(mill.folder / "host/helpers.py"))
+    assert values_of(mill.steps(ROWS[:1], {name: {"python": f"{name}/mine.py:f"} for name in "ab"})) == ["ab"]
+    assert sys.modules["helpers"] is host
+
+
+def module_of(file):
+    spec = importlib.util.spec_from_file_location(file.stem, file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_an_edited_helper_grades_again(mill):
+    mill.write("mine.py", "from helpers import SCORE\ndef grade(row): return SCORE")
+    step = {"only": {"sql": "from input", "metrics": [{"kind": "python", "function": "mine.py:grade"}]}}
+    for score in (1, 2):
+        mill.write("helpers.py", f"SCORE = {score}")
+        assert mill.steps(ROWS, step).metrics[0]["value"] == score
+
+
+def test_calls_that_an_earlier_release_stored_are_reused(mill):
+    """That release stored every cell, and a time with its offset but without its zone."""
+    source = "import json, numpy\ndef f(row): raise ValueError"
+    mill.write("mine.py", source)
+    table = pa.table({"n": pa.array([1], pa.int8()), "at": pa.array([0], pa.timestamp("us", "Asia/Tokyo"))})
+    pq.write_table(table, mill.folder / "rows.parquet")
+    at, took = {"\0type": "datetime", "value": "1970-01-01T09:00:00+09:00"}, {"\0type": "duration", "value": 5}
+    key, result = digest(digest(source, "f"), repr(table.to_pylist()[0])), [{"n": 1, "at": at, "took": took}]
+    (calls := mill.folder / "out/only/_rowmill/calls").mkdir(parents=True)
+    pq.write_table(pa.table({"key": [key], "result": [json.dumps(result).encode()]}), calls / "old.parquet")
+    (calls / "damaged.parquet").write_bytes(b"PAR1")
+    run = mill.steps(None, {"only": {"python": "mine.py:f"}}, input={"uri": "rows.parquet"})
+    assert run.table(["n", "at", "took"]) == table.append_column("took", [[timedelta(microseconds=5)]])
+    assert run.rows_reused == 1 and len(list(calls.iterdir())) == 1
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_inside_a_bare_except_stores_no_fallback(mill, number, status):
+    mill.write(
+        "mine.py",
+        f"""
+        import os, signal
+        def f(row):
+            try:
+                if row["id"] == 2 and os.path.exists("stop"):
+                    signal.raise_signal({int(number)})
+                return {{"value": "right"}}
+            except:
+                return {{"value": "fallback"}}
+        """,
+    )
+    job, stop = mill.job(ROWS, "out", steps={"only": {"python": "mine.py:f"}}), mill.write("stop", "")
+    assert mill.command("run", job).returncode == status
+    stop.unlink()
+    result = run_job(job)
+    assert (values_of(result), result.rows_reused) == (["right"] * 4, 1)
+
+
+def test_keys_that_differ_for_each_row_make_no_column_each(mill):
+    rows = [{"id": at} for at in range(3000)]
+    mill.write("mine.py", "f = lambda row: {'value': {str(row['id']): 1}}\ng = lambda row: f(row)['value']")
+    assert values_of(mill.steps(rows, {"only": {"python": "mine.py:f"}})) == [f'{{"{at}": 1}}' for at in range(3000)]
+    with pytest.raises(JobError, match="other keys for each row"):
+        mill.steps(rows, {"only": {"python": "mine.py:g"}})
+
+
+def test_a_column_of_mixed_values_is_text_only_while_it_stays_mixed(mill):
+    rows = [{"value": 5}, {"value": "6"}]
+    mill.write(
+        "mine.py",
+        """
+        same = lambda row: row
+        some = lambda row: row if row["value"] == 5 else None
+        cast = lambda row: {"value": int(row["value"])}
+        """,
+    )
+    for name, values in {"same": ["5", "6"], "some": [5], "cast": [5, 6]}.items():
+        assert values_of(mill.steps(rows, {"only": {"python": f"mine.py:{name}"}})) == values
