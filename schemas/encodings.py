@@ -1,47 +1,42 @@
-"""Tells the encoding of a text file from its bytes."""
+"""Turns the bytes of a text file into text, in the encodings that `input.encoding: auto` takes."""
 
-import codecs
+import math
 import re
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_UNDEFINED_IN_CP1252 = re.compile(rb"[\x81\x8d\x8f\x90\x9d]")
-_HIGH_RUN = re.compile(rb"[\x80-\xff]+")
-_CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
+# By preference. Short UTF-8 such as `£5` scores worse than its misreading, so the order counts before the score.
+_ENCODINGS = ["utf_8", "cp1252"]
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|[^\0]{0,1023}\0")
+# The first line that is not ASCII, up to the end of a character. A bad byte further on then spoils only its row.
+_SAMPLE = re.compile(rb"[\x80-\xff][^\r\n]{0,1000}[\x80-\xbf]{0,3}|\Z")
+# charset-normalizer's score for garbled text. Other scripts that are read as Windows-1252 mostly exceed this.
+_MAX_CHAOS = 0.5
 
 
-def encoding_by_start(start: bytes) -> str | None:
-    """By a byte-order mark, or by the zero bytes of UTF-16 without one."""
-    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
-        return marked
-    even, odd = start[0:1024:2], start[1:1024:2]
-    for zeros, others, name in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > len(zeros) / 8 + 4 * others.count(0):
-            return name
-    return None
+def detect_encoding(data: bytes) -> str | None:
+    """The name of the codec for text that begins with `data`, or None if it has none of the encodings we take."""
+    from charset_normalizer import from_bytes
+
+    if not (is_wide := bool(_WIDE_START.match(data))):
+        line = next(_SAMPLE.finditer(data))
+        data = data[max(0, line.start() - 16) : line.end()]
+    encodings = _ENCODINGS + _WIDE_ENCODINGS * is_wide
+    matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    best = matches.best() if is_wide else min(matches, key=lambda m: encodings.index(m.encoding), default=None)
+    return best.encoding if best and (best.encoding != "cp1252" or best.chaos < _MAX_CHAOS) else None
 
 
-def utf8_evidence(data: bytes) -> tuple[int, int]:
-    """How many characters outside ASCII are sound UTF-8, and how many are not. A long piece may end inside one."""
-    if len(data) > 1 << 16 and (cut := _CUT_CHARACTER.search(data[-3:])):
-        data = data[: -len(cut[0])]
-    sound = data.decode(errors="ignore")
-    return len(sound) - len(sound.encode("ascii", "ignore")), len(data.decode(errors="replace")) - len(sound)
+def decode(data: bytes, name: str) -> str:
+    """The text of a small file. Raises UnicodeDecodeError if it has none of the encodings we take."""
+    if (encoding := "utf_8" if data.isascii() and b"\0" not in data else detect_encoding(data)) == "cp1252":
+        from loguru import logger
 
-
-def looks_like_cp1252(data: bytes) -> bool:
-    """Western languages put a few accented letters among plain ones. Other scripts have whole words of such bytes."""
-    runs = list(map(len, _HIGH_RUN.findall(data)))
-    return not _UNDEFINED_IN_CP1252.search(data) and sum(run for run in runs if run > 3) <= sum(runs) / 2
+        logger.warning("{} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.", name)
+    return data.decode(encoding or "utf_8").removeprefix("\ufeff")
 
 
 def without_code_fence(text: str) -> str:
-    """Of a whole text that was copied from Markdown. The fence's lines are left empty, so lines keep their numbers."""
+    """`text` without a Markdown code fence around it. The fence's lines are left empty, to keep line numbers."""
     opening = re.match(r"(\s*)```\w*[ \t]*(?=[\r\n])", text)
     if not opening or not text.rstrip().endswith(("\n```", "\r```")):
         return text

@@ -16,7 +16,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel
 
-from rowmill.schemas.encodings import encoding_by_start, looks_like_cp1252, utf8_evidence, without_code_fence
+from rowmill.schemas.encodings import decode, without_code_fence
 from rowmill.schemas.errors import JobError, RunError, describe
 from rowmill.schemas.job import PROMPT_SOURCES
 from rowmill.schemas.keys import SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_data, is_literal, leaves, setting_of
@@ -119,9 +119,7 @@ def read_text(uri: str) -> str:
             raise JobError(
                 f"{uri}: it is larger than {_MAX_BYTES >> 20} MiB. Check the path, and keep data in the input."
             )
-        good, bad = utf8_evidence(data)
-        western = bad and not good and looks_like_cp1252(data)
-        return data.decode(encoding_by_start(data) or ("cp1252" if western else "utf-8")).replace("\r\n", "\n")
+        return decode(data, hide_uri_secrets(uri)).replace("\r\n", "\n")
     except FileNotFoundError:
         raise JobError(f"{uri}: no such file. Check the path.") from None
     except UnicodeDecodeError as error:

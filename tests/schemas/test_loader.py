@@ -142,10 +142,11 @@ def test_a_job_file_saved_on_windows(tmp_path, encoding):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
-def test_job_files_as_people_save_them(tmp_path, encoding):
+def test_job_files_as_people_save_them(tmp_path, encoding, log):
     text = "input:\r\n  uri: a\r\nmodel: {uri: m}\r\noutput: {uri: o}\r\nprompt: {system: “café”}\r\n"
     (tmp_path / "a.YML").write_bytes(text.encode(encoding))
     assert load_job(tmp_path / "a.YML").prompt.system == "“café”"
+    assert any("Windows-1252" in line for line in log) == (encoding == "cp1252")
     (tmp_path / "a.YML").write_bytes(text.replace("uri: a", "uri:\xa0a").encode(encoding))
     with pytest.raises(JobError, match=r"a\.YML:2: .*no-break space"):
         load_job(tmp_path / "a.YML")

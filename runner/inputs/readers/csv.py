@@ -10,10 +10,9 @@ from itertools import chain, islice, takewhile
 from typing import IO, Any, ClassVar
 
 from rowmill.runner.inputs.readers import limits
-from rowmill.runner.inputs.readers.decoding import has_bad_bytes
 from rowmill.runner.inputs.readers.grid import TOP_ROWS, GridReader, Header, Line, first_rows, without_gaps
 from rowmill.runner.inputs.readers.records import RecordBatch, in_batches
-from rowmill.runner.inputs.readers.text import Block, LineEntry, TextFile
+from rowmill.runner.inputs.readers.text import Block, LineEntry, TextFile, has_bad_bytes
 from rowmill.schemas.errors import JobError
 
 _DELIMITERS = ",;\t|"
@@ -45,7 +44,7 @@ class CsvReader(GridReader):
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         csv.field_size_limit(limits.ROW_BYTES)
-        file = TextFile(stream, name, self._settings, self.guesses, entry and entry.line)
+        file = TextFile(stream, name, self._settings.encoding, self.notices, entry and entry.line)
         file.drop_code_fence()
         # The blocks that the parser has begun, to find the seek point of each batch.
         blocks: deque[Block] = deque()

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Reader, Values
-from rowmill.runner.inputs.readers.decoding import Coding, has_bad_bytes, text_chunks
 from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, in_batches
+from rowmill.runner.inputs.readers.text import TextFile, has_bad_bytes
 from rowmill.schemas.errors import JobError, RowError, describe
 
 # In a folder, these are skipped and counted. Any other file without text gives a row error.
@@ -42,7 +42,7 @@ class DocumentReader(RecordReader):
             "bad_encoding", "the bytes are no text in its encoding. Remove it, or set input.encoding."
         )
         try:
-            for chunk in text_chunks(stream, name, self._settings.encoding, Coding(), self.guesses):
+            for chunk in TextFile(stream, name, self._settings.encoding, self.notices).chunks():
                 chunks.append(chunk)
                 if (size := size + len(chunk)) > limits.ROW_BYTES:
                     break

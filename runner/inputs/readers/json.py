@@ -15,7 +15,6 @@ from rowmill.runner.inputs.column_types import fit
 from rowmill.runner.inputs.columns import fold
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Values
-from rowmill.runner.inputs.readers.decoding import has_bad_bytes
 from rowmill.runner.inputs.readers.limits import MAX_DEPTH
 from rowmill.runner.inputs.readers.records import (
     RecordBatch,
@@ -23,7 +22,7 @@ from rowmill.runner.inputs.readers.records import (
     bad_encoding,
     in_batches,
 )
-from rowmill.runner.inputs.readers.text import TextFile, line_batches
+from rowmill.runner.inputs.readers.text import TextFile, has_bad_bytes, line_batches
 from rowmill.schemas.errors import JobError, RowError
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -39,7 +38,7 @@ class JsonlReader(RecordReader):
     settings = ("encoding",)
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
-        file = TextFile(stream, name, self._settings, self.guesses, entry)
+        file = TextFile(stream, name, self._settings.encoding, self.notices, entry)
         file.drop_code_fence()
         if not entry and (comments := _LEADING_COMMENTS.match(file.first_chunk)):
             file.drop_start(comments.end())

@@ -1,7 +1,10 @@
-"""Reads a text file in blocks of lines, from its start or from a line in the middle."""
+"""Decodes a text file and reads it in blocks of lines, from its start or from a line in the middle."""
 
+import codecs
 import io
+import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,21 +12,38 @@ from typing import IO, Any
 
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Values
-from rowmill.runner.inputs.readers.decoding import Coding, has_bad_bytes, text_chunks, text_chunks_from
 from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding
-from rowmill.schemas.encodings import without_code_fence
+from rowmill.runner.notices import Note
+from rowmill.schemas.encodings import detect_encoding, without_code_fence
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.inputs import Input
+
+_CHUNK_BYTES = 1 << 20
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "an xlsx workbook or a zip archive",
+    b"\xd0\xcf\x11\xe0": "an old Excel workbook",
+    b"PAR1\x15": "a Parquet file",
+    b"ARROW1\x00": "an Arrow file",
+}
+_NAME_ENCODING = "Set input.encoding, such as cp1251, shift_jis or gbk. With utf-8, only rows with bad bytes fail."
+# In these, reading can begin at any line, and a line's text tells how many bytes it had.
+_SEEKABLE_ENCODINGS = ("utf-8", "ascii", "iso8859", "cp125")
+
+
+@dataclass
+class _Encoding:
+    """Shared by a file's entries, since `auto` stays open for as long as the file is ASCII."""
+
+    name: str
 
 
 @dataclass(frozen=True)
 class LineEntry:
     """Where to resume reading: line `number` begins at byte `offset`, and line `wanted` at most a chunk later."""
 
-    coding: Coding
-    offset: int
-    number: int
-    wanted: int
+    encoding: _Encoding
+    offset: int = 0
+    number: int = 1
+    wanted: int = 1
 
 
 @dataclass(frozen=True)
@@ -40,19 +60,55 @@ class Block:
 
 
 class TextFile:
-    """A decoded text file, from its start or from `entry`."""
+    """A text file, from its start or from `entry`. An invalid byte becomes a lone surrogate: see `has_bad_bytes`."""
 
     def __init__(
-        self, stream: IO[bytes], name: str, settings: Input, guesses: list[str], entry: LineEntry | None
+        self, stream: IO[bytes], name: str, encoding: str, notices: Counter[Note], entry: LineEntry | None = None
     ) -> None:
-        self._name, self._seekable = name, stream.seekable()
-        if entry is None:
-            self._chunks = text_chunks(stream, name, settings.encoding, coding := Coding(), guesses)
-            entry = LineEntry(coding, coding.start, 1, 1)
-        else:
-            self._chunks = text_chunks_from(stream, name, entry.coding, entry.offset)
-        self._entry = entry
+        self._name, self._notices, self._seekable = name, notices, stream.seekable()
+        codec = "utf-8" if encoding == "auto" else codecs.lookup(encoding).name.removesuffix("-sig")
+        self._entry = entry or LineEntry(_Encoding(codec))
+        if entry:
+            stream.seek(entry.offset)
+        self._chunks = self._decode(stream, detect=encoding == "auto" and not entry)
         self.first_chunk = next(self._chunks, "")
+        if not entry and self.first_chunk.startswith("\ufeff"):
+            self.first_chunk, self._entry = self.first_chunk[1:], replace(self._entry, offset=len(codecs.BOM_UTF8))
+
+    def _decode(self, stream: IO[bytes], detect: bool) -> Iterator[str]:
+        encoding, chunk, is_first = self._entry.encoding, stream.read(_CHUNK_BYTES), not self._entry.offset
+        if is_first and (kind := next((kind for magic, kind in _OTHER_FORMATS.items() if chunk.startswith(magic)), "")):
+            raise JobError(f"{self._name}: it is {kind}, not text. Correct its extension or input.format.")
+        # A file without a byte-order mark does not say which UTF-16 it has.
+        if encoding.name == "utf-16" and (detected := detect_encoding(chunk) or "").startswith("utf_16"):
+            encoding.name = detected
+        decoder = codecs.getincrementaldecoder(encoding.name)("surrogateescape")
+        try:
+            while chunk:
+                if detect and (not chunk.isascii() or (is_first and b"\0" in chunk)):
+                    chunk += stream.read(1024)  # So that the line which decides is not cut off.
+                    encoding.name = self._detect(chunk, is_first)
+                    decoder = codecs.getincrementaldecoder(encoding.name)("surrogateescape")
+                    detect = encoding.name == "cp1252"  # The rest may yet turn out to be UTF-8.
+                yield decoder.decode(chunk)
+                chunk, is_first = stream.read(_CHUNK_BYTES), False
+            yield decoder.decode(b"", final=True)
+        except UnicodeError:
+            raise JobError(
+                f"{self._name}: it is not {encoding.name} text, or it is cut short. Set input.encoding."
+            ) from None
+
+    def _detect(self, chunk: bytes, is_first: bool) -> str:
+        is_western = self._entry.encoding.name == "cp1252"
+        # Only at the start of a file can zero bytes mean UTF-16.
+        detected = "cp1252" if is_western else detect_encoding(chunk if is_first else chunk.replace(b"\0", b" "))
+        last_line = chunk.rstrip(bytes(range(128))).rpartition(b"\n")[2]
+        if detected == "cp1252" and detect_encoding(last_line) == "utf_8":
+            raise JobError(f"{self._name}: parts of it are UTF-8, and parts are not. {_NAME_ENCODING}")
+        if detected is None:
+            raise JobError(f"{self._name}: it is neither UTF-8 nor Western European text. {_NAME_ENCODING}")
+        self._notices["guessed_encoding", posixpath.basename(self._name)] += detected == "cp1252" and not is_western
+        return codecs.lookup(detected).name
 
     def drop_code_fence(self) -> None:
         """Remove a Markdown code fence around a file of one chunk. That shifts offsets, so it ends seeking."""
@@ -72,14 +128,19 @@ class TextFile:
         return chain([self.first_chunk], self._chunks)
 
     def blocks(self, separators: str = "") -> Iterator[Block]:
-        coding, offset, number = self._entry.coding, self._entry.offset, self._entry.number
-        can_enter = self._seekable and coding.is_stateless
+        encoding, offset, number = self._entry.encoding, self._entry.offset, self._entry.number
+        can_enter = self._seekable and encoding.name.startswith(_SEEKABLE_ENCODINGS)
         for lines in split_lines(self.chunks(), self._name, separators, number - 1):
             if (skipped := max(0, self._entry.wanted - number)) < len(lines):
-                start = LineEntry(coding, offset, number, number) if can_enter else None
+                start = LineEntry(encoding, offset, number, number) if can_enter else None
                 yield Block(lines[skipped:], number + skipped, start)
             number += len(lines)
-            offset += len("".join(lines).encode(coding.name, "surrogateescape")) if can_enter else 0
+            offset += len("".join(lines).encode(encoding.name, "surrogateescape")) if can_enter else 0
+
+
+def has_bad_bytes(text: str) -> bool:
+    """Whether `text` has a lone surrogate, which stands for a byte that its file's encoding lacks."""
+    return not text.isascii() and len(text.encode("utf-32-le", "ignore")) < 4 * len(text)
 
 
 def split_lines(chunks: Iterable[str], name: str, separators: str = "", count: int = 0) -> Iterator[list[str]]:
@@ -136,4 +197,4 @@ class TextReader(RecordReader):
         def row(line: str, number: int) -> Values:
             return bad_encoding(number) if has_bad_bytes(line) else {column: line.rstrip("\r\n")}
 
-        return line_batches(TextFile(stream, name, self._settings, self.guesses, entry).blocks(), row)
+        return line_batches(TextFile(stream, name, self._settings.encoding, self.notices, entry).blocks(), row)

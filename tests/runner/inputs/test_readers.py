@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl import Workbook
 
-from rowmill.runner.inputs.readers import decoding, limits
+from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.text import split_lines
 from rowmill.schemas import JobError
 from tests.support.files import open_inputs, read, written
@@ -69,6 +69,7 @@ SAVED = {
     "spaced.csv": 'q, n\né, "1"\n“b”, 2',
     "utf16.tsv": CLEAN.replace(",", "\t").encode("utf-16"),
     "unmarked.csv": CLEAN.encode("utf-16-be"),
+    "utf32.csv": CLEAN.encode("utf-32"),
     "cp1252.csv": CLEAN.encode("cp1252"),
     "declared.csv": "sep=|\n" + CLEAN.replace(",", "|"),
     "title.csv": "Questions\n" + CLEAN,
@@ -214,6 +215,32 @@ def test_a_bad_byte_in_utf8_spoils_one_row(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("text", ["£5", "5°, 5", "©", "→", "😊", "Ã©", "上😊", "\x1b[0mé", CYRILLIC, "é" * 2000])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_is_never_taken_for_another_encoding(tmp_path, text, encoding):
+    assert read(written(tmp_path, "a.txt", text.encode(encoding)))[0] == [{"text": text}]
+
+
+def test_a_character_across_the_end_of_the_first_chunk(tmp_path):
+    assert read(written(tmp_path, "a.txt", "x" * (2**20 - 2) + "\né"))[0][1] == {"text": "é"}
+
+
+def test_utf16_without_a_mark_may_be_named(tmp_path):
+    assert read(written(tmp_path, "a.csv", CLEAN.encode("utf-16-be")), encoding="utf-16")[0] == ROWS
+
+
+def test_a_file_that_is_read_as_windows_1252_gets_a_notice(tmp_path):
+    path = written(tmp_path, "a.txt", ("un café " * 100 + "\n").encode("cp1252") * 2000)
+    assert open_inputs(str(path)).scan().notices["guessed_encoding"].count == 1
+
+
+def test_a_bad_byte_before_all_other_accents_garbles_none(tmp_path):
+    path = written(tmp_path, "a.txt", b"a bad \xff byte\n" + "café".encode())
+    with pytest.raises(JobError, match="With utf-8, only rows with bad bytes fail"):
+        read(path)
+    assert read(path, encoding="utf-8")[0] == ["bad_encoding", {"text": "café"}]
+
+
 def test_windows_1252_after_a_long_start_in_ascii(tmp_path):
     start = ("x" * 99 + "\n").encode() * 12_000
     assert read(written(tmp_path, "a.txt", start + b"\n caf\xe9\r\n"))[0][-1] == {"text": " café"}
@@ -229,7 +256,7 @@ def test_lines_do_not_depend_on_where_chunks_end(text, size):
 
 @pytest.mark.parametrize("size", [7, 8, 23])
 def test_an_array_does_not_depend_on_where_chunks_end(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(decoding, "_CHUNK_BYTES", size)
+    monkeypatch.setattr("rowmill.runner.inputs.readers.text._CHUNK_BYTES", size)
     rows = [{"text": 'é\\"' * n, "n": [10**n, None, 1.5e-9], "ok": n % 2 == 0} for n in range(12)]
     assert read(written(tmp_path, "a.json", json.dumps(rows, indent=1)))[0] == rows
     assert read(written(tmp_path, "a.json", '["a", 1234567890, "b"]'))[0] == [{"text": "a"}, "bad_json", {"text": "b"}]

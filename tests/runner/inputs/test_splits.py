@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rowmill.runner.inputs.readers import decoding
+from rowmill.runner.inputs.readers import text as text_reader
 from rowmill.runner.inputs.splits import SplitReader
 from tests.support.files import open_inputs, written
 
@@ -60,7 +60,7 @@ SKIPPED_THROUGH = {
 
 @pytest.mark.parametrize("name", ENTERED | SKIPPED_THROUGH)
 def test_splits_in_any_order(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(decoding, "_CHUNK_BYTES", 4099)
+    monkeypatch.setattr(text_reader, "_CHUNK_BYTES", 4100)
     for folder in ("day=1", "day=2"):
         written(tmp_path / folder, name, (ENTERED | SKIPPED_THROUGH)[name])
     inputs = open_inputs(str(tmp_path), limit=7777)
