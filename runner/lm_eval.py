@@ -1,6 +1,6 @@
 """lm-evaluation-harness on rowmill's engine: `python -m rowmill.runner.lm_eval --model rowmill ...`.
 
-Texts become tokens, and are cut, just as in the harness's own `hf` model. rowmill is handed the tokens.
+Texts are tokenised and truncated as in the harness's own `hf` model, and rowmill runs jobs on the token ids.
 """
 
 import os
@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
+from jinja2 import TemplateError
 
 from rowmill.backends.model.facts import read_facts
 from rowmill.backends.model.sources import ModelSources
@@ -27,6 +28,7 @@ from rowmill.schemas.sampling import Sampling
 
 try:
     from lm_eval import utils
+    from lm_eval.__main__ import cli_evaluate
     from lm_eval.api.model import TemplateLM
     from lm_eval.api.registry import register_model
     from lm_eval.models import utils as model_utils  # Registers the harness's own models too.
@@ -37,17 +39,17 @@ except ImportError:
 
 __all__ = ["RowmillLM"]
 
-# The harness's names for settings of ours.
+# The key of a job for every argument of the harness.
 _MODEL_KEYS = ("revision", "subfolder", "tokenizer", "dtype", "trust_remote_code")
 _OTHER_KEYS = {"peft": "model.adapter", "seed": "sampling.seed"} | {key: f"model.{key}" for key in _MODEL_KEYS}
-_NEW_TOKENS = 256
+_DEFAULT_NEW_TOKENS = 256
 # Under --use_cache, requests run in rounds that grow to about this long, and each is cached as it ends.
 _FIRST_ROUND_ROWS, _ROUND_SECONDS = 64, 60.0
 
 
 @register_model("rowmill")
 class RowmillLM(TemplateLM):
-    """Takes `pretrained` and the usual arguments of `hf`, and any key of a job, such as `hardware.data_parallel`."""
+    """A model for the harness. It takes the usual arguments of `hf`, and any `model.` or `hardware.` key of a job."""
 
     def __init__(
         self,
@@ -63,24 +65,17 @@ class RowmillLM(TemplateLM):
         max_batch_size: Any = None,
         **settings: Any,
     ) -> None:
-        """The batch sizes are the harness's own, and change no result here."""
+        """`batch_size` and `max_batch_size` are ignored: rowmill batches by itself."""
         super().__init__()
-        if unknown := [
-            key for key in settings if key not in _OTHER_KEYS and not key.startswith(("model.", "hardware."))
-        ]:
-            raise JobError(
-                f"--model_args: rowmill has no {unknown[0]}. {suggest(unknown[0], [*_OTHER_KEYS, 'hardware.KEY'])}"
-            )
+        for key in settings:
+            if key not in _OTHER_KEYS and not key.startswith(("model.", "hardware.")):
+                raise JobError(f"--model_args: rowmill has no {key}. {suggest(key, [*_OTHER_KEYS, 'hardware.KEY'])}")
         overrides = [f"{_OTHER_KEYS.get(key, key)}={value}" for key, value in settings.items() if value is not None]
         # The harness passes cuda:0 unless it is told otherwise, whatever the machine has.
         hardware = {"accelerator": device} if device in ("cpu", "mps") else {}
-        given = {
-            "input": {"uri": "none://"},
-            "model": {"uri": pretrained},
-            "hardware": hardware,
-            "output": {"uri": "none://"},
-        }
-        self._job = job = resolve_job(layer_of(given, overrides), Job, Loading())
+        nowhere = {"uri": "none://"}
+        sections = {"input": nowhere, "model": {"uri": pretrained}, "hardware": hardware, "output": dict(nowhere)}
+        self._job = job = resolve_job(layer_of(sections, overrides), Job, Loading())
         if job.hardware.backend == "server":
             raise JobError("hardware.backend: the harness has its own models for servers, such as local-completions.")
         files = ModelSources(job, None).fetch(tensors=False)
@@ -91,15 +86,15 @@ class RowmillLM(TemplateLM):
         if enable_thinking and think_end_token is None:
             raise JobError("--model_args: enable_thinking needs think_end_token, or thoughts would be graded. Add it.")
         # cuda:0 may be only the harness's default, and so leaves all GPUs in use.
-        self._gpu = int(found[1]) if (found := re.fullmatch(r"cuda:([1-9]\d*)", device or "")) else None
+        self._gpu = int(match[1]) if (match := re.fullmatch(r"cuda:([1-9]\d*)", device or "")) else None
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._chat_options, self._engine = (chat_template_args or {}) | thinking, Engine()
 
     def _as_id(self, token: str | int | None) -> str | int | None:
-        """A special token is no part of a reply's text, so it is looked for by its id. Other text stays text."""
+        """The id of a special token, which a decoded reply does not show. Other text is returned as it is."""
         if isinstance(token, str) and token.isdecimal():
             return int(token)
-        special = {each.content: id_ for id_, each in self.tokenizer.added_tokens_decoder.items() if each.special}
+        special = {added.content: id_ for id_, added in self.tokenizer.added_tokens_decoder.items() if added.special}
         return special.get(token, token)
 
     @property
@@ -123,17 +118,14 @@ class RowmillLM(TemplateLM):
         return [bos, *tokens] if lacks_bos else tokens
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        from jinja2 import TemplateError
-
         options = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
         options |= self._chat_options | {"tokenize": False}
         try:
             return self.tokenizer.apply_chat_template(chat_history, **options)
         except TemplateError:
             log_line("WARNING", "The chat template refuses the chat, so its system message is left out, as `hf` does")
-            return self.tokenizer.apply_chat_template(
-                [each for each in chat_history if each["role"] != "system"], **options
-            )
+            turns = [message for message in chat_history if message["role"] != "system"]
+            return self.tokenizer.apply_chat_template(turns, **options)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         answers: dict[int, tuple[float, bool]] = {}
@@ -143,33 +135,31 @@ class RowmillLM(TemplateLM):
         return [answers[at] for at in range(len(requests))]
 
     def _scores(self, requests: list[Any]) -> Iterator[tuple[int, tuple[float, bool]]]:
-        """Each after its request's position, in any order."""
-        rows = []
-        for _, context, continuation in requests:
+        """Yield every request's position with its log-probability and whether it is greedy, in any order."""
+        rows = {}
+        for at, (_, context, continuation) in enumerate(requests):
             room = self.max_length + (1 - len(continuation) if self.backend == "causal" else 0)
-            rows.append({"prompt": context[-max(1, room) :], "scored": continuation})
-        # An empty continuation is certain.
-        yield from ((at, (0.0, True)) for at, row in enumerate(rows) if not row["scored"])
-        asked = {at: row for at, row in enumerate(rows) if row["scored"]}
+            if continuation:
+                rows[at] = {"prompt": context[-max(1, room) :], "scored": continuation}
+            else:
+                yield at, (0.0, True)
         task = {"kind": "score", "continuation_tokens_column": "scored"}
-        for at, row in self._run(asked, {"task": task}, ["out_logprob", "out_is_greedy"]):
+        for at, row in self._run(rows, {"task": task}, ["out_logprob", "out_is_greedy"]):
             yield at, (row["out_logprob"], row["out_is_greedy"])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        windows, owners = [], list[int]()
-        for number, request in enumerate(requests):
-            own = utils.get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1
-            )
-            windows += [(None, *utils.make_disjoint_window(window)) for window in own]
-            owners += [number] * (len(windows) - len(owners))
-        counts, found = Counter(owners), defaultdict[int, dict[int, float]](dict)
+        windows = [
+            (number, *utils.make_disjoint_window(window))
+            for number, tokens in enumerate(self.tok_encode(request.args[0]) for request in requests)
+            for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1)
+        ]
+        counts, logprobs = Counter(number for number, *_ in windows), defaultdict[int, dict[int, float]](dict)
         sums = [0.0] * len(requests)
         for at, (logprob, _) in self._scores(windows):
-            (scored := found[owners[at]])[at] = logprob
-            if len(scored) == counts[owners[at]]:
-                sums[owners[at]] = total = sum(scored[each] for each in sorted(scored))
-                self.cache_hook.add_partial("loglikelihood_rolling", requests[owners[at]].args, total)
+            logprobs[number := windows[at][0]][at] = logprob
+            if len(logprobs[number]) == counts[number]:
+                sums[number] = sum(value for _, value in sorted(logprobs[number].items()))
+                self.cache_hook.add_partial("loglikelihood_rolling", requests[number].args, sums[number])
         return sums
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
@@ -183,10 +173,10 @@ class RowmillLM(TemplateLM):
             if room <= 0:
                 raise JobError(f"max_gen_toks: the model has only {self.max_length} positions. Lower it.")
             prompts = ((self.tok_encode(requests[at].args[0]) or [self.prefix_token_id])[-room:] for at in members)
-            rows = {place: {"prompt": prompt} for place, prompt in enumerate(prompts)}
-            for place, row in self._run(rows, {"sampling": sampling}, ["out_token_ids"]):
-                texts[members[place]] = text = self._answer(row["out_token_ids"], until)
-                self.cache_hook.add_partial("generate_until", requests[members[place]].args, text)
+            rows = {index: {"prompt": prompt} for index, prompt in enumerate(prompts)}
+            for index, row in self._run(rows, {"sampling": sampling}, ["out_token_ids"]):
+                texts[members[index]] = text = self._answer(row["out_token_ids"], until)
+                self.cache_hook.add_partial("generate_until", requests[members[index]].args, text)
         return texts
 
     def _answer(self, tokens: list[int], until: list[str]) -> str:
@@ -196,44 +186,43 @@ class RowmillLM(TemplateLM):
             return model_utils.postprocess_generated_text(text.lstrip(), until, None)
         return model_utils.postprocess_generated_text(text, until, self._think_end)
 
-    def _sampling(self, given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        own = dict(model_utils.normalize_gen_kwargs(given, _NEW_TOKENS))
-        until, samples = [text for text in own.pop("until") if text], own.pop("do_sample")
-        own |= {"max_new_tokens": own.pop("max_gen_toks"), "temperature": own.get("temperature", float(samples))}
-        if own.get("num_beams") == 1:
-            del own["num_beams"]
-        if unknown := [key for key in own if key not in Sampling.model_fields or key == "n"]:
+    def _sampling(self, options: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """The section `sampling` for the harness's `generation_kwargs`, and their stop strings."""
+        keys = dict(model_utils.normalize_gen_kwargs(options, _DEFAULT_NEW_TOKENS))
+        until, samples = [text for text in keys.pop("until") if text], keys.pop("do_sample")
+        keys |= {"max_new_tokens": keys.pop("max_gen_toks"), "temperature": keys.get("temperature", float(samples))}
+        if keys.get("num_beams") == 1:
+            del keys["num_beams"]
+        if unknown := [key for key in keys if key not in Sampling.model_fields or key == "n"]:
             raise JobError(f"generation_kwargs: rowmill has no {unknown[0]}. Remove it.")
-        # A special token is no part of the text that stop strings are looked for in.
-        special = [
-            self.tokenizer.convert_tokens_to_ids(text) for text in until if text in self.tokenizer.all_special_tokens
-        ]
-        stops = {"stop": until if self._think_end is None else [], "stop_token_ids": special}
-        return {"seed": self._job.sampling.seed, "reasoning": False} | own | stops, until
+        # Stop strings are looked for in text without special tokens, so those stop by their ids.
+        ids = self.tokenizer.convert_tokens_to_ids([end for end in until if end in self.tokenizer.all_special_tokens])
+        stops = {"stop": until if self._think_end is None else [], "stop_token_ids": ids}
+        return {"seed": self._job.sampling.seed, "reasoning": False} | keys | stops, until
 
     def _run(
         self, rows: dict[int, dict[str, Any]], settings: dict[str, Any], columns: list[str]
     ) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each row's results after its key, in any order."""
+        """Run a job on `rows`, and yield every row's key with its result `columns`, in any order."""
         # Rows that share a prefix then lie in one part.
         left = [rows[at] | {"at": at} for at in sorted(rows, key=lambda at: rows[at]["prompt"])]
         job = {"model": self._job.model, "hardware": self._job.hardware, "prompt": {"tokens_column": "prompt"}}
         job["input"] = {"id_column": "at", "keep_columns": ["at"]}
         size = _FIRST_ROUND_ROWS if self.cache_hook.dbdict is not None else len(left)
         while left:
-            started, own, left = time.monotonic(), left[:size], left[size:]
+            started, batch, left = time.monotonic(), left[:size], left[size:]
             with _only_gpu(self._gpu):
-                result = self._engine.run(job | settings, data=pa.Table.from_pylist(own))
+                result = self._engine.run(job | settings, data=pa.Table.from_pylist(batch))
             size *= 2 if time.monotonic() - started < _ROUND_SECONDS / 2 else 1
-            found = result.table(["at", "out_error", *columns]).to_pylist()
-            yield from ((row["at"], row) for row in found if not row["out_error"])
-            if errors := [row["out_error"] for row in found if row["out_error"]]:
+            done = result.table(["at", "out_error", *columns]).to_pylist()
+            yield from ((row["at"], row) for row in done if not row["out_error"])
+            if errors := [row["out_error"] for row in done if row["out_error"]]:
                 raise RunError(f"{len(errors):,} requests failed; the first with {errors[0]}")
 
 
 @contextmanager
 def _only_gpu(index: int | None) -> Iterator[None]:
-    """Workers that start meanwhile see that one of the visible GPUs, or with None all of them."""
+    """Show workers that start within this block only the visible GPU with this index. None changes nothing."""
     name = "CUDA_VISIBLE_DEVICES"
     before = os.environ.get(name)
     if index is not None:
@@ -248,8 +237,6 @@ def _only_gpu(index: int | None) -> Iterator[None]:
 
 
 def main() -> int:
-    from lm_eval.__main__ import cli_evaluate
-
     start_logging(verbose=False, as_json=False)
     try:
         cli_evaluate()

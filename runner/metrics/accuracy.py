@@ -19,8 +19,7 @@ from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.metrics.base import FinishedTable, Grader, Samples, Term
 from rowmill.runner.metrics.estimates import Terms
 from rowmill.runner.metrics.targets import Answer, as_text, number_of, truth_of
-from rowmill.runner.tasks.choices import labelled_choices
-from rowmill.runner.tasks.choose import ChooseTask
+from rowmill.runner.tasks.choose import ChooseTask, labelled_choices
 from rowmill.schemas.metrics import Metric
 
 # Every format of targets: what a message calls it, and the setting that selects it.

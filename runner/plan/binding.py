@@ -12,7 +12,7 @@ from rowmill.runner.metrics import check_metrics
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.prompts.conditioning import Conditioner
 from rowmill.runner.prompts.examples import Examples
-from rowmill.runner.prompts.prompt_images import RowImages
+from rowmill.runner.prompts.images import RowImages
 from rowmill.runner.prompts.source import PromptSource
 from rowmill.runner.prompts.templates import Template, load_template
 from rowmill.runner.tasks import task_of

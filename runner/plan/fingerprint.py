@@ -9,8 +9,8 @@ from typing import Any
 
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.sources import content_of, served_name
+from rowmill.runner.prompts.messages import job_tools
 from rowmill.runner.prompts.templates import Template
-from rowmill.runner.prompts.tools import job_tools
 from rowmill.schemas.digests import digest
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider

@@ -12,7 +12,7 @@ from rowmill.backends.model.torchvision_models import TORCHVISION
 from rowmill.runner.inputs.readers.records import RecordBatch
 from rowmill.runner.output.folder import EXAMPLES, JOB
 from rowmill.runner.plan.binding import Binding
-from rowmill.runner.prompts.tools import job_tools
+from rowmill.runner.prompts.messages import job_tools
 from rowmill.runner.tasks.structured import job_schema
 from rowmill.schemas.public import job_file_text, public_settings, storage_references
 from rowmill.schemas.stored import Plan

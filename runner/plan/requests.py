@@ -16,7 +16,7 @@ from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.inputs.identity import row_identity
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.plan.binding import Binding
-from rowmill.runner.prompts.prompt_images import PromptImages
+from rowmill.runner.prompts.images import PromptImages
 from rowmill.runner.prompts.prompter import Prompter
 from rowmill.runner.tasks.base import ModelView, RowWork, Slot
 from rowmill.schemas.digests import digest

@@ -1,1 +1,1 @@
-"""From a row's values to what the model sees."""
+"""Builds each row's prompt from its values, and tokenises it."""

@@ -27,18 +27,19 @@ _EPSILON = 1e-12
 
 @dataclass(frozen=True)
 class Condition:
+    """What one row's prompt holds beside text, as virtual token ids. `values` has what those ids stand for."""
+
     placeholder: int | None = None
-    # Stand-in ids.
     vector: int | None = None
     frames: list[int] = field(default_factory=list)
     values: Conditions | None = None
-    # Those of a plain prompt's images, which follow its BOS if it has one.
+    # The images of a plain prompt, which go first, or after its BOS.
     images: list[int] = field(default_factory=list)
     bos: int | None = None
 
     @property
     def length(self) -> int:
-        """How many tokens it adds to a prompt."""
+        """How many tokens `apply` adds."""
         return len(self.frames) + len(self.images)
 
     def apply(self, tokens: list[int]) -> list[int]:
@@ -55,6 +56,8 @@ class Condition:
 
 
 class Conditioner:
+    """Reads each row's `Condition` as the section `conditioning` says. Call `fit` before `read`."""
+
     def __init__(self, job: Job) -> None:
         assert job.conditioning is not None
         self._job, self._settings = job, job.conditioning
@@ -65,11 +68,12 @@ class Conditioner:
         return read_once(job, "conditioning.codebooks", lambda: _read_codebooks(job, uri) if uri else None)
 
     def settings(self) -> dict[str, Any]:
-        given = self._settings.model_dump(mode="json", exclude_defaults=True, exclude={"codebooks"})
-        given |= {key: digest(given[key]) for key in ("vector", "codes") if key in given}
+        """The entries in the fingerprint."""
+        keys = self._settings.model_dump(mode="json", exclude_defaults=True, exclude={"codebooks"})
+        keys |= {key: digest(keys[key]) for key in ("vector", "codes") if key in keys}
         if self.codebooks is not None:
-            given["codebooks"] = digest(self.codebooks.shape, hashlib.sha256(self.codebooks.tobytes()).hexdigest())
-        return {f"conditioning.{key}": value for key, value in given.items()}
+            keys["codebooks"] = digest(self.codebooks.shape, hashlib.sha256(self.codebooks.tobytes()).hexdigest())
+        return {f"conditioning.{key}": value for key, value in keys.items()}
 
     def columns(self, schema: pa.Schema) -> set[str]:
         named = {key: column for key in ("vector_column", "codes_column") if (column := getattr(self._settings, key))}
@@ -78,25 +82,17 @@ class Conditioner:
         return set(named.values())
 
     def fit(self, facts: ModelFacts, tokenizer: Tokenizer | None) -> None:
-        task, self._width = self._job.task, facts.width
-        if (
-            facts.family != "causal"
-            or facts.own_window
-            or not (task.kind in ("generate", "choose") or task.continuation)
-        ):
+        task, self._width, name = self._job.task, facts.width, self._settings.placeholder
+        is_causal = facts.family == "causal" and not facts.own_window
+        if not (is_causal and (task.kind in ("generate", "choose") or task.continuation)):
             raise JobError(
                 "conditioning: it needs a causal transformers model, and generate, choose or a continuation to score."
             )
-        if self.codebooks is not None and self.codebooks.shape[2] != facts.width:
-            raise JobError(
-                f"conditioning.codebooks: its tables are {self.codebooks.shape[2]} wide, and the model {facts.width}."
-            )
-        given = self._settings.placeholder
-        ids = (
-            [] if given is None else [given] if isinstance(given, int) else tokenizer.encode(given) if tokenizer else []
-        )
-        if given is not None and (len(ids) != 1 or ids[0] >= facts.vocabulary):
-            raise JobError(f"conditioning.placeholder: {given!r} is not one token of the model. Give one, or its id.")
+        if self.codebooks is not None and (width := self.codebooks.shape[2]) != facts.width:
+            raise JobError(f"conditioning.codebooks: its tables are {width} wide, and the model {facts.width}.")
+        ids = [name] if isinstance(name, int) else tokenizer.encode(name) if tokenizer and name else []
+        if name is not None and (len(ids) != 1 or ids[0] >= facts.vocabulary):
+            raise JobError(f"conditioning.placeholder: {name!r} is not one token of the model. Give one, or its id.")
         self._placeholder = ids[0] if ids else None
         try:
             self._shared = self._parse("vector", self._settings.vector), self._parse("codes", self._settings.codes)
@@ -109,10 +105,9 @@ class Conditioner:
             self._parse(kind, nested(values[column])) if column else shared
             for kind, column, shared in zip(("vector", "codes"), columns, self._shared, strict=True)
         )
-        found: Conditions = {virtual_token(each): each for each in (*vector, *codes)}
-        return Condition(
-            self._placeholder, virtual_token(vector[0]) if vector else None, list(map(virtual_token, codes)), found
-        )
+        ids = list(map(virtual_token, [*vector, *codes]))
+        arrays: Conditions = dict(zip(ids, [*vector, *codes], strict=True))
+        return Condition(self._placeholder, ids[0] if vector else None, ids[len(vector) :], arrays)
 
     def _parse(self, kind: str, value: Any) -> list[np.ndarray]:
         parse: Callable[[Any], list[np.ndarray]] = self._vector if kind == "vector" else self._frames
@@ -129,15 +124,10 @@ class Conditioner:
 
     def _frames(self, value: Any) -> list[np.ndarray]:
         assert self.codebooks is not None
-        codes, (count, size, _) = (
-            decode_codes(value) if isinstance(value, str) else np.array(value),
-            self.codebooks.shape,
-        )
-        if (
-            codes.ndim != 2
-            or len(codes) != count
-            or (codes.size and (codes.dtype.kind != "i" or codes.min() < 0 or codes.max() >= size))
-        ):
+        count, size, _ = self.codebooks.shape
+        codes = decode_codes(value) if isinstance(value, str) else np.array(value)
+        in_range = not codes.size or (codes.dtype.kind == "i" and codes.min() >= 0 and codes.max() < size)
+        if not (codes.ndim == 2 and len(codes) == count and in_range):
             raise ValueError(f"they must be {count} rows, one for each codebook, of whole numbers below {size}")
         return list(np.ascontiguousarray(codes.T, np.int64))
 
@@ -151,10 +141,9 @@ def _read_codebooks(job: Job, uri: str) -> np.ndarray:
     from rowmill.backends.model.tensors import float_type
 
     try:
-        entries = sorted(
-            safetensors.deserialize(data), key=lambda entry: re.sub(r"\d+", lambda m: m[0].zfill(9), entry[0])
-        )
-        tables = [np.frombuffer(each["data"], float_type(each["dtype"])).reshape(each["shape"]) for _, each in entries]
+        # Names sort by their numbers, so that `9` comes before `10`.
+        entries = sorted(safetensors.deserialize(data), key=lambda e: re.sub(r"\d+", lambda m: m[0].zfill(9), e[0]))
+        tables = [np.frombuffer(info["data"], float_type(info["dtype"])).reshape(info["shape"]) for _, info in entries]
         return np.concatenate([table.reshape(-1, *table.shape[-2:]) for table in tables]).astype(np.float32)
     except Exception as error:
         raise JobError(

@@ -2,9 +2,8 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -19,44 +18,35 @@ from rowmill.schemas.job import Job, read_once
 _SHARD_ROWS = 1024
 
 
-@dataclass(frozen=True)
-class _Example:
+class _Example(NamedTuple):
     text: str
     values: dict[str, Any]
 
 
 class Examples:
+    """Picks the examples of `prompt.examples`, and renders them for each row. The file is read on first use."""
+
     def __init__(self, job: Job) -> None:
         assert job.prompt.examples is not None
         self._settings = settings = job.prompt.examples
         self._template = Template("prompt.examples.template", settings.template, job.params)
         self._job, self.match_column = job, settings.match_column
 
-    @property
-    def _groups(self) -> dict[str, list[_Example]]:
-        return self._chosen[0]
-
     @cached_property
     def _chosen(self) -> tuple[dict[str, list[_Example]], pa.Schema]:
-        job = self._job
-        source = Input(uri=self._settings.uri, storage_options=job.input.storage_options)
-        named = self._template.variables().union(filter(None, [self.match_column]))
+        """The examples by their value of `match_column`, and the schema of the columns that they use."""
         try:
-            return read_once(
-                job,
-                "prompt.examples",
-                lambda: self._read(Inputs(job.model_copy(update={"input": source}), job.output.uri, named)),
-            )
+            return read_once(self._job, "prompt.examples", self._read)
         except JobError as error:
             raise JobError(f"prompt.examples: {str(error).removeprefix('input.')}") from None
 
     def settings(self) -> dict[str, Any]:
-        """For the fingerprint: what the examples say counts, not where they lie."""
-        chosen = digest({group: [example.text for example in examples] for group, examples in self._groups.items()})
+        """The entries in the fingerprint. The examples' text counts, and not their path."""
+        chosen = digest({group: [example.text for example in examples] for group, examples in self._chosen[0].items()})
         return {"prompt.examples": self._settings.model_dump(mode="json", exclude={"uri"}), "examples' text": chosen}
 
     def chosen_rows(self) -> tuple[list[dict[str, Any]], pa.Schema]:
-        """The examples that are in use, in such an order that these settings choose from them as they did."""
+        """The rows in use, ordered so that the same settings pick the same examples from a copy of them."""
         groups, schema = self._chosen
         rows = [example.values for examples in groups.values() for example in examples]
         placed = dict(zip(sorted(range(len(rows)), key=self._rank), rows, strict=True))
@@ -65,7 +55,7 @@ class Examples:
     def block(self, values: dict[str, Any]) -> str:
         """The row's examples, each followed by the separator. The row itself is never among them."""
         group, count = self._group_of(values), self._settings.count
-        texts = [example.text for example in self._groups.get(group, ()) if not self._is_row(example, values)]
+        texts = [example.text for example in self._chosen[0].get(group, ()) if not self._is_row(example, values)]
         if len(texts) < count:
             where = f" with {self.match_column} {group!r}" if self.match_column else ""
             raise RowError("too_few_examples", f"there are {len(texts)} other examples{where}, and {count} are needed.")
@@ -79,13 +69,15 @@ class Examples:
         return str(values[self._settings.match_column]) if self._settings.match_column else ""
 
     def _rank(self, position: int) -> Any:
-        """A hash, unlike a shuffle, gives the same choice in every version of Python."""
+        # A hash, unlike a shuffle, gives the same choice in every version of Python.
         return position if self._settings.seed is None else digest(self._settings.seed, position)
 
-    def _read(self, inputs: Inputs) -> tuple[dict[str, list[_Example]], pa.Schema]:
-        settings = self._settings
-        scan = inputs.scan()
-        rows, schema = scan.rows, scan.schema
+    def _read(self) -> tuple[dict[str, list[_Example]], pa.Schema]:
+        job, settings = self._job, self._settings
+        source = Input(uri=settings.uri, storage_options=job.input.storage_options)
+        named = self._template.variables().union(filter(None, [self.match_column]))
+        inputs = Inputs(job.model_copy(update={"input": source}), job.output.uri, named)
+        rows, schema = (scan := inputs.scan()).rows, scan.schema
         if rows < settings.count:
             raise JobError(f"count is {settings.count}, and there are only {rows}. Lower it.")
         columns = self._template.columns(schema)
@@ -100,9 +92,9 @@ class Examples:
                         raise values
                     example = _Example(self._template.render(values), values)
                 except RowError as error:
-                    raise JobError(f"row {position} (from 0): {error} Mend it, or remove it.") from None
+                    raise JobError(f"row {position} (from 0): {error} Correct it, or remove it.") from None
                 ranked[self._group_of(values)].append((self._rank(position), example))
             # One spare, for a row that is itself an example.
-            ranked.update({group: heapq.nsmallest(settings.count + 1, found) for group, found in ranked.items()})
-        groups = {group: [example for _, example in found] for group, found in ranked.items()}
+            ranked.update({group: heapq.nsmallest(settings.count + 1, pairs) for group, pairs in ranked.items()})
+        groups = {group: [example for _, example in pairs] for group, pairs in ranked.items()}
         return groups, pa.schema([field for field in schema if field.name in columns])

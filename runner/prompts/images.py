@@ -1,10 +1,11 @@
-"""The bytes of each row's images. A URI in a cell may point only under the input's location, or a listed root."""
+"""Reads the images of rows, and turns those in a prompt into virtual tokens."""
 
 import base64
 import binascii
+import hashlib
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from glob import has_magic
@@ -16,9 +17,13 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, storage_error
+from rowmill.backends.model.images import decode_image
+from rowmill.backends.model.processor import Processor
+from rowmill.backends.types.prompts import Conditions, Messages, PromptImage, image_parts
 from rowmill.runner.background import in_parallel
-from rowmill.runner.inputs.columns import is_text
+from rowmill.runner.inputs.columns import is_text, nested, require_column
 from rowmill.runner.inputs.readers.documents import LISTED
+from rowmill.runner.prompts.messages import image_sources
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, restore_environment
@@ -27,7 +32,7 @@ from rowmill.schemas.steps import TableJob
 
 MAX_BYTES = 256 << 20
 _THREADS = 16
-# In an error, until it is known which cell names the file.
+# Stands for the cell's name in the error of a file that was fetched ahead.
 _CELL = "\0"
 # A data URI, or in bare base64 the first bytes of a JPEG, PNG, GIF, WebP, BMP, TIFF or AVIF file.
 _INLINE = re.compile(
@@ -38,52 +43,57 @@ _SAME_STORE = {"s3a": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs"}
 
 
 class ImageSource:
-    def __init__(self, job: Job, schema: pa.Schema, key: str, cells: Callable[[dict[str, Any]], Iterable[Any]]) -> None:
-        """`cells` gives those of a row, each of one image, and `key` is the setting that names them."""
-        self._job, self._key, self._cells = job, key, cells
-        # Rows that stand for the input's own files are not data that could point elsewhere.
-        self._listed = schema.metadata == LISTED
-        self._fetched: dict[str, bytes | RowError] = {}
+    """Reads the images in a column. A URI may point only under the input's location or one of `task.image_roots`."""
 
-    def may_point_outside(self, kind: pa.DataType) -> bool:
-        """Of a column's cells."""
+    def __init__(self, job: Job, schema: pa.Schema, key: str, column: str | None) -> None:
+        """`key` is the setting that names `column`."""
+        self._job, self._key, self.column = job, key, column
+        # The rows of a folder of images list the input's own files, so their paths are trusted.
+        self._is_listing = schema.metadata == LISTED
+        self._fetched: dict[str, bytes | RowError] = {}
+        kind = require_column(key, column, schema) if column else pa.null()
         kind = getattr(kind, "value_type", kind)
-        return not self._listed and (is_text(kind) or pa.types.is_struct(kind))
+        # Whether the column may hold URIs, whose files can change while the input does not.
+        self.column_points_outside = not self._is_listing and (is_text(kind) or pa.types.is_struct(kind))
+
+    def cells(self, values: dict[str, Any]) -> list[Any]:
+        """One value for every image of the row."""
+        return [values[self.column or ""]]
 
     def fetch_ahead(self, rows: list[dict[str, Any]]) -> None:
         uris = self._uris(rows)
         self._fetched = dict(zip(uris, in_parallel(self._fetch, uris, _THREADS), strict=True))
 
     def read(self, cell: Any, name: str) -> bytes:
-        """`name` is the cell's, for errors."""
+        """The bytes of one image. `name` is what an error calls the cell."""
         if _is_inline(cell := _content(cell)):
             try:
                 return base64.b64decode(cell.rpartition(",")[2] + "==", altchars=b"-_")
             except (binascii.Error, ValueError):
                 raise RowError("bad_image", f"{name} is not valid base64.") from None
-        found = self._fetched.get(cell) or self._fetch(cell) if isinstance(cell, str) else cell
-        if isinstance(found, RowError):
-            raise RowError(found.args[0], found.args[1].replace(_CELL, name))
-        if not isinstance(found, bytes):
-            code, what = ("null_value", "null") if found is None else ("bad_value", "no URI, bytes or {bytes, path}")
+        data = self._fetched.get(cell) or self._fetch(cell) if isinstance(cell, str) else cell
+        if isinstance(data, RowError):
+            raise RowError(data.args[0], data.args[1].replace(_CELL, name))
+        if not isinstance(data, bytes):
+            code, what = ("null_value", "null") if data is None else ("bad_value", "no URI, bytes or {bytes, path}")
             raise RowError(code, f"{name} is {what}.")
-        return found
+        return data
 
-    def versions(self, shards: Iterable[list[dict[str, Any]]]) -> str:
-        """Changes when an image that a cell points to does."""
+    def version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
+        """A digest that changes when a file that these rows point to does."""
 
-        def version(uri: str) -> Any:
+        def stamp(uri: str) -> Any:
             try:
                 filesystem, path = self._open(uri)
                 return (info := info_of(filesystem, path)) and (info["size"], file_version(filesystem, info))
             except Exception as error:
                 return type(error).__name__
 
-        return digest([digest(in_parallel(version, self._uris(rows), _THREADS)) for rows in shards])
+        return digest([digest(in_parallel(stamp, self._uris(rows), _THREADS)) for rows in shards])
 
     def _uris(self, rows: list[dict[str, Any]]) -> list[str]:
-        contents = (_content(cell) for values in rows for cell in self._cells(values))
-        return list({each: None for each in contents if isinstance(each, str) and not _is_inline(each)})
+        contents = (_content(cell) for values in rows for cell in self.cells(values))
+        return list(dict.fromkeys(uri for uri in contents if isinstance(uri, str) and not _is_inline(uri)))
 
     def _fetch(self, uri: str) -> bytes | RowError:
         try:
@@ -102,7 +112,7 @@ class ImageSource:
             return RowError("missing_image", f"its file cannot be read ({type(error).__name__}).")
 
     def _open(self, uri: str) -> tuple[Any, str]:
-        if self._listed:
+        if self._is_listing:
             uri = restore_environment(self._job, uri)
         else:
             uri = uri.strip().removeprefix("file://")
@@ -116,19 +126,19 @@ class ImageSource:
                 raise RowError(
                     "image_outside_roots", "it lies outside the input's location. List its folder in task.image_roots."
                 )
-        own = _canonical(uri).partition("://")[0] == self._roots[0].partition("://")[0]
+        is_input_store = _canonical(uri).partition("://")[0] == self._roots[0].partition("://")[0]
         # A listed path has lost the account that the input's address may name.
-        if self._listed and own and is_object_store(store := self._input_filesystem):
+        if self._is_listing and is_input_store and is_object_store(store := self._input_filesystem):
             return store, store._strip_protocol(uri)
-        options = self._job.input.storage_options if own else {}
+        options = self._job.input.storage_options if is_input_store else {}
         return open_filesystem(self._key, uri, options | ({"allow_redirects": False} if uri[:4] == "http" else {}))
 
     def _open_relative(self, path: str) -> tuple[Any, str]:
-        """From the first root under which there is such a file."""
+        """Resolve a path against the first root that has such a file."""
         for root in self._roots if len(self._roots) > 1 else ():
             with suppress(RowError):
-                if info_of(*(found := self._open(f"{root}/{path}"))):
-                    return found
+                if info_of(*(opened := self._open(f"{root}/{path}"))):
+                    return opened
         return self._open(f"{self._roots[0]}/{path}")
 
     @cached_property
@@ -137,13 +147,12 @@ class ImageSource:
 
     @cached_property
     def _roots(self) -> list[str]:
-        """The input's own folder comes first."""
-        found = [*input_folders(self._job), *self._job.task.image_roots]
-        return list(dict.fromkeys(_canonical(root.removeprefix("file://")).rstrip("/") for root in found))
+        roots = [*input_folders(self._job), *self._job.task.image_roots]
+        return list(dict.fromkeys(_canonical(root.removeprefix("file://")).rstrip("/") for root in roots))
 
 
 def input_folders(job: Job) -> list[str]:
-    """For each of `input.uri`: that folder, the one that holds that file, or a pattern's part before its wildcard."""
+    """The folder of every entry of `input.uri`. A pattern's folder is its part before the first wildcard."""
 
     def location(uri: str) -> str:
         filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
@@ -155,7 +164,7 @@ def input_folders(job: Job) -> list[str]:
 
 
 def may_read_images(job: Job) -> bool:
-    """By its settings alone. Chats, and a lone column `image`, can have images without a setting that names them."""
+    """Whether the settings allow images. Chats and a lone column `image` can have them without a setting."""
     prompt, task = job.prompt, job.task
     is_text = prompt.column or prompt.template or prompt.template_file or prompt.tokens_column
     takes_images = task.kind not in ("tag", "fill_mask") and not job.hardware.server and not isinstance(job, TableJob)
@@ -178,3 +187,90 @@ def _content(cell: Any) -> Any:
 
 def _is_inline(content: Any) -> bool:
     return isinstance(content, str) and bool(_INLINE.match(content))
+
+
+class RowImages(ImageSource):
+    """Reads the images of prompts: those in `prompt.image_column`, and the image parts of chats."""
+
+    def __init__(self, job: Job, schema: pa.Schema, chat_columns: set[str]) -> None:
+        super().__init__(job, schema, "prompt.image_column", job.prompt.image_column)
+        self.chat_columns = chat_columns
+
+    def in_column(self, values: dict[str, Any]) -> list[Any]:
+        cell = nested(values.get(self.column)) if self.column else None
+        return cell if isinstance(cell, list) else [] if cell in (None, "") else [cell]
+
+    def cells(self, values: dict[str, Any]) -> list[Any]:
+        in_chats = (source for column in self.chat_columns for source in image_sources(values.get(column)))
+        return [*self.in_column(values), *in_chats]
+
+    def version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
+        """As for a column, but empty if no row has an image."""
+        has_image = False
+
+        def watch(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            nonlocal has_image
+            has_image = has_image or any(map(self.cells, rows))
+            return rows
+
+        version = super().version(map(watch, shards))
+        return version if has_image else ""
+
+
+class PromptImages:
+    """Puts images into prompts for one model. Within a chat, an image is the part {type: image, id: its digest}."""
+
+    def __init__(self, source: RowImages, processor: Processor) -> None:
+        self._source, self.processor = source, processor
+        # The images of the current rows by digest, each with the text that the processor expands it to.
+        self._decoded: dict[str, tuple[PromptImage, str]] = {}
+
+    def look_ahead(self, rows: list[dict[str, Any]]) -> None:
+        self._decoded = {}
+        self._source.fetch_ahead(rows)
+
+    def parts_in_column(self, values: dict[str, Any]) -> list[dict[str, Any]]:
+        return [self._part(cell, self._source.column or "") for cell in self._source.in_column(values)]
+
+    def attach(self, messages: Messages, values: dict[str, Any]) -> Messages:
+        """Load a chat's images. The column's fill the parts without a source, or go before the user's first text."""
+        spare = self.parts_in_column(values)
+
+        def load(part: dict[str, Any]) -> dict[str, Any]:
+            if part["type"] != "image" or part["source"] is not None:
+                return self._part(part["source"], "an image part") if part["type"] == "image" else part
+            if not spare:
+                key = "prompt.image_column"
+                raise RowError("bad_messages", f"an image part names no image, and {key} has none left for it.")
+            return spare.pop(0)
+
+        messages = [m | {"content": list(map(load, m["content"]))} if image_parts([m]) else m for m in messages]
+        if spare:
+            at = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+            content = messages[at]["content"]
+            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            messages[at] = messages[at] | {"content": spare + parts}
+        return messages
+
+    def expand(self, parts: list[dict[str, Any]], text: str) -> str:
+        """Replace every image placeholder in the text by the processor's expansion of its image."""
+        return self.processor.expand(text, [self._decoded[part["id"]][1] for part in parts])
+
+    def with_virtual_tokens(self, parts: list[dict[str, Any]], tokens: list[int]) -> list[int]:
+        """Replace the model's image token by ids that depend on the image, so that caches and keys tell them apart."""
+        virtual = [token for part in parts for token in self._decoded[part["id"]][0].tokens]
+        if tokens.count(marker := self.processor.image_token) != len(virtual):
+            raise RowError("bad_messages", "the model's chat template leaves out an image. Put it in a user's message.")
+        replacements = iter(virtual)
+        return [next(replacements) if token == marker else token for token in tokens]
+
+    def conditions(self, parts: list[dict[str, Any]]) -> Conditions:
+        return {image.tokens[0]: image for image, _ in (self._decoded[part["id"]] for part in parts)}
+
+    def _part(self, cell: Any, name: str) -> dict[str, Any]:
+        data = self._source.read(cell, name)
+        if (key := hashlib.sha256(data).hexdigest()) not in self._decoded:
+            # Decoded in full, so that a damaged file fails here, with its row alone.
+            text, length, grid = self.processor.expansion(decode_image(data).size)
+            self._decoded[key] = PromptImage(data, key, length, grid), text
+        return {"type": "image", "id": key}

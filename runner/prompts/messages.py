@@ -1,5 +1,6 @@
-"""From a cell to messages in OpenAI's form, however it was stored. Knows nothing of the model."""
+"""Reads chats and their tools, however a table or a file stores them, into OpenAI's form."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,13 +8,18 @@ import pyarrow as pa
 
 from rowmill.backends.types.prompts import Messages, text_of
 from rowmill.runner.inputs.columns import json_or_text, nested
-from rowmill.schemas.errors import RowError
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.job import Job, read_once
+from rowmill.schemas.layers import parse_data, read_text
 
 _SHAREGPT_ROLES = {
     "human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant",
     "model": "assistant", "function_call": "assistant", "observation": "tool", "function_response": "tool",
 }  # fmt: skip
 _IMAGE_TYPES = ("image", "image_url", "input_image")
+# Keys of a tool whose schema describes its result, and not its arguments.
+_ABOUT_RESULTS = re.compile("output|return|result|response", re.IGNORECASE)
+Tools = list[dict[str, Any]]
 
 
 def holds_chats(kind: pa.DataType) -> bool:
@@ -23,12 +29,12 @@ def holds_chats(kind: pa.DataType) -> bool:
 
 
 def decoded(value: Any) -> Any:
-    """Where rows differ in shape, tables hold a list or an object as JSON text."""
+    """Parse a list or an object that is held as JSON text, as in tables whose rows differ in shape."""
     return nested(value, "[{")
 
 
 def without_padding(value: Any) -> Any:
-    """In an Arrow table each object has the keys of all the others, as nulls, and a map is a list of pairs."""
+    """Drop the nulls with which Arrow pads every struct to the same keys, and turn Arrow's maps into dicts."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         return {key: without_padding(item) for key, item in value}
     if isinstance(value, dict):
@@ -37,7 +43,7 @@ def without_padding(value: Any) -> Any:
 
 
 def with_json_decoded(value: Any, kind: pa.DataType) -> Any:
-    """`datasets` gives Arrow's JSON type to just those fields, at any depth, in which rows differ in shape."""
+    """Parse the fields of Arrow's JSON type, which `datasets` uses at any depth where rows differ in shape."""
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return json_or_text(value)
     if isinstance(value, dict) and pa.types.is_struct(kind):
@@ -76,28 +82,26 @@ def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _parts(parts: list[Any], where: str) -> str | list[dict[str, Any]]:
-    """An image part becomes {type: image, source: what a cell of images would hold}."""
-    found: list[dict[str, Any]] = []
+    """A list of parts, or a single text as a string. An image becomes {type: image, source: its URI or data}."""
+    content: list[dict[str, Any]] = []
     for part in parts:
         fields = decoded(part) if isinstance(part, str) else part
         if isinstance(part, str) and not (isinstance(fields, dict) and "type" in fields):
             fields = {"text": part}
         text = fields.get("text", fields.get("refusal")) if isinstance(fields, dict) else None
         if isinstance(fields, dict) and fields.get("type") in _IMAGE_TYPES:
-            found.append({"type": "image", "source": _image_source(fields)})
+            content.append({"type": "image", "source": _image_source(fields)})
         elif isinstance(text, str):
-            found.append({"type": "text", "text": text})
+            content.append({"type": "text", "text": text})
         else:
             kind = fields.get("type") if isinstance(fields, dict) else type(fields).__name__
-            raise RowError(
-                "bad_messages",
-                f"{where} has a part of type {kind!r:.40}, and only text and images are read. Remove it.",
-            )
-    return found if len(found) > 1 or (found and found[0]["type"] == "image") else text_of(found)
+            cause = f"has a part of type {kind!r:.40}, and only text and images are read"
+            raise RowError("bad_messages", f"{where} {cause}. Remove it.")
+    return content if len(content) > 1 or (content and content[0]["type"] == "image") else text_of(content)
 
 
 def _image_source(part: dict[str, Any]) -> Any:
-    """In OpenAI's forms, or transformers'. None: it marks the place of one in `prompt.image_column`."""
+    """The URI or data of a part in OpenAI's or transformers' form. None if `prompt.image_column` is to fill it."""
     if isinstance(part.get("base64"), str):
         return part["base64"] if part["base64"].startswith("data:") else f"data:;base64,{part['base64']}"
     source = decoded(next(filter(None, map(part.get, ("image_url", "image", "url", "path"))), None))
@@ -105,7 +109,7 @@ def _image_source(part: dict[str, Any]) -> Any:
 
 
 def image_sources(value: Any) -> Iterator[Any]:
-    """Of the image parts anywhere in a cell."""
+    """The sources of the image parts at any depth of a cell."""
     value = decoded(value) if isinstance(value, str) and "image" in value else value
     if isinstance(value, dict) and value.get("type") in _IMAGE_TYPES:
         yield _image_source(value)
@@ -123,3 +127,51 @@ def _call(call: Any, where: str) -> dict[str, Any]:
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise RowError("bad_messages", f"{where} has a tool call without a function's name.")
     return call | {"function": function | {"arguments": function.get("arguments") or {}}}
+
+
+def job_tools(job: Job) -> Tools:
+    """`prompt.tools`, read from its file if the job gives a path."""
+    tools = job.prompt.tools or ()
+    try:
+        if isinstance(tools, str):
+            return read_tools(read_once(job, "prompt.tools", lambda: parse_data(read_text(tools), tools)), "it")
+        return read_tools(list(tools) if isinstance(tools, tuple) else tools, "it")
+    except (JobError, RowError) as error:
+        raise JobError(f"prompt.tools: {error.args[-1]}") from None
+
+
+def read_tools(value: Any, where: str, other_fix: str = "") -> Tools:
+    """Check a list of tools in OpenAI's form, another API's, or as bare functions. Their form is not changed."""
+    value = decoded(value) or []
+    if isinstance(value, dict) and "name" not in value:
+        value = value.get("tools", value)  # As an MCP server lists them.
+    tools = list(map(decoded, value if isinstance(value, list) else [value]))
+    for tool in tools:
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise RowError(
+                "bad_tools",
+                f"{where} is not a list of tools. Write each as "
+                f'{{"type": "function", "function": {{"name": ..., "parameters": ...}}}}{other_fix}.',
+            )
+    return tools
+
+
+def in_openais_form(tool: dict[str, Any]) -> dict[str, Any]:
+    """Convert a tool to OpenAI's form if its schema is not under `parameters`, where chat templates look.
+
+    MCP has it under `inputSchema`, Anthropic under `input_schema`, and LangChain under `args_schema`.
+    """
+    function = tool.get("function", tool)
+    if isinstance(parameters := function.get("parameters"), dict):
+        return tool
+    inputs = (value for key, value in function.items() if not _ABOUT_RESULTS.search(key))
+    schemas = list(filter(_is_schema, map(decoded, (parameters, *inputs))))
+    if not schemas:
+        return tool
+    named = {key: function[key] for key in ("name", "description") if key in function}
+    return {"type": "function", "function": named | {"parameters": schemas[0]}}
+
+
+def _is_schema(value: Any) -> bool:
+    return isinstance(value, dict) and ("properties" in value or value.get("type") == "object")

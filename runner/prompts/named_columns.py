@@ -1,7 +1,7 @@
-"""The input columns that a job names, as it spells them."""
+"""Opens a job's input with what its prompts need of it: the columns that they name, and the size of a chunk."""
 
 from rowmill.runner.inputs.files import Inputs
-from rowmill.runner.prompts.piece_room import PieceRoom
+from rowmill.runner.prompts.chunk_budget import ChunkBudget
 from rowmill.runner.prompts.templates import Template, load_template
 from rowmill.schemas.job import Job
 from rowmill.schemas.steps import TableJob
@@ -9,18 +9,16 @@ from rowmill.schemas.stored import ModelPin
 
 
 def open_inputs(job: Job, output_uri: str, model: ModelPin | None = None) -> Inputs:
-    room = PieceRoom(job, model) if _fits_pieces(job) else None
-    return Inputs(job, output_uri, named_columns(job), model, room)
-
-
-def _fits_pieces(job: Job) -> bool:
-    """Of a server's models, only an embedder has a context that pieces of the usual size may exceed."""
-    if not (chunk := job.input.chunk) or chunk.tokens != "auto" or isinstance(job, TableJob):
-        return False
-    return not job.hardware.server or bool(job.task.kind == "embed" and chunk.tokenizer)
+    budget = None
+    if (chunk := job.input.chunk) and chunk.tokens == "auto" and not isinstance(job, TableJob):
+        # Of a server's models, only an embedder has a context that chunks of the default size may exceed.
+        may_overflow = not job.hardware.server or (job.task.kind == "embed" and chunk.tokenizer)
+        budget = ChunkBudget(job, model) if may_overflow else None
+    return Inputs(job, output_uri, named_columns(job), model, budget)
 
 
 def named_columns(job: Job) -> set[str]:
+    """The input columns that any setting or template names, as the job spells them."""
     prompt, task, conditioning = job.prompt, job.task, job.conditioning
     names = {
         *job.input.id_column,

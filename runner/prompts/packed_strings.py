@@ -13,7 +13,7 @@ _DECOMPRESSION = [{"id": lzma.FILTER_LZMA2, "dict_size": 2 * _MAX_BYTES}]
 
 
 def encode_vector(vector: Any) -> str:
-    """A sequence of numbers, rounded to float16, as a packed string."""
+    """Pack a sequence of numbers into a string, rounded to float16."""
     values = np.asarray(vector, np.float64)
     if values.ndim != 1 or not (np.abs(values) <= np.finfo(np.float16).max).all():
         raise ValueError("a vector is one row of numbers that float16 can hold")
@@ -21,12 +21,12 @@ def encode_vector(vector: Any) -> str:
 
 
 def decode_vector(text: str) -> np.ndarray:
-    """The float32 values of a packed string. Raises ValueError if it is none."""
+    """The float32 values of a packed string. Raises ValueError for any other text."""
     return np.frombuffer(_expand(from_base16384(text)), "<f2").astype(np.float32)
 
 
 def encode_codes(codes: Any) -> str:
-    """A [codebooks, frames] matrix of codes from 0 to 65,535, as a packed string."""
+    """Pack a [codebooks, frames] matrix of codes from 0 to 65,535 into a string."""
     matrix = np.asarray(codes)
     if matrix.ndim != 2 or max(matrix.shape) > 0xFFFF or not np.array_equal(matrix, matrix.astype("<u2")):
         raise ValueError("codes are a [codebooks, frames] matrix of whole numbers from 0 to 65,535")
@@ -35,7 +35,7 @@ def encode_codes(codes: Any) -> str:
 
 
 def decode_codes(text: str) -> np.ndarray:
-    """The [codebooks, frames] matrix of a packed string. Raises ValueError if it is none."""
+    """The [codebooks, frames] matrix of a packed string. Raises ValueError for any other text."""
     data = from_base16384(text)
     return np.frombuffer(_expand(data[4:]), "<u2").reshape(np.frombuffer(data[:4], "<u2").tolist()).astype(np.int64)
 
@@ -51,11 +51,11 @@ def from_base16384(text: str) -> bytes:
         raise ValueError(f"it is longer than {_MAX_BYTES:,} characters")
     rest = ord(text[-1]) - _TAIL if text and _TAIL < ord(text[-1]) < _TAIL + 7 else 0
     groups = np.array([ord(character) - _FIRST for character in text[: -1 if rest else None]], np.int32)
-    whole, odd = divmod(len(groups) - -(-8 * rest // _BITS), 4)
-    if odd or whole < 0 or ((groups < 0) | (groups >= 1 << _BITS)).any():
+    blocks, odd = divmod(len(groups) - -(-8 * rest // _BITS), 4)
+    if odd or blocks < 0 or ((groups < 0) | (groups >= 1 << _BITS)).any():
         raise ValueError("it is not Base16384")
     bits = np.unpackbits(groups.astype(">u2").view(np.uint8)).reshape(-1, 16)[:, 16 - _BITS :]
-    return np.packbits(bits).tobytes()[: 7 * whole + rest]
+    return np.packbits(bits).tobytes()[: 7 * blocks + rest]
 
 
 def _expand(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""From a row's values to the tokens that the model sees."""
+"""Tokenises prompts: applies the chat template, adds special tokens, and truncates."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,23 +17,18 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.model.thought_markers import confirmed_markers, options_for_answering
 from rowmill.backends.server.protocol import chat_for_server
-from rowmill.backends.types.prompts import Chat, Messages, image_parts, is_continued, options_of
+from rowmill.backends.types.prompts import Chat, Messages, image_parts, is_continued, options_of, text_of, with_text
 from rowmill.backends.types.requests import Content, Thinking, packed_ids
 from rowmill.runner.notices import Note
 from rowmill.runner.prompts.conditioning import Condition
-from rowmill.runner.prompts.prompt_images import PromptImages
+from rowmill.runner.prompts.images import PromptImages
+from rowmill.runner.prompts.messages import in_openais_form, job_tools
 from rowmill.runner.prompts.source import PromptSource
-from rowmill.runner.prompts.tools import in_openais_form, job_tools
-from rowmill.runner.prompts.truncation import cut_chat, cut_tokens
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.job import Job, Prompt
 
-# Among a row's values: that its chat offers no tools.
+# A key among a row's values, which no column has: the row's chat is to offer no tools.
 WITHOUT_TOOLS = "\0without tools"
-
-
-def _handle(content: Any) -> str | int:
-    return content if isinstance(content, str) else id(content)
 
 
 def is_chat(job: Job, source: str, has_template: bool, model_wants_chat: bool = False) -> bool:
@@ -47,7 +42,10 @@ def is_chat(job: Job, source: str, has_template: bool, model_wants_chat: bool = 
 
 
 class Prompter:
-    """Without `ending`, what a tokenizer appends to a whole text is left off, because more text follows."""
+    """Turns a row's values into the token ids that one model sees, or into the text or chat that a server gets.
+
+    With `ending=False`, methods leave off the special tokens that end a text, because more text will follow.
+    """
 
     def __init__(
         self,
@@ -62,37 +60,36 @@ class Prompter:
         # A back end that takes text is taken to have a chat template.
         self.tokenises = capabilities_of(job).takes_tokens
         self.source, self.tokenizer, self._facts, self._clock = source, tokenizer, facts, clock
-        templated = not self.tokenises or (tokenizer is not None and tokenizer.has_chat_template)
+        has_template = not self.tokenises or (tokenizer is not None and tokenizer.has_chat_template)
         # A processor may have a template of its own, which knows of images.
         self.images, self._image_template = images, images and images.processor.chat_template
-        self._only_image_template, templated = not templated, templated or bool(self._image_template)
+        self._only_image_template, has_template = not has_template, has_template or bool(self._image_template)
         # sentence-transformers says how its own models are prompted.
         sentence = facts.sentence if job.task.kind in ("classify", "embed") else None
-        own_options = sentence.chat_options if sentence else None
-        self.chat = is_chat(job, source.key, templated, own_options is not None)
+        model_options = sentence.chat_options if sentence else None
+        self.chat = is_chat(job, source.key, has_template, model_options is not None)
+        self.is_plain_text = not self.chat and source.key in ("column", "template")
         self._add_special = not self.chat if settings.add_special_tokens == "auto" else settings.add_special_tokens
         cuts = settings.overflow == "auto" and job.task.kind in ("classify", "embed")
         self.overflow = "truncate_right" if cuts else settings.overflow
         self._rewrite: Callable[[str], str] = sentence.rewrite if sentence and job.task.kind == "embed" else str
-        self._system, self._chat_options = settings.system, (own_options or {}) | settings.chat_options
-        if sentence and own_options is not None and settings.system is None:
+        self._system, self._chat_options = settings.system, (model_options or {}) | settings.chat_options
+        if sentence and model_options is not None and settings.system is None:
             self._system = sentence.prefix or None
         # A placeholder is a control token that the row must be able to write.
         if job.conditioning and job.conditioning.placeholder is not None:
             self._chat_options = {"sanitize_control_tokens": False} | settings.chat_options
         self._tools = {"tools": tools} if (tools := job_tools(job)) else {}
-        # Of the rows that were seen ahead: each with its prompt, by its id; the prompts' tokens, by text or by id.
+        # Filled by `encode_ahead`: each row and its prompt by the row's `id`, and tokens by text or by a chat's `id`.
         self._read: dict[int, tuple[dict[str, Any], Any]] = {}
         self._encoded: dict[str | int, list[int]] = {}
-        self._check(templated)
+        self._check(has_template)
 
     def for_cells(self, key: str) -> "Prompter":
-        """One that reads the value `cell` as `prompt.<key>` would read a column."""
+        """A prompter for the same model that reads the value `cell`, as `prompt.<key>: cell` would."""
         chats, embeds = key == "messages_column", key == "column" and self._job.task.kind == "embed"
-        own = {"system", "chat_options", "tools"} if chats else set()
-        kept = self._settings.model_dump(
-            include={"overflow", "max_tokens", *own, *(["add_special_tokens"] if key == "column" else [])}
-        )
+        applicable = {"messages_column": ("system", "chat_options", "tools"), "column": ("add_special_tokens",)}
+        kept = self._settings.model_dump(include={"overflow", "max_tokens", *applicable.get(key, ())})
         prompt = Prompt.model_validate(kept | {key: "cell", "chat": chats or (embeds and self.chat)})
         source = PromptSource(prompt, None, None, pa.schema({"cell": pa.string()}))
         job = self._job.model_copy(update={"prompt": prompt})
@@ -105,14 +102,14 @@ class Prompter:
         return content
 
     def read(self, values: dict[str, Any]) -> Any:
-        """Text, token ids, or a chat that is fitted to its template."""
-        if found := self._read.get(id(values)):
-            return found[1]
+        """The row's prompt: text, token ids, or a chat in the form that the template takes."""
+        if cached := self._read.get(id(values)):
+            return cached[1]
         return self._conversation(self.source.read(values), values) if self.chat else self.source.read(values)
 
     @cached_property
     def markers(self) -> Thinking | None:
-        """Those of a thought, where the model's template confirms them."""
+        """How the model marks a thought, if its chat template confirms that it thinks."""
         return confirmed_markers(self.tokenizer, self._chat_encoder) if self.tokenizer else None
 
     @cached_property
@@ -120,11 +117,11 @@ class Prompter:
         return call_format(self.tokenizer, self._chat_encoder) if self.tokenizer else None
 
     def before_answer(self, content: Any, answers: list[str]) -> Any:
-        """A prompt that ends where one of these answers can begin, and not where the model would think."""
+        """The prompt with thinking switched off, so that one of these answers can follow it directly."""
         if not (self.chat and self.markers) or is_continued(content):
             return content
         if any(self.markers.end in answer for answer in answers):
-            return content  # It brings its own thought.
+            return content  # The answer includes a thought.
         return Chat.of(content, self._answering_options | content.options) if self._answering_options else content
 
     @cached_property
@@ -133,17 +130,17 @@ class Prompter:
         return options_for_answering(self.markers, self._chat_encoder, self._chat_options)
 
     def within_limit(self, room: int | None) -> int | None:
-        """The room that a prompt has in the model, or `prompt.max_tokens` if that is less. None: any."""
-        return min((each for each in (room, self._settings.max_tokens) if each is not None), default=None)
+        """The smaller of `room` and `prompt.max_tokens`. None means no limit."""
+        return min((limit for limit in (room, self._settings.max_tokens) if limit is not None), default=None)
 
     def image_condition(self, values: dict[str, Any]) -> Condition:
-        """The row's images. A chat has their tokens within it already."""
+        """The row's images, and for a plain prompt their tokens. A chat's tokens include those already."""
         assert self.images is not None
         if self.chat:
             return Condition(values=self.images.conditions(image_parts(self.read(values))))
         parts, tokenizer = self.images.parts_in_column(values), self.text_tokenizer
         tokens = tokenizer.encode(self.images.expand(parts, self.images.processor.placeholders(len(parts))))
-        virtual = self.images.made_virtual(parts, tokens)
+        virtual = self.images.with_virtual_tokens(parts, tokens)
         return Condition(values=self.images.conditions(parts), images=virtual, bos=tokenizer.bos_id)
 
     def notes(self, values: dict[str, Any]) -> tuple[Note, ...]:
@@ -153,7 +150,7 @@ class Prompter:
         return self._chat_encoder.unread(names) if names and self.tokenises else []
 
     def encode_ahead(self, rows: list[dict[str, Any]]) -> None:
-        """The tokenizer is several times as fast on many texts at once."""
+        """Tokenise the next rows in one call, which is several times as fast as one by one."""
         self._read, self._encoded = {}, {}
         if self.images:
             self.images.look_ahead(rows)
@@ -163,8 +160,7 @@ class Prompter:
         contents = [content for _, content in self._read.values()]
         if contents and self.chat:
             contents = [chat for chat in contents if not image_parts(chat)] if self.images else contents
-            found = self._chat_encoder.encode_many(contents)
-            self._encoded = {_handle(contents[at]): ids for at, ids in found.items()}
+            self._encoded = {id(contents[at]): ids for at, ids in self._chat_encoder.encode_many(contents).items()}
         elif contents:
             encoded = self.text_tokenizer.encode_all(list(map(self._rewrite, contents)))
             self._encoded = dict(zip(contents, encoded, strict=True))
@@ -180,18 +176,16 @@ class Prompter:
     def encode(self, content: Any, ending: bool = True) -> list[int]:
         if not self.chat:
             return self._frame(self._body(content), ending)
-        ahead = self._encoded.get(_handle(content))
+        ahead = self._encoded.get(id(content))
         return self._frame(ahead) if ahead else self._encode_chat(content)
 
     def shorten(self, content: Any, room: int, ending: bool = True) -> list[int]:
-        """For a prompt that is longer than `room`."""
+        """Truncate a prompt that is longer than `room`, keeping its special tokens, or raise RowError."""
         cut, truncates, left = None, self.overflow.startswith("truncate"), self.overflow == "truncate_left"
         if truncates and self.chat:
-            cut = cut_chat(
-                content, room, left, lambda turns: self._encode_chat(self._fit(Chat.of(turns, content.options)))
-            )
-        elif truncates:
-            cut = cut_tokens(self._body(content), room, left, lambda tokens: self._frame(tokens, ending))
+            cut = self._shorten_chat(content, room, left)
+        elif truncates and (keep := room - len(self._frame([], ending))) > 0:
+            cut = self._frame(self._body(content)[-keep:] if left else self._body(content)[:keep], ending)
         if not cut:
             fix = "Shorten what must follow it" if truncates else "Set prompt.overflow to truncate it"
             length = len(self.encode(content, ending))
@@ -200,9 +194,24 @@ class Prompter:
             )
         return cut
 
+    def _shorten_chat(self, chat: Chat, room: int, left: bool) -> list[int] | None:
+        """Keep the system message and as many characters of the turns as fit. None if not one does."""
+        system = chat[:1] if chat[0]["role"] in ("system", "developer") else []
+        turns = chat[len(system) :]
+        # Bisecting on the rendered chat works with any template, whatever it does to a turn.
+        fits, too_many, best = 0, sum(len(text_of(turn["content"])) for turn in turns), None
+        while too_many - fits > 1:
+            middle = (fits + too_many) // 2
+            tokens = self._encode_chat(self._fit(Chat.of(system + _cut_turns(turns, middle, left), chat.options)))
+            if len(tokens) <= room:
+                fits, best = middle, tokens
+            else:
+                too_many = middle
+        return best
+
     @property
     def text_tokenizer(self) -> Tokenizer:
-        """Where a check has shown that there is one."""
+        """The tokenizer, for callers that have checked that there is one."""
         assert self.tokenizer is not None
         return self.tokenizer
 
@@ -214,8 +223,8 @@ class Prompter:
 
     @cached_property
     def _image_encoder(self) -> ChatEncoder:
-        own = {"chat_template": self._image_template} if isinstance(self._image_template, str) else {}
-        return ChatEncoder(self.text_tokenizer, own | self._chat_options, self._clock, self._facts.vocabulary)
+        template = {"chat_template": self._image_template} if isinstance(self._image_template, str) else {}
+        return ChatEncoder(self.text_tokenizer, template | self._chat_options, self._clock, self._facts.vocabulary)
 
     def _body(self, content: Any) -> list[int]:
         if self.source.key != "tokens_column":
@@ -255,7 +264,9 @@ class Prompter:
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
             if (images := self.images) and (parts := image_parts(messages)):
-                tokens = images.made_virtual(parts, self._image_encoder.encode(messages, partial(images.expand, parts)))
+                tokens = images.with_virtual_tokens(
+                    parts, self._image_encoder.encode(messages, partial(images.expand, parts))
+                )
             else:
                 tokens = self._chat_encoder.encode(messages)
         except (JobError, RowError):
@@ -264,7 +275,7 @@ class Prompter:
             raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
         return self._frame(tokens)
 
-    def _check(self, templated: bool) -> None:
+    def _check(self, has_template: bool) -> None:
         settings, source = self._settings, self.source.key
         if source == "tokens_column":
             if settings.chat is True or settings.add_special_tokens is True:
@@ -274,38 +285,47 @@ class Prompter:
             raise JobError("model.uri: it has no tokenizer. Set model.tokenizer, or give ids in prompt.tokens_column.")
         if source == "messages_column" and not self.chat:
             raise JobError("prompt.chat: messages need the chat template. Remove the key, or use prompt.template.")
-        if self.chat and not templated:
+        if self.chat and not has_template:
             key = "chat" if settings.chat is True else "messages_column"
             raise JobError(f"prompt.{key}: the model has no chat template. Use a chat model, or prompt.template.")
-        given = [key for key in ("chat_options", "tools", "tools_column") if getattr(settings, key)]
-        if not self.chat and (given := given + (["system"] if settings.system is not None else [])):
+        keys = [key for key in ("chat_options", "tools", "tools_column") if getattr(settings, key)]
+        if not self.chat and (keys := keys + (["system"] if settings.system is not None else [])):
             raise JobError(
-                f"prompt.{given[0]}: it needs a chat, and this job's prompts are plain. "
+                f"prompt.{keys[0]}: it needs a chat, and this job's prompts are plain. "
                 "Put the text into prompt.template, or use a chat model with prompt.chat: true."
             )
         if not self.tokenises:
             if self.chat and self._job.task.kind == "embed":
                 raise JobError("prompt: a server embeds plain text, not chats. Use prompt.column or prompt.template.")
             return
-        if self.chat and source != "messages_column":
-            self._check_chat_template()
-        elif self.chat and self._tools:
-            self._check_nothing_is_dropped()
+        if self.chat and (source != "messages_column" or self._tools):
+            self._try_chat_template(encode=source != "messages_column")
         for name in self._chat_encoder.unread(settings.chat_options) if settings.chat_options else ():
             raise JobError(f"prompt.chat_options.{name}: the model's chat template has no such variable. Remove it.")
 
-    def _check_chat_template(self) -> None:
-        chat = self._check_nothing_is_dropped()
+    def _try_chat_template(self, encode: bool) -> None:
+        """Refuse a template that drops part of a simple chat, or with `encode`, one that fails on it."""
         try:
-            self._encode_chat(chat)
-        except RowError as error:
-            raise JobError(
-                f"prompt: {error.args[1]} Check prompt.system, prompt.tools and prompt.chat_options."
-            ) from None
-
-    def _check_nothing_is_dropped(self) -> Chat:
-        """Returns the chat that it tried."""
-        try:
-            return self._conversation("Hello", {})
+            chat = self._conversation("Hello", {})
         except RowError as error:
             raise JobError(f"prompt{'.tools' * (error.args[0] == 'bad_tools')}: {error.args[1]}") from None
+        try:
+            if encode:
+                self._encode_chat(chat)
+        except RowError as error:
+            fix = "Check prompt.system, prompt.tools and prompt.chat_options."
+            raise JobError(f"prompt: {error.args[1]} {fix}") from None
+
+
+def _cut_turns(turns: Messages, characters: int, left: bool) -> Messages:
+    """The first characters of the turns, or with `left` the last ones. A turn that is kept keeps its images."""
+    # Templates want a chat to start with the user, and its last role decides between answering and continuing.
+    kept, edge_role = [], "user" if left else turns[-1]["role"]
+    for turn in reversed(turns) if left else turns:
+        text = text_of(turn["content"])
+        text = text[max(0, len(text) - characters) :] if left else text[:characters]
+        kept.append(with_text(turn, text))
+        characters -= len(text)
+        if not characters and turn["role"] == edge_role:
+            break
+    return kept[::-1] if left else kept

@@ -1,4 +1,4 @@
-"""From a row's values to its prompt: text, messages or token ids. Knows nothing of the model."""
+"""Reads a row's prompt, before any model is involved."""
 
 import re
 from contextlib import suppress
@@ -10,19 +10,20 @@ from rowmill.backends.types.prompts import Chat
 from rowmill.runner.inputs.columns import header_hint, is_text, nested, require_column
 from rowmill.runner.inputs.readers.base import TypedRow
 from rowmill.runner.prompts.examples import Examples
-from rowmill.runner.prompts.messages import holds_chats, read_messages, with_json_decoded, without_padding
+from rowmill.runner.prompts.messages import holds_chats, read_messages, read_tools, with_json_decoded, without_padding
 from rowmill.runner.prompts.templates import Template
-from rowmill.runner.prompts.tools import read_tools
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Prompt
 
-# In a row that a task makes up, as for a line of a batch file: the options of its chat. No column has this name.
+# A key among a row's values, which no column has: the template variables that a line of a batch file sets.
 OPTIONS = "\0options"
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _ID_COLUMN = re.compile(r"(^|[_ ])(uu|u)?id$|^idx$", re.IGNORECASE)
 
 
 class PromptSource:
+    """Gives a row's text, messages or token ids. `key` is the key of `prompt` in use, and `columns` what it reads."""
+
     def __init__(
         self, settings: Prompt, template: Template | None, examples: Examples | None, schema: pa.Schema
     ) -> None:
@@ -47,31 +48,25 @@ class PromptSource:
             self.columns.add(self.tools_column)
 
     def read(self, values: dict[str, Any]) -> Any:
-        prompt = self._with_examples(values)
+        block = self._examples.block({name: values[name] for name in self.columns}) if self._examples else ""
+        prompt = self._read_prompt(values | {"examples": block} if self._places_examples else values)
+        prompt = block + prompt if block and not self._places_examples else prompt
         if not (column := self.tools_column):
             return prompt
         tools = read_tools(self._cell(values, column), column, ", or set prompt.tools_column: false")
-        return Chat.of(
-            [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt,
-            {"tools": tools} if tools else {},
-        )
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return Chat.of(messages, {"tools": tools} if tools else {})
 
     def _cell(self, values: dict[str, Any], column: str) -> Any:
-        """A chat or its tools, as they were before a table held them."""
+        """A cell with a chat or tools, without what Arrow added to store it."""
         if not isinstance(values, TypedRow):
             return values[column]
         value = without_padding(values[column])
         return with_json_decoded(value, self._with_json[column]) if column in self._with_json else value
 
-    def _with_examples(self, values: dict[str, Any]) -> Any:
-        if not self._examples:
-            return self._read_own(values)
-        block = self._examples.block({name: values[name] for name in self.columns})
-        return self._read_own(values | {"examples": block}) if self._places_examples else block + self._read_own(values)
-
     def _choose_column(self, settings: Prompt, schema: pa.Schema) -> None:
-        given = [(key, getattr(settings, key)) for key in ("column", "messages_column", "tokens_column")]
-        self.key, self._column = next((pair for pair in given if pair[1]), None) or _default_source(
+        named = [(key, getattr(settings, key)) for key in ("column", "messages_column", "tokens_column")]
+        self.key, self._column = next((pair for pair in named if pair[1]), None) or _default_source(
             pa.schema(field for field in schema if field.name != settings.image_column)
         )
         kind = require_column(f"prompt.{self.key}", self._column, schema)
@@ -83,7 +78,7 @@ class PromptSource:
         self.columns = {self._column}
         self._has_integer_type = hasattr(kind, "value_type") and pa.types.is_integer(kind.value_type)
 
-    def _read_own(self, values: dict[str, Any]) -> Any:
+    def _read_prompt(self, values: dict[str, Any]) -> Any:
         if self._template:
             return self._template.render(values)
         value = values[self._column]
@@ -94,9 +89,8 @@ class PromptSource:
                 raise RowError("bad_value", f"{self._column} is not text. A template would turn it into text.")
             return value
         if self.key == "messages_column":
-            return Chat.of(
-                read_messages(nested(self._cell(values, self._column)), self._column), values.get(OPTIONS, {})
-            )
+            messages = read_messages(nested(self._cell(values, self._column)), self._column)
+            return Chat.of(messages, values.get(OPTIONS, {}))
         value = nested(value)
         if not (isinstance(value, list) and self._holds_whole_numbers(value, isinstance(values, TypedRow))):
             raise RowError("bad_value", f"{self._column} is not a list of whole numbers.")
@@ -112,6 +106,7 @@ class PromptSource:
 
 
 def _default_source(schema: pa.Schema) -> tuple[str, str]:
+    """The key of `prompt` and the column, for a job that names neither a column nor a template."""
     chats = [field.name for field in schema if holds_chats(field.type)]
     texts = [field.name for field in schema if is_text(field.type)]
     for wanted in ("prompt", *_CHAT_COLUMNS):

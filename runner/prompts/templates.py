@@ -16,7 +16,7 @@ from rowmill.schemas.errors import JobError, RowError, describe, suggest
 from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import read_text
 
-# As Python's `format`, `%` and `Template` take a name. The first branch passes over LaTeX, such as \boxed{answer}.
+# The placeholders of Python's `format`, `%` and `Template`. The first branch skips LaTeX, such as \boxed{answer}.
 _PLACEHOLDER = re.compile(
     r"(?:\\[A-Za-z]+|[_^])(?:\{[^{}]*\})+"
     r"|\{ *(?P<braced>\w+(?: \w+)*) *(?:[.\[!][^{}]*)?\}|%\((?P<percent>\w+)\)s|\$(?P<dollar>\w{2,})\b(?!\$)"
@@ -24,7 +24,7 @@ _PLACEHOLDER = re.compile(
 
 
 class _Null(Undefined):
-    """A null cell. It can be tested and given a default; printed in any way, it is the row's error."""
+    """A null cell. A template can test it or give it a default, but printing it fails the row."""
 
     __slots__ = ()
 
@@ -39,7 +39,7 @@ class _Null(Undefined):
 
 
 class _Unprintable:
-    """A list, an object or bytes in a cell. Python's way to print one is no text for a model."""
+    """A list, an object or bytes in a cell. Printing it fails the row, so that no `repr` reaches a model."""
 
     def __repr__(self) -> NoReturn:
         raise _not_text(self)
@@ -72,24 +72,20 @@ def _printed(value: Any) -> Any:
     return BUDGET.weigh(value)
 
 
-def _marked(value: Any, name: str) -> Any:
-    """A cell whose nulls, lists, objects and bytes refuse to be printed."""
+def _guarded(value: Any, name: str) -> Any:
+    """Wrap the nulls, lists, objects and bytes in a cell, so that they cannot be printed."""
     if isinstance(value, dict):
-        return _Dict({key: _marked(item, f"{name}.{key}") for key, item in value.items()})
+        return _Dict({key: _guarded(item, f"{name}.{key}") for key, item in value.items()})
     if isinstance(value, list):
-        return _List(_marked(item, f"{name}[{index}]") for index, item in enumerate(value))
+        return _List(_guarded(item, f"{name}[{index}]") for index, item in enumerate(value))
     if isinstance(value, bytes):
         return _Bytes(value)
     return _Null(name=name) if value is None or (isinstance(value, float) and math.isnan(value)) else value
 
 
 def _to_json(value: Any, indent: int | None = None) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML."""
-
-    def other(item: Any) -> str | None:
-        return None if isinstance(item, _Null) else str(item)
-
-    return json.dumps(value, ensure_ascii=False, indent=indent, default=other)
+    """The filter `tojson`. Jinja's own sorts keys and escapes for HTML."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=lambda v: None if type(v) is _Null else str(v))
 
 
 class _RowSandbox(Sandbox):
@@ -104,11 +100,13 @@ _ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _N
 
 
 class Template:
+    """The template of the setting `key`. It sees a row's columns by name and as `row`, and the job's `params`."""
+
     def __init__(self, key: str, source: str, params: dict[str, Any]) -> None:
         self.key, self.source = key, source
         self._template = BoundedTemplate(key, source, _ENVIRONMENT)
         self._tree, self._variables = self._template.tree, self._template.variables
-        # Where it goes through the whole row: the input's columns.
+        # The order of the input's columns, if the template uses `row` as a whole.
         self._order: list[str] = []
         self.params: dict[str, Any] = {}
         for name in self._fields_of("params"):
@@ -117,19 +115,19 @@ class Template:
             self.params |= params if name is None else {name: params[name]}
 
     def settings(self, key: str) -> dict[str, Any]:
-        """What it adds to the fingerprint."""
+        """The template's entries in the fingerprint."""
         return {key: self.source} | {f"params.{name}": value for name, value in self.params.items()}
 
     def mentions(self, variable: str) -> bool:
         return variable in self._variables
 
     def variables(self) -> set[str]:
-        """The columns that it names."""
+        """The columns that the template names."""
         fields = {field for field in self._fields_of("row") if field is not None}
         return self._variables - {"row", "params"} | fields
 
     def columns(self, schema: pa.Schema) -> set[str]:
-        """The input columns that it reads."""
+        """The input columns that the template reads. Refuses any that `schema` lacks."""
         fields = set(self._fields_of("row"))
         self._refuse_other_placeholders([name for name in schema.names if name not in self.variables()])
         self._order = schema.names if None in fields else []
@@ -142,7 +140,7 @@ class Template:
     def render(self, values: dict[str, Any]) -> str:
         if self._order:
             values = {name: values[name] for name in self._order if name in values} | values
-        row = {name: value if type(value) is str else _marked(value, name) for name, value in values.items()}
+        row = {name: value if type(value) is str else _guarded(value, name) for name, value in values.items()}
         try:
             return self._template.render(row | {"row": row, "params": self.params}, row)
         except OverBudget as error:
@@ -153,16 +151,16 @@ class Template:
             raise RowError("template_error", f"{self.key} failed: {describe(error)}.") from None
 
     def _refuse_other_placeholders(self, unread: list[str]) -> None:
-        """Text such as `{question}`, which other tools fill in, would give every row the same words there."""
+        """Refuse a placeholder such as `{question}`, which other tools fill in and Jinja would leave as it is."""
         columns, is_raw = {name.strip().casefold(): name for name in unread}, False
         for _, kind, text in _ENVIRONMENT.lex(self.source):
             is_raw = kind == "raw_begin" or (is_raw and kind != "raw_end")
-            for found in _PLACEHOLDER.finditer(text) if kind == "data" and not is_raw else ():
-                if name := columns.get((found["braced"] or found["percent"] or found["dollar"] or "").casefold()):
-                    right = name if name.isidentifier() else f"row[{name!r}]"
+            for match in _PLACEHOLDER.finditer(text) if kind == "data" and not is_raw else ():
+                if name := columns.get((match["braced"] or match["percent"] or match["dollar"] or "").casefold()):
+                    variable = name if name.isidentifier() else f"row[{name!r}]"
                     raise JobError(
-                        f"{self.key}: {found[0]} would stay as it is in every prompt. Write {{{{ {right} }}}} to "
-                        f"insert the column, or {{% raw %}}{found[0]}{{% endraw %}} for that very text."
+                        f"{self.key}: {match[0]} would stay as it is in every prompt. Write {{{{ {variable} }}}} to "
+                        f"insert the column, or {{% raw %}}{match[0]}{{% endraw %}} for that very text."
                     )
 
     def _fields_of(self, variable: str) -> Iterator[str | None]:

@@ -1,4 +1,4 @@
-"""One task per `task.kind`: a row to requests, results to columns."""
+"""One task for every `task.kind`. A task turns a row into requests, and their results into columns."""
 
 from rowmill.runner.tasks.base import Task
 from rowmill.runner.tasks.choose import ChooseTask

@@ -1,11 +1,14 @@
 """The `generate` task."""
 
+import hashlib
 import json
 import math
+from array import array
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 from pydantic import ValidationError
 
@@ -26,41 +29,45 @@ from rowmill.backends.types.requests import (
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.columns import nested, require_column
 from rowmill.runner.inputs.identity import Identity
+from rowmill.runner.prompts.messages import job_tools
 from rowmill.runner.prompts.prompter import WITHOUT_TOOLS
 from rowmill.runner.prompts.source import OPTIONS
-from rowmill.runner.prompts.tools import job_tools
-from rowmill.runner.tasks import alternatives
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
-from rowmill.runner.tasks.defaults import awaits_server_thoughts, lets_reply_end
-from rowmill.runner.tasks.prompt_digest import tokens_digest
-from rowmill.runner.tasks.structured import JsonColumn, constraint_of, flaw_of, job_constraint
-from rowmill.runner.tasks.tool_calls import CALLS, Offer, ToolCalling, offer_of
-from rowmill.schemas.digests import digest
+from rowmill.runner.tasks.defaults import has_auto_limit
+from rowmill.runner.tasks.score import TOP_FIELDS, top_cells, top_logprobs_error
+from rowmill.runner.tasks.structured import JsonColumn, constraint_of, job_constraint, output_error
+from rowmill.runner.tasks.tool_calls import CALLS, ToolCalling, ToolOffer, offer_of
+from rowmill.schemas.digests import canonical_json, digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CHAT_TOKENS, CONSTRAINTS, THINKING_TOKENS, Sampling, TemperatureRange
 
 THOUGHT_FIELDS = {"reasoning": pa.string(), "reasoning_tokens": pa.int32()}
+# An id of up to this many bits, in decimal and with a comma, fits into eight bytes.
+_MAX_TABLE_BITS = 20
 
 
-class Asked(NamedTuple):
-    """A slot's detail: what its result is read by."""
+class ReplyContext(NamedTuple):
+    """What `cells` must know of a request to read its reply. It travels as the slot's `detail`."""
 
-    decoding: SamplingParams
-    offer: Offer | None
+    params: SamplingParams
+    offer: ToolOffer | None
 
 
 class GenerateTask(Task):
-    headline: ClassVar[tuple[str, ...]] = ("reasoning", "text", "tool_calls")
+    """Writes `sampling.n` replies to every prompt, each as an output row."""
+
+    headline = ("reasoning", "text", "tool_calls")
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._sampling, self._constraint = job.sampling, job_constraint(job)
-        self._awaits_thoughts = awaits_server_thoughts(job)
-        self._own_markers: Thinking | None = None
-        self.results_per_row = job.sampling.n
-        # Special tokens that mean something inside a result, and that its text leaves out.
-        self._markers: frozenset[int] = frozenset()
+        self._sampling, self._constraint, self.results_per_row = job.sampling, job_constraint(job), job.sampling.n
+        is_server = not capabilities_of(job).takes_tokens
+        is_plain = job.prompt.chat is False or job.prompt.tokens_column
+        # Only its replies can show whether a server's model thinks.
+        self._may_think = job.sampling.reasoning == "auto" and is_server and not is_plain
+        self._json = JsonColumn(self._constraint) if self._constraint and job.sampling.json_schema is not None else None
+        self._has_tools = False
         fields = {
             "sample_index": pa.int32(),
             "text": pa.string(),
@@ -69,16 +76,11 @@ class GenerateTask(Task):
             "finish_reason": pa.string(),
             "temperature": pa.float64(),
         }
-        self._json = (
-            JsonColumn(self._constraint) if self._constraint and self._constraint.kind == "json_schema" else None
-        )
         fields |= {"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}
-        fields |= {} if capabilities_of(job).takes_tokens else {"new_tokens": pa.int32()}
-        fields |= alternatives.FIELDS if job.sampling.top_logprobs else {}
-        if job.sampling.value_of("reasoning") or self._awaits_thoughts:
-            fields |= THOUGHT_FIELDS
+        fields |= {"new_tokens": pa.int32()} if is_server else {}
+        fields |= TOP_FIELDS if job.sampling.top_logprobs else {}
+        fields |= THOUGHT_FIELDS if job.sampling.value_of("reasoning") or self._may_think else {}
         self.fields = pa.schema(fields | ({"json": self._json.type} if self._json else {}))
-        self._has_tools = False
         if job.prompt.tools or job.prompt.tools_column:
             self.expect_tools()
 
@@ -88,10 +90,8 @@ class GenerateTask(Task):
             self.fields = self.fields.append(pa.field("tool_calls", CALLS))
 
     def settings(self) -> dict[str, Any]:
-        schema = (
-            {"sampling.json_schema": own.full_schema or own.source} if (own := self._constraint) and self._json else {}
-        )
-        thoughts = {"sampling.reasoning": True} if self._awaits_thoughts else {}
+        schema = {"sampling.json_schema": self._json.schema} if self._json else {}
+        thoughts = {"sampling.reasoning": True} if self._may_think else {}
         return super().settings() | schema | thoughts | {"sampler version": SAMPLER_VERSION}
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
@@ -99,140 +99,158 @@ class GenerateTask(Task):
             require_column(f"sampling.columns.{setting}", column, schema)
         return set(self._sampling.columns.values())
 
-    def prepare_reading(self, model: ModelView) -> None:
-        """Finds how the model marks thoughts and writes calls. Refuses a job that needs markers which it lacks."""
-        self._calling, self._tokenizer = ToolCalling(model.prompter), model.tokenizer
-        # An encoder-decoder model's text does not follow its prompt's.
+    def attach(self, model: ModelView) -> None:
+        """Find how the model marks thoughts and writes tool calls. Refuses `reasoning` without markers."""
+        self._tokenizer = tokenizer = model.tokenizer
+        self._calling = ToolCalling(model.prompter)
+        # An encoder-decoder model writes in positions of its own.
         self.continues_prompt = model.facts.family != "seq2seq"
-        self.completions = CompletionFactory(model.tokenizer, end_tokens(model.facts, model.tokenizer))
-        if tokenizer := model.tokenizer:
+        self.completions = CompletionFactory(tokenizer, end_tokens(model.facts, tokenizer))
+        self.markers = (model.prompter.markers or likely_markers(tokenizer)) if tokenizer else None
+        # Special tokens that mean something inside a reply, although its text leaves them out.
+        self._hidden_ids: set[int] = set()
+        if tokenizer:
             usual = {getattr(tokenizer.inner, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk")}
-            self._markers = frozenset(tokenizer.special_ids.values()) - usual - model.facts.eos_ids
-            self._own_markers = model.prompter.markers or likely_markers(tokenizer)
-        self._decoding = self._decoding_of(self._sampling, self._constraint)
-        if problem := self._unmarked(model):
-            raise JobError(f"sampling.{problem}")
-
-    def _decoding_of(self, sampling: Sampling, constraint: Constraint | None) -> SamplingParams:
-        decoding = SamplingParams.of(sampling, constraint, self._own_markers)
-        is_guess = self._awaits_thoughts and not decoding.thinking
-        return replace(decoding, thinking=Thinking(is_guess=True)) if is_guess else decoding
-
-    @property
-    def knows_markers(self) -> bool:
-        return self._own_markers is not None
-
-    def _unmarked(self, model: ModelView) -> str | None:
-        sampling = self._sampling
-        if not (sampling.value_of("reasoning") and model.prompter.tokenises):
-            return None
-        if model.tokenizer is None:
-            return "reasoning: the model has no tokenizer. Set model.tokenizer."
-        if not (self._own_markers or getattr(sampling.reasoning, "end", None)):
-            return (
-                "reasoning: the model has no markers for a thought. Give them, as in {start: <think>, end: </think>}."
-            )
-        return None
+            self._hidden_ids = set(tokenizer.special_ids.values()) - usual - model.facts.eos_ids
+        self._params = self._params_of(self._sampling, self._constraint)
+        if self._sampling.value_of("reasoning") and model.prompter.tokenises:
+            if tokenizer is None:
+                raise JobError("sampling.reasoning: the model has no tokenizer. Set model.tokenizer.")
+            if not (self.markers or getattr(self._sampling.reasoning, "end", None)):
+                raise JobError(
+                    "sampling.reasoning: the model has no markers for a thought. "
+                    "Give them, as in {start: <think>, end: </think>}."
+                )
 
     def check(self, model: ModelView) -> None:
-        self.prepare_reading(model)
+        self.attach(model)
         sampling = self._sampling
-        if "max_new_tokens" in sampling.columns:
-            sampling = sampling.model_copy(update={"max_new_tokens": 1})
-        if problem := self._unfit(sampling, model):
-            raise JobError(f"sampling.{problem}")
+        shortest = {"max_new_tokens": 1} if "max_new_tokens" in sampling.columns else {}
+        if reason := self._unsupported_reason(sampling.model_copy(update=shortest), model):
+            raise JobError(f"sampling.{reason}")
         voting = [metric.kind for metric in self.job.metrics if metric.kind in ("pass_at_k", "majority_vote")]
         if voting and sampling.n > 1 and sampling.temperature == "auto" and sampling.is_greedy:
             raise JobError(
                 f"sampling.temperature: without it all samples are the same, so {voting[0]} says nothing. Set it."
             )
-        if not model.prompter.source.tools_column:
-            self._check_tool_choice()
-
-    def _check_tool_choice(self) -> None:
-        """Where all rows have the same tools."""
-        tools, choice = job_tools(self.job), self._sampling.tool_choice
+        if model.prompter.source.tools_column:
+            return  # Each row's tools are checked with the row.
+        tools, choice = job_tools(self.job), sampling.tool_choice
         try:
-            self._calling.constraint(offer_of(tools if choice != "none" else [], self._sampling), choice == "required")
+            self._calling.constraint(offer_of(tools if choice != "none" else [], sampling), choice == "required")
         except RowError as error:
             key = "sampling." if error.args[1].startswith("tool_choice") else "prompt.tools: "
             raise JobError(key + error.args[1]) from None
-        if not tools and (self._sampling.tool_choice == "none" or "tool_choice" in self._sampling.columns):
+        if not tools and (choice == "none" or "tool_choice" in sampling.columns):
             raise JobError("sampling.tool_choice: no tool is offered. Give prompt.tools, or remove the key.")
 
+    def _unsupported_reason(self, sampling: Sampling, model: ModelView) -> str | None:
+        """Why the model cannot honour these settings, starting with the key within `sampling`."""
+        if not model.prompter.tokenises:
+            return None
+        context, vocabulary, tokenizer = model.context, model.facts.vocabulary, model.tokenizer
+        if context is not None and (reserved := self._reserved_tokens(sampling, model)) >= context:
+            return f"max_new_tokens: {reserved} leaves no room in the model's {context} positions. Lower it."
+        for key in ("stop_token_ids", "logit_bias"):
+            if outside := [token for token in getattr(sampling, key) if token >= vocabulary]:
+                return f"{key}: {outside[0]} is not below the vocabulary's {vocabulary}. Remove it."
+        if reason := top_logprobs_error(sampling.top_logprobs, model):
+            return reason
+        if sampling.stop and tokenizer is None:
+            return "stop: the model has no tokenizer. Set model.tokenizer, or use stop_token_ids."
+        constraints = [key for key in CONSTRAINTS if getattr(sampling, key) not in (None, ())]
+        if constraints and not (tokenizer and tokenizer.is_compiled and tokenizer.eos_id is not None):
+            return f"{constraints[0]}: it needs a tokenizer.json with an end-of-sequence token. Set model.tokenizer."
+        return None
+
+    def _reserved_tokens(self, sampling: Sampling, model: ModelView) -> int:
+        return sampling.reserved_tokens(model.context, model.prompter.chat and has_auto_limit(self.job, sampling))
+
+    def _params_of(self, sampling: Sampling, constraint: Constraint | None) -> SamplingParams:
+        params = SamplingParams.of(sampling, constraint, self.markers)
+        return replace(params, thinking=Thinking(is_guess=True)) if self._may_think and not params.thinking else params
+
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        return self.prepare_with(*self._for_row(values), values, identity, model)
+        columns, sampling = self._sampling.columns, self._sampling
+        overrides: dict[str, Any] = {
+            setting: values[column] if setting in ("regex", "tool_choice") else nested(values[column])
+            for setting, column in columns.items()
+            if values[column] not in (None, "")
+        }
+        if overrides:
+            try:
+                checked = Sampling.model_validate(overrides)
+            except ValidationError as error:
+                problem: Any = error.errors()[0]
+                key = problem["loc"][0]
+                raise RowError("bad_setting", f"{key} from column {columns[key]}: {problem['msg']}.") from None
+            sampling = sampling.model_copy(update={setting: getattr(checked, setting) for setting in overrides})
+            overrides = checked.model_dump(mode="json", include=set(overrides))
+        return self.prepare_with(sampling, overrides, values, identity, model, parallel_calls=True)
 
     def prepare_with(
-        self, sampling: Sampling, own: dict[str, Any], values: dict[str, Any], identity: Identity, model: ModelView,
-        several_calls: bool = True,
-    ) -> RowWork:  # fmt: skip
-        """`own` is where the row's settings depart from the job's."""
-        if (own or self._sampling.columns) and (problem := self._unfit(sampling, model)):
-            raise RowError("bad_setting", problem)
-        decoding = self._decoding
-        if own:
-            constraint = constraint_of(sampling) if own.keys() & CONSTRAINTS else self._constraint
-            decoding = self._decoding_of(sampling, constraint)
+        self,
+        sampling: Sampling,
+        overrides: dict[str, Any],
+        values: dict[str, Any],
+        identity: Identity,
+        model: ModelView,
+        parallel_calls: bool,
+    ) -> RowWork:
+        """`prepare` under a row's own `sampling`. `overrides` is where that departs from the job's, for the key."""
+        if (overrides or self._sampling.columns) and (reason := self._unsupported_reason(sampling, model)):
+            raise RowError("bad_setting", reason)
+        params, prompter = self._params, model.prompter
+        if overrides:
+            constraint = constraint_of(sampling) if overrides.keys() & CONSTRAINTS else self._constraint
+            params = self._params_of(sampling, constraint)
         if sampling.tool_choice == "none":
             values = values | {WITHOUT_TOOLS: True}
-        condition, content, known = model.condition(values), None, {}
-        prompt: list[int] = []
-        if not model.prompter.tokenises:
-            content = model.prompter.content(values)
-        else:
-            # An encoder-decoder model writes in positions of its own.
-            follows = condition.length + (0 if model.facts.family == "seq2seq" else self._reserved(sampling, model))
-            prompt, truncated = model.prompter.tokens(values, model.context and model.context - follows)
+        condition, content, known, prompt = model.condition(values), None, {"truncated_tokens": 0}, list[int]()
+        if prompter.tokenises:
+            reserved = condition.length + (self._reserved_tokens(sampling, model) if self.continues_prompt else 0)
+            prompt, truncated = prompter.tokens(values, model.context and model.context - reserved)
             prompt = condition.apply(prompt)
             known = {"prompt_tokens": len(prompt), "truncated_tokens": truncated}
-        offer = None
-        if model.prompter.chat and (self._has_tools or sampling.requires_call or OPTIONS in values):
-            offer = offer_of(options_of(model.prompter.read(values)).get("tools", []), sampling, prompt)
-            if constraint := self._calling.constraint(offer, several_calls and sampling.tool_choice == "required"):
-                decoding = replace(decoding, constraint=constraint)
-            # A template may leave out some of what decides how a call is read.
-            own = own | {"tools": json.dumps(offer.schemas, default=str)} if offer else own
-        if model.tokenizer and (markers := decoding.thinking or (offer and self._own_markers)):
-            markers = _after_prompt(markers, model, values, prompt)
-            decoding = replace(decoding, thinking=markers) if decoding.thinking else decoding
-            offer = offer and offer._replace(markers=markers)
-        if self._lets_end(sampling, model):
-            decoding = _with_auto_limit(decoding, model, len(prompt))
-        ids = packed_ids(prompt)
-        if ids:
-            seen = tokens_digest(model.fingerprint, ids, own)
         else:
-            seen = digest(model.fingerprint, content, own | options_of(content))
-        slots, samples, asked, heat = [], {}, Asked(decoding, offer), sampling.value_of("temperature")
+            content = prompter.content(values)
+        offer = None
+        if prompter.chat and (self._has_tools or sampling.requires_call or OPTIONS in values):
+            offer = offer_of(options_of(prompter.read(values)).get("tools", []), sampling, prompt)
+            if constraint := self._calling.constraint(offer, parallel_calls and sampling.tool_choice == "required"):
+                params = replace(params, constraint=constraint)
+            # The schemas decide how a call is read, and a template may leave parts of them out of the prompt.
+            overrides = overrides | {"tools": json.dumps(offer.schemas, default=str)} if offer else overrides
+        if model.tokenizer and (markers := params.thinking or (offer and self.markers)):
+            chat = prompter.read(values) if prompter.chat else None
+            prefill = text_of(chat[-1]["content"]) if chat and is_continued(chat) else ""
+            markers = after_prompt(markers, model.tokenizer, prompt if self.continues_prompt else [], prefill)
+            params = replace(params, thinking=markers) if params.thinking else params
+            offer = offer and offer._replace(markers=markers)
+        if prompter.chat and has_auto_limit(self.job, sampling):
+            thinking = params.thinking or prompter.markers
+            limit = THINKING_TOKENS if model.tokenizer and thinking and thinking.phase != "answer" else CHAT_TOKENS
+            room = model.context - (len(prompt) if self.continues_prompt else 1) if model.context else limit
+            params = _with_auto_limit(params, min(limit, room))
+        if ids := packed_ids(prompt):
+            key = tokens_digest(model.fingerprint, ids, overrides)
+        else:
+            key = digest(model.fingerprint, content, overrides | options_of(content))
+        slots, samples, context = [], {}, ReplyContext(params, offer)
         for index in range(sampling.n):
-            sample = Sample(seen)
-            if heat != 0:
-                entropy = digest(sampling.seed, identity, index)
-                temperature = _temperature(heat, int(entropy[16:], 16) / 2**64)
-                sample = Sample(digest(seen, identity, index), temperature, int(entropy[:16], 16))
+            sample = _sample(key, sampling, identity, index)
             samples[sample.key] = sample
-            cells = {"truncated_tokens": 0, **known, "sample_index": index, "temperature": sample.temperature}
-            slots.append(Slot(sample.key, cells, asked))
-        request = GenerateRequest(ids, decoding, tuple(samples.values()), condition.values, content)
-        loose = decoding.constraint and decoding.constraint.unenforced
-        return RowWork(slots, request, (("loose_schema", ", ".join(loose)),) if loose else ())
-
-    def _lets_end(self, sampling: Sampling, model: ModelView) -> bool:
-        return model.prompter.chat and lets_reply_end(self.job, sampling)
-
-    def _reserved(self, sampling: Sampling, model: ModelView) -> int:
-        return sampling.reserved_tokens(model.context, self._lets_end(sampling, model))
-
-    def _unfit(self, sampling: Sampling, model: ModelView) -> str | None:
-        return _unfit(sampling, self._reserved(sampling, model), model)
+            slots.append(Slot(sample.key, {**known, "sample_index": index, "temperature": sample.temperature}, context))
+        request = GenerateRequest(ids, params, tuple(samples.values()), condition.values, content)
+        unenforced = params.constraint and params.constraint.unenforced
+        return RowWork(slots, request, (("loose_schema", ", ".join(unenforced)),) if unenforced else ())
 
     def failed_cells(self, index: int) -> Cells:
         return {"sample_index": index}
 
     def cells(self, result: Generation, slot: Slot) -> Cells:
-        decoding, offer = slot.detail
-        result, constraint = self._with_unopened_thought(result, decoding), decoding.constraint
+        params, offer = slot.detail
+        result, constraint = self._with_unopened_thought(result, params), params.constraint
         cells: Cells = {
             "text": result.text,
             "token_ids": result.token_ids,
@@ -247,109 +265,74 @@ class GenerateTask(Task):
         elif self._has_tools:
             cells["tool_calls"] = []
         notes, explained = list(result.notes), (thought and thought.tokens) or cells.get("tool_calls")
-        if self._markers and not (explained or self._markers.isdisjoint((result.token_ids or ())[:-1])):
+        if self._hidden_ids and not (explained or self._hidden_ids.isdisjoint((result.token_ids or ())[:-1])):
             notes.append("hidden_markers")
-            cells["error"] = cells.get("error") or self._hidden_thought(result)
+            cells["error"] = cells.get("error") or self._hidden_thought_error(result)
         if result.usage:
             cells |= {"prompt_tokens": result.usage.prompt_tokens, "new_tokens": result.usage.new_tokens}
-        cells |= {"notes": " ".join(notes) or None, **alternatives.alternative_cells(result.top)}
-        flaw = flaw_of(result, constraint) if constraint and constraint.kind != "calls" else None
+        cells |= {"notes": " ".join(notes) or None, **top_cells(result.top)}
+        error = output_error(result, constraint) if constraint and constraint.kind != "calls" else None
         ends_with_call = cells.get("tool_calls") and result.finish_reason != "length"
-        if flaw := flaw or (None if ends_with_call else _cut_short(result, decoding)):
-            return cells | {"error": flaw}
+        if error := error or (None if ends_with_call else _cut_short_error(result, params)):
+            return cells | {"error": error}
         return cells | self._json.cells(result.text or "") if self._json else cells
 
-    def _with_unopened_thought(self, result: Generation, decoding: SamplingParams) -> Generation:
-        """Some models leave out the opening marker, so that only the closing one shows a thought."""
-        markers, tokenizer = decoding.thinking, self._tokenizer
-        if not (markers and tokenizer and result.thought) or result.thought.tokens or decoding.constraint:
+    def _with_unopened_thought(self, result: Generation, params: SamplingParams) -> Generation:
+        """Split the reply again if it closes a thought that it never opened, as some models do."""
+        markers, tokenizer = params.thinking, self._tokenizer
+        if not (markers and tokenizer and result.thought) or result.thought.tokens or params.constraint:
             return result
         if not split_thought(tokenizer.decode(result.token_ids or ()), markers).thought:
             return result
-        opened = replace(decoding, thinking=replace(markers, phase="thought", budget=None))
+        opened = replace(params, thinking=replace(markers, phase="thought", budget=None))
         return self.completions.reread(result, (), opened) or result
 
-    def _hidden_thought(self, result: Generation) -> str | None:
-        """The row's error, if its text runs a thought and an answer together, and the job has not asked for that."""
-        markers, tokenizer = self._own_markers, self._tokenizer
-        if self._sampling.reasoning != "auto" or not (markers and tokenizer):
-            return None
-        if tokenizer.special_ids.get(markers.end) not in (result.token_ids or ()):
+    def _hidden_thought_error(self, result: Generation) -> str | None:
+        """The row's error if its text runs a thought and an answer together, and the job has not asked for that."""
+        end = self._tokenizer.special_ids.get(self.markers.end) if self.markers and self._tokenizer else None
+        if self._sampling.reasoning != "auto" or end not in (result.token_ids or ()):
             return None
         return "bad_output: the reply has a thought that the chat template does not mark. Set sampling.reasoning: true."
 
-    def _for_row(self, values: dict[str, Any]) -> tuple[Sampling, dict[str, Any]]:
-        """The job's settings with the row's own laid over them, and those of the row."""
-        columns = self._sampling.columns
-        own: dict[str, Any] = {
-            setting: values[column] if setting in ("regex", "tool_choice") else nested(values[column])
-            for setting, column in columns.items()
-            if values[column] not in (None, "")
-        }
-        if not own:
-            return self._sampling, {}
-        try:
-            checked = Sampling.model_validate(own)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            setting: Any = problem["loc"][0]
-            raise RowError("bad_setting", f"{setting} from column {columns[setting]}: {problem['msg']}.") from None
-        update: dict[str, Any] = {setting: getattr(checked, setting) for setting in own}
-        return self._sampling.model_copy(update=update), checked.model_dump(mode="json", include=set(own))
 
-
-def _after_prompt(thinking: Thinking, model: ModelView, values: dict[str, Any], prompt: list[int]) -> Thinking:
-    chat = model.prompter.read(values) if model.prompter.chat else None
-    prefill = text_of(chat[-1]["content"]) if chat and is_continued(chat) else ""
-    return after_prompt(
-        thinking, model.prompter.text_tokenizer, [] if model.facts.family == "seq2seq" else prompt, prefill
-    )
-
-
-def _with_auto_limit(decoding: SamplingParams, model: ModelView, prompt_tokens: int) -> SamplingParams:
-    """For a server, the limit holds only where that does not report its context."""
-    thinking = decoding.thinking or model.prompter.markers
-    most = THINKING_TOKENS if model.tokenizer and thinking and thinking.phase != "answer" else CHAT_TOKENS
-    left = model.context - (1 if model.facts.family == "seq2seq" else prompt_tokens) if model.context else most
-    return _limited(decoding, min(most, left))
+def _sample(prompt_key: str, sampling: Sampling, identity: Identity, index: int) -> Sample:
+    """Greedy samples of one prompt share a key. Others have a key and a seed of their own."""
+    if (temperature := sampling.value_of("temperature")) == 0:
+        return Sample(prompt_key)
+    entropy = digest(sampling.seed, identity, index)
+    if isinstance(temperature, TemperatureRange):
+        temperature = temperature.min + int(entropy[16:], 16) / 2**64 * (temperature.max - temperature.min)
+    return Sample(digest(prompt_key, identity, index), temperature, int(entropy[:16], 16))
 
 
 @lru_cache(4096)
-def _limited(decoding: SamplingParams, limit: int) -> SamplingParams:
-    """Rows then share the object, which is pickled once for all of them."""
-    return replace(decoding, max_new_tokens=limit, has_auto_limit=True)
+def _with_auto_limit(params: SamplingParams, limit: int) -> SamplingParams:
+    """Cached so that rows share the object, which is then pickled once for all of them."""
+    return replace(params, max_new_tokens=limit, has_auto_limit=True)
 
 
-def _cut_short(result: Generation, decoding: SamplingParams) -> str | None:
+def _cut_short_error(result: Generation, params: SamplingParams) -> str | None:
     is_cut, fix = result.finish_reason == "length", "Set a higher sampling.max_new_tokens"
     if result.thought and not result.thought.is_finished:
         if is_cut:
             return f"cut_short: the token limit came within the thought. {fix}, or sampling.reasoning.budget."
         return "cut_short: the reply ended within its thought, and has no answer. Try another seed or prompt."
-    if is_cut and decoding.has_auto_limit:
+    if is_cut and params.has_auto_limit:
         return "cut_short: the reply ran on without ending. Set sampling.max_new_tokens to accept replies that are cut."
     return None
 
 
-def _temperature(setting: float | TemperatureRange, uniform: float) -> float:
-    return setting.min + uniform * (setting.max - setting.min) if isinstance(setting, TemperatureRange) else setting
+def tokens_digest(fingerprint: str, tokens: "array[int]", settings: dict[str, Any]) -> str:
+    """A fast `digest(fingerprint, list(tokens), settings)`. Stored row keys depend on the two being equal."""
+    ids = np.frombuffer(tokens, np.int64)
+    if (bits := int(ids.max()).bit_length()) > _MAX_TABLE_BITS:
+        return digest(fingerprint, tokens.tolist(), settings)
+    listed = _decimal_table(bits).take(ids).tobytes().translate(None, b"\0")[1:]
+    text = b'["%b",[%b],%b]' % (fingerprint.encode(), listed, canonical_json(settings).encode() if settings else b"{}")
+    return hashlib.sha256(text).hexdigest()[:32]
 
 
-def _unfit(sampling: Sampling, new_tokens: int, model: ModelView) -> str | None:
-    if not model.prompter.tokenises:
-        return None
-    context, vocabulary, tokenizer = model.context, model.facts.vocabulary, model.tokenizer
-    if context is not None and new_tokens >= context:
-        return f"max_new_tokens: {new_tokens} leaves no room in the model's {context} positions. Lower it."
-    if outside := [token for token in sampling.stop_token_ids if token >= vocabulary]:
-        return f"stop_token_ids: {outside[0]} is not below the vocabulary's {vocabulary}. Remove it."
-    if outside := [token for token in sampling.logit_bias if token >= vocabulary]:
-        return f"logit_bias: {outside[0]} is not below the vocabulary's {vocabulary}. Remove it."
-    if problem := alternatives.too_many(sampling.top_logprobs, model):
-        return problem
-    if sampling.stop and tokenizer is None:
-        return "stop: the model has no tokenizer. Set model.tokenizer, or use stop_token_ids."
-    constraints = [key for key in CONSTRAINTS if getattr(sampling, key) not in (None, ())]
-    if constraints and not (tokenizer and tokenizer.is_compiled and tokenizer.eos_id is not None):
-        return f"{constraints[0]}: it needs a tokenizer.json with an end-of-sequence token. Set model.tokenizer."
-    return None
+@cache
+def _decimal_table(bits: int) -> np.ndarray:
+    """For every number of so many bits, a comma and its digits, padded with zeros to eight bytes."""
+    return np.array([b",%d" % number for number in range(1 << bits)], "S8").view(np.int64)

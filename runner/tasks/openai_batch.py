@@ -1,8 +1,8 @@
-"""The lines of an OpenAI Batch file: each is one row, with its own parameters, and its reply in `out_response`."""
+"""The task for `input.format: openai_batch`."""
 
 import json
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -15,21 +15,20 @@ from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.runner.tasks.encode import EmbedTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_replies import reply_body
-from rowmill.runner.tasks.openai_requests import BatchRequest, read_request
+from rowmill.runner.tasks.openai_requests import BatchRequest
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, Prompt
 
 
-@dataclass(frozen=True)
-class _Line:
+class _Line(NamedTuple):
     request: BatchRequest
-    # For each of its prompts, the slot of each sample.
+    # The inner task's slots, by prompt and sample.
     slots: list[list[Slot]]
 
 
 class OpenAiBatchTask(Task):
-    """The usual result columns hold a line's first choice or embedding."""
+    """Runs each line through `generate` or `embed`. `response` has its body, and the other columns its first choice."""
 
     has_own_prompts = True
 
@@ -58,51 +57,43 @@ class OpenAiBatchTask(Task):
 
     def check(self, model: ModelView) -> None:
         self._model = model
-        if isinstance(self.inner, EmbedTask):
-            self.inner.check(model)  # The job's max_new_tokens is only a default, so each line's is checked.
-        else:
-            self.inner.prepare_reading(model)
+        # The job's sampling settings are only defaults, so they are checked with each line.
+        (self.inner.attach if isinstance(self.inner, GenerateTask) else self.inner.check)(model)
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        request = read_request(values, self.job)
+        request = BatchRequest(values, self.job)
         view, inner = self._view(request.source), self.inner
         if isinstance(inner, GenerateTask):
-            rows = [
-                _generating(inner, request, {"cell": each, OPTIONS: request.options}, identity, view)
-                for each in request.prompts
-            ]
+            rows = [_prepare_generation(inner, request, prompt, identity, view) for prompt in request.prompts]
         else:
             size, asked = inner.fields.field("embedding").type.list_size, request.dimensions
             if not (asked is None or (type(asked) is int and 0 < asked <= size)):
                 raise RowError("unsupported_parameter", f"dimensions: the model's embeddings have {size}.")
-            request = replace(request, dimensions=None) if asked == size else request
-            rows = [inner.prepare({"cell": each}, identity, view) for each in request.prompts]
-        slots = [row.slots for row in rows]
-        # As in a fingerprint, what is at its default is left out.
+            request.dimensions = None if asked == size else asked
+            rows = [inner.prepare({"cell": prompt}, identity, view) for prompt in request.prompts]
+        # As in a fingerprint, what is at its default is left out of the key.
         form = request.url, request.logprobs, request.base64, *filter(None, [request.dimensions])
-        key = digest([[slot.key for slot in own] for own in slots], *form)
-        known = slots[0][0].cells | {
-            name: sum(own[0].cells[name] for own in slots)
-            for name in ("prompt_tokens", "truncated_tokens")
-            if name in slots[0][0].cells
-        }
+        key = digest([[slot.key for slot in row.slots] for row in rows], *form)
+        known = dict(rows[0].slots[0].cells)
+        for name in known.keys() & {"prompt_tokens", "truncated_tokens"}:
+            known[name] = sum(row.slots[0].cells[name] for row in rows)
         distinct: Any = tuple({row.slots[0].key: row.request for row in rows}.values())
-        notes = dict.fromkeys([*request.notes, *(note for row in rows for note in row.notes)])
-        return RowWork([Slot(key, known, _Line(request, slots))], Bundle(key, distinct), tuple(notes))
+        notes = tuple(dict.fromkeys([*request.notes, *(note for row in rows for note in row.notes)]))
+        return RowWork([Slot(key, known, _Line(request, [row.slots for row in rows]))], Bundle(key, distinct), notes)
 
     def cells(self, result: Bundled, slot: Slot) -> Cells:
-        line: _Line = slot.detail
-        found = [[self.inner.cells(result.results[each.key], each) | each.cells for each in own] for own in line.slots]
-        choices = [cells for own in found for cells in own]
-        counted = sum(own[0]["prompt_tokens"] or 0 for own in found)
-        notes = dict.fromkeys(code for cells in choices for code in (cells.get("notes") or "").split())
-        first: Cells = choices[0] | {"prompt_tokens": counted, "notes": " ".join(notes) or None}
+        request, slots = slot.detail
+        choices = [self.inner.cells(result.results[one.key], one) | one.cells for samples in slots for one in samples]
+        prompt_tokens = sum(cells["prompt_tokens"] or 0 for cells in choices[:: len(slots[0])])
         if failed := next((cells for cells in choices if cells.get("error")), None):
-            return failed | {"prompt_tokens": counted}
-        body = reply_body(line.request, choices, counted, slot.key, self._model.tokenizer)
-        return first | {"response": json.dumps(body, ensure_ascii=False)}
+            return failed | {"prompt_tokens": prompt_tokens}
+        notes = " ".join(dict.fromkeys(code for cells in choices for code in (cells.get("notes") or "").split()))
+        body = reply_body(request, choices, prompt_tokens, slot.key, self._model.tokenizer)
+        totals = {"prompt_tokens": prompt_tokens, "notes": notes or None}
+        return choices[0] | totals | {"response": json.dumps(body, ensure_ascii=False)}
 
     def _view(self, source: str) -> ModelView:
+        """The model with a prompter for this kind of prompt. Raises RowError if the model takes no such prompts."""
         if source not in self._views:
             try:
                 self._views[source] = replace(self._model, own_prompter=self._model.prompter.for_cells(source))
@@ -113,27 +104,24 @@ class OpenAiBatchTask(Task):
         return view
 
 
-def _generating(
-    task: GenerateTask, request: BatchRequest, values: dict[str, Any], identity: Identity, model: ModelView
+def _prepare_generation(
+    task: GenerateTask, request: BatchRequest, prompt: Any, identity: Identity, model: ModelView
 ) -> RowWork:
-    """Lines are often written for a model with a longer context, so their limit is lowered to fit."""
-    sampling, own, prompter = request.sampling, request.own, model.prompter
-    if (
-        "reasoning_effort" in request.options
-        and not sampling.value_of("reasoning")
-        and (task.knows_markers or not prompter.tokenises)
-    ):
-        sampling, own = sampling.model_copy(update={"reasoning": True}), own | {"reasoning": True}
-    own = own if request.several_calls or "tools" not in request.options else own | {"parallel_tool_calls": False}
+    values, prompter, changes = {"cell": prompt, OPTIONS: request.options}, model.prompter, dict[str, Any]()
+    can_think = task.markers or not prompter.tokenises
+    if "reasoning_effort" in request.options and can_think and not request.sampling.value_of("reasoning"):
+        changes["reasoning"] = True
     notes = prompter.notes(values)
-    notes += tuple(
-        ("unused_options", name) for name in prompter.unread_options(sorted(request.options.keys() - {"tools"}))[:1]
-    )
-    limit = sampling.value_of("max_new_tokens")
+    if unused := prompter.unread_options(sorted(request.options.keys() - {"tools"})):
+        notes += (("unused_options", unused[0]),)
+    # Lines are often written for a model with a longer context, so their limit is lowered to fit.
+    limit = request.sampling.value_of("max_new_tokens")
     if model.context and (not prompter.overflow.startswith("truncate") or limit >= model.context):
-        prompt = 0 if model.facts.family == "seq2seq" else len(prompter.tokens(values, model.context - 1)[0])
-        if limit > (room := model.context - max(1, prompt)):
-            sampling, own = sampling.model_copy(update={"max_new_tokens": room}), own | {"max_new_tokens": room}
+        length = len(prompter.tokens(values, model.context - 1)[0]) if task.continues_prompt else 1
+        if limit > model.context - length:
+            changes["max_new_tokens"] = model.context - length
             notes += (("lowered_limit", ""),)
-    work = task.prepare_with(sampling, own, values, identity, model, request.several_calls)
+    sampling, overrides = request.sampling.model_copy(update=changes), request.overrides | changes
+    overrides |= {"parallel_tool_calls": False} if "tools" in request.options and not request.parallel_calls else {}
+    work = task.prepare_with(sampling, overrides, values, identity, model, request.parallel_calls)
     return replace(work, notes=work.notes + notes)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rowmill.backends.types.requests import packed_ids
-from rowmill.runner.tasks.prompt_digest import tokens_digest
+from rowmill.runner.tasks.generate import tokens_digest
 from rowmill.schemas.digests import digest
 
 _ids = st.sampled_from([1, 999, 2**17, 2**20 - 1, 2**20, 2**63 - 1]).flatmap(

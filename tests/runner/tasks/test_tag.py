@@ -4,7 +4,7 @@ import pytest
 from transformers import pipeline
 
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.tasks.entities import Tagged, by_first_token, entities_of
+from rowmill.runner.tasks.tag import TaggedToken, entities_of, merge_subwords
 from rowmill.schemas import JobError
 from tests.support.encoders import saved
 from tests.support.texts import prompts
@@ -75,10 +75,10 @@ def test_windows_keep_their_bits_and_can_be_refused(mill):
     ],
 )
 def test_schemes_of_labels(labels, expected):
-    tokens = [Tagged(2 * at, 2 * at + 1, at, label, 1.0) for at, label in enumerate(labels.split())]
+    tokens = [TaggedToken(2 * at, 2 * at + 1, at, label, 1.0) for at, label in enumerate(labels.split())]
     assert [each["text"] for each in entities_of("a b c d", tokens)] == expected
 
 
 def test_a_script_without_spaces_is_not_one_word():
-    tokens = [Tagged(0, 2, 0, "B-LOC", 1.0), Tagged(2, 3, 0, "O", 1.0)]
-    assert [each["text"] for each in entities_of("東京へ", by_first_token("東京へ", tokens))] == ["東京"]
+    tokens = [TaggedToken(0, 2, 0, "B-LOC", 1.0), TaggedToken(2, 3, 0, "O", 1.0)]
+    assert [each["text"] for each in entities_of("東京へ", merge_subwords("東京へ", tokens))] == ["東京"]

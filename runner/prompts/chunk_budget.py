@@ -1,4 +1,4 @@
-"""How many tokens a piece of `input.chunk` may have, so that its whole prompt fits the model."""
+"""The size of a chunk under `input.chunk.tokens: auto`."""
 
 from datetime import UTC, datetime
 from functools import cached_property
@@ -21,12 +21,12 @@ from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.job import Job, Model
 from rowmill.schemas.stored import ModelPin
 
-# It stands for the piece. Tokens may merge otherwise where a real one meets the template.
-_STAND_IN, _JOIN_TOKENS = "a", 2
+# A margin, since tokens may merge differently where a real chunk meets the template.
+_JOIN_TOKENS = 2
 
 
-class PieceRoom:
-    """It loads nothing until a text must be cut."""
+class ChunkBudget:
+    """How many tokens a chunk may have so that its prompt fits the model. The model's files load on first use."""
 
     def __init__(self, job: Job, earlier: ModelPin | None) -> None:
         assert job.input.chunk is not None
@@ -40,17 +40,15 @@ class PieceRoom:
         templates = filter(None, [self._template, *self._endings])
         named = job.task.pair_column, job.task.choices_column, getattr(job.prompt.examples, "match_column", None)
         # The other columns that take up room.
-        self.columns: set[str] = {*filter(None, named)}.union(*(each.variables() for each in templates)) - {
-            self._column,
-            "examples",
-        }
+        self.columns: set[str] = {*filter(None, named)}.union(*(template.variables() for template in templates))
+        self.columns -= {self._column, "examples"}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PieceRoom, self._arguments
+        return ChunkBudget, self._arguments
 
     @property
     def version(self) -> str:
-        """Changes with whatever decides the room."""
+        """A digest of whatever decides the budget."""
         job, template = self._job, self._template and self._template.settings("")
         settings = job.model_dump(mode="json", include={"task", "xl_memory"})
         prompt = job.prompt.model_dump(mode="json", exclude={"template_file": True, "examples": {"uri"}})
@@ -58,7 +56,7 @@ class PieceRoom:
         return digest(settings, prompt, template, job.sampling.max_new_tokens, files)
 
     def tokens(self, values: dict[str, Any]) -> int | None:
-        """For a row with these values in `columns`. None: any number."""
+        """The budget of a row with these values in `columns`. None means no limit."""
         return self._measure(values) if self.columns else self._for_any_row
 
     @cached_property
@@ -69,15 +67,16 @@ class PieceRoom:
         prompter, room = self._model
         if prompter is None or (room is None and not self._job.prompt.max_tokens):
             return None
-        tokenizer, values = prompter.text_tokenizer, values | {self._column: _STAND_IN}
+        tokenizer, values = prompter.text_tokenizer, values | {self._column: "a"}
         try:
+            # A chunk of one token and one of two show how often the template inserts it.
             one, two = (len(prompter.encode(prompter.read(values | {self._column: text}))) for text in ("a", "a a"))
-            endings = [each.render(values) for each in self._endings]
+            endings = [template.render(values) for template in self._endings]
         except RowError:
-            return None  # The row will fail, whatever its pieces.
+            return None  # The row will fail, whatever its chunks.
         choices, pair = (values.get(name or "") for name in (self._job.task.choices_column, self._job.task.pair_column))
         endings += list(map(str, choices)) if isinstance(choices, list) else []
-        follows = max((len(tokenizer.encode(" " + each)) for each in endings), default=0)
+        follows = max((len(tokenizer.encode(" " + ending)) for ending in endings), default=0)
         follows += len(tokenizer.encode(pair)) + _JOIN_TOKENS if isinstance(pair, str) else 0
         room = prompter.within_limit(room and room - follows)
         if room is None or not (uses := two - one):
@@ -87,15 +86,11 @@ class PieceRoom:
 
     @cached_property
     def _model(self) -> tuple[Prompter | None, int | None]:
-        """Its prompter, if the prompts are text, and the tokens that it has for a prompt."""
+        """A prompter, if the chunks go into text prompts, and the most tokens that a prompt may have."""
         job, files = self._job, self._sources.fetch(tensors=False)
         facts, tokenizer, prompt = read_facts(files), load_tokenizer(files), job.prompt
-        if (
-            tokenizer is None
-            or prompt.messages_column
-            or prompt.tokens_column
-            or prompt.column not in (None, self._column)
-        ):
+        reads_other_column = prompt.messages_column or prompt.tokens_column or prompt.column not in (None, self._column)
+        if tokenizer is None or reads_other_column:
             return None, None
         prompt = prompt.model_copy(update={"tools_column": False, "column": None if self._template else self._column})
         schema = pa.schema(dict.fromkeys([self._column, *sorted(self.columns)], pa.string()))
