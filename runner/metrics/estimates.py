@@ -14,8 +14,7 @@ import numpy as np
 
 from rowmill.schemas.stored import Estimate
 
-CONFIDENCE = 0.95
-_Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+_Z = NormalDist().inv_cdf(0.975)
 # Student's t by degrees of freedom, where the series in `_mean_interval` is not close enough.
 _T_QUANTILES = {1: 12.7062047362, 2: 4.3026527297, 3: 3.1824463053, 4: 2.7764451052}
 _MAX_EXPONENT = math.log(sys.float_info.max) - 20  # Leaves room for a standard error.
