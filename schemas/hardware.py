@@ -44,7 +44,7 @@ class Hardware(Section):
     backend: Literal["torch", "jax", "server"] = "torch"
     """The back end that runs the model."""
     server: Server | None = None
-    """For `backend: server`."""
+    """The servers for `backend: server`."""
     accelerator: Literal["auto", "cpu", "cuda", "mps", "tpu"] = "auto"
     """`auto` takes an accelerator if there is one. `mps` needs torch, and `tpu` JAX."""
     batching: Literal["auto", "packed", "left_pad"] = "auto"
@@ -68,7 +68,7 @@ class Hardware(Section):
     cuda_graphs: bool = True
     """Launch each step of the packed engine on CUDA as one graph. `false` is slower, with equal results."""
     executor: Literal["local", "ray"] = "local"
-    """What starts the workers. `ray` joins the cluster at `RAY_ADDRESS`, or starts one. Needs the `ray` extra."""
+    """Where the workers run. `ray` joins the cluster at `RAY_ADDRESS`, or starts one. Needs the `ray` extra."""
     worker_timeout: Annotated[NonNegative, Field(gt=0)] = 600.0
     """A worker that finishes no step for this many seconds is replaced."""
 

@@ -45,7 +45,7 @@ class Input(StorageSection):
     ] = "auto"  # fmt: skip
     """`auto` goes by the file extension, and finds a Delta table. `documents` and `openai_batch` must be named."""
     encoding: Name = "auto"
-    """The encoding of a text format. `auto` finds UTF-8, UTF-16 and Windows-1252."""
+    """The encoding of a text format. `auto` finds UTF-8, UTF-16, UTF-32 and Windows-1252."""
     delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"
     """CSV only. `auto` finds a comma, semicolon, tab or bar."""
     quoting: Auto | Literal[False] = "auto"

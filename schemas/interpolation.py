@@ -14,15 +14,17 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.keys import Key, is_literal, leaves
 from rowmill.schemas.layers import Layer
 
-NOW = re.compile(r"(?<!\\)\$\{now(?::([^}\ud800-\udfff]*))?\}")
+NOW = re.compile(r"\$(?<!\\\$)\{now(?::([^}\ud800-\udfff]*))?\}")
 _FORMS = "${...} takes another key, oc.env:NAME or now:FORMAT; write \\${ for the characters themselves."
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _INNERMOST = re.compile(r"""\$\{\s*+(?:oc\.env\s*:(?:[^{}'"]|'[^{}']*'|"[^{}"]*")*+|[^{}:]*+)\}""")
 # The dots of a relative reference, the sections that it spells out, and its last key if that is spelt out too.
 _TARGET = re.compile(r"\$\{(?!\s*oc\.env\s*:)\s*(\.*)((?:[\w-]+\.)*+)(?:([\w-]+)\s*\})?")
 _MAX_NESTING = 8
-# Sizes count the characters that OmegaConf has to parse. A reference and a copied value cost as much as so many.
-_MAX_SIZE, _SIZE_PER_JOB, _REFERENCE_SIZE, _VALUE_SIZE, _COPIED_PER_PARSED = 500_000, 5000, 100, 5, 256
+# Size is in characters that OmegaConf has to parse. Each job of a file adds a little to the limit.
+_MAX_SIZE, _SIZE_PER_JOB = 500_000, 5000
+# A reference counts as 100 such characters, a copied value as 5, and 256 characters that are only copied as 1.
+_REFERENCE_SIZE, _VALUE_SIZE, _COPIED_PER_PARSED = 100, 5, 256
 
 
 @dataclass
@@ -40,11 +42,9 @@ class Interpolator:
             elif container[name] == "???":
                 path = ".".join(key)
                 raise JobError(f"{layer.origin_of(key).label}: {path} must be given. Add {path}=VALUE to the command.")
-            elif isinstance(container[name], str):
+            elif "${now" in str(container[name]):
                 # An OmegaConf resolver for `now` would be global, and collide with Hydra's of that name.
-                container[name] = NOW.sub(
-                    lambda m: self.now.strftime((m[1] or "%Y-%m-%d").strip("'\"")), container[name]
-                )
+                container[name] = NOW.sub(self._format_now, container[name])
         if texts := {key: container[name] for container, name, key in leaves(values) if "${" in str(container[name])}:
             try:
                 self._check_size(values, texts, layer)
@@ -58,6 +58,9 @@ class Interpolator:
         for container, name, key in leaves(values):
             container[name] = literals.get(key, container[name])
         return values
+
+    def _format_now(self, match: re.Match[str]) -> str:
+        return self.now.strftime((match[1] or "%Y-%m-%d").strip("'\""))
 
     def _check_size(self, values: dict[str, Any], texts: dict[Key, str], layer: Layer) -> None:
         if sum(map(len, texts.values())) > _MAX_SIZE:

@@ -117,11 +117,11 @@ class Conditioning(Section):
     placeholder: Natural | Name | None = None
     """The token, or its id, whose embedding the vector replaces."""
     vector: tuple[float, ...] | Name | None = None
-    """For all rows: numbers, or a packed string. It is scaled to length 1."""
+    """One vector for all rows, as numbers or a packed string. It is scaled to length 1."""
     vector_column: Name | None = None
     """A column with each row's vector."""
     codes: tuple[tuple[Natural, ...], ...] | Name | None = None
-    """For all rows: a `[codebooks, frames]` matrix, or a packed string."""
+    """The codes for all rows, as a `[codebooks, frames]` matrix or a packed string."""
     codes_column: Name | None = None
     """A column with each row's codes. A null is no codes."""
     codebooks: Name | None = None
@@ -144,7 +144,7 @@ class Errors(Section):
     """How many failed rows are acceptable."""
 
     max_fraction: Fraction = 0.0
-    """With a larger share of failed rows, every row is still written and the exit status is 3."""
+    """The share of rows that may fail. Above it the exit status is 3, though every row is still written."""
 
 
 class Output(StorageSection):

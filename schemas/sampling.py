@@ -91,7 +91,7 @@ class Sampling(Section):
     n: Annotated[Count, Field(le=65_536)] = 1
     """Results per input row, at most 65,536. Each is an output row."""
     seed: int = 0
-    """With the row's identity and the sample's index, this decides every random draw."""
+    """The seed, which decides every random draw together with the row's identity and the sample's index."""
     logprobs: bool = False
     """Add the column `out_token_logprobs`."""
     top_logprobs: Annotated[Natural, Field(le=MAX_ALTERNATIVES)] = 0

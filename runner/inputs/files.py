@@ -85,7 +85,7 @@ class Inputs:
 
     @property
     def version(self) -> list[str]:
-        """What decides the rows besides the files and the settings: the chunker, and the schemas of managed tables."""
+        """The chunker's version and the schemas of managed tables, which can change the rows of unchanged files."""
         return [*(self.chunker.version if self.chunker else ()), *map(str, table_schemas(self._files))]
 
     @property
@@ -196,7 +196,7 @@ class Inputs:
     def _filter(
         self, selection: Selection, columns: Collection[str]
     ) -> Iterator[tuple[int, int, Batch, SelectedBatch]]:
-        """For each batch: its file's index, its position, the batch, and its rows that meet input.where."""
+        """Yield (file index, position, batch, the batch's rows that meet input.where)."""
         columns, position, left = {*columns, *selection.columns}, 0, self._settings.limit
         for index, batch in self._read(self.reader(selection.schema.names), columns):
             kept = selection.filter(batch, position)

@@ -210,7 +210,7 @@ class _Lister:
 
 
 def _choose_data(paths: list[str], input_format: str) -> tuple[list[str], list[str]]:
-    """Of the files in a folder: those that hold rows, and those of the others that deserve a notice."""
+    """Pick a folder's data files. Also returns the skipped files that deserve a notice."""
     formats = {path: format_of(path) for path in paths}
     images = {path for path in paths if formats[path] == "images"}
     records = {path for path in paths if posixpath.basename(path) in DATASET_RECORDS}
@@ -242,7 +242,7 @@ def _uri_of(filesystem: Any, path: str) -> str:
 
 
 def partitions_of(files: list[InputFile]) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
-    """Each file's partition values, from `key=value` folders or its table's index, and the types of those columns."""
+    """The partition values of each file, from `key=value` folders or a table's index, and their columns' types."""
     partitions: list[dict[str, Any]] = []
     for file in files:
         pairs = (folder.partition("=") for folder in file.folders if file.table_file.partition is None)
@@ -268,7 +268,7 @@ def table_schemas(files: list[InputFile]) -> list[pa.Schema]:
 
 
 def relative_paths(files: list[InputFile]) -> list[str]:
-    """Each file's path from the folder that input.uri names, or from the folder that all of its URIs share."""
+    """The files' paths from the folder that input.uri names, or from the folder that all of its URIs share."""
     names = [(file.name.partition("?")[0] if "://" in file.name else file.name).split("/") for file in files]
     roots = [name[: len(name) - 1 - len(file.folders)] for name, file in zip(names, files, strict=True)]
     shared = len(os.path.commonprefix(roots))  # noqa: RUF071  Compares lists of names, not characters.

@@ -1,4 +1,4 @@
-"""What a scan learns about the input files, the splits that it allows, and reading the rows of a split."""
+"""Input splits: the scan results that locate them in the files, and the reader that fetches their rows."""
 
 import math
 import posixpath

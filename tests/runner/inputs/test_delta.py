@@ -22,9 +22,9 @@ def by_number(rows):
     return sorted(rows, key=lambda row: row["n"])
 
 
-def theirs(folder):
-    found = QueryBuilder().register("t", DeltaTable(folder)).execute("select * from t").read_all()
-    return by_number(pa.table(found).to_pylist())
+def read_by_deltalake(folder):
+    rows = QueryBuilder().register("t", DeltaTable(folder)).execute("select * from t").read_all()
+    return by_number(pa.table(rows).to_pylist())
 
 
 @pytest.mark.parametrize("partitions", [None, ["prompt"], ["n"]])
@@ -35,7 +35,7 @@ def test_the_latest_version(tmp_path, partitions, checkpoint):
     if checkpoint:
         DeltaTable(tmp_path).create_checkpoint()
     write_deltalake(tmp_path, pd.DataFrame({"prompt": ["50% a/b=c"], "n": [7]}), mode="append")
-    assert len(expected := theirs(tmp_path)) == 3
+    assert len(expected := read_by_deltalake(tmp_path)) == 3
     for uri, settings in [(tmp_path, {}), (tmp_path, {"format": "delta"}), (tmp_path / "**/part-*.parquet", {})]:
         assert by_number(read(uri, **settings)[0]) == expected
 
@@ -45,7 +45,7 @@ def test_a_partition_that_looks_hidden_and_a_column_that_no_file_has(tmp_path):
     DeltaTable(tmp_path).alter.add_columns([Field("note", "string")])
     assert (
         by_number(read(tmp_path)[0])
-        == theirs(tmp_path)
+        == read_by_deltalake(tmp_path)
         == by_number(row | {"_day": "monday", "note": None} for row in ROWS)
     )
 
@@ -56,12 +56,12 @@ def test_a_table_that_may_have_deletion_vectors_and_has_none(tmp_path):
 
 
 def commit(folder, version, *actions):
-    written(folder, f"_delta_log/{version:020}.json", "".join(json.dumps(each) + "\n" for each in actions))
+    written(folder, f"_delta_log/{version:020}.json", "".join(json.dumps(action) + "\n" for action in actions))
 
 
 def added(file, rows, **more):
-    own = {"path": file.name, "size": file.stat().st_size, "stats": json.dumps({"numRecords": rows})}
-    return own | {"partitionValues": {}, "modificationTime": 1, "dataChange": True} | more
+    action = {"path": file.name, "size": file.stat().st_size, "stats": json.dumps({"numRecords": rows})}
+    return action | {"partitionValues": {}, "modificationTime": 1, "dataChange": True} | more
 
 
 def test_rows_that_a_deletion_vector_removes(tmp_path):
@@ -81,7 +81,7 @@ def test_rows_that_a_deletion_vector_removes(tmp_path):
         {"remove": {"path": file.name, "dataChange": True}},
         {"add": added(file, 40, deletionVector=vector)},
     )
-    assert read(tmp_path)[0] == theirs(tmp_path) == frame.drop(deleted).to_dict("records")
+    assert read(tmp_path)[0] == read_by_deltalake(tmp_path) == frame.drop(deleted).to_dict("records")
 
 
 def test_columns_that_were_renamed_or_dropped(tmp_path):
@@ -106,4 +106,4 @@ def test_columns_that_were_renamed_or_dropped(tmp_path):
     table["configuration"] = {"delta.columnMapping.mode": "name", "delta.columnMapping.maxColumnId": "5"}
     protocol = {"minReaderVersion": 2, "minWriterVersion": 5}
     commit(tmp_path, 0, {"protocol": protocol}, {"metaData": table}, {"add": added(tmp_path / "a.parquet", 1)})
-    assert read(tmp_path)[0] == theirs(tmp_path) == [{"prompt": "a", "n": 4, "near": {"km": 5}}]
+    assert read(tmp_path)[0] == read_by_deltalake(tmp_path) == [{"prompt": "a", "n": 4, "near": {"km": 5}}]

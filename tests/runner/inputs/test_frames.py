@@ -66,8 +66,8 @@ def test_a_row_gets_no_other_rows_tools(mill, zoo):
 @pytest.mark.parametrize("steps", [{}, {"steps": {"a": {}, "b": {"input": {"where": "prompt != 'd'"}}}}])
 def test_results_keep_a_filtered_frames_index(mill, steps):
     frame = pd.DataFrame({"prompt": list("abcd")}, index=[7, 3, 9, 1])
-    found = run(mill, frame[frame.prompt != "b"].iloc[::-1], **steps).to_pandas()
-    frame["echo"] = found["prompt"]
+    result = run(mill, frame[frame.prompt != "b"].iloc[::-1], **steps).to_pandas()
+    frame["echo"] = result["prompt"]
     assert frame["echo"].fillna("").tolist() == ["a", "", "c", "" if steps else "d"]
 
 
@@ -93,7 +93,7 @@ def test_images_in_any_form_and_in_any_step(mill, monkeypatch):
         image.save(mill.folder / name)
     expected = mill.run([{"image": name} for name in names], task=task)["out_logits"]
     monkeypatch.chdir(mill.folder)
-    encoded = [base64.b64encode(file_of(each)).decode() for each in pictures]
+    encoded = [base64.b64encode(file_of(image)).decode() for image in pictures]
     for cells in (names, [mill.folder / name for name in names], pictures, encoded):
         assert run(mill, pd.DataFrame({"image": cells}), task=task).table()["out_logits"].to_pylist() == expected
     steps = {"a": {"sql": "select * from input"}, "b": {"task": task}}
