@@ -140,7 +140,13 @@ class TextFile:
 
 def has_bad_bytes(text: str) -> bool:
     """Whether `text` has a lone surrogate, which stands for a byte that its file's encoding lacks."""
-    return not text.isascii() and len(text.encode("utf-32-le", "ignore")) < 4 * len(text)
+    if text.isascii():
+        return False
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
 
 
 def split_lines(chunks: Iterable[str], name: str, separators: str = "", count: int = 0) -> Iterator[list[str]]:
