@@ -14,12 +14,12 @@ from typing import Any, Self
 import fsspec
 
 from rowmill.runner.audit.compare import compare
-from rowmill.runner.audit.outlook import outlook
+from rowmill.runner.audit.dry_run import dry_run
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.execute.keeper import WarmPool
-from rowmill.runner.graph.model_stage import RunOptions
+from rowmill.runner.execute.pool import WarmPool
+from rowmill.runner.graph import run_work
 from rowmill.runner.graph.result import RunResult, indexed, located
-from rowmill.runner.graph.work import run_work
+from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.inputs.frames import index_of, write_frame
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.reader import OutputReader
@@ -49,7 +49,7 @@ def run_job(
     for a reason other than their data. `shard=(i, n)` does only the i-th of n shares, from 0. Raises `JobError` if
     the job or its input is wrong, and `RunError` if another try may help.
     """
-    return _run(job, data, RunOptions(overwrite, retry_errors, shard))
+    return _run(job, data, RunOptions(overwrite=overwrite, retry_errors=retry_errors, shard=shard))
 
 
 class Engine:
@@ -62,7 +62,9 @@ class Engine:
     def run(self, job: AnyJob, *, data: Any = None, overwrite: bool = False, retry_errors: bool = False) -> RunResult:
         """As `run_job`."""
         with self._lock:
-            return _run(job, data, RunOptions(overwrite, retry_errors, warm_pool=self._warm_pool))
+            return _run(
+                job, data, RunOptions(overwrite=overwrite, retry_errors=retry_errors, warm_pool=self._warm_pool)
+            )
 
     def close(self) -> None:
         """Frees the model's memory. A later job loads it again."""
@@ -79,7 +81,7 @@ class Engine:
 def plan_job(job: AnyJob, *, data: Any = None, overwrite: bool = False, measure: bool = False) -> dict[str, Any]:
     """Check a job and write nothing. Returns what `rowmill plan --json` prints."""
     with _completed(job, data) as (work, _):
-        return outlook(work, RunOptions(overwrite), measure)
+        return dry_run(work, RunOptions(overwrite=overwrite), measure)
 
 
 def open_output(uri: InputSplit, storage_options: dict[str, Any] | None = None) -> OutputReader:

@@ -49,10 +49,14 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
     whole, combinations = _whole_of(combined([0] * len(axes)), loading), []
     if _whole_of(combined([len(values) - 1 for values in axes.values()]), loading).output.uri != whole.output.uri:
         raise JobError("output.uri: it changes with the matrix. Give one folder; each combination gets its own in it.")
+    names: set[str] = set()
     for places in product(*(range(len(values)) for values in axes.values())):
         own, values = combined(places), {key: axes[key][at] for key, at in zip(axes, places, strict=True)}
         shown = _without_secrets(values)
         name = _name_of(values, shown)
+        # Some disks ignore case, and six digits of a digest may be another combination's too.
+        name += digest(values)[6:] if name.casefold() in names else ""
+        names.add(name.casefold())
         _place(own.values["output"], name)
         work = job_or_steps(own, loading)
         for job in [work] if isinstance(work, Job) else (step.job for step in work.steps):

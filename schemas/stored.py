@@ -4,29 +4,40 @@ Readers ignore fields that they do not know, so a field with a default can be ad
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
-from rowmill.schemas.digests import canonical_json, digest
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Dtype
 
 FORMAT_VERSION = 1
-# Raise it when the same job and input give other rows, prompts or metrics. Older folders are then checked once.
+# Raise it when the same job and input give other rows, prompts or metrics. Older parts are then written again, from
+# those of their rows that the migrations keep.
 RULES_VERSION = 2
 
 Level = Literal["none", "batch", "row"]
-_LEVELS: tuple[Level, ...] = ("none", "batch", "row")
+LEVELS: tuple[Level, ...] = ("none", "batch", "row")
+
+TOKEN_LIMIT = "sampling.max_new_tokens"
+# Settings that decide which results there are and where one is cut off, or change a row's key along with its result.
+_BOUNDS = {"sampling.n", "prompt.overflow", "prompt.max_tokens", "task.delimiter", TOKEN_LIMIT}
+# What `auto` puts into a fingerprint, where the usual value would put nothing.
+_AUTO = {TOKEN_LIMIT: digest("auto"), "task.delimiter": digest("auto"), "sampling.reasoning": digest(True)}
 
 
 class Record(BaseModel):
+    """An immutable value that is stored as JSON."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Versioned(Record):
+    """A record that is a whole file or footer, with a format version and a checksum."""
+
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -81,7 +92,7 @@ class Source(Record):
     commit: str | None = None
     files: tuple[FileStamp, ...] = ()
     digests: dict[str, str] = {}
-    # Files that the first release left out of the fingerprint. They stay out of it for as long as they are unchanged.
+    # Files that the first release left out of the fingerprint. They stay out for as long as they are unchanged.
     adopted: dict[str, str] = {}
     # Which of "model", "adapter" and "tokenizer" it holds. The first release did not look.
     holds: tuple[str, ...] | None = None
@@ -100,6 +111,8 @@ class ChatTraits(Record):
 
 
 class ModelPin(Record):
+    """The exact model files and dtype of a folder, with what was learnt from those files."""
+
     weights: Source
     tokenizer: Source
     adapter: Source | None
@@ -107,7 +120,7 @@ class ModelPin(Record):
     dtype: Dtype | None
     # What the files add to the fingerprint beside their digests, so that a finished job need not load them.
     traits: dict[str, Any] | None = None
-    # A classifier's.
+    # A classifier's labels.
     labels: tuple[str, ...] = ()
     # None before version 2 of the rules.
     chat: ChatTraits | None = None
@@ -120,9 +133,22 @@ class Fingerprint(Record):
     digests: dict[str, str]
     shown: dict[str, Any]
 
+    def changed_in(self, new: "Fingerprint") -> set[str]:
+        """The names of the settings that differ."""
+        return {name for name in self.digests | new.digests if self.digests.get(name) != new.digests.get(name)}
+
+    def is_related_to(self, new: "Fingerprint") -> bool:
+        """Whether some results under this fingerprint can hold under `new`."""
+        return self.differs_only_by_auto(new, also=_BOUNDS)
+
+    def differs_only_by_auto(self, new: "Fingerprint", also: Collection[str] = ()) -> bool:
+        """Whether nothing differs but unset keys that `auto` has filled in, and the settings named in `also`."""
+        filled = {name for name, value in _AUTO.items() if name not in self.digests and new.digests.get(name) == value}
+        return self.changed_in(new) <= filled.union(also)
+
 
 class BatchLimits(Record):
-    """At level `batch` these decide bits, so the plan freezes them."""
+    """The limits on a batch. At level `batch` they decide bits, so the plan freezes them."""
 
     max_batch_rows: int
     max_batch_tokens: int
@@ -134,19 +160,20 @@ class BatchLimits(Record):
     prefix_sharing: bool | None = None
 
     def completed_by(self, other: "BatchLimits") -> "BatchLimits":
+        """These limits, with the values of `other` where they have none."""
         return other.model_copy(update=self.model_dump(exclude_none=True))
 
 
 # How some results were computed: at which level, by which engine, and at level `batch` under which limits.
-Way = tuple[Level, str, BatchLimits | None]
+Method = tuple[Level, str, BatchLimits | None]
 
 
-def combined_level(ways: Iterable[Way]) -> Level:
-    """Results at level `batch` repeat only if one engine with one set of limits would compute them all again."""
-    distinct = set(ways)
-    level: Level = min((way[0] for way in distinct), key=_LEVELS.index, default="row")
+def combined_level(methods: Iterable[Method]) -> Level:
+    """The lowest level. `batch` holds only if one engine with one set of limits would compute all results again."""
+    distinct = set(methods)
+    level: Level = min((method[0] for method in distinct), key=LEVELS.index, default="row")
     settings = {item for _, _, limits in distinct if limits for item in limits.model_dump(exclude_none=True).items()}
-    mixed = len({way[:2] for way in distinct}) > 1 or len(settings) > len(dict(settings))
+    mixed = len({method[:2] for method in distinct}) > 1 or len(settings) > len(dict(settings))
     return "none" if level == "batch" and mixed else level
 
 
@@ -155,18 +182,18 @@ class Environment(Record):
 
     processor: str
     versions: dict[str, str]
-    # The name and version of rowmill's own, such as "cuda 1", where they did the arithmetic.
+    # The name and version of rowmill's kernels, such as "cuda 1", where they did the arithmetic.
     kernels: str | None = None
     # Whether all arithmetic was of rowmill's integer kernels, whose bits depend on neither the processor nor torch.
     portable: bool = False
 
     def difference_from(self, other: "Environment") -> str:
-        """What of this one could give other bits than `other` does. Empty if nothing could."""
+        """What in this environment could give other bits than `other` does. Empty if nothing could."""
         is_portable = self.portable and other.portable
         versions = {name: number for name, number in self.versions.items() if not (is_portable and name == "torch")}
-        own = [f"{name} {number}" for name, number in versions.items() if other.versions.get(name) != number]
-        own += [f"kernels {self.kernels or 'of the model'}"] if self.kernels != other.kernels else []
-        return ", ".join(own if is_portable or self.processor == other.processor else [self.processor, *own])
+        changed = [f"{name} {number}" for name, number in versions.items() if other.versions.get(name) != number]
+        changed += [f"kernels {self.kernels or 'of the model'}"] if self.kernels != other.kernels else []
+        return ", ".join(changed if is_portable or self.processor == other.processor else [self.processor, *changed])
 
 
 class Plan(Versioned):
@@ -194,30 +221,17 @@ class Plan(Versioned):
     # Earlier settings of this folder, some of whose results hold under the present ones.
     related: tuple[Fingerprint, ...] = ()
     rules_version: int = 0
-    # Part of the id, to disown the parts that older rules got wrong.
-    salt: int = 0
     # About the input's files and values.
     notices: dict[str, Notice] = {}
     # Text columns that hold lists as JSON, each with whether it also has texts that only look like lists.
     lists_as_text: dict[str, bool] = {}
     # Whether any prompt has an image. None: an earlier release did not look.
     has_images: bool | None = None
-    # Those of its result columns that the first release did not write for such a job.
-    added_columns: tuple[str, ...] = ()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """The first release left two of the limits in the job."""
-        limits = fields.get("batch_limits")
-        if not (isinstance(limits, dict) and limits.get("cache_bytes") and "prefix_sharing" not in limits):
-            return fields
-        hardware = fields.get("job", {}).get("hardware", {})
-        own = {
-            "cache_is_ceiling": hardware.get("cache_memory") == "auto",
-            "prefix_sharing": hardware.get("prefix_sharing"),
-        }
-        return fields | {"batch_limits": limits | own}
+    # The ids of earlier plans whose parts stay in `_rowmill/saved` while the table is smaller, and their input rows.
+    set_aside: tuple[str, ...] = ()
+    rows_set_aside: int = 0
+    # For a step of SQL or Python: the rows that it read from the job's own input.
+    rows_read: int = 0
 
     @property
     def runs_model(self) -> bool:
@@ -226,7 +240,7 @@ class Plan(Versioned):
 
     @property
     def parts(self) -> int:
-        """An empty input still has one part, which carries the schema."""
+        """The number of parts. An empty input still has one, which carries the schema."""
         return max(1, -(-self.input_rows // self.rows_per_part))
 
     @property
@@ -237,12 +251,14 @@ class Plan(Versioned):
         return min(self.rows_per_part, self.input_rows - part * self.rows_per_part) * self.results_per_row
 
     def owns(self, footer: "PartFooter", index: int) -> bool:
-        """Whether it is this plan's part of that index."""
+        """Whether `footer` is that of this plan's part number `index`."""
         is_ours = footer.plan_id == self.id or index < self.inherited.get(footer.plan_id, 0)
         return is_ours and footer.index == index and footer.rows == self.rows_of(index)
 
 
 class ErrorCount(Record):
+    """The rows that failed with one error code."""
+
     rows: int
     # The first row with this error code, and its message.
     row: int
@@ -283,32 +299,14 @@ class PartFooter(Versioned):
     # The SHA-256 of the rest of the file, with zeros in place of these digits. The first release wrote none.
     tail_digest: str = ""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """The first release named neither the accelerator nor the kernels, and called JAX's engine left_pad."""
-        if "accelerator" in fields or not isinstance(environments := fields.get("environments"), list):
-            return fields
-        if _ran_on_jax(fields):
-            own, kernels = {"engine": "paged"}, "jax 1"
-        elif fields.get("level") == "row":
-            own, kernels = {"accelerator": "cpu"}, "cpu 1"
-        elif fields.get("engine") == "packed":
-            own, kernels = {}, "reference 1"
-        else:
-            return fields
-        return fields | own | {"environments": [isinstance(e, dict) and e | {"kernels": kernels} for e in environments]}
-
     @property
-    def way(self) -> Way:
+    def method(self) -> Method:
         return self.level, self.engine, self.batch_limits
 
 
-def _ran_on_jax(fields: dict[str, Any]) -> bool:
-    return '"jaxlib":' in canonical_json(fields.get("environments"))
-
-
 class Estimate(Record):
+    """A metric's value over some rows, with its uncertainty."""
+
     # None where no row has a value, or one row has no spread.
     value: float | None
     standard_error: float | None
@@ -324,6 +322,8 @@ class Estimate(Record):
 
 
 class MetricResult(Estimate):
+    """A metric over the whole table, and over each group of its `by` column."""
+
     name: str
     kind: str
     by: str | None = None
@@ -364,7 +364,7 @@ class Manifest(Versioned):
     errors: dict[str, ErrorCount]
     prompt_tokens: int
     generated_tokens: int
-    # Those of the generated tokens that were thoughts.
+    # The generated tokens that were thoughts.
     reasoning_tokens: int = 0
     # The run that completed the table.
     run: RunRecord
@@ -375,20 +375,12 @@ class Manifest(Versioned):
     # A digest of the file of each Python metric, by the metric's name.
     graders: dict[str, str] = {}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _migrate(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        """The first release called JAX's engine left_pad, and claimed level `batch` for a table of two engines."""
-        if fields.get("engines") == ["left_pad"] and _ran_on_jax(fields):
-            return fields | {"engines": ["paged"]}
-        return fields | {"reproducibility": "none"} if fields.get("engines") == ["left_pad", "packed"] else fields
-
 
 class Member(Record):
-    """One step or combination. Its folder has its name."""
+    """One step or combination, whose folder has the same name."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$")]
-    # A combination's, by key.
+    # A combination's values, by key.
     values: dict[str, Any] = {}
     # Why it failed in the last run.
     error: str | None = None
@@ -401,5 +393,5 @@ class Overview(Versioned):
     members: Annotated[tuple[Member, ...], Field(min_length=1)]
     # False if it was begun while a CPU's default was float32. Members that begin later then keep to that.
     allows_int16: bool = False
-    # Of the members' records, when the report was written. Empty before that.
+    # A digest of the members' records, when the report was written. Empty before that.
     digest: str = ""

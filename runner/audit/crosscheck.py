@@ -1,6 +1,5 @@
 """`rowmill crosscheck`: a few rows on the job's own back end, precision and mesh, against plain transformers."""
 
-from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,15 +8,15 @@ import numpy as np
 
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.registry import reference_values
-from rowmill.backends.types.requests import GenerateRequest, Passage, Request, RequestGroup, ScoreRequest
+from rowmill.backends.types.requests import GenerateRequest, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import NOT_A_NUMBER, Encoding, Failure, Generation, Result
 from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.backends.wrappers.bundles import unbundle
+from rowmill.runner.audit.sampling import run_requests
 from rowmill.runner.execute import executor_of
-from rowmill.runner.execute.groups import cut_groups
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import ResolvedModel
-from rowmill.runner.plan.planner import outside_version
+from rowmill.runner.plan.scanning import linked_files_version
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
 from rowmill.schemas.errors import JobError
@@ -35,7 +34,7 @@ _ROWS_READ, _NEW_TOKENS = 256, 32
 
 
 def crosscheck(job: Work, rows: int) -> dict[str, Any]:
-    """XL memory is left out, since transformers has none."""
+    """Compare a job's first rows with transformers'. XL memory is left out, since transformers has none."""
     if not isinstance(job, Job):
         raise JobError(
             "crosscheck: it takes one job. Add matrix=null, or name a step's own job file, OUT/STEP/_rowmill/job.yaml."
@@ -48,28 +47,23 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     limit = max(rows, _ROWS_READ) if job.input.limit is None else job.input.limit
     job = job.model_copy(update={"xl_memory": None, "input": job.input.model_copy(update={"limit": limit})})
     inputs = open_inputs(job, job.output.uri)
-    scan = inputs.scan()
-    count, schema = scan.rows, scan.schema
-    binding = bind(job, schema, has_rows=bool(count))
-    setup: ResolvedModel = ResolvedModel(
-        binding, executor_of(job), None, lambda: bool(setup.facts.vision and outside_version(binding, inputs, count))
-    )
-    if setup.facts.own_window:
+    scan, executor = inputs.scan(), executor_of(job)
+    binding = bind(job, scan.schema, has_rows=bool(scan.rows))
+    model = ResolvedModel(binding, executor, None)
+    if model.facts.own_window:
         raise JobError("crosscheck: transformers cannot run this model, so there is nothing to compare it with.")
+    if binding.images and model.facts.vision:
+        model = model.with_chat_images(bool(linked_files_version(binding, inputs, scan.rows)))
     prepared = (
         row
-        for shard in inputs.shards(rows, count, setup.columns)
-        for row in setup.preparer.prepare(shard.values(setup.columns), shard.positions)
+        for shard in inputs.shards(rows, scan.rows, binding.columns)
+        for row in model.request_builder.prepare(shard.values(binding.columns), shard.positions)
     )
     chosen = islice((request for row in prepared if row.request for request in unbundle(row.request)), rows)
     requests = list({request.keys[0]: _shortened(request) for request in chosen}.values())
-    with closing(executor_of(job)) as executor:
-        groups = (RequestGroup(0, each) for each in cut_groups(setup.execution, requests))
-        results = {
-            result.key: result
-            for report in executor.run(setup.sources, setup.execution, groups)
-            for _, result in report.results
-        }
+    results = {
+        key: result for (_, key), result in run_requests(executor, model, model.execution, {0: requests}).items()
+    }
     pairs = [
         _question(request, results[key])
         for request in requests
@@ -80,8 +74,8 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     broken = [failure.error for failure in failures if failure.retryable or failure.error == NOT_A_NUMBER]
     if not (pairs or broken):
         raise JobError("crosscheck: none of the first rows can be processed. `rowmill plan` says why.")
-    found = {"route": setup.execution.summary, "rows": len(requests), "errors": broken}
-    return redact(job, found | (_compare(setup, pairs) if pairs else {}) | ({"ok": False} if broken else {}))
+    outcome = {"route": model.execution.summary, "rows": len(requests), "errors": broken}
+    return redact(job, outcome | (_compare(model, pairs) if pairs else {}) | ({"ok": False} if broken else {}))
 
 
 def _shortened(request: Request) -> Request:
@@ -93,38 +87,42 @@ def _shortened(request: Request) -> Request:
 
 
 def _question(request: Request, result: Result) -> tuple[Request, Any]:
-    """What to ask transformers, and our answer. It scores our tokens, so a near tie cannot send the two apart."""
+    """What to ask transformers, and our answer. It scores our tokens, so a near tie cannot part the two."""
     if isinstance(result, Generation) and isinstance(request, GenerateRequest) and result.token_ids:
         passage = Passage((*request.prompt, *result.token_ids), len(result.token_ids))
         return ScoreRequest(result.key, (passage,), request.conditions), [result.token_logprobs]
     return request, result.values if isinstance(result, Encoding) else getattr(result, "token_logprobs", None)
 
 
-def _compare(setup: ResolvedModel, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
+def _compare(model: ResolvedModel, pairs: list[tuple[Request, Any]]) -> dict[str, Any]:
     def flat(values: Any) -> list[float]:
         # A masked word is a pair of its id and its log-probability.
         if isinstance(values, tuple):
             return [values[1]]
-        return [x for each in values for x in flat(each)] if isinstance(values, list | np.ndarray) else [values]
+        return (
+            [number for value in values for number in flat(value)]
+            if isinstance(values, list | np.ndarray)
+            else [values]
+        )
 
     def reference(dtype: Any) -> np.ndarray:
-        files, questions = setup.sources.fetch(tensors=True), [question for question, _ in pairs]
-        found = reference_values(files, setup.facts, setup.execution, dtype, questions)
-        return np.array(flat([found[question.keys[0]] for question in questions]))
+        files, questions = model.sources.fetch(tensors=True), [question for question, _ in pairs]
+        values = reference_values(files, model.facts, model.execution, dtype, questions)
+        return np.array(flat([values[question.keys[0]] for question in questions]))
 
-    ours, exact, dtype = np.array(flat([answer for _, answer in pairs])), reference("float32"), setup.execution.dtype
+    ours, exact, dtype = np.array(flat([answer for _, answer in pairs])), reference("float32"), model.execution.dtype
     dtype, margin = (
-        ("bfloat16", _INT16_MARGIN) if setup.execution.weights == WeightFormat.INT16 else (dtype, _HALF_MARGIN)
+        ("bfloat16", _INT16_MARGIN) if model.execution.weights == WeightFormat.INT16 else (dtype, _HALF_MARGIN)
     )
     own_error = 0.0 if dtype == "float32" else float(np.abs(reference(dtype) - exact).max())
     absolute, gaps = ABSOLUTE + margin * own_error, np.abs(ours - exact)
     shares = gaps / (absolute + RELATIVE * np.abs(exact))
     cost: dict[str, Any] = {}
-    if setup.job.model.quantize:
+    if model.job.model.quantize:
         cost = {"mean_difference": float(gaps.mean()), "mean_size": float(np.abs(exact).mean())}
         cost["ok"] = bool(gaps.mean() <= _QUANTIZED_FLOOR + _QUANTIZED_SHARE * cost["mean_size"])
         # Generated tokens were chosen by the quantised model, and so flatter it.
-        if setup.job.task.kind in ("score", "choose"):
+        if model.job.task.kind in ("score", "choose"):
             cost["perplexity_ratio"] = float(np.exp((exact - ours).mean()))
     return {
         "ok": bool(shares.max() <= 1),
@@ -136,19 +134,21 @@ def _compare(setup: ResolvedModel, pairs: list[tuple[Request, Any]]) -> dict[str
     } | cost
 
 
-def describe_crosscheck(found: dict[str, Any]) -> str:
-    lines = [f"runs on   {found['route']}", *(f"error     {error}" for error in found["errors"][:3])]
-    if "values" in found:
-        lines.append(f"compared  {found['values']:,} values of {found['rows']} rows with float32 transformers")
-    if "mean_difference" in found:
-        ratio = found.get("perplexity_ratio")
+def describe_crosscheck(outcome: dict[str, Any]) -> str:
+    lines = [f"runs on   {outcome['route']}", *(f"error     {error}" for error in outcome["errors"][:3])]
+    if "values" in outcome:
+        lines.append(f"compared  {outcome['values']:,} values of {outcome['rows']} rows with float32 transformers")
+    if "mean_difference" in outcome:
+        ratio = outcome.get("perplexity_ratio")
         lines.append(
-            f"cost      {found['mean_difference']:.3g} on average, in values of about {found['mean_size']:.3g}; "
-            f"at most {found['largest_difference']:.3g}" + (f"; perplexity {ratio - 1:+.2%}" if ratio else "")
+            f"cost      {outcome['mean_difference']:.3g} on average, in values of about "
+            f"{outcome['mean_size']:.3g}; "
+            f"at most {outcome['largest_difference']:.3g}" + (f"; perplexity {ratio - 1:+.2%}" if ratio else "")
         )
-    elif "values" in found:
+    elif "values" in outcome:
         lines += [
-            f"largest   difference {found['largest_difference']:.3g}; the worst value uses "
-            f"{found['share_of_tolerance']:.1%} of its tolerance (rtol {found['rtol']:g}, atol {found['atol']:.3g})",
+            f"largest   difference {outcome['largest_difference']:.3g}; the worst value uses "
+            f"{outcome['share_of_tolerance']:.1%} of its tolerance "
+            f"(rtol {outcome['rtol']:g}, atol {outcome['atol']:.3g})",
         ]
-    return "\n".join([*lines, "ok" if found["ok"] else "FAILED"])
+    return "\n".join([*lines, "ok" if outcome["ok"] else "FAILED"])

@@ -1,4 +1,4 @@
-"""`rowmill plan`: what a run would do."""
+"""`rowmill plan`: a dry run, which says what a run would do."""
 
 import json
 from collections import Counter
@@ -9,21 +9,26 @@ from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.audit.estimate import Trial, describe_estimate
+from rowmill.runner.audit.estimate import Estimator, describe_estimate
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
-from rowmill.runner.execute.groups import fit_replicas
-from rowmill.runner.execute.keeper import WarmPool
-from rowmill.runner.execute.pieces import Piece
-from rowmill.runner.execute.preparing import ShardPreparer
+from rowmill.runner.execute.shard_reader import ShardReader
+from rowmill.runner.graph import prepared
+from rowmill.runner.graph.graph import JobGraph
+from rowmill.runner.graph.matrix import SharedSteps, matrix_overview
+from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import as_data, merge_notices, notice_lines
 from rowmill.runner.output.footers import finished_parts
 from rowmill.runner.output.parts import count_errors, merge_errors
-from rowmill.runner.output.status import error_lines
-from rowmill.runner.plan.planner import Preparation
+from rowmill.runner.output.status import describe_members, error_lines, label_of, members_of
+from rowmill.runner.plan.batching import BatchPolicy
+from rowmill.runner.plan.planner import PlannedJob, make_plan
 from rowmill.schemas.errors import RowmillError
-from rowmill.schemas.job import Job, redact
+from rowmill.schemas.job import redact
+from rowmill.schemas.loader import Work
+from rowmill.schemas.matrix import Matrix
+from rowmill.schemas.steps import Step, TableJob
 from rowmill.schemas.stored import ChatTraits, ErrorCount
 
 _SAMPLES = 3
@@ -34,39 +39,72 @@ _LEFT_PAD_COST = (
 )
 
 
-def preview(
-    job: Job, overwrite: bool = False, measure: bool = False, warm_pool: WarmPool | None = None
-) -> dict[str, Any]:
-    """Tokenises every row, so the totals are exact."""
-    try:
+def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False) -> dict[str, Any]:
+    """What `rowmill plan --json` prints. Nothing is written. With `measure`, a sample of the rows is timed."""
+    with prepared(work, options or RunOptions()) as options:
+        if not isinstance(work, Matrix):
+            return _of_graph(JobGraph.of(work, options), measure)
+        output, combinations = matrix_overview(work, options).folder.name, {}
+        graphs = [JobGraph.of(combination.work, options) for combination in work.combinations]
+        SharedSteps(graphs)
+        for combination, graph in zip(work.combinations, graphs, strict=True):
+            try:
+                combinations[combination.name] = _of_graph(graph, measure) | {"values": combination.values}
+            except RowmillError as error:
+                raise type(error)(f"combination {label_of(combination.name, combination.values)}: {error}") from None
+        return redact(work.whole, {"output": output, "combinations": combinations})
+
+
+def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
+    """A model whose input is there as it will be is previewed in full. Other steps are checked by their columns."""
+    if graph.overview is None:
+        return _preview(graph, graph.steps[""], measure)
+    steps: dict[str, dict[str, Any]] = {}
+    for name, step in graph.steps.items():
+        runs_on, schema, is_model = graph.check(step), graph.schemas[name], not isinstance(step.job, TableJob)
+        waits_for = [source for source in graph.reads(step) if not steps[source]["finished"]]
+        steps[name] = ({"kind": "model", "route": runs_on} if is_model else {"kind": runs_on}) | {
+            "reads": graph.reads(step),
+            "columns": None if schema is None else schema.names,
+            "waits_for": waits_for,
+            "finished": not graph.outdated([step], waits_for),
+        }
+        if is_model and not waits_for:
+            steps[name] |= _preview(graph, step, measure)
+        if steps[name]["finished"] and schema is None:
+            del graph.schemas[name]  # Its folder has the columns.
+    return redact(graph.overview.job, {"output": graph.overview.folder.name, "steps": steps})
+
+
+def _preview(graph: JobGraph, step: Step, measure: bool) -> dict[str, Any]:
+    job, options = graph.with_upstream_errors(step).job, graph.options_for(step)
+    with redacted(job, step.name):
         load_graders(job)
-        return redact(job, _scan(Preparation(job, executor_of(job, warm_pool), overwrite), measure))
-    except RowmillError as error:
-        raise type(error)(redact(job, str(error))) from None
+        return redact(job, _tokenise(make_plan(job, executor_of(job, options.warm_pool), options), options, measure))
 
 
-def _scan(preparation: Preparation, measure: bool) -> dict[str, Any]:
-    plan, binding = preparation.plan, preparation.setup.binding
-    found, _ = preparation.stored_parts(range(plan.parts))
-    finished, assignment = finished_parts(plan, found), assign(preparation, preparation.execution, found)
-    execution, model, preparer = assignment.execution, assignment.preparer.model, ShardPreparer(assignment, set())
+def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[str, Any]:
+    """Prepare every row, so that the totals are exact."""
+    plan, binding, execution = planned.plan, planned.model.binding, planned.execution
+    footers, _ = planned.stored_parts(range(plan.parts))
+    assignment = assign(planned, execution, footers, options.shared_folders(plan.fingerprint.id))
+    finished, model, reader = finished_parts(plan, footers), assignment.builder.model, ShardReader(assignment, set())
     tokenizer = model.tokenizer if model else None
     totals: dict[str, Any] = dict.fromkeys(["prompt_tokens", "longest_prompt", "most_new_tokens", "rows_truncated"], 0)
     errors: dict[str, ErrorCount] = {}
     samples: list[dict[str, Any]] = []
     notices = plan.notices
-    trial = Trial(preparation) if measure else None
+    estimator = Estimator(planned) if measure else None
     rows_reused, new_tokens_left, rows_left = 0, 0, Counter[int]()
-    splits = preparation.inputs.splits(preparation.scan, plan.rows_per_part, range(plan.parts))
-    for index, prepared in ((split.index, each) for split in splits for each in preparer.pieces(split)):
-        rows = list(zip(prepared.positions, prepared.rows, strict=True))
-        piece = Piece(prepared, binding.task, execution)
+    splits = planned.input.files.splits(planned.input.scan, plan.rows_per_part, range(plan.parts))
+    for index, piece in ((split.index, piece) for split in splits for piece in reader.pieces(split)):
+        rows = list(zip(piece.positions, piece.rows, strict=True))
         left = [] if index in finished else [request for group in piece.groups for request in group]
-        rows_reused += piece.rows if index in finished else piece.rows_reused
+        rows_reused += piece.num_rows if index in finished else piece.rows_reused
         new_tokens_left += sum(request.max_generated_tokens for request in left)
         rows_left[index] += len(left)
-        if trial:
-            trial.offer(prepared.rows, left)
+        if estimator:
+            estimator.offer(piece.rows, left)
         failed = count_errors(slot.cells | {"row": position} for position, row in rows for slot in row.slots)
         errors, notices = merge_errors([errors, failed]), merge_notices([notices, piece.notices])
         for position, row in rows:
@@ -82,7 +120,7 @@ def _scan(preparation: Preparation, measure: bool) -> dict[str, Any]:
     if not capabilities_of(binding.job).takes_tokens:
         totals |= {"prompt_tokens": None, "longest_prompt": None}
     chat = plan.model.chat or ChatTraits()
-    execution = fit_replicas(execution, rows_left.values())
+    execution = BatchPolicy(execution).without_idle_replicas(rows_left.values())
     return {
         "input_files": len(plan.inputs),
         "input_rows": plan.input_rows,
@@ -93,7 +131,7 @@ def _scan(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "most_new_tokens_left": new_tokens_left,
         "workers": len(execution.devices) if rows_left.total() else 0,
         "rows_per_part": plan.rows_per_part,
-        "output": preparation.folder.name,
+        "output": planned.folder.name,
         "columns": binding.output_schema.names,
         "model": plan.model.weights.uri,
         "commit": plan.model.weights.commit,
@@ -104,7 +142,7 @@ def _scan(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "left_pad_reason": execution.note if execution.engine == "left_pad" else None,
         "reproducibility": execution.level,
         "may_think": chat.thinks,
-        "model_sampling": chat.sampling if preparation.job.sampling.is_left_to_model else {},
+        "model_sampling": chat.sampling if planned.job.sampling.is_left_to_model else {},
         "fingerprint": plan.fingerprint.id,
         "chat": bool(model and model.own_prompter and model.prompter.chat),
         **totals,
@@ -112,7 +150,7 @@ def _scan(preparation: Preparation, measure: bool) -> dict[str, Any]:
         "errors": {code: count.model_dump() for code, count in errors.items()},
         "notices": as_data(notices),
         "samples": samples,
-    } | ({"estimate": trial.estimate(execution)} if trial else {})
+    } | ({"estimate": estimator.estimate(execution)} if estimator else {})
 
 
 def _sample(request: Request, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -132,36 +170,53 @@ def _memory_lines(weights: int | None, device: int | None) -> list[str]:
     return [f"memory    the weights take {weights / 2**30:,.1f} GiB, and a GPU has {device / 2**30:,.1f} GiB{verdict}"]
 
 
-def _thought_lines(found: dict[str, Any]) -> list[str]:
-    own = ", ".join(f"{key} {value}" for key, value in found["model_sampling"].items())
-    is_apart = any(name.endswith("reasoning_tokens") for name in found["columns"])
+def _thought_lines(plan: dict[str, Any]) -> list[str]:
+    sampling = ", ".join(f"{key} {value}" for key, value in plan["model_sampling"].items())
+    is_apart = any(name.endswith("reasoning_tokens") for name in plan["columns"])
     where = "a thought gets a column of its own" if is_apart else "a thought stays in the text"
-    return [f"thoughts  the model thinks; {where}{own and f'; it samples as it asks to: {own}'}"] * found["may_think"]
-
-
-def describe_preview(found: dict[str, Any]) -> str:
-    sizes = "tokenised by the server"
-    if found["prompt_tokens"] is not None:
-        sizes = "{prompt_tokens:,} tokens, the longest {longest_prompt:,}; {rows_truncated:,} truncated".format(**found)
-    commit = f" at {found['commit'][:12]}" if found["commit"] else ""
-    lines = [
-        f"input     {found['input_rows']:,} rows in {found['input_files']:,} files",
-        f"model     {found['model']}{commit}",
-        f"runs on   {found['route']}",
-        *_memory_lines(found["weight_bytes"], found["device_bytes"]),
-        *([f"cost      {_LEFT_PAD_COST}"] if found["left_pad_reason"] else []),
-        f"prompts   {sizes}; {'through the chat template' if found['chat'] else 'plain'}",
-        *_thought_lines(found),
-        f"reused    {found['rows_reused']:,} of {found['rows']:,} rows",
-        f"new       at most {found['most_new_tokens_left']:,} tokens",
-        f"output    {found['rows']:,} rows in {found['parts']:,} parts ({found['parts_finished']:,} finished), "
-        f"to {found['output']}",
-        f"columns   {', '.join(found['columns'])}",
-        *(describe_estimate(found["estimate"]) if found.get("estimate") else ()),
-        *error_lines(found["errors"]),
-        *notice_lines(found["notices"]),
+    return [f"thoughts  the model thinks; {where}{sampling and f'; it samples as it asks to: {sampling}'}"] * plan[
+        "may_think"
     ]
-    for sample in found["samples"]:
+
+
+def describe_dry_run(plan: dict[str, Any]) -> str:
+    if members_of(plan):
+        return "\n\n".join([f"output    {plan['output']}", *describe_members(plan, describe_dry_run)])
+    if "samples" in plan:
+        return _describe_preview(plan)
+    waits = f"checked; its rows are known after {' and '.join(plan['waits_for'])}"
+    lines = [
+        f"runs on   {plan.get('route', plan['kind'])}",
+        f"reads     {', '.join(plan['reads']) or 'the input'}",
+        f"state     {'finished' if plan['finished'] else waits if plan['waits_for'] else 'checked'}",
+        f"columns   {', '.join(plan['columns'] or ['whatever Python returns; checked once it has run'])}",
+    ]
+    return "\n".join(lines)
+
+
+def _describe_preview(plan: dict[str, Any]) -> str:
+    sizes = "tokenised by the server"
+    if plan["prompt_tokens"] is not None:
+        sizes = "{prompt_tokens:,} tokens, the longest {longest_prompt:,}; {rows_truncated:,} truncated".format(**plan)
+    commit = f" at {plan['commit'][:12]}" if plan["commit"] else ""
+    lines = [
+        f"input     {plan['input_rows']:,} rows in {plan['input_files']:,} files",
+        f"model     {plan['model']}{commit}",
+        f"runs on   {plan['route']}",
+        *_memory_lines(plan["weight_bytes"], plan["device_bytes"]),
+        *([f"cost      {_LEFT_PAD_COST}"] if plan["left_pad_reason"] else []),
+        f"prompts   {sizes}; {'through the chat template' if plan['chat'] else 'plain'}",
+        *_thought_lines(plan),
+        f"reused    {plan['rows_reused']:,} of {plan['rows']:,} rows",
+        f"new       at most {plan['most_new_tokens_left']:,} tokens",
+        f"output    {plan['rows']:,} rows in {plan['parts']:,} parts ({plan['parts_finished']:,} finished), "
+        f"to {plan['output']}",
+        f"columns   {', '.join(plan['columns'])}",
+        *describe_estimate(plan.get("estimate")),
+        *error_lines(plan["errors"]),
+        *notice_lines(plan["notices"]),
+    ]
+    for sample in plan["samples"]:
         text = sample["text"]
         if len(text) > _SAMPLE_LENGTH:
             text = f"{text[: _SAMPLE_LENGTH // 2]}\n[...]\n{text[-_SAMPLE_LENGTH // 2 :]}"

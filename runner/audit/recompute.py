@@ -1,4 +1,4 @@
-"""Holds a table's rows against the model that is said to have made them."""
+"""Checks a table's rows against the model that is said to have made them."""
 
 import json
 import math
@@ -6,29 +6,26 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
-from loguru import logger
 
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.model.text import UNFINISHED, Continuation, Tokenizer
-from rowmill.backends.types.execution import ExecutionConfig
-from rowmill.backends.types.requests import Bundle, GenerateRequest, Passage, Request, RequestGroup, ScoreRequest
-from rowmill.backends.types.results import Failure, Result, Scores
+from rowmill.backends.types.requests import Bundle, GenerateRequest, Passage, Request, ScoreRequest
+from rowmill.backends.types.results import Failure, Scores
+from rowmill.runner.audit.sampling import run_requests
 from rowmill.runner.execute import Executor, executor_of
-from rowmill.runner.execute.groups import cut_groups
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
-from rowmill.runner.output.migrations import has_old_int8
+from rowmill.runner.output.migrations import added_columns, has_old_int8
 from rowmill.runner.output.parts import result_schema, result_table
 from rowmill.runner.output.results import Results, input_schema
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.fingerprint import differences
-from rowmill.runner.plan.model import open_setup
+from rowmill.runner.plan.model import resolve_model
 from rowmill.runner.tasks.base import Cells, RowWork, Slot
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.errors import JobError
@@ -47,7 +44,7 @@ class _Claim:
     """One stored output row, and what it should be the result of."""
 
     part: int
-    # Among the job's input rows.
+    # The position among the job's input rows.
     index: int
     stored: Cells
     slot: Slot
@@ -59,7 +56,7 @@ class _Claim:
 
 @contextmanager
 def open_recomputation(results: Results, footers: list[PartFooter]) -> Iterator["Recomputation"]:
-    """On one replica, with the engine that made the rows."""
+    """A recomputation on one replica, with the engine that made the rows."""
     job = results.job
     hardware: dict[str, Any] = {"data_parallel": 1}
     if job.hardware.batching == "auto" and {footer.engine for footer in footers} in ({"packed"}, {"left_pad"}):
@@ -74,21 +71,23 @@ def open_recomputation(results: Results, footers: list[PartFooter]) -> Iterator[
 
 
 class Recomputation:
+    """Computes stored rows again: bit for bit where that is promised, and else within a tolerance."""
+
     def __init__(self, results: Results, footers: list[PartFooter], executor: Executor) -> None:
         self._results, self._footers, self._executor = results, footers, executor
         job, plan, engines = executor.job, results.plan, {footer.engine for footer in footers}
-        self._setup = open_setup(bind(job, input_schema(plan)), executor, plan)
-        if self._setup.fingerprint.id != plan.fingerprint.id:
-            changed = "; ".join(differences(plan.fingerprint, self._setup.fingerprint))
+        self._model = resolve_model(bind(job, input_schema(plan)), executor, plan)
+        if self._model.fingerprint.id != plan.fingerprint.id:
+            changed = "; ".join(differences(plan.fingerprint, self._model.fingerprint))
             raise JobError(
                 f"The rows cannot be recomputed: {changed}. Name the original files, as in model.uri=FOLDER, "
                 "and give a value that was not stored, as in params.NAME=VALUE."
             )
-        self._execution, self._level = self._setup.execution, level_of(footers)
+        self._execution, self._level = self._model.execution, level_of(footers)
         if self._level == "batch" and (limits := next((f.batch_limits for f in footers if f.batch_limits), None)):
             self._execution = replace(self._execution, limits=limits.completed_by(plan.batch_limits or limits))
-        old_int8, own = has_old_int8(plan), self._execution.environment
-        same_machine = not old_int8 and {each.difference_from(own) for each in environments_of(footers)} == {""}
+        old_int8, here = has_old_int8(plan), self._execution.environment
+        same_machine = not old_int8 and {there.difference_from(here) for there in environments_of(footers)} == {""}
         self._exact = (
             same_machine and engines == {self._execution.engine} and self._level == self._execution.level != "none"
         )
@@ -125,42 +124,50 @@ class Recomputation:
         yield from self._recompute(groups)
 
     def _claims(self) -> Iterator[_Claim | str]:
-        """Prompts come from the output's own copy of the input columns, so that someone without the input can check
-        it. The input is read only where that copy is missing, or has lost something by its change of type."""
-        results, setup, size = self._results, self._setup, self._results.plan.results_per_row
-        lacking, prefix = set(setup.task.added_columns) - set(results.plan.added_columns), results.job.output.prefix
-        names = [name for name in result_schema(setup.task).names if name not in lacking]
-        dropped = set(filter(results.is_dropped, setup.columns))
-        kept = pa.schema([field for field in input_schema(results.plan) if field.name in setup.columns - dropped])
+        """Every stored row with its request, and a text for each problem found on the way.
+
+        Prompts come from the output's copy of the input columns, so that someone without the input can check it.
+        The input is read only where that copy is missing, or has lost something by its change of type.
+        """
+        results, model, size = self._results, self._model, self._results.plan.results_per_row
+        prefix = results.job.output.prefix
+        lacking = {name for name in added_columns(model.task) if prefix + name not in results.schema.names}
+        names = [name for name in result_schema(model.task).names if name not in lacking]
+        dropped = set(filter(results.is_dropped, model.binding.columns))
+        kept = pa.schema(
+            [field for field in input_schema(results.plan) if field.name in model.binding.columns - dropped]
+        )
         shards, needed = None, [*kept.names, *(prefix + name for name in names)]
         for footer in self._footers:
             table, first = results.table(footer.index, needed), footer.index * results.plan.rows_per_part
             stored = table.select([prefix + name for name in names]).rename_columns(names).to_pylist()
-            values = [each for batch in table.to_batches() for each in ArrowBatch(batch).values(setup.columns)][::size]
-            rows = [] if dropped else setup.preparer.prepare(values, [row["row"] for row in stored[::size]])
+            values = [row for batch in table.to_batches() for row in ArrowBatch(batch).values(model.binding.columns)][
+                ::size
+            ]
+            rows = [] if dropped else model.request_builder.prepare(values, [row["row"] for row in stored[::size]])
             # A line that could not be read has left no values there.
             rows = [_as_stored(stored[at * size : (at + 1) * size], row) for at, row in enumerate(rows)]
             if [slot.key for row in rows for slot in row.slots] != [row["key"] for row in stored]:
                 try:
-                    shards = shards or results.shards(setup.columns)
+                    shards = shards or results.shards(model.binding.columns)
                     shard = next(shard for shard in shards if shard.index == footer.index)
                 except JobError as error:
                     if dropped:
                         raise JobError(f"The output lacks the column {min(dropped)!r}, and {error}") from None
                     shards = None
                 else:
-                    rows = setup.preparer.prepare(shard.values(setup.columns), shard.positions)
+                    rows = model.request_builder.prepare(shard.values(model.binding.columns), shard.positions)
                     for name, column in zip(kept.names, shard.arrays(kept), strict=True):
-                        cells = enumerate(zip(column.to_pylist(), table[name].to_pylist()[::size], strict=True), first)
-                        where = (f"{part_name(footer.index)}, row {at}" for at, (a, b) in cells if repr(a) != repr(b))
+                        pairs = enumerate(zip(column.to_pylist(), table[name].to_pylist()[::size], strict=True), first)
+                        where = (f"{part_name(footer.index)}, row {at}" for at, (a, b) in pairs if repr(a) != repr(b))
                         yield from (f"{place}: its input columns are not those of the input" for place in where)
             slots = [(slot, row.request) for row in rows for slot in row.slots]
-            for position, (own, (slot, request)) in enumerate(zip(stored, slots, strict=True)):
+            for position, (cells, (slot, request)) in enumerate(zip(stored, slots, strict=True)):
                 if position not in footer.retryable:
-                    yield _Claim(footer.index, first + position // size, own, slot, request)
+                    yield _Claim(footer.index, first + position // size, cells, slot, request)
 
     def _inconsistency(self, claim: _Claim) -> str | None:
-        stored, model = claim.stored, self._setup.preparer.model
+        stored, model = claim.stored, self._model.request_builder.model
         if claim.request is None:
             return None if stored["error"] else "it has a result, but its input cannot be processed"
         if wrong := [name for name, value in claim.slot.cells.items() if stored.get(name, value) != value]:
@@ -171,7 +178,7 @@ class Recomputation:
         tokens, reason = stored["token_ids"], stored["finish_reason"]
         if not all(0 <= token < tokenizer.vocabulary for token in tokens):
             return "a token id is not in the vocabulary"
-        prompt = () if self._setup.facts.family == "seq2seq" else claim.request.prompt
+        prompt = () if self._model.facts.family == "seq2seq" else claim.request.prompt
         if stored.get("tool_calls") or "reasoning" in stored:
             return None if _spells_each_line(tokenizer, prompt, stored) else _MISSPELT
         written = Continuation(tokenizer, prompt)
@@ -185,22 +192,22 @@ class Recomputation:
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
         self.rows = sum(map(len, groups.values()))
-        asked = (_groups(self._execution, index, claims, self._replays) for index, claims in groups.items())
-        found = self._run(self._execution, list(chain.from_iterable(asked)))
-        task, diverged, unscorable = self._setup.task, [], []
+        requests = {index: _requests(claims, self._replays) for index, claims in groups.items()}
+        results = run_requests(self._executor, self._model, self._execution, requests)
+        task, diverged, unscorable = self._model.task, [], []
         for index, claims in groups.items():
             for claim in claims:
-                result = found[index, claim.slot.key]
+                result = results[index, claim.slot.key]
                 cells = {"error": result.error} if isinstance(result, Failure) else task.cells(result, claim.slot)
                 row = cells | claim.slot.cells | {name: claim.stored[name] for name in ("row", "key")}
                 (fresh,) = result_table([row], result_schema(task)).to_pylist()
                 # Rows of an earlier release have no value in a column that was added since.
-                held = (name for name in fresh if name not in task.added_columns or claim.stored.get(name) is not None)
+                held = (name for name in fresh if name not in added_columns(task) or claim.stored.get(name) is not None)
                 wrong = [name for name in held if not self._agrees(claim.stored[name], fresh[name])]
                 # Without the same bits, two alternatives may change places. Their values are still compared.
                 wrong = [name for name in wrong if self._exact or name != "top_token_ids"]
                 if wrong == ["response"] and not self._exact:
-                    wrong *= not self._agrees(*(json.loads(each["response"] or "0") for each in (claim.stored, fresh)))
+                    wrong *= not self._agrees(*(json.loads(side["response"] or "0") for side in (claim.stored, fresh)))
                 # A near tie may also decide whether a constrained row is cut short.
                 other_tokens = (
                     not self._exact
@@ -227,7 +234,7 @@ class Recomputation:
             )
 
     def _rescore(self, diverged: list[_Claim]) -> Iterator[str]:
-        """Without the same bits, a near tie may go the other way. Such a row must still have its log-probability."""
+        """Score the stored tokens of rows where a near tie went otherwise. They must have their log-probability."""
         requests: list[Request] = [
             ScoreRequest(
                 str(index), (Passage((*claim.request.prompt, *tokens), len(tokens)),), claim.request.conditions
@@ -235,31 +242,22 @@ class Recomputation:
             for index, claim in enumerate(diverged)
             if isinstance(claim.request, GenerateRequest) and (tokens := claim.stored["token_ids"])
         ]
-        found = self._run(
-            replace(self._execution, task=TaskSettings(kind="score")), [RequestGroup(0, requests)] if requests else []
-        )
+        scoring = replace(self._execution, task=TaskSettings(kind="score"))
+        results = run_requests(self._executor, self._model, scoring, {0: requests})
         for index, claim in enumerate(diverged):
-            result = found.get((0, str(index)))
+            result = results.get((0, str(index)))
             logprob = math.fsum(result.token_logprobs[0]) if isinstance(result, Scores) else None
             if not self._agrees(claim.stored["logprob"], logprob):
                 yield claim.fault(f"its tokens have the log-probability {logprob}, not {claim.stored['logprob']}")
         if diverged:
             self.comparison += f"; {len(diverged):,} came out with other tokens, so the stored ones were scored"
 
-    def _run(self, execution: ExecutionConfig, groups: list[RequestGroup]) -> dict[tuple[int, str], Result]:
-        if not groups:
-            return {}
-        logger.info("Computing {:,} requests: {}", sum(len(group.requests) for group in groups), execution.summary)
-        with closing(self._executor) as executor:
-            reports = executor.run(self._setup.sources, execution, iter(groups))
-            return {(group, result.key): result for progress in reports for group, result in progress.results}
-
     def _agrees(self, stored: Any, fresh: Any) -> bool:
         return nearly_equal(stored, fresh, self._tolerance, self._tolerance)
 
 
 def nearly_equal(stored: Any, fresh: Any, relative: float, absolute: float) -> bool:
-    """Equal, with keys in the same order, but that each float within may be off by either tolerance."""
+    """Whether two values are equal, with keys in the same order. Each float within may be off by either tolerance."""
     if isinstance(stored, dict) and isinstance(fresh, dict):
         return list(stored) == list(fresh) and nearly_equal([*stored.values()], [*fresh.values()], relative, absolute)
     if isinstance(stored, list) and isinstance(fresh, list):
@@ -271,7 +269,7 @@ def nearly_equal(stored: Any, fresh: Any, relative: float, absolute: float) -> b
 
 
 def _spells_each_line(tokenizer: Tokenizer, prompt: Sequence[int], stored: Cells) -> bool:
-    """Thoughts and calls are cut out of a text. Exactly where is checked in the rows that are computed again."""
+    """Whether the tokens spell each line. Where thoughts and calls were cut out is checked only by recomputing."""
     texts = [Continuation(tokenizer, prompt, with_special) for with_special in (False, True)]
     for text in texts:
         text.extend(stored["token_ids"])
@@ -287,7 +285,7 @@ def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:
     return row
 
 
-def _groups(execution: ExecutionConfig, index: int, claims: list[_Claim], replays: bool) -> list[RequestGroup]:
+def _requests(claims: list[_Claim], replays: bool) -> list[Request]:
     """The requests that a run would make for these rows: each key once."""
     asked: dict[int, tuple[Request, dict[str, Cells]]] = {}
     seen: set[str] = set()
@@ -296,17 +294,17 @@ def _groups(execution: ExecutionConfig, index: int, claims: list[_Claim], replay
             seen.add(claim.slot.key)
             asked.setdefault(claim.index, (claim.request, {}))[1][claim.slot.key] = claim.stored
     requests: list[Request] = []
-    for whole, stored in asked.values():
-        request = whole.only(stored)
+    for of_all_samples, stored in asked.values():
+        request = of_all_samples.only(stored)
         requests += _replayed(request, stored) if replays else [request]
-    return [RequestGroup(index, each) for each in cut_groups(execution, requests)]
+    return requests
 
 
 def _replayed(request: Request, stored: dict[str, Cells]) -> list[Request]:
     """A request for each sample, with its stored tokens. From the first that is not drawn again, it generates."""
     if not isinstance(request, GenerateRequest):
         return [request]
-    samples = (
-        replace(each, stored_output=stored[each.key]["token_ids"] or (), replay=True) for each in request.samples
-    )
-    return [replace(request, samples=(sample,)) for sample in samples]
+    return [
+        replace(request, samples=(replace(sample, stored_output=stored[sample.key]["token_ids"] or (), replay=True),))
+        for sample in request.samples
+    ]

@@ -8,7 +8,6 @@ from typing import Any
 
 from rowmill.runner.audit.recompute import nearly_equal, open_recomputation
 from rowmill.runner.audit.redo import redo_step
-from rowmill.runner.graph.whole import members_digest
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.metrics.python import GRADES
 from rowmill.runner.output.folder import DATA, MANIFEST, SUCCESS, OutputFolder, part_name
@@ -58,7 +57,7 @@ def _verify_whole(
     names, problems = [member.name for member in overview.members], []
     if not folder.exists(SUCCESS):
         problems.append(f"it is not complete: {SUCCESS} is missing")
-    elif overview.digest != members_digest(folder, overview.members):
+    elif not folder.has_current(overview):
         problems.append(f"one of its {MEMBERS[overview.kind]} has changed since. Run its job again")
     for named in (each.split(".")[1] for each in overrides if each.startswith("steps.") and overview.kind == "steps"):
         if named not in names:

@@ -34,13 +34,15 @@ def run_command(arguments: argparse.Namespace) -> int:
     work = _load(arguments)
 
     from rowmill.runner.cli.summary import describe_result
-    from rowmill.runner.graph.model_stage import RunOptions
-    from rowmill.runner.graph.work import run_work
+    from rowmill.runner.graph import run_work
+    from rowmill.runner.graph.stage import RunOptions
     from rowmill.schemas.loader import jobs_of
 
     if any(job.hardware.executor == "ray" for job in jobs_of(work)):
         sys.stdout = sys.stderr  # Ray prints notices until the process ends, and stdout holds only the result.
-    result = run_work(work, RunOptions(arguments.overwrite, arguments.retry_errors, arguments.shard))
+    result = run_work(
+        work, RunOptions(overwrite=arguments.overwrite, retry_errors=arguments.retry_errors, shard=arguments.shard)
+    )
     _emit(arguments, asdict(result), describe_result(work, result))
     # Where a retry may help one combination, that is what a scheduler should hear.
     return min((failure["exit_status"] for failure in result.failures.values()), default=0 if result.ok else 3)
@@ -48,11 +50,11 @@ def run_command(arguments: argparse.Namespace) -> int:
 
 def plan_command(arguments: argparse.Namespace) -> int:
     work = _load(arguments)
-    from rowmill.runner.audit.outlook import describe_outlook, outlook
-    from rowmill.runner.graph.model_stage import RunOptions
+    from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
+    from rowmill.runner.graph.stage import RunOptions
 
-    found = outlook(work, RunOptions(arguments.overwrite), arguments.measure)
-    _emit(arguments, found, describe_outlook(found))
+    found = dry_run(work, RunOptions(overwrite=arguments.overwrite), arguments.measure)
+    _emit(arguments, found, describe_dry_run(found))
     return 0
 
 

@@ -1,8 +1,8 @@
-"""One executor per `hardware.executor`: it knows what machine the replicas have, and starts processes there."""
+"""Computes a plan's parts: the pool of processes, the worker, the replica, retries, reuse and progress."""
 
 from rowmill.runner.execute.base import Executor
-from rowmill.runner.execute.keeper import WarmPool
 from rowmill.runner.execute.local import LocalExecutor
+from rowmill.runner.execute.pool import WarmPool
 from rowmill.runner.execute.ray import RayExecutor
 from rowmill.schemas.job import Job
 
@@ -12,7 +12,5 @@ EXECUTORS: dict[str, type[Executor]] = {"local": LocalExecutor, "ray": RayExecut
 
 
 def executor_of(job: Job, warm_pool: WarmPool | None = None) -> Executor:
-    """It starts nothing until it is asked to. With a `warm_pool`, its processes outlive it."""
-    executor = EXECUTORS[job.hardware.executor](job)
-    executor.warm_pool = warm_pool
-    return executor
+    """The executor that `hardware.executor` names. It starts nothing yet. With a `warm_pool`, replicas outlive it."""
+    return EXECUTORS[job.hardware.executor](job, warm_pool)

@@ -1,10 +1,9 @@
-"""What every executor provides."""
+"""An executor knows what machine the replicas have, and starts processes there."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar
 
 from rowmill.backends.configure import configure_execution, find_machine
 from rowmill.backends.devices import Machine
@@ -14,41 +13,39 @@ from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
-from rowmill.runner.execute.child import Started
-from rowmill.runner.execute.keeper import Kept, WarmPool, loading_key
-from rowmill.runner.execute.replica import Load
-from rowmill.runner.execute.supervisor import Process, Report, Supervisor
+from rowmill.runner.execute.messages import Load
+from rowmill.runner.execute.pool import ProcessPool, Value, WarmPool, loading_key
+from rowmill.runner.execute.processes import Process, Role, Send
+from rowmill.runner.execute.request_scheduler import RequestScheduler
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
-
-# A replica computes groups. A worker takes shards from storage to storage, and has a replica of its own.
-Role = Literal["replica", "worker"]
-Value = TypeVar("Value")
 
 
 class Executor:
+    """The part of an executor that is the same locally and on Ray."""
+
     # With one replica and fewer input rows than this, the parent is the worker, which spares starting a process.
     min_rows_for_workers: ClassVar[float] = 0
     # With larger pages of input the parent is the worker too, so that one process holds them and not each.
     max_page_bytes: ClassVar[float] = math.inf
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.warm_pool: WarmPool | None = None
-        self._supervisor: Supervisor | None = None
+    def __init__(self, job: Job, warm_pool: WarmPool | None = None) -> None:
+        self.job, self.warm_pool = job, warm_pool
+        # The replicas that `run` has given work to.
+        self.replicas_used: set[int] = set()
+        self._pools: list[ProcessPool] = []
         # What the model takes of this machine's memory. None: it may take all that a device has.
         self._model_bytes: int | None = None
 
     def remember(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        """What an earlier job with this keeper has made under the same key."""
+        """What an earlier job with this warm pool has made under the same key, or else `make()`."""
         return self.warm_pool.remember(key, make) if self.warm_pool else make()
 
     def machine(self, job: Job) -> Machine:
-        """What a replica has."""
-        return self.remember(
-            ("machine", job.hardware.backend, job.hardware.accelerator), partial(find_machine, job.hardware)
-        )
+        """The cores and devices that a replica has."""
+        key = "machine", job.hardware.backend, job.hardware.accelerator
+        return self.remember(key, partial(find_machine, job.hardware))
 
-    def execution(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> ExecutionConfig:
+    def configure(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> ExecutionConfig:
         self._model_bytes = 2 * facts.parameters * DTYPE_BYTES[dtype] if machine.accelerator == "cpu" else None
         return configure_execution(job, facts, dtype, machine, images, self.self_test)
 
@@ -64,57 +61,39 @@ class Executor:
         return call(*arguments)
 
     def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value:
-        """For a call that reads much and returns little. `shared`: whether other machines can make it."""
+        """Make a call that reads much and returns little. `shared` says whether other machines see its files."""
         return call()
 
     def role_for(self, rows: int, replicas: int) -> Role:
-        """Of the processes that the parent starts."""
-        if self.warm_pool and self.warm_pool.role and replicas == 1:
-            return self.warm_pool.role
+        """The role of the processes that the parent starts."""
+        if self.warm_pool and self.warm_pool.resting and replicas == 1:
+            return self.warm_pool.resting[-1].role
         return "worker" if replicas > 1 or rows >= self.min_rows_for_workers else "replica"
 
     def warm_up(self, rows: int) -> None:
         """Start what can be started before the model is known."""
 
     def load(self, sources: ModelSources, execution: ExecutionConfig) -> Load:
-        """How a replica gets the model."""
-        return Load(self.remember(("weights", sources.identity), partial(sources.fetch, tensors=True)), execution, 0)
+        """The message that gives a replica its model."""
+        files = self.remember(("weights", sources.identity), partial(sources.fetch, tensors=True))
+        return Load(files, execution, key=loading_key(self.job, sources, execution))
 
-    def start(self, role: Role, execution: ExecutionConfig, report: Report) -> Process:
+    def start(self, role: Role, execution: ExecutionConfig, deliver: Send) -> Process:
+        """Start a process, whose messages go to `deliver`."""
         raise NotImplementedError
 
-    def engage(self, role: Role, execution: ExecutionConfig, key: str | None, replica: int, report: Report) -> Process:
-        """A kept process that has loaded this `key`, or else a new one."""
-        if self.warm_pool is None:
-            return self.start(role, execution, report)
-        if kept := self.warm_pool.take(role, replica, key, report):
-            report(kept, Started())
-            return kept
-        self.warm_pool.make_room(role, key, self._model_bytes and self._model_bytes * len(execution.devices))
-        start = partial(self.start, role, execution)
-        return Kept(role, replica, key, start, report) if key else start(report)
+    def pool(self, role: Role, execution: ExecutionConfig, key: str | None) -> ProcessPool:
+        """An empty pool, whose processes end with this executor unless they have been released."""
+        model_bytes = self._model_bytes and self._model_bytes * len(execution.devices)
+        pool = ProcessPool(self.job, role, key, partial(self.start, role, execution), self.warm_pool, model_bytes)
+        self._pools.append(pool)
+        return pool
 
-    def release(self, process: Process) -> None:
-        """For one that has nothing left to do."""
-        self.warm_pool.rest(process) if self.warm_pool and isinstance(process, Kept) else process.stop()
-
-    def run(
-        self, sources: ModelSources, execution: ExecutionConfig, groups: Iterator[RequestGroup]
-    ) -> Iterator[EngineOutput]:
-        """Has the route's replicas compute groups that are made in this process."""
-        key = loading_key(self.job, sources, execution)
-        return self.supervise(replace(self.load(sources, execution), key=key), groups, range(len(execution.devices)))
-
-    def supervise(self, load: Load, groups: Iterator[RequestGroup], replicas: Sequence[int]) -> Iterator[EngineOutput]:
-        engage = partial(self.engage, "replica", load.execution, load.key)
-        self._supervisor = Supervisor(self.job, load, engage, self.release if self.warm_pool else None)
-        return self._supervisor.run(groups, replicas)
-
-    @property
-    def replicas_used(self) -> int:
-        """By `run`."""
-        return len(self._supervisor.busy) if self._supervisor else 0
+    def run(self, load: Load, groups: Iterator[RequestGroup], replicas: Sequence[int] = ()) -> Iterator[EngineOutput]:
+        """Have these replicas, or else all, compute groups that are made in this process."""
+        scheduler = RequestScheduler(self.pool("replica", load.execution, load.key), load, groups, self.replicas_used)
+        return scheduler.run(replicas or range(len(load.execution.devices)))
 
     def close(self) -> None:
-        if self._supervisor:
-            self._supervisor.close()
+        while self._pools:
+            self._pools.pop().close()

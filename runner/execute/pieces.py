@@ -1,37 +1,43 @@
-"""Collects the results of some rows: from earlier runs where they exist, from the model for the rest."""
+"""Collects the results of some rows: from earlier runs where they exist, and from the model for the rest."""
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import Request
 from rowmill.backends.types.results import Failure, Result
-from rowmill.runner.execute.groups import cut_groups
-from rowmill.runner.execute.preparing import Prepared
+from rowmill.runner.execute.reuse import Reused
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.output.parts import result_table, working_schema
-from rowmill.runner.tasks.base import Cells, Slot, Task, row_notices
+from rowmill.runner.plan.batching import BatchPolicy
+from rowmill.runner.tasks.base import Cells, RowWork, Slot, Task, row_notices
 
 
 class Piece:
-    def __init__(self, prepared: Prepared, task: Task, execution: ExecutionConfig) -> None:
-        self._positions, self._rows, self._task = prepared.positions, prepared.rows, task
-        self._reused = prepared.reused and prepared.reused.table
-        self._whole_groups = execution.level == "batch"
+    """Consecutive rows of one shard, from when they are prepared until all have their results."""
+
+    def __init__(
+        self, positions: list[int], rows: list[RowWork], reused: Reused | None, task: Task, policy: BatchPolicy,
+        input_digest: str = "",
+    ) -> None:  # fmt: skip
+        """The last piece of a shard has an `input_digest`, of the keys of all that shard's rows."""
+        self.positions, self.rows, self.input_digest, self._task = positions, rows, input_digest, task
+        self._reused, self.reused_parts = reused.table if reused else None, reused.parts if reused else []
+        self._whole_groups = policy.is_fixed
         self._results: dict[str, Cells] = {}
         # Equal keys have equal results, so each is asked for once, however many output rows wait for it.
         self._waiting: dict[str, list[Slot]] = {}
-        self.rows = len(prepared.rows) * task.results_per_row
+        self._next_turns: dict[str, Request] = {}
+        self.num_rows = len(rows) * task.results_per_row
         self.retryable: set[str] = set()
-        self.notices = row_notices(prepared.rows)
-        self.groups = cut_groups(execution, self._distinct_requests())
+        self.notices = row_notices(rows)
+        self.groups = policy.groups(self._distinct_requests())
         self.rows_reused, self.splits_a_group = 0, False
         if self._reused:
             self._leave_out(self._reused["key"].to_pylist())
         self.rows_waiting = sum(map(len, self._waiting.values()))
-        # What can be saved as one, once it is finished.
+        # For each group, the keys whose results have not been saved.
         self._unsaved = [[key for request in group for key in request.keys] for group in self.groups]
-        # Its result columns, once `finish` has made them.
+        # The result columns, once `finish` has made them.
         self.table: Spooled | None = None
 
     @property
@@ -39,21 +45,30 @@ class Piece:
         return not self._waiting
 
     def accept(self, result: Result) -> int:
-        """Returns how many output rows it completes."""
-        slots = self._waiting[result.key]
-        if not isinstance(result, Failure):
-            self._results[result.key] = self._task.cells(result, slots[0])
-        else:
-            if result.retryable:
-                self.retryable.add(result.key)
+        """Take a result of the model. Returns how many output rows it completes."""
+        if isinstance(result, Failure):
+            self.retryable.update([result.key] if result.retryable else [])
             self._results[result.key] = {"error": self._task.clean_error(result.error)}
-        del self._waiting[result.key]
-        return len(slots)
+        elif isinstance(outcome := self._task.advance(self._waiting[result.key][0], result), dict):
+            self._results[result.key] = outcome
+        else:
+            self._next_turns[result.key] = outcome
+            return 0
+        return len(self._waiting.pop(result.key))
+
+    def take_next_turns(self) -> list[list[Request]]:
+        """The groups of requests that results have led to. At level `batch`, a group's rows go in lockstep."""
+        turns, groups = self._next_turns, []
+        for keys in self._unsaved if turns and self._whole_groups else [list(turns)]:
+            if all(key in turns or key not in self._waiting for key in keys):
+                groups.append([turns.pop(key) for key in keys if key in turns])
+        return list(filter(None, groups))
 
     def finish(self, spool: Spool) -> None:
+        """Make `table`, and let go of the rows."""
         rows: list[Cells] = [
             {**self._results.get(slot.key, {}), **slot.cells, "row": position, "key": slot.key}
-            for position, row in zip(self._positions, self._rows, strict=True)
+            for position, row in zip(self.positions, self.rows, strict=True)
             for slot in row.slots
         ]
         table = result_table(rows, working_schema(self._task))
@@ -63,7 +78,7 @@ class Piece:
             merged = {name: pc.coalesce(table[name], reused[name]) for name in reused.column_names}
             table = pa.table([merged.get(name, table[name]) for name in table.column_names], schema=table.schema)
         self.table = spool.put(table)
-        self._rows, self._results, self._reused = [], {}, None
+        self.rows, self._results, self._reused = [], {}, None
 
     def take_unsaved(self) -> pa.Table | None:
         """The results since the last call. At level `batch` only whole groups repeat, so only they count."""
@@ -82,7 +97,7 @@ class Piece:
 
     def _distinct_requests(self) -> list[Request]:
         requests = []
-        for row in self._rows:
+        for row in self.rows:
             if row.request:
                 new = [slot.key for slot in row.slots if slot.key not in self._waiting]
                 for slot in row.slots:
@@ -93,8 +108,8 @@ class Piece:
 
     def _leave_out(self, keys: list[str]) -> None:
         self.rows_reused = sum(len(self._waiting.pop(key)) for key in keys)
-        whole, self.groups, waiting = self.groups, [], self._waiting.keys()
-        for group in whole:
+        groups, self.groups, waiting = self.groups, [], self._waiting.keys()
+        for group in groups:
             if left := [request.only(waiting) for request in group if not waiting.isdisjoint(request.keys)]:
                 self.groups.append(left)
                 self.splits_a_group |= not all(key in waiting for request in group for key in request.keys)

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,16 +20,30 @@ from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.torch.configure import CORES_PER_REPLICA
 from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.execution import ExecutionConfig
-from rowmill.runner.execute.base import Executor, Role, Value
-from rowmill.runner.execute.child import Died, Log, send_logs
-from rowmill.runner.execute.local import ChildProcess, process_options
-from rowmill.runner.execute.placement import RESOURCES, Resources, cores_each, room_for
-from rowmill.runner.execute.replica import Load
-from rowmill.runner.execute.supervisor import Process, Report
+from rowmill.runner.execute.base import Executor
+from rowmill.runner.execute.local import process_options
+from rowmill.runner.execute.messages import Died, Load, Log
+from rowmill.runner.execute.pool import Value, loading_key
+from rowmill.runner.execute.processes import ChildProcess, Process, Role, Send, send_logs
 from rowmill.schemas.errors import JobError, RowmillError, RunError, describe
 from rowmill.schemas.job import Dtype, Job
 
 _PLACEMENT_SECONDS = 900
+# Ray's names for a node's accelerators. Its cores are "CPU".
+RESOURCES = {"cuda": "GPU", "tpu": "TPU"}
+Resources = Mapping[str, float]
+
+
+def room_for(nodes: Sequence[Resources], accelerator: str, devices: int, cores: int) -> int:
+    """How many replicas fit on these nodes. Each takes its cores and its devices from one node."""
+    needs = {"CPU": cores} | ({RESOURCES[accelerator]: devices} if accelerator in RESOURCES else {})
+    return sum(int(min(node.get(name, 0) // count for name, count in needs.items())) for node in nodes)
+
+
+def cores_each(nodes: Sequence[Resources], accelerator: str, devices: int, replicas: int, max_cores: int) -> int:
+    """The most cores that a replica can ask for without crowding another out."""
+    wanted = min(replicas, room_for(nodes, accelerator, devices, 1))
+    return next(cores for cores in range(max_cores, 0, -1) if room_for(nodes, accelerator, devices, cores) >= wanted)
 
 
 def _connect() -> Any:
@@ -57,7 +71,7 @@ def _needs(accelerator: str, devices: int, cores: float) -> dict[str, Any]:
 
 
 def _nodes_with(accelerator: str, devices: int) -> list[Resources]:
-    """Those that can hold a replica. All of them, while an autoscaler has yet to start one."""
+    """The nodes that can hold a replica. All nodes, while an autoscaler has yet to start such a one."""
     nodes = [node["Resources"] for node in _connect().nodes() if node["Alive"]]
     return [node for node in nodes if room_for([node], accelerator, devices, 1)] or nodes
 
@@ -70,18 +84,18 @@ def _or_its_error(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _on_a_node(accelerator: str, devices: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    """The parent may have no accelerator. Asking also makes an autoscaler start a node."""
+    """Call `function` on a node with such devices, which the parent may lack. An autoscaler starts one for it."""
     ray = _connect()
     task = ray.remote(max_calls=1, **_needs(accelerator, devices, 1))(_or_its_error)
     try:
-        found = ray.get(task.remote(function, *arguments), timeout=_PLACEMENT_SECONDS)
+        outcome = ray.get(task.remote(function, *arguments), timeout=_PLACEMENT_SECONDS)
     except (ray.exceptions.RayError, TimeoutError) as error:
         raise RunError(
             f"Ray ran nothing on a {accelerator} node: {describe(error)}. Check that one is free and has rowmill."
         ) from None
-    if isinstance(found, RowmillError):
-        raise found
-    return found
+    if isinstance(outcome, RowmillError):
+        raise outcome
+    return outcome
 
 
 def _with_its_logs(call: Callable[[], Value]) -> tuple[Value, list[Log]]:
@@ -91,11 +105,13 @@ def _with_its_logs(call: Callable[[], Value]) -> tuple[Value, list[Log]]:
 
 
 class _Actor:
+    """Holds a process's resources on a node, and relays its messages."""
+
     def __init__(self, role: Role, options: dict[str, Any]) -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # A runtime environment may have added to it.
         self._outbox: SimpleQueue[Any] = SimpleQueue()
         self._process = ChildProcess(role, options)
-        self._process.listen(lambda _, message: self._outbox.put(message))
+        self._process.listen(self._outbox.put)
 
     def put(self, message: Any) -> None:
         self._process.send(message)
@@ -105,10 +121,10 @@ class _Actor:
 
 
 class _ActorProcess:
-    def __init__(self, role: Role, options: dict[str, Any], needs: dict[str, Any], report: Report) -> None:
+    def __init__(self, role: Role, options: dict[str, Any], needs: dict[str, Any], deliver: Send) -> None:
         self._ray = _connect()
         self._actor = self._ray.remote(_Actor).options(max_concurrency=2, **needs).remote(role, options)
-        threading.Thread(target=self._read, args=[report], daemon=True).start()
+        threading.Thread(target=self._read, args=[deliver], daemon=True).start()
 
     def send(self, message: Any) -> None:
         self._actor.put.remote(message)
@@ -117,13 +133,13 @@ class _ActorProcess:
         with suppress(self._ray.exceptions.RayError):
             self._ray.kill(self._actor)
 
-    def _read(self, report: Report) -> None:
+    def _read(self, deliver: Send) -> None:
         try:
             while True:
                 for message in self._ray.get(self._actor.take.remote()):
-                    report(self, message)
+                    deliver(message)
         except Exception as error:
-            report(self, Died(f"was lost ({type(error).__name__})"))
+            deliver(Died(f"was lost ({type(error).__name__})"))
 
 
 class RayExecutor(Executor):
@@ -137,14 +153,14 @@ class RayExecutor(Executor):
         ray = _connect()
         accelerator: str = job.hardware.accelerator
         if accelerator == "auto":
-            accelerator = next((name for name, own in RESOURCES.items() if own in ray.cluster_resources()), "cpu")
+            accelerator = next((name for name, key in RESOURCES.items() if key in ray.cluster_resources()), "cpu")
         hardware = job.hardware.model_copy(update={"accelerator": accelerator})
-        found = _on_a_node(accelerator, hardware.tensor_parallel, find_machine, hardware)
+        machine = _on_a_node(accelerator, hardware.tensor_parallel, find_machine, hardware)
         largest = max(node.get("CPU", 0) for node in _nodes_with(accelerator, hardware.tensor_parallel))
-        return replace(found, cores=max(1, min(found.cores, int(largest))))
+        return replace(machine, cores=max(1, min(machine.cores, int(largest))))
 
-    def execution(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> ExecutionConfig:
-        """Each actor is one replica, and sees only its own devices."""
+    def configure(self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool) -> ExecutionConfig:
+        """Configure one replica and repeat it, since each actor sees only its own devices."""
         hardware = job.hardware
         nodes = _nodes_with(machine.accelerator, hardware.tensor_parallel)
         threads = min(machine.cores, CORES_PER_REPLICA) if hardware.threads == "auto" else hardware.threads
@@ -181,12 +197,13 @@ class RayExecutor(Executor):
         return call()
 
     def load(self, sources: ModelSources, execution: ExecutionConfig) -> Load:
-        return Load(sources, execution, 0, self.job.hardware.model_copy(update={"accelerator": execution.accelerator}))
+        hardware = self.job.hardware.model_copy(update={"accelerator": execution.accelerator})
+        return Load(sources, execution, hardware=hardware, key=loading_key(self.job, sources, execution))
 
-    def start(self, role: Role, execution: ExecutionConfig, report: Report) -> Process:
+    def start(self, role: Role, execution: ExecutionConfig, deliver: Send) -> Process:
         if execution is not self._sized:
             self._sized, self._needs = execution, self._needs_of_each(execution)
-        return _ActorProcess(role, process_options(self.job), self._needs, report)
+        return _ActorProcess(role, process_options(self.job), self._needs, deliver)
 
     def _needs_of_each(self, execution: ExecutionConfig) -> dict[str, Any]:
         accelerator, devices, replicas = (

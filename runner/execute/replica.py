@@ -1,60 +1,32 @@
-"""A replica: the process that loads the model, and computes the groups that it is given."""
+"""A replica: the process that loads the model, and computes the request groups that it is given."""
 
 import gc
 import os
+import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
+from queue import Empty, Queue
 from typing import Any
 
 from loguru import logger
 
 from rowmill.backends import registry
 from rowmill.backends.configure import find_machine
-from rowmill.backends.model.sources import ModelSources
-from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
+from rowmill.backends.types.execution import ModelFiles
+from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
-from rowmill.runner.execute.child import parent_channel, reporting_failure, send_logs
-from rowmill.runner.execute.intake import pulled_ahead
-from rowmill.schemas.hardware import Hardware
-from rowmill.schemas.stored import Environment
+from rowmill.runner.execute.messages import Idle, Load, Pull
+from rowmill.runner.execute.processes import Send, parent_channel, reporting_failure, send_logs
 
-_REPORT_SECONDS = 0.25
+_REPORT_SECONDS, _WAIT_SECONDS = 0.25, 0.0002
 
 
-@dataclass(frozen=True)
-class Load:
-    # Sources, for a replica on another machine, which fetches its own copy.
-    model: ModelFiles | ModelSources
-    execution: ExecutionConfig
-    replica: int
-    # Given where its machine may differ from the one that the route was chosen for.
-    hardware: Hardware | None = None
-    # A replica that has loaded one can take up any other of the same key, as its answer to Idle.
-    key: str | None = None
+def serve(send: Send, receive: Callable[[], Any], load: Load) -> None:
+    """Load the model, and compute groups until the process is ended."""
 
-
-@dataclass(frozen=True)
-class Located:
-    """Where the replica really computes."""
-
-    environment: Environment
-
-
-@dataclass(frozen=True)
-class Idle:
-    """The replica has no work, and waits for a Group."""
-
-
-@dataclass(frozen=True)
-class Pull:
-    """The replica has room for another Group. After the answer None, it finishes what it has and becomes idle."""
-
-
-def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -> None:
     def ask(question: Idle | Pull) -> Any:
         send(question)
         return receive()
@@ -63,7 +35,8 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
     os.environ["NUMBA_NUM_THREADS"] = str(load.execution.limits.threads)
     with reporting_failure(send):
         kernels, portable = load.execution.kernels, load.execution.environment.portable
-        located = load.hardware and Located(find_machine(load.hardware).environment(kernels, portable))
+        # On a cluster, only the replica can say where it really computes.
+        environment = load.hardware and find_machine(load.hardware).environment(kernels, portable)
         files = load.model if isinstance(load.model, ModelFiles) else load.model.fetch(tensors=True)
         backend = registry.open_backend(files, load.execution, load.replica)
         logger.debug("Loaded the model in replica {}", load.replica)
@@ -71,8 +44,8 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
         gc.set_threshold(200_000, *gc.get_threshold()[1:])
         pull = partial(ask, Pull())
         while True:
-            if located:
-                send(located)
+            if environment:
+                send(environment)
             if isinstance(first := ask(Idle()), Load):
                 if first.execution.task.kind != load.execution.task.kind:
                     backend.switch_task(first.execution)
@@ -80,13 +53,41 @@ def serve(send: Callable[[Any], None], receive: Callable[[], Any], load: Load) -
                 continue
             counters: Counter[str] = Counter()
             reported = 0.0
-            later = pulled_ahead(pull) if load.execution.plans_ahead else iter(pull, None)
-            for progress in backend.run(chain([first], later)):
-                counters.update(progress.counters)
-                if progress.results or progress.degraded or time.monotonic() - reported > _REPORT_SECONDS:
-                    send(EngineOutput(progress.results, progress.degraded, dict(counters)))
+            later = prefetched(pull) if load.execution.plans_ahead else iter(pull, None)
+            for output in backend.run(chain([first], later)):
+                counters.update(output.counters)
+                if output.results or output.degraded or time.monotonic() - reported > _REPORT_SECONDS:
+                    send(EngineOutput(output.results, output.degraded, dict(counters)))
                     counters.clear()
                     reported = time.monotonic()
+
+
+def prefetched(pull: Callable[[], RequestGroup | None]) -> Iterator[RequestGroup]:
+    """The groups of `pull`, each asked for before it is needed. Until one comes, empty ones keep the engine going."""
+    arrived: Queue[RequestGroup | Exception | None] = Queue()
+
+    def fetch() -> None:
+        try:
+            while group := pull():
+                arrived.put(group)
+                arrived.join()
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=fetch, daemon=True).start()
+    while True:
+        try:
+            message = arrived.get(timeout=_WAIT_SECONDS)
+        except Empty:
+            yield RequestGroup(-1, [])
+            continue
+        arrived.task_done()
+        if isinstance(message, Exception):
+            raise message
+        if message is None:
+            return
+        yield message
 
 
 def main() -> None:
@@ -96,3 +97,7 @@ def main() -> None:
         gc.freeze()
         gc.enable()
         serve(send, receive, receive())
+
+
+if __name__ == "__main__":
+    main()

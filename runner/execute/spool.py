@@ -20,12 +20,14 @@ Spooled = Callable[[], pa.Table]
 
 
 class Spool:
+    """Storage for tables that is freed as their `Spooled` getters are dropped."""
+
     def __init__(self) -> None:
         self._lock, self._in_memory = RLock(), 0
         self._file: IO[bytes] | None = None
 
     def put(self, table: pa.Table) -> Spooled:
-        """Takes a copy, since a slice would hold on to all that it was cut from."""
+        """Store a copy of `table`, since a slice would hold on to all that it was cut from."""
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
             writer.write_table(table)
         data = sink.getvalue()

@@ -1,28 +1,31 @@
-"""Runs each combination of a matrix, and gathers their metrics."""
+"""A matrix: one graph for each combination, the steps that they share, and the table of their metrics."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from loguru import logger
 
-from rowmill.runner.graph.chain import run_steps
-from rowmill.runner.graph.checks import check_seeds
-from rowmill.runner.graph.model_stage import RunOptions, run_single
+from rowmill.runner.execute import executor_of
+from rowmill.runner.graph.graph import JobGraph, folder_of
+from rowmill.runner.graph.overview import OverviewFolder
 from rowmill.runner.graph.result import RunResult
-from rowmill.runner.graph.whole import Whole
+from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.output.comparison import pair_rows, paired_metrics
-from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.folder import MATRIX_RESULTS, SUCCESS, OutputFolder
 from rowmill.runner.output.results import Results
-from rowmill.runner.output.rows import MATRIX_RESULTS
 from rowmill.runner.output.status import as_text, label_of
+from rowmill.runner.plan.binding import bind
+from rowmill.runner.plan.model import resolve_model
 from rowmill.schemas.errors import JobError, RowmillError
+from rowmill.schemas.job import Job
 from rowmill.schemas.loader import jobs_of
 from rowmill.schemas.matrix import Combination, Matrix
-from rowmill.schemas.steps import Steps
+from rowmill.schemas.steps import Step, Steps, TableJob
 from rowmill.schemas.stored import Member
 
 # The column of a key whose values have other types is text.
@@ -36,68 +39,154 @@ _FIGURES = dict.fromkeys(["value", "standard_error", "low", "high"], pa.float64(
 
 
 def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
-    """Raises only if every combination fails."""
-    check_seeds(matrix, options)
+    """Run every combination. One that fails stops no other; the last error is raised only if all fail."""
     combinations = matrix.combinations
-    whole = Whole(matrix.whole, "matrix", [Member(name=each.name, values=each.values) for each in combinations])
-    own = replace(options, before_work=lambda _: whole.begin())
+    overview = matrix_overview(matrix, options)
+    graphs: dict[str, JobGraph] = {}
     done: dict[str, RunResult] = {}
     failed: dict[str, RowmillError] = {}
-    for number, each in enumerate(_by_model(combinations), 1):
-        logger.info("Combination {} of {}: {}", number, len(combinations), label_of(each.name, each.values))
+
+    def begin_matrix(running: str = "") -> None:
+        """Before the first write, withdraw every table that this run will change or has failed to."""
+        if not overview.has_begun:
+            overview.begin()
+            for graph in (graph for name, graph in graphs.items() if name not in done and name != running):
+                if outdated := graph.outdated(graph.steps.values()):
+                    graph.withdraw(outdated)
+
+    for combination in combinations:
+        before_write = partial(lambda name, _: begin_matrix(name), combination.name)
+        graphs[combination.name] = JobGraph.of(combination.work, replace(options, before_write=before_write))
+    shared = SharedSteps(graphs.values())
+    for number, combination in enumerate(_by_model(combinations), 1):
+        logger.info(
+            "Combination {} of {}: {}", number, len(combinations), label_of(combination.name, combination.values)
+        )
         try:
-            done[each.name] = run_steps(each.work, own) if isinstance(each.work, Steps) else run_single(each.work, own)
+            done[combination.name] = graphs[combination.name].run()
         except RowmillError as error:
-            failed[each.name] = error
+            failed[combination.name] = error
             if done or number < len(combinations):
                 logger.error("{}", error)
+        shared.forget(graphs[combination.name])
     if not done:
         raise next(reversed(failed.values()))
-    finished = [each for each in combinations if each.name in done]
+    finished = [combination for combination in combinations if combination.name in done]
 
     def files() -> dict[str, bytes]:
         pq.write_table(_results_table(matrix, done), sink := pa.BufferOutputStream())
-        more = {"differences": list(_differences(whole.folder, finished)), "baseline": label_of("", finished[0].values)}
+        differences, baseline = list(_differences(overview.folder, finished)), label_of("", finished[0].values)
         title = "Matrix of " + ", ".join(combinations[0].values)
-        return {MATRIX_RESULTS: sink.getvalue().to_pybytes()} | whole.report(jobs_of(matrix), title, **more)
+        report = overview.report(jobs_of(matrix), title, differences=differences, baseline=baseline)
+        return {MATRIX_RESULTS: sink.getvalue().to_pybytes()} | report
 
-    whole.finish({name: str(error) for name, error in failed.items()}, files)
-    results = {each.name: done[each.name] for each in finished}
+    if failed:
+        begin_matrix()
+    overview.finish({name: str(error) for name, error in failed.items()}, files)
+    results = {combination.name: done[combination.name] for combination in finished}
     failures = {name: {"error": str(error), "exit_status": error.exit_status} for name, error in failed.items()}
-    return whole.result(results, combinations=results, failures=failures)
+    return overview.result(results, combinations=results, failures=failures)
+
+
+def matrix_overview(matrix: Matrix, options: RunOptions) -> OverviewFolder:
+    """The matrix's folder. Refuses a matrix over seeds in which nothing samples: its runs would seem to agree."""
+    for key in (key for key in matrix.combinations[0].values if key.endswith("sampling.seed")):
+        seeds = {combination.values[key] for combination in matrix.combinations}
+        if len(seeds) > 1 and not any(_may_sample(job, options) for job in jobs_of(matrix)):
+            raise JobError(
+                f"matrix.{key}: nothing samples, so every seed would give the same rows. "
+                "Set sampling.temperature above 0, or take the seeds out of the matrix."
+            )
+    members = [Member(name=combination.name, values=combination.values) for combination in matrix.combinations]
+    return OverviewFolder(matrix.whole, "matrix", members)
+
+
+class SharedSteps:
+    """Lets combinations that agree up to a step reuse one another's rows of that step."""
+
+    def __init__(self, graphs: Iterable[JobGraph]) -> None:
+        self._graphs = list(graphs)
+        self._signatures: dict[JobGraph, dict[str, Any]] = {}
+        for graph in self._graphs:
+            graph.shared_folders = partial(self._folders, graph)
+
+    def forget(self, graph: JobGraph) -> None:
+        """Call it when a combination's folders may have changed."""
+        self._signatures.pop(graph, None)
+
+    def _folders(self, graph: JobGraph, step: Step, fingerprint: str) -> list[OutputFolder]:
+        """The folder of `step` in one other combination, where it is finished and all that leads to it is the same."""
+        wanted = {earlier.name: _stored_signature(earlier) for earlier in graph.lineage(step)[:-1]}
+        wanted[step.name] = _signature(step, fingerprint)
+        for other in (other for other in self._graphs if other is not graph):
+            if other not in self._signatures:
+                self._signatures[other] = {name: _stored_signature(theirs) for name, theirs in other.steps.items()}
+            if all(self._signatures[other].get(name) == signature for name, signature in wanted.items()):
+                return [folder_of(other.steps[step.name])]
+        return []
+
+
+def _signature(step: Step, fingerprint: str) -> tuple[Any, ...]:
+    return fingerprint, step.job.hardware, step.job.input.model_dump(exclude={"uri"} if step.source else None)
+
+
+def _stored_signature(step: Step) -> tuple[Any, ...] | None:
+    folder = folder_of(step)
+    manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
+    return _signature(step, manifest.fingerprint.id) if manifest else None
+
+
+def _may_sample(job: Job, options: RunOptions) -> bool:
+    if isinstance(job, TableJob) or job.task.kind != "generate":
+        return False
+    if job.input.format == "openai_batch" or not job.sampling.is_left_to_model:
+        return job.input.format == "openai_batch" or not job.sampling.is_greedy
+    earlier = OutputFolder(job.output.uri, job.output.storage_options).plan()
+    if earlier and earlier.model.chat and earlier.model.chat.sampling:
+        return True
+    with closing(executor_of(job, options.warm_pool)) as executor, redacted(job):
+        chat = resolve_model(bind(job, pa.schema([]), has_rows=False), executor, None).pin.chat
+        return bool(chat and chat.sampling)
 
 
 def _by_model(combinations: tuple[Combination, ...]) -> list[Combination]:
-    """Those with the same models follow one another, so that each is loaded once."""
+    """The combinations, with those of the same models next to one another, so that each model is loaded once."""
     groups: dict[str, list[Combination]] = {}
-    for each in combinations:
-        loaded = [job.model_dump_json(include={"model", "hardware", "xl_memory"}) for job in jobs_of(each.work)]
-        groups.setdefault("".join(loaded), []).append(each)
-    return [each for group in groups.values() for each in group]
+    for combination in combinations:
+        loaded = [job.model_dump_json(include={"model", "hardware", "xl_memory"}) for job in jobs_of(combination.work)]
+        groups.setdefault("".join(loaded), []).append(combination)
+    return [combination for group in groups.values() for combination in group]
 
 
 def _results_table(matrix: Matrix, done: dict[str, RunResult]) -> pa.Table:
-    rows = [(each, metric) for each in matrix.combinations if each.name in done for metric in done[each.name].metrics]
+    rows = [
+        (combination, metric)
+        for combination in matrix.combinations
+        if combination.name in done
+        for metric in done[combination.name].metrics
+    ]
     columns = {}
     for key in matrix.combinations[0].values:
-        kinds = {type(each.values[key]) for each in matrix.combinations} - {type(None)}
+        kinds = {type(combination.values[key]) for combination in matrix.combinations} - {type(None)}
         kind = _TYPES.get(frozenset(kinds))
-        cells = [each.values[key] for each, _ in rows]
+        cells = [combination.values[key] for combination, _ in rows]
         columns[key] = pa.array(
             [cell if kind or cell is None else as_text(cell) for cell in cells], kind or pa.string()
         )
     columns["metric"] = pa.array([metric["name"] for _, metric in rows], pa.string())
     columns |= {name: pa.array([metric[name] for _, metric in rows], kind) for name, kind in _FIGURES.items()}
-    return pa.table(columns | {"output": pa.array([done[each.name].output for each, _ in rows], pa.string())})
+    return pa.table(
+        columns | {"output": pa.array([done[combination.name].output for combination, _ in rows], pa.string())}
+    )
 
 
 def _differences(folder: OutputFolder, finished: list[Combination]) -> Iterator[dict[str, Any]]:
-    """Each against the first. Those that have no row in common with it have none."""
+    """The paired differences of each combination from the first, where the two have rows in common."""
     first, *others = finished
-    places = [step.name for step in first.work.steps] if isinstance(first.work, Steps) else [""]
-    for each, place in ((each, place) for each in others for place in places):
+    steps = [step.name for step in first.work.steps] if isinstance(first.work, Steps) else [""]
+    for combination, step in ((combination, step) for combination in others for step in steps):
         with suppress(JobError):
-            old, new = (Results.open(folder.member(f"{side.name}/{place}")) for side in (first, each))
-            for found in paired_metrics(old, new, pair_rows(old, new)[0]) if old.job.metrics else ():
-                name = f"{place}.{found['name']}" if place else found["name"]
-                yield found | {"name": name, "label": label_of(each.name, each.values)}
+            old, new = (Results.open(folder.member(f"{side.name}/{step}")) for side in (first, combination))
+            for difference in paired_metrics(old, new, pair_rows(old, new)[0]) if old.job.metrics else ():
+                name = f"{step}.{difference['name']}" if step else difference["name"]
+                yield difference | {"name": name, "label": label_of(combination.name, combination.values)}

@@ -1,10 +1,6 @@
-"""From a single job to a complete output folder."""
+"""A stage that runs a model over its input."""
 
-import time
-from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 
 import pyarrow as pa
@@ -12,141 +8,157 @@ from loguru import logger
 
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.types.execution import ExecutionConfig
-from rowmill.runner.execute import Executor, executor_of
-from rowmill.runner.execute.assignment import assign
-from rowmill.runner.execute.execution import execute
-from rowmill.runner.execute.groups import fit_replicas
-from rowmill.runner.execute.keeper import WarmPool
+from rowmill.runner.execute import executor_of
+from rowmill.runner.execute.assignment import Assignment, assign
+from rowmill.runner.execute.base import Executor
 from rowmill.runner.execute.progress import Progress
+from rowmill.runner.execute.shard_scheduler import compute_parts
 from rowmill.runner.graph.result import RunResult, result_of
+from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import log_notices
-from rowmill.runner.output.folder import PLAN, SUCCESS, part_name
+from rowmill.runner.output.folder import SUCCESS, part_name
 from rowmill.runner.output.footers import environments_of, finished_parts
-from rowmill.runner.output.manifest import commit, is_settled
+from rowmill.runner.output.manifest import commit
+from rowmill.runner.output.publishing import begin
+from rowmill.runner.plan.batching import BatchPolicy
+from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.job_file import job_files
-from rowmill.runner.plan.planner import Preparation
-from rowmill.schemas import Job, JobError, RowmillError, RunError
-from rowmill.schemas.job import redact
-from rowmill.schemas.stored import Manifest, PartFooter, RunRecord
+from rowmill.runner.plan.model import resolve_model
+from rowmill.runner.plan.planner import PlannedJob, check_replaceable, make_plan, other_settings
+from rowmill.schemas.errors import JobError, RunError
+from rowmill.schemas.stored import FileStamp, PartFooter, RunRecord
 
 
-@dataclass(frozen=True)
-class RunOptions:
-    """How a job is run, beside its own settings."""
+class ModelStage(Stage):
+    """Plans a job, has its missing parts computed, and commits the table."""
 
-    overwrite: bool = False
-    retry_errors: bool = False
-    shard: tuple[int, int] | None = None
-    warm_pool: WarmPool | None = None
-    # Called with the output's columns before anything is written, and not at all if there is nothing to do.
-    before_work: Callable[[pa.Schema | None], None] = lambda _: None
+    def check(self, upstream: Upstream, options: RunOptions) -> tuple[str, pa.Schema | None]:
+        load_graders(self.job)
+        with closing(executor_of(self.job, options.warm_pool)) as executor:
+            if not upstream:
+                planned = make_plan(self.job, executor, options)
+                return planned.execution.summary, planned.model.request_builder.binding.output_schema
+            schema = self._selected_schema(upstream)
+            if (earlier := self.folder.plan()) is None:
+                self.folder.check_unplanned()
+            model = resolve_model(
+                bind(self.job, schema or pa.schema([]), has_rows=schema is not None), executor, earlier
+            )
+            if schema is not None and (reason := other_settings(earlier, model)):
+                check_replaceable(self.folder, options.overwrite, reason)
+            binding = model.request_builder.binding
+            return model.execution.summary, None if schema is None else binding.output_schema
+
+    def is_finished(self, options: RunOptions) -> bool:
+        with closing(executor_of(self.job, options.warm_pool)) as executor:
+            return self.folder.exists(SUCCESS) and _is_done(make_plan(self.job, executor, options), options)
+
+    def run(self, options: RunOptions) -> RunResult:
+        if (shard := options.shard) and not 0 <= shard[0] < shard[1]:
+            index, count = shard
+            raise JobError(
+                f"--shard {index}/{count} is out of range: use 0/{count or 4} to {(count or 4) - 1}/{count or 4}."
+            )
+        if shard and self.job._reads_clock:
+            raise JobError(
+                "--shard: each task would read its own ${now}. Pass the time in, as in params.day=2026-01-31."
+            )
+        with closing(executor_of(self.job, options.warm_pool)) as executor:
+            planned = make_plan(self.job, executor, options, executor.warm_up)
+            log_notices(planned.plan.notices)
+            if planned.manifest and _is_done(planned, options):
+                return self._nothing_to_do(planned.plan, planned.manifest)
+            return self._complete(planned, executor, options)
+
+    def _complete(self, planned: PlannedJob, executor: Executor, options: RunOptions) -> RunResult:
+        folder, plan, binding = self.folder, planned.plan, planned.model.binding
+        share = _share(planned, options.shard)
+        footers, sound = planned.stored_parts(share)
+        kept = finished_parts(plan, footers)
+        kept = {index: part for index, part in kept.items() if not (options.retry_errors and part.retryable)}
+        wanted = [index for index in share if index not in kept]
+        present = {part.plan_id for part in footers.values() if part}
+        plan = plan.model_copy(update={"inherited": {name: n for name, n in plan.inherited.items() if name in present}})
+        assignment = None
+        if wanted:
+            rows = (plan.rows_of(index) // plan.results_per_row for index in wanted)
+            execution = BatchPolicy(planned.execution).without_idle_replicas(rows)
+            plan = plan.model_copy(update={"batch_limits": BatchPolicy(execution).frozen_limits})
+            assignment = assign(planned, execution, footers, options.shared_folders(plan.fingerprint.id))
+            _announce(planned, execution, kept)
+        load_graders(planned.job)
+        options.before_write(binding.output_schema)
+        files = job_files(binding, plan)
+        begin(folder, plan)
+        run, manifest = self._record(), planned.manifest
+        if assignment:
+            for name, data in files.items():
+                folder.write(name, data)
+            run, stamps = self._compute(executor, planned, assignment, wanted)
+            sound |= stamps
+        near_storage = partial(executor.near_storage, folder.is_shared)
+        if options.shard and len(parts := finished_parts(plan, near_storage(folder.footers))) < plan.parts:
+            if missing := [index for index in share if index not in parts]:
+                raise RunError(
+                    f"{folder.name}/{part_name(missing[0])} was replaced during the run. Run the command again."
+                )
+            return result_of(self.job, folder, plan, [parts[index] for index in share], run)
+        # The manifest describes the run that computed the table.
+        recorded = manifest.run if manifest and manifest.plan_id == plan.id and not wanted else run
+        manifest = near_storage(partial(commit, binding.job, folder, plan, recorded, sound, files))
+        return result_of(self.job, folder, plan, manifest, run)
+
+    def _compute(
+        self, executor: Executor, planned: PlannedJob, assignment: Assignment, wanted: list[int]
+    ) -> tuple[RunRecord, set[FileStamp]]:
+        """Publish the `wanted` parts. Returns the run's figures, and the stamps of the parts that it wrote."""
+        verb = "Loading" if capabilities_of(self.job).loads_model else "Asking for"
+        progress = Progress(sum(map(planned.plan.rows_of, wanted)), f"{verb} {planned.plan.model.weights.uri}")
+        with closing(progress), closing(executor):
+            workers = compute_parts(executor, planned.input, assignment, wanted, progress)
+        planned.input.files.check_unchanged()
+        run = self._record(
+            loading_seconds=(progress.started or self._clock) - self._clock,
+            inference_seconds=progress.seconds,
+            rows_computed=sum(part.rows_computed for part in progress.parts.values()),
+            workers=workers,
+            counters=dict(progress.counters),
+            timeline=tuple(progress.timeline),
+        )
+        return run, {part.stamp for part in progress.parts.values() if part.stamp}
 
 
-def run_single(job: Job, options: RunOptions) -> RunResult:
-    shard = options.shard
-    if shard and not 0 <= shard[0] < shard[1]:
-        raise JobError(f"--shard: {shard[0]}/{shard[1]} is no share. They count from 0, as in 0/4 to 3/4.")
-    if shard and job._reads_clock:
-        raise JobError("--shard: each task would read its own ${now}. Pass the time in, as in params.day=2026-01-31.")
-    try:
-        with closing(executor_of(job, options.warm_pool)) as executor:
-            preparation = Preparation(job, executor, options.overwrite)
-            written, run = _complete(preparation, executor, options)
-    except RowmillError as error:
-        raise type(error)(redact(job, str(error))) from None
-    return result_of(job, preparation.folder, preparation.plan, written, run)
+def _is_done(planned: PlannedJob, options: RunOptions) -> bool:
+    return not (options.retry_errors and planned.manifest and planned.manifest.rows_failed) and planned.is_finished
 
 
-def _complete(
-    preparation: Preparation, executor: Executor, options: RunOptions
-) -> tuple[Manifest | list[PartFooter], RunRecord]:
-    """The manifest, or this task's own parts while others are still missing."""
-    folder, earlier, retry_errors, shard = preparation.folder, preparation.earlier, options.retry_errors, options.shard
-    started, clock = datetime.now(UTC), time.monotonic()
-    manifest = preparation.manifest if preparation.was_complete else None
-    if manifest is None:
-        executor.warm_up(preparation.rows)
-    plan = preparation.plan
-    log_notices(plan.notices)
-    is_upgrade = earlier and earlier.rules_version < plan.rules_version
-    if shard and earlier and not (preparation.has_earlier_rows or manifest or is_upgrade):
+def _share(planned: PlannedJob, shard: tuple[int, int] | None) -> range:
+    """The parts that this task is responsible for."""
+    plan, earlier = planned.plan, planned.earlier
+    if shard is None:
+        return range(plan.parts)
+    if earlier and earlier.id != plan.id and earlier.rules_version == plan.rules_version and not planned.was_complete:
         raise JobError(
-            f"--shard: {folder.name} has an unfinished plan with other input or settings, which a task never replaces. "
-            "Give all tasks the same job and input, or run once without --shard."
+            f"--shard: {planned.folder.name} has an unfinished plan with other input or settings, which a task never "
+            "replaces. Give all tasks the same job and input, or run once without --shard."
         )
-    if manifest and manifest.plan_id != plan.id:
-        manifest = None
-    is_current = earlier and (earlier.rules_version, earlier.notices) == (plan.rules_version, plan.notices)
-    if manifest and is_current and not retry_errors and is_settled(preparation.job, folder, manifest, plan.job):
-        logger.info("Nothing to do: the output is complete")
-        return manifest, RunRecord(started=started, seconds=time.monotonic() - clock)
-    share = range(shard[0], plan.parts, shard[1]) if shard else range(plan.parts)
-    found, sound = preparation.stored_parts(share)
-    kept = {index: part for index, part in finished_parts(plan, found).items() if not (retry_errors and part.retryable)}
-    wanted, workers = [index for index in share if index not in kept], 0
-    if wanted and preparation.upgrade(found):
-        return _complete(preparation, executor, options)
-    present = {part.plan_id for part in found.values() if part}
-    plan = plan.model_copy(update={"inherited": {name: n for name, n in plan.inherited.items() if name in present}})
-    meter = Progress(sum(map(plan.rows_of, wanted)), _loading_line(preparation))
-    if wanted:
-        execution = fit_replicas(
-            preparation.execution, (plan.rows_of(index) // plan.results_per_row for index in wanted)
-        )
-        plan = plan.model_copy(update={"batch_limits": execution.limits if execution.level == "batch" else None})
-        _announce(preparation, execution, kept)
-    load_graders(preparation.job)
-    options.before_work(preparation.setup.binding.output_schema)
-    files = job_files(preparation.setup.binding, plan)
-    if wanted or plan != earlier:
-        folder.remove(SUCCESS)
-        folder.write_record(PLAN, plan)
-    if wanted:
-        for name, data in files.items():
-            folder.write(name, data)
-        with closing(meter):
-            workers = execute(executor, preparation, assign(preparation, execution, found), wanted, meter)
-        executor.close()
-        preparation.inputs.check_unchanged()
-    run = RunRecord(
-        started=started,
-        seconds=time.monotonic() - clock,
-        loading_seconds=(meter.started or clock) - clock,
-        inference_seconds=meter.seconds,
-        rows_computed=sum(part.rows_computed for part in meter.parts.values()),
-        workers=workers,
-        counters=dict(meter.counters),
-        timeline=tuple(meter.timeline),
-    )
-    near_storage = partial(executor.near_storage, folder.is_shared)
-    if shard and len(parts := finished_parts(plan, near_storage(folder.footers))) < plan.parts:
-        if missing := [index for index in share if index not in parts]:
-            raise RunError(f"{folder.name}/{part_name(missing[0])} was replaced during the run. Run the command again.")
-        return [parts[index] for index in share], run
-    sound |= {part.stamp for part in meter.parts.values() if part.stamp}
-    recorded = manifest.run if manifest and not wanted else run
-    return near_storage(partial(commit, preparation.setup.binding.job, folder, plan, recorded, sound, files)), run
+    return range(shard[0], plan.parts, shard[1])
 
 
-def _loading_line(preparation: Preparation) -> str:
-    verb = "Loading" if capabilities_of(preparation.job).loads_model else "Asking for"
-    return f"{verb} {preparation.plan.model.weights.uri}"
-
-
-def _announce(preparation: Preparation, execution: ExecutionConfig, kept: dict[int, PartFooter]) -> None:
-    """Make the last checks, and say how the job will run."""
-    plan, model = preparation.plan, preparation.setup.preparer.model
+def _announce(planned: PlannedJob, execution: ExecutionConfig, kept: dict[int, PartFooter]) -> None:
+    """Say how the job will run."""
+    plan, model = planned.plan, planned.model.request_builder.model
     resumed = f", {len(kept):,} already finished" if kept else ""
     logger.info("{:,} input rows in {:,} parts{}", plan.input_rows, plan.parts, resumed)
     logger.info("{}", execution.summary)
     chats = model and model.own_prompter and model.prompter.chat and model.prompter.source.key != "messages_column"
-    if chats and preparation.job.input.format != "openai_batch":
+    if chats and planned.job.input.format != "openai_batch":
         logger.info("Each prompt is a user turn of the model's chat template; prompt.chat=false sends it as it is")
-    if (chat := plan.model.chat) and chat.sampling and preparation.job.sampling.is_left_to_model:
-        own = ", ".join(f"{key} {value}" for key, value in chat.sampling.items())
-        logger.info("The model thinks, so it samples as it asks to: {}; sampling.temperature=0 is greedy", own)
-    if execution.accelerator == "cpu" and execution.level == "batch" and len(execution.devices) > 1:
+    if (chat := plan.model.chat) and chat.sampling and planned.job.sampling.is_left_to_model:
+        settings = ", ".join(f"{key} {value}" for key, value in chat.sampling.items())
+        logger.info("The model thinks, so it samples as it asks to: {}; sampling.temperature=0 is greedy", settings)
+    if execution.accelerator == "cpu" and BatchPolicy(execution).is_fixed and len(execution.devices) > 1:
         logger.info("Threads stay the same for any number of replicas, to keep the bits; hardware.threads sets them")
     for other in environments_of(kept.values()):
         if difference := other.difference_from(execution.environment):

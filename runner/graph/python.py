@@ -17,7 +17,7 @@ from rowmill.runner.execute.progress import LOG_SECONDS
 from rowmill.runner.execute.spool import Spool
 from rowmill.runner.graph.calls import CallLog, decode_rows, encode_rows
 from rowmill.runner.graph.sources import RowSource
-from rowmill.runner.graph.tables import Made, TableStep
+from rowmill.runner.graph.table_stage import Made, TableStage
 from rowmill.runner.graph.values import MISFIT, InputCells, PassedOn, Row, TypeFinder, cells_by_name, to_array, value_of
 from rowmill.runner.inputs.columns import kept_columns
 from rowmill.runner.inputs.identity import check_upstream
@@ -44,7 +44,7 @@ class OutputRow(NamedTuple):
     error: str | None = None
 
 
-class PythonStep(TableStep):
+class PythonStep(TableStage):
     """Calls the function for each row that has no stored result."""
 
     # Nothing says that the function gives the same result twice.

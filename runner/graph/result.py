@@ -35,7 +35,7 @@ class RunResult:
     # Failed rows by error code.
     errors: dict[str, int]
     seconds: float
-    # Model loading is left out.
+    # Without loading the model.
     inference_seconds: float
     reproducibility: str
     fingerprint: str
@@ -46,16 +46,16 @@ class RunResult:
     counters: dict[str, int]
     # What was cut, skipped, replaced or left out: a count and a message, by code.
     notices: dict[str, dict[str, Any]] = field(default_factory=dict)
-    # In the whole table, with sampling.reasoning.
+    # The tokens of all thoughts in the table.
     reasoning_tokens: int = 0
-    # By name. The figures above are then their sums, but `rows` of steps is that of the last.
+    # The results of steps or combinations, by name. The figures above are their sums, but `rows` is the last step's.
     steps: dict[str, "RunResult"] = field(default_factory=dict)
     combinations: dict[str, "RunResult"] = field(default_factory=dict)
     # The combinations that failed, each with its `error` and `exit_status`.
     failures: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def table(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
-        """The output as an Arrow table. Of steps, that of the last; of a matrix, its table of results."""
+        """The output as an Arrow table: for steps the last step's, and for a matrix its table of results."""
         return self._opened().table(columns, where)
 
     def grades(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
@@ -93,35 +93,35 @@ class _Origin:
     links: dict[str, RunResult | None]
 
     def positions(self, table: pa.Table) -> Any:
-        """Of each row in the frame. None if no column tells."""
+        """Each row's position in the frame, or None if no column tells."""
         for column, source in self.links.items():
             if (
                 column in table.column_names
                 and pa.types.is_integer(table[column].type)
                 and not table[column].null_count
             ):
-                own = table[column].to_numpy()
+                positions = table[column].to_numpy()
                 if source is None:
-                    return own
+                    return positions
                 if (earlier := vars(source)["_origin"].positions(source.table())) is not None:
-                    return earlier[own]
+                    return earlier[positions]
         return None
 
 
 def located(result: RunResult, folder: OutputFolder) -> RunResult:
-    """The folder is no field, since it may hold secrets and a result is often printed or stored."""
+    """Attach a result's folder. That is no field, since it may hold secrets and a result is often printed."""
     vars(result)["_folder"] = folder
     return result
 
 
 def indexed(result: RunResult, work: Work, index: Any) -> RunResult:
-    """Gives a result, and those of its steps or combinations, the index of the pandas frame that was its input."""
+    """Give a result, and those of its steps or combinations, the index of the pandas frame that was its input."""
     if index is None:
         return result
     if isinstance(work, Matrix):
-        for each in work.combinations:
-            if each.name in result.combinations:
-                indexed(result.combinations[each.name], each.work, index)
+        for combination in work.combinations:
+            if combination.name in result.combinations:
+                indexed(result.combinations[combination.name], combination.work, index)
         return result
     if not isinstance(work, Steps):
         vars(result)["_origin"] = _Origin(index, "", {f"{work.output.prefix}row": None})
@@ -137,7 +137,7 @@ def indexed(result: RunResult, work: Work, index: Any) -> RunResult:
 def result_of(
     job: Job, folder: OutputFolder, plan: Plan, written: Manifest | list[PartFooter], run: RunRecord
 ) -> RunResult:
-    """Logs what the user should know of it."""
+    """A stage's result, from its manifest or else from one shard's parts. Logs its failed rows and notices."""
     if isinstance(written, Manifest):
         rows, errors, level, metrics = written.rows, written.errors, written.reproducibility, written.metrics
     else:
@@ -147,13 +147,13 @@ def result_of(
         logger.warning("{:,} rows failed with {}; the first is row {}: {}", count.rows, code, count.row, count.example)
     failed = sum(count.rows for count in errors.values())
     notices = written.notices if isinstance(written, Manifest) else notices_of(plan, written)
-    log_notices({code: found for code, found in notices.items() if code not in plan.notices})
+    log_notices({code: counted for code, counted in notices.items() if code not in plan.notices})
     problems = [
         f"{metric.name} has no value: every row was left out of it. The warnings above say why."
         for metric in metrics
         if metric.rows_left_out == metric.rows > metric.rows_failed
     ]
-    # The job that such a row first failed in has answered for it.
+    # A row that failed upstream counts only against the job where it first failed.
     own_failures = failed - (errors["upstream"].rows if job.input.error_column and "upstream" in errors else 0)
     own_failures += notices["grader_failed"].count if "grader_failed" in notices else 0
     if isinstance(written, Manifest) and own_failures / max(1, rows) > (allowed := job.errors.max_fraction):
@@ -177,8 +177,8 @@ def result_of(
         workers=run.workers,
         counters=run.counters,
         notices=as_data(notices),
-        reasoning_tokens=sum(
-            each.reasoning_tokens for each in ([written] if isinstance(written, Manifest) else written)
-        ),
+        reasoning_tokens=written.reasoning_tokens
+        if isinstance(written, Manifest)
+        else sum(part.reasoning_tokens for part in written),
     )
     return located(result, folder)

@@ -19,7 +19,8 @@ from rowmill.runner.graph.sql_columns import (
     storable_type,
     with_categories,
 )
-from rowmill.runner.graph.tables import Made, TableStep
+from rowmill.runner.graph.stage import Upstream
+from rowmill.runner.graph.table_stage import Made, TableStage
 from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RowmillError, describe
@@ -29,7 +30,7 @@ from rowmill.schemas.steps import INPUT, TableJob
 _BATCH_ROWS = 2048
 
 
-class SqlStep(TableStep):
+class SqlStep(TableStage):
     """Copies the tables that the query names into DuckDB, and runs the query on them."""
 
     level = "row"
@@ -49,9 +50,8 @@ class SqlStep(TableStep):
     def sources(self) -> dict[str, RowSource]:
         return {name: RowSource(self.job, settings) for name, settings in self.tables.items()}
 
-    def input_schema(self) -> pa.Schema:
-        """The columns of the job's input, which exists before any step has run."""
-        return RowSource(self.job, self.tables[INPUT]).scan.schema
+    def source_schemas(self, upstream: Upstream) -> Upstream:
+        return upstream | ({INPUT: RowSource(self.job, self.tables[INPUT]).scan.schema} if INPUT in self.tables else {})
 
     def definition(self) -> str:
         return digest(self._query)

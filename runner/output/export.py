@@ -17,9 +17,9 @@ from loguru import logger
 
 from rowmill.backends.filesystems import open_filesystem, storage_error
 from rowmill.backends.model.sources import served_name
-from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.folder import MATRIX_RESULTS, OutputFolder
 from rowmill.runner.output.results import Results
-from rowmill.runner.output.rows import MATRIX_RESULTS, GradedTable, finished, matrix_results, narrowed
+from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.retries import retried

@@ -6,32 +6,32 @@ import re
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from rowmill.backends.filesystems import file_version, info_of, is_object_store, open_filesystem, storage_error
 from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.streams import open_ranges
+from rowmill.runner.output.migrations import Stored, upgraded
 from rowmill.runner.output.transfer import Content, open_snapshot, put
 from rowmill.runner.part_format import NotAPartError, Part, read_footer
-from rowmill.schemas.digests import file_digest
+from rowmill.schemas.digests import digest, file_digest
 from rowmill.schemas.errors import DamagedRecordError, JobError
 from rowmill.schemas.retries import retried
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.stored import FileStamp, Manifest, Overview, PartFooter, Plan, Versioned
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
-# The second takes the extension of its format.
+# The examples take the extension of their format.
 JOB, EXAMPLES = "_rowmill/job.yaml", "_rowmill/examples"
-OVERVIEW = "_rowmill/overview.json"
+OVERVIEW, MATRIX_RESULTS = "_rowmill/overview.json", "results.parquet"
+# Marks a table that an edit of its job, or of an earlier step, has made out of date.
+STALE = "_rowmill/stale"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 _READERS = 16
 # A finished part is worth minutes of trying.
 _PART_PATIENCE = 3
 _PART = re.compile(r"data/part-\d{5,}\.parquet")
-
-Stored = TypeVar("Stored", bound=Versioned)
 
 
 def part_name(index: int) -> str:
@@ -44,7 +44,7 @@ def displaced_name(footer: PartFooter) -> str:
 
 
 class OutputFolder:
-    """Names are relative to the folder."""
+    """The storage of one table, or of a job's steps or matrix. File names are relative to the folder."""
 
     def __init__(self, uri: str, storage_options: dict[str, Any] | None = None, key: str = "output.uri") -> None:
         self._key, self.given_uri, self.storage_options = key, uri, storage_options or {}
@@ -62,11 +62,11 @@ class OutputFolder:
         return self._read_record(PLAN, Plan)
 
     def overview(self) -> Overview | None:
-        """None unless it is the folder of steps or a matrix."""
+        """The record of steps or a matrix. None for the folder of a single table."""
         return self._read_record(OVERVIEW, Overview)
 
     def member(self, name: str) -> "OutputFolder":
-        """`..` is the folder around it."""
+        """The folder of a step or combination. `..` gives the enclosing folder."""
         here = self.given_uri.rstrip("/") if not self._local else self._root
         uri = posixpath.dirname(here) if name == ".." else f"{here}/{name}"
         member = OutputFolder(uri, self.storage_options, self._key)
@@ -74,7 +74,7 @@ class OutputFolder:
         return member
 
     def final(self) -> "OutputFolder":
-        """That of its last step, if it has steps."""
+        """The folder of the last step, or this folder if it has no steps."""
         if (overview := self.overview()) is None:
             return self
         if overview.kind == "matrix":
@@ -82,17 +82,26 @@ class OutputFolder:
             raise JobError(f"{self.name} holds a matrix. Name one of its combinations, such as {example}.")
         return self.member(overview.members[-1].name)
 
+    def members_digest(self, overview: Overview) -> str:
+        """A digest that changes whenever a step or combination is committed."""
+        members = (self.member(member.name) for member in overview.members)
+        return digest([file_digest(member.read(MANIFEST) or member.read(OVERVIEW) or b"") for member in members])
+
+    def has_current(self, overview: Overview) -> bool:
+        """Whether the steps or the matrix ran to the end, and no member has been committed since."""
+        return self.exists(SUCCESS) and overview.digest == self.members_digest(overview)
+
     def require_plan(self) -> Plan:
         if plan := self.plan():
             return plan
         raise JobError(f"{self.name} is not the output folder of a job: it has no {PLAN}. Check the path.")
 
     def manifest(self) -> Manifest | None:
-        """None unless the table is complete."""
+        """The manifest, or None unless the table is complete."""
         return self._read_record(MANIFEST, Manifest) if self.exists(SUCCESS) else None
 
     def last_manifest(self) -> Manifest | None:
-        """Also that of a table which is no longer complete. None if it is damaged."""
+        """The manifest, even if the table is no longer complete. None if it is missing or damaged."""
         with suppress(DamagedRecordError):
             return self._read_record(MANIFEST, Manifest)
         return None
@@ -113,33 +122,33 @@ class OutputFolder:
         return ()
 
     def footer(self, name: str, size: int | None = None) -> PartFooter | None:
-        """None for a damaged or missing file. Raises JobError for a sound one that rowmill did not write."""
+        """A part's footer, or None if it is damaged or missing. Raises JobError if rowmill did not write the file."""
         try:
-            with self.open_ranges(name, size) as stream:
-                return read_footer(stream, f"{self.name}/{name}")
+            with self.open_footer(name, size) as (footer, _):
+                return footer
         except NotAPartError:
             raise self._foreign(name) from None
         except ValueError:
             return None
 
     def footers(self, listing: tuple[FileStamp, ...] | None = None) -> dict[str, PartFooter | None]:
-        """Of everything in data/, which must all be parts."""
+        """The footers of all files in data/, by name. Raises JobError if one is no part."""
         stamps = self.listing(DATA) if listing is None else listing
         for stamp in stamps:
             if not _PART.fullmatch(stamp.path):
                 raise self._foreign(stamp.path)
-        found = self.for_each(lambda stamp: self.footer(stamp.path, stamp.size), stamps)
-        return {stamp.path: footer for stamp, footer in zip(stamps, found, strict=True)}
+        footers = self.for_each(lambda stamp: self.footer(stamp.path, stamp.size), stamps)
+        return {stamp.path: footer for stamp, footer in zip(stamps, footers, strict=True)}
 
     def for_each(self, read: Callable[[Any], Any], files: Sequence[Any]) -> list[Any]:
-        """Several at once, where storage is slow to answer."""
+        """Call `read` on each file, several at once where storage is slow to answer."""
         return in_parallel(read, files, 1 if self._local else _READERS)
 
     def holds_results(self) -> bool:
         return bool(self.listing(DATA) or self.listing(SAVED))
 
     def check_unplanned(self) -> list[PartFooter]:
-        """A folder without a plan may hold other files, but none where ours would go. Returns its parts' footers."""
+        """Refuse a folder without a plan that has other files where ours would go. Returns its parts' footers."""
         if self._local and Path(self._root).is_file():
             raise JobError(f"output.uri: {self.name} is a file. Give a folder.")
         if is_object_store(self._filesystem) and self._lacks_bucket():
@@ -156,9 +165,11 @@ class OutputFolder:
 
     @contextmanager
     def open_part(self, name: str) -> Iterator[Part]:
-        """Raises ValueError if the file is damaged or missing."""
+        """A part, with every byte checked. Raises ValueError if it is damaged or missing."""
         with self.open_whole(name) as stream:
-            yield Part(stream, f"{self.name}/{name}")
+            part = Part(stream, f"{self.name}/{name}")
+            part.footer = upgraded(part.footer)
+            yield part
 
     def open_whole(self, name: str) -> IO[bytes]:
         """One version of a file, which another run may replace at any time. Raises ValueError if it is missing."""
@@ -167,13 +178,13 @@ class OutputFolder:
         raise ValueError("it is missing")
 
     @contextmanager
-    def open_ranges(self, name: str, size: int | None = None) -> Iterator[IO[bytes]]:
-        """For reading a little of a file. Raises ValueError if it is missing."""
+    def open_footer(self, name: str, size: int | None = None) -> Iterator[tuple[PartFooter, IO[bytes]]]:
+        """A part's footer, and a stream for reading a little more. Raises ValueError if it is damaged or missing."""
         path = self._path(name)
         try:
             size = retried(lambda: self._filesystem.size(path)) if size is None else size
             with open_ranges(self._filesystem, path, size) as stream:
-                yield stream
+                yield upgraded(read_footer(stream, f"{self.name}/{name}")), stream
         except FileNotFoundError:
             raise ValueError("it is missing") from None
         except ValueError:
@@ -187,25 +198,37 @@ class OutputFolder:
         return None
 
     def altered(self, digests: dict[str, str]) -> list[str]:
-        """Those of these small files that are there with another content."""
-        found = {name: self.read(name) for name in digests}
-        return [name for name, data in found.items() if data is not None and file_digest(data) != digests[name]]
+        """The names of the files that exist with another digest than the given one."""
+        contents = {name: self.read(name) for name in digests}
+        return [name for name, data in contents.items() if data is not None and file_digest(data) != digests[name]]
 
     def write_record(self, name: str, record: Versioned) -> None:
         self.write(name, record.serialize())
 
-    def write(self, name: str, data: Content, before: Callable[[], None] = lambda: None) -> None:
-        """The data is complete before any of it is stored: an open upload would be published even after an error.
+    def write(self, name: str, data: Content, fence: Callable[[], None] | None = None) -> None:
+        """Store a file whole or not at all. `data` is complete first: an open upload would land even after an error.
 
-        `before` is called ahead of each attempt, and may forbid it.
+        `fence` may forbid the write by raising. It is called when the data waits in `_rowmill/tmp`, which every commit
+        clears. So a write that was allowed before another run's plan cannot land after that run's commit.
         """
 
         def attempt() -> None:
-            before()
-            (partial(put, self._filesystem) if self.is_shared else self._write_and_rename)(self._path(name), data)
+            # Azure's copies may end after their call does, so a blob is uploaded straight to its place.
+            if self.is_shared and (fence is None or "abfs" in self._filesystem.protocol):
+                if fence:
+                    fence()
+                put(self._filesystem, self._path(name), data)
+            else:
+                self._write_and_move(self._path(name), data, fence)
 
         with self._errors("write to"):
             retried(attempt, _PART_PATIENCE if _PART.fullmatch(name) else 1)
+
+    def mark_stale(self) -> None:
+        """Withdraw the table, if there is one, until its job has run again."""
+        if self.exists(PLAN):
+            self.remove(SUCCESS)
+            self.write(STALE, b"")
 
     def remove(self, name: str) -> None:
         def attempt() -> None:
@@ -222,16 +245,22 @@ class OutputFolder:
             return info_of(self._filesystem, self._root.partition("/")[0]) is None
         return False
 
-    def _write_and_rename(self, path: str, data: Content) -> None:
+    def _write_and_move(self, path: str, data: Content, fence: Callable[[], None] | None) -> None:
         filesystem, draft = self._filesystem, self._path(f"{TEMPORARY}/{uuid.uuid4().hex}")
-        for file in (path, draft):
+        for file in () if self.is_shared else (path, draft):
             filesystem.makedirs(posixpath.dirname(file), exist_ok=True)
         try:
             put(filesystem, draft, data)
             if self._local:
                 _sync(Path(draft), required=True)
+            if fence:
+                fence()
+            if self._local:
                 Path(draft).replace(path)
                 _sync(Path(path).parent)
+            elif self.is_shared:
+                filesystem.cp_file(draft, path)
+                filesystem.rm_file(draft)
             else:
                 filesystem.mv(draft, path)
         except FileNotFoundError:
@@ -254,7 +283,7 @@ class OutputFolder:
         if (data := self.read(name)) is None:
             return None
         try:
-            return kind.parse(data, f"{self.name}/{name}")
+            return upgraded(kind.parse(data, f"{self.name}/{name}"))
         except ValueError:
             raise DamagedRecordError(
                 f"{self.name}/{name} is damaged. Delete that file and run the job again; finished rows are reused."

@@ -22,7 +22,7 @@ def finished_tables(folder: OutputFolder, plan: Plan) -> Iterator[pa.Table]:
     present = {stamp.path for stamp in folder.listing("data")}
     for index in range(plan.parts):
         if part_name(index) in present and (footer := folder.footer(part_name(index))) and plan.owns(footer, index):
-            yield from tables_of(folder, index)
+            yield from tables_of(folder, plan, index)
 
 
 def some_rows(tables: Iterable[pa.Table], count: int, offset: int = 0) -> pa.Table | None:

@@ -30,38 +30,56 @@ from rowmill.schemas.stored import FileStamp, Manifest, PartFooter, Plan, RunRec
 def commit(
     job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp], job_files: dict[str, bytes]
 ) -> Manifest:
-    """The content of a part is checked unless its stamp is among `sound`."""
+    """Check that all parts are there, and write the metrics, the report, the manifest and `_SUCCESS`.
+
+    A part is read whole unless its stamp is among `sound`.
+    """
     check_plan(folder, plan)
     try:
-        return _commit(job, folder, plan, run, sound, job_files)
+        everything, names = folder.listing(DATA), set(map(part_name, range(plan.parts)))
+        footers = _all_footers(folder, plan, everything)
+        listing = tuple(stamp for stamp in everything if stamp.path in names)
+        for name, damage in damaged_parts(folder, listing, sound).items():
+            folder.remove(SUCCESS)
+            raise RunError(f"{folder.name}/{name} is damaged: {damage}. Run the command again to mend it.")
+        for name in {stamp.path for stamp in everything} - names:
+            folder.remove(name)
+        manifest = _write_manifest(job, folder, plan, run, listing, footers, job_files)
+        set_aside = tuple(f"{SAVED}/{plan_id}-" for plan_id in plan.set_aside)
+        for leftover in folder.listing(SAVED) + folder.listing(TEMPORARY):
+            if not leftover.path.startswith(set_aside):
+                folder.remove(leftover.path)
+        # An overtaken run may have landed a part since the first listing. Only on Azure can one land after this.
+        _check_unchanged(folder, plan, manifest)
+        folder.write(SUCCESS, b"")
+        _check_unchanged(folder, plan, manifest)
+        return manifest
     finally:
         check_plan(folder, plan, withdraw=True)
 
 
-def _whole_table(folder: OutputFolder, plan: Plan, listing: tuple[FileStamp, ...]) -> dict[int, PartFooter]:
+def _all_footers(folder: OutputFolder, plan: Plan, listing: tuple[FileStamp, ...]) -> list[PartFooter]:
     parts = finished_parts(plan, folder.footers(listing))
-    if len(parts) < plan.parts:
+    if missing := [index for index in range(plan.parts) if index not in parts]:
         folder.remove(SUCCESS)
-        missing = next(index for index in range(plan.parts) if index not in parts)
         raise RunError(
-            f"{folder.name}/{part_name(missing)} was removed or replaced during the run. Run the command again."
+            f"{folder.name}/{part_name(missing[0])} was removed or replaced during the run. Run the command again."
         )
-    return parts
+    return list(parts.values())
 
 
-def _commit(
-    job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, sound: set[FileStamp], job_files: dict[str, bytes]
-) -> Manifest:
-    everything, names = folder.listing(DATA), set(map(part_name, range(plan.parts)))
-    parts = _whole_table(folder, plan, everything)
-    listing = tuple(stamp for stamp in everything if stamp.path in names)
-    for name, damage in damaged_parts(folder, listing, sound).items():
-        folder.remove(SUCCESS)
-        raise RunError(f"{folder.name}/{name} is damaged: {damage}. Run the command again to mend it.")
-    for stamp in everything:
-        if stamp.path not in names:
-            folder.remove(stamp.path)
-    footers = list(parts.values())
+def _check_unchanged(folder: OutputFolder, plan: Plan, manifest: Manifest) -> None:
+    if (listing := folder.listing(DATA)) != manifest.parts:
+        digests = tuple(footer.data_digest for footer in _all_footers(folder, plan, listing))
+        if len(listing) > plan.parts or digests != manifest.part_digests:
+            folder.remove(SUCCESS)
+            raise RunError(f"Another run has written to {folder.name}. Let it end, then run the command again.")
+
+
+def _write_manifest(
+    job: Job, folder: OutputFolder, plan: Plan, run: RunRecord, listing: tuple[FileStamp, ...],
+    footers: list[PartFooter], job_files: dict[str, bytes],
+) -> Manifest:  # fmt: skip
     errors = merge_errors(footer.errors for footer in footers)
     metrics, ungraded, grades = evaluate(Results(job, folder, plan))
     manifest = Manifest(
@@ -94,20 +112,11 @@ def _commit(
         folder.remove(name)
     manifest = manifest.model_copy(update={"files": {name: file_digest(data) for name, data in files.items()}})
     folder.write_record(MANIFEST, manifest)
-    for leftover in folder.listing(SAVED) + folder.listing(TEMPORARY):
-        folder.remove(leftover.path)
-    folder.write(SUCCESS, b"")
-    # An overtaken run may have landed a part since the first listing, and looked for _SUCCESS too early.
-    if (again := folder.listing(DATA)) != listing:
-        digests = tuple(part.data_digest for part in _whole_table(folder, plan, again).values())
-        if len(again) > plan.parts or digests != manifest.part_digests:
-            folder.remove(SUCCESS)
-            raise RunError(f"Another run has written to {folder.name}. Let it end, then run the command again.")
     return manifest
 
 
 def is_settled(job: Job, folder: OutputFolder, manifest: Manifest, settings: dict[str, Any]) -> bool:
-    """Whether a complete table has this job's metrics, and is as it was written. `settings` are as stored."""
+    """Whether a complete table has this job's metrics, and is as it was written. `settings` are the job as stored."""
     stored = [Metric.model_construct(**metric).model_dump(mode="json") for metric in manifest.job["metrics"]]
     same_metrics = (stored, manifest.graders) == (settings["metrics"], grader_versions(job))
     has_grades = not manifest.graders or folder.exists(GRADES)

@@ -1,24 +1,33 @@
-"""Which rows that earlier rules wrote are right today, and what the others come to without asking the model again.
+"""All that exists only so that the folders of earlier releases open and resume.
 
-A correction that changes a prompt changes the row's key, so its old result is simply not found. Those here leave the
-key as it is: they read the same tokens, or the same reply of a server, in another way.
+Old records are upgraded as they are read. Old parts belong to no current plan, so a run writes them again through the
+reuse join, which asks here which rows are still right and what the others come to without asking the model.
+
+A correction that changes a prompt changes the row's key, so its old result is simply not found. The corrections here
+leave the key as it is: they read the same tokens, or the same reply of a server, in another way.
 """
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
+
+import pyarrow as pa
 
 from rowmill.backends.model.traits import INT8_METHOD
 from rowmill.backends.server.replies import FILTERED, with_thought
-from rowmill.backends.types.execution import ExecutionConfig
-from rowmill.backends.types.requests import GenerateRequest
+from rowmill.backends.types.requests import GenerateRequest, Request
 from rowmill.backends.types.results import Bundled, Generation, Scores, Thought, ToolCall, Usage
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.tasks.base import Cells, RowWork, Slot, Task
+from rowmill.runner.tasks.base import Cells, RowWork, Slot, Task, softmax
 from rowmill.runner.tasks.choose import ChooseTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
-from rowmill.schemas.stored import FileStamp, Manifest, Plan
+from rowmill.schemas.errors import RunError
+from rowmill.schemas.hardware import Server
+from rowmill.schemas.job import Job
+from rowmill.schemas.stored import FileStamp, Fingerprint, Manifest, ModelPin, PartFooter, Plan, Versioned
 
 # The columns that follow from a result's tokens or scores, with the notices that come with it.
 _DERIVED = (
@@ -27,6 +36,87 @@ _DERIVED = (
 )  # fmt: skip
 # Ollama may have cut the prompt; the reply's calls were not stored; the reply ended within a thought that was not.
 _LOST = {"server_defaults", "server_tool_calls", "server_no_answer"}
+
+Stored = TypeVar("Stored", bound=Versioned)
+
+
+def upgraded(record: Stored) -> Stored:
+    """A stored plan, footer or manifest, with what the first release left out or named differently."""
+    changes: dict[str, Any] = {}
+    if isinstance(record, Plan) and (limits := record.batch_limits) and limits.cache_bytes:
+        # Two of the limits were stored only in the job.
+        hardware = record.job["hardware"]
+        stored = {"cache_is_ceiling": hardware["cache_memory"] == "auto", "prefix_sharing": hardware["prefix_sharing"]}
+        changes = {"batch_limits": limits.model_copy(update=stored)} if limits.prefix_sharing is None else {}
+    elif isinstance(record, PartFooter) and "accelerator" not in record.model_fields_set:
+        # Neither the accelerator nor the kernels were named, and JAX's engine was called left_pad.
+        kernels = "reference 1" if record.engine == "packed" else None
+        if _ran_on_jax(record):
+            changes, kernels = {"engine": "paged"}, "jax 1"
+        elif record.level == "row":
+            changes, kernels = {"accelerator": "cpu"}, "cpu 1"
+        changes["environments"] = tuple(old.model_copy(update={"kernels": kernels}) for old in record.environments)
+    elif isinstance(record, Manifest) and record.engines == ("left_pad",) and _ran_on_jax(record):
+        changes = {"engines": ("paged",)}
+    elif isinstance(record, Manifest) and record.engines == ("left_pad", "packed"):
+        changes = {"reproducibility": "none"}  # It claimed level `batch` for a table of two engines.
+    return record.model_copy(update=changes) if changes else record
+
+
+def _ran_on_jax(record: PartFooter | Manifest) -> bool:
+    return any("jaxlib" in environment.versions for environment in record.environments)
+
+
+def has_old_int8(record: Plan | Manifest) -> bool:
+    """Whether the rows are in the first release's int8. No such row can be computed today, or stand beside new ones."""
+    return record.fingerprint.shown.get("model.quantize") == "int8" and INT8_METHOD not in record.fingerprint.digests
+
+
+def earlier_pins(pin: ModelPin, earlier: Plan, keeps_old_int8: bool) -> Iterator[ModelPin]:
+    """Variants of today's `pin` that an existing folder may go on with."""
+    if keeps_old_int8 and has_old_int8(earlier):
+        traits = {name: value for name, value in (pin.traits or {}).items() if name != INT8_METHOD}
+        yield pin.model_copy(update={"traits": traits})
+    # A folder that was begun without a thinking model's own sampling stays greedy.
+    if pin.chat and pin.chat.sampling and not (earlier.model.chat and earlier.model.chat.sampling):
+        yield pin.model_copy(update={"chat": pin.chat.model_copy(update={"sampling": {}})})
+
+
+def is_upgrade(record: Plan | Manifest, job: Job, pin: ModelPin, fingerprint: Fingerprint) -> bool:
+    """Whether an earlier release ran this very job there, with other defaults or a misread model."""
+    if has_old_int8(record) and record.fingerprint.differs_only_by_auto(fingerprint, [INT8_METHOD]):
+        return True
+    kept_thoughts = "sampling.reasoning" not in record.fingerprint.digests
+    if record.model.chat is not None or (kept_thoughts and job.sampling.reasoning is True):
+        return False
+    return record.fingerprint.differs_only_by_auto(fingerprint, pin.traits or ())
+
+
+def reason_to_overwrite(earlier: Plan, job: Job, pin: ModelPin, inputs: Sequence[FileStamp]) -> str | None:
+    """Why a job's results differ from an earlier release's in a way that no migration can mend."""
+    if earlier.model.traits is None and pin.adapter and not job.model.adapter and earlier.model.adapter is None:
+        return "an earlier release, which misread this model's adapter."
+    skipped = earlier.rules_version < 2 and "skipped_formats" in earlier.notices
+    if skipped and any(stamp.path.lower().endswith(".pdf") for stamp in inputs):
+        return "a release that skipped PDF files. Their pages are rows now, which moves the others."
+    return None
+
+
+def added_columns(task: Task) -> set[str]:
+    """The task's result columns that the first release did not write, though it ran such jobs."""
+    added = {"choice_probabilities", "logits", "tool_calls"} | (
+        {"token_ids"} if task.job.task.kind == "score" else set()
+    )
+    return added.intersection(task.fields.names)
+
+
+def with_added_columns(stored: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Stored results with all columns of `schema`. One that an earlier release did not write is derived, or null."""
+    columns = dict(zip(stored.column_names, stored.columns, strict=True))
+    if "choice_probabilities" in schema.names and "choice_probabilities" not in columns:
+        rows = [logprobs and softmax(logprobs) for logprobs in stored["choice_logprobs"].to_pylist()]
+        columns["choice_probabilities"] = pa.array(rows, pa.list_(pa.float64()))
+    return pa.table({name: columns.get(name, pa.nulls(len(stored))) for name in schema.names}).cast(schema)
 
 
 def may_read_otherwise(task: Task) -> bool:
@@ -39,30 +129,54 @@ def may_need_the_model(task: Task) -> bool:
     return isinstance(task, OpenAiBatchTask) or (isinstance(task, GenerateTask) and may_read_otherwise(task))
 
 
-def skipped_pdfs(earlier: Plan, inputs: Sequence[FileStamp]) -> bool:
-    """Whether a folder of documents has PDF files that its plan left out."""
-    skipped = earlier.rules_version < 2 and "skipped_formats" in earlier.notices
-    return skipped and any(stamp.path.lower().endswith(".pdf") for stamp in inputs)
+def _was_asked_wrongly(request: Request, server: Server) -> bool:
+    """Whether the first release put this request to llama.cpp in a way that gave another result.
+
+    Stored results do not say which kind of server gave them, so today's servers stand for those.
+    """
+    from rowmill.backends.server.protocol import is_continued
+
+    def depends_on_dialect(part: Request) -> bool:
+        if not isinstance(part, GenerateRequest):
+            return False
+        filters = part.params.top_p < 1 or part.params.min_p > 0
+        is_tempered = any(sample.temperature not in (0, 1) for sample in part.samples)
+        return is_continued(part) or part.params.repetition_penalty != 1 or (filters and is_tempered)
+
+    return any(map(depends_on_dialect, unbundle(request))) and _has_llama_cpp(server)
 
 
-def was_asked_wrongly(row: RowWork, execution: ExecutionConfig) -> bool:
-    """Whether the first release put this row to its server in a way that gave another result."""
-    if not (execution.server and row.request):
-        return False
-    from rowmill.backends.server import corrections  # Only a job with a server waits for aiohttp.
+@cache
+def _has_llama_cpp(server: Server) -> bool:
+    import aiohttp  # Only a job with a server waits for it.
 
-    return corrections.was_asked_wrongly(row.request, execution)
+    from rowmill.backends.server.endpoint import Endpoint, Fault
+    from rowmill.backends.server.protocol import LLAMA_CPP
+
+    async def ask() -> bool:
+        async with aiohttp.ClientSession() as session:
+            return LLAMA_CPP in [await Endpoint(url, server, session).find_dialect() for url in server.urls]
+
+    try:
+        return asyncio.run(ask())
+    except Fault as fault:
+        raise RunError(
+            f"hardware.server.urls: a server {fault}. Rows that an earlier release got from llama.cpp must be asked "
+            "again, so its kind must be known. Start it, and run the command again."
+        ) from None
 
 
-def revised(task: Task, row: RowWork, slot: Slot, stored: Cells, rules_version: int) -> Cells | None:
-    """A stored row's cells by today's rules. None: it must be computed again."""
+def revised(
+    task: Task, row: RowWork, slot: Slot, stored: Cells, rules_version: int, server: Server | None
+) -> Cells | None:
+    """A stored row's cells by today's rules. None if the row must be computed again."""
     notes = set((stored["notes"] or "").split())
-    if notes & _LOST:
+    if notes & _LOST or (server and row.request and not rules_version and _was_asked_wrongly(row.request, server)):
         return None
     if "server_filtered" in notes:
         return stored | {"error": f"server_refused: {FILTERED}", "notes": None}
     if isinstance(task, ChooseTask) and stored["choice_logprobs"]:
-        cells = task.cells(Scores(slot.key, [[each] for each in stored["choice_logprobs"]], []), slot)
+        cells = task.cells(Scores(slot.key, [[logprob] for logprob in stored["choice_logprobs"]], []), slot)
     elif not stored.get("finish_reason"):
         return stored  # It failed, or nothing was generated.
     elif isinstance(task, OpenAiBatchTask):
@@ -79,12 +193,12 @@ def revised(task: Task, row: RowWork, slot: Slot, stored: Cells, rules_version: 
 
 
 def _line(task: OpenAiBatchTask, row: RowWork, slot: Slot, stored: Cells, notes: set[str], version: int) -> Any:
-    """A line of a batch file has columns for its first choice alone, and none for its log-probabilities."""
+    """The cells of a batch file's line, which has columns for its first choice alone, and no log-probabilities."""
     assert row.request is not None and isinstance(task.inner, GenerateTask)
     (first, *others), asked = unbundle(row.request), slot.detail.slots[0][0].detail
     assert isinstance(first, GenerateRequest)
     if others or len(first.samples) > 1 or slot.detail.request.logprobs:
-        is_split_anew = asked.params.thinking and stored["token_ids"] and stored.get("reasoning") is None
+        is_split_anew = asked.decoding.thinking and stored["token_ids"] and stored.get("reasoning") is None
         return None if is_split_anew or notes or (asked.offer and stored["token_ids"]) else stored
     result = _generation(task.inner, first, first.keys[0], stored, notes, version)
     return task.cells(Bundled(slot.key, {result.key: result}), slot) if isinstance(result, Generation) else result
@@ -93,27 +207,22 @@ def _line(task: OpenAiBatchTask, row: RowWork, slot: Slot, stored: Cells, notes:
 def _generation(
     task: GenerateTask, request: GenerateRequest, key: str, stored: Cells, notes: set[str], rules_version: int
 ) -> Generation | Cells | None:
-    """The result as the model would give it today. The stored cells, if they hold as they are."""
-    decoding, thought = request.params, stored.get("reasoning")
+    """The result as the model would give it today; or the stored cells, if they hold as they are; or else None."""
+    params, thought = request.params, stored.get("reasoning")
     result = Generation(key, stored["text"], stored["token_ids"], None, stored["finish_reason"])
     if result.token_ids is not None:
-        if decoding.constraint:
+        if params.constraint:
             # The constraint then held from the first token, and left no room for a thought.
-            could_not_think = decoding.thinking and decoding.thinking.phase != "answer" and thought is None
+            could_not_think = params.thinking and params.thinking.phase != "answer" and thought is None
             return None if could_not_think else stored
         prompt = request.prompt if task.continues_prompt else ()
-        return task.completions.reread(result, prompt, decoding)
+        return task.completions.reread(result, prompt, params)
     if not (result.text or rules_version):
         return None  # The first release did not note why a reply was empty.
-    calls = tuple(ToolCall(**each) for each in stored.get("tool_calls") or ())
+    calls = tuple(ToolCall(**call) for call in stored.get("tool_calls") or ())
     result = replace(result, calls=calls, usage=Usage(stored["prompt_tokens"], stored["new_tokens"]))
     if thought is not None:
         return replace(result, thought=Thought(thought, stored["reasoning_tokens"], "unfinished_thought" not in notes))
-    result = with_thought(result, decoding.thinking, "", None) if decoding.thinking else result
-    is_stopped_early = result.thought and not result.thought.is_finished and decoding.stop
+    result = with_thought(result, params.thinking, "", None) if params.thinking else result
+    is_stopped_early = result.thought and not result.thought.is_finished and params.stop
     return None if is_stopped_early else result
-
-
-def has_old_int8(record: Plan | Manifest) -> bool:
-    """Whether its rows are of the first release's int8. No such row can be computed today, or stand beside new ones."""
-    return record.fingerprint.shown.get("model.quantize") == "int8" and INT8_METHOD not in record.fingerprint.digests

@@ -1,52 +1,70 @@
-"""Publishing a part. It is idempotent, and stops a run that another has overtaken."""
+"""Beginning a table and publishing its parts. Each is idempotent, and stops a run that another has overtaken."""
 
 from contextlib import suppress
+from itertools import count
 from typing import IO
 
-from rowmill.runner.output.folder import SUCCESS, OutputFolder, displaced_name, part_name
+from rowmill.runner.output.folder import PLAN, SAVED, STALE, SUCCESS, OutputFolder, displaced_name, part_name
 from rowmill.runner.part_format import read_footer
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.stored import FileStamp, PartFooter, Plan
 
 
+def begin(folder: OutputFolder, plan: Plan) -> None:
+    """Withdraw the folder's table, and make `plan` the one that parts must belong to."""
+    folder.remove(SUCCESS)
+    if plan.set_aside:
+        saved = {stamp.path for stamp in folder.listing(SAVED)}
+        for footer in folder.footers().values():
+            if footer and footer.plan_id in plan.set_aside and displaced_name(footer) not in saved:
+                _save_part(folder, footer)
+    folder.write_record(PLAN, plan)
+    folder.remove(STALE)
+
+
 def check_plan(folder: OutputFolder, plan: Plan, withdraw: bool = False) -> None:
-    """There are no locks: a run that has been overtaken finds out here. If it has written since it last looked, it
-    may have spoilt the other's table, and withdraws any claim of success."""
+    """Raise RunError if another run has replaced the plan. There are no locks, so an overtaken run finds out here.
+
+    A run that has written since it last looked may have spoilt the other's table, and must `withdraw` `_SUCCESS`.
+    """
     current = folder.plan()
     if current is None or current.id != plan.id:
         if withdraw:
             folder.remove(SUCCESS)
-        raise RunError(
-            f"Another run has replaced the plan of {folder.name}. Let it end, then run the job that you want."
-        )
+        raise overtaken(folder)
+
+
+def overtaken(folder: OutputFolder) -> RunError:
+    return RunError(f"Another run has replaced the plan of {folder.name}. Let it end, then run the job that you want.")
 
 
 def publish(
     folder: OutputFolder, plan: Plan, footer: PartFooter, data: IO[bytes], old: PartFooter | None
 ) -> FileStamp | None:
-    """`old` is the part that it replaces, if that one's rows are still of use. Returns the stamp of what it wrote."""
-    name = part_name(footer.index)
+    """Write a part and return its stamp, or None if another run's part of the same rows has fewer failures.
+
+    `old` is the footer of the part that it replaces, if that part's rows are still of use.
+    """
+    name, attempts = part_name(footer.index), count()
     other = folder.footer(name) if footer.retryable else None
     if other and plan.owns(other, footer.index) and len(other.retryable) < len(footer.retryable):
-        return None  # Another run has had more luck.
+        return None
     # The old part's rows may belong in a later one, and this run may not live to write that.
     if old and old.input_digest != footer.input_digest:
-        _keep(folder, old)
+        _save_part(folder, old)
 
-    def before() -> None:
-        check_plan(folder, plan, withdraw=bool(attempts))
+    def fence() -> None:
+        check_plan(folder, plan, withdraw=next(attempts) > 0)
         folder.remove(SUCCESS)
-        attempts.append(name)
 
-    attempts: list[str] = []
-    folder.write(name, data, before)
+    folder.write(name, data, fence)
     stamp = folder.stamp(name)
     check_plan(folder, plan, withdraw=True)
     return stamp
 
 
-def _keep(folder: OutputFolder, old: PartFooter) -> None:
+def _save_part(folder: OutputFolder, old: PartFooter) -> None:
     with suppress(ValueError), folder.open_whole(part_name(old.index)) as stream:
-        # A worker that was lost may have replaced it already, after keeping it.
+        # A worker that was lost may have replaced it already, after saving it.
         if read_footer(stream, folder.name).plan_id == old.plan_id:
             folder.write(displaced_name(old), stream)

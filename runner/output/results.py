@@ -24,10 +24,12 @@ def input_schema(plan: Plan) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(plan.input_schema)))
 
 
-def tables_of(folder: OutputFolder, index: int, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    """A part, in pieces of a bounded size."""
+def tables_of(folder: OutputFolder, plan: Plan, index: int, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    """One of the plan's parts, in pieces of a bounded size."""
     try:
         with folder.open_part(part_name(index)) as part:
+            if not plan.owns(part.footer, index):
+                raise ValueError("it belongs to another plan")
             yield from part.tables(columns)
     except ValueError as error:
         raise RunError(f"{folder.name}/{part_name(index)} is damaged: {error}. Run its job again to mend it.") from None
@@ -86,7 +88,7 @@ class Results:
         return pa.concat_tables(self.tables(index, columns))
 
     def tables(self, index: int, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
-        return tables_of(self.folder, index, None if columns is None else sorted(columns))
+        return tables_of(self.folder, self.plan, index, None if columns is None else sorted(columns))
 
     def shards(self, columns: Collection[str]) -> Iterator[Shard]:
         """The input, cut as the parts are."""

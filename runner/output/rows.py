@@ -1,6 +1,7 @@
 """The rows of a table, with their grades, a piece at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -11,30 +12,34 @@ import pyarrow.parquet as pq
 from rowmill.runner.inputs.conditions import RowFilter
 from rowmill.runner.inputs.readers.arrow import take_rows
 from rowmill.runner.metrics import grade
-from rowmill.runner.output.folder import SUCCESS, OutputFolder
+from rowmill.runner.output.folder import MATRIX_RESULTS, STALE, OutputFolder
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import JobError, suggest
 
-MATRIX_RESULTS = "results.parquet"
-
 
 def finished(folder: OutputFolder) -> Results:
-    if folder.final() is not folder and not folder.exists(SUCCESS):
-        raise JobError(f"{folder.name} is unfinished. Run its job to the end first.")
+    """The folder's table, or its last step's. Raises JobError unless that is complete and current."""
+    if (overview := folder.overview()) and overview.kind == "steps" and not folder.has_current(overview):
+        raise unfinished(folder)
     results = Results.open(folder)
     if results.folder.manifest() is None:
-        raise JobError(f"{results.folder.name} is unfinished. Run its job to the end first.")
+        raise unfinished(results.folder)
     return results
 
 
+def unfinished(folder: OutputFolder) -> JobError:
+    state = "out of date, since its job or an earlier step has changed" if folder.exists(STALE) else "unfinished"
+    return JobError(f"{folder.name} is {state}. Run its job to the end first.")
+
+
 def matrix_results(folder: OutputFolder) -> pa.Table | None:
-    """None unless it is the folder of a matrix."""
+    """A matrix's table of results. None for any other folder."""
     if not ((overview := folder.overview()) and overview.kind == "matrix"):
         return None
-    try:
-        return pq.read_table(pa.BufferReader(folder.read(MATRIX_RESULTS) or b""))
-    except (pa.ArrowException, OSError):
-        raise JobError(f"{folder.name} has no {MATRIX_RESULTS} yet. Run its job to the end first.") from None
+    with suppress(pa.ArrowException, OSError):
+        if overview.digest == folder.members_digest(overview):
+            return pq.read_table(pa.BufferReader(folder.read(MATRIX_RESULTS) or b""))
+    raise unfinished(folder)
 
 
 def plain_tables(results: Results) -> Iterator[pa.Table]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rowmill.runner.metrics import metric_lines
 from rowmill.runner.notices import as_data, notice, notice_lines
-from rowmill.runner.output.folder import OVERVIEW, PLAN, SUCCESS, OutputFolder
+from rowmill.runner.output.folder import OVERVIEW, PLAN, STALE, OutputFolder
 from rowmill.runner.output.footers import finished_parts, level_of, notices_of
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.terminal import shorten
@@ -30,6 +30,7 @@ def read_status(output: str | OutputFolder) -> dict[str, Any]:
     return {
         "output": folder.name,
         "complete": manifest is not None and manifest.plan_id == plan.id and len(parts) == plan.parts,
+        "stale": manifest is None and folder.exists(STALE),
         "model": plan.model.weights.uri,
         "fingerprint": plan.fingerprint.id,
         "rows": plan.rows,
@@ -53,7 +54,7 @@ def _status_of_whole(folder: OutputFolder, overview: Overview) -> dict[str, Any]
         members[member.name] = found | {"values": member.values, "error": member.error}
     return {
         "output": folder.name,
-        "complete": folder.exists(SUCCESS) and all(each["complete"] for each in members.values()),
+        "complete": folder.has_current(overview) and all(member["complete"] for member in members.values()),
         "metrics": named_metrics({name: each["metrics"] for name, each in members.items()}),
         MEMBERS[overview.kind]: members,
     }
@@ -88,6 +89,8 @@ def describe_status(found: dict[str, Any]) -> str:
     state = "complete" if found["complete"] else "unfinished: it is running, or the same `rowmill run` resumes it"
     if found.get("error"):
         return f"state     failed: {found['error']}"
+    if found.get("stale"):
+        return "state     out of date: its job or an earlier step has changed, and `rowmill run` brings it up to date"
     if members_of(found):
         return "\n\n".join(
             [f"output    {found['output']}\nstate     {state}", *describe_members(found, describe_status)]

@@ -1,1 +1,1 @@
-"""Settles everything about a job before any row is computed. Writes nothing."""
+"""Plans a model's job: binds it to its input, resolves its model, and decides its parts. Writes nothing."""

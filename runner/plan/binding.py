@@ -1,4 +1,4 @@
-"""A job held against the columns of its input."""
+"""Binding a job to the columns of its input, with every check that needs neither a row nor the model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,8 @@ from rowmill.schemas.job import Job
 
 @dataclass(frozen=True)
 class Binding:
+    """A job with its task, its prompt source and the input columns that it reads and keeps."""
+
     job: Job
     schema: pa.Schema
     has_rows: bool
@@ -41,7 +43,7 @@ class Binding:
 
     @property
     def output_schema(self) -> pa.Schema:
-        """An embedding is a list of any length until the task has been fitted to a model."""
+        """The output's columns. An embedding is a list of any length until the task has been fitted to a model."""
         results = (field.with_name(self.job.output.prefix + field.name) for field in result_schema(self.task))
         return pa.schema([*self.kept, *results])
 
@@ -50,7 +52,7 @@ class Binding:
 
 
 def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
-    """Makes every check that needs neither a row nor the model. It reads only the job's own template and schema files.
+    """Check a job against its input's columns. Only the job's own template and schema files are read.
 
     An input without rows need not have the columns that the job names.
     """

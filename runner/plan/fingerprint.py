@@ -4,7 +4,6 @@ Settings at their defaults are left out, so that a new setting does not change t
 """
 
 import json
-from collections.abc import Collection
 from typing import Any
 
 from rowmill.backends.configure import capabilities_of
@@ -16,11 +15,6 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider
 from rowmill.schemas.stored import Fingerprint, ModelPin
 
-_TOKEN_LIMIT, _REASONING = "sampling.max_new_tokens", "sampling.reasoning"
-# They decide which results there are and where one is cut off, or change a row's key along with its result.
-_BOUNDS = {"sampling.n", "prompt.overflow", "prompt.max_tokens", "task.delimiter", _TOKEN_LIMIT}
-# What `auto` puts into a fingerprint, where the usual value would put nothing.
-_AUTOMATIC = {_TOKEN_LIMIT: digest("auto"), "task.delimiter": digest("auto"), _REASONING: digest(True)}
 # The settings whose secrets an entry may hold, where they are not its own name.
 _MADE_FROM = {
     "weights": ["model.uri", "model.revision", "hardware.server.model"],
@@ -30,6 +24,7 @@ _MADE_FROM = {
 
 
 def make_fingerprint(job: Job, model: ModelPin, template: Template | None, others: dict[str, Any]) -> Fingerprint:
+    """The job's fingerprint. `others` are the settings that the task, the examples and the conditioning add."""
     prompt = job.prompt.model_dump(mode="json", exclude_defaults=True, exclude={"template_file", "examples", "tools"})
     settings = {
         "weights": content_of(model.weights, "weights"),
@@ -63,33 +58,13 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
     return Fingerprint(id=digest(digests), digests=digests, shown=shown)
 
 
-def is_related(old: Fingerprint, new: Fingerprint) -> bool:
-    """Whether some results of the one can hold under the other."""
-    return _changed(old, new) <= _BOUNDS | _gained_automatically(old, new)
-
-
-def is_only_more_automatic(old: Fingerprint, new: Fingerprint, also: Collection[str] = ()) -> bool:
-    """Whether nothing differs but usual values that have given way to what `auto` makes of them, and `also`."""
-    return _changed(old, new) <= _gained_automatically(old, new).union(also)
-
-
-def _gained_automatically(old: Fingerprint, new: Fingerprint) -> set[str]:
-    return {name for name, value in _AUTOMATIC.items() if name not in old.digests and new.digests.get(name) == value}
-
-
-def has_same_limit(old: Fingerprint, new: Fingerprint) -> bool:
-    return _TOKEN_LIMIT not in _changed(old, new)
-
-
-def _changed(old: Fingerprint, new: Fingerprint) -> set[str]:
-    return {name for name in old.digests | new.digests if old.digests.get(name) != new.digests.get(name)}
-
-
 def differences(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """A line for each setting that differs, with its old and new value."""
+
     def show(fingerprint: Fingerprint, name: str) -> str:
         if name not in fingerprint.shown:
             return "its default"
         text = json.dumps(fingerprint.shown[name], ensure_ascii=False)
         return text if len(text) <= 80 else f"{text[:77]}..."
 
-    return [f"{name} was {show(old, name)}, is now {show(new, name)}" for name in sorted(_changed(old, new))]
+    return [f"{name} was {show(old, name)}, is now {show(new, name)}" for name in sorted(old.changed_in(new))]

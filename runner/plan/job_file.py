@@ -24,7 +24,7 @@ _HEADER = """\
 
 
 def job_files(binding: Binding, plan: Plan) -> dict[str, bytes]:
-    """By their names in the folder."""
+    """The job file and its few-shot examples, by their names in the folder."""
     job, files = binding.job, {}
     settings = public_settings(job, exclude_defaults=True)
     settings["task"] = {"kind": job.task.kind} | settings.get("task", {})
@@ -53,7 +53,7 @@ def job_files(binding: Binding, plan: Plan) -> dict[str, bytes]:
 
 
 def _table_file(rows: list[Any], schema: pa.Schema) -> tuple[str, bytes]:
-    """JSON keeps each row's own types, and Parquet those that JSON lacks."""
+    """A file's extension and content. JSON keeps each row's own types, and Parquet those that JSON lacks."""
     with suppress(TypeError):
         if rows and repr(json.loads(json.dumps(rows))) == repr(rows):
             return ".jsonl", "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()

@@ -1,10 +1,11 @@
-"""A job held against its model: the pinned files, the fingerprint, the route. Knows nothing of the rows' storage."""
+"""Resolving a job's model: its pinned files, its dtype, the fingerprint, and how it runs on this machine."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from rowmill.backends.configure import capabilities_of, choose_dtype
 from rowmill.backends.devices import Machine
@@ -13,7 +14,7 @@ from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import check_fit
 from rowmill.backends.model.sources import ModelSources, NamedModel
 from rowmill.backends.model.text import Tokenizer, load_tokenizer
-from rowmill.backends.model.traits import INT8_METHOD, traits_of
+from rowmill.backends.model.traits import traits_of
 from rowmill.backends.registry import open_backend
 from rowmill.backends.server import configure as server_configure
 from rowmill.backends.torch.configure import require_peft
@@ -21,15 +22,16 @@ from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 from rowmill.backends.types.requests import EncodeRequest, RequestGroup
 from rowmill.backends.types.results import Encoding
 from rowmill.runner.metrics import check_metrics
-from rowmill.runner.output.migrations import has_old_int8
+from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.migrations import earlier_pins, has_old_int8
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.plan.binding import Binding, bind
-from rowmill.runner.plan.dtypes import allows_int16, kept_dtype, reusable_dtypes
-from rowmill.runner.plan.fingerprint import is_only_more_automatic, is_related, make_fingerprint
+from rowmill.runner.plan.fingerprint import make_fingerprint
 from rowmill.runner.plan.requests import RequestBuilder
 from rowmill.runner.prompts.prompter import is_chat
 from rowmill.runner.tasks.base import Task
 from rowmill.runner.tasks.defaults import chat_settings, with_model_settings
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RunError
 from rowmill.schemas.job import Dtype, Job
 from rowmill.schemas.stored import ChatTraits, Fingerprint, Manifest, ModelPin, Plan, Source
@@ -38,11 +40,11 @@ Value = TypeVar("Value")
 
 
 class Site(Protocol):
-    """Where the model would run. Each executor is one."""
+    """What the planner may ask of the place where a model would run. Every executor is a site."""
 
     def machine(self, job: Job) -> Machine: ...
 
-    def execution(
+    def configure(
         self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool
     ) -> ExecutionConfig: ...
 
@@ -52,22 +54,24 @@ class Site(Protocol):
 
 
 class ResolvedModel:
-    """Whatever needs torch or transformers waits until it is used: a job with nothing left to do imports neither."""
+    """A job's model. Whatever needs torch or transformers waits until it is used, so a finished job imports neither."""
 
     def __init__(
-        self, binding: Binding, site: Site, earlier: Plan | None, finds_images: Callable[[], bool] | None = None,
-        manifest: Manifest | None = None, computes: bool = False,
+        self, binding: Binding, site: Site, earlier: Plan | None, manifest: Manifest | None = None,
+        keeps_old_int8: bool = True,
     ) -> None:  # fmt: skip
-        """What `earlier` pinned stays pinned. `finds_images` tells whether any chat has one; else `earlier` does.
+        """What the `earlier` plan pinned stays pinned. Where that is lost, the folder's `manifest` has its dtype."""
+        self._written, self.site, self._earlier = binding, site, earlier
+        self._record, self._keeps_old_int8 = earlier or manifest, keeps_old_int8
+        self._chats_have_images = bool(earlier and earlier.has_images)
+        # The job as it was written. In `binding`, the model's own settings stand in place of `auto`.
+        self.job = binding.job
 
-        Where the plan is lost, the folder's `manifest` still has its dtype. A job that `computes` rows cannot keep the
-        first release's int8.
-        """
-        self._record, self._computes = earlier or manifest, computes
-        self._finds_images = finds_images or (lambda: bool(earlier and earlier.has_images))
-        self._written, self._site, self._earlier = binding, site, earlier
-        # As it was written. That of `binding` has the model's own settings in place of `auto`.
-        self.job, self.columns = binding.job, binding.columns
+    def with_chat_images(self, chats_have_images: bool) -> Self:
+        """A copy that knows whether the input's chats have images. Until then, the earlier plan is believed."""
+        model = copy(self)
+        model._chats_have_images = chats_have_images
+        return model
 
     @cached_property
     def binding(self) -> Binding:
@@ -79,20 +83,12 @@ class ResolvedModel:
     def task(self) -> Task:
         return self.binding.task
 
-    def is_upgrade_of(self, record: Plan | Manifest) -> bool:
-        """Whether an earlier release ran this very job there, with other defaults or a misread model."""
-        if has_old_int8(record) and is_only_more_automatic(record.fingerprint, self.fingerprint, [INT8_METHOD]):
-            return True
-        kept_thoughts = "sampling.reasoning" not in record.fingerprint.digests
-        if record.model.chat is not None or (kept_thoughts and self.job.sampling.reasoning is True):
-            return False
-        return is_only_more_automatic(record.fingerprint, self.fingerprint, self.pin.traits or ())
-
     @cached_property
     def pin(self) -> ModelPin:
         weights, tokenizer, adapter = self.sources.pinned
-        pin = ModelPin(weights=weights, tokenizer=tokenizer, adapter=adapter, dtype=self._dtype(weights))
-        return pin.model_copy(update=self._described(pin))
+        return self._with_traits(
+            ModelPin(weights=weights, tokenizer=tokenizer, adapter=adapter, dtype=self._dtype(weights))
+        )
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -100,33 +96,34 @@ class ResolvedModel:
 
     @cached_property
     def clock(self) -> datetime:
+        """The time that chat templates take for the present."""
         if self._earlier and self._earlier.fingerprint.id == self.fingerprint.id:
             return self._earlier.clock
         # The start of the day, so that tasks which start together agree on it.
         return datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0)
 
-    @cached_property
+    @property
     def has_images(self) -> bool:
-        """Whether any prompt has one."""
+        """Whether any prompt has an image."""
         images = self._written.images
-        return bool(images and (images.column or self._finds_images()))
+        return bool(images and (images.column or self._chats_have_images))
 
     @cached_property
     def execution(self) -> ExecutionConfig:
         return self.execution_with()
 
     def execution_with(self, **hardware: Any) -> ExecutionConfig:
-        """With these settings of `hardware` in place of the job's."""
+        """The execution configuration, with these settings of `hardware` in place of the job's."""
         assert self.pin.dtype is not None
         job = self.binding.job.model_copy(update={"hardware": self.job.hardware.model_copy(update=hardware)})
-        execution = self._site.execution(
+        execution = self.site.configure(
             job, self.facts, self.pin.dtype, self._machine_for(self.pin.dtype), self.has_images
         )
         conditioner = self.binding.conditioner
         return replace(execution, codebooks=conditioner.codebooks) if conditioner else execution
 
     @cached_property
-    def preparer(self) -> RequestBuilder:
+    def request_builder(self) -> RequestBuilder:
         return RequestBuilder(
             self.binding,
             self.sources,
@@ -152,8 +149,8 @@ class ResolvedModel:
 
     @cached_property
     def sources(self) -> ModelSources:
-        """An earlier job's pin spares asking the hub, and reading files that have not changed."""
-        last: list[ModelPin | None] = self._site.remember(("pin", self.job.model.model_dump_json()), lambda: [None])
+        """Where the model's files are. An earlier job's pin spares asking the hub, and reading unchanged files."""
+        last: list[ModelPin | None] = self.site.remember(("pin", self.job.model.model_dump_json()), lambda: [None])
         sources = ModelSources(self.job, self._earlier.model if self._earlier else last[0])
         weights, tokenizer, adapter = sources.pinned
         if not self._earlier:  # What one folder has pinned is not the model's latest version.
@@ -161,7 +158,7 @@ class ResolvedModel:
         return sources
 
     def _remember(self, what: str, make: Callable[[], Value]) -> Value:
-        return self._site.remember((what, self.sources.identity), make)
+        return self.site.remember((what, self.sources.identity), make)
 
     @cached_property
     def _small_files(self) -> ModelFiles:
@@ -171,28 +168,22 @@ class ResolvedModel:
     def _tokenizer(self) -> Tokenizer | None:
         return self._remember("tokenizer", lambda: load_tokenizer(self._small_files))
 
-    def _described(self, pin: ModelPin) -> dict[str, Any]:
-        """Its traits and labels. They are those of the earlier plan if the files and the job are."""
-        earlier, old_int8 = self._earlier, bool(self._earlier and has_old_int8(self._earlier))
-        if earlier and earlier.model.chat is not None and not (old_int8 and self._computes):
-            known = {name: getattr(earlier.model, name) for name in ("traits", "labels", "chat")}
-            if self._fingerprint_of(pin.model_copy(update=known)).id == earlier.fingerprint.id and (
+    def _with_traits(self, pin: ModelPin) -> ModelPin:
+        """Add what the model's files tell. If those and the job are unchanged, the earlier plan has it already."""
+        earlier = self._earlier
+        if earlier and earlier.model.chat is not None and (self._keeps_old_int8 or not has_old_int8(earlier)):
+            known = pin.model_copy(update={name: getattr(earlier.model, name) for name in ("traits", "labels", "chat")})
+            if self._fingerprint_of(known).id == earlier.fingerprint.id and (
                 not (pin.adapter and earlier.model.adapter) or pin.adapter.digests == earlier.model.adapter.digests
             ):
                 return known
         traits = traits_of(self.job, self.facts, self._small_files, self._tokenizer)
         chat = chat_traits_of(self.job, self._small_files, self._tokenizer, self.facts.vocabulary)
-        described = {"traits": traits, "labels": self.facts.labels, "chat": chat}
-        if earlier and old_int8 and not self._computes:
-            as_it_was = described | {"traits": {name: each for name, each in traits.items() if name != INT8_METHOD}}
-            if self._fingerprint_of(pin.model_copy(update=as_it_was)).id == earlier.fingerprint.id:
-                return as_it_was
-        if earlier and chat.sampling and not (earlier.model.chat and earlier.model.chat.sampling):
-            # A folder that was begun without the model's sampling goes on without it.
-            greedy = described | {"chat": chat.model_copy(update={"sampling": {}})}
-            if is_related(earlier.fingerprint, self._fingerprint_of(pin.model_copy(update=greedy))):
-                return greedy
-        return described
+        pin = pin.model_copy(update={"traits": traits, "labels": self.facts.labels, "chat": chat})
+        for variant in earlier_pins(pin, earlier, self._keeps_old_int8) if earlier else ():
+            if earlier and earlier.fingerprint.is_related_to(self._fingerprint_of(variant)):
+                return variant
+        return pin
 
     def _bound_to(self, pin: ModelPin) -> Binding:
         written, job = self._written, with_model_settings(self.job, pin.chat)
@@ -209,11 +200,11 @@ class ResolvedModel:
         return make_fingerprint(binding.job, pin, binding.template, others)
 
     def _machine_for(self, dtype: str) -> Machine:
-        """int16 keeps a job on the CPU, so that it has the same bits on a machine with a GPU."""
+        """The machine to run on. int16 keeps a job on the CPU, so that it has the same bits on a machine with a GPU."""
         job = self.job
         if dtype == "int16" and job.hardware.accelerator == "auto":
             job = job.model_copy(update={"hardware": job.hardware.model_copy(update={"accelerator": "cpu"})})
-        return self._site.machine(job)
+        return self.site.machine(job)
 
     def _dtype(self, weights: Source) -> Dtype | None:
         job = self.job
@@ -227,8 +218,8 @@ class ResolvedModel:
         )  # fmt: skip
 
 
-class _ServedSetup(ResolvedModel):
-    """All that is known of a server's model is its name, and for embeddings the size of one."""
+class _ServedModel(ResolvedModel):
+    """A server's model, of which only the name is known, and for embeddings the width."""
 
     @cached_property
     def sources(self) -> ModelSources:
@@ -252,15 +243,48 @@ class _ServedSetup(ResolvedModel):
         self._written.task.fit(facts)
         return facts
 
-    def _described(self, pin: ModelPin) -> dict[str, Any]:
-        return {"chat": ChatTraits(has_template=True)}
+    def _with_traits(self, pin: ModelPin) -> ModelPin:
+        return pin.model_copy(update={"chat": ChatTraits(has_template=True)})
 
     def _dtype(self, weights: Source) -> None:
         return None
 
 
-def open_setup(binding: Binding, site: Site, earlier: Plan | None, **options: Any) -> ResolvedModel:
-    """`options` are the other arguments of `ResolvedModel`."""
-    return (ResolvedModel if capabilities_of(binding.job).loads_model else _ServedSetup)(
-        binding, site, earlier, **options
+def resolve_model(
+    binding: Binding, site: Site, earlier: Plan | None, manifest: Manifest | None = None, keeps_old_int8: bool = True
+) -> ResolvedModel:
+    kind = ResolvedModel if capabilities_of(binding.job).loads_model else _ServedModel
+    return kind(binding, site, earlier, manifest, keeps_old_int8)
+
+
+def kept_dtype(job: Job, weights: Source, record: Plan | Manifest | None) -> Dtype | None:
+    """The dtype in the record of the job's own folder, if its rows are of this model and the job allows that type."""
+    if not (record and _has_same_model(job, weights, record)):
+        return None
+    asked, pinned = job.model.dtype, record.model.dtype
+    is_allowed = asked in (pinned, record.job["model"]["dtype"]) or (asked == "auto" and pinned in ("float32", "int16"))
+    return pinned if is_allowed else None
+
+
+def reusable_dtypes(job: Job, weights: Source) -> Iterator[Dtype]:
+    """The dtypes of the folders in `output.reuse_from` whose rows are of this model, as far as the job allows them."""
+    for uri in job.output.reuse_from:
+        plan = OutputFolder(uri, job.output.storage_options, key="output.reuse_from").plan()
+        dtype = plan.model.dtype if plan and _has_same_model(job, weights, plan) else None
+        if dtype and job.model.dtype in ("auto", dtype):
+            yield dtype
+
+
+def allows_int16(job: Job) -> bool:
+    """False for a step or a combination of a job that was begun while a CPU's default was float32."""
+    overviews = (OutputFolder(uri, job.output.storage_options).overview() for uri in job._enclosing)
+    return all(overview.allows_int16 for overview in overviews if overview)
+
+
+def _has_same_model(job: Job, weights: Source, record: Plan | Manifest) -> bool:
+    pinned, digests, quantize = record.model.weights, record.fingerprint.digests, job.model.quantize
+    return (
+        (pinned.commit, pinned.digests) == (weights.commit, weights.digests)
+        and digests.get("hardware.backend") == digest(job.hardware.backend)
+        and digests.get("model.quantize") == (quantize and digest(quantize))
     )

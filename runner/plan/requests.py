@@ -1,4 +1,4 @@
-"""Turns rows into requests. Each worker is sent one, and loads its own tokenizer."""
+"""Turning input rows into requests for the model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,6 +24,8 @@ from rowmill.schemas.errors import JobError, RowError
 
 
 class RequestBuilder:
+    """Renders, tokenises and keys rows. Each worker is sent a copy, which loads its own tokenizer."""
+
     def __init__(
         self,
         binding: Binding,
@@ -34,7 +36,7 @@ class RequestBuilder:
         has_images: bool = False,
         tokenizer: Callable[[], Tokenizer | None] | None = None,
     ) -> None:
-        """Refuses the settings that this model cannot honour. `tokenizer` gives one that is loaded already."""
+        """Raises JobError for settings that this model cannot honour. `tokenizer` gives one that is loaded already."""
         self.binding, self.sources = binding, sources
         # transformers' config would bring torch along, or a model's own code.
         self._arguments = (binding, sources, replace(facts, config=None), fingerprint, clock, has_images)
@@ -44,15 +46,16 @@ class RequestBuilder:
         # The model's own tokenizer, where that has tokens without an embedding.
         self._too_large: Tokenizer | None = None
         if binding.has_rows:
-            own = tokenizer() if tokenizer else load_tokenizer(sources.fetch(tensors=False))
+            loaded = tokenizer() if tokenizer else load_tokenizer(sources.fetch(tensors=False))
             images = _images(binding, sources, facts) if has_images else None
-            self.model = _view(binding, own, facts, fingerprint, clock, images)
-            self._too_large = own if own and own.vocabulary > facts.vocabulary > 0 else None
+            self.model = _view(binding, loaded, facts, fingerprint, clock, images)
+            self._too_large = loaded if loaded and loaded.vocabulary > facts.vocabulary > 0 else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RequestBuilder, self._arguments
 
     def prepare(self, rows: list[Values], positions: Sequence[int]) -> list[RowWork]:
+        """The request and the output slots of each row. A row that fails has its error in its slots."""
         readable = [row for row in rows if not isinstance(row, RowError)]
         if self.model and self.model.own_prompter:
             self.model.prompter.encode_ahead(readable)
@@ -80,13 +83,13 @@ class RequestBuilder:
             except RowError as error:
                 key, text = digest(model.fingerprint, str(error)), task.clean_error(str(error))
                 cells = (task.failed_cells(index) | {"error": text} for index in range(task.results_per_row))
-                works.append(RowWork([Slot(key, each) for each in cells]))
+                works.append(RowWork([Slot(key, sample) for sample in cells]))
         return works
 
 
 def _check_tokens(request: Request, tokenizer: Tokenizer, vocabulary: int) -> None:
-    for each in unbundle(request):
-        for tokens in [own.tokens for own in each.passages] if isinstance(each, ScoreRequest) else [each.prompt]:
+    for part in unbundle(request):
+        for tokens in [text.tokens for text in part.passages] if isinstance(part, ScoreRequest) else [part.prompt]:
             if outside := [token for token in tokens if vocabulary <= token < FIRST_VIRTUAL_TOKEN]:
                 raise RowError(
                     "unknown_token",

@@ -1,4 +1,4 @@
-"""What every task provides."""
+"""The interface of a task, and the types that a row has on its way through one."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, Prompt
 from rowmill.schemas.public import error_cleaner
 
-# Values of result columns, by their names without the prefix. `notes` may hold the codes of notices, between spaces.
+# The values of result columns, by name without the prefix. `notes` may hold the codes of notices, between spaces.
 Cells = dict[str, Any]
 _UNCONDITIONED = Condition()
 
@@ -38,6 +38,8 @@ class Slot:
 
 @dataclass(slots=True)
 class RowWork:
+    """One prepared input row: its output rows, and the request that gives their results."""
+
     slots: list[Slot]
     # None for a row that failed before it reached the model.
     request: Request | None = None
@@ -45,7 +47,7 @@ class RowWork:
 
 
 def row_notices(rows: list[RowWork]) -> Notices:
-    """Those that are known without the model. They count input rows."""
+    """The notices that are known without the model. They count input rows."""
     cuts = [cut for row in rows if (cut := row.slots[0].cells.get("truncated_tokens"))]
     notes = Counter({("cut_rows", ""): len(cuts), ("cut_tokens", ""): sum(cuts)})
     notes.update(note for row in rows for note in row.notes)
@@ -80,21 +82,21 @@ class ModelView:
 
 
 class Task:
-    """As it stands, a task with one output row for each input row."""
+    """Turns a row into a request, and its result into cells. By default an input row gives one output row."""
 
-    # The result columns that a glance at the output shows.
+    # The result columns that `show` and the report lead with.
     headline: ClassVar[tuple[str, ...]]
     # The task's own result columns, without the prefix. Their types are final after `fit`.
     fields: pa.Schema
     results_per_row = 1
     # Final after `input_columns`.
     reads_prompts = True
-    # Whether cells point to files that it reads.
+    # Whether cells point to files that the task reads.
     reads_outside = False
-    # Whether it takes prompts out of the row by itself, and so notes what their template drops.
+    # Whether the task takes prompts out of the row by itself, and so notes what their template drops.
     has_own_prompts = False
-    # Those of its columns that the first release did not write, though it ran such jobs.
-    added_columns: tuple[str, ...] = ()
+    # Whether `advance` may give further requests.
+    has_turns = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -109,7 +111,7 @@ class Task:
         return self.job.prompt
 
     def settings(self) -> dict[str, Any]:
-        """What it adds to the fingerprint."""
+        """The settings that the task adds to the fingerprint."""
         changed = {"task": self.job.task.departures(), "sampling": self.job.sampling.departures()}
         settings = {f"{section}.{key}": value for section, keys in changed.items() for key, value in keys.items()}
         settings.pop("task.image_roots", None)
@@ -118,38 +120,39 @@ class Task:
         return settings
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
-        """The columns that it reads beside the prompt's. Refuses any that the input lacks."""
+        """The columns that the task reads beside the prompt's. Raises JobError if the input lacks one."""
         return {column for template in self.templates for column in template.columns(schema)}
 
     def expect_tools(self) -> None:
-        """The input has a column of them."""
-
-    def derive(self, stored: pa.Table) -> dict[str, pa.Array]:
-        """Those of `added_columns` that follow from the other columns of an earlier release's results."""
-        return {}
+        """Called if the input has a column of tools."""
 
     def outside_version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
-        """Changes with the files that these rows point to."""
+        """A digest of the files that these rows point to."""
         raise NotImplementedError
 
     def fit(self, facts: ModelFacts) -> None:
-        """Take what its columns need from the model's config."""
+        """Settle the types of `fields` from the model's config."""
 
     def check(self, model: ModelView) -> None:
         """Refuse settings that this model cannot honour."""
 
     def look_ahead(self, rows: list[dict[str, Any]]) -> None:
-        """These rows are prepared next."""
+        """Called with the rows that are prepared next, for work that is faster in bulk."""
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        """Raises RowError for a row that cannot be processed."""
+        """A row's slots and its first request. Raises RowError for a row that cannot be processed."""
         raise NotImplementedError
 
     def failed_cells(self, index: int) -> Cells:
-        """What the index-th output row of such a row holds."""
+        """The cells of output row `index` of a row that could not be prepared."""
         return {}
 
+    def advance(self, slot: Slot, result: Any) -> Cells | Request:
+        """The slot's cells if `result` completes it, or else its next request, which must have the slot's key."""
+        return self.cells(result, slot)
+
     def cells(self, result: Any, slot: Slot) -> Cells:
+        """The cells of a slot's last result."""
         raise NotImplementedError
 
 

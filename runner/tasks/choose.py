@@ -29,7 +29,6 @@ class ChooseTask(Task):
     """Scores every choice as a continuation of the prompt, and picks the likeliest."""
 
     headline, fields = ("choice",), pa.schema(_FIELDS)
-    added_columns = ("choice_probabilities",)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -62,10 +61,6 @@ class ChooseTask(Task):
         best = scores.index(max(scores))
         picked = {"choice": choices[best], "choice_index": best}
         return picked | {"choice_logprobs": logprobs, "choice_probabilities": softmax(exclusive)}
-
-    def derive(self, stored: pa.Table) -> dict[str, pa.Array]:
-        rows = [logprobs and softmax(logprobs) for logprobs in stored["choice_logprobs"].to_pylist()]
-        return {"choice_probabilities": pa.array(rows, pa.list_(pa.float64()))}
 
     def _choices(self, values: dict[str, Any]) -> list[str]:
         column = self._column

@@ -104,7 +104,6 @@ class ClassifyTask(_EncodingTask):
         {"label": pa.string(), "label_index": pa.int32(), "score": pa.float64()}
         | {"top": pa.list_(_LABEL), "logits": pa.list_(pa.float32())}
     )
-    added_columns = ("logits",)
 
     def fit(self, facts: ModelFacts) -> None:
         self._labels, self._activation = facts.labels, activation_of(facts)

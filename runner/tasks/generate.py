@@ -86,7 +86,7 @@ class GenerateTask(Task):
 
     def expect_tools(self) -> None:
         if not self._has_tools:
-            self._has_tools, self.added_columns = True, ("tool_calls",)
+            self._has_tools = True
             self.fields = self.fields.append(pa.field("tool_calls", CALLS))
 
     def settings(self) -> dict[str, Any]:

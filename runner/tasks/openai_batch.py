@@ -35,7 +35,6 @@ class OpenAiBatchTask(Task):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.inner = GenerateTask(job) if job.task.kind == "generate" else EmbedTask(job)
-        self.added_columns = self.inner.added_columns
         self._views: dict[str, ModelView | JobError] = {}
 
     @property

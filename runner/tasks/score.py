@@ -39,7 +39,7 @@ class ScoreTask(Task):
         }
         fields |= {"token_logprobs": pa.list_(pa.float32())} if job.sampling.logprobs else {}
         if self._lists_tokens:
-            fields["token_ids"], self.added_columns = pa.list_(pa.int32()), ("token_ids",)
+            fields["token_ids"] = pa.list_(pa.int32())
         self.fields = pa.schema(fields | (TOP_FIELDS if self._top else {}))
 
     def input_columns(self, schema: pa.Schema) -> set[str]:

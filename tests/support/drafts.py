@@ -9,7 +9,7 @@ from rowmill.runner.execute.drafts import StoredDrafts
 @contextmanager
 def damaged_drafts(monkeypatch, share):
     """Replace that `share` of the tokens by random ones. The first few stay, so that the draft is trusted."""
-    outputs, generator = StoredDrafts._outputs, random.Random(0)
+    outputs, generator = StoredDrafts._tokens, random.Random(0)
 
     def damaged(*arguments):
         return [
@@ -18,5 +18,5 @@ def damaged_drafts(monkeypatch, share):
         ]
 
     with monkeypatch.context() as patch:
-        patch.setattr(StoredDrafts, "_outputs", damaged)
+        patch.setattr(StoredDrafts, "_tokens", damaged)
         yield

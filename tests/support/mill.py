@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from textwrap import dedent
 
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from rowmill.backends.registry import open_backend
 from rowmill.backends.types.results import EngineOutput
 from rowmill.runner import RunResult, run_job
-from rowmill.runner.audit.dry_run import preview
+from rowmill.runner.audit.dry_run import dry_run
 from rowmill.runner.execute import Executor, executor_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import ResolvedModel
@@ -24,16 +24,15 @@ ROWMILL = (sys.executable, "-P", "-m", "rowmill.runner.cli")
 
 
 class InlineExecutor(Executor):
-    replicas_used = 0
-
     def role_for(self, rows, replicas):
         return "replica"
 
-    def supervise(self, load, groups, replicas):
+    def run(self, load, groups, replicas=()):
         backend = open_backend(load.model, load.execution, 0)
-        self.replicas_used = 1
+        self.replicas_used.add(0)
         yield EngineOutput()
-        yield from backend.run(groups)
+        for first in groups:
+            yield from backend.run(chain([first], groups))
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class Mill:
 
     def prompts(self, rows, **sections):
         """The first prompts as the model gets them, decoded."""
-        return [sample["text"] for sample in preview(load_job(self.job(rows, **sections)))["samples"]]
+        return [sample["text"] for sample in dry_run(load_job(self.job(rows, **sections)))["samples"]]
 
     def command(self, *arguments, **options):
         return subprocess.run(

@@ -1,10 +1,10 @@
-"""Makes pipelines save their finished rows every $SAVE_SECONDS. Run as a module, it is a worker."""
+"""Makes workers save their finished rows every $SAVE_SECONDS. Run as a module, it is a worker."""
 
 import os
 
-from rowmill.runner.execute import flow, worker
+from rowmill.runner.execute import worker, worker_process
 
-flow.SAVE_SECONDS = float(os.environ["SAVE_SECONDS"])
+worker.SAVE_SECONDS = float(os.environ["SAVE_SECONDS"])
 
 if __name__ == "__main__":
-    worker.main()
+    worker_process.main()

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from rowmill.backends.model.decoders.table import WRAPPERS
 from rowmill.backends.torch.vision_tower import VisionTower
 from rowmill.runner.audit.crosscheck import crosscheck
-from rowmill.runner.audit.dry_run import preview
+from rowmill.runner.audit.dry_run import dry_run
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import assert_matches
@@ -167,7 +167,7 @@ def test_a_prompt_is_never_cut_within_an_image(run):
 
 def test_plan_says_why_a_model_is_left_padded(run, mill):
     run("llava", ROWS[:1])
-    assert "vision tower of llava" in preview(load_job(mill.folder / "job.yaml", ["output.uri=new"]))["left_pad_reason"]
+    assert "vision tower of llava" in dry_run(load_job(mill.folder / "job.yaml", ["output.uri=new"]))["left_pad_reason"]
 
 
 @pytest.mark.parametrize(("family", "tower"), [("gemma3", "vision_tower"), ("qwen3_vl", "visual")])

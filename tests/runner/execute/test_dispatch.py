@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from rowmill.runner import run_job
-from rowmill.runner.audit.dry_run import preview
-from rowmill.runner.execute import dispatcher
+from rowmill.runner.audit.dry_run import dry_run
+from rowmill.runner.execute import shard_scheduler
 from rowmill.runner.execute.local import MODULES, LocalExecutor
 from rowmill.runner.inputs.splits import SplitReader
 from rowmill.runner.output.folder import OutputFolder
@@ -28,7 +28,7 @@ ROWS = [{"ids": [5, index]} for index in range(40)]
 def mill(spawning_mill, monkeypatch):
     monkeypatch.setattr(LocalExecutor, "min_rows_for_workers", 0)
     monkeypatch.setitem(MODULES, "replica", "tests.support.faulty_worker")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
     monkeypatch.setenv("FAULTY_WORKER_FOLDER", str(spawning_mill.folder))
     return spawning_mill
 
@@ -37,7 +37,7 @@ def test_the_parent_neither_reads_a_shard_nor_writes_a_part(mill, monkeypatch):
     written, write = [], OutputFolder.write
     monkeypatch.setattr(OutputFolder, "write", lambda *given: written.append(given[1]) or write(*given))
     job = load_job(mill.job(ROWS, hardware={"data_parallel": 2}, **SETTINGS))
-    planned = preview(job)["workers"]
+    planned = dry_run(job)["workers"]
     monkeypatch.delattr(SplitReader, "batches")
     result = run_job(job)
     assert (result.rows_computed, result.workers, planned) == (40, 2, 2)
@@ -46,14 +46,14 @@ def test_the_parent_neither_reads_a_shard_nor_writes_a_part(mill, monkeypatch):
 
 def test_the_plan_names_no_worker_that_would_have_no_work(mill):
     job = load_job(mill.job(ROWS[:5], hardware={"data_parallel": 2}, **SETTINGS))
-    found = preview(job)
+    found = dry_run(job)
     assert "1 x 1 threads" in found["route"]
     assert found["workers"] == run_job(job).workers == 1
 
 
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_worker_is_replaced_and_its_replica_ends(mill, monkeypatch, sent):
-    monkeypatch.setattr(dispatcher, "MIN_SILENCE_SECONDS", 0)
+    monkeypatch.setattr(shard_scheduler, "MIN_SILENCE_SECONDS", 0)
     timeout, before, family = 8 if sent == signal.SIGSTOP else 600, set(psutil.Process().children()), []
 
     def lose():

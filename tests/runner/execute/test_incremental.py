@@ -10,7 +10,7 @@ import pytest
 
 from rowmill.runner import run_job
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.execute import flow
+from rowmill.runner.execute import worker
 from rowmill.runner.inputs.splits import SplitReader
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.schemas import JobError, RunError
@@ -62,7 +62,7 @@ def test_reuse_from(mill, log):
 
 
 def after_the_first_part(monkeypatch, action):
-    publish, done = flow.publish, []
+    publish, done = worker.publish, []
 
     def publish_and_act(*arguments):
         publish(*arguments)
@@ -70,7 +70,7 @@ def after_the_first_part(monkeypatch, action):
             done.append(True)
             action()
 
-    monkeypatch.setattr(flow, "publish", publish_and_act)
+    monkeypatch.setattr(worker, "publish", publish_and_act)
 
 
 def test_an_input_that_changes_during_a_run(mill, monkeypatch):
@@ -195,7 +195,7 @@ def test_other_libraries_read_the_table(mill, tmp_path):
 
 
 def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
-    publish, accept, read = flow.publish, flow.Pipeline._accept, SplitReader.batches
+    publish, accept, read = worker.publish, worker.Pipeline._accept, SplitReader.batches
     second_read, later_result, overlaps = threading.Event(), threading.Event(), []
 
     def noted_batches(self, place):
@@ -215,7 +215,7 @@ def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
         publish(*arguments)
 
     monkeypatch.setattr(SplitReader, "batches", noted_batches)
-    monkeypatch.setattr(flow.Pipeline, "_accept", noted_accept)
-    monkeypatch.setattr(flow, "publish", slow_publish)
+    monkeypatch.setattr(worker.Pipeline, "_accept", noted_accept)
+    monkeypatch.setattr(worker, "publish", slow_publish)
     mill.run(ROWS, hardware={"max_batch_rows": 1}, **PARTS)
     assert overlaps == [True] * 6

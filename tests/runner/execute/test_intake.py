@@ -6,12 +6,12 @@ from queue import Empty, SimpleQueue
 import pytest
 
 from rowmill.backends.types.requests import RequestGroup
-from rowmill.runner.execute.intake import pulled_ahead
+from rowmill.runner.execute.replica import prefetched
 
 
 def test_the_engine_goes_on_while_an_answer_is_late_and_groups_keep_their_order():
     answers, groups = SimpleQueue(), [RequestGroup(number, [number]) for number in range(3)]
-    intake = pulled_ahead(answers.get)
+    intake = prefetched(answers.get)
     assert [group.requests for group in islice(intake, 5)] == [[]] * 5
     for answer in (*groups, None):
         answers.put(answer)
@@ -20,7 +20,7 @@ def test_the_engine_goes_on_while_an_answer_is_late_and_groups_keep_their_order(
 
 def test_it_takes_only_one_group_more_than_the_engine_has():
     asked = SimpleQueue()
-    intake = pulled_ahead(lambda: asked.put(1) or RequestGroup(0, [0]))
+    intake = prefetched(lambda: asked.put(1) or RequestGroup(0, [0]))
     next(group for group in intake if group.requests)
     asked.get(), asked.get()
     with pytest.raises(Empty):
@@ -32,4 +32,4 @@ def test_a_lost_connection_reaches_the_engines_thread():
         raise EOFError
 
     with pytest.raises(EOFError):
-        list(pulled_ahead(pull))
+        list(prefetched(pull))

@@ -1,6 +1,6 @@
-from rowmill.runner.execute.events import Tally
-from rowmill.runner.execute.placement import cores_each, room_for
+from rowmill.runner.execute.messages import ProgressUpdate
 from rowmill.runner.execute.progress import Progress
+from rowmill.runner.execute.ray import cores_each, room_for
 
 
 def test_every_gpu_gets_a_replica_beside_a_large_head():
@@ -12,8 +12,8 @@ def test_every_gpu_gets_a_replica_beside_a_large_head():
 
 def test_the_time_left_counts_only_rows_that_need_the_model():
     meter = Progress(1100, "")
-    meter.count(Tally(asked=100, computed=40, reusable=1000))
+    meter.count(ProgressUpdate(asked=100, computed=40, reusable=1000))
     assert meter.rows_to_compute == 60
     meter = Progress(1100, "")
-    meter.count(Tally(settled=900, reusable=1000))
+    meter.count(ProgressUpdate(settled=900, reusable=1000))
     assert meter.rows_to_compute == 100

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rowmill.runner.audit.dry_run import describe_preview, preview
+from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import load_job
 from tests.support.mill import merged
@@ -21,7 +21,7 @@ def again(mill, place, rows, **settings):
     """Runs after `first`, and holds the plan, the table and `verify` against a run from nothing."""
     where = {"out": "first"} if place == "in place" else {"out": "second", "output": {"reuse_from": "first"}}
     where["hardware"] = {"data_parallel": 1}
-    planned = preview(load_job(mill.job(rows, **merged(settings, where))), overwrite=True)
+    planned = dry_run(load_job(mill.job(rows, **merged(settings, where))), overwrite=True)
     run = mill.run(rows, overwrite=True, **merged(settings, where))
     assert (planned["rows_reused"], planned["workers"]) == (run.result.rows_reused, run.result.workers)
     assert run.table == mill.run(rows, **settings).table
@@ -76,9 +76,9 @@ def test_level_batch_is_not_given_up_for_reuse_in_place(mill):
 
 def test_the_plan_counts_only_the_tokens_that_are_left(mill):
     mill.run(ROWS[:10], "out")
-    found = preview(load_job(mill.job(ROWS, "out")))
+    found = dry_run(load_job(mill.job(ROWS, "out")))
     assert (found["rows_reused"], found["most_new_tokens_left"]) == (10, 8 * 8)
-    assert "reused    10 of 18 rows" in describe_preview(found)
+    assert "reused    10 of 18 rows" in describe_dry_run(found)
 
 
 def rewritten(mill, change):

@@ -25,7 +25,7 @@ SETTINGS = {"out": "out", "prompt": {"tokens_column": "ids"}, "output": {"rows_p
 def mill(request, spawning_mill, monkeypatch):
     monkeypatch.setattr(LocalExecutor, "min_rows_for_workers", request.param)
     monkeypatch.setitem(MODULES, "replica", WORKER)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
     monkeypatch.setenv("FAULTY_WORKER_FOLDER", str(spawning_mill.folder))
     return spawning_mill
 

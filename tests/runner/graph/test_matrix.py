@@ -41,12 +41,12 @@ def test_each_combination_equals_its_own_job(mill, zoo, capsys, log):
     assert "<short>" not in report and main(["show", str(out)]) == main(["status", str(out)]) == 0
 
 
-def test_a_failure_leaves_the_others_and_a_new_value_computes_only_itself(mill, capsys, log):
+def test_a_failure_leaves_the_others_and_a_new_value_computes_only_itself(mill, zoo, capsys, log):
     job = mill.job(ROWS, "out", matrix={"model.uri": ["./absent", str(mill.model)]}, params={"style": "x"}, **JOB)
     assert main(["run", str(job)]) == 2 and "FAILED model.uri=./absent" in capsys.readouterr().out
     output = open_output(mill.folder / "out")
     assert len(output.table()) == 1 and not output.status["complete"] and not (mill.folder / "out/_SUCCESS").exists()
-    (mill.folder / "absent").symlink_to(mill.model)
+    (mill.folder / "absent").symlink_to(zoo.folder("gpt2"))
     assert [each.rows_computed for each in run_job(job).combinations.values()] == [12, 0]
     assert len(output.table()) == 2 and output.status["complete"]
 

@@ -96,7 +96,6 @@ def test_chats_that_were_misread_are_computed_again(misread, log):
     before = read_output(misread / "table")
     result, after = run_job(misread / "job.yaml"), read_output(misread / "table")
     assert (result.rows_reused, result.rows_computed, result.notices) == (2, 2, {})
-    assert any("checking them once" in line for line in log)
     assert after.slice(0, 2) == before.slice(0, 2)
     fresh = read_output(
         run_job(load_job(misread / "job.yaml", [f"output.uri={misread}/new", "model.dtype=float32"])).output

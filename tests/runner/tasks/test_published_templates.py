@@ -74,7 +74,7 @@ class Template:
         """As a job at its default settings reads that reply."""
         job = load_job(self.mill.job(prompt=prompt | {"chat_options": self.options}, sampling=None))
         setup = ResolvedModel(bind(job, pa.schema({"prompt": pa.string()})), executor_of(job), None)
-        (row,) = setup.preparer.prepare([{"prompt": QUESTION}], [0])
+        (row,) = setup.request_builder.prepare([{"prompt": QUESTION}], [0])
         drawn = Generation(
             "", None, [*self.tokenizer.encode(reply.partition("</s>")[0], add_special_tokens=False), EOS], None, "eos"
         )

@@ -1,9 +1,9 @@
-"""Writes the rows of a step without a model as an ordinary output folder."""
+"""A stage without a model, whose rows are written as an ordinary output folder."""
 
 import base64
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -11,35 +11,33 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pyarrow as pa
-from loguru import logger
 
-from rowmill.runner.graph.model_stage import RunOptions
 from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.sources import RowSource
+from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.inputs.columns import require_column
-from rowmill.runner.inputs.splits import InputScan
 from rowmill.runner.metrics import check_metrics, load_graders
 from rowmill.runner.notices import Notices, log_notices, merge_notices, notice
 from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
+from rowmill.runner.output.footers import finished_parts, sound_footers
 from rowmill.runner.output.manifest import commit, is_settled
 from rowmill.runner.output.parts import count_errors, merge_errors
-from rowmill.runner.output.publishing import publish
+from rowmill.runner.output.publishing import begin, publish
 from rowmill.runner.part_format import PartWriter
-from rowmill.runner.plan.parts import auto_rows_per_part
-from rowmill.runner.plan.planner import check_replaceable
+from rowmill.runner.plan.planner import check_replaceable, has_shrunk, shrinkage
+from rowmill.runner.plan.scanning import auto_rows_per_part
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.public import public_settings
 from rowmill.schemas.retries import temporary_space
-from rowmill.schemas.steps import TableJob
-from rowmill.schemas.stored import (  # fmt: skip
+from rowmill.schemas.steps import INPUT, TableJob
+from rowmill.schemas.stored import (
     RULES_VERSION,
     Environment,
     ErrorCount,
     FileStamp,
     Fingerprint,
     Level,
-    Manifest,
     ModelPin,
     PartFooter,
     Plan,
@@ -50,7 +48,7 @@ from rowmill.schemas.stored import (  # fmt: skip
 
 @dataclass
 class Made:
-    """Its figures are final when the last batch has been taken."""
+    """The rows that a stage has made. The counts are final when the last batch has been taken."""
 
     schema: pa.Schema
     batches: Iterator[pa.RecordBatch]
@@ -58,68 +56,88 @@ class Made:
     notices: Notices = field(default_factory=dict)
 
 
-class TableStep:
-    level: ClassVar[Level]
+class TableStage(Stage):
+    """What SQL and Python stages have in common. A subclass says what it reads, and makes the rows."""
 
-    def __init__(self, job: TableJob) -> None:
-        self.job, self.folder = job, OutputFolder(job.output.uri, job.output.storage_options)
+    level: ClassVar[Level]
+    job: TableJob
+    # Other folders of the same stage, whose stored work `make` may reuse.
+    shared_folders: Sequence[OutputFolder] = ()
 
     @property
     def sources(self) -> dict[str, RowSource]:
         raise NotImplementedError
 
     def definition(self) -> str:
-        """Changes when the same rows may give others."""
+        """A digest that changes when the same input rows may give other output rows."""
         raise NotImplementedError
 
     def versions(self) -> dict[str, str]:
-        """Of what computes it."""
+        """The versions of the programs that compute the rows."""
         raise NotImplementedError
 
     def output_schema(self, schemas: dict[str, pa.Schema | None]) -> pa.Schema | None:
-        """Makes the checks that need no row. `schemas` are by source, and None stands for one that is not known."""
+        """The stage's columns, if they can be known without a row. `schemas` are by source; None is not known."""
         raise NotImplementedError
 
     def make(self, scratch: Path) -> Made:
         raise NotImplementedError
 
-    def check(self, schemas: dict[str, pa.Schema | None], overwrite: bool) -> pa.Schema | None:
-        if (earlier := self.folder.plan()) is None:
-            self.folder.check_unplanned()
-        elif earlier.runs_model:
-            check_replaceable(self.folder, overwrite, "a model.")
-        self._check_columns(schema := self.output_schema(schemas))
-        load_graders(self.job)
-        return schema
+    def source_schemas(self, upstream: Upstream) -> Upstream:
+        """The columns of each source, of which only the job's own input need exist."""
+        return {INPUT: self._selected_schema(upstream) if upstream else self.sources[INPUT].scan.schema}
 
-    def finished(self) -> Manifest | None:
-        """None if there is something to do."""
+    def check(self, upstream: Upstream, options: RunOptions) -> tuple[str, pa.Schema | None]:
+        return self.job.model.uri, self._check(self.source_schemas(upstream), options)
+
+    def is_finished(self, options: RunOptions) -> bool:
         manifest = self.folder.last_manifest() if self.folder.exists(SUCCESS) and self.folder.exists(PLAN) else None
-        is_ours = manifest and manifest.plan_id == self._plan_id
-        return (
-            manifest if manifest and is_ours and is_settled(self.job, self.folder, manifest, self._settings) else None
-        )
+        if not manifest or manifest.plan_id != self._plan_id or (options.retry_errors and manifest.rows_failed):
+            return False
+        return is_settled(self.job, self.folder, manifest, self._settings)
 
     def run(self, options: RunOptions) -> RunResult:
-        started, clock = datetime.now(UTC), time.monotonic()
-        if (manifest := self.finished()) and not (options.retry_errors and manifest.rows_failed):
-            logger.info("Nothing to do: the output is complete")
-            run = RunRecord(started=started, seconds=time.monotonic() - clock)
-            return result_of(self.job, self.folder, self.folder.require_plan(), manifest, run)
-        schemas: dict[str, Any] = {name: source.scan.schema for name, source in self.sources.items()}
-        options.before_work(self.check(schemas, options.overwrite))
+        if self.is_finished(options) and (manifest := self.folder.last_manifest()):
+            return self._nothing_to_do(self.folder.require_plan(), manifest)
+        schema = self._check({name: source.scan.schema for name, source in self.sources.items()}, options)
+        earlier = self.folder.plan()
+        rows_read = self.sources[INPUT].scan.rows if INPUT in self.sources and not options.reads_step else 0
+        # Later steps may shrink at will, so their results are protected where the job's input comes in.
+        if earlier and options.feeds_model and has_shrunk(self.job, earlier.rows_read, rows_read):
+            check_replaceable(self.folder, options.overwrite, shrinkage(earlier.rows_read, rows_read))
+        options.before_write(schema)
+        if earlier and earlier.id == self._plan_id and not options.retry_errors:
+            footers, sound = sound_footers(self.folder, earlier, (), range(earlier.parts))
+            if len(finished_parts(earlier, footers)) == earlier.parts:
+                begin(self.folder, plan := earlier.model_copy(update={"job": self._settings}))
+                return self._commit(plan, self._record(), sound)
+        self.folder.mark_stale()
+        self.shared_folders = options.shared_folders(self._fingerprint.id)
         with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
-            made = self.make(Path(scratch))
+            began, made = time.monotonic(), self.make(Path(scratch))
             self._check_columns(made.schema)
-            plan = self._plan(made, *_spool(made, spooled := Path(scratch, "rows.arrows")))
+            plan = self._plan(made, *_spool(made, spooled := Path(scratch, "rows.arrows")), rows_read)
+            seconds = time.monotonic() - began
             for source in self.sources.values():
                 source.inputs.check_unchanged()
             log_notices(plan.notices)
-            self.folder.remove(SUCCESS)
-            self.folder.write_record(PLAN, plan)
+            begin(self.folder, plan)
             sound = set(self._publish(plan, spooled))
-        run = RunRecord(started=started, seconds=time.monotonic() - clock, rows_computed=plan.rows - made.rows_reused)
+        return self._commit(
+            plan, self._record(rows_computed=plan.rows - made.rows_reused, inference_seconds=seconds), sound
+        )
+
+    def _commit(self, plan: Plan, run: RunRecord, sound: set[FileStamp]) -> RunResult:
         return result_of(self.job, self.folder, plan, commit(self.job, self.folder, plan, run, sound, {}), run)
+
+    def _check(self, schemas: Upstream, options: RunOptions) -> pa.Schema | None:
+        if (earlier := self.folder.plan()) is None:
+            self.folder.check_unplanned()
+        elif earlier.runs_model:
+            check_replaceable(self.folder, options.overwrite, "a model.")
+        self._check_columns(schema := self.output_schema(schemas))
+        load_graders(self.job)
+        return schema
 
     def _check_columns(self, schema: pa.Schema | None) -> None:
         check_metrics(self.job, schema, pa.schema([]))
@@ -135,17 +153,23 @@ class TableStep:
         return public_settings(self.job)
 
     @cached_property
+    def _fingerprint(self) -> Fingerprint:
+        kind = self.job.model.uri
+        digests = {kind: self.definition()}
+        return Fingerprint(id=digest(digests), digests=digests, shown={kind: self._settings[kind]})
+
+    @cached_property
     def _plan_id(self) -> str:
         sources = {name: source.version for name, source in self.sources.items()}
-        return digest(self.definition(), sources, self.job.output.prefix, self.job.output.rows_per_part)
+        return digest(self.definition(), sources, self.job.output.prefix, self.job.output.rows_per_part, RULES_VERSION)
 
-    def _plan(self, made: Made, rows: int, size: int) -> Plan:
+    def _plan(self, made: Made, rows: int, size: int, rows_read: int) -> Plan:
         kind, asked = self.job.model.uri, self.job.output.rows_per_part
-        digests, pinned = {kind: self.definition()}, Source(uri=kind)
+        pinned = Source(uri=kind)
         notices = merge_notices([*(source.notices for source in self.sources.values()), made.notices])
         return Plan(
             id=self._plan_id,
-            fingerprint=Fingerprint(id=digest(digests), digests=digests, shown={kind: self._settings[kind]}),
+            fingerprint=self._fingerprint,
             model=ModelPin(weights=pinned, tokenizer=pinned, adapter=None, dtype=None),
             job=self._settings,
             clock=datetime.now(UTC),
@@ -154,9 +178,8 @@ class TableStep:
             input_schema=base64.b64encode(made.schema.serialize()).decode(),
             input_rows=rows,
             results_per_row=1,
-            rows_per_part=auto_rows_per_part(InputScan(rows, made.schema, size, [], {}, {}), 1, None)
-            if asked == "auto"
-            else asked,
+            rows_per_part=auto_rows_per_part(rows, size) if asked == "auto" else asked,
+            rows_read=rows_read,
             rules_version=RULES_VERSION,
             notices=notices if rows else notices | notice("empty_step", 0),
         )
@@ -186,7 +209,7 @@ class TableStep:
 
 
 def _spool(made: Made, path: Path) -> tuple[int, int]:
-    """The plan needs the number of rows and their bytes. A step that fails also leaves its last table untouched."""
+    """Write the rows to a scratch file, and return their number and their bytes, which the plan needs."""
     rows = size = 0
     with pa.ipc.new_stream(str(path), made.schema) as writer:
         for batch in made.batches:

@@ -1,4 +1,4 @@
-"""One shard on its way from input rows to a part."""
+"""Puts a shard's kept columns and results together as a part."""
 
 from collections.abc import Iterator
 from typing import IO, Any
@@ -8,26 +8,26 @@ import pyarrow.compute as pc
 
 from rowmill.runner.execute.assignment import Assignment
 from rowmill.runner.execute.pieces import Piece
-from rowmill.runner.execute.preparing import Prepared
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, Batch
 from rowmill.runner.notices import merge_notices, notice
 from rowmill.runner.output.parts import PartCounts, noted_positions, repeat_rows, result_schema
 from rowmill.runner.part_format import PartWriter
+from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.schemas.retries import temporary_space
 from rowmill.schemas.stored import RULES_VERSION, Environment, PartFooter, combined_level
 
 
-class ShardWork:
-    """Its kept columns and its finished pieces wait in the spool until the part can be written."""
+class PartBuilder:
+    """One part under way. Kept columns and finished pieces wait in the spool until it can be written."""
 
     def __init__(self, assignment: Assignment, index: int, spool: Spool) -> None:
-        self._plan, self._execution, self._binding = assignment.plan, assignment.execution, assignment.preparer.binding
+        self._plan, self._execution, self._binding = assignment.plan, assignment.execution, assignment.builder.binding
         self.index, self._spool = index, spool
         # For each batch of input rows: their number, and their kept columns.
         self._kept: list[tuple[int, Spooled]] = []
         self._pieces: list[Piece] = []
-        self._origins: dict[int, PartFooter] = {}
+        self._reused_parts: dict[int, PartFooter] = {}
         self._environments: list[Environment] = []
         self._digest, self._uses_model, self.degraded = "", False, False
 
@@ -37,25 +37,26 @@ class ShardWork:
 
     @property
     def rows_computed(self) -> int:
-        return sum(piece.rows - piece.rows_reused for piece in self._pieces)
+        return sum(piece.num_rows - piece.rows_reused for piece in self._pieces)
 
     def keep(self, batch: Batch) -> None:
         kept = self._binding.kept
         self._kept.append((len(batch), self._spool.put(pa.table(batch.arrays(kept), schema=kept))))
 
-    def add(self, piece: Piece, prepared: Prepared) -> None:
+    def add(self, piece: Piece) -> None:
         self._pieces.append(piece)
-        self._origins |= {id(origin): origin for origin in (prepared.reused.origins if prepared.reused else ())}
+        self._reused_parts |= {id(footer): footer for footer in piece.reused_parts}
         self._uses_model |= bool(piece.groups)
         self.degraded |= piece.splits_a_group
-        self._digest = prepared.input_digest
+        self._digest = piece.input_digest
 
     def note_environment(self, environment: Environment | None) -> None:
         if environment and environment not in self._environments:
             self._environments.append(environment)
 
     @temporary_space()
-    def part(self) -> tuple[PartFooter, IO[bytes]]:
+    def build(self) -> tuple[PartFooter, IO[bytes]]:
+        """The finished part's footer and file."""
         schema, times = self._binding.output_schema, self._plan.results_per_row
         writer, counts, kept = PartWriter(schema), PartCounts(times), iter(self._kept)
         retryable: list[int] = []
@@ -72,7 +73,7 @@ class ShardWork:
             for columns in _beside_kept(results, kept, times):
                 writer.add(pa.table(columns, schema=schema))
         noted = noted_positions(pa.chunked_array(notes, pa.string()))
-        notices = [piece.notices for piece in self._pieces] + [notice(code, len(own)) for code, own in noted.items()]
+        notices = [piece.notices for piece in self._pieces] + [notice(code, len(at)) for code, at in noted.items()]
         footer = self._footer(rows, retryable=retryable, noted=noted, notices=merge_notices(notices), **counts.fields)
         return footer, writer.finish(footer)
 
@@ -103,26 +104,24 @@ class ShardWork:
         )
 
     def _provenance(self) -> dict[str, Any]:
-        """How the results were made, by this run and by those that some of them came from."""
-        execution, origins = self._execution, list(self._origins.values())
-        ways = [origin.way for origin in origins]
-        accelerators = {origin.accelerator for origin in origins}
-        environments = [environment for origin in origins for environment in origin.environments]
-        if self._uses_model or not origins:
-            ways.insert(
-                0, (execution.level, execution.engine, execution.limits if execution.level == "batch" else None)
-            )
+        """How the results were made, by this run and by the runs whose results it reuses."""
+        execution, reused = self._execution, list(self._reused_parts.values())
+        methods = [footer.method for footer in reused]
+        accelerators = {footer.accelerator for footer in reused}
+        environments = [environment for footer in reused for environment in footer.environments]
+        if self._uses_model or not reused:
+            methods.insert(0, (execution.level, execution.engine, BatchPolicy(execution).frozen_limits))
             accelerators.add(execution.accelerator)
             environments += self._environments or [execution.environment]
-        level, (_, engine, limits) = combined_level(ways), ways[0]
+        level, (_, engine, limits) = combined_level(methods), methods[0]
         # At level `batch`, only whole groups of the very same rows repeat.
-        if level == "batch" and (self.degraded or any(origin.input_digest != self._digest for origin in origins)):
+        if level == "batch" and (self.degraded or any(footer.input_digest != self._digest for footer in reused)):
             level = "none"
         return {
             "level": level,
             "engine": engine,
             "accelerator": accelerators.pop() if len(accelerators) == 1 else None,
-            "environments": [each for i, each in enumerate(environments) if each not in environments[:i]],
+            "environments": [one for at, one in enumerate(environments) if one not in environments[:at]],
             "batch_limits": limits if level == "batch" else None,
         }
 
@@ -135,6 +134,6 @@ def _beside_kept(results: pa.Table, kept: Iterator[tuple[int, Spooled]], times: 
         table = spooled()
         step = max(1, BATCH_BYTES * count // max(1, table.nbytes * times))
         for start in range(0, count, step):
-            own = results.slice(done, min(step, count - start) * times)
-            yield [*(repeat_rows(column.slice(start, step), times) for column in table.columns), *own.columns]
-            done += len(own)
+            rows = results.slice(done, min(step, count - start) * times)
+            yield [*(repeat_rows(column.slice(start, step), times) for column in table.columns), *rows.columns]
+            done += len(rows)

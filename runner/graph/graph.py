@@ -1,0 +1,216 @@
+"""The graph of a job's stages: checks them all, runs them in order, and never leaves an old table standing as new."""
+
+import random
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from loguru import logger
+
+from rowmill.runner.graph.model_stage import ModelStage
+from rowmill.runner.graph.overview import OverviewFolder
+from rowmill.runner.graph.python import PythonStep
+from rowmill.runner.graph.result import RunResult
+from rowmill.runner.graph.sql import SqlStep
+from rowmill.runner.graph.stage import RunOptions, Stage, redacted
+from rowmill.runner.graph.wiring import wired, with_errors_in
+from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
+from rowmill.runner.output.head import first_rows
+from rowmill.runner.output.publishing import overtaken
+from rowmill.runner.output.results import Results
+from rowmill.schemas.errors import RowmillError, RunError
+from rowmill.schemas.inputs import Input
+from rowmill.schemas.job import Job
+from rowmill.schemas.steps import INPUT, Step, Steps, TableJob, is_sql
+from rowmill.schemas.stored import FileStamp, Member
+
+_SAMPLE_ROWS = 10
+# How often a run begins again because another run of the same job has touched its tables.
+_MAX_RESTARTS = 5
+
+
+class JobGraph:
+    """A job's steps in order. A job without `steps` is one step with no name, whose folder is the job's own."""
+
+    def __init__(self, steps: Sequence[Step], options: RunOptions, overview: OverviewFolder | None = None) -> None:
+        self.steps, self.options, self.overview = {step.name: step for step in steps}, options, overview
+        # Given a step and its fingerprint: other folders of the same step, whose rows it may reuse.
+        self.shared_folders: Callable[[Step, str], Sequence[OutputFolder]] = lambda *_: ()
+        # The columns of the steps that have been checked. None where they are not known before the step has run.
+        self.schemas: dict[str, pa.Schema | None] = {}
+        self._reads: dict[str, list[str]] = {}
+
+    @classmethod
+    def of(cls, work: Job | Steps, options: RunOptions) -> "JobGraph":
+        if isinstance(work, Job):
+            return cls([Step("", work, None, False)], options)
+        return cls(
+            wired(work), options, OverviewFolder(work.whole, "steps", [Member(name=step.name) for step in work.steps])
+        )
+
+    def stage(self, step: Step) -> Stage:
+        """A new stage, which sees storage as it is now."""
+        if not isinstance(step.job, TableJob):
+            return ModelStage(step.job)
+        if step.job.python:
+            return PythonStep(step.job)
+        outputs = {earlier.name: earlier.job.output for earlier in self._before(step)}
+        tables = {name: Input(uri=(out.uri,), storage_options=out.storage_options) for name, out in outputs.items()}
+        return SqlStep(step.job, tables | {INPUT: step.job.input})
+
+    def reads(self, step: Step) -> list[str]:
+        """The names of the steps whose tables `step` reads."""
+        if step.name not in self._reads:
+            with redacted(step.job, step.name):
+                stage = self.stage(step) if is_sql(step.job) else None
+            names = stage.tables if isinstance(stage, SqlStep) else filter(None, [step.source])
+            self._reads[step.name] = [name for name in names if name != INPUT]
+        return self._reads[step.name]
+
+    def lineage(self, step: Step) -> list[Step]:
+        """The steps that `step` depends on, in order, and then the step itself."""
+        needed = {step.name, *self.reads(step)}
+        for earlier in reversed(self._before(step)):
+            needed.update(self.reads(earlier) if earlier.name in needed else ())
+        return [other for other in self.steps.values() if other.name in needed]
+
+    def options_for(self, step: Step) -> RunOptions:
+        lineage, options = self.lineage(step), self.options
+        models = (later for later in self._after(step) if not isinstance(later.job, TableJob))
+        return replace(
+            options,
+            overwrite=options.overwrite or any(other.name in options.overwrite_only for other in lineage),
+            reads_step=bool(step.source),
+            is_limited=any(other.job.input.limit is not None for other in lineage),
+            feeds_model=isinstance(step.job, TableJob)
+            and any(step.name == other.name for later in models for other in self.lineage(later)),
+            shared_folders=partial(self.shared_folders, step),
+        )
+
+    def check(self, step: Step) -> str:
+        """Check a step by its columns, and return what it runs on. Earlier steps must be checked or finished."""
+        with redacted(step.job, step.name):
+            upstream = {name: self._schema_of(name) for name in self.reads(step)}
+            runs_on, self.schemas[step.name] = self.stage(step).check(upstream, self.options_for(step))
+            return runs_on
+
+    def outdated(self, steps: Iterable[Step], changing: Collection[str] = ()) -> list[Step]:
+        """Those of `steps`, which are in order, that a run would change, given that it changes the `changing` ones."""
+        outdated: dict[str, Step] = {}
+        for step in steps:
+            with suppress(RowmillError):  # A step that will be refused is not current either.
+                is_settled = {*changing, *outdated}.isdisjoint(self.reads(step))
+                if is_settled and self.stage(self.with_upstream_errors(step)).is_finished(self.options_for(step)):
+                    continue
+            outdated[step.name] = step
+        return list(outdated.values())
+
+    def withdraw(self, steps: Sequence[Step]) -> None:
+        """Mark the tables of these steps as out of date, the last first, so that a kill leaves none in between."""
+        if self.overview:
+            self.overview.folder.remove(SUCCESS)
+        for step in reversed(steps):
+            folder_of(step).mark_stale()
+
+    def run_step(self, step: Step) -> RunResult:
+        """Bring one step up to date. The steps that it reads must be finished."""
+        with redacted(step.job, step.name):
+            options = replace(self.options_for(step), before_write=partial(self._before_write, step))
+            return self.stage(self.with_upstream_errors(step)).run(options)
+
+    def run(self) -> RunResult:
+        """Run all steps. The first that has work waits until the later ones are checked."""
+        if self.overview is None:
+            return self.run_step(self.steps[""])
+        results: dict[str, RunResult] = {}
+        for restarts in range(_MAX_RESTARTS + 1):
+            if self._run_steps(self.overview, results):
+                of_python = [name for name, step in self.steps.items() if getattr(step.job, "python", None)]
+                return self.overview.result(results, of_python, steps=results, rows=[*results.values()][-1].rows)
+            logger.info("Another run of this job is at work in {}; checking its steps again", self.overview.folder.name)
+            time.sleep(random.uniform(0, 0.1 * 2**restarts))
+        raise RunError(f"Another run keeps writing to {self.overview.folder.name}. Let it end, and run this again.")
+
+    def _run_steps(self, overview: OverviewFolder, results: dict[str, RunResult]) -> bool:
+        """Fill `results`. Returns False if another run has touched a finished step meanwhile."""
+        overview.has_begun = False
+        committed: dict[str, Any] = {}
+        try:
+            for number, step in enumerate(self.steps.values(), 1):
+                logger.info("Step {} of {}: {}", number, len(self.steps), step.name)
+                if (result := self.run_step(step)).rows_computed or step.name not in results:
+                    results[step.name] = result
+                committed[step.name] = _commit_stamps(step)
+            if self._is_disturbed(committed, results):
+                return False
+            overview.finish({}, partial(self._report, overview))
+        except RowmillError:
+            if self._is_disturbed(committed, results):
+                return False
+            raise
+        return True
+
+    def _is_disturbed(self, committed: dict[str, Any], results: dict[str, RunResult]) -> bool:
+        """Whether a step is no longer as this run left it. Raises RunError if the other run has other settings."""
+        touched = [
+            name for name, stamps in committed.items() if not stamps or stamps != _commit_stamps(self.steps[name])
+        ]
+        for name in touched:
+            if (plan := (folder := folder_of(self.steps[name])).plan()) and plan.fingerprint.id != results[
+                name
+            ].fingerprint:
+                raise overtaken(folder)
+        return bool(touched)
+
+    def _before_write(self, step: Step, schema: pa.Schema | None) -> None:
+        if self.overview is None:
+            return self.options.before_write(None)
+        # After a Python step, the later ones are checked again, with the columns that it turned out to give.
+        if step.name not in self.schemas or any(known is None for known in self.schemas.values()):
+            self.schemas = {step.name: schema}
+            for later in self._after(step):
+                self.check(later)
+        if not self.overview.has_begun:
+            outdated = self.outdated(self._after(step), [step.name])
+            self.options.before_write(None)
+            self.overview.begin()
+            self.withdraw(outdated)
+        return None
+
+    def _report(self, overview: OverviewFolder) -> dict[str, bytes]:
+        self.options.before_write(None)
+        rows = first_rows(last := overview.folder.final(), last.require_plan(), _SAMPLE_ROWS)
+        return overview.report([step.job for step in self.steps.values()], "Steps: " + ", ".join(self.steps), rows=rows)
+
+    def with_upstream_errors(self, step: Step) -> Step:
+        """A finished query may have passed on earlier steps' errors, and the latest of them count for its reader."""
+        if not (step.source and is_sql(self.steps[step.source].job)):
+            return step
+        names = Results.open(folder_of(self.steps[step.source])).schema.names
+        passed = [column for earlier in self._before(step) if (column := f"{earlier.job.output.prefix}error") in names]
+        return replace(step, job=with_errors_in(step.job, passed[-1])) if passed else step
+
+    def _schema_of(self, name: str) -> pa.Schema | None:
+        if name not in self.schemas:
+            self.schemas[name] = Results.open(folder_of(self.steps[name])).schema
+        return self.schemas[name]
+
+    def _before(self, step: Step) -> list[Step]:
+        return [*self.steps.values()][: [*self.steps].index(step.name)]
+
+    def _after(self, step: Step) -> list[Step]:
+        return [*self.steps.values()][[*self.steps].index(step.name) + 1 :]
+
+
+def folder_of(step: Step) -> OutputFolder:
+    return OutputFolder(step.job.output.uri, step.job.output.storage_options)
+
+
+def _commit_stamps(step: Step) -> tuple[FileStamp, ...]:
+    """The stamps of a step's `_SUCCESS` and parts. Empty if its table is not complete."""
+    folder = folder_of(step)
+    return (success, *folder.listing(DATA)) if (success := folder.stamp(SUCCESS)) else ()
