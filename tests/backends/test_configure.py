@@ -19,6 +19,7 @@ from rowmill.backends.torch.verdicts import Verdict
 from rowmill.backends.types.execution import ModelFiles
 from rowmill.runner.audit.dry_run import _memory_lines
 from rowmill.schemas import Job, JobError
+from tests.support.marks import slow_except
 from tests.support.texts import prompts
 
 CPU, OLD_GPU, MPS = (
@@ -159,7 +160,10 @@ def test_a_row_too_large_for_memory_fails_alone_and_can_be_retried(mill, monkeyp
 
 @pytest.mark.parametrize(
     ("hardware", "owner"),
-    [({"batching": "left_pad"}, PaddedModel), ({}, CpuKernels), ({"backend": "jax"}, JaxModelRunner)],
+    slow_except(
+        [({"batching": "left_pad"}, PaddedModel), ({}, CpuKernels)],
+        [({"batching": "left_pad"}, PaddedModel), ({}, CpuKernels), ({"backend": "jax"}, JaxModelRunner)],
+    ),
     ids=str,
 )
 @pytest.mark.parametrize("settings", [{"sampling": {"temperature": 1, "n": 2}}, {"task": {"kind": "score"}}], ids=str)

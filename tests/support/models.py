@@ -86,6 +86,8 @@ _SHAPES = {
 # These exist only inside a vision-language model, and have no causal class of their own.
 _INNER = {"qwen2_5_vl_text", "qwen3_vl_moe_text", "qwen3_vl_text"}
 DECODERS = [family for family in model_types("torch") if family not in _INNER]
+# Between them: fused matrices, learned positions, sliding windows, shared keys, sinks, experts and recurrent layers.
+COVERING = ["llama", "gpt2", "gemma4_text", "gpt_oss", "qwen3_next"]
 
 
 def settings_of(family, **changes):

@@ -22,11 +22,13 @@ from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import CONFIG_FEATURES, REAL_PROMPTS, TINY_PROMPTS, assert_matches, reference, run_rows
 from tests.support.batches import batch_of
+from tests.support.marks import slow_except
 from tests.support.mill import read_output, setup_of
 from tests.support.models import DECODERS, GPT2, PYTHIA, SMOLLM2, load_reference, random_model, with_lora
 from tests.support.texts import byte_level_tokenizer, prompts
 
 JAX = {"backend": "jax"}
+XL_GENERATE = {"sampling": {"max_new_tokens": 30}, "xl_memory": {"segment_length": 8, "memory_length": 12, "sinks": 3}}
 TOKENS = random.Random(0).choices(range(320), k=70)
 
 
@@ -47,7 +49,10 @@ def assert_logits_match(model_runner, loaded, last_alone=0):
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [*((family, {}) for family in DECODERS if family in model_types("jax")), *CONFIG_FEATURES],
+    slow_except(
+        [("gpt2", {}), ("gemma3_text", {})],
+        [*((family, {}) for family in DECODERS if family in model_types("jax")), *CONFIG_FEATURES],
+    ),
     ids=str,
 )
 def test_logits_match_transformers(mill, zoo, family, changes):
@@ -57,34 +62,40 @@ def test_logits_match_transformers(mill, zoo, family, changes):
 
 @pytest.mark.parametrize(
     ("family", "shards"),
-    [("gptj", 2), ("gpt_neox", 4), ("gpt2", 2), ("qwen2", 4), ("qwen3", 2), ("gemma3_text", 2), ("olmo3", 2)],
+    slow_except(
+        [("qwen2", 4)],
+        [("gptj", 2), ("gpt_neox", 4), ("gpt2", 2), ("qwen2", 4), ("qwen3", 2), ("gemma3_text", 2), ("olmo3", 2)],
+    ),
 )
 def test_logits_match_when_the_model_is_split(mill, zoo, family, shards):
     model = zoo.folder(family, vocab_size=331, **{"intermediate_size": 101} if family == "qwen2" else {})
     assert_logits_match(model_runner_for(mill, model, shards), load_reference(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "shards"), [(SMOLLM2, 1), (GPT2, 4), (PYTHIA, 2)])
 def test_real_models(mill, model, shards):
     run = run_rows(mill, model, REAL_PROMPTS, tensor_parallel=shards, max_batch_rows=4, max_batch_tokens=128, **JAX)
     assert_matches(run, reference(model, REAL_PROMPTS), 2e-2 if model == PYTHIA else 1e-3)
 
 
-def test_meshes(mill, zoo):
-    model = {"uri": str(zoo.folder("gpt2", vocab_size=50_257))}
-    runs = {
-        mesh: mill.run(
-            prompts(12),
-            model=model,
-            hardware=JAX | {"data_parallel": mesh[0], "tensor_parallel": mesh[1]},
-            output={"rows_per_part": 3},
-        )
-        for mesh in [(1, 1), (2, 1), (1, 2), (2, 2), (1, 4)]
-    }
-    expected = mill.run(prompts(12), model=model)["out_token_ids"]
-    assert all(run["out_token_ids"] == expected for run in runs.values())
-    assert (runs[1, 1].table, runs[1, 2].table) == (runs[2, 1].table, runs[2, 2].table)
-    assert runs[2, 2].result.counters["programs"] > runs[1, 2].result.counters["programs"]
+@pytest.mark.parametrize(
+    ("family", "shards"), slow_except([("llama", 2)], [("llama", 2), ("gpt2", 1), ("gpt2", 2), ("gpt2", 4)])
+)
+def test_meshes_give_torchs_tokens_and_replicas_change_no_bit(mill, zoo, family, shards):
+    # No number of shards divides GPT-2's real vocabulary.
+    model = {"uri": str(zoo.folder(family, **{"vocab_size": 50_257} if family == "gpt2" else {}))}
+
+    def run(replicas):
+        hardware = JAX | {"data_parallel": replicas, "tensor_parallel": shards}
+        return mill.run(prompts(12), model=model, hardware=hardware, output={"rows_per_part": 3})
+
+    single = run(1)
+    assert single["out_token_ids"] == mill.run(model=model)["out_token_ids"]
+    if shards < 4:
+        double = run(2)
+        assert double.table == single.table
+        assert double.result.counters["programs"] > single.result.counters["programs"]
 
 
 def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
@@ -104,17 +115,20 @@ def test_each_device_holds_its_share_and_no_step_gathers_weights(mill, zoo):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"sampling": {"n": 3, "temperature": 0.9, "top_p": 0.9, "max_new_tokens": 30}},
-        {"task": {"kind": "score"}, "sampling": {"logprobs": True}},
-        {"task": {"kind": "choose", "choices": ["mill", "the old wheel", "slow water " * 9]}},
-        {"sampling": {"max_new_tokens": 30}, "xl_memory": {"segment_length": 8, "memory_length": 12, "sinks": 3}},
-        {
-            "task": {"kind": "score"},
-            "sampling": {"logprobs": True},
-            "xl_memory": {"segment_length": 8, "memory_length": 12, "sinks": 3},
-        },
-    ],
+    slow_except(
+        [XL_GENERATE],
+        [
+            {"sampling": {"n": 3, "temperature": 0.9, "top_p": 0.9, "max_new_tokens": 30}},
+            {"task": {"kind": "score"}, "sampling": {"logprobs": True}},
+            {"task": {"kind": "choose", "choices": ["mill", "the old wheel", "slow water " * 9]}},
+            XL_GENERATE,
+            {
+                "task": {"kind": "score"},
+                "sampling": {"logprobs": True},
+                "xl_memory": {"segment_length": 8, "memory_length": 12, "sinks": 3},
+            },
+        ],
+    ),
     ids=["sampled", "score", "choose", "xl-generate", "xl-score"],
 )
 @pytest.mark.usefixtures("in_float32")
@@ -133,6 +147,7 @@ def test_a_shared_prefix_is_computed_once_and_batch_slots_are_reused(mill):
     assert run.result.counters["steps"] < 2 * 30
 
 
+@pytest.mark.slow
 def test_a_thousand_mixed_lengths_compile_at_most_twelve_programs(mill):
     compiled = []
     listener = lambda event, *_, **__: compiled.append(event.endswith("backend_compile_duration"))  # noqa: E731
@@ -153,6 +168,7 @@ def test_a_restart_gives_the_same_bits_with_a_cache_that_had_to_grow(mill):
     assert (report["problems"], report["comparison"]) == ([], "bit for bit")
 
 
+@pytest.mark.slow
 def test_the_command_makes_its_own_devices_and_mends_its_compilation_cache(mill):
     environment = os.environ | {"XDG_CACHE_HOME": str(mill.folder / "cache")}
     job = mill.job(prompts(4), hardware=JAX | {"tensor_parallel": 2})
@@ -183,7 +199,7 @@ def test_bfloat16(mill):
     assert run["out_logprob"] != pytest.approx(exact, abs=1e-5)
 
 
-@pytest.mark.parametrize("form", ["sharded", "pickled"])
+@pytest.mark.parametrize("form", slow_except(["sharded"], ["sharded", "pickled"]))
 def test_checkpoint_formats(mill, form):
     model = random_model("gptj").to(torch.bfloat16)
     model.save_pretrained(mill.folder / "model", max_shard_size="40KB" if form == "sharded" else "1GB")
@@ -195,7 +211,10 @@ def test_checkpoint_formats(mill, form):
     assert_logits_match(model_runner_for(mill, mill.folder / "model"), load_reference(mill.folder / "model"))
 
 
-@pytest.mark.parametrize(("family", "targets"), [("llama", ["q_proj", "down_proj"]), ("gpt2", ["c_attn"])])
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    slow_except([("llama", ["q_proj", "down_proj"])], [("llama", ["q_proj", "down_proj"]), ("gpt2", ["c_attn"])]),
+)
 def test_lora(mill, zoo, family, targets):
     with_lora(zoo.folder(family), mill.folder / "adapter", targets)
     expected, on_jax = (run_rows(mill, zoo.folder(family), adapter="adapter", **hardware) for hardware in ({}, JAX))

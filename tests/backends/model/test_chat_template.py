@@ -11,9 +11,11 @@ from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.chat_template import ChatTemplate
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.execution import ModelFiles
+from tests.support.marks import slow_except
 from tests.support.texts import byte_level_tokenizer
 
-PUBLISHED = sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
+PUBLISHED = {path.stem: path for path in sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))}
+QUICK = ["conventions", "gemma4", "gptoss", "llama3_1", "mistral", "qwen3", "qwen3_training"]
 CONVENTIONS = (
     "{% for m in messages %}\n  {% if m.role == 'tool' %}{% continue %}{% endif %}\n"
     "{% generation %}{% set hidden = 1 %}{{ m | tojson(indent=1) }}{% endgeneration %}{{ hidden }}{{ m.content }}\n"
@@ -47,16 +49,18 @@ def tokenizer():
     return byte_level_tokenizer()
 
 
-@pytest.mark.parametrize("path", [None, *PUBLISHED], ids=lambda path: path.stem if path else "conventions")
-def test_the_text_is_that_of_transformers(tokenizer, path):
-    source = "{% macro strftime_now(_) %}today{% endmacro %}" + (path.read_text() if path else CONVENTIONS)
+@pytest.mark.parametrize("name", slow_except(QUICK, ["conventions", *PUBLISHED]))
+def test_the_text_is_that_of_transformers(tokenizer, name):
+    source = "{% macro strftime_now(_) %}today{% endmacro %}" + (
+        PUBLISHED[name].read_text() if name in PUBLISHED else CONVENTIONS
+    )
     template, texts = ChatTemplate(source), []
     for chat, variables, continued in CASES:
         options = {"chat_template": source, "continue_final_message": continued, "tokenize": False}
         texts.append(text_or_none(template.render, chat, tokenizer.special_tokens_map | variables, continued))
         expected = text_or_none(tokenizer.apply_chat_template, chat, **options, **variables)
         # transformers also refuses to continue a field that the source does not spell, even if it is printed.
-        assert texts[-1] == expected or (path is None and continued == "reasoning_content")
+        assert texts[-1] == expected or (name == "conventions" and continued == "reasoning_content")
     assert any(texts)
 
 

@@ -18,6 +18,7 @@ from rowmill.runner.audit.verify import verify
 from rowmill.runner.tasks import TASKS
 from rowmill.schemas import JobError, load_job
 from tests.support.encoders import file_of, picture, saved, word_tokenizer
+from tests.support.marks import slow_except
 from tests.support.models import load_reference, random_model, tokenizer_of
 from tests.support.texts import byte_level_tokenizer, prompts
 
@@ -30,7 +31,13 @@ ENGINES = [("Bert", "packed"), ("DistilBert", "packed"), ("Roberta", "packed"), 
 ENGINES += [("ModernBert", "packed"), ("Bert", "left_pad"), ("Electra", "auto")]
 
 
-@pytest.mark.parametrize(("family", "batching"), [*ENGINES, ("Llama", "auto")])
+@pytest.mark.parametrize(
+    ("family", "batching"),
+    slow_except(
+        [("Bert", "packed"), ("ModernBert", "packed"), ("Bert", "left_pad"), ("Llama", "auto")],
+        [*ENGINES, ("Llama", "auto")],
+    ),
+)
 def test_classify_texts_and_pairs(mill, family, batching):
     saved(mill.folder / "model", f"{family}ForSequenceClassification", num_labels=4)
     theirs, rows = (
@@ -225,7 +232,7 @@ def test_a_head_that_would_be_random_is_refused(mill):
     assert mill.run(["a"], model=MODEL, task={"kind": "embed"}).result.ok
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", slow_except(["float32", "bfloat16"], ["float32", "bfloat16", "float16"]))
 @pytest.mark.parametrize("family", SUPPORT)
 def test_crosscheck_passes_for_every_family_and_type(mill, family, dtype):
     job = job_for(mill, family, SUPPORT[family]["torch"][0], model=MODEL | {"dtype": dtype})

@@ -12,6 +12,7 @@ from rowmill.runner import verify_output
 from rowmill.runner.audit.crosscheck import crosscheck
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
+from tests.support.marks import slow_except
 from tests.support.models import SMOLLM2, generate_alone, tokenizer_of
 
 LLAMA3 = {
@@ -29,7 +30,7 @@ def written(mill, folder=None, kind="F32", split="gpt-2"):
 
 
 @pytest.mark.usefixtures("in_float32")
-@pytest.mark.parametrize(("family", "changes"), MODELS, ids=str)
+@pytest.mark.parametrize(("family", "changes"), slow_except(MODELS[1:4:2], MODELS), ids=str)
 def test_it_gives_what_the_model_gives(mill, zoo, family, changes):
     file = written(mill, folder := zoo.folder(family, **changes), split="qwen2" if family == "qwen2" else "gpt-2")
     for batching in ("packed", "left_pad"):
@@ -48,6 +49,7 @@ def test_quantised_tensors_are_those_that_transformers_reads(mill, zoo, kind):
     assert_matches(run_rows(mill, file), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_real_model_chats_as_from_its_own_files(mill):
     written(mill, SMOLLM2, "BF16", "smollm")
     rows, sampling = ["What is 17 times 230?", "Say hi. \u00e9\u4e2d"], {"max_new_tokens": 24}

@@ -1,5 +1,7 @@
 """Rows run together must give what transformers gives for each row alone."""
 
+from itertools import product
+
 import pytest
 
 from rowmill.schemas import JobError
@@ -12,7 +14,9 @@ from tests.support.agreement import (
     reference,
     run_rows,
 )
+from tests.support.marks import slow_except
 from tests.support.models import (
+    COVERING,
     DECODERS,
     GPT2,
     PYTHIA,
@@ -28,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("in_float32")
 
 
 @pytest.mark.parametrize("batching", ["packed", "left_pad"])
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2, PYTHIA])
+@pytest.mark.parametrize("model", slow_except([PYTHIA], [SMOLLM2, GPT2, PYTHIA]))
 def test_real_models(mill, model, batching):
     run = run_rows(mill, model, REAL_PROMPTS, batching=batching, threads=2)
     # Pythia's attention scores are so large that float32 itself is off by thousandths.
@@ -36,8 +40,13 @@ def test_real_models(mill, model, batching):
     assert run.result.reproducibility == {"packed": "row", "left_pad": "batch"}[batching]
 
 
-@pytest.mark.parametrize("path", ["packed", "twin", "left_pad"])
-@pytest.mark.parametrize("family", DECODERS)
+PATHS = ["packed", "twin", "left_pad"]
+
+
+@pytest.mark.parametrize(
+    ("family", "path"),
+    slow_except(list(product(COVERING, PATHS)), product(DECODERS, PATHS)),
+)
 def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path):
     if path == "twin":
         use_torch_twin(monkeypatch)
@@ -51,7 +60,10 @@ def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path)
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [*CONFIG_FEATURES, ("qwen3_next", {"mlp_only_layers": [], "decoder_sparse_step": 3})],
+    slow_except(
+        [case for case in CONFIG_FEATURES if case[1].keys() & {"rope_parameters", "mlp_bias"}],
+        [*CONFIG_FEATURES, ("qwen3_next", {"mlp_only_layers": [], "decoder_sparse_step": 3})],
+    ),
     ids=str,
 )
 def test_packed_config_features(mill, zoo, family, changes):

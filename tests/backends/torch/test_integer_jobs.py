@@ -9,7 +9,8 @@ from rowmill.runner import verify_output
 from rowmill.runner.audit.crosscheck import crosscheck, describe_crosscheck
 from rowmill.schemas import JobError, load_job
 from tests.support.encoders import saved
-from tests.support.models import DECODERS, load_reference, tokenizer_of, with_lora
+from tests.support.marks import slow_except
+from tests.support.models import COVERING, DECODERS, load_reference, tokenizer_of, with_lora
 from tests.support.texts import prompts
 
 INT8, FLOAT32 = {"quantize": "int8"}, {"dtype": "float32"}
@@ -19,7 +20,7 @@ def dtype_of(run):
     return run.manifest["model"]["dtype"]
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", slow_except(COVERING, DECODERS))
 def test_each_architecture_is_ten_times_nearer_to_float32_than_bfloat16_is(mill, zoo, family):
     folder, texts = zoo.folder(family), prompts(4)
     run = mill.run(texts, model={"uri": str(folder)}, task={"kind": "score"}, sampling={"logprobs": True})
@@ -98,7 +99,7 @@ def test_verify_on_another_processor(mill, monkeypatch, log, sections, is_exact)
     assert report["ok"] and (report["comparison"] == "bit for bit") == is_exact
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("name", slow_except(["llama", "qwen3_5_text"], ["llama", "gpt2", "qwen3_moe", "qwen3_5_text"]))
 def test_a_decoder_has_the_same_bits_in_any_batch(mill, zoo, name):
     model, sampling = {"uri": str(zoo.folder(name))}, {"temperature": 1, "n": 2, "logprobs": True}
     together = mill.run(prompts(9), model=model | INT8, sampling=sampling, hardware={"threads": 3})
@@ -111,7 +112,7 @@ def test_a_decoder_has_the_same_bits_in_any_batch(mill, zoo, name):
     assert "perplexity" in describe_crosscheck(report)
 
 
-@pytest.mark.parametrize(("precision", "least"), [({}, 0.999_99), (INT8, 0.995)], ids=str)
+@pytest.mark.parametrize(("precision", "min_cosine"), [({}, 0.999_99), (INT8, 0.995)], ids=str)
 def test_an_encoder_stays_close_and_keeps_its_bits(mill, precision, min_cosine):
     saved(mill.folder / "model", "DistilBertForMaskedLM")
     settings = {"model": {"uri": "./model"} | precision, "task": {"kind": "embed", "normalize": True}}

@@ -7,6 +7,7 @@ import pytest
 
 from rowmill.schemas import JobError
 from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run_rows
+from tests.support.marks import slow_except
 from tests.support.mill import read_output
 from tests.support.processes import has_ended, part_stamps, running, wait_until
 from tests.support.texts import prompts
@@ -24,17 +25,21 @@ def no_process_is_left():
     assert not [child for child in psutil.Process().children() if "rowmill.backends.torch.follower" in child.cmdline()]
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "olmo3", "gemma4_text", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize(
+    "family", slow_except(["qwen3_next"], ["gpt_neox", "olmo3", "gemma4_text", "gpt_oss", "qwen3_next"])
+)
 def test_it_gives_transformers_results(mill, zoo, family):
     run = run_rows(mill, zoo.folder(family), **SPLIT)
     assert_matches(run, reference(zoo.folder(family), TINY_PROMPTS), 1e-4)
 
 
+@pytest.mark.slow
 def test_with_images(mill, zoo):
     run = with_pictures(mill, zoo)("qwen3_vl", hardware=SPLIT)
     assert_matches(run, expected_of(saved_model(zoo.root, "qwen3_vl")), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_split_model_keeps_its_bits_in_other_batches_and_after_kill_9(mill):
     rows, sampling = prompts(24), {"temperature": 1, "n": 2, "max_new_tokens": 40}
     unsplit, split = (mill.run(rows, sampling=sampling, hardware=variant) for variant in ({}, SPLIT))

@@ -18,6 +18,7 @@ from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, load_job
 from tests.support.agreement import assert_matches
 from tests.support.encoders import file_of, picture
+from tests.support.marks import slow_except
 from tests.support.models import generate_alone, tokenizer_of
 from tests.support.texts import prompts
 from tests.support.vision_language import (
@@ -43,7 +44,7 @@ def run(mill, zoo):
     return with_pictures(mill, zoo)
 
 
-@pytest.mark.parametrize("family", WRAPPERS)
+@pytest.mark.parametrize("family", slow_except(["gemma3", "llava", "qwen2_5_vl"], WRAPPERS))
 def test_a_text_job_runs_the_text_model_packed(mill, zoo, family):
     folder, texts = saved_model(zoo.root, family), prompts(3)
     model, tokenizer = load_whole(folder), tokenizer_of(folder)
@@ -54,7 +55,15 @@ def test_a_text_job_runs_the_text_model_packed(mill, zoo, family):
 
 @pytest.mark.parametrize(
     ("family", "batching"),
-    [*((family, "packed") for family in PACKED), ("llava", "auto"), ("gemma3", "left_pad"), ("qwen3_vl", "left_pad")],
+    slow_except(
+        [("gemma3", "packed"), ("idefics3", "packed"), ("qwen3_vl", "packed"), ("llava", "auto")],
+        [
+            *((family, "packed") for family in PACKED),
+            ("llava", "auto"),
+            ("gemma3", "left_pad"),
+            ("qwen3_vl", "left_pad"),
+        ],
+    ),
 )
 def test_rows_with_no_one_or_two_images(run, zoo, family, batching):
     finished = run(family, hardware={"batching": batching})
@@ -62,7 +71,9 @@ def test_rows_with_no_one_or_two_images(run, zoo, family, batching):
     assert_matches(finished, expected_of(saved_model(zoo.root, family)), 1e-4)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"])
+@pytest.mark.parametrize(
+    "family", slow_except(["qwen3_vl"], ["idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5"])
+)
 def test_the_same_bits_and_one_encoding_of_each_image(run, monkeypatch, family):
     encoded, encode = [], VisionTower._encode
     monkeypatch.setattr(VisionTower, "_encode", lambda self, pixels: encoded.append(1) or encode(self, pixels))
@@ -76,7 +87,7 @@ def test_the_same_bits_and_one_encoding_of_each_image(run, monkeypatch, family):
     assert len(encoded) == len(runs) * len(PICTURES)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "llava"])
+@pytest.mark.parametrize("family", slow_except(["qwen3_vl", "llava"], ["qwen3_vl", "gemma3", "llava"]))
 @torch.no_grad()
 def test_choose_and_score(run, zoo, family):
     folder, row, choices = saved_model(zoo.root, family), ROWS[3], ["mill", "the old wheel"]

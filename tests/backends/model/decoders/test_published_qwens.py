@@ -17,6 +17,7 @@ from rowmill.backends.types.weight_format import WeightFormat
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run_rows
+from tests.support.marks import slow_except
 from tests.support.quantized import BLOCK_FP8, in_blocks
 from tests.support.texts import byte_level_tokenizer
 from tests.support.vision_language import ROWS, expected_of, load_whole, saved_model, with_pictures
@@ -144,7 +145,10 @@ def transposed_experts(state):
 
 
 # The width is 48, so gate_up_proj is square with 24, and down_proj with 48.
-@pytest.mark.parametrize(("inner", "batching"), [(40, "packed"), (24, "packed"), (48, "packed"), (24, "left_pad")])
+@pytest.mark.parametrize(
+    ("inner", "batching"),
+    slow_except([(24, "packed"), (24, "left_pad")], [(40, "packed"), (24, "packed"), (48, "packed"), (24, "left_pad")]),
+)
 def test_qwen3_vls_experts_in_either_orientation(mill, zoo, inner, batching):
     source = saved_model(zoo.root, "qwen3_vl_moe", moe_intermediate_size=inner)
     stored = load_file(source / "model.safetensors")

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from rowmill.schemas import JobError
 from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run_rows
+from tests.support.marks import slow_except
 from tests.support.quantized import block_scaled, by_modelopt, compressed, compressed_to_integers, in_low_bits, in_mxfp4
 
 pytestmark = pytest.mark.usefixtures("in_float32")
@@ -19,7 +20,10 @@ ENGINES = [{"batching": "packed"}, {"batching": "left_pad"}, {"backend": "jax"}]
 
 @pytest.mark.parametrize(
     ("family", "block"),
-    [("qwen3", (16, 32)), *((family, (128, 128)) for family in ("qwen3", "qwen3_moe", "qwen3_next"))],
+    slow_except(
+        [("qwen3", (16, 32)), ("qwen3_moe", (128, 128))],
+        [("qwen3", (16, 32)), *((family, (128, 128)) for family in ("qwen3", "qwen3_moe", "qwen3_next"))],
+    ),
 )
 def test_block_scaled_fp8_is_widened(mill, family, block):
     folder = block_scaled(mill.folder / "model", family, block)
@@ -48,7 +52,7 @@ LOW_BITS = {
 }
 
 
-@pytest.mark.parametrize("name", LOW_BITS)
+@pytest.mark.parametrize("name", slow_except(["awq", "gptq, reordered", "compressed, with zeros"], LOW_BITS))
 def test_low_bit_weights_are_widened(mill, name):
     folder, wide = LOW_BITS[name](mill.folder)
     for batching in ("packed", "left_pad"):
@@ -75,7 +79,7 @@ def test_a_cpu_does_not_quantise_to_fp8(mill):
 
 
 @pytest.mark.parametrize("in_config", [True, False])
-@pytest.mark.parametrize("hardware", ENGINES, ids=str)
+@pytest.mark.parametrize("hardware", slow_except(ENGINES[:2], ENGINES), ids=str)
 def test_modelopts_fp8_gets_its_scales(mill, hardware, in_config):
     folder, wide = by_modelopt(mill.folder, in_config=in_config)
     assert_matches(run_rows(mill, folder, **hardware), reference(wide, TINY_PROMPTS), 1e-4)
@@ -86,7 +90,7 @@ def test_another_of_modelopts_formats_is_refused(mill):
         run_rows(mill, by_modelopt(mill.folder, "NVFP4")[0])
 
 
-@pytest.mark.parametrize("hardware", ENGINES, ids=str)
+@pytest.mark.parametrize("hardware", slow_except(ENGINES[:2], ENGINES), ids=str)
 def test_scales_that_no_file_explains_are_applied_too(mill, hardware):
     folder, wide = by_modelopt(mill.folder, in_config=False)
     (folder / "hf_quant_config.json").unlink()

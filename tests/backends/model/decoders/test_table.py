@@ -18,7 +18,8 @@ from rowmill.backends.model.tensors import tensors_of
 from rowmill.runner.cli import main
 from tests import model_reference
 from tests.support.agreement import NEW_TOKENS, TINY_PROMPTS, assert_matches, reference, run_rows
-from tests.support.models import DECODERS, load_reference, random_model, settings_of, tokenizer_of
+from tests.support.marks import slow_except
+from tests.support.models import COVERING, DECODERS, load_reference, random_model, settings_of, tokenizer_of
 
 pytestmark = pytest.mark.usefixtures("in_float32")
 
@@ -48,7 +49,7 @@ def other_values(family):
             yield {key: not value if isinstance(value, bool) else value / 2 + 0.1}
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", slow_except(COVERING, DECODERS))
 @torch.no_grad()
 def test_every_switch_and_factor_is_followed(family):
     for change in other_values(family):
@@ -110,7 +111,7 @@ def test_what_the_decoder_lacks_is_named(family, changes, cause):
 
 
 @pytest.mark.parametrize(
-    "hardware", [{}, {"max_batch_tokens": 7, "cache_memory": "60KiB"}, {"backend": "jax"}], ids=str
+    "hardware", slow_except([{}], [{}, {"max_batch_tokens": 7, "cache_memory": "60KiB"}, {"backend": "jax"}]), ids=str
 )
 @torch.no_grad()
 def test_a_row_that_passes_longropes_threshold_is_read_anew_with_the_long_frequencies(mill, zoo, hardware):
