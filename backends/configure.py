@@ -83,7 +83,7 @@ def _auto_dtype(facts: ModelFacts, machine: Machine) -> Dtype:
 
 def choose_window(job: Job, facts: ModelFacts) -> Window | None:
     """The job's XL segment and memory, from `xl_memory` and what the model was trained with. None without either."""
-    asked, trained = job.xl_memory, facts.own_window
+    asked, trained = job.xl_memory, facts.trained_window
     if (asked or trained) and (facts.family != "causal" or job.task.kind == "embed"):
         raise JobError(
             "xl_memory: it needs a causal model, and generate, score or choose. Change the task or remove it."

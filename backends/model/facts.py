@@ -63,7 +63,7 @@ class ModelFacts:
     bos_id: int | None = None
     rotary: bool = False
     # The XL segment and memory lengths that the model was trained with.
-    own_window: Window | None = None
+    trained_window: Window | None = None
     family: Family = "causal"
     # The size of the model's embeddings.
     width: int = 0
@@ -107,7 +107,7 @@ def sentence_settings(facts: ModelFacts, task: TaskSettings) -> SentenceConfig:
     return settings if task.normalize == "auto" else replace(settings, normalize=task.normalize, cuts_first=True)
 
 
-def text_room(facts: ModelFacts, tokenizer_limit: int | None, task: str) -> int | None:
+def max_text_tokens(facts: ModelFacts, tokenizer_limit: int | None, task: str) -> int | None:
     """The maximum tokens of a text for an encoding task, special tokens included. None if there is no limit."""
     saved_limit = facts.sentence.max_tokens if facts.sentence and task == "embed" else None
     return min(filter(None, [facts.context, saved_limit or tokenizer_limit]), default=None)
@@ -262,7 +262,7 @@ def _x_transformers_facts(arguments: dict[str, Any], files: ModelFiles) -> Model
         unpackable="it is an x-transformers model",
         parameters=width * (12 * width * depth + 2 * arguments["num_tokens"]),
         bos_id=bos,
-        own_window=Window(arguments["max_seq_len"], arguments.get("max_mem_len", 0), 0, "states"),
+        trained_window=Window(arguments["max_seq_len"], arguments.get("max_mem_len", 0), 0, "states"),
     )
 
 

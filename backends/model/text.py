@@ -85,7 +85,7 @@ class Tokenizer:
             return self.inner.encode(text, add_special_tokens=False)
         return long_texts.encode_in_windows(self.plain_compiled(), text)
 
-    def encode_with_places(self, text: str) -> tuple[list[int], list[tuple[int, int, int | None]]]:
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int, int | None]]]:
         """The tokens as from `encode`, and for each its (start, end, word index) in the text."""
         encoding = self.inner(text, add_special_tokens=False, return_offsets_mapping=True)
         return encoding["input_ids"], [

@@ -20,7 +20,7 @@ from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
 def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, device: str) -> EngineCore:
     padded: PaddedModel | SegmentModel
     wrap: Callable[[OutputProcessor], OutputProcessor] | None = None
-    if facts.own_window and execution.window:
+    if facts.trained_window and execution.window:
         padded = SegmentModel(load_network(files, facts.config, execution.dtype).to(device), execution.window)
     elif execution.images and facts.vision:
         model = load_model(files, execution.dtype, execution.task.kind, facts.family, images=True).to(device)

@@ -50,7 +50,7 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     scan, executor = inputs.scan(), executor_of(job)
     binding = bind(job, scan.schema, has_rows=bool(scan.rows))
     model = ResolvedModel(binding, executor, None)
-    if model.facts.own_window:
+    if model.facts.trained_window:
         raise JobError("crosscheck: transformers cannot run this model, so there is nothing to compare it with.")
     if binding.images and model.facts.vision:
         model = model.with_chat_images(bool(linked_files_version(binding, inputs, scan.rows)))

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowmill.backends.configure import capabilities_of, choose_window
-from rowmill.backends.model.facts import read_facts, text_room
+from rowmill.backends.model.facts import max_text_tokens, read_facts
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.model.sources import ModelSources, content_of
 from rowmill.backends.model.text import load_tokenizer
@@ -97,7 +97,7 @@ class ChunkBudget:
         source = PromptSource(prompt, self._template, Examples(job) if prompt.examples else None, schema)
         prompter = Prompter(job, source, tokenizer, facts, datetime(2000, 9, 27, tzinfo=UTC))
         if job.task.kind not in DECODING:
-            return prompter, text_room(facts, tokenizer.longest, job.task.kind)
+            return prompter, max_text_tokens(facts, tokenizer.longest, job.task.kind)
         if choose_window(job, facts) or not facts.context:
             return prompter, None
         generates = job.task.kind == "generate" and facts.family != "seq2seq"

@@ -83,7 +83,7 @@ class Conditioner:
 
     def fit(self, facts: ModelFacts, tokenizer: Tokenizer | None) -> None:
         task, self._width, name = self._job.task, facts.width, self._settings.placeholder
-        is_causal = facts.family == "causal" and not facts.own_window
+        is_causal = facts.family == "causal" and not facts.trained_window
         if not (is_causal and (task.kind in ("generate", "choose") or task.continuation)):
             raise JobError(
                 "conditioning: it needs a causal transformers model, and generate, choose or a continuation to score."

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.model.facts import ModelFacts, sentence_settings, text_room
+from rowmill.backends.model.facts import ModelFacts, max_text_tokens, sentence_settings
 from rowmill.backends.model.traits import activation_of
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.results import Encoding
@@ -81,7 +81,7 @@ class _EncodingTask(Task):
         """The token ids, for a pair their token types, and how many tokens were cut off."""
         prompter, column = model.prompter, self.job.task.pair_column
         longest = model.tokenizer.longest if model.tokenizer else None
-        room = prompter.within_limit(text_room(model.facts, longest, self.job.task.kind))
+        room = prompter.within_limit(max_text_tokens(model.facts, longest, self.job.task.kind))
         if not column:
             tokens, truncated = prompter.tokens(values, room)
             return tokens, [], truncated

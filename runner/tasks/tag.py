@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from rowmill.backends.model.facts import ModelFacts, text_room
+from rowmill.backends.model.facts import ModelFacts, max_text_tokens
 from rowmill.backends.types.requests import Bundle, EncodeRequest
 from rowmill.backends.types.results import Bundled
 from rowmill.runner.inputs.identity import Identity
@@ -55,10 +55,10 @@ class TagTask(Task):
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
         tokenizer, text = model.prompter.text_tokenizer, model.prompter.read(values)
-        (tokens, offsets), before, after = tokenizer.encode_with_places(text), self._before, self._after
+        (tokens, offsets), before, after = tokenizer.encode_with_offsets(text), self._before, self._after
         if not (length := len(before + tokens + after)):
             raise RowError("empty_prompt", "the text has no tokens.")
-        room = model.prompter.within_limit(text_room(model.facts, tokenizer.longest, "tag"))
+        room = model.prompter.within_limit(max_text_tokens(model.facts, tokenizer.longest, "tag"))
         if room and length > room and self.prompt.overflow == "error":
             raise RowError("prompt_too_long", f"the text has {length} tokens, and there is room for {room}.")
         size = min(length, room or length) - len(before + after)

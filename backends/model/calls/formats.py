@@ -324,7 +324,7 @@ class Pythonic(CallFormat):
 
 
 class _Inkling(CallFormat):
-    """A message that is headed by the function's name."""
+    """Inkling's format: a message that starts with the function's name."""
 
     def __init__(self) -> None:
         super().__init__("<|content_invoke_tool_json|>")
@@ -345,7 +345,7 @@ class _Harmony(_Enforceable):
                     calls.append(tool_call(recipient[1], content))
                     continue
                 unreadable += 1
-            # It may think again before it calls.
+            # The model may think again before it calls.
             kept += [] if header.endswith("analysis") and not recipient else [content]
         return Reply("\n\n".join(kept), calls, unreadable)
 

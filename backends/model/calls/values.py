@@ -40,7 +40,7 @@ def json_at(text: str, at: int) -> tuple[Any, int]:
 
 
 def literal_at(text: str, at: int) -> tuple[Any, int]:
-    """As `json_at`, but the value may also be spelt as in Python, or as Gemma 4 does with bare keys."""
+    """Like `json_at`, but the value may also be spelt as in Python, or with bare keys as in Gemma 4."""
     at = after_space(text, at)
     if text.startswith(_GEMMA_QUOTE, at):
         end = text.index(_GEMMA_QUOTE, start := at + len(_GEMMA_QUOTE))

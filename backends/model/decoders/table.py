@@ -314,7 +314,7 @@ TABLE = {
     ),
     "qwen3_vl_moe_text": Entry(
         "Qwen3-VL with experts", _QWEN3.but(_EXPERTS, experts_either_way=True), _attention_biases,
-        # Its published configs have norm_topk_prob, but transformers weights the chosen experts alone regardless.
+        # The published configs have norm_topk_prob, but transformers always normalises over the chosen experts.
         layer=lambda config, layer: _unless_dense(config, layer, _only_experts(config, config.moe_intermediate_size)),
         backends=_TORCH,
     ),
