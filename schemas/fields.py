@@ -6,6 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import PydanticCustomError
 
+# In a job given as a dict, a function is replaced by the text `callable://MODULE:NAME`.
+CALLABLE = "callable://"
+
 
 class Section(BaseModel):
     """A frozen group of settings. The docstring under a field is its description in the JSON Schema and the docs."""
@@ -60,7 +63,7 @@ def _no_boolean(value: Any) -> Any:
 
 def _names_a_function(text: str) -> str:
     file, _, name = text.rpartition(":")
-    if not (file.endswith(".py") and name.isidentifier()):
+    if not ((file.endswith(".py") or file.startswith(CALLABLE)) and name.isidentifier()):
         raise ValueError("it should name a file and a function in it, as in clean.py:tidy")
     return text
 

@@ -198,6 +198,8 @@ class Job(Section):
     _reads_clock: bool = PrivateAttr(default=False)
     # Functions that only an output folder names. The folder may be a stranger's, so they are never run.
     _stored_python: frozenset[str] = PrivateAttr(default=frozenset())
+    # The functions that the job's dict holds, by the text that stands for each.
+    _callables: dict[str, Any] = PrivateAttr(default_factory=dict)
     # The output folders of the enclosing job of steps or matrix.
     _enclosing: tuple[str, ...] = PrivateAttr(default=())
     # During a run: the contents of the small files that the job names, by key. Copies of the job share it.

@@ -10,6 +10,8 @@ import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,19 @@ from pydantic import BaseModel
 
 from rowmill.schemas.encodings import decode, without_code_fence
 from rowmill.schemas.errors import JobError, RunError, describe
+from rowmill.schemas.fields import CALLABLE
 from rowmill.schemas.job import PROMPT_SOURCES
-from rowmill.schemas.keys import SCHEMA_KEY, TEXT_KEYS, Key, dotted, is_data, is_literal, leaves, setting_of
+from rowmill.schemas.keys import (
+    PYTHON_KEYS,
+    SCHEMA_KEY,
+    TEXT_KEYS,
+    Key,
+    dotted,
+    is_data,
+    is_literal,
+    leaves,
+    setting_of,
+)
 from rowmill.schemas.secrets import hide_uri_secrets
 
 COMMAND_LINE = "command line"
@@ -34,6 +47,23 @@ _MAX_BYTES = 4 << 20
 _DEEPEST_YAML, _DEEPEST_JSON = 48, 120
 
 
+class Callables(dict[str, Any]):
+    """A job's functions by the text that stands for each. Pickling empties it, since no worker process calls them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Callables, ()
+
+    def add(self, function: Any) -> str:
+        """Returns the text for `function`, which names it for people and is unique in the job."""
+        named = function.func if isinstance(function, partial) else function
+        named = named if hasattr(named, "__name__") else type(named)
+        module, name = getattr(named, "__module__", None), named.__name__.strip("<>")
+        texts = (
+            f"{CALLABLE}{module}{f'/{n}' if n > 1 else ''}:{name if name.isidentifier() else 'f'}" for n in count(1)
+        )
+        return next(text for text in texts if self.setdefault(text, function) is function)
+
+
 @dataclass(frozen=True)
 class Origin:
     """Where a key was written."""
@@ -42,6 +72,7 @@ class Origin:
     folder: str  # what a relative path written there is relative to
     # Whether the file is part of an output folder, or was reached through one.
     is_stored: bool = False
+    callables: Callables = field(default_factory=Callables, compare=False)
 
 
 @dataclass
@@ -183,8 +214,11 @@ def _bases(values: dict[str, Any], name: str, folder: str, children: tuple[str, 
 
 def dict_layer(settings: Mapping[str, Any]) -> Layer:
     """A job given as a dict. Relative paths start from the current folder."""
+    origin = Origin("the job", str(Path.cwd()))
 
     def plain(value: Any) -> Any:
+        if callable(value):
+            return origin.callables.add(value)
         if isinstance(value, BaseModel):
             return value.model_dump(mode="json", exclude_unset=True)
         return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
@@ -192,13 +226,14 @@ def dict_layer(settings: Mapping[str, Any]) -> Layer:
     try:
         values = json.loads(json.dumps(dict(settings), default=plain))
     except (TypeError, ValueError, RecursionError) as error:
-        raise JobError(
-            f"the job: {describe(error)}. It holds what a job file can: text, numbers, paths, lists and dicts. "
-            "Name a function as FILE:NAME."
-        ) from None
-    folder = str(Path.cwd())
-    layer = _bases(values, "the job", folder, (), _Usage())
-    layer.update(Layer(values, dict.fromkeys([(), *(key for _, _, key in leaves(values))], Origin("the job", folder))))
+        raise JobError(f"the job: {describe(error)}. Give text, numbers, paths, lists and dicts.") from None
+    for container, name, key in leaves(values):
+        if container[name] in origin.callables and dotted(key) not in PYTHON_KEYS:
+            raise JobError(
+                f"the job: {'.'.join(key)}: only a step's `python` and a metric's `function` take a function."
+            )
+    layer = _bases(values, origin.label, origin.folder, (), _Usage())
+    layer.update(Layer(values, dict.fromkeys([(), *(key for _, _, key in leaves(values))], origin)))
     return layer
 
 

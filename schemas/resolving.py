@@ -24,7 +24,7 @@ from rowmill.schemas.keys import (
     is_literal,
     leaves,
 )
-from rowmill.schemas.layers import Layer, locate
+from rowmill.schemas.layers import Callables, Layer, locate
 from rowmill.schemas.secrets import Redactor
 
 # The placeholder URI of an input that has none, or gets one later.
@@ -77,8 +77,9 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
     job._environment = environment
     job._interpolated = frozenset(dotted(key) for at, name, key in leaves(layer.values) if "${" in str(at[name]))
     job._reads_clock = any(NOW.search(str(at[name])) for at, name, key in leaves(layer.values) if not is_literal(key))
-    functions = ((at[name], key) for at, name, key in leaves(values) if dotted(key) in PYTHON_KEYS)
-    job._stored_python = frozenset(name for name, key in functions if layer.origin_of(key).is_stored)
+    functions = [(at[name], layer.origin_of(key)) for at, name, key in leaves(values) if dotted(key) in PYTHON_KEYS]
+    job._stored_python = frozenset(name for name, origin in functions if origin.is_stored)
+    job._callables = Callables({name: origin.callables[name] for name, origin in functions if name in origin.callables})
     return job
 
 

@@ -1,6 +1,5 @@
 """`rowmill verify`: checks every part against its records, then recomputes some rows."""
 
-import posixpath
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from rowmill.runner.output.footers import level_of
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.status import MEMBERS, members_of
-from rowmill.runner.user_code import may_run
+from rowmill.runner.user_code import may_run, override_for
 from rowmill.schemas.errors import DamagedRecordError, JobError, RowmillError, RunError, suggest
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.stored import RULES_VERSION, Manifest, Overview, PartFooter, Plan
@@ -90,7 +89,7 @@ def _overrides_of(step: str, plan: Plan, overrides: Sequence[str]) -> list[str]:
 def _python_not_run(job: Job) -> list[str]:
     named = {f"metrics.{at}.function": metric.function for at, metric in enumerate(job.metrics)}
     return [
-        f"a stored job never runs Python. To run it, add {key}={posixpath.basename(reference)} with the file's path"
+        f"its Python was not run. To run it, add {override_for(key, reference)} with the file's path"
         for key, reference in (named | {"python": getattr(job, "python", None)}).items()
         if reference and not may_run(job, reference)
     ]

@@ -1,4 +1,4 @@
-"""Loads and calls the Python that a job names as FILE:NAME. It runs in this process, with the user's rights."""
+"""Loads and calls a job's Python: FILE:NAME, or a function in its dict. It runs here, with the user's rights."""
 
 import posixpath
 import signal
@@ -6,19 +6,27 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stdout
 from functools import cached_property
 from typing import Any
 
+from rowmill.runner.user_code.callables import callable_version, is_installed
 from rowmill.runner.user_code.scripts import current_script
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
+from rowmill.schemas.fields import CALLABLE
 from rowmill.schemas.job import Job, redact
 
 
 def may_run(job: Job, reference: str) -> bool:
     """False for Python that only an output folder names, since that folder may be a stranger's."""
-    return reference not in job._stored_python
+    return reference in job._callables if reference.startswith(CALLABLE) else reference not in job._stored_python
+
+
+def override_for(key: str, reference: str) -> str:
+    """The `key=value` that lets a stored job's function run, for messages."""
+    file, _, name = reference.rpartition(":")
+    return f"{key}={'FILE.py' if file.startswith(CALLABLE) else posixpath.basename(file)}:{name}"
 
 
 class UserFunction:
@@ -32,22 +40,27 @@ class UserFunction:
         if not may_run(job, reference):
             raise JobError(
                 f"{key}: an output folder names this Python, so it is not run. If you trust it, name it again: "
-                f"add {key}={posixpath.basename(reference)} to the command, with the file's path."
+                f"add {override_for(key, reference)} to the command, with the file's path."
             )
+        self._function: Any = job._callables.get(reference)
         try:
-            self._script = current_script(self._file)
+            self._script = None if reference in job._callables else current_script(self._file)
         except JobError as error:
             raise JobError(f"{key}: {error}") from None
 
     @cached_property
     def version(self) -> str:
         """A digest of the function's name, its file, and the user's files that it imports, directly or not."""
+        if self._script is None:
+            return callable_version(self._function, self._key)
         if any("sys.path" in source for source in (self._script.source, *self._script.imported.values())):
             self.load()  # Only running the file tells where its imports come from.
         return digest(self._script.source, self._name, *sorted(self._script.imported.items()))
 
     def load(self) -> Callable[[dict[str, Any]], Any]:
         """Run the file, unless that has been done, and return the function. Raises JobError."""
+        if self._script is None:
+            return self._function
         if self._script.module is None:
             with self._isolated():
                 self._script.module = self._guarded(self._script.run, self._load_error)
@@ -65,7 +78,7 @@ class UserFunction:
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self._script.imports())
+            stack.enter_context(self._script.imports() if self._script else nullcontext())
             stack.enter_context(redirect_stdout(sys.stderr))
             for number in (signal.SIGINT, signal.SIGTERM):
                 if callable(signal.getsignal(number)) and threading.current_thread() is threading.main_thread():
@@ -108,10 +121,13 @@ class UserFunction:
         return JobError(f"{self._key}: {text}. Mend the file.")
 
     def _describe(self, error: BaseException) -> str:
-        frames = traceback.walk_tb(error.__traceback__)
-        lines = [line for frame, line in frames if frame.f_code.co_filename == self._file]
-        if isinstance(error, SyntaxError) and error.filename == self._file:
+        frames, file = list(traceback.walk_tb(error.__traceback__)), self._file
+        if self._script is None:
+            users = (frame for frame, _ in frames if not is_installed(frame.f_globals.get("__name__")))
+            file = next((frame.f_code.co_filename for frame in users), self._name)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == file]
+        if isinstance(error, SyntaxError) and error.filename == file:
             lines = [error.lineno or 1]
-        location = posixpath.basename(self._file) + (f", line {lines[-1]}" if lines else "")
+        location = posixpath.basename(file) + (f", line {lines[-1]}" if lines else "")
         text = f"in {location}: {type(error).__name__}: {describe(error)}"
         return redact(self._job, text.encode(errors="backslashreplace").decode())

@@ -61,7 +61,7 @@ def test_data_with_an_output_is_reused_and_steps_stay_in_memory(mill):
         ({}, "rows.csv", "Give a file as input.uri"),
         ({}, 5, "Arrow cannot read it"),
         ({"sampling": {"temprature": 1}}, ROWS, "Did you mean 'temperature'"),
-        ({"metrics": [{"kind": "python", "function": len}]}, ROWS, "Name a function as FILE:NAME"),
+        ({"params": {"measure": len}}, ROWS, "params.measure: only a step's `python`"),
     ],
 )
 def test_mistakes(mill, sections, data, message):
