@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.graph.python import PythonStep, to_batch
-from rowmill.runner.graph.sql import SqlStep
+from rowmill.runner.graph.python import PythonStage, to_batch
+from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.rows import plain_tables, rows_where
 from rowmill.runner.user_code import may_run
@@ -39,19 +39,19 @@ def redo_step(results: Results, count: int, generator: random.Random) -> tuple[l
         return [], {}
     try:
         if job.sql:
-            return _redo_query(results, SqlStep(job, steps | {INPUT: job.input}))
+            return _redo_query(results, SqlStage(job, steps | {INPUT: job.input}))
         folder, name = posixpath.split(job.input.uri[0])
         if folder == posixpath.dirname(job.output.uri) and name in steps:
             location = steps[name].model_dump(include={"uri", "storage_options"})
             job = job.model_copy(update={"input": job.input.model_copy(update=location)})
-        return _redo_function(results, PythonStep(job), count, generator)
+        return _redo_function(results, PythonStage(job), count, generator)
     except JobError as error:
         if str(error).startswith("python:"):
             raise
         return [], {"unchecked": [f"the step was not run again, since its input cannot be read here ({error})"]}
 
 
-def _redo_query(results: Results, step: SqlStep) -> tuple[list[str], dict[str, Any]]:
+def _redo_query(results: Results, step: SqlStage) -> tuple[list[str], dict[str, Any]]:
     with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
         fresh = step.make(Path(scratch)).batches
         pairs = enumerate(zip_longest(_as_texts(plain_tables(results)), _as_texts(fresh)))
@@ -60,7 +60,7 @@ def _redo_query(results: Results, step: SqlStep) -> tuple[list[str], dict[str, A
 
 
 def _redo_function(
-    results: Results, step: PythonStep, count: int, generator: random.Random
+    results: Results, step: PythonStage, count: int, generator: random.Random
 ) -> tuple[list[str], dict[str, Any]]:
     total, first = step.sources[INPUT].scan.rows, 0
     # The pieces of a text share one position, so a sample of them could not be found in the table.

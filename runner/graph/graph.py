@@ -13,9 +13,9 @@ from loguru import logger
 
 from rowmill.runner.graph.model_stage import ModelStage
 from rowmill.runner.graph.overview import OverviewFolder
-from rowmill.runner.graph.python import PythonStep
+from rowmill.runner.graph.python import PythonStage
 from rowmill.runner.graph.result import RunResult
-from rowmill.runner.graph.sql import SqlStep
+from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.stage import RunOptions, Stage, redacted
 from rowmill.runner.graph.wiring import wired, with_errors_in
 from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
@@ -57,17 +57,17 @@ class JobGraph:
         if not isinstance(step.job, TableJob):
             return ModelStage(step.job)
         if step.job.python:
-            return PythonStep(step.job)
+            return PythonStage(step.job)
         outputs = {earlier.name: earlier.job.output for earlier in self._before(step)}
         tables = {name: Input(uri=(out.uri,), storage_options=out.storage_options) for name, out in outputs.items()}
-        return SqlStep(step.job, tables | {INPUT: step.job.input})
+        return SqlStage(step.job, tables | {INPUT: step.job.input})
 
     def reads(self, step: Step) -> list[str]:
         """The names of the steps whose tables `step` reads."""
         if step.name not in self._reads:
             with redacted(step.job, step.name):
                 stage = self.stage(step) if is_sql(step.job) else None
-            names = stage.tables if isinstance(stage, SqlStep) else filter(None, [step.source])
+            names = stage.tables if isinstance(stage, SqlStage) else filter(None, [step.source])
             self._reads[step.name] = [name for name in names if name != INPUT]
         return self._reads[step.name]
 

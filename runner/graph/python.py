@@ -16,8 +16,7 @@ from loguru import logger
 from rowmill.runner.execute.progress import LOG_SECONDS
 from rowmill.runner.execute.spool import Spool
 from rowmill.runner.graph.calls import CallLog, decode_rows, encode_rows
-from rowmill.runner.graph.sources import RowSource
-from rowmill.runner.graph.table_stage import Made, TableStage
+from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
 from rowmill.runner.graph.values import MISFIT, InputCells, PassedOn, Row, TypeFinder, cells_by_name, to_array, value_of
 from rowmill.runner.inputs.columns import kept_columns
 from rowmill.runner.inputs.identity import check_upstream
@@ -44,7 +43,7 @@ class OutputRow(NamedTuple):
     error: str | None = None
 
 
-class PythonStep(TableStage):
+class PythonStage(TableStage):
     """Calls the function for each row that has no stored result."""
 
     # Nothing says that the function gives the same result twice.
@@ -201,7 +200,7 @@ class _Columns:
 
 
 def to_batch(rows: list[OutputRow], inputs: pa.Table, schema: pa.Schema) -> pa.RecordBatch:
-    """`inputs` are the columns that `PythonStep.passed_on` gives for these rows."""
+    """`inputs` are the columns that `PythonStage.passed_on` gives for these rows."""
     columns = [_column(rows, inputs, field) for field in list(schema)[:-2]]
     return pa.record_batch([*columns, [row.position for row in rows], [row.error for row in rows]], schema=schema)
 

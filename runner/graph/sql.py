@@ -10,7 +10,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.runner.graph.sources import RowSource
 from rowmill.runner.graph.sql_columns import (
     Lineage,
     converted,
@@ -20,7 +19,7 @@ from rowmill.runner.graph.sql_columns import (
     with_categories,
 )
 from rowmill.runner.graph.stage import Upstream
-from rowmill.runner.graph.table_stage import Made, TableStage
+from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
 from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RowmillError, describe
@@ -30,7 +29,7 @@ from rowmill.schemas.steps import INPUT, TableJob
 _BATCH_ROWS = 2048
 
 
-class SqlStep(TableStage):
+class SqlStage(TableStage):
     """Copies the tables that the query names into DuckDB, and runs the query on them."""
 
     level = "row"

@@ -13,9 +13,11 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from rowmill.runner.graph.result import RunResult, result_of
-from rowmill.runner.graph.sources import RowSource
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
+from rowmill.runner.graph.table_stage import RowSource
 from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.readers.base import Batch
+from rowmill.runner.inputs.splits import InputScan, SplitReader
 from rowmill.runner.metrics import check_metrics, load_graders
 from rowmill.runner.notices import Notices, log_notices, merge_notices, notice
 from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
@@ -26,9 +28,13 @@ from rowmill.runner.output.publishing import begin, publish
 from rowmill.runner.part_format import PartWriter
 from rowmill.runner.plan.planner import check_replaceable, has_shrunk, shrinkage
 from rowmill.runner.plan.scanning import auto_rows_per_part
+from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, describe
+from rowmill.schemas.inputs import Input
+from rowmill.schemas.job import Job
 from rowmill.schemas.public import public_settings
+from rowmill.schemas.resolving import NOWHERE
 from rowmill.schemas.retries import temporary_space
 from rowmill.schemas.steps import INPUT, TableJob
 from rowmill.schemas.stored import (
@@ -217,3 +223,35 @@ def _spool(made: Made, path: Path) -> tuple[int, int]:
                 writer.write_batch(batch)
             rows, size = rows + len(batch), size + batch.nbytes
     return rows, size
+
+
+class RowSource:
+    def __init__(self, job: Job, settings: Input) -> None:
+        """`job` is the step that reads them."""
+        if settings.uri == (NOWHERE,):
+            raise JobError("input.uri: it is required. Add it at the top of the file.")
+        if settings.chunk and not settings.chunk.tokenizer:
+            raise JobError("input.chunk.tokenizer: this step has no model to count tokens. Name one.")
+        self.settings = settings
+        self.inputs = open_inputs(job.model_copy(update={"input": settings, "metrics": ()}), job.output.uri)
+
+    @property
+    def version(self) -> Any:
+        """Changes with its rows."""
+        layout = self.settings.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
+        chunker = self.inputs.chunker
+        return [stamp.model_dump() for stamp in self.inputs.stamps], layout, chunker and chunker.version
+
+    @cached_property
+    def scan(self) -> InputScan:
+        return self.inputs.scan()
+
+    @property
+    def notices(self) -> Notices:
+        return self.inputs.notices | self.scan.notices
+
+    def batches(self, columns: list[str]) -> Iterator[Batch]:
+        scan = self.scan
+        reader = SplitReader(self.inputs.reader(scan.schema.names), columns, scan.selection)
+        for split in self.inputs.splits(scan, max(1, scan.rows), [0]):
+            yield from reader.batches(split)
