@@ -60,14 +60,14 @@ class Engine:
         weakref.finalize(self, self._warm_pool.close)
 
     def run(self, job: AnyJob, *, data: Any = None, overwrite: bool = False, retry_errors: bool = False) -> RunResult:
-        """As `run_job`."""
+        """Run a job as `run_job` does, on the replicas that are loaded."""
         with self._lock:
             return _run(
                 job, data, RunOptions(overwrite=overwrite, retry_errors=retry_errors, warm_pool=self._warm_pool)
             )
 
     def close(self) -> None:
-        """Frees the model's memory. A later job loads it again."""
+        """Free the model's memory. A later job loads it again."""
         with self._lock:
             self._warm_pool.close()
 
@@ -107,7 +107,7 @@ def verify_output(
 def compare_outputs(
     first: InputSplit | Sequence[InputSplit], *others: InputSplit, storage_options: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """Hold each of the others against the first. Returns what `rowmill compare --json` prints."""
+    """Compare each of the others with the first. Returns what `rowmill compare --json` prints."""
     uris = [first, *others] if isinstance(first, str | os.PathLike) else [*first, *others]
     if len(uris) < 2:
         raise JobError("compare_outputs: it needs two outputs or more. Name another.")
@@ -141,24 +141,24 @@ def _completed(job: AnyJob, data: Any) -> Iterator[tuple[Work, Path | None]]:
 
 
 def _reading_images_here(job: Job) -> Job:
-    """A frame has no folder, so the paths in its cells start from the current one."""
+    """Allow images under the current folder: a frame has no folder for the paths in its cells to start from."""
     return with_image_roots(job, [str(Path.cwd())]) if may_read_images(job) else job
 
 
 def _in_memory(result: RunResult, temporary: Path) -> RunResult:
-    """The files stay for as long as a result points to them."""
+    """Move a temporary output into memory, where its files stay for as long as a result points to them."""
     memory, root = fsspec.filesystem("memory"), f"memory://rowmill-{uuid.uuid4().hex}"
     memory.pipe(
         {f"{root}/{path.relative_to(temporary)}": path.read_bytes() for path in temporary.rglob("*") if path.is_file()}
     )
-    whole = OutputFolder(root)
-    weakref.finalize(whole, memory.rm, root, recursive=True)
+    outer = OutputFolder(root)
+    weakref.finalize(outer, memory.rm, root, recursive=True)
 
-    def moved(own: RunResult, folder: OutputFolder) -> RunResult:
+    def moved(original: RunResult, folder: OutputFolder) -> RunResult:
         steps, combinations = (
-            {name: moved(each, folder.member(name)) for name, each in members.items()}
-            for members in (own.steps, own.combinations)
+            {name: moved(member, folder.member(name)) for name, member in members.items()}
+            for members in (original.steps, original.combinations)
         )
-        return located(replace(own, output=folder.name, steps=steps, combinations=combinations), folder)
+        return located(replace(original, output=folder.name, steps=steps, combinations=combinations), folder)
 
-    return moved(result, whole)
+    return moved(result, outer)

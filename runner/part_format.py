@@ -26,6 +26,8 @@ class NotAPartError(ValueError):
 
 
 class PartWriter:
+    """Writes tables into a part, in row groups of a bounded size."""
+
     def __init__(self, schema: pa.Schema) -> None:
         self._file: IO[bytes] = tempfile.SpooledTemporaryFile(MAX_BYTES_IN_MEMORY)  # noqa: SIM115  `finish` hands it on.
         # Lists, such as token ids, are smaller without a dictionary, and are written up to three times as fast.
@@ -60,7 +62,7 @@ class PartWriter:
 
 
 def read_footer(stream: IO[bytes], where: str) -> PartFooter:
-    """Reads and checks only the end of the file. Raises ValueError if that is damaged."""
+    """A part's footer. Only the end of the file is read and checked. Raises ValueError if that is damaged."""
     size = stream.seek(0, io.SEEK_END)
 
     def last(count: int) -> bytes:
@@ -89,7 +91,7 @@ def read_footer(stream: IO[bytes], where: str) -> PartFooter:
 
 
 class Part:
-    """One whose every byte has been checked. Raises ValueError for any other."""
+    """A part whose every byte has been checked. Opening a damaged one raises ValueError."""
 
     def __init__(self, stream: IO[bytes], where: str) -> None:
         self.footer = read_footer(stream, where)
@@ -100,7 +102,7 @@ class Part:
             self.schema: pa.Schema = self._file.schema_arrow
 
     def tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        """One for each row group."""
+        """A table for each row group."""
         for index in range(self._file.num_row_groups):
             with _as_damage():
                 table = self._file.read_row_group(index, columns, use_threads=False)
@@ -108,7 +110,7 @@ class Part:
 
 
 def read_unchecked_columns(stream: IO[bytes], names: list[str]) -> pa.Table:
-    """Those of them that it has. Reads little else of the file, and only Parquet's own checksums guard them."""
+    """Some columns of a part, without reading the rest. Only Parquet's own checksums guard them."""
     with _as_damage():
         file = pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
         return file.read(names, use_threads=False)
@@ -129,7 +131,7 @@ def _digest_of(stream: IO[bytes], size: int) -> str:
 
 @contextmanager
 def _as_damage() -> Iterator[None]:
-    """Arrow reports it as a bare OSError too. The system's own errors have a number or a subclass."""
+    """Turn Arrow's errors into ValueError. Some are bare OSErrors; the system's have a number or a subclass."""
     try:
         yield
     except (pa.ArrowException, KeyError, OSError) as error:

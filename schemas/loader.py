@@ -40,13 +40,13 @@ def work_of(layer: Layer) -> Work:
 
 def jobs_of(work: Work) -> list[Job]:
     if isinstance(work, Matrix):
-        return [job for each in work.combinations for job in jobs_of(each.work)]
+        return [job for combination in work.combinations for job in jobs_of(combination.work)]
     return [step.job for step in work.steps] if isinstance(work, Steps) else [work]
 
 
 def with_each_job(work: Work, change: Callable[[Job], Job]) -> Work:
     if isinstance(work, Matrix):
-        changed = (replace(each, work=with_each_job(each.work, change)) for each in work.combinations)  # type: ignore[arg-type]
+        changed = (replace(one, work=with_each_job(one.work, change)) for one in work.combinations)  # type: ignore[arg-type]
         return replace(work, combinations=tuple(changed))
     if isinstance(work, Steps):
         return replace(work, steps=tuple(replace(step, job=change(step.job)) for step in work.steps))

@@ -22,7 +22,9 @@ _WORD_LENGTH, _NAME_LENGTH = 24, 80
 
 @dataclass(frozen=True)
 class Combination:
-    # Of its folder. It follows from its own values alone, so it stays when the matrix grows.
+    """One value for each key of a matrix, and the job that results."""
+
+    # The name of its folder. That follows from its values alone, so it stays when the matrix grows.
     name: str
     # By key, as they were written, without secrets.
     values: dict[str, Any]
@@ -31,7 +33,9 @@ class Combination:
 
 @dataclass(frozen=True)
 class Matrix:
-    # Its output is that of the whole.
+    """A job file with a `matrix`."""
+
+    # A job with the output of the whole file.
     whole: Job
     combinations: tuple[Combination, ...]
 
@@ -40,25 +44,25 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
     _check(layer, axes)
     shared = Layer(layer.values, {key: origin for key, origin in layer.origins.items() if key[:1] != ("matrix",)})
 
-    def combined(places: Sequence[int]) -> Layer:
-        own = shared.copy()
-        for key, at in zip(axes, places, strict=True):
-            own.update(layer.moved(axes[key][at], ("matrix", key, str(at)), tuple(key.split("."))))
-        return own
+    def combined(choices: Sequence[int]) -> Layer:
+        merged = shared.copy()
+        for key, at in zip(axes, choices, strict=True):
+            merged.update(layer.moved(axes[key][at], ("matrix", key, str(at)), tuple(key.split("."))))
+        return merged
 
     whole, combinations = _whole_of(combined([0] * len(axes)), loading), []
     if _whole_of(combined([len(values) - 1 for values in axes.values()]), loading).output.uri != whole.output.uri:
         raise JobError("output.uri: it changes with the matrix. Give one folder; each combination gets its own in it.")
     names: set[str] = set()
-    for places in product(*(range(len(values)) for values in axes.values())):
-        own, values = combined(places), {key: axes[key][at] for key, at in zip(axes, places, strict=True)}
+    for choices in product(*(range(len(values)) for values in axes.values())):
+        merged, values = combined(choices), {key: axes[key][at] for key, at in zip(axes, choices, strict=True)}
         shown = _without_secrets(values)
         name = _name_of(values, shown)
         # Some disks ignore case, and six digits of a digest may be another combination's too.
         name += digest(values)[6:] if name.casefold() in names else ""
         names.add(name.casefold())
-        _place(own.values["output"], name)
-        work = job_or_steps(own, loading)
+        _place(merged.values["output"], name)
+        work = job_or_steps(merged, loading)
         for job in [work] if isinstance(work, Job) else (step.job for step in work.steps):
             job._enclosing += (whole.output.uri,)
         combinations.append(Combination(name, shown, work))
@@ -66,7 +70,7 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
 
 
 def _place(output: dict[str, Any], name: str) -> None:
-    """Into a folder of its own, and the like in each folder that it reuses from."""
+    """Give a combination its own folder inside the output, and inside each folder of `reuse_from`."""
     output["uri"] = inside(str(output["uri"]), name)
     if (earlier := output.get("reuse_from")) is not None:
         output["reuse_from"] = [inside(str(uri), name) for uri in (earlier if isinstance(earlier, list) else [earlier])]
@@ -104,9 +108,9 @@ def _check(layer: Layer, axes: Any) -> None:
 
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: "***" if "storage_options" in key else _without_secrets(each) for key, each in value.items()}
+        return {key: "***" if "storage_options" in key else _without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_secrets(each) for each in value]
+        return [_without_secrets(item) for item in value]
     return hide_uri_secrets(value) if isinstance(value, str) else value
 
 

@@ -33,7 +33,7 @@ class StepKeys(Section):
 
 
 class TableJob(Job):
-    """A step that runs no model. Its `model.uri` is the word `sql` or `python`."""
+    """The job of a step that runs no model. `model.uri` is the word `sql` or `python`."""
 
     sql: Name | None = None
     python: Function | None = None
@@ -50,6 +50,8 @@ class TableJob(Job):
 
 @dataclass(frozen=True)
 class Step:
+    """One named job of a file with `steps`."""
+
     name: str
     job: Job
     # The step whose folder is its input. None: it has an input of its own, or is SQL.
@@ -60,7 +62,9 @@ class Step:
 
 @dataclass(frozen=True)
 class Steps:
-    # Its input and output are those of the whole.
+    """A job file with `steps`."""
+
+    # A job with the input and the output of the whole file.
     whole: Job
     steps: tuple[Step, ...]
 
@@ -70,33 +74,33 @@ def is_sql(job: Job) -> bool:
 
 
 def job_or_steps(layer: Layer, loading: Loading) -> Job | Steps:
-    given = layer.values.pop("steps", {})
-    if given == {}:
+    steps_by_name = layer.values.pop("steps", {})
+    if steps_by_name == {}:
         return resolve_job(layer, Job, loading)
-    if not isinstance(given, dict) or len(given) > _MAX_STEPS:
+    if not isinstance(steps_by_name, dict) or len(steps_by_name) > _MAX_STEPS:
         raise _wrong(layer, ("steps",), f"it holds at most {_MAX_STEPS} steps by name. Write steps: {{draft: {{...}}}}")
     whole = whole_of(layer, loading)
     if "prefix" in whole.output.model_fields_set:
         raise _wrong(layer, ("output", "prefix"), "each step's prefix is its name. Remove it, or give it to one step")
     steps: list[Step] = []
-    for name, own in given.items():
+    for name, settings in steps_by_name.items():
         taken = [INPUT, *(step.name.casefold() for step in steps)]
         if not _NAME.fullmatch(name) or name.casefold() in taken:
             reason = "a name is letters, digits and _, starts with a letter, and is not `input` or another step's"
             raise _wrong(layer, ("steps", name), f"{reason}. Rename it")
-        if not isinstance(own, dict):
+        if not isinstance(settings, dict):
             raise _wrong(layer, ("steps", name), "write prompt, sql or python under it, or {} for the defaults alone")
-        steps.append(_step(layer, whole, name, own, [step.name for step in steps], loading))
+        steps.append(_step(layer, whole, name, settings, [step.name for step in steps], loading))
     return Steps(whole, tuple(steps))
 
 
 def whole_of(layer: Layer, loading: Loading) -> Job:
-    """What several jobs have in common. What they each complete may be missing, or wrong until they do."""
+    """The input and output that a file's jobs share. Its other keys may be incomplete without a step's own."""
     return resolve_job(layer, Job, loading, only=("params", "input", "output"))
 
 
 def _placed_under(whole: Job, job: Job, name: str) -> Job:
-    """With its folder, and those that it reuses from, inside the whole's."""
+    """The job with its output folder, and the folders that it reuses from, moved into those of the whole file."""
     inherited = set(whole.output.reuse_from)
     earlier = tuple(inside(uri, name) if uri in inherited else uri for uri in job.output.reuse_from)
     place = {"uri": inside(whole.output.uri, name), "reuse_from": earlier}
@@ -109,21 +113,21 @@ def inside(uri: str, name: str) -> str:
     return f"{uri.rstrip('/')}/{name}"
 
 
-def _step(layer: Layer, whole: Job, name: str, own: dict[str, Any], earlier: list[str], loading: Loading) -> Step:
-    key, own = ("steps", name), dict(own)
-    source, kind = own.pop("from", None), next((each for each in ("sql", "python") if own.get(each)), None)
-    _check_keys(layer, key, own, kind, source)
+def _step(layer: Layer, whole: Job, name: str, settings: dict[str, Any], earlier: list[str], loading: Loading) -> Step:
+    key, settings = ("steps", name), dict(settings)
+    source, kind = settings.pop("from", None), next((kind for kind in ("sql", "python") if settings.get(kind)), None)
+    _check_keys(layer, key, settings, kind, source)
     if source is not None and source not in (INPUT, *earlier):
         raise _wrong(
             layer, (*key, "from"), f"no earlier step is called that. {suggest(str(source), [*earlier, INPUT])}"
         )
-    has_input = bool(_section(own, "input").get("uri"))
+    has_input = bool(_section(settings, "input").get("uri"))
     source = None if has_input or kind == "sql" or source == INPUT else source or next(reversed(earlier), None)
-    merged = _defaults(layer, own, kind)
+    merged = _defaults(layer, settings, kind)
     # A query keeps the job's input, which is one of its tables.
     if source or has_input or (kind == "sql" and not _section(layer.values, "input").get("uri")):
         merged.values["input"] = {"uri": NOWHERE}
-    merged.update(layer.moved(own, key, ()))
+    merged.update(layer.moved(settings, key, ()))
     try:
         job = _placed_under(whole, resolve_job(merged, TableJob if kind else Job, loading), name)
     except JobError as error:
@@ -134,15 +138,15 @@ def _step(layer: Layer, whole: Job, name: str, own: dict[str, Any], earlier: lis
         place = {"uri": (inside(whole.output.uri, source),), "storage_options": whole.output.storage_options}
         job = job.model_copy(update={"input": job.input.model_copy(update=place)})
         job._interpolated |= {"input.uri"} if "output.uri" in whole._interpolated else set()
-    return Step(name, job, source, "metrics" not in own)
+    return Step(name, job, source, "metrics" not in settings)
 
 
-def _check_keys(layer: Layer, key: tuple[str, str], own: dict[str, Any], kind: str | None, source: Any) -> None:
-    if _section(own, "output").get("uri"):
+def _check_keys(layer: Layer, key: tuple[str, str], settings: dict[str, Any], kind: str | None, source: Any) -> None:
+    if _section(settings, "output").get("uri"):
         raise _wrong(layer, (*key, "output", "uri"), "a step's folder has its name, under the job's own. Remove it")
-    if source is not None and (kind == "sql" or _section(own, "input").get("uri")):
+    if source is not None and (kind == "sql" or _section(settings, "input").get("uri")):
         raise _wrong(layer, (*key, "from"), "the query or input.uri already says what the step reads. Remove it")
-    for name in (name for name, value in own.items() if value is not None):
+    for name in (name for name, value in settings.items() if value is not None):
         if kind and (name in _FOR_MODELS or (kind == "sql" and name == "input")):
             raise _wrong(layer, (*key, name), f"it does not apply to a step with `{kind}`. Remove it")
         if name == "id_column" and not kind:
@@ -151,7 +155,7 @@ def _check_keys(layer: Layer, key: tuple[str, str], own: dict[str, Any], kind: s
             raise _wrong(layer, (*key, name), "it belongs at the top of the file. Move it there")
 
 
-def _defaults(layer: Layer, own: dict[str, Any], kind: str | None) -> Layer:
+def _defaults(layer: Layer, settings: dict[str, Any], kind: str | None) -> Layer:
     """The keys at the top, without those that could only be meant for other steps."""
     merged = layer.copy()
     values = merged.values
@@ -159,11 +163,11 @@ def _defaults(layer: Layer, own: dict[str, Any], kind: str | None) -> Layer:
         merged.values = {name: value for name, value in values.items() if name not in _FOR_MODELS}
         merged.values["model"] = {"uri": kind}
         return merged
-    if _section(own, "model").get("uri") not in (None, _section(values, "model").get("uri")):
+    if _section(settings, "model").get("uri") not in (None, _section(values, "model").get("uri")):
         for name in ("revision", "subfolder"):
             _section(values, "model").pop(name, None)
     default = _section(values, "task").get("kind", "generate")
-    if (task := _section(own, "task").get("kind", default)) != default:
+    if (task := _section(settings, "task").get("kind", default)) != default:
         values.pop("task", None)
     if task != "generate":
         kept = ("logprobs", "top_logprobs") if task == "score" else ()

@@ -23,11 +23,12 @@ _PROBLEMS_SHOWN = 20
 
 
 def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: Sequence[str]) -> dict[str, Any]:
+    """What `rowmill verify --json` prints. `seed` decides which `rows` are computed again."""
     folder = OutputFolder(output) if isinstance(output, str) else output
     seed = random.randrange(10**6) if seed is None else seed
     try:
         if overview := folder.overview():
-            return _verify_whole(folder, overview, rows, seed, overrides)
+            return _verify_members(folder, overview, rows, seed, overrides)
         results = Results.open(folder, overrides)
     except DamagedRecordError as error:
         raise RunError(str(error)) from None  # A mismatch like any other, and no mistake in the command.
@@ -50,7 +51,7 @@ def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: S
     return redact(results.job, found | {"ok": not problems, "problems": problems})
 
 
-def _verify_whole(
+def _verify_members(
     folder: OutputFolder, overview: Overview, rows: int, seed: int, overrides: Sequence[str]
 ) -> dict[str, Any]:
     names, problems = [member.name for member in overview.members], []
@@ -81,7 +82,7 @@ def _verify_whole(
 
 
 def _overrides_of(step: str, plan: Plan, overrides: Sequence[str]) -> list[str]:
-    """Those for no step in particular are for each that has a model."""
+    """The overrides that apply to a step. One that names no step is for every step with a model."""
     shared = [each for each in overrides if plan.runs_model and not each.startswith("steps.")]
     return shared + [each.split(".", 2)[2] for each in overrides if each.startswith(f"steps.{step}.")]
 
@@ -113,7 +114,7 @@ def _summary(found: dict[str, Any]) -> str:
 
 
 def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]:
-    """Fills `footers` with those of the sound parts."""
+    """The problems of the parts and the manifest. The sound parts' footers are added to `footers`."""
     folder, plan = results.folder, results.plan
     manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
     if manifest is None or manifest.plan_id != plan.id:
@@ -134,7 +135,7 @@ def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]
 
 
 def _check_part(results: Results, index: int, manifest: Manifest | None, schemas: list[Any]) -> PartFooter:
-    """Raises ValueError with what is wrong."""
+    """A sound part's footer. Raises ValueError with what is wrong with any other."""
     folder, plan, name = results.folder, results.plan, part_name(index)
     with folder.open_part(name) as part:
         footer, first = part.footer, index * plan.rows_per_part

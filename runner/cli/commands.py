@@ -53,39 +53,39 @@ def plan_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
     from rowmill.runner.graph.stage import RunOptions
 
-    found = dry_run(work, RunOptions(overwrite=arguments.overwrite), arguments.measure)
-    _emit(arguments, found, describe_dry_run(found))
+    report = dry_run(work, RunOptions(overwrite=arguments.overwrite), arguments.measure)
+    _emit(arguments, report, describe_dry_run(report))
     return 0
 
 
 def status_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.output.status import describe_status, read_status
 
-    found = read_status(arguments.output)
-    _emit(arguments, found, describe_status(found))
+    report = read_status(arguments.output)
+    _emit(arguments, report, describe_status(report))
     return 0
 
 
 def show_command(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.cli.show import Choice, show
+    from rowmill.runner.cli.show import ShowOptions, show
 
-    show(arguments.output, Choice(arguments.rows, arguments.offset, arguments.columns, arguments.only))
+    show(arguments.output, ShowOptions(arguments.rows, arguments.offset, arguments.columns, arguments.only))
     return 0
 
 
 def verify_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.audit.verify import describe_verdict, verify
 
-    found = verify(arguments.output, arguments.rows, arguments.seed, arguments.overrides)
-    _emit(arguments, found, describe_verdict(found))
-    return 0 if found["ok"] else 1
+    report = verify(arguments.output, arguments.rows, arguments.seed, arguments.overrides)
+    _emit(arguments, report, describe_verdict(report))
+    return 0 if report["ok"] else 1
 
 
 def compare_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.audit.compare import compare, describe_comparison
 
-    found = compare([arguments.output, *arguments.others])
-    _emit(arguments, found, describe_comparison(found))
+    report = compare([arguments.output, *arguments.others])
+    _emit(arguments, report, describe_comparison(report))
     return 0
 
 
@@ -93,9 +93,9 @@ def crosscheck_command(arguments: argparse.Namespace) -> int:
     job = _load(arguments)
     from rowmill.runner.audit.crosscheck import crosscheck, describe_crosscheck
 
-    found = crosscheck(job, arguments.rows)
-    _emit(arguments, found, describe_crosscheck(found))
-    return 0 if found["ok"] else 1
+    report = crosscheck(job, arguments.rows)
+    _emit(arguments, report, describe_crosscheck(report))
+    return 0 if report["ok"] else 1
 
 
 def export_command(arguments: argparse.Namespace) -> int:
@@ -112,9 +112,9 @@ def export_command(arguments: argparse.Namespace) -> int:
 def doctor_command(arguments: argparse.Namespace) -> int:
     from rowmill.runner.cli.doctor import describe_examination, examine
 
-    found = examine()
-    _emit(arguments, found, describe_examination(found))
-    return 0 if found["ok"] else 1
+    report = examine()
+    _emit(arguments, report, describe_examination(report))
+    return 0 if report["ok"] else 1
 
 
 def init_command(arguments: argparse.Namespace) -> int:

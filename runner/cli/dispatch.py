@@ -64,28 +64,34 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(action: Callable[[argparse.Namespace], int], summary: str, *shared: str) -> argparse.ArgumentParser:
         name = action.__name__.removesuffix("_command")
-        own = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        own.set_defaults(action=action)
+        subparser = parsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(action=action)
         if "job" in shared:
-            own.add_argument("job", metavar="JOB", help="a YAML job file")
-            own.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as sampling.seed=1")
+            subparser.add_argument("job", metavar="JOB", help="a YAML job file")
+            subparser.add_argument(
+                "overrides", metavar="key=value", nargs="*", default=[], help="such as sampling.seed=1"
+            )
         if "overwrite" in shared:
-            own.add_argument("--overwrite", action="store_true", help="allow replacing the results of other settings")
+            subparser.add_argument(
+                "--overwrite", action="store_true", help="allow replacing the results of other settings"
+            )
         if "output" in shared:
-            own.add_argument("output", metavar="OUT", help="a job's output folder")
+            subparser.add_argument("output", metavar="OUT", help="a job's output folder")
         if "columns" in shared:
-            own.add_argument("--columns", type=_names, default=(), metavar="A,B", help="only these, in this order")
+            subparser.add_argument(
+                "--columns", type=_names, default=(), metavar="A,B", help="only these, in this order"
+            )
         if "json" in shared:
-            own.add_argument("--json", action="store_true", help="print one JSON object")
-        own.add_argument("--verbose", action="store_true", help="also log tracebacks")
-        own.add_argument("--log-format", choices=["text", "json"], default="text", help="json: one object a line")
-        return own
+            subparser.add_argument("--json", action="store_true", help="print one JSON object")
+        subparser.add_argument("--verbose", action="store_true", help="also log tracebacks")
+        subparser.add_argument("--log-format", choices=["text", "json"], default="text", help="json: one object a line")
+        return subparser
 
     run = command(commands.run_command, "run a job, or resume it", "job", "overwrite", "json")
     run.add_argument(
         "--retry-errors", action="store_true", help="retry rows that failed by a crash or for lack of memory"
     )
-    run.add_argument("--shard", type=_share, metavar="I/N", help="do only the I-th of N shares, from 0")
+    run.add_argument("--shard", type=_share, metavar="I/N", help="do only shard I of N, counted from 0")
     plan = command(
         commands.plan_command,
         "check a job, and show sample prompts and totals; writes nothing",
@@ -113,9 +119,9 @@ def _parser() -> argparse.ArgumentParser:
     compare = command(
         commands.compare_command, "which settings and rows differ, and the metrics, paired", "output", "json"
     )
-    compare.add_argument("others", metavar="OUT", nargs="+", help="each is held against the first")
+    compare.add_argument("others", metavar="OUT", nargs="+", help="each is compared with the first")
     crosscheck = command(
-        commands.crosscheck_command, "hold a few rows against plain float32 transformers; writes nothing", "job", "json"
+        commands.crosscheck_command, "compare a few rows with plain float32 transformers; writes nothing", "job", "json"
     )
     crosscheck.add_argument("--rows", type=_count, default=8, metavar="N", help="how many (default 8)")
     export = command(commands.export_command, "write a finished table as one file", "output", "columns")

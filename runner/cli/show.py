@@ -10,68 +10,83 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rowmill.runner.output.folder import PLAN, OutputFolder
-from rowmill.runner.output.head import as_texts, finished_tables, some_rows, telling_columns
-from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, rows_where
-from rowmill.runner.terminal import printable, say, write_line
+from rowmill.runner.output.folder import PLAN, STALE, OutputFolder
+from rowmill.runner.output.head import as_texts, finished_tables, main_columns, some_rows
+from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, rows_where, unfinished
+from rowmill.runner.terminal import printable, say, shorten, write_line
 from rowmill.schemas.errors import JobError
 
 
 @dataclass(frozen=True)
-class Choice:
+class ShowOptions:
     rows: int
     offset: int = 0
     columns: Sequence[str] = ()
     only: Literal["errors", "wrong"] | None = None
 
 
-def show(uri: str, choice: Choice) -> None:
-    """Of steps, the last that has begun. Failed and wrong rows are looked for in each step and combination."""
+def show(uri: str, options: ShowOptions) -> None:
+    """Print some rows: for steps, of the last that has current rows. Failed and wrong rows come from every table."""
     folder = OutputFolder(uri)
-    if not choice.only and (results := matrix_results(folder)) is not None:
-        shown = next(narrowed([results], choice.columns, None, "--"))
-        return draw(as_texts(shown.slice(choice.offset), shown.column_names))
-    folders = _tables_in(folder)
-    if choice.only == "wrong":
-        folders = [each for each in folders if each.require_plan().job["metrics"]]
-    if not folders:
-        lacks = "metrics. Add them to its job, and run that again" if choice.only == "wrong" else "rows yet"
+    if not options.only and (results := matrix_results(folder)) is not None:
+        shown = next(narrowed([results], options.columns, None, "--"))
+        return draw(as_texts(shown.slice(options.offset), shown.column_names))
+    begun = _tables_in(folder)
+    tables = [table for table in begun if not table.exists(STALE)]
+    if begun and not tables:
+        raise unfinished(folder)
+    if options.only == "wrong":
+        tables = [table for table in tables if table.require_plan().job["metrics"]]
+    if not tables:
+        lacks = "metrics. Add them to its job, and run that again" if options.only == "wrong" else "rows yet"
         raise JobError(f"{folder.name} has no {lacks}.")
-    for each in folders if choice.only else folders[-1:]:
-        _show_table(each, choice, "" if each is folder else f"{each.name[len(folder.name) :].strip('/')}: ")
+    is_complete = not (overview := folder.overview()) or folder.has_current(overview)
+    for table in tables if options.only else tables[-1:]:
+        label = "" if table is folder else f"{table.name[len(folder.name) :].strip('/')}: "
+        _show_table(table, options, label, is_complete)
     return None
 
 
 def _tables_in(folder: OutputFolder) -> list[OutputFolder]:
     if (overview := folder.overview()) is None:
         return [folder]
-    inner = (each for member in overview.members for each in _tables_in(folder.member(member.name)))
-    return [each for each in inner if each.exists(PLAN)]
+    tables = (table for member in overview.members for table in _tables_in(folder.member(member.name)))
+    return [table for table in tables if table.exists(PLAN)]
 
 
-def _show_table(folder: OutputFolder, choice: Choice, label: str) -> None:
-    plan, more = folder.require_plan(), []
+def _show_table(folder: OutputFolder, options: ShowOptions, label: str, is_complete: bool) -> None:
+    plan = folder.require_plan()
     tables: Iterable[pa.Table] = finished_tables(folder, plan)
-    error = plan.job["output"]["prefix"] + "error"
-    is_graded = any(name.endswith(("_answer", "_verdict")) for name in choice.columns) and plan.job["metrics"]
-    if choice.only == "wrong" or is_graded:
+    error, wanted = plan.job["output"]["prefix"] + "error", []
+    is_graded = any(name.endswith(("_answer", "_verdict")) for name in options.columns) and plan.job["metrics"]
+    if options.only == "wrong" or is_graded:
         graded = GradedTable(finished(folder))
-        tables = graded.wrong() if choice.only == "wrong" else graded.tables()
-        more = [*(metric["target"] for metric in plan.job["metrics"]), *graded.added.names]
-    if choice.only == "errors":
-        tables = (rows_where(each, each[error].is_valid().to_numpy()) for each in tables if error in each.column_names)
-    table = some_rows(narrowed(tables, choice.columns, None, "--"), choice.rows, choice.offset)
+        tables = graded.wrong() if options.only == "wrong" else graded.tables()
+        wanted = [*(metric["target"] for metric in plan.job["metrics"]), *graded.added.names]
+    if options.only == "errors":
+        tables = (rows_where(part, part[error].is_valid().to_numpy()) for part in tables if error in part.column_names)
+    table, left_out = some_rows(narrowed(tables, options.columns, None, "--"), options.rows, options.offset), []
     if table:
-        more = [name for name in more if name in table.column_names and table[name].null_count < len(table)]
-        names = table.column_names if choice.columns else dict.fromkeys([*telling_columns(table, plan), *more])
-        draw(as_texts(table, list(names)))
-    kind = {"errors": " failed rows", "wrong": " wrong rows", None: ""}[choice.only]
-    after = f", after the first {choice.offset:,}" if choice.offset else ""
-    state = "" if folder.manifest() else "; the job is unfinished"
+        ids = plan.job["input"]["id_column"] if plan.runs_model else plan.job["id_column"]
+        filled = {name for name in table.column_names if table[name].null_count < len(table)}
+        chosen = options.columns or [
+            *(name for name in ids if name in filled),
+            *main_columns(table, plan),
+            *(name for name in wanted if name in filled),
+        ]
+        names = list(dict.fromkeys(chosen))
+        draw(as_texts(table, names))
+        left_out = [name for name in table.column_names if name not in names]
+    kind = {"errors": " failed rows", "wrong": " wrong rows", None: ""}[options.only]
+    after = f", after the first {options.offset:,}" if options.offset else ""
+    state = "" if is_complete and folder.manifest() else "; the job is unfinished"
     say(f"{label}{len(table or ()):,}{kind} of {plan.rows:,} rows{after}{state}")
+    if left_out:
+        say(f"Not shown: {shorten(', '.join(left_out), 400)}. --columns A,B chooses the columns.")
 
 
 def draw(rows: list[dict[str, str]]) -> None:
+    """Print rows of text as a table."""
     table, console = Table(show_lines=True), Console()
     for name in rows[0] if rows else ():
         table.add_column(Text(printable(name)), overflow="fold")

@@ -13,7 +13,7 @@ def describe_result(work: Work, result: RunResult) -> str:
     if isinstance(work, Matrix):
         return "\n".join([*_counts(result), *_matrix_lines(work, result)])
     if isinstance(work, Steps):
-        lines = (f"{name}: {line}" for name, own in result.steps.items() for line in _counts(own))
+        lines = (f"{name}: {line}" for name, step in result.steps.items() for line in _counts(step))
         return "\n".join([*lines, *metric_lines(result.metrics)])
     return "\n".join([*_counts(result), *metric_lines(result.metrics)])
 
@@ -26,19 +26,21 @@ def _counts(result: RunResult) -> list[str]:
         f"reproducibility `{result.reproducibility}`{state}"
     ]
     lines += [f"thoughts: {result.reasoning_tokens:,} tokens"] if result.reasoning_tokens else []
-    counts = ", ".join(f"{found['count']:,} {code.replace('_', ' ')}" for code, found in result.notices.items())
+    counts = ", ".join(f"{notice['count']:,} {code.replace('_', ' ')}" for code, notice in result.notices.items())
     return lines + ([f"notices: {counts}"] if counts else [])
 
 
 def _matrix_lines(matrix: Matrix, result: RunResult) -> list[str]:
     rows, failures = [[*matrix.combinations[0].values, "metric", "value", "95% interval", "rows_cut", "output"]], []
-    for each in matrix.combinations:
-        if each.name in result.failures:
-            failures.append(f"FAILED {label_of(each.name, each.values)}: {result.failures[each.name]['error']}")
+    for combination in matrix.combinations:
+        if combination.name in result.failures:
+            failures.append(
+                f"FAILED {label_of(combination.name, combination.values)}: {result.failures[combination.name]['error']}"
+            )
             continue
-        values = [shorten(" ".join(as_text(value).split()), 60) for value in each.values.values()]
-        metrics = result.combinations[each.name].metrics
-        found = [[own["name"], figure(own["value"]), interval_text(own), str(own["rows_cut"])] for own in metrics]
-        rows += [[*values, *cells, each.name] for cells in found or [[""] * 4]]
+        values = [shorten(" ".join(as_text(value).split()), 60) for value in combination.values.values()]
+        metrics = result.combinations[combination.name].metrics
+        figures = [[one["name"], figure(one["value"]), interval_text(one), str(one["rows_cut"])] for one in metrics]
+        rows += [[*values, *cells, combination.name] for cells in figures or [[""] * 4]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + failures

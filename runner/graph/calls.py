@@ -4,7 +4,7 @@ import base64
 import json
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date, datetime, timedelta
 from datetime import time as time_of_day
@@ -28,15 +28,16 @@ _FILE_BYTES = 16 << 20
 class CallLog:
     """Encoded results by the key of their row, in Parquet files under the step's folder."""
 
-    def __init__(self, folder: OutputFolder) -> None:
+    def __init__(self, folder: OutputFolder, shared: Sequence[OutputFolder] = ()) -> None:
+        """The results in the `shared` folders are found too."""
         self._folder, self._earlier_files = folder, [stamp.path for stamp in folder.listing(CALLS)]
         self._index, spool = KeyIndex(), Spool()
         self._tables: dict[int, Spooled] = {}
-        for number, name in enumerate(self._earlier_files):
-            with suppress(
-                pa.ArrowException, OSError, KeyError, ValueError
-            ):  # A damaged file's rows are computed again.
-                table = pq.read_table(pa.BufferReader(folder.read(name) or b""), page_checksum_verification=True)
+        files = [(source, stamp.path) for source in (*shared, folder) for stamp in source.listing(CALLS)]
+        for number, (source, name) in enumerate(files):
+            # A damaged file's rows are computed again.
+            with suppress(pa.ArrowException, OSError, KeyError, ValueError):
+                table = pq.read_table(pa.BufferReader(source.read(name) or b""), page_checksum_verification=True)
                 self._tables[number] = spool.put(table.select(["key", "result"]))
                 self._index.add(number, key_hashes(table["key"].to_pylist()))
         self._unsaved: dict[str, bytes] = {}

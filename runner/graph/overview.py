@@ -8,8 +8,7 @@ from typing import Any, Literal
 from rowmill.runner.graph.result import RunResult, located
 from rowmill.runner.notices import as_data, merge_notices
 from rowmill.runner.output.folder import MATRIX_RESULTS, OVERVIEW, PLAN, REPORT, SUCCESS, OutputFolder
-from rowmill.runner.output.local_paths import LocalPaths
-from rowmill.runner.output.report import page
+from rowmill.runner.output.report import LocalPaths, page
 from rowmill.runner.output.status import label_of, members_of, named_metrics, read_status
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError

@@ -77,7 +77,7 @@ class PythonStage(TableStage):
 
     def make(self, scratch: Path) -> Made:
         """All rows are spooled first, since the last one may still widen a column's type."""
-        columns, log, spool, spooled = _Columns(), CallLog(self.folder), Spool(), []
+        columns, log, spool, spooled = _Columns(), CallLog(self.folder, self.shared_folders), Spool(), []
         logged, done = time.monotonic(), 0
         try:
             for batch, positions in self.batches():
@@ -90,7 +90,8 @@ class PythonStage(TableStage):
                 if time.monotonic() - logged >= LOG_SECONDS:
                     logged = time.monotonic()
                     logger.info("{:,}/{:,} rows", done, self.sources[INPUT].scan.rows)
-            log.drop_earlier()
+            if not self.is_limited:
+                log.drop_earlier()
         finally:
             log.save()
         schema = self._schema(columns)

@@ -69,6 +69,8 @@ class TableStage(Stage):
     job: TableJob
     # Other folders of the same stage, whose stored work `make` may reuse.
     shared_folders: Sequence[OutputFolder] = ()
+    # Whether a limit hides some input rows for now, so that `make` must keep what it has stored for them.
+    is_limited = False
 
     @property
     def sources(self) -> dict[str, RowSource]:
@@ -118,7 +120,7 @@ class TableStage(Stage):
                 begin(self.folder, plan := earlier.model_copy(update={"job": self._settings}))
                 return self._commit(plan, self._record(), sound)
         self.folder.mark_stale()
-        self.shared_folders = options.shared_folders(self._fingerprint.id)
+        self.shared_folders, self.is_limited = options.shared_folders(self._fingerprint.id), options.is_limited
         with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
             began, made = time.monotonic(), self.make(Path(scratch))
             self._check_columns(made.schema)

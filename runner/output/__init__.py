@@ -1,1 +1,1 @@
-"""The output folder: its layout, its parts, and reading them back."""
+"""An output folder: writing its parts, its manifest and its report, and reading them back."""

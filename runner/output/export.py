@@ -34,9 +34,8 @@ _SHEET_ROWS, _CELL_CHARACTERS, _EXACT_BELOW = (1 << 20) - 1, 32767, 10**15
 
 
 class _Rows(NamedTuple):
-    """What is written."""
+    """The rows to export, in at least one table."""
 
-    # At least one.
     tables: Iterator[pa.Table]
     # None for the results of a matrix.
     results: Results | None
@@ -45,10 +44,10 @@ class _Rows(NamedTuple):
 def export(
     uri: str, file: str, form: str | None, verbatim: bool = False, columns: Sequence[str] = (), where: str | None = None
 ) -> int:
-    """Returns the number of rows."""
+    """Write the table of the folder `uri` to `file`, and return the number of rows."""
     folder, count = OutputFolder(uri), 0
-    whole = matrix_results(folder)
-    results = finished(folder) if whole is None else None
+    of_matrix = matrix_results(folder)
+    results = finished(folder) if of_matrix is None else None
     is_batch = results and results.job.input.format == "openai_batch"
     if form is None:
         form = _EXTENSIONS.get(Path(file).suffix.lower())
@@ -75,7 +74,7 @@ def export(
 
     def tables() -> Iterator[pa.Table]:
         nonlocal count
-        for table in narrowed(GradedTable(results).tables() if results else [whole], columns, where, "--"):
+        for table in narrowed(GradedTable(results).tables() if results else [of_matrix], columns, where, "--"):
             count += len(table)
             yield table
 
@@ -121,7 +120,7 @@ def _times_as_text(kind: pa.DataType) -> pa.DataType:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
+    """A value as JSON can hold it."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -14,11 +14,12 @@ from rowmill.schemas.stored import Plan
 
 _CELL_LENGTH = 300
 _INPUT_COLUMNS, _TABLE_COLUMNS = 2, 6
-# Calls and entities get a line each. They go by a key that only they have.
+# Tool calls and entities get a line each. They are known by a key that only they have.
 _LISTED = {"arguments": "{name}({arguments})", "start": "{text} ({label})"}
 
 
 def finished_tables(folder: OutputFolder, plan: Plan) -> Iterator[pa.Table]:
+    """The rows of the plan's finished parts, whether or not the table is complete."""
     present = {stamp.path for stamp in folder.listing("data")}
     for index in range(plan.parts):
         if part_name(index) in present and (footer := folder.footer(part_name(index))) and plan.owns(footer, index):
@@ -26,6 +27,7 @@ def finished_tables(folder: OutputFolder, plan: Plan) -> Iterator[pa.Table]:
 
 
 def some_rows(tables: Iterable[pa.Table], count: int, offset: int = 0) -> pa.Table | None:
+    """Up to `count` rows from `offset` on, or None if there is none."""
     taken: list[pa.Table] = []
     for table in tables:
         taken.append(table.slice(min(offset, len(table)), count - sum(map(len, taken))))
@@ -39,14 +41,14 @@ def some_rows(tables: Iterable[pa.Table], count: int, offset: int = 0) -> pa.Tab
 def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, str]]:
     """Up to `count` finished rows as text."""
     table = some_rows(finished_tables(folder, plan), count)
-    return as_texts(table, telling_columns(table, plan)) if table else []
+    return as_texts(table, main_columns(table, plan)) if table else []
 
 
 def as_texts(table: pa.Table, names: Sequence[str]) -> list[dict[str, str]]:
     return [{name: _as_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
 
 
-def telling_columns(table: pa.Table, plan: Plan) -> list[str]:
+def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     """The input columns that say most, and the main results."""
     prefix = plan.job["output"]["prefix"]
     if not plan.runs_model:
@@ -65,6 +67,6 @@ def telling_columns(table: pa.Table, plan: Plan) -> list[str]:
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(each, dict) and each.keys() & _LISTED for each in value):
-        value = "\n".join(_LISTED[min(each.keys() & _LISTED)].format(**each) for each in value)
+    if isinstance(value, list) and all(isinstance(item, dict) and item.keys() & _LISTED for item in value):
+        value = "\n".join(_LISTED[min(item.keys() & _LISTED)].format(**item) for item in value)
     return "" if value is None else shorten(f"{value:.4g}" if isinstance(value, float) else str(value), _CELL_LENGTH)

@@ -21,7 +21,7 @@ def result_schema(task: Task) -> pa.Schema:
 
 
 def working_schema(task: Task) -> pa.Schema:
-    """With the column `notes`, which a file keeps in its footer."""
+    """The result columns and `notes`, which a file keeps in its footer."""
     return result_schema(task).append(pa.field("notes", pa.string()))
 
 
@@ -58,7 +58,7 @@ def repeat_rows(column: pa.ChunkedArray, times: int) -> pa.ChunkedArray:
 
 
 class PartCounts:
-    """What `status` and the report show, so that they need to read no rows."""
+    """The counts in a part's footer, from which `status` and the report are made without reading rows."""
 
     def __init__(self, results_per_row: int) -> None:
         self._step = results_per_row
@@ -70,7 +70,7 @@ class PartCounts:
         }
 
     def add(self, results: pa.Table) -> None:
-        """The result columns of whole input rows, without the prefix."""
+        """Count the result columns of whole input rows, given without the prefix."""
         names, failed = results.column_names, results["error"].is_valid()
         errors = results.select(["row", "error"]).filter(failed).to_pylist()
         self._errors = merge_errors([self._errors, count_errors(errors)])
@@ -103,18 +103,17 @@ class PartCounts:
 
 
 def _counted(column: pa.ChunkedArray) -> list[tuple[Any, int]]:
-    found = column.drop_null().value_counts().to_pylist()
-    return [(each["values"], each["counts"]) for each in found]
+    return [(entry["values"], entry["counts"]) for entry in column.drop_null().value_counts().to_pylist()]
 
 
 def generated_lengths(results: pa.Table) -> pa.ChunkedArray:
-    """Null where it is not known."""
+    """The number of new tokens in each row, or null where that is not known."""
     lengths = pc.list_value_length(results["token_ids"])
     return pc.coalesce(results["new_tokens"], lengths) if "new_tokens" in results.column_names else lengths
 
 
 def length_bucket(length: int) -> int:
-    """Rounded down to three significant bits."""
+    """A length rounded down to three significant bits."""
     spare = max(0, length.bit_length() - 3)
     return length >> spare << spare
 

@@ -12,7 +12,7 @@ from rowmill.schemas.errors import suggest
 
 
 class OutputReader:
-    """`open_output` gives one. Each call reads the folder anew. A step or a combination is `output[name]`."""
+    """What `open_output` returns. Each call reads the folder anew. A step or a combination is `output[name]`."""
 
     def __init__(self, folder: OutputFolder) -> None:
         self._folder = folder
@@ -36,9 +36,9 @@ class OutputReader:
         return self.status["metrics"]
 
     def table(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
-        """The finished table. Of steps, that of the last; of a matrix, its table of results."""
-        whole = matrix_results(self._folder)
-        tables = plain_tables(finished(self._folder)) if whole is None else [whole]
+        """The finished table. For steps it is the last step's, and for a matrix its table of results."""
+        of_matrix = matrix_results(self._folder)
+        tables = plain_tables(finished(self._folder)) if of_matrix is None else [of_matrix]
         return pa.concat_tables(narrowed(tables, _listed(columns), where))
 
     def to_pandas(self, columns: Sequence[str] = (), where: str | None = None) -> Any:
@@ -51,7 +51,7 @@ class OutputReader:
 
 
 def as_pandas(table: pa.Table) -> Any:
-    """Whole numbers stay whole beside a null, where pandas would round them into floats."""
+    """A pandas frame in which integers stay integers beside a null, where pandas would round them into floats."""
     import pandas
 
     frame = table.to_pandas()

@@ -1,10 +1,14 @@
 """`report.html`: one file that needs no network and runs no script."""
 
+import json
+import posixpath
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from itertools import pairwise
+from typing import Any
 
 import yaml
 from jinja2 import Environment, FunctionLoader, StrictUndefined, Template
@@ -12,9 +16,9 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined, Template
 from rowmill.runner.metrics import figure
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.head import first_rows
-from rowmill.runner.output.local_paths import LocalPaths
 from rowmill.runner.output.parts import length_bucket
 from rowmill.runner.terminal import printable
+from rowmill.schemas.keys import is_literal, leaves
 from rowmill.schemas.stored import Manifest, PartFooter, Plan
 
 _SAMPLE_ROWS = 10
@@ -92,3 +96,30 @@ def _throughput(timeline: tuple[tuple[float, int], ...]) -> list[Chart]:
     if not bars:
         return []
     return [Chart("Throughput", bars, "tokens/s", "0", "seconds of the last run", f"{timeline[-1][0]:,.1f}")]
+
+
+_ABSOLUTE = re.compile(r"(?:file://)?(/[^/\s].*)")
+_ELIDED = "…/"
+
+
+class LocalPaths:
+    """The local folders that a job's settings name."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        # The settings, with each absolute path cut down to its last name.
+        self.settings = json.loads(json.dumps(settings))
+        folders = set()
+        for container, name, key in leaves(self.settings):
+            is_text = is_literal(key) and key != ("sampling", "json_schema")
+            if not is_text and (path := _ABSOLUTE.fullmatch(str(container[name]))):
+                folder, last = posixpath.split(path[1].rstrip("/"))
+                container[name] = _ELIDED + last
+                # A pattern's matches begin with its plain part.
+                folders.add(re.sub(r"/[^/]*[*?\[].*", "", folder) or folder)
+                folders.add(folder)
+        known = "|".join(map(re.escape, sorted(folders - {"/"}, key=len, reverse=True))) or "(?!)"
+        self._folders = re.compile(rf"(?<![\w.])(?:{known})/")
+
+    def shorten(self, value: Any) -> Any:
+        """A text with those folders left out of its paths. Any other value is returned as it is."""
+        return self._folders.sub(_ELIDED, value) if type(value) is str else value

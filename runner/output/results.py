@@ -36,13 +36,15 @@ def tables_of(folder: OutputFolder, plan: Plan, index: int, columns: list[str] |
 
 
 class Results:
+    """A stored table with its job and its plan."""
+
     def __init__(self, job: Job, folder: OutputFolder, plan: Plan) -> None:
         self.job, self.folder, self.plan = job, folder, plan
         self.name, self.read = folder.name, folder.read
 
     @classmethod
     def open(cls, output: str | OutputFolder, overrides: Collection[str] = ()) -> "Results":
-        """With the job that the folder records, fitted to this machine. Of steps, the last."""
+        """A folder's table, or its last step's, with the job that it records, fitted to this machine."""
         folder = (OutputFolder(output) if isinstance(output, str) else output).final()
         plan = folder.require_plan()
         settings = plan.job | {"hardware": {key: plan.job["hardware"][key] for key in ("backend", "tensor_parallel")}}
@@ -66,7 +68,7 @@ class Results:
         return cls(stored_job(settings, list(overrides)), folder, plan)
 
     def is_dropped(self, column: str) -> bool:
-        """Whether it is an input column that the output does not keep."""
+        """Whether `column` is an input column that the output does not keep."""
         kept = self.job.input.keep_columns
         return self.plan.runs_model and kept != "all" and column not in kept and column in input_schema(self.plan).names
 
@@ -76,12 +78,12 @@ class Results:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        """Of a finished table."""
+        """The columns of the finished table."""
         return next(self.tables(0)).schema
 
     @cached_property
     def column_names(self) -> list[str]:
-        """All that `rows` can give."""
+        """The names of all columns that `rows` can give."""
         return list(dict.fromkeys([*input_schema(self.plan).names, *self.schema.names]))
 
     def table(self, index: int, columns: Collection[str] | None = None) -> pa.Table:
@@ -113,7 +115,7 @@ class Results:
         return format_of(self.plan.inputs[0].path.partition("?")[0]) if given == "auto" else given
 
     def _comes_from_input(self, column: str) -> bool:
-        """The output's copy cannot tell a list from a text that looks like one."""
+        """Whether the output lacks a column, or its copy cannot tell a list from a text that looks like one."""
         is_target = any(metric.target == column for metric in self.job.metrics)
         if is_target and self._format in _JSON and not self.plan.rules_version:
             is_text = (column, pa.string()) in ((field.name, field.type) for field in input_schema(self.plan))
@@ -128,15 +130,17 @@ class Results:
             return False
 
     def rows(self, columns: Collection[str]) -> Iterator[Samples]:
-        """In input order. Columns that were not kept come from the input, which must be as it was."""
+        """Each input row's output rows, in order. Columns that were not kept come from the input, if unchanged."""
         dropped, size = set(filter(self._comes_from_input, columns)), self.plan.results_per_row
         if dropped and open_inputs(self.job, self.folder.uri, self.plan.model).stamps != self.plan.inputs:
             raise JobError(f"{self.folder.name} lacks the column {min(dropped)!r}, and its input has changed since.")
         shards = self.shards(dropped) if dropped else None
         for index in range(self.plan.parts if self.plan.input_rows else 0):
-            own = {*columns, f"{self.job.output.prefix}row"} - dropped
-            own = own if self.plan.runs_model else own.intersection(self.schema.names) or {self.schema.names[0]}
-            rows = self.table(index, own).to_pylist()
+            stored = {*columns, f"{self.job.output.prefix}row"} - dropped
+            stored = (
+                stored if self.plan.runs_model else stored.intersection(self.schema.names) or {self.schema.names[0]}
+            )
+            rows = self.table(index, stored).to_pylist()
             extras = next(shards).values(dropped) if shards else [{}] * (len(rows) // size)
             for position, extra in enumerate(extras):
                 values = dict.fromkeys(dropped) if isinstance(extra, RowError) else extra

@@ -43,11 +43,13 @@ def matrix_results(folder: OutputFolder) -> pa.Table | None:
 
 
 def plain_tables(results: Results) -> Iterator[pa.Table]:
-    """At least one."""
+    """The table without grades, in at least one piece."""
     return (table for index in range(results.plan.parts) for table in results.tables(index))
 
 
 class GradedTable:
+    """A finished table, with an answer and a verdict for each metric that grades rows."""
+
     def __init__(self, results: Results) -> None:
         self._results = results
         graders = dict.fromkeys(graded.grader for graded in grade(results, results.job.metrics))
@@ -57,7 +59,7 @@ class GradedTable:
             while name in taken:
                 name = f"_{name}"
             fields.append(pa.field(name, kind))
-        # The columns that it gains.
+        # The columns that the grades add.
         self.added = pa.schema(fields)
 
     def tables(self) -> Iterator[pa.Table]:
@@ -78,8 +80,8 @@ class GradedTable:
     def _grades(self) -> Iterator[tuple[object, ...]]:
         columns = {column for grader in self._graders for column in grader.columns()}
         for position, samples in enumerate(self._results.rows(columns)):
-            for own in zip(*(grader.grades(samples, position) for grader in self._graders), strict=True):
-                yield tuple(cell for cells in own for cell in cells)
+            for by_grader in zip(*(grader.grades(samples, position) for grader in self._graders), strict=True):
+                yield tuple(cell for cells in by_grader for cell in cells)
 
 
 def rows_where(table: pa.Table, mask: np.ndarray) -> pa.Table:
@@ -93,7 +95,7 @@ def rows_where(table: pa.Table, mask: np.ndarray) -> pa.Table:
 def narrowed(
     tables: Iterable[pa.Table], columns: Sequence[str], where: str | None, flag: str = ""
 ) -> Iterator[pa.Table]:
-    """`flag` is what the two are called by in front."""
+    """The tables with only these columns, and rows that meet `where`. Errors put `flag` before the two names."""
     condition = None
     for table in tables:
         for name in set(columns).difference(table.column_names):

@@ -13,14 +13,15 @@ from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.stored import RULES_VERSION, Overview
 
-# What the members of each kind of whole are called.
+# The key under which commands list the members of each kind of overview.
 MEMBERS = {"steps": "steps", "matrix": "combinations"}
 
 
 def read_status(output: str | OutputFolder) -> dict[str, Any]:
+    """What `rowmill status --json` prints."""
     folder = OutputFolder(output) if isinstance(output, str) else output
     if overview := folder.overview():
-        return _status_of_whole(folder, overview)
+        return _status_of_members(folder, overview)
     plan, manifest = folder.require_plan(), folder.manifest()
     parts = list(finished_parts(plan, folder.footers()).values())
     errors = merge_errors(part.errors for part in parts)
@@ -45,35 +46,36 @@ def read_status(output: str | OutputFolder) -> dict[str, Any]:
     }
 
 
-def _status_of_whole(folder: OutputFolder, overview: Overview) -> dict[str, Any]:
+def _status_of_members(folder: OutputFolder, overview: Overview) -> dict[str, Any]:
     members: dict[str, dict[str, Any]] = {}
     for member in overview.members:
-        own = folder.member(member.name)
-        begun = own.exists(PLAN) or own.exists(OVERVIEW)
-        found = read_status(own) if begun else {"output": own.name, "complete": False, "metrics": []}
-        members[member.name] = found | {"values": member.values, "error": member.error}
+        inner = folder.member(member.name)
+        begun = inner.exists(PLAN) or inner.exists(OVERVIEW)
+        status = read_status(inner) if begun else {"output": inner.name, "complete": False, "metrics": []}
+        members[member.name] = status | {"values": member.values, "error": member.error}
     return {
         "output": folder.name,
         "complete": folder.has_current(overview) and all(member["complete"] for member in members.values()),
-        "metrics": named_metrics({name: each["metrics"] for name, each in members.items()}),
+        "metrics": named_metrics({name: member["metrics"] for name, member in members.items()}),
         MEMBERS[overview.kind]: members,
     }
 
 
 def named_metrics(by_member: dict[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
-    return [metric | {"name": f"{name}.{metric['name']}"} for name, own in by_member.items() for metric in own]
+    """All members' metrics, named MEMBER.METRIC."""
+    return [metric | {"name": f"{name}.{metric['name']}"} for name, metrics in by_member.items() for metric in metrics]
 
 
-def members_of(found: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Of what a command has found out about steps or a matrix. Empty for a single job."""
-    return found.get("steps") or found.get("combinations") or {}
+def members_of(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The steps or combinations in a command's report, by name. Empty for a single job."""
+    return report.get("steps") or report.get("combinations") or {}
 
 
-def describe_members(found: dict[str, Any], describe: Callable[[dict[str, Any]], str]) -> list[str]:
-    word = "step" if found.get("steps") else "combination"
+def describe_members(report: dict[str, Any], describe: Callable[[dict[str, Any]], str]) -> list[str]:
+    word = "step" if report.get("steps") else "combination"
     return [
-        f"{word} {label_of(name, own.get('values'))}\n" + indent(describe(own), "  ")
-        for name, own in members_of(found).items()
+        f"{word} {label_of(name, member.get('values'))}\n" + indent(describe(member), "  ")
+        for name, member in members_of(report).items()
     ]
 
 
@@ -85,29 +87,29 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def describe_status(found: dict[str, Any]) -> str:
-    state = "complete" if found["complete"] else "unfinished: it is running, or the same `rowmill run` resumes it"
-    if found.get("error"):
-        return f"state     failed: {found['error']}"
-    if found.get("stale"):
+def describe_status(status: dict[str, Any]) -> str:
+    state = "complete" if status["complete"] else "unfinished: it is running, or the same `rowmill run` resumes it"
+    if status.get("error"):
+        return f"state     failed: {status['error']}"
+    if status.get("stale"):
         return "state     out of date: its job or an earlier step has changed, and `rowmill run` brings it up to date"
-    if members_of(found):
+    if members_of(status):
         return "\n\n".join(
-            [f"output    {found['output']}\nstate     {state}", *describe_members(found, describe_status)]
+            [f"output    {status['output']}\nstate     {state}", *describe_members(status, describe_status)]
         )
-    if "rows" not in found:
+    if "rows" not in status:
         return "state     not begun"
     lines = [
-        f"output    {found['output']}",
+        f"output    {status['output']}",
         f"state     {state}",
-        f"model     {found['model']}",
-        f"rows      {found['rows_finished']:,} of {found['rows']:,} written, {found['rows_failed']:,} failed",
-        f"parts     {found['parts_finished']:,} of {found['parts']:,}",
+        f"model     {status['model']}",
+        f"rows      {status['rows_finished']:,} of {status['rows']:,} written, {status['rows_failed']:,} failed",
+        f"parts     {status['parts_finished']:,} of {status['parts']:,}",
     ]
-    if found["reproducibility"]:
-        lines.append(f"level     {found['reproducibility']}")
-    lines += error_lines(found["errors"]) + notice_lines(found["notices"])
-    return "\n".join(lines + metric_lines(found["metrics"]))
+    if status["reproducibility"]:
+        lines.append(f"level     {status['reproducibility']}")
+    lines += error_lines(status["errors"]) + notice_lines(status["notices"])
+    return "\n".join(lines + metric_lines(status["metrics"]))
 
 
 def error_lines(errors: dict[str, Any]) -> list[str]:

@@ -21,6 +21,7 @@ def put(filesystem: Any, path: str, data: Content) -> None:
 
 
 def open_snapshot(filesystem: Any, path: str) -> IO[bytes]:
+    """One version of a file, which stays readable if the file is replaced."""
     if retried(lambda: filesystem.size(path)) <= MAX_BYTES_IN_MEMORY:
         return io.BytesIO(retried(lambda: filesystem.cat_file(path)))
     if "file" in filesystem.protocol:
