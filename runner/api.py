@@ -37,7 +37,7 @@ def run_job(
     job: AnyJob,
     *,
     data: Any = None,
-    overwrite: bool = False,
+    overwrite: bool | Sequence[str] = False,
     retry_errors: bool = False,
     shard: tuple[int, int] | None = None,
 ) -> RunResult:
@@ -45,11 +45,12 @@ def run_job(
 
     `data` takes the place of `input.uri`: a frame or a Series, an Arrow table, a Dataset, or a list of dicts, texts,
     chats or images. With it or with a dict, `output.uri` may be left out, and the results then stay in memory.
-    `overwrite` allows replacing the results of other settings. `retry_errors` computes again the rows that failed
-    for a reason other than their data. `shard=(i, n)` does only the i-th of n shares, from 0. Raises `JobError` if
-    the job or its input is wrong, and `RunError` if another try may help.
+    `overwrite` allows replacing the results of other settings: everywhere, or in the steps that it lists and those
+    that follow from them. `retry_errors` computes again the rows that failed for a reason other than their data.
+    `shard=(i, n)` does only shard i of n, from 0. Raises `JobError` if the job or its input is wrong, and `RunError`
+    if another try may help.
     """
-    return _run(job, data, RunOptions(overwrite=overwrite, retry_errors=retry_errors, shard=shard))
+    return _run(job, data, _options(overwrite, retry_errors=retry_errors, shard=shard))
 
 
 class Engine:
@@ -59,12 +60,12 @@ class Engine:
         self._warm_pool, self._lock = WarmPool(), threading.Lock()
         weakref.finalize(self, self._warm_pool.close)
 
-    def run(self, job: AnyJob, *, data: Any = None, overwrite: bool = False, retry_errors: bool = False) -> RunResult:
+    def run(
+        self, job: AnyJob, *, data: Any = None, overwrite: bool | Sequence[str] = False, retry_errors: bool = False
+    ) -> RunResult:
         """Run a job as `run_job` does, on the replicas that are loaded."""
         with self._lock:
-            return _run(
-                job, data, RunOptions(overwrite=overwrite, retry_errors=retry_errors, warm_pool=self._warm_pool)
-            )
+            return _run(job, data, _options(overwrite, retry_errors=retry_errors, warm_pool=self._warm_pool))
 
     def close(self) -> None:
         """Free the model's memory. A later job loads it again."""
@@ -78,10 +79,12 @@ class Engine:
         self.close()
 
 
-def plan_job(job: AnyJob, *, data: Any = None, overwrite: bool = False, measure: bool = False) -> dict[str, Any]:
+def plan_job(
+    job: AnyJob, *, data: Any = None, overwrite: bool | Sequence[str] = False, measure: bool = False
+) -> dict[str, Any]:
     """Check a job and write nothing. Returns what `rowmill plan --json` prints."""
     with _completed(job, data) as (work, _):
-        return dry_run(work, RunOptions(overwrite=overwrite), measure)
+        return dry_run(work, _options(overwrite), measure)
 
 
 def open_output(uri: InputSplit, storage_options: dict[str, Any] | None = None) -> OutputReader:
@@ -112,6 +115,12 @@ def compare_outputs(
     if len(uris) < 2:
         raise JobError("compare_outputs: it needs two outputs or more. Name another.")
     return compare([OutputFolder(os.fspath(uri), storage_options) for uri in uris])
+
+
+def _options(overwrite: bool | Sequence[str], **more: Any) -> RunOptions:
+    if isinstance(overwrite, Sequence):
+        return RunOptions(overwrite_only=(overwrite,) if isinstance(overwrite, str) else tuple(overwrite), **more)
+    return RunOptions(overwrite=bool(overwrite), **more)
 
 
 def _run(job: AnyJob, data: Any, options: RunOptions) -> RunResult:

@@ -9,7 +9,7 @@ from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.audit.estimate import Estimator, describe_estimate
+from rowmill.runner.audit.estimate import Estimator, describe_estimate, estimate_steps
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
 from rowmill.runner.execute.shard_reader import ShardReader
@@ -52,7 +52,7 @@ def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False
                 combinations[combination.name] = _of_graph(graph, measure) | {"values": combination.values}
             except RowmillError as error:
                 raise type(error)(f"combination {label_of(combination.name, combination.values)}: {error}") from None
-        return redact(work.whole, {"output": output, "combinations": combinations})
+        return redact(work.whole, {"output": output, "combinations": combinations} | _total(combinations, measure))
 
 
 def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
@@ -73,7 +73,19 @@ def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
             steps[name] |= _preview(graph, step, measure)
         if steps[name]["finished"] and schema is None:
             del graph.schemas[name]  # Its folder has the columns.
-    return redact(graph.overview.job, {"output": graph.overview.folder.name, "steps": steps})
+    if measure and any(not step["finished"] and "estimate" not in step for step in steps.values()):
+        for name, estimate in estimate_steps(graph):
+            steps[name].setdefault("estimate", estimate)
+    return redact(graph.overview.job, {"output": graph.overview.folder.name, "steps": steps} | _total(steps, measure))
+
+
+def _total(members: dict[str, dict[str, Any]], measure: bool) -> dict[str, Any]:
+    """The estimate of steps or combinations that run one after another."""
+    estimates = [member["estimate"] for member in members.values() if member.get("estimate")]
+    if not estimates:
+        return {"estimate": None} if measure else {}
+    summed = {name: sum(estimate[name] for estimate in estimates) for name in estimates[0]}
+    return {"estimate": summed | {"memory_bytes": max(estimate["memory_bytes"] for estimate in estimates)}}
 
 
 def _preview(graph: JobGraph, step: Step, measure: bool) -> dict[str, Any]:
@@ -181,7 +193,8 @@ def _thought_lines(plan: dict[str, Any]) -> list[str]:
 
 def describe_dry_run(plan: dict[str, Any]) -> str:
     if members_of(plan):
-        return "\n\n".join([f"output    {plan['output']}", *describe_members(plan, describe_dry_run)])
+        heading = "\n".join([f"output    {plan['output']}", *describe_estimate(plan.get("estimate"))])
+        return "\n\n".join([heading, *describe_members(plan, describe_dry_run)])
     if "samples" in plan:
         return _describe_preview(plan)
     waits = f"checked; its rows are known after {' and '.join(plan['waits_for'])}"
@@ -190,6 +203,7 @@ def describe_dry_run(plan: dict[str, Any]) -> str:
         f"reads     {', '.join(plan['reads']) or 'the input'}",
         f"state     {'finished' if plan['finished'] else waits if plan['waits_for'] else 'checked'}",
         f"columns   {', '.join(plan['columns'] or ['whatever Python returns; checked once it has run'])}",
+        *describe_estimate(plan.get("estimate")),
     ]
     return "\n".join(lines)
 

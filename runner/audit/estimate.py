@@ -1,6 +1,7 @@
 """`rowmill plan --measure`: runs a sample of the rows, and scales its time up to the whole job."""
 
 import math
+from collections.abc import Iterator
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -10,17 +11,21 @@ import psutil
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.audit.sampling import run_requests
+from rowmill.runner.audit.sampling import run_requests, run_sample
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.pool import resident_bytes
+from rowmill.runner.graph.graph import JobGraph
 from rowmill.runner.plan.planner import PlannedJob
 from rowmill.runner.tasks.base import RowWork
+from rowmill.schemas.steps import is_sql
 
 # The sample is runs of neighbours, which keep their shared prefixes, from all over the input.
 _RUNS = 8
 # It fills each replica's batch this many times. With once, the time would be that of the slowest row.
 _BATCHES = 2
 _POLL_SECONDS = 0.2
+# The input rows that go through steps whose own input does not exist yet.
+_STEP_SAMPLE_ROWS = 64
 
 
 class Estimator:
@@ -81,6 +86,16 @@ class Estimator:
             "seconds": ready - began + max(computing, preparing / len(execution.devices)),
             "memory_bytes": peak,
         }
+
+
+def estimate_steps(graph: JobGraph) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The duration and memory of each step that a run would change, from the first rows run through them all."""
+    for step, result, scale in run_sample(graph, _STEP_SAMPLE_ROWS):
+        # A query's time on a few rows is that of starting it, and says nothing about more.
+        computing = result.inference_seconds * (1 if is_sql(step.job) else scale)
+        loading = result.seconds - result.inference_seconds
+        estimate = {"sample_rows": result.rows, "sample_seconds": result.inference_seconds, "loading_seconds": loading}
+        yield step.name, estimate | {"seconds": loading + computing, "memory_bytes": used_memory()}
 
 
 def _work(request: Request) -> int:

@@ -17,13 +17,19 @@ def _load(arguments: argparse.Namespace) -> Any:
 
     work = load_job(arguments.job, arguments.overrides)
     # Many jobs of a matrix have the same secrets.
-    jobs = {repr((job._environment, job.hardware.server, _options(job))): job for job in jobs_of(work)}.values()
+    jobs = {repr((job._environment, job.hardware.server, _storage_options(job))): job for job in jobs_of(work)}.values()
     hide_secrets(lambda text: reduce(lambda cleaned, job: redact(job, cleaned), jobs, text))
     return work
 
 
-def _options(job: Any) -> list[Any]:
+def _storage_options(job: Any) -> list[Any]:
     return [section.storage_options for section in (job.input, job.model, job.output)]
+
+
+def _run_options(arguments: argparse.Namespace, **more: Any) -> Any:
+    from rowmill.runner.graph import RunOptions
+
+    return RunOptions(overwrite=arguments.overwrite, overwrite_only=tuple(arguments.overwrite_only), **more)
 
 
 def _emit(arguments: argparse.Namespace, data: dict[str, Any], text: str) -> None:
@@ -35,14 +41,11 @@ def run_command(arguments: argparse.Namespace) -> int:
 
     from rowmill.runner.cli.summary import describe_result
     from rowmill.runner.graph import run_work
-    from rowmill.runner.graph.stage import RunOptions
     from rowmill.schemas.loader import jobs_of
 
     if any(job.hardware.executor == "ray" for job in jobs_of(work)):
         sys.stdout = sys.stderr  # Ray prints notices until the process ends, and stdout holds only the result.
-    result = run_work(
-        work, RunOptions(overwrite=arguments.overwrite, retry_errors=arguments.retry_errors, shard=arguments.shard)
-    )
+    result = run_work(work, _run_options(arguments, retry_errors=arguments.retry_errors, shard=arguments.shard))
     _emit(arguments, asdict(result), describe_result(work, result))
     # Where a retry may help one combination, that is what a scheduler should hear.
     return min((failure["exit_status"] for failure in result.failures.values()), default=0 if result.ok else 3)
@@ -51,11 +54,24 @@ def run_command(arguments: argparse.Namespace) -> int:
 def plan_command(arguments: argparse.Namespace) -> int:
     work = _load(arguments)
     from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
-    from rowmill.runner.graph.stage import RunOptions
 
-    report = dry_run(work, RunOptions(overwrite=arguments.overwrite), arguments.measure)
+    report = dry_run(work, _run_options(arguments), arguments.measure)
     _emit(arguments, report, describe_dry_run(report))
     return 0
+
+
+def try_command(arguments: argparse.Namespace) -> int:
+    work = _load(arguments)
+    from rowmill.runner.audit.tryout import try_rows
+    from rowmill.runner.cli.show import draw
+    from rowmill.runner.cli.summary import describe_tryout
+
+    is_ok = True
+    for tryout in try_rows(work, arguments.step, arguments.rows):
+        draw(tryout.rows)
+        say(describe_tryout(tryout))
+        is_ok &= tryout.result.ok
+    return 0 if is_ok else 3
 
 
 def status_command(arguments: argparse.Namespace) -> int:

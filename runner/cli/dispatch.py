@@ -75,6 +75,10 @@ def _parser() -> argparse.ArgumentParser:
             subparser.add_argument(
                 "--overwrite", action="store_true", help="allow replacing the results of other settings"
             )
+            subparser.add_argument(
+                "--overwrite-only", type=_names, default=(), metavar="STEP[,STEP]",
+                help="as --overwrite, for these steps and those that follow from them",
+            )  # fmt: skip
         if "output" in shared:
             subparser.add_argument("output", metavar="OUT", help="a job's output folder")
         if "columns" in shared:
@@ -100,6 +104,9 @@ def _parser() -> argparse.ArgumentParser:
         "json",
     )
     plan.add_argument("--measure", action="store_true", help="time a sample, to estimate the duration and memory")
+    tryout = command(commands.try_command, "run a few rows, and print old beside new results; writes nothing", "job")
+    tryout.add_argument("--step", metavar="NAME", help="only this step (default: all that a run would change)")
+    tryout.add_argument("--rows", type=_count, default=5, metavar="N", help="how many input rows (default 5)")
     command(commands.status_command, "progress and errors of an output folder", "output", "json")
     show = command(commands.show_command, "some results, as a table", "output", "columns")
     show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")

@@ -1,5 +1,6 @@
-"""What `rowmill run` prints at its end."""
+"""What `rowmill run` and `rowmill try` print at their end."""
 
+from rowmill.runner.audit.tryout import Tryout
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.metrics import figure, interval_text, metric_lines
 from rowmill.runner.output.status import as_text, label_of
@@ -16,6 +17,13 @@ def describe_result(work: Work, result: RunResult) -> str:
         lines = (f"{name}: {line}" for name, step in result.steps.items() for line in _counts(step))
         return "\n".join([*lines, *metric_lines(result.metrics)])
     return "\n".join([*_counts(result), *metric_lines(result.metrics)])
+
+
+def describe_tryout(tryout: Tryout) -> str:
+    result, label = tryout.result, tryout.label and f"{tryout.label}: "
+    counts = f"{result.rows_computed:,} computed, {result.rows_reused:,} reused, {result.rows_failed:,} failed"
+    summary = f"{label}{tryout.rows_changed:,} of {len(tryout.rows):,} rows differ from the output; {counts}"
+    return "\n".join([summary, *metric_lines(result.metrics)])
 
 
 def _counts(result: RunResult) -> list[str]:

@@ -1,6 +1,6 @@
 """Runs a job as a graph of stages: model, SQL and Python. One stage is the simplest graph, and a matrix is several."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
 from rowmill.schemas.steps import Steps
 
-__all__ = ["RunOptions", "prepared", "run_work"]
+__all__ = ["RunOptions", "check_step_names", "prepared", "run_work"]
 
 
 def run_work(work: Work, options: RunOptions) -> RunResult:
@@ -27,14 +27,19 @@ def run_work(work: Work, options: RunOptions) -> RunResult:
 @contextmanager
 def prepared(work: Work, options: RunOptions) -> Iterator[RunOptions]:
     """Check the options against the work, give several jobs one warm pool, and keep secrets out of errors."""
-    works = [combination.work for combination in work.combinations] if isinstance(work, Matrix) else [work]
-    names = [step.name for one in works if isinstance(one, Steps) for step in one.steps]
-    for name in set(options.overwrite_only).difference(names):
-        fix = suggest(name, names) if names else "Use --overwrite for a job without steps."
-        raise JobError(f"--overwrite-only: the job has no step {name!r}. {fix}")
+    check_step_names(work, options.overwrite_only, "--overwrite-only")
     if options.shard and not isinstance(work, Job):
         raise JobError(
             "--shard: it divides one job, and this file has steps or a matrix. Run it without, on Ray if need be."
         )
     with closing(WarmPool()) as warm_pool, redacted(work if isinstance(work, Job) else work.whole):
         yield options if options.warm_pool or isinstance(work, Job) else replace(options, warm_pool=warm_pool)
+
+
+def check_step_names(work: Work, names: Iterable[str], flag: str) -> None:
+    """Refuse a `flag` that names a step which the job does not have."""
+    works = [combination.work for combination in work.combinations] if isinstance(work, Matrix) else [work]
+    known = list(dict.fromkeys(step.name for one in works if isinstance(one, Steps) for step in one.steps))
+    for name in (name for name in names if name not in known):
+        fix = suggest(name, known) if known else "It has no steps at all, so leave the flag out."
+        raise JobError(f"{flag}: the job has no step {name!r}. {fix}")

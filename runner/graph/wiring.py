@@ -19,7 +19,7 @@ def wired(steps: Steps) -> list[Step]:
         job = step.job
         if step.source:
             upstream = done[step.source].job
-            job = _with_input(job, "id_column", _identity_after(upstream))
+            job = _with_input(job, "id_column", identity_after(upstream))
             job = job if is_sql(upstream) else with_errors_in(job, f"{upstream.output.prefix}error")
         if step.source and may_read_images(job):
             job = _with_earlier_roots(job, list(done.values()))
@@ -51,7 +51,7 @@ def _with_earlier_roots(job: Job, earlier: list[Step]) -> Job:
     return job
 
 
-def _identity_after(job: Job) -> tuple[str, ...]:
+def identity_after(job: Job) -> tuple[str, ...]:
     if isinstance(job, TableJob):
         return job.id_column
     ids, kept, prefix = with_custom_ids(job).input.id_column, job.input.keep_columns, job.output.prefix

@@ -45,7 +45,7 @@ def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, s
 
 
 def as_texts(table: pa.Table, names: Sequence[str]) -> list[dict[str, str]]:
-    return [{name: _as_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
+    return [{name: cell_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
 
 
 def main_columns(table: pa.Table, plan: Plan) -> list[str]:
@@ -66,7 +66,7 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     return names + [name for name in results if name in table.column_names and table[name].null_count < len(table)]
 
 
-def _as_text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, dict) and item.keys() & _LISTED for item in value):
         value = "\n".join(_LISTED[min(item.keys() & _LISTED)].format(**item) for item in value)
     return "" if value is None else shorten(f"{value:.4g}" if isinstance(value, float) else str(value), _CELL_LENGTH)

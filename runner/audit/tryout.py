@@ -1,0 +1,120 @@
+"""`rowmill try`: runs a few rows, and sets each new result beside the stored one. The output is left as it is."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from rowmill.runner.audit.sampling import run_sample
+from rowmill.runner.graph import check_step_names, prepared
+from rowmill.runner.graph.graph import JobGraph, folder_of
+from rowmill.runner.graph.matrix import SharedSteps
+from rowmill.runner.graph.result import RunResult
+from rowmill.runner.graph.stage import RunOptions
+from rowmill.runner.graph.wiring import identity_after
+from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.head import as_texts, cell_text, finished_tables, main_columns, some_rows
+from rowmill.runner.output.status import label_of
+from rowmill.runner.tasks import TASKS
+from rowmill.schemas.job import Job
+from rowmill.schemas.loader import Work
+from rowmill.schemas.matrix import Matrix
+from rowmill.schemas.steps import Step, is_sql
+
+
+class Tryout(NamedTuple):
+    """What one step gave for a few rows."""
+
+    # The combination and the step, as far as the job has them.
+    label: str
+    result: RunResult
+    # As text: the columns that identify each row, then its `old` and its `new` results.
+    rows: list[dict[str, str]]
+    rows_changed: int
+
+
+def try_rows(work: Work, step_name: str | None, rows: int) -> Iterator[Tryout]:
+    """Try the step of that name, or else every step that a run would change, and the last one in any case."""
+    names = [step_name] if step_name else []
+    check_step_names(work, names, "--step")
+    with prepared(work, RunOptions(overwrite=True)) as options:
+        labelled = (
+            [(label_of(one.name, one.values), one.work) for one in work.combinations]
+            if isinstance(work, Matrix)
+            else [("", work)]
+        )
+        graphs = [JobGraph.of(one, options) for _, one in labelled]
+        SharedSteps(graphs)
+        for (label, _), graph in zip(labelled, graphs, strict=True):
+            if step_name and step_name not in graph.steps:
+                continue
+            steps = list(graph.steps.values())
+            last = graph.steps[step_name] if step_name else None if graph.outdated(steps) else steps[-1]
+            for step, result, _ in run_sample(graph, rows, last):
+                if step_name in (None, step.name):
+                    shown, changed = _beside_stored(step, folder_of(graph.steps[step.name]), rows)
+                    yield Tryout(
+                        ", ".join(filter(None, [label, step.name and f"step {step.name}"])), result, shown, changed
+                    )
+
+
+def _beside_stored(step: Step, stored: OutputFolder, count: int) -> tuple[list[dict[str, str]], int]:
+    """The sample's rows as text, and how many of them differ from the `stored` ones. A query gives `count` at most."""
+    plan = (folder := folder_of(step)).require_plan()
+    table = some_rows(finished_tables(folder, plan), count if is_sql(step.job) else plan.rows)
+    if table is None:
+        return [], 0
+    ids, main, prefix = list(identity_after(step.job)), main_columns(table, plan), step.job.output.prefix
+    if plan.runs_model:
+        results = [
+            name
+            for name in table.column_names
+            if name.removeprefix(prefix) in _results_of(step.job) and name.startswith(prefix)
+        ]
+    else:
+        results = [name for name in table.column_names if name not in (*ids, f"{prefix}row")]
+    context = list(dict.fromkeys([*ids, *(name for name in main if name not in (*results, f"{prefix}row"))]))
+    new = dict(_keyed([table], ids))
+    old: dict[Any, pa.Table] = {}
+    stored_plan = stored.plan()
+    for key, row in _keyed(finished_tables(stored, stored_plan), ids) if stored_plan else ():
+        old |= {key: row} if key in new else {}
+        if len(old) == len(new):
+            break
+    pairs = [(row, _cells(old.get(key), results), _cells(row, results)) for key, row in new.items()]
+    shown = [
+        as_texts(row, context)[0]
+        | {"old": _lines(before, "(not stored)"), "new": "(same)" if before == after else _lines(after, "")}
+        for row, before, after in pairs
+    ]
+    return shown, sum(before != after for _, before, after in pairs)
+
+
+def _results_of(job: Job) -> tuple[str, ...]:
+    return (*TASKS[job.task.kind].headline, "error")
+
+
+def _keyed(tables: Iterable[pa.Table], ids: list[str]) -> Iterator[tuple[Any, pa.Table]]:
+    """Each row as a table of its own, under its ids. Where it has none, its position stands in."""
+    positions = itertools.count()
+    for table in tables:
+        if set(ids) <= set(table.column_names):
+            keys = map(repr, table.select(ids).to_pylist()) if ids else itertools.islice(positions, len(table))
+            yield from ((key, table.slice(at, 1)) for at, key in enumerate(keys))
+
+
+def _cells(row: pa.Table | None, names: list[str]) -> dict[str, Any] | None:
+    """The values that a row has in these columns, without nulls."""
+    if row is None:
+        return None
+    cells = row.select([name for name in names if name in row.column_names]).to_pylist()
+    return {name: value for name, value in (cells[0] if cells else {}).items() if value is not None}
+
+
+def _lines(cells: dict[str, Any] | None, missing: str) -> str:
+    if cells is None:
+        return missing
+    return "\n".join(
+        cell_text(value) if len(cells) == 1 else f"{name}: {cell_text(value)}" for name, value in cells.items()
+    )
