@@ -14,7 +14,6 @@ import pyarrow as pa
 
 from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
-from rowmill.runner.graph.table_stage import RowSource
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.readers.base import Batch
 from rowmill.runner.inputs.splits import InputScan, SplitReader
@@ -60,6 +59,38 @@ class Made:
     batches: Iterator[pa.RecordBatch]
     rows_reused: int = 0
     notices: Notices = field(default_factory=dict)
+
+
+class RowSource:
+    def __init__(self, job: Job, settings: Input) -> None:
+        """`job` is the step that reads them."""
+        if settings.uri == (NOWHERE,):
+            raise JobError("input.uri: it is required. Add it at the top of the file.")
+        if settings.chunk and not settings.chunk.tokenizer:
+            raise JobError("input.chunk.tokenizer: this step has no model to count tokens. Name one.")
+        self.settings = settings
+        self.inputs = open_inputs(job.model_copy(update={"input": settings, "metrics": ()}), job.output.uri)
+
+    @property
+    def version(self) -> Any:
+        """Changes with its rows."""
+        layout = self.settings.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
+        chunker = self.inputs.chunker
+        return [stamp.model_dump() for stamp in self.inputs.stamps], layout, chunker and chunker.version
+
+    @cached_property
+    def scan(self) -> InputScan:
+        return self.inputs.scan()
+
+    @property
+    def notices(self) -> Notices:
+        return self.inputs.notices | self.scan.notices
+
+    def batches(self, columns: list[str]) -> Iterator[Batch]:
+        scan = self.scan
+        reader = SplitReader(self.inputs.reader(scan.schema.names), columns, scan.selection)
+        for split in self.inputs.splits(scan, max(1, scan.rows), [0]):
+            yield from reader.batches(split)
 
 
 class TableStage(Stage):
@@ -225,35 +256,3 @@ def _spool(made: Made, path: Path) -> tuple[int, int]:
                 writer.write_batch(batch)
             rows, size = rows + len(batch), size + batch.nbytes
     return rows, size
-
-
-class RowSource:
-    def __init__(self, job: Job, settings: Input) -> None:
-        """`job` is the step that reads them."""
-        if settings.uri == (NOWHERE,):
-            raise JobError("input.uri: it is required. Add it at the top of the file.")
-        if settings.chunk and not settings.chunk.tokenizer:
-            raise JobError("input.chunk.tokenizer: this step has no model to count tokens. Name one.")
-        self.settings = settings
-        self.inputs = open_inputs(job.model_copy(update={"input": settings, "metrics": ()}), job.output.uri)
-
-    @property
-    def version(self) -> Any:
-        """Changes with its rows."""
-        layout = self.settings.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
-        chunker = self.inputs.chunker
-        return [stamp.model_dump() for stamp in self.inputs.stamps], layout, chunker and chunker.version
-
-    @cached_property
-    def scan(self) -> InputScan:
-        return self.inputs.scan()
-
-    @property
-    def notices(self) -> Notices:
-        return self.inputs.notices | self.scan.notices
-
-    def batches(self, columns: list[str]) -> Iterator[Batch]:
-        scan = self.scan
-        reader = SplitReader(self.inputs.reader(scan.schema.names), columns, scan.selection)
-        for split in self.inputs.splits(scan, max(1, scan.rows), [0]):
-            yield from reader.batches(split)
