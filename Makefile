@@ -2,17 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test gpu-kit test-gpu test-variants test-services test-vision test-install lint peers bench bench-gpu docs
+.PHONY: install demo test test-slow test-all gpu-kit test-gpu test-variants test-services test-vision test-install lint peers bench bench-gpu docs
 
 install: $(INSTALLED)
 
-# Numba does not notice that a kernel's helper in another file has changed.
-$(INSTALLED): .venv/.packages $(wildcard backends/kernels/cpu/*.py)
-	find backends -name '*.nb[ic]' -delete
-	touch $@
-
 # pip would compile the packages on one core, with their own tests. A few files are for other Pythons, and fail.
-.venv/.packages: pyproject.toml constraints-dev.txt
+$(INSTALLED): pyproject.toml constraints-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints-dev.txt --editable '.[dev]'
 	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib backends runner schemas || true
@@ -33,8 +28,17 @@ build/demo/.installed: pyproject.toml constraints-dev.txt
 	$(@D)/bin/pip install --quiet --no-deps --no-build-isolation --no-compile --editable .
 	touch $@
 
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# pytest ends with 5 if none of the tests that ARGS picks is slow.
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow $(ARGS) || test $$? = 5
+
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 # One archive that tests and times rowmill on a GPU machine with no network.
 gpu-kit: $(INSTALLED)
@@ -75,7 +79,7 @@ build/ollama:
 
 # torchvision needs the torch that it was built for, so it gets a venv of its own.
 test-vision: build/vision/.installed
-	ROWMILL_TEST_VISION=1 build/vision/bin/pytest tests/backends/test_images.py $(ARGS)
+	ROWMILL_TEST_VISION=1 build/vision/bin/pytest tests/backends/torch/test_image_encoder.py $(ARGS)
 
 build/vision/.installed: pyproject.toml
 	$(PYTHON) -m venv build/vision
