@@ -66,7 +66,7 @@ test-variants: $(INSTALLED)
 SERVICES := $(CURDIR)/build/services/bin:$(CURDIR)/build/services/node_modules/.bin:$(CURDIR)/build/ollama/bin
 test-services: $(INSTALLED) build/services build/ollama
 	PATH="$(SERVICES):$$PATH" ROWMILL_TEST_SERVICES=1 \
-		$(BIN)/pytest tests/runner/output/test_storage.py tests/runner/execute/test_ray.py tests/runner/tasks/test_server.py $(ARGS)
+		$(BIN)/pytest tests/runner/output/test_storage.py tests/runner/execute/test_ray.py tests/backends/server/test_backend.py $(ARGS)
 
 build/services: | $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator

@@ -44,19 +44,26 @@ def test_each_kind_of_request_gets_the_answer_of_the_harnesss_own_model(mill, zo
         RowmillLM(str(mill.model), parallelize=True)
 
 
-def test_the_harnesss_command_runs_a_task(spawning_mill):
-    mill = spawning_mill
+@pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_harnesss_command_runs_a_task(mill, monkeypatch, log, in_process):
     rows = mill.write_rows([{"q": f"question {at}", "gold": at % 2} for at in range(6)])
     task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}}
     task |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "q", "doc_to_target": "gold"}
     task["dataset_kwargs"]["cache_dir"] = str(mill.folder / "cache")
     mill.write("tasks/own.yaml", json.dumps(task | {"doc_to_choice": ["a", "b"], "metric_list": [{"metric": "acc"}]}))
-    command = [sys.executable, "-P", "-m", "rowmill.runner.lm_eval", "--model", "rowmill", "--tasks", "tasks/own.yaml"]
-    command += ["--model_args", f"pretrained={mill.model},hardware.threads=1", "--output_path", "found"]
-    done = subprocess.run(
-        command, cwd=mill.folder, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
-    )
-    assert done.returncode == 0, done.stderr[-2000:]
+    arguments = ["--model", "rowmill", "--tasks", "tasks/own.yaml", "--output_path", "found"]
+    arguments += ["--model_args", f"pretrained={mill.model},hardware.threads=1"]
+    monkeypatch.chdir(mill.folder)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    if in_process:
+        monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        monkeypatch.setattr(sys, "argv", ["lm_eval", *arguments])
+        assert lm_eval.main() == 0
+    else:
+        command = [sys.executable, "-P", "-m", "rowmill.runner.lm_eval", *arguments]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-2000:]
     (found,) = (json.loads(file.read_text()) for file in mill.folder.glob("found/*/results*.json"))
     by_job = mill.run(task={"kind": "choose", "choices": ["a", "b"]}, metrics=[{"kind": "accuracy", "target": "gold"}])
     assert found["results"]["own"]["acc,none"] == pytest.approx(by_job.result.metrics[0]["value"])

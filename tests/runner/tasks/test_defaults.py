@@ -114,25 +114,6 @@ def test_a_choice_gives_up_what_belongs_to_the_longer_one_that_it_begins(mill):
         assert found == pytest.approx(own / own.sum(), rel=1e-4) and raw[0] > raw[2] > raw[3]
 
 
-def test_the_most_tokens_of_a_prompt(mill):
-    rows, limit = ["a", "the mill " * 20], {"max_tokens": 10}
-    assert mill.run(rows, prompt=limit).error_codes == [None, "prompt_too_long"]
-    assert mill.run(rows, prompt=limit | {"overflow": "truncate_left"})["out_prompt_tokens"][1] == 10
-
-
-def test_a_placeholder_in_single_braces_is_refused(mill):
-    with pytest.raises(JobError, match=r"\{\{ question \}\}"):
-        mill.run([{"question": "a"}], prompt={"template": "Answer: {question}"})
-    assert mill.prompts([{"q": "a"}], prompt={"template": "{{ q }} as {json}"}) == ["a as {json}"]
-
-
-@pytest.mark.parametrize("value", [["a", "b"], {"a": 1}])
-def test_no_list_or_object_reaches_a_prompt_as_python_prints_it(mill, value):
-    rows = [{"v": "a"}, {"v": value}]
-    assert mill.run(rows, prompt={"template": "{{ v }}"}).error_codes == [None, "template_error"]
-    assert mill.prompts(rows[1:], prompt={"template": "{{ v | tojson }}"}) == [json.dumps(value)]
-
-
 def test_a_template_that_drops_a_rows_text_is_not_run(mill, zoo):
     chat_model(mill, zoo, template=CHAT_TEMPLATE.replace("m.content", "m.text"))
     with pytest.raises(JobError, match="leaves out"):

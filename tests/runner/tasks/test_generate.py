@@ -4,10 +4,15 @@ import shutil
 from itertools import pairwise
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rowmill.backends.output_processors import factory
 from rowmill.backends.output_processors.generation import GenerationProcessor
+from rowmill.backends.types.requests import packed_ids
+from rowmill.runner.tasks.generate import tokens_digest
 from rowmill.schemas import JobError
+from rowmill.schemas.digests import digest
 from tests.support.models import tokenizer_of
 from tests.support.texts import VOCABULARY, prompts
 
@@ -121,3 +126,13 @@ def test_a_padded_vocabulary(mill, zoo):
 def test_max_new_tokens_beyond_the_context_is_refused(mill):
     with pytest.raises(JobError, match=r"sampling\.max_new_tokens: 256 leaves no room"):
         mill.run(["a"], sampling={"max_new_tokens": 256})
+
+
+_ids = st.sampled_from([1, 999, 2**17, 2**20 - 1, 2**20, 2**63 - 1]).flatmap(
+    lambda most: st.lists(st.integers(0, most), max_size=9).map(lambda ids: [*ids, most])
+)
+
+
+@given(_ids, st.sampled_from([{}, {"stop": ["é\0"], "max_new_tokens": 3}]))
+def test_a_prompt_has_the_key_of_its_json(tokens, settings):
+    assert tokens_digest("0f", packed_ids(tokens), settings) == digest("0f", tokens, settings)

@@ -17,7 +17,23 @@ from rowmill.runner.plan.model import ResolvedModel
 from rowmill.schemas import JobError, load_job
 from tests.support.texts import EOS, VOCABULARY, byte_level_tokenizer
 
-TEMPLATES = sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
+# One template for each way to write thoughts and calls, and one that writes neither.
+COVERING = (
+    "deepseekv3",
+    "gemma4",
+    "glm4_7",
+    "gptoss",
+    "lfm2_2_5",
+    "llama3_1",
+    "mistral_v2",
+    "phi4",
+    "qwen3",
+    "qwen3_6",
+)
+TEMPLATES = [
+    pytest.param(path, id=path.stem, marks=() if path.stem in COVERING else pytest.mark.slow)
+    for path in sorted(Path(find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
+]
 QUESTION, THOUGHT, ANSWER = "Which mill?", "The old one, maybe.", "The new one."
 PROPERTIES = {
     "zip": {"anyOf": [{"type": "string"}, {"type": "null"}], "type": ["string", "null"]},
@@ -82,7 +98,7 @@ class Template:
         return setup.task.cells(result, row.slots[0])
 
 
-@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", TEMPLATES)
 def test_a_thought_and_a_call_come_back(path, mill, zoo, record_property):
     template, thinking = (
         Template(path, mill, zoo),

@@ -114,7 +114,11 @@ def test_gpt_osss_channels(mill, zoo, monkeypatch):
     assert parts(thinking(mill, ["q1"], choices=["flour", "x"], reasoning={"budget": 2})) == [("the", "flour", "stop")]
 
 
-@pytest.mark.parametrize("hardware", [{"max_batch_rows": 1}, {"batching": "left_pad"}, {"backend": "jax"}], ids=str)
+@pytest.mark.parametrize(
+    "hardware",
+    [{"max_batch_rows": 1}, {"batching": "left_pad"}, pytest.param({"backend": "jax"}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_every_engine_and_batch_gives_the_same(mill, hardware):
     sampling = {"reasoning": {"start": "", "end": " the", "budget": 6}, "max_new_tokens": 20, "temperature": 1, "n": 2}
     usual, other = (

@@ -21,6 +21,7 @@ def assert_equal(found, expected):
     assert [e["score"] for e in found] == pytest.approx([e["score"] for e in expected], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aggregation", ["first", "simple"])
 def test_a_real_model(mill, aggregation):
     run = mill.run(TEXTS, model={"uri": NER}, task=TAG | {"aggregation": aggregation})
@@ -31,6 +32,7 @@ def test_a_real_model(mill, aggregation):
     assert run["out_entities"][1][0]["label"] == "PER" and run["out_entities"][2] == []
 
 
+@pytest.mark.slow
 def test_a_text_longer_than_the_context_has_each_entity_once(mill):
     text = "Angela Merkel visited New York in the spring. " * 130
     (found,) = mill.run([text], model={"uri": NER}, task=TAG)["out_entities"]

@@ -155,6 +155,7 @@ def test_refusals(mill, settings, message):
         mill.run(ROWS, **served(f"http://127.0.0.1:{free_port()}") | settings)
 
 
+@pytest.mark.slow
 def test_transformers_serve_gives_the_local_texts(mill, zoo):
     mill.model, rows = zoo.folder("llama", tokenizer={"chat": True}), prompts(6)
     with transformers_serve(mill.model) as url:

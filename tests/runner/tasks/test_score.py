@@ -50,6 +50,7 @@ def test_pairs_equal_lm_eval(mill, hardware):
     assert run["out_is_greedy"] == [greedy for _, greedy in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_float32")
 def test_a_real_model_equals_lm_eval(mill):
     pairs = [("The capital of France is", " Paris"), ("One, two, three, four,", " five, six"), ("Q: Why?\n", "A: No")]
@@ -60,7 +61,9 @@ def test_a_real_model_equals_lm_eval(mill):
 
 
 @both_engines
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
+@pytest.mark.parametrize(
+    "family", ["llama", pytest.param("gpt2", marks=pytest.mark.slow), pytest.param("mistral", marks=pytest.mark.slow)]
+)
 @pytest.mark.usefixtures("in_float32")
 def test_choices_equal_lm_eval(mill, zoo, family, hardware):
     rows, model = questions(100), zoo.folder(family)
@@ -95,7 +98,7 @@ def test_seven_tokens_in_windows_of_three(mill, zoo):
     assert run["out_token_logprobs"] == [pytest.approx(expected, abs=1e-4)] * 2
 
 
-@pytest.mark.parametrize("family", ["gemma2", "bloom", "mamba", "bart", "opt"])
+@pytest.mark.parametrize("family", [pytest.param("gemma2", marks=pytest.mark.slow), "bloom", "mamba", "bart", "opt"])
 def test_other_models_score_through_their_own_head(mill, zoo, family):
     model = zoo.folder(family, **{"final_logit_softcapping": 2.0} if family == "gemma2" else {})
     rows, loaded, tokenizer = questions(4), load_reference(model), tokenizer_of(model)

@@ -8,7 +8,6 @@ from sklearn.metrics import f1_score
 
 from rowmill.runner import open_output, verify_output
 from rowmill.runner.cli import main
-from rowmill.runner.metrics.estimates import Terms, estimate
 from rowmill.schemas import JobError
 from tests.support.encoders import saved
 
@@ -45,15 +44,6 @@ def test_labels_are_graded_as_scikit_learn_does(mill):
         rows, model={"uri": "./model"}, task={"kind": "classify"}, metrics=[{"kind": "f1", "target": "gold"}]
     )
     assert values(run)["f1"] == pytest.approx(f1_score(run["gold"], run["out_label_index"], average="macro"))
-
-
-def test_the_error_of_a_macro_f1_is_that_of_the_jackknife():
-    generator = np.random.default_rng(0)
-    gold = generator.choice(3, 400, p=[0.6, 0.3, 0.1])
-    chosen = np.where(generator.random(400) < 0.6, gold, generator.choice(3, 400))
-    without = [f1_score(np.delete(gold, at), np.delete(chosen, at), average="macro") for at in range(400)]
-    found = estimate(Terms(np.zeros(400), np.ones(400), *np.zeros((2, 400)), labels=np.stack([gold, chosen], axis=1)))
-    assert found.standard_error == pytest.approx(np.std(without) * 399**0.5, rel=0.03)
 
 
 def test_texts_are_graded_as_squad_does_and_can_be_looked_at(mill, capsys, log):

@@ -117,3 +117,9 @@ def test_the_chat_templates_clock_is_frozen_for_the_folder(mill, chat_model):
 def test_a_whole_row_keeps_the_order_of_the_input(mill):
     row = dict.fromkeys("hgfedcba", 1)
     assert mill.prompts([row], prompt={"template": "{{ row | tojson }}"}) == [json.dumps(row)]
+
+
+def test_the_most_tokens_of_a_prompt(mill):
+    rows, limit = ["a", "the mill " * 20], {"max_tokens": 10}
+    assert mill.run(rows, prompt=limit).error_codes == [None, "prompt_too_long"]
+    assert mill.run(rows, prompt=limit | {"overflow": "truncate_left"})["out_prompt_tokens"][1] == 10

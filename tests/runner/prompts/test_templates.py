@@ -1,3 +1,5 @@
+import json
+
 import jinja2
 import pytest
 
@@ -116,3 +118,16 @@ def test_a_models_chat_template_is_bounded(mill, monkeypatch, runaway):
         mill.run(["a"], model=with_template("always", runaway))
     rarely = with_template("rarely", "{% if messages[0].content == 'b' %}" + runaway + "{% endif %}")
     assert mill.run(["a", "b", "c"], model=rarely).error_codes == [None, "bad_messages", None]
+
+
+def test_a_placeholder_in_single_braces_is_refused(mill):
+    with pytest.raises(JobError, match=r"\{\{ question \}\}"):
+        mill.run([{"question": "a"}], prompt={"template": "Answer: {question}"})
+    assert mill.prompts([{"q": "a"}], prompt={"template": "{{ q }} as {json}"}) == ["a as {json}"]
+
+
+@pytest.mark.parametrize("value", [["a", "b"], {"a": 1}])
+def test_no_list_or_object_reaches_a_prompt_as_python_prints_it(mill, value):
+    rows = [{"v": "a"}, {"v": value}]
+    assert mill.run(rows, prompt={"template": "{{ v }}"}).error_codes == [None, "template_error"]
+    assert mill.prompts(rows[1:], prompt={"template": "{{ v | tojson }}"}) == [json.dumps(value)]

@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from rowmill.runner.cli import main
-from rowmill.schemas import JobError, patterns
+from rowmill.schemas import JobError
 from tests.support.encoders import saved
 from tests.support.texts import prompts
 
@@ -51,14 +51,6 @@ def test_a_text_that_looks_like_a_list_is_one_answer(mill, target):
     sampling = {"choices": [target], "max_new_tokens": 12}
     run = mill.run([{"prompt": "a", "t": target}], sampling=sampling, metrics=[{"kind": "exact_match", "target": "t"}])
     assert (value(run), run.notices) == (1, {"list_like_target": 1})
-
-
-def test_a_pattern_that_does_not_end_costs_no_row(mill, monkeypatch):
-    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
-    rows, metric = [{"prompt": "a", "t": "a" * 60 + "b"}], {"kind": "exact_match", "target": "t"}
-    with pytest.raises(JobError, match="a repeat inside a repeat"):
-        mill.run(rows, "out", metrics=[metric | {"regex": "(a|aa)+$"}])
-    assert mill.run(rows, "out", metrics=[metric | {"regex": "a+$"}]).result.rows_computed == 0
 
 
 @pytest.mark.parametrize("choices", [["yes", "no"], ["No", "Yes"], ["false", "true"]])

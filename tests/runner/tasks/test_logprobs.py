@@ -1,4 +1,4 @@
-"""Each token's likeliest alternatives, scoring given tokens, and what shifts the logits."""
+"""Top log-probabilities, scoring given tokens, logit biases, and the other columns made from logits."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ from tests.support.models import load_reference, tokenizer_of
 from tests.support.texts import prompts
 
 TEXTS = prompts(6)
-ENGINES = [{}, {"batching": "left_pad"}, {"backend": "jax"}]
+ENGINES = [{}, {"batching": "left_pad"}, pytest.param({"backend": "jax"}, marks=pytest.mark.slow)]
 SAMPLED = {"temperature": 1, "n": 2, "logprobs": True, "top_logprobs": 5}
 COLUMNS = ["token_ids", "token_logprobs", "top_token_ids", "top_logprobs"]
 
@@ -34,7 +34,7 @@ def logits_after(model, text, tokens):
 @pytest.mark.parametrize("hardware", ENGINES, ids=str)
 @pytest.mark.parametrize("task", [{}, {"kind": "score", "continuation": " the old mill"}], ids=["generate", "score"])
 @pytest.mark.usefixtures("in_float32")
-def test_they_are_those_of_a_plain_forward_pass(mill, hardware, task):
+def test_top_logprobs_are_those_of_a_plain_forward_pass(mill, hardware, task):
     run = mill.run(TEXTS, task=task, sampling={"top_logprobs": 5} | ({} if task else SAMPLED), hardware=hardware)
     for row in run.table.to_pylist():
         best = logits_after(mill.model, row["prompt"], row["out_token_ids"][:-1]).log_softmax(-1).topk(5)
