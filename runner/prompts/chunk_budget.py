@@ -31,7 +31,7 @@ class ChunkBudget:
     def __init__(self, job: Job, earlier: ModelPin | None) -> None:
         assert job.input.chunk is not None
         self._arguments, self._column = (job, earlier), job.input.chunk.column
-        if not capabilities_of(job).loads_model:  # The model that has the server's tokenizer has its limits too.
+        if not capabilities_of(job).loads_model:  # For a server, the tokenizer's model gives the context length.
             model = Model(uri=job.input.chunk.tokenizer or job.model.uri, storage_options=job.model.storage_options)
             job = job.model_copy(update={"model": model, "hardware": Hardware()})
         self._job, self._sources, self._template = job, ModelSources(job, earlier), load_template(job)

@@ -36,9 +36,8 @@ def is_chat(job: Job, source: str, has_template: bool, model_wants_chat: bool = 
     if job.prompt.chat != "auto":
         return bool(job.prompt.chat)
     converses = job.task.kind == "generate" or job.prompt.image_column or job.task.continuation_tokens_column
-    return source == "messages_column" or bool(
-        has_template and source != "tokens_column" and (converses or model_wants_chat)
-    )
+    prefers_chat = has_template and bool(converses or model_wants_chat)
+    return source == "messages_column" or (prefers_chat and source != "tokens_column")
 
 
 class Prompter:
@@ -57,7 +56,7 @@ class Prompter:
         images: PromptImages | None = None,
     ) -> None:
         self._job, self._settings, settings = job, job.prompt, job.prompt
-        # A back end that takes text is taken to have a chat template.
+        # False for a server, which takes text and is assumed to have a chat template.
         self.tokenises = capabilities_of(job).takes_tokens
         self.source, self.tokenizer, self._facts, self._clock = source, tokenizer, facts, clock
         has_template = not self.tokenises or (tokenizer is not None and tokenizer.has_chat_template)
@@ -117,11 +116,9 @@ class Prompter:
         return call_format(self.tokenizer, self._chat_encoder) if self.tokenizer else None
 
     def before_answer(self, content: Any, answers: list[str]) -> Any:
-        """The prompt with thinking switched off, so that one of these answers can follow it directly."""
-        if not (self.chat and self.markers) or is_continued(content):
+        """The prompt with thinking switched off, so that an answer can follow directly, unless one has a thought."""
+        if not (self.chat and self.markers) or is_continued(content) or any(self.markers.end in a for a in answers):
             return content
-        if any(self.markers.end in answer for answer in answers):
-            return content  # The answer includes a thought.
         return Chat.of(content, self._answering_options | content.options) if self._answering_options else content
 
     @cached_property
@@ -264,9 +261,8 @@ class Prompter:
     def _encode_chat(self, messages: Messages) -> list[int]:
         try:
             if (images := self.images) and (parts := image_parts(messages)):
-                tokens = images.with_virtual_tokens(
-                    parts, self._image_encoder.encode(messages, partial(images.expand, parts))
-                )
+                expanded = self._image_encoder.encode(messages, partial(images.expand, parts))
+                tokens = images.with_virtual_tokens(parts, expanded)
             else:
                 tokens = self._chat_encoder.encode(messages)
         except (JobError, RowError):
