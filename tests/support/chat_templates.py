@@ -36,7 +36,7 @@ WITHOUT_SYSTEM = _template(_TEXT, _OBJECT, tools="", keeps="m.role in ('user', '
 
 
 def calling_template(call):
-    """`call` is how it writes one, whose name is `f.name` and whose arguments are `f.arguments`."""
+    """A template that writes each tool call as `call`, which can use `f.name` and `f.arguments`."""
     calls = f"{{% for each in m.tool_calls or [] %}}{{% set f = each.function %}}{call}{{% endfor %}}"
     return _TOOLS + CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
 
@@ -47,12 +47,12 @@ LLAMA_3 = calling_template("{{ {'name': f.name, 'parameters': f.arguments} | toj
 
 
 def cutting_thoughts(template):
-    """As DeepSeek-R1's does, it leaves a thought out of an earlier turn."""
+    """The template, changed to leave thoughts out of earlier turns, as DeepSeek-R1's does."""
     return template.replace("m.content", "m.content.split('</think>')[-1]")
 
 
 def chat_tokenizer(template):
-    """It has three more tokens than `VOCABULARY`."""
+    """A tokenizer with this template, and three more tokens than `VOCABULARY`."""
     tokenizer = byte_level_tokenizer()
     tokenizer.add_tokens(["<|turn|>", "<think>", "</think>"])
     tokenizer.chat_template = template

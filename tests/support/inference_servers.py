@@ -117,7 +117,7 @@ def ollama(file, name, template):
 
 
 def served(*urls, **server):
-    """The sections of a job that runs on them."""
+    """The sections of a job that runs on these servers."""
     hardware = {
         "backend": "server",
         "accelerator": None,

@@ -1,4 +1,4 @@
-"""Has a random model say what a test needs. Masks still overrule it, and its log-probabilities stay its own."""
+"""Makes a random model write a given reply. Masks still overrule the script, and log-probabilities stay real."""
 
 import shutil
 from dataclasses import replace
@@ -11,7 +11,7 @@ from tests.support.texts import CHAT_TEMPLATE, VOCABULARY, byte_level_tokenizer
 
 
 def chat_model(mill, zoo, added=(), special=(), template=CHAT_TEMPLATE, **attributes):
-    """Makes it the mill's model, and returns its tokenizer."""
+    """Give the mill a model with this chat template and these added tokens, and return its tokenizer."""
     tokenizer = byte_level_tokenizer()
     tokenizer.add_tokens(list(added))
     tokenizer.add_tokens(list(special), special_tokens=True)
@@ -25,11 +25,12 @@ def chat_model(mill, zoo, added=(), special=(), template=CHAT_TEMPLATE, **attrib
 
 
 def follow(monkeypatch, tokenizer, scripts):
-    """`scripts` has a reply for each prompt that holds its key. After a forced token, it finds its place again."""
-    draws_of, replies = GenerationProcessor._draws, {key: tokenizer.encode(text) for key, text in scripts.items()}
+    """Answer every prompt that contains a key of `scripts` with its value. A script resumes after a forced token."""
+    sampling_batch = GenerationProcessor._sampling_batch
+    replies = {key: tokenizer.encode(text) for key, text in scripts.items()}
 
     def wanted(sequence, step):
-        """Each of the samples that share a sequence, and each place of its draft, has its own step."""
+        """The next token at `step`, which differs between the samples and draft positions of one sequence."""
         tokens = sequence.tokens.tolist()
         prompt, said = tokenizer.decode(tokens[: sequence.prompt_length]), tokens[sequence.prompt_length :][:step]
         reply = next(tokens for key, tokens in replies.items() if key in prompt)
@@ -40,12 +41,12 @@ def follow(monkeypatch, tokenizer, scripts):
 
         return reply[max(range(len(reply)), key=agreement)]
 
-    def steered(self, own, outputs):
-        sequences = [own.table.sequences[slot] for slot in own.slots[own.rows]]
-        biases = np.array([(token, 1000) for token in map(wanted, sequences, own.steps)], BIAS)
-        draws = draws_of(self, own, outputs)
-        logit_bias = draws.logit_bias or LogitBias.none(len(biases))
+    def steered(self, draws, outputs):
+        sequences = [draws.table.sequences[slot] for slot in draws.slots[draws.rows]]
+        biases = np.array([(token, 1000) for token in map(wanted, sequences, draws.steps)], BIAS)
+        batch = sampling_batch(self, draws, outputs)
+        logit_bias = batch.logit_bias or LogitBias.none(len(biases))
         logit_bias.ranges[:, 3:] = np.arange(len(biases))[:, None] + [0, 1]
-        return replace(draws, logit_bias=replace(logit_bias, biases=biases))
+        return replace(batch, logit_bias=replace(logit_bias, biases=biases))
 
-    monkeypatch.setattr(GenerationProcessor, "_draws", steered)
+    monkeypatch.setattr(GenerationProcessor, "_sampling_batch", steered)

@@ -21,7 +21,7 @@ def sentence(generator, words):
 
 
 def prompts(count, seed=0, longest=30):
-    """Of many lengths. Two in three start with one of two shared prefixes, which end inside a cache block."""
+    """Prompts of many lengths. Two in three start with one of two shared prefixes, which end inside a cache block."""
     generator = random.Random(seed)
     prefixes = [sentence(generator, 37) + " ", sentence(generator, 21) + " ", ""]
     return [prefixes[index % 3] + sentence(generator, generator.randint(1, longest)) for index in range(count)]

@@ -27,17 +27,16 @@ TOOLS = [
 @pytest.fixture
 def sent(monkeypatch):
     """The prompts that reach the back end."""
-    found, supervise = [], InlineExecutor.supervise
+    prompts, run = [], InlineExecutor.run
 
-    def watched(self, load, groups, replicas):
-        def noted(group):
-            found.extend(list(request.prompt) for request in group.requests)
-            return group
+    def note(group):
+        prompts.extend(list(request.prompt) for request in group.requests)
+        return group
 
-        return supervise(self, load, map(noted, groups), replicas)
-
-    monkeypatch.setattr(InlineExecutor, "supervise", watched)
-    return found
+    monkeypatch.setattr(
+        InlineExecutor, "run", lambda self, load, groups, *rest: run(self, load, map(note, groups), *rest)
+    )
+    return prompts
 
 
 def use_template(mill, template):
