@@ -33,22 +33,22 @@ def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: S
     except DamagedRecordError as error:
         raise RunError(str(error)) from None  # A mismatch like any other, and no mistake in the command.
     footers: list[PartFooter] = []
-    found: dict[str, Any] = {"output": results.folder.name, "parts": results.plan.parts, "rows": results.plan.rows}
-    found |= {"seed": seed, "rows_recomputed": 0, "comparison": None, "unchecked": _python_not_run(results.job)}
+    verdict: dict[str, Any] = {"output": results.folder.name, "parts": results.plan.parts, "rows": results.plan.rows}
+    verdict |= {"seed": seed, "rows_recomputed": 0, "comparison": None, "unchecked": _python_not_run(results.job)}
     try:
         problems = list(_check_storage(results, footers))
         if not problems and rows and not results.plan.runs_model:
             problems, done = redo_step(results, rows, random.Random(seed))
-            found |= done | {"unchecked": found["unchecked"] + done.get("unchecked", [])}
+            verdict |= done | {"unchecked": verdict["unchecked"] + done.get("unchecked", [])}
         elif not problems and rows and results.plan.input_rows:
             with open_recomputation(results, footers) as recomputation:
                 problems = list(recomputation.check(rows, random.Random(seed)))
-            found |= {"rows_recomputed": recomputation.rows, "comparison": recomputation.comparison}
+            verdict |= {"rows_recomputed": recomputation.rows, "comparison": recomputation.comparison}
         if problems and results.plan.rules_version < RULES_VERSION:
             problems.append("an earlier release wrote it, and may have misread its input. Run its job again to mend it")
     except RowmillError as error:
         raise type(error)(redact(results.job, str(error))) from None
-    return redact(results.job, found | {"ok": not problems, "problems": problems})
+    return redact(results.job, verdict | {"ok": not problems, "problems": problems})
 
 
 def _verify_members(
@@ -59,32 +59,34 @@ def _verify_members(
         problems.append(f"it is not complete: {SUCCESS} is missing")
     elif not folder.has_current(overview):
         problems.append(f"one of its {MEMBERS[overview.kind]} has changed since. Run its job again")
-    for named in (each.split(".")[1] for each in overrides if each.startswith("steps.") and overview.kind == "steps"):
+    for named in (
+        override.split(".")[1] for override in overrides if override.startswith("steps.") and overview.kind == "steps"
+    ):
         if named not in names:
             raise JobError(f"command line: steps.{named}: there is no such step. {suggest(named, names)}")
     members: dict[str, dict[str, Any]] = {}
     for member in overview.members:
-        own = folder.member(member.name)
-        if (plan := own.plan()) or own.overview():
+        inner = folder.member(member.name)
+        if (plan := inner.plan()) or inner.overview():
             theirs = _overrides_of(member.name, plan, overrides) if plan and overview.kind == "steps" else overrides
-            members[member.name] = verify(own, rows, seed, theirs) | {"values": member.values}
+            members[member.name] = verify(inner, rows, seed, theirs) | {"values": member.values}
         else:
             problems.append(f"{member.name} is missing")
-    problems += [f"{name}: {problem}" for name, each in members.items() for problem in each["problems"]]
-    found = {name: sum(each[name] for each in members.values()) for name in ("parts", "rows", "rows_recomputed")}
+    problems += [f"{name}: {problem}" for name, member in members.items() for problem in member["problems"]]
+    verdict = {name: sum(member[name] for member in members.values()) for name in ("parts", "rows", "rows_recomputed")}
     unchecked = [
         f"{name}: " + (note.replace(" add ", f" add steps.{name}.") if overview.kind == "steps" else note)
-        for name, each in members.items()
-        for note in each["unchecked"]
+        for name, member in members.items()
+        for note in member["unchecked"]
     ]
     details = {"seed": seed, "comparison": None, "unchecked": unchecked, "ok": not problems, "problems": problems}
-    return {"output": folder.name} | found | details | {MEMBERS[overview.kind]: members}
+    return {"output": folder.name} | verdict | details | {MEMBERS[overview.kind]: members}
 
 
 def _overrides_of(step: str, plan: Plan, overrides: Sequence[str]) -> list[str]:
     """The overrides that apply to a step. One that names no step is for every step with a model."""
-    shared = [each for each in overrides if plan.runs_model and not each.startswith("steps.")]
-    return shared + [each.split(".", 2)[2] for each in overrides if each.startswith(f"steps.{step}.")]
+    shared = [override for override in overrides if plan.runs_model and not override.startswith("steps.")]
+    return shared + [override.split(".", 2)[2] for override in overrides if override.startswith(f"steps.{step}.")]
 
 
 def _python_not_run(job: Job) -> list[str]:
@@ -96,21 +98,21 @@ def _python_not_run(job: Job) -> list[str]:
     ]
 
 
-def describe_verdict(found: dict[str, Any]) -> str:
-    lines = [_summary(each) for each in members_of(found).values()]
-    lines += [f"unchecked {note}" for note in found["unchecked"]]
-    lines += [f"MISMATCH  {problem}" for problem in found["problems"][:_PROBLEMS_SHOWN]]
-    if len(found["problems"]) > _PROBLEMS_SHOWN:
-        lines.append(f"and {len(found['problems']) - _PROBLEMS_SHOWN:,} more; --json lists all")
-    return "\n".join([*lines, _summary(found)])
+def describe_verdict(verdict: dict[str, Any]) -> str:
+    lines = [_summary(member) for member in members_of(verdict).values()]
+    lines += [f"unchecked {note}" for note in verdict["unchecked"]]
+    lines += [f"MISMATCH  {problem}" for problem in verdict["problems"][:_PROBLEMS_SHOWN]]
+    if len(verdict["problems"]) > _PROBLEMS_SHOWN:
+        lines.append(f"and {len(verdict['problems']) - _PROBLEMS_SHOWN:,} more; --json lists all")
+    return "\n".join([*lines, _summary(verdict)])
 
 
-def _summary(found: dict[str, Any]) -> str:
-    recomputed = f"{found['rows_recomputed']:,} of {found['rows']:,} rows recomputed"
-    if found["comparison"]:
-        recomputed += f" (--seed {found['seed']}) and compared {found['comparison']}"
-    verdict = "ok" if found["ok"] else "FAILED"
-    return f"{verdict}: {found['output']}: {found['parts']:,} parts checked; {recomputed}"
+def _summary(verdict: dict[str, Any]) -> str:
+    recomputed = f"{verdict['rows_recomputed']:,} of {verdict['rows']:,} rows recomputed"
+    if verdict["comparison"]:
+        recomputed += f" (--seed {verdict['seed']}) and compared {verdict['comparison']}"
+    word = "ok" if verdict["ok"] else "FAILED"
+    return f"{word}: {verdict['output']}: {verdict['parts']:,} parts checked; {recomputed}"
 
 
 def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]:
@@ -150,8 +152,8 @@ def _check_part(results: Results, index: int, manifest: Manifest | None, schemas
         if not plan.runs_model:
             deque(part.tables(), maxlen=0)
             return footer
-        own = (table.select([f"{footer.prefix}row", f"{footer.prefix}error"]) for table in part.tables())
-        rows = [row for table in own for row in table.rename_columns(["row", "error"]).to_pylist()]
+        tables = (table.select([f"{footer.prefix}row", f"{footer.prefix}error"]) for table in part.tables())
+        rows = [row for table in tables for row in table.rename_columns(["row", "error"]).to_pylist()]
     positions: Sequence[int] = range(first, min(first + plan.rows_per_part, plan.input_rows))
     if results.job.input.selects:
         positions = sorted(row["row"] for row in rows[:: plan.results_per_row])
@@ -176,10 +178,10 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
     if GRADES in results.folder.altered(manifest.files):
         return
     added = {"low", "high", "rows_cut"} if results.plan.rules_version < RULES_VERSION else set()
-    stored, found = (
-        [each.model_dump(exclude=dict.fromkeys(added, True) | {"groups": {"__all__": added}}) for each in metrics]
+    stored, fresh = (
+        [metric.model_dump(exclude=dict.fromkeys(added, True) | {"groups": {"__all__": added}}) for metric in metrics]
         for metrics in (manifest.metrics, evaluate(results).metrics)
     )
     # Another version of a library may round the last digits differently.
-    if not nearly_equal(stored, found, relative=1e-9, absolute=1e-12):
+    if not nearly_equal(stored, fresh, relative=1e-9, absolute=1e-12):
         yield f"{MANIFEST}: its metrics are not those of the rows"

@@ -10,7 +10,7 @@ from rowmill.backends.torch.verdicts import TYPICAL, cuda_verdict
 
 
 def examine() -> dict[str, Any]:
-    """Runs the self-test afresh, whatever is remembered."""
+    """What `rowmill doctor --json` prints. The CUDA self-test runs afresh, whatever is remembered of it."""
     host, machine = find_machine("cpu"), find_machine("cuda" if interprets_cuda() else "auto")
     tests = {dtype: asdict(cuda_verdict(machine, TYPICAL, dtype, afresh=True)) for dtype in machine.kernel_dtypes}
     unsupported_reason = (
@@ -28,15 +28,15 @@ def examine() -> dict[str, Any]:
     }
 
 
-def describe_examination(found: dict[str, Any]) -> str:
-    host, accelerator = found["host"], found["accelerator"]
+def describe_examination(report: dict[str, Any]) -> str:
+    host, accelerator = report["host"], report["accelerator"]
     lines = [f"cpu       {host['processor']}, {host['cores']} cores, {host['memory_bytes'] / 2**30:.0f} GiB"]
     if accelerator["kind"] != "cpu":
-        each = f"{accelerator['memory_bytes'] / 2**30:.0f} GiB each"
-        lines.append(f"{accelerator['kind']:<10}{accelerator['devices']} x {accelerator['name']}, {each}")
-    lines.append("versions  " + ", ".join(f"{name} {number}" for name, number in found["versions"].items()))
-    lines.append(f"kernels   {found['kernels']}")
-    for dtype, test in found["self_tests"].items():
+        memory = f"{accelerator['memory_bytes'] / 2**30:.0f} GiB each"
+        lines.append(f"{accelerator['kind']:<10}{accelerator['devices']} x {accelerator['name']}, {memory}")
+    lines.append("versions  " + ", ".join(f"{name} {number}" for name, number in report["versions"].items()))
+    lines.append(f"kernels   {report['kernels']}")
+    for dtype, test in report["self_tests"].items():
         if test["level"] is None:
             lines.append(
                 f"self-test {dtype}: FAILED, so jobs run left-padded: {test['problem']}. --verbose shows more."
@@ -44,6 +44,6 @@ def describe_examination(found: dict[str, Any]) -> str:
         else:
             cause = f", since {test['problem']}" if test["problem"] else ""
             lines.append(f"self-test {dtype}: right values, level `{test['level']}`{cause} ({test['seconds']:.1f} s)")
-    if found["not_tested"]:
-        lines.append(f"self-test none: {found['not_tested']}")
+    if report["not_tested"]:
+        lines.append(f"self-test none: {report['not_tested']}")
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 class Starter(NamedTuple):
     summary: str
-    # Beside the example of its name: those that it reads.
+    # The files that it needs beside the example job of its name.
     files: tuple[str, ...]
 
 
@@ -37,7 +37,7 @@ def write_starter(directory: str, name: str = "quickstart") -> str:
             target.write_bytes(files("rowmill.jobs").joinpath(source).read_bytes())
     except OSError as error:
         raise JobError(f"Cannot write to {directory}: {describe(error)}. Name another folder.") from None
-    job, output = (shlex.quote(str(Path(directory, own))) for own in ("job.yaml", f"out/{name}"))
+    job, output = (shlex.quote(str(Path(directory, path))) for path in ("job.yaml", f"out/{name}"))
     others = "; ".join(f"{other} {starter.summary}" for other, starter in STARTERS.items() if other != name)
     return (
         f"Wrote {' and '.join(map(str, targets))}. Next:\n  rowmill run {job}\n  rowmill show {output}\n"

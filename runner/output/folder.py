@@ -117,8 +117,8 @@ class OutputFolder:
 
     def listing(self, directory: str) -> tuple[FileStamp, ...]:
         with self._errors("list"), suppress(FileNotFoundError):
-            found = retried(lambda: self._filesystem.find(self._path(directory), detail=True))
-            return tuple(stamp for path, info in sorted(found.items()) if (stamp := self._stamp(path, info)))
+            infos = retried(lambda: self._filesystem.find(self._path(directory), detail=True))
+            return tuple(stamp for path, info in sorted(infos.items()) if (stamp := self._stamp(path, info)))
         return ()
 
     def footer(self, name: str, size: int | None = None) -> PartFooter | None:

@@ -38,7 +38,7 @@ def notes_column(footer: PartFooter) -> pa.Array:
     for code, positions in footer.noted.items():
         for position in positions:
             codes[position].append(code)
-    return pa.array([" ".join(own) or None for own in codes], pa.string())
+    return pa.array([" ".join(row) or None for row in codes], pa.string())
 
 
 def result_table(rows: list[Cells], schema: pa.Schema) -> pa.Table:

@@ -69,7 +69,7 @@ def test_mistakes(mill, sections, data, message):
         run_job(job_of(mill, **sections), data=data)
 
 
-@pytest.mark.parametrize("fewest", [20_000, 0], ids=["replica", "worker"])
+@pytest.mark.parametrize("fewest", [20_000, pytest.param(0, marks=pytest.mark.slow)], ids=["replica", "worker"])
 def test_an_engine_keeps_its_model_across_tasks_and_outlives_a_lost_one(spawning_mill, monkeypatch, log, fewest):
     def processes():
         return set(psutil.Process().children()) - before

@@ -63,8 +63,9 @@ def test_a_table_begun_left_padded_finishes_so(mill, log):
 
 @pytest.mark.parametrize(("first", "later", "overwrite"), [("left_pad", "packed", True), ("packed", "left_pad", False)])
 def test_a_table_of_two_engines_claims_nothing(mill, first, later, overwrite):
-    lose_a_part(mill.run(ROWS, hardware={"batching": first}, **JOB))
-    mixed = mill.run(ROWS, hardware={"batching": later}, overwrite=overwrite, **JOB)
+    job = JOB | {"model": {"dtype": "float32"}}
+    lose_a_part(mill.run(ROWS, hardware={"batching": first}, **job))
+    mixed = mill.run(ROWS, hardware={"batching": later}, overwrite=overwrite, **job)
     assert (mixed.manifest["engines"], mixed.result.reproducibility) == (["left_pad", "packed"], "none")
     assert verified(mixed).startswith("within")
 

@@ -131,6 +131,7 @@ def test_a_terminal_gets_a_bar(mill):
     assert all(word in screen.decode() for word in ("━", "5/5 rows", "tokens/s", "left"))
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_may_have_its_own_schemas_module(mill):
     (mill.folder / "schemas.py").write_text("raise SystemExit('the wrong schemas')")
     (mill.folder / "script.py").write_text("from rowmill.runner import run_job\nprint(run_job('job.yaml').rows)")
@@ -151,6 +152,7 @@ def test_a_closed_pipe_changes_no_status(mill):
 def test_ctrl_c_during_the_first_imports_prints_no_traceback():
     script = (
         "import signal, sys; from rowmill.runner.cli import main;"
+        "signal.signal(signal.SIGINT, signal.default_int_handler);"  # A shell's background job ignores it.
         "sys.addaudithook(lambda event, arguments: event == 'import' and signal.raise_signal(signal.SIGINT));"
         "sys.exit(main(['schema']))"
     )
