@@ -2,10 +2,8 @@
 
 import posixpath
 import random
-import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ import pyarrow as pa
 
 from rowmill.runner.graph.python import PythonStage, to_batch
 from rowmill.runner.graph.sql import SqlStage
+from rowmill.runner.graph.table_stage import scratch_folder
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.rows import plain_tables, rows_where
 from rowmill.runner.user_code import may_run
@@ -52,8 +51,8 @@ def redo_step(results: Results, count: int, generator: random.Random) -> tuple[l
 
 
 def _redo_query(results: Results, step: SqlStage) -> tuple[list[str], dict[str, Any]]:
-    with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
-        fresh = step.make(Path(scratch)).batches
+    with scratch_folder() as scratch:
+        fresh = step.make(scratch).batches
         pairs = enumerate(zip_longest(_as_texts(plain_tables(results)), _as_texts(fresh)))
         problems = next(([f"row {at} is not what its query gives"] for at, (a, b) in pairs if a != b), [])
     return problems, {"rows_recomputed": results.plan.rows, "comparison": "bit for bit"}

@@ -111,7 +111,7 @@ def _summary(verdict: dict[str, Any]) -> str:
     recomputed = f"{verdict['rows_recomputed']:,} of {verdict['rows']:,} rows recomputed"
     if verdict["comparison"]:
         recomputed += f" (--seed {verdict['seed']}) and compared {verdict['comparison']}"
-    word = "ok" if verdict["ok"] else "FAILED"
+    word = "FAILED" if not verdict["ok"] else "partly checked" if verdict["unchecked"] else "ok"
     return f"{word}: {verdict['output']}: {verdict['parts']:,} parts checked; {recomputed}"
 
 

@@ -17,7 +17,7 @@ from rowmill.runner.graph.python import PythonStage
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.stage import RunOptions, Stage, redacted
-from rowmill.runner.graph.wiring import wired, with_errors_in
+from rowmill.runner.graph.wiring import upstream_error_columns, wired, with_errors_in
 from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
 from rowmill.runner.output.head import first_rows
 from rowmill.runner.output.publishing import overtaken
@@ -88,6 +88,7 @@ class JobGraph:
             is_limited=any(other.job.input.limit is not None for other in lineage),
             feeds_model=isinstance(step.job, TableJob)
             and any(step.name == other.name for later in models for other in self.lineage(later)),
+            upstream_errors=upstream_error_columns(lineage, self.reads),
             shared_folders=partial(self.shared_folders, step),
         )
 
@@ -187,16 +188,18 @@ class JobGraph:
         return overview.report([step.job for step in self.steps.values()], "Steps: " + ", ".join(self.steps), rows=rows)
 
     def with_upstream_errors(self, step: Step) -> Step:
-        """A finished query may have passed on earlier steps' errors, and the latest of them count for its reader."""
-        if not (step.source and is_sql(self.steps[step.source].job)):
+        """The step with its `input.error_column`, which depends on the columns of the finished step that it reads."""
+        if not step.source:
             return step
-        names = Results.open(folder_of(self.steps[step.source])).schema.names
-        passed = [column for earlier in self._before(step) if (column := f"{earlier.job.output.prefix}error") in names]
-        return replace(step, job=with_errors_in(step.job, passed[-1])) if passed else step
+        columns = upstream_error_columns(self.lineage(step), self.reads)
+        source = self.steps[step.source]
+        kept = Results.open(folder_of(source)).schema.names if is_sql(source.job) else columns[-1:]
+        return replace(step, job=with_errors_in(step.job, [name for name in columns if name in kept]))
 
     def _schema_of(self, name: str) -> pa.Schema | None:
         if name not in self.schemas:
-            self.schemas[name] = Results.open(folder_of(self.steps[name])).schema
+            results = Results.open(folder_of(self.steps[name]))
+            self.schemas[name] = results.schema if results.plan.rows else None
         return self.schemas[name]
 
     def _before(self, step: Step) -> list[Step]:

@@ -38,7 +38,8 @@ class ModelStage(Stage):
         with closing(executor_of(self.job, options.warm_pool)) as executor:
             if not upstream:
                 planned = make_plan(self.job, executor, options)
-                return planned.execution.summary, planned.model.request_builder.binding.output_schema
+                binding = planned.model.request_builder.binding
+                return planned.execution.summary, binding.output_schema if binding.has_rows else None
             schema = self._selected_schema(upstream)
             if (earlier := self.folder.plan()) is None:
                 self.folder.check_unplanned()
@@ -88,7 +89,7 @@ class ModelStage(Stage):
             assignment = assign(planned, execution, footers, options.shared_folders(plan.fingerprint.id))
             _announce(planned, execution, kept)
         load_graders(planned.job)
-        options.before_write(binding.output_schema)
+        options.before_write(binding.output_schema if binding.has_rows else None)
         files = job_files(binding, plan)
         begin(folder, plan)
         run, manifest = self._record(), planned.manifest

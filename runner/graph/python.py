@@ -4,7 +4,7 @@ import pickle
 import platform
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -97,6 +97,9 @@ class PythonStage(TableStage):
         schema = self._schema(columns)
         batches = (to_batch(pickle.loads(rows()[0][0].as_py()), inputs(), schema) for rows, inputs in spooled)
         return Made(schema, batches, self._reused, counted({("dropped_rows", ""): self._dropped}))
+
+    def failures(self, rows: pa.Table, first: int, upstream_errors: Sequence[str]) -> list[dict[str, Any]]:
+        return rows.select(self._result_fields.names).rename_columns(["row", "error"]).drop_null().to_pylist()
 
     def batches(self) -> Iterator[tuple[Batch, list[int]]]:
         """The input's batches, each with the positions of its rows."""

@@ -154,7 +154,8 @@ def result_of(
         if metric.rows_left_out == metric.rows > metric.rows_failed
     ]
     # A row that failed upstream counts only against the job where it first failed.
-    own_failures = failed - (errors["upstream"].rows if job.input.error_column and "upstream" in errors else 0)
+    passes_failures_on = job.input.error_column or is_sql(job)
+    own_failures = failed - (errors["upstream"].rows if passes_failures_on and "upstream" in errors else 0)
     own_failures += notices["grader_failed"].count if "grader_failed" in notices else 0
     if isinstance(written, Manifest) and own_failures / max(1, rows) > (allowed := job.errors.max_fraction):
         problems.append(f"More rows failed than errors.max_fraction ({allowed}) allows. Mend them, or raise it.")

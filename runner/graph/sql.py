@@ -1,7 +1,8 @@
 """A step that is a DuckDB query."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from importlib.metadata import version
@@ -20,6 +21,8 @@ from rowmill.runner.graph.sql_columns import (
 )
 from rowmill.runner.graph.stage import Upstream
 from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
+from rowmill.runner.inputs.columns import is_text
+from rowmill.runner.inputs.identity import upstream_error
 from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RowmillError, describe
@@ -27,6 +30,7 @@ from rowmill.schemas.inputs import Input
 from rowmill.schemas.steps import INPUT, TableJob
 
 _BATCH_ROWS = 2048
+_MISSING_COLUMN = re.compile(r'[Cc]olumn (?:named )?"([^"]+)"')
 
 
 class SqlStage(TableStage):
@@ -50,7 +54,9 @@ class SqlStage(TableStage):
         return {name: RowSource(self.job, settings) for name, settings in self.tables.items()}
 
     def source_schemas(self, upstream: Upstream) -> Upstream:
-        return upstream | ({INPUT: RowSource(self.job, self.tables[INPUT]).scan.schema} if INPUT in self.tables else {})
+        return upstream | (
+            {INPUT: RowSource(self.job, self.tables[INPUT]).known_schema} if INPUT in self.tables else {}
+        )
 
     def definition(self) -> str:
         return digest(self._query)
@@ -65,7 +71,7 @@ class SqlStage(TableStage):
 
     def make(self, scratch: Path) -> Made:
         """Tables are copied in first, since the order of a join's rows would otherwise follow the size of the parts."""
-        schemas = {name: source.scan.schema for name, source in self.sources.items()}
+        schemas = self._completed_schemas()
         schema, origins = self._bind(schemas)
         with sql_errors("sql"):
             connection = connect(str(scratch))
@@ -85,6 +91,27 @@ class SqlStage(TableStage):
                     yield pa.record_batch(list(map(self._restored, batch.columns, schema, origins)), schema=schema)
 
         return Made(schema, batches())
+
+    def failures(self, rows: pa.Table, first: int, upstream_errors: Sequence[str]) -> list[dict[str, Any]]:
+        """A query fails no row, but may keep rows that failed earlier."""
+        columns = [field.name for field in rows.schema if field.name in upstream_errors and is_text(field.type)]
+        errors = (upstream_error(row, columns) for row in rows.select(columns).to_pylist())
+        return [{"row": position, "error": str(error)} for position, error in enumerate(errors, first) if error]
+
+    def _completed_schemas(self) -> dict[str, pa.Schema]:
+        """The tables' columns. An empty table gets those that the query misses, in a type that fits any use."""
+        schemas = {name: source.scan.schema for name, source in self.sources.items()}
+        while empty := [name for name, source in self.sources.items() if source.known_schema is None]:
+            try:
+                self._bind(schemas)
+                break
+            except JobError as error:
+                missing = _MISSING_COLUMN.findall(str(error))[:1]
+                widened = {name: dict.fromkeys(schemas[name].names + missing or ["empty"], pa.null()) for name in empty}
+                if not (changed := [name for name in empty if pa.schema(widened[name]) != schemas[name]]):
+                    raise
+                schemas[changed[0]] = pa.schema(widened[changed[0]])
+        return schemas
 
     def _bind(self, schemas: dict[str, pa.Schema]) -> tuple[pa.Schema, list[str | None]]:
         """The result's columns, and for each the name of the input column that it passes on, if it does."""

@@ -36,6 +36,8 @@ class RunOptions(PlanOptions):
     overwrite_only: tuple[str, ...] = ()
     # A model reads this stage's rows, at once or through other stages.
     feeds_model: bool = False
+    # The columns of errors that mark a row as failed in the steps that this stage reads.
+    upstream_errors: tuple[str, ...] = ()
     # Given the stage's fingerprint: other folders of the same stage, whose rows it may reuse.
     shared_folders: Callable[[str], Sequence[OutputFolder]] = lambda _: ()
     # Called with the output's columns before anything is written, and not at all if there is nothing to do.

@@ -1,9 +1,12 @@
 """A stage without a model, whose rows are written as an ordinary output folder."""
 
 import base64
+import fcntl
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -12,6 +15,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.inputs.columns import require_column
@@ -22,7 +26,7 @@ from rowmill.runner.notices import Notices, log_notices, merge_notices, notice
 from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
 from rowmill.runner.output.footers import finished_parts, sound_footers
 from rowmill.runner.output.manifest import commit, is_settled
-from rowmill.runner.output.parts import count_errors, merge_errors
+from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.publishing import begin, publish
 from rowmill.runner.part_format import PartWriter
 from rowmill.runner.plan.planner import check_replaceable, has_shrunk, shrinkage
@@ -39,7 +43,6 @@ from rowmill.schemas.steps import INPUT, TableJob
 from rowmill.schemas.stored import (
     RULES_VERSION,
     Environment,
-    ErrorCount,
     FileStamp,
     Fingerprint,
     Level,
@@ -51,19 +54,11 @@ from rowmill.schemas.stored import (
 )
 
 
-@dataclass
-class Made:
-    """The rows that a stage has made. The counts are final when the last batch has been taken."""
-
-    schema: pa.Schema
-    batches: Iterator[pa.RecordBatch]
-    rows_reused: int = 0
-    notices: Notices = field(default_factory=dict)
-
-
 class RowSource:
+    """A table that an SQL or Python stage reads: the job's input, or an earlier step's folder."""
+
     def __init__(self, job: Job, settings: Input) -> None:
-        """`job` is the step that reads them."""
+        """`job` is the step that reads the table."""
         if settings.uri == (NOWHERE,):
             raise JobError("input.uri: it is required. Add it at the top of the file.")
         if settings.chunk and not settings.chunk.tokenizer:
@@ -73,7 +68,7 @@ class RowSource:
 
     @property
     def version(self) -> Any:
-        """Changes with its rows."""
+        """Data that changes whenever the table's rows may."""
         layout = self.settings.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
         chunker = self.inputs.chunker
         return [stamp.model_dump() for stamp in self.inputs.stamps], layout, chunker and chunker.version
@@ -81,6 +76,11 @@ class RowSource:
     @cached_property
     def scan(self) -> InputScan:
         return self.inputs.scan()
+
+    @property
+    def known_schema(self) -> pa.Schema | None:
+        """None for a table without rows, which may lack columns that only a row would have shown."""
+        return self.scan.schema if self.scan.rows else None
 
     @property
     def notices(self) -> Notices:
@@ -91,6 +91,16 @@ class RowSource:
         reader = SplitReader(self.inputs.reader(scan.schema.names), columns, scan.selection)
         for split in self.inputs.splits(scan, max(1, scan.rows), [0]):
             yield from reader.batches(split)
+
+
+@dataclass
+class Made:
+    """The rows that a stage has made. The counts are final when the last batch has been taken."""
+
+    schema: pa.Schema
+    batches: Iterator[pa.RecordBatch]
+    rows_reused: int = 0
+    notices: Notices = field(default_factory=dict)
 
 
 class TableStage(Stage):
@@ -120,6 +130,11 @@ class TableStage(Stage):
         raise NotImplementedError
 
     def make(self, scratch: Path) -> Made:
+        """Compute the rows. The empty folder `scratch` lasts until the last batch has been taken."""
+        raise NotImplementedError
+
+    def failures(self, rows: pa.Table, first: int, upstream_errors: Sequence[str]) -> list[dict[str, Any]]:
+        """The `row` and `error` of each failed row among `rows`, which begin at the position `first`."""
         raise NotImplementedError
 
     def source_schemas(self, upstream: Upstream) -> Upstream:
@@ -138,7 +153,7 @@ class TableStage(Stage):
     def run(self, options: RunOptions) -> RunResult:
         if self.is_finished(options) and (manifest := self.folder.last_manifest()):
             return self._nothing_to_do(self.folder.require_plan(), manifest)
-        schema = self._check({name: source.scan.schema for name, source in self.sources.items()}, options)
+        schema = self._check({name: source.known_schema for name, source in self.sources.items()}, options)
         earlier = self.folder.plan()
         rows_read = self.sources[INPUT].scan.rows if INPUT in self.sources and not options.reads_step else 0
         # Later steps may shrink at will, so their results are protected where the job's input comes in.
@@ -152,16 +167,17 @@ class TableStage(Stage):
                 return self._commit(plan, self._record(), sound)
         self.folder.mark_stale()
         self.shared_folders, self.is_limited = options.shared_folders(self._fingerprint.id), options.is_limited
-        with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
-            began, made = time.monotonic(), self.make(Path(scratch))
-            self._check_columns(made.schema)
-            plan = self._plan(made, *_spool(made, spooled := Path(scratch, "rows.arrows")), rows_read)
+        with scratch_folder() as scratch:
+            began, made = time.monotonic(), self.make(scratch)
+            spooled, rows, size = _spool(made)
+            self._check_columns(made.schema, has_rows=rows > 0)
+            plan = self._plan(made, rows, size, rows_read)
             seconds = time.monotonic() - began
             for source in self.sources.values():
                 source.inputs.check_unchanged()
             log_notices(plan.notices)
             begin(self.folder, plan)
-            sound = set(self._publish(plan, spooled))
+            sound = set(self._publish(plan, made.schema, spooled, options.upstream_errors))
         return self._commit(
             plan, self._record(rows_computed=plan.rows - made.rows_reused, inference_seconds=seconds), sound
         )
@@ -178,9 +194,9 @@ class TableStage(Stage):
         load_graders(self.job)
         return schema
 
-    def _check_columns(self, schema: pa.Schema | None) -> None:
-        check_metrics(self.job, schema, pa.schema([]))
-        for name in self.job.id_column if schema is not None else ():
+    def _check_columns(self, schema: pa.Schema | None, has_rows: bool = True) -> None:
+        check_metrics(self.job, schema if has_rows else None, pa.schema([]))
+        for name in self.job.id_column if schema is not None and has_rows else ():
             require_column("id_column", name, schema)
         try:
             PartWriter(schema or pa.schema({"any": pa.int8()}))
@@ -223,36 +239,58 @@ class TableStage(Stage):
             notices=notices if rows else notices | notice("empty_step", 0),
         )
 
-    def _publish(self, plan: Plan, spooled: Path) -> Iterator[FileStamp]:
-        prefix, environment = self.job.output.prefix, Environment(processor="any processor", versions=self.versions())
-        with pa.OSFile(str(spooled)) as file, pa.ipc.open_stream(file) as reader:
-            rest = None
-            for index in range(plan.parts):
-                writer, left = PartWriter(reader.schema), plan.rows_of(index)
-                errors: dict[str, ErrorCount] = {}
-                while left:
-                    whole = rest or reader.read_next_batch()
-                    batch, rest = whole.slice(0, left), whole.slice(min(left, len(whole)))
-                    writer.add(pa.Table.from_batches([batch]))
-                    left -= len(batch)
-                    if self.job.python:
-                        own = batch.select([f"{prefix}row", f"{prefix}error"]).rename_columns(["row", "error"])
-                        errors = merge_errors([errors, count_errors(own.drop_null().to_pylist())])
-                footer = PartFooter(
-                    plan_id=plan.id, fingerprint=plan.fingerprint.id, index=index, rows=plan.rows_of(index),
-                    prefix=prefix, input_digest="", level=self.level, engine=self.job.model.uri, accelerator=None,
-                    environments=(environment,), errors=errors, rules_version=RULES_VERSION,
-                )  # fmt: skip
-                with writer.finish(footer) as data:
-                    yield from filter(None, [publish(self.folder, plan, footer, data, None)])
+    def _publish(
+        self, plan: Plan, schema: pa.Schema, spooled: list[Spooled], upstream_errors: Sequence[str]
+    ) -> Iterator[FileStamp]:
+        tables, rest = (read() for read in spooled), None
+        for index in range(plan.parts):
+            writer, first = PartWriter(schema), index * plan.rows_per_part
+            stop, failures = first + plan.rows_of(index), []
+            while first < stop:
+                table = rest or next(tables)
+                rows, rest = table.slice(0, stop - first), table.slice(min(stop - first, len(table)))
+                writer.add(rows)
+                failures += self.failures(rows, first, upstream_errors)
+                first += len(rows)
+            footer = PartFooter(
+                plan_id=plan.id,
+                fingerprint=plan.fingerprint.id,
+                index=index,
+                rows=plan.rows_of(index),
+                prefix=self.job.output.prefix,
+                input_digest="",
+                level=self.level,
+                engine=self.job.model.uri,
+                environments=(Environment(processor="any processor", versions=self.versions()),),
+                errors=count_errors(failures),
+                rules_version=RULES_VERSION,
+            )
+            with writer.finish(footer) as data:
+                yield from filter(None, [publish(self.folder, plan, footer, data, None)])
 
 
-def _spool(made: Made, path: Path) -> tuple[int, int]:
-    """Write the rows to a scratch file, and return their number and their bytes, which the plan needs."""
-    rows = size = 0
-    with pa.ipc.new_stream(str(path), made.schema) as writer:
-        for batch in made.batches:
-            with temporary_space():
-                writer.write_batch(batch)
-            rows, size = rows + len(batch), size + batch.nbytes
-    return rows, size
+def _spool(made: Made) -> tuple[list[Spooled], int, int]:
+    """Set the rows aside, and count them and their bytes, which the plan needs before a part is written."""
+    spool, spooled, rows, size = Spool(), [], 0, 0
+    for batch in made.batches:
+        spooled.append(spool.put(pa.table(batch)))
+        rows, size = rows + len(batch), size + batch.nbytes
+    return spooled, rows, size
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder, locked while in use. Those that killed runs have left are unlocked, and are removed first."""
+    for left in Path(tempfile.gettempdir()).glob("rowmill-scratch-*/locked"):
+        with suppress(OSError), left.open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(left.parent)
+    with (
+        temporary_space(),
+        tempfile.TemporaryDirectory(prefix="rowmill-scratch-") as folder,
+        Path(folder, "new").open("w") as lock,
+    ):
+        with suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            Path(folder, "new").rename(Path(folder, "locked"))
+        yield Path(folder)

@@ -1,8 +1,9 @@
-"""What a step takes over from the one that it reads: the identity of its rows, their errors, and shared metrics."""
+"""What a step inherits: the ids and errors of the rows that it reads, folders of images, and the job's metrics."""
 
-import re
+from collections.abc import Callable
 from dataclasses import replace
 
+from rowmill.runner.inputs.identity import is_named_in
 from rowmill.runner.metrics.graders import unsupported_reason
 from rowmill.runner.prompts.images import input_folders, may_read_images, with_image_roots
 from rowmill.runner.tasks import task_of
@@ -14,44 +15,61 @@ from rowmill.schemas.steps import Step, Steps, TableJob, is_sql
 
 
 def wired(steps: Steps) -> list[Step]:
+    """The steps with their id columns, image folders and metrics filled in."""
     done: dict[str, Step] = {}
     for step in steps.steps:
         job = step.job
         if step.source:
-            upstream = done[step.source].job
-            job = _with_input(job, "id_column", identity_after(upstream))
-            job = job if is_sql(upstream) else with_errors_in(job, f"{upstream.output.prefix}error")
+            job = _with_input(job, "id_column", identity_after(done[step.source].job))
         if step.source and may_read_images(job):
             job = _with_earlier_roots(job, list(done.values()))
         if step.inherits_metrics:
-            job = job.model_copy(update={"metrics": tuple(m for m in job.metrics if step in _takers(m, steps))})
+            metrics = tuple(metric for metric in job.metrics if step in _steps_for(metric, steps))
+            job = job.model_copy(update={"metrics": metrics})
         done[step.name] = replace(step, job=job)
     return list(done.values())
 
 
-def with_errors_in(job: Job, column: str) -> Job:
-    """A step whose `where` names that column means the rows that it picks to be run, failed or not."""
-    is_named = re.search(rf"\b{re.escape(column)}\b", job.input.where or "", re.IGNORECASE)
-    return job if is_named else _with_input(job, "error_column", column)
+def upstream_error_columns(lineage: list[Step], reads: Callable[[Step], list[str]]) -> tuple[str, ...]:
+    """The columns of errors that mark a row as failed for the last step of `lineage`, the earliest first.
+
+    A step that decides about failed rows itself, by `where` or `error_column`, ends the effect of earlier errors.
+    """
+    columns: dict[str, list[str]] = {}
+    for step in lineage:
+        upstream, settings = [column for name in reads(step) for column in columns[name]], step.job.input
+        decides = "error_column" in settings.model_fields_set or any(is_named_in(settings.where, c) for c in upstream)
+        error_column = f"{step.job.output.prefix}error"
+        upstream = list(dict.fromkeys(upstream))
+        columns[step.name] = upstream if is_sql(step.job) else [*([] if decides else upstream), error_column]
+    return tuple(upstream)
+
+
+def with_errors_in(job: Job, columns: list[str]) -> Job:
+    """`columns` hold the upstream errors in the job's input. A `where` that names one picks the rows to run."""
+    if not columns or is_named_in(job.input.where, columns[-1]):
+        return job
+    return _with_input(job, "error_column", columns[-1])
 
 
 def _with_input(job: Job, key: str, value: object) -> Job:
-    """Unless the step sets that key itself."""
+    """The job with a default for `input.KEY`."""
     if key in job.input.model_fields_set:
         return job
     return job.model_copy(update={"input": job.input.model_copy(update={key: value})})
 
 
 def _with_earlier_roots(job: Job, earlier: list[Step]) -> Job:
-    """Cells that earlier steps pass on still point into the folders that those could read images from."""
+    """Allow the image folders of earlier steps, since paths that they pass on still point there."""
     readers = [step.job for step in earlier if not step.source and step.job.input.uri != (NOWHERE,)]
-    roots = [folder for each in readers for folder in input_folders(each)]
+    roots = [folder for reader in readers for folder in input_folders(reader)]
     job = with_image_roots(job, [*roots, *(root for step in earlier for root in step.job.task.image_roots)])
     job._interpolated |= {"task.image_roots"} if any(step.job._interpolated for step in earlier) else set()
     return job
 
 
 def identity_after(job: Job) -> tuple[str, ...]:
+    """The columns that identify a row of the job's output."""
     if isinstance(job, TableJob):
         return job.id_column
     ids, kept, prefix = with_custom_ids(job).input.id_column, job.input.keep_columns, job.output.prefix
@@ -60,12 +78,14 @@ def identity_after(job: Job) -> tuple[str, ...]:
     return (*ids, *(["chunk_index"] if job.input.chunk else []), *samples)
 
 
-def _takers(metric: Metric, steps: Steps) -> list[Step]:
+def _steps_for(metric: Metric, steps: Steps) -> list[Step]:
     """A metric at the top of the file goes to the step whose column it names, else to each model step that it fits."""
-    heirs = [step for step in steps.steps if step.inherits_metrics]
+    candidates = [step for step in steps.steps if step.inherits_metrics]
     named = [name for name in (metric.target, metric.column, metric.by) if name]
-    makers = [at for at, step in enumerate(heirs) if any(name.startswith(step.job.output.prefix) for name in named)]
-    if metric.column and makers:
-        return [heirs[max(makers)]]
-    models = [step for step in heirs[max(makers, default=0) :] if not isinstance(step.job, TableJob)]
-    return [step for step in models if not unsupported_reason(metric, step.job)] or heirs[-1:]
+    producers = [
+        at for at, step in enumerate(candidates) if any(name.startswith(step.job.output.prefix) for name in named)
+    ]
+    if metric.column and producers:
+        return [candidates[max(producers)]]
+    models = [step for step in candidates[max(producers, default=0) :] if not isinstance(step.job, TableJob)]
+    return [step for step in models if not unsupported_reason(metric, step.job)] or candidates[-1:]

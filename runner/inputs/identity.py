@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,18 @@ def is_named_in(where: str | None, column: str) -> bool:
     return bool(re.search(rf"(?<!\w){re.escape(column)}(?!\w)", where or "", re.IGNORECASE))
 
 
+def upstream_error(values: dict[str, Any], columns: Sequence[str]) -> RowError | None:
+    """The error for a row that failed earlier, going by the last of these columns that holds one."""
+    if not (failed := [column for column in columns if values[column]]):
+        return None
+    code = str(values[failed[-1]]).partition(":")[0][:80]
+    return RowError("upstream", f"it failed earlier with {code}, as {failed[-1]} says.")
+
+
 def check_upstream(values: dict[str, Any], settings: Input) -> None:
     """Raises RowError for a row that an earlier job failed on."""
-    if settings.error_column and (error := values[settings.error_column]):
-        code = str(error).partition(":")[0][:80]
-        raise RowError("upstream", f"it failed earlier with {code}, as {settings.error_column} says.")
+    if settings.error_column and (error := upstream_error(values, [settings.error_column])):
+        raise error
 
 
 def row_identity(values: dict[str, Any], position: int, settings: Input) -> Identity:

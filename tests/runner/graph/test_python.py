@@ -219,3 +219,18 @@ def test_a_column_of_mixed_values_is_text_only_while_it_stays_mixed(mill):
     )
     for name, values in {"same": ["5", "6"], "some": [5], "cast": [5, 6]}.items():
         assert values_of(mill.steps(rows, {"only": {"python": f"mine.py:{name}"}})) == values
+
+
+def test_verify_does_not_call_a_step_ok_that_it_did_not_run(mill, capsys, log):
+    file = mill.write("mine.py", "def f(row): return row")
+    out = mill.steps(ROWS, {"first": {"sql": "from input"}, "only": {"python": "mine.py:f"}}).output
+    for overrides, verdict in [([], "partly checked"), ([f"steps.only.python={file}:f"], "ok")]:
+        assert main(["verify", out, *overrides]) == 0
+        lines = [line for line in capsys.readouterr().out.splitlines() if "parts checked" in line]
+        assert [line.partition(":")[0] for line in lines] == ["ok", verdict, verdict]
+
+
+def test_combinations_share_the_calls_of_a_step_that_they_agree_on(mill):
+    mill.write("mine.py", SOURCE)
+    mill.steps(ROWS[:1], STEP | {"pick": {"sql": "select ${params.n}"}}, matrix={"params.n": [1, 2]})
+    assert take_calls(mill) == "1"

@@ -1,9 +1,14 @@
+import os
 import random
+import subprocess
+import tempfile
 
 import pytest
 
 from rowmill.runner import verify_output
+from rowmill.runner.graph.table_stage import scratch_folder
 from rowmill.schemas import JobError
+from tests.support.mill import ROWMILL
 
 ROWS = [{"id": 1, "text": "'); drop table input; --"}, {"id": 2, "text": "select * from read_text('rows.jsonl')"}]
 
@@ -63,3 +68,45 @@ def test_the_size_of_the_parts_changes_neither_sums_nor_order(mill):
         tables.append([step.table() for step in result.steps.values()])
         assert result.steps["sums"].rows_computed
     assert tables[0] == tables[1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "first"),
+    [([], {"prompt": {"column": "text"}}), ([], {"sql": "from input"}),
+     (ROWS, {"python": "mine.py:f", "id_column": "key"})],
+    ids=["model", "sql", "python"],
+)  # fmt: skip
+def test_queries_after_an_empty_step(mill, rows, first):
+    mill.write("mine.py", "def f(row): return None")
+    steps = {
+        "first": first,
+        "best": {"sql": "select key, avg(text) as score, max(first.answer[1]) as answer from first group by all"},
+        "ask": {"prompt": {"template": "{{ answer }}"}},
+        "counts": {
+            "sql": "select count(score) as n, count(*) as rows from (select 1 as key) left join ask using (key)"
+        },
+    }
+    for _ in range(2):
+        result = mill.steps(rows, steps)
+        assert result.ok and result.table().to_pylist() == [{"n": 0, "rows": 1}]
+    assert result.steps["best"].table().column_names == ["key", "score", "answer"]
+    assert verify_output(result.output)["ok"]
+
+
+def test_a_full_temporary_folder_is_no_mistake_in_the_sql(mill):
+    rows = [{"text": random.Random(at).randbytes(500).hex()} for at in range(2000)]
+    command = [*ROWMILL, "run", mill.job(rows, steps={"only": {"sql": "from input"}})]
+    done = subprocess.run(["sh", "-c", 'ulimit -f 200; exec "$@"', "sh", *command], capture_output=True, text=True)
+    assert done.returncode == 1 and "set TMPDIR" in done.stderr and "Mend the SQL" not in done.stderr
+
+
+def test_the_next_run_clears_the_scratch_folder_of_a_killed_one(mill, monkeypatch):
+    (temporary := mill.folder / "tmp").mkdir()
+    mill.write("mine.py", "import os\ndef f(row): os.kill(os.getpid(), 9)")
+    job = mill.job(ROWS, steps={"only": {"python": "mine.py:f"}})
+    assert mill.command("run", job, env=os.environ | {"TMPDIR": str(temporary)}).returncode == -9
+    assert len(list(temporary.iterdir())) == 1
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    with scratch_folder() as in_use:
+        query(mill, "from input")
+        assert list(temporary.iterdir()) == [in_use]
