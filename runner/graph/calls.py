@@ -100,7 +100,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 def encode_rows(rows: list[Row]) -> bytes:
     """Raises TypeError or ValueError for a value that no table can hold."""
-    return json.dumps(rows, default=_tagged, ensure_ascii=False).encode()
+    return _to_json(rows).encode()
 
 
 def _tagged(value: Any) -> Any:
@@ -114,6 +114,9 @@ def _tagged(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         return list(value) if getattr(value, "dtype", np.dtype(int)).kind in "mM" else value.tolist()
     raise TypeError(f"it returned a {type(value).__name__}, which a table cannot hold")
+
+
+_to_json = json.JSONEncoder(default=_tagged, ensure_ascii=False).encode
 
 
 def decode_rows(result: bytes, input_row: Row) -> list[Row]:

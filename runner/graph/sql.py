@@ -172,6 +172,8 @@ class SqlStage(TableStage):
             may_lose = is_passed_on and field.type != map_leaves(array.type, exact_type)
             if may_lose and not converted(loaded, array.type).equals(array):
                 raise ValueError("DuckDB would drop its last digits")
+            if may_lose and pa.types.is_duration(field.type):
+                loaded.cast(pa.duration("ns"))  # Refuses over 292 years, which would wrap around on the way out.
         return loaded
 
     def _restored(self, array: pa.Array, field: pa.Field, origin: str | None) -> pa.Array:

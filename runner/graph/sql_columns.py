@@ -98,20 +98,22 @@ def converted(array: Any, kind: pa.DataType) -> pa.Array:
     if pa.types.is_struct(kind):
         children = [converted(array.field(index), field.type) for index, field in enumerate(kind)]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
+    if pa.types.is_fixed_size_list(kind):
+        array = pa.concat_arrays([array]).cast(pa.list_(array.type.value_type, kind.list_size))  # Without an offset.
+        items = converted(array.values, kind.value_type)
+        return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=array.is_null())
     if pa.types.is_nested(kind):
         return _converted_lists(array, kind)
     return array.cast(kind, safe=not pa.types.is_duration(array.type))
 
 
 def _converted_lists(array: Any, kind: pa.DataType) -> pa.Array:
-    """For maps and every kind of list."""
+    """For maps, and lists of any length."""
     if pa.types.is_map(array.type):
         array = array.cast(pa.list_(array.type.field(0).type))
     items, sizes = converted(array.flatten(), kind.field(0).type), np.asarray(array.value_lengths().fill_null(0))
     is_large = pa.types.is_large_list(kind) or pa.types.is_large_list_view(kind)
     offsets = np.cumsum([0, *sizes], dtype=np.int64 if is_large else np.int32)
-    if pa.types.is_fixed_size_list(kind):
-        return pa.ListArray.from_arrays(offsets, items, mask=array.is_null()).cast(kind)
     buffers = [array.is_valid().buffers()[1], pa.py_buffer(offsets), pa.py_buffer(sizes.astype(offsets.dtype))]
     return pa.Array.from_buffers(kind, len(array), buffers[: kind.num_buffers], children=[items])
 

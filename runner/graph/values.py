@@ -17,7 +17,7 @@ MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _MAX_FIELDS = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False)
 class PassedOn:
     """A returned cell that is the input row's, unchanged. The table takes it from the input's Arrow column."""
 
@@ -39,10 +39,12 @@ class InputCells:
         """`returned`, with a PassedOn for each cell that is the input's, under its old name or a new one."""
         marked = dict(returned)
         for name, cell in returned.items():
-            if cell is not None and not isinstance(cell, PassedOn):
-                columns = [column for column in (name, self._columns.get(id(cell))) if column in self._texts]
-                if column := next((column for column in columns if self._texts[column] == repr(cell)), None):
-                    marked[name] = PassedOn(column, cell)
+            if cell is None or type(cell) is PassedOn:
+                continue
+            if self._texts.get(name) == (text := repr(cell)):
+                marked[name] = PassedOn(name, cell)
+            elif (column := self._columns.get(id(cell))) and self._texts[column] == text:
+                marked[name] = PassedOn(column, cell)
         return marked
 
 

@@ -37,8 +37,9 @@ def random_array(kind, count, generator):
     if pa.types.is_struct(kind):
         children = [random_array(field.type, count, generator) for field in kind]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=pa.array(mask, pa.bool_()))
-    if pa.types.is_fixed_size_list(kind):  # Arrow cannot read a null one back from Parquet.
-        return pa.FixedSizeListArray.from_arrays(random_array(kind.value_type, 2 * count, generator), type=kind)
+    if pa.types.is_fixed_size_list(kind):
+        items = random_array(kind.value_type, 2 * count, generator)
+        return pa.FixedSizeListArray.from_arrays(items, type=kind, mask=pa.array(mask, pa.bool_()))
     if pa.types.is_nested(kind):
         sizes = [0 if is_null else generator.randrange(3) for is_null in mask]
         offsets, mask = [sum(sizes[:row]) for row in range(count + 1)], pa.array(mask, pa.bool_())
@@ -156,6 +157,8 @@ def test_what_a_query_computes(mill):
     ]
     with pytest.raises(JobError, match="'took': DuckDB would drop its last digits"):
         run_on(mill, fine, "from input where took < interval 1 second")
+    with pytest.raises(JobError, match="cannot store 'took'"):
+        run_on(mill, pa.table({"took": pa.array([2**60], pa.duration("us"))}), "from input order by took")
 
 
 @pytest.mark.parametrize(
