@@ -135,13 +135,10 @@ def _step(layer: Layer, whole: Job, name: str, settings: dict[str, Any], earlier
     if "prefix" not in job.output.model_fields_set:
         job = job.model_copy(update={"output": job.output.model_copy(update={"prefix": f"{name}_"})})
     if source:
-        place: dict[str, Any] = {
-            "uri": (inside(whole.output.uri, source),),
-            "storage_options": whole.output.storage_options,
-        }
-        # Stacking has dropped a null, which here switches off the default.
-        place |= {"error_column": job.input.error_column} if "error_column" in _section(own, "input") else {}
-        job = job.model_copy(update={"input": job.input.model_copy(update=place)})
+        update = {"uri": (inside(whole.output.uri, source),), "storage_options": whole.output.storage_options}
+        # Stacking drops a null, but `error_column: null` must count as set, to switch the default off.
+        explicit = {"error_column": job.input.error_column} if "error_column" in _section(settings, "input") else {}
+        job = job.model_copy(update={"input": job.input.model_copy(update={**update, **explicit})})
         job._interpolated |= {"input.uri"} if "output.uri" in whole._interpolated else set()
     return Step(name, job, source, "metrics" not in settings)
 

@@ -83,9 +83,8 @@ class PythonStage(TableStage):
             for batch, positions in self.batches():
                 rows = self.call(batch, positions, log)
                 columns.add([row.cells for row in rows if not row.error])
-                spooled.append(
-                    (spool.put(pa.table({"": [pickle.dumps(rows)]})), spool.put(self.passed_on(batch, rows)))
-                )
+                pickled = pa.table({"rows": [pickle.dumps(rows)]})
+                spooled.append((spool.put(pickled), spool.put(self.passed_on(batch, rows))))
                 done += len(batch)
                 if time.monotonic() - logged >= LOG_SECONDS:
                     logged = time.monotonic()
@@ -95,7 +94,7 @@ class PythonStage(TableStage):
         finally:
             log.save()
         schema = self._schema(columns)
-        batches = (to_batch(pickle.loads(rows()[0][0].as_py()), inputs(), schema) for rows, inputs in spooled)
+        batches = (to_batch(pickle.loads(rows()["rows"][0].as_py()), inputs(), schema) for rows, inputs in spooled)
         return Made(schema, batches, self._reused, counted({("dropped_rows", ""): self._dropped}))
 
     def failures(self, rows: pa.Table, first: int, upstream_errors: Sequence[str]) -> list[dict[str, Any]]:

@@ -280,7 +280,7 @@ def _spool(made: Made) -> tuple[list[Spooled], int, int]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A temporary folder, locked while in use. Those that killed runs have left are unlocked, and are removed first."""
+    """A temporary folder, locked while in use. The unlocked ones that killed runs have left are removed first."""
     for left in Path(tempfile.gettempdir()).glob("rowmill-scratch-*/locked"):
         with suppress(OSError), left.open() as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
