@@ -85,5 +85,7 @@ def _as_texts(tables: Iterable[pa.Table | pa.RecordBatch]) -> Iterator[str]:
         try:
             yield from map(repr, table.to_pylist())
         except (OverflowError, ValueError):  # A date that Python cannot hold.
-            rows = (table.slice(row, 1) for row in range(len(table)))
-            yield from _as_texts(rows) if len(table) > 1 else [str(pa.table(table).columns)]
+            if len(table) > 1:
+                yield from _as_texts(table.slice(row, 1) for row in range(len(table)))
+            else:
+                yield " ".join(str(column.combine_chunks()) for column in pa.table(table).columns)
