@@ -54,9 +54,9 @@ class SqlStage(TableStage):
         return {name: RowSource(self.job, settings) for name, settings in self.tables.items()}
 
     def source_schemas(self, upstream: Upstream) -> Upstream:
-        return upstream | (
-            {INPUT: RowSource(self.job, self.tables[INPUT]).known_schema} if INPUT in self.tables else {}
-        )
+        if INPUT not in self.tables:
+            return upstream
+        return upstream | {INPUT: RowSource(self.job, self.tables[INPUT]).known_schema}
 
     def definition(self) -> str:
         return digest(self._query)
@@ -115,7 +115,7 @@ class SqlStage(TableStage):
 
     def _bind(self, schemas: dict[str, pa.Schema]) -> tuple[pa.Schema, list[str | None]]:
         """The result's columns, and for each the name of the input column that it passes on, if it does."""
-        # By DuckDB's name and type for a column. It renames `ID` beside `id` to `ID_1`.
+        # The input fields by the name and type that DuckDB sees. DuckDB renames `ID` beside `id` to `ID_1`.
         inputs: defaultdict[tuple[str, pa.DataType], list[tuple[str, pa.Field]]] = defaultdict(list)
         with sql_errors("sql"), connect() as connection:
             for name, loaded in self._loaded(schemas).items():
@@ -140,12 +140,11 @@ class SqlStage(TableStage):
 
     def _loaded(self, schemas: dict[str, pa.Schema]) -> dict[str, pa.Schema]:
         """The types in which DuckDB gets the tables. Only a column whose type can be restored gets an `exact_type`."""
-        kinds = Counter(
-            name for name, _ in {(f.name.casefold(), f.type) for schema in schemas.values() for f in schema}
-        )
+        columns = {(field.name.casefold(), field.type) for schema in schemas.values() for field in schema}
+        type_counts = Counter(name for name, _ in columns)
 
         def loaded(field: pa.Field) -> pa.Field:
-            is_carried = kinds[field.name.casefold()] == 1 and not self._lineage.is_used(field.name)
+            is_carried = type_counts[field.name.casefold()] == 1 and not self._lineage.is_used(field.name)
             return field.with_type(map_leaves(field.type, exact_type if is_carried else nearest_type))
 
         return {name: pa.schema(map(loaded, schema)) for name, schema in schemas.items()}
@@ -165,6 +164,7 @@ class SqlStage(TableStage):
             failures.append(error)
 
     def _load(self, array: pa.Array, field: pa.Field, is_passed_on: bool) -> pa.Array:
+        """`array` in the type of `field`. A column that the query passes on must lose nothing by that."""
         if getattr(array.type, "ordered", False):
             self._categories[field.name] |= dict.fromkeys(array.dictionary.to_pylist())
         with _conversion_errors(field.name):

@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 
 from rowmill.runner.inputs.sql import Node, readable_type
 
-# Their result is one of the values of their first argument.
+# Functions that return one of the values of their first argument.
 _PICKING = ("any_value", "arg_max", "arg_min", "first", "last", "max", "max_by", "min", "min_by", "mode", "lag", "lead")
 _INTERVAL = np.dtype([("months", np.int32), ("days", np.int32), ("nanoseconds", np.int64)])
 _DAY_MICROSECONDS = 86_400 * 10**6
 
 
 class Lineage:
-    """What a query's syntax tree says about its columns. It goes by their names, in any letter case."""
+    """What a query's syntax tree says of its columns. Columns are told apart by name, in any letter case."""
 
     def __init__(self, nodes: list[Node]) -> None:
         select_lists = [node["select_list"] for node in nodes if "select_list" in node]
