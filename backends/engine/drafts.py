@@ -55,7 +55,7 @@ class Drafter:
         self._index = np.zeros(2**_KEY_BITS, np.int32)
 
     def draft(self, slots: np.ndarray, max_counts: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each sequence's draft length, and the drafts end to end. The likeliest tokens get the `room` first."""
+        """Return the drafts' lengths, and their tokens end to end. The likeliest tokens get the `room` first."""
         table, histories = self._table, self._histories
         self._read(slots)
         ends = histories.lengths[slots]

@@ -132,7 +132,7 @@ class PagedScheduler:
         if self._drafter:
             self._drafter.back_off(slots)
         for sequence in self._sequences_at(slots) if self._states else ():
-            if sequence.block_table:  # Its recurrent state includes the rejected tokens, so it restarts.
+            if sequence.block_table:  # A recurrent state cannot be rolled back, so the sequence restarts.
                 self._deallocate(sequence, keep=len(sequence.block_table))
                 self._waiting.resume([sequence])
 
@@ -334,7 +334,7 @@ class PagedScheduler:
         known = view[: min(len(view) - 1, sequence.first_output - sequence.num_dropped)]
         cached = match = self.block_manager.match(sequence.cache_scope, known)
         if window and sequence.carried and match.length < window.sinks + window.memory:
-            sequence.num_dropped, sequence.carried = 0, None  # Its XL memory was evicted, so it restarts.
+            sequence.num_dropped, sequence.carried = 0, None  # The XL memory was evicted: restart.
             return self._match(sequence)
         if (snapshots := self._states.usable_lengths(sequence, len(known)) if self._states else []) is None:
             return None
@@ -393,7 +393,7 @@ class PagedScheduler:
 
     def _deallocate(self, sequence: Sequence, keep: int, continues: bool = False) -> None:
         if not (blocks := sequence.block_table):
-            return self._waiting.remove(sequence)  # It was preempted while its last result was pending.
+            return self._waiting.remove(sequence)  # Preempted while its last result was pending.
         self._running = self._running[self._running != sequence.slot]
         if self._states:
             self._states.leave(sequence, continues)

@@ -10,6 +10,7 @@ import pytest
 
 from rowmill.backends.kernels.cpu.disk_cache import kernel_cache_folder
 from rowmill.backends.kernels.cpu.instructions import FEATURES
+from tests.support.covering import covering
 from tests.support.reference_bits import digest_of
 from tests.support.reference_job import job_digest
 
@@ -53,11 +54,12 @@ def run_with(instruction_set, *arguments):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("instruction_set", NARROWER)
+@pytest.mark.parametrize("instruction_set", covering(NARROWER, "avx2"))
 def test_so_does_each_of_its_instruction_sets_in_integers(instruction_set):
     found = json.loads(run_with(instruction_set, "tests.support.reference_bits", "int16", "int8"))
     assert found == {name: BITS[name] for name in ("int16", "int8")}
 
 
+@pytest.mark.slow
 def test_so_does_a_whole_job_without_avx512(tmp_path):
     assert run_with("avx2", "tests.support.reference_job", str(tmp_path)) == JOB_BITS

@@ -47,16 +47,16 @@ class SimulatedModel:
         self.batches.append(SimpleNamespace(spans=batch.spans, num_tokens=batch.num_tokens))
         for move in (move for moves in step.moves for move in moves):
             positions = np.arange(move.length)
-            held = [
-                cache[slot] for slot in slots_of(move.sources, positions + move.shift * (positions >= move.sinks), size)
-            ]
-            cache |= zip(slots_of(move.targets, positions, size), held, strict=True)
-        for source, target in step.copies:
+            sources = slots_of(move.sources, positions + move.shift * (positions >= move.sinks), size).tolist()
+            entries = [cache[slot] for slot in sources]
+            cache |= zip(slots_of(move.targets, positions, size).tolist(), entries, strict=True)
+        for source, target in step.copies.tolist():
             cache |= {target * size + offset: cache.get(source * size + offset) for offset in range(size)}
         tokens = [self._drawn[-1 - token] if token < 0 else token for token in step.tokens.tolist()]
         long = step.coordinates[:, 3].tolist()
-        for group, slots in enumerate(step.slots):
-            cache |= zip(slots, [(group, *each) for each in zip(long, tokens, strict=True)], strict=True)
+        for group, slots in enumerate(step.slots.tolist()):
+            cache |= zip(slots, [(group, *entry) for entry in zip(long, tokens, strict=True)], strict=True)
+        self._window_starts = step.visible(self._config.sliding and self._config.sliding.window)[:, 0]
         # What a token sees lies before `stops`, which within an image is past the token itself.
         texts = {
             at: self._seen(step, at, long[at]) for at in {*step.outputs, *step.offsets[:-1], *step.offsets[1:] - 1}
@@ -67,17 +67,16 @@ class SimulatedModel:
         return self
 
     def _seen(self, step, at, long):
-        config, whole = self._config, None
-        assert step.stops[at] <= step.positions[step.offsets[step.spans[at] + 1] - 1] + 1
+        config, text, stop = self._config, None, int(step.stops[at])
+        assert stop <= step.positions[step.offsets[step.spans[at] + 1] - 1] + 1
         for group, pages in enumerate(step.pages[:, step.spans[at]]):
             slides = config.sliding and group >= config.page_groups - config.sliding.groups
-            positions = np.arange(*step.visible(config.sliding.window if slides else None)[at])
-            groups, longs, tokens = zip(
-                *(self._cache[slot] for slot in slots_of(pages, positions, config.block_size)), strict=True
-            )
-            whole = whole or list(tokens)
-            assert ({*groups}, {*longs}, list(tokens)) == ({group}, {long}, whole[-len(tokens) :])
-        return whole
+            positions = np.arange(self._window_starts[at] if slides else 0, stop)
+            entries = map(self._cache.__getitem__, slots_of(pages, positions, config.block_size).tolist())
+            groups, longs, tokens = zip(*entries, strict=True)
+            text = text or list(tokens)
+            assert ({*groups}, {*longs}, list(tokens)) == ({group}, {long}, text[-len(tokens) :])
+        return text
 
     def _recur(self, step, tokens, texts):
         """Spans run at the same time, so none may write a slot that another reads."""

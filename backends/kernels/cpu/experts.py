@@ -12,7 +12,7 @@ _ONE = np.float32(1)
 
 @kernel
 def route(scores: np.ndarray, count: int, weighting: int, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each token's `count` experts, best first, and their weights. Both are [tokens, count]."""
+    """Choose each token's `count` experts, best first, and their weights. Both are [tokens, count]."""
     chosen, weights = np.empty((len(scores), count), np.int64), np.empty((len(scores), count), np.float32)
     taken = np.empty(scores.shape[1], np.bool_)
     for token in range(len(scores)):

@@ -24,7 +24,7 @@ from rowmill.backends.kernels.cpu.tiles import PANEL, STEPS_PER_PREFETCH, TILE_R
 DEPTH = 768
 # Logits can be large sums of small terms, whose rounding adds up over a document. Shorter chains round less.
 LOGIT_DEPTH = 64
-# These change speed only.
+# ROW_BLOCK and _STEPS_AHEAD change speed only.
 ROW_BLOCK = 16 * TILE_ROWS
 _STEPS_AHEAD = 2 * SLAB
 _ROW_BYTES = PANEL * FLOAT_BYTES

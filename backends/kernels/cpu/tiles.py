@@ -140,7 +140,7 @@ class TileWriter:
 
 
 def streaming(builder: Any, ahead: Any, step: Any) -> Callable[[], None]:
-    """Each call of the result prefetches from `ahead`, which then moves on by `step` bytes."""
+    """Make a function that emits a prefetch from `ahead`, and then advances that address by `step` bytes."""
     cursor = cgutils.alloca_once_value(builder, ahead)
 
     def prefetching() -> None:

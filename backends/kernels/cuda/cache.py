@@ -109,7 +109,7 @@ def rotate_and_store(
 
 @triton.jit(do_not_specialize=["count"])
 def _copy(Pool: tl.tensor, Copies: tl.tensor, count: tl.tensor, VALUES: tl.constexpr, STEP: tl.constexpr) -> None:
-    """Each program copies one part of every page, in order, since a copy may overwrite an earlier copy's source."""
+    """Copy pages in order, since a copy may overwrite an earlier one's source. A program takes a part of each page."""
     value = tl.program_id(0) * STEP + tl.arange(0, STEP)
     for copy in tl.range(0, count, num_stages=1):
         source, target = tl.load(Copies + 2 * copy), tl.load(Copies + 2 * copy + 1)

@@ -45,7 +45,7 @@ def _route(
 def _group(
     Chosen: tl.tensor, Starts: tl.tensor, Order: tl.tensor, Used: tl.tensor, COUNT: tl.constexpr, STEP: tl.constexpr
 ) -> None:
-    """Each program lists one expert's choices, after those of all lower experts. The last only writes the total."""
+    """List the choices by expert, with one program per expert. An extra last program writes the total."""
     expert, choices, start = tl.program_id(0), tl.load(Used) * COUNT, 0
     for first in range(0, choices, STEP):
         choice = first + tl.arange(0, STEP)

@@ -136,7 +136,7 @@ def _add_product(sums: tl.tensor, x: tl.tensor, weight: tl.tensor, scales: tl.te
 def _widen_mxfp4(packed: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Widen [outputs, inputs / 2] bytes, low half first, with [outputs, groups] exponents. Nothing is rounded."""
     halves = tl.join(packed & 15, packed >> 4).reshape(packed.shape[0], exponents.shape[1], _MXFP4_GROUP).to(tl.uint16)
-    # Its sign, exponent and fraction go where float16 has them, which gives 2^-14 of the value.
+    # The sign, exponent and fraction go where float16 has them, which gives 2^-14 of the value.
     small = ((halves & 8) << 12 | (halves & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True)
     powers = (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True) * 2.0**14
     return (small.to(tl.float32) * powers[:, :, None]).reshape(packed.shape[0], 2 * packed.shape[1]).to(dtype)

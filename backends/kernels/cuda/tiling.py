@@ -139,7 +139,7 @@ class _Runs(NamedTuple):
 def _find_runs(
     step: ForwardBatch, shared: np.ndarray, is_short: np.ndarray, low: np.ndarray, high: np.ndarray, tiling: Tiling
 ) -> _Runs:
-    """Each span sees the keys from its `low` up to its `high`."""
+    """Find the runs of spans to work ahead for. A span attends to the keys from its `low` up to its `high`."""
     links = np.zeros(len(low) + 1, np.int64)
     links[1:-1] = np.where(shared > np.maximum(low[1:], low[:-1]), shared, 0)
     nearest = np.maximum(links[1:], links[:-1])

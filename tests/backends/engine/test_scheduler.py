@@ -23,6 +23,7 @@ from rowmill.backends.types.prompts import PromptImage
 from rowmill.backends.types.requests import GenerateRequest, Passage, RequestGroup, Sample, SamplingParams, ScoreRequest
 from rowmill.backends.types.results import Failure
 from rowmill.backends.types.sequence import Window
+from tests.support.covering import slow
 from tests.support.simulated_model import EOS, SimulatedModel, logprob, next_token
 
 STEMS = [[], [1] * 16, [1] * 21, [1] * 21 + [2] * 30]
@@ -51,6 +52,19 @@ MODELS = [
 ]
 configs = st.builds(lambda config, model: replace(config, **model), _plain_configs, st.sampled_from(MODELS))
 ROOMY = SchedulerConfig(999, 16, 64, 999)
+
+
+def sweep(num_examples, *strategies):
+    """Make a test of a property: a quick one with a quarter of the examples, and a slow one with all."""
+
+    def decorate(check):
+        @pytest.mark.parametrize("max_examples", [num_examples // 4, slow(num_examples)])
+        def test(max_examples):
+            settings(max_examples=max_examples)(given(*strategies)(check))()
+
+        return test
+
+    return decorate
 
 
 def in_groups(rows):
@@ -102,8 +116,8 @@ def alone(prompt, new, seed, window=None, ends=(EOS,)):
     return tokens, logprobs
 
 
-@settings(max_examples=400)
-@given(
+@sweep(
+    400,
     in_groups(st.tuples(texts, st.integers(1, 25), st.integers(1, 3))),
     configs,
     st.booleans(),
@@ -128,9 +142,12 @@ def test_every_sample_gets_what_it_would_get_alone(groups, config, plan_ahead, f
     assert not results
 
 
-@settings(max_examples=200)
-@given(
-    in_groups(st.tuples(texts, st.lists(endings, min_size=1, max_size=3))), configs, st.booleans(), st.integers(0, 2)
+@sweep(
+    200,
+    in_groups(st.tuples(texts, st.lists(endings, min_size=1, max_size=3))),
+    configs,
+    st.booleans(),
+    st.integers(0, 2),
 )
 def test_every_passage_is_scored_as_it_would_be_alone(groups, config, plan_ahead, faults):
     requests = [
@@ -152,8 +169,7 @@ IMAGES = [PromptImage(b"", name, length) for name, length in (("a", 7), ("b", 18
 pieces = st.lists(st.one_of(st.sampled_from([image.tokens for image in IMAGES]), texts), min_size=1, max_size=3)
 
 
-@settings(max_examples=150)
-@given(in_groups(pieces), _plain_configs, st.sampled_from([MODELS[0], MODELS[3]]), st.booleans())
+@sweep(150, in_groups(pieces), _plain_configs, st.sampled_from([MODELS[0], MODELS[3]]), st.booleans())
 def test_an_image_whose_tokens_see_one_another_is_computed_in_one_step(groups, config, model, plan_ahead):
     config, conditions = (
         replace(config, max_tokens=max(18, config.max_tokens), **model),

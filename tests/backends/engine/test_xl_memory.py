@@ -9,6 +9,7 @@ from x_transformers import Decoder, TransformerWrapper, XLAutoregressiveWrapper
 
 from rowmill.backends.torch.segments import SegmentModel
 from rowmill.schemas import JobError
+from tests.support.covering import covering, slow
 from tests.support.models import load_reference
 from tests.support.segment_loops import greedy_after, key_value_loop, logprobs, mems_loop, reencoding_loop
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
@@ -42,7 +43,9 @@ def assert_follows(mill, loop, new_tokens=26, **settings):
             assert len(tokens) == new_tokens and tokens == greedy_after(loop, row["ids"], tokens)
 
 
-@pytest.mark.parametrize("sizes", [(8, 12, 3), (8, 16, 0), (7, 0, 0), (1, 5, 2), (18, 3, 17)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", covering([(8, 12, 3), (8, 16, 0), (7, 0, 0), (1, 5, 2), (18, 3, 17)], (8, 12, 3)), ids=str
+)
 @pytest.mark.parametrize(("family", "loop"), [("llama", key_value_loop), ("gpt2", reencoding_loop)])
 def test_pretrained_forms(mill, zoo, family, loop, sizes):
     model = zoo.folder(family, max_position_embeddings=40)
@@ -50,7 +53,7 @@ def test_pretrained_forms(mill, zoo, family, loop, sizes):
     assert_follows(mill, reference, 6 if sizes[0] == 1 else 26, model={"uri": str(model)}, xl_memory=window(*sizes))
 
 
-@pytest.mark.parametrize(("family", "twin"), [("gpt_neox", False), ("qwen3", False), ("gpt_neox", True)])
+@pytest.mark.parametrize(("family", "twin"), [("gpt_neox", False), slow("qwen3", False), ("gpt_neox", True)])
 def test_partial_rotation_head_norms_and_the_torch_twin(mill, zoo, monkeypatch, family, twin):
     if twin:
         use_torch_twin(monkeypatch)
@@ -68,7 +71,7 @@ def test_a_memory_as_long_as_the_text_is_full_attention(mill, zoo, family):
     assert full == long != short
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", slow("gpt2")])
 def test_the_same_bits_with_samples_and_a_tight_cache(mill, zoo, family):
     sampling = {"max_new_tokens": 40, "temperature": 1, "n": 3}
     settings = {"prompt": IDS, "model": {"uri": str(zoo.folder(family))}, "xl_memory": window(16, 20, 2)}
@@ -86,7 +89,7 @@ def test_the_same_bits_with_samples_and_a_tight_cache(mill, zoo, family):
     assert first.result.reproducibility == "row"
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", slow("gpt2")])
 def test_ten_times_the_document_needs_no_more_blocks(mill, zoo, family):
     settings = SCORE | {"prompt": IDS, "model": {"uri": str(zoo.folder(family))}, "xl_memory": window(32, 64, 4)}
     short, long = (mill.run(id_rows(length), **settings).result.counters for length in (1000, 10_000))
@@ -125,10 +128,10 @@ def saved_network(folder, layers, **wrapper):
     ("layers", "wrapper", "token_by_token"),
     [
         ({"rotary_pos_emb": True}, {}, True),
-        ({"rel_pos_bias": True}, {"use_abs_pos_emb": False, "tie_embedding": True}, True),
+        slow({"rel_pos_bias": True}, {"use_abs_pos_emb": False, "tie_embedding": True}, True),
         ({}, {}, False),
-        ({"rotary_pos_emb": True}, {"shift_mem_down": 1}, False),
-        ({"rotary_pos_emb": True, "shift_tokens": 1}, {"max_mem_len": 0}, False),
+        slow({"rotary_pos_emb": True}, {"shift_mem_down": 1}, False),
+        slow({"rotary_pos_emb": True, "shift_tokens": 1}, {"max_mem_len": 0}, False),
     ],
     ids=str,
 )
