@@ -28,7 +28,7 @@ _HARDWARE = {"accelerator": "cuda", "max_batch_rows": 1024, "max_batch_tokens": 
 _COMMAND = (
     "import sys; from rowmill.backends.torch import verdicts; from rowmill.runner import cli;"
     "from rowmill.runner.execute.local import MODULES; MODULES['replica'] = 'benchmarks.gpu.instant_worker';"
-    "verdicts._run_apart = lambda *_: verdicts.Verdict('row'); sys.exit(cli.main())"
+    "verdicts._run_in_subprocess = lambda *_: verdicts.Verdict('row'); sys.exit(cli.main())"
 )
 
 

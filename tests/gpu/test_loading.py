@@ -74,7 +74,7 @@ def test_the_loaded_model_is_checked_and_a_failure_is_remembered(mill, monkeypat
     """A fault that only a step of many tokens shows, as the self-test's would not."""
     monkeypatch.setenv("ROWMILL_CHECK_INTERPRETED", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(verdicts, "_run_apart", lambda *_: Verdict("row"))
+    monkeypatch.setattr(verdicts, "_run_in_subprocess", lambda *_: Verdict("row"))
     logits = kernels.CudaKernels.logits
     monkeypatch.setattr(
         kernels.CudaKernels,

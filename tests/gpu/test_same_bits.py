@@ -199,7 +199,7 @@ def test_kill_9_then_run_then_verify(trusting_mill, zoo, monkeypatch):
     own = settings(zoo, HALF_TYPES[0], max_batch_rows=by_device(1, 5)) | {"output": {"rows_per_part": by_device(2, 16)}}
     job, out = mill.job(rows, "out", **own), mill.folder / "out"
     if not ON_GPU:
-        monkeypatch.setattr(verdicts, "_run_apart", lambda *_: Verdict("row"))
+        monkeypatch.setattr(verdicts, "_run_in_subprocess", lambda *_: Verdict("row"))
         architecture = read_architecture(AutoConfig.from_pretrained(own["model"]["uri"]))
         verdicts.cuda_verdict(find_machine("cuda"), architecture, HALF_TYPES[0])
     with running(job) as process:

@@ -89,7 +89,7 @@ def test_other_bits_lower_the_level(gpu, monkeypatch, level):
 
 def test_a_lowered_level_is_recorded_and_verified_in_whole_batches(mill, monkeypatch, capsys, log):
     tests = []
-    monkeypatch.setattr(verdicts, "_run_apart", lambda *_: tests.append(1) or Verdict("batch", "other bits"))
+    monkeypatch.setattr(verdicts, "_run_in_subprocess", lambda *_: tests.append(1) or Verdict("batch", "other bits"))
     run = mill.run(["the mill", "a river"], **JOB)
     assert (run.manifest["engines"], run.result.reproducibility) == (["packed"], "batch")
     assert main(["verify", str(run.folder), "hardware.accelerator=cuda"]) == 0
@@ -102,11 +102,11 @@ def test_a_lowered_level_is_recorded_and_verified_in_whole_batches(mill, monkeyp
 
 def test_a_plan_begun_left_padded_finishes_so_once_the_kernels_pass(mill, monkeypatch):
     job, rows = JOB | {"out": "out", "output": {"rows_per_part": 1}}, ["the mill", "a river"]
-    monkeypatch.setattr(verdicts, "_run_apart", lambda *_: Verdict(None, "wrong values"))
+    monkeypatch.setattr(verdicts, "_run_in_subprocess", lambda *_: Verdict(None, "wrong values"))
     first = mill.run(rows, **job)
     shutil.rmtree(mill.folder / "cache")
     (first.folder / "data/part-00001.parquet").unlink()
-    monkeypatch.setattr(verdicts, "_run_apart", lambda *_: Verdict("row"))
+    monkeypatch.setattr(verdicts, "_run_in_subprocess", lambda *_: Verdict("row"))
     again = mill.run(rows, **job)
     assert (again.result.rows_computed, again.manifest["engines"], again.table) == (1, ["left_pad"], first.table)
 
@@ -115,7 +115,7 @@ def test_a_plan_begun_left_padded_finishes_so_once_the_kernels_pass(mill, monkey
     ("verdict", "status", "words"), [(Verdict("row"), 0, "level `row`"), (Verdict(None, "so"), 1, "FAILED")]
 )
 def test_doctor(monkeypatch, capsys, log, verdict, status, words):
-    monkeypatch.setattr(verdicts, "_run_apart", lambda *_: verdict)
+    monkeypatch.setattr(verdicts, "_run_in_subprocess", lambda *_: verdict)
     assert main(["doctor"]) == status
     printed = capsys.readouterr().out
     assert f"self-test {DTYPE}: " in printed and words in printed
