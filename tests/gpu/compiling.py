@@ -1,7 +1,7 @@
-"""Compiles the kernels for a GPU that is not there. Run as a module, with a compute capability and a type.
+"""Compiles the kernels for a GPU that is not there. Run as a module, with a compute capability, a type and a scope.
 
 The real launching code runs on tensors without memory, so each variant is specialised exactly as on that GPU.
-Prints a line of JSON for each.
+Prints a line of JSON for each. The scope is `one` product, `each` tile and epilogue once, or `every` combination.
 """
 
 import json
@@ -94,6 +94,11 @@ def products(gpu, dtype, every):
                 kernels.linear_activation(x, matrix, "" if kind == "linear" else kind)
 
 
+def one_product(gpu, dtype, every):
+    kernels = CudaKernels(gpu, dtype, 64, 64, tiles=TILES[-1:])
+    kernels.linear(rows(gpu, WIDTH, dtype), kernels.matrix(np.zeros((WIDTH, WIDTH), np.float32)))
+
+
 def attention(gpu, dtype, every):
     shapes = [(32, 8, 128), (9, 3, 64), (32, 32, 80), (8, 4, 256), (16, 2, 512), *[(71, 1, 96), (4, 4, 192)] * every]
     for heads, kv_heads, size in shapes:
@@ -170,7 +175,7 @@ def others(gpu, dtype, every):
 
 
 if __name__ == "__main__":
-    capability, dtype, *every = sys.argv[1:]
+    capability, dtype, scope = sys.argv[1:]
     absent = AbsentGpu(int(capability))
-    for compile_some in (products, attention, experts_and_fp8, quantized, others):
-        compile_some(absent, getattr(torch, dtype), bool(every))
+    for compile_some in [one_product] if scope == "one" else [products, attention, experts_and_fp8, quantized, others]:
+        compile_some(absent, getattr(torch, dtype), scope == "every")

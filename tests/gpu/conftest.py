@@ -1,5 +1,6 @@
 import os
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,7 +28,36 @@ def share_of_the_gpu(gpu, monkeypatch):
 
 
 @pytest.fixture
-def trusting_mill(mill, monkeypatch):
+def thin_model(mill, zoo):
+    """For tests of loading and falling back, where the interpreter would spend most of its time on the layers."""
+    if not ON_GPU:
+        mill.model = zoo.folder("llama", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+
+
+@pytest.fixture
+def rehearsals(gpu, monkeypatch):
+    """Loading runs empty steps, two fifths of an interpreted job. Their kernels are skipped unless `are_run` is set."""
+    from rowmill.backends.kernels.cuda.kernels import CudaKernels
+
+    settings, rehearse = SimpleNamespace(are_run=ON_GPU), CudaKernels.rehearse
+
+    def without_launches(self, *arguments):
+        launch = type(gpu).launch
+
+        def only_into_graphs(device, *arguments, **options):
+            if settings.are_run or device._recorded is not None:
+                launch(device, *arguments, **options)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(type(gpu), "launch", only_into_graphs)
+            return rehearse(self, *arguments)
+
+    monkeypatch.setattr(CudaKernels, "rehearse", without_launches)
+    return settings
+
+
+@pytest.fixture
+def trusting_mill(mill, monkeypatch, rehearsals):
     """Spares each model its self-test, which has tests of its own."""
     monkeypatch.setattr(base, "cuda_verdict", lambda *_: Verdict("row"))
     return mill

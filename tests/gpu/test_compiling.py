@@ -10,7 +10,7 @@ import pytest
 
 from tests.gpu.compiling import SHARED_MEMORY
 
-EVERY = ["every"] if os.environ.get("ROWMILL_TEST_EVERY_VARIANT") else []
+EVERY = bool(os.environ.get("ROWMILL_TEST_EVERY_VARIANT"))
 KERNELS = {
     "_multiply",
     "_attend_tall",
@@ -38,10 +38,10 @@ TARGETS = (
 )
 
 
-@pytest.mark.parametrize(("capability", "dtype"), TARGETS)
-def test_each_variant_compiles_and_fits(tmp_path, capability, dtype):
+def compiled_kernels(tmp_path, capability, dtype, scope):
+    """The names of the kernels, after checking that each variant fits that GPU."""
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.compiling", str(capability), dtype, *EVERY],
+        [sys.executable, "-m", "tests.gpu.compiling", str(capability), dtype, scope],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         capture_output=True,
@@ -49,10 +49,21 @@ def test_each_variant_compiles_and_fits(tmp_path, capability, dtype):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     variants = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {each["kernel"] for each in variants} == KERNELS | ({"_quantize"} if capability >= 89 else set())
     assert [each for each in variants if each["shared"] > SHARED_MEMORY[capability]] == []
     # Sine and cosine keep a small table on the stack. In any other kernel it would be spilled registers.
     assert [each for each in variants if each["stack"] > (32 if each["kernel"] == "_angles" else 0)] == []
     # A product's bits may follow its instruction, so that must not follow the tile.
     instructions = {tuple(each["tensor cores"]) for each in variants if each["kernel"] == "_multiply"}
     assert instructions == {({90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(capability, "mma.sync"),)}
+    return {each["kernel"] for each in variants}
+
+
+def test_a_product_compiles_and_fits(tmp_path):
+    assert compiled_kernels(tmp_path, 90, "bfloat16", "one") == {"_multiply"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dtype"), TARGETS)
+def test_each_variant_compiles_and_fits(tmp_path, capability, dtype):
+    names = compiled_kernels(tmp_path, capability, dtype, "every" if EVERY else "each")
+    assert names == KERNELS | ({"_quantize"} if capability >= 89 else set())

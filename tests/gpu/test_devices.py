@@ -36,6 +36,7 @@ def test_two_gpus_give_the_bits_of_one(spawning_mill):
     assert (two.result.workers, two.result.reproducibility, two.table) == (2, "row", one.table)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU and torch.cuda.device_count() < 2, reason="it needs two GPUs")
 def test_a_model_split_over_two_devices_of_which_one_runs_short_while_sizing(trusting_mill, monkeypatch, log):
     rehearse, failed = CudaKernels.rehearse, set()

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rowmill.backends.kernels.cuda.linear import CudaMatrix
+from tests.support.covering import covering, slow
 from tests.support.encoders import saved
 from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES, by_device, needs_fp8
 from tests.support.models import DECODERS, generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
@@ -45,8 +46,9 @@ def assert_greedy(run, model, tokenizer):
         assert ON_GPU or tokens == generate_alone(model, prompt, NEW_TOKENS)[0]
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", covering(DECODERS, "gemma4_text", "gpt_oss", "qwen3_5_moe_text"))
 def test_each_architecture_past_its_window(on_cuda, zoo, family):
+    """The three quick ones launch every kernel between them."""
     folder = zoo.folder(family)
     run = on_cuda(model={"uri": str(folder)}, sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True})
     assert max(run["out_prompt_tokens"]) > 64
@@ -54,7 +56,7 @@ def test_each_architecture_past_its_window(on_cuda, zoo, family):
 
 
 @pytest.mark.parametrize(
-    "family", by_device(["gemma3", "qwen3_vl"], ["gemma3", "qwen3_vl", "qwen2_5_vl", "qwen3_vl_moe"])
+    "family", by_device([slow("gemma3"), "qwen3_vl"], ["gemma3", "qwen3_vl", "qwen2_5_vl", "qwen3_vl_moe"])
 )
 def test_images(on_cuda, trusting_mill, zoo, family):
     run, rows = with_pictures(trusting_mill, zoo), by_device(ROWS[3:4], ROWS)
@@ -69,17 +71,15 @@ def test_images(on_cuda, trusting_mill, zoo, family):
     ("name", "task", "changes"),
     [
         ("BertModel", {"kind": "embed", "pooling": "mean"}, {}),
-        ("ModernBertModel", {"kind": "embed", "pooling": "cls", "normalize": True}, {}),
-        ("RobertaForSequenceClassification", {"kind": "classify"}, {}),
+        slow("ModernBertModel", {"kind": "embed", "pooling": "cls", "normalize": True}, {}),
+        slow("RobertaForSequenceClassification", {"kind": "classify"}, {}),
         ("BertForSequenceClassification", {"kind": "classify", "pair_column": "other"}, {}),
-        ("DistilBertForSequenceClassification", {"kind": "classify"}, {}),
-        ("ModernBertForSequenceClassification", {"kind": "classify"}, {"classifier_pooling": "mean"}),
+        slow("DistilBertForSequenceClassification", {"kind": "classify"}, {}),
+        slow("ModernBertForSequenceClassification", {"kind": "classify"}, {"classifier_pooling": "mean"}),
         ("ModernBertForTokenClassification", {"kind": "tag"}, {"id2label": {0: "O", 1: "B-X", 2: "B-Y"}}),
-        ("BertForTokenClassification", {"kind": "tag"}, {"id2label": {0: "O", 1: "B-X", 2: "B-Y"}}),
-        *(
-            (f"{family}ForMaskedLM", {"kind": "fill_mask"}, {})
-            for family in ("Bert", "DistilBert", "ModernBert", "XLMRoberta")
-        ),
+        slow("BertForTokenClassification", {"kind": "tag"}, {"id2label": {0: "O", 1: "B-X", 2: "B-Y"}}),
+        ("XLMRobertaForMaskedLM", {"kind": "fill_mask"}, {}),
+        *(slow(f"{family}ForMaskedLM", {"kind": "fill_mask"}, {}) for family in ("Bert", "DistilBert", "ModernBert")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -117,7 +117,7 @@ def test_mxfp4_experts_stay_narrow_and_give_the_bits_of_widened_ones(on_cuda, mi
 
 
 @needs_fp8
-@pytest.mark.parametrize("source", ["blocks", "experts", "compressed-tensors", "quantize"])
+@pytest.mark.parametrize("source", covering(["blocks", "experts", "compressed-tensors", "quantize"], "quantize"))
 def test_fp8_stays_near_the_widened_model_and_keeps_its_bits(on_cuda, mill, zoo, source):
     folder = mill.model
     if source == "compressed-tensors":
@@ -139,6 +139,7 @@ def test_fp8_stays_near_the_widened_model_and_keeps_its_bits(on_cuda, mill, zoo,
     assert 0.02 < np.abs(found - expected).mean() < 0.4
 
 
+@pytest.mark.slow
 def test_lora(on_cuda, mill):
     adapted = with_lora(mill.model, mill.folder / "adapter")
     run = on_cuda(model={"adapter": "adapter"}, sampling={"max_new_tokens": NEW_TOKENS, "logprobs": True})
@@ -148,12 +149,12 @@ def test_lora(on_cuda, mill):
 @pytest.mark.parametrize(
     ("family", "sections", "column"),
     [
-        ("llama", {"task": {"kind": "choose", "choices": ["mill", "the old wheel", "a river"]}}, "choice_logprobs"),
+        slow("llama", {"task": {"kind": "choose", "choices": ["mill", "the old wheel", "a river"]}}, "choice_logprobs"),
         ("llama", {"task": {"kind": "score"}, "sampling": {"logprobs": True}, "xl_memory": XL}, "token_logprobs"),
-        ("gpt2", {"task": {"kind": "score"}, "sampling": {"logprobs": True}, "xl_memory": XL}, "token_logprobs"),
-        ("qwen3", {"task": {"kind": "embed"}}, "embedding"),
+        slow("gpt2", {"task": {"kind": "score"}, "sampling": {"logprobs": True}, "xl_memory": XL}, "token_logprobs"),
+        slow("qwen3", {"task": {"kind": "embed"}}, "embedding"),
         ("mistral", {"task": {"kind": "embed", "pooling": "mean", "normalize": True}}, "embedding"),
-        (
+        slow(
             "llama",
             {"task": {"kind": "choose", "choices": ["mill", "river"]}}
             | {
@@ -177,12 +178,23 @@ def test_tasks_equal_those_on_the_cpu(on_cuda, mill, zoo, family, sections, colu
 @pytest.mark.parametrize(
     "settings",
     [
-        {"sampling": {"n": 2, "temperature": 1.5, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.4}},
-        {"sampling": {"temperature": 1, "regex": "(the|a) (mill|river)s?"}},
-        {"sampling": {"temperature": 1, "stop": ["e", "l", " "]}},
-        {"sampling": {"ignore_eos": True}, "xl_memory": {"segment_length": 2, "memory_length": 2, "sinks": 1}},
+        slow(
+            {
+                "sampling": {
+                    "n": 2,
+                    "temperature": 1.5,
+                    "top_k": 40,
+                    "top_p": 0.9,
+                    "min_p": 0.01,
+                    "repetition_penalty": 1.4,
+                }
+            }
+        ),
+        slow({"sampling": {"temperature": 1, "regex": "(the|a) (mill|river)s?"}}),
+        slow({"sampling": {"temperature": 1, "stop": ["e", "l", " "]}}),
+        slow({"sampling": {"ignore_eos": True}, "xl_memory": {"segment_length": 2, "memory_length": 2, "sinks": 1}}),
         {"sampling": {"temperature": 1, "reasoning": {"start": "", "end": " the", "budget": 1}, "regex": "a|mill"}},
-        {"sampling": {"frequency_penalty": 1.5, "logit_bias": {7: 5}, "top_logprobs": 3}},
+        slow({"sampling": {"frequency_penalty": 1.5, "logit_bias": {7: 5}, "top_logprobs": 3}}),
     ],
     ids=["filters", "constraint", "stop", "xl", "reasoning", "shifts"],
 )
@@ -197,6 +209,7 @@ def test_samples_are_those_of_the_cpu(on_cuda, mill, settings):
     assert sum(a == b for a, b in zip(found, expected, strict=True)) >= by_device(1, 0.8) * len(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_the_error_is_no_more_than_one_and_a_half_times_transformers_own(on_cuda, zoo, gpu, dtype):
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "head_dim": 128}

@@ -25,6 +25,7 @@ from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.types.batch import CacheMove, ForwardBatch
 from rowmill.backends.types.sequence import pages_in_turn
 from tests.support.batches import batch_of
+from tests.support.covering import slow
 from tests.support.draws import random_draws
 from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device, needs_fp8
 
@@ -254,7 +255,7 @@ ROWS += [([*STEM[:64], *STEM[:9]], [7, 5], 64), (STEM[3:20], [1], 0)]
     "shapes",
     [
         [shape_of(3, 1, 64, 64), shape_of(2, 2, 80, 20, window=70)],
-        [shape_of(2, 1, 256, 256, window=9), shape_of(1, 1, 512, 128)],
+        slow([shape_of(2, 1, 256, 256, window=9), shape_of(1, 1, 512, 128)]),
         *by_device(
             [],
             [[shape_of(32, 8, 128, 128), shape_of(71, 1, 96, 0)], [shape_of(16, 2, 192, 64), shape_of(4, 4, 12, 12)]],
@@ -282,7 +283,7 @@ def test_attention_equals_the_twin_and_a_shared_prefix_changes_no_bit(gpu, dtype
 @pytest.mark.parametrize(
     "shape",
     [
-        shape_of(2, 1, 16, 16),
+        slow(shape_of(2, 1, 16, 16)),
         shape_of(4, 1, 32, 0, window=2 * SEGMENT + 300, cap=3.0),
         *by_device([], [shape_of(32, 8, 128, 128), shape_of(16, 2, 64, 64, cap=9.0), shape_of(8, 2, 256, 64, 1500)]),
     ],
@@ -380,7 +381,7 @@ def outputs_of(gpu, logits, rows_at_once=16):
 
 @pytest.mark.parametrize(
     ("count", "size", "masked"),
-    by_device([(40, 37, True), (16, 4500, False)], [(999, 37, True), (999, 50257, False), (500, 151936, True)]),
+    by_device([slow(40, 37, True), (16, 4500, False)], [(999, 37, True), (999, 50257, False), (500, 151936, True)]),
 )
 def test_the_sampler_draws_what_the_cpus_draws(gpu, count, size, masked):
     logits, draws = random_draws(count, size, masked=masked)

@@ -15,7 +15,10 @@ from rowmill.backends.kernels.cuda.linear import TILES, CudaMatrix, Epilogue, Pr
 from rowmill.backends.torch import verdicts
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.schemas.errors import RunError
+from tests.support.covering import slow
 from tests.support.gpu import HALF_TYPES, by_device
+
+pytestmark = pytest.mark.usefixtures("thin_model")
 
 JOB = {"model": {"dtype": HALF_TYPES[0]}, "hardware": {"accelerator": "cuda", "data_parallel": 1}}
 ROWS = ["the mill", "a river"]
@@ -38,9 +41,11 @@ def test_a_collection_during_each_capture_destroys_no_graph(trusting_mill, gpu, 
 
     monkeypatch.setattr(type(gpu), "capture", with_a_collection)
     gc.disable()
+    gc.freeze()  # Or each collection would walk through torch and transformers.
     try:
         first, second = (trusting_mill.run(ROWS, sampling={"max_new_tokens": 2}, **JOB) for _ in range(2))
     finally:
+        gc.unfreeze()
         gc.enable()
     assert len(graphs) >= 4 and not destroyed
     assert first.table == second.table
@@ -69,7 +74,7 @@ def test_the_longest_row_keeps_the_graphs_and_attention_has_one_variant(trusting
     assert len(variants) == 1
 
 
-@pytest.mark.parametrize("is_faulty", [False, True])
+@pytest.mark.parametrize("is_faulty", [slow(False), True])
 def test_the_loaded_model_is_checked_and_a_failure_is_remembered(mill, monkeypatch, tmp_path, log, is_faulty):
     """A fault that only a step of many tokens shows, as the self-test's would not."""
     monkeypatch.setenv("ROWMILL_CHECK_INTERPRETED", "1")

@@ -14,6 +14,7 @@ from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.torch import verdicts
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.runner.audit.verify import verify
+from tests.support.covering import covering, slow
 from tests.support.drafts import damaged_drafts
 from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
 from tests.support.mill import read_output
@@ -85,9 +86,10 @@ def count_replays(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-def test_batches_sharing_graphs_and_the_cache(trusting_mill, zoo, monkeypatch, dtype):
-    replays, found = count_replays(monkeypatch), {}
-    for name, (hardware, differed) in ({"default": ({}, lambda counts: counts["replays"] > 2)} | VARIANTS).items():
+@pytest.mark.parametrize("names", [pytest.param(["small budget"], id="one"), slow(list(VARIANTS), id="all")])
+def test_batches_sharing_graphs_and_the_cache(trusting_mill, zoo, monkeypatch, dtype, names):
+    replays, found, variants = count_replays(monkeypatch), {}, {name: VARIANTS[name] for name in names}
+    for name, (hardware, differed) in ({"default": ({}, lambda counts: counts["replays"] > 2)} | variants).items():
         replays.clear()
         run = trusting_mill.run(ROWS, **settings(zoo, dtype, **hardware))
         counts = run.result.counters | ({"replays": len(replays)} if replays else {})
@@ -97,8 +99,9 @@ def test_batches_sharing_graphs_and_the_cache(trusting_mill, zoo, monkeypatch, d
     assert len({json.dumps(counts) for _, counts in found.values()}) == len(found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", by_device(["gemma4_text", "gpt_oss", "qwen3_5_moe_text"], DECODERS))
-def test_each_architecture(trusting_mill, zoo, family):
+def test_each_architecture(trusting_mill, rehearsals, zoo, family):
     """In the interpreter, three that between them take every kernel."""
     stem, model = id_rows(2)[1]["ids"][:70], {"uri": str(zoo.folder(family)), "dtype": HALF_TYPES[0]}
     rows = [{"ids": [*stem, *range(5 + row, 7 + 2 * row)]} for row in range(by_device(2, 24))]
@@ -108,11 +111,13 @@ def test_each_architecture(trusting_mill, zoo, family):
         {"max_batch_tokens": 53, "cache_memory": "80KiB"},
         {"max_batch_rows": 1, "prefix_sharing": False},
     ):
+        rehearsals.are_run = ON_GPU or not runs
         runs.append(trusting_mill.run(rows, **settings(zoo, "", **hardware) | {"model": model, "sampling": sampling}))
     assert bits(runs[0]) == bits(runs[1]) == bits(runs[2])
     assert len({json.dumps(run.result.counters) for run in runs}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_scoring_a_generated_row_repeats_its_bits(trusting_mill, zoo, dtype):
     generated = trusting_mill.run(ROWS, **settings(zoo, dtype))
@@ -122,6 +127,7 @@ def test_scoring_a_generated_row_repeats_its_bits(trusting_mill, zoo, dtype):
     assert [row[-SAMPLING["max_new_tokens"] :] for row in scored] == generated["out_token_logprobs"][: len(scored)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampling",
     [
@@ -147,7 +153,7 @@ def test_good_damaged_and_no_drafts(trusting_mill, monkeypatch, sampling):
         assert (accepted or share == 1) and (accepted < drafted or share != 0.3)
 
 
-@pytest.mark.parametrize("place", ["run", "logits", "capture", "load", "cache"])
+@pytest.mark.parametrize("place", covering(["run", "logits", "capture", "load", "cache"], "run"))
 def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, log, place):
     rows, own = by_device([{"ids": [BOS, 5, 6]}, {"ids": [BOS, 7]}], ROWS), settings(zoo, HALF_TYPES[0])
     expected, engine_started = bits(trusting_mill.run(rows, **own)), []
@@ -193,6 +199,7 @@ def test_the_cache_takes_what_is_free(trusting_mill, zoo, monkeypatch):
     assert 500 < sizes[0] < 1000 and sizes[1] - sizes[0] == pytest.approx(390, abs=by_device(10, 60))
 
 
+@pytest.mark.slow
 def test_kill_9_then_run_then_verify(trusting_mill, zoo, monkeypatch):
     """As users run it: by the command, with a worker that is given its groups ahead, and on a GPU the self-test."""
     mill, rows = trusting_mill, by_device([{"ids": [5 + n, 6]} for n in range(6)], ROWS * 4)

@@ -19,8 +19,11 @@ from rowmill.backends.model.decoders.shapes import AttentionShape, LayerShape
 from rowmill.backends.torch import self_test, verdicts
 from rowmill.backends.torch.verdicts import TYPICAL, Verdict, miniature
 from rowmill.runner.cli import main
+from tests.support.covering import slow
 from tests.support.gpu import HALF_TYPES, by_device
 from tests.support.models import DECODERS, settings_of
+
+pytestmark = pytest.mark.usefixtures("thin_model", "rehearsals")
 
 DTYPE = HALF_TYPES[0]
 SMALL = miniature(replace(TYPICAL, layers=(LayerShape(AttentionShape(1, 1, 16, 16, 1), 64),)))
@@ -44,8 +47,8 @@ def plant(mill, monkeypatch, file, right, wrong):
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "problem"),
     [
-        ("attention.py", "key <= last[:, None]", "key <= last[:, None] + 1", "are off by"),
-        ("sampler.py", "(counter >> 27)", "(counter >> 28)", "draws other tokens"),
+        slow("attention.py", "key <= last[:, None]", "key <= last[:, None] + 1", "are off by"),
+        slow("sampler.py", "(counter >> 27)", "(counter >> 28)", "draws other tokens"),
         ("sampler.py", "tl.div_rn(", "tl.no_such_function(", "do not compile or run here"),
     ],
 )
@@ -57,12 +60,14 @@ def test_a_planted_fault_makes_the_job_fall_back(mill, monkeypatch, log, file, r
     assert any((mill.folder / "cache").rglob("*.json")) == ("compile" not in problem)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 def test_the_kernels_pass(gpu, dtype):
     verdict = self_test.self_test(gpu, by_device(replace(SMALL, layers=SMALL.layers[:1]), miniature(TYPICAL)), dtype)
     assert (verdict.level, verdict.problem) == ("row", None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", by_device(["gemma4_text", "qwen3_5_moe_text"], DECODERS))
 def test_each_architecture_passes(gpu, monkeypatch, family):
     config = AutoConfig.for_model(family, **settings_of(family))
@@ -73,7 +78,7 @@ def test_each_architecture_passes(gpu, monkeypatch, family):
     assert (verdict.level, verdict.problem) == ("row", None)
 
 
-@pytest.mark.parametrize("level", ["batch", "none"])
+@pytest.mark.parametrize("level", [slow("batch"), "none"])
 def test_other_bits_lower_the_level(gpu, monkeypatch, level):
     logits, calls = kernels.CudaKernels.logits, count()
 
