@@ -50,7 +50,7 @@ def assert_logits_match(model_runner, loaded, last_alone=0):
 @pytest.mark.parametrize(
     ("family", "changes"),
     slow_except(
-        [("gpt2", {}), ("gemma3_text", {})],
+        [("gemma3_text", {})],
         [*((family, {}) for family in DECODERS if family in model_types("jax")), *CONFIG_FEATURES],
     ),
     ids=str,

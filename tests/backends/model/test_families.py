@@ -242,6 +242,7 @@ def test_crosscheck_passes_for_every_family_and_type(mill, family, dtype):
     assert not (mill.folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_crosscheck_on_a_jax_mesh(mill):
     assert crosscheck(load_job(mill.job(TEXTS, hardware={"backend": "jax", "tensor_parallel": 2})), 3)["ok"]
 
