@@ -66,8 +66,12 @@ class Input(StorageSection):
     """A DuckDB condition, such as `lang = 'en'`. Rows that do not meet it are left out, and counted."""
     chunk: Chunk | None = None
     """Cuts a text into pieces, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
-    error_column: Name | None = None
-    """A column of earlier errors. A row that has one fails with `upstream`, and is never sent to the model."""
+    error_column: Name | tuple[Name, ...] | None = None
+    """Columns of earlier errors. A row that has one fails with `upstream`, and is never sent to the model."""
+
+    @property
+    def error_columns(self) -> tuple[str, ...]:
+        return (self.error_column,) if isinstance(self.error_column, str) else self.error_column or ()
 
     @property
     def selects(self) -> bool:

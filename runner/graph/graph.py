@@ -193,8 +193,9 @@ class JobGraph:
             return step
         columns = upstream_error_columns(self.lineage(step), self.reads)
         source = self.steps[step.source]
-        kept = Results.open(folder_of(source)).schema.names if is_sql(source.job) else columns[-1:]
-        return replace(step, job=with_errors_in(step.job, [name for name in columns if name in kept]))
+        may_lack_some = is_sql(source.job) or step.job.input.where
+        kept = Results.open(folder_of(source)).schema.names if may_lack_some else columns[-1:]
+        return replace(step, job=with_errors_in(step.job, source.job, [name for name in columns if name in kept]))
 
     def _schema_of(self, name: str) -> pa.Schema | None:
         if name not in self.schemas:

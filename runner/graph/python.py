@@ -103,13 +103,13 @@ class PythonStage(TableStage):
     def batches(self) -> Iterator[tuple[Batch, list[int]]]:
         """The input's batches, each with the positions of its rows."""
         first = 0
-        for batch in self.sources[INPUT].batches([*self._input_schema.names, *self._error_columns]):
+        for batch in self.sources[INPUT].batches([*self._input_schema.names, *self.job.input.error_columns]):
             yield batch, list(positions_of(batch, first))
             first += len(batch)
 
     def call(self, batch: Batch, positions: list[int], log: CallLog | None) -> list[OutputRow]:
         """The output rows of a batch. Results are looked up in `log`, and added to it."""
-        inputs, errors = batch.values(self._input_schema.names), batch.values(self._error_columns)
+        inputs, errors = batch.values(self._input_schema.names), batch.values(self.job.input.error_columns)
         keys = [digest(self._function.version, repr(row)) for row in inputs]
         stored, rows = log.find(keys) if log else {}, []
         self._is_typed |= any(isinstance(row, TypedRow) for row in inputs)
@@ -149,10 +149,6 @@ class PythonStage(TableStage):
         """The columns that the function is given."""
         schema = self.sources[INPUT].scan.schema
         return kept_columns(self.job, schema, pa.schema([])) if schema.names else schema
-
-    @property
-    def _error_columns(self) -> list[str]:
-        return [self.job.input.error_column] if self.job.input.error_column else []
 
     def _schema(self, columns: "_Columns") -> pa.Schema:
         fields = [columns.field(name, self._input_schema, self._is_typed) for name in columns.types]

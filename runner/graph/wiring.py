@@ -45,11 +45,14 @@ def upstream_error_columns(lineage: list[Step], reads: Callable[[Step], list[str
     return tuple(upstream)
 
 
-def with_errors_in(job: Job, columns: list[str]) -> Job:
-    """`columns` hold the upstream errors in the job's input. A `where` that names one picks the rows to run."""
-    if not columns or is_named_in(job.input.where, columns[-1]):
+def with_errors_in(job: Job, source: Job, columns: list[str]) -> Job:
+    """The job with its `input.error_column`. `columns` are the upstream errors that the table of `source` holds."""
+    named = [column for column in columns if is_named_in(job.input.where, column)]
+    # A model's or a function's errors include those before it. A query may have joined several branches.
+    columns = columns if is_sql(source) else list(dict.fromkeys([*named, *columns[-1:]]))
+    if columns == named:  # The condition decides about every failed row.
         return job
-    return _with_input(job, "error_column", columns[-1])
+    return _with_input(job, "error_column", tuple(columns) if len(columns) > 1 else columns[0])
 
 
 def _with_input(job: Job, key: str, value: object) -> Job:

@@ -179,7 +179,9 @@ class Inputs:
 
     def _scan_selected(self, scan: InputScan) -> InputScan:
         """A second pass for input.where and input.chunk, which need the types from the first."""
-        selection, size, left_out = Selection(self._settings, scan.schema, self.chunker), 0, 0
+        # A step that gave no rows may lack the columns that the condition names.
+        settings = self._settings if scan.rows else self._settings.model_copy(update={"where": None})
+        selection, size, left_out = Selection(settings, scan.schema, self.chunker), 0, 0
         files: list[FileScan] = []
         for index, position, batch, kept in self._filter(selection, ()):
             files += [FileScan(seek_points=[SeekPoint(0, None, position)]) for _ in range(len(files), index + 1)]

@@ -29,9 +29,16 @@ def upstream_error(values: dict[str, Any], columns: Sequence[str]) -> RowError |
     return RowError("upstream", f"it failed earlier with {code}, as {failed[-1]} says.")
 
 
+def stays_failed(values: dict[str, Any], settings: Input) -> bool:
+    """Whether a row failed earlier, and `where` names none of the columns that hold its error."""
+    failed = [column for column in settings.error_columns if values[column]]
+    return bool(failed) and not any(is_named_in(settings.where, column) for column in failed)
+
+
 def check_upstream(values: dict[str, Any], settings: Input) -> None:
-    """Raises RowError for a row that an earlier job failed on."""
-    if settings.error_column and (error := upstream_error(values, [settings.error_column])):
+    """Raises RowError for a row that stays failed."""
+    error = settings.error_column and upstream_error(values, settings.error_columns)
+    if error and stays_failed(values, settings):
         raise error
 
 

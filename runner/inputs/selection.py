@@ -11,7 +11,7 @@ import pyarrow as pa
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.runner.inputs.columns import is_text, require_column
 from rowmill.runner.inputs.conditions import RowFilter
-from rowmill.runner.inputs.identity import is_named_in
+from rowmill.runner.inputs.identity import stays_failed
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batch, Values
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import CHUNK_COLUMNS, Input
@@ -81,10 +81,9 @@ class Selection:
         """`schema` has the columns of the files, and `self.schema` those of the selected rows."""
         self._condition = RowFilter("input.where", settings.where, schema) if settings.where else None
         self._chunker, self.schema = chunker, _selected_schema(settings, schema)
-        errors = {settings.error_column or ""} & set(schema.names) if settings.where else set()
-        self._errors = {column for column in errors if not is_named_in(settings.where, column)}
+        self._settings = settings
         # The columns that filtering and cutting read.
-        self.columns = {*(self._condition.schema.names if self._condition else ()), *self._errors}
+        self.columns = {*self._condition.schema.names, *settings.error_columns} if self._condition else set()
         self.columns |= chunker.columns if chunker else set()
 
     def filter(self, batch: Batch, position: int) -> SelectedBatch:
@@ -93,7 +92,8 @@ class Selection:
         if not (self._condition and len(batch)):
             return rows
         holds = self._condition.holds(batch.arrays(self._condition.schema), len(batch))
-        failed = [isinstance(row, RowError) or any(row.values()) for row in batch.values(self._errors)]
+        errors = batch.values(self._settings.error_columns)
+        failed = [isinstance(row, RowError) or stays_failed(row, self._settings) for row in errors]
         return rows.take(np.flatnonzero(holds | failed).tolist(), {})
 
     def cut(self, batch: SelectedBatch) -> Iterator[SelectedBatch]:

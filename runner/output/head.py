@@ -45,7 +45,14 @@ def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, s
 
 
 def as_texts(table: pa.Table, names: Sequence[str]) -> list[dict[str, str]]:
-    return [{name: cell_text(value) for name, value in row.items()} for row in table.select(names).to_pylist()]
+    return [{name: cell_text(_python_value(table[name][row])) for name in names} for row in range(len(table))]
+
+
+def _python_value(cell: pa.Scalar) -> Any:
+    try:
+        return cell.as_py()
+    except (OverflowError, ValueError):  # Python's dates end with the year 9999, and SQL has 'infinity'.
+        return "(out of range)"
 
 
 def main_columns(table: pa.Table, plan: Plan) -> list[str]:

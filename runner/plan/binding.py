@@ -64,9 +64,9 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
     source, columns, images = None, set(), None
     if has_rows:
         columns = {*task.input_columns(schema), *job.input.id_column, *(["chunk_index"] if job.input.chunk else [])}
-        if job.input.error_column:
-            require_column("input.error_column", job.input.error_column, schema)
-            columns.add(job.input.error_column)
+        for column in job.input.error_columns:
+            require_column("input.error_column", column, schema)
+            columns.add(column)
         if task.reads_prompts:
             source = PromptSource(task.prompt, template, examples, schema)
             columns |= source.columns | (conditioner.columns(schema) if conditioner else set())

@@ -22,7 +22,8 @@ def named_columns(job: Job) -> set[str]:
     prompt, task, conditioning = job.prompt, job.task, job.conditioning
     names = {
         *job.input.id_column,
-        *(job.input.error_column, job.input.chunk.column if job.input.chunk else None),
+        *job.input.error_columns,
+        job.input.chunk.column if job.input.chunk else None,
         *(() if job.input.keep_columns == "all" else job.input.keep_columns),
         *(prompt.column, prompt.messages_column, prompt.tokens_column, prompt.tools_column or None),
         *(task.choices_column, task.pair_column, task.image_column, prompt.image_column),

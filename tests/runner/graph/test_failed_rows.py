@@ -5,6 +5,10 @@ import pytest
 ROWS = [{"x": "a", "y": "a"}, {"x": None, "y": "a"}, {"x": "a", "y": None}]
 # `a` fails on the second row, and `b` on the third.
 A, B = {"prompt": {"column": "x"}}, {"prompt": {"column": "y"}}
+BRANCHES = {
+    "b": B | {"from": "input"},
+    "pairs": {"sql": "select a_row, a_error, b_error from a join b on a_row = b_row"},
+}
 
 
 def run(mill, steps):
@@ -32,6 +36,10 @@ def codes(result):
         ({"all": {"sql": "from a"}} | last_step(error_column=None), {0: None, 1: None, 2: None}),
         ({"all": {"sql": "from a"}} | last_step(where="a_error is not null"), {1: None}),
         ({"b": B | {"input": {"where": "a_error is not null"}}, "all": {"sql": "from b"}} | last_step(), {1: None}),
+        ({"b": B} | last_step(where="a_error is not null and b_row < 9"), {1: None, 2: "upstream"}),
+        ({"b": B} | last_step(where="a_error is null"), {0: None, 2: "upstream"}),
+        (BRANCHES | last_step(), {0: None, 1: "upstream", 2: "upstream"}),
+        (BRANCHES | last_step(where="a_error is null"), {0: None, 2: "upstream"}),
     ],
 )
 def test_which_rows_the_last_step_asks(mill, steps, expected):

@@ -187,3 +187,11 @@ def test_a_date_among_datetimes_cuts_no_time_off(mill):
     mill.write("mine.py", "def f(row): return row")
     cells = mill.steps(None, {"only": {"python": "mine.py:f"}}, input={"uri": "a.xlsx"}).table()["at"]
     assert str(cells[1]) == "2026-01-01 12:30:00"
+
+
+def test_a_date_that_python_cannot_hold(mill):
+    result = run_on(mill, TICKETS, "select 'infinity'::date as day")
+    assert result.table()["day"].cast("int32").to_pylist() == [2**31 - 1] and verify_output(result.output)["ok"]
+    far = pa.table({"day": pa.array([2**30, 1], pa.date32())})
+    result = run_on(mill, far, None)
+    assert (result.table(["day"]), result.errors) == (far, {"bad_value": 1})

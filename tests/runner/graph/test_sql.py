@@ -81,7 +81,7 @@ def test_queries_after_an_empty_step(mill, rows, first):
     steps = {
         "first": first,
         "best": {"sql": "select key, avg(text) as score, max(first.answer[1]) as answer from first group by all"},
-        "ask": {"prompt": {"template": "{{ answer }}"}},
+        "ask": {"prompt": {"template": "{{ answer }}"}, "input": {"where": "absent > 1"}},
         "counts": {
             "sql": "select count(score) as n, count(*) as rows from (select 1 as key) left join ask using (key)"
         },
