@@ -1,7 +1,6 @@
 """rowmill for programs and notebooks."""
 
 import os
-import tempfile
 import threading
 import uuid
 import weakref
@@ -17,6 +16,7 @@ from rowmill.runner.audit.compare import compare
 from rowmill.runner.audit.dry_run import dry_run
 from rowmill.runner.audit.verify import verify
 from rowmill.runner.execute.pool import WarmPool
+from rowmill.runner.execute.spool import scratch_folder
 from rowmill.runner.graph import run_work
 from rowmill.runner.graph.result import RunResult, indexed, located
 from rowmill.runner.graph.stage import RunOptions
@@ -135,8 +135,8 @@ def _completed(job: AnyJob, data: Any) -> Iterator[tuple[Work, Path | None]]:
     if data is None and not isinstance(job, Mapping):
         yield (job if isinstance(job, Work) else work_of(layer_of(job))), None
         return
-    with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
-        given = {} if data is None else {"uri": (str(write_frame(data, Path(scratch))),), "storage_options": {}}
+    with scratch_folder() as scratch:
+        given = {} if data is None else {"uri": (str(write_frame(data, scratch)),), "storage_options": {}}
         if isinstance(job, Job):
             yield _reading_images_here(job.model_copy(update={"input": job.input.model_copy(update=given)})), None
             return
@@ -144,7 +144,7 @@ def _completed(job: AnyJob, data: Any) -> Iterator[tuple[Work, Path | None]]:
             raise JobError("data: these steps or combinations have their input already. Give the job's path or dict.")
         layer = layer_of(job)
         output = layer.values.get("output", {})
-        temporary = Path(scratch, "out") if isinstance(output, dict) and "uri" not in output else None
+        temporary = scratch / "out" if isinstance(output, dict) and "uri" not in output else None
         layer.update(dict_layer({"input": given} | ({"output": {"uri": temporary}} if temporary else {})))
         yield work_of(layer) if data is None else with_each_job(work_of(layer), _reading_images_here), temporary
 

@@ -16,6 +16,8 @@ Note = tuple[str, str]
 _MESSAGES = {
     "empty_input": "input rows, so the table is empty. Check input.uri, input.where and input.limit.",
     "empty_step": "rows came out of the step, so its table is empty.",
+    "unmarked_failures": "rows that the query read had failed, and have null results. Select {0} to keep them marked, "
+    "or add `where {0} is null`.",
     "dropped_rows": "rows are left out, since the step's function returned None or an empty list for them.",
     "filtered_rows": "rows do not meet input.where, and are left out.",
     "skipped_outputs": "files lie in output folders and are skipped, such as {}. Name one in input.uri to read it.",

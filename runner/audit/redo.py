@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rowmill.runner.execute.spool import scratch_folder
 from rowmill.runner.graph.python import PythonStage, to_batch
 from rowmill.runner.graph.sql import SqlStage
-from rowmill.runner.graph.table_stage import scratch_folder
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.rows import plain_tables, rows_where
 from rowmill.runner.user_code import may_run

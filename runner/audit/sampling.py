@@ -1,9 +1,9 @@
 """Running a few rows without writing to the output: single requests, or the first rows of a whole graph."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from loguru import logger
@@ -12,6 +12,7 @@ from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import Request, RequestGroup
 from rowmill.backends.types.results import Result
 from rowmill.runner.execute.base import Executor
+from rowmill.runner.execute.spool import scratch_folder
 from rowmill.runner.graph.graph import JobGraph, folder_of
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import redacted
@@ -57,7 +58,7 @@ def run_sample(graph: JobGraph, rows: int, last: Step | None = None) -> Iterator
     """
     needed = graph.lineage(last) if last else list(graph.steps.values())
     changing = {step.name for step in graph.outdated(needed)} | ({last.name} if last else set())
-    with tempfile.TemporaryDirectory(prefix="rowmill-") as scratch:
+    with scratch_folder() as scratch:
         steps = [_moved(step, changing, scratch) for step in graph.steps.values()]
         sample = JobGraph(steps, replace(graph.options, overwrite=True))
         sample.shared_folders = lambda step, fingerprint: [
@@ -81,7 +82,7 @@ def run_sample(graph: JobGraph, rows: int, last: Step | None = None) -> Iterator
             yield SampledStep(step, result, max(1.0, scale))
 
 
-def _moved(step: Step, changing: set[str], scratch: str) -> Step:
+def _moved(step: Step, changing: set[str], scratch: Path) -> Step:
     """The step, writing under `scratch` if it is among the `changing` ones, and reading from there if its source is."""
     job = step.job
     if step.name in changing:

@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rowmill.runner.output.folder import PLAN, STALE, OutputFolder
-from rowmill.runner.output.head import as_texts, finished_tables, main_columns, some_rows
-from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, rows_where, unfinished
+from rowmill.runner.output.head import as_texts, failed_rows, finished_tables, main_columns, some_rows
+from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, unfinished
 from rowmill.runner.terminal import printable, say, shorten, write_line
 from rowmill.schemas.errors import JobError
 
@@ -57,14 +57,14 @@ def _tables_in(folder: OutputFolder) -> list[OutputFolder]:
 def _show_table(folder: OutputFolder, options: ShowOptions, label: str, is_complete: bool) -> None:
     plan = folder.require_plan()
     tables: Iterable[pa.Table] = finished_tables(folder, plan)
-    error, wanted = plan.job["output"]["prefix"] + "error", []
+    wanted: list[str] = []
     is_graded = any(name.endswith(("_answer", "_verdict")) for name in options.columns) and plan.job["metrics"]
     if options.only == "wrong" or is_graded:
         graded = GradedTable(finished(folder))
         tables = graded.wrong() if options.only == "wrong" else graded.tables()
         wanted = [*(metric["target"] for metric in plan.job["metrics"]), *graded.added.names]
     if options.only == "errors":
-        tables = (rows_where(part, part[error].is_valid().to_numpy()) for part in tables if error in part.column_names)
+        tables = (failed_rows(part, plan) for part in tables)
     table, left_out = some_rows(narrowed(tables, options.columns, None, "--"), options.rows, options.offset), []
     if table:
         ids = plan.job["input"]["id_column"] if plan.runs_model else plan.job["id_column"]

@@ -1,9 +1,13 @@
-"""Holds Arrow tables until they are needed: in memory up to a limit, and beyond it in temporary files."""
+"""Temporary storage: Arrow tables, in memory up to a limit and then in files; and scratch folders."""
 
+import fcntl
 import mmap
+import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from threading import RLock
 from typing import IO
 
@@ -60,3 +64,21 @@ class Spool:
             return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
 
         return read
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder, locked while in use. The unlocked ones that killed runs have left are removed first."""
+    for left in Path(tempfile.gettempdir()).glob("rowmill-scratch-*/locked"):
+        with suppress(OSError), left.open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(left.parent)
+    with (
+        temporary_space(),
+        tempfile.TemporaryDirectory(prefix="rowmill-scratch-") as folder,
+        Path(folder, "new").open("w") as lock,
+    ):
+        with suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            Path(folder, "new").rename(Path(folder, "locked"))
+        yield Path(folder)

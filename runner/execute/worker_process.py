@@ -12,8 +12,6 @@ from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
-from loguru import logger
-
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
 from rowmill.runner.execute.assignment import Assignment
@@ -95,9 +93,7 @@ def _compute(
 
 def _open(payload: bytes) -> Assignment:
     """Unpickle an assignment, and check that this process sees the same input and output as the parent."""
-    logger.disable("rowmill.runner.prompts")  # The parent has warned of the job's templates.
     assignment, file = pickle.loads(payload)
-    logger.enable("rowmill.runner.prompts")
     if (plan := assignment.folder.plan()) is None or plan.id != assignment.plan.id:
         raise RunError(f"{assignment.folder.name} is another folder there")
     if file.has_changed():

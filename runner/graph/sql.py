@@ -24,6 +24,7 @@ from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.inputs.identity import upstream_error
 from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
+from rowmill.runner.notices import Note, Notices, counted
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RowmillError, describe
 from rowmill.schemas.inputs import Input
@@ -97,6 +98,18 @@ class SqlStage(TableStage):
         columns = [field.name for field in rows.schema if field.name in upstream_errors and is_text(field.type)]
         errors = (upstream_error(row, columns) for row in rows.select(columns).to_pylist())
         return [{"row": position, "error": str(error)} for position, error in enumerate(errors, first) if error]
+
+    def unmarked_failures(self, schema: pa.Schema, upstream_errors: Sequence[str]) -> Notices:
+        if any(name in schema.names or name.casefold() in self._query.casefold() for name in upstream_errors):
+            return {}
+        counts: Counter[Note] = Counter()
+        for source in self.sources.values():
+            if columns := [name for name in upstream_errors if name in source.scan.schema.names]:
+                rows = (row for batch in source.batches(columns) for row in batch.values(columns))
+                counts["unmarked_failures", columns[-1]] += sum(
+                    isinstance(row, dict) and any(row.values()) for row in rows
+                )
+        return counted(counts)
 
     def _completed_schemas(self) -> dict[str, pa.Schema]:
         """The tables' columns. An empty table gets those that the query misses, in a type that fits any use."""

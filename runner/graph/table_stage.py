@@ -1,12 +1,8 @@
 """A stage without a model, whose rows are written as an ordinary output folder."""
 
 import base64
-import fcntl
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -15,7 +11,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from rowmill.runner.execute.spool import Spool, Spooled
+from rowmill.runner.execute.spool import Spool, Spooled, scratch_folder
 from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.inputs.columns import require_column
@@ -38,7 +34,6 @@ from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import public_settings
 from rowmill.schemas.resolving import NOWHERE
-from rowmill.schemas.retries import temporary_space
 from rowmill.schemas.steps import INPUT, TableJob
 from rowmill.schemas.stored import (
     RULES_VERSION,
@@ -137,6 +132,10 @@ class TableStage(Stage):
         """The `row` and `error` of each failed row among `rows`, which begin at the position `first`."""
         raise NotImplementedError
 
+    def unmarked_failures(self, schema: pa.Schema, upstream_errors: Sequence[str]) -> Notices:
+        """A notice of the rows that failed earlier, if a table with these columns no longer says so."""
+        return {}
+
     def source_schemas(self, upstream: Upstream) -> Upstream:
         """The columns of each source, of which only the job's own input need exist."""
         return {INPUT: self._selected_schema(upstream) if upstream else self.sources[INPUT].scan.schema}
@@ -171,6 +170,7 @@ class TableStage(Stage):
             began, made = time.monotonic(), self.make(scratch)
             spooled, rows, size = _spool(made)
             self._check_columns(made.schema, has_rows=rows > 0)
+            made.notices |= self.unmarked_failures(made.schema, options.upstream_errors)
             plan = self._plan(made, rows, size, rows_read)
             seconds = time.monotonic() - began
             for source in self.sources.values():
@@ -276,21 +276,3 @@ def _spool(made: Made) -> tuple[list[Spooled], int, int]:
         spooled.append(spool.put(pa.table(batch)))
         rows, size = rows + len(batch), size + batch.nbytes
     return spooled, rows, size
-
-
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A temporary folder, locked while in use. The unlocked ones that killed runs have left are removed first."""
-    for left in Path(tempfile.gettempdir()).glob("rowmill-scratch-*/locked"):
-        with suppress(OSError), left.open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(left.parent)
-    with (
-        temporary_space(),
-        tempfile.TemporaryDirectory(prefix="rowmill-scratch-") as folder,
-        Path(folder, "new").open("w") as lock,
-    ):
-        with suppress(OSError):  # Some file systems have no locks.
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            Path(folder, "new").rename(Path(folder, "locked"))
-        yield Path(folder)

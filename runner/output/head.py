@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.output.folder import OutputFolder, part_name
 from rowmill.runner.output.results import tables_of
+from rowmill.runner.output.rows import rows_where
 from rowmill.runner.tasks import TASKS
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.stored import Plan
@@ -59,10 +61,9 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     """The input columns that say most, and the main results."""
     prefix = plan.job["output"]["prefix"]
     if not plan.runs_model:
-        failed = [
-            name for name in table.column_names if name == f"{prefix}error" and table[name].null_count < len(table)
-        ]
-        return [name for name in table.column_names if name != f"{prefix}error"][:_TABLE_COLUMNS] + failed
+        errors = _error_columns(table, plan)
+        others = [name for name in table.column_names if name not in errors]
+        return others[:_TABLE_COLUMNS] + [name for name in errors if table[name].null_count < len(table)]
     inputs = [
         field.name for field in list(table.schema)[: table.column_names.index(f"{prefix}row")] if is_text(field.type)
     ]
@@ -71,6 +72,18 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     results = [prefix + name for name in (*TASKS[plan.job["task"]["kind"]].headline, "error")]
     names = [f"{prefix}row", *(name for name in inputs if name in longest[:_INPUT_COLUMNS])]
     return names + [name for name in results if name in table.column_names and table[name].null_count < len(table)]
+
+
+def failed_rows(table: pa.Table, plan: Plan) -> pa.Table:
+    errors = [table[name].is_valid().to_numpy() for name in _error_columns(table, plan)]
+    return rows_where(table, np.any([np.zeros(len(table), bool), *errors], axis=0))
+
+
+def _error_columns(table: pa.Table, plan: Plan) -> list[str]:
+    """A query has no column of errors, but may keep those of earlier steps."""
+    if plan.job.get("sql"):
+        return [field.name for field in table.schema if field.name.endswith("_error") and is_text(field.type)]
+    return [name for name in table.column_names if name == f"{plan.job['output']['prefix']}error"]
 
 
 def cell_text(value: Any) -> str:

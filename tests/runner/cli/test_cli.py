@@ -163,3 +163,12 @@ def test_ctrl_c_during_the_first_imports_prints_no_traceback():
 def test_the_version(mill):
     declared = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]["version"]
     assert mill.command("--version").stdout == f"rowmill {declared}\n"
+
+
+def test_show_gives_the_ids_and_names_the_columns_that_it_leaves_out(mill, capsys, log):
+    rows = [{"ticket": 4711, "prompt": None, "weight": 0.5}, {"ticket": 4712, "prompt": "a", "weight": 1.5}]
+    folder = str(mill.run(rows, input={"id_column": "ticket"}).folder)
+    assert main(["show", folder, "--errors"]) == 0
+    table, _, left_out = capsys.readouterr().out.partition("Not shown:")
+    assert "4711" in table and "4712" not in table and "weight" in left_out and "ticket" not in left_out
+    assert main(["show", folder, "--columns", "weight"]) == 0 and "Not shown" not in capsys.readouterr().out

@@ -6,7 +6,8 @@ import tempfile
 import pytest
 
 from rowmill.runner import verify_output
-from rowmill.runner.graph.table_stage import scratch_folder
+from rowmill.runner.cli import main
+from rowmill.runner.execute.spool import scratch_folder
 from rowmill.schemas import JobError
 from tests.support.mill import ROWMILL
 
@@ -110,3 +111,17 @@ def test_the_next_run_clears_the_scratch_folder_of_a_killed_one(mill, monkeypatc
     with scratch_folder() as in_use:
         query(mill, "from input")
         assert list(temporary.iterdir()) == [in_use]
+
+
+@pytest.mark.parametrize(
+    ("query", "failed", "notices"),
+    [
+        ("select a_text from a", 0, {"unmarked_failures": 1}),
+        ("select a_text from a where a_error is null", 0, {}),
+        ("select a_text, a_error from a", 1, {}),
+    ],
+)
+def test_a_query_over_failed_rows_says_so(mill, capsys, log, query, failed, notices):
+    last = mill.steps(["the mill", {"prompt": None}], {"a": {}, "b": {"sql": query}}).steps["b"]
+    assert (last.rows_failed, {code: notice["count"] for code, notice in last.notices.items()}) == (failed, notices)
+    assert main(["show", last.output, "--errors"]) == 0 and f"{failed} failed rows" in capsys.readouterr().out
