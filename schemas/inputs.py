@@ -8,18 +8,18 @@ from pydantic import Field, field_validator, model_validator
 from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, StorageSection, unless_auto, wrong
 
 CHUNK_COLUMNS = ("chunk_index", "chunk_start", "chunk_end")
-_PIECE_TOKENS = 256
+_CHUNK_TOKENS = 256
 
 
 class Chunk(Section):
-    """Cuts a text into pieces, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
+    """Cuts a text into chunks, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
 
     column: Name = "text"
-    """The column to cut. The piece takes its place."""
+    """The column to cut. The chunk takes its place."""
     tokens: Auto | Count = "auto"
-    """The maximum tokens of a piece. `auto` is 256, or fewer if the piece's whole prompt would not fit the model."""
+    """The maximum tokens of a chunk. `auto` is 256, or fewer if the chunk's whole prompt would not fit the model."""
     overlap: Natural = 0
-    """Up to this many tokens of a piece are repeated at the start of the next."""
+    """Up to this many tokens of a chunk are repeated at the start of the next."""
     tokenizer: Name | None = None
     """A hub name or folder of the model that counts the tokens. By default the job's own; a server needs one."""
 
@@ -31,7 +31,7 @@ class Chunk(Section):
 
     @property
     def max_tokens(self) -> int:
-        return unless_auto(self.tokens, _PIECE_TOKENS)
+        return unless_auto(self.tokens, _CHUNK_TOKENS)
 
 
 class Input(StorageSection):
@@ -65,7 +65,7 @@ class Input(StorageSection):
     where: Name | None = None
     """A DuckDB condition, such as `lang = 'en'`. Rows that do not meet it are left out, and counted."""
     chunk: Chunk | None = None
-    """Cuts a text into pieces, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
+    """Cuts a text into chunks, each a row with `chunk_index`, `chunk_start` and `chunk_end`."""
     error_column: Name | tuple[Name, ...] | None = None
     """Columns of earlier errors. A row that has one fails with `upstream`, and is never sent to the model."""
 

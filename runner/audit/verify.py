@@ -112,7 +112,9 @@ def _summary(verdict: dict[str, Any]) -> str:
     if verdict["comparison"]:
         recomputed += f" (--seed {verdict['seed']}) and compared {verdict['comparison']}"
     word = "FAILED" if not verdict["ok"] else "partly checked" if verdict["unchecked"] else "ok"
-    return f"{word}: {verdict['output']}: {verdict['parts']:,} parts checked; {recomputed}"
+    return (
+        f"{word}: {verdict['output']}: {verdict['parts']:,} part{'s' * (verdict['parts'] != 1)} checked; {recomputed}"
+    )
 
 
 def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]:

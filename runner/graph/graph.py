@@ -100,7 +100,7 @@ class JobGraph:
             return runs_on
 
     def outdated(self, steps: Iterable[Step], changing: Collection[str] = ()) -> list[Step]:
-        """Those of `steps`, which are in order, that a run would change, given that it changes the `changing` ones."""
+        """The steps among `steps` that a run would change, if it changes the `changing` ones. `steps` are in order."""
         outdated: dict[str, Step] = {}
         for step in steps:
             with suppress(RowmillError):  # A step that will be refused is not current either.

@@ -77,7 +77,7 @@ def nearest_type(kind: pa.DataType) -> pa.DataType:
 
 
 def storable_type(kind: pa.DataType) -> pa.DataType:
-    """For a computed column. Parquet has no type for DuckDB's intervals."""
+    """The type in which a computed column is stored. Parquet has no type for DuckDB's intervals."""
     return pa.duration("us") if pa.types.is_interval(kind) else kind
 
 
@@ -108,7 +108,7 @@ def converted(array: Any, kind: pa.DataType) -> pa.Array:
 
 
 def _converted_lists(array: Any, kind: pa.DataType) -> pa.Array:
-    """For maps, and lists of any length."""
+    """A map, or a list of any length, converted to `kind`."""
     if pa.types.is_map(array.type):
         array = array.cast(pa.list_(array.type.field(0).type))
     items, sizes = converted(array.flatten(), kind.field(0).type), np.asarray(array.value_lengths().fill_null(0))

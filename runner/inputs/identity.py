@@ -52,7 +52,9 @@ def row_identity(values: dict[str, Any], position: int, settings: Input) -> Iden
     if None in ids and settings.error_column:
         raise RowError("null_value", "it has no id. Give it one in the step before, or choose another id_column.")
     if None in ids:
-        raise RowError("upstream", "it has no id, since the job that wrote it could not read its line. Mend that line.")
+        raise RowError(
+            "upstream", "it has no id: the job that wrote it gave it none, or could not read its line. Mend that."
+        )
     if settings.chunk:
         return tuple(map(str, [*(ids or [position]), values["chunk_index"]]))
     return tuple(map(str, ids)) if ids else position

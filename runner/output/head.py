@@ -64,9 +64,10 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
         errors = _error_columns(table, plan)
         others = [name for name in table.column_names if name not in errors]
         return others[:_TABLE_COLUMNS] + [name for name in errors if table[name].null_count < len(table)]
-    inputs = [
-        field.name for field in list(table.schema)[: table.column_names.index(f"{prefix}row")] if is_text(field.type)
-    ]
+    kept = list(table.schema)[: table.column_names.index(f"{prefix}row")]
+    # Earlier steps' keys are digests, which say nothing to a reader.
+    keys = {f"{name.removesuffix('row')}key" for name in table.column_names if name.endswith("row")}
+    inputs = [field.name for field in kept if is_text(field.type) and field.name not in keys]
     # The longest texts are most likely what the prompt was made of.
     longest = sorted(inputs, key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
     results = [prefix + name for name in (*TASKS[plan.job["task"]["kind"]].headline, "error")]

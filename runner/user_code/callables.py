@@ -111,7 +111,7 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """Those of inner functions too."""
+    """The instructions of a function, and of the functions inside it."""
     yield from (instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG")
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

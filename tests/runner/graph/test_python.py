@@ -226,7 +226,7 @@ def test_verify_does_not_call_a_step_ok_that_it_did_not_run(mill, capsys, log):
     out = mill.steps(ROWS, {"first": {"sql": "from input"}, "only": {"python": "mine.py:f"}}).output
     for overrides, verdict in [([], "partly checked"), ([f"steps.only.python={file}:f"], "ok")]:
         assert main(["verify", out, *overrides]) == 0
-        lines = [line for line in capsys.readouterr().out.splitlines() if "parts checked" in line]
+        lines = [line for line in capsys.readouterr().out.splitlines() if " checked; " in line]
         assert [line.partition(":")[0] for line in lines] == ["ok", verdict, verdict]
 
 
