@@ -43,6 +43,18 @@ class Tokenizer:
         self.special_ids: dict[str, int] = {token.content: id_ for id_, token in added if token.special}
         self._hidden = frozenset(self.special_ids.values())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_compiled", "_words")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        quiet_transformers()
+        vars(self).update(state)
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether a pickled copy works on a machine that has neither the model's files nor its code."""
+        return self._compiled is not None and type(self.inner).__module__.startswith("transformers.")
+
     @cached_property
     def vocabulary(self) -> int:
         """One more than the highest token id. Rows of the model's embedding from here up are only padding."""

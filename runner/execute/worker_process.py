@@ -114,7 +114,7 @@ def main() -> None:
             send_logs(send)
             parent = ParentConnection(send, receive, lambda: os.kill(os.getpid(), signal.SIGTERM))
             if options["takes_tokens"]:
-                import_module("transformers.models.auto.tokenization_auto")  # while the parent is still planning
+                import_module("transformers.tokenization_utils_tokenizers")  # while the parent is still planning
             serve(parent, partial(LocalExecutor, options=options, spares=spares))
         except KeyboardInterrupt:
             send(Died("was ended by SIGTERM"))

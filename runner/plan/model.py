@@ -131,7 +131,7 @@ class ResolvedModel:
             self.fingerprint.id,
             self.clock,
             self.has_images,
-            lambda: self._tokenizer,
+            self._tokenizer if self.binding.has_rows else None,
         )
 
     @cached_property

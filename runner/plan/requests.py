@@ -1,6 +1,6 @@
 """Turning input rows into requests for the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
@@ -24,7 +24,7 @@ from rowmill.schemas.errors import JobError, RowError
 
 
 class RequestBuilder:
-    """Renders, tokenises and keys rows. Each worker is sent a copy, which loads its own tokenizer."""
+    """Renders, tokenises and keys rows. Each worker is sent a copy."""
 
     def __init__(
         self,
@@ -34,10 +34,10 @@ class RequestBuilder:
         fingerprint: str,
         clock: datetime,
         has_images: bool = False,
-        tokenizer: Callable[[], Tokenizer | None] | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
-        """Raises JobError for settings that this model cannot honour. `tokenizer` gives one that is loaded already."""
-        self.binding, self.sources = binding, sources
+        """Raises JobError for settings that this model cannot honour. `tokenizer` is the model's, if it is loaded."""
+        self.binding, self.sources, self._tokenizer = binding, sources, tokenizer
         # transformers' config would bring torch along, or a model's own code.
         self._arguments = (binding, sources, replace(facts, config=None), fingerprint, clock, has_images)
         binding.task.fit(facts)
@@ -46,13 +46,15 @@ class RequestBuilder:
         # The model's own tokenizer, where that has tokens without an embedding.
         self._too_large: Tokenizer | None = None
         if binding.has_rows:
-            loaded = tokenizer() if tokenizer else load_tokenizer(sources.fetch(tensors=False))
+            loaded = tokenizer or load_tokenizer(sources.fetch(tensors=False))
             images = _images(binding, sources, facts) if has_images else None
             self.model = _view(binding, loaded, facts, fingerprint, clock, images)
             self._too_large = loaded if loaded and loaded.vocabulary > facts.vocabulary > 0 else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RequestBuilder, self._arguments
+        # Loading a tokenizer from its files imports torch, which would cost each worker seconds and 250 MB.
+        tokenizer = self._tokenizer if self._tokenizer and self._tokenizer.is_self_contained else None
+        return RequestBuilder, (*self._arguments, tokenizer)
 
     def prepare(self, rows: list[Values], positions: Sequence[int]) -> list[RowWork]:
         """The request and the output slots of each row. A row that fails has its error in its slots."""
