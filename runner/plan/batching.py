@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import Request
-from rowmill.runner.plan.model import ResolvedModel
 from rowmill.schemas.stored import BatchLimits
+
+if TYPE_CHECKING:  # Every replica imports this module, and would wait for the planner's libraries.
+    from rowmill.runner.plan.model import ResolvedModel
 
 # A back end that refills its batch needs more rows at hand than the batch holds.
 _REFILLS = 4
@@ -51,7 +53,7 @@ class BatchPolicy:
         return self.execution.limits.max_batch_rows * (_REFILLS if self.execution.limits.cache_bytes else 1)
 
 
-def with_frozen_limits(model: ResolvedModel, frozen: BatchLimits) -> ExecutionConfig:
+def with_frozen_limits(model: "ResolvedModel", frozen: BatchLimits) -> ExecutionConfig:
     """The model's configuration with the engine and the limits of a plan that was begun at level `batch`."""
     hardware, is_paged = model.job.hardware, bool(frozen.cache_bytes)
     execution = model.execution if is_paged else model.execution_with(batching="left_pad", cache_memory="auto")
