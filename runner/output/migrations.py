@@ -198,7 +198,7 @@ def _line(task: OpenAiBatchTask, row: RowWork, slot: Slot, stored: Cells, notes:
     (first, *others), asked = unbundle(row.request), slot.detail.slots[0][0].detail
     assert isinstance(first, GenerateRequest)
     if others or len(first.samples) > 1 or slot.detail.request.logprobs:
-        is_split_anew = asked.decoding.thinking and stored["token_ids"] and stored.get("reasoning") is None
+        is_split_anew = asked.params.thinking and stored["token_ids"] and stored.get("reasoning") is None
         return None if is_split_anew or notes or (asked.offer and stored["token_ids"]) else stored
     result = _generation(task.inner, first, first.keys[0], stored, notes, version)
     return task.cells(Bundled(slot.key, {result.key: result}), slot) if isinstance(result, Generation) else result

@@ -1,0 +1,5 @@
+input: {uri: 'memory://old/rows.jsonl', id_column: id}
+model: {uri: 'memory://old/model'}
+output: {uri: 'memory://old/job', rows_per_part: 2}
+sampling: {max_new_tokens: 4, temperature: 0.8, n: 2}
+metrics: [{kind: mean, column: out_logprob}]
