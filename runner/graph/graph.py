@@ -153,17 +153,24 @@ class JobGraph:
             if self._is_disturbed(committed, results):
                 return False
             raise
-        return True
+        # The other run may have withdrawn `_SUCCESS` just before this one wrote it.
+        return not self._is_disturbed(committed, results, withdraw=overview.folder)
 
-    def _is_disturbed(self, committed: dict[str, Any], results: dict[str, RunResult]) -> bool:
-        """Whether a step is no longer as this run left it. Raises RunError if the other run has other settings."""
+    def _is_disturbed(
+        self, committed: dict[str, Any], results: dict[str, RunResult], withdraw: OutputFolder | None = None
+    ) -> bool:
+        """Whether a step is no longer as this run left it. If so, `withdraw` loses its `_SUCCESS`.
+
+        Raises RunError if the other run has other settings.
+        """
         touched = [
             name for name, stamps in committed.items() if not stamps or stamps != _commit_stamps(self.steps[name])
         ]
+        if touched and withdraw:
+            withdraw.remove(SUCCESS)
         for name in touched:
-            if (plan := (folder := folder_of(self.steps[name])).plan()) and plan.fingerprint.id != results[
-                name
-            ].fingerprint:
+            folder = folder_of(self.steps[name])
+            if (plan := folder.plan()) and plan.fingerprint.id != results[name].fingerprint:
                 raise overtaken(folder)
         return bool(touched)
 

@@ -41,13 +41,15 @@ class OverviewFolder:
         folder = self.folder
         members = tuple(member.model_copy(update={"error": errors.get(member.name)}) for member in self._record.members)
         self._record = self._record.model_copy(update={"members": members})
-        final = self._record.model_copy(update={"digest": folder.members_digest(self._record)})
-        if final == folder.overview() and folder.exists(SUCCESS) and folder.exists(REPORT):
-            return
-        self.begin()
-        for name, data in files().items():
-            folder.write(name, data)
-        folder.write_record(OVERVIEW, final)
+        written = None
+        # Another run of the job may commit a member, and write its own record, before this one's lands.
+        while (final := self._record.model_copy(update={"digest": folder.members_digest(self._record)})) != written:
+            if final == folder.overview() and folder.exists(SUCCESS) and folder.exists(REPORT):
+                return
+            self.begin()
+            for name, data in files().items():
+                folder.write(name, data)
+            folder.write_record(OVERVIEW, written := final)
         if not errors:
             folder.write(SUCCESS, b"")
 
