@@ -23,6 +23,8 @@ from loguru import logger
 from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.plan import model
 from rowmill.schemas import retries
+from tests.support import mill as mill_module
+from tests.support.hashing import HashingMill
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
 
@@ -74,6 +76,15 @@ def mill(spawning_mill, monkeypatch):
     """Runs the model in the test's own process, which spares each job the seconds that a worker takes to start."""
     monkeypatch.setitem(EXECUTORS, "local", InlineExecutor)
     return spawning_mill
+
+
+@pytest.fixture
+def hashing_mill(tmp_path, zoo, monkeypatch):
+    """Runs jobs in the test's own process, on a model that only hashes its prompts."""
+    mill = HashingMill(tmp_path, zoo.folder("llama", tokenizer=False))
+    monkeypatch.setitem(EXECUTORS, "local", InlineExecutor)
+    monkeypatch.setattr(mill_module, "open_backend", lambda *_: mill.backend)
+    return mill
 
 
 @pytest.fixture

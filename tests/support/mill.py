@@ -17,7 +17,7 @@ from rowmill.runner import RunResult, run_job
 from rowmill.runner.audit.dry_run import dry_run
 from rowmill.runner.execute import Executor, executor_of
 from rowmill.runner.plan.binding import bind
-from rowmill.runner.plan.model import ResolvedModel
+from rowmill.runner.plan.model import resolve_model
 from rowmill.schemas import load_job
 
 ROWMILL = (sys.executable, "-P", "-m", "rowmill.runner.cli")
@@ -50,7 +50,7 @@ class Finished:
 
     @property
     def notices(self):
-        return {code: found["count"] for code, found in self.result.notices.items()}
+        return {code: notice["count"] for code, notice in self.result.notices.items()}
 
     @property
     def error_codes(self):
@@ -67,7 +67,7 @@ def _both_dicts(first, second):
 
 
 def setup_of(job):
-    return ResolvedModel(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
+    return resolve_model(bind(job, pa.schema([]), has_rows=False), executor_of(job), None)
 
 
 def read_output(folder):

@@ -66,8 +66,8 @@ def s3_options(port):
 
 
 @contextmanager
-def moto(folder):
-    port = free_port()
+def moto(folder, port=None):
+    port = port or free_port()
     with serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], port):
         yield _bucket("s3", s3_options(port))
 
@@ -141,10 +141,10 @@ def proxy_to(endpoint, fault):
 
         def relay(self):
             self.close_connection = True
-            body, found = self.rfile.read(int(self.headers.get("Content-Length", 0))), fault(self.command, self.path)
-            if isinstance(found, int):
-                code = "AccessDenied" if found == 403 else "ServiceUnavailable"
-                status, data = found, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            body, outcome = self.rfile.read(int(self.headers.get("Content-Length", 0))), fault(self.command, self.path)
+            if isinstance(outcome, int):
+                code = "AccessDenied" if outcome == 403 else "ServiceUnavailable"
+                status, data = outcome, f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
                 headers = [("Content-Length", len(data)), ("Connection", "close")]
             else:
                 upstream = http.client.HTTPConnection(endpoint.removeprefix("http://"))
@@ -154,13 +154,13 @@ def proxy_to(endpoint, fault):
                 with upstream.getresponse() as reply:
                     status, headers, data = reply.status, reply.getheaders(), reply.read()
                 upstream.close()
-            if found == "cut" and not data:
+            if outcome == "cut" and not data:
                 return
             self.send_response_only(status)
             for name, value in headers:
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else data[: len(data) // 2] if found == "cut" else data)
+            self.wfile.write(b"" if self.command == "HEAD" else data[: len(data) // 2] if outcome == "cut" else data)
 
         do_GET = do_PUT = do_HEAD = do_POST = do_DELETE = relay
 

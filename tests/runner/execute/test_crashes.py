@@ -1,156 +1,138 @@
 """A kill or an error at every storage call in turn, the parent's and the workers'."""
 
-import errno
 import io
 import random
-import threading
-from contextlib import suppress
 from itertools import count
 
-import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.local import LocalFileSystem
-from fsspec.implementations.memory import MemoryFileSystem
 
-from benchmarks.echo_worker import EchoBackend
 from rowmill.runner import run_job
 from rowmill.runner.execute import EXECUTORS
-from rowmill.runner.output import folder as folder_module
 from rowmill.schemas import RunError, load_job
-from tests.support import mill as mill_module
+from tests.support.hashing import id_rows
+from tests.support.storage_faults import (
+    CALLS,
+    WRITES,
+    Bucket,
+    Killed,
+    RepeatingSaboteur,
+    Saboteur,
+    Store,
+    UnavailableError,
+    WorkerKilled,
+    full_disk,
+)
 from tests.support.thread_workers import ThreadExecutor
 
-CALLS = ("info", "find", "cat_file", "pipe_file", "rm_file", "makedirs")
-OLD, NEW = ([{"ids": [7, n]} for n in range(start, 7)] for start in (1, 0))
+OLD, NEW = id_rows(range(1, 7)), id_rows(range(7))
+TIDY = "def tidy(row): return {'id': row['id'], 'ids': row['first_token_ids']}"
+SQL = {"sql": "select id, ids from tidy order by id", "id_column": "id"}
+# Each with the number of tables that a model writes.
+SHAPES = {
+    "a job": ({"output": {"rows_per_part": 3}}, 1),
+    "steps": (
+        {"steps": {"first": {}, "tidy": {"python": "tidy.py:tidy", "id_column": "id"}, "kept": SQL, "last": {}}},
+        2,
+    ),
+    "a matrix": ({"matrix": {"sampling.seed": [1, 2]}, "metrics": [{"kind": "mean", "column": "out_logprob"}]}, 2),
+}
+# By shape, storage, workers, what the folder holds, and fault. `make test` samples the calls of the first list.
+SAMPLED = [
+    ("a job", LocalFileSystem, 0, "a table", "error"),
+    ("a job", Bucket, 0, "nothing", "kill"),
+    ("a job", Bucket, 2, "a table", "error"),
+    ("a job", LocalFileSystem, 2, "a table", "lost worker"),
+    ("steps", LocalFileSystem, 0, "a table", "kill"),
+    ("steps", Bucket, 0, "a table", "passing errors"),
+    ("a matrix", Bucket, 0, "a table", "kill"),
+    ("a matrix", LocalFileSystem, 0, "a table", "passing errors"),
+]
+OTHERS = [
+    ("a job", LocalFileSystem, 0, "nothing", "kill"),
+    ("a job", LocalFileSystem, 0, "a table", "kill"),
+    ("a job", Bucket, 0, "a table", "kill"),
+    ("a job", Bucket, 0, "a table", "error"),
+    ("steps", Bucket, 0, "nothing", "kill"),
+    ("steps", LocalFileSystem, 0, "a table", "full disk"),
+    ("a matrix", LocalFileSystem, 0, "nothing", "kill"),
+    ("a matrix", LocalFileSystem, 0, "a table", "full disk"),
+]
+# More than the calls of one write, which would otherwise fail again and again.
+PERIOD = 20
 
 
-class Bucket(MemoryFileSystem):
-    """An object store: an upload lands whole or not at all."""
-
-    protocol = ("bucket", "s3a")
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return super()._strip_protocol(path.removeprefix("bucket://"))
+def tables_in(files):
+    """What a reader meets, by folder. It fails on a partial file."""
+    parts = {}
+    for name in sorted(name for name in files if "/data/" in f"/{name}"):
+        parts.setdefault(name.rpartition("data/")[0], []).append(pq.read_table(io.BytesIO(files[name])))
+    return {folder: pa.concat_tables(tables) for folder, tables in parts.items()}
 
 
-class Killed(BaseException):
-    pass
-
-
-class WorkerKilled(BaseException):
-    """All other processes live on."""
-
-
-class UnavailableError(Exception):
-    """Like gcsfs's, it is no OSError."""
-
-    code = 503
-
-
-class Saboteur:
-    """Fails the call numbered `at`, before or after it takes effect. A kill or a full disk fails the later ones too."""
-
-    def __init__(self, at, error, after):
-        self._at, self._error, self._after = at, error, after
-        self._calls, self._inside, self.fired = count(), threading.local(), False
-
-    def wrap(self, name, call):
-        def sabotaged(*arguments, **options):
-            if getattr(self._inside, "call", False) or not any("/out" in str(each) for each in arguments[:2]):
-                return call(*arguments, **options)
-            if isinstance(self._error, WorkerKilled) and threading.current_thread() is threading.main_thread():
-                return call(*arguments, **options)
-            number, full = next(self._calls), getattr(self._error, "errno", None) == errno.ENOSPC
-            lasting = isinstance(self._error, Killed) or (full and name == "pipe_file")
-            hit = number == self._at or (self.fired and lasting)
-            self._inside.call = True
-            try:
-                if not hit:
-                    return call(*arguments, **options)
-                if name == "pipe_file" and isinstance(arguments[0], LocalFileSystem):
-                    arguments = (*arguments[:2], arguments[2][:99])
-                with suppress(OSError):
-                    if self._after and not self.fired:
-                        call(*arguments, **options)
-                self.fired = True
-                raise self._error
-            finally:
-                self._inside.call = False
-
-        return sabotaged
-
-
-def parts_in(filesystem, out):
-    """What a reader meets, which fails on a partial file."""
-    return [pq.read_table(io.BytesIO(filesystem.cat_file(path))) for path in sorted(filesystem.find(f"{out}/data"))]
-
-
-FAULTS = [("nothing", "kill"), ("a table", "kill"), ("a table", "error")]
-
-
-@pytest.mark.parametrize(
-    ("kind", "workers", "before", "fault"),
-    [
-        *((kind, 0, *case) for kind in (LocalFileSystem, Bucket) for case in FAULTS),
-        (Bucket, 2, "a table", "error"),
-        (LocalFileSystem, 2, "a table", "lost worker"),
-    ],
-)
-def test_no_row_is_lost_or_doubled(mill, zoo, monkeypatch, kind, workers, before, fault):
+def sweep(mill, monkeypatch, shape, kind, workers, before, fault, stride):
+    """Runs the job with a fault at every `stride`-th call, and then again without. Returns the number of calls."""
     if workers:
         monkeypatch.setitem(EXECUTORS, "local", ThreadExecutor)
-    fsspec.register_implementation("bucket", Bucket)
-    monkeypatch.setattr(mill_module, "open_backend", lambda *_: EchoBackend())
-    filesystem, out, generator = kind(), f"{mill.folder}/out", random.Random(0)
-    filesystem.makedirs(str(mill.folder), exist_ok=True)
-    filesystem.pipe_file(f"{mill.folder}/marker", b"")
-    settings = {"prompt": {"tokens_column": "ids"}, "model": {"uri": str(zoo.folder("llama", tokenizer=False))}}
-    uri = out if kind is LocalFileSystem else f"bucket://{out[1:]}"
-    if kind is Bucket:
-        monkeypatch.setattr(folder_module.OutputFolder, "_lacks_bucket", lambda self: False)
-    settings["output"] = {"uri": uri, "rows_per_part": 3}
-    settings["hardware"] = {"data_parallel": workers or 1}
+    store, generator, (sections, model_tables) = Store(kind, mill.folder), random.Random(0), SHAPES[shape]
+    mill.write("tidy.py", TIDY)
+    settings = {"input": {"id_column": "id"}, "hardware": {"data_parallel": workers or 1}, **sections}
     if before != "nothing":
-        run_job(mill.job(OLD, **settings))
-    start = {path: filesystem.cat_file(path) for path in filesystem.find(out)}
-    job = load_job(mill.job(NEW, **settings))
-    for at in count():
-        with suppress(FileNotFoundError):
-            filesystem.rm(out, recursive=True)
-        for path, data in start.items():
-            filesystem.makedirs(path.rpartition("/")[0], exist_ok=True)
-            filesystem.pipe_file(path, data)
-        errors = [UnavailableError(), ConnectionResetError(), OSError(errno.ENOSPC, "No space left on device")]
-        error = {"kill": Killed(), "lost worker": WorkerKilled()}.get(fault) or generator.choice(errors)
-        saboteur = Saboteur(at, error, generator.random() < 0.5)
-        with monkeypatch.context() as patch:
-            for name in CALLS:
-                patch.setattr(kind, name, saboteur.wrap(name, getattr(kind, name)))
-            patch.setattr(folder_module, "_sync", saboteur.wrap("sync", lambda *_, **__: None))
+        run_job(mill.job(OLD, store.uri, **settings))
+    start, job = store.files(), load_job(mill.job(NEW, store.uri, **settings))
+    store.restore({})
+    run_job(job)
+    old, new = tables_in(start), tables_in(store.files())
+    # A graph makes hundreds of calls, and a kill at a read leaves what a kill before the next write does.
+    counted = CALLS if shape == "a job" else ["pipe_file"] if fault == "full disk" else WRITES
+    for at in count(generator.randrange(stride), stride):
+        store.restore(start)
+        passing, after = [UnavailableError(), ConnectionResetError()], generator.random() < 0.5
+        errors = {"kill": [Killed()], "lost worker": [WorkerKilled()], "full disk": [full_disk()]}
+        error = generator.choice((errors | {"passing errors": passing, "error": [*passing, full_disk()]})[fault])
+        saboteur = Saboteur(at, error, after, counted)
+        if fault == "passing errors":
+            saboteur = RepeatingSaboteur(at, error, after, PERIOD)
+        with saboteur.attacking(kind):
             try:
-                run_job(job)
+                has_ended = run_job(job).complete
             except (Killed, RunError):
-                assert error not in errors[:2], "a passing fault must be retried"
-                assert fault != "lost worker", "another must take over"
+                has_ended = False
         if not saboteur.fired:
-            break
-        found = [ids for part in parts_in(filesystem, out) for ids in part["out_token_ids"].to_pylist()]
-        if filesystem.exists(f"{out}/_SUCCESS"):
-            assert found in ([row["ids"] for row in rows] for rows in (OLD, NEW))
-        computed = run_job(job).rows_computed
-        assert pa.concat_tables(parts_in(filesystem, out))["out_token_ids"].to_pylist() == [row["ids"] for row in NEW]
-        assert computed <= (len(NEW) - len(found) if before == "nothing" else 1)
-    assert at > 30
+            return at
+        assert has_ended or error not in passing, "a passing fault must be retried"
+        assert has_ended or fault != "lost worker", "another must take over"
+        tables = tables_in(files := store.files())
+        for whole in (name.removesuffix("_SUCCESS") for name in files if name.endswith("_SUCCESS")):
+            inside = [folder for folder in new if folder.startswith(whole)]
+            assert any(all(tables[name] == right.get(name) for name in inside) for right in (old, new)), (at, whole)
+        mill.take_prompts()
+        assert run_job(job).complete and tables_in(store.files()) == new, at
+        kept = sum(len(table) for table in tables.values() if any("logprob" in name for name in table.column_names))
+        assert len(mill.take_prompts()) <= (model_tables * len(NEW) - kept if before == "nothing" else model_tables), at
+    return None
 
 
-def test_a_full_disk_is_named(mill, monkeypatch, log):
+@pytest.mark.slow
+@pytest.mark.parametrize(("shape", "kind", "workers", "before", "fault"), SAMPLED + OTHERS)
+def test_no_row_is_lost_or_doubled_at_any_call(hashing_mill, monkeypatch, shape, kind, workers, before, fault):
+    least = {"passing errors": PERIOD, "full disk": 15}.get(fault, 31)
+    assert sweep(hashing_mill, monkeypatch, shape, kind, workers, before, fault, stride=1) >= least
+
+
+@pytest.mark.parametrize(("shape", "kind", "workers", "before", "fault"), SAMPLED)
+def test_no_row_is_lost_or_doubled_at_some_calls(hashing_mill, monkeypatch, shape, kind, workers, before, fault):
+    stride = PERIOD if fault == "passing errors" else 37 if shape == "steps" else 19
+    assert sweep(hashing_mill, monkeypatch, shape, kind, workers, before, fault, stride) >= stride
+
+
+def test_a_full_disk_is_named(hashing_mill, monkeypatch, log):
     def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        raise full_disk()
 
     monkeypatch.setattr(LocalFileSystem, "pipe_file", full)
     with pytest.raises(RunError, match=r"No space left on device.*make room"):
-        mill.run(["a"])
+        hashing_mill.run(NEW)
     assert any('failed with "No space left on device"' in line for line in log)

@@ -6,6 +6,7 @@ import pytest
 
 from rowmill.runner import run_job
 from tests.support.drafts import damaged_drafts
+from tests.support.marks import slow_except
 from tests.support.mill import read_output
 from tests.support.models import DECODERS
 from tests.support.processes import has_ended, part_stamps, running, wait_until
@@ -56,7 +57,7 @@ def test_good_damaged_random_and_no_drafts_give_the_same_table(mill, monkeypatch
     assert found[1][0] - found[1][1] < 2 * plain.result.counters["tokens_generated"], "it did not back off"
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", slow_except(["llama", "gemma4_text", "qwen3_next"], DECODERS))
 def test_each_architecture(mill, zoo, family):
     """A random model that takes its likeliest token soon repeats itself, so its own text is a good draft."""
     settings = {"model": {"uri": str(zoo.folder(family))}, "sampling": LONG | {"logit_bias": {7: 30, 8: 30}}}
@@ -100,6 +101,7 @@ def test_a_damaged_part_or_another_task_costs_only_the_drafts(mill, log):
     assert sum("serve only as drafts" in line for line in log) == 1
 
 
+@pytest.mark.slow
 def test_kill_9_while_drafting(mill):
     rows, sampling = prompts(36), LONG | {"max_new_tokens": 200, "temperature": 1}
     settings = {"hardware": {"max_batch_rows": 2}, "output": {"rows_per_part": 4}}

@@ -14,6 +14,7 @@ from rowmill.runner.execute import worker
 from rowmill.runner.inputs.splits import SplitReader
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.schemas import JobError, RunError
+from tests.support.mill import read_output
 from tests.support.processes import part_stamps
 from tests.support.texts import prompts
 
@@ -136,24 +137,24 @@ def test_a_share_never_replaces_an_unfinished_plan_or_reads_the_clock(mill):
 @pytest.mark.parametrize("moment", ["between parts", "during an upload"])
 def test_an_overtaken_run_leaves_no_wrong_table_under_success(mill, monkeypatch, moment):
     newer = {"sampling": {"max_new_tokens": 2}, **PARTS}
-    expected, write, started = mill.run(ROWS, **newer).table, OutputFolder._write_and_rename, []
+    expected, write, started = mill.run(ROWS, **newer).table, OutputFolder._write_and_move, []
 
     def overtake():
         started.append(True)
         run_job(mill.job(ROWS, "out", **newer), overwrite=True)
 
-    def slow_write(self, path, data):
+    def slow_write(self, path, data, fence):
         if "/out/data/" in path and not started:
             overtake()
-        write(self, path, data)
+        write(self, path, data, fence)
 
     if moment == "between parts":
         after_the_first_part(monkeypatch, overtake)
     else:
-        monkeypatch.setattr(OutputFolder, "_write_and_rename", slow_write)
+        monkeypatch.setattr(OutputFolder, "_write_and_move", slow_write)
     with pytest.raises(RunError, match="Another run has replaced the plan"):
         mill.run(ROWS, "out", **PARTS)
-    assert (mill.folder / "out/_SUCCESS").exists() == (moment == "between parts")
+    assert (mill.folder / "out/_SUCCESS").exists() and read_output(mill.folder / "out") == expected
     assert mill.run(ROWS, "out", **newer).table == expected
 
 
@@ -195,27 +196,27 @@ def test_other_libraries_read_the_table(mill, tmp_path):
 
 
 def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
-    publish, accept, read = worker.publish, worker.Pipeline._accept, SplitReader.batches
+    publish, accept, read = worker.publish, worker.Worker._accept, SplitReader.batches
     second_read, later_result, overlaps = threading.Event(), threading.Event(), []
 
-    def noted_batches(self, place):
-        if place.index == 1:
+    def noted_batches(self, split):
+        if split.index == 1:
             second_read.set()
-        return read(self, place)
+        return read(self, split)
 
-    def noted_accept(self, progress):
+    def noted_accept(self, output, queue):
         if not overlaps:  # The first report comes before the engine has asked for a second shard.
             overlaps.append(second_read.wait(20))
-        if any(shard == 2 for shard, _ in progress.results):
+        if any(shard == 2 for shard, _ in output.results):
             later_result.set()
-        accept(self, progress)
+        accept(self, output, queue)
 
     def slow_publish(*arguments):
         overlaps.append(later_result.wait(20))
         publish(*arguments)
 
     monkeypatch.setattr(SplitReader, "batches", noted_batches)
-    monkeypatch.setattr(worker.Pipeline, "_accept", noted_accept)
+    monkeypatch.setattr(worker.Worker, "_accept", noted_accept)
     monkeypatch.setattr(worker, "publish", slow_publish)
     mill.run(ROWS, hardware={"max_batch_rows": 1}, **PARTS)
     assert overlaps == [True] * 6

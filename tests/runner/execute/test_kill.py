@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from rowmill.runner import run_job
 from tests.support.mill import read_output
 from tests.support.processes import has_ended, part_stamps, running, wait_until
@@ -15,6 +17,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 def test_kill_9_at_several_moments(mill):
     expected = mill.run(ROWS, **SETTINGS).table
     job, out = mill.job(ROWS, "out", **SETTINGS), mill.folder / "out"
@@ -40,6 +43,7 @@ def test_kill_9_at_several_moments(mill):
     assert read_output(out) == expected
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_work(mill):
     out = mill.folder / "out"
     with running(mill.job(ROWS, "out", **SETTINGS)) as process:

@@ -2,18 +2,19 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from rowmill.schemas import JobError
 from tests.support import servers
 from tests.support.mill import merged, read_output
 from tests.support.processes import part_stamps, running, wait_until
@@ -28,11 +29,11 @@ SETTINGS = {
 }
 # `ray start --address` works only in the mode that looks for the machine's outward address.
 SECOND_NODE = """
-import os, signal, sys
+import os, signal
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-place = {"gcs_address": os.environ["RAY_ADDRESS"], "node_ip_address": "127.0.0.1"}
-node = Node(RayParams(num_cpus=int(sys.argv[1]), object_store_memory=10**8, **place), head=False)
+addresses = {"gcs_address": os.environ["RAY_ADDRESS"], "node_ip_address": "127.0.0.1"}
+node = Node(RayParams(num_cpus=1, object_store_memory=10**8, **addresses), head=False)
 print("Ray runtime started")
 signal.pause()
 """
@@ -44,16 +45,18 @@ def kill_tree(process):
             member.kill()
 
 
-@pytest.fixture
-def cluster(monkeypatch):
-    """Starts a node with each call; the first is the head."""
+@pytest.fixture(scope="module")
+def cluster():
+    """A head node with one core, and `node()` for another. Their processes look for S3 at `s3_port`."""
     with ExitStack() as stack:
+        monkeypatch = stack.enter_context(pytest.MonkeyPatch.context())
         # Short, because it holds sockets. The file in it keeps Ray from asking cloud metadata addresses where it runs.
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        port, nodes = free_port(), []
+        port, s3_port, nodes = free_port(), free_port(), []
         settings = {
             "HOME": home,
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3_port}",
             "RAY_TMPDIR": home,
             "RAY_ADDRESS": f"127.0.0.1:{port}",
             "RAY_AUTH_MODE": "token",
@@ -66,17 +69,17 @@ def cluster(monkeypatch):
             monkeypatch.setenv(name, str(value))
 
         @contextmanager
-        def node(cores):
+        def node():
             head = [
                 Path(sys.executable).with_name("ray"),
                 "start",
                 "--block",
                 "--head",
                 f"--port={port}",
-                f"--num-cpus={cores}",
+                "--num-cpus=1",
             ]
             head += ["--include-dashboard=false", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-            command = [sys.executable, "-c", SECOND_NODE, str(cores)] if nodes else head
+            command = [sys.executable, "-c", SECOND_NODE] if nodes else head
             log = home / f"node-{len(nodes)}.log"
             with (
                 log.open("w") as output,
@@ -93,35 +96,24 @@ def cluster(monkeypatch):
                     with suppress(psutil.NoSuchProcess):
                         kill_tree(process)
 
-        yield lambda cores: stack.enter_context(node(cores))
+        yield SimpleNamespace(head=stack.enter_context(node()), node=node, s3_port=s3_port)
+
+
+@pytest.fixture
+def other_node(cluster):
+    with cluster.node() as node:
+        yield node
 
 
 def actors_on(node):
-    found = []
+    actors = []
     for process in node.children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] if "ray::_Actor" in "".join(process.cmdline()) else []
-    return found
-
-
-@pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="part of make test-services")
-def test_ray_gives_the_local_bits_and_survives_lost_actors(mill, cluster):
-    head, expected, out = cluster(2), mill.run(ROWS, **SETTINGS).table, mill.folder / "out"
-    with running(
-        mill.job(ROWS, "out", **SETTINGS), "hardware.executor=ray", "hardware.data_parallel=2", "--json"
-    ) as run:
-        wait_until(lambda: len(part_stamps(out)) >= 2 or run.poll() is not None)
-        assert run.poll() is None, run.stderr.read()
-        for actor in actors_on(head):
-            actor.kill()
-        output, log = run.communicate(timeout=240)
-    assert run.returncode == 0, log
-    assert "another takes over" in log
-    assert (json.loads(output)["rows_computed"], read_output(out)) == (len(ROWS), expected)
+            actors += [process] if "ray::_Actor" in "".join(process.cmdline()) else []
+    return actors
 
 
 def test_steps_keep_their_actors(mill, cluster):
-    cluster(2)
     judge = {"input": {"where": "draft_row > 1"}, "task": {"kind": "choose", "choices": ["a", "b"]}}
     steps = {"draft": {}, "judge": judge, "picked": {"sql": "select judge_choice_logprobs from judge"}}
     expected = mill.steps(ROWS[:8], steps).table()
@@ -131,26 +123,40 @@ def test_steps_keep_their_actors(mill, cluster):
     assert read_output(mill.folder / "on-ray/picked") == expected
 
 
-def test_no_row_passes_the_driver_and_a_lost_node_loses_none(mill, cluster, monkeypatch):
+@pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="part of make test-services")
+def test_ray_gives_the_local_bits_and_survives_lost_actors(mill, cluster, other_node):
+    expected, out = mill.run(ROWS, **SETTINGS).table, mill.folder / "out"
+    with running(
+        mill.job(ROWS, "out", **SETTINGS), "hardware.executor=ray", "hardware.data_parallel=2", "--json"
+    ) as run:
+        wait_until(lambda: len(part_stamps(out)) >= 2 or run.poll() is not None)
+        assert run.poll() is None, run.stderr.read()
+        for actor in actors_on(cluster.head) + actors_on(other_node):
+            actor.kill()
+        output, log = run.communicate(timeout=240)
+    assert run.returncode == 0, log
+    assert "another takes over" in log
+    assert (json.loads(output)["rows_computed"], read_output(out)) == (len(ROWS), expected)
+
+
+@pytest.mark.slow
+def test_no_row_passes_the_driver_and_a_lost_node_loses_none(mill, cluster, other_node, monkeypatch):
     """Each process finds its endpoint in its own environment, so a proxy sees all that the driver asks for."""
     expected, asked = mill.run(ROWS, **SETTINGS).table, []
-    with servers.moto(mill.folder) as (bucket, options):
+    with servers.moto(mill.folder, cluster.s3_port) as (bucket, options):
         store = fsspec.filesystem("s3", use_listings_cache=False, **options)
         store.pipe_file(f"{bucket}/rows.jsonl", mill.write_rows(ROWS).read_bytes())
-        monkeypatch.setenv("AWS_ENDPOINT_URL", options["endpoint_url"])
-        cluster(1)
-        other = cluster(1)
-        own = {"storage_options": {key: value for key, value in options.items() if key != "endpoint_url"}}
-        places = {"input": {"uri": f"{bucket}/rows.jsonl", **own}, "output": {"uri": f"{bucket}/out", **own}}
+        keys = {"storage_options": {key: value for key, value in options.items() if key != "endpoint_url"}}
+        stored = {"input": {"uri": f"{bucket}/rows.jsonl", **keys}, "output": {"uri": f"{bucket}/out", **keys}}
         with servers.web_server(servers.proxy_to(options["endpoint_url"], lambda *call: asked.append(call))) as port:
             monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-            job = mill.job(**merged(SETTINGS, places))
+            job = mill.job(**merged(SETTINGS, stored))
             with running(job, "hardware.executor=ray", "hardware.data_parallel=2") as run:
                 wait_until(
                     lambda: time.sleep(0.2) or len(store.find(f"{bucket}/out/data")) > 1 or run.poll() is not None
                 )
-                assert actors_on(other)
-                kill_tree(other)
+                assert actors_on(other_node)
+                kill_tree(other_node)
                 _, log = run.communicate(timeout=240)
         assert (run.returncode, "another takes over" in log) == (0, True), log
         assert pq.read_table("mill/out/data", filesystem=store) == expected
@@ -159,9 +165,7 @@ def test_no_row_passes_the_driver_and_a_lost_node_loses_none(mill, cluster, monk
     assert not [path for path in transfers if path.endswith((".jsonl", ".parquet"))]
 
 
-def test_a_missing_cluster_library_is_named(mill):
-    script = "import sys; sys.modules['ray'] = None; from rowmill.runner.cli import main; sys.exit(main())"
-    done = subprocess.run(
-        [sys.executable, "-c", script, "run", mill.job(["a"]), "hardware.executor=ray"], capture_output=True
-    )
-    assert (done.returncode, b"`ray` extra" in done.stderr) == (2, True)
+def test_a_missing_cluster_library_is_named(mill, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(JobError, match="`ray` extra"):
+        mill.run(["a"], hardware={"executor": "ray"})

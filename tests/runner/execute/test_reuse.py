@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from rowmill.runner import plan_job
 from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import load_job
@@ -17,11 +18,11 @@ PARTS = {"output": {"rows_per_part": 4}}
 ENDING = {"temperature": 1, "stop_token_ids": list(range(2, 320, 12))}
 
 
-def again(mill, place, rows, **settings):
+def again(mill, source, rows, **settings):
     """Runs after `first`, and holds the plan, the table and `verify` against a run from nothing."""
-    where = {"out": "first"} if place == "in place" else {"out": "second", "output": {"reuse_from": "first"}}
+    where = {"out": "first"} if source == "in place" else {"out": "second", "output": {"reuse_from": "first"}}
     where["hardware"] = {"data_parallel": 1}
-    planned = dry_run(load_job(mill.job(rows, **merged(settings, where))), overwrite=True)
+    planned = plan_job(mill.job(rows, **merged(settings, where)), overwrite=True)
     run = mill.run(rows, overwrite=True, **merged(settings, where))
     assert (planned["rows_reused"], planned["workers"]) == (run.result.rows_reused, run.result.workers)
     assert run.table == mill.run(rows, **settings).table
@@ -29,42 +30,42 @@ def again(mill, place, rows, **settings):
     return run.result.rows_computed
 
 
-@pytest.fixture(params=["in place", "reuse_from"])
-def place(request):
+@pytest.fixture(params=["in place", pytest.param("reuse_from", marks=pytest.mark.slow)])
+def source(request):
     return request.param
 
 
 @pytest.mark.parametrize(("temperature", "n", "computed"), [(1, 5, 2 * 18), (1, 1, 0), (0, 5, 0)])
-def test_another_number_of_samples(mill, place, temperature, n, computed):
+def test_another_number_of_samples(mill, source, temperature, n, computed):
     mill.run(ROWS, "first", sampling={"temperature": temperature, "n": 3}, **PARTS)
-    assert again(mill, place, ROWS, sampling={"temperature": temperature, "n": n}, **PARTS) == computed
+    assert again(mill, source, ROWS, sampling={"temperature": temperature, "n": n}, **PARTS) == computed
 
 
 @pytest.mark.parametrize("limit", [4, 16])
-def test_another_limit_computes_only_the_rows_that_it_changes(mill, place, limit):
+def test_another_limit_computes_only_the_rows_that_it_changes(mill, source, limit):
     first = mill.run(ROWS, "first", sampling=ENDING, **PARTS)
     ends = zip(first["out_token_ids"], first["out_finish_reason"], strict=True)
     changed = sum(reason == "length" or len(tokens) > limit for tokens, reason in ends)
     assert 0 < changed < len(ROWS)
-    assert again(mill, place, ROWS, sampling=ENDING | {"max_new_tokens": limit}, **PARTS) == changed
+    assert again(mill, source, ROWS, sampling=ENDING | {"max_new_tokens": limit}, **PARTS) == changed
 
 
-def test_another_overflow_computes_only_the_long_rows(mill, place):
+def test_another_overflow_computes_only_the_long_rows(mill, source):
     rows = [*ROWS, "flour " * 400]
     assert mill.run(rows, "first", **PARTS).result.rows_failed == 1
-    assert again(mill, place, rows, prompt={"overflow": "truncate_left"}, **PARTS) == 1
+    assert again(mill, source, rows, prompt={"overflow": "truncate_left"}, **PARTS) == 1
 
 
-def test_a_limit_that_cuts_the_prompt_elsewhere_is_no_match(mill, place):
+def test_a_limit_that_cuts_the_prompt_elsewhere_is_no_match(mill, source):
     rows, cut = ["flour and " * 200 + "bread"], {"overflow": "truncate_left"}
     stops = {"stop_token_ids": list(range(320))}
     mill.run(rows, "first", prompt=cut, sampling=stops)
-    assert again(mill, place, rows, prompt=cut, sampling=stops | {"max_new_tokens": 20}) == 1
+    assert again(mill, source, rows, prompt=cut, sampling=stops | {"max_new_tokens": 20}) == 1
 
 
-def test_another_seed_reuses_nothing(mill, place):
+def test_another_seed_reuses_nothing(mill, source):
     mill.run(ROWS, "first", sampling=ENDING)
-    assert again(mill, place, ROWS, sampling=ENDING | {"seed": 1, "n": 2}) == 2 * 18
+    assert again(mill, source, ROWS, sampling=ENDING | {"seed": 1, "n": 2}) == 2 * 18
 
 
 def test_level_batch_is_not_given_up_for_reuse_in_place(mill):
@@ -76,9 +77,9 @@ def test_level_batch_is_not_given_up_for_reuse_in_place(mill):
 
 def test_the_plan_counts_only_the_tokens_that_are_left(mill):
     mill.run(ROWS[:10], "out")
-    found = dry_run(load_job(mill.job(ROWS, "out")))
-    assert (found["rows_reused"], found["most_new_tokens_left"]) == (10, 8 * 8)
-    assert "reused    10 of 18 rows" in describe_dry_run(found)
+    planned = dry_run(load_job(mill.job(ROWS, "out")))
+    assert (planned["rows_reused"], planned["most_new_tokens_left"]) == (10, 8 * 8)
+    assert "reused    10 of 18 rows" in describe_dry_run(planned)
 
 
 def rewritten(mill, change):

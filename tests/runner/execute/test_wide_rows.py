@@ -4,7 +4,7 @@ import pytest
 
 from rowmill.runner import part_format
 from rowmill.runner.audit.verify import verify
-from rowmill.runner.execute import shard_reader, spool, worker
+from rowmill.runner.execute import shard_reader, spool
 from rowmill.runner.output import transfer
 from tests.support.texts import prompts
 
@@ -15,8 +15,8 @@ ROWS = [{"prompt": text, "blob": f"{index}" * 300} for index, text in enumerate(
 def test_pieces_spools_and_row_groups_change_nothing(mill, monkeypatch, batching):
     settings = {"sampling": {"temperature": 1, "n": 2}, "hardware": {"batching": batching}}
     settings["output"] = {"rows_per_part": 30}
-    expected, pieces, piece = mill.run(ROWS, **settings).table, [], worker.Piece
-    monkeypatch.setattr(worker, "Piece", lambda *arguments: pieces.append(arguments) or piece(*arguments))
+    expected, pieces, piece = mill.run(ROWS, **settings).table, [], shard_reader.Piece
+    monkeypatch.setattr(shard_reader, "Piece", lambda *arguments: pieces.append(arguments) or piece(*arguments))
     for module, name in [
         (shard_reader, "PIECE_BYTES"),
         (shard_reader, "_STEP_BYTES"),

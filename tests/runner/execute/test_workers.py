@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -15,19 +14,16 @@ from rowmill.schemas import RunError
 from tests.support.faulty_worker import HANGS, KILLS, KILLS_ONCE, RAISES
 from tests.support.processes import wait_until
 
-WORKER = "tests.support.faulty_worker"
+slow = pytest.mark.slow
 # Values of `min_rows_for_workers`.
 UNDER_THE_PARENT, UNDER_A_WORKER = 20_000, 0
 SETTINGS = {"out": "out", "prompt": {"tokens_column": "ids"}, "output": {"rows_per_part": 20}}
 
 
-@pytest.fixture(params=[UNDER_THE_PARENT, UNDER_A_WORKER], ids=["under the parent", "under a worker"])
-def mill(request, spawning_mill, monkeypatch):
+@pytest.fixture(params=[UNDER_THE_PARENT, pytest.param(UNDER_A_WORKER, marks=slow)], ids=["parent", "worker"])
+def mill(request, faulty_mill, monkeypatch):
     monkeypatch.setattr(LocalExecutor, "min_rows_for_workers", request.param)
-    monkeypatch.setitem(MODULES, "replica", WORKER)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
-    monkeypatch.setenv("FAULTY_WORKER_FOLDER", str(spawning_mill.folder))
-    return spawning_mill
+    return faulty_mill
 
 
 def rows(count, token=5, at=None):
@@ -49,9 +45,10 @@ def test_a_dead_worker_is_replaced_at_no_cost_to_the_level(mill, batching, level
 @pytest.mark.parametrize(
     ("mill", "token", "workers", "message"),
     [
-        (UNDER_A_WORKER, KILLS, 2, "worker_crashed: the worker was ended by SIGKILL"),
-        (UNDER_A_WORKER, HANGS, 1, "worker_timeout"),
-        (UNDER_THE_PARENT, RAISES, 1, "IndexError"),
+        pytest.param(UNDER_A_WORKER, KILLS, 2, "worker_crashed: the worker was ended by SIGKILL", marks=slow),
+        pytest.param(UNDER_A_WORKER, HANGS, 1, "worker_timeout", marks=slow),
+        pytest.param(UNDER_THE_PARENT, RAISES, 1, "IndexError", marks=slow),
+        (UNDER_THE_PARENT, HANGS, 1, "worker_timeout"),
     ],
     indirect=["mill"],
 )
@@ -66,7 +63,7 @@ def test_a_row_that_always_stops_its_worker_becomes_a_row_error(mill, token, wor
     assert (again.result.rows_computed, again["out_token_ids"]) == (1, again["ids"])
 
 
-@pytest.mark.parametrize("cause", ["every row", "loading"])
+@pytest.mark.parametrize("cause", [pytest.param("every row", marks=slow), "loading"])
 def test_a_job_whose_workers_keep_crashing_stops_early(mill, cause, log):
     if cause == "loading":
         (mill.folder / "cannot-load").touch()
@@ -79,7 +76,7 @@ def test_a_job_whose_workers_keep_crashing_stops_early(mill, cause, log):
 def start(job, seconds):
     script = (
         "import sys; from rowmill.runner import cli; from rowmill.runner.execute import local;"
-        f"local.MODULES.update(replica={WORKER!r}, worker='tests.support.saving_worker');"
+        f"local.MODULES.update({MODULES!r});"
         f"local.LocalExecutor.min_rows_for_workers = {LocalExecutor.min_rows_for_workers};"
         "import tests.support.saving_worker; sys.exit(cli.main())"
     )
@@ -87,8 +84,17 @@ def start(job, seconds):
 
 
 @pytest.mark.parametrize(
-    ("sent", "batching", "kept"),
-    [(signal.SIGTERM, "packed", 33), (signal.SIGTERM, "left_pad", 30), (signal.SIGKILL, "packed", 33)],
+    ("mill", "sent", "batching", "kept"),
+    [
+        (UNDER_A_WORKER, signal.SIGTERM, "left_pad", 30),
+        (UNDER_THE_PARENT, signal.SIGKILL, "packed", 33),
+        (UNDER_THE_PARENT, signal.SIGINT, "packed", 33),
+        pytest.param(UNDER_A_WORKER, signal.SIGTERM, "packed", 33, marks=slow),
+        pytest.param(UNDER_A_WORKER, signal.SIGKILL, "packed", 33, marks=slow),
+        pytest.param(UNDER_THE_PARENT, signal.SIGTERM, "packed", 33, marks=slow),
+        pytest.param(UNDER_THE_PARENT, signal.SIGTERM, "left_pad", 30, marks=slow),
+    ],
+    indirect=["mill"],
 )
 def test_the_finished_rows_of_an_unfinished_shard_are_kept(mill, sent, batching, kept):
     hardware = {"batching": batching, "max_batch_rows": 5, "data_parallel": 1}
@@ -104,7 +110,7 @@ def test_the_finished_rows_of_an_unfinished_shard_are_kept(mill, sent, batching,
                 time.sleep(2)  # Nothing shows when the parent has taken the last result from its pipe.
         finally:
             process.send_signal(sent)
-    assert process.returncode == (143 if sent == signal.SIGTERM else -9)
+    assert process.returncode == {signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGKILL: -9}[sent]
     assert not list(mill.folder.glob("out/data/*"))
     (mill.folder / "mended").touch()
     run = mill.run(**settings)

@@ -1,3 +1,5 @@
+from itertools import count
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -5,6 +7,8 @@ from rowmill.runner import compare_outputs, open_output, plan_job, run_job, veri
 from rowmill.runner.cli import main
 from rowmill.runner.metrics import figure
 from rowmill.schemas import JobError, load_job
+from rowmill.schemas.digests import digest
+from tests.support.hashing import id_rows
 from tests.support.mill import read_output
 
 ROWS = [{"q": f"question {at}", "gold": at % 2} for at in range(12)]
@@ -74,6 +78,21 @@ def test_a_matrix_over_steps(mill):
 def test_mistakes(mill, matrix, overrides, message):
     with pytest.raises(JobError, match=message):
         load_job(mill.job(ROWS, matrix=matrix), overrides)
+
+
+def test_two_combinations_whose_names_collide_get_two_folders(hashing_mill):
+    # A name has a value's first 24 characters, and six digits of its digest.
+    seen = {}
+    for seed in count(10**18):
+        values = {"params.seed": f"{'long' * 6}{seed}"}
+        if (first := seen.setdefault(digest(values)[:6], values["params.seed"])) != values["params.seed"]:
+            break
+    matrix = {"params.seed": [first, values["params.seed"]]}
+    result = run_job(hashing_mill.job(id_rows([1]), "out", matrix=matrix, input={"where": "'${params.seed}' <> ''"}))
+    short, long = result.combinations
+    assert long.startswith(short) and long != short
+    for name, value in zip(result.combinations, matrix["params.seed"], strict=True):
+        assert value in (hashing_mill.folder / "out" / name / "_rowmill/plan.json").read_text()
 
 
 def test_a_folder_to_reuse_from_may_be_named_by_a_number(tmp_path, monkeypatch):

@@ -8,8 +8,10 @@ from rowmill.runner.cli import main
     ("name", "overrides", "columns"),
     [
         ("synthetic", ["input.limit=2"], ["id", "question", "answer"]),
-        ("grid", ["input.limit=4"], ["model.uri", "params.lead", "metric", "value"]),
-        ("documents", [], ["path", "text", "chunk_index", "out_embedding"]),
+        pytest.param(
+            "grid", ["input.limit=4"], ["model.uri", "params.lead", "metric", "value"], marks=pytest.mark.slow
+        ),
+        pytest.param("documents", [], ["path", "text", "chunk_index", "out_embedding"], marks=pytest.mark.slow),
     ],
 )
 def test_each_starter_runs_as_it_is_written(mill, name, overrides, columns):

@@ -135,6 +135,7 @@ def test_the_commands_understand_the_whole(mill, capsys, log):
     assert "MISMATCH  judge: data/part-00000.parquet" in printed("verify", moved, status=1)
 
 
+@pytest.mark.slow
 def test_a_kill_in_each_step_changes_no_bit_and_a_model_loads_once(spawning_mill):
     mill, rows = spawning_mill, [{"id": at, "question": f"question {at}"} for at in range(24)]
     sections = {"steps": THREE, "output": {"rows_per_part": 1}, "hardware": {"max_batch_rows": 2, "data_parallel": 1}}

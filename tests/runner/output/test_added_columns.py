@@ -1,5 +1,7 @@
 """A folder that an earlier release wrote without a column gains it at its next run, and computes no row again."""
 
+from itertools import cycle, product
+
 import pyarrow as pa
 import pytest
 
@@ -8,6 +10,7 @@ from rowmill.runner.cli import main
 from rowmill.runner.execute import part_builder
 from rowmill.runner.plan import binding, planner
 from tests.support.encoders import saved
+from tests.support.marks import slow_except
 from tests.support.texts import prompts
 
 ROWS = prompts(7, longest=9)
@@ -18,8 +21,10 @@ JOBS = {
 }
 
 
-@pytest.mark.parametrize("change", ["none", "a new row", "half finished", "a lost part", "a shard"])
-@pytest.mark.parametrize("column", JOBS)
+CHANGES = ["none", "a new row", "half finished", "a lost part", "a shard"]
+
+
+@pytest.mark.parametrize(("column", "change"), slow_except(list(zip(cycle(JOBS), CHANGES)), product(JOBS, CHANGES)))
 def test_it_is_derived_or_null(mill, monkeypatch, column, change, log):
     saved(mill.folder / "model", "BertForSequenceClassification")
     job, task_of = JOBS[column] | {"output": {"rows_per_part": 2}}, binding.task_of

@@ -1,6 +1,7 @@
 """A stored file that has changed is never served as right."""
 
 import json
+import math
 import random
 import shutil
 
@@ -30,13 +31,14 @@ def or_refusal(call):
         return None
 
 
+@pytest.mark.parametrize("share", [0.15, pytest.param(1, marks=pytest.mark.slow)], ids=["some bits", "many bits"])
 @pytest.mark.parametrize(
     "name", [PART, "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/job.yaml", "_rowmill/report.html"]
 )
-def test_a_flipped_bit_is_found_or_harmless(mill, name):
-    first, generator = mill.run(ROWS, "sound", **JOB), random.Random(name)
+def test_a_flipped_bit_is_found_or_harmless(mill, name, share):
+    first, generator = mill.run(ROWS, "sound", **JOB), random.Random(name if share == 1 else f"{name} {share}")
     sound, out = (first.folder / name).read_bytes(), mill.folder / "out"
-    for trial in range(40 if name == PART else 15 if name.endswith("json") else 3):
+    for trial in range(math.ceil(share * (40 if name == PART else 15 if name.endswith("json") else 3))):
         for folder in ("out", "copy", "next"):
             shutil.rmtree(mill.folder / folder, ignore_errors=True)
         flip(shutil.copytree(first.folder, out) / name, generator.randrange(8 * len(sound)))

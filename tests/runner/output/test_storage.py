@@ -66,6 +66,7 @@ def test_input_model_and_output_in_a_bucket(mill, store):
     assert store.table() == mill.run(["fresh bread", *ROWS]).table
 
 
+@pytest.mark.slow
 def test_steps_in_a_matrix(mill, store):
     store.put("a.jsonl", ROWS)
     mill.write("mine.py", "def tidy(row): return {'prompt': row['prompt'] + '!'}")

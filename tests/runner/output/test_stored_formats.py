@@ -148,12 +148,14 @@ def test_a_half_finished_combination_in_old_int8_is_computed_again_whole(grid):
     assert [step.rows_computed for step in run_job(grid).combinations[name].steps.values()] == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_a_combination_that_was_not_begun_is_in_float32_too(grid):
     before = tables_of(grid)
     shutil.rmtree(own := half_finished(grid, "None-*"))
     assert run_job(grid).combinations[own.name].rows_computed == 9 and tables_of(grid) == before
 
 
+@pytest.mark.slow
 def test_a_half_finished_matrix_of_steps_resumes_to_the_same_bits(grid):
     before, own = tables_of(grid), half_finished(grid, "None-*")
     steps = run_job(grid).combinations[own.name].steps

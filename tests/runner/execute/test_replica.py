@@ -1,4 +1,4 @@
-"""A worker that plans ahead never waits for its next group."""
+"""A replica that plans ahead never waits for its next group."""
 
 from itertools import islice
 from queue import Empty, SimpleQueue
@@ -11,17 +11,17 @@ from rowmill.runner.execute.replica import prefetched
 
 def test_the_engine_goes_on_while_an_answer_is_late_and_groups_keep_their_order():
     answers, groups = SimpleQueue(), [RequestGroup(number, [number]) for number in range(3)]
-    intake = prefetched(answers.get)
-    assert [group.requests for group in islice(intake, 5)] == [[]] * 5
+    incoming = prefetched(answers.get)
+    assert [group.requests for group in islice(incoming, 5)] == [[]] * 5
     for answer in (*groups, None):
         answers.put(answer)
-    assert [group for group in intake if group.requests] == groups
+    assert [group for group in incoming if group.requests] == groups
 
 
 def test_it_takes_only_one_group_more_than_the_engine_has():
     asked = SimpleQueue()
-    intake = prefetched(lambda: asked.put(1) or RequestGroup(0, [0]))
-    next(group for group in intake if group.requests)
+    incoming = prefetched(lambda: asked.put(1) or RequestGroup(0, [0]))
+    next(group for group in incoming if group.requests)
     asked.get(), asked.get()
     with pytest.raises(Empty):
         asked.get(timeout=0.1)

@@ -2,9 +2,10 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 import fsspec
 import psutil
@@ -13,7 +14,7 @@ import pytest
 from rowmill.runner import run_job
 from rowmill.runner.audit.dry_run import dry_run
 from rowmill.runner.execute import shard_scheduler
-from rowmill.runner.execute.local import MODULES, LocalExecutor
+from rowmill.runner.execute.local import LocalExecutor
 from rowmill.runner.inputs.splits import SplitReader
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.schemas import load_job
@@ -25,17 +26,14 @@ ROWS = [{"ids": [5, index]} for index in range(40)]
 
 
 @pytest.fixture
-def mill(spawning_mill, monkeypatch):
+def mill(faulty_mill, monkeypatch):
     monkeypatch.setattr(LocalExecutor, "min_rows_for_workers", 0)
-    monkeypatch.setitem(MODULES, "replica", "tests.support.faulty_worker")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]), prepend=os.pathsep)
-    monkeypatch.setenv("FAULTY_WORKER_FOLDER", str(spawning_mill.folder))
-    return spawning_mill
+    return faulty_mill
 
 
 def test_the_parent_neither_reads_a_shard_nor_writes_a_part(mill, monkeypatch):
     written, write = [], OutputFolder.write
-    monkeypatch.setattr(OutputFolder, "write", lambda *given: written.append(given[1]) or write(*given))
+    monkeypatch.setattr(OutputFolder, "write", lambda *call: written.append(call[1]) or write(*call))
     job = load_job(mill.job(ROWS, hardware={"data_parallel": 2}, **SETTINGS))
     planned = dry_run(job)["workers"]
     monkeypatch.delattr(SplitReader, "batches")
@@ -44,14 +42,15 @@ def test_the_parent_neither_reads_a_shard_nor_writes_a_part(mill, monkeypatch):
     assert "_SUCCESS" in written and not [name for name in written if name.startswith("data/")]
 
 
+@pytest.mark.slow
 def test_the_plan_names_no_worker_that_would_have_no_work(mill):
     job = load_job(mill.job(ROWS[:5], hardware={"data_parallel": 2}, **SETTINGS))
-    found = dry_run(job)
-    assert "1 x 1 threads" in found["route"]
-    assert found["workers"] == run_job(job).workers == 1
+    planned = dry_run(job)
+    assert "1 x 1 threads" in planned["route"]
+    assert planned["workers"] == run_job(job).workers == 1
 
 
-@pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("sent", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_a_lost_worker_is_replaced_and_its_replica_ends(mill, monkeypatch, sent):
     monkeypatch.setattr(shard_scheduler, "MIN_SILENCE_SECONDS", 0)
     timeout, before, family = 8 if sent == signal.SIGSTOP else 600, set(psutil.Process().children()), []
@@ -70,6 +69,11 @@ def test_a_lost_worker_is_replaced_and_its_replica_ends(mill, monkeypatch, sent)
     assert (run["out_token_ids"], run.result.counters["workers_lost"]) == (run["ids"], 1)
     assert len(family) == 2
     wait_until(lambda: all(map(has_ended, family)), 10)
+
+
+def test_a_replica_does_not_wait_for_the_planners_libraries():
+    script = "import sys, rowmill.runner.execute.replica; print(*{'pyarrow', 'jinja2'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split() == []
 
 
 def test_storage_that_only_the_parent_sees_is_read_there(mill, log):

@@ -1,0 +1,115 @@
+"""No row that a model has computed is thrown away or computed twice, and a shrinking input is still refused."""
+
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+from rowmill.runner import open_output, run_job
+from rowmill.runner.cli import main
+from rowmill.schemas import JobError
+from tests.support.hashing import id_rows
+from tests.support.storage_faults import Store
+
+ROWS = id_rows(range(12))
+JUDGE = {"prompt": {"tokens_column": "draft_token_ids"}}
+BETWEEN = {
+    "models": {},
+    "sql": {"kept": {"sql": "select id, draft_token_ids from draft order by id", "id_column": "id"}},
+    "python": {"tidy": {"python": "tidy.py:tidy", "id_column": "id"}},
+}
+with_each_step_between = pytest.mark.parametrize(
+    "between", ["python", *(pytest.param(name, marks=pytest.mark.slow) for name in ("models", "sql"))]
+)
+TIDY = """
+    def tidy(row):
+        print("tidying")
+        return {"id": row["id"], "draft_token_ids": row["draft_token_ids"]}
+"""
+
+
+@pytest.fixture
+def mill(hashing_mill):
+    hashing_mill.write("tidy.py", TIDY)
+    return hashing_mill
+
+
+def job(mill, steps, rows=ROWS, out="out", limit=None, **sections):
+    settings = {"input": {"id_column": "id", "limit": limit}, "output": {"rows_per_part": 5}}
+    return mill.job(rows, out, steps=steps, **settings, **sections)
+
+
+def computed(result, *names):
+    return [result.steps[name].rows_computed for name in names]
+
+
+@with_each_step_between
+def test_trying_a_judge_on_three_rows_keeps_the_rows_of_the_other_steps(mill, between, capsys):
+    def steps(seed):
+        last = {"from": "draft", **JUDGE}
+        return {"draft": {}, **BETWEEN[between], "judge": JUDGE | {"sampling": {"seed": seed}}, "other": last}
+
+    run_job(job(mill, steps(0)))
+    for seed, limit in [(1, 3), (2, 3), (2, 2), (2, 6)]:
+        trial = run_job(job(mill, steps(seed), limit=limit), overwrite=True)
+        assert (computed(trial, "draft", "other"), len(trial.steps["judge"].table())) == ([0, 0], limit)
+    full = run_job(job(mill, steps(2)))
+    assert computed(full, "draft", "judge", "other") == [0, 6, 0]
+    assert capsys.readouterr().err.count("tidying") == 12 * (between == "python")
+    fresh = run_job(job(mill, steps(2), out="fresh"))
+    assert all(step.table() == full.steps[name].table() for name, step in fresh.steps.items())
+    assert not list(mill.folder.glob("out/*/_rowmill/saved/*"))
+
+
+def test_a_limit_keeps_the_rows_of_a_job_without_steps(mill):
+    first = mill.run(ROWS, "out", output={"rows_per_part": 5})
+    assert mill.run(ROWS, "out", overwrite=True, input={"limit": 3}).table == first.table[:3]
+    again = mill.run(ROWS, "out")
+    assert (again.result.rows_computed, again.table) == (0, first.table)
+    assert not list(again.folder.glob("_rowmill/saved/*"))
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        {"judge": JUDGE | {"input": {"where": "is_new"}}},
+        {"kept": {"sql": "from draft where is_new order by id", "id_column": "id"}, "judge": JUDGE},
+    ],
+    ids=["where", "sql"],
+)
+def test_a_filtered_step_may_have_fewer_rows_tonight(mill, later, log):
+    for new_rows in (12, 2, 0, 12):
+        rows = [row | {"is_new": row["id"] < new_rows} for row in ROWS]
+        assert main(["run", str(job(mill, {"draft": {}, **later}, rows))]) == 0
+        assert open_output(mill.folder / "out").table()["id"].to_pylist() == list(range(new_rows))
+    assert len(mill.take_prompts()) == 2 * 12
+
+
+@pytest.mark.parametrize(
+    "first",
+    [{}, {"all": {"sql": "from input", "id_column": "id"}}, {"all": {"python": "same.py:same", "id_column": "id"}}],
+    ids=["model", "sql", "python"],
+)
+def test_an_input_that_shrinks_is_refused_and_the_folder_stays_as_it_was(mill, first):
+    mill.write("same.py", "def same(row): return row")
+    steps, store = {**first, "draft": {}, "judge": JUDGE}, Store(LocalFileSystem, mill.folder)
+    run_job(job(mill, steps))
+    before = store.files()
+    with pytest.raises(JobError, match=r"(?s)12 input rows, and this run has 4.*--overwrite"):
+        run_job(job(mill, steps, ROWS[:4]))
+    assert store.files() == before
+    assert run_job(job(mill, steps, ROWS[:4]), overwrite=True).rows == 4
+
+
+@with_each_step_between
+def test_combinations_that_agree_up_to_a_step_compute_it_once(mill, between, capsys):
+    def run(seeds):
+        matrix = {"steps.judge.sampling.seed": seeds, "steps.draft.sampling.seed": [0, 1]}
+        result = run_job(job(mill, {"draft": {}, **BETWEEN[between], "judge": JUDGE}, matrix=matrix))
+        return list(result.combinations.values()), [len(prompt) == 2 for prompt in mill.take_prompts()]
+
+    _, is_draft = run([1, 2])
+    assert (sum(is_draft), len(is_draft)) == (2 * 12, (2 + 4) * 12)
+    (added, *_), is_draft = run([3, 1, 2])
+    assert (sum(is_draft), len(is_draft)) == (0, 2 * 12)
+    assert capsys.readouterr().err.count("tidying") == 2 * 12 * (between == "python")
+    alone = {"draft": {}, **BETWEEN[between], "judge": JUDGE | {"sampling": {"seed": 3}}}
+    assert added.table() == run_job(job(mill, alone, out="alone")).table()
