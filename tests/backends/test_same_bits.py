@@ -51,6 +51,7 @@ def sampling(request):
 
 
 @pytest.mark.parametrize("family", covering(["llama", "gpt2", "gpt_neox", "mistral", "qwen3"], "gpt2"))
+@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "greedy"))
 def test_batch_rows(mill, zoo, sampling, family):
     one, five, many = (run_with(mill, sampling, model=zoo.folder(family), max_batch_rows=n) for n in (1, 5, 64))
     assert rows_per_step(one) == 1 < rows_per_step(five) <= 5 < rows_per_step(many)
@@ -65,7 +66,7 @@ def test_token_budget(mill, zoo, sampling, family):
     assert bits(small) == bits(large)
 
 
-@pytest.mark.parametrize("family", covering(DECODERS, "gemma4_text", "gpt_oss", "qwen3_5_moe_text"))
+@pytest.mark.parametrize("family", covering(DECODERS, "gemma4_text", "qwen3_5_moe_text"))
 def test_each_architecture(mill, zoo, family):
     variants = [
         {}, {"max_batch_rows": 1}, {"max_batch_rows": 5, "threads": 3}, {"max_batch_tokens": 7},
@@ -97,6 +98,7 @@ def test_prefix_sharing(mill, sampling):
 @pytest.mark.parametrize(
     ("width", "activation"), [slow(100, "gelu"), slow(1536, "silu"), (2560, "silu"), slow(2560, "gelu_new")]
 )
+@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "greedy"))
 def test_threads(mill, zoo, sampling, width, activation):
     model = zoo.folder("llama", intermediate_size=width, hidden_act=activation)
     found = []
@@ -115,7 +117,7 @@ def with_two_workers(mill, monkeypatch, sampling, **settings):
     return run
 
 
-@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "sampled"))
+@pytest.mark.slow
 def test_workers(mill, monkeypatch, sampling):
     one, two = run_with(mill, sampling, rows_per_part=4), with_two_workers(mill, monkeypatch, sampling, rows_per_part=4)
     assert one.table == two.table
@@ -128,7 +130,8 @@ def test_part_size(mill, sampling):
     assert bits(small) == bits(large)
 
 
-@pytest.mark.parametrize("cache_memory", ["68KiB", "1KiB"])
+@pytest.mark.parametrize("cache_memory", [slow("68KiB"), "1KiB"])
+@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "greedy"))
 def test_tight_cache(mill, sampling, cache_memory):
     roomy, tight = run_with(mill, sampling), run_with(mill, sampling, cache_memory=cache_memory)
     assert not {"evicted_blocks", "preemptions"} & roomy.result.counters.keys()
@@ -155,6 +158,7 @@ def test_the_comparison_catches_torchs_own_linear(mill, sampling, monkeypatch):
     assert bits(one) != bits(many)
 
 
+@pytest.mark.slow
 def test_left_padded_batches_repeat_for_any_number_of_workers(mill, monkeypatch):
     two = with_two_workers(mill, monkeypatch, "sampled", rows_per_part=5, batching="left_pad")
     assert two.result.reproducibility == "batch"

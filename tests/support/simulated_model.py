@@ -27,19 +27,23 @@ class SimulatedModel:
 
     def __init__(self, config, fails=lambda place, batch: False, max_blocks=9999):
         """`fails` says when memory runs out, in "forward" or in "logits"."""
-        self._config, self._fails, self._cache, self._states, self._drawn = config, fails, {}, {}, {}
+        self._config, self._fails, self._states, self._drawn = config, fails, {}, {}
+        # By slot: its group of pages, whether its row is a long one, and its token. -1 where nothing was written.
+        self._cache = np.zeros((0, 3), np.int64)
         self.batches, self._blocks, self._max_blocks = [], 0, max_blocks
 
     def reserve(self, blocks):
         if blocks > self._max_blocks:
             raise MemoryError
         self._blocks = max(self._blocks, blocks)
+        missing = self._blocks * self._config.page_groups * self._config.block_size - len(self._cache)
+        self._cache = np.pad(self._cache, ((0, missing), (0, 0)), constant_values=-1)
 
     def forward(self, batch):
         size, cache = self._config.block_size, self._cache
         self._batch, step = batch, ForwardBatch.of(batch, size)
         if self._fails("forward", batch):
-            cache.clear()
+            cache[:] = -1
             self._states.clear()
             raise MemoryError
         assert step.pages.max() < self._blocks * self._config.page_groups
@@ -47,15 +51,15 @@ class SimulatedModel:
         self.batches.append(SimpleNamespace(spans=batch.spans, num_tokens=batch.num_tokens))
         for move in (move for moves in step.moves for move in moves):
             positions = np.arange(move.length)
-            sources = slots_of(move.sources, positions + move.shift * (positions >= move.sinks), size).tolist()
-            entries = [cache[slot] for slot in sources]
-            cache |= zip(slots_of(move.targets, positions, size).tolist(), entries, strict=True)
+            entries = cache[slots_of(move.sources, positions + move.shift * (positions >= move.sinks), size)]
+            assert entries.min() >= 0
+            cache[slots_of(move.targets, positions, size)] = entries
         for source, target in step.copies.tolist():
-            cache |= {target * size + offset: cache.get(source * size + offset) for offset in range(size)}
+            cache[target * size : (target + 1) * size] = cache[source * size : (source + 1) * size]
         tokens = [self._drawn[-1 - token] if token < 0 else token for token in step.tokens.tolist()]
         long = step.coordinates[:, 3].tolist()
-        for group, slots in enumerate(step.slots.tolist()):
-            cache |= zip(slots, [(group, *entry) for entry in zip(long, tokens, strict=True)], strict=True)
+        for group, slots in enumerate(step.slots):
+            cache[slots, 0], cache[slots, 1], cache[slots, 2] = group, long, tokens
         self._window_starts = step.visible(self._config.sliding and self._config.sliding.window)[:, 0]
         # What a token sees lies before `stops`, which within an image is past the token itself.
         texts = {
@@ -72,10 +76,10 @@ class SimulatedModel:
         for group, pages in enumerate(step.pages[:, step.spans[at]]):
             slides = config.sliding and group >= config.page_groups - config.sliding.groups
             positions = np.arange(self._window_starts[at] if slides else 0, stop)
-            entries = map(self._cache.__getitem__, slots_of(pages, positions, config.block_size).tolist())
-            groups, longs, tokens = zip(*entries, strict=True)
-            text = text or list(tokens)
-            assert ({*groups}, {*longs}, list(tokens)) == ({group}, {long}, text[-len(tokens) :])
+            entries = self._cache[slots_of(pages, positions, config.block_size)]
+            tokens = entries[:, 2].tolist()
+            text = text or tokens
+            assert (entries[:, :2] == (group, long)).all() and tokens == text[-len(tokens) :]
         return text
 
     def _recur(self, step, tokens, texts):

@@ -55,10 +55,10 @@ ROOMY = SchedulerConfig(999, 16, 64, 999)
 
 
 def sweep(num_examples, *strategies):
-    """Make a test of a property: a quick one with a quarter of the examples, and a slow one with all."""
+    """Make a test of a property: a quick one with an eighth of the examples, and a slow one with all."""
 
     def decorate(check):
-        @pytest.mark.parametrize("max_examples", [num_examples // 4, slow(num_examples)])
+        @pytest.mark.parametrize("max_examples", [num_examples // 8, slow(num_examples)])
         def test(max_examples):
             settings(max_examples=max_examples)(given(*strategies)(check))()
 

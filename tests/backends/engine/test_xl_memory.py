@@ -129,7 +129,7 @@ def saved_network(folder, layers, **wrapper):
     [
         ({"rotary_pos_emb": True}, {}, True),
         slow({"rel_pos_bias": True}, {"use_abs_pos_emb": False, "tie_embedding": True}, True),
-        ({}, {}, False),
+        slow({}, {}, False),
         slow({"rotary_pos_emb": True}, {"shift_mem_down": 1}, False),
         slow({"rotary_pos_emb": True, "shift_tokens": 1}, {"max_mem_len": 0}, False),
     ],
