@@ -230,6 +230,8 @@ class Plan(Versioned):
     # The ids of earlier plans whose parts stay in `_rowmill/saved` while the table is smaller, and their input rows.
     set_aside: tuple[str, ...] = ()
     rows_set_aside: int = 0
+    # For a step that reads another: the plan ids of its last few tables, whose results an undone edit may need again.
+    replaced: tuple[tuple[str, ...], ...] = ()
     # For a step of SQL or Python: the rows that it read from the job's own input.
     rows_read: int = 0
 

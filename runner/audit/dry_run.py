@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from textwrap import indent
 from typing import Any
 
@@ -14,8 +16,8 @@ from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
 from rowmill.runner.execute.shard_reader import ShardReader
 from rowmill.runner.graph import prepared
-from rowmill.runner.graph.graph import JobGraph
-from rowmill.runner.graph.matrix import SharedSteps, matrix_overview
+from rowmill.runner.graph.graph import JobGraph, folder_of
+from rowmill.runner.graph.matrix import SharedSteps, matrix_overview, step_signature
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import as_data, merge_notices, notice_lines
@@ -24,10 +26,12 @@ from rowmill.runner.output.parts import count_errors, merge_errors
 from rowmill.runner.output.status import describe_members, error_lines, label_of, members_of
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.plan.planner import PlannedJob, make_plan
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import redact
 from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
+from rowmill.schemas.public import public_settings
 from rowmill.schemas.steps import Step, TableJob
 from rowmill.schemas.stored import ChatTraits, ErrorCount
 
@@ -44,21 +48,42 @@ def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False
     with prepared(work, options or RunOptions()) as options:
         if not isinstance(work, Matrix):
             return _of_graph(JobGraph.of(work, options), measure)
-        output, combinations = matrix_overview(work, options).folder.name, {}
-        graphs = [JobGraph.of(combination.work, options) for combination in work.combinations]
-        SharedSteps(graphs)
-        for combination, graph in zip(work.combinations, graphs, strict=True):
+        folder, combinations = matrix_overview(work, options).folder, {}
+        graphs = {combination.name: JobGraph.of(combination.work, options) for combination in work.combinations}
+        SharedSteps(folder, graphs)
+        first_with: dict[str, str] = {}
+        for combination in work.combinations:
+            shared_with = partial(_shared_with, first_with, label_of(combination.name, combination.values))
             try:
-                combinations[combination.name] = _of_graph(graph, measure) | {"values": combination.values}
+                combinations[combination.name] = _of_graph(graphs[combination.name], measure, shared_with) | {
+                    "values": combination.values
+                }
             except RowmillError as error:
                 raise type(error)(f"combination {label_of(combination.name, combination.values)}: {error}") from None
-        return redact(work.whole, {"output": output, "combinations": combinations} | _total(combinations, measure))
+        return redact(work.whole, {"output": folder.name, "combinations": combinations} | _total(combinations, measure))
 
 
-def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
+def _shared_with(
+    first_with: dict[str, str], label: str, graph: JobGraph, step: Step, preview: dict[str, Any]
+) -> dict[str, Any]:
+    """A step's preview, without the work that an earlier combination will have done. `first_with` records that work."""
+    # A step is previewed only when those before it are finished.
+    sources = [folder_of(source).require_plan().fingerprint.id for source in graph.lineage(step)[:-1]]
+    pairs = zip(graph.lineage(step), [*sources, preview["fingerprint"]], strict=True)
+    signatures = [(one.name, step_signature(one, fingerprint, public_settings(one.job))) for one, fingerprint in pairs]
+    first = first_with.setdefault(digest(signatures), label)
+    if first == label or preview["rows_reused"] == preview["rows"]:
+        return preview
+    done = {"rows_reused": preview["rows"], "most_new_tokens_left": 0, "workers": 0, "shared_with": first}
+    return preview | done | ({"estimate": None} if "estimate" in preview else {})
+
+
+def _of_graph(
+    graph: JobGraph, measure: bool, shared_with: Callable[..., dict[str, Any]] = lambda *given: given[-1]
+) -> dict[str, Any]:
     """A model whose input is there as it will be is previewed in full. Other steps are checked by their columns."""
     if graph.overview is None:
-        return _preview(graph, graph.steps[""], measure)
+        return shared_with(graph, graph.steps[""], _preview(graph, graph.steps[""], measure))
     steps: dict[str, dict[str, Any]] = {}
     for name, step in graph.steps.items():
         runs_on, schema, is_model = graph.check(step), graph.schemas[name], not isinstance(step.job, TableJob)
@@ -70,7 +95,7 @@ def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
             "finished": not graph.outdated([step], waits_for),
         }
         if is_model and not waits_for:
-            steps[name] |= _preview(graph, step, measure)
+            steps[name] |= shared_with(graph, step, _preview(graph, step, measure))
         if steps[name]["finished"] and schema is None:
             del graph.schemas[name]  # Its folder has the columns.
     if measure and any(not step["finished"] and "estimate" not in step for step in steps.values()):
@@ -221,7 +246,8 @@ def _describe_preview(plan: dict[str, Any]) -> str:
         *([f"cost      {_LEFT_PAD_COST}"] if plan["left_pad_reason"] else []),
         f"prompts   {sizes}; {'through the chat template' if plan['chat'] else 'plain'}",
         *_thought_lines(plan),
-        f"reused    {plan['rows_reused']:,} of {plan['rows']:,} rows",
+        f"reused    {plan['rows_reused']:,} of {plan['rows']:,} rows"
+        + (f", from the combination {plan['shared_with']}" if "shared_with" in plan else ""),
         f"new       at most {plan['most_new_tokens_left']:,} tokens",
         f"output    {plan['rows']:,} rows in {plan['parts']:,} parts ({plan['parts_finished']:,} finished), "
         f"to {plan['output']}",

@@ -9,7 +9,7 @@ import pyarrow as pa
 from rowmill.runner.audit.sampling import run_sample
 from rowmill.runner.graph import check_step_names, prepared
 from rowmill.runner.graph.graph import JobGraph, folder_of
-from rowmill.runner.graph.matrix import SharedSteps
+from rowmill.runner.graph.matrix import SharedSteps, matrix_overview
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.graph.wiring import identity_after
@@ -39,14 +39,13 @@ def try_rows(work: Work, step_name: str | None, rows: int) -> Iterator[Tryout]:
     names = [step_name] if step_name else []
     check_step_names(work, names, "--step")
     with prepared(work, RunOptions(overwrite=True)) as options:
-        labelled = (
-            [(label_of(one.name, one.values), one.work) for one in work.combinations]
-            if isinstance(work, Matrix)
-            else [("", work)]
-        )
-        graphs = [JobGraph.of(one, options) for _, one in labelled]
-        SharedSteps(graphs)
-        for (label, _), graph in zip(labelled, graphs, strict=True):
+        if isinstance(work, Matrix):
+            graphs = {one.name: JobGraph.of(one.work, options) for one in work.combinations}
+            SharedSteps(matrix_overview(work, options).folder, graphs)
+            labelled = [(label_of(one.name, one.values), graphs[one.name]) for one in work.combinations]
+        else:
+            labelled = [("", JobGraph.of(work, options))]
+        for label, graph in labelled:
             if step_name and step_name not in graph.steps:
                 continue
             steps = list(graph.steps.values())

@@ -9,7 +9,7 @@ from rowmill.runner.audit.recompute import nearly_equal, open_recomputation
 from rowmill.runner.audit.redo import redo_step
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.metrics.python import GRADES
-from rowmill.runner.output.folder import DATA, MANIFEST, SUCCESS, OutputFolder, part_name
+from rowmill.runner.output.folder import DATA, MANIFEST, STALE, SUCCESS, OutputFolder, part_name
 from rowmill.runner.output.footers import level_of
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
@@ -122,7 +122,9 @@ def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]
     folder, plan = results.folder, results.plan
     manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
     if manifest is None or manifest.plan_id != plan.id:
-        yield f"the table is not complete: {SUCCESS} or {MANIFEST} is missing, damaged or from another plan"
+        is_stale = folder.exists(STALE)
+        why = "it is out of date" if is_stale else f"{SUCCESS} or {MANIFEST} is missing, damaged or from another plan"
+        yield f"the table is not complete: {why}"
         manifest = None
     expected, present = list(map(part_name, range(plan.parts))), {stamp.path for stamp in folder.listing(DATA)}
     yield from (f"{name} does not belong to the table" for name in sorted(present.difference(expected)))

@@ -41,6 +41,8 @@ def show(uri: str, options: ShowOptions) -> None:
         lacks = "metrics. Add them to its job, and run that again" if options.only == "wrong" else "rows yet"
         raise JobError(f"{folder.name} has no {lacks}.")
     is_complete = not (overview := folder.overview()) or folder.has_current(overview)
+    if options.columns and not options.only and tables[-1] is not begun[-1]:
+        raise unfinished(begun[-1])
     for table in tables if options.only else tables[-1:]:
         label = "" if table is folder else f"{table.name[len(folder.name) :].strip('/')}: "
         _show_table(table, options, label, is_complete)

@@ -34,7 +34,9 @@ def _counts(result: RunResult) -> list[str]:
         f"reproducibility `{result.reproducibility}`{state}"
     ]
     lines += [f"thoughts: {result.reasoning_tokens:,} tokens"] if result.reasoning_tokens else []
-    counts = ", ".join(f"{notice['count']:,} {code.replace('_', ' ')}" for code, notice in result.notices.items())
+    counts = ", ".join(
+        f"{notice['count']:,} {code.replace('_', ' ')}".removeprefix("0 ") for code, notice in result.notices.items()
+    )
     return lines + ([f"notices: {counts}"] if counts else [])
 
 

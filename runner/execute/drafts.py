@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from rowmill.backends.types.requests import GenerateRequest
 from rowmill.runner.execute.assignment import Assignment
-from rowmill.runner.execute.key_index import KeyIndex
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.output.folder import DATA, OutputFolder
+from rowmill.runner.output.key_index import KeyIndex
 from rowmill.runner.part_format import read_unchecked_columns
 from rowmill.runner.tasks.base import RowWork
 from rowmill.schemas.errors import RowError

@@ -9,9 +9,9 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.runner.execute.assignment import Assignment, ReuseSource
-from rowmill.runner.execute.key_index import KeyIndex, key_hashes
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.output.folder import DATA, SAVED, OutputFolder, displaced_name
+from rowmill.runner.output.key_index import KeyIndex, key_hashes
 from rowmill.runner.output.migrations import with_added_columns
 from rowmill.runner.output.parts import notes_column
 from rowmill.runner.part_format import Part, read_unchecked_columns

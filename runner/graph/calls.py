@@ -15,10 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowmill.runner.execute.key_index import KeyIndex, key_hashes
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.graph.values import PassedOn, Row, scalar_type
 from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.key_index import KeyIndex, key_hashes
 
 CALLS = "_rowmill/calls"
 SAVE_SECONDS = 60.0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
@@ -149,9 +150,13 @@ class JobGraph:
             if self._is_disturbed(committed, results):
                 return False
             overview.finish({}, partial(self._report, overview))
-        except RowmillError:
+        except RowmillError as error:
             if self._is_disturbed(committed, results):
                 return False
+            # A Python step in which every row failed has none of the columns that later steps expect.
+            if spoilt := [name for name, result in results.items() if result.rows_failed == result.rows > 0]:
+                cause = f"Every row of step {spoilt[0]} failed, which may be the cause. See `rowmill show --errors`."
+                raise type(error)(f"{error}\n{cause}") from None
             raise
         # The other run may have withdrawn `_SUCCESS` just before this one wrote it.
         return not self._is_disturbed(committed, results, withdraw=overview.folder)
@@ -187,7 +192,22 @@ class JobGraph:
             self.options.before_write(None)
             self.overview.begin()
             self.withdraw(outdated)
+            self._withdraw_removed(self.overview.folder, {step.name, *(later.name for later in outdated)})
         return None
+
+    def _withdraw_removed(self, folder: OutputFolder, changing: set[str]) -> None:
+        """Mark as out of date the folders of steps that the job no longer has, if they read a `changing` step."""
+        plans = {name: folder.member(name).plan() for name in folder.subfolders() if name not in self.steps}
+        # A step's input files are OUT/SOURCE/data/PART.
+        sources = {
+            name: {PurePosixPath(file.path).parent.parent.name for file in plan.inputs}
+            for name, plan in plans.items()
+            if plan
+        }
+        while names := [name for name, read in sources.items() if read & changing and name not in changing]:
+            changing.update(names)
+            for name in names:
+                folder.member(name).mark_stale()
 
     def _report(self, overview: OverviewFolder) -> dict[str, bytes]:
         self.options.before_write(None)

@@ -1,6 +1,7 @@
 """A matrix: one graph for each combination, the steps that they share, and the table of their metrics."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 from loguru import logger
 
 from rowmill.runner.execute import executor_of
-from rowmill.runner.graph.graph import JobGraph, folder_of
+from rowmill.runner.graph.graph import JobGraph
 from rowmill.runner.graph.overview import OverviewFolder
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, redacted
@@ -21,10 +22,12 @@ from rowmill.runner.output.results import Results
 from rowmill.runner.output.status import as_text, label_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import resolve_model
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowmillError
 from rowmill.schemas.job import Job
 from rowmill.schemas.loader import jobs_of
 from rowmill.schemas.matrix import Combination, Matrix
+from rowmill.schemas.public import public_settings
 from rowmill.schemas.steps import Step, Steps, TableJob
 from rowmill.schemas.stored import Member
 
@@ -57,7 +60,7 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
     for combination in combinations:
         before_write = partial(lambda name, _: begin_matrix(name), combination.name)
         graphs[combination.name] = JobGraph.of(combination.work, replace(options, before_write=before_write))
-    shared = SharedSteps(graphs.values())
+    shared = SharedSteps(overview.folder, graphs)
     for number, combination in enumerate(_by_model(combinations), 1):
         logger.info(
             "Combination {} of {}: {}", number, len(combinations), label_of(combination.name, combination.values)
@@ -68,7 +71,7 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
             failed[combination.name] = error
             if done or number < len(combinations):
                 logger.error("{}", error)
-        shared.forget(graphs[combination.name])
+        shared.forget(combination.name)
     if not done:
         raise next(reversed(failed.values()))
     finished = [combination for combination in combinations if combination.name in done]
@@ -102,38 +105,45 @@ def matrix_overview(matrix: Matrix, options: RunOptions) -> OverviewFolder:
 
 
 class SharedSteps:
-    """Lets combinations that agree up to a step reuse one another's rows of that step."""
+    """Lets combinations that agree up to a step reuse one another's rows of that step.
 
-    def __init__(self, graphs: Iterable[JobGraph]) -> None:
-        self._graphs = list(graphs)
-        self._signatures: dict[JobGraph, dict[str, Any]] = {}
-        for graph in self._graphs:
-            graph.shared_folders = partial(self._folders, graph)
+    `folder` is the matrix's. Combinations that the matrix no longer lists count too.
+    """
 
-    def forget(self, graph: JobGraph) -> None:
+    def __init__(self, folder: OutputFolder, graphs: dict[str, JobGraph]) -> None:
+        self._folder, self._names = folder, list(dict.fromkeys([*graphs, *folder.subfolders()]))
+        self._signatures: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
+        for name, graph in graphs.items():
+            graph.shared_folders = partial(self._folders, name, graph)
+
+    def forget(self, combination: str) -> None:
         """Call it when a combination's folders may have changed."""
-        self._signatures.pop(graph, None)
+        self._signatures.pop(combination, None)
 
-    def _folders(self, graph: JobGraph, step: Step, fingerprint: str) -> list[OutputFolder]:
+    def _folders(self, combination: str, graph: JobGraph, step: Step, fingerprint: str) -> list[OutputFolder]:
         """The folder of `step` in one other combination, where it is finished and all that leads to it is the same."""
-        wanted = {earlier.name: _stored_signature(earlier) for earlier in graph.lineage(step)[:-1]}
-        wanted[step.name] = _signature(step, fingerprint)
-        for other in (other for other in self._graphs if other is not graph):
-            if other not in self._signatures:
-                self._signatures[other] = {name: _stored_signature(theirs) for name, theirs in other.steps.items()}
-            if all(self._signatures[other].get(name) == signature for name, signature in wanted.items()):
-                return [folder_of(other.steps[step.name])]
+        self.forget(combination)
+        earlier = [(source, self._stored(combination, source)) for source in graph.lineage(step)[:-1]]
+        wanted = [(step, step_signature(step, fingerprint, public_settings(step.job))), *earlier]
+        for other in self._names:
+            if other != combination and all(self._stored(other, one) == signature for one, signature in wanted):
+                return [self._folder.member(f"{other}/{step.name}")]
         return []
 
+    def _stored(self, combination: str, step: Step) -> str | None:
+        """The signature of a combination's finished step."""
+        if step.name not in (known := self._signatures[combination]):
+            folder = self._folder.member(f"{combination}/{step.name}")
+            manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
+            known[step.name] = step_signature(step, manifest.fingerprint.id, manifest.job) if manifest else None
+        return known[step.name]
 
-def _signature(step: Step, fingerprint: str) -> tuple[Any, ...]:
-    return fingerprint, step.job.hardware, step.job.input.model_dump(exclude={"uri"} if step.source else None)
 
-
-def _stored_signature(step: Step) -> tuple[Any, ...] | None:
-    folder = folder_of(step)
-    manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
-    return _signature(step, manifest.fingerprint.id) if manifest else None
+def step_signature(step: Step, fingerprint: str, settings: dict[str, Any]) -> str:
+    """A digest that is equal for steps that do the same work, if their sources do. `settings` are as stored."""
+    # The rest of a step's input follows from its source, or is filled in when it runs.
+    selection = {key: settings["input"].get(key) for key in ("where", "limit", "chunk", *["uri"] * (not step.source))}
+    return digest(fingerprint, settings["hardware"], selection)
 
 
 def _may_sample(job: Job, options: RunOptions) -> bool:

@@ -73,6 +73,14 @@ class OutputFolder:
         member._around = self
         return member
 
+    def subfolders(self) -> list[str]:
+        """The names of the folders in this one: its steps or combinations, also those that its job no longer has."""
+        with self._errors("list"), suppress(FileNotFoundError):
+            entries = retried(lambda: self._filesystem.ls(self._root, detail=True))
+            names = (posixpath.basename(entry["name"].rstrip("/")) for entry in entries if entry["type"] == "directory")
+            return sorted(name for name in names if not name.startswith(("_", ".")))
+        return []
+
     def final(self) -> "OutputFolder":
         """The folder of the last step, or this folder if it has no steps."""
         if (overview := self.overview()) is None:

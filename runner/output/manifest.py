@@ -20,6 +20,7 @@ from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.output.publishing import check_plan
 from rowmill.runner.output.report import render_report
 from rowmill.runner.output.results import Results
+from rowmill.runner.output.saved import kept_saved_files
 from rowmill.schemas.digests import file_digest
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.job import Job
@@ -45,10 +46,13 @@ def commit(
         for name in {stamp.path for stamp in everything} - names:
             folder.remove(name)
         manifest = _write_manifest(job, folder, plan, run, listing, footers, job_files)
-        set_aside = tuple(f"{SAVED}/{plan_id}-" for plan_id in plan.set_aside)
-        for leftover in folder.listing(SAVED) + folder.listing(TEMPORARY):
-            if not leftover.path.startswith(set_aside):
-                folder.remove(leftover.path)
+        saved = [stamp.path for stamp in folder.listing(SAVED)]
+        kept = kept_saved_files(folder, plan, saved, "upstream" in manifest.errors)
+        for name in (
+            *(name for name in saved if name not in kept),
+            *(stamp.path for stamp in folder.listing(TEMPORARY)),
+        ):
+            folder.remove(name)
         # An overtaken run may have landed a part since the first listing. Only on Azure can one land after this.
         _check_unchanged(folder, plan, manifest)
         folder.write(SUCCESS, b"")

@@ -98,7 +98,7 @@ def describe_status(status: dict[str, Any]) -> str:
             [f"output    {status['output']}\nstate     {state}", *describe_members(status, describe_status)]
         )
     if "rows" not in status:
-        return "state     not begun"
+        return "state     no rows yet"
     lines = [
         f"output    {status['output']}",
         f"state     {state}",

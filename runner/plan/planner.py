@@ -26,6 +26,8 @@ from rowmill.schemas.stored import RULES_VERSION, FileStamp, Manifest, PartFoote
 
 # At level `batch`, a part's images are all in memory at once.
 _MAX_IMAGES_PER_PART = 256
+# For how many changes of a step's input its replaced results can be kept.
+_MAX_REPLACED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +107,9 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
         check_replaceable(folder, options.overwrite, reason)
     plan = _plan(model, source, linked_files, earlier)
     plan = plan.model_copy(update=_set_aside(job, earlier, source.rows, options))
+    if earlier and options.reads_step and not options.overwrite:
+        just_replaced = [] if earlier.id == plan.id else [(earlier.id, *earlier.inherited)]
+        plan = plan.model_copy(update={"replaced": (*earlier.replaced, *just_replaced)[-_MAX_REPLACED:]})
     return PlannedJob(job, source, model, plan, folder, earlier, manifest, was_complete, options)
 
 

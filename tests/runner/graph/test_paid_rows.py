@@ -3,7 +3,7 @@
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
-from rowmill.runner import open_output, run_job
+from rowmill.runner import open_output, plan_job, run_job
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support.hashing import id_rows
@@ -113,3 +113,51 @@ def test_combinations_that_agree_up_to_a_step_compute_it_once(mill, between, cap
     assert capsys.readouterr().err.count("tidying") == 2 * 12 * (between == "python")
     alone = {"draft": {}, **BETWEEN[between], "judge": JUDGE | {"sampling": {"seed": 3}}}
     assert added.table() == run_job(job(mill, alone, out="alone")).table()
+
+
+def test_combinations_that_have_left_the_matrix_still_share_and_the_plan_counts_shared_work_once(mill):
+    def matrix(seeds):
+        return job(mill, {"draft": {}, "judge": JUDGE}, matrix={"steps.judge.sampling.seed": seeds})
+
+    drafts = [combination["steps"]["draft"] for combination in plan_job(matrix([1, 2]))["combinations"].values()]
+    assert [(draft["rows_reused"], draft.get("shared_with")) for draft in drafts] == [
+        (0, None),
+        (12, "steps.judge.sampling.seed=1"),
+    ]
+    run_job(matrix([1, 2]))
+    (only,) = run_job(matrix([3])).combinations.values()
+    assert computed(only, "draft", "judge") == [0, 12]
+
+
+@pytest.mark.parametrize(
+    "slip",
+    ["assert row['id'] == 0", "assert row['id'] != 7", "row['draft_token_ids'] = [5]", "raise ValueError"],
+    ids=["most fail", "one fails", "other prompts", "all fail"],
+)
+def test_undoing_a_slip_in_one_step_computes_nothing_in_the_next(mill, slip, log):
+    path = job(mill, {"draft": {}, **BETWEEN["python"], "judge": JUDGE})
+    first = run_job(path).table()
+    for attempt in range(2):
+        mill.write("tidy.py", TIDY.replace('print("tidying")', f"{slip}  # {attempt}"))
+        assert run_job(path).table() != first
+    mill.write("tidy.py", TIDY)
+    undone = run_job(path)
+    assert (computed(undone, "judge"), undone.table()) == ([0], first)
+    run_job(job(mill, {"draft": {}, **BETWEEN["python"], "judge": JUDGE}, ROWS[:11]), overwrite=True)
+    assert not list(mill.folder.glob("out/*/_rowmill/saved/*"))
+
+
+def test_a_night_that_changes_few_rows_keeps_no_old_ones(mill):
+    for rows in (ROWS, ROWS[1:]):
+        run_job(job(mill, {"draft": {}, "judge": JUDGE}, id_rows(range(20, 30)) + rows))
+    assert not list(mill.folder.glob("out/*/_rowmill/saved/*"))
+
+
+def test_a_removed_step_is_out_of_date_once_its_source_changes(mill):
+    run_job(job(mill, {"draft": {}, "judge": JUDGE, "last": {"sql": "from judge"}}))
+    run_job(job(mill, {"draft": {}}))
+    assert len(open_output(mill.folder / "out/last").table()) == 12
+    run_job(job(mill, {"draft": {"sampling": {"seed": 5}}}), overwrite=True)
+    for name in ("judge", "last"):
+        with pytest.raises(JobError, match="out of date"):
+            open_output(mill.folder / "out" / name).table()
