@@ -1,6 +1,7 @@
 """Turns the values that a Python step's function returns into Arrow columns, with none changed."""
 
 import json
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -60,6 +61,7 @@ class TypeFinder:
         self._items: TypeFinder | None = None
         self._fields: defaultdict[str, TypeFinder] | None = None
         self._error: Exception | None = None
+        self._has_nan = False
 
     def add(self, values: list[Any]) -> None:
         groups = defaultdict(list)
@@ -71,6 +73,8 @@ class TypeFinder:
             elif issubclass(kind, list | tuple):
                 self._items = self._items or TypeFinder()
                 self._items.add([item for items in group for item in items])
+            elif all(map(_is_nan, group)):
+                self._has_nan = True
             else:
                 try:
                     self._scalars[scalar_type(group)] = None
@@ -98,6 +102,9 @@ class TypeFinder:
             fields = self._fields if len(self._fields) <= _MAX_FIELDS else {}
             # Parquet has no struct without fields.
             kinds.append(pa.struct({name: fields[name].arrow_type() for name in fields}) if fields else pa.string())
+        # As in pandas, NaN is a float among numbers, and a missing value among anything else.
+        if self._has_nan and all(pa.types.is_integer(kind) or pa.types.is_null(kind) for kind in kinds):
+            kinds.append(pa.float64())
         return common_type(kinds or [pa.null()])
 
 
@@ -126,13 +133,20 @@ def to_array(values: list[Any], kind: pa.DataType) -> pa.Array:
     return pa.array([_fitted(value, kind) for value in values], kind)
 
 
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)
+
+
 def _fitted(value: Any, kind: pa.DataType) -> Any:
+    if _is_nan(value) and not pa.types.is_floating(kind):
+        return None
     if isinstance(value, dict):
         if pa.types.is_struct(kind):
             return {field.name: _fitted(value.get(field.name), field.type) for field in kind}
         return json.dumps(value, ensure_ascii=False, default=str) if pa.types.is_string(kind) else value
     if isinstance(value, list | tuple) and pa.types.is_map(kind):
         return list(map(tuple, value))
-    if isinstance(value, list | tuple) and pa.types.is_list(kind) and not pa.types.is_primitive(kind.value_type):
-        return [_fitted(item, kind.value_type) for item in value]
+    if isinstance(value, list | tuple) and pa.types.is_list(kind):
+        is_numeric = pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
+        return value if is_numeric else [_fitted(item, kind.value_type) for item in value]
     return value

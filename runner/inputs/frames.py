@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from rowmill.runner.inputs.columns import MIXED
+from rowmill.runner.inputs.periods import with_text_categories
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.retries import temporary_space
 
@@ -101,7 +102,7 @@ def _row(value: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """`value` with images as the bytes of a lossless file, and NumPy values and paths as built-in types."""
+    """`value` with images as the bytes of a lossless file, and NumPy values, Periods and paths as built-in types."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "mM":
@@ -111,6 +112,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Image.Image):
         value.save(file := io.BytesIO(), "PNG" if value.mode in _PNG_MODES else "TIFF", exif=value.getexif())
         return file.getvalue()
+    if type(value).__name__ in ("Period", "Interval") and _library_of(value) == "pandas":
+        return str(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -176,7 +179,7 @@ def _as_json(value: Any, column: str) -> str:
 
 
 def _write_tables(tables: Iterable[pa.Table], folder: Path) -> Path:
-    first = next(rest := iter(tables), pa.table({}))
+    first = next(rest := map(with_text_categories, tables), pa.table({}))
     with pq.ParquetWriter(path := folder / "data.parquet", first.schema) as writer:
         for table in chain([first], rest):
             writer.write_table(table, _GROUP_ROWS)

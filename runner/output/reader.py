@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rowmill.runner.inputs.periods import as_periods
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, plain_tables
 from rowmill.runner.output.status import read_status
@@ -51,15 +52,16 @@ class OutputReader:
 
 
 def as_pandas(table: pa.Table) -> Any:
-    """A pandas frame in which integers stay integers beside a null, where pandas would round them into floats."""
+    """A pandas frame with Periods restored, in which integers and booleans keep their type beside a null."""
     import pandas
 
     frame = table.to_pandas()
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_integer(column.type) and column.null_count:
-            frame[name] = pandas.array(
-                column.to_pylist(), str(column.type).replace("uint", "UInt").replace("int", "Int")
-            )
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if column.null_count and (pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)):
+            dtype = str(field.type).replace("uint", "UInt").replace("int", "Int").replace("bool", "boolean")
+            frame[field.name] = pandas.array(column.to_pylist(), dtype)
+        elif field.metadata:
+            frame[field.name] = as_periods(frame[field.name], field)
     return frame
 
 

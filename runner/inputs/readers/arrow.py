@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from rowmill.runner.inputs.column_types import common_type, needs_text
 from rowmill.runner.inputs.columns import CLASS_NAMES, MIXED, ColumnNames, class_names, json_or_text
+from rowmill.runner.inputs.periods import period_frequency, periods_as_text, text_field
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, TypedRow, Values
 from rowmill.runner.inputs.readers.compression import is_damage
@@ -123,13 +124,13 @@ class _TypedReader(Reader):
             ) from None
 
     def _read(self, file: _OpenFile, name: str, columns: Collection[str], first_group: int) -> Iterator[ArrowBatch]:
-        """Adds a pandas index, and applies Delta's column mapping and deletions."""
+        """Adds a pandas index, turns Periods into text, and applies Delta's column mapping and deletions."""
         index_name, index = _range_index(file)
         stored = fields = [*file.schema, *([pa.field(index_name, pa.int64())] if index_name is not None else [])]
         if mapping := self.table_file.mapping:
             stored, fields = (list(_mapped(pa.struct(fields), mapping, rename)) for rename in (False, True))
         else:
-            fields = _with_class_names(fields, file.schema)
+            fields = _with_class_names(list(map(text_field, fields)), file.schema)
         fields = list(map(pa.Field.with_name, fields, self.names.settle([field.name for field in fields], name)))
         self._unify(fields, name)
         wanted = [(old, new) for old, new in zip(stored, fields, strict=True) if new.name in columns]
@@ -139,6 +140,8 @@ class _TypedReader(Reader):
             start, stop, arrays = stop, stop + len(batch), {}
             for old, new in wanted:
                 array = pa.array(index[start:stop], pa.int64()) if old.name == index_name else batch.rows[old.name]
+                if frequency := period_frequency(old):
+                    array = periods_as_text(array, frequency, new.name)
                 arrays[new.name] = array.cast(old.type).view(new.type) if mapping else array
             rows = pa.record_batch(arrays) if arrays else batch.rows
             if len(gone := deleted[slice(*np.searchsorted(deleted, [start, stop]))]):
