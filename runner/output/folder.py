@@ -216,8 +216,8 @@ class OutputFolder:
     def write(self, name: str, data: Content, fence: Callable[[], None] | None = None) -> None:
         """Store a file whole or not at all. `data` is complete first: an open upload would land even after an error.
 
-        `fence` may forbid the write by raising. It is called when the data waits in `_rowmill/tmp`, which every commit
-        clears. So a write that was allowed before another run's plan cannot land after that run's commit.
+        `fence` may forbid the write by raising. It is called when the data waits in `_rowmill/tmp`, which a new plan
+        and every commit clear. So a write that was allowed before another run's plan cannot land after that.
         """
 
         def attempt() -> None:
@@ -272,7 +272,7 @@ class OutputFolder:
             else:
                 filesystem.mv(draft, path)
         except FileNotFoundError:
-            raise OSError("another run's commit has cleared the temporary file away") from None
+            raise OSError("another run has cleared the temporary file away") from None
         except BaseException:
             with suppress(OSError):
                 filesystem.rm_file(draft)

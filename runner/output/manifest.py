@@ -1,5 +1,6 @@
 """The commit that ends a run. It is idempotent, and trusts only what storage holds."""
 
+from functools import partial
 from typing import Any
 
 from rowmill.runner.metrics import evaluate
@@ -55,7 +56,7 @@ def commit(
             folder.remove(name)
         # An overtaken run may have landed a part since the first listing. Only on Azure can one land after this.
         _check_unchanged(folder, plan, manifest)
-        folder.write(SUCCESS, b"")
+        folder.write(SUCCESS, b"", partial(check_plan, folder, plan))
         _check_unchanged(folder, plan, manifest)
         return manifest
     finally:
@@ -115,7 +116,7 @@ def _write_manifest(
     for name in {f"{EXAMPLES}.jsonl", f"{EXAMPLES}.parquet", GRADES} - files.keys():
         folder.remove(name)
     manifest = manifest.model_copy(update={"files": {name: file_digest(data) for name, data in files.items()}})
-    folder.write_record(MANIFEST, manifest)
+    folder.write(MANIFEST, manifest.serialize(), partial(check_plan, folder, plan))
     return manifest
 
 

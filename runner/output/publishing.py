@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import count
 from typing import IO
 
-from rowmill.runner.output.folder import PLAN, SAVED, STALE, SUCCESS, OutputFolder, displaced_name, part_name
+from rowmill.runner.output.folder import PLAN, SAVED, STALE, SUCCESS, TEMPORARY, OutputFolder, displaced_name, part_name
 from rowmill.runner.part_format import read_footer
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.stored import FileStamp, PartFooter, Plan
@@ -18,7 +18,13 @@ def begin(folder: OutputFolder, plan: Plan) -> None:
         for footer in folder.footers().values():
             if footer and footer.plan_id in plan.set_aside and displaced_name(footer) not in saved:
                 _save_part(folder, footer)
+    earlier = folder.plan()
     folder.write_record(PLAN, plan)
+    if earlier and earlier.id != plan.id:
+        # A run of the earlier plan may have been allowed a write that has yet to land, or has landed just now.
+        for draft in folder.listing(TEMPORARY):
+            folder.remove(draft.path)
+        folder.remove(SUCCESS)
     folder.remove(STALE)
 
 

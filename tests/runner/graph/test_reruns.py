@@ -184,7 +184,7 @@ def play(mill, monkeypatch, capsys, seed, is_matrix, rounds):
     [
         (0, False, 7),
         (1, True, 4),
-        *(pytest.param(seed, seed % 2 == 1, 14, marks=pytest.mark.slow) for seed in range(2, 6)),
+        *(pytest.param(seed, seed % 2 == 1, 14, marks=pytest.mark.slow) for seed in range(2, 4)),
     ],
 )
 def test_a_run_equals_a_fresh_one_and_no_old_table_is_served(

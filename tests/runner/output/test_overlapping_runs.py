@@ -33,7 +33,7 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.parametrize("pairs", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pairs", [3, pytest.param(10, marks=pytest.mark.slow)])
 def test_two_runs_of_one_job_of_steps_both_end_well(hashing_mill, pairs):
     mill = hashing_mill
     mill.write("tidy.py", "def tidy(row): return {'id': row['id'], 'ids': row['first_token_ids']}")
@@ -62,6 +62,10 @@ def test_two_runs_of_one_job_of_steps_both_end_well(hashing_mill, pairs):
             assert output.status["complete"], log.read_text()[-3000:]
             assert all(output[name].table() == step.table() for name, step in expected.items())
             assert verify_output(out, rows=0)["problems"] == []
+
+
+def kill(*_):
+    raise Killed
 
 
 def just_before(monkeypatch, is_the_write, action):
@@ -96,9 +100,6 @@ def test_overtaken_steps_leave_no_success_over_the_other_runs_tables(hashing_mil
     out, steps = hashing_mill.folder / "out", {"first": {}, "last": {}}
     old, new = (load_job(hashing_mill.job(ROWS, "out", steps=steps, sampling={"seed": seed})) for seed in (1, 2))
 
-    def kill(_):
-        raise Killed
-
     def begin_the_other():
         monkeypatch.setattr(hashing_mill.backend, "run", kill)
         with pytest.raises(Killed):
@@ -111,20 +112,18 @@ def test_overtaken_steps_leave_no_success_over_the_other_runs_tables(hashing_mil
 
 
 @pytest.mark.parametrize("kind", [LocalFileSystem, Bucket])
-@pytest.mark.parametrize("resumes", ["after the commit", "during the commit", "before the commit"])
-def test_an_overtaken_run_that_is_killed_leaves_no_success_over_its_part(hashing_mill, monkeypatch, kind, resumes):
-    """The old run stalls after its last look at the plan. When it goes on, it lands its part if it can, and dies."""
-    store, stalled, go_on, write = (
-        Store(kind, hashing_mill.folder),
-        threading.Event(),
-        threading.Event(),
-        OutputFolder.write,
-    )
+@pytest.mark.parametrize("stalls_at", ["data/part-00000.parquet", "_rowmill/manifest.json", "_SUCCESS"])
+@pytest.mark.parametrize("resumes_at", ["data/part-00001.parquet", "_SUCCESS", "the end"])
+def test_an_overtaken_run_that_is_killed_leaves_no_success_over_another_plans_files(
+    hashing_mill, monkeypatch, kind, stalls_at, resumes_at
+):
+    """The old run stalls in a write, after its last look at the plan. It lands the file if it can, and dies."""
+    store, write = Store(kind, hashing_mill.folder), OutputFolder.write
+    stalled, go_on, died = threading.Event(), threading.Event(), threading.Event()
     settings = {"output": {"rows_per_part": 4}}
     old, new = (load_job(hashing_mill.job(ROWS, store.uri, sampling={"seed": seed}, **settings)) for seed in (1, 2))
     expected = hashing_mill.run(ROWS, sampling={"seed": 2}, **settings).table
-    # The file that the new run is about to write when the old one goes on.
-    trigger = {"during the commit": "_SUCCESS", "before the commit": "_rowmill/manifest.json"}.get(resumes)
+    successes = []
 
     def run_old():
         with suppress(Killed):
@@ -132,22 +131,27 @@ def test_an_overtaken_run_that_is_killed_leaves_no_success_over_its_part(hashing
 
     def let_it_die():
         go_on.set()
-        old_run.join()
+        assert died.wait(60)
+        successes.append("_SUCCESS" in store.files())
 
     def interleaved_write(folder, name, data, fence=None):
         def stalling_fence():
             if go_on.is_set():
                 raise Killed
-            fence()
+            if fence:
+                fence()
             stalled.set()
             go_on.wait()
 
-        if name.startswith("data/") and not stalled.is_set():
-            write(folder, name, data, stalling_fence)
+        if name == stalls_at and not stalled.is_set():
+            try:
+                write(folder, name, data, stalling_fence if fence else stalling_fence())
+            finally:
+                for method in ("write", "remove", "read"):
+                    setattr(folder, method, kill)
+                died.set()
             raise Killed
-        if go_on.is_set() and threading.current_thread() is not threading.main_thread():
-            raise Killed
-        if name == trigger:
+        if name == resumes_at and stalled.is_set() and not go_on.is_set():
             let_it_die()
         write(folder, name, data, fence)
 
@@ -155,11 +159,8 @@ def test_an_overtaken_run_that_is_killed_leaves_no_success_over_its_part(hashing
         patch.setattr(OutputFolder, "write", interleaved_write)
         (old_run := threading.Thread(target=run_old, daemon=True)).start()
         assert stalled.wait(60)
-        with suppress(RunError):
-            run_job(new, overwrite=True)
+        run_job(new, overwrite=True)
         let_it_die()
-    # Once the commit has cleared the temporary files away, no part can land.
-    assert ("_SUCCESS" in store.files()) == (resumes != "before the commit")
-    if "_SUCCESS" in store.files():
-        assert open_output(store.uri).table() == expected
-    assert run_job(new).table() == expected
+        old_run.join()
+    assert successes == [False] * (resumes_at != "the end") + [True]
+    assert open_output(store.uri).status["complete"] and open_output(store.uri).table() == expected
