@@ -9,10 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
+from rowmill.backends.types.results import EngineOutput
 from rowmill.runner import run_job
-from rowmill.runner.execute import EXECUTORS
+from rowmill.runner.execute import EXECUTORS, worker
 from rowmill.schemas import RunError, load_job
 from tests.support.hashing import id_rows
+from tests.support.processes import wait_until
 from tests.support.storage_faults import (
     CALLS,
     WRITES,
@@ -126,6 +128,20 @@ def test_no_row_is_lost_or_doubled_at_any_call(hashing_mill, monkeypatch, shape,
 def test_no_row_is_lost_or_doubled_at_some_calls(hashing_mill, monkeypatch, shape, kind, workers, before, fault):
     stride = PERIOD if fault == "passing errors" else 37 if shape == "steps" else 19
     assert sweep(hashing_mill, monkeypatch, shape, kind, workers, before, fault, stride) >= stride
+
+
+def test_finished_rows_are_saved_while_their_part_is_under_way(hashing_mill, monkeypatch):
+    saved, run = hashing_mill.folder / "out/_rowmill/saved", hashing_mill.backend.run
+
+    def pausing_run(groups):
+        (output,) = run(groups)
+        yield EngineOutput(output.results[:3])
+        wait_until(lambda: sum(pq.read_metadata(file).num_rows for file in saved.glob("*")) == 3, seconds=20)
+        yield EngineOutput(output.results[3:])
+
+    monkeypatch.setattr(worker, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(hashing_mill.backend, "run", pausing_run)
+    assert hashing_mill.run(NEW, "out").result.rows_computed == len(NEW) and not list(saved.glob("*"))
 
 
 def test_a_full_disk_is_named(hashing_mill, monkeypatch, log):

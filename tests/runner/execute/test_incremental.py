@@ -35,7 +35,7 @@ FRESH = {"id": 99, "prompt": "fresh bread"}
     ],
     ids=["inserted", "appended", "edited", "removed", "reordered"],
 )
-@pytest.mark.parametrize("settings", [PARTS, SAMPLED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("settings", [pytest.param(PARTS, marks=pytest.mark.slow), SAMPLED], ids=["greedy", "sampled"])
 def test_only_new_rows_are_computed(mill, settings, changed, new):
     mill.run(ROWS, "out", **settings)
     again = mill.run(changed, "out", **settings)

@@ -87,7 +87,7 @@ def start(job, seconds):
     ("mill", "sent", "batching", "kept"),
     [
         (UNDER_A_WORKER, signal.SIGTERM, "left_pad", 30),
-        (UNDER_THE_PARENT, signal.SIGKILL, "packed", 33),
+        pytest.param(UNDER_THE_PARENT, signal.SIGKILL, "packed", 33, marks=slow),
         (UNDER_THE_PARENT, signal.SIGINT, "packed", 33),
         pytest.param(UNDER_A_WORKER, signal.SIGTERM, "packed", 33, marks=slow),
         pytest.param(UNDER_A_WORKER, signal.SIGKILL, "packed", 33, marks=slow),

@@ -33,8 +33,8 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.parametrize("pairs", [3, pytest.param(10, marks=pytest.mark.slow)])
-def test_two_runs_of_one_job_of_steps_both_end_well(hashing_mill, pairs):
+@pytest.mark.slow
+def test_two_runs_of_one_job_of_steps_both_end_well(hashing_mill):
     mill = hashing_mill
     mill.write("tidy.py", "def tidy(row): return {'id': row['id'], 'ids': row['first_token_ids']}")
     steps = {
@@ -53,7 +53,7 @@ def test_two_runs_of_one_job_of_steps_both_end_well(hashing_mill, pairs):
         subprocess.Popen([sys.executable, "-P", "-c", RUNNER], stderr=errors, **options) as second,
     ):
         assert [process.stdout.readline() for process in (first, second)] == ["ready\n"] * 2, log.read_text()
-        for pair in range(pairs):
+        for pair in range(10):
             out = mill.folder / f"out-{pair}"
             for process in (first, second):
                 process.stdin.write(f"{job} output.uri={out}\n")

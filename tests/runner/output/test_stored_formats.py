@@ -58,6 +58,7 @@ def test_it_serves_another_folder(old, n, reused):
     )
 
 
+@pytest.mark.slow
 def test_an_unfinished_jax_table_resumes_under_the_limits_that_it_began_with(mill, log):
     old = shutil.copytree(STORED / "format-1-unfinished-jax", mill.folder / "old")
     before = read_output(old / "table")
@@ -68,6 +69,7 @@ def test_an_unfinished_jax_table_resumes_under_the_limits_that_it_began_with(mil
     assert json.loads((old / "table/_rowmill/manifest.json").read_text())["engines"] == ["paged"]
 
 
+@pytest.mark.slow
 def test_a_table_of_two_engines_no_longer_claims_level_batch(capsys, log):
     table = STORED / "format-1-two-engines/table"
     assert json.loads((table / "_rowmill/manifest.json").read_text())["reproducibility"] == "batch"
