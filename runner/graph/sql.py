@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.inputs.identity import upstream_error
 from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
+from rowmill.runner.inputs.sql_meaning import OrderCheck, time_zone
 from rowmill.runner.notices import Note, Notices, counted
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RowmillError, describe
@@ -43,10 +44,10 @@ class SqlStage(TableStage):
         """`tables` are all that the query may name."""
         super().__init__(job)
         self._query = job.sql or ""
-        nodes = parse_query("sql", self._query, tables)
+        self._nodes = nodes = parse_query("sql", self._query, tables)
         named = {name.casefold() for name in table_names(nodes)}
         self.tables = {name: settings for name, settings in tables.items() if name.casefold() in named}
-        self._lineage = Lineage(nodes)
+        self._lineage, self._order = Lineage(nodes), OrderCheck("sql", nodes)
         # The values of each ordered dictionary column, in their order.
         self._categories: defaultdict[str | None, dict[Any, None]] = defaultdict(dict)
 
@@ -75,7 +76,7 @@ class SqlStage(TableStage):
         schemas = self._completed_schemas()
         schema, origins = self._bind(schemas)
         with sql_errors("sql"):
-            connection = connect(str(scratch))
+            connection = connect(str(scratch), self._zone(schemas))
         for name, loaded in self._loaded(schemas).items():
             failures: list[RowmillError] = []
             try:
@@ -130,7 +131,7 @@ class SqlStage(TableStage):
         """The result's columns, and for each the name of the input column that it passes on, if it does."""
         # The input fields by the name and type that DuckDB sees. DuckDB renames `ID` beside `id` to `ID_1`.
         inputs: defaultdict[tuple[str, pa.DataType], list[tuple[str, pa.Field]]] = defaultdict(list)
-        with sql_errors("sql"), connect() as connection:
+        with sql_errors("sql"), connect(zone=(zone := self._zone(schemas))) as connection:
             for name, loaded in self._loaded(schemas).items():
                 _create(connection, name, pa.Table.from_batches([], loaded))
                 for seen, field in zip(_schema_of(connection.table(name)), schemas[name], strict=False):
@@ -147,9 +148,12 @@ class SqlStage(TableStage):
                 fields.append(field if column.name == duckdb_name else field.with_name(column.name))
                 origins.append(field.name)
             else:
-                fields.append(column.with_type(map_leaves(column.type, storable_type)))
+                fields.append(column.with_type(map_leaves(column.type, partial(storable_type, zone))))
                 origins.append(None)
         return pa.schema(fields), origins
+
+    def _zone(self, schemas: dict[str, pa.Schema]) -> str:
+        return time_zone(self._nodes, (field for name in self.tables for field in schemas[name]))
 
     def _loaded(self, schemas: dict[str, pa.Schema]) -> dict[str, pa.Schema]:
         """The types in which DuckDB gets the tables. Only a column whose type can be restored gets an `exact_type`."""
@@ -180,6 +184,7 @@ class SqlStage(TableStage):
         """`array` in the type of `field`. A column that the query passes on must lose nothing by that."""
         if getattr(array.type, "ordered", False):
             self._categories[field.name] |= dict.fromkeys(array.dictionary.to_pylist())
+            self._order.check(field.name, list(self._categories[field.name]))
         with _conversion_errors(field.name):
             loaded = converted(array, field.type)
             may_lose = is_passed_on and field.type != map_leaves(array.type, exact_type)

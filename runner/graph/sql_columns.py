@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rowmill.runner.inputs.sql import Node, readable_type
+from rowmill.runner.inputs.sql import Node, arguments_of, readable_type
+from rowmill.runner.inputs.sql_meaning import PICKING
 
-# Functions that return one of the values of their first argument.
-_PICKING = ("any_value", "arg_max", "arg_min", "first", "last", "max", "max_by", "min", "min_by", "mode", "lag", "lead")
 _INTERVAL = np.dtype([("months", np.int32), ("days", np.int32), ("nanoseconds", np.int64)])
 _DAY_MICROSECONDS = 86_400 * 10**6
 
@@ -58,9 +57,8 @@ def _column_name(node: Node) -> str | None:
 
 
 def _picked_column(node: Node) -> str | None:
-    arguments = node.get("arguments") or node.get("children")
-    if node.get("function_name") in _PICKING and arguments:
-        return _picked_column(arguments[0].get("expression", arguments[0]))
+    if node.get("function_name") in PICKING and (arguments := arguments_of(node)):
+        return _picked_column(arguments[0])
     return _column_name(node)
 
 
@@ -76,8 +74,10 @@ def nearest_type(kind: pa.DataType) -> pa.DataType:
     return pa.duration("us") if pa.types.is_duration(kind) else readable_type(kind)
 
 
-def storable_type(kind: pa.DataType) -> pa.DataType:
+def storable_type(zone: str, kind: pa.DataType) -> pa.DataType:
     """The type in which a computed column is stored. Parquet has no type for DuckDB's intervals."""
+    if getattr(kind, "tz", None):  # DuckDB spells a fixed offset in a way that Arrow cannot read.
+        return pa.timestamp(kind.unit, zone)
     return pa.duration("us") if pa.types.is_interval(kind) else kind
 
 

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.inputs.sql import connect, parse_query, readable, sql_errors
+from rowmill.runner.inputs.sql import Node, connect, parse_query, readable, sql_errors
+from rowmill.runner.inputs.sql_meaning import OrderCheck, time_zone
 from rowmill.schemas.errors import JobError
 
 _TABLE = "rowmill_rows"
 
 
-def check_condition(key: str, source: str) -> None:
-    """Refuse a condition that is malformed or not repeatable, whatever the columns are."""
+def check_condition(key: str, source: str) -> list[Node]:
+    """The nodes of its syntax tree. Refuses a condition that is malformed or not repeatable, whatever the columns."""
     # The line breaks end a comment. A WHERE clause allows no aggregate or window, which would see one batch.
-    parse_query(key, f"select 1 where (\n{source}\n)", ())
+    return parse_query(key, f"select 1 where (\n{source}\n)", ())
 
 
 class RowFilter:
@@ -23,7 +24,8 @@ class RowFilter:
 
     def __init__(self, key: str, source: str, schema: pa.Schema) -> None:
         self._key, self._source = key, source
-        check_condition(key, source)
+        nodes = check_condition(key, source)
+        self._zone, self._order = time_zone(nodes, schema), OrderCheck(key, nodes)
         folded = source.casefold()
         named = [field for field in schema if field.name.casefold().replace('"', '""') in folded]
         # The columns that the condition may read.
@@ -39,6 +41,9 @@ class RowFilter:
     def holds(self, columns: list[Any], rows: int) -> np.ndarray:
         """A boolean for each row. `columns` are the arrays of `self.schema`."""
         table = pa.table([*columns, pa.nulls(rows, pa.int8())], names=[*self.schema.names, _TABLE + "_count"])
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            for chunk in column.chunks if getattr(column.type, "ordered", False) else ():
+                self._order.check(name, chunk.dictionary.to_pylist())
         result = self._run(self._query, table)
         if result.shape != (rows, 1):
             raise JobError(f"{self._key}: it is not one condition on a row. Write one such as lang = 'en'.")
@@ -50,7 +55,7 @@ class RowFilter:
 
     @cached_property
     def _connection(self) -> Any:
-        return connect()
+        return connect(zone=self._zone)
 
     def _run(self, query: str, table: pa.Table) -> pa.Table:
         with sql_errors(self._key):

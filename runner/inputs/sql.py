@@ -34,13 +34,14 @@ _DISK_FAULT = re.compile("IO Error|Could not (write|truncate|fsync) file|No spac
 Node = dict[str, Any]
 
 
-def connect(scratch: str | None = None) -> Any:
-    """A new connection. With a `scratch` folder, its tables and large results are kept there."""
+def connect(scratch: str | None = None, zone: str = "UTC") -> Any:
+    """A new connection in Arrow's time `zone`. With a `scratch` folder, its tables and large results are kept there."""
     import duckdb
 
     database = f"{scratch}/tables.duckdb" if scratch else ":memory:"
     connection = duckdb.connect(database, config=_SETTINGS)
-    connection.execute("set TimeZone = 'UTC'; set enable_progress_bar = false; set lock_configuration = true")
+    connection.execute("set TimeZone = ?", [f"GMT{zone}" if zone.startswith(("+", "-")) else zone])
+    connection.execute("set enable_progress_bar = false; set lock_configuration = true")
     return connection
 
 
@@ -119,12 +120,17 @@ def table_names(nodes: list[Node]) -> list[str]:
     return [node["table_name"] for node in nodes if node.get("type") == "BASE_TABLE"]
 
 
+def arguments_of(node: Node) -> list[Node]:
+    """The operands of a function or an operator. DuckDB 1 has only `children`."""
+    return [argument["expression"] for argument in node.get("arguments", ())] or node.get("children", [])
+
+
 def _check(key: str, node: Node) -> None:
     """Refuse what would read anything but the tables, or give other rows on another run."""
     name = node.get("function_name", "").casefold()
     if len(path := node.get("column_names", ())) == 1 and path[0].casefold() in _CLOCK_WORDS:
         name = "now"
-    is_age_today = name == "age" and len(node.get("arguments") or node.get("children", ())) == 1
+    is_age_today = name == "age" and len(arguments_of(node)) == 1
     if name and (is_age_today or _UNREPEATABLE.fullmatch(name) or name in _volatile()):
         raise JobError(
             f"{key}: {name}() would give other rows each time. Pass a value in through params, or shuffle by hash(id)."

@@ -127,7 +127,7 @@ def test_a_later_prompt_sees_the_local_time(mill, step):
 @pytest.mark.parametrize(
     ("step", "body"),
     [
-        ("select opened as a, t as b, max(level) as c, tags as d from (select * rename (took as t) from input "
+        ("select opened as a, t as b, any_value(level) as c, tags as d from (select * rename (took as t) from input "
          "where took > interval 1 minute) group by all", ""),
         (None, "return dict(zip('abcd', list(row.values())[1:])) if row['id'] == 2 else None"),
     ],
@@ -146,9 +146,9 @@ def test_ordered_categories_keep_their_order(mill, step):
 
 
 def test_what_a_query_computes(mill):
-    query = "select max(opened::timestamp) - min(opened::timestamp) as span, upper(min(level)) as level from input"
+    query = "select max(opened::timestamp) - min(opened::timestamp) as span, upper(first(level)) as level from input"
     table = run_on(mill, TICKETS, query).table()
-    assert table == pa.table({"span": [timedelta(days=134, hours=1, minutes=35)], "level": ["HIGH"]})
+    assert table == pa.table({"span": [timedelta(days=134, hours=2, minutes=35)], "level": ["HIGH"]})
     with pytest.raises(JobError, match="'long': an interval of months"):
         run_on(mill, TICKETS, "select interval 1 month as long")
     fine = pa.table({"took": pa.array([1001], pa.duration("ns"))})

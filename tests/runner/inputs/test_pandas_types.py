@@ -1,6 +1,7 @@
 """A value that pandas made means to a job what it means to pandas."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 
 from rowmill.runner import run_job
+from rowmill.runner.api import open_output
 from rowmill.runner.output.export import export
 from rowmill.schemas import JobError
 
@@ -83,3 +85,89 @@ def test_nan_among_numbers_stays_and_a_float_among_texts_is_refused():
 def test_booleans_beside_a_null_come_back_as_booleans():
     frame = pd.DataFrame({"b": pd.array([True, None, False], "boolean")})
     pd.testing.assert_series_equal(through(dict, frame).to_pandas()["b"], frame["b"])
+
+
+LEVELS = pd.DataFrame({"n": [0, 1, 2], "lvl": pd.Categorical(["high", "low", "mid"], ["low", "mid", "high"], True)})
+RANK = "list_position(['low', 'mid', 'high'], lvl)"
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select max(lvl) from input",
+        "from input order by LVL desc",
+        "from input where input.lvl between 'low' and 'mid'",
+        "from input where coalesce(lvl, 'low') > 'low'",
+        "from input where case when n > 0 then lvl end > 'low'",
+        "from input where (select any_value(lvl) from input) > 'low'",
+        "select n, lvl from input order by 2",
+        "select * from input order by 2",
+        "select lvl, n from input order by all",
+        "select arg_max(n, lvl), greatest(1, 2) from input",
+        "select rank() over (order by lvl) from input",
+        "select list(n order by lvl) from input",
+        "select list_sort(list(lvl)) from input",
+        "select max(columns(*)) from input",
+        "with t as (select lvl as a from input) select min(b) from (select * rename (a as b) from t)",
+        "select max(b) from input t(a, b)",
+        "with t(a) as (select lvl from input) select max(a) from t",
+        "select 'low' as a union all select lvl from input order by a",
+        "select lvl from input union all select 'low' order by 1",
+    ],
+)
+def test_sql_refuses_to_order_categories_as_text(query):
+    with pytest.raises(JobError, match=f"sql: 'lvl' has ordered categories.*{re.escape(RANK)}"):
+        through(query, LEVELS)
+
+
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        (f"select arg_max(lvl, {RANK}) from input", [LEVELS.lvl.max()]),
+        (f"select n from input order by {RANK}", LEVELS.sort_values("lvl").n.tolist()),
+        ("select max(i), max(j) from input, range(3) r(i), (values (1)) v(j)", [2]),
+        ("select max(lvl::varchar) from input", ["mid"]),
+        ("select n, lvl from input where lvl in ('low', 'mid') and length(lvl) > 2 order by 1 desc", [2, 1]),
+        ("select lvl, count(*) as k, max(n) as m from input group by lvl order by k, m", ["high", "low", "mid"]),
+    ],
+)
+def test_other_uses_of_ordered_categories(query, expected):
+    assert through(query, LEVELS).table()[0].to_pylist() == expected
+
+
+def test_a_condition_on_ordered_categories(mill):
+    def kept(where, frame=LEVELS):
+        return through(dict, frame, input={"where": where}).table()["n"].to_pylist()
+
+    with pytest.raises(JobError, match=r"input\.where: 'lvl' has ordered categories"):
+        kept("lvl >= 'mid'")
+    assert kept(f"{RANK} >= 2") == LEVELS.n[LEVELS.lvl >= "mid"].tolist()
+    grades = LEVELS.assign(lvl=pd.Categorical(list("CAB"), ordered=True))
+    assert kept("lvl >= 'B'", grades) == grades.n[grades.lvl >= "B"].tolist()
+    through(dict, LEVELS, output={"uri": mill.folder / "out"})
+    with pytest.raises(JobError, match="where: 'lvl' has ordered categories"):
+        open_output(mill.folder / "out").table(where="lvl < 'high'")
+
+
+def moments(zone):
+    times = pd.to_datetime(["2024-03-30 23:30", "2024-03-31 00:30", "2024-03-31 23:30", "2024-04-01 00:30"])
+    frame = pd.DataFrame({"n": range(4), "ts": times.tz_localize(zone)})
+    return frame.assign(t=frame.ts.dt.tz_convert("Asia/Tokyo"))
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "+05:30", "-03:00"])
+def test_times_are_read_in_their_columns_zone(zone):
+    frame = moments(zone)
+    kept = through(dict, frame, input={"where": "ts >= '2024-03-31' and ts < '2024-04-01'"}).table()["n"]
+    assert kept.to_pylist() == frame.n[(frame.ts >= "2024-03-31") & (frame.ts < "2024-04-01")].tolist() == [1, 2]
+    table = through("select t, ts::date as day, date_trunc('day', ts) as start from input", frame).table()
+    assert table["day"].to_pylist() == frame.ts.dt.date.tolist()
+    assert list(map(str, table["start"].to_pylist())) == list(map(str, frame.ts.dt.floor("D")))
+    assert table["t"].type.tz == "Asia/Tokyo"
+
+
+def test_several_zones_or_none_mean_utc():
+    frame = moments("Europe/Berlin")
+    hours = through("select hour(ts) as h from input where t = ts", frame).table()["h"]
+    assert hours.to_pylist() == frame.ts.dt.tz_convert("UTC").dt.hour.tolist()
+    assert through("select hour(to_timestamp(n)) from input", frame[["n", "ts"]]).table()[0].to_pylist() == [0] * 4
