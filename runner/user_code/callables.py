@@ -3,9 +3,11 @@
 import copyreg
 import dis
 import hashlib
+import os
 import pkgutil
+import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -22,6 +24,9 @@ _PLAIN = (type(None), bool, int, float, complex, str)
 _IMMUTABLE_TYPE = 1 << 8
 # Where code is written changes no result, so its file and lines are left out.
 _CODE = ("code", "consts", "names", "varnames", "freevars", "argcount", "kwonlyargcount", "flags", "exceptiontable")
+_ENVIRONMENT = ("environ", "environb", "getenv", "getenvb", "expandvars")
+# Methods that look the names in a text up among their caller's variables, as in `frame.query("x > @limit")`.
+_EVALUATING = ("eval", "query", "sql")
 # What Python keeps for itself in a class or a module.
 _BOOKKEEPING = (
     "__builtins__", "__cached__", "__dict__", "__file__", "__firstlineno__", "__loader__", "__path__", "__slotnames__",
@@ -58,6 +63,8 @@ def _parts(value: Any) -> Iterable[Any]:
         return value
     if type(value) in (dict, MappingProxyType):
         return [*value, *value.values()]
+    if value is os.environ or value is os.getenv:
+        return sorted(os.environ.items())
     match value:
         case CodeType():
             return [getattr(value, f"co_{name}") for name in _CODE]
@@ -104,10 +111,34 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
             raise TypeError(f"it calls {name}()")
         if is_global:
             yield function.__globals__.get(name)
+        elif _is_attribute(instruction, _ENVIRONMENT):
+            keys = _literal_arguments(instructions[at + 1 :]) if name in ("environ", "getenv") else None
+            yield os.environ.get(str(keys[0])) if keys else os.environ
+        elif _is_attribute(instruction, _EVALUATING):
+            if (texts := _literal_arguments(instructions[at + 1 :])) is None:
+                raise TypeError(f"it calls .{name}() with more than literals")
+            words = (word for text in texts for word in re.findall(r"\w+", str(text)))
+            yield [function.__globals__.get(word) for word in words]
         elif instruction.opname == "IMPORT_NAME":
             level, names = instructions[at - 2].argval, instructions[at - 1].argval
             if level or not is_installed(name):
                 yield __import__(name, function.__globals__, None, names, level)
+
+
+def _is_attribute(instruction: dis.Instruction, names: Sequence[str]) -> bool:
+    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and instruction.argval in names
+
+
+def _literal_arguments(following: list[dis.Instruction]) -> list[Any] | None:
+    """The arguments of the call, `.get` or subscript that these instructions make. None unless all are literals."""
+    literals = []
+    for instruction in following:
+        if instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            literals.append(instruction.argval)
+        elif instruction.opname not in ("KW_NAMES", "PRECALL", "PUSH_NULL") and not _is_attribute(instruction, ["get"]):
+            is_complete = instruction.opname in ("CALL", "CALL_KW", "BINARY_SUBSCR") or instruction.argrepr == "[]"
+            return literals if is_complete else None
+    return None
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

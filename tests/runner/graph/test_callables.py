@@ -33,6 +33,9 @@ DEFINITIONS = {
     "    def add(self, row): return {'n': row['n'] + self.k}\nf = Add().add",
     "libraries": "import numpy, pandas, re\nK, P = pandas.DataFrame({'k': [EDIT], 't': ['a']}), re.compile('a')\n"
     "f = lambda row: {'n': row['n'] + numpy.sum(K['k']) * len(P.pattern)}",
+    "query": "import pandas\nK, Q = EDIT, pandas.DataFrame({'k': range(9)})\n"
+    "f = lambda row: {'n': row['n'] + len(Q.query('k < @K', engine='python'))}",
+    "eval": "import pandas\nK = EDIT\nf = lambda row: {'n': row['n'] + pandas.eval('K')}",
     "module": "import types\nmine = types.ModuleType('mine')\nexec('def k(): return EDIT', vars(mine))\n"
     "f = lambda row: {'n': row['n'] + mine.k()}",
 }
@@ -91,6 +94,39 @@ def test_nothing_is_reused_where_a_change_could_not_be_seen(mill):
     lock = threading.Lock()
     job = job_of(mill, lambda row: {"n": lock.locked()})
     assert [run_job(job).rows_computed for _ in range(2)] == [2, 2]
+
+
+def test_nothing_is_reused_after_a_query_that_is_no_literal():
+    function = defined("f = lambda row: {'n': len(Q.query('k < @' + row['name']))}", 0)
+    assert callable_version(function, "python") != callable_version(function, "python")
+
+
+@pytest.mark.parametrize(
+    ("read", "is_named"),
+    [
+        ("os.environ['MY_KEY']", True),
+        ("os.environ.get('MY_KEY', '')", True),
+        ("os.getenv('MY_KEY')", True),
+        ("os.environ['MY_' + NAME]", False),
+        ("environ['MY_KEY']", False),
+        ("variable('MY_KEY')", False),
+        ("os.path.expandvars('$MY_KEY')", False),
+    ],
+)
+def test_the_environment_counts_and_is_not_stored(mill, monkeypatch, read, is_named):
+    source = "import os\nfrom os import environ, getenv as variable\nNAME = 'KEY'\nf = lambda row: {'n': len(EDIT)}"
+    job = job_of(mill, defined(source, read))
+    for secret, other, computed in [
+        ("hunter2", "a", 2),
+        ("hunter2", "a", 0),
+        ("hunter22", "a", 2),
+        ("hunter22", "b", 2 * (not is_named)),
+    ]:
+        monkeypatch.setenv("MY_KEY", secret)
+        monkeypatch.setenv("MY_OTHER", other)
+        result = run_job(job)
+        assert (result.table()["n"].to_pylist(), result.rows_computed) == ([len(secret)] * 2, computed)
+    assert not any(b"hunter2" in file.read_bytes() for file in (mill.folder / "out").rglob("*") if file.is_file())
 
 
 def test_metrics_and_the_stored_job(mill):
