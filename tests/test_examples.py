@@ -6,6 +6,7 @@ from rowmill.runner import run_job
 from rowmill.schemas import load_job
 from tests.support.chat_templates import HERMES, cutting_thoughts
 from tests.support.encoders import saved
+from tests.support.marks import slow_except
 from tests.support.scripted import chat_model
 from tests.support.vision_language import saved_model
 
@@ -15,6 +16,7 @@ EXAMPLES = sorted(
     for path in (Path(__file__).parents[1] / "jobs").glob("*.yaml")
     if path.stem not in ("synthetic", "grid", "documents")
 )
+ON_JAX = ("gpt-j", "pythia-mesh")
 # To spare the downloads, these run on tiny models of the same class.
 STAND_INS = {
     "seq2seq": "T5ForConditionalGeneration",
@@ -24,7 +26,9 @@ STAND_INS = {
 }
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", slow_except([path for path in EXAMPLES if path.stem not in ON_JAX], EXAMPLES), ids=lambda path: path.stem
+)
 def test_each_example_runs(mill, zoo, example):
     overrides = [f"output.uri={mill.folder}/out", "input.limit=2"]
     if example.stem == "gpt-j":

@@ -91,6 +91,7 @@ def script_of(mill):
     return f"from rowmill.runner import run_job\nprint(run_job({job}, data={ROWS}).table().num_rows)"
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(spawning_mill):
     script = spawning_mill.write("script.py", script_of(spawning_mill))
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=600)

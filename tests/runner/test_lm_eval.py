@@ -44,7 +44,8 @@ def test_each_kind_of_request_gets_the_answer_of_the_harnesss_own_model(mill, zo
         RowmillLM(str(mill.model), parallelize=True)
 
 
-@pytest.mark.parametrize("in_process", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("in_process", [True, False])
 def test_the_harnesss_command_runs_a_task(mill, monkeypatch, log, in_process):
     rows = mill.write_rows([{"q": f"question {at}", "gold": at % 2} for at in range(6)])
     task = {"task": "own", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}}

@@ -158,6 +158,7 @@ def test_a_thousand_mixed_lengths_compile_at_most_twelve_programs(mill):
     assert 3 < sum(compiled) == run.result.counters["programs"] <= 12
 
 
+@pytest.mark.slow
 def test_a_restart_gives_the_same_bits_with_a_cache_that_had_to_grow(mill):
     settings = {"out": "out", "hardware": JAX | {"cache_memory": "20KiB"}, "output": {"rows_per_part": 4}}
     first = mill.run(prompts(12), **settings)
