@@ -56,24 +56,31 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
             for graph in (graph for name, graph in graphs.items() if name not in done and name != running):
                 if outdated := graph.outdated(graph.steps.values()):
                     graph.withdraw(outdated)
+            for folder in (overview.folder.member(name) for name in failed if name not in graphs):
+                for step in folder.subfolders():
+                    folder.member(step).mark_stale()
 
     for combination in combinations:
         before_write = partial(lambda name, _: begin_matrix(name), combination.name)
-        graphs[combination.name] = JobGraph.of(combination.work, replace(options, before_write=before_write))
+        try:
+            graphs[combination.name] = JobGraph.of(combination.work, replace(options, before_write=before_write))
+        except RowmillError as error:
+            failed[combination.name] = error
     shared = SharedSteps(overview.folder, graphs)
     for number, combination in enumerate(_by_model(combinations), 1):
         logger.info(
             "Combination {} of {}: {}", number, len(combinations), label_of(combination.name, combination.values)
         )
         try:
-            done[combination.name] = graphs[combination.name].run()
+            if combination.name in graphs:
+                done[combination.name] = graphs[combination.name].run()
         except RowmillError as error:
             failed[combination.name] = error
-            if done or number < len(combinations):
-                logger.error("{}", error)
+        if combination.name in failed and (done or number < len(combinations)):
+            logger.error("{}", failed[combination.name])
         shared.forget(combination.name)
     if not done:
-        raise next(reversed(failed.values()))
+        raise failed[combination.name]
     finished = [combination for combination in combinations if combination.name in done]
 
     def files() -> dict[str, bytes]:

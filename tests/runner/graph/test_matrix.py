@@ -112,3 +112,15 @@ def test_a_password_in_a_list_of_addresses_is_not_shown():
 def test_seeds_that_decide_nothing_are_refused(mill):
     with pytest.raises(JobError, match="temperature"):
         run_job(mill.job(["a"], matrix={"sampling.seed": [1, 2, 3]}))
+
+
+def test_a_combination_whose_steps_cannot_be_wired_stops_no_other(mill, log):
+    schemas = [str(mill.write(f"{name}.json", '{"type": "boolean"}')) for name in "ab"]
+    steps = {"first": {"prompt": {"column": "q"}}, "second": {"prompt": {"column": "q"}}}
+    job = mill.job(ROWS[:2], "out", steps=steps, matrix={"steps.first.sampling.json_schema": schemas})
+    first, _ = run_job(job).combinations
+    (mill.folder / "a.json").unlink()
+    result = run_job(job)
+    assert (list(result.failures), len(result.combinations)) == ([first], 1)
+    with pytest.raises(JobError, match="out of date"):
+        open_output(mill.folder / "out" / first / "second").table()
