@@ -32,6 +32,8 @@ with contextlib.redirect_stdout(io.StringIO()) as printed:
 print(json.dumps(json.loads(printed.getvalue()) | {"parent_seconds": time.process_time()}))
 sys.exit(status)
 """
+# An echo ends as if at its limit, which is an error unless the job has chosen that limit.
+_SAMPLING = {"sampling": {"max_new_tokens": 256}}
 _CHAT = (
     "model.uri=HuggingFaceTB/SmolLM2-135M-Instruct",
     "prompt.template=Question: {{ prompt }}\nThink step by step.",
@@ -53,7 +55,7 @@ def rows(start: int, stop: int) -> list[dict[str, Any]]:
 def run(folder: Path, *overrides: str, cores: int = 2) -> Run:
     """From start to end, with one worker for each core."""
     job = {"input": {"uri": "in"}, "model": {"uri": "openai-community/gpt2"}, "output": {"uri": "out"}}
-    (folder / "job.yaml").write_text(json.dumps(job | {"hardware": {"data_parallel": cores, "threads": 1}}))
+    (folder / "job.yaml").write_text(json.dumps(job | _SAMPLING | {"hardware": {"data_parallel": cores, "threads": 1}}))
     started = time.monotonic()
     found = measure([sys.executable, "-c", ECHOING, str(cores), "run", f"{folder}/job.yaml", "--json", *overrides])
     return Run(time.monotonic() - started, found.peak_bytes, found.report)
