@@ -20,7 +20,7 @@ from rowmill.runner.execute import Executor, executor_of
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
-from rowmill.runner.output.migrations import added_columns, has_old_int8
+from rowmill.runner.output.migrations import OLD_INT8_TOLERANCE, added_columns, has_old_int8
 from rowmill.runner.output.parts import result_schema, result_table
 from rowmill.runner.output.results import Results, input_schema
 from rowmill.runner.plan.binding import bind
@@ -34,8 +34,6 @@ from rowmill.schemas.tasks import TaskSettings
 
 # Where bits are not promised: how far a number may be off, relative to its size or to 1.
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int16": 2e-2, "bfloat16": 1e-1, "fp8": 1e-1, "int8": 1e-1}
-# The first release's int8 moves single log-probabilities by several tenths.
-_OLD_INT8_TOLERANCE = 1.0
 _MISSPELT = "its text is not what its token ids spell"
 
 
@@ -97,7 +95,7 @@ class Recomputation:
         reason = "the level is `none`" if self._level == "none" else "the processor, libraries or engine differ"
         if old_int8:
             reason = "an earlier release quantised them in another way"
-            self._tolerance = _OLD_INT8_TOLERANCE if job.task.kind in DECODING else self._tolerance
+            self._tolerance = OLD_INT8_TOLERANCE if job.task.kind in DECODING else self._tolerance
         self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"
         self.rows = 0
 

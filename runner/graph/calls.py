@@ -19,6 +19,7 @@ from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.graph.values import PassedOn, Row, scalar_type
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.key_index import KeyIndex, key_hashes
+from rowmill.runner.output.migrations import old_call_value
 
 CALLS = "_rowmill/calls"
 SAVE_SECONDS = 60.0
@@ -89,7 +90,6 @@ _WRITERS: list[tuple[type, str, Callable[[Any], Any]]] = [
 _READERS: dict[str, Callable[[Any], Any]] = {
     "timestamp": lambda parts: pa.scalar(parts[0], pa.timestamp(*parts[1:])).as_py(),
     "timedelta": lambda parts: pa.scalar(parts[0], pa.duration(parts[1])).as_py(),
-    "duration": lambda count: timedelta(microseconds=count),
     "date": date.fromisoformat,
     "time": time_of_day.fromisoformat,
     "decimal": Decimal,
@@ -124,11 +124,8 @@ def decode_rows(result: bytes, input_row: Row) -> list[Row]:
         name, value = fields.get(_TAG), fields.get("value", "")
         if name == "input":
             return PassedOn(value, input_row[value])
-        if (
-            name == "datetime"
-        ):  # Earlier releases stored no zone. The input still has that of a cell that was passed on.
-            passed = (cell for cell in input_row.values() if isinstance(cell, datetime) and cell.isoformat() == value)
-            return next(passed, None) or (None if value == "NaT" else datetime.fromisoformat(value))
-        return _READERS[name](value) if name else fields
+        if name in _READERS:
+            return _READERS[name](value)
+        return old_call_value(name, value, input_row) if name else fields
 
     return json.loads(result, object_hook=untagged)

@@ -195,7 +195,7 @@ class LabelAccuracy(OptionGrader):
 
     def __init__(self, metric: Metric, table: FinishedTable) -> None:
         super().__init__(metric, table)
-        self._labels = table.plan.model.labels or _labels_in_rows(table)
+        self._labels = table.labels
         self.has_placeholder_labels = all(map(_PLACEHOLDER_LABEL.fullmatch, self._labels))
 
     def answer(self, sample: dict[str, Any]) -> str:
@@ -203,13 +203,6 @@ class LabelAccuracy(OptionGrader):
 
     def term(self, samples: Samples) -> Term:
         return self.record(samples, self.cell(samples[0], "label_index"), self._labels, set())
-
-
-def _labels_in_rows(table: FinishedTable) -> tuple[str, ...]:
-    """The labels that occur in the column `top`, for a plan that does not record the model's."""
-    column = f"{table.job.output.prefix}top"
-    labels = {entry["index"]: entry["label"] for (row,) in table.rows([column]) for entry in row[column] or ()}
-    return tuple(labels.get(index, f"LABEL_{index}") for index in range(max(labels, default=0) + 1))
 
 
 def _spellings(answer: Answer) -> list[tuple[str, Any]]:

@@ -8,8 +8,9 @@ leave the key as it is: they read the same tokens, or the same reply of a server
 """
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -36,6 +37,8 @@ _DERIVED = (
 )  # fmt: skip
 # Ollama may have cut the prompt; the reply's calls were not stored; the reply ended within a thought that was not.
 _LOST = {"server_defaults", "server_tool_calls", "server_no_answer"}
+# How far `verify` lets a number be off in the first release's int8, which moves log-probabilities by several tenths.
+OLD_INT8_TOLERANCE = 1.0
 
 Stored = TypeVar("Stored", bound=Versioned)
 
@@ -117,6 +120,20 @@ def with_added_columns(stored: pa.Table, schema: pa.Schema) -> pa.Table:
         rows = [logprobs and softmax(logprobs) for logprobs in stored["choice_logprobs"].to_pylist()]
         columns["choice_probabilities"] = pa.array(rows, pa.list_(pa.float64()))
     return pa.table({name: columns.get(name, pa.nulls(len(stored))) for name in schema.names}).cast(schema)
+
+
+def labels_in(entries: Iterable[dict[str, Any]]) -> tuple[str, ...]:
+    """A classifier's labels from the entries of its column `top`, for a plan that did not record them."""
+    labels = {entry["index"]: entry["label"] for entry in entries}
+    return tuple(labels.get(index, f"LABEL_{index}") for index in range(max(labels, default=0) + 1))
+
+
+def old_call_value(tag: str, value: Any, input_row: dict[str, Any]) -> datetime | timedelta | None:
+    """A Python step's stored `duration` or `datetime`. No zone was stored, but a passed-on cell's is in the input."""
+    if tag == "duration":
+        return timedelta(microseconds=value)
+    passed = (cell for cell in input_row.values() if isinstance(cell, datetime) and cell.isoformat() == value)
+    return next(passed, None) or (None if value == "NaT" else datetime.fromisoformat(value))
 
 
 def may_read_otherwise(task: Task) -> bool:

@@ -11,6 +11,7 @@ from rowmill.runner.inputs.files import Shard
 from rowmill.runner.inputs.listing import format_of
 from rowmill.runner.metrics.base import Samples
 from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
+from rowmill.runner.output.migrations import labels_in
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.errors import JobError, RowError, RunError
 from rowmill.schemas.job import Job
@@ -66,6 +67,14 @@ class Results:
             examples = settings["prompt"]["examples"] | {"uri": [f"{folder.uri}/{copy}"]}
             settings["prompt"] = settings["prompt"] | {"examples": examples}
         return cls(stored_job(settings, list(overrides)), folder, plan)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A classifier's labels."""
+        column = f"{self.job.output.prefix}top"
+        return self.plan.model.labels or labels_in(
+            entry for (row,) in self.rows([column]) for entry in row[column] or ()
+        )
 
     def is_dropped(self, column: str) -> bool:
         """Whether `column` is an input column that the output does not keep."""
