@@ -17,7 +17,7 @@ from rowmill.runner.execute.assignment import assign
 from rowmill.runner.execute.shard_reader import ShardReader
 from rowmill.runner.graph import prepared
 from rowmill.runner.graph.graph import JobGraph, folder_of
-from rowmill.runner.graph.matrix import SharedSteps, matrix_overview, step_signature
+from rowmill.runner.graph.matrix import combination_graphs, matrix_overview, step_signature
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import as_data, merge_notices, notice_lines
@@ -49,8 +49,7 @@ def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False
         if not isinstance(work, Matrix):
             return _of_graph(JobGraph.of(work, options), measure)
         folder, combinations = matrix_overview(work, options).folder, {}
-        graphs = {combination.name: JobGraph.of(combination.work, options) for combination in work.combinations}
-        SharedSteps(folder, graphs)
+        graphs = combination_graphs(work, folder, options)
         first_with: dict[str, str] = {}
         for combination in work.combinations:
             shared_with = partial(_shared_with, first_with, label_of(combination.name, combination.values))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from rowmill.runner.audit.sampling import run_sample
 from rowmill.runner.graph import check_step_names, prepared
 from rowmill.runner.graph.graph import JobGraph, folder_of
-from rowmill.runner.graph.matrix import SharedSteps, matrix_overview
+from rowmill.runner.graph.matrix import combination_graphs, matrix_overview
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.graph.wiring import identity_after
@@ -35,13 +35,12 @@ class Tryout(NamedTuple):
 
 
 def try_rows(work: Work, step_name: str | None, rows: int) -> Iterator[Tryout]:
-    """Try the step of that name, or else every step that a run would change, and the last one in any case."""
+    """Try the step of that name, or else every step that a run would change, or the last step if none would."""
     names = [step_name] if step_name else []
     check_step_names(work, names, "--step")
     with prepared(work, RunOptions(overwrite=True)) as options:
         if isinstance(work, Matrix):
-            graphs = {one.name: JobGraph.of(one.work, options) for one in work.combinations}
-            SharedSteps(matrix_overview(work, options).folder, graphs)
+            graphs = combination_graphs(work, matrix_overview(work, options).folder, options)
             labelled = [(label_of(one.name, one.values), graphs[one.name]) for one in work.combinations]
         else:
             labelled = [("", JobGraph.of(work, options))]
@@ -74,11 +73,12 @@ def _beside_stored(step: Step, stored: OutputFolder, count: int) -> tuple[list[d
     else:
         results = [name for name in table.column_names if name not in (*ids, f"{prefix}row")]
     context = list(dict.fromkeys([*ids, *(name for name in main if name not in (*results, f"{prefix}row"))]))
-    new = dict(_keyed([table], ids))
+    new = {key: table.slice(at, 1) for key, _, at in _keyed([table], ids)}
     old: dict[Any, pa.Table] = {}
     stored_plan = stored.plan()
-    for key, row in _keyed(finished_tables(stored, stored_plan), ids) if stored_plan else ():
-        old |= {key: row} if key in new else {}
+    for key, part, at in _keyed(finished_tables(stored, stored_plan), ids) if stored_plan else ():
+        if key in new:
+            old[key] = part.slice(at, 1)
         if len(old) == len(new):
             break
     pairs = [(row, _cells(old.get(key), results), _cells(row, results)) for key, row in new.items()]
@@ -94,13 +94,13 @@ def _results_of(job: Job) -> tuple[str, ...]:
     return (*TASKS[job.task.kind].headline, "error")
 
 
-def _keyed(tables: Iterable[pa.Table], ids: list[str]) -> Iterator[tuple[Any, pa.Table]]:
-    """Each row as a table of its own, under its ids. Where it has none, its position stands in."""
+def _keyed(tables: Iterable[pa.Table], ids: list[str]) -> Iterator[tuple[Any, pa.Table, int]]:
+    """For each row: its ids or else its position, the table that holds it, and its index there."""
     positions = itertools.count()
     for table in tables:
         if set(ids) <= set(table.column_names):
             keys = map(repr, table.select(ids).to_pylist()) if ids else itertools.islice(positions, len(table))
-            yield from ((key, table.slice(at, 1)) for at, key in enumerate(keys))
+            yield from ((key, table, at) for at, key in enumerate(keys))
 
 
 def _cells(row: pa.Table | None, names: list[str]) -> dict[str, Any] | None:

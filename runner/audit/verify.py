@@ -120,7 +120,7 @@ def _summary(verdict: dict[str, Any]) -> str:
 def _check_storage(results: Results, footers: list[PartFooter]) -> Iterator[str]:
     """The problems of the parts and the manifest. The sound parts' footers are added to `footers`."""
     folder, plan = results.folder, results.plan
-    manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
+    manifest = folder.readable_manifest()
     if manifest is None or manifest.plan_id != plan.id:
         is_stale = folder.exists(STALE)
         why = "it is out of date" if is_stale else f"{SUCCESS} or {MANIFEST} is missing, damaged or from another plan"

@@ -17,7 +17,7 @@ from rowmill.runner.graph.overview import OverviewFolder
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.output.comparison import pair_rows, paired_metrics
-from rowmill.runner.output.folder import MATRIX_RESULTS, SUCCESS, OutputFolder
+from rowmill.runner.output.folder import MATRIX_RESULTS, OutputFolder
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.status import as_text, label_of
 from rowmill.runner.plan.binding import bind
@@ -111,6 +111,13 @@ def matrix_overview(matrix: Matrix, options: RunOptions) -> OverviewFolder:
     return OverviewFolder(matrix.whole, "matrix", members)
 
 
+def combination_graphs(matrix: Matrix, folder: OutputFolder, options: RunOptions) -> dict[str, JobGraph]:
+    """Each combination's graph, by name, able to reuse the steps of the others in the matrix's `folder`."""
+    graphs = {combination.name: JobGraph.of(combination.work, options) for combination in matrix.combinations}
+    SharedSteps(folder, graphs)
+    return graphs
+
+
 class SharedSteps:
     """Lets combinations that agree up to a step reuse one another's rows of that step.
 
@@ -141,7 +148,7 @@ class SharedSteps:
         """The signature of a combination's finished step."""
         if step.name not in (known := self._signatures[combination]):
             folder = self._folder.member(f"{combination}/{step.name}")
-            manifest = folder.last_manifest() if folder.exists(SUCCESS) else None
+            manifest = folder.readable_manifest()
             known[step.name] = step_signature(step, manifest.fingerprint.id, manifest.job) if manifest else None
         return known[step.name]
 

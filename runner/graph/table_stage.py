@@ -19,7 +19,7 @@ from rowmill.runner.inputs.readers.base import Batch
 from rowmill.runner.inputs.splits import InputScan, SplitReader
 from rowmill.runner.metrics import check_metrics, load_graders
 from rowmill.runner.notices import Notices, log_notices, merge_notices, notice
-from rowmill.runner.output.folder import PLAN, SUCCESS, OutputFolder
+from rowmill.runner.output.folder import PLAN, OutputFolder
 from rowmill.runner.output.footers import finished_parts, sound_footers
 from rowmill.runner.output.manifest import commit, is_settled
 from rowmill.runner.output.parts import count_errors
@@ -144,7 +144,7 @@ class TableStage(Stage):
         return self.job.model.uri, self._check(self.source_schemas(upstream), options)
 
     def is_finished(self, options: RunOptions) -> bool:
-        manifest = self.folder.last_manifest() if self.folder.exists(SUCCESS) and self.folder.exists(PLAN) else None
+        manifest = self.folder.readable_manifest() if self.folder.exists(PLAN) else None
         if not manifest or manifest.plan_id != self._plan_id or (options.retry_errors and manifest.rows_failed):
             return False
         return is_settled(self.job, self.folder, manifest, self._settings)

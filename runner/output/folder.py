@@ -114,6 +114,10 @@ class OutputFolder:
             return self._read_record(MANIFEST, Manifest)
         return None
 
+    def readable_manifest(self) -> Manifest | None:
+        """The manifest of a complete table. Unlike `manifest`, this gives None for a damaged one too."""
+        return self.last_manifest() if self.exists(SUCCESS) else None
+
     def exists(self, name: str) -> bool:
         with self._errors("read"):
             return info_of(self._filesystem, self._path(name)) is not None

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.output.folder import OutputFolder, part_name
 from rowmill.runner.output.results import tables_of
-from rowmill.runner.output.rows import rows_where
+from rowmill.runner.output.rows import rows_where_any
 from rowmill.runner.tasks import TASKS
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.stored import Plan
@@ -77,7 +76,7 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
 
 def failed_rows(table: pa.Table, plan: Plan) -> pa.Table:
     errors = [table[name].is_valid().to_numpy() for name in _error_columns(table, plan)]
-    return rows_where(table, np.any([np.zeros(len(table), bool), *errors], axis=0))
+    return rows_where_any(table, errors)
 
 
 def _error_columns(table: pa.Table, plan: Plan) -> list[str]:

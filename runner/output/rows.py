@@ -75,7 +75,7 @@ class GradedTable:
         verdicts = [name for name in self.added.names if name.endswith("_verdict")]
         for table in self.tables():
             zeros = [pc.equal(table[name].cast(pa.float64()), 0).fill_null(False).to_numpy() for name in verdicts]
-            yield rows_where(table, np.any([np.zeros(len(table), bool), *zeros], axis=0))
+            yield rows_where_any(table, zeros)
 
     def _grades(self) -> Iterator[tuple[object, ...]]:
         columns = {column for grader in self._graders for column in grader.columns()}
@@ -90,6 +90,11 @@ def rows_where(table: pa.Table, mask: np.ndarray) -> pa.Table:
         batches.append(take_rows(batch, np.flatnonzero(mask[start : start + len(batch)]).tolist()))
         start += len(batch)
     return pa.Table.from_batches(batches, table.schema)
+
+
+def rows_where_any(table: pa.Table, masks: list[np.ndarray]) -> pa.Table:
+    """The rows that at least one mask picks. Without masks there are none."""
+    return rows_where(table, np.any([np.zeros(len(table), bool), *masks], axis=0))
 
 
 def narrowed(
