@@ -51,7 +51,7 @@ def check_applies(section: Any, keys_by_kind: Mapping[str, tuple[str, ...]]) -> 
             raise wrong(key, f"it applies to kind {' or '.join(kinds)}, not {section.kind}. Remove it, or set kind")
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -61,23 +61,27 @@ def _no_boolean(value: Any) -> Any:
     return value
 
 
-def _names_a_function(text: str) -> str:
+def names_a_function(text: str) -> bool:
     file, _, name = text.rpartition(":")
-    if not ((file.endswith(".py") or file.startswith(CALLABLE)) and name.isidentifier()):
+    return (file.endswith(".py") or file.startswith(CALLABLE)) and name.isidentifier()
+
+
+def _check_function(text: str) -> str:
+    if not names_a_function(text):
         raise ValueError("it should name a file and a function in it, as in clean.py:tidy")
     return text
 
 
 Auto = Literal["auto"]
 Name = Annotated[str, Field(min_length=1)]
-Function = Annotated[str, AfterValidator(_names_a_function)]
+Function = Annotated[str, AfterValidator(_check_function)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_no_boolean)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_no_boolean)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_boolean)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_boolean)]
 # One value may stand for a list of one.
-Names = Annotated[tuple[Name, ...], BeforeValidator(_as_list, json_schema_input_type=Name | list[Name])]
-TokenIds = Annotated[tuple[Natural, ...], BeforeValidator(_as_list, json_schema_input_type=Natural | list[Natural])]
+Names = Annotated[tuple[Name, ...], BeforeValidator(as_list, json_schema_input_type=Name | list[Name])]
+TokenIds = Annotated[tuple[Natural, ...], BeforeValidator(as_list, json_schema_input_type=Natural | list[Natural])]
 
 
 def unless_auto(setting: int | Literal["auto"], automatic: int) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, model_validator
 
+from rowmill.schemas.episodes import Episode
 from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, StorageSection, wrong
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.inputs import Input
@@ -177,6 +178,9 @@ class Job(Section):
     """What is computed for each row."""
     sampling: Sampling = Field(default_factory=Sampling)
     """How tokens are chosen."""
+    # Only a job that has an episode stores the section.
+    episode: Episode = Field(default_factory=Episode, exclude_if=lambda episode: not episode.is_set)
+    """Tools, an environment or a user. With any of them, `generate` takes several turns."""
     xl_memory: XlMemory | None = None
     """Reads a row in segments that each see a fixed memory of earlier tokens, so it may have any length."""
     conditioning: Conditioning | None = None
@@ -196,7 +200,7 @@ class Job(Section):
     _interpolated: frozenset[str] = PrivateAttr(default=frozenset())
     # Whether the job file read ${now}.
     _reads_clock: bool = PrivateAttr(default=False)
-    # Functions that only an output folder names. The folder may be a stranger's, so they are never run.
+    # Functions and commands that only an output folder names. It may be a stranger's, so they are never run.
     _stored_python: frozenset[str] = PrivateAttr(default=frozenset())
     # The functions that the job's dict holds, by the text that stands for each.
     _callables: dict[str, Any] = PrivateAttr(default_factory=dict)
@@ -215,6 +219,23 @@ class Job(Section):
         for key in self.sampling.departures():
             if kind != "generate" and not (kind == "score" and key in ("logprobs", "top_logprobs")):
                 raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")
+        return self
+
+    @model_validator(mode="after")
+    def _check_episode(self) -> Self:
+        if not self.episode.is_set:
+            return self
+        if self.task.kind != "generate":
+            raise wrong("episode", f"it is for the task generate, not {self.task.kind}. Remove it, or set task.kind")
+        if self.input.format == "openai_batch":
+            raise wrong("episode", "each line of a batch file is one request. Remove the section")
+        if self.prompt.chat is False:
+            raise wrong("prompt.chat", "an episode is a chat. Remove the key")
+        if self.prompt.tokens_column:
+            raise wrong("prompt.tokens_column", "an episode is a chat. Give text or messages")
+        for key in ("tools", "tools_column"):
+            if self.episode.has_tools and getattr(self.prompt, key):
+                raise wrong(f"prompt.{key}", "the episode brings its own tools, and could not run these. Remove it")
         return self
 
 

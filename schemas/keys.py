@@ -9,6 +9,7 @@ Key = tuple[str, ...]
 TEXT_KEYS = (
     "prompt.template", "prompt.system", "prompt.examples.template", "prompt.examples.separator", "task.continuation",
     "task.delimiter", "metrics.regex", "metrics.target_regex", "metrics.ignore", "sampling.regex",
+    "episode.user.system",
 )  # fmt: skip
 _TEXT_LIST_KEYS = ("sampling.stop", "sampling.choices", "task.choices")
 # A JSON Schema is one value: layers never merge it, and a null in it clears nothing.
@@ -25,12 +26,13 @@ PATH_KEYS = (
     "task.image_roots",
     "conditioning.codebooks",
     "sampling.json_schema",
+    "episode.mcp.cwd",
 )
 HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter", "input.chunk.tokenizer")
 # The extension that tells a model file from a hub name.
 GGUF = ".gguf"
-# Keys that name a function as FILE:NAME.
-PYTHON_KEYS = ("metrics.function", "python")
+# Keys that name a function or a class as FILE:NAME, or a whole file of functions.
+PYTHON_KEYS = ("metrics.function", "python", "episode.tools", "episode.environment")
 
 
 def setting_of(key: Key) -> Key:
@@ -47,6 +49,11 @@ def dotted(key: Key) -> str:
 
 def is_data(key: Key) -> bool:
     return setting_of(key)[:2] in DATA_KEYS
+
+
+def is_server_variable(key: Key) -> bool:
+    """Whether the key is under an MCP server's `env`, whose values are never shown."""
+    return dotted(key).split(".")[:3] == ["episode", "mcp", "env"]
 
 
 def is_literal(key: Key) -> bool:

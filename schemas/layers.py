@@ -230,7 +230,8 @@ def dict_layer(settings: Mapping[str, Any]) -> Layer:
     for container, name, key in leaves(values):
         if container[name] in origin.callables and dotted(key) not in PYTHON_KEYS:
             raise JobError(
-                f"the job: {'.'.join(key)}: only a step's `python` and a metric's `function` take a function."
+                f"the job: {'.'.join(key)}: only a step's `python`, a metric's `function`, and an episode's `tools` "
+                "and `environment` take a function."
             )
     layer = _bases(values, origin.label, origin.folder, (), _Usage())
     layer.update(Layer(values, dict.fromkeys([(), *(key for _, _, key in leaves(values))], origin)))

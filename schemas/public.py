@@ -8,12 +8,22 @@ from typing import Any
 import yaml
 
 from rowmill.schemas.job import Job, redactor_of
-from rowmill.schemas.keys import DATA_KEYS, HUB_OR_PATH_KEYS, PATH_KEYS, PYTHON_KEYS, dotted, is_literal, leaves
+from rowmill.schemas.keys import (
+    DATA_KEYS,
+    HUB_OR_PATH_KEYS,
+    PATH_KEYS,
+    PYTHON_KEYS,
+    dotted,
+    is_literal,
+    is_server_variable,
+    leaves,
+)
 
 # Stored settings are read back, so only these are changed. The others are fixed words, names or text for the model.
 _MAY_HOLD_SECRETS = (
     *PATH_KEYS, *HUB_OR_PATH_KEYS, "model.revision", "model.subfolder", "params", "prompt.chat_options",
     *PYTHON_KEYS, "input.where", "sql", "hardware.server.urls", "hardware.server.model", "hardware.server.api_key_env",
+    "episode.mcp.command",
 )  # fmt: skip
 
 
@@ -31,7 +41,9 @@ def public_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
     settings = job.model_dump(mode="json", exclude=hidden, exclude_defaults=exclude_defaults)
     for container, name, key in leaves(settings):
         is_file = key in DATA_KEYS and not str(container[name]).lstrip().startswith("{")
-        if isinstance(container[name], str) and (is_file or not is_literal(key)):
+        if is_server_variable(key):
+            container[name] = "***"
+        elif isinstance(container[name], str) and (is_file or not is_literal(key)):
             container[name] = hider(job, dotted(key))(container[name])
     return settings
 

@@ -64,6 +64,8 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
     try:
         values = loading.interpolator.resolve(layer)
         _locate_paths(values, layer)
+        stored_servers = {int(key[2]) for key in _server_keys(values) if layer.origin_of(key).is_stored}
+        _locate_servers(values, layer)
         if only is not None:
             values = {name: value for name, value in values.items() if name in only} | {"model": {"uri": "none"}}
             if isinstance(values.setdefault("input", {}), dict):
@@ -79,6 +81,7 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
     job._reads_clock = any(NOW.search(str(at[name])) for at, name, key in leaves(layer.values) if not is_literal(key))
     functions = [(at[name], layer.origin_of(key)) for at, name, key in leaves(values) if dotted(key) in PYTHON_KEYS]
     job._stored_python = frozenset(name for name, origin in functions if origin.is_stored)
+    job._stored_python |= {server.reference for at, server in enumerate(job.episode.mcp) if at in stored_servers}
     job._callables = Callables({name: origin.callables[name] for name, origin in functions if name in origin.callables})
     return job
 
@@ -97,6 +100,20 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             is_path = dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~"))
             if is_path or (os.path.isfile(path) and text.endswith(GGUF)) or os.path.isdir(path):  # noqa: PTH112, PTH113  Unlike pathlib, they never raise.
                 container[name] = path
+
+
+def _server_keys(values: dict[str, Any]) -> list[Key]:
+    """The keys that decide what an MCP server runs. Its folder and its variables do, as much as its command."""
+    keys = (key for _, _, key in leaves(values) if key[:2] == ("episode", "mcp") and len(key) > 3)
+    return [key for key in keys if key[2].isdecimal() and key[3] in ("command", "cwd", "env")]
+
+
+def _locate_servers(values: dict[str, Any], layer: Layer) -> None:
+    """Let each MCP server start in the folder where its command was written, which its relative paths start from."""
+    for key in _server_keys(values):
+        servers, folder = values["episode"]["mcp"], layer.origin_of(key).folder
+        if key[3] == "command" and isinstance(servers, list) and "://" not in folder:
+            servers[int(key[2])]["cwd"] = servers[int(key[2])].get("cwd") or folder
 
 
 def _folder_of(key: Key, layer: Layer, written: dict[Key, Any]) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from rowmill.schemas.episodes import EPISODE_SOURCES, Episode
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.fields import Function, Name, Names, Section, wrong
 from rowmill.schemas.job import Job
@@ -16,7 +17,7 @@ from rowmill.schemas.resolving import NOWHERE, Loading, resolve_job
 INPUT = "input"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _MAX_STEPS = 100
-_FOR_MODELS = ("model", "prompt", "task", "sampling", "xl_memory", "conditioning", "hardware")
+_FOR_MODELS = ("model", "prompt", "task", "sampling", "episode", "xl_memory", "conditioning", "hardware")
 
 
 class StepKeys(Section):
@@ -174,6 +175,10 @@ def _defaults(layer: Layer, settings: dict[str, Any], kind: str | None) -> Layer
     if task != "generate":
         kept = ("logprobs", "top_logprobs") if task == "score" else ()
         values["sampling"] = {name: value for name, value in _section(values, "sampling").items() if name in kept}
+    episode = _section(values, "episode") | _section(settings, "episode")
+    if isinstance(values.get("episode"), dict) and (task != "generate" or not any(map(episode.get, EPISODE_SOURCES))):
+        for name in Episode.model_fields:  # An unknown key stays, to be reported.
+            values["episode"].pop(name, None)
     return merged
 
 
