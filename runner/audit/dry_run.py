@@ -2,8 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
-from functools import partial
 from textwrap import indent
 from typing import Any
 
@@ -50,39 +48,45 @@ def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False
             return _of_graph(JobGraph.of(work, options), measure)
         folder, combinations = matrix_overview(work, options).folder, {}
         graphs = combination_graphs(work, folder, options)
+        # By the digest of a step's work: the first combination that has it.
         first_with: dict[str, str] = {}
         for combination in work.combinations:
-            shared_with = partial(_shared_with, first_with, label_of(combination.name, combination.values))
+            graph, label = graphs[combination.name], label_of(combination.name, combination.values)
             try:
-                combinations[combination.name] = _of_graph(graphs[combination.name], measure, shared_with) | {
-                    "values": combination.values
-                }
+                plan = _of_graph(graph, measure)
+                for name, preview in plan.get("steps", {"": plan}).items():
+                    if "fingerprint" in preview:
+                        first = first_with.setdefault(_work_digest(graph, graph.steps[name], preview), label)
+                        preview |= {} if first == label else _as_reused(preview, first)
             except RowmillError as error:
-                raise type(error)(f"combination {label_of(combination.name, combination.values)}: {error}") from None
+                raise type(error)(f"combination {label}: {error}") from None
+            total = _total(plan["steps"], measure) if "steps" in plan else {}
+            combinations[combination.name] = plan | total | {"values": combination.values}
         return redact(work.whole, {"output": folder.name, "combinations": combinations} | _total(combinations, measure))
 
 
-def _shared_with(
-    first_with: dict[str, str], label: str, graph: JobGraph, step: Step, preview: dict[str, Any]
-) -> dict[str, Any]:
-    """A step's preview, without the work that an earlier combination will have done. `first_with` records that work."""
+def _work_digest(graph: JobGraph, step: Step, preview: dict[str, Any]) -> str:
+    """A digest that is equal for the combinations that agree up to a previewed step."""
     # A step is previewed only when those before it are finished.
     sources = [folder_of(source).require_plan().fingerprint.id for source in graph.lineage(step)[:-1]]
     pairs = zip(graph.lineage(step), [*sources, preview["fingerprint"]], strict=True)
-    signatures = [(one.name, step_signature(one, fingerprint, public_settings(one.job))) for one, fingerprint in pairs]
-    first = first_with.setdefault(digest(signatures), label)
-    if first == label or preview["rows_reused"] == preview["rows"]:
-        return preview
-    done = {"rows_reused": preview["rows"], "most_new_tokens_left": 0, "workers": 0, "shared_with": first}
-    return preview | done | ({"estimate": None} if "estimate" in preview else {})
+    return digest(
+        [(one.name, step_signature(one, fingerprint, public_settings(one.job))) for one, fingerprint in pairs]
+    )
 
 
-def _of_graph(
-    graph: JobGraph, measure: bool, shared_with: Callable[..., dict[str, Any]] = lambda *given: given[-1]
-) -> dict[str, Any]:
+def _as_reused(preview: dict[str, Any], combination: str) -> dict[str, Any]:
+    """What changes in a step's preview, given that an earlier `combination` will have done its work."""
+    if preview["rows_reused"] == preview["rows"]:
+        return {}
+    done = {"rows_reused": preview["rows"], "most_new_tokens_left": 0, "workers": 0, "shared_with": combination}
+    return done | ({"estimate": None} if "estimate" in preview else {})
+
+
+def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
     """A model whose input is there as it will be is previewed in full. Other steps are checked by their columns."""
     if graph.overview is None:
-        return shared_with(graph, graph.steps[""], _preview(graph, graph.steps[""], measure))
+        return _preview(graph, graph.steps[""], measure)
     steps: dict[str, dict[str, Any]] = {}
     for name, step in graph.steps.items():
         runs_on, schema, is_model = graph.check(step), graph.schemas[name], not isinstance(step.job, TableJob)
@@ -94,7 +98,7 @@ def _of_graph(
             "finished": not graph.outdated([step], waits_for),
         }
         if is_model and not waits_for:
-            steps[name] |= shared_with(graph, step, _preview(graph, step, measure))
+            steps[name] |= _preview(graph, step, measure)
         if steps[name]["finished"] and schema is None:
             del graph.schemas[name]  # Its folder has the columns.
     if measure and any(not step["finished"] and "estimate" not in step for step in steps.values()):

@@ -66,7 +66,7 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
             graphs[combination.name] = JobGraph.of(combination.work, replace(options, before_write=before_write))
         except RowmillError as error:
             failed[combination.name] = error
-    shared = SharedSteps(overview.folder, graphs)
+    shared = share_steps(overview.folder, graphs)
     for number, combination in enumerate(_by_model(combinations), 1):
         logger.info(
             "Combination {} of {}: {}", number, len(combinations), label_of(combination.name, combination.values)
@@ -114,32 +114,38 @@ def matrix_overview(matrix: Matrix, options: RunOptions) -> OverviewFolder:
 def combination_graphs(matrix: Matrix, folder: OutputFolder, options: RunOptions) -> dict[str, JobGraph]:
     """Each combination's graph, by name, able to reuse the steps of the others in the matrix's `folder`."""
     graphs = {combination.name: JobGraph.of(combination.work, options) for combination in matrix.combinations}
-    SharedSteps(folder, graphs)
+    share_steps(folder, graphs)
     return graphs
 
 
-class SharedSteps:
-    """Lets combinations that agree up to a step reuse one another's rows of that step.
+def share_steps(folder: OutputFolder, graphs: dict[str, JobGraph]) -> "SharedSteps":
+    """Let combinations that agree up to a step reuse one another's rows of that step.
 
     `folder` is the matrix's. Combinations that the matrix no longer lists count too.
     """
+    shared = SharedSteps(folder, list(dict.fromkeys([*graphs, *folder.subfolders()])))
+    for name, graph in graphs.items():
+        graph.shared_folders = partial(shared.folders, name, graph)
+    return shared
 
-    def __init__(self, folder: OutputFolder, graphs: dict[str, JobGraph]) -> None:
-        self._folder, self._names = folder, list(dict.fromkeys([*graphs, *folder.subfolders()]))
+
+class SharedSteps:
+    """An index of the finished steps of the `combinations` in a matrix's `folder`, read as they are asked for."""
+
+    def __init__(self, folder: OutputFolder, combinations: list[str]) -> None:
+        self._folder, self._combinations = folder, combinations
         self._signatures: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
-        for name, graph in graphs.items():
-            graph.shared_folders = partial(self._folders, name, graph)
 
     def forget(self, combination: str) -> None:
         """Call it when a combination's folders may have changed."""
         self._signatures.pop(combination, None)
 
-    def _folders(self, combination: str, graph: JobGraph, step: Step, fingerprint: str) -> list[OutputFolder]:
+    def folders(self, combination: str, graph: JobGraph, step: Step, fingerprint: str) -> list[OutputFolder]:
         """The folder of `step` in one other combination, where it is finished and all that leads to it is the same."""
         self.forget(combination)
         earlier = [(source, self._stored(combination, source)) for source in graph.lineage(step)[:-1]]
         wanted = [(step, step_signature(step, fingerprint, public_settings(step.job))), *earlier]
-        for other in self._names:
+        for other in self._combinations:
             if other != combination and all(self._stored(other, one) == signature for one, signature in wanted):
                 return [self._folder.member(f"{other}/{step.name}")]
         return []
