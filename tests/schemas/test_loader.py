@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from rowmill.schemas import Job, JobError, load_job
+from tests.support.encodings import OTHER_SCRIPTS
 
 MINIMAL = "input: {uri: in.jsonl}\nmodel: {uri: org/name}\noutput: {uri: out}\n"
 
@@ -139,6 +140,13 @@ def test_a_job_file_saved_on_windows(tmp_path, encoding):
     text = MINIMAL + "prompt:\n  template: |\n    é\n    x\n"
     (tmp_path / "job.yaml").write_text(text, encoding=encoding, newline="\r\n")
     assert load_job(tmp_path / "job.yaml").prompt.template == "é\nx\n"
+
+
+@pytest.mark.parametrize(("text", "encoding"), OTHER_SCRIPTS)
+def test_a_job_file_in_another_script_must_be_unicode(tmp_path, text, encoding):
+    (tmp_path / "job.yaml").write_text(f"{MINIMAL}prompt:\n  system: {text}\n", encoding=encoding)
+    with pytest.raises(JobError, match="Save the file as UTF-8"):
+        load_job(tmp_path / "job.yaml")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])

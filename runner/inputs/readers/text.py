@@ -18,6 +18,7 @@ from rowmill.schemas.encodings import detect_encoding, without_code_fence
 from rowmill.schemas.errors import JobError
 
 _CHUNK_BYTES = 1 << 20
+_MAX_ODD_BYTES = 16
 _OTHER_FORMATS = {
     b"PK\x03\x04": "an xlsx workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "an old Excel workbook",
@@ -86,10 +87,10 @@ class TextFile:
         try:
             while chunk:
                 if detect and (not chunk.isascii() or (is_first and b"\0" in chunk)):
-                    chunk += stream.read(1024)  # So that the line which decides is not cut off.
+                    chunk += stream.read(1024)  # So that the word which decides is not cut off.
                     encoding.name = self._detect(chunk, is_first)
                     decoder = codecs.getincrementaldecoder(encoding.name)("surrogateescape")
-                    detect = encoding.name == "cp1252"  # The rest may yet turn out to be UTF-8.
+                    detect = encoding.name == "cp1252"  # The rest may yet turn out to be something else.
                 yield decoder.decode(chunk)
                 chunk, is_first = stream.read(_CHUNK_BYTES), False
             yield decoder.decode(b"", final=True)
@@ -101,10 +102,12 @@ class TextFile:
     def _detect(self, chunk: bytes, is_first: bool) -> str:
         is_western = self._entry.encoding.name == "cp1252"
         # Only at the start of a file can zero bytes mean UTF-16.
-        detected = "cp1252" if is_western else detect_encoding(chunk if is_first else chunk.replace(b"\0", b" "))
-        last_line = chunk.rstrip(bytes(range(128))).rpartition(b"\n")[2]
-        if detected == "cp1252" and detect_encoding(last_line) == "utf_8":
+        detected = detect_encoding(chunk if is_first else chunk.replace(b"\0", b" "))
+        if is_western and detected == "utf_8":
             raise JobError(f"{self._name}: parts of it are UTF-8, and parts are not. {_NAME_ENCODING}")
+        # In a long Western file, a chunk may by chance have a few odd signs and no other byte outside ASCII.
+        if is_western and len(chunk) - len(chunk.decode("ascii", "ignore")) <= _MAX_ODD_BYTES:
+            return "cp1252"
         if detected is None:
             raise JobError(f"{self._name}: it is neither UTF-8 nor Western European text. {_NAME_ENCODING}")
         self._notices["guessed_encoding", posixpath.basename(self._name)] += detected == "cp1252" and not is_western

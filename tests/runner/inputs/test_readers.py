@@ -22,6 +22,7 @@ from openpyxl import Workbook
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.text import split_lines
 from rowmill.schemas import JobError
+from tests.support.encodings import OTHER_SCRIPTS, WESTERN
 from tests.support.files import open_inputs, read, written
 
 CYRILLIC = "Привет мир"
@@ -234,11 +235,30 @@ def test_a_file_that_is_read_as_windows_1252_gets_a_notice(tmp_path):
     assert open_inputs(str(path)).scan().notices["guessed_encoding"].count == 1
 
 
-def test_a_bad_byte_before_all_other_accents_garbles_none(tmp_path):
-    path = written(tmp_path, "a.txt", b"a bad \xff byte\n" + "café".encode())
-    with pytest.raises(JobError, match="With utf-8, only rows with bad bytes fail"):
+@pytest.mark.parametrize("count", [1, 5])
+def test_bad_bytes_among_utf8_garble_no_accent(tmp_path, count):
+    path = written(tmp_path, "a.txt", b"caf\xe9\n" * count + "café\n".encode() + b"caf\xe9\n" * (count - 1))
+    assert [row for row in read(path)[0] if row != "bad_encoding"] == [{"text": "café"}]
+
+
+@pytest.mark.parametrize(("text", "encoding"), OTHER_SCRIPTS)
+def test_a_short_line_in_another_script_needs_its_encoding(tmp_path, text, encoding):
+    path = written(tmp_path, "a.csv", ("text\n" + "plain\n" * 50 + text).encode(encoding))
+    with pytest.raises(JobError, match=r"Set input\.encoding"):
         read(path)
-    assert read(path, encoding="utf-8")[0] == ["bad_encoding", {"text": "café"}]
+    assert read(path, encoding=encoding)[0][-1] == {"text": text}
+
+
+@pytest.mark.parametrize("text", WESTERN)
+def test_a_short_line_in_windows_1252(tmp_path, text):
+    assert read(written(tmp_path, "a.txt", text.encode("cp1252")))[0] == [{"text": text}]
+
+
+def test_another_script_after_a_long_western_start(tmp_path):
+    start = b"caf\xe9\n" + ("x" * 99 + "\n").encode() * 12_000
+    with pytest.raises(JobError, match=r"Set input\.encoding"):
+        read(written(tmp_path, "a.txt", start + "次の文章を要約してください。".encode("shift_jis")))
+    assert read(written(tmp_path, "a.txt", start + "¾cup".encode("cp1252")))[0][-1] == {"text": "¾cup"}
 
 
 def test_windows_1252_after_a_long_start_in_ascii(tmp_path):
