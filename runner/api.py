@@ -20,6 +20,7 @@ from rowmill.runner.execute.spool import scratch_folder
 from rowmill.runner.graph import run_work
 from rowmill.runner.graph.result import RunResult, indexed, located
 from rowmill.runner.graph.stage import RunOptions
+from rowmill.runner.graph.summary import relocate_results
 from rowmill.runner.inputs.frames import index_of, write_frame
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.reader import OutputReader
@@ -162,6 +163,8 @@ def _in_memory(result: RunResult, temporary: Path) -> RunResult:
     )
     outer = OutputFolder(root)
     weakref.finalize(outer, memory.rm, root, recursive=True)
+    if result.combinations:
+        relocate_results(outer)
 
     def moved(original: RunResult, folder: OutputFolder) -> RunResult:
         steps, combinations = (

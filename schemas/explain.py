@@ -25,7 +25,7 @@ _OTHER_NAMES = {
 }
 # One-word keys that mean the same in whichever section they are put. `format`, `columns` or `name` do not.
 _UNMISTAKABLE = ("temperature", "seed", "stop", "dtype", "quantize", "template", "system", "backend", "threads")
-_OTHER_TOP_KEYS = ["extends", "steps", "matrix"]
+_OTHER_TOP_KEYS = ["extends", "steps", "matrix", "summary"]
 _NAMES_FOR_URI = ("path", "name", "url", "file", "dir")
 # pydantic puts the branch of a union into an error's location, among the keys.
 _UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|function-\w+|TemperatureRange)$")

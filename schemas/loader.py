@@ -12,7 +12,7 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import is_literal, leaves
 from rowmill.schemas.layers import Layer, Origin, dict_layer, file_layer, locate, override_layer
-from rowmill.schemas.matrix import Matrix, matrix_of
+from rowmill.schemas.matrix import Matrix, Summary, matrix_of, take_summary
 from rowmill.schemas.resolving import Loading, resolve_job
 from rowmill.schemas.secrets import hide_uri_secrets
 from rowmill.schemas.steps import StepKeys, Steps, TableJob, job_or_steps
@@ -34,8 +34,10 @@ def layer_of(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequenc
 
 
 def work_of(layer: Layer) -> Work:
-    axes = layer.values.pop("matrix", {})
-    return job_or_steps(layer, Loading()) if axes == {} else matrix_of(layer, axes, Loading())
+    if (axes := layer.values.pop("matrix", {})) != {}:
+        return matrix_of(layer, axes, Loading())
+    take_summary(layer, axes)
+    return job_or_steps(layer, Loading())
 
 
 def jobs_of(work: Work) -> list[Job]:
@@ -94,6 +96,8 @@ def job_file_schema() -> dict[str, Any]:
         "type": "object",
         "additionalProperties": {"type": ["array", "null"]},
     }
+    schema["$defs"]["Summary"] = Summary.model_json_schema()
+    schema["properties"]["summary"] = {"description": Summary.__doc__, "$ref": "#/$defs/Summary"}
     # Any key may be inherited, cleared with null or filled in by ${...}.
     deferred = [{"type": "null"}, {"type": "string", "pattern": r"\$\{|^\?\?\?$"}]
     for section in (schema, *schema["$defs"].values()):

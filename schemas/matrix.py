@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from pydantic import ValidationError
+
 from rowmill.schemas.digests import digest
-from rowmill.schemas.errors import JobError
+from rowmill.schemas.errors import JobError, suggest
+from rowmill.schemas.fields import Names, Section
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import COMMAND_LINE, Layer, Origin
 from rowmill.schemas.resolving import Loading
@@ -18,6 +21,13 @@ from rowmill.schemas.steps import Steps, inside, job_or_steps, whole_of
 
 _MAX_KEYS, _MAX_COMBINATIONS, _MAX_STEPS_IN_ALL = 100, 1000, 10_000
 _WORD_LENGTH, _NAME_LENGTH = 24, 80
+
+
+class Summary(Section):
+    """How a matrix's metrics are summed up. Changing it computes no row again."""
+
+    over: Names = ()
+    """Keys of the matrix that results.parquet averages over, such as `sampling.seed`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,8 @@ class Combination:
     # By key, as they were written, without secrets.
     values: dict[str, Any]
     work: Job | Steps
+    # By key: the position of its value in the key's list. Unlike `values`, it tells two secrets apart.
+    choices: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -38,11 +50,15 @@ class Matrix:
     # A job with the output of the whole file.
     whole: Job
     combinations: tuple[Combination, ...]
+    # The keys that its results average over, in the matrix's order.
+    over: tuple[str, ...] = ()
 
 
 def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
     _check(layer, axes)
-    shared = Layer(layer.values, {key: origin for key, origin in layer.origins.items() if key[:1] != ("matrix",)})
+    over = take_summary(layer, axes)
+    origins = {key: origin for key, origin in layer.origins.items() if key[:1] not in (("matrix",), ("summary",))}
+    shared = Layer(layer.values, origins)
 
     def combined(choices: Sequence[int]) -> Layer:
         merged = shared.copy()
@@ -65,8 +81,22 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
         work = job_or_steps(merged, loading)
         for job in [work] if isinstance(work, Job) else (step.job for step in work.steps):
             job._enclosing += (whole.output.uri,)
-        combinations.append(Combination(name, shown, work))
-    return Matrix(whole, tuple(combinations))
+        combinations.append(Combination(name, shown, work, dict(zip(axes, choices, strict=True))))
+    return Matrix(whole, tuple(combinations), over)
+
+
+def take_summary(layer: Layer, axes: dict[str, Any]) -> tuple[str, ...]:
+    """Remove `summary` from the layer, so that no job holds it, and return the keys of `axes` that it averages over."""
+    try:
+        over = Summary.model_validate(layer.values.pop("summary", {})).over
+    except ValidationError:
+        label = layer.origin_of(("summary",)).label
+        raise JobError(f"{label}: summary: its one key is `over`. Write summary: {{over: [sampling.seed]}}.") from None
+    for key in (key for key in over if key not in axes):
+        fix = suggest(key, list(axes)) if axes else "List its values under `matrix`, or set summary to null."
+        label = layer.origin_of(("summary", "over")).label
+        raise JobError(f"{label}: summary.over: {key!r} is not a key of the matrix. {fix}")
+    return tuple(key for key in axes if key in over)
 
 
 def _place(output: dict[str, Any], name: str) -> None:
@@ -96,7 +126,7 @@ def _check(layer: Layer, axes: Any) -> None:
             raise wrong(where, "give a dotted key and a list of values, as in model.uri: [a, b]")
         if len(set(map(digest, values))) < len(values):
             raise wrong(where, "a value is there twice. Keep one")
-        if parts[0] in ("output", "matrix", "extends"):
+        if parts[0] in ("output", "matrix", "summary", "extends"):
             raise wrong(where, "it is the same for all combinations. Move it out of the matrix")
         if layer.origins.get(parts, Origin("", "")).label == COMMAND_LINE:
             raise JobError(f"{COMMAND_LINE}: {key}: the matrix sets it. Write matrix.{key}=[VALUE].")

@@ -393,6 +393,8 @@ class Overview(Versioned):
 
     kind: Literal["steps", "matrix"]
     members: Annotated[tuple[Member, ...], Field(min_length=1)]
+    # The keys that a matrix's results average over.
+    over: tuple[str, ...] = ()
     # False if it was begun while a CPU's default was float32. Members that begin later then keep to that.
     allows_int16: bool = False
     # A digest of the members' records, when the report was written. Empty before that.

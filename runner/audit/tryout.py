@@ -13,8 +13,9 @@ from rowmill.runner.graph.matrix import combination_graphs, matrix_overview
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.graph.wiring import identity_after
+from rowmill.runner.output.chats import Turn
 from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.output.head import as_texts, cell_text, finished_tables, main_columns, some_rows
+from rowmill.runner.output.head import Cell, Row, as_texts, finished_tables, main_columns, some_rows
 from rowmill.runner.output.status import label_of
 from rowmill.runner.tasks import TASKS
 from rowmill.schemas.job import Job
@@ -30,7 +31,7 @@ class Tryout(NamedTuple):
     label: str
     result: RunResult
     # As text: the columns that identify each row, then its `old` and its `new` results.
-    rows: list[dict[str, str]]
+    rows: list[Row]
     rows_changed: int
 
 
@@ -57,7 +58,7 @@ def try_rows(work: Work, step_name: str | None, rows: int) -> Iterator[Tryout]:
                     )
 
 
-def _beside_stored(step: Step, stored: OutputFolder, count: int) -> tuple[list[dict[str, str]], int]:
+def _beside_stored(step: Step, stored: OutputFolder, count: int) -> tuple[list[Row], int]:
     """The sample's rows as text, and how many of them differ from the `stored` ones. A query gives `count` at most."""
     plan = (folder := folder_of(step)).require_plan()
     table = some_rows(finished_tables(folder, plan), count if is_sql(step.job) else plan.rows)
@@ -81,13 +82,14 @@ def _beside_stored(step: Step, stored: OutputFolder, count: int) -> tuple[list[d
             old[key] = part.slice(at, 1)
         if len(old) == len(new):
             break
-    pairs = [(row, _cells(old.get(key), results), _cells(row, results)) for key, row in new.items()]
-    shown = [
-        as_texts(row, context)[0]
-        | {"old": _lines(before, "(not stored)"), "new": "(same)" if before == after else _lines(after, "")}
-        for row, before, after in pairs
-    ]
-    return shown, sum(before != after for _, before, after in pairs)
+    shown, changed = [], 0
+    for key, row in new.items():
+        before, after = _cells(old.get(key), results), _cells(row, results)
+        changed += before != after
+        stored_cell = "(not stored)" if before is None else _in_one_cell(old[key], list(before))
+        new_cell = "(same)" if before == after else _in_one_cell(row, list(after or ()))
+        shown.append(as_texts(row, context)[0] | {"old": stored_cell, "new": new_cell})
+    return shown, changed
 
 
 def _results_of(job: Job) -> tuple[str, ...]:
@@ -111,9 +113,9 @@ def _cells(row: pa.Table | None, names: list[str]) -> dict[str, Any] | None:
     return {name: value for name, value in (cells[0] if cells else {}).items() if value is not None}
 
 
-def _lines(cells: dict[str, Any] | None, missing: str) -> str:
-    if cells is None:
-        return missing
-    return "\n".join(
-        cell_text(value) if len(cells) == 1 else f"{name}: {cell_text(value)}" for name, value in cells.items()
-    )
+def _in_one_cell(row: pa.Table, names: list[str]) -> Cell:
+    """These columns of one row: its conversations, if it has any, and then a line for each other column."""
+    (cells,) = as_texts(row, names)
+    lines = [cell if len(cells) == 1 else f"{name}: {cell}" for name, cell in cells.items() if isinstance(cell, str)]
+    turns = [turn for cell in cells.values() if not isinstance(cell, str) for turn in cell]
+    return [*turns, *(Turn("note", "", line) for line in lines)] if turns else "\n".join(lines)

@@ -115,12 +115,17 @@ def crosscheck_command(arguments: argparse.Namespace) -> int:
 
 
 def export_command(arguments: argparse.Namespace) -> int:
-    from rowmill.runner.output.export import export
+    from rowmill.runner.output.export import ExportOptions, export
     from rowmill.schemas.secrets import hide_uri_secrets
 
-    rows = export(
-        arguments.output, arguments.file, arguments.format, arguments.verbatim, arguments.columns, arguments.where
+    options = ExportOptions(
+        form=arguments.format,
+        verbatim=arguments.verbatim,
+        columns=arguments.columns,
+        where=arguments.where,
+        rows=arguments.rows,
     )
+    rows = export(arguments.output, arguments.file, options)
     say(f"{rows:,} rows in {hide_uri_secrets(arguments.file)}")
     return 0
 

@@ -81,10 +81,6 @@ def _parser() -> argparse.ArgumentParser:
             )  # fmt: skip
         if "output" in shared:
             subparser.add_argument("output", metavar="OUT", help="a job's output folder")
-        if "columns" in shared:
-            subparser.add_argument(
-                "--columns", type=_names, default=(), metavar="A,B", help="only these, in this order"
-            )
         if "json" in shared:
             subparser.add_argument("--json", action="store_true", help="print one JSON object")
         subparser.add_argument("--verbose", action="store_true", help="also log tracebacks")
@@ -108,7 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     tryout.add_argument("--step", metavar="NAME", help="only this step (default: all that a run would change)")
     tryout.add_argument("--rows", type=_count, default=5, metavar="N", help="how many input rows (default 5)")
     command(commands.status_command, "progress and errors of an output folder", "output", "json")
-    show = command(commands.show_command, "some results, as a table", "output", "columns")
+    show = command(commands.show_command, "some results, as a table", "output")
+    show.add_argument("--columns", type=_names, default=(), metavar="A,B", help="only these, in this order")
     show.add_argument("--rows", type=_count, default=10, metavar="N", help="how many (default 10)")
     show.add_argument("--offset", type=_count_or_all, default=0, metavar="N", help="skip so many first")
     only = show.add_mutually_exclusive_group()
@@ -131,13 +128,19 @@ def _parser() -> argparse.ArgumentParser:
         commands.crosscheck_command, "compare a few rows with plain float32 transformers; writes nothing", "job", "json"
     )
     crosscheck.add_argument("--rows", type=_count, default=8, metavar="N", help="how many (default 8)")
-    export = command(commands.export_command, "write a finished table as one file", "output", "columns")
+    export = command(commands.export_command, "write a finished table as one file", "output")
     export.add_argument("file", metavar="FILE", help="a path or URI")
     export.add_argument(
         "--format", choices=["parquet", "csv", "xlsx", "jsonl", "openai_batch"], help="default: by the extension"
     )
+    export.add_argument("--rows", action="store_true", help="of a matrix: every combination's rows, with its keys")
+    export.add_argument("--columns", type=_names, default=(), metavar="A,NEW=B", help="only these, in this order")
     export.add_argument("--where", metavar="SQL", help="only rows that meet a DuckDB condition")
-    export.add_argument("--verbatim", action="store_true", help="csv: put no ' before text that looks like a formula")
+    export.add_argument(
+        "--verbatim",
+        action="store_true",
+        help="csv: put no ' before a formula; jsonl: leave a call's arguments as text",
+    )
     command(commands.doctor_command, "the devices and versions here, and a test of the CUDA kernels", "json")
     init = command(commands.init_command, "write a starter job.yaml with its data")
     init.add_argument("directory", metavar="DIR", nargs="?", default=".")

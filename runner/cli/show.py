@@ -11,10 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from rowmill.runner.output.folder import PLAN, STALE, OutputFolder
-from rowmill.runner.output.head import as_texts, failed_rows, finished_tables, main_columns, some_rows
+from rowmill.runner.output.head import Cell, Row, as_texts, failed_rows, finished_tables, main_columns, some_rows
 from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, unfinished
 from rowmill.runner.terminal import printable, say, shorten, write_line
 from rowmill.schemas.errors import JobError
+
+_STYLES = {"thought": "dim italic", "note": "dim italic", "call": "cyan", "reply": "dim"}
 
 
 @dataclass(frozen=True)
@@ -87,13 +89,24 @@ def _show_table(folder: OutputFolder, options: ShowOptions, label: str, is_compl
         say(f"Not shown: {shorten(', '.join(left_out), 400)}. --columns A,B chooses the columns.")
 
 
-def draw(rows: list[dict[str, str]]) -> None:
+def draw(rows: list[Row]) -> None:
     """Print rows of text as a table."""
     table, console = Table(show_lines=True), Console()
     for name in rows[0] if rows else ():
         table.add_column(Text(printable(name)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row.values()))
+        table.add_row(*map(_drawable, row.values()))
     with console.capture() as drawn:
         console.print(table)
     write_line(drawn.get().removesuffix("\n"), sys.stdout)
+
+
+def _drawable(cell: Cell) -> Text | Table:
+    if isinstance(cell, str):
+        return Text(printable(cell))
+    turns = Table.grid(padding=(0, 1))
+    turns.add_column(style="bold", justify="right", no_wrap=True)
+    turns.add_column(overflow="fold")
+    for turn in cell:
+        turns.add_row(Text(printable(turn.label)), Text(printable(turn.text), _STYLES.get(turn.kind, "")))
+    return turns

@@ -1,5 +1,8 @@
 """What `rowmill run` and `rowmill try` print at their end."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from rowmill.runner.audit.tryout import Tryout
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.metrics import figure, interval_text, metric_lines
@@ -41,16 +44,43 @@ def _counts(result: RunResult) -> list[str]:
 
 
 def _matrix_lines(matrix: Matrix, result: RunResult) -> list[str]:
-    rows, failures = [[*matrix.combinations[0].values, "metric", "value", "95% interval", "rows_cut", "output"]], []
-    for combination in matrix.combinations:
-        if combination.name in result.failures:
-            failures.append(
-                f"FAILED {label_of(combination.name, combination.values)}: {result.failures[combination.name]['error']}"
-            )
-            continue
-        values = [shorten(" ".join(as_text(value).split()), 60) for value in combination.values.values()]
-        metrics = result.combinations[combination.name].metrics
-        figures = [[one["name"], figure(one["value"]), interval_text(one), str(one["rows_cut"])] for one in metrics]
-        rows += [[*values, *cells, combination.name] for cells in figures or [[""] * 4]]
+    rows = _average_rows(matrix, result) if result.averages else _combination_rows(matrix, result)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    failures = [
+        f"FAILED {label_of(combination.name, combination.values)}: {result.failures[combination.name]['error']}"
+        for combination in matrix.combinations
+        if combination.name in result.failures
+    ]
+    if failures and matrix.over:
+        failures.append("An average that would include a failed combination is left out.")
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + failures
+
+
+def _combination_rows(matrix: Matrix, result: RunResult) -> list[list[str]]:
+    rows = [[*matrix.combinations[0].values, "metric", "value", "95% interval", "rows_cut", "output"]]
+    for combination in (one for one in matrix.combinations if one.name in result.combinations):
+        values, metrics = _one_line_each(combination.values.values()), result.combinations[combination.name].metrics
+        figures = [[one["name"], *_figures(one)] for one in metrics]
+        rows += [[*values, *cells, combination.name] for cells in figures or [[""] * 4]]
+    return rows
+
+
+def _average_rows(matrix: Matrix, result: RunResult) -> list[list[str]]:
+    keys = [key for key in matrix.combinations[0].values if key not in matrix.over]
+    return [[*keys, "metric", "value", "95% interval", "rows_cut", "averaged over"]] + [
+        [
+            *_one_line_each(row[key] for key in keys),
+            row["metric"],
+            *_figures(row),
+            f"{row['combinations']:,} of {', '.join(matrix.over)}",
+        ]
+        for row in result.averages
+    ]
+
+
+def _one_line_each(values: Iterable[Any]) -> list[str]:
+    return [shorten(" ".join(as_text(value).split()), 60) for value in values]
+
+
+def _figures(metric: dict[str, Any]) -> list[str]:
+    return [figure(metric["value"]), interval_text(metric), str(metric["rows_cut"])]

@@ -1,8 +1,7 @@
-"""A matrix: one graph for each combination, the steps that they share, and the table of their metrics."""
+"""A matrix: one graph for each combination, and the steps that they share."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,10 +15,10 @@ from rowmill.runner.graph.graph import JobGraph
 from rowmill.runner.graph.overview import OverviewFolder
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, redacted
-from rowmill.runner.output.comparison import pair_rows, paired_metrics
+from rowmill.runner.graph.summary import results_table, summarise
 from rowmill.runner.output.folder import MATRIX_RESULTS, OutputFolder
-from rowmill.runner.output.results import Results
-from rowmill.runner.output.status import as_text, label_of
+from rowmill.runner.output.rows import matrix_results
+from rowmill.runner.output.status import label_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import resolve_model
 from rowmill.schemas.digests import digest
@@ -28,17 +27,8 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.loader import jobs_of
 from rowmill.schemas.matrix import Combination, Matrix
 from rowmill.schemas.public import public_settings
-from rowmill.schemas.steps import Step, Steps, TableJob
+from rowmill.schemas.steps import Step, TableJob
 from rowmill.schemas.stored import Member
-
-# The column of a key whose values have other types is text.
-_TYPES = {
-    frozenset([bool]): pa.bool_(),
-    frozenset([int]): pa.int64(),
-    frozenset([float]): pa.float64(),
-    frozenset([int, float]): pa.float64(),
-}
-_FIGURES = dict.fromkeys(["value", "standard_error", "low", "high"], pa.float64()) | {"rows_cut": pa.int64()}
 
 
 def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
@@ -84,10 +74,10 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
     finished = [combination for combination in combinations if combination.name in done]
 
     def files() -> dict[str, bytes]:
-        pq.write_table(_results_table(matrix, done), sink := pa.BufferOutputStream())
-        differences, baseline = list(_differences(overview.folder, finished)), label_of("", finished[0].values)
+        summary = summarise(matrix, graphs, done)
+        pq.write_table(results_table(matrix, summary.entries), sink := pa.BufferOutputStream())
         title = "Matrix of " + ", ".join(combinations[0].values)
-        report = overview.report(jobs_of(matrix), title, differences=differences, baseline=baseline)
+        report = overview.report(jobs_of(matrix), title, summary=summary)
         return {MATRIX_RESULTS: sink.getvalue().to_pybytes()} | report
 
     if failed:
@@ -95,7 +85,10 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
     overview.finish({name: str(error) for name, error in failed.items()}, files)
     results = {combination.name: done[combination.name] for combination in finished}
     failures = {name: {"error": str(error), "exit_status": error.exit_status} for name, error in failed.items()}
-    return overview.result(results, combinations=results, failures=failures)
+    averages = matrix_results(overview.folder) if matrix.over else None
+    return overview.result(
+        results, combinations=results, failures=failures, averages=averages.to_pylist() if averages else []
+    )
 
 
 def matrix_overview(matrix: Matrix, options: RunOptions) -> OverviewFolder:
@@ -108,7 +101,7 @@ def matrix_overview(matrix: Matrix, options: RunOptions) -> OverviewFolder:
                 "Set sampling.temperature above 0, or take the seeds out of the matrix."
             )
     members = [Member(name=combination.name, values=combination.values) for combination in matrix.combinations]
-    return OverviewFolder(matrix.whole, "matrix", members)
+    return OverviewFolder(matrix.whole, "matrix", members, matrix.over)
 
 
 def combination_graphs(matrix: Matrix, folder: OutputFolder, options: RunOptions) -> dict[str, JobGraph]:
@@ -186,37 +179,3 @@ def _by_model(combinations: tuple[Combination, ...]) -> list[Combination]:
         loaded = [job.model_dump_json(include={"model", "hardware", "xl_memory"}) for job in jobs_of(combination.work)]
         groups.setdefault("".join(loaded), []).append(combination)
     return [combination for group in groups.values() for combination in group]
-
-
-def _results_table(matrix: Matrix, done: dict[str, RunResult]) -> pa.Table:
-    rows = [
-        (combination, metric)
-        for combination in matrix.combinations
-        if combination.name in done
-        for metric in done[combination.name].metrics
-    ]
-    columns = {}
-    for key in matrix.combinations[0].values:
-        kinds = {type(combination.values[key]) for combination in matrix.combinations} - {type(None)}
-        kind = _TYPES.get(frozenset(kinds))
-        cells = [combination.values[key] for combination, _ in rows]
-        columns[key] = pa.array(
-            [cell if kind or cell is None else as_text(cell) for cell in cells], kind or pa.string()
-        )
-    columns["metric"] = pa.array([metric["name"] for _, metric in rows], pa.string())
-    columns |= {name: pa.array([metric[name] for _, metric in rows], kind) for name, kind in _FIGURES.items()}
-    return pa.table(
-        columns | {"output": pa.array([done[combination.name].output for combination, _ in rows], pa.string())}
-    )
-
-
-def _differences(folder: OutputFolder, finished: list[Combination]) -> Iterator[dict[str, Any]]:
-    """The paired differences of each combination from the first, where the two have rows in common."""
-    first, *others = finished
-    steps = [step.name for step in first.work.steps] if isinstance(first.work, Steps) else [""]
-    for combination, step in ((combination, step) for combination in others for step in steps):
-        with suppress(JobError):
-            old, new = (Results.open(folder.member(f"{side.name}/{step}")) for side in (first, combination))
-            for difference in paired_metrics(old, new, pair_rows(old, new)[0]) if old.job.metrics else ():
-                name = f"{step}.{difference['name']}" if step else difference["name"]
-                yield difference | {"name": name, "label": label_of(combination.name, combination.values)}

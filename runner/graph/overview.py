@@ -8,8 +8,10 @@ from typing import Any, Literal
 from rowmill.runner.graph.result import RunResult, located
 from rowmill.runner.notices import as_data, merge_notices
 from rowmill.runner.output.folder import MATRIX_RESULTS, OVERVIEW, PLAN, REPORT, SUCCESS, OutputFolder
+from rowmill.runner.output.head import Row
+from rowmill.runner.output.matrix_report import MatrixSummary, ValueLabels, matrix_sections
 from rowmill.runner.output.report import LocalPaths, page
-from rowmill.runner.output.status import label_of, members_of, named_metrics, read_status
+from rowmill.runner.output.status import members_of, named_metrics, read_status
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, redact
@@ -20,10 +22,14 @@ from rowmill.schemas.stored import LEVELS, Member, Notice, Overview
 class OverviewFolder:
     """The outer folder of steps or a matrix, during one run. `job` has the input and output of the whole file."""
 
-    def __init__(self, job: Job, kind: Literal["steps", "matrix"], members: Sequence[Member]) -> None:
+    def __init__(
+        self, job: Job, kind: Literal["steps", "matrix"], members: Sequence[Member], over: tuple[str, ...] = ()
+    ) -> None:
         self.job, self.folder = job, OutputFolder(job.output.uri, job.output.storage_options)
         earlier, self.has_begun, self._clock = self.folder.overview(), False, time.monotonic()
-        self._record = Overview(kind=kind, members=tuple(members), allows_int16=not earlier or earlier.allows_int16)
+        self._record = Overview(
+            kind=kind, members=tuple(members), over=over, allows_int16=not earlier or earlier.allows_int16
+        )
         if self.folder.exists(PLAN) or (earlier and earlier.kind != kind):
             raise JobError(f"output.uri: {self.folder.name} holds another kind of job. Choose another folder.")
         if not earlier and self.folder.exists(SUCCESS):
@@ -53,14 +59,19 @@ class OverviewFolder:
         if not errors:
             folder.write(SUCCESS, b"")
 
-    def report(self, jobs: Sequence[Job], title: str, **context: Any) -> dict[str, bytes]:
-        """The report, by its file name. `jobs` are all that the folder holds."""
+    def report(
+        self, jobs: Sequence[Job], title: str, rows: Sequence[Row] = (), summary: MatrixSummary | None = None
+    ) -> dict[str, bytes]:
+        """The report, by its file name. `jobs` are all that the folder holds. `rows` are the last step's."""
+        paths = LocalPaths({str(at): public_settings(job) for at, job in enumerate(jobs)})
+        values = {member.name: member.values for member in self._record.members}
+        labels = ValueLabels(list(values.values()), paths.shorten)
         members = []
         for name, status in members_of(read_status(self.folder)).items():
             tables = [step for step in members_of(status).values() if "rows" in step] or [status]
             member: dict[str, Any] = {
                 "name": name,
-                "label": label_of(name, status["values"]),
+                "label": labels.of(values.get(name, {})) or name,
                 "notices": {},
                 "metrics": [],
             }
@@ -71,15 +82,11 @@ class OverviewFolder:
                     "rows_failed": sum(table["rows_failed"] for table in tables),
                 }
             members.append(member | {"error": status["error"]})
-        context = {
-            "kind": self._record.kind,
-            "title": title,
-            "members": members,
-            "rows": [],
-            "differences": [],
-        } | context
-        paths = LocalPaths({str(at): public_settings(job) for at, job in enumerate(jobs)})
-        return {REPORT: paths.shorten(page("overview.html").render(context)).encode(errors="replace")}
+        matrix = summary and matrix_sections(summary, labels)
+        context = {"kind": self._record.kind, "title": title, "members": members, "rows": rows, "matrix": matrix}
+        return {
+            REPORT: paths.shorten(page("overview.html").render(context, short=paths.shorten)).encode(errors="replace")
+        }
 
     def result(self, results: dict[str, RunResult], unrated: Sequence[str] = (), **overrides: Any) -> RunResult:
         """The sum of the members' results. Its level is the lowest of those that are not `unrated`."""

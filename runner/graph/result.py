@@ -53,13 +53,15 @@ class RunResult:
     combinations: dict[str, "RunResult"] = field(default_factory=dict)
     # The combinations that failed, each with its `error` and `exit_status`.
     failures: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # With `summary.over`: the rows of results.parquet.
+    averages: list[dict[str, Any]] = field(default_factory=list)
 
     def table(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
         """The output as an Arrow table: for steps the last step's, and for a matrix its table of results."""
         return self._opened().table(columns, where)
 
     def grades(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
-        """The table, with each metric's answer and verdict."""
+        """The table, with each metric's answer and verdict. For a matrix, every combination's rows and keys."""
         return self._opened().grades(columns, where)
 
     def to_pandas(self, columns: Sequence[str] = (), where: str | None = None) -> Any:

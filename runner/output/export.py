@@ -7,7 +7,9 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +19,12 @@ from loguru import logger
 
 from rowmill.backends.filesystems import open_filesystem, storage_error
 from rowmill.backends.model.sources import served_name
+from rowmill.runner.output.chats import for_templates
 from rowmill.runner.output.folder import MATRIX_RESULTS, OutputFolder
+from rowmill.runner.output.matrix_rows import MatrixRows, is_matrix
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed
+from rowmill.runner.prompts.messages import holds_chats
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.retries import retried
@@ -33,22 +38,34 @@ _ITEM_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _SHEET_ROWS, _CELL_CHARACTERS, _EXACT_BELOW = (1 << 20) - 1, 32767, 10**15
 
 
-class _Rows(NamedTuple):
-    """The rows to export, in at least one table."""
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    # By default the file's extension decides.
+    form: str | None = None
+    verbatim: bool = False
+    # Each is a name, or NEW=OLD.
+    columns: Sequence[str] = ()
+    where: str | None = None
+    # Of a matrix: its combinations' rows, and not its results.
+    rows: bool = False
+
+
+class _Source(NamedTuple):
+    """Rows to export, in at least one table."""
 
     tables: Iterator[pa.Table]
     # None for the results of a matrix.
     results: Results | None
+    # The columns of a matrix's keys.
+    keys: Sequence[str] = ()
 
 
-def export(
-    uri: str, file: str, form: str | None, verbatim: bool = False, columns: Sequence[str] = (), where: str | None = None
-) -> int:
+def export(uri: str, file: str, options: ExportOptions) -> int:
     """Write the table of the folder `uri` to `file`, and return the number of rows."""
-    folder, count = OutputFolder(uri), 0
-    of_matrix = matrix_results(folder)
-    results = finished(folder) if of_matrix is None else None
-    is_batch = results and results.job.input.format == "openai_batch"
+    folder, count, form, columns = OutputFolder(uri), 0, options.form, options.columns
+    sources = _sources(folder, options.rows)
+    stored = [source.results for source in sources if source.results]
+    is_batch = bool(stored) and all(results.job.input.format == "openai_batch" for results in stored)
     if form is None:
         form = _EXTENSIONS.get(Path(file).suffix.lower())
         form = "openai_batch" if is_batch and form == "jsonl" else form
@@ -58,8 +75,8 @@ def export(
         )
     if form == "openai_batch" and not is_batch:
         raise JobError("--format: openai_batch needs a job with input.format: openai_batch. Use jsonl.")
-    if verbatim and form != "csv":
-        raise JobError("--verbatim: it applies to csv; the other formats change no text. Remove it.")
+    if options.verbatim and form not in ("csv", "jsonl"):
+        raise JobError("--verbatim: it applies to csv and jsonl; the other formats change no text. Remove it.")
     if columns and form == "openai_batch":
         raise JobError("--columns: a batch file's replies have a fixed form. Remove it, or add --format jsonl.")
     filesystem, path = open_filesystem("FILE", file, {})
@@ -68,28 +85,60 @@ def export(
     inner = [f"{member.name}/" for member in overview.members] + [MATRIX_RESULTS] if overview else ["data/"]
     if target.startswith(tuple(f"{folder.uri}/{name}" for name in (*inner, "_"))):
         raise JobError(f"{file}: that place belongs to the table. Choose another.")
-    if results and {target, path} & {stamp.path for stamp in results.plan.inputs}:
+    if {target, path} & {stamp.path for results in stored for stamp in results.plan.inputs}:
         raise JobError(f"{file}: it is the job's input. Choose another name.")
-    write = _WRITERS["verbatim csv" if verbatim else form]
+    write = _WRITERS[f"verbatim {form}" if options.verbatim else form]
 
-    def tables() -> Iterator[pa.Table]:
+    def chosen(source: _Source) -> Iterator[pa.Table]:
         nonlocal count
-        for table in narrowed(GradedTable(results).tables() if results else [of_matrix], columns, where, "--"):
+        for table in narrowed(source.tables, (), options.where, "--"):
             count += len(table)
-            yield table
+            yield _with_columns(table, columns, source.results) if columns else table
 
     try:
         if local:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".rowmill-", dir=Path(path).parent if local else None) as scratch:
-            write(_Rows(tables(), results), draft := Path(scratch, "export"))
+            write([source._replace(tables=chosen(source)) for source in sources], draft := Path(scratch, "export"))
             draft.replace(path) if local else retried(lambda: filesystem.put_file(str(draft), path))
     except OSError as error:
         raise storage_error("FILE", f"write {file}", error) from None
     return count
 
 
-def _with_schema(tables: Iterator[pa.Table]) -> tuple[pa.Schema, Iterator[pa.Table]]:
+def _sources(folder: OutputFolder, of_combinations: bool) -> list[_Source]:
+    """The folder's rows. Several sources have the same columns."""
+    if of_combinations:
+        if not is_matrix(folder):
+            finished(folder)
+            raise JobError(f"--rows: it is for a matrix, and {folder.name} holds none. Remove it.")
+        rows = MatrixRows(folder)
+        return [_Source(rows.tables_of(at), results, list(rows.keys)) for at, results in enumerate(rows.combinations)]
+    if (table := matrix_results(folder)) is not None:
+        return [_Source(iter([table]), None)]
+
+    def graded(results: Results) -> Iterator[pa.Table]:
+        yield from GradedTable(results).tables()  # Nothing is graded before the options have been checked.
+
+    return [_Source(graded(results := finished(folder)), results)]
+
+
+def _with_columns(table: pa.Table, columns: Sequence[str], results: Results | None) -> pa.Table:
+    """The columns that `--columns` names, under their new names. A table without `tools` gets those of its job."""
+    origins: dict[str, str] = {}
+    for column in columns:
+        new, _, old = (column, "", column) if column in table.column_names else column.partition("=")
+        new, old = new.strip() or column, old.strip() or column
+        if origins.setdefault(new, old) != old:
+            raise JobError(f"--columns: two columns would be called {new!r}. Rename one, as in NEW={old}.")
+    if "tools" in origins.values() and "tools" not in table.column_names and results and results.offered_tools:
+        table = table.append_column("tools", pa.repeat(pa.scalar(results.offered_tools), len(table)))
+    table = next(narrowed([table], list(origins.values()), None, "--"))
+    return table.select(list(origins.values())).rename_columns(list(origins))
+
+
+def _with_schema(sources: list[_Source]) -> tuple[pa.Schema, Iterator[pa.Table]]:
+    tables = (table for source in sources for table in source.tables)
     first = next(tables)
     return first.schema, chain([first], tables)
 
@@ -145,22 +194,30 @@ def _write_lines(rows: Iterator[dict[str, Any]], path: Path) -> None:
             file.write(re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
 
 
-def _write_parquet(rows: _Rows, path: Path) -> None:
-    schema, tables = _with_schema(rows.tables)
+def _write_jsonl(sources: list[_Source], path: Path, verbatim: bool = False) -> None:
+    schema, tables = _with_schema(sources)
+    chats = [field.name for field in schema if holds_chats(field.type)]
+    rows = (row | {name: for_templates(row[name], verbatim) for name in chats if row[name]} for row in _rows(tables))
+    _write_lines(rows, path)
+
+
+def _write_parquet(sources: list[_Source], path: Path) -> None:
+    schema, tables = _with_schema(sources)
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:
         for table in filter(None, tables):
             writer.write_table(table)
 
 
-def _batch_lines(tables: Iterator[pa.Table], results: Results | None) -> Iterator[dict[str, Any]]:
+def _batch_lines(tables: Iterator[pa.Table], results: Results | None, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
     assert results is not None
     prefix, plan, job = results.job.output.prefix, results.plan, results.job
     if not plan.input_rows:
         return
-    needed = ["custom_id", *(prefix + name for name in ("row", "key", "error", "response"))]
+    needed = [*keys, "custom_id", *(prefix + name for name in ("row", "key", "error", "response"))]
     for row in _rows(table.select(needed) for table in tables):
         name = digest(row["custom_id"], row[f"{prefix}row"], row[f"{prefix}key"])
         line = {"id": f"batch_req_{name}", "custom_id": row["custom_id"], "response": None, "error": None}
+        line |= {key: row[key] for key in keys}
         if error := row[f"{prefix}error"]:
             yield line | {"error": dict(zip(("code", "message"), error.split(": ", 1), strict=True))}
             continue
@@ -183,8 +240,8 @@ def _is_formula(text: str) -> bool:
     return sign[1] == "=" or "!" in text.partition("|")[2] or bool(_CALL_OR_ADDRESS.search(text))
 
 
-def _write_csv(rows: _Rows, path: Path, verbatim: bool = False) -> None:
-    (schema, tables), marked = _with_schema(rows.tables), 0
+def _write_csv(sources: list[_Source], path: Path, verbatim: bool = False) -> None:
+    (schema, tables), marked = _with_schema(sources), 0
 
     def guarded(cell: Any) -> Any:
         nonlocal marked
@@ -203,10 +260,10 @@ def _write_csv(rows: _Rows, path: Path, verbatim: bool = False) -> None:
         )
 
 
-def _write_xlsx(rows: _Rows, path: Path) -> None:
+def _write_xlsx(sources: list[_Source], path: Path) -> None:
     from xlsxwriter import Workbook
 
-    schema, tables = _with_schema(rows.tables)
+    schema, tables = _with_schema(sources)
     with Workbook(str(path), {"constant_memory": True, "tmpdir": str(path.parent), "use_zip64": True}) as book:
         sheet, names = book.add_worksheet("results"), schema.names
         sheet.freeze_panes(1, 0)
@@ -230,11 +287,12 @@ def _write_xlsx(rows: _Rows, path: Path) -> None:
                     sheet.write_string(line, column, text)
 
 
-_WRITERS: dict[str, Callable[[_Rows, Path], None]] = {
+_WRITERS: dict[str, Callable[[list[_Source], Path], None]] = {
     "parquet": _write_parquet,
     "csv": _write_csv,
-    "verbatim csv": lambda rows, path: _write_csv(rows, path, verbatim=True),
+    "verbatim csv": partial(_write_csv, verbatim=True),
     "xlsx": _write_xlsx,
-    "jsonl": lambda rows, path: _write_lines(_rows(rows.tables), path),
-    "openai_batch": lambda rows, path: _write_lines(_batch_lines(*rows), path),
+    "jsonl": _write_jsonl,
+    "verbatim jsonl": partial(_write_jsonl, verbatim=True),
+    "openai_batch": lambda sources, path: _write_lines(chain.from_iterable(starmap(_batch_lines, sources)), path),
 }

@@ -6,9 +6,11 @@ from typing import Any
 import pyarrow as pa
 
 from rowmill.runner.inputs.columns import is_text
+from rowmill.runner.output.chats import Turn, turns_of
 from rowmill.runner.output.folder import OutputFolder, part_name
 from rowmill.runner.output.results import tables_of
 from rowmill.runner.output.rows import rows_where_any
+from rowmill.runner.prompts.messages import holds_chats
 from rowmill.runner.tasks import TASKS
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.stored import Plan
@@ -17,6 +19,10 @@ _CELL_LENGTH = 300
 _INPUT_COLUMNS, _TABLE_COLUMNS = 2, 6
 # Tool calls and entities get a line each. They are known by a key that only they have.
 _LISTED = {"arguments": "{name}({arguments})", "start": "{text} ({label})"}
+
+# A text, or a conversation.
+Cell = str | list[Turn]
+Row = dict[str, Cell]
 
 
 def finished_tables(folder: OutputFolder, plan: Plan) -> Iterator[pa.Table]:
@@ -39,14 +45,19 @@ def some_rows(tables: Iterable[pa.Table], count: int, offset: int = 0) -> pa.Tab
     return pa.concat_tables(taken) if taken else None
 
 
-def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[dict[str, str]]:
+def first_rows(folder: OutputFolder, plan: Plan, count: int) -> list[Row]:
     """Up to `count` finished rows as text."""
     table = some_rows(finished_tables(folder, plan), count)
     return as_texts(table, main_columns(table, plan)) if table else []
 
 
-def as_texts(table: pa.Table, names: Sequence[str]) -> list[dict[str, str]]:
-    return [{name: cell_text(_python_value(table[name][row])) for name in names} for row in range(len(table))]
+def as_texts(table: pa.Table, names: Sequence[str]) -> list[Row]:
+    return [{name: _cell(table[name][row]) for name in names} for row in range(len(table))]
+
+
+def _cell(cell: pa.Scalar) -> Cell:
+    value = _python_value(cell)
+    return turns_of(value) if holds_chats(cell.type) and isinstance(value, list) else cell_text(value)
 
 
 def _python_value(cell: pa.Scalar) -> Any:
@@ -66,12 +77,16 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     kept = list(table.schema)[: table.column_names.index(f"{prefix}row")]
     # Earlier steps' keys are digests, which say nothing to a reader.
     keys = {f"{name.removesuffix('row')}key" for name in table.column_names if name.endswith("row")}
-    inputs = [field.name for field in kept if is_text(field.type) and field.name not in keys]
-    # The longest texts are most likely what the prompt was made of.
-    longest = sorted(inputs, key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
+    texts = [field.name for field in kept if is_text(field.type) and field.name not in keys]
+    chats = [field.name for field in kept if holds_chats(field.type)]
+    # The last chat and the longest texts are most likely what the prompt was made of.
+    longest = sorted(texts, key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
+    inputs = [*chats[-1:], *longest][:_INPUT_COLUMNS]
     results = [prefix + name for name in (*TASKS[plan.job["task"]["kind"]].headline, "error")]
-    names = [f"{prefix}row", *(name for name in inputs if name in longest[:_INPUT_COLUMNS])]
-    return names + [name for name in results if name in table.column_names and table[name].null_count < len(table)]
+    results = [name for name in results if name in table.column_names and table[name].null_count < len(table)]
+    if any(holds_chats(table[name].type) for name in results):
+        inputs = []  # An episode begins with its prompt.
+    return [f"{prefix}row", *(field.name for field in kept if field.name in inputs), *results]
 
 
 def failed_rows(table: pa.Table, plan: Plan) -> pa.Table:

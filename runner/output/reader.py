@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.periods import as_periods
 from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.matrix_rows import MatrixRows, is_matrix
 from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, plain_tables
 from rowmill.runner.output.status import read_status
 from rowmill.schemas.errors import suggest
@@ -47,8 +48,12 @@ class OutputReader:
         return as_pandas(self.table(columns, where))
 
     def grades(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
-        """The table, with `METRIC_answer` and `METRIC_verdict` for each metric that grades rows."""
-        return pa.concat_tables(narrowed(GradedTable(finished(self._folder)).tables(), _listed(columns), where))
+        """The table, with `METRIC_answer` and `METRIC_verdict` for each metric that grades rows.
+
+        For a matrix it has every combination's rows, with a column for each key.
+        """
+        graded = MatrixRows(self._folder) if is_matrix(self._folder) else GradedTable(finished(self._folder))
+        return pa.concat_tables(narrowed(graded.tables(), _listed(columns), where))
 
 
 def as_pandas(table: pa.Table) -> Any:

@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs no network and runs no script."""
+"""`report.html`: one file that needs no network. Only a matrix's has a script, and reads well without it."""
 
 import json
 import posixpath
@@ -57,13 +57,18 @@ def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers:
     )
 
 
+def page_source(name: str) -> str:
+    return files("rowmill.runner.output").joinpath(name).read_text("utf-8")
+
+
 @cache
 def page(name: str) -> Template:
-    loader = FunctionLoader(lambda name: files("rowmill.runner.output").joinpath(name).read_text("utf-8"))
+    loader = FunctionLoader(page_source)
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"figure": figure, "count": "{:,.0f}".format, "printable": printable}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template(name)
 
 

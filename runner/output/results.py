@@ -2,9 +2,10 @@
 
 import base64
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 
 from rowmill.runner.inputs.files import Shard
@@ -12,7 +13,9 @@ from rowmill.runner.inputs.listing import format_of
 from rowmill.runner.metrics.base import Samples
 from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
 from rowmill.runner.output.migrations import labels_in
+from rowmill.runner.prompts.messages import in_openais_form
 from rowmill.runner.prompts.named_columns import open_inputs
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RunError
 from rowmill.schemas.job import Job
 from rowmill.schemas.loader import stored_job
@@ -42,6 +45,7 @@ class Results:
     def __init__(self, job: Job, folder: OutputFolder, plan: Plan) -> None:
         self.job, self.folder, self.plan = job, folder, plan
         self.name, self.read = folder.name, folder.read
+        self._digests: dict[tuple[str, ...], np.ndarray] = {}
 
     @classmethod
     def open(cls, output: str | OutputFolder, overrides: Collection[str] = ()) -> "Results":
@@ -68,6 +72,14 @@ class Results:
             settings["prompt"] = settings["prompt"] | {"examples": examples}
         return cls(stored_job(settings, list(overrides)), folder, plan)
 
+    def with_access_of(self, job: Job) -> "Results":
+        """The table with the credentials of the running `job` that wrote it, which reach its input's other columns."""
+        access = {"uri": job.input.uri, "storage_options": job.input.storage_options}
+        stored = self.job.model_copy(update={"input": self.job.input.model_copy(update=access)})
+        stored._environment, stored._interpolated = job._environment, job._interpolated
+        stored._enclosing = job._enclosing
+        return Results(stored, self.folder, self.plan)
+
     @property
     def labels(self) -> tuple[str, ...]:
         """A classifier's labels."""
@@ -75,6 +87,12 @@ class Results:
         return self.plan.model.labels or labels_in(
             entry for (row,) in self.rows([column]) for entry in row[column] or ()
         )
+
+    @cached_property
+    def offered_tools(self) -> str | None:
+        """The tools that the job offers in every chat, as JSON text in OpenAI's form. None if it offers none."""
+        tools = json.loads(self.plan.fingerprint.shown.get("prompt.tools", "[]"))
+        return json.dumps(list(map(in_openais_form, tools)), ensure_ascii=False) if tools else None
 
     def is_dropped(self, column: str) -> bool:
         """Whether `column` is an input column that the output does not keep."""
@@ -137,6 +155,13 @@ class Results:
             return open_inputs(self.job, self.folder.uri, self.plan.model).stamps == self.plan.inputs
         except JobError:
             return False
+
+    def row_digests(self, columns: Sequence[str]) -> np.ndarray:
+        """A number for each input row's values as text, since one table may come from CSV and another from Parquet."""
+        if (key := tuple(columns)) not in self._digests:
+            digests = (digest([str(samples[0][name]) for name in columns]) for samples in self.rows(columns))
+            self._digests[key] = np.fromiter((int(text[:16], 16) for text in digests), np.uint64)
+        return self._digests[key]
 
     def rows(self, columns: Collection[str]) -> Iterator[Samples]:
         """Each input row's output rows, in order. Columns that were not kept come from the input, if unchanged."""

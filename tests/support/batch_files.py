@@ -2,7 +2,7 @@
 
 import json
 
-from rowmill.runner.output.export import export
+from rowmill.runner.output.export import ExportOptions, export
 
 HELLO = [{"role": "user", "content": "the mill"}]
 
@@ -20,5 +20,5 @@ def lines(*bodies):
 
 
 def exported(run):
-    export(str(run.folder), str(run.folder / "replies.jsonl"), None)
+    export(str(run.folder), str(run.folder / "replies.jsonl"), ExportOptions())
     return list(map(json.loads, (run.folder / "replies.jsonl").read_text().splitlines()))

@@ -1,3 +1,4 @@
+import json
 from itertools import count
 
 import pyarrow.parquet as pq
@@ -70,6 +71,10 @@ def test_a_matrix_over_steps(mill):
         ({"sampling.seed": [1, 1]}, [], "twice"),
         ({"sampling.sead": [1]}, [], "job.yaml:\\d+: sampling.sead: unknown key"),
         ({"output.uri": ["a"]}, [], "same for all"),
+        ({"summary.over": ["a"]}, [], "same for all"),
+        ({"sampling.seed": [1]}, ["summary.over=[sampling.sead]"], "summary.over: .* Did you mean 'sampling.seed'"),
+        ({"sampling.seed": [1]}, ["summary.over=sampling.seed", "matrix=null"], "is not a key of the matrix"),
+        ({"sampling.seed": [1]}, ["summary.by=sampling.seed"], "summary: its one key is `over`"),
         ({"sampling.seed": [1]}, ["sampling.seed=2"], "matrix.sampling.seed="),
         ({"sampling.seed": [1, 2]}, ["output.uri=${sampling.seed}"], "changes with the matrix"),
         ({f"params.{name}": list(range(40)) for name in "abcdef"}, [], "4,096,000,000 combinations"),
@@ -100,6 +105,15 @@ def test_a_folder_to_reuse_from_may_be_named_by_a_number(tmp_path, monkeypatch):
     job = {"input": {"uri": "i"}, "output": {"uri": "o", "reuse_from": 2025}, "matrix": {"model.uri": ["m"]}}
     (only,) = load_job(job).combinations
     assert only.work.output.reuse_from == (f"{tmp_path}/2025/{only.name}",)
+
+
+def test_a_matrix_in_memory_names_no_temporary_folder(hashing_mill):
+    job = json.loads(hashing_mill.job(matrix={"sampling.seed": [1, 2]}).read_text())
+    del job["input"], job["output"]
+    result = run_job(job | {"metrics": [{"kind": "mean", "column": "out_logprob"}]}, data=id_rows(range(3)))
+    outputs = result.table()["output"].to_pylist()
+    assert outputs == [combination.output for combination in result.combinations.values()]
+    assert open_output(outputs[1]).table()["out_text"].to_pylist() == result.grades()["out_text"].to_pylist()[3:]
 
 
 def test_a_password_in_a_list_of_addresses_is_not_shown():

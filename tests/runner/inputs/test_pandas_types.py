@@ -11,7 +11,7 @@ import pytest
 
 from rowmill.runner import run_job
 from rowmill.runner.api import open_output
-from rowmill.runner.output.export import export
+from rowmill.runner.output.export import ExportOptions, export
 from rowmill.schemas import JobError
 
 PERIODS = pd.DataFrame(
@@ -38,7 +38,7 @@ def test_periods_in_prompts_metrics_and_exports(mill):
     assert mill.prompts(None, **job)[0].endswith("Report for 2024-03")
     mill.write("mine.py", "def f(row): return row['M'] == '2024-03'")
     mill.run(None, "out", metrics=[{"kind": "python", "function": "mine.py:f"}], **job)
-    export(str(mill.folder / "out"), str(file := mill.folder / "rows.csv"), None)
+    export(str(mill.folder / "out"), str(file := mill.folder / "rows.csv"), ExportOptions())
     assert pd.read_csv(file)[["M", "f_verdict"]].to_numpy().tolist() == [["2024-03", True], ["1969-12", False]]
 
 
