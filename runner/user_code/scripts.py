@@ -44,7 +44,7 @@ class Script:
     @contextmanager
     def imports(self) -> Iterator[None]:
         """Swap the private modules into `sys.modules`, and this process's modules of the same names out."""
-        hidden = {name: sys.modules.pop(name) for name in self._specs if name in sys.modules}
+        hidden = {name: sys.modules.pop(name) for name in self.specs if name in sys.modules}
         self._outer_path = set(sys.path)
         sys.path += [folder for folder in self.folders if folder not in self._outer_path]
         sys.modules.update(self._modules)
@@ -55,13 +55,13 @@ class Script:
             self._follow_path()
             sys.meta_path.remove(self)
             sys.path[:] = [folder for folder in sys.path if folder in self._outer_path or folder not in self.folders]
-            self._modules = {name: sys.modules.pop(name) for name in self._specs if name in sys.modules}
+            self._modules = {name: sys.modules.pop(name) for name in self.specs if name in sys.modules}
             sys.modules.update(hidden)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """The hook of `sys.meta_path`."""
         self._follow_path()
-        return self._specs.get(name)
+        return self.specs.get(name)
 
     def _follow_path(self) -> None:
         """Take in the folders that the script has added to `sys.path`."""
@@ -72,19 +72,19 @@ class Script:
 
     def _find_imports(self) -> None:
         importlib.invalidate_caches()
-        self._specs: dict[str, ModuleSpec] = {}
-        # Source text by module name.
+        # The user's modules, and their source text, by name.
+        self.specs: dict[str, ModuleSpec] = {}
         self.imported: dict[str, str] = {}
         pending = self._imported_names(self.source, "")
         while pending:
             name = ""
             for part in pending.pop().split("."):
                 name = f"{name}.{part}" if name else part
-                if name in self._specs:
+                if name in self.specs:
                     continue
                 if (spec := self._user_spec(name)) is None:
                     break
-                self._specs[name] = spec
+                self.specs[name] = spec
                 if isinstance(spec.loader, _TextLoader):
                     self.imported[name] = spec.loader.text
                     pending += self._imported_names(spec.loader.text, spec.parent or "")
@@ -114,7 +114,7 @@ class Script:
         """None for a library, and for a module that is absent or compiled."""
         parent, _, last = name.rpartition(".")
         if parent:
-            spec = PathFinder.find_spec(last, self._specs[parent].submodule_search_locations or [])
+            spec = PathFinder.find_spec(last, self.specs[parent].submodule_search_locations or [])
         else:
             spec = find_top_module(name)
             if is_library_module(name, spec) or name == "__main__":
