@@ -29,8 +29,6 @@ _MESSAGES = {
     "nan_values": "values are NaN and are read as null, first in {}. Put quotes around one that is meant as text.",
     "mixed_columns": "columns hold values of several types and are written as text, such as {}. "
     "input.keep_columns can leave them out.",
-    "widened_lists": "columns hold lists of integers with some floats among them, and are written as lists of floats, "
-    "such as {}. Correct those floats if the column holds token ids.",
     "cut_rows": "rows were cut to fit the model. prompt.overflow decides that; `error` refuses such rows.",
     "cut_tokens": "tokens were cut from them, as the column of truncated tokens shows. See prompt.overflow.",
     "unused_text": "rows have words beside a tool call, which the chat template leaves out by design.",

@@ -194,6 +194,8 @@ class _Columns:
             if passed is None:
                 raise _mixed(name, error) from None
             return passed
+        if passed is not None and passed.type == kind:  # Equal types may differ in the metadata of their items.
+            return passed
         # Later steps take a column of nulls alone for text.
         return pa.field(name, pa.string() if pa.types.is_null(kind) else kind)
 

@@ -129,6 +129,7 @@ class SqlStage(TableStage):
 
     def _bind(self, schemas: dict[str, pa.Schema]) -> tuple[pa.Schema, list[str | None]]:
         """The result's columns, and for each the name of the input column that it passes on, if it does."""
+        self._order.check_fields(field for name in self.tables for field in schemas[name])
         # The input fields by the name and type that DuckDB sees. DuckDB renames `ID` beside `id` to `ID_1`.
         inputs: defaultdict[tuple[str, pa.DataType], list[tuple[str, pa.Field]]] = defaultdict(list)
         with sql_errors("sql"), connect(zone=(zone := self._zone(schemas))) as connection:

@@ -5,6 +5,7 @@ Values that share no type, such as numbers among strings, are stored as text, wi
 
 import json
 from datetime import date
+from itertools import combinations
 from typing import Any
 
 import pyarrow as pa
@@ -16,10 +17,16 @@ _SCALARS = {
     "int": pa.int64(),
     "wide int": pa.int64(),
     "float": pa.float64(),
+    "int or float": pa.float64(),
     "date": pa.date32(),
     "datetime": pa.timestamp("us"),
 }
-_PROMOTIONS = {frozenset(["int", "wide int"]): "wide int", frozenset(["int", "float"]): "float"}
+_PROMOTIONS = {frozenset(["int", "wide int"]): "wide int"} | {
+    frozenset(pair): "int or float" for pair in combinations(["int", "float", "int or float"], 2)
+}
+# The items of lists that had both integers and floats. The mark is part of the type, so it passes from step to step.
+_NUMBERS = pa.field("item", pa.float64(), metadata={b"rowmill.integers": b"true"})
+_MAX_EXACT_INTEGER = 2**53
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 # An object with more distinct keys is a map in disguise; as a struct it would cost a column for each.
@@ -45,7 +52,7 @@ def widen(shape: Shape, value: Any) -> Shape:
     if isinstance(value, str | list | dict) or isinstance(shape, list | dict):
         return "text"
     scalar = type(value).__name__
-    if scalar == "int" and abs(value) > 2**53:  # a float64 would round it
+    if scalar == "int" and abs(value) > _MAX_EXACT_INTEGER:  # a float64 would round it
         scalar = "wide int" if -(2**63) <= value < 2**63 else "text"
     return scalar if shape in (None, scalar) else _PROMOTIONS.get(frozenset([shape, scalar]), "text")
 
@@ -71,7 +78,7 @@ def widen_fields(fields: dict[str, Shape], record: dict[str, Any]) -> dict[str, 
 
 def arrow_type(shape: Shape) -> pa.DataType:
     if isinstance(shape, list):
-        return pa.list_(arrow_type(shape[0]))
+        return pa.list_(_NUMBERS if shape == ["int or float"] else arrow_type(shape[0]))
     if isinstance(shape, dict):
         # Parquet has no struct without fields.
         return pa.struct({name: arrow_type(inner) for name, inner in shape.items()}) if shape else pa.string()
@@ -89,6 +96,27 @@ def fit(value: Any, kind: pa.DataType) -> Any:
     if pa.types.is_struct(kind):
         return {field.name: fit(value.get(field.name), field.type) for field in kind}
     return value
+
+
+def python_values(array: pa.Array) -> list[Any]:
+    """The cells of `array`, with integers again where a list had to store them as floats."""
+    cells = array.to_pylist()
+    return [_with_integers(cell, array.type) for cell in cells] if _has_numbers(array.type) else cells
+
+
+def _has_numbers(kind: pa.DataType) -> bool:
+    fields = map(kind.field, range(kind.num_fields))
+    return any(field.metadata == _NUMBERS.metadata or _has_numbers(field.type) for field in fields)
+
+
+def _with_integers(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _with_integers(value[field.name], field.type) for field in kind}
+    if value is None or not hasattr(kind, "value_field"):
+        return value
+    if kind.value_field.metadata != _NUMBERS.metadata:
+        return [_with_integers(item, kind.value_type) for item in value]
+    return [int(x) if x is not None and x % 1 == 0 and abs(x) <= _MAX_EXACT_INTEGER else x for x in value]
 
 
 def common_type(kinds: list[pa.DataType]) -> pa.DataType:

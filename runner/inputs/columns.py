@@ -19,6 +19,8 @@ from rowmill.schemas.job import Job
 CLASS_NAMES, MIXED = b"rowmill.class_names", {b"rowmill.mixed": b"true"}
 # Field metadata: the frequency of the pandas Periods that a text column was read from.
 PERIOD = b"rowmill.period"
+# Field metadata: ordered categories that are not text, as a JSON list. Parquet stores such a column as plain values.
+ORDER = b"rowmill.order"
 _DATA = re.compile(r"^-?[0-9]+(\.[0-9]+)?$|\s\S{1,40}[.?!]$|.{80}|(\S+ ){5}|.{4}[\u3002\uff1f\uff01\u0964\u061f]$")
 _NO_HEADER = "If the first row is data, set input.column_names."
 
@@ -144,9 +146,8 @@ def kept_columns(job: Job, schema: pa.Schema, results: pa.Schema) -> pa.Schema:
             f"output.prefix: the input column {collisions[0]!r} collides with a result column. "
             "Choose another prefix, or leave the column out of input.keep_columns."
         )
-    # The only metadata that is kept: class names, for a later step to grade by, and a frequency, for `to_pandas`.
-    fields = map(schema.field, names)
+    # The only metadata that is kept: class names, for a later step to grade by, a frequency, and an order.
     return pa.schema(
-        field if class_names(field) or PERIOD in (field.metadata or {}) else (field.name, kinds[field.name])
-        for field in fields
+        field if {CLASS_NAMES, PERIOD, ORDER}.intersection(field.metadata or ()) else (field.name, kinds[field.name])
+        for field in map(schema.field, names)
     )

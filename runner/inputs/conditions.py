@@ -26,6 +26,7 @@ class RowFilter:
         self._key, self._source = key, source
         nodes = check_condition(key, source)
         self._zone, self._order = time_zone(nodes, schema), OrderCheck(key, nodes)
+        self._order.check_fields(schema)
         folded = source.casefold()
         named = [field for field in schema if field.name.casefold().replace('"', '""') in folded]
         # The columns that the condition may read.

@@ -174,7 +174,7 @@ class Inputs:
             ids.finish(schema, (batch for _, batch in self._read(self.reader(ids.columns), ids.columns)))
         if (kept := self._settings.keep_columns) != "all":
             for name in set(schema.names).difference(kept):
-                del reader.notices["mixed_columns", repr(name)], reader.notices["widened_lists", repr(name)]
+                del reader.notices["mixed_columns", repr(name)]
         return InputScan(rows, schema, size, files, counted(reader.notices), reader.lists_as_text())
 
     def _scan_selected(self, scan: InputScan) -> InputScan:

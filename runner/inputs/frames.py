@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from rowmill.runner.inputs.columns import MIXED
-from rowmill.runner.inputs.periods import with_text_categories
+from rowmill.runner.inputs.pandas_types import with_storable_categories
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.retries import temporary_space
 
@@ -179,7 +179,7 @@ def _as_json(value: Any, column: str) -> str:
 
 
 def _write_tables(tables: Iterable[pa.Table], folder: Path) -> Path:
-    first = next(rest := map(with_text_categories, tables), pa.table({}))
+    first = next(rest := map(with_storable_categories, tables), pa.table({}))
     with pq.ParquetWriter(path := folder / "data.parquet", first.schema) as writer:
         for table in chain([first], rest):
             writer.write_table(table, _GROUP_ROWS)

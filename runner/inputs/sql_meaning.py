@@ -1,10 +1,12 @@
 """What a column's type says and DuckDB does not see: the zone of a timestamp, and the order of categories."""
 
+import json
 from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
 
+from rowmill.runner.inputs.columns import ORDER
 from rowmill.runner.inputs.sql import Node, arguments_of, map_leaves
 from rowmill.schemas.errors import JobError
 
@@ -50,7 +52,7 @@ def _zones(kind: pa.DataType) -> list[str]:
 
 
 class OrderCheck:
-    """Refuses a query that sorts or compares ordered categories, which DuckDB would do as for any text.
+    """Refuses a query that sorts or compares ordered categories, which DuckDB would do by their values.
 
     DuckDB's ENUM is no remedy, since it too turns into text beside a literal, as in `level >= 'mid'`.
     """
@@ -63,20 +65,32 @@ class OrderCheck:
         while more := _sources(value for name, value in aliases if name.casefold() in self._ordered) - self._ordered:
             self._ordered |= more
 
+    def check_fields(self, fields: Iterable[pa.Field]) -> None:
+        """Raises JobError if the query relies on the order that a field's metadata gives its values."""
+        for field in fields:
+            if order := (field.metadata or {}).get(ORDER):
+                self._refuse_if_used(field.name, json.loads(order), are_text=False)
+
     def check(self, column: str, categories: list[Any]) -> None:
         """Raises JobError if the query relies on the order of the column, and that is not the order of its values."""
-        categories = [value for value in categories if value is not None]
-        if not self._ordered & {column.casefold(), _ANY_COLUMN} or categories == sorted(categories):
+        if (categories := [value for value in categories if value is not None]) != sorted(categories):
+            self._refuse_if_used(column, categories, are_text=isinstance(categories[0], str))
+
+    def _refuse_if_used(self, column: str, categories: list[Any], are_text: bool) -> None:
+        if not self._ordered & {column.casefold(), _ANY_COLUMN}:
             return
-        shown = ["'{}'".format(str(value).replace("'", "''")) for value in categories[:_SHOWN_CATEGORIES]]
-        listed = ", ".join(shown + ["..."] * (len(categories) > len(shown)))
+        are_numbers = isinstance(categories[0], int | float)
+        shown = [str(value) if are_numbers else "'{}'".format(str(value).replace("'", "''")) for value in categories]
+        listed = ", ".join(shown[:_SHOWN_CATEGORIES] + ["..."] * (len(shown) > _SHOWN_CATEGORIES))
         name = column if column.isidentifier() else f'"{column}"'
-        rank = f"list_position([{listed}], {name})"
+        values = f"[{listed}]" if are_text or are_numbers else f"cast_to_type([{listed}], [{name}])"
+        rank = f"list_position({values}, {name})"
+        how, plain_type = ("numerical", "double") if are_numbers else ("alphabetical", "varchar")
         unnamed = "" if column.casefold() in self._ordered else " Or name the columns that are sorted or compared."
         raise JobError(
-            f"{self._key}: {column!r} has ordered categories, which SQL would sort and compare alphabetically. "
+            f"{self._key}: {column!r} has ordered categories, which SQL would sort and compare {how}ly. "
             f"Use their rank from 1, as in {rank} >= 2, order by {rank}, or arg_max({name}, {rank}). "
-            f"For alphabetical order, write {name}::varchar.{unnamed}"
+            f"For {how} order, write {name}::{plain_type}.{unnamed}"
         )
 
 

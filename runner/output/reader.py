@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.runner.inputs.periods import as_periods
+from rowmill.runner.inputs.pandas_types import as_periods
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.matrix_rows import MatrixRows, is_matrix
 from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, plain_tables

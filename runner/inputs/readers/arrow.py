@@ -3,16 +3,16 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rowmill.runner.inputs.column_types import common_type, needs_text
-from rowmill.runner.inputs.columns import CLASS_NAMES, MIXED, ColumnNames, class_names, json_or_text
-from rowmill.runner.inputs.periods import period_frequency, periods_as_text, text_field
+from rowmill.runner.inputs import pandas_types
+from rowmill.runner.inputs.column_types import common_type, needs_text, python_values
+from rowmill.runner.inputs.columns import CLASS_NAMES, MIXED, ORDER, ColumnNames, class_names, json_or_text
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, TypedRow, Values
 from rowmill.runner.inputs.readers.compression import is_damage
@@ -60,9 +60,9 @@ class ArrowBatch:
         )
 
     def values(self, columns: Collection[str]) -> list[Values]:
-        present = set(self.rows.schema.names)
+        present, nulls = set(self.rows.schema.names), [None] * len(self)
         try:
-            lists = {name: self.rows[name].to_pylist() if name in present else [None] * len(self) for name in columns}
+            lists = {name: python_values(self.rows[name]) if name in present else nulls for name in columns}
         except (OverflowError, ValueError) as error:
             if len(self) == 1:
                 return [RowError("bad_value", f"a value cannot be used in a prompt: {describe(error)}.")]
@@ -130,7 +130,7 @@ class _TypedReader(Reader):
         if mapping := self.table_file.mapping:
             stored, fields = (list(_mapped(pa.struct(fields), mapping, rename)) for rename in (False, True))
         else:
-            fields = _with_class_names(list(map(text_field, fields)), file.schema)
+            fields = _with_class_names(list(map(pandas_types.text_field, fields)), file.schema)
         fields = list(map(pa.Field.with_name, fields, self.names.settle([field.name for field in fields], name)))
         self._unify(fields, name)
         wanted = [(old, new) for old, new in zip(stored, fields, strict=True) if new.name in columns]
@@ -140,8 +140,8 @@ class _TypedReader(Reader):
             start, stop, arrays = stop, stop + len(batch), {}
             for old, new in wanted:
                 array = pa.array(index[start:stop], pa.int64()) if old.name == index_name else batch.rows[old.name]
-                if frequency := period_frequency(old):
-                    array = periods_as_text(array, frequency, new.name)
+                if frequency := pandas_types.period_frequency(old):
+                    array = pandas_types.periods_as_text(array, frequency, new.name)
                 arrays[new.name] = array.cast(old.type).view(new.type) if mapping else array
             rows = pa.record_batch(arrays) if arrays else batch.rows
             if len(gone := deleted[slice(*np.searchsorted(deleted, [start, stop]))]):
@@ -160,6 +160,8 @@ class _TypedReader(Reader):
             if field.metadata == MIXED:
                 self.notices["mixed_columns", repr(field.name)] = 1
             known = self._fields.get(field.name, field)
+            if ORDER in (field.metadata or {}):
+                known = self._fields[field.name] = known.with_metadata(field.metadata)
             if class_names(known) and class_names(field) not in ([], class_names(known)):
                 raise JobError(
                     f"{name}: it numbers the classes of {field.name!r} differently from the files before it. "
@@ -214,21 +216,30 @@ class ArrowReader(_TypedReader):
     def _open(self, stream: IO[bytes], name: str) -> _OpenFile:
         is_file = stream.read(6) == b"ARROW1"
         stream.seek(0)
-        file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
+        with pandas_types.unregistered():
+            file = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
 
         def groups(first: int) -> Iterator[pa.RecordBatch]:
             return map(file.get_batch, range(first, file.num_record_batches)) if is_file else file
 
-        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
-            for index, rows in enumerate(groups(first), first):
+        def checked(first: int) -> Iterator[pa.RecordBatch]:
+            for rows in groups(first):
                 rows.validate(full=True)  # Unlike Parquet's, stored offsets are used without a check.
+                yield pandas_types.with_storable_categories(rows)
+
+        # The schema does not list the categories, so it is taken from a batch.
+        head = list(islice(checked(0), 1)) if any(map(pandas_types.has_other_categories, file.schema)) else []
+        schema = head[0].schema if head else file.schema
+
+        def batches(columns: list[str], first: int) -> Iterator[ArrowBatch]:
+            for index, rows in enumerate(chain([] if is_file else head, checked(first)), first):
                 if (row_bytes := rows.nbytes // max(1, rows.num_rows)) > limits.ROW_BYTES:
                     raise limits.row_too_large(name, "a row")
                 group = ArrowBatch(rows.select(columns), rows.nbytes, index if is_file else None)
                 count = _rows_that_fit(row_bytes)
                 yield from (group.slice(start, start + count) for start in range(0, len(rows), count))
 
-        return _OpenFile(file.schema, batches, (lambda: map(len, groups(0))) if is_file else None)
+        return _OpenFile(schema, batches, (lambda: map(len, groups(0))) if is_file else None)
 
 
 def _rows_that_fit(row_bytes: int) -> int:

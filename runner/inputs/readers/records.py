@@ -1,6 +1,6 @@
 """Batches and type inference for formats whose rows are parsed into Python dicts."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -87,9 +87,9 @@ class RecordReader(Reader):
     def __init__(self, settings: Input, names: ColumnNames) -> None:
         super().__init__(settings, names)
         self._shapes: dict[str, Shape] = {}
-        # By column: the Python types of its cells, and how many items of each type its lists have.
+        # By column: the Python types of its cells, and of the items of its lists.
         self._types: defaultdict[str, set[type]] = defaultdict(set)
-        self._item_types: defaultdict[str, Counter[type]] = defaultdict(Counter)
+        self._item_types: defaultdict[str, set[type]] = defaultdict(set)
         # The columns that have a text which begins as a list does.
         self._bracketed: set[str] = set()
 
@@ -112,17 +112,14 @@ class RecordReader(Reader):
 
     def schema(self) -> pa.Schema:
         mixed = dict.fromkeys(filter(self._is_mixed, self._shapes), "text")
-        for name, shape in self._shapes.items():
-            if name in mixed:
-                self.notices["mixed_columns", repr(name)] = 1
-            elif shape == ["float"] and self._item_types[name][int] > self._item_types[name][float]:
-                self.notices["widened_lists", repr(name)] = 1
+        for name in mixed:
+            self.notices["mixed_columns", repr(name)] = 1
         return pa.schema({name: arrow_type(shape) for name, shape in (self._shapes | mixed).items()})
 
     def _is_mixed(self, name: str) -> bool:
-        """Whether the cells have several types, or are lists of numbers and booleans, and so become JSON text."""
+        """Whether the cells have several types, or are lists of numbers that share no type, and so become JSON text."""
         if self._shapes[name] == ["text"]:
-            return bool in self._item_types[name] and not self._item_types[name].keys() & {str, list, dict}
+            return len(items := self._item_types[name] - {type(None)}) > 1 and not items & {str, list, dict}
         return self._shapes[name] == "text" and len(self._types[name]) > 1
 
 

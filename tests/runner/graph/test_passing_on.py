@@ -145,6 +145,17 @@ def test_ordered_categories_keep_their_order(mill, step):
     assert run_on(mill, TICKETS, step).table()["level"].to_pandas().dtype == TICKETS["level"].to_pandas().dtype
 
 
+@pytest.mark.parametrize("step", [{"sql": "from input"}, {"python": "mine.py:f"}, {}], ids=["sql", "python", "model"])
+def test_a_float_among_lists_of_integers_changes_no_prompt(mill, step):
+    rows = [{"ids": [1, 2], "box": {"at": [[3]]}}, {"ids": [0.5, 7], "box": {"at": [[4.5]]}}]
+    prompt = {"template": "{{ ids | tojson }} {{ box.at | tojson }}", "chat": False}
+    mill.write("mine.py", "def f(row): return row")
+    expected = mill.prompts(rows, prompt=prompt)
+    assert "[1, 2] [[3]]" in expected[0] and "[0.5, 7]" in expected[1]
+    mill.steps(rows, {"first": step or {"prompt": prompt}, "second": {"sql": "select ids, box from first"}})
+    assert mill.prompts(None, input={"uri": "out/second"}, prompt=prompt) == expected
+
+
 def test_what_a_query_computes(mill):
     query = "select max(opened::timestamp) - min(opened::timestamp) as span, upper(first(level)) as level from input"
     table = run_on(mill, TICKETS, query).table()

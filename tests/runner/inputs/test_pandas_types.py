@@ -7,10 +7,13 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rowmill.runner import run_job
 from rowmill.runner.api import open_output
+from rowmill.runner.inputs.frames import write_frame
 from rowmill.runner.output.export import ExportOptions, export
 from rowmill.schemas import JobError
 
@@ -147,6 +150,65 @@ def test_a_condition_on_ordered_categories(mill):
     through(dict, LEVELS, output={"uri": mill.folder / "out"})
     with pytest.raises(JobError, match="where: 'lvl' has ordered categories"):
         open_output(mill.folder / "out").table(where="lvl < 'high'")
+
+
+RANKS = pd.DataFrame({"n": [0, 1, 2], "lvl": pd.Categorical([1, 3, 2], [3, 2, 1], True)})
+
+
+@pytest.mark.parametrize(
+    ("source", "first"),
+    [
+        ("frame", {"prompt": {"template": "{{ lvl }}"}}),
+        ("file", {"sql": "from input"}),
+        ("stream", {"python": "mine.py:f"}),
+    ],
+)
+def test_ordered_numbers_keep_their_order_from_step_to_step(mill, source, first):
+    mill.write("mine.py", "def f(row): return row")
+    write_arrow(RANKS, file := mill.folder / "rows.arrow", source)
+    uri = str(write_frame(RANKS, mill.folder) if source == "frame" else file)
+
+    def top(expression):
+        steps = {"first": first, "top": {"sql": f"select {expression} from first"}}
+        return mill.steps(None, steps, input={"uri": uri}).table()[0].to_pylist()
+
+    with pytest.raises(JobError, match=re.escape(rank := "list_position([3, 2, 1], lvl)")):
+        top("max(lvl)")
+    assert top(f"arg_max(lvl, {rank})") == [RANKS.lvl.max()] == [1]
+    assert top("max(lvl::double)") == [3]
+    with pytest.raises(JobError, match="where: 'lvl' has ordered categories"):
+        open_output(mill.folder / "out/first").table(where="lvl > 1")
+
+
+def test_numbers_in_their_own_order_and_dates_in_another():
+    rising = {"lvl": pd.Categorical([1, 10, 2], ordered=True)}
+    assert through("select max(lvl) from input", rising).table()[0].to_pylist() == [10]
+    days = pd.to_datetime(["2024-02-01", "2024-01-01"])
+    frame = pd.DataFrame({"n": [0, 1], "day": pd.Categorical(days, days, True)})
+    with pytest.raises(JobError, match="'day' has ordered categories") as refusal:
+        through("select max(day) from input", frame)
+    rank = re.search(r"list_position\(.*?, day\)", str(refusal.value))[0]
+    assert through(f"select arg_max(n, {rank}) from input", frame).table()[0].to_pylist() == [1]
+
+
+def write_arrow(frame, path, kind):
+    table = pa.Table.from_pandas(frame)
+    with (pa.ipc.new_stream if kind == "stream" else pa.ipc.new_file)(path, table.schema) as writer:
+        writer.write_table(table, max_chunksize=2)
+
+
+def test_bins_in_arrow_files_are_their_text_with_or_without_pandas_loaded(mill):
+    frame = pd.DataFrame({"bin": pd.cut([1, np.nan, 9], [0, 5.5, 10]), "month": PERIODS["M"].astype("category")})
+    frame.to_feather(mill.folder / "a.feather")
+    write_arrow(frame, mill.folder / "b.feather", "stream")
+    job = {"input": {"uri": str(mill.folder / "*.feather")}, "steps": {"only": {"sql": "from input"}}}
+    expected = {"bin": ["(0.0, 5.5]", None, "(5.5, 10.0]"] * 2, "month": MONTHS * 2}
+    assert run_job(job).table().to_pydict() == expected
+    PERIODS.to_parquet(mill.folder / "periods.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet(mill.folder / "periods.parquet"), PERIODS)
+    assert pq.read_schema(mill.folder / "periods.parquet").field("M").type.extension_name == "pandas.period"
+    script = f"import json; from rowmill.runner import run_job; print(json.dumps(run_job({job}).table().to_pydict()))"
+    assert json.loads(subprocess.check_output([sys.executable, "-Pc", script])) == expected
 
 
 def moments(zone):

@@ -183,11 +183,11 @@ def test_a_third_spelling_joins_the_first_of_two_columns(tmp_path, first, second
     ("odd", "kept", "notices"),
     [
         ([True], ["[1, 2]", "[true]"], ["mixed_columns"]),
-        ([0.5], [[1.0, 2.0], [0.5]], ["widened_lists"]),
-        ([0.5, 1.5], [[1.0, 2.0], [0.5, 1.5]], []),
+        ([0.5], [[1, 2], [0.5]], []),
+        ([0.5, 2**53 + 1], ["[1, 2]", "[0.5, 9007199254740993]"], ["mixed_columns"]),
     ],
 )
-def test_an_odd_item_among_lists_of_integers_is_reported(tmp_path, odd, kept, notices):
+def test_an_odd_item_among_lists_of_integers_changes_none(tmp_path, odd, kept, notices):
     path = written(tmp_path, "a.jsonl", "\n".join(json.dumps({"ids": ids}) for ids in ([1, 2], odd)))
     assert read(path)[1]["ids"].to_pylist() == kept
     assert list(open_inputs(str(path)).scan().notices) == notices
