@@ -19,11 +19,9 @@ from rowmill.backends.model.facts import read_facts
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.model.text import Tokenizer
 from rowmill.runner.api import Engine
+from rowmill.runner.model_args import job_from_model_args
 from rowmill.runner.terminal import log_line, start_logging
-from rowmill.schemas.errors import JobError, RowmillError, RunError, suggest
-from rowmill.schemas.job import Job
-from rowmill.schemas.loader import layer_of
-from rowmill.schemas.resolving import Loading, resolve_job
+from rowmill.schemas.errors import JobError, RowmillError, RunError
 from rowmill.schemas.sampling import Sampling
 
 try:
@@ -39,9 +37,6 @@ except ImportError:
 
 __all__ = ["RowmillLM"]
 
-# The key of a job for every argument of the harness.
-_MODEL_KEYS = ("revision", "subfolder", "tokenizer", "dtype", "trust_remote_code")
-_OTHER_KEYS = {"peft": "model.adapter", "seed": "sampling.seed"} | {key: f"model.{key}" for key in _MODEL_KEYS}
 _DEFAULT_NEW_TOKENS = 256
 # Under --use_cache, requests run in rounds that grow to about this long, and each is cached as it ends.
 _FIRST_ROUND_ROWS, _ROUND_SECONDS = 64, 60.0
@@ -67,15 +62,10 @@ class RowmillLM(TemplateLM):
     ) -> None:
         """`batch_size` and `max_batch_size` are ignored: rowmill batches by itself."""
         super().__init__()
-        for key in settings:
-            if key not in _OTHER_KEYS and not key.startswith(("model.", "hardware.")):
-                raise JobError(f"--model_args: rowmill has no {key}. {suggest(key, [*_OTHER_KEYS, 'hardware.KEY'])}")
-        overrides = [f"{_OTHER_KEYS.get(key, key)}={value}" for key, value in settings.items() if value is not None]
         # The harness passes cuda:0 unless it is told otherwise, whatever the machine has.
         hardware = {"accelerator": device} if device in ("cpu", "mps") else {}
-        nowhere = {"uri": "none://"}
-        sections = {"input": nowhere, "model": {"uri": pretrained}, "hardware": hardware, "output": dict(nowhere)}
-        self._job = job = resolve_job(layer_of(sections, overrides), Job, Loading())
+        base = {"model": {"uri": pretrained}, "hardware": hardware}
+        self._job = job = job_from_model_args(base, settings, "--model_args", ("model", "hardware"))
         if job.hardware.backend == "server":
             raise JobError("hardware.backend: the harness has its own models for servers, such as local-completions.")
         files = ModelSources(job, None).fetch(tensors=False)

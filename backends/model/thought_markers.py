@@ -26,9 +26,10 @@ _MESSAGES = (
     Thinking(" to=self<|message|>", "<|eom|>", "<|start|>assistant", " to=user<|message|>", "<|message|>"),
     Thinking("<|content_thinking|>", "<|end_message|>", "<|message_model|>", "<|content_text|>", "<|content_text|>"),
 )
-_FIELDS = ("thinking", "reasoning", "reasoning_content")
+# The keys of a message under which templates look for its thought.
+THOUGHT_KEYS = ("thinking", "reasoning", "reasoning_content")
 # The variables with which templates turn thinking on and off.
-_SWITCHES = ("enable_thinking", "thinking")
+SWITCHES = ("enable_thinking", "thinking")
 _ABOUT_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
 _THOUGHT, _ANSWER = "739100001", "739100002"
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -41,7 +42,7 @@ def confirmed_markers(tokenizer: Tokenizer, encoder: ChatEncoder) -> Thinking | 
 
     None means that nothing shows the model to be a reasoning model.
     """
-    fields = (tokenizer.response_fields.get(name, {}) for name in _FIELDS)
+    fields = (tokenizer.response_fields.get(name, {}) for name in THOUGHT_KEYS)
     pairs = ((field.get("open"), field.get("close")) for field in fields)
     named = [Thinking(start.strip(), end.strip()) for start, end in pairs if type(start) is type(end) is str]
     samples, source = _Samples(encoder), tokenizer.template_source
@@ -72,10 +73,10 @@ class _Samples:
 
     def __init__(self, encoder: ChatEncoder) -> None:
         self._encoder = encoder
-        switches = [name for name in _SWITCHES if not encoder.unread([name])]
+        switches = [name for name in SWITCHES if not encoder.unread([name])]
         on, off = dict.fromkeys(switches, True), dict.fromkeys(switches, False)
         self._prompts = [encoder.sample_prompt(**options) for options in ({}, on, off)]
-        thinking = {"content": _ANSWER} | dict.fromkeys(_FIELDS, _THOUGHT)
+        thinking = {"content": _ANSWER} | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
         # Some templates keep a thought only before a tool call.
         self._turns = [encoder.sample_reply(thinking | fields, **on) for fields in ({}, {"tool_calls": [_CALL]})]
         self._before_answer = encoder.sample(encoder.sample_chat({"content": _ANSWER})).partition(_ANSWER)[0].rstrip()
@@ -125,7 +126,7 @@ def after_prompt(thinking: Thinking, tokenizer: Tokenizer, prompt: list[int], pr
 def options_for_answering(markers: Thinking, encoder: ChatEncoder, job_options: dict[str, Any]) -> dict[str, Any]:
     """The chat options that make a prompt end where the answer begins, without overriding `job_options`."""
     phase = phase_after(encoder.sample_prompt(), markers)
-    off = {name: False for name in _SWITCHES if name not in job_options and not encoder.unread([name])}
+    off = {name: False for name in SWITCHES if name not in job_options and not encoder.unread([name])}
     if phase != "answer" and off and phase_after(encoder.sample_prompt(**off), markers) == "answer":
         return off
     ending = {"thought": markers.end + markers.gap + markers.header, "before": markers.header}.get(phase)

@@ -85,14 +85,18 @@ class OpenAiBatchTask(Task):
         notes = tuple(dict.fromkeys([*request.notes, *(note for row in rows for note in row.notes)]))
         return RowWork([Slot(key, known, _Line(request, [row.slots for row in rows]))], Bundle(key, distinct), notes)
 
+    def choices(self, result: Bundled, slot: Slot) -> list[Cells]:
+        """The cells of each of a line's choices or embeddings."""
+        slots = slot.detail.slots
+        return [self.inner.cells(result.results[one.key], one) | one.cells for samples in slots for one in samples]
+
     def cells(self, result: Bundled, slot: Slot) -> Cells:
-        request, slots = slot.detail
-        choices = [self.inner.cells(result.results[one.key], one) | one.cells for samples in slots for one in samples]
+        (request, slots), choices = slot.detail, self.choices(result, slot)
         prompt_tokens = sum(cells["prompt_tokens"] or 0 for cells in choices[:: len(slots[0])])
         if failed := next((cells for cells in choices if cells.get("error")), None):
             return failed | {"prompt_tokens": prompt_tokens}
         notes = " ".join(dict.fromkeys(code for cells in choices for code in (cells.get("notes") or "").split()))
-        body = _reply_body(request, choices, prompt_tokens, slot.key, self._model.tokenizer)
+        body = reply_body(request, choices, prompt_tokens, slot.key, self._model.tokenizer)
         totals = {"prompt_tokens": prompt_tokens, "notes": notes or None}
         return choices[0] | totals | {"response": json.dumps(body, ensure_ascii=False)}
 
@@ -131,9 +135,7 @@ def _prepare_generation(
     return replace(work, notes=work.notes + notes)
 
 
-def _reply_body(
-    request: BatchRequest, choices: list[Cells], prompt: int, key: str, tokenizer: Tokenizer | None
-) -> Body:
+def reply_body(request: BatchRequest, choices: list[Cells], prompt: int, key: str, tokenizer: Tokenizer | None) -> Body:
     """`choices` has the cells of every choice or embedding, and `prompt` is the number of prompt tokens."""
     if request.url == EMBEDDINGS:
         data = [_embedding(index, cells["embedding"], request) for index, cells in enumerate(choices)]

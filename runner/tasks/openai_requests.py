@@ -105,6 +105,8 @@ class BatchRequest:
             self._take_logprobs(body, capabilities_of(job).scores_tokens)
             if url != COMPLETIONS:
                 self._take_chat_options(body, bool(job.prompt.tools))
+            if capabilities_of(job).takes_tokens:
+                self._take_thinking_budget(body, job.sampling)
             self._take_sampling(body, job.sampling)
         for name, value in body.items():
             if name not in _IGNORED and not (name in _DEFAULTS and value == _DEFAULTS[name]):
@@ -139,6 +141,15 @@ class BatchRequest:
                 del body["tool_choice"]
                 if tools or job_has_tools or choice not in ("auto", "none"):
                     self.overrides["tool_choice"] = choice
+
+    def _take_thinking_budget(self, body: dict[str, Any], defaults: Sampling) -> None:
+        if (budget := body.pop("thinking_token_budget", None)) is None:
+            return
+        if not (reasoning := defaults.value_of("reasoning")):
+            raise RowError("unsupported_parameter", "thinking_token_budget: the model does not think. Remove it.")
+        if type(budget) is not int or budget < 0:
+            raise RowError("bad_setting", "thinking_token_budget: it must be a whole number, from 0.")
+        self.overrides["reasoning"] = ({} if reasoning is True else reasoning.model_dump()) | {"budget": budget}
 
     def _take_sampling(self, body: dict[str, Any], defaults: Sampling) -> None:
         has_stop, names = bool(body.get("stop")), {key: name for name, key in _SETTINGS.items() if name in body}
