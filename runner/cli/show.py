@@ -16,6 +16,8 @@ from rowmill.runner.output.rows import GradedTable, finished, matrix_results, na
 from rowmill.runner.terminal import printable, say, shorten, write_line
 from rowmill.schemas.errors import JobError
 
+# Of a matrix's results. With them, a terminal would break each number over two lines.
+_MINOR_FIGURES = ("standard_error", "combinations", "standard_deviation")
 _STYLES = {"thought": "dim italic", "note": "dim italic", "call": "cyan", "reply": "dim"}
 
 
@@ -32,7 +34,9 @@ def show(uri: str, options: ShowOptions) -> None:
     folder = OutputFolder(uri)
     if not options.only and (results := matrix_results(folder)) is not None:
         shown = next(narrowed([results], options.columns, None, "--"))
-        return draw(as_texts(shown.slice(options.offset), shown.column_names))
+        left_out = [name for name in shown.column_names if name in _MINOR_FIGURES and not options.columns]
+        draw(as_texts(shown.slice(options.offset), [name for name in shown.column_names if name not in left_out]))
+        return _say_left_out(left_out)
     begun = _tables_in(folder)
     tables = [table for table in begun if not table.exists(STALE)]
     if begun and not tables:
@@ -85,8 +89,12 @@ def _show_table(folder: OutputFolder, options: ShowOptions, label: str, is_compl
     after = f", after the first {options.offset:,}" if options.offset else ""
     state = "" if is_complete and folder.manifest() else "; the job is unfinished"
     say(f"{label}{len(table or ()):,}{kind} of {plan.rows:,} rows{after}{state}")
-    if left_out:
-        say(f"Not shown: {shorten(', '.join(left_out), 400)}. --columns A,B chooses the columns.")
+    _say_left_out(left_out)
+
+
+def _say_left_out(columns: list[str]) -> None:
+    if columns:
+        say(f"Not shown: {shorten(', '.join(columns), 400)}. --columns A,B chooses the columns.")
 
 
 def draw(rows: list[Row]) -> None:

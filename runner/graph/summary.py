@@ -25,7 +25,7 @@ from rowmill.schemas.steps import TableJob
 _FIGURES = dict.fromkeys(["value", "standard_error", "low", "high"], pa.float64()) | {"rows_cut": pa.int64()}
 _OF_AVERAGES = {"combinations": pa.int64(), "standard_deviation": pa.float64()}
 # The pairs grow with the square of a matrix, so the report's differences may read only so many rows in all. Each
-# counts as that many more, which also limits them to 50,000, or under 2 MB of the page.
+# counts as that many more, which also limits them to 50,000, or about 2 MB of the page.
 _MAX_ROWS_COMPARED, _ROWS_PER_DIFFERENCE = 100_000_000, 2000
 
 # By a metric's name: its terms in each combination of an entry.

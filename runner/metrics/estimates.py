@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cached_property, reduce
 from statistics import NormalDist
 from typing import Any
 
@@ -61,6 +61,10 @@ class NumberedTerms:
         order = np.argsort(numbers)
         counted = order[terms.weights[order] > 0]
         return cls(terms.take(counted), numbers[counted])
+
+    @cached_property
+    def linearised(self) -> tuple[float | None, float, np.ndarray]:
+        return _linearise(self.terms)
 
     def among(self, numbers: np.ndarray) -> "NumberedTerms":
         if np.array_equal(self.numbers, numbers):
@@ -136,7 +140,7 @@ def _linearise_average(tables: Sequence[NumberedTerms], numbers: np.ndarray) -> 
     """
     values, influence, shares = [], np.zeros(len(numbers)), np.zeros(len(numbers))
     for table in tables:
-        value, scale, own = _linearise(table.terms)
+        value, scale, own = table.linearised
         if value is None:
             return None, influence, 0
         rows = slice(None) if len(own) == len(numbers) else np.searchsorted(numbers, table.numbers)

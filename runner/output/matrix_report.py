@@ -81,7 +81,7 @@ class GridCell(NamedTuple):
     entry: Entry
     # None in a matrix without metrics.
     metric: str | None
-    # From 0 for the metric's lowest value to 1 for its highest.
+    # From 0 to 1, over the range of all the metric's intervals, so that values within the noise look alike.
     shade: float
 
 
@@ -100,8 +100,8 @@ class IntervalChart(NamedTuple):
     """One metric of every entry, on one axis. Places are percentages of the width."""
 
     metric: str
-    # (label, figures, the places of those among value, low and high that it has)
-    points: list[tuple[str, dict[str, Any], dict[str, float]]]
+    # (the labels of its values, its figures, the places of those among value, low and high that it has)
+    points: list[tuple[list[str], dict[str, Any], dict[str, float]]]
     # (place, text)
     ticks: list[tuple[float, str]]
 
@@ -116,8 +116,8 @@ def matrix_sections(summary: MatrixSummary, labels: ValueLabels) -> dict[str, An
     def label(values: dict[str, Any]) -> str:
         return labels.of({key: value for key, value in values.items() if key not in fixed})
 
-    def point_label(entry: Entry) -> str:
-        return " · ".join(labels.of_value(key, entry.values[key]) for key in keys) or "average"
+    def point_labels(entry: Entry) -> list[str]:
+        return [labels.of_value(key, entry.values[key]) for key in keys] or ["average"]
 
     script = page_source("differences.js")
     return {
@@ -125,7 +125,7 @@ def matrix_sections(summary: MatrixSummary, labels: ValueLabels) -> dict[str, An
         "fixed": labels.of(fixed),
         "keys": keys,
         "grids": _grids(entries, keys, metrics, labels),
-        "charts": list(filter(None, (_chart(name, entries, point_label) for name in metrics))),
+        "charts": list(filter(None, (_chart(name, entries, point_labels) for name in metrics))),
         "compared": list(map(label, summary.compared)),
         "differences": _differences_as_texts(summary.differences),
         "script": script,
@@ -136,12 +136,12 @@ def matrix_sections(summary: MatrixSummary, labels: ValueLabels) -> dict[str, An
 def _grids(entries: list[Entry], keys: list[str], metrics: list[str], labels: ValueLabels) -> list[Grid]:
     """For one key, a grid of its values by the metrics. For more, a grid for each metric, with one key across."""
     by_labels = {frozenset((key, labels.of_value(key, entry.values[key])) for key in keys): entry for entry in entries}
-    values = {name: [value for entry in entries if (value := _value(entry, name)) is not None] for name in metrics}
+    values = {name: [number for entry in entries for number in _marks(entry, name).values()] for name in metrics}
     ranges = {name: (min(found), max(found)) for name, found in values.items() if found}
 
     def cell(place: dict[str, str], metric: str | None) -> GridCell:
         entry, (lowest, highest) = by_labels[frozenset(place.items())], ranges.get(metric or "", (0, 0))
-        value = _value(entry, metric or "")
+        value = _marks(entry, metric or "").get("value")
         return GridCell(
             entry, metric, 0 if value is None or lowest == highest else (value - lowest) / (highest - lowest)
         )
@@ -164,14 +164,15 @@ def _grids(entries: list[Entry], keys: list[str], metrics: list[str], labels: Va
     ]
 
 
-def _value(entry: Entry, metric: str) -> float | None:
-    return entry.metrics.get(metric, {}).get("value")
+def _marks(entry: Entry, metric: str) -> dict[str, float]:
+    """Those among the metric's value, low and high that the entry has."""
+    figures = entry.metrics.get(metric, {})
+    return {name: figures[name] for name in ("value", "low", "high") if figures.get(name) is not None}
 
 
-def _chart(metric: str, entries: list[Entry], label: Callable[[Entry], str]) -> IntervalChart | None:
-    drawn = [(entry, entry.metrics[metric]) for entry in entries if _value(entry, metric) is not None]
-    marks = [{name: one[name] for name in ("value", "low", "high") if one[name] is not None} for _, one in drawn]
-    if not (numbers := [number for mark in marks for number in mark.values()]):
+def _chart(metric: str, entries: list[Entry], labels_of: Callable[[Entry], list[str]]) -> IntervalChart | None:
+    drawn = [(entry, marks) for entry in entries if (marks := _marks(entry, metric))]
+    if not (numbers := [number for _, marks in drawn for number in marks.values()]):
         return None
     ticks = _ticks(min(numbers), max(numbers))
 
@@ -179,8 +180,8 @@ def _chart(metric: str, entries: list[Entry], label: Callable[[Entry], str]) -> 
         return round(100 * (number - ticks[0]) / (ticks[-1] - ticks[0]), 2)
 
     points = [
-        (label(entry), figures, {name: place(number) for name, number in mark.items()})
-        for (entry, figures), mark in zip(drawn, marks, strict=True)
+        (labels_of(entry), entry.metrics[metric], {name: place(number) for name, number in marks.items()})
+        for entry, marks in drawn
     ]
     return IntervalChart(metric, points, [(place(tick), f"{tick:.6g}") for tick in ticks])
 
