@@ -93,7 +93,7 @@ def export(uri: str, file: str, options: ExportOptions) -> int:
         nonlocal count
         for table in narrowed(source.tables, (), options.where, "--"):
             count += len(table)
-            yield _with_columns(table, columns, source.results) if columns else table
+            yield _with_columns(table, columns) if columns else table
 
     try:
         if local:
@@ -123,16 +123,14 @@ def _sources(folder: OutputFolder, of_combinations: bool) -> list[_Source]:
     return [_Source(graded(results := finished(folder)), results)]
 
 
-def _with_columns(table: pa.Table, columns: Sequence[str], results: Results | None) -> pa.Table:
-    """The columns that `--columns` names, under their new names. A table without `tools` gets those of its job."""
+def _with_columns(table: pa.Table, columns: Sequence[str]) -> pa.Table:
+    """The columns that `--columns` names, under their new names."""
     origins: dict[str, str] = {}
     for column in columns:
         new, _, old = (column, "", column) if column in table.column_names else column.partition("=")
         new, old = new.strip() or column, old.strip() or column
         if origins.setdefault(new, old) != old:
             raise JobError(f"--columns: two columns would be called {new!r}. Rename one, as in NEW={old}.")
-    if "tools" in origins.values() and "tools" not in table.column_names and results and results.offered_tools:
-        table = table.append_column("tools", pa.repeat(pa.scalar(results.offered_tools), len(table)))
     table = next(narrowed([table], list(origins.values()), None, "--"))
     return table.select(list(origins.values())).rename_columns(list(origins))
 

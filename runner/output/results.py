@@ -13,7 +13,6 @@ from rowmill.runner.inputs.listing import format_of
 from rowmill.runner.metrics.base import Samples
 from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
 from rowmill.runner.output.migrations import labels_in
-from rowmill.runner.prompts.messages import in_openais_form
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RunError
@@ -87,12 +86,6 @@ class Results:
         return self.plan.model.labels or labels_in(
             entry for (row,) in self.rows([column]) for entry in row[column] or ()
         )
-
-    @cached_property
-    def offered_tools(self) -> str | None:
-        """The tools that the job offers in every chat, as JSON text in OpenAI's form. None if it offers none."""
-        tools = json.loads(self.plan.fingerprint.shown.get("prompt.tools", "[]"))
-        return json.dumps(list(map(in_openais_form, tools)), ensure_ascii=False) if tools else None
 
     def is_dropped(self, column: str) -> bool:
         """Whether `column` is an input column that the output does not keep."""

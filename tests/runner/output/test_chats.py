@@ -87,7 +87,7 @@ def test_jsonl_has_no_padding_and_arguments_as_objects_unless_verbatim(hashing_m
     objects = [with_content(chat(arguments)) for arguments in [{"a": None}, *texts[1:]]]
     assert exported(run, "--columns", "messages=chat") == [{"messages": one} for one in [*objects, None]]
     assert [row["chat"] for row in exported(run, "--verbatim")][:3] == [with_content(chat(text)) for text in texts]
-    for columns, message in [("a=chat,a=ids", "two columns would be called 'a'"), ("tools", "no column 'tools'")]:
+    for columns, message in [("a=chat,a=ids", "two columns would be called 'a'"), ("a=chats", "no column 'chats'")]:
         assert main(["export", str(run.folder), str(run.folder.parent / "a.csv"), "--columns", columns]) == 2
         assert message in capsys.readouterr().err
 
