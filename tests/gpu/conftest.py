@@ -1,5 +1,6 @@
 import os
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,6 +19,15 @@ def gpu():
 
     assert torch.cuda.is_available() or not ON_GPU, f"torch {torch.__version__} finds no GPU"
     return open_device("cuda:0")
+
+
+@pytest.fixture(autouse=True)
+def sums_as_on_a_gpu(monkeypatch):
+    """In this process, and in those that it starts."""
+    if not ON_GPU:
+        from tests.gpu.startup import sitecustomize
+
+        monkeypatch.setenv("PYTHONPATH", str(Path(sitecustomize.__file__).parent), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True)

@@ -5,15 +5,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import psutil
 import torch
 import triton
-import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from rowmill.backends.devices import interprets_cuda
@@ -172,11 +169,6 @@ class Interpreter(Gpu):
         self.capability = 90
         self._recorded: list[Callable[[], None]] | None = None
         self._allocated = 0
-        from triton.runtime.interpreter import interpreter_builder as builder
-
-        # The interpreter would spend a third of its time preparing overflow assertions that it then skips.
-        builder.options = replace(builder.options, sanitize_overflow=False)
-        builder.create_dot = partial(_dot_in_float64, partial(type(builder).create_dot, builder))
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         def run() -> None:
@@ -252,13 +244,6 @@ def _copy_on_host(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """Copy through NumPy, since torch takes longer to wake its threads than to copy."""
     np.copyto(to_numpy(target), to_numpy(source))
     return target
-
-
-def _dot_in_float64(dot: Callable[..., Any], left: Any, right: Any, sums: Any, *options: Any) -> Any:
-    """A dot in float64. On some CPUs NumPy's summation order depends on a row's index, unlike a tensor core's."""
-    handle = type(sums)
-    wide = dot(left, right, handle(sums.data.astype(np.float64), tl.float64), *options)
-    return handle(wide.data.astype(sums.data.dtype), sums.dtype.scalar)
 
 
 def open_device(name: str) -> Gpu:
