@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import closing
 from textwrap import indent
 from typing import Any
 
@@ -16,6 +17,7 @@ from rowmill.runner.execute.shard_reader import ShardReader
 from rowmill.runner.graph import prepared
 from rowmill.runner.graph.graph import JobGraph, folder_of
 from rowmill.runner.graph.matrix import combination_graphs, matrix_overview, step_signature
+from rowmill.runner.graph.model_stage import is_done, known_columns
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import as_data, merge_notices, notice_lines
@@ -86,20 +88,22 @@ def _as_reused(preview: dict[str, Any], combination: str) -> dict[str, Any]:
 def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
     """A model whose input is there as it will be is previewed in full. Other steps are checked by their columns."""
     if graph.overview is None:
-        return _preview(graph, graph.steps[""], measure)
+        return _preview(graph, graph.steps[""], measure)[0]
     steps: dict[str, dict[str, Any]] = {}
     for name, step in graph.steps.items():
-        runs_on, schema, is_model = graph.check(step), graph.schemas[name], not isinstance(step.job, TableJob)
         waits_for = [source for source in graph.reads(step) if not steps[source]["finished"]]
-        steps[name] = ({"kind": "model", "route": runs_on} if is_model else {"kind": runs_on}) | {
-            "reads": graph.reads(step),
-            "columns": None if schema is None else schema.names,
-            "waits_for": waits_for,
-            "finished": not graph.outdated([step], waits_for),
-        }
-        if is_model and not waits_for:
-            steps[name] |= _preview(graph, step, measure)
-        if steps[name]["finished"] and schema is None:
+        if waits_for or isinstance(step.job, TableJob):
+            runs_on, schema = graph.check(step), graph.schemas[name]
+            found: dict[str, Any] = (
+                {"kind": runs_on} if isinstance(step.job, TableJob) else {"kind": "model", "route": runs_on}
+            )
+            found["columns"] = None if schema is None else schema.names
+            found["finished"] = not graph.outdated([step], waits_for)
+        else:
+            preview, is_finished = _preview(graph, step, measure)
+            found = {"kind": "model", "finished": is_finished} | preview
+        steps[name] = {"reads": graph.reads(step), "waits_for": waits_for} | found
+        if found["finished"] and graph.schemas[name] is None:
             del graph.schemas[name]  # Its folder has the columns.
     if measure and any(not step["finished"] and "estimate" not in step for step in steps.values()):
         for name, estimate in estimate_steps(graph):
@@ -116,11 +120,14 @@ def _total(members: dict[str, dict[str, Any]], measure: bool) -> dict[str, Any]:
     return {"estimate": summed | {"memory_bytes": max(estimate["memory_bytes"] for estimate in estimates)}}
 
 
-def _preview(graph: JobGraph, step: Step, measure: bool) -> dict[str, Any]:
+def _preview(graph: JobGraph, step: Step, measure: bool) -> tuple[dict[str, Any], bool]:
+    """A model's step in full, and whether it is finished. The graph is told the step's columns."""
     job, options = graph.with_upstream_errors(step).job, graph.options_for(step)
-    with redacted(job, step.name):
+    with redacted(job, step.name), closing(executor_of(job, options.warm_pool)) as executor:
         load_graders(job)
-        return redact(job, _tokenise(make_plan(job, executor_of(job, options.warm_pool), options), options, measure))
+        planned = make_plan(job, executor, options)
+        graph.schemas[step.name] = known_columns(planned)
+        return redact(job, _tokenise(planned, options, measure)), is_done(planned, options)
 
 
 def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[str, Any]:

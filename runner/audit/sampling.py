@@ -53,11 +53,14 @@ class SampledStep(NamedTuple):
 def run_sample(graph: JobGraph, rows: int, last: Step | None = None) -> Iterator[SampledStep]:
     """Run the first `rows` rows through the steps that a run would change, in a temporary folder.
 
-    With `last`, only that step and those that lead to it count, and it runs even if it is finished. Finished steps
-    are read where they are, and stored rows are reused. The folder is removed when the iterator ends.
+    With `last`, only that step and those that lead to it count, and it runs even if it is finished. If nothing
+    would change, the last step runs. Finished steps are read where they are, and stored rows are reused. The folder is
+    removed when the iterator ends.
     """
     needed = graph.lineage(last) if last else list(graph.steps.values())
-    changing = {step.name for step in graph.outdated(needed)} | ({last.name} if last else set())
+    changing = {step.name for step in graph.outdated(needed)}
+    if last or not changing:
+        changing.add(needed[-1].name)
     with scratch_folder() as scratch:
         steps = [_moved(step, changing, scratch) for step in graph.steps.values()]
         sample = JobGraph(steps, replace(graph.options, overwrite=True))

@@ -48,8 +48,7 @@ def try_rows(work: Work, step_name: str | None, rows: int) -> Iterator[Tryout]:
         for label, graph in labelled:
             if step_name and step_name not in graph.steps:
                 continue
-            steps = list(graph.steps.values())
-            last = graph.steps[step_name] if step_name else None if graph.outdated(steps) else steps[-1]
+            last = graph.steps[step_name] if step_name else None
             for step, result, _ in run_sample(graph, rows, last):
                 if step_name in (None, step.name):
                     shown, changed = _beside_stored(step, folder_of(graph.steps[step.name]), rows)

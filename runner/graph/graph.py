@@ -85,6 +85,7 @@ class JobGraph:
         return replace(
             options,
             overwrite=options.overwrite or any(other.name in options.overwrite_only for other in lineage),
+            step=step.name,
             reads_step=bool(step.source),
             is_limited=any(other.job.input.limit is not None for other in lineage),
             feeds_model=isinstance(step.job, TableJob)

@@ -38,8 +38,7 @@ class ModelStage(Stage):
         with closing(executor_of(self.job, options.warm_pool)) as executor:
             if not upstream:
                 planned = make_plan(self.job, executor, options)
-                binding = planned.model.request_builder.binding
-                return planned.execution.summary, binding.output_schema if binding.has_rows else None
+                return planned.execution.summary, known_columns(planned)
             schema = self._selected_schema(upstream)
             if (earlier := self.folder.plan()) is None:
                 self.folder.check_unplanned()
@@ -47,13 +46,13 @@ class ModelStage(Stage):
                 bind(self.job, schema or pa.schema([]), has_rows=schema is not None), executor, earlier
             )
             if schema is not None and (reason := other_settings(earlier, model)):
-                check_replaceable(self.folder, options.overwrite, reason)
+                check_replaceable(self.folder, options, reason)
             binding = model.request_builder.binding
             return model.execution.summary, None if schema is None else binding.output_schema
 
     def is_finished(self, options: RunOptions) -> bool:
         with closing(executor_of(self.job, options.warm_pool)) as executor:
-            return self.folder.exists(SUCCESS) and _is_done(make_plan(self.job, executor, options), options)
+            return self.folder.exists(SUCCESS) and is_done(make_plan(self.job, executor, options), options)
 
     def run(self, options: RunOptions) -> RunResult:
         if (shard := options.shard) and not 0 <= shard[0] < shard[1]:
@@ -68,7 +67,7 @@ class ModelStage(Stage):
         with closing(executor_of(self.job, options.warm_pool)) as executor:
             planned = make_plan(self.job, executor, options, executor.warm_up)
             log_notices(planned.plan.notices)
-            if planned.manifest and _is_done(planned, options):
+            if planned.manifest and is_done(planned, options):
                 return self._nothing_to_do(planned.plan, planned.manifest)
             return self._complete(planned, executor, options)
 
@@ -130,8 +129,15 @@ class ModelStage(Stage):
         return run, {part.stamp for part in progress.parts.values() if part.stamp}
 
 
-def _is_done(planned: PlannedJob, options: RunOptions) -> bool:
+def is_done(planned: PlannedJob, options: RunOptions) -> bool:
+    """Whether a run would find nothing to do."""
     return not (options.retry_errors and planned.manifest and planned.manifest.rows_failed) and planned.is_finished
+
+
+def known_columns(planned: PlannedJob) -> pa.Schema | None:
+    """The output's columns. None without input rows, which may have shown more."""
+    binding = planned.model.request_builder.binding
+    return binding.output_schema if binding.has_rows else None
 
 
 def _share(planned: PlannedJob, shard: tuple[int, int] | None) -> range:

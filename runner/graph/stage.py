@@ -97,9 +97,4 @@ def redacted(job: Job, step: str = "") -> Iterator[None]:
         yield
     except RowmillError as error:
         message = redact(job, str(error))
-        message = (
-            message.replace("add --overwrite to replace", f"add --overwrite-only {step} to replace")
-            if step
-            else message
-        )
         raise type(error)(f"step {step}: {message}" if step and not message.startswith("step ") else message) from None

@@ -157,7 +157,7 @@ class TableStage(Stage):
         rows_read = self.sources[INPUT].scan.rows if INPUT in self.sources and not options.reads_step else 0
         # Later steps may shrink at will, so their results are protected where the job's input comes in.
         if earlier and options.feeds_model and has_shrunk(self.job, earlier.rows_read, rows_read):
-            check_replaceable(self.folder, options.overwrite, shrinkage(earlier.rows_read, rows_read))
+            check_replaceable(self.folder, options, shrinkage(earlier.rows_read, rows_read))
         options.before_write(schema)
         if earlier and earlier.id == self._plan_id and not options.retry_errors:
             footers, sound = sound_footers(self.folder, earlier, (), range(earlier.parts))
@@ -189,7 +189,7 @@ class TableStage(Stage):
         if (earlier := self.folder.plan()) is None:
             self.folder.check_unplanned()
         elif earlier.runs_model:
-            check_replaceable(self.folder, options.overwrite, "a model.")
+            check_replaceable(self.folder, options, "a model.")
         self._check_columns(schema := self.output_schema(schemas))
         load_graders(self.job)
         return schema

@@ -35,6 +35,8 @@ class PlanOptions:
     """What decides, beside a job's settings, whether stored results may be replaced."""
 
     overwrite: bool = False
+    # The name of the step. Empty in a job without steps.
+    step: str = ""
     # The input is an earlier step's table, which may shrink at will.
     reads_step: bool = False
     # This job, or a step before it, has an `input.limit`.
@@ -104,7 +106,7 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
     linked_files = _linked_files_version(source, model)
     model = model.with_chat_images(bool(linked_files))
     for reason in _replaced_results(model, source, earlier or manifest, orphans, options):
-        check_replaceable(folder, options.overwrite, reason)
+        check_replaceable(folder, options, reason)
     plan = _plan(model, source, linked_files, earlier)
     plan = plan.model_copy(update=_set_aside(job, earlier, source.rows, options))
     if earlier and options.reads_step and not options.overwrite:
@@ -113,12 +115,12 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
     return PlannedJob(job, source, model, plan, folder, earlier, manifest, was_complete, options)
 
 
-def check_replaceable(folder: OutputFolder, overwrite: bool, what_it_has: str) -> None:
+def check_replaceable(folder: OutputFolder, options: PlanOptions, what_it_has: str) -> None:
     """Refuse to replace results without `overwrite`. A run that never finished a row has left nothing to protect."""
-    if not overwrite and folder.holds_results():
+    if not options.overwrite and folder.holds_results():
+        flag = f"--overwrite-only {options.step}" if options.step else "--overwrite"
         raise JobError(
-            f"{folder.name} holds results of {what_it_has}\n"
-            "Choose another output.uri, or add --overwrite to replace them."
+            f"{folder.name} holds results of {what_it_has}\nChoose another output.uri, or add {flag} to replace them."
         )
 
 
