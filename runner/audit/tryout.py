@@ -15,10 +15,8 @@ from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.graph.wiring import identity_after
 from rowmill.runner.output.chats import Turn
 from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.output.head import Cell, Row, as_texts, finished_tables, main_columns, some_rows
+from rowmill.runner.output.head import Cell, Row, as_texts, finished_tables, main_columns, main_results, some_rows
 from rowmill.runner.output.status import label_of
-from rowmill.runner.tasks import TASKS
-from rowmill.schemas.job import Job
 from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
 from rowmill.schemas.steps import Step, is_sql
@@ -65,11 +63,7 @@ def _beside_stored(step: Step, stored: OutputFolder, count: int) -> tuple[list[R
         return [], 0
     ids, main, prefix = list(identity_after(step.job)), main_columns(table, plan), step.job.output.prefix
     if plan.runs_model:
-        results = [
-            name
-            for name in table.column_names
-            if name.removeprefix(prefix) in _results_of(step.job) and name.startswith(prefix)
-        ]
+        results = [name for name in table.column_names if name in main_results(plan)]
     else:
         results = [name for name in table.column_names if name not in (*ids, f"{prefix}row")]
     context = list(dict.fromkeys([*ids, *(name for name in main if name not in (*results, f"{prefix}row"))]))
@@ -89,10 +83,6 @@ def _beside_stored(step: Step, stored: OutputFolder, count: int) -> tuple[list[R
         new_cell = "(same)" if before == after else _in_one_cell(row, list(after or ()))
         shown.append(as_texts(row, context)[0] | {"old": stored_cell, "new": new_cell})
     return shown, changed
-
-
-def _results_of(job: Job) -> tuple[str, ...]:
-    return (*TASKS[job.task.kind].headline, "error")
 
 
 def _keyed(tables: Iterable[pa.Table], ids: list[str]) -> Iterator[tuple[Any, pa.Table, int]]:

@@ -82,11 +82,18 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     # The last chat and the longest texts are most likely what the prompt was made of.
     longest = sorted(texts, key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
     inputs = [*chats[-1:], *longest][:_INPUT_COLUMNS]
-    results = [prefix + name for name in (*TASKS[plan.job["task"]["kind"]].headline, "error")]
-    results = [name for name in results if name in table.column_names and table[name].null_count < len(table)]
+    results = [
+        name for name in main_results(plan) if name in table.column_names and table[name].null_count < len(table)
+    ]
     if any(holds_chats(table[name].type) for name in results):
         inputs = []  # An episode begins with its prompt.
     return [f"{prefix}row", *(field.name for field in kept if field.name in inputs), *results]
+
+
+def main_results(plan: Plan) -> list[str]:
+    """The result columns of a model's table that say most, as far as it has them."""
+    headline = ("messages", "reward") if "episode" in plan.job else TASKS[plan.job["task"]["kind"]].headline
+    return [plan.job["output"]["prefix"] + name for name in (*headline, "error")]
 
 
 def failed_rows(table: pa.Table, plan: Plan) -> pa.Table:
