@@ -39,6 +39,8 @@ class McpTools:
     command: list[str]
     cwd: str | None
     env: dict[str, str] = field(repr=False)
+    # Whether one server is for all episodes.
+    shared: bool
     # Values of `env` that are taken out of replies.
     credentials: list[str] = field(repr=False)
     # The digests of the server's source files by path, as they were versioned.
@@ -66,9 +68,9 @@ class _Client:
 
     def __init__(self, program: McpTools, channel: Channel) -> None:
         self._program, self._channel = program, channel
+        self._answering: set[asyncio.Task[None]] = set()
 
     async def serve(self) -> None:
-        tasks: set[asyncio.Task[None]] = set()
         async with AsyncExitStack() as stack:
             while request := await asyncio.to_thread(self._channel.receive):
                 if request.method == "start":
@@ -76,8 +78,8 @@ class _Client:
                         await self._start(stack)  # The client must be left in the task that entered it.
                         values.append(None)
                 else:
-                    tasks.add(task := asyncio.create_task(self._answer(request)))
-                    task.add_done_callback(tasks.discard)
+                    self._answering.add(task := asyncio.create_task(self._answer(request)))
+                    task.add_done_callback(self._answering.discard)
 
     async def _answer(self, request: Request) -> None:
         with self._channel.answering(request) as values:
@@ -110,6 +112,15 @@ class _Client:
             self._client = await stack.enter_async_context(client)
         except Exception:  # A task group wraps whatever went wrong.
             raise await self._crash("at its start") from None
+        if program.shared:
+            self._watching = asyncio.create_task(self._end_with_server())
+            stack.callback(self._watching.cancel)
+
+    async def _end_with_server(self) -> None:
+        """End if the server does so between calls. The worker then starts another, and no episode pays for it."""
+        await self._server.exited()
+        if not self._answering:
+            os._exit(1)
 
     async def _crash(self, when: str) -> ToolFailure:
         status, words = await self._server.stop(), self._server.last_words[:300].rstrip(".")

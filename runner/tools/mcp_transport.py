@@ -65,10 +65,13 @@ class ServerProcess:
             for task in tasks:
                 task.cancel()
 
-    async def _watch(self, deliver: Any) -> None:
-        """The server's output does not close with it if a process that it started still holds the pipe."""
+    async def exited(self) -> None:
+        """Unlike asyncio's `wait`, this also returns if a process that the server started still holds its pipes."""
         while self._process.returncode is None:
             await asyncio.sleep(_POLL_SECONDS)
+
+    async def _watch(self, deliver: Any) -> None:
+        await self.exited()
         await asyncio.sleep(_POLL_SECONDS)
         deliver.close()
 

@@ -153,6 +153,7 @@ def mcp_program(job: Job, position: int) -> tuple[McpTools, str]:
         command=list(server.command),
         cwd=server.cwd,
         env=dict(server.env),
+        shared=server.shared,
         credentials=[value for value in credentials.values() if len(value) >= _SHORTEST_CREDENTIAL],
         files={file: text for file, text in digests.items() if file.endswith(_SOURCE_SUFFIXES)},
     )

@@ -26,16 +26,13 @@ class _Settings:
     inspection: Inspection
     timeout: float
     clean: Cleaner
-    # The keys of the programs that have one process for all episodes.
-    shared: frozenset[str]
 
 
 class Toolbox:
     """A job's tools, as they were when `toolset` was made. It may be pickled, and a copy starts its own processes."""
 
     def __init__(self, job: Job, toolset: Toolset) -> None:
-        shared = frozenset(f"episode.mcp.{at}" for at, server in enumerate(job.episode.mcp) if server.shared)
-        self.__setstate__(_Settings(inspection_for(job, toolset), job.episode.timeout, Cleaner(job), shared))
+        self.__setstate__(_Settings(inspection_for(job, toolset), job.episode.timeout, Cleaner(job)))
 
     def __getstate__(self) -> _Settings:
         return self._settings
@@ -196,8 +193,8 @@ class ToolSession:
 
     async def _request(self, position: int, name: str, method: str, *arguments: Any) -> Any:
         """`name` is that of the user's function. Its deadline starts once its process is ready."""
-        seconds = self._settings.timeout
-        if is_shared := self._settings.inspection.programs[position].key in self._settings.shared:
+        seconds, program = self._settings.timeout, self._settings.inspection.programs[position]
+        if is_shared := isinstance(program, McpTools) and program.shared:
             fork = await self._pool.shared_fork(position)
         else:
             fork = self._forks[position] = self._forks.get(position) or await self._pool.fork(position, self._seed)
