@@ -1,6 +1,7 @@
 """The version of a function that a job's dict holds: a digest of its code and of all that it refers to, in memory."""
 
 import copyreg
+import dataclasses
 import dis
 import hashlib
 import os
@@ -72,6 +73,8 @@ def _parts(value: Any) -> Iterable[Any]:
             return [value.__name__] if is_installed(value.__name__) else _members(value)
         case type() | FunctionType() if _is_from_library(value):
             return value.__module__, value.__qualname__
+        case type() if "__pydantic_fields__" in vars(value):
+            return value.__bases__, *_model_parts(value)
         case type():
             return value.__bases__, _members(value)
         case FunctionType():
@@ -95,6 +98,17 @@ def _parts(value: Any) -> Iterable[Any]:
 
 def _members(owner: type | ModuleType) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in sorted(vars(owner).items()) if name not in _BOOKKEEPING]
+
+
+def _model_parts(model: Any) -> list[Any]:
+    """A pydantic model as it was written. What pydantic derives from that holds memory addresses."""
+    derived = ("__pydantic_", "__signature__")
+    members = [(name, value) for name, value in _members(model) if not name.startswith(derived)]
+    fields = {name: field.asdict() for name, field in model.__pydantic_fields__.items()}
+    kinds = (
+        getattr(model.__pydantic_decorators__, kind.name) for kind in dataclasses.fields(model.__pydantic_decorators__)
+    )
+    return [members, fields, [(name, decorator.info) for kind in kinds for name, decorator in kind.items()]]
 
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
