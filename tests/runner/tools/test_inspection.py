@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import json
 import pickle
+import re
 import runpy
 import shutil
+import subprocess
 import sys
 import threading
 from enum import Enum
+from pathlib import Path
 
 import pytest
 from transformers.utils import get_json_schema
@@ -120,6 +123,20 @@ def test_the_version_follows_the_text_and_the_toolbox_runs_that_text(tmp_path, m
 
 
 @slow
+def test_the_manuals_examples(tmp_path):
+    page = (Path(__file__).parents[3] / "docs/tools.md").read_text()
+    sources = dict(re.findall(r"(?s)`(\w+)\.py`:\n\n```python\n(.*?)```", page))
+    with toolbox_of(job_in(tmp_path, {"tools": "tools.py", "environment": "shop.py:Shop"}, **sources)) as toolbox:
+        session = toolbox.session(0)
+        session.reset({"goal": "tea", "prompt": "Buy tea."})
+        assert call(session, "convert", amount=2, currency="GBP").text == "3.0"
+        assert call(session, "convert", amount="ten", currency="GBP").text in page
+        assert call(session, "pay").text in page
+        assert call(session, "buy", item="tea").text == "The cart holds tea."
+        assert session.reward().result(PATIENCE) == 1
+
+
+@slow
 def test_modules_on_a_path_that_the_file_adds_are_versioned(tmp_path):
     source = "import os, sys\nsys.path.insert(0, os.path.dirname(__file__) + '/far')\nfrom away import f as _f\n"
     job = job_in(tmp_path, {"tools": "tools.py"}, tools=source + "def f(): return _f()", far__away="def f(): return 1")
@@ -191,6 +208,43 @@ def test_functions_and_classes_in_a_dict(monkeypatch):
     assert inspect_tools(job) is before
     monkeypatch.setitem(globals(), "RATE", 4)
     assert inspect_tools(job).version != before.version
+
+
+SCRIPT = """
+import dataclasses, enum, sys
+from pydantic import BaseModel, Field, field_validator
+from rowmill.runner.tools import inspect_tools
+from rowmill.schemas import load_job
+
+class Size(enum.Enum):
+    BIG = "big"
+
+@dataclasses.dataclass
+class Box:
+    size: Size
+
+class Order(BaseModel):
+    boxes: list[Box] = Field(default_factory=list, max_length=3)
+
+    @field_validator("boxes", mode=sys.argv[1])
+    @classmethod
+    def check(cls, boxes):
+        return boxes[:1]
+
+def send(order: Order): ...
+
+print(inspect_tools(load_job(BASE | {"episode": {"tools": send}})).version)
+"""
+
+
+@slow
+def test_a_function_with_a_model_has_one_version_in_every_process():
+    def version(script, mode):
+        return subprocess.check_output([sys.executable, "-P", "-c", f"BASE = {BASE}{script}", mode])
+
+    first = version(SCRIPT, "after")
+    assert first == version(SCRIPT, "after")
+    assert first not in (version(SCRIPT, "before"), version(SCRIPT.replace("[:1]", "[:2]"), "after"))
 
 
 def test_a_function_that_cannot_be_copied():
