@@ -4,7 +4,7 @@ import math
 import re
 from itertools import filterfalse, islice
 
-_WIDE_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|[^\0]{0,1023}\0")
 # An accented letter, a curly quote or a dash in UTF-8.
 _COMMON_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
@@ -34,8 +34,10 @@ def detect_encoding(data: bytes) -> str | None:
     if _WIDE_START.match(data):
         from charset_normalizer import from_bytes
 
-        best = from_bytes(data, cp_isolation=_WIDE_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
-        return best.encoding if best else None
+        encodings = ["utf_8", "cp1252", *_WIDE_ENCODINGS]  # Text in the first two may have a stray zero byte.
+        best = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False).best()
+        if best and best.encoding in _WIDE_ENCODINGS:
+            return best.encoding
     valid = data.decode(errors="ignore")
     if len(data.decode(errors="replace")) - len(valid) <= len(valid) - len(valid.encode("ascii", "ignore")):
         return "utf_8"  # Its bad bytes are no more than its other characters outside ASCII, and spoil only their rows.

@@ -131,7 +131,7 @@ def test_a_result_can_end_at_a_hidden_marker(mill):
     assert mill.run(sampling={"stop": marker}, **settings)["out_token_ids"] == [tokens[: tokens.index(tokens[2]) + 1]]
 
 
-@pytest.mark.parametrize("data", [b"prompt\xff\na\n", b"prompt\n\xff\n" + b"a" * (1 << 20) + "\né\n".encode()], ids=len)
+@pytest.mark.parametrize("data", [b"prompt\xff\na\n", b"prompt\n\xe8\n" + b"a" * (1 << 21) + "\né\n".encode()], ids=len)
 def test_an_encoding_can_be_named_for_mixed_bytes(tmp_path, data):
     path = written(tmp_path, "a.csv", data)
     with pytest.raises(JobError, match=r"Set input\.encoding"):

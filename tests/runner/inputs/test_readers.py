@@ -254,6 +254,12 @@ def test_a_short_line_in_windows_1252(tmp_path, text):
     assert read(written(tmp_path, "a.txt", text.encode("cp1252")))[0] == [{"text": text}]
 
 
+def test_a_stray_zero_byte_makes_no_utf16(tmp_path):
+    lines = ["un café au lait", "and a zero \0 byte", "the end of it."]
+    path = written(tmp_path, "a.txt", "\n".join(lines).encode("cp1252"))
+    assert path.stat().st_size % 2 == 0 and read(path)[0] == [{"text": line} for line in lines]
+
+
 def test_another_script_after_a_long_western_start(tmp_path):
     start = b"caf\xe9\n" + ("x" * 99 + "\n").encode() * 12_000
     with pytest.raises(JobError, match=r"Set input\.encoding"):
