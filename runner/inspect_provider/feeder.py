@@ -1,5 +1,6 @@
 """Feeds one replica with requests as they arrive."""
 
+import atexit
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -36,6 +37,8 @@ class ReplicaFeeder:
         self._numbers, self._is_closed = count(), False
         self._thread = threading.Thread(target=self._serve, name=f"rowmill-replica-{replica}", daemon=True)
         self._thread.start()
+        # inspect never closes the model of an eval.
+        atexit.register(executor.close)
 
     def submit(self, request: Bundle) -> Future[Result]:
         """The request's result. Cancelling the future withdraws the request, unless the replica has it already."""
@@ -49,6 +52,7 @@ class ReplicaFeeder:
         self._is_closed = True
         self._arrived.put(None)
         self._thread.join()
+        atexit.unregister(self._executor.close)
         self._take(self._arrived.qsize(), wait=False)
         self._fail_running(RunError(CLOSED))
 

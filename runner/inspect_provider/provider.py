@@ -60,10 +60,8 @@ class RowmillAPI(ModelAPI):
             model = self._engine.model
             # Within a sample, as for a grader, other samples would wait too. The first call then has the error.
             if sample_state() is None:
-                self._publish_context(model)
                 model.result()
-            else:
-                model.add_done_callback(self._publish_context)
+            model.add_done_callback(self._publish_context)
         except RowmillError as error:
             raise PrerequisiteError(f"error: {printable(str(error))}", markup=False) from None
 

@@ -427,25 +427,24 @@ def test_images_reach_a_model_that_takes_them(mill, zoo, model_of):
 
 @pytest.mark.slow
 def test_replicas_are_shared_replaced_and_ended(spawning_mill, zoo, model_of):
-    tokenizer = chat_model(spawning_mill, zoo)
+    chat_model(spawning_mill, zoo)
     model, twin = (model_of(**{"hardware.data_parallel": 2}) for _ in range(2))
-    options = {"temperature": 1.0, "max_tokens": 300, "logit_bias": {tokenizer.eos_token_id: -100}}
+    options = {"temperature": 1.0, "max_tokens": 8}
     expected = transcripts(samples_of(spawning_mill, model, prompts(4), generate(), **options))
     ask(twin, "the mill", max_tokens=1)
     first, second = replicas()
 
-    @solver
-    def with_a_death():
-        async def solve(state, generate):
-            if state.sample_id == 4:
-                asyncio.get_running_loop().call_later(0.05, first.kill)
-            return await generate(state)
+    def kill_with_calls_under_way():
+        wait_until(lambda: all(feeder._running for feeder in model.api._engine._feeders.values()))
+        first.kill()
+        second.resume()
 
-        return solve
-
-    assert transcripts(samples_of(spawning_mill, model, prompts(4), with_a_death(), **options)) == expected
+    first.suspend()
+    second.suspend()
+    threading.Thread(target=kill_with_calls_under_way, daemon=True).start()
+    assert transcripts(samples_of(spawning_mill, model, prompts(4), generate(), **options)) == expected
     model.api.close()
-    assert has_ended(first) and second in replicas()
+    assert first not in replicas() and second in replicas() and len(replicas()) == 2
     asyncio.run(twin.api.aclose())
     assert not replicas()
 
@@ -481,7 +480,7 @@ def test_the_command_finds_the_provider_and_leaves_no_process(spawning_mill, zoo
     (sample,) = read_eval_log(next(mill.folder.glob("logs/*.eval"))).samples
     assert [sample.output.completion] == mill.run(["the mill"], sampling={"max_new_tokens": 5})["out_text"]
     (replica,) = sample.metadata["children"]
-    wait_until(lambda: not psutil.pid_exists(replica) or has_ended(psutil.Process(replica)))
+    assert not psutil.pid_exists(replica)
     refused = subprocess.run([*command, "-M", "device=cpu"], cwd=mill.folder, capture_output=True, text=True)
     said = refused.stdout + refused.stderr
     assert refused.returncode and "rowmill has no device" in said and "Traceback" not in said
