@@ -120,9 +120,12 @@ class PagedScheduler:
         self._waiting.resume(children)
 
     def release(self, sequence: Sequence) -> None:
-        self._deallocate(
-            sequence, keep=0 if sequence.num_dropped else blocks_for(sequence.prompt_length, self._block_size)
-        )
+        # The last token's position may hold the keys of a draft that it has replaced.
+        num_computed = sequence.num_computed
+        self.sequences.truncate(np.array([sequence.slot]))
+        kept_tokens = sequence.num_computed if sequence.has_next_turn else sequence.prompt_length
+        keep = 0 if sequence.num_dropped else blocks_for(kept_tokens, self._block_size)
+        self._deallocate(sequence, keep, continues=sequence.has_next_turn and sequence.num_computed == num_computed)
         self._budget.note_finished_row()
 
     def reject(self, slots: np.ndarray) -> None:

@@ -101,6 +101,7 @@ class GenerationProcessor:
         embeddings = embeddings_of(request.conditions, self._codebooks)
         sequence = table.add(group, prompt, len(prompt), longest, work=work, branches=len(work), embeddings=embeddings)
         sequence.spare_length = params.max_new_tokens - params.planned_tokens
+        sequence.has_next_turn = params.has_next_turn
         return [self._register(sequence)]
 
     def fail(self, sequence: Sequence, error: str, retryable: bool) -> list[Result]:

@@ -74,6 +74,8 @@ class SamplingParams:
     thinking: Thinking | None = None
     # Whether rowmill chose `max_new_tokens`. The limit then only ends runaway replies, and does not size batches.
     has_auto_limit: bool = False
+    # Whether a later request may go on from the reply, whose tokens should then stay in the cache.
+    has_next_turn: bool = False
 
     @property
     def adjusts_logits(self) -> bool:

@@ -275,6 +275,8 @@ class Sequence:
     max_length: int
     # The part of `max_length` that is unlikely to be reached. Static batches are sized without it.
     spare_length: int = 0
+    # Whether a later request may begin with all of its tokens.
+    has_next_turn: bool = False
     # The output processor's state. Schedulers and model runners never look inside.
     work: Any = None
     # The most sequences that this one can fork into.
@@ -342,6 +344,7 @@ class Sequence:
             self.group, np.concatenate([self.tokens, tokens]), self.prompt_length, self.max_length, work=work,
             branches=branches, source=self.source, embeddings=self.embeddings, num_consumed=self.num_consumed,
             scope=self.scope, window=self.window, carried=self.carried, spare_length=self.spare_length,
+            has_next_turn=self.has_next_turn,
         )  # fmt: skip
         child.num_dropped = self.num_dropped
         child.place_images(self.images)

@@ -117,3 +117,17 @@ def test_kill_9_while_drafting(mill):
     resumed = run_job(job)
     assert resumed.rows_reused and resumed.counters["drafted_tokens_accepted"] > 100 * resumed.rows_computed
     assert read_output(out) == expected
+
+
+def test_a_row_that_ends_on_a_rejected_draft_leaves_no_wrong_keys_in_the_cache(mill, monkeypatch):
+    rows = [{"ids": [100 + row, 5, 6]} for row in range(48)]
+    sampling = {"max_new_tokens": 12, "stop_token_ids": list(range(0, 320, 6))}
+    settings = {"prompt": {"tokens_column": "ids"}, "hardware": {"max_batch_rows": 1}}
+    first = mill.run(rows, sampling=sampling | {"stop_token_ids": []}, **settings)
+    ended = mill.run(rows, sampling=sampling, **settings)
+    rows += [{"ids": [*row["ids"], *new, 7]} for row, new in zip(rows, ended["out_token_ids"], strict=True)]
+    expected = mill.run(rows, sampling=sampling, **settings | {"hardware": {"speculation": False}})
+    with damaged_drafts(monkeypatch, 0.3):
+        run = mill.run(rows, sampling=sampling, output={"reuse_from": str(first.folder)}, **settings)
+    assert run.result.counters["prefix_hit_tokens"] > 0 < run.result.counters["drafted_tokens_accepted"]
+    assert run.table == expected.table
