@@ -35,6 +35,10 @@ class BackgroundQueue:
         while wait_for_room and self._pending and (self._pending[0].done() or len(self._pending) > self._depth):
             self.take()
 
+    @property
+    def is_idle(self) -> bool:
+        return all(future.done() for future in self._pending)
+
     def take(self) -> Any:
         """Wait for the oldest call, and return its result."""
         wait([self._pending[0]])

@@ -41,6 +41,7 @@ _MESSAGES = {
     "Remove that from sampling.json_schema to accept every result.",
     "hidden_markers": "results hold special tokens that their text leaves out. The token ids have them, and "
     "sampling.stop can end a result at one.",
+    "max_turns": "episodes reached episode.max_turns while the model called a tool or the user had more to say.",
     "server_reasoning": "replies came with a thought that is not stored. sampling.reasoning: auto stores new ones.",
     "no_target": "rows have no target and are left out of {}. Fill it in, or name another `target`.",
     "unknown_target": "rows have a target that names no choice or label, and are left out of {}. "

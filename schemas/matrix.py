@@ -14,6 +14,7 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.fields import Names, Section
 from rowmill.schemas.job import Job
+from rowmill.schemas.keys import is_server_variable, leaves
 from rowmill.schemas.layers import COMMAND_LINE, Layer, Origin
 from rowmill.schemas.resolving import Loading
 from rowmill.schemas.secrets import hide_uri_secrets
@@ -73,6 +74,9 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
     for choices in product(*(range(len(values)) for values in axes.values())):
         merged, values = combined(choices), {key: axes[key][at] for key, at in zip(axes, choices, strict=True)}
         shown = _without_secrets(values)
+        for holder, field, key in leaves(shown):
+            if is_server_variable((*str(key[0]).split("."), *key[1:])):
+                holder[field] = "***"
         name = _name_of(values, shown)
         # Some disks ignore case, and six digits of a digest may be another combination's too.
         name += digest(values)[6:] if name.casefold() in names else ""

@@ -23,6 +23,7 @@ Level = Literal["none", "batch", "row"]
 LEVELS: tuple[Level, ...] = ("none", "batch", "row")
 
 TOKEN_LIMIT = "sampling.max_new_tokens"
+TOOL_CODE = "the code of the tools"
 # Settings that decide which results there are and where one is cut off, or change a row's key along with its result.
 _BOUNDS = {"sampling.n", "prompt.overflow", "prompt.max_tokens", "task.delimiter", TOKEN_LIMIT}
 # What `auto` puts into a fingerprint, where the usual value would put nothing.
@@ -141,6 +142,10 @@ class Fingerprint(Record):
         """Whether some results under this fingerprint can hold under `new`."""
         return self.differs_only_by_auto(new, also=_BOUNDS)
 
+    def differs_only_by_tools(self, new: "Fingerprint") -> bool:
+        """Whether both are of episodes with tools, and nothing but an edit of those has changed."""
+        return TOOL_CODE in self.digests.keys() & new.digests and self.changed_in(new) <= {TOOL_CODE, "prompt.tools"}
+
     def differs_only_by_auto(self, new: "Fingerprint", also: Collection[str] = ()) -> bool:
         """Whether nothing differs but unset keys that `auto` has filled in, and the settings named in `also`."""
         filled = {name for name, value in _AUTO.items() if name not in self.digests and new.digests.get(name) == value}
@@ -234,6 +239,8 @@ class Plan(Versioned):
     replaced: tuple[tuple[str, ...], ...] = ()
     # For a step of SQL or Python: the rows that it read from the job's own input.
     rows_read: int = 0
+    # For episodes: what the tools' code told of itself, so that `verify` need not run it.
+    toolset: dict[str, Any] | None = None
 
     @property
     def runs_model(self) -> bool:

@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 # Numba reads this once, when it is imported. The tests then choose any count up to it.
 os.environ["NUMBA_NUM_THREADS"] = "7"
@@ -24,6 +25,7 @@ from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.plan import model
 from rowmill.schemas import retries
 from tests.support import mill as mill_module
+from tests.support.agents import ENVIRONMENT, TOOLS, save_agent
 from tests.support.hashing import HashingMill
 from tests.support.mill import InlineExecutor, Mill
 from tests.support.models import Zoo
@@ -85,6 +87,19 @@ def hashing_mill(tmp_path, zoo, monkeypatch):
     monkeypatch.setitem(EXECUTORS, "local", InlineExecutor)
     monkeypatch.setattr(mill_module, "open_backend", lambda *_: mill.backend)
     return mill
+
+
+@pytest.fixture
+def agent(spawning_mill):
+    """Gives the mill a model that calls `add`, with `tools.py` and `pile.py:Pile`. Call it for another such model."""
+
+    def use(**options):
+        spawning_mill.model = save_agent(tempfile.mkdtemp(dir=spawning_mill.folder), **options)
+
+    use()
+    spawning_mill.write("tools.py", TOOLS)
+    spawning_mill.write("pile.py", ENVIRONMENT)
+    return use
 
 
 @pytest.fixture

@@ -12,11 +12,13 @@ from rowmill.backends.model import long_texts
 from rowmill.backends.model.chat_style import ChatStyle
 from rowmill.backends.model.chat_template import ChatTemplate
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.prompts import Chat, Messages, is_continued, options_of
+from rowmill.backends.types.prompts import Chat, Messages, is_continued, options_of, text_of
 from rowmill.schemas.errors import JobError
 
 # A chat option whose text is appended to the rendered chat. No template variable can have this name.
 ENDING = "\0ending"
+# A chat option: in tools' replies, every tag that the template writes is text too, such as </tool_response>.
+PLAIN_REPLIES = "\0plain replies"
 _CHAT_ARGUMENTS = ("add_generation_prompt", "continue_final_message", "sanitize_control_tokens")
 # Templates get only plain data, so `strftime_now` is a macro over the fields of the job's frozen time.
 _FROZEN_CLOCK = (
@@ -25,12 +27,18 @@ _FROZEN_CLOCK = (
     "{{ frozen_clock[piece[:size]] if size else '' }}{{ piece[size:] }}{% endfor %}{% endfor %}{% endmacro +%}"
 )
 # The private-use characters with which transformers marks a control token that is to be encoded as text.
-_MARKS = re.compile("[\U000f0000\U000f0001]")
+MARK_START = "\U000f0000"
+_MARKS = re.compile(f"[{MARK_START}\U000f0001]")
 _CLOCK_CODES = (*"aAbBcdDeFHIjmMpSTuUwWxXyYzZ", *(f"-{code}" for code in "dHIjmMS"))
 # Reasoning tags are part of a turn's text and not control tokens, though a template may write them too.
 _THOUGHT_MARKER = re.compile("think|thought|reason", re.IGNORECASE)
 _PLAIN_TURNS = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
 _QUESTION = {"role": "user", "content": "739100000"}
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of these texts that stands at a position."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 class ChatEncoder:
@@ -54,14 +62,28 @@ class ChatEncoder:
         Text that spells a control token stays text, so that a row cannot end its turn and forge another. `rewrite` is
         applied to the rendered text before it is tokenised.
         """
+        text, is_marked = self.render(messages)
+        return self.tokenize(rewrite(text), is_marked)
+
+    def render(self, messages: Messages) -> tuple[str, bool]:
+        """The prompt's text, and whether control tokens that the chat spells are marked in it, for `tokenize`."""
         options = self._options | options_of(messages)
         inputs = {name: value for name, value in options.items() if name not in (ENDING, "chat_template")}
-        if not (options.get("sanitize_control_tokens", True) and self._spells_control_token([messages, inputs])):
-            return self._tokenizer.encode(rewrite(self._render(messages, options)))
+        replies = [at for at, message in enumerate(messages) if message["role"] == "tool" and PLAIN_REPLIES in options]
+        replies = [at for at in replies if self._tags.search(text_of(messages[at]["content"]))]
+        is_spelt = replies or self._spells_control_token([messages, inputs])
+        if not (options.get("sanitize_control_tokens", True) and is_spelt):
+            return self._render(messages, options), False
         from transformers.utils.chat_template_utils import mark_control_tokens
 
-        messages, inputs = mark_control_tokens([messages, inputs], self._control_tokens)
-        text = rewrite(self._render(messages, options | inputs))
+        marked, inputs = mark_control_tokens([messages, inputs], self._control_tokens)
+        for at in replies:
+            marked[at]["content"] = mark_control_tokens(messages[at]["content"], self._tags)
+        return self._render(marked, options | inputs), True
+
+    def tokenize(self, text: str, is_marked: bool) -> list[int]:
+        if not is_marked:
+            return self._tokenizer.encode(text)
         return self._inner(text, add_special_tokens=False, sanitize_control_tokens=True)["input_ids"]
 
     def encode_many(self, chats: list[Messages]) -> dict[int, list[int]]:
@@ -121,6 +143,7 @@ class ChatEncoder:
         continued = variables.pop("continue_final_message", continued)
         ending = str(variables.pop(ENDING, ""))
         variables.pop("sanitize_control_tokens", None)
+        variables.pop(PLAIN_REPLIES, None)
         source = self._inner.get_chat_template(variables.pop("chat_template", None), variables.get("tools"))
         if "strftime_now" in source:
             source, variables["frozen_clock"] = _FROZEN_CLOCK + source, self._clock_fields
@@ -179,7 +202,18 @@ class ChatEncoder:
             and id_ < self._vocabulary
             and not _THOUGHT_MARKER.search(token.content)
         )
-        return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+        return any_of(tokens)
+
+    @cached_property
+    def _tags(self) -> re.Pattern[str]:
+        """Matches the control tokens, and every other added token that the template mentions."""
+        source, special = self._tokenizer.template_source, self._tokenizer.special_ids
+        return any_of(
+            text
+            for text, id_ in self._tokenizer.added_ids.items()
+            if id_ < self._vocabulary
+            and (text in special or (text.strip() and text in source) or self._control_tokens.fullmatch(text))
+        )
 
     def unread(self, names: Iterable[str]) -> list[str]:
         """The `names` that the chat template never mentions. It would ignore such variables in silence."""

@@ -64,6 +64,11 @@ def likely_markers(tokenizer: Tokenizer) -> Thinking | None:
     return next((pair for pair in _PAIRS if pair.end in tokenizer.added_ids), None)
 
 
+def takes_thought_keys(encoder: ChatEncoder) -> bool:
+    """Whether the template reads a message's thought from a key of its own, and not from the message's text."""
+    return any(_THOUGHT in turn for turn in _Samples(encoder).turns)
+
+
 def _with_gap(markers: Thinking, source: str) -> Thinking:
     return replace(markers, gap="\n\n" * (f"{markers.end}\n\n" in source.replace("\\n", "\n")))
 
@@ -78,7 +83,7 @@ class _Samples:
         self._prompts = [encoder.sample_prompt(**options) for options in ({}, on, off)]
         thinking = {"content": _ANSWER} | dict.fromkeys(THOUGHT_KEYS, _THOUGHT)
         # Some templates keep a thought only before a tool call.
-        self._turns = [encoder.sample_reply(thinking | fields, **on) for fields in ({}, {"tool_calls": [_CALL]})]
+        self.turns = [encoder.sample_reply(thinking | fields, **on) for fields in ({}, {"tool_calls": [_CALL]})]
         self._before_answer = encoder.sample(encoder.sample_chat({"content": _ANSWER})).partition(_ANSWER)[0].rstrip()
 
     def confirms(self, markers: Thinking) -> bool:
@@ -86,7 +91,7 @@ class _Samples:
 
     def writes(self, markers: Thinking) -> bool:
         pattern = re.compile(rf"{re.escape(markers.start)}\s*{_THOUGHT}\s*{re.escape(markers.end)}")
-        return any(pattern.search(prompt + turn) for prompt in ("", self._prompts[1]) for turn in self._turns)
+        return any(pattern.search(prompt + turn) for prompt in ("", self._prompts[1]) for turn in self.turns)
 
     def _prompts_with(self, markers: Thinking) -> bool:
         """Whether a prompt opens a thought, closes an empty one, or tells the model its markers."""

@@ -19,6 +19,8 @@ from rowmill.backends.types.results import EngineOutput, Failure, Result
 from rowmill.schemas.errors import JobError, RowError, RunError
 
 _REPORT_SECONDS = 0.25
+# While rows have further turns, each result may lead to a request, and none should wait long.
+_TURN_SECONDS = 0.01
 
 
 def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> Backend:
@@ -47,11 +49,15 @@ class ServerBackend:
             session = loop.run(self._open())
             try:
                 while True:
-                    while len(self._queue) < self._execution.limits.max_batch_rows and (group := next(pending, None)):
+                    seconds = _REPORT_SECONDS
+                    while not self._is_queue_full and (group := next(pending, None)):
                         self._add(group)
+                        if self._unanswered and not group.requests:
+                            seconds = _TURN_SECONDS
+                            break
                     if not self._unanswered:
                         return
-                    loop.run(self._dispatch())
+                    loop.run(self._dispatch(seconds))
                     output, self._output = self._output, EngineOutput()
                     yield output
                     if self._error:
@@ -91,9 +97,9 @@ class ServerBackend:
         self._queue += (_Call(group.id, request) for request in requests)
         self._unanswered += len(requests)
 
-    async def _dispatch(self) -> None:
+    async def _dispatch(self, seconds: float) -> None:
         """Send and receive until it is time to report results, or to take another group."""
-        deadline, was_full = time.monotonic() + _REPORT_SECONDS, self._is_queue_full
+        deadline, was_full = time.monotonic() + seconds, self._is_queue_full
         while self._unanswered and not self._error and was_full == self._is_queue_full:
             now = time.monotonic()
             if now >= deadline:

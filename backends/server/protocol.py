@@ -168,9 +168,7 @@ def body_of(
     if chat and (variables := execution.chat_options | {k: v for k, v in options.items() if k not in _API_FIELDS}):
         extensions["chat_template_kwargs"] = variables
     if "tools" in body:
-        body["tools"] = [
-            tool if "function" in tool else {"type": "function", "function": tool} for tool in body["tools"]
-        ]
+        body["tools"] = list(map(_api_tool, body["tools"]))
         if (choice := params.tool_choice) != "auto":
             named = choice != "required" and {"type": "function", "function": {"name": choice}}
             if named and dialect is LLAMA_CPP:  # llama.cpp takes no name, so it is offered only that tool.
@@ -183,6 +181,12 @@ def body_of(
             raise _lacking(dialect, name)
         body[server_name] = value
     return body | (_constraint_fields(params.constraint, dialect) if params.constraint else {})
+
+
+def _api_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool in OpenAI's form, without the schema of its result that transformers adds."""
+    tool = tool if "function" in tool else {"type": "function", "function": tool}
+    return tool | {"function": {name: value for name, value in tool["function"].items() if name != "return"}}
 
 
 def _wraps_choices(constraint: Constraint | None, dialect: Dialect) -> bool:

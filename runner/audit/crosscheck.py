@@ -79,11 +79,11 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
 
 
 def _shortened(request: Request) -> Request:
+    """The request for a few tokens only, and of an episode for its first turn."""
     if not isinstance(request, GenerateRequest):
         return request
-    return replace(
-        request, params=replace(request.params, max_new_tokens=min(request.params.max_new_tokens, _NEW_TOKENS))
-    )
+    params = replace(request.params, max_new_tokens=min(request.params.max_new_tokens, _NEW_TOKENS))
+    return GenerateRequest(request.prompt, params, request.samples, request.conditions)
 
 
 def _question(request: Request, result: Result) -> tuple[Request, Any]:

@@ -157,7 +157,7 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
         for position, row in rows:
             if row.request is None:
                 continue
-            length = row.slots[0].cells.get("prompt_tokens", 0)
+            length = row.slots[0].cells.get("prompt_tokens", len(row.request.prompt) * binding.task.has_turns)
             totals["prompt_tokens"] += length
             totals["longest_prompt"] = max(totals["longest_prompt"], length)
             totals["most_new_tokens"] += row.request.max_generated_tokens

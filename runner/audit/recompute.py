@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import pyarrow as pa
@@ -26,8 +27,9 @@ from rowmill.runner.output.results import Results, input_schema
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.model import resolve_model
-from rowmill.runner.tasks.base import Cells, RowWork, Slot
+from rowmill.runner.tasks.base import Cells, Outcome, RowWork, Slot, Task
 from rowmill.runner.terminal import shorten
+from rowmill.runner.tools.toolsets import with_stored_toolset
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.stored import PartFooter
 from rowmill.schemas.tasks import TaskSettings
@@ -74,6 +76,7 @@ class Recomputation:
     def __init__(self, results: Results, footers: list[PartFooter], executor: Executor) -> None:
         self._results, self._footers, self._executor = results, footers, executor
         job, plan, engines = executor.job, results.plan, {footer.engine for footer in footers}
+        job = with_stored_toolset(job, plan.toolset)
         self._model = resolve_model(bind(job, input_schema(plan)), executor, plan)
         if self._model.fingerprint.id != plan.fingerprint.id:
             changed = "; ".join(differences(plan.fingerprint, self._model.fingerprint))
@@ -177,7 +180,7 @@ class Recomputation:
         if not all(0 <= token < tokenizer.vocabulary for token in tokens):
             return "a token id is not in the vocabulary"
         prompt = () if self._model.facts.family == "seq2seq" else claim.request.prompt
-        if stored.get("tool_calls") or "reasoning" in stored:
+        if stored.get("tool_calls") or "reasoning" in stored or "token_mask" in stored:
             return None if _spells_each_line(tokenizer, prompt, stored) else _MISSPELT
         written = Continuation(tokenizer, prompt)
         written.extend(tokens[:-1])
@@ -190,7 +193,7 @@ class Recomputation:
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
         self.rows = sum(map(len, groups.values()))
-        requests = {index: _requests(claims, self._replays) for index, claims in groups.items()}
+        requests = {index: _requests(claims, self._model.task, self._replays) for index, claims in groups.items()}
         results = run_requests(self._executor, self._model, self._execution, requests)
         task, diverged, unscorable = self._model.task, [], []
         for index, claims in groups.items():
@@ -210,11 +213,11 @@ class Recomputation:
                 other_tokens = (
                     not self._exact
                     and task.job.task.kind == "generate"
-                    and {"token_ids", "text", "response"} & set(wrong)
+                    and {"token_ids", "text", "response", "messages"} & set(wrong)
                     and not isinstance(result, Failure)
                 )
                 if other_tokens and "token_ids" in wrong and isinstance(claim.request, GenerateRequest):
-                    diverged.append(claim)
+                    diverged.append((claim, result.prompt if isinstance(result, Outcome) else claim.request.prompt))
                 elif other_tokens and (
                     not capabilities_of(task.job).scores_tokens or isinstance(claim.request, Bundle)
                 ):
@@ -231,20 +234,25 @@ class Recomputation:
                 f"its text differs, like that of {len(greedy):,} of the {self.rows:,} recomputed rows"
             )
 
-    def _rescore(self, diverged: list[_Claim]) -> Iterator[str]:
-        """Score the stored tokens of rows where a near tie went otherwise. They must have their log-probability."""
-        requests: list[Request] = [
-            ScoreRequest(
-                str(index), (Passage((*claim.request.prompt, *tokens), len(tokens)),), claim.request.conditions
-            )
-            for index, claim in enumerate(diverged)
-            if isinstance(claim.request, GenerateRequest) and (tokens := claim.stored["token_ids"])
-        ]
+    def _rescore(self, diverged: list[tuple[_Claim, Sequence[int]]]) -> Iterator[str]:
+        """Score the stored tokens of rows where a near tie went otherwise. They must have their log-probability.
+
+        Each row comes with its first prompt.
+        """
+        requests: list[Request] = []
+        for index, (claim, prompt) in enumerate(diverged):
+            if isinstance(claim.request, GenerateRequest) and (drawn := claim.stored["token_ids"]):
+                tokens = (*prompt[: claim.stored["prompt_tokens"]], *drawn)
+                passage = Passage(tokens, min(len(drawn), len(tokens) - 1))
+                requests.append(ScoreRequest(str(index), (passage,), claim.request.conditions))
         scoring = replace(self._execution, task=TaskSettings(kind="score"))
         results = run_requests(self._executor, self._model, scoring, {0: requests})
-        for index, claim in enumerate(diverged):
-            result = results.get((0, str(index)))
-            logprob = math.fsum(result.token_logprobs[0]) if isinstance(result, Scores) else None
+        for index, (claim, _) in enumerate(diverged):
+            result, logprob = results.get((0, str(index))), None
+            if isinstance(result, Scores):
+                (scored,) = result.token_logprobs
+                mask = claim.stored.get("token_mask")
+                logprob = math.fsum(compress(scored, mask[-len(scored) :]) if mask else scored)
             if not self._agrees(claim.stored["logprob"], logprob):
                 yield claim.fault(f"its tokens have the log-probability {logprob}, not {claim.stored['logprob']}")
         if diverged:
@@ -283,7 +291,7 @@ def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:
     return row
 
 
-def _requests(claims: list[_Claim], replays: bool) -> list[Request]:
+def _requests(claims: list[_Claim], task: Task, replays: bool) -> list[Request]:
     """The requests that a run would make for these rows: each key once."""
     asked: dict[int, tuple[Request, dict[str, Cells]]] = {}
     seen: set[str] = set()
@@ -293,7 +301,7 @@ def _requests(claims: list[_Claim], replays: bool) -> list[Request]:
             asked.setdefault(claim.index, (claim.request, {}))[1][claim.slot.key] = claim.stored
     requests: list[Request] = []
     for of_all_samples, stored in asked.values():
-        request = of_all_samples.only(stored)
+        request = task.with_stored_replies(of_all_samples.only(stored), stored)
         requests += _replayed(request, stored) if replays else [request]
     return requests
 

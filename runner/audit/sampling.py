@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from rowmill.backends.types.requests import Request, RequestGroup
 from rowmill.backends.types.results import Result
 from rowmill.runner.execute.base import Executor
 from rowmill.runner.execute.spool import scratch_folder
+from rowmill.runner.execute.turns import with_turns
 from rowmill.runner.graph.graph import JobGraph, folder_of
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import redacted
@@ -33,8 +35,9 @@ def run_requests(
     groups = [RequestGroup(shard, group) for shard, requests in shards.items() for group in policy.groups(requests)]
     if groups:
         logger.info("Computing {:,} requests: {}", sum(map(len, shards.values())), execution.summary)
-        with closing(executor):
-            for output in executor.run(executor.load(model.sources, execution), iter(groups)):
+        compute = with_turns(partial(executor.run, executor.load(model.sources, execution)), model.task, execution)
+        with closing(executor), closing(compute(iter(groups))) as outputs:
+            for output in outputs:
                 results |= {(shard, result.key): result for shard, result in output.results}
                 on_output()
     return results

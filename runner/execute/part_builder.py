@@ -29,6 +29,8 @@ class PartBuilder:
         self._pieces: list[Piece] = []
         self._reused_parts: dict[int, PartFooter] = {}
         self._environments: list[Environment] = []
+        # The files that hold its finished rows until it is published.
+        self.saved_files: list[str] = []
         self._digest, self._uses_model, self.degraded = "", False, False
 
     @property

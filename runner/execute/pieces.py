@@ -9,7 +9,7 @@ from rowmill.runner.execute.reuse import Reused
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.output.parts import result_table, working_schema
 from rowmill.runner.plan.batching import BatchPolicy
-from rowmill.runner.tasks.base import Cells, RowWork, Slot, Task, row_notices
+from rowmill.runner.tasks.base import Cells, Outcome, RowWork, Slot, Task, row_notices
 
 
 class Piece:
@@ -26,7 +26,6 @@ class Piece:
         self._results: dict[str, Cells] = {}
         # Equal keys have equal results, so each is asked for once, however many output rows wait for it.
         self._waiting: dict[str, list[Slot]] = {}
-        self._next_turns: dict[str, Request] = {}
         self.num_rows = len(rows) * task.results_per_row
         self.retryable: set[str] = set()
         self.notices = row_notices(rows)
@@ -44,25 +43,16 @@ class Piece:
     def done(self) -> bool:
         return not self._waiting
 
-    def accept(self, result: Result) -> int:
+    def accept(self, result: Result | Outcome) -> int:
         """Take a result of the model. Returns how many output rows it completes."""
+        slots = self._waiting.pop(result.key)
+        if isinstance(result, Failure | Outcome) and result.retryable:
+            self.retryable.add(result.key)
         if isinstance(result, Failure):
-            self.retryable.update([result.key] if result.retryable else [])
             self._results[result.key] = {"error": self._task.clean_error(result.error)}
-        elif isinstance(outcome := self._task.advance(self._waiting[result.key][0], result), dict):
-            self._results[result.key] = outcome
         else:
-            self._next_turns[result.key] = outcome
-            return 0
-        return len(self._waiting.pop(result.key))
-
-    def take_next_turns(self) -> list[list[Request]]:
-        """The groups of requests that results have led to. At level `batch`, a group's rows go in lockstep."""
-        turns, groups = self._next_turns, []
-        for keys in self._unsaved if turns and self._whole_groups else [list(turns)]:
-            if all(key in turns or key not in self._waiting for key in keys):
-                groups.append([turns.pop(key) for key in keys if key in turns])
-        return list(filter(None, groups))
+            self._results[result.key] = self._task.cells(result, slots[0])
+        return len(slots)
 
     def finish(self, spool: Spool) -> None:
         """Make `table`, and let go of the rows."""

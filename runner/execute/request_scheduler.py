@@ -1,6 +1,7 @@
 """Deals request groups out to a pool of replicas."""
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -9,8 +10,9 @@ from typing import Any
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
 from rowmill.runner.execute.messages import Died, Idle, Load, Pull
-from rowmill.runner.execute.pool import ProcessPool, WorkerHandle
+from rowmill.runner.execute.pool import TICK_SECONDS, ProcessPool, WorkerHandle
 from rowmill.runner.execute.retries import RetryQueue, WorkItem
+from rowmill.runner.execute.turns import Outputs
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.schemas.stored import Environment
 
@@ -40,26 +42,32 @@ class RequestScheduler:
         self._replicas: dict[WorkerHandle, _ReplicaState] = {}
         self._numbers = count()
 
-    def run(self, replicas: Sequence[int]) -> Iterator[EngineOutput]:
+    def run(self, replicas: Sequence[int]) -> Outputs:
         """Outputs begin when a replica has loaded, and empty ones come while nothing happens.
 
+        The source may give empty groups while it has none ready, and should then wait a little if none is under way.
         A group is taken only when a replica has room for it, so that none is kept from another worker's replica.
         """
-        queue, has_loaded = self._queue, False
-        queue.fill(len(replicas))
-        for replica in replicas[: len(queue.fresh)]:
-            self._begin(self._pool.add(replica)).promised = queue.fresh.popleft()
+        queue, has_loaded, unstarted = self._queue, False, deque(replicas)
         while True:
             self._employ_idle()
-            if not (queue.suspect or any(state.held or state.promised for state in self._replicas.values())):
+            queue.fill(len(unstarted))
+            while unstarted and queue.fresh:
+                self._begin(self._pool.add(unstarted.popleft())).promised = queue.fresh.popleft()
+            if not self._is_busy:
                 queue.fill(1)
-                if not queue.fresh:
+                if not (queue.fresh or queue.expects_more):
                     return self._release_idle()
                 self._employ_idle()
-            received = self._pool.receive(self._timeout_of)
+            # With no work given out, it is the source that waits for more.
+            received = self._pool.receive(self._timeout_of, TICK_SECONDS if self._is_busy or queue.fresh else 0)
             output = self._handle(*received) if received else None
-            if has_loaded := has_loaded or output is not None:
+            if (has_loaded := has_loaded or output is not None) or not self._replicas:
                 yield output or EngineOutput()
+
+    @property
+    def _is_busy(self) -> bool:
+        return bool(self._queue.suspect) or any(state.held or state.promised for state in self._replicas.values())
 
     def _begin(self, handle: WorkerHandle) -> _ReplicaState:
         handle.send(replace(self._load, replica=handle.replica))

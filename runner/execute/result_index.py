@@ -75,7 +75,8 @@ class ResultIndex:
                         key_hashes(read_unchecked_columns(stream, [f"{footer.prefix}key"])[0].to_pylist()),
                     )
         except ValueError as error:
-            logger.warning("The rows of {} are computed again: {}", name, error)
+            if not name.startswith(SAVED) or source.folder.exists(name):  # Saved rows go when their part is written.
+                logger.warning("The rows of {} are computed again: {}", name, error)
         return None
 
     def _fetch(self, file: ResultFile) -> list[Spooled]:

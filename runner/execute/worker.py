@@ -3,11 +3,11 @@
 import gc
 import time
 import uuid
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain
 
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
@@ -18,10 +18,13 @@ from rowmill.runner.execute.part_builder import PartBuilder
 from rowmill.runner.execute.pieces import Piece
 from rowmill.runner.execute.shard_reader import ShardReader
 from rowmill.runner.execute.spool import Spool
+from rowmill.runner.execute.turns import Compute, with_turns
 from rowmill.runner.output.folder import SAVED, part_name
 from rowmill.runner.output.publishing import publish
 
 SAVE_SECONDS = 60.0
+# For rows with side effects, which a kill should not make happen again.
+_URGENT_SAVE_SECONDS = 0.1
 # Schedulers kill a job some time after SIGTERM; Docker waits ten seconds.
 LAST_WRITES_SECONDS = 6.0
 _UPDATE_SECONDS = 0.25
@@ -39,25 +42,6 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-class RequestQueue(Iterator[RequestGroup]):
-    """The groups that replicas take: next turns of rows under way, then new rows.
-
-    Unlike most iterators it may have more after it has ended, since any result can bring a next turn. While
-    `expects_more()`, it gives empty groups in place of ending, so that a running replica keeps asking.
-    """
-
-    def __init__(self, fresh: Iterator[RequestGroup], expects_more: Callable[[], bool]) -> None:
-        self._fresh, self._expects_more = fresh, expects_more
-        self.ready: deque[RequestGroup] = deque()
-
-    def __next__(self) -> RequestGroup:
-        if group := self.ready.popleft() if self.ready else next(self._fresh, None):
-            return group
-        if self._expects_more():
-            return RequestGroup(-1, [])
-        raise StopIteration
-
-
 class Worker:
     """One thread prepares rows, the caller's feeds the engine, and one writes parts.
 
@@ -70,24 +54,24 @@ class Worker:
         report: Callable[[ProgressUpdate | PartPublished], None],
     ) -> None:  # fmt: skip
         self._assignment, self._next_shard, self._report, self._spool = assignment, next_shard, report, Spool()
+        self._task = assignment.builder.binding.task
         self._parts: dict[int, PartBuilder] = {}
         # The pieces that wait for the model, by the id of their groups.
         self._pieces: dict[int, tuple[PartBuilder, Piece]] = {}
         self._update, self._reusable = ProgressUpdate(), 0
 
-    def run(self, compute: Callable[[RequestQueue], Iterator[EngineOutput]]) -> None:
+    def run(self, compute: Compute) -> None:
         """Publish every leased shard. However this ends, finished rows are saved.
 
         `compute` gives each key one result, and is not called unless a row needs the model.
         """
         self._uploads = BackgroundQueue(_WAITING_UPLOADS)
-        is_continuous = self._assignment.builder.binding.task.has_turns and self._assignment.execution.level == "row"
+        compute = with_turns(compute, self._task, self._assignment.execution)
         try:
-            with _rare_collections(), closing(self._groups()) as fresh:
-                queue = RequestQueue(fresh, lambda: is_continuous and bool(self._pieces))
-                queue.ready.extend(islice(fresh, 1))
-                if queue.ready:
-                    self._collect(compute(queue), queue)
+            with _rare_collections(), closing(self._groups()) as groups:
+                if first := next(groups, None):
+                    with closing(compute(chain([first], groups))) as outputs:
+                        self._collect(outputs)
             self._send_update()
             self._uploads.finish()
         except BaseException:
@@ -96,28 +80,27 @@ class Worker:
         finally:
             self._uploads.close(LAST_WRITES_SECONDS)
 
-    def _collect(self, outputs: Iterator[EngineOutput], queue: RequestQueue) -> None:
+    def _collect(self, outputs: Iterator[EngineOutput]) -> None:
         saved_at, updated_at = time.monotonic(), 0.0
         for output in outputs:
-            self._accept(output, queue)
+            self._accept(output)
             self._uploads.check()
             if time.monotonic() - updated_at >= _UPDATE_SECONDS or not self._pieces:
                 self._send_update()
                 updated_at = time.monotonic()
-            if time.monotonic() - saved_at >= SAVE_SECONDS:
+            is_urgent = self._task.has_side_effects and self._uploads.is_idle
+            if time.monotonic() - saved_at >= (_URGENT_SAVE_SECONDS if is_urgent else SAVE_SECONDS):
                 self._save()
                 saved_at = time.monotonic()
 
-    def _accept(self, output: EngineOutput, queue: RequestQueue) -> None:
+    def _accept(self, output: EngineOutput) -> None:
         for number in output.degraded:
             self._pieces[number][0].degraded = True
         self._update.computed += sum([self._pieces[number][1].accept(result) for number, result in output.results])
         self._update.counters = self._update.counters or Counter()
         self._update.counters.update(output.counters)
         for number in sorted({number for number, _ in output.results}):
-            part, piece = self._pieces[number]
-            part.note_environment(output.environment)
-            queue.ready += [RequestGroup(number, requests) for requests in piece.take_next_turns()]
+            self._pieces[number][0].note_environment(output.environment)
             self._finish_if_done(number)
 
     def _groups(self) -> Generator[RequestGroup, None, None]:
@@ -164,6 +147,8 @@ class Worker:
             old = assignment.old_parts.get(part_name(part.index))
             stamp = publish(assignment.folder, assignment.plan, footer, data, old)
         self._report(PartPublished(part.index, part.rows_computed, stamp))
+        for name in part.saved_files if self._task.has_side_effects else ():  # A long job would collect millions.
+            assignment.folder.remove(name)
 
     def _send_update(self) -> None:
         update, self._update = self._update, ProgressUpdate()
@@ -173,5 +158,5 @@ class Worker:
     def _save(self) -> None:
         for part in self._parts.values():
             if data := part.take_unsaved():
-                name = f"{SAVED}/{uuid.uuid4().hex}.parquet"
+                part.saved_files.append(name := f"{SAVED}/{uuid.uuid4().hex}.parquet")
                 self._uploads.submit(partial(self._assignment.folder.write, name, data), wait_for_room=False)

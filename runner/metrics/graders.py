@@ -49,14 +49,19 @@ class Mean(Grader):
     def __init__(self, metric: Metric, table: FinishedTable) -> None:
         super().__init__(metric, table)
         self._column, self._fields = split_path(metric.column or "", table.column_names)
+        # Leaving out the episodes that ran out of room would flatter a model.
+        self._counts_failed = self._column == f"{table.job.output.prefix}reward" and table.job.episode.is_set
 
     def columns(self) -> set[str]:
         return super().columns() | {self._column}
 
     def term(self, samples: Samples) -> Term:
-        cells = [follow_path(sample[self._column], self._fields) for sample in samples if not self.has_failed(sample)]
+        cells = [follow_path(sample[self._column], self._fields) for sample in samples if self._counts(sample)]
         numbers = list(filter(math.isfinite, map(_as_number, cells)))
         return self.leave_out("no_value") if cells and not numbers else (math.fsum(numbers), len(numbers))
+
+    def _counts(self, sample: dict[str, Any]) -> bool:
+        return not self.has_failed(sample) or (self._counts_failed and sample[self._column] is not None)
 
 
 def _as_number(cell: Any) -> float:

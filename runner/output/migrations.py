@@ -138,7 +138,8 @@ def old_call_value(tag: str, value: Any, input_row: dict[str, Any]) -> datetime 
 
 def may_read_otherwise(task: Task) -> bool:
     """Whether today's rules may make other cells of the same results."""
-    return isinstance(task, ChooseTask) or bool({"reasoning", "tool_calls", "new_tokens"} & set(task.fields.names))
+    has_read_columns = {"reasoning", "tool_calls", "new_tokens"} & set(task.fields.names) and not task.has_turns
+    return isinstance(task, ChooseTask) or bool(has_read_columns)
 
 
 def may_need_the_model(task: Task) -> bool:

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.model import ResolvedModel, Site, resolve_model
 from rowmill.runner.plan.scanning import ScannedInput, auto_rows_per_part
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
+from rowmill.runner.tools.toolsets import toolset_of
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, for_one_run
@@ -141,6 +142,8 @@ def other_settings(record: Plan | Manifest | None, model: ResolvedModel) -> str 
     new = model.fingerprint
     if record is None or record.fingerprint.id == new.id or is_upgrade(record, model.job, model.pin, new):
         return None
+    if record.fingerprint.differs_only_by_tools(new):
+        return None
     return "other settings:\n  " + "\n  ".join(differences(record.fingerprint, new))
 
 
@@ -227,6 +230,7 @@ def _plan(model: ResolvedModel, source: ScannedInput, linked_files: str, earlier
         notices=source.notices,
         lists_as_text=(source.known or source.scan).lists_as_text,
         has_images=model.has_images,
+        toolset=(toolset := toolset_of(model.job)) and asdict(toolset),
     )
 
 

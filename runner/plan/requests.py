@@ -10,7 +10,6 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.processor import Processor
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.model.text import Tokenizer, load_tokenizer
-from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.requests import Request, ScoreRequest
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.inputs.identity import row_identity
@@ -18,7 +17,7 @@ from rowmill.runner.inputs.readers.base import Values
 from rowmill.runner.plan.binding import Binding
 from rowmill.runner.prompts.images import PromptImages
 from rowmill.runner.prompts.prompter import Prompter
-from rowmill.runner.tasks.base import ModelView, RowWork, Slot
+from rowmill.runner.tasks.base import ModelView, RowWork, Slot, check_embedded
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 
@@ -43,13 +42,13 @@ class RequestBuilder:
         binding.task.fit(facts)
         # None for an input without rows: it has nothing to ask of the model.
         self.model: ModelView | None = None
-        # The model's own tokenizer, where that has tokens without an embedding.
-        self._too_large: Tokenizer | None = None
+        # Whether the model's own tokenizer has tokens without an embedding.
+        self._has_spare_tokens = False
         if binding.has_rows:
             loaded = tokenizer or load_tokenizer(sources.fetch(tensors=False))
             images = _images(binding, sources, facts) if has_images else None
             self.model = _view(binding, loaded, facts, fingerprint, clock, images)
-            self._too_large = loaded if loaded and loaded.vocabulary > facts.vocabulary > 0 else None
+            self._has_spare_tokens = bool(loaded and loaded.vocabulary > facts.vocabulary > 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Loading a tokenizer from its files imports torch, which would cost each worker seconds and 250 MB.
@@ -59,14 +58,16 @@ class RequestBuilder:
     def prepare(self, rows: list[Values], positions: Sequence[int]) -> list[RowWork]:
         """The request and the output slots of each row. A row that fails has its error in its slots."""
         readable = [row for row in rows if not isinstance(row, RowError)]
-        if self.model and self.model.own_prompter:
-            self.model.prompter.encode_ahead(readable)
-        self.binding.task.look_ahead(readable)
-        return self._prepare(rows, positions, self.model)
+        with self.binding.task.lock:
+            if self.model and self.model.own_prompter:
+                self.model.prompter.encode_ahead(readable)
+            self.binding.task.look_ahead(readable)
+            return self._prepare(rows, positions, self.model)
 
     def keys_under(self, fingerprint: str, rows: list[Values], positions: Sequence[int]) -> Sequence[str]:
         """The keys that the output rows would have under that fingerprint, with today's prompts. Follows `prepare`."""
-        works = self._prepare(rows, positions, self.model and replace(self.model, fingerprint=fingerprint))
+        with self.binding.task.lock:
+            works = self._prepare(rows, positions, self.model and replace(self.model, fingerprint=fingerprint))
         return [slot.key for work in works for slot in work.slots]
 
     def _prepare(self, rows: list[Values], positions: Sequence[int], model: ModelView | None) -> list[RowWork]:
@@ -77,8 +78,8 @@ class RequestBuilder:
                 if isinstance(values, RowError):
                     raise values
                 work = task.prepare(values, row_identity(values, position, settings), model)
-                if self._too_large and work.request:
-                    _check_tokens(work.request, self._too_large, model.facts.vocabulary)
+                if self._has_spare_tokens and work.request:
+                    _check_tokens(work.request, model)
                 if model.own_prompter and not task.has_own_prompts:
                     work.notes += model.prompter.notes(values)
                 works.append(work)
@@ -89,15 +90,10 @@ class RequestBuilder:
         return works
 
 
-def _check_tokens(request: Request, tokenizer: Tokenizer, vocabulary: int) -> None:
+def _check_tokens(request: Request, model: ModelView) -> None:
     for part in unbundle(request):
         for tokens in [text.tokens for text in part.passages] if isinstance(part, ScoreRequest) else [part.prompt]:
-            if outside := [token for token in tokens if vocabulary <= token < FIRST_VIRTUAL_TOKEN]:
-                raise RowError(
-                    "unknown_token",
-                    f"the tokenizer makes {tokenizer.decode(outside[:1])!r} token {outside[0]}, and the model has "
-                    f"only {vocabulary} embeddings. Remove it from the text.",
-                )
+            check_embedded(tokens, model)
 
 
 def _images(binding: Binding, sources: ModelSources, facts: ModelFacts) -> PromptImages:

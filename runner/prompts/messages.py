@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from rowmill.backends.types.prompts import Messages, text_of
 from rowmill.runner.inputs.columns import json_or_text, nested
+from rowmill.runner.tools.toolsets import toolset_of
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, read_once
 from rowmill.schemas.layers import parse_data, read_text
@@ -59,6 +60,18 @@ def read_messages(value: Any, column: str) -> Messages:
     if not (items and all(isinstance(item, dict) for item in items)):
         raise RowError("bad_messages", f"{column} is not a list of messages, each with a role and a content.")
     return [_message(item, f"{column}[{index}]") for index, item in enumerate(items)]
+
+
+def user_turns(value: Any, column: str) -> list[str]:
+    """A cell with the user's messages: a list of texts or of messages, or a single text. A null has none."""
+    items = nested(value)
+    items = items if isinstance(items, list) else [] if items in (None, "") else [items]
+    texts: list[Any] = [
+        item.get("content") if isinstance(item, dict) and item.get("role") == "user" else item for item in items
+    ]
+    if not all(text and isinstance(text, str) for text in texts):
+        raise RowError("bad_value", f"{column} is not a list of the user's messages, each a text that is not empty.")
+    return texts
 
 
 def _message(item: dict[str, Any], where: str) -> dict[str, Any]:
@@ -130,7 +143,9 @@ def _call(call: Any, where: str) -> dict[str, Any]:
 
 
 def job_tools(job: Job) -> Tools:
-    """`prompt.tools`, read from its file if the job gives a path."""
+    """The tools of an episode, or else `prompt.tools`, read from its file if the job gives a path."""
+    if toolset := toolset_of(job):
+        return toolset.tools
     tools = job.prompt.tools or ()
     try:
         if isinstance(tools, str):

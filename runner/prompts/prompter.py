@@ -1,9 +1,9 @@
 """Tokenises prompts: applies the chat template, adds special tokens, and truncates."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.model.thought_markers import confirmed_markers, options_for_answering
+from rowmill.backends.model.traits import end_tokens
+from rowmill.backends.model.turns import TurnEncoder
 from rowmill.backends.server.protocol import chat_for_server
 from rowmill.backends.types.prompts import Chat, Messages, image_parts, is_continued, options_of, text_of, with_text
 from rowmill.backends.types.requests import Content, Thinking, packed_ids
@@ -82,6 +84,7 @@ class Prompter:
         # Filled by `encode_ahead`: each row and its prompt by the row's `id`, and tokens by text or by a chat's `id`.
         self._read: dict[int, tuple[dict[str, Any], Any]] = {}
         self._encoded: dict[str | int, list[int]] = {}
+        self._turn_encoder = cache(TurnEncoder)
         self._check(has_template)
 
     def for_cells(self, key: str) -> "Prompter":
@@ -104,7 +107,11 @@ class Prompter:
         """The row's prompt: text, token ids, or a chat in the form that the template takes."""
         if cached := self._read.get(id(values)):
             return cached[1]
-        return self._conversation(self.source.read(values), values) if self.chat else self.source.read(values)
+        return self.fit(self.chat_of(values, WITHOUT_TOOLS not in values)) if self.chat else self.source.read(values)
+
+    def chat_of(self, values: dict[str, Any], offers_tools: bool) -> Chat:
+        """The row's chat in OpenAI's form, with the job's system message and tools."""
+        return self._conversation(self.source.read(values), values, offers_tools)
 
     @cached_property
     def markers(self) -> Thinking | None:
@@ -174,7 +181,7 @@ class Prompter:
         if not self.chat:
             return self._frame(self._body(content), ending)
         ahead = self._encoded.get(id(content))
-        return self._frame(ahead) if ahead else self._encode_chat(content)
+        return self._frame(ahead) if ahead else self.encode_chat(content)
 
     def shorten(self, content: Any, room: int, ending: bool = True) -> list[int]:
         """Truncate a prompt that is longer than `room`, keeping its special tokens, or raise RowError."""
@@ -199,7 +206,7 @@ class Prompter:
         fits, too_many, best = 0, sum(len(text_of(turn["content"])) for turn in turns), None
         while too_many - fits > 1:
             middle = (fits + too_many) // 2
-            tokens = self._encode_chat(self._fit(Chat.of(system + _cut_turns(turns, middle, left), chat.options)))
+            tokens = self.encode_chat(self.fit(Chat.of(system + _cut_turns(turns, middle, left), chat.options)))
             if len(tokens) <= room:
                 fits, best = middle, tokens
             else:
@@ -237,7 +244,7 @@ class Prompter:
         framed = self._add_special and self.source.key != "tokens_column"
         return self.text_tokenizer.frame(tokens, ending) if framed else tokens
 
-    def _conversation(self, prompt: str | Messages, values: dict[str, Any]) -> Chat:
+    def _conversation(self, prompt: str | Messages, values: dict[str, Any], offers_tools: bool) -> Chat:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self.images:
             messages = self.images.attach(messages, values)
@@ -247,29 +254,41 @@ class Prompter:
         if self._system is not None and messages[0]["role"] not in ("system", "developer"):
             messages = [{"role": "system", "content": self._system}, *messages]
         options = self._tools | options_of(prompt)
-        if WITHOUT_TOOLS in values:
+        if not offers_tools:
             options.pop("tools", None)
         elif "tools" in options:
             options["tools"] = list(map(in_openais_form, options["tools"]))
-        return self._fit(Chat.of(messages, options))
+        return Chat.of(messages, options)
 
-    def _fit(self, chat: Chat) -> Chat:
+    def fit(self, chat: Chat) -> Chat:
+        """The chat in the form that the template or a server takes."""
         if self.images and image_parts(chat):
             return self._image_encoder.fit(chat)
         return self._chat_encoder.fit(chat) if self.tokenises else chat_for_server(chat)
 
-    def _encode_chat(self, messages: Messages) -> list[int]:
-        try:
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The tokens of a chat that has been fitted."""
+        with self.template_errors():
             if (images := self.images) and (parts := image_parts(messages)):
                 expanded = self._image_encoder.encode(messages, partial(images.expand, parts))
-                tokens = images.with_virtual_tokens(parts, expanded)
-            else:
-                tokens = self._chat_encoder.encode(messages)
+                return self._frame(images.with_virtual_tokens(parts, expanded))
+            return self._frame(self._chat_encoder.encode(messages))
+
+    @contextmanager
+    def template_errors(self) -> Iterator[None]:
+        """Make an exception in the chat template the row's error."""
+        try:
+            yield
         except (JobError, RowError):
             raise
         except Exception as error:
             raise RowError("bad_messages", f"the model's chat template refused them: {describe(error)}.") from None
-        return self._frame(tokens)
+
+    def turn_encoder(self, chat: Chat, stop_ids: tuple[int, ...], markers: Thinking | None) -> TurnEncoder:
+        """What adds turns to this chat, where replies also end at `stop_ids` and their thoughts have `markers`."""
+        encoder = self._image_encoder if self.images and image_parts(chat) else self._chat_encoder
+        end_ids = end_tokens(self._facts, self.tokenizer).union(stop_ids)
+        return self._turn_encoder(encoder, self.text_tokenizer, end_ids, markers)
 
     def _check(self, has_template: bool) -> None:
         settings, source = self._settings, self.source.key
@@ -302,12 +321,12 @@ class Prompter:
     def _try_chat_template(self, encode: bool) -> None:
         """Refuse a template that drops part of a simple chat, or with `encode`, one that fails on it."""
         try:
-            chat = self._conversation("Hello", {})
+            chat = self.fit(self._conversation("Hello", {}, offers_tools=True))
         except RowError as error:
             raise JobError(f"prompt{'.tools' * (error.args[0] == 'bad_tools')}: {error.args[1]}") from None
         try:
             if encode:
-                self._encode_chat(chat)
+                self.encode_chat(chat)
         except RowError as error:
             fix = "Check prompt.system, prompt.tools and prompt.chat_options."
             raise JobError(f"prompt: {error.args[1]} {fix}") from None

@@ -10,7 +10,14 @@ from rowmill.backends.types.prompts import Chat
 from rowmill.runner.inputs.columns import header_hint, is_text, nested, require_column
 from rowmill.runner.inputs.readers.base import TypedRow
 from rowmill.runner.prompts.examples import Examples
-from rowmill.runner.prompts.messages import holds_chats, read_messages, read_tools, with_json_decoded, without_padding
+from rowmill.runner.prompts.messages import (
+    holds_chats,
+    read_messages,
+    read_tools,
+    user_turns,
+    with_json_decoded,
+    without_padding,
+)
 from rowmill.runner.prompts.templates import Template
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Prompt
@@ -18,6 +25,8 @@ from rowmill.schemas.job import Prompt
 # A key among a row's values, which no column has: the template variables that a line of a batch file sets.
 OPTIONS = "\0options"
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
+# As in MT-Bench's files, a list of the user's messages under these names begins with the first one.
+_WHOLE_TURNS_COLUMNS = ("turns", "prompt")
 _ID_COLUMN = re.compile(r"(^|[_ ])(uu|u)?id$|^idx$", re.IGNORECASE)
 
 
@@ -25,9 +34,11 @@ class PromptSource:
     """Gives a row's text, messages or token ids. `key` is the key of `prompt` in use, and `columns` what it reads."""
 
     def __init__(
-        self, settings: Prompt, template: Template | None, examples: Examples | None, schema: pa.Schema
-    ) -> None:
-        self._template, self._examples = template, examples
+        self, settings: Prompt, template: Template | None, examples: Examples | None, schema: pa.Schema,
+        turns_column: str | None = None,
+    ) -> None:  # fmt: skip
+        """`turns_column` has lists of the user's messages. As the prompt's column, it gives the first of each."""
+        self._template, self._examples, self._turns_column = template, examples, turns_column
         self._places_examples = bool(template and examples and template.mentions("examples"))
         if template:
             known = schema.append(pa.field("examples", pa.string())) if self._places_examples else schema
@@ -48,6 +59,9 @@ class PromptSource:
             self.columns.add(self.tools_column)
 
     def read(self, values: dict[str, Any]) -> Any:
+        if self._turns_column in self.columns:
+            turns = user_turns(values[self._turns_column], self._turns_column)
+            values = values | {self._turns_column: turns if self._template else next(iter(turns), None)}
         block = self._examples.block({name: values[name] for name in self.columns}) if self._examples else ""
         prompt = self._read_prompt(values | {"examples": block} if self._places_examples else values)
         prompt = block + prompt if block and not self._places_examples else prompt
@@ -66,10 +80,12 @@ class PromptSource:
 
     def _choose_column(self, settings: Prompt, schema: pa.Schema) -> None:
         named = [(key, getattr(settings, key)) for key in ("column", "messages_column", "tokens_column")]
-        self.key, self._column = next((pair for pair in named if pair[1]), None) or _default_source(
-            pa.schema(field for field in schema if field.name != settings.image_column)
-        )
+        others = pa.schema(field for field in schema if field.name not in (settings.image_column, self._turns_column))
+        if self._turns_column in _WHOLE_TURNS_COLUMNS and not {"prompt", *_CHAT_COLUMNS} & set(others.names):
+            named.append(("column", self._turns_column))
+        self.key, self._column = next((pair for pair in named if pair[1]), None) or _default_source(others)
         kind = require_column(f"prompt.{self.key}", self._column, schema)
+        kind = pa.string() if (self.key, self._column) == ("column", self._turns_column) else kind
         if not is_text(kind) and (self.key == "column" or not hasattr(kind, "value_type")):
             raise JobError(
                 f"prompt.{self.key}: column {self._column!r} holds {kind}. Text goes in prompt.column, chats in "

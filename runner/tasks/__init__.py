@@ -3,6 +3,7 @@
 from rowmill.runner.tasks.base import Task
 from rowmill.runner.tasks.choose import ChooseTask
 from rowmill.runner.tasks.encode import ClassifyTask, EmbedTask, FillMaskTask
+from rowmill.runner.tasks.episode import EpisodeTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
 from rowmill.runner.tasks.score import ScoreTask
@@ -21,4 +22,6 @@ TASKS: dict[str, type[Task]] = {
 
 
 def task_of(job: Job) -> Task:
+    if job.episode.is_set:
+        return EpisodeTask(job)
     return (OpenAiBatchTask if job.input.format == "openai_batch" else TASKS[job.task.kind])(job)

@@ -1,28 +1,33 @@
 """The interface of a task, and the types that a row has on its way through one."""
 
 import math
+import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
 
 from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
+from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.requests import Request
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.notices import Note, Notices, counted
 from rowmill.runner.prompts.conditioning import Condition, Conditioner
 from rowmill.runner.prompts.prompter import Prompter
 from rowmill.runner.prompts.templates import Template
-from rowmill.schemas.errors import JobError
+from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Job, Prompt
 from rowmill.schemas.public import error_cleaner
 
 # The values of result columns, by name without the prefix. `notes` may hold the codes of notices, between spaces.
 Cells = dict[str, Any]
+# A sample of several turns. It yields a request for the model or a future, is sent the result, and returns its own.
+Turns = Generator[Request | Future[Any], Any, Any]
 _UNCONDITIONED = Condition()
 
 
@@ -44,6 +49,17 @@ class RowWork:
     # None for a row that failed before it reached the model.
     request: Request | None = None
     notes: tuple[Note, ...] = ()
+
+
+class Outcome(NamedTuple):
+    """The result of a sample of several turns."""
+
+    key: str
+    cells: Cells
+    # Whether its error may not recur.
+    retryable: bool
+    # The tokens of its first prompt.
+    prompt: Sequence[int]
 
 
 def row_notices(rows: list[RowWork]) -> Notices:
@@ -95,12 +111,14 @@ class Task:
     reads_outside = False
     # Whether the task takes prompts out of the row by itself, and so notes what their template drops.
     has_own_prompts = False
-    # Whether `advance` may give further requests.
-    has_turns = False
+    # Whether requests go through `turns`, and whether that may act on the world.
+    has_turns = has_side_effects = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.templates: list[Template] = []
+        # Rows are prepared in one thread and take their turns in another, and a tokenizer is not thread-safe.
+        self.lock = threading.Lock()
 
     @cached_property
     def clean_error(self) -> Callable[[str], str]:
@@ -147,9 +165,16 @@ class Task:
         """The cells of output row `index` of a row that could not be prepared."""
         return {}
 
-    def advance(self, slot: Slot, result: Any) -> Cells | Request:
-        """The slot's cells if `result` completes it, or else its next request, which must have the slot's key."""
-        return self.cells(result, slot)
+    def turns(self, request: Request) -> Turns:
+        """Take a request of one key to its result. Each request that this yields must have that key."""
+        return (yield request)
+
+    def with_stored_replies(self, request: Request, stored: dict[str, Cells]) -> Request:
+        """The request for `verify`: all that does not come from the model is taken from the `stored` cells, by key."""
+        return request
+
+    def close(self) -> None:
+        """End whatever `turns` has started. The task may be used again afterwards."""
 
     def cells(self, result: Any, slot: Slot) -> Cells:
         """The cells of a slot's last result."""
@@ -159,6 +184,17 @@ class Task:
 def require_tokenizer(key: str, model: ModelView) -> None:
     if model.prompter.tokenizer is None:
         raise JobError(f"{key}: it is text, and the model has no tokenizer. Set model.tokenizer.")
+
+
+def check_embedded(tokens: Iterable[int], model: ModelView) -> None:
+    """Raise RowError for a token that the tokenizer has and the model lacks."""
+    vocabulary = model.facts.vocabulary
+    if outside := [token for token in tokens if vocabulary <= token < FIRST_VIRTUAL_TOKEN]:
+        raise RowError(
+            "unknown_token",
+            f"the tokenizer makes {model.prompter.text_tokenizer.decode(outside[:1])!r} token {outside[0]}, and the "
+            f"model has only {vocabulary} embeddings. Remove it from the text.",
+        )
 
 
 def softmax(logits: list[float]) -> list[float]:

@@ -6,7 +6,7 @@ import math
 from array import array
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.thought_markers import after_prompt, likely_markers, split_thought
 from rowmill.backends.model.traits import end_tokens
 from rowmill.backends.output_processors.generation import CompletionFactory
-from rowmill.backends.types.prompts import is_continued, options_of, text_of
+from rowmill.backends.types.prompts import Messages, is_continued, options_of, text_of
 from rowmill.backends.types.requests import (
     SAMPLER_VERSION,
     Constraint,
@@ -57,7 +57,7 @@ class ReplyContext(NamedTuple):
 class GenerateTask(Task):
     """Writes `sampling.n` replies to every prompt, each as an output row."""
 
-    headline = ("reasoning", "text", "tool_calls")
+    headline: ClassVar[tuple[str, ...]] = ("reasoning", "text", "tool_calls")
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -221,22 +221,18 @@ class GenerateTask(Task):
                 params = replace(params, constraint=constraint)
             # The schemas decide how a call is read, and a template may leave parts of them out of the prompt.
             overrides = overrides | {"tools": json.dumps(offer.schemas, default=str)} if offer else overrides
-        if model.tokenizer and (markers := params.thinking or (offer and self.markers)):
-            chat = prompter.read(values) if prompter.chat else None
-            prefill = text_of(chat[-1]["content"]) if chat and is_continued(chat) else ""
-            markers = after_prompt(markers, model.tokenizer, prompt if self.continues_prompt else [], prefill)
-            params = replace(params, thinking=markers) if params.thinking else params
-            offer = offer and offer._replace(markers=markers)
         if prompter.chat and has_auto_limit(self.job, sampling):
-            thinking = params.thinking or prompter.markers
-            limit = THINKING_TOKENS if model.tokenizer and thinking and thinking.phase != "answer" else CHAT_TOKENS
-            room = model.context - (len(prompt) if self.continues_prompt else 1) if model.context else limit
-            params = _with_auto_limit(params, min(limit, room))
+            params = _with_auto_limit(params, CHAT_TOKENS)
+        is_read = prompter.chat and (params.thinking or offer)
+        context = self.after_prompt(
+            ReplyContext(params, offer), prompt, prompter.read(values) if is_read else [], model
+        )
+        params = context.params
         if ids := packed_ids(prompt):
             key = tokens_digest(model.fingerprint, ids, overrides)
         else:
             key = digest(model.fingerprint, content, overrides | options_of(content))
-        slots, samples, context = [], {}, ReplyContext(params, offer)
+        slots, samples = [], {}
         for index in range(sampling.n):
             sample = _sample(key, sampling, identity, index)
             samples[sample.key] = sample
@@ -245,11 +241,29 @@ class GenerateTask(Task):
         unenforced = params.constraint and params.constraint.unenforced
         return RowWork(slots, request, (("loose_schema", ", ".join(unenforced)),) if unenforced else ())
 
+    def after_prompt(self, context: ReplyContext, prompt: list[int], chat: Messages, model: ModelView) -> ReplyContext:
+        """`context` with what the prompt decides: whether the reply begins in a thought, and an automatic limit."""
+        params, offer = context
+        if model.tokenizer and (markers := params.thinking or (offer and self.markers)):
+            prefill = text_of(chat[-1]["content"]) if chat and is_continued(chat) else ""
+            markers = after_prompt(markers, model.tokenizer, prompt if self.continues_prompt else [], prefill)
+            params = replace(params, thinking=markers) if params.thinking else params
+            offer = offer and offer._replace(markers=markers)
+        if params.has_auto_limit:
+            thinking = params.thinking or model.prompter.markers
+            limit = THINKING_TOKENS if model.tokenizer and thinking and thinking.phase != "answer" else CHAT_TOKENS
+            room = model.context - (len(prompt) if self.continues_prompt else 1) if model.context else limit
+            params = _with_auto_limit(params, min(limit, room))
+        return ReplyContext(params, offer)
+
     def failed_cells(self, index: int) -> Cells:
         return {"sample_index": index}
 
-    def cells(self, result: Generation, slot: Slot) -> Cells:
-        params, offer = slot.detail
+    def cells(self, result: Any, slot: Slot) -> Cells:
+        return self.reply_cells(result, slot.detail)
+
+    def reply_cells(self, result: Generation, context: ReplyContext) -> Cells:
+        params, offer = context
         result, constraint = self._with_unopened_thought(result, params), params.constraint
         cells: Cells = {
             "text": result.text,

@@ -1,4 +1,4 @@
-"""Parses the tool calls in a reply, and builds the grammar that enforces a call. rowmill never runs a tool."""
+"""Parses the tool calls in a reply, and builds the grammar that enforces a call."""
 
 import json
 import re

@@ -111,3 +111,8 @@ def test_a_stored_job_marks_all_that_it_would_run(load):
     # The stored folder and variables could still change what the command does.
     assert stored_job(settings, [*named, "episode.mcp.0.command=[other]"])._stored_python == {"other"}
     assert not stored_job(settings, [*named, "episode.mcp=[{command: [python, server.py]}]"])._stored_python
+
+
+def test_a_matrix_shows_no_variable_of_a_server(load):
+    matrix = load(SERVER + "\nmatrix: {episode.mcp.0.env.KEY: [first-secret, second-secret]}")
+    assert "secret" not in repr([(combination.name, combination.values) for combination in matrix.combinations])

@@ -123,6 +123,18 @@ def test_steps_keep_their_actors(mill, cluster):
     assert read_output(mill.folder / "on-ray/picked") == expected
 
 
+@pytest.mark.slow
+def test_episodes_have_the_local_bits(mill, agent, cluster):
+    rows = [{"prompt": text, "goal": 5} for text in prompts(8, longest=4)]
+    settings = {"episode": {"environment": "pile.py:Pile"}, "sampling": {"temperature": 1}}
+    expected = mill.run(rows, **settings).table
+    done = mill.command(
+        "run", mill.job(rows, "on-ray", **settings), "hardware.executor=ray", "hardware.data_parallel=1"
+    )
+    assert (done.returncode, "the workers cannot" in done.stderr) == (0, False), done.stderr
+    assert read_output(mill.folder / "on-ray") == expected
+
+
 @pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="part of make test-services")
 def test_ray_gives_the_local_bits_and_survives_lost_actors(mill, cluster, other_node):
     expected, out = mill.run(ROWS, **SETTINGS).table, mill.folder / "out"
