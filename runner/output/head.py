@@ -12,6 +12,7 @@ from rowmill.runner.output.results import tables_of
 from rowmill.runner.output.rows import rows_where_any
 from rowmill.runner.prompts.messages import holds_chats
 from rowmill.runner.tasks import TASKS
+from rowmill.runner.tasks.episode import EpisodeTask
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.stored import Plan
 
@@ -92,8 +93,8 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
 
 def main_results(plan: Plan) -> list[str]:
     """The result columns of a model's table that say most, as far as it has them."""
-    headline = ("messages", "reward") if "episode" in plan.job else TASKS[plan.job["task"]["kind"]].headline
-    return [plan.job["output"]["prefix"] + name for name in (*headline, "error")]
+    task = EpisodeTask if "episode" in plan.job else TASKS[plan.job["task"]["kind"]]
+    return [plan.job["output"]["prefix"] + name for name in (*task.headline, "error")]
 
 
 def failed_rows(table: pa.Table, plan: Plan) -> pa.Table:

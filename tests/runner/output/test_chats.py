@@ -11,6 +11,8 @@ from lxml import html
 
 from rowmill.runner.cli import main
 from rowmill.runner.output.chats import turns_of
+from tests.support.agents import ADD_ONE
+from tests.support.models import tokenizer_of
 
 CALL = pa.struct(
     {"id": pa.string(), "type": pa.string(), "function": pa.struct({"name": pa.string(), "arguments": pa.string()})}
@@ -90,6 +92,31 @@ def test_jsonl_has_no_padding_and_arguments_as_objects_unless_verbatim(hashing_m
     for columns, message in [("a=chat,a=ids", "two columns would be called 'a'"), ("a=chats", "no column 'chats'")]:
         assert main(["export", str(run.folder), str(run.folder.parent / "a.csv"), "--columns", columns]) == 2
         assert message in capsys.readouterr().err
+
+
+def test_an_episode_is_shown_tried_and_exported_as_it_ran(mill, agent, capsys, monkeypatch):
+    from datasets import load_dataset
+
+    monkeypatch.setenv("COLUMNS", "120")
+    agent(calls=[ADD_ONE], answers=[])
+    settings = {"episode": {"environment": "pile.py:Pile", "max_turns": 2}}
+    run = mill.run([{"prompt": "the mill", "goal": 10}], "out", **settings)
+    call = 'call add({"amount": 1})'
+    assert main(["show", str(run.folder)]) == 0
+    printed = capsys.readouterr().out
+    assert re.findall(r"\w+", printed.splitlines()[1]) == ["out_row", "out_messages", "out_reward"]
+    assert printed.count(call) == 2
+    page = html.parse(run.folder / "_rowmill/report.html")
+    assert page.xpath("//dl[@class='chat']/dt/text()") == ["user", "call", "tool", "call"]
+    assert main(["try", str(mill.folder / "job.yaml"), "episode.max_turns=3"]) == 0
+    printed = capsys.readouterr().out
+    assert (printed.count(call), printed.count("out_reward: ")) == (2 + 3, 2)
+
+    exported(run, "--columns", "messages=out_messages,tools=out_tools")
+    file, tokenizer = str(mill.folder / "train.jsonl"), tokenizer_of(mill.model)
+    (row,) = load_dataset("json", data_files=file, split="train", cache_dir=str(mill.folder / "cache"))
+    text = tokenizer.apply_chat_template(row["messages"], tools=json.loads(row["tools"]), tokenize=False)
+    assert text.rstrip().endswith(tokenizer.decode(run["out_token_ids"][0])) and "How many sacks" in text
 
 
 @pytest.mark.slow
