@@ -1,5 +1,6 @@
 """The results that a back end returns."""
 
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -118,3 +119,7 @@ class EngineOutput:
     counters: dict[str, int] = field(default_factory=dict)
     # Where the results were computed, if that may differ from `ExecutionConfig.environment`.
     environment: Environment | None = None
+
+
+# Closing it ends the work.
+EngineOutputs = Generator[EngineOutput, None, None]

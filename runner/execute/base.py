@@ -12,11 +12,11 @@ from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import RequestGroup
+from rowmill.backends.types.results import EngineOutputs
 from rowmill.runner.execute.messages import Load
 from rowmill.runner.execute.pool import ProcessPool, Value, WarmPool, loading_key
 from rowmill.runner.execute.processes import Process, Role, Send
 from rowmill.runner.execute.request_scheduler import RequestScheduler
-from rowmill.runner.execute.turns import Outputs
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
 
 
@@ -89,7 +89,7 @@ class Executor:
         self._pools.append(pool)
         return pool
 
-    def run(self, load: Load, groups: Iterator[RequestGroup], replicas: Sequence[int] = ()) -> Outputs:
+    def run(self, load: Load, groups: Iterator[RequestGroup], replicas: Sequence[int] = ()) -> EngineOutputs:
         """Have these replicas, or else all, compute groups that are made in this process."""
         scheduler = RequestScheduler(self.pool("replica", load.execution, load.key), load, groups, self.replicas_used)
         return scheduler.run(replicas or range(len(load.execution.devices)))

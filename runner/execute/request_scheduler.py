@@ -8,11 +8,10 @@ from itertools import count
 from typing import Any
 
 from rowmill.backends.types.requests import RequestGroup
-from rowmill.backends.types.results import EngineOutput
+from rowmill.backends.types.results import EngineOutput, EngineOutputs
 from rowmill.runner.execute.messages import Died, Idle, Load, Pull
 from rowmill.runner.execute.pool import TICK_SECONDS, ProcessPool, WorkerHandle
 from rowmill.runner.execute.retries import RetryQueue, WorkItem
-from rowmill.runner.execute.turns import Outputs
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.schemas.stored import Environment
 
@@ -42,7 +41,7 @@ class RequestScheduler:
         self._replicas: dict[WorkerHandle, _ReplicaState] = {}
         self._numbers = count()
 
-    def run(self, replicas: Sequence[int]) -> Outputs:
+    def run(self, replicas: Sequence[int]) -> EngineOutputs:
         """Outputs begin when a replica has loaded, and empty ones come while nothing happens.
 
         The source may give empty groups while it has none ready, and should then wait a little if none is under way.

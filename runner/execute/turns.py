@@ -1,7 +1,7 @@
 """Runs rows of several turns. Each advances by itself, and its caller sees only its last result."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -11,14 +11,13 @@ from typing import Any
 
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import Request, RequestGroup
-from rowmill.backends.types.results import EngineOutput
+from rowmill.backends.types.results import EngineOutput, EngineOutputs
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.tasks.base import Task, Turns
 from rowmill.schemas.stored import Environment
 
-Outputs = Generator[EngineOutput, None, None]
 # Gives each key of some request groups one result.
-Compute = Callable[[Iterator[RequestGroup]], Outputs]
+Compute = Callable[[Iterator[RequestGroup]], EngineOutputs]
 
 # Each row under way may hold a process. A batch of more rows raises the limit.
 MAX_OPEN_ROWS = 256
@@ -63,7 +62,7 @@ class TurnScheduler:
         self._finished = EngineOutput()
         self._environment: Environment | None = None
 
-    def run(self, compute: Compute) -> Outputs:
+    def run(self, compute: Compute) -> EngineOutputs:
         with closing(self):
             for output in compute(self._requests()):
                 for group, result in output.results:

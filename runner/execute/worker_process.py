@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from rowmill.backends.types.requests import RequestGroup
+from rowmill.backends.types.results import EngineOutputs
 from rowmill.runner.execute.assignment import Assignment
 from rowmill.runner.execute.base import Executor
 from rowmill.runner.execute.local import LocalExecutor
@@ -30,7 +31,6 @@ from rowmill.runner.execute.messages import (
 )
 from rowmill.runner.execute.pool import WarmPool
 from rowmill.runner.execute.processes import ChildProcess, Send, parent_channel, reporting_failure, send_logs
-from rowmill.runner.execute.turns import Outputs
 from rowmill.runner.execute.worker import Worker
 from rowmill.schemas.errors import RunError, describe
 from rowmill.schemas.job import Job
@@ -85,7 +85,9 @@ def serve(parent: ParentConnection, executor_for: Callable[[Job, WarmPool], Exec
     return None
 
 
-def _compute(parent: ParentConnection, executor: Executor, replica: int, groups: Iterator[RequestGroup]) -> Outputs:
+def _compute(
+    parent: ParentConnection, executor: Executor, replica: int, groups: Iterator[RequestGroup]
+) -> EngineOutputs:
     return executor.run(replace(parent.model(), replica=replica), groups, [replica])
 
 

@@ -204,12 +204,12 @@ def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
             second_read.set()
         return read(self, split)
 
-    def noted_accept(self, output, queue):
+    def noted_accept(self, output):
         if not overlaps:  # The first report comes before the engine has asked for a second shard.
             overlaps.append(second_read.wait(20))
         if any(shard == 2 for shard, _ in output.results):
             later_result.set()
-        accept(self, output, queue)
+        accept(self, output)
 
     def slow_publish(*arguments):
         overlaps.append(later_result.wait(20))
