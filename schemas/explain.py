@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from rowmill.schemas.errors import closest, suggest
 from rowmill.schemas.fields import Section
 from rowmill.schemas.job import Job
-from rowmill.schemas.keys import Key, is_server_variable
+from rowmill.schemas.keys import Key, is_catalog_property, is_server_variable
 from rowmill.schemas.layers import Layer
 
 # What other tools call our settings.
@@ -75,7 +75,8 @@ def _expectation(problem: Any) -> str:
 
 
 def _about_value(key: Key, value: Any, reason: str) -> str:
-    if "storage_options" in key or is_server_variable(key) or not isinstance(value, str | int | float):
+    is_secret = "storage_options" in key or is_server_variable(key) or is_catalog_property(key)
+    if is_secret or not isinstance(value, str | int | float):
         return "."
     close = closest(str(value), re.findall(r"'([^']+)'", reason))
     return f" (got {value!r:.80})." + (f" Did you mean {close!r}?" if close else "")

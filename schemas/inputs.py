@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rowmill.schemas.catalogs import Catalog
 from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, StorageSection, unless_auto, wrong
 
 CHUNK_COLUMNS = ("chunk_index", "chunk_start", "chunk_end")
@@ -44,6 +45,9 @@ class Input(StorageSection):
         "openai_batch", "images",
     ] = "auto"  # fmt: skip
     """`auto` goes by the file extension, and finds a Delta table. `documents` and `openai_batch` must be named."""
+    # Only a job that has a catalogue stores the key.
+    catalog: Catalog | None = Field(None, repr=False, exclude_if=lambda catalog: catalog is None)
+    """An Iceberg catalogue, as pyiceberg's properties or a name in .pyiceberg.yaml. Credentials are never stored."""
     encoding: Name = "auto"
     """The encoding of a text format. `auto` finds UTF-8, UTF-16, UTF-32 and Windows-1252."""
     delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"

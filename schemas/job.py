@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, PrivateAttr, model_validator
 
+from rowmill.schemas.catalogs import catalogs_of, secret_properties
 from rowmill.schemas.episodes import Episode
 from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, StorageSection, wrong
 from rowmill.schemas.hardware import Hardware
@@ -257,7 +258,13 @@ def read_once(job: Job, key: str, read: Callable[[], Value]) -> Value:
 def redactor_of(job: Job, environment: dict[str, str]) -> Redactor:
     server = job.hardware.server
     key = os.environ.get(server.api_key_env, "").strip() if server and server.api_key_env else ""
-    return Redactor(environment, [key, *(part.storage_options for part in (job.input, job.model, job.output))])
+    return Redactor(environment, [key, *credentials_of(job)])
+
+
+def credentials_of(job: Job) -> list[dict[str, Any]]:
+    """The job's storage options, and the like of its Iceberg catalogues."""
+    options = [part.storage_options for part in (job.input, job.model, job.output)]
+    return [*options, *map(secret_properties, catalogs_of(job).values())]
 
 
 def redact(job: Job, value: Any) -> Any:

@@ -33,6 +33,8 @@ HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter", "input.chun
 GGUF = ".gguf"
 # Keys that name a function or a class as FILE:NAME, or a whole file of functions.
 PYTHON_KEYS = ("metrics.function", "python", "episode.tools", "episode.environment")
+# Keys that hold the properties of an Iceberg catalogue.
+CATALOG_KEYS = ("input.catalog", "output.publish.catalog")
 
 
 def setting_of(key: Key) -> Key:
@@ -54,6 +56,11 @@ def is_data(key: Key) -> bool:
 def is_server_variable(key: Key) -> bool:
     """Whether the key is under an MCP server's `env`, whose values are never shown."""
     return dotted(key).split(".")[:3] == ["episode", "mcp", "env"]
+
+
+def is_catalog_property(key: Key) -> bool:
+    """Whether the key is under an Iceberg catalogue, whose values may be credentials."""
+    return dotted(key).startswith(tuple(f"{name}." for name in CATALOG_KEYS))
 
 
 def is_literal(key: Key) -> bool:

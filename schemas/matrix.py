@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from rowmill.schemas.catalogs import public_properties, secret_properties
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.fields import Names, Section
@@ -142,10 +143,19 @@ def _check(layer: Layer, axes: Any) -> None:
 
 def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: "***" if "storage_options" in key else _without_secrets(item) for key, item in value.items()}
+        return {key: _shown(key, item) for key, item in value.items()}
     if isinstance(value, list):
         return [_without_secrets(item) for item in value]
     return hide_uri_secrets(value) if isinstance(value, str) else value
+
+
+def _shown(key: str, value: Any) -> Any:
+    """The value of a key of the matrix, or of one inside such a value, without its secrets."""
+    *_, is_catalog, name = f".{key}.".rpartition(".catalog.")
+    if is_catalog and not name and isinstance(value, dict):
+        return _without_secrets(public_properties(value)) | dict.fromkeys(secret_properties(value), "***")
+    is_secret = "storage_options" in key or (is_catalog and name and secret_properties({name[:-1]: value}))
+    return "***" if is_secret else _without_secrets(value)
 
 
 def _name_of(values: dict[str, Any], shown: dict[str, Any]) -> str:

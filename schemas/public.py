@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Callable
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import yaml
 
+from rowmill.schemas.catalogs import catalogs_of, public_properties, secret_properties
 from rowmill.schemas.job import Job, redactor_of
 from rowmill.schemas.keys import (
+    CATALOG_KEYS,
     DATA_KEYS,
     HUB_OR_PATH_KEYS,
     PATH_KEYS,
@@ -23,7 +27,7 @@ from rowmill.schemas.keys import (
 _MAY_HOLD_SECRETS = (
     *PATH_KEYS, *HUB_OR_PATH_KEYS, "model.revision", "model.subfolder", "params", "prompt.chat_options",
     *PYTHON_KEYS, "input.where", "sql", "hardware.server.urls", "hardware.server.model", "hardware.server.api_key_env",
-    "episode.mcp.command",
+    "episode.mcp.command", *CATALOG_KEYS,
 )  # fmt: skip
 
 
@@ -39,6 +43,9 @@ def public_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
     """The resolved job as JSON data, without its secrets."""
     hidden = {section: {"storage_options"} for section in ("input", "model", "output")}
     settings = job.model_dump(mode="json", exclude=hidden, exclude_defaults=exclude_defaults)
+    for path, catalog in catalogs_of(job).items():
+        section = reduce(getitem, path.split(".")[:-1], settings)
+        section["catalog"] = public_properties(catalog)
     for container, name, key in leaves(settings):
         is_file = key in DATA_KEYS and not str(container[name]).lstrip().startswith("{")
         if is_server_variable(key):
@@ -89,6 +96,12 @@ def job_file_text(job: Job, settings: dict[str, Any]) -> str:
         if isinstance(container[name], str) and not is_literal(key):
             container[name] = re.sub(r"(\\*)(\$\{(?:oc\.env:\w+\})?)", escaped, container[name])
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def add_catalog_references(job: Job, settings: dict[str, Any]) -> None:
+    """Add to `public_settings(job)` the catalogues' credentials that came from the environment, as references."""
+    for path, catalog in catalogs_of(job).items():
+        reduce(getitem, path.split("."), settings).update(storage_references(job, secret_properties(catalog)))
 
 
 def storage_references(job: Job, options: dict[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from rowmill.schemas.catalogs import locate_catalog
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
 from rowmill.schemas.interpolation import NOW, Interpolator
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import (
+    CATALOG_KEYS,
     DATA_KEYS,
     GGUF,
     HUB_OR_PATH_KEYS,
@@ -64,6 +66,8 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
     try:
         values = loading.interpolator.resolve(layer)
         _locate_paths(values, layer)
+        for key in CATALOG_KEYS:
+            _locate_catalog(values, layer, tuple(key.split(".")))
         stored_servers = {int(key[2]) for key in _server_keys(values) if layer.origin_of(key).is_stored}
         _locate_servers(values, layer)
         if only is not None:
@@ -100,6 +104,15 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             is_path = dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~"))
             if is_path or (os.path.isfile(path) and text.endswith(GGUF)) or os.path.isdir(path):  # noqa: PTH112, PTH113  Unlike pathlib, they never raise.
                 container[name] = path
+
+
+def _locate_catalog(values: dict[str, Any], layer: Layer, key: Key) -> None:
+    catalog: Any = values
+    for name in key:
+        catalog = catalog.get(name) if isinstance(catalog, dict) else None
+    if isinstance(catalog, dict):
+        written = {leaf: at[name] for at, name, leaf in leaves(layer.values)}
+        locate_catalog(catalog, lambda name, path: locate(path, _folder_of((*key, name), layer, written)))
 
 
 def _server_keys(values: dict[str, Any]) -> list[Key]:

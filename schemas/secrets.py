@@ -43,6 +43,8 @@ def _strings(value: Any) -> Iterator[str]:
         yield value
         # A connection string, or a signed query: an error may quote one of its values alone.
         yield from re.findall(r"(?i)(?:key|sig|signature)=([^;&]+)", value)
+        # OAuth's CLIENT:SECRET, whose halves are sent apart.
+        yield from re.findall(r"^[\w.-]+:(\S+)$", value) if "://" not in value else ()
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _strings(item)

@@ -12,18 +12,14 @@ from rowmill.runner.terminal import hide_secrets, printable, say, write_line
 
 def _load(arguments: argparse.Namespace) -> Any:
     from rowmill.schemas import load_job
-    from rowmill.schemas.job import redact
+    from rowmill.schemas.job import credentials_of, redact
     from rowmill.schemas.loader import jobs_of
 
     work = load_job(arguments.job, arguments.overrides)
     # Many jobs of a matrix have the same secrets.
-    jobs = {repr((job._environment, job.hardware.server, _storage_options(job))): job for job in jobs_of(work)}.values()
+    jobs = {repr((job._environment, job.hardware.server, credentials_of(job))): job for job in jobs_of(work)}.values()
     hide_secrets(lambda text: reduce(lambda cleaned, job: redact(job, cleaned), jobs, text))
     return work
-
-
-def _storage_options(job: Any) -> list[Any]:
-    return [section.storage_options for section in (job.input, job.model, job.output)]
 
 
 def _run_options(arguments: argparse.Namespace, **more: Any) -> Any:

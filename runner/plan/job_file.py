@@ -14,7 +14,7 @@ from rowmill.runner.output.folder import EXAMPLES, JOB
 from rowmill.runner.plan.binding import Binding
 from rowmill.runner.prompts.messages import job_tools
 from rowmill.runner.tasks.structured import job_schema
-from rowmill.schemas.public import job_file_text, public_settings, storage_references
+from rowmill.schemas.public import add_catalog_references, job_file_text, public_settings, storage_references
 from rowmill.schemas.stored import Plan
 
 _HEADER = """\
@@ -49,6 +49,7 @@ def job_files(binding: Binding, plan: Plan) -> dict[str, bytes]:
     for section in ("input", "model", "output"):
         if references := storage_references(job, getattr(job, section).storage_options):
             settings[section]["storage_options"] = references
+    add_catalog_references(job, settings)
     return files | {JOB: (_HEADER + job_file_text(job, settings)).encode()}
 
 
