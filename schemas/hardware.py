@@ -1,19 +1,71 @@
 """The `hardware` section: where and how fast the job runs."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Protocol, Self
 from urllib.parse import urlsplit
 
-from pydantic import ByteSize, Field, field_validator, model_validator
+from pydantic import (
+    ByteSize,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, NonNegative, Section, wrong
 
-_KEYS_OF_SERVERS = ("backend", "server", "prefix_sharing", "worker_timeout")
+_KEYS_OF_SERVERS = ("backend", "server", "data_parallel", "prefix_sharing", "worker_timeout")
+# A server's keys that are stored only where a job sets them, so that other jobs' stored settings stay as they are.
+_KEYS_OF_PROVIDERS = ("api", "batch", "price", "requests_per_minute", "tokens_per_minute", "extra_body")
+# What OpenAI and Anthropic charge: in a batch, of the list price; and for writing to the cache, of `input`.
+_BATCH_FACTOR, _CACHE_WRITE_FACTOR = 0.5, 1.25
 
 Devices = Annotated[Count, Field(le=65_536)]
 
 
+class Billable(Protocol):
+    """Token counts that a price applies to."""
+
+    @property
+    def billed_tokens(self) -> tuple[int, int, int, int]:
+        """Prompt tokens that no cache touched, that were read from it, that were written to it; and new tokens."""
+
+    @property
+    def is_batch(self) -> bool: ...
+
+
+class Price(Section):
+    """The provider's list price for a million tokens, in any currency. Rows bought through `batch` count half."""
+
+    input: NonNegative
+    """For the prompt."""
+    cached_input: NonNegative | None = None
+    """For the part of a prompt that the provider has read from its cache. By default, as `input`."""
+    cache_write: NonNegative | None = None
+    """For the part of a prompt that the provider has written to its cache. By default 1.25 times `input`."""
+    output: NonNegative | None = None
+    """For new tokens, a thought's too. Only `embed` does without it."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if (self.cached_input or 0) > self.input:
+            raise wrong("cached_input", "it is above input. Give the price of reading from the cache")
+        if self.cache_write is not None and self.cache_write < self.input:
+            raise wrong("cache_write", "it is below input. Give the whole price of such a token, not the surcharge")
+        return self
+
+    def cost(self, usage: Billable) -> float:
+        """What the provider charges for `usage`."""
+        plain, cached, written, new = usage.billed_tokens
+        total = plain * self.input + new * (self.output or 0)
+        total += cached * (self.input if self.cached_input is None else self.cached_input)
+        total += written * (self.input * _CACHE_WRITE_FACTOR if self.cache_write is None else self.cache_write)
+        return total * (_BATCH_FACTOR if usage.is_batch else 1) / 1e6
+
+
 class Server(Section):
-    """OpenAI-compatible servers, such as vLLM, SGLang or llama.cpp, that all serve the job's model."""
+    """Servers that all serve the job's model: vLLM, SGLang, llama.cpp and their like, or a provider's paid API."""
 
     urls: Annotated[Names, Field(min_length=1)]
     """One or more base URLs, such as `http://gpu-1:8000/v1`. One without a path gets `/v1`."""
@@ -22,11 +74,30 @@ class Server(Section):
     api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
     """The name of the environment variable that holds the key. Without it no key is sent."""
     concurrency: Count = 64
-    """The maximum number of requests in flight at each URL."""
+    """The maximum number of requests in flight at each URL, from each worker."""
     timeout: Annotated[NonNegative, Field(gt=0)] = 300.0
     """Seconds without any reply before a request is sent again, for each 4,096 tokens that it may generate."""
     retries: Natural = 5
     """How often a failed request is sent again. Waits double from half a second, or follow `Retry-After`."""
+    api: Literal["openai", "anthropic"] = "openai"
+    """The API that the servers speak. `anthropic` needs the extra of that name."""
+    batch: bool = False
+    """Send the rows through the provider's Batch API, at half the price. Needs the extra that `api` names."""
+    price: Price | None = None
+    """What a million tokens cost. Adds the column `out_cost`."""
+    requests_per_minute: Annotated[NonNegative, Field(gt=0)] | None = None
+    """The most requests in a minute, of all URLs, workers and `--shard` tasks together."""
+    tokens_per_minute: Annotated[NonNegative, Field(gt=0)] | None = None
+    """The most prompt and new tokens in a minute, of all URLs, workers and `--shard` tasks together."""
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+    """Fields that are added to each request's body, such as `{service_tier: flex}`. Part of the fingerprint."""
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        defaults = {key: fields[key].get_default(call_default_factory=True) for key in _KEYS_OF_PROVIDERS}
+        unused = {key for key, default in defaults.items() if getattr(self, key) == default}
+        return {key: value for key, value in serialize(self).items() if key not in unused}
 
     @field_validator("urls")
     @classmethod

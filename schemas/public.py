@@ -27,7 +27,7 @@ from rowmill.schemas.keys import (
 _MAY_HOLD_SECRETS = (
     *PATH_KEYS, *HUB_OR_PATH_KEYS, "model.revision", "model.subfolder", "params", "prompt.chat_options",
     *PYTHON_KEYS, "input.where", "sql", "hardware.server.urls", "hardware.server.model", "hardware.server.api_key_env",
-    "episode.mcp.command", *CATALOG_KEYS,
+    "episode.mcp.command", "hardware.server.extra_body", *CATALOG_KEYS,
 )  # fmt: skip
 
 

@@ -12,7 +12,9 @@ import aiohttp
 
 from rowmill.backends.server import protocol
 from rowmill.backends.server.endpoint import Endpoint, Fault, backoff
+from rowmill.backends.server.gates import Gate, Gates
 from rowmill.backends.server.generating import GenerationClient
+from rowmill.backends.server.rate_limits import RateLimits
 from rowmill.backends.types.execution import Backend, ExecutionConfig, ModelFiles
 from rowmill.backends.types.requests import GenerateRequest, RequestGroup
 from rowmill.backends.types.results import EngineOutput, Failure, Result
@@ -24,7 +26,13 @@ _TURN_SECONDS = 0.01
 
 
 def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> Backend:
-    return ServerBackend(files.weights, execution)
+    return ServerBackend(files.weights, execution, open_gates(execution, replica))
+
+
+def open_gates(execution: ExecutionConfig, replica: int) -> Gate:
+    """What each of a replica's billable requests must pass, in order."""
+    assert execution.server is not None
+    return Gates(RateLimits(execution.server, execution.share, replica))
 
 
 @dataclass
@@ -37,9 +45,9 @@ class _Call:
 class ServerBackend:
     """Sends requests to one or more OpenAI-compatible servers, with retries and failover between them."""
 
-    def __init__(self, model: str, execution: ExecutionConfig) -> None:
+    def __init__(self, model: str, execution: ExecutionConfig, gate: Gate) -> None:
         assert execution.server is not None
-        self._model, self._execution, self._settings = model, execution, execution.server
+        self._model, self._execution, self._settings, self._gate = model, execution, execution.server, gate
 
     def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
         pending = iter(groups)
@@ -69,7 +77,7 @@ class ServerBackend:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         # Each server is assigned neighbouring requests, so that its prefix cache is hit.
         self._assigned: dict[Endpoint, deque[_Call]] = {
-            Endpoint(url, self._settings, session): deque() for url in self._settings.urls
+            Endpoint(url, self._settings, session, self._gate): deque() for url in self._settings.urls
         }
         self._in_flight: dict[Endpoint, set[asyncio.Task[None]]] = {endpoint: set() for endpoint in self._assigned}
         self._clients = {

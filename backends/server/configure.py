@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 from rowmill.backends.types.execution import Capabilities, ExecutionConfig
 from rowmill.schemas.errors import JobError
+from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import BatchLimits, Environment
@@ -51,6 +52,7 @@ def configure_execution(job: Job) -> ExecutionConfig:
     api_key(server)
     if any("${oc.env:" in url or "***" in url for url in server.urls):
         raise JobError("hardware.server.urls: they held secrets, and were not stored. Add hardware.server.urls=URL.")
+    replicas = unless_auto(job.hardware.data_parallel, 1)
     return ExecutionConfig(
         task=job.task,
         backend="server",
@@ -59,7 +61,7 @@ def configure_execution(job: Job) -> ExecutionConfig:
         window=None,
         level="none",
         dtype="float32",
-        devices=("server",),
+        devices=("server",) * replicas,
         limits=BatchLimits(
             max_batch_rows=server.concurrency * len(server.urls),
             max_batch_tokens=0,
@@ -70,4 +72,5 @@ def configure_execution(job: Job) -> ExecutionConfig:
         server=server,
         sampling=job.sampling,
         chat_options=job.prompt.chat_options,
+        share=replicas,
     )

@@ -5,6 +5,7 @@ import json
 import re
 import time
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
@@ -14,7 +15,9 @@ import aiohttp
 from loguru import logger
 
 from rowmill.backends.server import ollama, protocol
+from rowmill.backends.server.apis import api_of
 from rowmill.backends.server.configure import api_key
+from rowmill.backends.server.gates import Gate
 from rowmill.backends.server.replies import result_of
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import GenerateRequest
@@ -28,6 +31,8 @@ from rowmill.schemas.secrets import hide_uri_secrets
 _MAX_BACKOFF, _MAX_RETRY_AFTER = 30.0, 3600.0
 _CONNECT_SECONDS = 10.0
 _MAX_REPLY_BYTES = 64 << 20
+# A gateway has given up on the request, which the provider behind it may still have served and billed.
+_MAY_HAVE_BEEN_SERVED = (502, 504, 524)
 _NO_CREDIT = re.compile(rb"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota")
 
 
@@ -46,8 +51,8 @@ def backoff(failures: int) -> float:
 class Endpoint:
     """One server's URL, dialect and health."""
 
-    def __init__(self, url: str, settings: Server, session: aiohttp.ClientSession) -> None:
-        self._settings, self._session = settings, session
+    def __init__(self, url: str, settings: Server, session: aiohttp.ClientSession, gate: Gate) -> None:
+        self._settings, self._session, self._gate, self._api = settings, session, gate, api_of(settings)
         self._url, self.name, self._key = urlsplit(url), hide_uri_secrets(url), api_key(settings)
         self._dialect: protocol.Dialect | None = None
         self._asking = asyncio.Lock()
@@ -74,10 +79,24 @@ class Endpoint:
                 logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
         body = protocol.body_of(request, model, execution, dialect, sends_stop)
         seconds = self._settings.timeout * max(1, request.max_generated_tokens / CHAT_TOKENS)
-        if dialect is protocol.OLLAMA:
-            status, data = await self._send(self._ollama_path(ollama.PATHS[path]), ollama.request_of(body), seconds)
-        else:
-            status, data = await self._send(self._openai_path(path), body, seconds)
+        bound = self._api.max_usage(self._api.with_extra(body))
+        is_ollama = dialect is protocol.OLLAMA
+        target = self._ollama_path(ollama.PATHS[path]) if is_ollama else self._openai_path(path)
+        body = self._api.with_extra(ollama.request_of(body) if is_ollama else body)
+        async with self._gate.admit(bound) as ticket:
+            try:
+                status, retry_after, data = await self._send(target, body, seconds)
+            except Fault as fault:
+                if fault.kind == "unreachable":
+                    ticket.refund()
+                raise
+            if status == 200:
+                with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+                    reply = json.loads(data)
+                    ticket.settle(self._api.usage(ollama.as_openai(reply) if is_ollama else reply).completed_by(bound))
+            elif status not in _MAY_HAVE_BEEN_SERVED:
+                ticket.refund()
+        self._check_status(status, retry_after, data, is_billable=True)
         if dialect is protocol.UNKNOWN and (revealed := protocol.dialect_shown_by(status, data)):
             self._dialect = revealed
             return await self.ask(request, model, execution, sends_stop)
@@ -87,6 +106,7 @@ class Endpoint:
             result = result_of(request, json.loads(data), dialect, sends_stop)
         except (ValueError, RecursionError) as error:
             raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
+        result = replace(result, usage=ticket.usage)
         self.proven.add(path)
         self.down, self.strikes, self._busy_since = None, 0, None
         return result
@@ -135,14 +155,16 @@ class Endpoint:
         """GET the JSON at `path`. None if the server has none there."""
         try:
             with suppress(ValueError):
-                return json.loads((await self._send(path, None, min(self._settings.timeout, _CONNECT_SECONDS)))[1])
+                status, retry_after, data = await self._send(path, None, min(self._settings.timeout, _CONNECT_SECONDS))
+                self._check_status(status, retry_after, data, is_billable=False)
+                return json.loads(data)
         except Fault as fault:
             if fault.kind != "broken":
                 raise
         return None
 
-    async def _send(self, path: str, body: Any, seconds: float) -> tuple[int, bytes]:
-        """The reply's status and body.
+    async def _send(self, path: str, body: Any, seconds: float) -> tuple[int, str, bytes]:
+        """The reply's status, Retry-After header and body.
 
         It times out only after `seconds` in which the server has answered no request, since this one may be in its
         queue.
@@ -163,16 +185,19 @@ class Endpoint:
         for waiting, patience in self._deadlines.items() if body and reply.status == 200 else ():
             if not waiting.expired():
                 waiting.reschedule(asyncio.get_running_loop().time() + patience)
-        if body and (reply.status == 402 or (reply.status == 429 and _NO_CREDIT.search(data))):
+        return reply.status, reply.headers.get("Retry-After", ""), data
+
+    def _check_status(self, status: int, retry_after: str, data: bytes, is_billable: bool) -> None:
+        """Raise JobError for an account without credit, and Fault for a status that a retry may cure."""
+        if is_billable and (status == 402 or (status == 429 and _NO_CREDIT.search(data))):
             raise JobError(
-                f"hardware.server: {self.name} {self._describe_reply(reply.status, data)}. The account has no "
+                f"hardware.server: {self.name} {self._describe_reply(status, data)}. The account has no "
                 "credit or quota left. Add some, and run the command again: finished work is kept."
             )
-        if reply.status in (408, 429) or reply.status >= 500:
+        if status in (408, 429) or status >= 500:
             # vLLM, SGLang and Ollama answer 503 when their queue is full, and llama.cpp while it loads.
-            kind: Any = "busy" if reply.status in (429, 503) else "broken"
-            raise Fault(kind, self._describe_reply(reply.status, data), _seconds(reply.headers.get("Retry-After", "")))
-        return reply.status, data
+            kind: Any = "busy" if status in (429, 503) else "broken"
+            raise Fault(kind, self._describe_reply(status, data), _seconds(retry_after))
 
     async def _exchange(self, path: str, body: Any) -> tuple[aiohttp.ClientResponse, bytes]:
         async with self._session.request(

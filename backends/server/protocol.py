@@ -127,13 +127,20 @@ def control(request: SingleRequest, execution: ExecutionConfig) -> SingleRequest
     return replace(request, content=content, params=params)
 
 
+def sends_stop_first(request: SingleRequest) -> bool:
+    """Whether the server is told the stop strings. They would end a thought, so not if the model is known to think."""
+    if isinstance(request, EncodeRequest):
+        return False
+    return bool(request.params.stop) and (not request.params.thinking or request.params.thinking.is_guess)
+
+
 def extensions_of(params: SamplingParams) -> dict[str, Any]:
     """The settings in use that are no part of OpenAI's API."""
     return {name: value for name, neutral in _NEUTRAL.items() if (value := getattr(params, name)) != neutral}
 
 
 def body_of(
-    request: SingleRequest, model: str, execution: ExecutionConfig, dialect: Dialect, sends_stop: bool
+    request: SingleRequest, model: str, execution: ExecutionConfig | None, dialect: Dialect, sends_stop: bool
 ) -> dict[str, Any]:
     """The request's body in OpenAI's form. Raises RowError for a setting that this kind of server lacks."""
     content: Any = request.content
@@ -141,8 +148,7 @@ def body_of(
         return {"model": model, "input": content, "encoding_format": "float"}
     params, (sample,), chat = request.params, request.samples, is_chat(request)
     body = {"model": model, "messages" if chat else "prompt": content}
-    extra = _WRAPPER_TOKENS if _wraps_choices(params.constraint, dialect) and not params.has_auto_limit else 0
-    body[dialect.chat_limit if chat else "max_tokens"] = params.max_new_tokens + extra
+    body[dialect.chat_limit if chat else "max_tokens"] = limit_of(params, dialect)
     body["temperature"] = sample.temperature
     extensions = extensions_of(params)
     if sample.temperature:
@@ -156,7 +162,7 @@ def body_of(
     extensions |= {"logit_bias": dict(params.logit_bias)} if params.logit_bias else {}
     if sends_stop:
         body["stop"] = params.stop
-    if execution.sampling and execution.sampling.logprobs:
+    if execution and execution.sampling and execution.sampling.logprobs:
         body["logprobs"] = True if chat else 1
     if count := params.top_logprobs:
         if dialect not in (LLAMA_CPP, DIALECTS["vllm"]):
@@ -165,10 +171,11 @@ def body_of(
         body |= {} if dialect is LLAMA_CPP else {"return_tokens_as_token_ids": True}
     options = prompts.options_of(content)
     body |= {name: options[name] for name in _API_FIELDS if name in options}
-    if chat and (variables := execution.chat_options | {k: v for k, v in options.items() if k not in _API_FIELDS}):
+    job_options = execution.chat_options if execution else {}
+    if chat and (variables := job_options | {k: v for k, v in options.items() if k not in _API_FIELDS}):
         extensions["chat_template_kwargs"] = variables
     if "tools" in body:
-        body["tools"] = list(map(_api_tool, body["tools"]))
+        body["tools"] = list(map(api_tool, body["tools"]))
         if (choice := params.tool_choice) != "auto":
             named = choice != "required" and {"type": "function", "function": {"name": choice}}
             if named and dialect is LLAMA_CPP:  # llama.cpp takes no name, so it is offered only that tool.
@@ -183,7 +190,17 @@ def body_of(
     return body | (_constraint_fields(params.constraint, dialect) if params.constraint else {})
 
 
-def _api_tool(tool: dict[str, Any]) -> dict[str, Any]:
+def limit_of(params: SamplingParams, dialect: Dialect) -> int:
+    """The limit on new tokens that the server is told."""
+    is_wrapped = _wraps_choices(params.constraint, dialect) and not params.has_auto_limit
+    return params.max_new_tokens + _WRAPPER_TOKENS * is_wrapped
+
+
+def choice_schema(choices: list[str]) -> dict[str, Any]:
+    return {"type": "object", "properties": {CHOICE_KEY: {"enum": choices}}, "required": [CHOICE_KEY]}
+
+
+def api_tool(tool: dict[str, Any]) -> dict[str, Any]:
     """A tool in OpenAI's form, without the schema of its result that transformers adds."""
     tool = tool if "function" in tool else {"type": "function", "function": tool}
     return tool | {"function": {name: value for name, value in tool["function"].items() if name != "return"}}
@@ -208,7 +225,7 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
             return {"grammar": "root ::= " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)}
         return {"json_schema": forbid_extra_keys(value)}
     if _wraps_choices(constraint, dialect):
-        value = {"type": "object", "properties": {CHOICE_KEY: {"enum": value}}, "required": [CHOICE_KEY]}
+        value = choice_schema(value)
     if isinstance(value, dict):
         return {
             "response_format": {

@@ -35,10 +35,7 @@ def result_of(request: SingleRequest, reply: Any, dialect: Dialect, sent_stop: b
     """The result in a decoded JSON reply. Raises ValueError if the reply is malformed."""
     try:
         reply = ollama.as_openai(reply) if dialect is OLLAMA else reply
-        counts = reply.get("usage") or {}
-        usage = Usage(
-            *(n if type(n := counts.get(name)) is int else None for name in ("prompt_tokens", "completion_tokens"))
-        )
+        counts, usage = reply.get("usage") or {}, usage_of(reply)
         if isinstance(request, EncodeRequest):
             values = list(map(float, reply["data"][0]["embedding"]))
             if not (values and all(map(math.isfinite, values))):
@@ -47,7 +44,7 @@ def result_of(request: SingleRequest, reply: Any, dialect: Dialect, sent_stop: b
         choice, params, (key,) = reply["choices"][0], request.params, request.keys
         message = choice.get("message") or {}
         if message.get("refusal") or str(choice.get("finish_reason")).lower() in _WITHHELD:
-            return Failure(key, f"server_refused: {FILTERED}")
+            return Failure(key, f"server_refused: {FILTERED}", usage=usage)
         text = (choice["message"].get("content") or "") if is_chat(request) else choice["text"]
         # llama.cpp and SGLang use the first name, vLLM and Ollama the second. OpenAI only counts the tokens.
         thought = message.get("reasoning_content") or message.get("reasoning") or ""
@@ -55,23 +52,48 @@ def result_of(request: SingleRequest, reply: Any, dialect: Dialect, sent_stop: b
         if dialect is LLAMA_CPP and is_continued(request):
             text = _without_prefill(text, request.content[-1]["content"])  # type: ignore[index]
         if params.constraint and params.constraint.kind == "choices" and not supports_choices(dialect):
-            text = _choice_in(text)
+            text = choice_in(text)
         thought_tokens = (counts.get("completion_tokens_details") or {}).get("reasoning_tokens")
         calls = tuple(_call(call["function"]) for call in message.get("tool_calls") or ())
         top = _alternatives(choice["logprobs"], params.top_logprobs) if params.top_logprobs else None
         reason = _reason(choice, params, sent_stop)
         result = Generation(key, text, None, _logprobs(choice), reason, usage, top=top, calls=calls)
-        if params.thinking:
-            return _cut_at_stop(with_thought(result, params.thinking, thought, thought_tokens), params.stop)
-        if not (thought or thought_tokens):
-            return result
-        # The job has no column for the thought, but a reply without an answer must still fail.
-        return replace(result, notes=("server_reasoning",), thought=Thought("", None, bool(text or calls)))
+        return finished(result, params, thought, thought_tokens)
     except (LookupError, TypeError, AttributeError, OverflowError):
         raise ValueError("it is not a reply to such a request") from None
 
 
-def _choice_in(text: str) -> str:
+def finished(result: Generation, params: SamplingParams, thought: str, thought_tokens: Any) -> Generation:
+    """The result with its thought set apart, and cut at a stop string that the server was not told."""
+    if params.thinking:
+        return _cut_at_stop(with_thought(result, params.thinking, thought, thought_tokens), params.stop)
+    if not (thought or thought_tokens):
+        return result
+    # The job has no column for the thought, but a reply without an answer must still fail.
+    return replace(result, notes=("server_reasoning",), thought=Thought("", None, bool(result.text or result.calls)))
+
+
+def count_in(reply: Any, *path: str) -> int | None:
+    """The count of tokens at `path` in a reply, or None if there is no such count."""
+    for name in path:
+        reply = reply.get(name) if isinstance(reply, dict) else None
+    return reply if type(reply) is int and 0 <= reply < 2**31 else None
+
+
+def usage_of(reply: Any) -> Usage:
+    """The usage in a reply of OpenAI's form, as far as it has any."""
+    prompt, new = (count_in(reply, "usage", name) for name in ("prompt_tokens", "completion_tokens"))
+    cached, written = (
+        count_in(reply, "usage", "prompt_tokens_details", name) or 0 for name in ("cached_tokens", "cache_write_tokens")
+    )
+    thought = count_in(reply, "usage", "completion_tokens_details", "reasoning_tokens") or 0
+    usage = Usage(prompt, new, cached, written, thought)
+    # Some providers bill a thought, and count it only in the total.
+    hidden = 0 if prompt is None or new is None else (count_in(reply, "usage", "total_tokens") or 0) - prompt - new
+    return usage.plus(Usage(0, hidden)) if hidden > 0 else usage
+
+
+def choice_in(text: str) -> str:
     with suppress(ValueError, LookupError, TypeError):
         return "" + json.loads(text)[CHOICE_KEY]
     return text

@@ -72,6 +72,8 @@ class ExecutionConfig:
     server: Server | None = None
     sampling: Sampling | None = None
     chat_options: dict[str, Any] = field(default_factory=dict, compare=False)
+    # How many senders divide a server's limits among them: `--shard` tasks times replicas.
+    share: int = 1
 
     @property
     def accelerator(self) -> str:

@@ -12,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 Messages = list[dict[str, Any]]
+# The key of an assistant's message that holds `Generation.blocks`.
+SERVER_BLOCKS = "server_blocks"
 _NO_OPTIONS: dict[str, Any] = {}
 
 

@@ -1,7 +1,7 @@
 """The results that a back end returns."""
 
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,8 +17,35 @@ NOT_A_NUMBER = "numerics: the model's logits are not finite. Try model.dtype: fl
 class Usage:
     """Token counts as reported by a server."""
 
+    # None where the server left a count out.
     prompt_tokens: int | None
     new_tokens: int | None
+    # Of `prompt_tokens`: those that were read from the provider's cache, and those that were written to it.
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    # Of `new_tokens`.
+    thought_tokens: int = 0
+    # Whether the reply was bought through a Batch API.
+    is_batch: bool = False
+    # What else the result has cost: earlier attempts, and the upper bound of each count that the server left out.
+    also_billed: tuple["Usage", ...] = ()
+
+    @property
+    def billed_tokens(self) -> tuple[int, int, int, int]:
+        """Prompt tokens that no cache touched, that were read from it, that were written to it; and new tokens."""
+        plain = max(0, (self.prompt_tokens or 0) - self.cached_tokens - self.cache_write_tokens)
+        own = plain, self.cached_tokens, self.cache_write_tokens, self.new_tokens or 0
+        plain, cached, written, new = map(sum, zip(own, *(one.billed_tokens for one in self.also_billed), strict=True))
+        return plain, cached, written, new
+
+    def plus(self, *others: "Usage") -> "Usage":
+        """The same counts, with `others` billed as well."""
+        return replace(self, also_billed=self.also_billed + others) if others else self
+
+    def completed_by(self, bound: "Usage") -> "Usage":
+        """The same counts, with each one that is missing billed at its upper `bound`."""
+        prompt = [replace(bound, new_tokens=0)] if self.prompt_tokens is None else []
+        return self.plus(*prompt, *([Usage(0, bound.new_tokens)] if self.new_tokens is None else []))
 
 
 @dataclass(frozen=True)
@@ -68,9 +95,11 @@ class Generation:
     thought: Thought | None = None
     # Tool calls that a server has already parsed.
     calls: tuple[ToolCall, ...] = ()
+    # The reply's content blocks, where the API wants them back unchanged in the next turn.
+    blocks: tuple[dict[str, Any], ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        tokens, others = (self.token_ids, self.token_logprobs), (self.top, self.thought, self.calls)
+        tokens, others = (self.token_ids, self.token_logprobs), (self.top, self.thought, self.calls, self.blocks)
         return Generation, (self.key, self.text, *tokens, self.finish_reason, self.usage, self.notes, *others)
 
 
@@ -94,6 +123,8 @@ class Failure:
     error: str  # "code: sentence"
     # True if the machine was at fault and not the row, so that a retry may succeed.
     retryable: bool = False
+    # What a server has billed for it, as for a reply that it withheld.
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A stage that runs a model over its input."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -84,6 +85,8 @@ class ModelStage(Stage):
         if wanted:
             rows = (plan.rows_of(index) // plan.results_per_row for index in wanted)
             execution = BatchPolicy(planned.execution).without_idle_replicas(rows)
+            if execution.server:
+                execution = replace(execution, share=len(execution.devices) * (options.shard or (0, 1))[1])
             plan = plan.model_copy(update={"batch_limits": BatchPolicy(execution).frozen_limits})
             assignment = assign(planned, execution, footers, options.shared_folders(plan.fingerprint.id))
             _announce(planned, execution, kept)

@@ -169,11 +169,12 @@ def _has_llama_cpp(server: Server) -> bool:
     import aiohttp  # Only a job with a server waits for it.
 
     from rowmill.backends.server.endpoint import Endpoint, Fault
+    from rowmill.backends.server.gates import Gates
     from rowmill.backends.server.protocol import LLAMA_CPP
 
     async def ask() -> bool:
         async with aiohttp.ClientSession() as session:
-            return LLAMA_CPP in [await Endpoint(url, server, session).find_dialect() for url in server.urls]
+            return LLAMA_CPP in [await Endpoint(url, server, session, Gates()).find_dialect() for url in server.urls]
 
     try:
         return asyncio.run(ask())
