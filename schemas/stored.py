@@ -6,6 +6,7 @@ Readers ignore fields that they do not know, so a field with a default can be ad
 import json
 from collections.abc import Collection, Iterable
 from datetime import datetime
+from operator import not_
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -201,6 +202,33 @@ class Environment(Record):
         return ", ".join(changed if is_portable or self.processor == other.processor else [self.processor, *changed])
 
 
+class Attempt(Record):
+    """One attempt of a job with `errors.fallback`. The first has the job's own settings."""
+
+    # The name of its folder.
+    name: Annotated[str, Field(pattern=r"^\w+$")]
+    # The error codes of the rows that it is for. Empty for the first.
+    when: tuple[str, ...]
+    plan_id: str
+    model: ModelPin
+    fingerprint: Fingerprint
+
+
+class AttemptCount(Record):
+    """An attempt's share of some output rows."""
+
+    rows_tried: int
+    # The rows that no later attempt has replaced.
+    rows: int
+    engines: tuple[str, ...]
+
+
+class FinishedAttempt(Attempt, AttemptCount):
+    """An attempt as the manifest describes it."""
+
+    parts: tuple[FileStamp, ...]
+
+
 class Plan(Versioned):
     """`_rowmill/plan.json`: how the input is cut into parts, and everything that is settled once per folder."""
 
@@ -241,6 +269,8 @@ class Plan(Versioned):
     rows_read: int = 0
     # For episodes: what the tools' code told of itself, so that `verify` need not run it.
     toolset: dict[str, Any] | None = None
+    # With `errors.fallback`. The fingerprint and the model above are then the first attempt's.
+    attempts: tuple[Attempt, ...] = Field((), exclude_if=not_)
 
     @property
     def runs_model(self) -> bool:
@@ -302,6 +332,8 @@ class PartFooter(Versioned):
     reasoning_tokens: int = 0
     # How many rows have each finish reason or length, by what is counted. Long lengths are rounded down.
     tallies: dict[str, dict[str, int]] = {}
+    # For a part that is merged from attempts.
+    attempts: tuple[AttemptCount, ...] = Field((), exclude_if=not_)
     # The SHA-256 of the file's first `data_bytes` bytes, which hold all of its rows.
     data_bytes: int = 0
     data_digest: str = ""
@@ -383,6 +415,7 @@ class Manifest(Versioned):
     files: dict[str, str] = {}
     # A digest of the file of each Python metric, by the metric's name.
     graders: dict[str, str] = {}
+    attempts: tuple[FinishedAttempt, ...] = Field((), exclude_if=not_)
 
 
 class Member(Record):

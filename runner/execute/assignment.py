@@ -8,7 +8,7 @@ from loguru import logger
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.runner.inputs.readers.base import Reader
 from rowmill.runner.inputs.selection import Selection
-from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.folder import OutputFolder, attempt_folders
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.planner import PlannedJob
@@ -28,7 +28,8 @@ class ReuseSource:
 
     def offers(self, footer: PartFooter, job_fingerprint: str) -> bool:
         is_fit = footer.fingerprint == job_fingerprint or self.level in (None, footer.level)
-        return footer.fingerprint in self.fingerprints and is_fit
+        # A part that is merged from attempts cannot tell how each row was computed. The attempts' own parts do.
+        return footer.fingerprint in self.fingerprints and is_fit and not footer.attempts
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,16 @@ def assign(
 
 def _other_folders(planned: PlannedJob, shared: Sequence[OutputFolder]) -> Iterator[tuple[str, OutputFolder, Plan]]:
     """The other folders that hold results, each with the job's key that names it, if any, and with its plan."""
-    yield from (("", folder, plan) for folder in shared if (plan := folder.plan()))
-    output = planned.job.output
+    output, others = planned.job.output, [*attempt_folders(planned.folder)]
+    others += [one for folder in shared for one in (folder, *attempt_folders(folder)) if one.uri != planned.folder.uri]
+    yield from (("", folder, plan) for folder in others if (plan := folder.plan()))
     for number, uri in enumerate(output.reuse_from):
         folder, key = OutputFolder(uri, output.storage_options, key="output.reuse_from"), f"output.reuse_from.{number}"
         if folder.uri == planned.folder.uri:
             continue
         if plan := folder.plan():
             yield key, folder, plan
+            yield from (("", one, plan) for one in attempt_folders(folder) if (plan := one.plan()))
         else:  # The first run of a daily job has no yesterday.
             logger.warning("{} holds no results, so none are reused from it", key)
 

@@ -113,6 +113,8 @@ class PartPublished(NamedTuple):
     rows_computed: int
     # None if another run's part was left in its place.
     stamp: FileStamp | None
+    # A bit for each of its rows, set where the result was a stored one.
+    reused: bytes = b""
 
 
 class Heartbeat:

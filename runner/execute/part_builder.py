@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -40,6 +41,10 @@ class PartBuilder:
     @property
     def rows_computed(self) -> int:
         return sum(piece.num_rows - piece.rows_reused for piece in self._pieces)
+
+    @property
+    def reused_bits(self) -> bytes:
+        return np.packbits(np.concatenate([piece.is_reused for piece in self._pieces])).tobytes()
 
     def keep(self, batch: Batch) -> None:
         kept = self._binding.kept

@@ -1,5 +1,6 @@
 """Collects the results of some rows: from earlier runs where they exist, and from the model for the rest."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -9,7 +10,7 @@ from rowmill.runner.execute.reuse import Reused
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.output.parts import result_table, working_schema
 from rowmill.runner.plan.batching import BatchPolicy
-from rowmill.runner.tasks.base import Cells, Outcome, RowWork, Slot, Task, row_notices
+from rowmill.runner.tasks.base import SKIPPED, Cells, Outcome, RowWork, Slot, Task, row_notices
 
 
 class Piece:
@@ -31,6 +32,8 @@ class Piece:
         self.notices = row_notices(rows)
         self.groups = policy.groups(self._distinct_requests())
         self.rows_reused, self.splits_a_group = 0, False
+        # For each output row, once `finish` has been called.
+        self.is_reused = np.zeros(self.num_rows, bool)
         if self._reused:
             self._leave_out(self._reused["key"].to_pylist())
         self.rows_waiting = sum(map(len, self._waiting.values()))
@@ -64,6 +67,7 @@ class Piece:
         table = result_table(rows, working_schema(self._task))
         if self._reused:
             reused = self._reused.take(pc.index_in(table["key"], self._reused["key"]))
+            self.is_reused = reused["key"].is_valid().to_numpy()
             # What is known without the model is today's, and goes first.
             merged = {name: pc.coalesce(table[name], reused[name]) for name in reused.column_names}
             table = pa.table([merged.get(name, table[name]) for name in table.column_names], schema=table.schema)
@@ -89,8 +93,9 @@ class Piece:
         requests = []
         for row in self.rows:
             if row.request:
-                new = [slot.key for slot in row.slots if slot.key not in self._waiting]
-                for slot in row.slots:
+                asked = [slot for slot in row.slots if slot.key != SKIPPED]
+                new = [slot.key for slot in asked if slot.key not in self._waiting]
+                for slot in asked:
                     self._waiting.setdefault(slot.key, []).append(slot)
                 if new:
                     requests.append(row.request if len(new) == len(row.slots) else row.request.only(set(new)))

@@ -14,7 +14,7 @@ from rowmill.runner.execute.result_index import ResultIndex
 from rowmill.runner.output.migrations import may_read_otherwise, revised
 from rowmill.runner.output.parts import generated_lengths, result_schema, result_table
 from rowmill.runner.plan.batching import BatchPolicy
-from rowmill.runner.tasks.base import RowWork
+from rowmill.runner.tasks.base import SKIPPED, RowWork
 from rowmill.schemas.digests import digest
 from rowmill.schemas.stored import RULES_VERSION, PartFooter
 
@@ -145,6 +145,7 @@ def _wanted(rows: list[RowWork], other_keys: Mapping[str, Sequence[str]]) -> pa.
         "limit_is_auto": pa.array([params and params.has_auto_limit for params in samplings], pa.bool_()).take(repeats),
     }
     asked = np.array([row.request is not None for row in rows], bool)[repeats]
+    asked &= pc.not_equal(keys, SKIPPED).to_numpy(zero_copy_only=False)
     tables = (
         pa.table({"key": keys, "stored_key": pa.array(stored, pa.string()), **limits}).filter(asked)
         for stored in (keys, *other_keys.values())

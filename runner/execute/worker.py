@@ -146,7 +146,7 @@ class Worker:
         with data:
             old = assignment.old_parts.get(part_name(part.index))
             stamp = publish(assignment.folder, assignment.plan, footer, data, old)
-        self._report(PartPublished(part.index, part.rows_computed, stamp))
+        self._report(PartPublished(part.index, part.rows_computed, stamp, part.reused_bits))
         for name in part.saved_files if self._task.has_side_effects else ():  # A long job would collect millions.
             assignment.folder.remove(name)
 

@@ -1,8 +1,10 @@
 """A stage that runs a model over its input."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 from loguru import logger
@@ -12,6 +14,7 @@ from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import Assignment, assign
 from rowmill.runner.execute.base import Executor
+from rowmill.runner.execute.messages import PartPublished
 from rowmill.runner.execute.progress import Progress
 from rowmill.runner.execute.shard_scheduler import compute_parts
 from rowmill.runner.graph.result import RunResult, result_of
@@ -28,17 +31,38 @@ from rowmill.runner.plan.job_file import job_files
 from rowmill.runner.plan.model import resolve_model
 from rowmill.runner.plan.planner import PlannedJob, check_replaceable, make_plan, other_settings
 from rowmill.schemas.errors import JobError, RunError
-from rowmill.schemas.stored import FileStamp, PartFooter, RunRecord
+from rowmill.schemas.stored import FileStamp, PartFooter, Plan, RunRecord
+
+
+class Written(NamedTuple):
+    """What a run has done up to its commit."""
+
+    # As it was stored.
+    plan: Plan
+    run: RunRecord
+    # The stamps of the parts that are known to be sound.
+    sound: set[FileStamp]
+    # The job file and its examples, by name.
+    files: dict[str, bytes]
+    # Whether any part had to be written.
+    is_new: bool
 
 
 class ModelStage(Stage):
     """Plans a job, has its missing parts computed, and commits the table."""
 
+    # The parts that this stage has computed, by index.
+    published: Mapping[int, PartPublished] = {}
+
+    def plan(self, executor: Executor, options: RunOptions, warms_up: bool = False) -> PlannedJob:
+        """Plan the job, and write nothing. With `warms_up`, replicas start meanwhile if there may be work."""
+        return make_plan(self.job, executor, options, executor.warm_up if warms_up else None)
+
     def check(self, upstream: Upstream, options: RunOptions) -> tuple[str, pa.Schema | None]:
         load_graders(self.job)
         with closing(executor_of(self.job, options.warm_pool)) as executor:
             if not upstream:
-                planned = make_plan(self.job, executor, options)
+                planned = self.plan(executor, options)
                 return planned.execution.summary, known_columns(planned)
             schema = self._selected_schema(upstream)
             if (earlier := self.folder.plan()) is None:
@@ -53,7 +77,7 @@ class ModelStage(Stage):
 
     def is_finished(self, options: RunOptions) -> bool:
         with closing(executor_of(self.job, options.warm_pool)) as executor:
-            return self.folder.exists(SUCCESS) and is_done(make_plan(self.job, executor, options), options)
+            return self.folder.exists(SUCCESS) and is_done(self.plan(executor, options), options)
 
     def run(self, options: RunOptions) -> RunResult:
         if (shard := options.shard) and not 0 <= shard[0] < shard[1]:
@@ -66,18 +90,19 @@ class ModelStage(Stage):
                 "--shard: each task would read its own ${now}. Pass the time in, as in params.day=2026-01-31."
             )
         with closing(executor_of(self.job, options.warm_pool)) as executor:
-            planned = make_plan(self.job, executor, options, executor.warm_up)
+            planned = self.plan(executor, options, warms_up=True)
             log_notices(planned.plan.notices)
             if planned.manifest and is_done(planned, options):
                 return self._nothing_to_do(planned.plan, planned.manifest)
             return self._complete(planned, executor, options)
 
-    def _complete(self, planned: PlannedJob, executor: Executor, options: RunOptions) -> RunResult:
+    def write_parts(
+        self, planned: PlannedJob, executor: Executor, options: RunOptions, share: Sequence[int]
+    ) -> Written:
+        """Begin the plan, and publish the parts of `share` that are missing."""
         folder, plan, binding = self.folder, planned.plan, planned.model.binding
-        share = _share(planned, options.shard)
         footers, sound = planned.stored_parts(share)
-        kept = finished_parts(plan, footers)
-        kept = {index: part for index, part in kept.items() if not (options.retry_errors and part.retryable)}
+        kept = self._kept_parts(finished_parts(plan, footers), options)
         wanted = [index for index in share if index not in kept]
         present = {part.plan_id for part in footers.values() if part}
         plan = plan.model_copy(update={"inherited": {name: n for name, n in plan.inherited.items() if name in present}})
@@ -88,18 +113,33 @@ class ModelStage(Stage):
             if execution.server:
                 execution = replace(execution, share=len(execution.devices) * (options.shard or (0, 1))[1])
             plan = plan.model_copy(update={"batch_limits": BatchPolicy(execution).frozen_limits})
-            assignment = assign(planned, execution, footers, options.shared_folders(plan.fingerprint.id))
+            assignment = self._assign(planned, execution, footers, options)
             _announce(planned, execution, kept)
         load_graders(planned.job)
         options.before_write(binding.output_schema if binding.has_rows else None)
         files = job_files(binding, plan)
         begin(folder, plan)
-        run, manifest = self._record(), planned.manifest
+        run = self._record()
         if assignment:
             for name, data in files.items():
                 folder.write(name, data)
             run, stamps = self._compute(executor, planned, assignment, wanted)
             sound |= stamps
+        return Written(plan, run, sound, files, bool(wanted))
+
+    def _kept_parts(self, finished: dict[int, PartFooter], options: RunOptions) -> dict[int, PartFooter]:
+        return {index: part for index, part in finished.items() if not (options.retry_errors and part.retryable)}
+
+    def _assign(
+        self, planned: PlannedJob, execution: ExecutionConfig, footers: dict[str, PartFooter | None],
+        options: RunOptions,
+    ) -> Assignment:  # fmt: skip
+        return assign(planned, execution, footers, options.shared_folders(planned.plan.fingerprint.id))
+
+    def _complete(self, planned: PlannedJob, executor: Executor, options: RunOptions) -> RunResult:
+        folder, manifest, binding = self.folder, planned.manifest, planned.model.binding
+        share = _share(planned, options.shard)
+        plan, run, sound, files, is_new = self.write_parts(planned, executor, options, share)
         near_storage = partial(executor.near_storage, folder.is_shared)
         if options.shard and len(parts := finished_parts(plan, near_storage(folder.footers))) < plan.parts:
             if missing := [index for index in share if index not in parts]:
@@ -108,7 +148,7 @@ class ModelStage(Stage):
                 )
             return result_of(self.job, folder, plan, [parts[index] for index in share], run)
         # The manifest describes the run that computed the table.
-        recorded = manifest.run if manifest and manifest.plan_id == plan.id and not wanted else run
+        recorded = manifest.run if manifest and manifest.plan_id == plan.id and not is_new else run
         manifest = near_storage(partial(commit, binding.job, folder, plan, recorded, sound, files))
         return result_of(self.job, folder, plan, manifest, run)
 
@@ -121,6 +161,7 @@ class ModelStage(Stage):
         with closing(progress), closing(executor):
             workers = compute_parts(executor, planned.input, assignment, wanted, progress)
         planned.input.files.check_unchanged()
+        self.published = progress.parts
         run = self._record(
             loading_seconds=(progress.started or self._clock) - self._clock,
             inference_seconds=progress.seconds,
@@ -134,13 +175,12 @@ class ModelStage(Stage):
 
 def is_done(planned: PlannedJob, options: RunOptions) -> bool:
     """Whether a run would find nothing to do."""
-    return not (options.retry_errors and planned.manifest and planned.manifest.rows_failed) and planned.is_finished
+    return not (options.retry_errors and planned.has_failures) and planned.is_finished
 
 
 def known_columns(planned: PlannedJob) -> pa.Schema | None:
     """The output's columns. None without input rows, which may have shown more."""
-    binding = planned.model.request_builder.binding
-    return binding.output_schema if binding.has_rows else None
+    return planned.output_schema if planned.model.request_builder.binding.has_rows else None
 
 
 def _share(planned: PlannedJob, shard: tuple[int, int] | None) -> range:

@@ -28,6 +28,8 @@ OVERVIEW, MATRIX_RESULTS = "_rowmill/overview.json", "results.parquet"
 # Marks a table that an edit of its job, or of an earlier step, has made out of date.
 STALE = "_rowmill/stale"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
+# With `errors.fallback`, each attempt has a folder in this one.
+ATTEMPTS = "_rowmill/attempts"
 _READERS = 16
 # A finished part is worth minutes of trying.
 _PART_PATIENCE = 3
@@ -315,6 +317,11 @@ class OutputFolder:
             yield
         except Exception as error:
             raise storage_error(self._key, f"{action} {self.name}", error) from None
+
+
+def attempt_folders(folder: OutputFolder) -> list[OutputFolder]:
+    """The folders of a table's attempts, also of those that its job no longer has."""
+    return [folder.member(f"{ATTEMPTS}/{name}") for name in folder.member(ATTEMPTS).subfolders()]
 
 
 def _sync(path: Path, required: bool = False) -> None:

@@ -53,7 +53,8 @@ def publish(
     """
     name, attempts = part_name(footer.index), count()
     other = folder.footer(name) if footer.retryable else None
-    if other and plan.owns(other, footer.index) and len(other.retryable) < len(footer.retryable):
+    is_twin = other and plan.owns(other, footer.index) and other.input_digest == footer.input_digest
+    if other and is_twin and len(other.retryable) < len(footer.retryable):
         return None
     # The old part's rows may belong in a later one, and this run may not live to write that.
     if old and old.input_digest != footer.input_digest:

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
 
+import pyarrow as pa
+
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.runner.output.folder import DATA, PLAN, SUCCESS, OutputFolder
 from rowmill.runner.output.footers import damaged_parts, finished_parts, sound_footers
@@ -66,6 +68,15 @@ class PlannedJob:
         if frozen is None or self.options.overwrite or not self.folder.holds_results():
             return self.model.execution
         return with_frozen_limits(self.model, frozen)
+
+    @property
+    def output_schema(self) -> pa.Schema:
+        return self.model.request_builder.binding.output_schema
+
+    @property
+    def has_failures(self) -> bool:
+        """Whether the stored table may have a row for `--retry-errors`."""
+        return bool(self.manifest and self.manifest.rows_failed)
 
     @property
     def is_finished(self) -> bool:

@@ -29,6 +29,8 @@ Cells = dict[str, Any]
 # A sample of several turns. It yields a request for the model or a future, is sent the result, and returns its own.
 Turns = Generator[Request | Future[Any], Any, Any]
 _UNCONDITIONED = Condition()
+# The key of an output row that an attempt of `errors.fallback` leaves out. Such a row has no result.
+SKIPPED = "0" * 32
 
 
 @dataclass(slots=True)
