@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from rowmill.backends.types.execution import DecoderBackend, ExecutionConfig, ModelFiles
+from rowmill.backends.types.funds import Funds
 from rowmill.backends.wrappers.bundles import BundlingBackend
 
 
@@ -13,11 +14,12 @@ def import_libraries(names: Iterable[str]) -> None:
         import_module(name)
 
 
-def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> DecoderBackend:
-    """Load the model. Only workers call this."""
-    return BundlingBackend(
-        import_module(f"rowmill.backends.{execution.backend}.backend").open_backend(files, execution, replica)
-    )
+def open_backend(
+    files: ModelFiles, execution: ExecutionConfig, replica: int, funds: Funds | None = None
+) -> DecoderBackend:
+    """Load the model. Only workers call this. A server that has a price is paid from `funds`."""
+    module = import_module(f"rowmill.backends.{execution.backend}.backend")
+    return BundlingBackend(module.open_backend(files, execution, replica, *[funds] * bool(execution.server)))
 
 
 def reference_values(*arguments: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from rowmill.runner.prompts.images import may_read_images, with_image_roots
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import dict_layer
-from rowmill.schemas.loader import Work, layer_of, with_each_job, work_of
+from rowmill.schemas.loader import Work, jobs_of, layer_of, with_each_job, work_of
 
 AnyJob = Work | Mapping[str, Any] | str | os.PathLike[str]
 InputSplit = str | os.PathLike[str]
@@ -41,6 +41,7 @@ def run_job(
     overwrite: bool | Sequence[str] = False,
     retry_errors: bool = False,
     shard: tuple[int, int] | None = None,
+    wait: bool = True,
 ) -> RunResult:
     """Run a job, a dict of its settings or the job file at a path. Work that an earlier run finished is kept.
 
@@ -49,9 +50,10 @@ def run_job(
     `overwrite` allows replacing the results of other settings: everywhere, or in the steps that it lists and those
     that follow from them. `retry_errors` computes again the rows that failed for a reason other than their data.
     `shard=(i, n)` does only shard i of n, from 0. Raises `JobError` if the job or its input is wrong, and `RunError`
-    if another try may help.
+    if another try may help. Raises `BudgetError` when `budget.max_cost` is used up, and with `wait=False`,
+    `PendingError` while a provider is at work on the job's batches.
     """
-    return _run(job, data, _options(overwrite, retry_errors=retry_errors, shard=shard))
+    return _run(job, data, _options(overwrite, retry_errors=retry_errors, shard=shard, wait=wait))
 
 
 class Engine:
@@ -126,8 +128,15 @@ def _options(overwrite: bool | Sequence[str], **more: Any) -> RunOptions:
 
 def _run(job: AnyJob, data: Any, options: RunOptions) -> RunResult:
     with _completed(job, data) as (work, temporary):
+        if temporary:
+            _refuse_batches(work)
         result = run_work(work, options)
         return indexed(_in_memory(result, temporary) if temporary else result, work, index_of(data))
+
+
+def _refuse_batches(work: Work) -> None:
+    if any(job.hardware.server and job.hardware.server.batch for job in jobs_of(work)):
+        raise JobError("output.uri: hardware.server.batch needs a folder, to find its batches again. Give one.")
 
 
 @contextmanager

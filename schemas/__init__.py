@@ -1,7 +1,7 @@
 """The job file and the stored formats, as frozen pydantic models."""
 
-from rowmill.schemas.errors import JobError, RowmillError, RunError
+from rowmill.schemas.errors import BudgetError, JobError, PendingError, RowmillError, RunError
 from rowmill.schemas.job import Job
 from rowmill.schemas.loader import load_job
 
-__all__ = ["Job", "JobError", "RowmillError", "RunError", "load_job"]
+__all__ = ["BudgetError", "Job", "JobError", "PendingError", "RowmillError", "RunError", "load_job"]

@@ -27,6 +27,22 @@ class RunError(RowmillError):
     """The run failed, and running it again may help. Finished work is kept."""
 
 
+class ClaimError(RunError):
+    """Another run is paying for the same rows."""
+
+
+class BudgetError(RowmillError):
+    """The next request might pass `budget.max_cost`. Finished work is kept."""
+
+    exit_status = 4
+
+
+class PendingError(RowmillError):
+    """A provider is at work on the job's batches, and the run was told not to wait."""
+
+    exit_status = 5
+
+
 class RowError(Exception):
     """One row cannot be processed. The error goes into that row's `out_error`, and the job goes on."""
 

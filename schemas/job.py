@@ -8,7 +8,18 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from rowmill.schemas.catalogs import catalogs_of, secret_properties
 from rowmill.schemas.episodes import Episode
-from rowmill.schemas.fields import Auto, Count, Fraction, Name, Names, Natural, Section, StorageSection, wrong
+from rowmill.schemas.fields import (
+    Auto,
+    Count,
+    Fraction,
+    Name,
+    Names,
+    Natural,
+    NonNegative,
+    Section,
+    StorageSection,
+    wrong,
+)
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.metrics import Metric
@@ -149,6 +160,13 @@ class Errors(Section):
     """The share of rows that may fail. Above it the exit status is 3, though every row is still written."""
 
 
+class Budget(Section):
+    """A limit on what paid servers may charge."""
+
+    max_cost: NonNegative | None = None
+    """For the whole output folder, over all steps, combinations and runs. Each server needs its `price`."""
+
+
 class Output(StorageSection):
     """Where the results go."""
 
@@ -188,6 +206,8 @@ class Job(Section):
     """A vector in place of a token, and a prompt of codes after the text, as ChatTTS takes them."""
     hardware: Hardware = Field(default_factory=Hardware)
     """Where and how fast the job runs."""
+    budget: Budget = Field(default_factory=Budget, exclude_if=lambda budget: budget.max_cost is None)
+    """A limit on what paid servers may charge."""
     metrics: tuple[Metric, ...] = ()
     """The metrics to compute from the finished table. Changing them recomputes no row."""
     errors: Errors = Field(default_factory=Errors)
@@ -220,6 +240,20 @@ class Job(Section):
         for key in self.sampling.departures():
             if kind != "generate" and not (kind == "score" and key in ("logprobs", "top_logprobs")):
                 raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")
+        return self
+
+    @model_validator(mode="after")
+    def _check_payment(self) -> Self:
+        if not (server := self.hardware.server):
+            return self
+        if self.budget.max_cost is not None and not server.price:
+            raise wrong(
+                "hardware.server.price", "budget.max_cost needs it. Give it, with zeros for a server that is free"
+            )
+        if server.batch and self.episode.is_set:
+            raise wrong("hardware.server.batch", "an episode needs each reply for its next request. Set it to false")
+        if server.batch and len(server.urls) > 1:
+            raise wrong("hardware.server.urls", "batches go to one provider. Keep one URL")
         return self
 
     @model_validator(mode="after")

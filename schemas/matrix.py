@@ -131,7 +131,7 @@ def _check(layer: Layer, axes: Any) -> None:
             raise wrong(where, "give a dotted key and a list of values, as in model.uri: [a, b]")
         if len(set(map(digest, values))) < len(values):
             raise wrong(where, "a value is there twice. Keep one")
-        if parts[0] in ("output", "matrix", "summary", "extends"):
+        if parts[0] in ("output", "budget", "matrix", "summary", "extends"):
             raise wrong(where, "it is the same for all combinations. Move it out of the matrix")
         if layer.origins.get(parts, Origin("", "")).label == COMMAND_LINE:
             raise JobError(f"{COMMAND_LINE}: {key}: the matrix sets it. Write matrix.{key}=[VALUE].")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeVar
@@ -16,6 +17,15 @@ ATTEMPTS, FIRST_WAIT, _LONGEST_WAIT = 7, 0.5, 30.0
 _NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError", "ClientAuthenticationError", "RefreshError")
 
 Value = TypeVar("Value")
+
+
+def pauses() -> Iterator[None]:
+    """For polling: each step sleeps twice as long as the last, up to a limit."""
+    seconds = FIRST_WAIT
+    while True:
+        time.sleep(seconds)
+        seconds = min(2 * seconds, _LONGEST_WAIT)
+        yield
 
 
 def is_full(error: BaseException) -> bool:

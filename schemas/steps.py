@@ -154,7 +154,7 @@ def _check_keys(layer: Layer, key: tuple[str, str], settings: dict[str, Any], ki
             raise _wrong(layer, (*key, name), f"it does not apply to a step with `{kind}`. Remove it")
         if name == "id_column" and not kind:
             raise _wrong(layer, (*key, name), "it is for sql and python. For a model, write input: {id_column: ...}")
-        if name in ("steps", "matrix", "summary", "extends"):
+        if name in ("steps", "matrix", "summary", "extends", "budget"):
             raise _wrong(layer, (*key, name), "it belongs at the top of the file. Move it there")
 
 

@@ -11,11 +11,13 @@ from typing import Any
 import aiohttp
 
 from rowmill.backends.server import protocol
+from rowmill.backends.server.budget import BudgetGate
 from rowmill.backends.server.endpoint import Endpoint, Fault, backoff
 from rowmill.backends.server.gates import Gate, Gates
 from rowmill.backends.server.generating import GenerationClient
 from rowmill.backends.server.rate_limits import RateLimits
 from rowmill.backends.types.execution import Backend, ExecutionConfig, ModelFiles
+from rowmill.backends.types.funds import Funds
 from rowmill.backends.types.requests import GenerateRequest, RequestGroup
 from rowmill.backends.types.results import EngineOutput, Failure, Result
 from rowmill.schemas.errors import JobError, RowError, RunError
@@ -25,14 +27,15 @@ _REPORT_SECONDS = 0.25
 _TURN_SECONDS = 0.01
 
 
-def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int) -> Backend:
-    return ServerBackend(files.weights, execution, open_gates(execution, replica))
-
-
-def open_gates(execution: ExecutionConfig, replica: int) -> Gate:
-    """What each of a replica's billable requests must pass, in order."""
+def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int, funds: Funds | None = None) -> Backend:
     assert execution.server is not None
-    return Gates(RateLimits(execution.server, execution.share, replica))
+    price, limits = execution.server.price, RateLimits(execution.server, execution.share, replica)
+    if price is None:
+        return ServerBackend(files.weights, execution, Gates(limits))
+    assert funds is not None
+    # A request that waits for the rate limits holds no money.
+    budget = BudgetGate(price, funds)
+    return ServerBackend(files.weights, execution, Gates(limits, budget), budget)
 
 
 @dataclass
@@ -45,8 +48,10 @@ class _Call:
 class ServerBackend:
     """Sends requests to one or more OpenAI-compatible servers, with retries and failover between them."""
 
-    def __init__(self, model: str, execution: ExecutionConfig, gate: Gate) -> None:
+    def __init__(self, model: str, execution: ExecutionConfig, gate: Gate, budget: BudgetGate | None = None) -> None:
+        """`budget` is among the gates, if the server has a price."""
         assert execution.server is not None
+        self._budget = budget
         self._model, self._execution, self._settings, self._gate = model, execution, execution.server, gate
 
     def run(self, groups: Iterable[RequestGroup]) -> Iterator[EngineOutput]:
@@ -67,11 +72,17 @@ class ServerBackend:
                         return
                     loop.run(self._dispatch(seconds))
                     output, self._output = self._output, EngineOutput()
+                    if self._budget and not self._unanswered:  # The replica may be ended after its last result.
+                        self._budget.give_back()
                     yield output
                     if self._error:
                         raise self._error
+                    if self._budget:
+                        self._budget.after_output()
             finally:
                 loop.run(self._close(session))
+                if self._budget:
+                    self._budget.give_back()
 
     async def _open(self) -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))

@@ -19,6 +19,7 @@ from rowmill.backends.types.results import Failure, Scores
 from rowmill.runner.audit.sampling import run_requests
 from rowmill.runner.execute import Executor, executor_of
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
+from rowmill.runner.output.accounts import Payer
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
 from rowmill.runner.output.migrations import OLD_INT8_TOLERANCE, added_columns, has_old_int8
@@ -66,6 +67,7 @@ def open_recomputation(results: Results, footers: list[PartFooter]) -> Iterator[
         hardware["accelerator"] = "cpu"
     job = job.model_copy(update={"hardware": job.hardware.model_copy(update=hardware)})
     with closing(executor_of(job)) as executor:
+        executor.payer = Payer(results.folder, is_sample=True)
         executor.warm_up(rows=0)  # The replica imports its libraries while the stored rows are checked.
         yield Recomputation(results, footers, executor)
 

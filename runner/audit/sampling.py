@@ -18,6 +18,7 @@ from rowmill.runner.execute.turns import with_turns
 from rowmill.runner.graph.graph import JobGraph, folder_of
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import redacted
+from rowmill.runner.output.accounts import Payer
 from rowmill.runner.output.folder import PLAN
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.plan.model import ResolvedModel
@@ -36,7 +37,7 @@ def run_requests(
     if groups:
         logger.info("Computing {:,} requests: {}", sum(map(len, shards.values())), execution.summary)
         compute = with_turns(partial(executor.run, executor.load(model.sources, execution)), model.task, execution)
-        with closing(executor), closing(compute(iter(groups))) as outputs:
+        with executor.paying(), closing(executor), closing(compute(iter(groups))) as outputs:
             for output in outputs:
                 results |= {(shard, result.key): result for shard, result in output.results}
                 on_output()
@@ -64,9 +65,9 @@ def run_sample(graph: JobGraph, rows: int, last: Step | None = None) -> Iterator
     changing = {step.name for step in graph.outdated(needed)}
     if last or not changing:
         changing.add(needed[-1].name)
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, closing(Payer.of(needed[-1].job, is_sample=True)) as payer:
         steps = [_moved(step, changing, scratch) for step in graph.steps.values()]
-        sample = JobGraph(steps, replace(graph.options, overwrite=True))
+        sample = JobGraph(steps, replace(graph.options, overwrite=True, payer=payer))
         sample.shared_folders = lambda step, fingerprint: [
             folder_of(real := graph.steps[step.name]),
             *graph.shared_folders(real, fingerprint),

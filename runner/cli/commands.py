@@ -41,7 +41,8 @@ def run_command(arguments: argparse.Namespace) -> int:
 
     if any(job.hardware.executor == "ray" for job in jobs_of(work)):
         sys.stdout = sys.stderr  # Ray prints notices until the process ends, and stdout holds only the result.
-    result = run_work(work, _run_options(arguments, retry_errors=arguments.retry_errors, shard=arguments.shard))
+    options = _run_options(arguments, retry_errors=arguments.retry_errors, shard=arguments.shard, wait=arguments.wait)
+    result = run_work(work, options)
     _emit(arguments, asdict(result), describe_result(work, result))
     # Where a retry may help one combination, that is what a scheduler should hear.
     return min((failure["exit_status"] for failure in result.failures.values()), default=0 if result.ok else 3)

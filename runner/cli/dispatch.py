@@ -18,6 +18,7 @@ from rowmill.runner.terminal import log_line, printable, start_logging
 _SECONDS_TO_END = 9.0
 _EXIT_STATUSES = """exit status: 0 done; 1 failed, a retry may help; 2 the job or its input is wrong;
 3 all rows written, but too many failed or none could be graded;
+4 budget.max_cost is used up; 5 with --no-wait, a provider is at work on a batch;
 130 or 143 interrupted, with finished work kept"""
 
 
@@ -92,6 +93,9 @@ def _parser() -> argparse.ArgumentParser:
         "--retry-errors", action="store_true", help="retry rows that failed by a crash or for lack of memory"
     )
     run.add_argument("--shard", type=_share, metavar="I/N", help="do only shard I of N, counted from 0")
+    run.add_argument(
+        "--no-wait", dest="wait", action="store_false", help="submit or collect batches; status 5 while any is out"
+    )
     plan = command(
         commands.plan_command,
         "check a job, and show sample prompts and totals; writes nothing",
@@ -176,9 +180,12 @@ def run_command_line(argv: Sequence[str] | None) -> int:
 
 
 def _report(error: Exception, verbose: bool) -> int:
-    from rowmill.schemas.errors import RowmillError, describe
+    from rowmill.schemas.errors import PendingError, RowmillError, describe
     from rowmill.schemas.secrets import hide_uri_secrets
 
+    if isinstance(error, PendingError):
+        log_line("INFO", str(error), "")
+        return error.exit_status
     if isinstance(error, RowmillError):
         message, status = str(error), error.exit_status
     else:

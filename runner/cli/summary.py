@@ -6,6 +6,7 @@ from typing import Any
 from rowmill.runner.audit.tryout import Tryout
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.metrics import figure, interval_text, metric_lines
+from rowmill.runner.output.ledger import describe_spending
 from rowmill.runner.output.status import as_text, label_of
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.loader import Work
@@ -14,6 +15,11 @@ from rowmill.schemas.steps import Steps
 
 
 def describe_result(work: Work, result: RunResult) -> str:
+    spent = f"\nspent: {describe_spending(result.spending)}" if result.spending else ""
+    return _describe_rows(work, result) + spent
+
+
+def _describe_rows(work: Work, result: RunResult) -> str:
     if isinstance(work, Matrix):
         return "\n".join([*_counts(result), *_matrix_lines(work, result)])
     if isinstance(work, Steps):

@@ -47,6 +47,12 @@ class Assignment:
     old_parts: dict[str, PartFooter]
     # The folders with results of other settings, which may serve as drafts.
     draft_folders: tuple[OutputFolder, ...]
+    # The outermost folder, if batches may have answered some of the requests.
+    batches: OutputFolder | None = None
+
+    @property
+    def is_paid(self) -> bool:
+        return bool(self.execution.server and self.execution.server.price)
 
     @property
     def folder(self) -> OutputFolder:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from rowmill.backends.configure import configure_execution, find_machine
@@ -11,13 +12,16 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.sources import ModelSources
 from rowmill.backends.torch.verdicts import cuda_verdict
 from rowmill.backends.types.execution import ExecutionConfig
+from rowmill.backends.types.funds import Funds, no_funds
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutputs
 from rowmill.runner.execute.messages import Load
 from rowmill.runner.execute.pool import ProcessPool, Value, WarmPool, loading_key
 from rowmill.runner.execute.processes import Process, Role, Send
 from rowmill.runner.execute.request_scheduler import RequestScheduler
+from rowmill.runner.output.accounts import Payer
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
+from rowmill.schemas.spending import Shard
 
 
 class Executor:
@@ -32,9 +36,25 @@ class Executor:
         self.job, self.warm_pool = job, warm_pool
         # The replicas that `run` has given work to.
         self.replicas_used: set[int] = set()
+        # Where replicas get their money, within `paying`.
+        self.funds: Funds = no_funds
         self._pools: list[ProcessPool] = []
         # What the model takes of this machine's memory. None: it may take all that a device has.
         self._model_bytes: int | None = None
+
+    @cached_property
+    def payer(self) -> Payer:
+        """A run sets its own."""
+        return Payer.of(self.job, is_sample=True)
+
+    @contextmanager
+    def paying(self, shard: Shard | None = None) -> Iterator[Funds]:
+        """Open an account for the job's requests, if its server has a price."""
+        if not (self.job.hardware.server and self.job.hardware.server.price):
+            yield no_funds
+            return
+        with self.payer.account(self.job, shard) as self.funds:
+            yield self.funds
 
     def remember(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """What an earlier job with this warm pool has made under the same key, or else `make()`."""
@@ -91,7 +111,8 @@ class Executor:
 
     def run(self, load: Load, groups: Iterator[RequestGroup], replicas: Sequence[int] = ()) -> EngineOutputs:
         """Have these replicas, or else all, compute groups that are made in this process."""
-        scheduler = RequestScheduler(self.pool("replica", load.execution, load.key), load, groups, self.replicas_used)
+        pool = self.pool("replica", load.execution, load.key)
+        scheduler = RequestScheduler(pool, load, groups, self.replicas_used, self.funds)
         return scheduler.run(replicas or range(len(load.execution.devices)))
 
     def close(self) -> None:

@@ -16,6 +16,7 @@ from loguru import logger
 from rowmill.backends import registry
 from rowmill.backends.configure import find_machine
 from rowmill.backends.types.execution import ModelFiles
+from rowmill.backends.types.funds import Statement
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
 from rowmill.runner.execute.messages import Idle, Load, Pull
@@ -27,7 +28,7 @@ _REPORT_SECONDS, _WAIT_SECONDS = 0.25, 0.0002
 def serve(send: Send, receive: Callable[[], Any], load: Load) -> None:
     """Load the model, and compute groups until the process is ended."""
 
-    def ask(question: Idle | Pull) -> Any:
+    def ask(question: Idle | Pull | Statement) -> Any:
         send(question)
         return receive()
 
@@ -38,7 +39,7 @@ def serve(send: Send, receive: Callable[[], Any], load: Load) -> None:
         # On a cluster, only the replica can say where it really computes.
         environment = load.hardware and find_machine(load.hardware).environment(kernels, portable)
         files = load.model if isinstance(load.model, ModelFiles) else load.model.fetch(tensors=True)
-        backend = registry.open_backend(files, load.execution, load.replica)
+        backend = registry.open_backend(files, load.execution, load.replica, ask)
         logger.debug("Loaded the model in replica {}", load.replica)
         # Steps make many objects and no cycles, and a full collection would walk through every token of every row.
         gc.set_threshold(200_000, *gc.get_threshold()[1:])

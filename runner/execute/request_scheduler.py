@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
+from rowmill.backends.types.funds import Funds, Statement, no_funds
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput, EngineOutputs
 from rowmill.runner.execute.messages import Died, Idle, Load, Pull
@@ -35,8 +36,10 @@ class _ReplicaState:
 class RequestScheduler:
     """Gives each key of `groups` one result, whatever replicas die. `used` collects the replicas that get work."""
 
-    def __init__(self, pool: ProcessPool, load: Load, groups: Iterator[RequestGroup], used: set[int]) -> None:
-        self._pool, self._load, self._used = pool, load, used
+    def __init__(
+        self, pool: ProcessPool, load: Load, groups: Iterator[RequestGroup], used: set[int], funds: Funds = no_funds
+    ) -> None:
+        self._pool, self._load, self._used, self._funds = pool, load, used, funds
         self._queue = RetryQueue(groups, whole_groups=BatchPolicy(load.execution).is_fixed)
         self._replicas: dict[WorkerHandle, _ReplicaState] = {}
         self._numbers = count()
@@ -56,7 +59,8 @@ class RequestScheduler:
             if not self._is_busy:
                 queue.fill(1)
                 if not (queue.fresh or queue.expects_more):
-                    return self._release_idle()
+                    self._release_idle()
+                    return self._close_accounts(*self._replicas)
                 self._employ_idle()
             # With no work given out, it is the source that waits for more.
             received = self._pool.receive(self._timeout_of, TICK_SECONDS if self._is_busy or queue.fresh else 0)
@@ -91,7 +95,10 @@ class RequestScheduler:
             case EngineOutput():
                 state.degraded |= bool(message.degraded)
                 return replace(queue.settle(state.held, message), environment=state.environment)
+            case Statement():
+                handle.send(self._funds(message._replace(replica=handle.replica)))
             case Died():
+                self._close_accounts(handle)
                 del self._replicas[handle]
                 lost = list(state.held.values())
                 output = EngineOutput() if state.loaded and not lost else queue.lose(lost, message)
@@ -99,6 +106,10 @@ class RequestScheduler:
                 self._begin(self._pool.replace(handle, message))
                 return output
         return None
+
+    def _close_accounts(self, *handles: WorkerHandle) -> None:
+        for handle in handles:
+            self._funds(Statement(is_gone=True, replica=handle.replica))
 
     def _employ_idle(self) -> None:
         for handle, state in self._replicas.items():

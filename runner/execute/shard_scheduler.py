@@ -12,6 +12,7 @@ from typing import Any
 
 from loguru import logger
 
+from rowmill.backends.types.funds import Statement
 from rowmill.runner.execute.assignment import Assignment
 from rowmill.runner.execute.base import Executor
 from rowmill.runner.execute.messages import (
@@ -95,6 +96,7 @@ class ShardScheduler:
         self._assignment, self._load, self._progress, self._used = assignment, load, progress, executor.replicas_used
         key = loading_key(executor.job, assignment.builder.sources, assignment.execution)
         self._pool = executor.pool("worker", assignment.execution, key)
+        self._funds = executor.funds
         self._workers: dict[WorkerHandle, _WorkerState] = {}
         self._lost: deque[InputSplit] = deque()
         self._losses_in_a_row = 0
@@ -127,6 +129,8 @@ class ShardScheduler:
                 handle.send(self._lease(state, urgent))
             case WantModel():
                 handle.send(self._load())
+            case Statement():
+                handle.send(self._funds(message._replace(replica=handle.replica)))
             case ProgressUpdate():
                 self._progress.update(message)
                 state.unpublished += message.settled + message.computed
@@ -140,6 +144,7 @@ class ShardScheduler:
                 del self._workers[handle]
                 self._pool.release(handle)
             case Died():
+                self._funds(Statement(is_gone=True, replica=handle.replica))
                 del self._workers[handle]
                 self._lost += state.held.values()
                 self._progress.done -= state.unpublished

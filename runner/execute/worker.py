@@ -5,9 +5,10 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutput
@@ -22,8 +23,11 @@ from rowmill.runner.execute.turns import Compute, with_turns
 from rowmill.runner.output.folder import SAVED, part_name
 from rowmill.runner.output.publishing import publish
 
+if TYPE_CHECKING:  # Other jobs need not wait for an HTTP client.
+    from rowmill.runner.execute.batches.answers import BatchAnswers
+
 SAVE_SECONDS = 60.0
-# For rows with side effects, which a kill should not make happen again.
+# For rows that cost money or have side effects, which a kill should not make happen again.
 _URGENT_SAVE_SECONDS = 0.1
 # Schedulers kill a job some time after SIGTERM; Docker waits ten seconds.
 LAST_WRITES_SECONDS = 6.0
@@ -55,6 +59,7 @@ class Worker:
     ) -> None:  # fmt: skip
         self._assignment, self._next_shard, self._report, self._spool = assignment, next_shard, report, Spool()
         self._task = assignment.builder.binding.task
+        self._saves_promptly = self._task.has_side_effects or assignment.is_paid
         self._parts: dict[int, PartBuilder] = {}
         # The pieces that wait for the model, by the id of their groups.
         self._pieces: dict[int, tuple[PartBuilder, Piece]] = {}
@@ -88,7 +93,7 @@ class Worker:
             if time.monotonic() - updated_at >= _UPDATE_SECONDS or not self._pieces:
                 self._send_update()
                 updated_at = time.monotonic()
-            is_urgent = self._task.has_side_effects and self._uploads.is_idle
+            is_urgent = self._saves_promptly and self._uploads.is_idle
             if time.monotonic() - saved_at >= (_URGENT_SAVE_SECONDS if is_urgent else SAVE_SECONDS):
                 self._save()
                 saved_at = time.monotonic()
@@ -105,17 +110,28 @@ class Worker:
 
     def _groups(self) -> Generator[RequestGroup, None, None]:
         """The requests of each piece that needs the model. Any other piece is finished on the way."""
-        with closing(prefetch(self._prepare())) as prepared:
+        with closing(prefetch(self._prepare())) as prepared, self._batch_answers() as answers:
             for number, (part, piece) in enumerate(filter(None, prepared)):
                 part.add(piece)
                 self._parts[part.index], self._pieces[number] = part, (part, piece)
                 self._update.asked += piece.rows_waiting
                 self._update.settled += piece.num_rows - piece.rows_waiting
                 groups, piece.groups = piece.groups, []
+                if answers and groups:
+                    results, left = answers.answer([request for group in groups for request in group])
+                    self._update.computed += sum(map(piece.accept, results))
+                    groups = [left] if left else []
                 if not groups:
                     self._finish_if_done(number)
                     self._send_update()
                 yield from (RequestGroup(number, requests) for requests in groups)
+
+    def _batch_answers(self) -> AbstractContextManager["BatchAnswers | None"]:
+        if self._assignment.batches is None:
+            return nullcontext()
+        from rowmill.runner.execute.batches.answers import BatchAnswers
+
+        return closing(BatchAnswers(self._assignment))
 
     def _prepare(self) -> Iterator[tuple[PartBuilder, Piece] | None]:
         """The pieces of all shards. This runs one item ahead, so a None makes it wait until the engine wants more."""
@@ -147,7 +163,7 @@ class Worker:
             old = assignment.old_parts.get(part_name(part.index))
             stamp = publish(assignment.folder, assignment.plan, footer, data, old)
         self._report(PartPublished(part.index, part.rows_computed, stamp, part.reused_bits))
-        for name in part.saved_files if self._task.has_side_effects else ():  # A long job would collect millions.
+        for name in part.saved_files if self._saves_promptly else ():  # A long job would collect millions.
             assignment.folder.remove(name)
 
     def _send_update(self) -> None:

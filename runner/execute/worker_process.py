@@ -12,6 +12,7 @@ from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
+from rowmill.backends.types.funds import Statement
 from rowmill.backends.types.requests import RequestGroup
 from rowmill.backends.types.results import EngineOutputs
 from rowmill.runner.execute.assignment import Assignment
@@ -43,7 +44,7 @@ class ParentConnection:
 
     def __init__(self, send: Send, receive: Callable[[], Any], stop: Callable[[], None]) -> None:
         self.send, self._receive, self._stop = send, receive, stop
-        # Two threads wait for answers: one for leases, and the other for assignments and the model.
+        # Two threads wait for answers: one for leases, and the other for assignments, the model and money.
         self.leases: SimpleQueue[ShardLease | None] = SimpleQueue()
         self.orders: SimpleQueue[Any] = SimpleQueue()
         for task in (self._listen, self._beat):
@@ -53,6 +54,10 @@ class ParentConnection:
         self.send(WantModel())
         return self.orders.get()
 
+    def funds(self, statement: Statement) -> float:
+        self.send(statement)
+        return self.orders.get()
+
     def next_shard(self, urgent: bool) -> ShardLease | None:
         self.send(WantShard(urgent))
         return self.leases.get()
@@ -60,7 +65,7 @@ class ParentConnection:
     def _listen(self) -> None:
         with suppress(EOFError, OSError), reporting_failure(self.send):
             while not isinstance(message := self._receive(), Stop):
-                (self.orders if isinstance(message, Assign | Load) else self.leases).put(message)
+                (self.orders if isinstance(message, Assign | Load | float) else self.leases).put(message)
             self._stop()
 
     def _beat(self) -> None:
@@ -78,6 +83,7 @@ def serve(parent: ParentConnection, executor_for: Callable[[Job, WarmPool], Exec
             except Exception as error:
                 return parent.send(Unreachable(describe(error)))
             with closing(executor_for(assignment.builder.binding.job, warm_pool)) as executor:
+                executor.funds = parent.funds if assignment.is_paid else executor.funds
                 Worker(assignment, parent.next_shard, parent.send).run(
                     partial(_compute, parent, executor, order.replica)
                 )

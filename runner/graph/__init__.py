@@ -7,11 +7,13 @@ from dataclasses import replace
 from rowmill.runner.execute.pool import WarmPool
 from rowmill.runner.graph.graph import JobGraph
 from rowmill.runner.graph.matrix import run_matrix
+from rowmill.runner.graph.purchase import may_pay, note_spending
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, redacted
+from rowmill.runner.output.accounts import Payer
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.job import Job
-from rowmill.schemas.loader import Work
+from rowmill.schemas.loader import Work, jobs_of
 from rowmill.schemas.matrix import Matrix
 from rowmill.schemas.steps import Steps
 
@@ -21,7 +23,10 @@ __all__ = ["RunOptions", "check_step_names", "prepared", "run_work"]
 def run_work(work: Work, options: RunOptions) -> RunResult:
     """Run whatever a job file stands for."""
     with prepared(work, options) as options:
-        return run_matrix(work, options) if isinstance(work, Matrix) else JobGraph.of(work, options).run()
+        result = run_matrix(work, options) if isinstance(work, Matrix) else JobGraph.of(work, options).run()
+        if options.payer and any(map(may_pay, jobs_of(work))):
+            note_spending(result, options.payer)
+        return result
 
 
 @contextmanager
@@ -32,7 +37,9 @@ def prepared(work: Work, options: RunOptions) -> Iterator[RunOptions]:
         raise JobError(
             "--shard: it divides one job, and this file has steps or a matrix. Run it without, on Ray if need be."
         )
-    with closing(WarmPool()) as warm_pool, redacted(work if isinstance(work, Job) else work.whole):
+    whole = work if isinstance(work, Job) else work.whole
+    with closing(WarmPool()) as warm_pool, redacted(whole), closing(Payer.of(whole)) as payer:
+        options = replace(options, payer=payer)
         yield options if options.warm_pool or isinstance(work, Job) else replace(options, warm_pool=warm_pool)
 
 

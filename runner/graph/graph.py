@@ -23,7 +23,7 @@ from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
 from rowmill.runner.output.head import first_rows
 from rowmill.runner.output.publishing import overtaken
 from rowmill.runner.output.results import Results
-from rowmill.schemas.errors import RowmillError, RunError
+from rowmill.schemas.errors import BudgetError, ClaimError, PendingError, RowmillError, RunError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job
 from rowmill.schemas.steps import INPUT, Step, Steps, TableJob, is_sql
@@ -43,6 +43,8 @@ class JobGraph:
         self.shared_folders: Callable[[Step, str], Sequence[OutputFolder]] = lambda *_: ()
         # The columns of the steps that have been checked. None where they are not known before the step has run.
         self.schemas: dict[str, pa.Schema | None] = {}
+        # They outlast a run that has ended to wait for a batch, so that the next one counts their rows as computed.
+        self._results: dict[str, RunResult] = {}
         self._reads: dict[str, list[str]] = {}
 
     @classmethod
@@ -129,7 +131,7 @@ class JobGraph:
         """Run all steps. The first that has work waits until the later ones are checked."""
         if self.overview is None:
             return self.run_step(self.steps[""])
-        results: dict[str, RunResult] = {}
+        results = self._results
         for restarts in range(_MAX_RESTARTS + 1):
             if self._run_steps(self.overview, results):
                 of_python = [name for name, step in self.steps.items() if getattr(step.job, "python", None)]
@@ -151,6 +153,8 @@ class JobGraph:
             if self._is_disturbed(committed, results):
                 return False
             overview.finish({}, partial(self._report, overview))
+        except (BudgetError, ClaimError, PendingError):
+            raise
         except RowmillError as error:
             if self._is_disturbed(committed, results):
                 return False

@@ -13,6 +13,7 @@ from loguru import logger
 from rowmill.runner.execute import executor_of
 from rowmill.runner.graph.graph import JobGraph
 from rowmill.runner.graph.overview import OverviewFolder
+from rowmill.runner.graph.purchase import await_change
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.graph.summary import results_table, summarise
@@ -22,11 +23,12 @@ from rowmill.runner.output.status import label_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import resolve_model
 from rowmill.schemas.digests import digest
-from rowmill.schemas.errors import JobError, RowmillError
+from rowmill.schemas.errors import BudgetError, ClaimError, JobError, PendingError, RowmillError
 from rowmill.schemas.job import Job
 from rowmill.schemas.loader import jobs_of
 from rowmill.schemas.matrix import Combination, Matrix
 from rowmill.schemas.public import public_settings
+from rowmill.schemas.retries import pauses
 from rowmill.schemas.steps import Step, TableJob
 from rowmill.schemas.stored import Member
 
@@ -53,22 +55,39 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
     for combination in combinations:
         before_write = partial(lambda name, _: begin_matrix(name), combination.name)
         try:
-            graphs[combination.name] = JobGraph.of(combination.work, replace(options, before_write=before_write))
+            graphs[combination.name] = JobGraph.of(
+                combination.work, replace(options, before_write=before_write, wait=False)
+            )
         except RowmillError as error:
             failed[combination.name] = error
     shared = share_steps(overview.folder, graphs)
-    for number, combination in enumerate(_by_model(combinations), 1):
-        logger.info(
-            "Combination {} of {}: {}", number, len(combinations), label_of(combination.name, combination.values)
-        )
-        try:
-            if combination.name in graphs:
-                done[combination.name] = graphs[combination.name].run()
-        except RowmillError as error:
-            failed[combination.name] = error
-        if combination.name in failed and (done or number < len(combinations)):
-            logger.error("{}", failed[combination.name])
-        shared.forget(combination.name)
+    numbered, pause = list(enumerate(_by_model(combinations), 1)), pauses()
+    # Each round submits or collects the batches of all combinations, so that the provider works on them together.
+    while numbered:
+        for number, combination in numbered:
+            name = combination.name
+            logger.info("Combination {} of {}: {}", number, len(combinations), label_of(name, combination.values))
+            try:
+                if name in graphs:
+                    failed.pop(name, None)
+                    done[name] = graphs[name].run()
+            except ClaimError:
+                raise
+            except RowmillError as error:
+                failed[name] = error
+            if name in failed and not isinstance(failed[name], PendingError) and (done or number < len(combinations)):
+                logger.error("{}", failed[name])
+            shared.forget(name)
+        if not (pending := sum(isinstance(error, PendingError) for error in failed.values())):
+            break
+        message = f"The provider is at work on the batches of {pending:,} of {len(combinations):,} combinations"
+        if not options.wait:
+            raise PendingError(f"{message}. Run the command again to collect the results.")
+        logger.info("{}. They go on if this is interrupted, and the same command resumes", message)
+        assert options.payer is not None
+        await_change(options.payer, [step.job for graph in graphs.values() for step in graph.steps.values()], pause)
+        # A batch that ends may free the money that another combination lacked.
+        numbered = [one for one in numbered if isinstance(failed.get(one[1].name), PendingError | BudgetError)]
     if not done:
         raise failed[combination.name]
     finished = [combination for combination in combinations if combination.name in done]

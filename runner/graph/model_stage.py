@@ -17,6 +17,7 @@ from rowmill.runner.execute.base import Executor
 from rowmill.runner.execute.messages import PartPublished
 from rowmill.runner.execute.progress import Progress
 from rowmill.runner.execute.shard_scheduler import compute_parts
+from rowmill.runner.graph.purchase import Purchase
 from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.metrics import load_graders
@@ -56,11 +57,18 @@ class ModelStage(Stage):
 
     def plan(self, executor: Executor, options: RunOptions, warms_up: bool = False) -> PlannedJob:
         """Plan the job, and write nothing. With `warms_up`, replicas start meanwhile if there may be work."""
+        warms_up &= not (self.job.hardware.server and self.job.hardware.server.batch)
         return make_plan(self.job, executor, options, executor.warm_up if warms_up else None)
+
+    def executor(self, options: RunOptions) -> Executor:
+        executor = executor_of(self.job, options.warm_pool)
+        if options.payer:
+            executor.payer = options.payer
+        return executor
 
     def check(self, upstream: Upstream, options: RunOptions) -> tuple[str, pa.Schema | None]:
         load_graders(self.job)
-        with closing(executor_of(self.job, options.warm_pool)) as executor:
+        with closing(self.executor(options)) as executor:
             if not upstream:
                 planned = self.plan(executor, options)
                 return planned.execution.summary, known_columns(planned)
@@ -76,7 +84,7 @@ class ModelStage(Stage):
             return model.execution.summary, None if schema is None else binding.output_schema
 
     def is_finished(self, options: RunOptions) -> bool:
-        with closing(executor_of(self.job, options.warm_pool)) as executor:
+        with closing(self.executor(options)) as executor:
             return self.folder.exists(SUCCESS) and is_done(self.plan(executor, options), options)
 
     def run(self, options: RunOptions) -> RunResult:
@@ -89,10 +97,11 @@ class ModelStage(Stage):
             raise JobError(
                 "--shard: each task would read its own ${now}. Pass the time in, as in params.day=2026-01-31."
             )
-        with closing(executor_of(self.job, options.warm_pool)) as executor:
+        with closing(self.executor(options)) as executor:
             planned = self.plan(executor, options, warms_up=True)
             log_notices(planned.plan.notices)
             if planned.manifest and is_done(planned, options):
+                Purchase(planned, executor, options).finish()
                 return self._nothing_to_do(planned.plan, planned.manifest)
             return self._complete(planned, executor, options)
 
@@ -101,6 +110,8 @@ class ModelStage(Stage):
     ) -> Written:
         """Begin the plan, and publish the parts of `share` that are missing."""
         folder, plan, binding = self.folder, planned.plan, planned.model.binding
+        # Claimed before the parts are looked at, or another run might pay for some in between.
+        (purchase := Purchase(planned, executor, options)).claim()
         footers, sound = planned.stored_parts(share)
         kept = self._kept_parts(finished_parts(plan, footers), options)
         wanted = [index for index in share if index not in kept]
@@ -123,7 +134,9 @@ class ModelStage(Stage):
         if assignment:
             for name, data in files.items():
                 folder.write(name, data)
-            run, stamps = self._compute(executor, planned, assignment, wanted)
+            assignment = purchase.buy_batches(assignment, wanted)
+            with executor.paying(purchase.shard):
+                run, stamps = self._compute(executor, planned, assignment, wanted)
             sound |= stamps
         return Written(plan, run, sound, files, bool(wanted))
 
@@ -150,6 +163,7 @@ class ModelStage(Stage):
         # The manifest describes the run that computed the table.
         recorded = manifest.run if manifest and manifest.plan_id == plan.id and not is_new else run
         manifest = near_storage(partial(commit, binding.job, folder, plan, recorded, sound, files))
+        Purchase(planned, executor, options).finish()
         return result_of(self.job, folder, plan, manifest, run)
 
     def _compute(

@@ -67,7 +67,8 @@ class OverviewFolder:
         values = {member.name: member.values for member in self._record.members}
         labels = ValueLabels(list(values.values()), paths.shorten)
         members = []
-        for name, status in members_of(read_status(self.folder)).items():
+        whole = read_status(self.folder)
+        for name, status in members_of(whole).items():
             tables = [step for step in members_of(status).values() if "rows" in step] or [status]
             member: dict[str, Any] = {
                 "name": name,
@@ -84,6 +85,7 @@ class OverviewFolder:
             members.append(member | {"error": status["error"]})
         matrix = summary and matrix_sections(summary, labels)
         context = {"kind": self._record.kind, "title": title, "members": members, "rows": rows, "matrix": matrix}
+        context["spending"] = whole.get("spending")
         return {
             REPORT: paths.shorten(page("overview.html").render(context, short=paths.shorten)).encode(errors="replace")
         }

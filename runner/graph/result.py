@@ -48,6 +48,9 @@ class RunResult:
     notices: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The tokens of all thoughts in the table.
     reasoning_tokens: int = 0
+    # With a price, over all runs: cost, unconfirmed, reserved, requests, prompt_tokens, cached_tokens, new_tokens and
+    # thought_tokens. The outermost result also has this_run, the cost that this run has added.
+    spending: dict[str, Any] = field(default_factory=dict)
     # The results of steps or combinations, by name. The figures above are their sums, but `rows` is the last step's.
     steps: dict[str, "RunResult"] = field(default_factory=dict)
     combinations: dict[str, "RunResult"] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from rowmill.runner.inputs.chunking import Chunker
 from rowmill.runner.inputs.columns import ColumnNames, require_column
 from rowmill.runner.inputs.conditions import check_condition
 from rowmill.runner.inputs.selection import Selection
+from rowmill.runner.output.accounts import Payer
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.plan.planner import PlanOptions
 from rowmill.runner.prompts.named_columns import named_columns
@@ -31,7 +32,11 @@ class RunOptions(PlanOptions):
 
     retry_errors: bool = False
     shard: tuple[int, int] | None = None
+    # Whether to wait for a provider's batches. Otherwise the run ends with PendingError while any is out.
+    wait: bool = True
     warm_pool: WarmPool | None = None
+    # Holds the whole run's claim and accounts.
+    payer: Payer | None = None
     # The steps that may be overwritten, with those that follow from them.
     overwrite_only: tuple[str, ...] = ()
     # A model reads this stage's rows, at once or through other stages.

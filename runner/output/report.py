@@ -16,6 +16,7 @@ from jinja2 import Environment, FunctionLoader, StrictUndefined, Template
 from rowmill.runner.metrics import figure
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.head import first_rows
+from rowmill.runner.output.ledger import money, spending_in
 from rowmill.runner.output.parts import length_bucket
 from rowmill.runner.terminal import printable
 from rowmill.schemas.keys import is_literal, leaves
@@ -50,6 +51,7 @@ def render_report(folder: OutputFolder, plan: Plan, manifest: Manifest, footers:
         short=paths.shorten,
         title=f"{manifest.job['task']['kind'].capitalize()} with {model}" if plan.runs_model else f"A step of {model}",
         manifest=manifest,
+        spending=spending_in(folder) if "server" in manifest.engines else {},
         charts=charts + _throughput(manifest.run.timeline),
         reasons=reasons.most_common(),
         rows=first_rows(folder, plan, _SAMPLE_ROWS),
@@ -67,7 +69,7 @@ def page(name: str) -> Template:
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"figure": figure, "count": "{:,.0f}".format, "printable": printable}
+    environment.filters |= {"figure": figure, "count": "{:,.0f}".format, "printable": printable, "money": money}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return environment.get_template(name)
 

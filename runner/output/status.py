@@ -1,16 +1,20 @@
 """`rowmill status`: progress and errors, from storage alone."""
 
 import json
+import posixpath
 from collections.abc import Callable
 from textwrap import indent
 from typing import Any
 
 from rowmill.runner.metrics import metric_lines
 from rowmill.runner.notices import as_data, notice, notice_lines
+from rowmill.runner.output.batch_store import BatchStore
 from rowmill.runner.output.folder import OVERVIEW, PLAN, STALE, OutputFolder
 from rowmill.runner.output.footers import finished_parts, level_of, notices_of
+from rowmill.runner.output.ledger import Ledger, describe_spending, is_within, outermost
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.terminal import shorten
+from rowmill.schemas.spending import OpenBatch
 from rowmill.schemas.stored import RULES_VERSION, Overview
 
 # The key under which commands list the members of each kind of overview.
@@ -20,6 +24,21 @@ MEMBERS = {"steps": "steps", "matrix": "combinations"}
 def read_status(output: str | OutputFolder) -> dict[str, Any]:
     """What `rowmill status --json` prints."""
     folder = OutputFolder(output) if isinstance(output, str) else output
+    status, ledger = _status_of(folder), Ledger(outermost(folder)).read()
+    _add_spending(status, ledger, BatchStore(ledger.folder).open_batches(), ledger.path_of(folder))
+    return status
+
+
+def _add_spending(status: dict[str, Any], ledger: Ledger, batches: list[OpenBatch], path: str) -> None:
+    if spending := ledger.summary(path):
+        status["spending"] = spending
+    if batches := [batch for batch in batches if is_within(batch.path, path)]:
+        status["batches"] = [{"id": batch.id or None, "requests": batch.requests} for batch in batches]
+    for name, member in members_of(status).items() if spending or batches else ():
+        _add_spending(member, ledger, batches, posixpath.join(path, name))
+
+
+def _status_of(folder: OutputFolder) -> dict[str, Any]:
     if overview := folder.overview():
         return _status_of_members(folder, overview)
     plan, manifest = folder.require_plan(), folder.manifest()
@@ -51,7 +70,7 @@ def _status_of_members(folder: OutputFolder, overview: Overview) -> dict[str, An
     for member in overview.members:
         inner = folder.member(member.name)
         begun = inner.exists(PLAN) or inner.exists(OVERVIEW)
-        status = read_status(inner) if begun else {"output": inner.name, "complete": False, "metrics": []}
+        status = _status_of(inner) if begun else {"output": inner.name, "complete": False, "metrics": []}
         members[member.name] = status | {"values": member.values, "error": member.error}
     return {
         "output": folder.name,
@@ -94,9 +113,8 @@ def describe_status(status: dict[str, Any]) -> str:
     if status.get("stale"):
         return "state     out of date: its job or an earlier step has changed, and `rowmill run` brings it up to date"
     if members_of(status):
-        return "\n\n".join(
-            [f"output    {status['output']}\nstate     {state}", *describe_members(status, describe_status)]
-        )
+        heading = "\n".join([f"output    {status['output']}", f"state     {state}", *_spending_lines(status)])
+        return "\n\n".join([heading, *describe_members(status, describe_status)])
     if "rows" not in status:
         return "state     no rows yet"
     lines = [
@@ -108,8 +126,16 @@ def describe_status(status: dict[str, Any]) -> str:
     ]
     if status["reproducibility"]:
         lines.append(f"level     {status['reproducibility']}")
-    lines += error_lines(status["errors"]) + notice_lines(status["notices"])
+    lines += _spending_lines(status) + error_lines(status["errors"]) + notice_lines(status["notices"])
     return "\n".join(lines + metric_lines(status["metrics"]))
+
+
+def _spending_lines(status: dict[str, Any]) -> list[str]:
+    lines = [f"spent     {describe_spending(status['spending'])}"] if "spending" in status else []
+    return lines + [
+        f"batch     {batch['id'] or 'not yet confirmed'}, with {batch['requests']:,} requests, is not collected"
+        for batch in status.get("batches", ())
+    ]
 
 
 def error_lines(errors: dict[str, Any]) -> list[str]:

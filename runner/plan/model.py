@@ -1,6 +1,7 @@
 """Resolving a job's model: its pinned files, its dtype, the fingerprint, and how it runs on this machine."""
 
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -19,6 +20,7 @@ from rowmill.backends.registry import open_backend
 from rowmill.backends.server import configure as server_configure
 from rowmill.backends.torch.configure import require_peft
 from rowmill.backends.types.execution import ExecutionConfig, ModelFiles
+from rowmill.backends.types.funds import Funds
 from rowmill.backends.types.requests import EncodeRequest, RequestGroup
 from rowmill.backends.types.results import Encoding
 from rowmill.runner.metrics import check_metrics
@@ -47,6 +49,8 @@ class Site(Protocol):
     def configure(
         self, job: Job, facts: ModelFacts, dtype: Dtype, machine: Machine, images: bool
     ) -> ExecutionConfig: ...
+
+    def paying(self) -> AbstractContextManager[Funds]: ...
 
     def near_storage(self, shared: bool, call: Callable[[], Value]) -> Value: ...
 
@@ -234,8 +238,9 @@ class _ServedModel(ResolvedModel):
         width = 0
         if self.job.task.kind == "embed":
             probe = RequestGroup(0, [EncodeRequest("", (), content="Hello")])
-            reports = open_backend(self._small_files, self.execution, 0).run([probe])
-            (result,) = (result for report in reports for _, result in report.results)
+            with self.site.paying() as funds:
+                reports = open_backend(self._small_files, self.execution, 0, funds).run([probe])
+                (result,) = (result for report in reports for _, result in report.results)
             if not isinstance(result, Encoding):
                 raise RunError(f"The server gave no embedding: {getattr(result, 'error', result)}")
             width = len(result.values)

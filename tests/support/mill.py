@@ -28,7 +28,7 @@ class InlineExecutor(Executor):
         return "replica"
 
     def run(self, load, groups, replicas=()):
-        backend = open_backend(load.model, load.execution, 0)
+        backend = open_backend(load.model, load.execution, 0, self.funds)
         self.replicas_used.add(0)
         yield EngineOutput()
         for first in groups:
