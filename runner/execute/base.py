@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from rowmill.backends.configure import configure_execution, find_machine
 from rowmill.backends.devices import Machine
@@ -19,9 +19,11 @@ from rowmill.runner.execute.messages import Load
 from rowmill.runner.execute.pool import ProcessPool, Value, WarmPool, loading_key
 from rowmill.runner.execute.processes import Process, Role, Send
 from rowmill.runner.execute.request_scheduler import RequestScheduler
-from rowmill.runner.output.accounts import Payer
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
 from rowmill.schemas.spending import Shard
+
+if TYPE_CHECKING:  # Every replica imports this module, and need not wait for Arrow.
+    from rowmill.runner.output.accounts import Payer
 
 
 class Executor:
@@ -43,8 +45,10 @@ class Executor:
         self._model_bytes: int | None = None
 
     @cached_property
-    def payer(self) -> Payer:
+    def payer(self) -> "Payer":
         """A run sets its own."""
+        from rowmill.runner.output.accounts import Payer
+
         return Payer.of(self.job, is_sample=True)
 
     @contextmanager
