@@ -31,7 +31,8 @@ _NAMES_FOR_URI = ("path", "name", "url", "file", "dir")
 _UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|function-\w+|TemperatureRange)$")
 
 
-def explain(error: ValidationError, layer: Layer) -> str:
+def explain(error: ValidationError, layer: Layer, under: Key = ()) -> str:
+    """`under` is the key in `layer` at which the validated settings were written."""
     reasons: dict[Key, list[str]] = {}
     inputs: dict[Key, Any] = {}
     for problem in error.errors():
@@ -43,7 +44,7 @@ def explain(error: ValidationError, layer: Layer) -> str:
         if last and not _UNION_BRANCH.search(last):
             key = (*key, last)
         if problem["type"] == "wrong_key":
-            reasons[(*key, *problem["ctx"]["key"].split("."))] = [f"{problem['ctx']['reason']}."]
+            reasons[(*key, *problem["ctx"]["key"].split("."))] = [re.sub(r"(?<![.?])$", ".", problem["ctx"]["reason"])]
         elif problem["type"] == "missing":
             reasons[key] = ["it is required. Add it."]
         elif problem["type"] == "tuple_type" and key == ("metrics",):
@@ -62,7 +63,7 @@ def explain(error: ValidationError, layer: Layer) -> str:
         reason = " or ".join(dict.fromkeys(expectations)).replace(" or it should be ", " or ")
         if key in inputs:
             reason += _about_value(key, inputs[key], reason)
-        lines.append(f"{layer.origin_of(key).label}: {'.'.join(key)}: {reason}")
+        lines.append(f"{layer.origin_of(under + key).label}: {'.'.join(under + key)}: {reason}")
     return "\n".join(lines)
 
 

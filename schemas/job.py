@@ -8,6 +8,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from rowmill.schemas.catalogs import catalogs_of, secret_properties
 from rowmill.schemas.episodes import Episode
+from rowmill.schemas.fallback import Fallback
 from rowmill.schemas.fields import (
     Auto,
     Count,
@@ -154,10 +155,13 @@ class Conditioning(Section):
 
 
 class Errors(Section):
-    """How many failed rows are acceptable."""
+    """What is done about failed rows, and how many are acceptable."""
 
     max_fraction: Fraction = 0.0
     """The share of rows that may fail. Above it the exit status is 3, though every row is still written."""
+    # Only a job that has a fallback stores the key.
+    fallback: tuple[Fallback, ...] = Field((), exclude_if=lambda entries: not entries)
+    """Entries that are tried in order, each for the rows whose latest error it names. Adds `out_attempt`, from 0."""
 
 
 class Budget(Section):
@@ -211,7 +215,7 @@ class Job(Section):
     metrics: tuple[Metric, ...] = ()
     """The metrics to compute from the finished table. Changing them recomputes no row."""
     errors: Errors = Field(default_factory=Errors)
-    """How many failed rows are acceptable."""
+    """What is done about failed rows, and how many are acceptable."""
     output: Output
     """Where the results go."""
 
@@ -227,6 +231,8 @@ class Job(Section):
     _callables: dict[str, Any] = PrivateAttr(default_factory=dict)
     # The output folders of the enclosing job of steps or matrix.
     _enclosing: tuple[str, ...] = PrivateAttr(default=())
+    # Whether this is one attempt of a job with a fallback. Its table then keeps no input columns but the ids.
+    _is_attempt: bool = PrivateAttr(default=False)
     # During a run: the contents of the small files that the job names, by key. Copies of the job share it.
     _files: dict[str, Any] | None = PrivateAttr(default=None)
 
@@ -290,14 +296,17 @@ def read_once(job: Job, key: str, read: Callable[[], Value]) -> Value:
 
 
 def redactor_of(job: Job, environment: dict[str, str]) -> Redactor:
-    server = job.hardware.server
-    key = os.environ.get(server.api_key_env, "").strip() if server and server.api_key_env else ""
-    return Redactor(environment, [key, *credentials_of(job)])
+    servers = [(entry.hardware or {}).get("server") for entry in job.errors.fallback]
+    names = [server.get("api_key_env") for server in servers if isinstance(server, dict)]
+    names.append(job.hardware.server and job.hardware.server.api_key_env)
+    keys = [os.environ.get(str(name), "").strip() for name in names if name]
+    return Redactor(environment, [*keys, *credentials_of(job)])
 
 
 def credentials_of(job: Job) -> list[dict[str, Any]]:
     """The job's storage options, and the like of its Iceberg catalogues."""
     options = [part.storage_options for part in (job.input, job.model, job.output)]
+    options += [(entry.model or {}).get("storage_options") or {} for entry in job.errors.fallback]
     return [*options, *map(secret_properties, catalogs_of(job).values())]
 
 

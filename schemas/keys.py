@@ -35,13 +35,16 @@ GGUF = ".gguf"
 PYTHON_KEYS = ("metrics.function", "python", "episode.tools", "episode.environment")
 # Keys that hold the properties of an Iceberg catalogue.
 CATALOG_KEYS = ("input.catalog", "output.publish.catalog")
+# The key of the list of fallbacks, and the sections of a job that an entry may change.
+FALLBACK, FALLBACK_SECTIONS = ("errors", "fallback"), ("model", "prompt", "sampling", "episode", "hardware")
 
 
 def setting_of(key: Key) -> Key:
-    """The key of a single job that a key under `steps` or `matrix` stands for."""
+    """The key of a single job that a key under `steps`, `matrix` or an entry of `errors.fallback` stands for."""
     if key[:1] == ("matrix",) and len(key) > 2:
         key = (*key[1].split("."), *key[3:])
-    return key[2:] if key[:1] == ("steps",) else key
+    key = key[2:] if key[:1] == ("steps",) else key
+    return key[3:] if key[:2] == FALLBACK and len(key) > 3 and key[3] in FALLBACK_SECTIONS else key
 
 
 def dotted(key: Key) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
-from rowmill.schemas.keys import is_literal, leaves
+from rowmill.schemas.keys import FALLBACK_SECTIONS, is_literal, leaves
 from rowmill.schemas.layers import Layer, Origin, dict_layer, file_layer, locate, override_layer
 from rowmill.schemas.matrix import Matrix, Summary, matrix_of, take_summary
 from rowmill.schemas.resolving import Loading, resolve_job
@@ -86,6 +86,8 @@ def job_file_schema() -> dict[str, Any]:
     shared = {name: {"$ref": f"#/properties/{name}"} for name in Job.model_fields}
     step = StepKeys.model_json_schema()
     schema["$defs"]["Step"] = step | {"properties": step["properties"] | shared}
+    entry = schema["$defs"]["Fallback"]["properties"]
+    entry |= {name: {"description": entry[name]["description"], **shared[name]} for name in FALLBACK_SECTIONS}
     schema["properties"]["steps"] = {
         "description": "Jobs that run in order, each on the rows of the one before. The other keys are their defaults.",
         "type": "object",
@@ -102,7 +104,7 @@ def job_file_schema() -> dict[str, Any]:
     deferred = [{"type": "null"}, {"type": "string", "pattern": r"\$\{|^\?\?\?$"}]
     for section in (schema, *schema["$defs"].values()):
         section.pop("required", None)
-        for name, entry in section["properties"].items():
+        for name, entry in section.get("properties", {}).items():
             notes = {note: entry.pop(note) for note in ("description", "default") if note in entry}
             entry.pop("title", None)
             section["properties"][name] = notes | {"anyOf": entry.get("anyOf", [entry]) + deferred}

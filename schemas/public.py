@@ -21,6 +21,7 @@ from rowmill.schemas.keys import (
     is_literal,
     is_server_variable,
     leaves,
+    setting_of,
 )
 
 # Stored settings are read back, so only these are changed. The others are fixed words, names or text for the model.
@@ -46,8 +47,10 @@ def public_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
     for path, catalog in catalogs_of(job).items():
         section = reduce(getitem, path.split(".")[:-1], settings)
         section["catalog"] = public_properties(catalog)
+    for entry in settings.get("errors", {}).get("fallback", ()):
+        (entry.get("model") or {}).pop("storage_options", None)
     for container, name, key in leaves(settings):
-        is_file = key in DATA_KEYS and not str(container[name]).lstrip().startswith("{")
+        is_file = setting_of(key) in DATA_KEYS and not str(container[name]).lstrip().startswith("{")
         if is_server_variable(key):
             container[name] = "***"
         elif isinstance(container[name], str) and (is_file or not is_literal(key)):

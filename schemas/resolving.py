@@ -3,12 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.catalogs import locate_catalog
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.explain import explain
@@ -16,15 +17,17 @@ from rowmill.schemas.interpolation import NOW, Interpolator
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import (
     CATALOG_KEYS,
-    DATA_KEYS,
+    FALLBACK,
     GGUF,
     HUB_OR_PATH_KEYS,
     PATH_KEYS,
     PYTHON_KEYS,
     Key,
     dotted,
+    is_data,
     is_literal,
     leaves,
+    setting_of,
 )
 from rowmill.schemas.layers import Callables, Layer, locate
 from rowmill.schemas.secrets import Redactor
@@ -68,7 +71,7 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
         _locate_paths(values, layer)
         for key in CATALOG_KEYS:
             _locate_catalog(values, layer, tuple(key.split(".")))
-        stored_servers = {int(key[2]) for key in _server_keys(values) if layer.origin_of(key).is_stored}
+        stored_servers = {key[: key.index("mcp") + 2] for key in _server_keys(values) if layer.origin_of(key).is_stored}
         _locate_servers(values, layer)
         if only is not None:
             values = {name: value for name, value in values.items() if name in only} | {"model": {"uri": "none"}}
@@ -78,6 +81,7 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
             job = kind.model_validate({"input": {}, "model": {}, "output": {}} | values)
         except ValidationError as error:
             raise JobError(explain(error, layer)) from None
+        attempts = attempt_jobs(job, layer) if job.errors.fallback else [job]
     except JobError as error:
         raise JobError(Redactor(environment, []).clean(str(error))) from None
     job._environment = environment
@@ -85,7 +89,7 @@ def resolve_job(layer: Layer, kind: type[Kind], loading: Loading, only: Containe
     job._reads_clock = any(NOW.search(str(at[name])) for at, name, key in leaves(layer.values) if not is_literal(key))
     functions = [(at[name], layer.origin_of(key)) for at, name, key in leaves(values) if dotted(key) in PYTHON_KEYS]
     job._stored_python = frozenset(name for name, origin in functions if origin.is_stored)
-    job._stored_python |= {server.reference for at, server in enumerate(job.episode.mcp) if at in stored_servers}
+    job._stored_python |= _stored_commands(attempts, stored_servers)
     job._callables = Callables({name: origin.callables[name] for name, origin in functions if name in origin.callables})
     return job
 
@@ -97,7 +101,7 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             dotted(key) in PATH_KEYS + PYTHON_KEYS + HUB_OR_PATH_KEYS
             and type(container[name]) in (str, int)
             and container[name] != ""
-            and not (key[:2] in DATA_KEYS and (len(key) > 2 or str(container[name]).lstrip().startswith("{")))
+            and not (is_data(key) and (len(setting_of(key)) > 2 or str(container[name]).lstrip().startswith("{")))
         ):
             text = str(container[name])
             path = locate(text, _folder_of(key, layer, written))
@@ -117,16 +121,29 @@ def _locate_catalog(values: dict[str, Any], layer: Layer, key: Key) -> None:
 
 def _server_keys(values: dict[str, Any]) -> list[Key]:
     """The keys that decide what an MCP server runs. Its folder and its variables do, as much as its command."""
-    keys = (key for _, _, key in leaves(values) if key[:2] == ("episode", "mcp") and len(key) > 3)
-    return [key for key in keys if key[2].isdecimal() and key[3] in ("command", "cwd", "env")]
+    settings = {key: setting_of(key) for _, _, key in leaves(values)}
+    of_servers = {key: inner for key, inner in settings.items() if inner[:2] == ("episode", "mcp") and len(inner) > 3}
+    return [key for key, inner in of_servers.items() if inner[2].isdecimal() and inner[3] in ("command", "cwd", "env")]
+
+
+def _stored_commands(attempts: Sequence[Job], stored: set[Key]) -> set[str]:
+    """The commands of the MCP servers that an output folder has a say in. `stored` are the keys of those servers."""
+    commands = set()
+    for number, job in enumerate(attempts):
+        for at, server in enumerate(job.episode.mcp):
+            key = ("episode", "mcp", str(at))
+            commands |= {server.reference} if stored & {key, (*FALLBACK, str(number - 1), *key)} else set()
+    return commands
 
 
 def _locate_servers(values: dict[str, Any], layer: Layer) -> None:
     """Let each MCP server start in the folder where its command was written, which its relative paths start from."""
     for key in _server_keys(values):
-        servers, folder = values["episode"]["mcp"], layer.origin_of(key).folder
-        if key[3] == "command" and isinstance(servers, list) and "://" not in folder:
-            servers[int(key[2])]["cwd"] = servers[int(key[2])].get("cwd") or folder
+        server: Any = values
+        for name in key[: key.index("mcp") + 2]:
+            server = server[int(name) if isinstance(server, list) else name]
+        if setting_of(key)[3] == "command" and "://" not in (folder := layer.origin_of(key).folder):
+            server["cwd"] = server.get("cwd") or folder
 
 
 def _folder_of(key: Key, layer: Layer, written: dict[Key, Any]) -> str:

@@ -152,6 +152,8 @@ def _check_keys(layer: Layer, key: tuple[str, str], settings: dict[str, Any], ki
     for name in (name for name, value in settings.items() if value is not None):
         if kind and (name in _FOR_MODELS or (kind == "sql" and name == "input")):
             raise _wrong(layer, (*key, name), f"it does not apply to a step with `{kind}`. Remove it")
+        if kind and name == "errors" and _section(settings, name).get("fallback"):
+            raise _wrong(layer, (*key, name, "fallback"), f"it does not apply to a step with `{kind}`. Remove it")
         if name == "id_column" and not kind:
             raise _wrong(layer, (*key, name), "it is for sql and python. For a model, write input: {id_column: ...}")
         if name in ("steps", "matrix", "summary", "extends", "budget"):
@@ -165,6 +167,7 @@ def _defaults(layer: Layer, settings: dict[str, Any], kind: str | None) -> Layer
     if kind:
         merged.values = {name: value for name, value in values.items() if name not in _FOR_MODELS}
         merged.values["model"] = {"uri": kind}
+        _section(values, "errors").pop("fallback", None)
         return merged
     if _section(settings, "model").get("uri") not in (None, _section(values, "model").get("uri")):
         for name in ("revision", "subfolder"):
@@ -172,6 +175,7 @@ def _defaults(layer: Layer, settings: dict[str, Any], kind: str | None) -> Layer
     default = _section(values, "task").get("kind", "generate")
     if (task := _section(settings, "task").get("kind", default)) != default:
         values.pop("task", None)
+        _section(values, "errors").pop("fallback", None)
     if task != "generate":
         kept = ("logprobs", "top_logprobs") if task == "score" else ()
         values["sampling"] = {name: value for name, value in _section(values, "sampling").items() if name in kept}

@@ -286,6 +286,17 @@ class Plan(Versioned):
     def rows(self) -> int:
         return self.input_rows * self.results_per_row
 
+    def merged(self, attempts: Iterable[Attempt]) -> "Plan":
+        """The plan of the table that these attempts make together, where this is the plan without a fallback."""
+        attempts = tuple(attempts)
+        suffix = digest([(attempt.name, attempt.when, attempt.plan_id) for attempt in attempts])
+        return self.model_copy(update={"id": f"{self.id}_{suffix}", "attempts": attempts, "inherited": {}})
+
+    def unmerged(self) -> "Plan":
+        """The plan that the job would have without its fallback."""
+        plain = {"id": self.id.partition("_")[0], "attempts": (), "inherited": {}}
+        return self.model_copy(update=plain) if self.attempts else self
+
     def rows_of(self, part: int) -> int:
         return min(self.rows_per_part, self.input_rows - part * self.rows_per_part) * self.results_per_row
 

@@ -13,9 +13,7 @@ import numpy as np
 from rowmill.runner.metrics import figure
 from rowmill.runner.output.comparison import pair_rows, paired_metrics
 from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.output.parts import result_schema
 from rowmill.runner.output.results import Results
-from rowmill.runner.tasks import task_of
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
@@ -37,7 +35,7 @@ def compare(uris: Sequence[str | OutputFolder]) -> dict[str, Any]:
 def _compare_pair(first: Results, second: Results) -> dict[str, Any]:
     old, new = (_earlier_settings(side.folder) | _settings(side.folder) for side in (first, second))
     changed = [key for key in old | new if old.get(key) != new.get(key) and not key.endswith("output.uri")]
-    old_names, new_names = (result_schema(task_of(side.job)).names for side in (first, second))
+    old_names, new_names = (side.result_schema.names for side in (first, second))
     names = [name for name in old_names if name in new_names and name not in ("row", "key")]
     pairs, paired_by = pair_rows(first, second)
     unequal = _digests(first, names)[pairs[:, 0]] != _digests(second, names)[pairs[:, 1]]  # [pairs, columns]

@@ -15,7 +15,7 @@ from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
 from rowmill.runner.execute.shard_reader import ShardReader
 from rowmill.runner.graph import prepared
-from rowmill.runner.graph.graph import JobGraph, folder_of
+from rowmill.runner.graph.graph import JobGraph, folder_of, model_stage_of
 from rowmill.runner.graph.matrix import combination_graphs, matrix_overview, step_signature
 from rowmill.runner.graph.model_stage import is_done, known_columns
 from rowmill.runner.graph.stage import RunOptions, redacted
@@ -24,8 +24,9 @@ from rowmill.runner.notices import as_data, merge_notices, notice_lines
 from rowmill.runner.output.footers import finished_parts
 from rowmill.runner.output.parts import count_errors, merge_errors
 from rowmill.runner.output.status import describe_members, error_lines, label_of, members_of
+from rowmill.runner.plan.attempts import PlannedTable
 from rowmill.runner.plan.batching import BatchPolicy
-from rowmill.runner.plan.planner import PlannedJob, make_plan
+from rowmill.runner.plan.planner import PlannedJob
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import redact
@@ -125,7 +126,7 @@ def _preview(graph: JobGraph, step: Step, measure: bool) -> tuple[dict[str, Any]
     job, options = graph.with_upstream_errors(step).job, graph.options_for(step)
     with redacted(job, step.name), closing(executor_of(job, options.warm_pool)) as executor:
         load_graders(job)
-        planned = make_plan(job, executor, options)
+        planned = model_stage_of(job).plan(executor, options)
         graph.schemas[step.name] = known_columns(planned)
         return redact(job, _tokenise(planned, options, measure)), is_done(planned, options)
 
@@ -179,8 +180,9 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
         "workers": len(execution.devices) if rows_left.total() else 0,
         "rows_per_part": plan.rows_per_part,
         "output": planned.folder.name,
-        "columns": binding.output_schema.names,
+        "columns": planned.output_schema.names,
         "model": plan.model.weights.uri,
+        **({"fallback": _fallbacks(planned)} if isinstance(planned, PlannedTable) else {}),
         "commit": plan.model.weights.commit,
         "route": execution.summary,
         "engine": execution.engine,
@@ -198,6 +200,13 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
         "notices": as_data(notices),
         "samples": samples,
     } | ({"estimate": estimator.estimate(execution)} if estimator else {})
+
+
+def _fallbacks(planned: PlannedTable) -> list[dict[str, Any]]:
+    return [
+        {"when": list(record.when), "model": record.model.weights.uri, "route": attempt.execution.summary}
+        for attempt, record in zip(planned.attempts[1:], planned.plan.attempts[1:], strict=True)
+    ]
 
 
 def _sample(request: Request, tokenizer: Tokenizer | None) -> dict[str, Any]:
@@ -252,6 +261,7 @@ def _describe_preview(plan: dict[str, Any]) -> str:
         f"input     {plan['input_rows']:,} rows in {plan['input_files']:,} files",
         f"model     {plan['model']}{commit}",
         f"runs on   {plan['route']}",
+        *(f"fallback  after {', '.join(e['when'])}: {e['model']}; {e['route']}" for e in plan.get("fallback", ())),
         *_memory_lines(plan["weight_bytes"], plan["device_bytes"]),
         *([f"cost      {_LEFT_PAD_COST}"] if plan["left_pad_reason"] else []),
         f"prompts   {sizes}; {'through the chat template' if plan['chat'] else 'plain'}",

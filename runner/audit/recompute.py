@@ -28,7 +28,8 @@ from rowmill.runner.output.results import Results, input_schema
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.model import resolve_model
-from rowmill.runner.tasks.base import Cells, Outcome, RowWork, Slot, Task
+from rowmill.runner.plan.skipping import only_samples
+from rowmill.runner.tasks.base import SKIPPED, Cells, Outcome, RowWork, Slot, Task
 from rowmill.runner.terminal import shorten
 from rowmill.runner.tools.toolsets import with_stored_toolset
 from rowmill.schemas.errors import JobError
@@ -106,11 +107,12 @@ class Recomputation:
 
     def check(self, count: int, generator: random.Random) -> Iterator[str]:
         """Every row's key and text are checked, and `count` input rows are computed again."""
-        plan = self._results.plan
-        chosen = set(generator.sample(range(plan.input_rows), min(count, plan.input_rows)))
+        plan, rows = self._results.plan, self._results.computed_rows
+        chosen = set(generator.sample(rows, min(count, len(rows))))
         if self._exact and self._level == "batch":
             # Only whole batches repeat.
-            parts = generator.sample(range(plan.parts), min(plan.parts, -(-count // plan.rows_per_part)))
+            indexes = [footer.index for footer in self._footers]
+            parts = generator.sample(indexes, min(len(indexes), -(-count // plan.rows_per_part)))
             chosen = {
                 row for part in parts for row in range(part * plan.rows_per_part, (part + 1) * plan.rows_per_part)
             }
@@ -150,6 +152,7 @@ class Recomputation:
             rows = [] if dropped else model.request_builder.prepare(values, [row["row"] for row in stored[::size]])
             # A line that could not be read has left no values there.
             rows = [_as_stored(stored[at * size : (at + 1) * size], row) for at, row in enumerate(rows)]
+            rows = _as_tried(stored, rows)
             if [slot.key for row in rows for slot in row.slots] != [row["key"] for row in stored]:
                 try:
                     shards = shards or results.shards(model.binding.columns)
@@ -160,13 +163,14 @@ class Recomputation:
                     shards = None
                 else:
                     rows = model.request_builder.prepare(shard.values(model.binding.columns), shard.positions)
+                    rows = _as_tried(stored, rows)
                     for name, column in zip(kept.names, shard.arrays(kept), strict=True):
                         pairs = enumerate(zip(column.to_pylist(), table[name].to_pylist()[::size], strict=True), first)
                         where = (f"{part_name(footer.index)}, row {at}" for at, (a, b) in pairs if repr(a) != repr(b))
                         yield from (f"{place}: its input columns are not those of the input" for place in where)
             slots = [(slot, row.request) for row in rows for slot in row.slots]
             for position, (cells, (slot, request)) in enumerate(zip(stored, slots, strict=True)):
-                if position not in footer.retryable:
+                if position not in footer.retryable and slot.key != SKIPPED:
                     yield _Claim(footer.index, first + position // size, cells, slot, request)
 
     def _inconsistency(self, claim: _Claim) -> str | None:
@@ -291,6 +295,12 @@ def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:
     if row.request is None and all(cells["error"] for cells in stored):
         return RowWork([Slot(cells["key"], {}) for cells in stored])
     return row
+
+
+def _as_tried(stored: list[Cells], rows: list[RowWork]) -> list[RowWork]:
+    """The prepared rows, without the samples that an attempt of `errors.fallback` has skipped."""
+    is_tried = (cells["key"] != SKIPPED for cells in stored)
+    return [only_samples(row, [next(is_tried, True) for _ in row.slots]) for row in rows]
 
 
 def _requests(claims: list[_Claim], task: Task, replays: bool) -> list[Request]:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from rowmill.runner.audit.attempts import open_attempts, own_overrides
 from rowmill.runner.audit.recompute import nearly_equal, open_recomputation
 from rowmill.runner.audit.redo import redo_step
 from rowmill.runner.metrics import evaluate
@@ -14,6 +15,7 @@ from rowmill.runner.output.footers import level_of
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.status import MEMBERS, members_of
+from rowmill.runner.plan.attempts import named_entry
 from rowmill.runner.user_code import may_run, override_for
 from rowmill.schemas.errors import DamagedRecordError, JobError, RowmillError, RunError, suggest
 from rowmill.schemas.job import Job, redact
@@ -29,7 +31,7 @@ def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: S
     try:
         if overview := folder.overview():
             return _verify_members(folder, overview, rows, seed, overrides)
-        results = Results.open(folder, overrides)
+        results = Results.open(folder, own_overrides(overrides))
     except DamagedRecordError as error:
         raise RunError(str(error)) from None  # A mismatch like any other, and no mistake in the command.
     footers: list[PartFooter] = []
@@ -37,18 +39,36 @@ def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: S
     verdict |= {"seed": seed, "rows_recomputed": 0, "comparison": None, "unchecked": _python_not_run(results.job)}
     try:
         problems = list(_check_storage(results, footers))
+        attempts = [] if problems else open_attempts(results, overrides, problems)
         if not problems and rows and not results.plan.runs_model:
             problems, done = redo_step(results, rows, random.Random(seed))
             verdict |= done | {"unchecked": verdict["unchecked"] + done.get("unchecked", [])}
         elif not problems and rows and results.plan.input_rows:
-            with open_recomputation(results, footers) as recomputation:
-                problems = list(recomputation.check(rows, random.Random(seed)))
-            verdict |= {"rows_recomputed": recomputation.rows, "comparison": recomputation.comparison}
+            tables = [(attempt, attempt.footers) for attempt in attempts]
+            problems, done = _recompute(tables if tables else [(results, footers)], rows, seed)
+            verdict |= done
         if problems and results.plan.rules_version < RULES_VERSION:
             problems.append("an earlier release wrote it, and may have misread its input. Run its job again to mend it")
     except RowmillError as error:
         raise type(error)(redact(results.job, str(error))) from None
     return redact(results.job, verdict | {"ok": not problems, "problems": problems})
+
+
+def _recompute(
+    attempts: Sequence[tuple[Results, list[PartFooter]]], rows: int, seed: int
+) -> tuple[list[str], dict[str, Any]]:
+    """The mismatches, and the fields of the verdict that say what was run. A job without a fallback is one attempt."""
+    problems: list[str] = []
+    comparisons, recomputed = {}, 0
+    for number, (results, footers) in enumerate(attempts):
+        if footers:
+            with named_entry(number), open_recomputation(results, footers) as recomputation:
+                label = f"attempt {number}, " * (len(attempts) > 1)
+                problems += (label + problem for problem in recomputation.check(rows, random.Random(seed)))
+            comparisons[number], recomputed = recomputation.comparison, recomputed + recomputation.rows
+    comparison = "; ".join(f"attempt {number} {text}" for number, text in comparisons.items())
+    is_uniform = len(set(comparisons.values())) == 1
+    return problems, {"rows_recomputed": recomputed, "comparison": comparisons[0] if is_uniform else comparison}
 
 
 def _verify_members(

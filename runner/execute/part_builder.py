@@ -77,7 +77,7 @@ class PartBuilder:
             failed = pc.is_in(results["key"], pa.array(piece.retryable, pa.string()))
             retryable += [rows + position for position in pc.indices_nonzero(failed).to_pylist()]
             rows += len(results)
-            for columns in _beside_kept(results, kept, times):
+            for columns in beside_kept(results, kept, times):
                 writer.add(pa.table(columns, schema=schema))
         noted = noted_positions(pa.chunked_array(notes, pa.string()))
         notices = [piece.notices for piece in self._pieces] + [notice(code, len(at)) for code, at in noted.items()]
@@ -133,7 +133,7 @@ class PartBuilder:
         }
 
 
-def _beside_kept(results: pa.Table, kept: Iterator[tuple[int, Spooled]], times: int) -> Iterator[list[pa.ChunkedArray]]:
+def beside_kept(results: pa.Table, kept: Iterator[tuple[int, Spooled]], times: int) -> Iterator[list[pa.ChunkedArray]]:
     """All columns of a piece's output rows, a few rows at a time, since each input row is there `times` times."""
     done = 0
     while done < len(results):

@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
+from rowmill.runner.graph.fallback_stage import FallbackStage
 from rowmill.runner.graph.model_stage import ModelStage
 from rowmill.runner.graph.overview import OverviewFolder
 from rowmill.runner.graph.python import PythonStage
@@ -58,7 +59,7 @@ class JobGraph:
     def stage(self, step: Step) -> Stage:
         """A new stage, which sees storage as it is now."""
         if not isinstance(step.job, TableJob):
-            return ModelStage(step.job)
+            return model_stage_of(step.job)
         if step.job.python:
             return PythonStage(step.job)
         outputs = {earlier.name: earlier.job.output for earlier in self._before(step)}
@@ -240,6 +241,10 @@ class JobGraph:
 
     def _after(self, step: Step) -> list[Step]:
         return [*self.steps.values()][[*self.steps].index(step.name) + 1 :]
+
+
+def model_stage_of(job: Job) -> ModelStage:
+    return FallbackStage(job) if job.errors.fallback else ModelStage(job)
 
 
 def folder_of(step: Step) -> OutputFolder:

@@ -22,6 +22,7 @@ from rowmill.runner.output.rows import matrix_results
 from rowmill.runner.output.status import label_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import resolve_model
+from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import BudgetError, ClaimError, JobError, PendingError, RowmillError
 from rowmill.schemas.job import Job
@@ -114,7 +115,8 @@ def matrix_overview(matrix: Matrix, options: RunOptions) -> OverviewFolder:
     """The matrix's folder. Refuses a matrix over seeds in which nothing samples: its runs would seem to agree."""
     for key in (key for key in matrix.combinations[0].values if key.endswith("sampling.seed")):
         seeds = {combination.values[key] for combination in matrix.combinations}
-        if len(seeds) > 1 and not any(_may_sample(job, options) for job in jobs_of(matrix)):
+        attempts = (attempt for job in jobs_of(matrix) for attempt in attempt_jobs(job))
+        if len(seeds) > 1 and not any(_may_sample(job, options) for job in attempts):
             raise JobError(
                 f"matrix.{key}: nothing samples, so every seed would give the same rows. "
                 "Set sampling.temperature above 0, or take the seeds out of the matrix."

@@ -1,6 +1,6 @@
 """A stage that runs a model over its input."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -101,12 +101,12 @@ class ModelStage(Stage):
             planned = self.plan(executor, options, warms_up=True)
             log_notices(planned.plan.notices)
             if planned.manifest and is_done(planned, options):
-                Purchase(planned, executor, options).finish()
+                self._finish_purchase(planned, executor, options)
                 return self._nothing_to_do(planned.plan, planned.manifest)
             return self._complete(planned, executor, options)
 
     def write_parts(
-        self, planned: PlannedJob, executor: Executor, options: RunOptions, share: Sequence[int]
+        self, planned: PlannedJob, executor: Executor, options: RunOptions, share: Collection[int]
     ) -> Written:
         """Begin the plan, and publish the parts of `share` that are missing."""
         folder, plan, binding = self.folder, planned.plan, planned.model.binding
@@ -149,6 +149,9 @@ class ModelStage(Stage):
     ) -> Assignment:  # fmt: skip
         return assign(planned, execution, footers, options.shared_folders(planned.plan.fingerprint.id))
 
+    def _finish_purchase(self, planned: PlannedJob, executor: Executor, options: RunOptions) -> None:
+        Purchase(planned, executor, options).finish()
+
     def _complete(self, planned: PlannedJob, executor: Executor, options: RunOptions) -> RunResult:
         folder, manifest, binding = self.folder, planned.manifest, planned.model.binding
         share = _share(planned, options.shard)
@@ -163,7 +166,7 @@ class ModelStage(Stage):
         # The manifest describes the run that computed the table.
         recorded = manifest.run if manifest and manifest.plan_id == plan.id and not is_new else run
         manifest = near_storage(partial(commit, binding.job, folder, plan, recorded, sound, files))
-        Purchase(planned, executor, options).finish()
+        self._finish_purchase(planned, executor, options)
         return result_of(self.job, folder, plan, manifest, run)
 
     def _compute(

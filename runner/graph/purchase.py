@@ -13,6 +13,7 @@ from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.output.accounts import Allowance, Payer
 from rowmill.runner.output.batch_store import BatchStore
 from rowmill.runner.plan.planner import PlannedJob
+from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import Job
 from rowmill.schemas.spending import Shard
@@ -30,7 +31,8 @@ class Purchase:
     def __init__(self, planned: PlannedJob, executor: Executor, options: RunOptions) -> None:
         self._planned, self._executor, self._waits = planned, executor, options.wait
         self._server, self._fingerprint = planned.job.hardware.server, planned.plan.fingerprint.id
-        self.shard = options.shard and Shard(plan_id=planned.plan.id, index=options.shard[0], count=options.shard[1])
+        plan_id = options.table_plan_id or planned.plan.id
+        self.shard = options.shard and Shard(plan_id=plan_id, index=options.shard[0], count=options.shard[1])
 
     def claim(self) -> None:
         """Raises ClaimError if the rows cost money, and another run is paying for them."""
@@ -75,7 +77,8 @@ class Purchase:
 def await_change(payer: Payer, jobs: Sequence[Job], pause: Iterator[None]) -> None:
     """Return when one of the open batches at these jobs' servers has ended, or else after some minutes."""
     with ExitStack() as stack:
-        by_server = {job.hardware.server.model_dump_json(): job for job in jobs if job.hardware.server}
+        attempts = (attempt for job in jobs for attempt in attempt_jobs(job))
+        by_server = {job.hardware.server.model_dump_json(): job for job in attempts if job.hardware.server}
         reaches = [stack.enter_context(closing(_batches_of(payer, job, None, "", ""))) for job in by_server.values()]
         for _ in zip(range(_POLLS_PER_ROUND), pause, strict=False):
             for batch in (out := BatchStore(payer.ledger.folder).open_batches()):
@@ -89,7 +92,7 @@ def await_change(payer: Payer, jobs: Sequence[Job], pause: Iterator[None]) -> No
 
 def may_pay(job: Job) -> bool:
     """Whether the job, or a fallback of it, may use a server."""
-    return bool(job.hardware.server or getattr(job.errors, "fallback", None))
+    return bool(job.hardware.server or job.errors.fallback)
 
 
 def note_spending(result: RunResult, payer: Payer) -> None:

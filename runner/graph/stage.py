@@ -32,6 +32,8 @@ class RunOptions(PlanOptions):
 
     retry_errors: bool = False
     shard: tuple[int, int] | None = None
+    # For an attempt of a fallback: the id of the merged table's plan. All attempts share its shards' budgets.
+    table_plan_id: str = ""
     # Whether to wait for a provider's batches. Otherwise the run ends with PendingError while any is out.
     wait: bool = True
     warm_pool: WarmPool | None = None

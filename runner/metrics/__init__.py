@@ -38,6 +38,8 @@ class Evaluation(NamedTuple):
 def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> None:
     """Refuse metrics that fit neither the job nor its columns. `inputs` is None for an input without rows."""
     labels = [metric.label for metric in job.metrics]
+    if job.errors.fallback and "attempt" not in results.names:
+        inputs = None  # These are one attempt's columns. The table's are checked when all attempts are known.
     for index, metric in enumerate(job.metrics):
         key = f"metrics.{index}"
         if metric.label in labels[:index]:

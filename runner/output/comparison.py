@@ -10,9 +10,7 @@ import pyarrow as pa
 
 from rowmill.runner.metrics import Graded, check_metrics, grade
 from rowmill.runner.metrics.estimates import paired_difference
-from rowmill.runner.output.parts import result_schema
 from rowmill.runner.output.results import Results
-from rowmill.runner.tasks import task_of
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.steps import TableJob
@@ -140,7 +138,7 @@ def _supports(results: Results, metric: Metric) -> bool:
         return True
     job = results.job.model_copy(update={"metrics": (metric,)})
     try:
-        columns = result_schema(task_of(job)) if results.plan.runs_model else pa.schema([])
+        columns = results.result_schema if results.plan.runs_model else pa.schema([])
         check_metrics(job, results.input_schema, columns)
     except JobError:
         return False

@@ -253,6 +253,11 @@ class OutputFolder:
         with self._errors("write to"), suppress(FileNotFoundError):
             retried(attempt)
 
+    def remove_all(self) -> None:
+        """Remove the folder, with all that it holds."""
+        with self._errors("write to"), suppress(FileNotFoundError):
+            retried(lambda: self._filesystem.rm(self._root, recursive=True))
+
     def _lacks_bucket(self) -> bool:
         # Credentials may reach only a part of the bucket, and then cannot tell.
         with suppress(JobError), self._errors("read"):

@@ -88,7 +88,8 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     ]
     if any(holds_chats(table[name].type) for name in results):
         inputs = []  # An episode begins with its prompt.
-    return [f"{prefix}row", *(field.name for field in kept if field.name in inputs), *results]
+    attempt = [f"{prefix}attempt"] if plan.attempts else []
+    return [f"{prefix}row", *(field.name for field in kept if field.name in inputs), *attempt, *results]
 
 
 def main_results(plan: Plan) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.metrics.python import GRADES, grader_versions
+from rowmill.runner.output.attempts import settle_attempts
 from rowmill.runner.output.folder import (
     DATA,
     EXAMPLES,
@@ -87,6 +88,8 @@ def _write_manifest(
 ) -> Manifest:  # fmt: skip
     errors = merge_errors(footer.errors for footer in footers)
     metrics, ungraded, grades = evaluate(Results(job, folder, plan))
+    attempts = settle_attempts(folder, plan, footers)
+    engines = {footer.engine for footer in footers}.union(*(attempt.engines for attempt in attempts))
     manifest = Manifest(
         plan_id=plan.id,
         fingerprint=plan.fingerprint,
@@ -96,7 +99,7 @@ def _write_manifest(
         parts=listing,
         part_digests=tuple(footer.data_digest for footer in footers),
         reproducibility=level_of(footers),
-        engines=tuple(sorted({footer.engine for footer in footers})),
+        engines=tuple(sorted(engines)),
         environments=tuple(environments_of(footers)),
         input_rows=plan.input_rows,
         rows=sum(footer.rows for footer in footers),
@@ -109,6 +112,7 @@ def _write_manifest(
         metrics=metrics,
         notices=notices_of(plan, footers) | ungraded,
         graders=grader_versions(job),
+        attempts=attempts,
     )
     files = job_files | grades | {REPORT: render_report(folder, plan, manifest, footers).encode(errors="replace")}
     for name, data in files.items():

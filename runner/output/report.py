@@ -19,7 +19,7 @@ from rowmill.runner.output.head import first_rows
 from rowmill.runner.output.ledger import money, spending_in
 from rowmill.runner.output.parts import length_bucket
 from rowmill.runner.terminal import printable
-from rowmill.schemas.keys import is_literal, leaves
+from rowmill.schemas.keys import SCHEMA_KEY, is_literal, leaves, setting_of
 from rowmill.schemas.stored import Manifest, PartFooter, Plan
 
 _SAMPLE_ROWS = 10
@@ -117,7 +117,7 @@ class LocalPaths:
         self.settings = json.loads(json.dumps(settings))
         folders = set()
         for container, name, key in leaves(self.settings):
-            is_text = is_literal(key) and key != ("sampling", "json_schema")
+            is_text = is_literal(key) and setting_of(key) != SCHEMA_KEY
             if not is_text and (path := _ABSOLUTE.fullmatch(str(container[name]))):
                 folder, last = posixpath.split(path[1].rstrip("/"))
                 container[name] = _ELIDED + last

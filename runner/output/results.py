@@ -52,6 +52,8 @@ class Results:
         folder = (OutputFolder(output) if isinstance(output, str) else output).final()
         plan = folder.require_plan()
         settings = plan.job | {"hardware": {key: plan.job["hardware"][key] for key in ("backend", "tensor_parallel")}}
+        # Each attempt's own folder records its job.
+        settings["errors"] = {key: value for key, value in plan.job["errors"].items() if key != "fallback"}
         if server := plan.job["hardware"].get("server"):
             # The folder may be a stranger's, who must not choose a variable of ours to be sent.
             settings["hardware"]["server"] = server | {"api_key_env": None}
@@ -100,6 +102,18 @@ class Results:
     def schema(self) -> pa.Schema:
         """The columns of the finished table."""
         return next(self.tables(0)).schema
+
+    @cached_property
+    def result_schema(self) -> pa.Schema:
+        """The result columns of a model's table, without the prefix."""
+        prefix = self.job.output.prefix
+        fields = list(self.schema)[self.schema.names.index(f"{prefix}row") :]
+        return pa.schema([field.with_name(field.name.removeprefix(prefix)) for field in fields])
+
+    @property
+    def computed_rows(self) -> Sequence[int]:
+        """The indexes of the input rows that the table has results for."""
+        return range(self.plan.input_rows)
 
     @cached_property
     def column_names(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rowmill.runner.metrics import metric_lines
 from rowmill.runner.notices import as_data, notice, notice_lines
+from rowmill.runner.output.attempts import folder_of_attempt, total_counts
 from rowmill.runner.output.batch_store import BatchStore
 from rowmill.runner.output.folder import OVERVIEW, PLAN, STALE, OutputFolder
 from rowmill.runner.output.footers import finished_parts, level_of, notices_of
@@ -15,7 +16,7 @@ from rowmill.runner.output.ledger import Ledger, describe_spending, is_within, o
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.spending import OpenBatch
-from rowmill.schemas.stored import RULES_VERSION, Overview
+from rowmill.schemas.stored import RULES_VERSION, Overview, PartFooter, Plan
 
 # The key under which commands list the members of each kind of overview.
 MEMBERS = {"steps": "steps", "matrix": "combinations"}
@@ -62,7 +63,20 @@ def _status_of(folder: OutputFolder) -> dict[str, Any]:
         "errors": {code: count.model_dump() for code, count in errors.items()},
         "notices": as_data(notices),
         "metrics": [metric.model_dump() for metric in manifest.metrics] if manifest else [],
-    }
+    } | ({"attempts": _attempts(folder, plan, parts)} if plan.attempts else {})
+
+
+def _attempts(folder: OutputFolder, plan: Plan, parts: list[PartFooter]) -> list[dict[str, Any]]:
+    """Each attempt's share of the written rows. Until those are merged, the first attempt's own parts show progress."""
+    attempts = [
+        {"model": attempt.model.weights.uri, "when": list(attempt.when), "fingerprint": attempt.fingerprint.id}
+        | count.model_dump(exclude={"engines"})
+        for attempt, count in zip(plan.attempts, total_counts(plan, parts), strict=True)
+    ]
+    first = folder_of_attempt(folder, plan.attempts[0].name)
+    if len(parts) < plan.parts and (begun := first.plan()) and begun.id == plan.attempts[0].plan_id:
+        attempts[0]["rows_tried"] = sum(part.rows for part in finished_parts(begun, first.footers()).values())
+    return attempts
 
 
 def _status_of_members(folder: OutputFolder, overview: Overview) -> dict[str, Any]:
@@ -123,6 +137,10 @@ def describe_status(status: dict[str, Any]) -> str:
         f"model     {status['model']}",
         f"rows      {status['rows_finished']:,} of {status['rows']:,} written, {status['rows_failed']:,} failed",
         f"parts     {status['parts_finished']:,} of {status['parts']:,}",
+    ]
+    lines += [
+        f"attempt   {number}: {one['rows_tried']:,} rows tried with {one['model']}, {one['rows']:,} in the table"
+        for number, one in enumerate(status.get("attempts", ()))
     ]
     if status["reproducibility"]:
         lines.append(f"level     {status['reproducibility']}")

@@ -78,6 +78,8 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
                 columns |= {images.column} if images.column else set()
     results = result_schema(task)
     kept = kept_columns(job, schema, results) if has_rows or schema.names else pa.schema([])
+    if job._is_attempt:
+        kept = pa.schema([field for field in kept if field.name in (*job.input.id_column, "chunk_index")])
     # Whether the model thinks is not known yet.
     thoughts = THOUGHT_FIELDS if job.task.kind == "generate" and job.sampling.reasoning == "auto" else {}
     check_metrics(job, schema if has_rows else None, pa.schema([*results, *thoughts.items()]))

@@ -115,16 +115,24 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
     model = resolve_model(binding, site, earlier, manifest)
     if earlier and has_old_int8(earlier) and not _has_every_row(folder, earlier, source, model):
         model = resolve_model(binding, site, earlier, manifest, keeps_old_int8=False)
-    linked_files = _linked_files_version(source, model)
-    model = model.with_chat_images(bool(linked_files))
     for reason in _replaced_results(model, source, earlier or manifest, orphans, options):
         check_replaceable(folder, options, reason)
+    model, plan = cut_into_parts(model, source, earlier and earlier.unmerged(), options)
+    return PlannedJob(job, source, model, plan, folder, earlier, manifest, was_complete, options)
+
+
+def cut_into_parts(
+    model: ResolvedModel, source: ScannedInput, earlier: Plan | None, options: PlanOptions
+) -> tuple[ResolvedModel, Plan]:
+    """The plan that follows on the `earlier` one, and the model, which then knows whether chats have images."""
+    linked_files = _linked_files_version(source, model, earlier)
+    model = model.with_chat_images(bool(linked_files))
     plan = _plan(model, source, linked_files, earlier)
-    plan = plan.model_copy(update=_set_aside(job, earlier, source.rows, options))
+    plan = plan.model_copy(update=_set_aside(model.job, earlier, source.rows, options))
     if earlier and options.reads_step and not options.overwrite:
         just_replaced = [] if earlier.id == plan.id else [(earlier.id, *earlier.inherited)]
         plan = plan.model_copy(update={"replaced": (*earlier.replaced, *just_replaced)[-_MAX_REPLACED:]})
-    return PlannedJob(job, source, model, plan, folder, earlier, manifest, was_complete, options)
+    return model, plan
 
 
 def check_replaceable(folder: OutputFolder, options: PlanOptions, what_it_has: str) -> None:
@@ -185,9 +193,10 @@ def _set_aside(job: Job, earlier: Plan | None, rows: int, options: PlanOptions) 
     return {"set_aside": (*earlier.set_aside, *plan_ids), "rows_set_aside": rows_before}
 
 
-def _linked_files_version(source: ScannedInput, model: ResolvedModel) -> str:
+def _linked_files_version(source: ScannedInput, model: ResolvedModel, earlier: Plan | None) -> str:
     """A digest of the files that cells point to. Empty where prompts have no images, and the task reads none."""
-    images, known = model.binding.images, source.known
+    images = model.binding.images
+    known = earlier if earlier and source.known and earlier.inputs == source.known.inputs else None
     if images and images.chat_columns and not images.column_points_outside:
         # A finished job must not wait for transformers, nor a text model's job for another pass over its input.
         is_known = known and known.has_images is not None and known.fingerprint.id == model.fingerprint.id

@@ -59,6 +59,8 @@ class ScannedInput:
 
     def unchanged_rows(self, earlier: Plan) -> int:
         """How many of the first rows are what they were under `earlier`, in every column."""
+        if not self._earlier or earlier.inputs != self._earlier.inputs:
+            return 0  # An attempt's plan may be older than the table's, with which the scan has compared the files.
         rows = 0
         for index, (file, stamp, old) in enumerate(
             zip(self.scan.files, self.files.stamps, earlier.inputs, strict=False)
