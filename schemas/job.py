@@ -24,6 +24,7 @@ from rowmill.schemas.fields import (
 from rowmill.schemas.hardware import Hardware
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.metrics import Metric
+from rowmill.schemas.publish import Publish
 from rowmill.schemas.sampling import Sampling
 from rowmill.schemas.secrets import Redactor
 from rowmill.schemas.tasks import TaskSettings
@@ -184,6 +185,9 @@ class Output(StorageSection):
     """Earlier output folders. Matching rows are copied, and others serve as drafts. A missing one is skipped."""
     max_removed_fraction: Fraction = 0.1
     """A rerun that would shrink the table by more than this needs `--overwrite`."""
+    # Never stored, so that a folder's own job file publishes nowhere.
+    publish: Publish | None = Field(None, exclude=True)
+    """A table that one commit makes equal to the finished output. It needs `id_column`, and the format's extra."""
 
 
 class Job(Section):
@@ -305,7 +309,7 @@ def redactor_of(job: Job, environment: dict[str, str]) -> Redactor:
 
 def credentials_of(job: Job) -> list[dict[str, Any]]:
     """The job's storage options, and the like of its Iceberg catalogues."""
-    options = [part.storage_options for part in (job.input, job.model, job.output)]
+    options = [part.storage_options for part in (job.input, job.model, job.output, job.output.publish) if part]
     options += [(entry.model or {}).get("storage_options") or {} for entry in job.errors.fallback]
     return [*options, *map(secret_properties, catalogs_of(job).values())]
 

@@ -20,6 +20,7 @@ PATH_KEYS = (
     "input.uri",
     "output.uri",
     "output.reuse_from",
+    "output.publish.uri",
     "prompt.template_file",
     "prompt.tools",
     "prompt.examples.uri",

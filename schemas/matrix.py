@@ -86,6 +86,11 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
         work = job_or_steps(merged, loading)
         for job in [work] if isinstance(work, Job) else (step.job for step in work.steps):
             job._enclosing += (whole.output.uri,)
+            if job.output.publish:
+                raise JobError(
+                    "output.publish: each combination of the matrix would replace the rows of the one before. "
+                    "Set it to null, and publish one combination from a job without `matrix`."
+                )
         combinations.append(Combination(name, shown, work, dict(zip(axes, choices, strict=True))))
     return Matrix(whole, tuple(combinations), over)
 

@@ -3,13 +3,11 @@
 import json
 import re
 from collections.abc import Callable
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import yaml
 
-from rowmill.schemas.catalogs import catalogs_of, public_properties, secret_properties
+from rowmill.schemas.catalogs import public_properties, secret_properties
 from rowmill.schemas.job import Job, redactor_of
 from rowmill.schemas.keys import (
     CATALOG_KEYS,
@@ -44,9 +42,8 @@ def public_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
     """The resolved job as JSON data, without its secrets."""
     hidden = {section: {"storage_options"} for section in ("input", "model", "output")}
     settings = job.model_dump(mode="json", exclude=hidden, exclude_defaults=exclude_defaults)
-    for path, catalog in catalogs_of(job).items():
-        section = reduce(getitem, path.split(".")[:-1], settings)
-        section["catalog"] = public_properties(catalog)
+    if job.input.catalog is not None:
+        settings["input"]["catalog"] = public_properties(job.input.catalog)
     for entry in settings.get("errors", {}).get("fallback", ()):
         (entry.get("model") or {}).pop("storage_options", None)
     for container, name, key in leaves(settings):
@@ -102,9 +99,9 @@ def job_file_text(job: Job, settings: dict[str, Any]) -> str:
 
 
 def add_catalog_references(job: Job, settings: dict[str, Any]) -> None:
-    """Add to `public_settings(job)` the catalogues' credentials that came from the environment, as references."""
-    for path, catalog in catalogs_of(job).items():
-        reduce(getitem, path.split("."), settings).update(storage_references(job, secret_properties(catalog)))
+    """Add to `public_settings(job)` the catalogue's credentials that came from the environment, as references."""
+    if job.input.catalog is not None:
+        settings["input"]["catalog"] |= storage_references(job, secret_properties(job.input.catalog))
 
 
 def storage_references(job: Job, options: dict[str, Any]) -> dict[str, Any]:

@@ -91,6 +91,9 @@ def job_or_steps(layer: Layer, loading: Loading) -> Job | Steps:
             raise _wrong(layer, ("steps", name), f"{reason}. Rename it")
         if not isinstance(settings, dict):
             raise _wrong(layer, ("steps", name), "write prompt, sql or python under it, or {} for the defaults alone")
+        if _section(settings, "output").get("publish") and name != [*steps_by_name][-1]:
+            reason = "only the last step publishes. Move it there, or to the top of the file"
+            raise _wrong(layer, ("steps", name, "output", "publish"), reason)
         steps.append(_step(layer, whole, name, settings, [step.name for step in steps], loading))
     return Steps(whole, tuple(steps))
 

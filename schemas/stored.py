@@ -428,6 +428,41 @@ class Manifest(Versioned):
     graders: dict[str, str] = {}
     attempts: tuple[FinishedAttempt, ...] = Field((), exclude_if=not_)
 
+    @property
+    def digest(self) -> str:
+        """A digest that changes whenever the table's rows or columns do."""
+        return digest(self.plan_id, self.part_digests)
+
+
+class Publication(Versioned):
+    """`_rowmill/published.json`: what `output.publish` last did."""
+
+    format: str
+    table: str
+    # The version or snapshot that holds the output's rows. None while there is none.
+    version: int | None = None
+    # False if the table had these rows already.
+    committed: bool = False
+    rows_inserted: int = 0
+    rows_updated: int = 0
+    rows_deleted: int = 0
+    files_added: int = 0
+    files_removed: int = 0
+    # The table's data files afterwards.
+    files: int = 0
+    # The manifest's digest, and one of the output and the table together.
+    output: str = ""
+    state: str = ""
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        """The fields that a result and `status` give."""
+        return self.model_dump(exclude={"format_version", "output", "state"})
+
+    def unfinished(self) -> "Publication":
+        """The record for an output that this table does not hold."""
+        return Publication(format=self.format, table=self.table)
+
 
 class Member(Record):
     """One step or combination, whose folder has the same name."""

@@ -18,6 +18,7 @@ from rowmill.runner.graph import prepared
 from rowmill.runner.graph.graph import JobGraph, folder_of, model_stage_of
 from rowmill.runner.graph.matrix import combination_graphs, matrix_overview, step_signature
 from rowmill.runner.graph.model_stage import is_done, known_columns
+from rowmill.runner.graph.publication import check_publication
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import as_data, merge_notices, notice_lines
@@ -48,7 +49,8 @@ def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False
     """What `rowmill plan --json` prints. Nothing is written. With `measure`, a sample of the rows is timed."""
     with prepared(work, options or RunOptions()) as options:
         if not isinstance(work, Matrix):
-            return _of_graph(JobGraph.of(work, options), measure)
+            graph = JobGraph.of(work, options)
+            return _of_graph(graph, measure) | check_publication(graph)
         folder, combinations = matrix_overview(work, options).folder, {}
         graphs = combination_graphs(work, folder, options)
         # By the digest of a step's work: the first combination that has it.
@@ -235,9 +237,18 @@ def _thought_lines(plan: dict[str, Any]) -> list[str]:
     ]
 
 
+def _publish_lines(plan: dict[str, Any]) -> list[str]:
+    if not (to := plan.get("publish")):
+        return []
+    table = f"the {'' if to['exists'] else 'new '}{to['format'].capitalize()} table {to['table']}"
+    return [f"publish   to {table}, by {', '.join(to['identity'])}"]
+
+
 def describe_dry_run(plan: dict[str, Any]) -> str:
     if members_of(plan):
-        heading = "\n".join([f"output    {plan['output']}", *describe_estimate(plan.get("estimate"))])
+        heading = "\n".join(
+            [f"output    {plan['output']}", *_publish_lines(plan), *describe_estimate(plan.get("estimate"))]
+        )
         return "\n\n".join([heading, *describe_members(plan, describe_dry_run)])
     if "samples" in plan:
         return _describe_preview(plan)
@@ -272,6 +283,7 @@ def _describe_preview(plan: dict[str, Any]) -> str:
         f"output    {plan['rows']:,} rows in {plan['parts']:,} parts ({plan['parts_finished']:,} finished), "
         f"to {plan['output']}",
         f"columns   {', '.join(plan['columns'])}",
+        *_publish_lines(plan),
         *describe_estimate(plan.get("estimate")),
         *error_lines(plan["errors"]),
         *notice_lines(plan["notices"]),

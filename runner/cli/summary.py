@@ -7,7 +7,7 @@ from rowmill.runner.audit.tryout import Tryout
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.metrics import figure, interval_text, metric_lines
 from rowmill.runner.output.ledger import describe_spending
-from rowmill.runner.output.status import as_text, label_of
+from rowmill.runner.output.status import as_text, describe_publication, label_of
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
@@ -22,10 +22,11 @@ def describe_result(work: Work, result: RunResult) -> str:
 def _describe_rows(work: Work, result: RunResult) -> str:
     if isinstance(work, Matrix):
         return "\n".join([*_counts(result), *_matrix_lines(work, result)])
+    published = [f"published {describe_publication(result.published)}"] if result.published else []
     if isinstance(work, Steps):
         lines = (f"{name}: {line}" for name, step in result.steps.items() for line in _counts(step))
-        return "\n".join([*lines, *metric_lines(result.metrics)])
-    return "\n".join([*_counts(result), *metric_lines(result.metrics)])
+        return "\n".join([*lines, *published, *metric_lines(result.metrics)])
+    return "\n".join([*_counts(result), *published, *metric_lines(result.metrics)])
 
 
 def describe_tryout(tryout: Tryout) -> str:

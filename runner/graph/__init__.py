@@ -7,6 +7,7 @@ from dataclasses import replace
 from rowmill.runner.execute.pool import WarmPool
 from rowmill.runner.graph.graph import JobGraph
 from rowmill.runner.graph.matrix import run_matrix
+from rowmill.runner.graph.publication import run_and_publish
 from rowmill.runner.graph.purchase import may_pay, note_spending
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, redacted
@@ -23,7 +24,7 @@ __all__ = ["RunOptions", "check_step_names", "prepared", "run_work"]
 def run_work(work: Work, options: RunOptions) -> RunResult:
     """Run whatever a job file stands for."""
     with prepared(work, options) as options:
-        result = run_matrix(work, options) if isinstance(work, Matrix) else JobGraph.of(work, options).run()
+        result = run_matrix(work, options) if isinstance(work, Matrix) else run_and_publish(JobGraph.of(work, options))
         if options.payer and any(map(may_pay, jobs_of(work))):
             note_spending(result, options.payer)
         return result

@@ -42,6 +42,8 @@ class JobGraph:
         self.steps, self.options, self.overview = {step.name: step for step in steps}, options, overview
         # Given a step and its fingerprint: other folders of the same step, whose rows it may reuse.
         self.shared_folders: Callable[[Step, str], Sequence[OutputFolder]] = lambda *_: ()
+        # Given the last step's columns, or None if they are not known, before a step computes anything.
+        self.check_result: Callable[[pa.Schema | None], None] = lambda _: None
         # The columns of the steps that have been checked. None where they are not known before the step has run.
         self.schemas: dict[str, pa.Schema | None] = {}
         # They outlast a run that has ended to wait for a batch, so that the next one counts their rows as computed.
@@ -187,12 +189,14 @@ class JobGraph:
 
     def _before_write(self, step: Step, schema: pa.Schema | None) -> None:
         if self.overview is None:
+            self.check_result(schema)
             return self.options.before_write(None)
         # After a Python step, the later ones are checked again, with the columns that it turned out to give.
         if step.name not in self.schemas or any(known is None for known in self.schemas.values()):
             self.schemas = {step.name: schema}
             for later in self._after(step):
                 self.check(later)
+            self.check_result(self.schemas[[*self.steps][-1]])
         if not self.overview.has_begun:
             outdated = self.outdated(self._after(step), [step.name])
             self.options.before_write(None)

@@ -58,6 +58,8 @@ class RunResult:
     failures: dict[str, dict[str, Any]] = field(default_factory=dict)
     # With `summary.over`: the rows of results.parquet.
     averages: list[dict[str, Any]] = field(default_factory=list)
+    # With `output.publish`: format, table, version (None if it was withheld), committed, and counts of rows and files.
+    published: dict[str, Any] | None = None
 
     def table(self, columns: Sequence[str] = (), where: str | None = None) -> pa.Table:
         """The output as an Arrow table: for steps the last step's, and for a matrix its table of results."""

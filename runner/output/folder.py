@@ -19,7 +19,7 @@ from rowmill.schemas.digests import digest, file_digest
 from rowmill.schemas.errors import DamagedRecordError, JobError
 from rowmill.schemas.retries import retried
 from rowmill.schemas.secrets import hide_uri_secrets
-from rowmill.schemas.stored import FileStamp, Manifest, Overview, PartFooter, Plan, Versioned
+from rowmill.schemas.stored import FileStamp, Manifest, Overview, PartFooter, Plan, Publication, Versioned
 
 PLAN, MANIFEST, REPORT, SUCCESS = "_rowmill/plan.json", "_rowmill/manifest.json", "_rowmill/report.html", "_SUCCESS"
 # The examples take the extension of their format.
@@ -27,6 +27,7 @@ JOB, EXAMPLES = "_rowmill/job.yaml", "_rowmill/examples"
 OVERVIEW, MATRIX_RESULTS = "_rowmill/overview.json", "results.parquet"
 # Marks a table that an edit of its job, or of an earlier step, has made out of date.
 STALE = "_rowmill/stale"
+PUBLISHED = "_rowmill/published.json"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 # With `errors.fallback`, each attempt has a folder in this one.
 ATTEMPTS = "_rowmill/attempts"
@@ -119,6 +120,12 @@ class OutputFolder:
     def readable_manifest(self) -> Manifest | None:
         """The manifest of a complete table. Unlike `manifest`, this gives None for a damaged one too."""
         return self.last_manifest() if self.exists(SUCCESS) else None
+
+    def publication(self) -> Publication | None:
+        """What `output.publish` last did. None if that record is missing or damaged."""
+        with suppress(DamagedRecordError):
+            return self._read_record(PUBLISHED, Publication)
+        return None
 
     def exists(self, name: str) -> bool:
         with self._errors("read"):

@@ -16,7 +16,7 @@ from rowmill.runner.output.ledger import Ledger, describe_spending, is_within, o
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.spending import OpenBatch
-from rowmill.schemas.stored import RULES_VERSION, Overview, PartFooter, Plan
+from rowmill.schemas.stored import RULES_VERSION, Manifest, Overview, PartFooter, Plan
 
 # The key under which commands list the members of each kind of overview.
 MEMBERS = {"steps": "steps", "matrix": "combinations"}
@@ -48,22 +48,26 @@ def _status_of(folder: OutputFolder) -> dict[str, Any]:
     notices = manifest.notices if manifest and manifest.plan_id == plan.id else notices_of(plan, parts)
     if parts and plan.rules_version < RULES_VERSION:
         notices = notices | notice("unchecked", sum(part.rows for part in parts))
-    return {
-        "output": folder.name,
-        "complete": manifest is not None and manifest.plan_id == plan.id and len(parts) == plan.parts,
-        "stale": manifest is None and folder.exists(STALE),
-        "model": plan.model.weights.uri,
-        "fingerprint": plan.fingerprint.id,
-        "rows": plan.rows,
-        "rows_finished": sum(part.rows for part in parts),
-        "rows_failed": sum(count.rows for count in errors.values()),
-        "parts": plan.parts,
-        "parts_finished": len(parts),
-        "reproducibility": level_of(parts) if parts else None,
-        "errors": {code: count.model_dump() for code, count in errors.items()},
-        "notices": as_data(notices),
-        "metrics": [metric.model_dump() for metric in manifest.metrics] if manifest else [],
-    } | ({"attempts": _attempts(folder, plan, parts)} if plan.attempts else {})
+    return (
+        {
+            "output": folder.name,
+            "complete": manifest is not None and manifest.plan_id == plan.id and len(parts) == plan.parts,
+            "stale": manifest is None and folder.exists(STALE),
+            "model": plan.model.weights.uri,
+            "fingerprint": plan.fingerprint.id,
+            "rows": plan.rows,
+            "rows_finished": sum(part.rows for part in parts),
+            "rows_failed": sum(count.rows for count in errors.values()),
+            "parts": plan.parts,
+            "parts_finished": len(parts),
+            "reproducibility": level_of(parts) if parts else None,
+            "errors": {code: count.model_dump() for code, count in errors.items()},
+            "notices": as_data(notices),
+            "metrics": [metric.model_dump() for metric in manifest.metrics] if manifest else [],
+        }
+        | ({"attempts": _attempts(folder, plan, parts)} if plan.attempts else {})
+        | _publication_of(folder, manifest)
+    )
 
 
 def _attempts(folder: OutputFolder, plan: Plan, parts: list[PartFooter]) -> list[dict[str, Any]]:
@@ -77,6 +81,12 @@ def _attempts(folder: OutputFolder, plan: Plan, parts: list[PartFooter]) -> list
     if len(parts) < plan.parts and (begun := first.plan()) and begun.id == plan.attempts[0].plan_id:
         attempts[0]["rows_tried"] = sum(part.rows for part in finished_parts(begun, first.footers()).values())
     return attempts
+
+
+def _publication_of(folder: OutputFolder, manifest: Manifest | None) -> dict[str, Any]:
+    if (record := folder.publication()) is None:
+        return {}
+    return {"published": (record if manifest and manifest.digest == record.output else record.unfinished()).shown}
 
 
 def _status_of_members(folder: OutputFolder, overview: Overview) -> dict[str, Any]:
@@ -144,6 +154,8 @@ def describe_status(status: dict[str, Any]) -> str:
     ]
     if status["reproducibility"]:
         lines.append(f"level     {status['reproducibility']}")
+    if published := status.get("published"):
+        lines.append(f"published {describe_publication(published)}")
     lines += _spending_lines(status) + error_lines(status["errors"]) + notice_lines(status["notices"])
     return "\n".join(lines + metric_lines(status["metrics"]))
 
@@ -154,6 +166,14 @@ def _spending_lines(status: dict[str, Any]) -> list[str]:
         f"batch     {batch['id'] or 'not yet confirmed'}, with {batch['requests']:,} requests, is not collected"
         for batch in status.get("batches", ())
     ]
+
+
+def describe_publication(published: dict[str, Any]) -> str:
+    if published["version"] is None:
+        return f"nothing of this output to {published['table']}"
+    word = "version" if published["format"] == "delta" else "snapshot"
+    counts = "{rows_inserted:,} inserted, {rows_updated:,} updated, {rows_deleted:,} deleted".format(**published)
+    return f"{word} {published['version']} of {published['table']}: {counts if published['committed'] else 'no change'}"
 
 
 def error_lines(errors: dict[str, Any]) -> list[str]:
