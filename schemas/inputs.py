@@ -9,6 +9,8 @@ from rowmill.schemas.catalogs import Catalog
 from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, Section, StorageSection, unless_auto, wrong
 
 CHUNK_COLUMNS = ("chunk_index", "chunk_start", "chunk_end")
+# The keys that say where the files are and how to reach them, and not how they become rows.
+ACCESS_KEYS = {"uri", "storage_options", "catalog"}
 _CHUNK_TOKENS = 256
 
 
@@ -39,12 +41,12 @@ class Input(StorageSection):
     """The rows to process."""
 
     uri: Annotated[Names, Field(min_length=1)]
-    """A file, folder, glob or list of them, on any fsspec file system. Files are read in the order of their paths."""
+    """A file, folder, glob or list of them, on any fsspec file system, or `iceberg://NAMESPACE.TABLE` in `catalog`."""
     format: Literal[
-        "auto", "parquet", "delta", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "documents",
+        "auto", "parquet", "delta", "iceberg", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "documents",
         "openai_batch", "images",
     ] = "auto"  # fmt: skip
-    """`auto` goes by the file extension, and finds a Delta table. `documents` and `openai_batch` must be named."""
+    """`auto` goes by the file extension, and finds Delta and Iceberg. `documents` and `openai_batch` must be named."""
     # Only a job that has a catalogue stores the key.
     catalog: Catalog | None = Field(None, repr=False, exclude_if=lambda catalog: catalog is None)
     """An Iceberg catalogue, as pyiceberg's properties or a name in .pyiceberg.yaml. Credentials are never stored."""

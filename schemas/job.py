@@ -239,6 +239,8 @@ class Job(Section):
     _is_attempt: bool = PrivateAttr(default=False)
     # During a run: the contents of the small files that the job names, by key. Copies of the job share it.
     _files: dict[str, Any] | None = PrivateAttr(default=None)
+    # During a run: the `Snapshots` of its inputs. Copies of the job share it.
+    _snapshots: Any = PrivateAttr(default=None)
 
     @model_validator(mode="after")
     def _check_sampling(self) -> Self:

@@ -49,7 +49,8 @@ def fault_of(error: BaseException) -> Literal["missing", "refused", "passing", "
         return "ours"
     # Some libraries report any failure as a missing file, with the real one as its cause.
     source = error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error
-    codes = (getattr(source, name, None) for name in ("status_code", "status", "code"))
+    codes = [getattr(source, name, None) for name in ("status_code", "status", "code")]
+    codes.append(getattr(getattr(source, "response", None), "status_code", None))
     if (status := next((code for code in codes if isinstance(code, int)), 0)) >= 400:
         return "missing" if status in (404, 410) else "passing" if status in (408, 429) or status >= 500 else "refused"
     if isinstance(error, FileNotFoundError):

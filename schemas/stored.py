@@ -102,6 +102,17 @@ class Source(Record):
     base: tuple[str, str | None] | None = None
 
 
+class Snapshot(Record):
+    """The version of a changing input that was read: a commit on the hub, or an Iceberg table's snapshot."""
+
+    uri: str
+    # A digest of the URI as it was before secrets were taken out.
+    address: str
+    id: str
+    # For Iceberg: the metadata file, by its name in the table's folder or, from a catalogue, by its URI.
+    metadata: str | None = None
+
+
 class ChatTraits(Record):
     """What a model's chat template and generation config decide about a job's `auto` settings."""
 
@@ -269,6 +280,7 @@ class Plan(Versioned):
     rows_read: int = 0
     # For episodes: what the tools' code told of itself, so that `verify` need not run it.
     toolset: dict[str, Any] | None = None
+    snapshots: tuple[Snapshot, ...] = ()
     # With `errors.fallback`. The fingerprint and the model above are then the first attempt's.
     attempts: tuple[Attempt, ...] = Field((), exclude_if=not_)
 
@@ -426,6 +438,7 @@ class Manifest(Versioned):
     files: dict[str, str] = {}
     # A digest of the file of each Python metric, by the metric's name.
     graders: dict[str, str] = {}
+    snapshots: tuple[Snapshot, ...] = ()
     attempts: tuple[FinishedAttempt, ...] = Field((), exclude_if=not_)
 
     @property

@@ -12,6 +12,7 @@ from rowmill.runner.graph.purchase import may_pay, note_spending
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.output.accounts import Payer
+from rowmill.runner.plan.pins import pinned_inputs
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.job import Job
 from rowmill.schemas.loader import Work, jobs_of
@@ -39,7 +40,8 @@ def prepared(work: Work, options: RunOptions) -> Iterator[RunOptions]:
             "--shard: it divides one job, and this file has steps or a matrix. Run it without, on Ray if need be."
         )
     whole = work if isinstance(work, Job) else work.whole
-    with closing(WarmPool()) as warm_pool, redacted(whole), closing(Payer.of(whole)) as payer:
+    pins = pinned_inputs(jobs_of(work), joins=bool(options.shard))
+    with closing(WarmPool()) as warm_pool, redacted(whole), pins, closing(Payer.of(whole)) as payer:
         options = replace(options, payer=payer)
         yield options if options.warm_pool or isinstance(work, Job) else replace(options, warm_pool=warm_pool)
 

@@ -30,7 +30,7 @@ from rowmill.runner.plan.scanning import auto_rows_per_part
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, describe
-from rowmill.schemas.inputs import Input
+from rowmill.schemas.inputs import ACCESS_KEYS, Input
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import public_settings
 from rowmill.schemas.resolving import NOWHERE
@@ -45,6 +45,7 @@ from rowmill.schemas.stored import (
     PartFooter,
     Plan,
     RunRecord,
+    Snapshot,
     Source,
 )
 
@@ -64,7 +65,7 @@ class RowSource:
     @property
     def version(self) -> Any:
         """Data that changes whenever the table's rows may."""
-        layout = self.settings.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
+        layout = self.settings.model_dump(mode="json", exclude=ACCESS_KEYS, exclude_defaults=True)
         chunker = self.inputs.chunker
         return [stamp.model_dump() for stamp in self.inputs.stamps], layout, chunker and chunker.version
 
@@ -145,7 +146,9 @@ class TableStage(Stage):
 
     def is_finished(self, options: RunOptions) -> bool:
         manifest = self.folder.readable_manifest() if self.folder.exists(PLAN) else None
-        if not manifest or manifest.plan_id != self._plan_id or (options.retry_errors and manifest.rows_failed):
+        if not manifest or manifest.snapshots != self._snapshots:
+            return False
+        if manifest.plan_id != self._plan_id or (options.retry_errors and manifest.rows_failed):
             return False
         return is_settled(self.job, self.folder, manifest, self._settings)
 
@@ -162,7 +165,10 @@ class TableStage(Stage):
         if earlier and earlier.id == self._plan_id and not options.retry_errors:
             footers, sound = sound_footers(self.folder, earlier, (), range(earlier.parts))
             if len(finished_parts(earlier, footers)) == earlier.parts:
-                begin(self.folder, plan := earlier.model_copy(update={"job": self._settings}))
+                begin(
+                    self.folder,
+                    plan := earlier.model_copy(update={"job": self._settings, "snapshots": self._snapshots}),
+                )
                 return self._commit(plan, self._record(), sound)
         self.folder.mark_stale()
         self.shared_folders, self.is_limited = options.shared_folders(self._fingerprint.id), options.is_limited
@@ -207,6 +213,10 @@ class TableStage(Stage):
     def _settings(self) -> dict[str, Any]:
         return public_settings(self.job)
 
+    @property
+    def _snapshots(self) -> tuple[Snapshot, ...]:
+        return tuple(snapshot for source in self.sources.values() for snapshot in source.inputs.snapshots)
+
     @cached_property
     def _fingerprint(self) -> Fingerprint:
         kind = self.job.model.uri
@@ -229,6 +239,7 @@ class TableStage(Stage):
             job=self._settings,
             clock=datetime.now(UTC),
             inputs=tuple(stamp for source in self.sources.values() for stamp in source.inputs.stamps),
+            snapshots=self._snapshots,
             layout="",
             input_schema=base64.b64encode(made.schema.serialize()).decode(),
             input_rows=rows,

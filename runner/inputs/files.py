@@ -15,11 +15,13 @@ from loguru import logger
 from rowmill.backends.filesystems import is_object_store
 from rowmill.runner.inputs.chunking import Chunker, PromptBudget
 from rowmill.runner.inputs.columns import ColumnNames, fold
+from rowmill.runner.inputs.hub import at_known_commit, at_known_commits, is_in_repository, known_commits
 from rowmill.runner.inputs.identity import IdCheck
-from rowmill.runner.inputs.listing import format_of, list_files, partitions_of, relative_paths, table_schemas
+from rowmill.runner.inputs.listing import InputFile, format_of, list_files, partitions_of, relative_paths, table_schemas
 from rowmill.runner.inputs.readers import READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
 from rowmill.runner.inputs.selection import SelectedBatch, Selection, positions_of
+from rowmill.runner.inputs.snapshots import listing_key, snapshots_of
 from rowmill.runner.inputs.splits import (
     BatchCursor,
     FileRange,
@@ -34,7 +36,7 @@ from rowmill.runner.inputs.streams import is_web
 from rowmill.runner.notices import counted
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import FileContent, ModelPin
+from rowmill.schemas.stored import FileContent, ModelPin, Snapshot
 
 _READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "column_names", "sheet")
 _MAX_GUESSES_LOGGED = 3
@@ -77,16 +79,44 @@ class Inputs:
         budget: PromptBudget | None = None,
     ) -> None:
         self._job, self._settings, self._output_uri, self._named = job, job.input, output_uri, named
-        self._files, skipped = list_files(job, output_uri)
-        counts = {(code, posixpath.basename(min(paths))): len(paths) for code, paths in skipped.items() if paths}
-        self.notices, self.stamps = counted(counts), tuple(file.stamp for file in self._files)
-        self._format, self.first_file = self._choose_format(), self._files[0]
+        self._snapshots = snapshots_of(job)
+        at_commits = at_known_commits(self._snapshots, job.input.uri)
+        # The hub is asked for the files of a commit only when they are read.
+        if stored := at_commits and self._snapshots.listings.get(listing_key(at_commits, job.input.format)):
+            self.stamps, self.notices = stored
+        else:
+            skipped = self._listing[1]
+            counts = {(code, posixpath.basename(min(paths))): len(paths) for code, paths in skipped.items() if paths}
+            self.notices, self.stamps = counted(counts), tuple(file.stamp for file in self._files)
+            self._format = self._choose_format()
         self.chunker = Chunker(job, model, budget) if job.input.chunk else None
+
+    @cached_property
+    def _listing(self) -> tuple[list[InputFile], dict[str, list[str]]]:
+        return list_files(self._job, self._output_uri, self._snapshots)
+
+    @property
+    def _files(self) -> list[InputFile]:
+        return self._listing[0]
+
+    @property
+    def first_file(self) -> InputFile:
+        return self._files[0]
+
+    @property
+    def snapshots(self) -> tuple[Snapshot, ...]:
+        """The commits and the Iceberg snapshots that the files, and the job's few-shot examples, are read from."""
+        examples = self._job.prompt.examples
+        commits = known_commits(self._snapshots, [*self._settings.uri, *(examples.uri if examples else ())])
+        tables = (self._snapshots.get(at_known_commit(self._snapshots, uri)) for uri in self._settings.uri)
+        return tuple(dict.fromkeys([*commits, *filter(None, tables)]))
 
     @property
     def version(self) -> list[str]:
         """The chunker's version and the schemas of managed tables, which can change the rows of unchanged files."""
-        return [*(self.chunker.version if self.chunker else ()), *map(str, table_schemas(self._files))]
+        # A commit on the hub is in every stamp, and decides the schemas too.
+        schemas = [] if all(map(is_in_repository, self._settings.uri)) else table_schemas(self._files)
+        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas)]
 
     @property
     def is_downloaded(self) -> bool:
@@ -143,7 +173,7 @@ class Inputs:
     def check_unchanged(self) -> None:
         """Raises RunError if a listed file has changed or gone. New files are left to the next run."""
         try:
-            stamps = {file.stamp for file in list_files(self._job, self._output_uri)[0]}
+            stamps = {file.stamp for file in list_files(self._job, self._output_uri, self._snapshots)[0]}
         except JobError:
             stamps = set()
         if lost := [stamp.path for stamp in self.stamps if stamp not in stamps]:
@@ -227,10 +257,18 @@ class Inputs:
             return [{"path": path} for path in relative_paths(self._files)], {}
         return ([{}] * len(self._files), {}) if self._format == "images" else partitions_of(self._files)
 
+    @cached_property
+    def _format(self) -> str:
+        return self._choose_format()
+
     def _choose_format(self) -> str:
         name: str = self._settings.format
         if name == "auto":
-            formats = {format_of(file.plain_path): file.stamp.path for file in self._files}
+            # The data files of an Iceberg table need no extension.
+            formats = {
+                "parquet" if file.table_file.projection else format_of(file.plain_path): file.stamp.path
+                for file in self._files
+            }
             if formats.get("", "").lower().endswith(".pdf"):
                 raise JobError(f"{formats['']}: to read a row from each of its pages, set input.format: documents.")
             if "" in formats:

@@ -5,7 +5,7 @@ import posixpath
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from glob import has_magic
 from itertools import takewhile
 from typing import IO, Any
@@ -14,9 +14,14 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from rowmill.backends.filesystems import file_version, info_of, open_filesystem, storage_error
+from rowmill.runner.background import in_parallel
+from rowmill.runner.inputs.hub import is_in_repository, pinned
+from rowmill.runner.inputs.iceberg_files import THREADS, data_files
+from rowmill.runner.inputs.iceberg_tables import IN_CATALOG, IcebergTable, find_table
 from rowmill.runner.inputs.outputs import REPAIR, OutputFinder, finished_part_paths, table_folder
 from rowmill.runner.inputs.readers import READERS, compression
 from rowmill.runner.inputs.readers.documents import NOT_TEXT
+from rowmill.runner.inputs.snapshots import Snapshots, snapshots_of
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
 from rowmill.runner.inputs.tables import DATASET_RECORDS, NOT_IN_TABLE, ManagedTable, TableFile, TableFinder
 from rowmill.schemas.digests import digest
@@ -60,8 +65,8 @@ class InputFile:
         version = file_version(self.filesystem, self.info)
         if not version and is_web(self.filesystem):
             version = self._download.digest()
-        if self.table_file.mapping or self.table_file.deleted:  # Both change the rows of an unchanged file.
-            version = digest(version, self.table_file.mapping, self.table_file.deleted.hex())
+        if in_table := self.table_file.version:
+            version = digest(version, *in_table)
         return FileStamp(path=self.name, size=self.info.get("size"), version=version)
 
     @property
@@ -85,17 +90,49 @@ class InputFile:
         return Download(self.filesystem, self.info["name"])
 
 
-def list_files(job: Job, output_uri: str) -> tuple[list[InputFile], dict[str, list[str]]]:
-    """The input files in reading order, and the paths of skipped files by the code of their notice."""
+def list_files(job: Job, output_uri: str, snapshots: Snapshots) -> tuple[list[InputFile], dict[str, list[str]]]:
+    """The input files in reading order, and the paths of skipped files by the code of their notice.
+
+    A source that `snapshots` has is read in that version, and the versions of the others are added to it.
+    """
     files: dict[str, InputFile] = {}
     skipped: dict[str, list[str]] = defaultdict(list)
     for uri in job.input.uri:
         try:
+            table = find_table(job, snapshots, at_commit := pinned(job, snapshots, uri))
+            found = _table_files(job, table) if table else _Lister(job, at_commit, output_uri, skipped).files()
             # Stamps are computed here, since that may fail on storage too.
-            files |= {file.uri: file for file in _Lister(job, uri, output_uri, skipped).files() if file.stamp}
+            files |= {file.uri: file for file in found if file.stamp}
         except Exception as error:
             raise storage_error("input.uri", f"list {uri}", error) from None
     return sorted(files.values(), key=lambda file: (file.table or file.uri, file.table_file.order)), skipped
+
+
+def _table_files(job: Job, table: IcebergTable) -> list[InputFile]:
+    storage, hide = table.storage, hider(job, "input.uri", "input.catalog")
+    if not (listed := data_files(storage, table.metadata)):
+        raise JobError(f"input.uri: the table {storage.name} has no rows in its latest version. Check the path.")
+    infos, files = in_parallel(partial(info_of, storage.filesystem), list(listed), THREADS), []
+    for (path, entry), info in zip(listed.items(), infos, strict=True):
+        if info is None:
+            raise storage.missing(path)
+        name = hide(_uri_of(storage.filesystem, path))
+        files.append(InputFile(storage.filesystem, info, name, table=storage.name, table_file=entry))
+    return files
+
+
+def input_folder(job: Job, uri: str) -> str:
+    """The folder of an entry of `input.uri`. A pattern's folder is its part before the first wildcard."""
+    if uri.startswith(IN_CATALOG) and (table := find_table(job, snapshots_of(job), uri)):
+        return str(table.metadata.location)
+    uri = pinned(job, snapshots_of(job), uri)
+    if is_in_repository(uri):  # By its name alone, since a finished job does not ask the hub.
+        info = None if has_magic(uri) else {"type": "file" if format_of(uri) else "directory"}
+    else:
+        info = info_of(*open_filesystem("input.uri", uri, job.input.storage_options))
+    if info:
+        return uri if info["type"] == "directory" else posixpath.dirname(uri.partition("?")[0])
+    return "/".join(takewhile(lambda part: not has_magic(part), uri.split("/")))
 
 
 def format_of(path: str) -> str:
@@ -113,6 +150,7 @@ class _Lister:
         self._format, self._uri, self._skipped, self._hide = job.input.format, uri, skipped, hider(job, "input.uri")
         self._filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
         self._path, self._outputs = path.rstrip("/") or "/", OutputFinder(self._filesystem, output_uri)
+        self._has_catalog = job.input.catalog is not None
 
     def files(self) -> list[InputFile]:
         # A name that exists is never a pattern, even with brackets in it.
@@ -131,6 +169,7 @@ class _Lister:
         if not files:
             fix = "the output folder. Check the path or bucket."
             fix = "output folders. To read another job's, name its folder." if self._skipped[_IN_OUTPUTS] else fix
+            fix += f" A table in input.catalog is {IN_CATALOG}NAMESPACE.TABLE." if self._has_catalog else ""
             raise JobError(f"input.uri: {self._uri} matches no input file outside {fix}")
         # Skipping the job's own output needs no notice.
         self._skipped[_IN_OUTPUTS] = [p for p in self._skipped[_IN_OUTPUTS] if not self._outputs.is_in_job_output(p)]

@@ -18,6 +18,8 @@ class _RangeReader(io.RawIOBase):
     def __init__(self, filesystem: Any, path: str, size: int) -> None:
         self._filesystem, self._path, self._size, self._position = filesystem, path, size, 0
         self._request_bytes = _FIRST_REQUEST_BYTES
+        # The hub's file system would fetch 5 MiB beyond each range, and throw them away.
+        self._options = {"cache_type": "none"} if "hf" in protocols_of(filesystem) else {}
 
     def readable(self) -> bool:
         return True
@@ -34,7 +36,7 @@ class _RangeReader(io.RawIOBase):
         start, stop = self._position, min(self._size, self._position + min(len(buffer), self._request_bytes))
         if start >= stop:
             return 0
-        data = retried(lambda: self._filesystem.cat_file(self._path, start=start, end=stop))
+        data = retried(lambda: self._filesystem.cat_file(self._path, start=start, end=stop, **self._options))
         buffer[: len(data)] = data
         self._position += len(data)
         self._request_bytes = min(_BLOCK_BYTES, 16 * self._request_bytes)

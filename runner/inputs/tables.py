@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowmill.backends.filesystems import info_of
+from rowmill.runner.inputs.field_ids import Projection
 from rowmill.schemas.errors import JobError, describe
 from rowmill.schemas.retries import retried
 
@@ -35,6 +36,15 @@ class TableFile:
     mapping: dict[str, Any] | None = None
     # A bitmap of the deleted rows.
     deleted: bytes = b""
+    # In an Iceberg table: how the file's columns become the table's.
+    projection: Projection | None = None
+
+    @property
+    def version(self) -> tuple[Any, ...]:
+        """What can change the rows of an unchanged file, beside the table's schema. Empty if nothing does."""
+        if self.projection:
+            return self.projection.version, self.deleted.hex()
+        return (self.mapping, self.deleted.hex()) if self.mapping or self.deleted else ()
 
 
 NOT_IN_TABLE = TableFile()
@@ -72,9 +82,14 @@ class TableFinder:
         if "=" not in name:
             if self._has(f"{folder}/_delta_log"):
                 return ManagedTable(folder, _delta_files(self._filesystem, folder, self._name))
-            if kind := "a Hudi" if self._has(f"{folder}/.hoodie") else self._is_iceberg(folder) and "an Iceberg":
+            if self._is_iceberg(folder):
                 raise JobError(
-                    f"input.uri: {self._name} holds {kind} table, whose files include deleted rows, and rowmill "
+                    f"input.uri: {self._name} matches files of an Iceberg table, which include deleted rows. Name the "
+                    f"table itself, {posixpath.basename(folder)}, and choose rows with input.where."
+                )
+            if self._has(f"{folder}/.hoodie"):
+                raise JobError(
+                    f"input.uri: {self._name} holds a Hudi table, whose files include deleted rows, and rowmill "
                     "cannot read its index. Write the table to a folder of plain Parquet or Delta, and name that."
                 )
         is_top = parent in ("", "/") or (len(folder) <= len(self._root) and "=" not in name and name != "data")

@@ -96,6 +96,7 @@ def _write_manifest(
         job=plan.job,
         model=plan.model,
         inputs=plan.inputs,
+        snapshots=plan.snapshots,
         parts=listing,
         part_digests=tuple(footer.data_digest for footer in footers),
         reproducibility=level_of(footers),

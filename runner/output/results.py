@@ -10,12 +10,14 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.files import Shard
 from rowmill.runner.inputs.listing import format_of
+from rowmill.runner.inputs.snapshots import Snapshots
 from rowmill.runner.metrics.base import Samples
 from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
 from rowmill.runner.output.migrations import labels_in
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RunError
+from rowmill.schemas.inputs import ACCESS_KEYS
 from rowmill.schemas.job import Job
 from rowmill.schemas.loader import stored_job
 from rowmill.schemas.stored import Plan
@@ -71,11 +73,15 @@ class Results:
         if copy := next(filter(folder.exists, copies), None):
             examples = settings["prompt"]["examples"] | {"uri": [f"{folder.uri}/{copy}"]}
             settings["prompt"] = settings["prompt"] | {"examples": examples}
-        return cls(stored_job(settings, list(overrides)), folder, plan)
+        # A catalogue of a stranger's choice could be sent our credentials. The plan says where the table's files are.
+        settings["input"] = {key: value for key, value in settings["input"].items() if key != "catalog"}
+        job = stored_job(settings, list(overrides))
+        job._snapshots = Snapshots(plan.snapshots)
+        return cls(job, folder, plan)
 
     def with_access_of(self, job: Job) -> "Results":
         """The table with the credentials of the running `job` that wrote it, which reach its input's other columns."""
-        access = {"uri": job.input.uri, "storage_options": job.input.storage_options}
+        access = {key: getattr(job.input, key) for key in ACCESS_KEYS}
         stored = self.job.model_copy(update={"input": self.job.input.model_copy(update=access)})
         stored._environment, stored._interpolated = job._environment, job._interpolated
         stored._enclosing = job._enclosing

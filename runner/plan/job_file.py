@@ -10,7 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rowmill.backends.model.torchvision_models import TORCHVISION
+from rowmill.runner.inputs.hub import at_known_commit
 from rowmill.runner.inputs.readers.records import RecordBatch
+from rowmill.runner.inputs.snapshots import Snapshots
 from rowmill.runner.output.folder import EXAMPLES, JOB
 from rowmill.runner.plan.binding import Binding
 from rowmill.runner.prompts.messages import job_tools
@@ -32,6 +34,8 @@ def job_files(binding: Binding, plan: Plan, attempts: Sequence[Job] = ()) -> dic
     settings["task"] = {"kind": job.task.kind} | settings.get("task", {})
     settings["output"] |= {"uri": "..", "rows_per_part": plan.rows_per_part}
     settings["output"].pop("reuse_from", None)
+    snapshots = Snapshots(plan.snapshots)
+    settings["input"]["uri"] = [at_known_commit(snapshots, uri) for uri in settings["input"]["uri"]]
     settings["model"] |= _pins(job, plan.model)
     if attempts:
         _pin_entries(job, plan, attempts, settings["errors"]["fallback"])

@@ -86,7 +86,7 @@ class PlannedJob:
             self.was_complete and earlier and manifest and (earlier.id, earlier.notices) == (plan.id, plan.notices)
         ):
             return False
-        return is_settled(self.job, self.folder, manifest, plan.job)
+        return earlier.snapshots == plan.snapshots and is_settled(self.job, self.folder, manifest, plan.job)
 
     def stored_parts(self, share: Container[int]) -> tuple[dict[str, PartFooter | None], set[FileStamp]]:
         """The footers in data/, with None for a damaged part of `share`, and the stamps of parts known to be sound."""
@@ -237,6 +237,7 @@ def _plan(model: ResolvedModel, source: ScannedInput, linked_files: str, earlier
         job=public_settings(model.binding.job),
         clock=model.clock,
         inputs=source.files.stamps,
+        snapshots=source.files.snapshots,
         layout=source.layout,
         input_schema=base64.b64encode(source.schema.serialize()).decode(),
         input_rows=source.rows,

@@ -13,6 +13,7 @@ from rowmill.runner.plan.model import Site
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RowError
+from rowmill.schemas.inputs import ACCESS_KEYS
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import RULES_VERSION, Plan
 
@@ -30,7 +31,7 @@ class ScannedInput:
     def __init__(self, job: Job, site: Site, folder: OutputFolder, earlier: Plan | None, was_complete: bool) -> None:
         self._site, self._earlier = site, earlier
         self.files = open_inputs(job, folder.uri, earlier.model if earlier else None)
-        settings = job.input.model_dump(mode="json", exclude={"uri", "storage_options"}, exclude_defaults=True)
+        settings = job.input.model_dump(mode="json", exclude=ACCESS_KEYS, exclude_defaults=True)
         self.layout = digest(settings, job.output.prefix, *self.files.version)
         self.is_unchanged = bool(earlier and (earlier.inputs, earlier.layout) == (self.files.stamps, self.layout))
         # The earlier plan, if what it says of the input still holds.

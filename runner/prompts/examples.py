@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.columns import require_column
 from rowmill.runner.inputs.files import Inputs
+from rowmill.runner.inputs.snapshots import snapshots_of
 from rowmill.runner.prompts.templates import Template
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
@@ -74,7 +75,9 @@ class Examples:
 
     def _read(self) -> tuple[dict[str, list[_Example]], pa.Schema]:
         job, settings = self._job, self._settings
-        source = Input(uri=settings.uri, storage_options=job.input.storage_options)
+        source = Input(uri=settings.uri, storage_options=job.input.storage_options, catalog=job.input.catalog)
+        if copy := snapshots_of(job).example_copies.get(job.output.uri):
+            source = Input(uri=(copy,), storage_options=job.output.storage_options)
         named = self._template.variables().union(filter(None, [self.match_column]))
         inputs = Inputs(job.model_copy(update={"input": source}), job.output.uri, named)
         rows, schema = (scan := inputs.scan()).rows, scan.schema

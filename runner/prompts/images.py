@@ -3,13 +3,10 @@
 import base64
 import binascii
 import hashlib
-import posixpath
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
-from glob import has_magic
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -22,7 +19,10 @@ from rowmill.backends.model.processor import Processor
 from rowmill.backends.types.prompts import Conditions, Messages, PromptImage, image_parts
 from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.columns import is_text, nested, require_column
+from rowmill.runner.inputs.hub import at_known_commit
+from rowmill.runner.inputs.listing import input_folder
 from rowmill.runner.inputs.readers.documents import LISTED
+from rowmill.runner.inputs.snapshots import snapshots_of
 from rowmill.runner.prompts.messages import image_sources
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
@@ -120,7 +120,7 @@ class ImageSource:
                 raise RowError("bad_value", f"{_CELL} is not a path.")
             if not ("://" in uri or uri.startswith("/")):
                 return self._open_relative(uri)
-            uri = _canonical(uri)
+            uri = at_known_commit(snapshots_of(self._job), _canonical(uri))
             climbs = "::" in uri or ".." in unquote(uri).replace("\\", "/").split("/")
             if climbs or not uri.startswith(tuple(f"{root}/" for root in self._roots)):
                 raise RowError(
@@ -148,19 +148,12 @@ class ImageSource:
     @cached_property
     def _roots(self) -> list[str]:
         roots = [*input_folders(self._job), *self._job.task.image_roots]
+        roots = [at_known_commit(snapshots_of(self._job), root) for root in roots]
         return list(dict.fromkeys(_canonical(root.removeprefix("file://")).rstrip("/") for root in roots))
 
 
 def input_folders(job: Job) -> list[str]:
-    """The folder of every entry of `input.uri`. A pattern's folder is its part before the first wildcard."""
-
-    def location(uri: str) -> str:
-        filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
-        if info := info_of(filesystem, path):
-            return uri if info["type"] == "directory" else posixpath.dirname(uri.partition("?")[0])
-        return "/".join(takewhile(lambda part: not has_magic(part), uri.split("/")))
-
-    return list(map(location, job.input.uri))
+    return [input_folder(job, uri) for uri in job.input.uri]
 
 
 def may_read_images(job: Job) -> bool:

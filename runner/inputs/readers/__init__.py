@@ -11,6 +11,7 @@ from rowmill.runner.inputs.readers.xlsx import XlsxReader
 READERS: dict[str, type[Reader]] = {
     "parquet": ParquetReader,
     "delta": ParquetReader,
+    "iceberg": ParquetReader,
     "arrow": ArrowReader,
     "jsonl": JsonlReader,
     "json": JsonReader,

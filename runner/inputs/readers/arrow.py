@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from rowmill.runner.inputs import pandas_types
 from rowmill.runner.inputs.column_types import common_type, needs_text, python_values
 from rowmill.runner.inputs.columns import CLASS_NAMES, MIXED, ORDER, ColumnNames, class_names, json_or_text
+from rowmill.runner.inputs.field_ids import Projection
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Reader, TypedRow, Values
 from rowmill.runner.inputs.readers.compression import is_damage
@@ -124,7 +125,8 @@ class _TypedReader(Reader):
             ) from None
 
     def _read(self, file: _OpenFile, name: str, columns: Collection[str], first_group: int) -> Iterator[ArrowBatch]:
-        """Adds a pandas index, turns Periods into text, and applies Delta's column mapping and deletions."""
+        """Adds a pandas index, turns Periods into text, and applies a managed table's columns and deletions."""
+        file = _projected(file, projection, name) if (projection := self.table_file.projection) else file
         index_name, index = _range_index(file)
         stored = fields = [*file.schema, *([pa.field(index_name, pa.int64())] if index_name is not None else [])]
         if mapping := self.table_file.mapping:
@@ -182,7 +184,7 @@ class _TypedReader(Reader):
 
 
 class ParquetReader(_TypedReader):
-    """Parquet files, also those of a Delta table."""
+    """Parquet files, also those of a Delta or Iceberg table."""
 
     extensions = (".parquet", ".pq")
     _format = "Parquet"
@@ -240,6 +242,24 @@ class ArrowReader(_TypedReader):
                 yield from (group.slice(start, start + count) for start in range(0, len(rows), count))
 
         return _OpenFile(schema, batches, (lambda: map(len, groups(0))) if is_file else None)
+
+
+def _projected(file: _OpenFile, projection: Projection, name: str) -> _OpenFile:
+    """An Iceberg table's data file as if it had been written with the table's present schema."""
+    sources = dict(
+        zip((column.id for column in projection.columns), projection.sources(file.schema, name), strict=True)
+    )
+
+    def batches(names: list[str], first: int) -> Iterator[ArrowBatch]:
+        wanted = [(column, sources[column.id]) for column in projection.columns if column.field.name in names]
+        for batch in file.batches([old.name for _, old in wanted if old], first):
+            arrays = {}
+            for column, old in wanted:
+                stored, kind = (batch.rows[old.name], old.type) if old else (None, None)
+                arrays[column.field.name] = projection.values(column, stored, kind, len(batch))
+            yield replace(batch, rows=pa.record_batch(arrays)) if arrays else batch
+
+    return _OpenFile(pa.schema([column.field for column in projection.columns]), batches, file.group_rows)
 
 
 def _rows_that_fit(row_bytes: int) -> int:

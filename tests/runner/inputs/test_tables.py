@@ -17,13 +17,10 @@ FRAME = pd.DataFrame({"prompt": ["the mill", "a river", "a stone"], "n": [3, 1, 
 ROWS = FRAME.to_dict("records")
 
 
-@pytest.mark.parametrize(
-    ("marker", "kind"), [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")]
-)
-def test_other_managed_tables_are_refused(tmp_path, marker, kind):
+def test_a_hudi_table_is_refused(tmp_path):
     FRAME.to_parquet(written(tmp_path, "data/a.parquet", ""))
-    written(tmp_path, marker, "{}")
-    with pytest.raises(JobError, match=kind):
+    written(tmp_path, ".hoodie/hoodie.properties", "{}")
+    with pytest.raises(JobError, match="Hudi"):
         read(tmp_path)
 
 
