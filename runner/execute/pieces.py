@@ -49,7 +49,7 @@ class Piece:
     def accept(self, result: Result | Outcome) -> int:
         """Take a result of the model. Returns how many output rows it completes."""
         slots = self._waiting.pop(result.key)
-        if isinstance(result, Failure | Outcome) and result.retryable:
+        if getattr(result, "retryable", False):
             self.retryable.add(result.key)
         if isinstance(result, Failure):
             self._results[result.key] = {"error": self._task.clean_error(result.error)}

@@ -1,8 +1,10 @@
 """Changed input, other folders, shares of one job, and runs that overlap."""
 
+import gc
 import json
 import random
 import threading
+import weakref
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,6 +13,7 @@ import pytest
 from rowmill.runner import run_job
 from rowmill.runner.audit.verify import verify
 from rowmill.runner.execute import worker
+from rowmill.runner.execute.part_builder import PartBuilder
 from rowmill.runner.inputs.splits import SplitReader
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.schemas import JobError, RunError
@@ -220,3 +223,21 @@ def test_reading_and_uploading_overlap_with_computing(mill, monkeypatch):
     monkeypatch.setattr(worker, "publish", slow_publish)
     mill.run(ROWS, hardware={"max_batch_rows": 1}, **PARTS)
     assert overlaps == [True] * 6
+
+
+def test_a_published_part_frees_its_rows_without_a_collection(hashing_mill, monkeypatch):
+    pieces, add, alive = weakref.WeakSet(), PartBuilder.add, []
+
+    def noted_add(self, piece):
+        pieces.add(piece)
+        alive.append(len(pieces))
+        add(self, piece)
+
+    monkeypatch.setattr(PartBuilder, "add", noted_add)
+    gc.disable()
+    try:
+        rows = [{"ids": [3, row]} for row in range(40)]
+        hashing_mill.run(rows, prompt={"tokens_column": "ids"}, output={"rows_per_part": 1})
+    finally:
+        gc.enable()
+    assert len(alive) == 40 and max(alive) < 12
