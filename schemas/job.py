@@ -313,6 +313,7 @@ def credentials_of(job: Job) -> list[dict[str, Any]]:
     """The job's storage options, and the like of its Iceberg catalogues."""
     options = [part.storage_options for part in (job.input, job.model, job.output, job.output.publish) if part]
     options += [(entry.model or {}).get("storage_options") or {} for entry in job.errors.fallback]
+    options += [job.hardware.server.credentials] if job.hardware.server else []
     return [*options, *map(secret_properties, catalogs_of(job).values())]
 
 

@@ -46,6 +46,8 @@ def public_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
         settings["input"]["catalog"] = public_properties(job.input.catalog)
     for entry in settings.get("errors", {}).get("fallback", ()):
         (entry.get("model") or {}).pop("storage_options", None)
+    if job.hardware.server and job.hardware.server.extra_body:
+        settings["hardware"]["server"]["extra_body"] = job.hardware.server.public_extra_body
     for container, name, key in leaves(settings):
         is_file = setting_of(key) in DATA_KEYS and not str(container[name]).lstrip().startswith("{")
         if is_server_variable(key):

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from rowmill.backends.server import protocol, replies
+from rowmill.backends.server.provider_checks import ANTHROPIC_LACKS
 from rowmill.backends.server.sdks import import_sdk
 from rowmill.backends.types.prompts import SERVER_BLOCKS, Messages, options_of
 from rowmill.backends.types.requests import Constraint, GenerateRequest, SamplingParams
@@ -14,11 +15,6 @@ from rowmill.backends.types.results import Failure, FinishReason, Generation, To
 from rowmill.schemas.errors import RowError
 
 Block = dict[str, Any]
-# The settings that the API has no field for.
-LACKING = (
-    "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias",
-    "stop_token_ids", "ignore_eos", "top_logprobs",
-)  # fmt: skip
 _NEUTRAL = SamplingParams(1)
 _THOUGHTS = ("thinking", "redacted_thinking")
 _FINISH_REASONS: dict[str, FinishReason] = {
@@ -38,9 +34,9 @@ def body_of(request: protocol.SingleRequest, model: str, job_options: dict[str, 
     """The request's body. Raises RowError for what the API lacks."""
     if not (isinstance(request, GenerateRequest) and protocol.is_chat(request)):
         raise _lacking("plain prompts, only chats")
-    params, (sample,) = request.params, request.samples
-    unsupported = [name for name in LACKING if getattr(params, name) != getattr(_NEUTRAL, name)]
-    for name in unsupported + ["temperature"] * bool(sample.temperature):
+    params = request.params
+    unsupported = [name for name in ANTHROPIC_LACKS if getattr(params, name) != getattr(_NEUTRAL, name)]
+    for name in unsupported:
         raise _lacking(f"sampling.{name}")
     chat: Any = request.content
     start = next((at for at, message in enumerate(chat) if message["role"] != "system"), len(chat))

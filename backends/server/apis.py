@@ -6,8 +6,10 @@ from typing import Any
 
 from rowmill.backends.server import anthropic_messages, protocol, replies
 from rowmill.backends.server.protocol import SingleRequest
+from rowmill.backends.server.provider_checks import TOKEN_LIMITS
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.results import Encoding, Failure, Generation, Usage
+from rowmill.schemas.errors import RowError
 from rowmill.schemas.hardware import Server
 
 Body = dict[str, Any]
@@ -15,7 +17,6 @@ Body = dict[str, Any]
 # A message's own framing has fewer tokens than its JSON has bytes.
 _FRAMING_TOKENS, _INSTRUCTION_TOKENS = 128, 1024
 _INSTRUCTED = ("tools", "response_format", "output_config")
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _MULTIPLIERS = ("n", "best_of")
 
 
@@ -55,11 +56,12 @@ class Api:
         if "input" in body:
             return Usage(prompt, 0)
         prompt += _FRAMING_TOKENS + _INSTRUCTION_TOKENS * any(name in body for name in _INSTRUCTED)
-        limit, times = (max(replies.count_in(body, name) or 1 for name in names) for names in (_LIMITS, _MULTIPLIERS))
+        limit = max(replies.count_in(body, name) or 1 for name in TOKEN_LIMITS)
+        times = max(replies.count_in(body, name) or 1 for name in _MULTIPLIERS)
         return Usage(prompt, limit * times, cache_write_tokens=prompt if self._may_write_cache(body) else 0)
 
     def with_extra(self, body: Body) -> Body:
-        """A body with the job's `extra_body`. Mappings that both have are merged."""
+        """A body with the job's `extra_body`. Raises RowError if that would change what the body has."""
         return _merged(body, self._extra_body) if self._extra_body else body
 
     def own_body(
@@ -112,4 +114,6 @@ def _merged(body: Body, extra: Body) -> Body:
     for name in body.keys() & extra.keys():
         if isinstance(body[name], dict) and isinstance(extra[name], dict):
             merged[name] = _merged(body[name], extra[name])
+        elif body[name] != extra[name]:
+            raise RowError("server_refused", f"hardware.server.extra_body would replace the request's own {name}.")
     return merged

@@ -5,21 +5,22 @@ import json
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
 
 from rowmill.backends.server import protocol
 from rowmill.backends.server.budget import BudgetGate
-from rowmill.backends.server.endpoint import Endpoint, Fault, backoff
+from rowmill.backends.server.endpoint import Endpoint, backoff
 from rowmill.backends.server.gates import Gate, Gates
 from rowmill.backends.server.generating import GenerationClient
 from rowmill.backends.server.rate_limits import RateLimits
+from rowmill.backends.server.transports import Fault
 from rowmill.backends.types.execution import Backend, ExecutionConfig, ModelFiles
 from rowmill.backends.types.funds import Funds
 from rowmill.backends.types.requests import GenerateRequest, RequestGroup
-from rowmill.backends.types.results import EngineOutput, Failure, Result
+from rowmill.backends.types.results import Encoding, EngineOutput, Failure, Generation, Usage, total_usage
 from rowmill.schemas.errors import JobError, RowError, RunError
 
 _REPORT_SECONDS = 0.25
@@ -29,7 +30,7 @@ _TURN_SECONDS = 0.01
 
 def open_backend(files: ModelFiles, execution: ExecutionConfig, replica: int, funds: Funds | None = None) -> Backend:
     assert execution.server is not None
-    price, limits = execution.server.price, RateLimits(execution.server, execution.share, replica)
+    price, limits = execution.server.price, RateLimits(execution.server, execution.share)
     if price is None:
         return ServerBackend(files.weights, execution, Gates(limits))
     assert funds is not None
@@ -43,10 +44,12 @@ class _Call:
     group: int
     request: protocol.SingleRequest
     failures: int = 0
+    # What each attempt has cost. One whose reply was lost counts at its bound.
+    billed: list[Usage] = field(default_factory=list)
 
 
 class ServerBackend:
-    """Sends requests to one or more OpenAI-compatible servers, with retries and failover between them."""
+    """Sends requests to one or more servers, with retries and failover between them."""
 
     def __init__(self, model: str, execution: ExecutionConfig, gate: Gate, budget: BudgetGate | None = None) -> None:
         """`budget` is among the gates, if the server has a price."""
@@ -102,7 +105,7 @@ class ServerBackend:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await session.close()
+        await asyncio.gather(session.close(), *(endpoint.close() for endpoint in self._assigned))
 
     def _add(self, group: RequestGroup) -> None:
         requests: list[Any] = []
@@ -165,22 +168,23 @@ class ServerBackend:
             self._assigned[endpoint].appendleft(call)
             self._queue.extendleft(reversed(self._assigned[endpoint]))
             self._assigned[endpoint].clear()
-            self._count("retries", 1)
+            self._count("retries", int(fault.kind != "paused"))
             return
         self._unanswered -= 1
-        self._output.results.append((call.group, result))
-        if usage := getattr(result, "usage", None):
+        earlier = (usage for usage in call.billed if usage is not result.usage)
+        self._output.results.append((call.group, replace(result, usage=total_usage([result.usage, *earlier]))))
+        if usage := result.usage:
             self._count("tokens_generated", usage.new_tokens or 0)
             self._count("tokens_computed", (usage.prompt_tokens or 0) + (usage.new_tokens or 0))
 
-    async def _answer(self, endpoint: Endpoint, call: _Call) -> Result:
+    async def _answer(self, endpoint: Endpoint, call: _Call) -> Generation | Encoding | Failure:
         """The call's result, after any retries. Raises Fault where the server is to blame."""
         (key,) = call.request.keys
         while True:
             try:
                 if isinstance(call.request, GenerateRequest):
-                    return await self._clients[endpoint].answer(call.request)
-                return await endpoint.ask(call.request, self._model, self._execution)
+                    return await self._clients[endpoint].answer(call.request, call.billed)
+                return await endpoint.ask(call.request, self._model, self._execution, False, call.billed)
             except RowError as refusal:
                 if protocol.path_of(call.request) not in endpoint.proven:
                     await self._send_control(endpoint, call)
@@ -206,14 +210,15 @@ class ServerBackend:
         try:
             request = protocol.control(call.request, self._execution)
             has_stop = isinstance(request, GenerateRequest) and bool(request.params.stop)
-            await endpoint.ask(request, self._model, self._execution, has_stop)
+            await endpoint.ask(request, self._model, self._execution, has_stop, [])
         except RowError as refusal:
             raise JobError(
                 f"hardware.server: {endpoint.name} refuses this job whatever the row: {refusal.args[1]} "
                 "Check the model's name and the sampling settings; a model without chats needs prompt.chat: false."
             ) from None
-        except Fault:
-            call.failures = 0
+        except Fault as fault:
+            if fault.kind != "paused":
+                call.failures = 0
             raise
 
     def _count(self, name: str, amount: int) -> None:

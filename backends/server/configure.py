@@ -2,12 +2,15 @@
 
 import os
 from importlib.metadata import version
+from importlib.util import find_spec
 
+from rowmill.backends.server.provider_checks import check_provider
 from rowmill.backends.types.execution import Capabilities, ExecutionConfig
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.fields import unless_auto
 from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Job
+from rowmill.schemas.keys import leaves
 from rowmill.schemas.stored import BatchLimits, Environment
 
 CAPABILITIES = Capabilities(loads_model=False, takes_tokens=False, scores_tokens=False)
@@ -20,17 +23,21 @@ _LOCAL_MODEL_KEYS = {
 
 
 def check_settings(job: Job) -> None:
-    if job.task.kind not in ("generate", "embed"):
+    if job.task.kind not in ("generate", "choose", "embed"):
         raise JobError(
-            f"hardware.backend: a server can generate and embed, but not {job.task.kind}. Use backend torch."
+            f"hardware.backend: a server can generate, choose and embed, but not {job.task.kind}. Use backend torch."
         )
+    server = job.hardware.server
+    assert server is not None
     changed = job.model_dump(include=_LOCAL_MODEL_KEYS, exclude_defaults=True)
     keys = [f"{section}.{key}" for section, section_keys in changed.items() for key in section_keys]
     keys += [key for key in ("xl_memory", "conditioning") if getattr(job, key)]
     keys += ["prompt.overflow"] if job.prompt.overflow.startswith("truncate") else []
-    keys += ["sampling.reasoning.budget"] * (getattr(job.sampling.reasoning, "budget", None) is not None)
+    has_budget = getattr(job.sampling.reasoning, "budget", None) is not None
+    keys += ["sampling.reasoning.budget"] * (has_budget and server.api != "anthropic")
     if keys:
         raise JobError(f"{keys[0]}: a server cannot be told that. Remove the key, or use backend torch.")
+    check_provider(job, server)
 
 
 def api_key(server: Server) -> str | None:
@@ -46,12 +53,22 @@ def api_key(server: Server) -> str | None:
     return key
 
 
+def missing_sdk(api: str) -> JobError:
+    return JobError(f"hardware.server.api: the package {api} is missing. Run: pip install 'rowmill[{api}]'")
+
+
 def configure_execution(job: Job) -> ExecutionConfig:
     server = job.hardware.server
     assert server is not None
     api_key(server)
     if any("${oc.env:" in url or "***" in url for url in server.urls):
         raise JobError("hardware.server.urls: they held secrets, and were not stored. Add hardware.server.urls=URL.")
+    for container, name, key in leaves(server.extra_body):
+        if isinstance(container[name], str) and ("${oc.env:" in container[name] or container[name] == "***"):
+            setting = ".".join(["hardware.server.extra_body", *key])
+            raise JobError(f"{setting}: it held a secret, and was not stored. Add {setting}=VALUE.")
+    if server.api == "anthropic" and not find_spec("anthropic"):
+        raise missing_sdk("anthropic")
     replicas = unless_auto(job.hardware.data_parallel, 1)
     return ExecutionConfig(
         task=job.task,

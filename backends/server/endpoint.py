@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Any, Literal
-from urllib.parse import urlsplit, urlunsplit
+from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 from loguru import logger
@@ -18,10 +18,11 @@ from rowmill.backends.server import ollama, protocol
 from rowmill.backends.server.apis import api_of
 from rowmill.backends.server.configure import api_key
 from rowmill.backends.server.gates import Gate
-from rowmill.backends.server.replies import result_of
+from rowmill.backends.server.sdks import CONNECT_SECONDS
+from rowmill.backends.server.transports import AnthropicTransport, Fault, HttpTransport, Reply
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import GenerateRequest
-from rowmill.backends.types.results import Encoding, Failure, Generation
+from rowmill.backends.types.results import Encoding, Failure, Generation, Usage
 from rowmill.schemas import retries
 from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.hardware import Server
@@ -29,19 +30,18 @@ from rowmill.schemas.sampling import CHAT_TOKENS
 from rowmill.schemas.secrets import hide_uri_secrets
 
 _MAX_BACKOFF, _MAX_RETRY_AFTER = 30.0, 3600.0
-_CONNECT_SECONDS = 10.0
-_MAX_REPLY_BYTES = 64 << 20
 # A gateway has given up on the request, which the provider behind it may still have served and billed.
 _MAY_HAVE_BEEN_SERVED = (502, 504, 524)
-_NO_CREDIT = re.compile(rb"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota")
-
-
-class Fault(Exception):
-    """A failure that a retry may cure. `busy` and `unreachable` are the server's, and `broken` may be the request's."""
-
-    def __init__(self, kind: Literal["busy", "unreachable", "broken"], what: str, retry_after: float = 0.0) -> None:
-        super().__init__(what)
-        self.kind, self.retry_after = kind, retry_after
+# vLLM, SGLang and Ollama answer 503 when their queue is full, llama.cpp while it loads, and Anthropic 529.
+_BUSY = (429, 503, 529)
+# By status: what a reply says if the account can pay for no more.
+_NO_CREDIT = {
+    400: re.compile(rb"credit balance is too low|reached your specified (workspace )?API usage limits"),
+    402: re.compile(b""),
+    429: re.compile(
+        rb"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota|spend_limit_reached"
+    ),
+}
 
 
 def backoff(failures: int) -> float:
@@ -52,9 +52,11 @@ class Endpoint:
     """One server's URL, dialect and health."""
 
     def __init__(self, url: str, settings: Server, session: aiohttp.ClientSession, gate: Gate) -> None:
-        self._settings, self._session, self._gate, self._api = settings, session, gate, api_of(settings)
+        self._settings, self._gate, self._api = settings, gate, api_of(settings)
+        is_anthropic = settings.api == "anthropic"
+        self._transport = AnthropicTransport(url, settings) if is_anthropic else HttpTransport(url, settings, session)
         self._url, self.name, self._key = urlsplit(url), hide_uri_secrets(url), api_key(settings)
-        self._dialect: protocol.Dialect | None = None
+        self._dialect: protocol.Dialect | None = protocol.ANTHROPIC if is_anthropic else None
         self._asking = asyncio.Lock()
         self._contexts: dict[str, int] = {}
         # The timeouts of the requests in flight, each with its length in seconds.
@@ -69,52 +71,77 @@ class Endpoint:
         self._busy_since: float | None = None
 
     async def ask(
-        self, request: protocol.SingleRequest, model: str, execution: ExecutionConfig, sends_stop: bool = False
-    ) -> Generation | Encoding | Failure:
-        """Send one request. Raises RowError if the server refuses it, and Fault if a retry may help."""
+        self, request: protocol.SingleRequest, model: str, execution: ExecutionConfig, sends_stop: bool,
+        billed: list[Usage],
+    ) -> Generation | Encoding | Failure:  # fmt: skip
+        """Send one request. Raises RowError if the server refuses it, and Fault if a retry may help.
+
+        Whatever it costs is added to `billed`, also if this raises.
+        """
         dialect, path = await self.find_dialect(), protocol.path_of(request)
         if dialect in (protocol.UNKNOWN, protocol.OPENAI) and isinstance(request, GenerateRequest):
             for name in protocol.extensions_of(request.params).keys() - self._warned:
                 self._warned.add(name)
                 logger.warning("sampling.{} is no part of OpenAI's API. Check that {} honours it", name, self.name)
-        body = protocol.body_of(request, model, execution, dialect, sends_stop)
+        own_body = self._api.own_body(request, model, execution, dialect, sends_stop)
+        body, target = self._api.with_extra(own_body), self._openai_path(self._api.path(request))
+        bound = self._api.max_usage(body)
+        if dialect is protocol.OLLAMA:
+            body, target = self._api.with_extra(ollama.request_of(own_body)), self._ollama_path(ollama.PATHS[path])
         seconds = self._settings.timeout * max(1, request.max_generated_tokens / CHAT_TOKENS)
-        bound = self._api.max_usage(self._api.with_extra(body))
-        is_ollama = dialect is protocol.OLLAMA
-        target = self._ollama_path(ollama.PATHS[path]) if is_ollama else self._openai_path(path)
-        body = self._api.with_extra(ollama.request_of(body) if is_ollama else body)
+        status, _, data = await self._post(target, body, seconds, bound, billed)
+        if dialect is protocol.UNKNOWN and (revealed := protocol.dialect_shown_by(status, data)):
+            self._dialect = revealed
+            return await self.ask(request, model, execution, sends_stop, billed)
+        if status != 200:
+            raise self._refusal(status, self._api.path(request), data, model)
+        try:
+            result = self._api.read(request, json.loads(data), dialect, sends_stop)
+        except (ValueError, RecursionError) as error:
+            raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
+        self.proven.add(path)
+        self.down, self.strikes, self._busy_since = None, 0, None
+        return replace(result, usage=billed[-1])
+
+    async def _post(self, path: str, body: Any, seconds: float, bound: Usage, billed: list[Usage]) -> Reply:
+        """Send a billable request. All of them come through here, and so through the gate."""
+        paused_until = self.paused_until
         async with self._gate.admit(bound) as ticket:
+            if self.paused_until > max(paused_until, sent := time.monotonic()):
+                ticket.refund()
+                raise Fault("paused", "was paused while the request waited for its turn")
             try:
-                status, retry_after, data = await self._send(target, body, seconds)
+                reply = await self._send(path, body, seconds)
+                if reply.status == 200:
+                    ticket.settle(self._usage_in(reply.data).completed_by(bound))
+                elif reply.status not in _MAY_HAVE_BEEN_SERVED:
+                    ticket.refund()
+                self._check_status(reply, is_billable=True)
             except Fault as fault:
+                fault.sent = sent
                 if fault.kind == "unreachable":
                     ticket.refund()
                 raise
-            if status == 200:
-                with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
-                    reply = json.loads(data)
-                    ticket.settle(self._api.usage(ollama.as_openai(reply) if is_ollama else reply).completed_by(bound))
-            elif status not in _MAY_HAVE_BEEN_SERVED:
-                ticket.refund()
-        self._check_status(status, retry_after, data, is_billable=True)
-        if dialect is protocol.UNKNOWN and (revealed := protocol.dialect_shown_by(status, data)):
-            self._dialect = revealed
-            return await self.ask(request, model, execution, sends_stop)
-        if status != 200:
-            raise self._refusal(status, path, data, model)
+            finally:
+                billed += filter(None, [ticket.usage])
+        return reply
+
+    def _usage_in(self, data: bytes) -> Usage:
         try:
-            result = result_of(request, json.loads(data), dialect, sends_stop)
-        except (ValueError, RecursionError) as error:
-            raise Fault("broken", f"sent a reply that cannot be read ({describe(error)})") from None
-        result = replace(result, usage=ticket.usage)
-        self.proven.add(path)
-        self.down, self.strikes, self._busy_since = None, 0, None
-        return result
+            reply = json.loads(data)
+            return self._api.usage(ollama.as_openai(reply) if self._dialect is protocol.OLLAMA else reply)
+        except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+            return Usage(None, None)
+
+    async def close(self) -> None:
+        await self._transport.close()
 
     def strike(self, fault: Fault, sent: float) -> None:
         """Count a fault against the server, and pause it. Requests that were in flight together count once."""
+        if fault.kind == "paused":
+            return
         now = time.monotonic()
-        if sent >= self._struck:
+        if (fault.sent or sent) >= self._struck:
             self.strikes, self._struck = self.strikes + 1, now
             wait = fault.retry_after or backoff(self.strikes)
             logger.warning("{} {}; it gets no requests for {:.1f} s", self.name, fault, wait)
@@ -155,16 +182,16 @@ class Endpoint:
         """GET the JSON at `path`. None if the server has none there."""
         try:
             with suppress(ValueError):
-                status, retry_after, data = await self._send(path, None, min(self._settings.timeout, _CONNECT_SECONDS))
-                self._check_status(status, retry_after, data, is_billable=False)
-                return json.loads(data)
+                reply = await self._send(path, None, min(self._settings.timeout, CONNECT_SECONDS))
+                self._check_status(reply, is_billable=False)
+                return json.loads(reply.data)
         except Fault as fault:
             if fault.kind != "broken":
                 raise
         return None
 
-    async def _send(self, path: str, body: Any, seconds: float) -> tuple[int, str, bytes]:
-        """The reply's status, Retry-After header and body.
+    async def _send(self, path: str, body: Any, seconds: float) -> Reply:
+        """The reply, whatever its status.
 
         It times out only after `seconds` in which the server has answered no request, since this one may be in its
         queue.
@@ -173,48 +200,27 @@ class Endpoint:
             async with asyncio.timeout(seconds) as deadline:
                 self._deadlines[deadline] = seconds
                 try:
-                    reply, data = await self._exchange(path, body)
+                    reply = await self._transport.exchange(path, body)
                 finally:
                     del self._deadlines[deadline]
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Fault("unreachable", f"cannot be reached ({describe(getattr(error, 'os_error', error))})") from None
         except TimeoutError:
             raise Fault("broken", f"gave no reply in {seconds:g} seconds") from None
-        except (aiohttp.ClientError, OSError) as error:
-            raise Fault("broken", f"cut its reply short ({type(error).__name__})") from None
         for waiting, patience in self._deadlines.items() if body and reply.status == 200 else ():
             if not waiting.expired():
                 waiting.reschedule(asyncio.get_running_loop().time() + patience)
-        return reply.status, reply.headers.get("Retry-After", ""), data
+        return reply
 
-    def _check_status(self, status: int, retry_after: str, data: bytes, is_billable: bool) -> None:
+    def _check_status(self, reply: Reply, is_billable: bool) -> None:
         """Raise JobError for an account without credit, and Fault for a status that a retry may cure."""
-        if is_billable and (status == 402 or (status == 429 and _NO_CREDIT.search(data))):
+        status, retry_after, data = reply
+        if is_billable and status in _NO_CREDIT and _NO_CREDIT[status].search(data):
             raise JobError(
                 f"hardware.server: {self.name} {self._describe_reply(status, data)}. The account has no "
                 "credit or quota left. Add some, and run the command again: finished work is kept."
             )
         if status in (408, 429) or status >= 500:
-            # vLLM, SGLang and Ollama answer 503 when their queue is full, and llama.cpp while it loads.
-            kind: Any = "busy" if status in (429, 503) else "broken"
+            kind: Any = "busy" if status in _BUSY else "broken"
             raise Fault(kind, self._describe_reply(status, data), _seconds(retry_after))
-
-    async def _exchange(self, path: str, body: Any) -> tuple[aiohttp.ClientResponse, bytes]:
-        async with self._session.request(
-            "POST" if body else "GET",
-            urlunsplit(self._url._replace(path=path)),
-            json=body,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-            # The key and the rows go only where the job says.
-            allow_redirects=False,
-        ) as reply:
-            data = bytearray()
-            async for piece in reply.content.iter_any():
-                data += piece
-                if len(data) > _MAX_REPLY_BYTES:
-                    raise Fault("broken", "sent an endless reply")
-            return reply, bytes(data)
 
     def _refusal(self, status: int, path: str, data: bytes, model: str) -> Exception:
         answer = self._describe_reply(status, data)

@@ -10,7 +10,7 @@ from rowmill.backends.server.endpoint import Endpoint
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.prompts import options_of
 from rowmill.backends.types.requests import GenerateRequest, Sample, SamplingParams
-from rowmill.backends.types.results import Failure, Generation, Thought
+from rowmill.backends.types.results import Failure, Generation, Thought, Usage
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.sampling import PLAIN_TOKENS, THINKING_TOKENS
 
@@ -29,12 +29,12 @@ class GenerationClient:
         self._opens_thought: bool | None = None
         self._in_flight, self._greeting = 0, asyncio.Lock()
 
-    async def answer(self, request: GenerateRequest) -> Generation | Failure:
-        """The request's result. Raises what `Endpoint.ask` raises."""
+    async def answer(self, request: GenerateRequest, billed: list[Usage]) -> Generation | Failure:
+        """The request's result. Raises what `Endpoint.ask` raises, and adds to `billed` as that does."""
         params, thinking = request.params, request.params.thinking
         # A stop string would end a thought, so a model that thinks runs on, and its reply is cut here.
         sends_stop = bool(params.stop) and (not thinking or (thinking.is_guess and not self._thinks))
-        result = await self._within_context(request, sends_stop)
+        result = await self._within_context(request, sends_stop, billed)
         if not (thinking and isinstance(result, Generation) and result.thought):
             return result
         was_stopped = sends_stop and result.finish_reason == "stop"
@@ -45,9 +45,11 @@ class GenerationClient:
             self._opens_thought = False
         assert result.thought is not None
         self._thinks |= not _shows_no_thought(result)
-        return await self.answer(request) if sends_stop and not result.thought.is_finished else result
+        return await self.answer(request, billed) if sends_stop and not result.thought.is_finished else result
 
-    async def _within_context(self, request: GenerateRequest, sends_stop: bool) -> Generation | Failure:
+    async def _within_context(
+        self, request: GenerateRequest, sends_stop: bool, billed: list[Usage]
+    ) -> Generation | Failure:
         """Send the request. An automatic token limit is what the context leaves, halved while the server refuses it."""
         params = request.params
         await self._endpoint.find_dialect()
@@ -56,18 +58,20 @@ class GenerationClient:
             prompt_json = json.dumps([request.content, options_of(request.content)], ensure_ascii=False, default=str)
             remaining = context - len(prompt_json.encode(errors="replace")) // _BYTES_PER_TOKEN - _FRAMING_TOKENS
             limit = min(THINKING_TOKENS, max(remaining, min(PLAIN_TOKENS, context // 2)))
+        shortest = params.thinking_budget + PLAIN_TOKENS
         while True:
             try:
-                return await self._ask(replace(request, params=replace(params, max_new_tokens=limit)), sends_stop)
+                limited = replace(request, params=replace(params, max_new_tokens=limit))
+                return await self._ask(limited, sends_stop, billed)
             except RowError:
-                if not params.has_auto_limit or limit <= PLAIN_TOKENS:
+                if not params.has_auto_limit or limit <= shortest:
                     raise
-                limit = max(limit // 2, PLAIN_TOKENS)
+                limit = max(limit // 2, shortest)
 
-    async def _ask(self, request: GenerateRequest, sends_stop: bool) -> Generation | Failure:
+    async def _ask(self, request: GenerateRequest, sends_stop: bool, billed: list[Usage]) -> Generation | Failure:
         self._in_flight += 1
         try:
-            result = await self._endpoint.ask(request, self._model, self._execution, sends_stop)
+            result = await self._endpoint.ask(request, self._model, self._execution, sends_stop, billed)
         finally:
             self._in_flight -= 1
         assert isinstance(result, Generation | Failure)
@@ -93,7 +97,7 @@ class GenerationClient:
             if self._opens_thought is None:
                 params = SamplingParams(_GREETING_TOKENS, thinking=thinking)
                 with suppress(RowError):
-                    await self._ask(GenerateRequest((), params, (Sample(""),), content=protocol.GREETING), False)
+                    await self._ask(GenerateRequest((), params, (Sample(""),), content=protocol.GREETING), False, [])
                 self._opens_thought = bool(self._opens_thought)
         return bool(self._opens_thought)
 

@@ -50,6 +50,8 @@ LLAMA_CPP = Dialect(
 OLLAMA = replace(
     LLAMA_CPP, name="Ollama", renames=LLAMA_CPP.renames | dict.fromkeys(["ignore_eos", "logit_bias", "tool_choice"])
 )
+# Anthropic's API is no dialect of OpenAI's. Its bodies are built in `anthropic_messages`.
+ANTHROPIC = Dialect("Anthropic's API", parses_thoughts=True)
 # By `owned_by` in the server's list of models. Ollama puts a model's namespace there.
 DIALECTS = {"vllm": Dialect("vLLM"), "sglang": Dialect("SGLang"), "llamacpp": LLAMA_CPP, "library": OLLAMA}
 # By default llama.cpp applies the temperature last, and its penalty looks at only the last 64 tokens.
@@ -123,8 +125,8 @@ def control(request: SingleRequest, execution: ExecutionConfig) -> SingleRequest
     assert sampling is not None
     job_keys = sampling.model_fields_set - set(sampling.columns)
     is_from_job = sampling.json_schema is not None or {"regex", "choices"} & job_keys
-    params = replace(SamplingParams.of(sampling, request.params.constraint if is_from_job else None), max_new_tokens=1)
-    return replace(request, content=content, params=params)
+    params = SamplingParams.of(sampling, request.params.constraint if is_from_job else None)
+    return replace(request, content=content, params=replace(params, max_new_tokens=params.thinking_budget + 1))
 
 
 def sends_stop_first(request: SingleRequest) -> bool:

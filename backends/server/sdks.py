@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit, urlunsplit
 
-from rowmill.backends.server.configure import api_key
+from rowmill.backends.server.configure import api_key, missing_sdk
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.hardware import Server
 
@@ -25,7 +25,7 @@ def import_sdk(api: str) -> Any:
     try:
         return import_module(api)
     except ImportError:
-        raise JobError(f"hardware.server.api: the {api} SDK is missing. Run: pip install 'rowmill[{api}]'") from None
+        raise missing_sdk(api) from None
 
 
 def sdk_client(server: Server, url: str, is_async: bool = False) -> Any:

@@ -12,8 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 Messages = list[dict[str, Any]]
-# The key of an assistant's message that holds `Generation.blocks`.
-SERVER_BLOCKS = "server_blocks"
+# The key of an assistant's message that holds `Generation.blocks`. No input has such a key.
+SERVER_BLOCKS = "\0blocks"
 _NO_OPTIONS: dict[str, Any] = {}
 
 

@@ -82,6 +82,11 @@ class SamplingParams:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
     @property
+    def thinking_budget(self) -> int:
+        """The most tokens of a thought, or 0 if they have no limit of their own."""
+        return (self.thinking and self.thinking.budget) or 0
+
+    @property
     def planned_tokens(self) -> int:
         """The new tokens that a static batch is sized for."""
         return min(self.max_new_tokens, PLAIN_TOKENS) if self.has_auto_limit else self.max_new_tokens

@@ -1,6 +1,6 @@
 """The results that a back end returns."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -137,6 +137,19 @@ class Bundled:
 
 
 Result = Generation | Scores | Encoding | Bundled | Failure
+
+
+def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
+    """One usage that is billed as all of these are. None if there is none."""
+    first, *others = [usage for usage in usages if usage] or [None]
+    return first and first.plus(*filter(None, others))
+
+
+def usage_of(result: Any) -> Usage | None:
+    """What a server has billed for a result, or for all results of a bundle."""
+    if isinstance(result, Bundled):
+        return total_usage(map(usage_of, result.results.values()))
+    return getattr(result, "usage", None)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from rowmill.backends.types.execution import Backend, DecoderBackend, ExecutionConfig
 from rowmill.backends.types.requests import Bundle, GenerateRequest, Request, RequestGroup
-from rowmill.backends.types.results import Bundled, EngineOutput, Failure, Result
+from rowmill.backends.types.results import Bundled, EngineOutput, Failure, Result, usage_of
 
 
 @dataclass
@@ -57,7 +57,8 @@ class BundlingBackend:
         if len(open_bundle.results) < open_bundle.size:
             return None
         failures = [member for _, member in sorted(open_bundle.results.items()) if isinstance(member, Failure)]
-        return replace(failures[0], key=open_bundle.key) if failures else Bundled(open_bundle.key, open_bundle.results)
+        bundled = Bundled(open_bundle.key, open_bundle.results)
+        return replace(failures[0], key=bundled.key, usage=usage_of(bundled)) if failures else bundled
 
 
 def _with_prefix(request: Any, prefix: str) -> Request:

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from textwrap import indent
 from typing import Any
 
@@ -10,6 +11,7 @@ from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
+from rowmill.runner.audit.cost import CostRange, describe_cost, total_cost, waiting_step_cost
 from rowmill.runner.audit.estimate import Estimator, describe_estimate, estimate_steps
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
@@ -28,6 +30,7 @@ from rowmill.runner.output.status import describe_members, error_lines, label_of
 from rowmill.runner.plan.attempts import PlannedTable
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.plan.planner import PlannedJob
+from rowmill.runner.tasks.costs import may_be_billed, price_of
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import redact
@@ -47,7 +50,7 @@ _LEFT_PAD_COST = (
 
 def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False) -> dict[str, Any]:
     """What `rowmill plan --json` prints. Nothing is written. With `measure`, a sample of the rows is timed."""
-    with prepared(work, options or RunOptions()) as options:
+    with prepared(work, replace(options or RunOptions(), is_dry=not measure)) as options:
         if not isinstance(work, Matrix):
             graph = JobGraph.of(work, options)
             return _of_graph(graph, measure) | check_publication(graph)
@@ -85,6 +88,7 @@ def _as_reused(preview: dict[str, Any], combination: str) -> dict[str, Any]:
     if preview["rows_reused"] == preview["rows"]:
         return {}
     done = {"rows_reused": preview["rows"], "most_new_tokens_left": 0, "workers": 0, "shared_with": combination}
+    done |= {"cost": {"low": 0.0, "high": 0.0, "assumptions": []}} if "cost" in preview else {}
     return done | ({"estimate": None} if "estimate" in preview else {})
 
 
@@ -105,6 +109,10 @@ def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
         else:
             preview, is_finished = _preview(graph, step, measure)
             found = {"kind": "model", "finished": is_finished} | preview
+        if waits_for and price_of(step.job):
+            found["cost"] = waiting_step_cost(graph, step, {name for name, known in steps.items() if known["finished"]})
+        if step.job.task.kind == "embed" and graph.options.is_dry and may_be_billed(step.job):
+            graph.schemas[name] = None  # Only a billed request would tell the embeddings' length.
         steps[name] = {"reads": graph.reads(step), "waits_for": waits_for} | found
         if found["finished"] and graph.schemas[name] is None:
             del graph.schemas[name]  # Its folder has the columns.
@@ -115,12 +123,13 @@ def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
 
 
 def _total(members: dict[str, dict[str, Any]], measure: bool) -> dict[str, Any]:
-    """The estimate of steps or combinations that run one after another."""
+    """The estimate and the cost of steps or combinations that run one after another."""
     estimates = [member["estimate"] for member in members.values() if member.get("estimate")]
     if not estimates:
-        return {"estimate": None} if measure else {}
+        return total_cost(members) | ({"estimate": None} if measure else {})
     summed = {name: sum(estimate[name] for estimate in estimates) for name in estimates[0]}
-    return {"estimate": summed | {"memory_bytes": max(estimate["memory_bytes"] for estimate in estimates)}}
+    memory = max(estimate["memory_bytes"] for estimate in estimates)
+    return total_cost(members) | {"estimate": summed | {"memory_bytes": memory}}
 
 
 def _preview(graph: JobGraph, step: Step, measure: bool) -> tuple[dict[str, Any], bool]:
@@ -145,6 +154,7 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
     samples: list[dict[str, Any]] = []
     notices = plan.notices
     estimator = Estimator(planned) if measure else None
+    costs = CostRange(binding.job) if price_of(binding.job) else None
     rows_reused, new_tokens_left, rows_left = 0, 0, Counter[int]()
     splits = planned.input.files.splits(planned.input.scan, plan.rows_per_part, range(plan.parts))
     for index, piece in ((split.index, piece) for split in splits for piece in reader.pieces(split)):
@@ -153,6 +163,8 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
         rows_reused += piece.num_rows if index in finished else piece.rows_reused
         new_tokens_left += sum(request.max_generated_tokens for request in left)
         rows_left[index] += len(left)
+        if costs:
+            costs.add_requests(left, execution)
         if estimator:
             estimator.offer(piece.rows, left)
         failed = count_errors(slot.cells | {"row": position} for position, row in rows for slot in row.slots)
@@ -201,6 +213,7 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
         "errors": {code: count.model_dump() for code, count in errors.items()},
         "notices": as_data(notices),
         "samples": samples,
+        **({"cost": costs.as_data()} if costs else {}),
     } | ({"estimate": estimator.estimate(execution)} if estimator else {})
 
 
@@ -246,9 +259,8 @@ def _publish_lines(plan: dict[str, Any]) -> list[str]:
 
 def describe_dry_run(plan: dict[str, Any]) -> str:
     if members_of(plan):
-        heading = "\n".join(
-            [f"output    {plan['output']}", *_publish_lines(plan), *describe_estimate(plan.get("estimate"))]
-        )
+        totals = [*_publish_lines(plan), *describe_cost(plan.get("cost")), *describe_estimate(plan.get("estimate"))]
+        heading = "\n".join([f"output    {plan['output']}", *totals])
         return "\n\n".join([heading, *describe_members(plan, describe_dry_run)])
     if "samples" in plan:
         return _describe_preview(plan)
@@ -257,7 +269,8 @@ def describe_dry_run(plan: dict[str, Any]) -> str:
         f"runs on   {plan.get('route', plan['kind'])}",
         f"reads     {', '.join(plan['reads']) or 'the input'}",
         f"state     {'finished' if plan['finished'] else waits if plan['waits_for'] else 'checked'}",
-        f"columns   {', '.join(plan['columns'] or ['whatever Python returns; checked once it has run'])}",
+        f"columns   {', '.join(plan['columns'] or ['not known yet; checked during the run'])}",
+        *describe_cost(plan.get("cost")),
         *describe_estimate(plan.get("estimate")),
     ]
     return "\n".join(lines)
@@ -280,6 +293,7 @@ def _describe_preview(plan: dict[str, Any]) -> str:
         f"reused    {plan['rows_reused']:,} of {plan['rows']:,} rows"
         + (f", from the combination {plan['shared_with']}" if "shared_with" in plan else ""),
         f"new       at most {plan['most_new_tokens_left']:,} tokens",
+        *describe_cost(plan.get("cost")),
         f"output    {plan['rows']:,} rows in {plan['parts']:,} parts ({plan['parts_finished']:,} finished), "
         f"to {plan['output']}",
         f"columns   {', '.join(plan['columns'])}",

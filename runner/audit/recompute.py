@@ -30,6 +30,7 @@ from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.model import resolve_model
 from rowmill.runner.plan.skipping import only_samples
 from rowmill.runner.tasks.base import SKIPPED, Cells, Outcome, RowWork, Slot, Task
+from rowmill.runner.tasks.costs import COST_FIELDS
 from rowmill.runner.terminal import shorten
 from rowmill.runner.tools.toolsets import with_stored_toolset
 from rowmill.schemas.errors import JobError
@@ -210,7 +211,11 @@ class Recomputation:
                 (fresh,) = result_table([row], result_schema(task)).to_pylist()
                 # Rows of an earlier release have no value in a column that was added since.
                 held = (name for name in fresh if name not in added_columns(task) or claim.stored.get(name) is not None)
-                wrong = [name for name in held if not self._agrees(claim.stored[name], fresh[name])]
+                wrong = [
+                    name
+                    for name in held
+                    if name not in COST_FIELDS and not self._agrees(claim.stored[name], fresh[name])
+                ]
                 # Without the same bits, two alternatives may change places. Their values are still compared.
                 wrong = [name for name in wrong if self._exact or name != "top_token_ids"]
                 if wrong == ["response"] and not self._exact:

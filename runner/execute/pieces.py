@@ -11,6 +11,7 @@ from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.output.parts import result_table, working_schema
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.tasks.base import SKIPPED, Cells, Outcome, RowWork, Slot, Task, row_notices
+from rowmill.runner.tasks.costs import cost_cells, with_each_cost_once
 
 
 class Piece:
@@ -55,6 +56,7 @@ class Piece:
             self._results[result.key] = {"error": self._task.clean_error(result.error)}
         else:
             self._results[result.key] = self._task.cells(result, slots[0])
+        self._results[result.key] |= cost_cells(result, self._task.job)
         return len(slots)
 
     def finish(self, spool: Spool) -> None:
@@ -71,7 +73,7 @@ class Piece:
             # What is known without the model is today's, and goes first.
             merged = {name: pc.coalesce(table[name], reused[name]) for name in reused.column_names}
             table = pa.table([merged.get(name, table[name]) for name in table.column_names], schema=table.schema)
-        self.table = spool.put(table)
+        self.table = spool.put(with_each_cost_once(table))
         self.rows, self._results, self._reused = [], {}, None
 
     def take_unsaved(self) -> pa.Table | None:

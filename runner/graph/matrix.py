@@ -22,6 +22,7 @@ from rowmill.runner.output.rows import matrix_results
 from rowmill.runner.output.status import label_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import resolve_model
+from rowmill.runner.tasks.defaults import is_for_anthropic
 from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import BudgetError, ClaimError, JobError, PendingError, RowmillError
@@ -183,6 +184,8 @@ def step_signature(step: Step, fingerprint: str, settings: dict[str, Any]) -> st
 def _may_sample(job: Job, options: RunOptions) -> bool:
     if isinstance(job, TableJob) or job.task.kind != "generate":
         return False
+    if is_for_anthropic(job):
+        return True
     if job.input.format == "openai_batch" or not job.sampling.is_left_to_model:
         return job.input.format == "openai_batch" or not job.sampling.is_greedy
     earlier = OutputFolder(job.output.uri, job.output.storage_options).plan()

@@ -75,9 +75,8 @@ class ModelStage(Stage):
             schema = self._selected_schema(upstream)
             if (earlier := self.folder.plan()) is None:
                 self.folder.check_unplanned()
-            model = resolve_model(
-                bind(self.job, schema or pa.schema([]), has_rows=schema is not None), executor, earlier
-            )
+            binding = bind(self.job, schema or pa.schema([]), has_rows=schema is not None)
+            model = resolve_model(binding, executor, earlier, is_dry=options.is_dry)
             if schema is not None and (reason := other_settings(earlier, model)):
                 check_replaceable(self.folder, options, reason)
             binding = model.request_builder.binding
@@ -122,7 +121,8 @@ class ModelStage(Stage):
             rows = (plan.rows_of(index) // plan.results_per_row for index in wanted)
             execution = BatchPolicy(planned.execution).without_idle_replicas(rows)
             if execution.server:
-                execution = replace(execution, share=len(execution.devices) * (options.shard or (0, 1))[1])
+                tasks = min(options.shard[1], plan.parts) if options.shard else 1
+                execution = replace(execution, share=tasks * len(execution.devices))
             plan = plan.model_copy(update={"batch_limits": BatchPolicy(execution).frozen_limits})
             assignment = self._assign(planned, execution, footers, options)
             _announce(planned, execution, kept)

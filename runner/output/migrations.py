@@ -168,9 +168,10 @@ def _was_asked_wrongly(request: Request, server: Server) -> bool:
 def _has_llama_cpp(server: Server) -> bool:
     import aiohttp  # Only a job with a server waits for it.
 
-    from rowmill.backends.server.endpoint import Endpoint, Fault
+    from rowmill.backends.server.endpoint import Endpoint
     from rowmill.backends.server.gates import Gates
     from rowmill.backends.server.protocol import LLAMA_CPP
+    from rowmill.backends.server.transports import Fault
 
     async def ask() -> bool:
         async with aiohttp.ClientSession() as session:

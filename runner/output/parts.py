@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill.runner.tasks.base import Cells, Task
+from rowmill.runner.tasks.costs import cost_fields
 from rowmill.schemas.stored import ErrorCount, PartFooter
 
 _BEFORE = {"row": pa.int64(), "key": pa.string()}
@@ -17,7 +18,7 @@ _AFTER = {"prompt_tokens": pa.int32(), "truncated_tokens": pa.int32(), "error": 
 
 def result_schema(task: Task) -> pa.Schema:
     """The result columns, without the prefix. They depend on the job alone, never on what the rows held."""
-    return pa.schema([*_BEFORE.items(), *task.fields, *_AFTER.items()])
+    return pa.schema([*_BEFORE.items(), *task.fields, *cost_fields(task.job).items(), *_AFTER.items()])
 
 
 def working_schema(task: Task) -> pa.Schema:

@@ -41,8 +41,8 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
     if not capabilities_of(job).loads_model:
         settings["weights"] = "@".join(filter(None, [served_name(job), job.model.revision]))
     if server := job.hardware.server:
-        chosen = server.model_dump(mode="json", include={"api", "extra_body"}, exclude_defaults=True)
-        settings |= {f"hardware.server.{key}": value for key, value in chosen.items()}
+        settings |= {"hardware.server.api": server.api} if server.api != "openai" else {}
+        settings |= {"hardware.server.extra_body": server.public_extra_body} if server.extra_body else {}
     if tools := job_tools(job):
         # As text, since the order of their keys reaches the prompt.
         settings["prompt.tools"] = json.dumps(tools, ensure_ascii=False)

@@ -32,6 +32,7 @@ from rowmill.runner.plan.fingerprint import make_fingerprint
 from rowmill.runner.plan.requests import RequestBuilder
 from rowmill.runner.prompts.prompter import is_chat
 from rowmill.runner.tasks.base import Task
+from rowmill.runner.tasks.costs import may_be_billed
 from rowmill.runner.tasks.defaults import chat_settings, with_model_settings
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RunError
@@ -62,11 +63,11 @@ class ResolvedModel:
 
     def __init__(
         self, binding: Binding, site: Site, earlier: Plan | None, manifest: Manifest | None = None,
-        keeps_old_int8: bool = True,
+        keeps_old_int8: bool = True, is_dry: bool = False,
     ) -> None:  # fmt: skip
         """What the `earlier` plan pinned stays pinned. Where that is lost, the folder's `manifest` has its dtype."""
         self._written, self.site, self._earlier = binding, site, earlier
-        self._record, self._keeps_old_int8 = earlier or manifest, keeps_old_int8
+        self._record, self._keeps_old_int8, self._is_dry = earlier or manifest, keeps_old_int8, is_dry
         self._chats_have_images = bool(earlier and earlier.has_images)
         # The job as it was written. In `binding`, the model's own settings stand in place of `auto`.
         self.job = binding.job
@@ -236,7 +237,7 @@ class _ServedModel(ResolvedModel):
     @cached_property
     def facts(self) -> ModelFacts:
         width = 0
-        if self.job.task.kind == "embed":
+        if self.job.task.kind == "embed" and not (self._is_dry and may_be_billed(self.job)):
             probe = RequestGroup(0, [EncodeRequest("", (), content="Hello")])
             with self.site.paying() as funds:
                 reports = open_backend(self._small_files, self.execution, 0, funds).run([probe])
@@ -256,10 +257,11 @@ class _ServedModel(ResolvedModel):
 
 
 def resolve_model(
-    binding: Binding, site: Site, earlier: Plan | None, manifest: Manifest | None = None, keeps_old_int8: bool = True
-) -> ResolvedModel:
+    binding: Binding, site: Site, earlier: Plan | None, manifest: Manifest | None = None, keeps_old_int8: bool = True,
+    is_dry: bool = False,
+) -> ResolvedModel:  # fmt: skip
     kind = ResolvedModel if capabilities_of(binding.job).loads_model else _ServedModel
-    return kind(binding, site, earlier, manifest, keeps_old_int8)
+    return kind(binding, site, earlier, manifest, keeps_old_int8, is_dry)
 
 
 def kept_dtype(job: Job, weights: Source, record: Plan | Manifest | None) -> Dtype | None:

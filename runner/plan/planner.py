@@ -19,6 +19,7 @@ from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.model import ResolvedModel, Site, resolve_model
 from rowmill.runner.plan.scanning import ScannedInput, auto_rows_per_part
+from rowmill.runner.tasks.costs import cost_fields
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
 from rowmill.runner.tools.toolsets import toolset_of
 from rowmill.schemas.digests import digest
@@ -44,6 +45,8 @@ class PlanOptions:
     reads_step: bool = False
     # This job, or a step before it, has an `input.limit`.
     is_limited: bool = False
+    # The plan is only shown, so nothing may be bought for it.
+    is_dry: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,7 +115,7 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
     binding = bind(job, source.schema, has_rows=bool(source.rows))
     if warm_up and not was_complete:
         warm_up(source.rows)
-    model = resolve_model(binding, site, earlier, manifest)
+    model = resolve_model(binding, site, earlier, manifest, is_dry=options.is_dry)
     if earlier and has_old_int8(earlier) and not _has_every_row(folder, earlier, source, model):
         model = resolve_model(binding, site, earlier, manifest, keeps_old_int8=False)
     for reason in _replaced_results(model, source, earlier or manifest, orphans, options):
@@ -213,7 +216,7 @@ def _plan(model: ResolvedModel, source: ScannedInput, linked_files: str, earlier
     earlier = earlier if earlier and earlier.fingerprint.id == fingerprint.id else None
 
     def plan_id(inputs: Sequence[FileStamp], rows_per_part: int) -> str:
-        stamps, kept = [stamp.model_dump() for stamp in inputs], model.binding.kept.names
+        stamps, kept = [stamp.model_dump() for stamp in inputs], [*model.binding.kept.names, *cost_fields(model.job)]
         return digest(
             fingerprint.id, stamps, source.layout, kept, rows_per_part, model.clock, linked_files, RULES_VERSION
         )

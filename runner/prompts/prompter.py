@@ -38,7 +38,8 @@ def is_chat(job: Job, source: str, has_template: bool, model_wants_chat: bool = 
     if job.prompt.chat != "auto":
         return bool(job.prompt.chat)
     converses = job.task.kind == "generate" or job.prompt.image_column or job.task.continuation_tokens_column
-    prefers_chat = has_template and bool(converses or model_wants_chat)
+    answers = job.task.kind == "choose" and job.hardware.server
+    prefers_chat = has_template and bool(converses or answers or model_wants_chat)
     return source == "messages_column" or (prefers_chat and source != "tokens_column")
 
 

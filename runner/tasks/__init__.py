@@ -7,6 +7,7 @@ from rowmill.runner.tasks.episode import EpisodeTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
 from rowmill.runner.tasks.score import ScoreTask
+from rowmill.runner.tasks.served_choose import ServedChooseTask
 from rowmill.runner.tasks.tag import TagTask
 from rowmill.schemas.job import Job
 
@@ -24,4 +25,6 @@ TASKS: dict[str, type[Task]] = {
 def task_of(job: Job) -> Task:
     if job.episode.is_set:
         return EpisodeTask(job)
+    if job.task.kind == "choose" and job.hardware.server:
+        return ServedChooseTask(job)
     return (OpenAiBatchTask if job.input.format == "openai_batch" else TASKS[job.task.kind])(job)

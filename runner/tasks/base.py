@@ -15,6 +15,7 @@ from rowmill.backends.model.facts import ModelFacts
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN
 from rowmill.backends.types.requests import Request
+from rowmill.backends.types.results import Usage
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.notices import Note, Notices, counted
 from rowmill.runner.prompts.conditioning import Condition, Conditioner
@@ -62,6 +63,8 @@ class Outcome(NamedTuple):
     retryable: bool
     # The tokens of its first prompt.
     prompt: Sequence[int]
+    # What a server has billed for all its turns.
+    usage: Usage | None = None
 
 
 def row_notices(rows: list[RowWork]) -> Notices:

@@ -25,10 +25,10 @@ _FIELDS = {
 }
 
 
-class ChooseTask(Task):
-    """Scores every choice as a continuation of the prompt, and picks the likeliest."""
+class ChoiceTask(Task):
+    """A task whose rows have choices."""
 
-    headline, fields = ("choice",), pa.schema(_FIELDS)
+    headline = ("choice",)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -40,11 +40,28 @@ class ChooseTask(Task):
             require_column("task.choices_column", self._column, schema)
         return {self._column} if self._column else super().input_columns(schema)
 
+    def choices_of(self, values: dict[str, Any]) -> list[str]:
+        column = self._column
+        choices = labelled_choices(values[column])[0] if column else [text.render(values) for text in self.templates]
+        if choices is None:
+            raise RowError("null_value", f"{column} is null.")
+        if not (isinstance(choices, list) and choices and set(map(type, choices)) <= {str, int, float}):
+            raise RowError("bad_value", f"{column} is not a list of texts, nor {{text, label}} with two lists.")
+        if "" in choices:
+            raise RowError("empty_continuation", f"choice {choices.index('')} (from 0) is empty.")
+        return list(map(str, choices))
+
+
+class ChooseTask(ChoiceTask):
+    """Scores every choice as a continuation of the prompt, and picks the likeliest."""
+
+    fields = pa.schema(_FIELDS)
+
     def check(self, model: ModelView) -> None:
         require_tokenizer("task.choices", model)
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        choices, delimiter = self._choices(values), self.job.task.delimiter
+        choices, delimiter = self.choices_of(values), self.job.task.delimiter
         if delimiter == "auto":
             delimiter = "" if model.prompter.chat and not is_continued(model.prompter.read(values)) else " "
         scoring = score_continuations(model, values, [delimiter + choice for choice in choices])
@@ -61,17 +78,6 @@ class ChooseTask(Task):
         best = scores.index(max(scores))
         picked = {"choice": choices[best], "choice_index": best}
         return picked | {"choice_logprobs": logprobs, "choice_probabilities": softmax(exclusive)}
-
-    def _choices(self, values: dict[str, Any]) -> list[str]:
-        column = self._column
-        choices = labelled_choices(values[column])[0] if column else [text.render(values) for text in self.templates]
-        if choices is None:
-            raise RowError("null_value", f"{column} is null.")
-        if not (isinstance(choices, list) and choices and set(map(type, choices)) <= {str, int, float}):
-            raise RowError("bad_value", f"{column} is not a list of texts, nor {{text, label}} with two lists.")
-        if "" in choices:
-            raise RowError("empty_continuation", f"choice {choices.index('')} (from 0) is empty.")
-        return list(map(str, choices))
 
 
 def labelled_choices(cell: Any) -> tuple[Any, list[str] | None]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rowmill.schemas.job import Job
-from rowmill.schemas.sampling import MODEL_SETTINGS, Sampling
+from rowmill.schemas.sampling import CHAT_TOKENS, MODEL_SETTINGS, THINKING_TOKENS, Sampling
 from rowmill.schemas.stored import ChatTraits
 
 
@@ -20,6 +20,19 @@ def with_model_settings(job: Job, traits: ChatTraits | None) -> Job:
 def has_auto_limit(job: Job, sampling: Sampling) -> bool:
     """Whether a chat's reply gets as many tokens as it needs to end. `sampling` may be one row's."""
     return sampling.max_new_tokens == "auto" and not sampling.ignore_eos and job.input.format != "openai_batch"
+
+
+def is_for_anthropic(job: Job) -> bool:
+    """Whether the job's API always samples, and is told to think by `sampling.reasoning`."""
+    return bool(job.hardware.server and job.hardware.server.api == "anthropic")
+
+
+def served_limit(job: Job, sampling: Sampling) -> int:
+    """The automatic limit on a reply, where no tokenizer shows whether the model thinks."""
+    if not (is_for_anthropic(job) and sampling.value_of("reasoning")):
+        return CHAT_TOKENS
+    budget = getattr(sampling.reasoning, "budget", None)
+    return budget + CHAT_TOKENS if budget else THINKING_TOKENS
 
 
 def chat_settings(job: Job) -> dict[str, Any]:

@@ -156,6 +156,8 @@ class EmbedTask(_EncodingTask):
     def fit(self, facts: ModelFacts) -> None:
         settings = sentence_settings(facts, self.job.task)
         self._width = settings.dense[-1][1]["out_features"] if settings.dense else facts.width * len(settings.poolings)
+        if not self._width:  # A dry run does not pay a server to tell it.
+            return
         if (self.job.task.dimensions or 0) > self._width:
             raise JobError(f"task.dimensions: the model's embeddings have only {self._width}. Lower it.")
         size = min(self._width, settings.dimensions or self._width)

@@ -8,9 +8,9 @@ from typing import Any
 
 from rowmill.backends.model.chat import PLAIN_REPLIES
 from rowmill.backends.model.turns import followed_by
-from rowmill.backends.types.prompts import Chat, Messages, is_continued, text_of, with_text
+from rowmill.backends.types.prompts import SERVER_BLOCKS, Chat, Messages, is_continued, text_of, with_text
 from rowmill.backends.types.requests import GenerateRequest, Sample, SamplingParams, packed_ids
-from rowmill.backends.types.results import Failure, Generation
+from rowmill.backends.types.results import Failure, Generation, total_usage
 from rowmill.runner.prompts.messages import Tools
 from rowmill.runner.tasks.base import Cells, ModelView, Outcome, Turns, check_embedded
 from rowmill.runner.tasks.generate import GenerateTask, ReplyContext
@@ -96,7 +96,9 @@ class EpisodeLoop:
         cells = self._transcript.cells(vision.token if vision else 0) | cells
         notes = f"{cells['notes']} {'max_turns' * (cells.get('finish_reason') == 'max_turns')}".strip()
         cells |= {"notes": notes or None, "error": cells.get("error") and self._task.clean_error(cells["error"])}
-        return Outcome(self._sample.key, cells, retryable, self._transcript.prompt)
+        return Outcome(
+            self._sample.key, cells, retryable, self._transcript.prompt, total_usage(self._transcript.billed)
+        )
 
     def _open(self) -> Turns:
         """Complete the row's last message: with what `reset` returns, as in TRL, or else by the model's user."""
@@ -154,6 +156,7 @@ class EpisodeLoop:
             params = replace(params, max_new_tokens=min(params.max_new_tokens, context - len(prompt)))
         content = None if self._prompter.tokenises else self._prompter.fit(chat)
         result = yield GenerateRequest(packed_ids(prompt), params, (sample,), self._request.conditions, content)
+        self._transcript.billed.append(result.usage)
         if isinstance(result, Failure):
             raise _Failed(result)
         cells = self._task.reply_cells(result, ReplyContext(params, offer))
@@ -220,7 +223,7 @@ class EpisodeLoop:
             self._offer = offer_of(self._chat.options["tools"], sampling)
         asked, drawn = self._chat, result.token_ids or []
         if not self._prompter.tokenises:
-            self._chat = followed_by(asked, answer, replies)
+            self._chat = followed_by(asked, answer | ({SERVER_BLOCKS: result.blocks} if result.blocks else {}), replies)
             return
         asked = Chat.of(asked, asked.options | {PLAIN_REPLIES: True})
         markers = self._params.thinking or self._prompter.markers

@@ -16,6 +16,8 @@ from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.thought_markers import after_prompt, likely_markers, split_thought
 from rowmill.backends.model.traits import end_tokens
 from rowmill.backends.output_processors.generation import CompletionFactory
+from rowmill.backends.server import anthropic_messages
+from rowmill.backends.server.provider_checks import ANTHROPIC_TEMPERATURE
 from rowmill.backends.types.prompts import Messages, is_continued, options_of, text_of
 from rowmill.backends.types.requests import (
     SAMPLER_VERSION,
@@ -33,7 +35,7 @@ from rowmill.runner.prompts.messages import job_tools
 from rowmill.runner.prompts.prompter import WITHOUT_TOOLS
 from rowmill.runner.prompts.source import OPTIONS
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
-from rowmill.runner.tasks.defaults import has_auto_limit
+from rowmill.runner.tasks.defaults import has_auto_limit, is_for_anthropic, served_limit
 from rowmill.runner.tasks.score import TOP_FIELDS, top_cells, top_logprobs_error
 from rowmill.runner.tasks.structured import JsonColumn, constraint_of, job_constraint, output_error
 from rowmill.runner.tasks.tool_calls import CALLS, ToolCalling, ToolOffer, offer_of
@@ -67,7 +69,7 @@ class GenerateTask(Task):
         # Only its replies can show whether a server's model thinks.
         self._may_think = job.sampling.reasoning == "auto" and is_server and not is_plain
         self._json = JsonColumn(self._constraint) if self._constraint and job.sampling.json_schema is not None else None
-        self._has_tools = False
+        self._has_tools, self._is_for_anthropic = False, is_for_anthropic(job)
         fields = {
             "sample_index": pa.int32(),
             "text": pa.string(),
@@ -92,6 +94,8 @@ class GenerateTask(Task):
     def settings(self) -> dict[str, Any]:
         schema = {"sampling.json_schema": self._json.schema} if self._json else {}
         thoughts = {"sampling.reasoning": True} if self._may_think else {}
+        if self._is_for_anthropic and self._sampling.value_of("reasoning"):
+            thoughts["thinking is asked for"] = True
         return super().settings() | schema | thoughts | {"sampler version": SAMPLER_VERSION}
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
@@ -128,8 +132,14 @@ class GenerateTask(Task):
         shortest = {"max_new_tokens": 1} if "max_new_tokens" in sampling.columns else {}
         if reason := self._unsupported_reason(sampling.model_copy(update=shortest), model):
             raise JobError(f"sampling.{reason}")
+        if self._is_for_anthropic and self._constraint:
+            try:
+                anthropic_messages.schema_of(self._constraint)
+            except RowError as error:
+                raise JobError(f"sampling.json_schema: {error.args[1]}") from None
+        is_greedy = sampling.temperature == "auto" and sampling.is_greedy and not self._is_for_anthropic
         voting = [metric.kind for metric in self.job.metrics if metric.kind in ("pass_at_k", "majority_vote")]
-        if voting and sampling.n > 1 and sampling.temperature == "auto" and sampling.is_greedy:
+        if voting and sampling.n > 1 and is_greedy:
             raise JobError(
                 f"sampling.temperature: without it all samples are the same, so {voting[0]} says nothing. Set it."
             )
@@ -146,6 +156,8 @@ class GenerateTask(Task):
 
     def _unsupported_reason(self, sampling: Sampling, model: ModelView) -> str | None:
         """Why the model cannot honour these settings, starting with the key within `sampling`."""
+        if self._is_for_anthropic and sampling.temperature not in ("auto", ANTHROPIC_TEMPERATURE):
+            return "temperature: Anthropic's API samples at 1, and has no setting for that. Remove it."
         if not model.prompter.tokenises:
             return None
         context, vocabulary, tokenizer = model.context, model.facts.vocabulary, model.tokenizer
@@ -234,12 +246,19 @@ class GenerateTask(Task):
             key = digest(model.fingerprint, content, overrides | options_of(content))
         slots, samples = [], {}
         for index in range(sampling.n):
-            sample = _sample(key, sampling, identity, index)
+            is_left_to_api = self._is_for_anthropic and sampling.temperature == "auto"
+            sample = self._providers_sample(key, index) if is_left_to_api else _sample(key, sampling, identity, index)
             samples[sample.key] = sample
             slots.append(Slot(sample.key, {**known, "sample_index": index, "temperature": sample.temperature}, context))
         request = GenerateRequest(ids, params, tuple(samples.values()), condition.values, content)
         unenforced = params.constraint and params.constraint.unenforced
         return RowWork(slots, request, (("loose_schema", ", ".join(unenforced)),) if unenforced else ())
+
+    def _providers_sample(self, prompt_key: str, index: int) -> Sample:
+        """A sample that the provider draws without a seed. Equal prompts share it, and so are bought once."""
+        assert self.job.hardware.server is not None
+        given = self.job.hardware.server.extra_body.get("temperature")
+        return Sample(digest(prompt_key, index), given if isinstance(given, int | float) else ANTHROPIC_TEMPERATURE)
 
     def after_prompt(self, context: ReplyContext, prompt: list[int], chat: Messages, model: ModelView) -> ReplyContext:
         """`context` with what the prompt decides: whether the reply begins in a thought, and an automatic limit."""
@@ -251,7 +270,8 @@ class GenerateTask(Task):
             offer = offer and offer._replace(markers=markers)
         if params.has_auto_limit:
             thinking = params.thinking or model.prompter.markers
-            limit = THINKING_TOKENS if model.tokenizer and thinking and thinking.phase != "answer" else CHAT_TOKENS
+            thinks = model.tokenizer and thinking and thinking.phase != "answer"
+            limit = THINKING_TOKENS if thinks else served_limit(self.job, self._sampling)
             room = model.context - (len(prompt) if self.continues_prompt else 1) if model.context else limit
             params = _with_auto_limit(params, min(limit, room))
         return ReplyContext(params, offer)

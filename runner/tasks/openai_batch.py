@@ -70,8 +70,8 @@ class OpenAiBatchTask(Task):
         if isinstance(inner, GenerateTask):
             rows = [_prepare_generation(inner, request, prompt, identity, view) for prompt in request.prompts]
         else:
-            size, asked = inner.fields.field("embedding").type.list_size, request.dimensions
-            if not (asked is None or (type(asked) is int and 0 < asked <= size)):
+            size, asked = getattr(inner.fields.field("embedding").type, "list_size", None), request.dimensions
+            if not (asked is None or (type(asked) is int and 0 < asked <= (size or asked))):
                 raise RowError("unsupported_parameter", f"dimensions: the model's embeddings have {size}.")
             request.dimensions = None if asked == size else asked
             rows = [inner.prepare({"cell": prompt}, identity, view) for prompt in request.prompts]

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowmill.backends.types.prompts import FIRST_VIRTUAL_TOKEN, Messages, text_of
-from rowmill.backends.types.results import Generation
+from rowmill.backends.types.results import Generation, Usage
 from rowmill.runner.tasks.base import Cells
 from rowmill.runner.tasks.score import TOP_FIELDS, top_cells
 
@@ -48,6 +48,8 @@ class Transcript:
         # The first prompt, and the last context. Both stay empty with a server.
         self.prompt: list[int] = []
         self.context: list[int] = []
+        # What a server has billed for each request, also for the user's turns and for one that failed.
+        self.billed: list[Usage | None] = []
         self._rewrites = 0
         self._turns: list[tuple[Generation, Cells]] = []
         # The turns that were drawn in the last context, each with the position of its first token.

@@ -1,4 +1,4 @@
-"""OpenAI-compatible servers on loopback: a mock, and three real ones. Each yields its base URL."""
+"""Inference servers on loopback: a mock of OpenAI's and Anthropic's APIs, and three real ones."""
 
 import http.server
 import json
@@ -25,6 +25,9 @@ class Mock:
     url: str = ""
     # (time, text, body, Authorization) of each request
     seen: list = field(default_factory=list)
+    # The path and the headers of each request
+    headers: list = field(default_factory=list)
+    location: str = ""
     in_flight: int = 0
     max_in_flight: int = 0
 
@@ -33,7 +36,19 @@ class Mock:
         return [text for _, text, _, _ in self.seen]
 
 
+def anthropic_message(*blocks, reason="end_turn", **usage):
+    """A status and a reply that Anthropic's SDK accepts as a message. A string stands for a block of text."""
+    from anthropic.types import Message
+
+    content = [{"type": "text", "text": block} if isinstance(block, str) else block for block in blocks]
+    fields = {"id": "msg_1", "type": "message", "role": "assistant", "model": "their-model", "stop_reason": reason}
+    counts = {"input_tokens": 10, "output_tokens": 2} | usage
+    return 200, Message.model_validate(fields | {"content": content, "usage": counts}).to_dict(mode="json")
+
+
 def _reply(path, text):
+    if path.endswith("messages"):
+        return anthropic_message(text.upper(), input_tokens=len(text))[1]
     usage = {"prompt_tokens": len(text), "completion_tokens": 2}
     if path.endswith("embeddings"):
         return {"data": [{"embedding": [len(text), 0.5, 1]}], "usage": usage}
@@ -53,6 +68,7 @@ def mock_server(**settings):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             text = body.get("prompt") or body.get("input") or body["messages"][-1]["content"]
             with lock:
+                mock.headers.append((self.path, dict(self.headers)))
                 number = len(mock.seen)
                 mock.seen.append((time.monotonic(), text, body, self.headers["Authorization"]))
                 mock.in_flight += 1
@@ -75,6 +91,9 @@ def mock_server(**settings):
                 self.send_response_only(status)
                 self.send_header("Content-Length", len(data))
                 self.send_header("Retry-After", mock.retry_after)
+                self.send_header("Content-Type", "application/json")
+                if mock.location:
+                    self.send_header("Location", mock.location)
                 self.end_headers()
                 self.wfile.write(data[: len(data) // 2] if half else data)
 
