@@ -227,7 +227,7 @@ def _constraint_fields(constraint: Constraint, dialect: Dialect) -> dict[str, An
             return {"grammar": "root ::= " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)}
         return {"json_schema": forbid_extra_keys(value)}
     if _wraps_choices(constraint, dialect):
-        value = choice_schema(value)
+        value = choice_schema(list(value))
     if isinstance(value, dict):
         return {
             "response_format": {

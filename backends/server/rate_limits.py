@@ -43,7 +43,7 @@ class _Limit:
         while self._window and self._window[0].time + _WINDOW_SECONDS <= now:
             oldest = self._window.popleft()
             self._in_window, oldest.is_in_window = self._in_window - oldest.amount, False
-        fits = not self._window or self._in_window + amount <= self._allowance
+        fits = not self._in_window or self._in_window + amount <= self._allowance
         return self._due if fits else max(self._due, self._window[0].time + _WINDOW_SECONDS)
 
     def take(self, amount: float, waiting_since: float, now: float) -> _Use:
@@ -99,7 +99,7 @@ class RateLimits:
                 await asyncio.sleep(min(start - now, _POLL_SECONDS))
             if self._requests:
                 self._requests.take(1, arrived, now)
-            return self._tokens and self._tokens.take(tokens, arrived, now)
+            return self._tokens.take(tokens, arrived, now) if self._tokens else None
 
     def _estimate(self, bound: Usage) -> float:
         fraction, new = self._typical or (1.0, math.inf)

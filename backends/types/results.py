@@ -141,8 +141,8 @@ Result = Generation | Scores | Encoding | Bundled | Failure
 
 def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
     """One usage that is billed as all of these are. None if there is none."""
-    first, *others = [usage for usage in usages if usage] or [None]
-    return first and first.plus(*filter(None, others))
+    billed = [usage for usage in usages if usage]
+    return billed[0].plus(*billed[1:]) if billed else None
 
 
 def usage_of(result: Any) -> Usage | None:

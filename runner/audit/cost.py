@@ -24,6 +24,7 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CHAT_TOKENS, THINKING_TOKENS
 from rowmill.schemas.steps import Step, TableJob
 
+NO_COST = {"low": 0.0, "high": 0.0, "assumptions": ()}
 # Prose has about four bytes for each token, and few texts have more than this.
 _MAX_BYTES_PER_TOKEN = 6
 _LONGER_LIMIT = (
@@ -67,7 +68,7 @@ class CostRange:
         """Count rows that do not exist yet. `stored_rows` of them may have their results already."""
         job, toolset = self.job, toolset_of(self.job)
         template = load_template(job)
-        fixed = [template and template.source, job.prompt.system, job.task.choices, job.sampling.json_schema]
+        fixed: list[Any] = [template and template.source, job.prompt.system, job.task.choices, job.sampling.json_schema]
         fixed += [job_tools(job), toolset and toolset.tools, job.episode.user and job.episode.user.system]
         # Few-shot examples are taken to be like the rows.
         rows_shown = 1 + (job.prompt.examples.count if job.prompt.examples else 0)

@@ -11,7 +11,7 @@ from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.audit.cost import CostRange, describe_cost, total_cost, waiting_step_cost
+from rowmill.runner.audit.cost import NO_COST, CostRange, describe_cost, total_cost, waiting_step_cost
 from rowmill.runner.audit.estimate import Estimator, describe_estimate, estimate_steps
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
@@ -66,6 +66,9 @@ def dry_run(work: Work, options: RunOptions | None = None, measure: bool = False
                     if "fingerprint" in preview:
                         first = first_with.setdefault(_work_digest(graph, graph.steps[name], preview), label)
                         preview |= {} if first == label else _as_reused(preview, first)
+                    elif "cost" in preview:
+                        first = first_with.setdefault(_settings_digest(graph, graph.steps[name]), label)
+                        preview |= {} if first == label else {"cost": NO_COST}
             except RowmillError as error:
                 raise type(error)(f"combination {label}: {error}") from None
             total = _total(plan["steps"], measure) if "steps" in plan else {}
@@ -83,12 +86,19 @@ def _work_digest(graph: JobGraph, step: Step, preview: dict[str, Any]) -> str:
     )
 
 
+def _settings_digest(graph: JobGraph, step: Step) -> str:
+    """`_work_digest` for a step that cannot be previewed yet, and so has no fingerprint."""
+    lineage = [(one, public_settings(one.job)) for one in graph.lineage(step)]
+    ignored = dict.fromkeys(["input", "output", "metrics"])
+    return digest([(one.name, step_signature(one, digest(job | ignored), job)) for one, job in lineage])
+
+
 def _as_reused(preview: dict[str, Any], combination: str) -> dict[str, Any]:
     """What changes in a step's preview, given that an earlier `combination` will have done its work."""
     if preview["rows_reused"] == preview["rows"]:
         return {}
     done = {"rows_reused": preview["rows"], "most_new_tokens_left": 0, "workers": 0, "shared_with": combination}
-    done |= {"cost": {"low": 0.0, "high": 0.0, "assumptions": []}} if "cost" in preview else {}
+    done |= {"cost": NO_COST} if "cost" in preview else {}
     return done | ({"estimate": None} if "estimate" in preview else {})
 
 

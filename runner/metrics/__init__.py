@@ -46,6 +46,8 @@ def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> Non
             raise JobError(f"{key}: two metrics are called {metric.label}. Give one a name.")
         if reason := unsupported_reason(metric, job):
             raise JobError(f"{key}: {reason}")
+        if metric.length_normalize and job.hardware.server:
+            raise JobError(f"{key}.length_normalize: a server gives no probabilities of choices. Remove the key.")
         if inputs is None:
             continue
         if metric.kind == "tool_accuracy" and "tool_calls" not in results.names:

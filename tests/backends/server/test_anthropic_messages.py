@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 from pydantic import TypeAdapter
 
-from rowmill.backends.server.sdks import sdk_client
+from rowmill.backends.server.sdks import import_sdk, sdk_client
 from rowmill.runner.audit.dry_run import dry_run
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, RunError, load_job
@@ -207,9 +207,7 @@ def _ambient(elsewhere):
 
 @pytest.mark.parametrize("api", ["anthropic", "openai"])
 def test_a_client_takes_nothing_from_the_environment_and_stays_with_its_host(api, monkeypatch):
-    import anthropic as first  # noqa: F401  Each SDK sets up its logging when it is imported.
-    import openai as second  # noqa: F401
-
+    sdk = import_sdk(api)  # It sets up its logging as it is imported.
     with mock_server() as other, mock_server(fault=lambda *_: 307) as mock:
         mock.location = f"{other.url}/messages"
         for name, value in (_ambient(other.url) | {"KEY": SECRET}).items():
@@ -217,7 +215,7 @@ def test_a_client_takes_nothing_from_the_environment_and_stays_with_its_host(api
         for key_name in ("KEY", None):
             with sdk_client(Server(urls=mock.url, api=api, api_key_env=key_name), f"{mock.url}?version=1") as client:
                 create = (client.messages if api == "anthropic" else client.chat.completions).create
-                with pytest.raises(Exception, match="307"):
+                with pytest.raises(sdk.APIStatusError, check=lambda error: error.status_code == 307):
                     create(model="m", max_tokens=1, messages=HELLO)
                 with pytest.raises(Exception) as refusal:
                     client.post(mock.location, body={"messages": HELLO}, cast_to=object)

@@ -59,10 +59,10 @@ def test_an_episodes_range_counts_every_turn(mill):
 
 
 def test_a_matrix_pays_once_for_what_its_combinations_share(mill):
-    steps = {"draft": {}, "judge": {"prompt": {"column": "draft_text"}}}
+    steps = {"draft": {}, "edit": {}, "judge": {"prompt": {"column": "draft_text"}}}
     with mock_server() as mock:
         sections = served(mock.url, price=PRICE) | {"matrix": {"steps.judge.prompt.system": ["a", "b"]}}
         plan = planned(mill, mock, ROWS, steps=steps, **sections)
     first, second = plan["combinations"].values()
-    assert second["steps"]["draft"]["cost"]["high"] == 0 < second["steps"]["judge"]["cost"]["high"]
+    assert [bool(step["cost"]["high"]) for step in second["steps"].values()] == [False, False, True]
     assert plan["cost"]["high"] == first["cost"]["high"] + second["cost"]["high"]

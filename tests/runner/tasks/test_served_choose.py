@@ -23,7 +23,7 @@ def test_only_a_whole_reply_that_is_a_choice_counts(mill):
         assert mill.run(rows[::-1], "out", **sections)["out_choice"] == run["out_choice"][::-1]
     assert (run["out_choice"], run["out_choice_index"]) == (["10", "10", None, None], [1, 1, None, None])
     assert (run.error_codes[2:], run["out_cost"]) == (["cut_short", "bad_output"], [5] * 4)
-    assert run.result.metrics["accuracy"]["value"] == 0.5 and "out_choice_probabilities" not in run.table.column_names
+    assert run.result.metrics[0]["value"] == 0.5 and "out_choice_probabilities" not in run.table.column_names
     assert [body["structured_outputs"] for _, _, body, _ in mock.seen] == [{"choice": ["1", "10"]}] * 4
 
 
@@ -40,7 +40,7 @@ def test_each_row_has_its_own_choices(mill):
         ({"prompt": {"chat": False}}, "prompt.chat: a server can choose only"),
         ({"task": CHOOSE | {"length_normalize": True}}, "task.length_normalize"),
         ({"task": CHOOSE | {"delimiter": " "}}, "task.delimiter"),
-        ({"metrics": [{"kind": "accuracy", "target": "prompt", "length_normalize": True}]}, "metrics"),
+        ({"metrics": [{"kind": "accuracy", "target": "prompt", "length_normalize": True}]}, "0.length_normalize"),
     ],
 )
 def test_plan_refuses_what_needs_probabilities(mill, sections, message):
