@@ -223,6 +223,8 @@ class EpisodeLoop:
             self._offer = offer_of(self._chat.options["tools"], sampling)
         asked, drawn = self._chat, result.token_ids or []
         if not self._prompter.tokenises:
+            if not answer.get("reasoning_content"):  # An API that only counts a thought has no field for it.
+                answer = {name: value for name, value in answer.items() if name != "reasoning_content"}
             self._chat = followed_by(asked, answer | ({SERVER_BLOCKS: result.blocks} if result.blocks else {}), replies)
             return
         asked = Chat.of(asked, asked.options | {PLAIN_REPLIES: True})
