@@ -11,6 +11,7 @@ from rowmill.schemas.fields import as_list
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import FALLBACK, FALLBACK_SECTIONS, Key
 from rowmill.schemas.layers import Layer, Origin
+from rowmill.schemas.secrets import without_credentials
 
 # The keys of `model` that mean nothing to a server, or something else.
 _OF_ONE_BACKEND = ("revision", "dtype", "quantize", "trust_remote_code")
@@ -63,6 +64,8 @@ def _inherited(job: Job, changes: dict[str, Any]) -> dict[str, Any]:
         server.pop("price", None)  # One model's price for cached tokens is not another's.
     if _is_elsewhere(job, changes):
         server.pop("api_key_env", None)  # A key goes only to the hosts that it was given for.
+        if "extra_body" in server:
+            server["extra_body"] = without_credentials(server["extra_body"], None)
     if backend != "" and (backend == "server") != (job.hardware.backend == "server"):
         values["hardware"] = {}
         values["model"] = {key: value for key, value in values["model"].items() if key not in _OF_ONE_BACKEND}

@@ -1,7 +1,5 @@
 """The `hardware` section: where and how fast the job runs."""
 
-import re
-from copy import deepcopy
 from typing import Annotated, Any, Literal, Protocol, Self
 from urllib.parse import urlsplit
 
@@ -16,14 +14,12 @@ from pydantic import (
 )
 
 from rowmill.schemas.fields import Auto, Count, Name, Names, Natural, NonNegative, Section, wrong
-from rowmill.schemas.keys import leaves
 
 _KEYS_OF_SERVERS = ("backend", "server", "data_parallel", "prefix_sharing", "worker_timeout")
 # A server's keys that are stored only where a job sets them, so that other jobs' stored settings stay as they are.
 _KEYS_OF_PROVIDERS = ("api", "batch", "price", "requests_per_minute", "tokens_per_minute", "extra_body")
 # What OpenAI and Anthropic charge: in a batch, of the list price; and for writing to the cache, of `input`.
 _BATCH_FACTOR, _CACHE_WRITE_FACTOR = 0.5, 1.25
-_CREDENTIAL = re.compile(r"(?i)(api[_-]?key|access[_-]?key|secret|password|authorization|credentials?|token)$")
 
 Devices = Annotated[Count, Field(le=65_536)]
 
@@ -95,23 +91,6 @@ class Server(Section):
     """The most prompt and new tokens in a minute, of all URLs, workers and `--shard` tasks together."""
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
     """Fields that are added to each request's body, such as `{service_tier: flex}`. Part of the fingerprint."""
-
-    @property
-    def credentials(self) -> dict[str, Any]:
-        """The texts in `extra_body` that their field's name marks as secret, by their dotted paths."""
-        return {
-            ".".join(key): container[name]
-            for container, name, key in leaves(self.extra_body)
-            if isinstance(container[name], str) and _CREDENTIAL.search(key[-1])
-        }
-
-    @property
-    def public_extra_body(self) -> dict[str, Any]:
-        """`extra_body` with stars for its credentials, which decide no result."""
-        public, secret = deepcopy(self.extra_body), self.credentials
-        for container, name, key in leaves(public):
-            container[name] = "***" if ".".join(key) in secret else container[name]
-        return public
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())

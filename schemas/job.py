@@ -26,7 +26,7 @@ from rowmill.schemas.inputs import Input
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.publish import Publish
 from rowmill.schemas.sampling import Sampling
-from rowmill.schemas.secrets import Redactor
+from rowmill.schemas.secrets import Redactor, body_credentials
 from rowmill.schemas.tasks import TaskSettings
 
 PROMPT_SOURCES = ("column", "template", "template_file", "messages_column", "tokens_column")
@@ -313,7 +313,8 @@ def credentials_of(job: Job) -> list[dict[str, Any]]:
     """The job's storage options, and the like of its Iceberg catalogues."""
     options = [part.storage_options for part in (job.input, job.model, job.output, job.output.publish) if part]
     options += [(entry.model or {}).get("storage_options") or {} for entry in job.errors.fallback]
-    options += [job.hardware.server.credentials] if job.hardware.server else []
+    bodies = [job.hardware.server and job.hardware.server.extra_body, *(one.hardware for one in job.errors.fallback)]
+    options += [{"extra_body": body_credentials(bodies)}]
     return [*options, *map(secret_properties, catalogs_of(job).values())]
 
 

@@ -21,6 +21,7 @@ from rowmill.schemas.keys import (
     leaves,
     setting_of,
 )
+from rowmill.schemas.secrets import is_credential
 
 # Stored settings are read back, so only these are changed. The others are fixed words, names or text for the model.
 _MAY_HOLD_SECRETS = (
@@ -46,11 +47,10 @@ def public_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
         settings["input"]["catalog"] = public_properties(job.input.catalog)
     for entry in settings.get("errors", {}).get("fallback", ()):
         (entry.get("model") or {}).pop("storage_options", None)
-    if job.hardware.server and job.hardware.server.extra_body:
-        settings["hardware"]["server"]["extra_body"] = job.hardware.server.public_extra_body
     for container, name, key in leaves(settings):
         is_file = setting_of(key) in DATA_KEYS and not str(container[name]).lstrip().startswith("{")
-        if is_server_variable(key):
+        is_in_body = _within(dotted(key), "hardware.server.extra_body")
+        if is_server_variable(key) or (is_in_body and is_credential(name, container[name])):
             container[name] = "***"
         elif isinstance(container[name], str) and (is_file or not is_literal(key)):
             container[name] = hider(job, dotted(key))(container[name])

@@ -6,8 +6,34 @@ from typing import Any
 
 # Shorter values, such as "1" or "cpu", would match ordinary text, and are no credentials.
 _SHORTEST_SECRET = 6
+_CREDENTIAL = re.compile(r"(?i)(api[_-]?key|access[_-]?key|secret|password|authorization|credentials?|token)$")
 _URI_LOGIN = re.compile(r"(?<=://)[^/@\s:]*:[^/\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]+@")
 _URI_QUERY = re.compile(r"(\w://[^\s?'\"]*)\?[^\s'\"=]*=[^\s'\"]*")
+
+
+def body_credentials(value: Any) -> list[str]:
+    """The texts in a server's `extra_body` that their field's name marks as secret."""
+    if isinstance(value, list):
+        return [text for item in value for text in body_credentials(item)]
+    fields = value.items() if isinstance(value, dict) else ()
+    return [text for name, item in fields for text in ([item] if is_credential(name, item) else body_credentials(item))]
+
+
+def is_credential(name: Any, value: Any) -> bool:
+    return isinstance(value, str) and bool(_CREDENTIAL.search(str(name)))
+
+
+def without_credentials(value: Any, stand_in: str | None = "***") -> Any:
+    """A server's `extra_body` with `stand_in` for each credential, or for None without their fields."""
+    if isinstance(value, list):
+        return [without_credentials(item, stand_in) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: stand_in if is_credential(name, item) else without_credentials(item, stand_in)
+        for name, item in value.items()
+        if stand_in or not is_credential(name, item)
+    }
 
 
 def hide_uri_secrets(text: str) -> str:

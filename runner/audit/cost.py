@@ -1,6 +1,7 @@
 """The range of what a run would pay, for `rowmill plan`."""
 
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -17,14 +18,16 @@ from rowmill.runner.graph.graph import JobGraph, folder_of
 from rowmill.runner.prompts.messages import job_tools
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.prompts.templates import load_template
+from rowmill.runner.tasks.costs import price_of
 from rowmill.runner.tasks.defaults import has_auto_limit, served_limit
 from rowmill.runner.tools.toolsets import toolset_of
+from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CHAT_TOKENS, THINKING_TOKENS
 from rowmill.schemas.steps import Step, TableJob
 
-NO_COST = {"low": 0.0, "high": 0.0, "assumptions": ()}
+NO_COST: dict[str, Any] = {"low": 0.0, "high": 0.0, "assumptions": ()}
 # Prose has about four bytes for each token, and few texts have more than this.
 _MAX_BYTES_PER_TOKEN = 6
 _LONGER_LIMIT = (
@@ -126,6 +129,23 @@ def waiting_step_cost(graph: JobGraph, step: Step, finished: set[str]) -> dict[s
     return costs.as_data()
 
 
+def with_fallback_cost(graph: JobGraph, step: Step, finished: set[str], plan: dict[str, Any]) -> dict[str, Any]:
+    """A step's `plan`, with a high figure that allows for each row going on to every priced entry of its fallback."""
+    entries = [(at, job) for at, job in enumerate(attempt_jobs(step.job)[1:]) if price_of(job)]
+    cost = plan.get("cost", NO_COST)
+    if not entries or step.name in finished:
+        return plan | {"cost": cost} if entries else plan
+    flow = _input_of(graph, step, finished)
+    if "rows_reused" in plan and (manifest := folder_of(step).last_manifest()):
+        failed = max([manifest.rows_failed, *(attempt.rows_tried for attempt in manifest.attempts[1:])])
+        flow = flow._replace(rows=min(flow.rows, plan["rows"] - plan["rows_reused"] + failed))
+    for at, job in entries:
+        (entry := CostRange(job)).add_unknown_rows(flow, 0)
+        assumed = f"none or all of {flow.rows:,} rows go on to errors.fallback.{at}, for up to {_amount(entry.high)}"
+        cost = cost | {"high": cost["high"] + entry.high, "assumptions": [*cost["assumptions"], assumed]}
+    return plan | {"cost": cost}
+
+
 def _input_of(graph: JobGraph, step: Step, finished: set[str]) -> Flow:
     """A step's input. A query gets the rows of its largest table, with the columns of all."""
     settings, sources = step.job.input, [graph.steps[name] for name in graph.reads(step)]
@@ -181,8 +201,11 @@ def total_cost(members: dict[str, dict[str, Any]]) -> dict[str, Any]:
 def describe_cost(cost: dict[str, Any] | None) -> list[str]:
     if not cost:
         return []
-    low, high = (
-        f"{value:,.2f}" if value >= 1 or not value else f"{value:.2g}" for value in (cost["low"], cost["high"])
-    )
+    low, high = _amount(cost["low"]), _amount(cost["high"])
     assumed = [f"assumed   {assumption}" for assumption in cost["assumptions"]]
     return [f"price     from {low} to {high}, for the rows that are left", *assumed]
+
+
+def _amount(value: float) -> str:
+    """A sum of money, with two decimals or two significant digits."""
+    return f"{value:,.{max(2, 1 - math.floor(math.log10(value or 1)))}f}"

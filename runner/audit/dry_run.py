@@ -11,7 +11,14 @@ from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
-from rowmill.runner.audit.cost import NO_COST, CostRange, describe_cost, total_cost, waiting_step_cost
+from rowmill.runner.audit.cost import (
+    NO_COST,
+    CostRange,
+    describe_cost,
+    total_cost,
+    waiting_step_cost,
+    with_fallback_cost,
+)
 from rowmill.runner.audit.estimate import Estimator, describe_estimate, estimate_steps
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
@@ -105,7 +112,8 @@ def _as_reused(preview: dict[str, Any], combination: str) -> dict[str, Any]:
 def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
     """A model whose input is there as it will be is previewed in full. Other steps are checked by their columns."""
     if graph.overview is None:
-        return _preview(graph, graph.steps[""], measure)[0]
+        preview, is_finished = _preview(graph, graph.steps[""], measure)
+        return with_fallback_cost(graph, graph.steps[""], {""} if is_finished else set(), preview)
     steps: dict[str, dict[str, Any]] = {}
     for name, step in graph.steps.items():
         waits_for = [source for source in graph.reads(step) if not steps[source]["finished"]]
@@ -119,8 +127,10 @@ def _of_graph(graph: JobGraph, measure: bool) -> dict[str, Any]:
         else:
             preview, is_finished = _preview(graph, step, measure)
             found = {"kind": "model", "finished": is_finished} | preview
+        finished = {other for other, known in (steps | {name: found}).items() if known["finished"]}
         if waits_for and price_of(step.job):
-            found["cost"] = waiting_step_cost(graph, step, {name for name, known in steps.items() if known["finished"]})
+            found["cost"] = waiting_step_cost(graph, step, finished)
+        found = with_fallback_cost(graph, step, finished, found)
         if step.job.task.kind == "embed" and graph.options.is_dry and may_be_billed(step.job):
             graph.schemas[name] = None  # Only a billed request would tell the embeddings' length.
         steps[name] = {"reads": graph.reads(step), "waits_for": waits_for} | found

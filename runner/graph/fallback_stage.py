@@ -49,7 +49,8 @@ class FallbackStage(ModelStage):
         for number, job in enumerate(placed_jobs(self.job).values()):
             with named_entry(number):
                 earlier = (OutputFolder(job.output.uri, job.output.storage_options) if number else self.folder).plan()
-                models.append(resolve_model(bound(job), ModelStage(job).executor(options), earlier))
+                site = ModelStage(job).executor(options)
+                models.append(resolve_model(bound(job), site, earlier, is_dry=options.is_dry))
         merged = checked_schema(bound(self.job), models)
         return runs_on, None if columns is None else merged
 

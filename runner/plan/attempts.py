@@ -66,9 +66,9 @@ def plan_attempts(table: PlannedJob, site_of: SiteOf, shared: Sequence[OutputFol
             earlier, binding = folder.plan(), bind(job, source.schema, has_rows=bool(source.rows))
             if number:
                 pinning = earlier or _with_same_model(job, table.plan, [table.folder, *shared])
-                model = resolve_model(binding, site_of(job), pinning)
+                model = resolve_model(binding, site_of(job), pinning, is_dry=table.options.is_dry)
             else:
-                model = resolve_model(binding, table.model.site, table.plan)
+                model = resolve_model(binding, table.model.site, table.plan, is_dry=table.options.is_dry)
             model, plan = cut_into_parts(model, source, earlier, table.options)
             attempts.append(PlannedJob(job, source, model, plan, folder, earlier, None, False, table.options))
             _check_batch_replies(attempts, table.job.errors.fallback[number - 1].when if number else ())

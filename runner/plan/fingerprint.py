@@ -13,6 +13,7 @@ from rowmill.runner.prompts.templates import Template
 from rowmill.schemas.digests import digest
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import hider
+from rowmill.schemas.secrets import without_credentials
 from rowmill.schemas.stored import Fingerprint, ModelPin
 
 # The settings whose secrets an entry may hold, where they are not its own name.
@@ -42,7 +43,7 @@ def make_fingerprint(job: Job, model: ModelPin, template: Template | None, other
         settings["weights"] = "@".join(filter(None, [served_name(job), job.model.revision]))
     if server := job.hardware.server:
         settings |= {"hardware.server.api": server.api} if server.api != "openai" else {}
-        settings |= {"hardware.server.extra_body": server.public_extra_body} if server.extra_body else {}
+        settings |= {"hardware.server.extra_body": without_credentials(server.extra_body)} if server.extra_body else {}
     if tools := job_tools(job):
         # As text, since the order of their keys reaches the prompt.
         settings["prompt.tools"] = json.dumps(tools, ensure_ascii=False)

@@ -10,7 +10,7 @@ from rowmill.backends.server.apis import api_of
 from rowmill.backends.server.batch_apis import BATCH_APIS
 from rowmill.backends.server.protocol import SingleRequest
 from rowmill.backends.types.requests import Bundle, Request
-from rowmill.backends.types.results import Bundled, Failure, Result, Usage
+from rowmill.backends.types.results import Bundled, Failure, Result, Usage, usage_of
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.execute.assignment import Assignment
 from rowmill.runner.output.batch_store import OutcomeIndex, StoredOutcome
@@ -77,7 +77,7 @@ class BatchAnswers:
             elif not all(members):
                 left.append(request)
             elif failures := [member for member in known.values() if isinstance(member, Failure)]:
-                results.append(replace(failures[0], key=request.key))
+                results.append(replace(failures[0], key=request.key, usage=usage_of(Bundled(request.key, known))))
             else:
                 results.append(Bundled(request.key, known))
         return results, left

@@ -66,3 +66,16 @@ def test_a_matrix_pays_once_for_what_its_combinations_share(mill):
     first, second = plan["combinations"].values()
     assert [bool(step["cost"]["high"]) for step in second["steps"].values()] == [False, False, True]
     assert plan["cost"]["high"] == first["cost"]["high"] + second["cost"]["high"]
+
+
+def test_a_priced_fallback_raises_only_the_high_figure_and_keeps_its_secrets(mill):
+    with mock_server(fault=lambda _, text: 400 if text == ROWS[0] else None) as free, mock_server() as paid:
+        server = {"urls": paid.url, "price": PRICE, "extra_body": {"token": "for-the-second"}}
+        sections = served(free.url, extra_body={"api_key": "for-the-first"})
+        sections["errors"] = {"fallback": [{"when": "server_refused", "hardware": {"server": server}}]}
+        cost = planned(mill, free, ROWS, **sections)["cost"]
+        run = mill.run(ROWS, "out", **sections)
+        assert planned(mill, paid, ROWS, **sections)["cost"]["high"] == 0
+    assert cost["low"] == 0 < len(ROWS) * run["out_cost"][0] < cost["high"] and "fallback.0" in cost["assumptions"][0]
+    assert [(body["token"], "api_key" in body) for _, _, body, _ in paid.seen] == [("for-the-second", False)]
+    assert not any(b"for-the-" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
