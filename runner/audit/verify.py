@@ -49,6 +49,8 @@ def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: S
             verdict |= done
         if problems and results.plan.rules_version < RULES_VERSION:
             problems.append("an earlier release wrote it, and may have misread its input. Run its job again to mend it")
+    except DamagedRecordError as error:
+        raise RunError(str(error)) from None  # An attempt's plan.
     except RowmillError as error:
         raise type(error)(redact(results.job, str(error))) from None
     return redact(results.job, verdict | {"ok": not problems, "problems": problems})

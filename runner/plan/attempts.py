@@ -85,11 +85,14 @@ def plan_attempts(table: PlannedJob, site_of: SiteOf, shared: Sequence[OutputFol
 def placed_jobs(job: Job) -> dict[str, Job]:
     """The job of each attempt, by the name of the hidden folder that it writes.
 
-    A name follows from what its entry asks of the model, so that it stays when other entries come, go or move.
+    A name follows from what its entry asks, and where, so that it stays when other entries come, go or move.
     """
     names, seen, placed = [FIRST], Counter[str](), {}
     for entry in public_settings(job)["errors"]["fallback"]:
-        asked = digest((entry["model"] or {}).get("uri"), entry["prompt"], entry["sampling"], entry["episode"])[:12]
+        hardware = entry["hardware"] or {}
+        place = hardware | {"server": (hardware.get("server") or {}).get("urls")}
+        model = (entry["model"] or {}).get("uri")
+        asked = digest(model, place, entry["prompt"], entry["sampling"], entry["episode"])[:12]
         seen[asked] += 1
         names.append(f"{asked}_{seen[asked]}")
     for number, (name, attempt) in enumerate(zip(names, attempt_jobs(job), strict=True)):

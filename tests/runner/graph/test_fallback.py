@@ -377,6 +377,11 @@ def test_another_host_is_asked_for_a_refused_row_without_the_first_ones_key(mill
         assert mill.run(PROMPTS, **merged(sections, {"output": {"reuse_from": "out"}})).table == done.table
         assert verify_output(done.folder, ["hardware.server.api_key_env=FIRST_KEY"])["ok"]
         assert ({key for *_, key in first.seen}, {key for *_, key in second.seen}) == ({"Bearer first-secret"}, {None})
+        # An entry for a host that refuses the row too must not pass its refusal on when it is removed.
+        refusing = entry | {"hardware": {"server": {"urls": f"{first.url}/"}}}
+        longer = mill.run(PROMPTS, "out", **merged(sections, {"errors": {"fallback": [refusing, entry]}}))
+        assert (longer["out_attempt"][5], longer.result.rows_computed) == (2, 1)
+        assert mill.run(PROMPTS, "out", **sections).table == done.table
 
 
 def test_columns_of_two_types_are_refused(mill):
@@ -394,3 +399,28 @@ def test_an_empty_input_has_the_columns_of_all_attempts(hashed):
     done = hashed.run(ROWS, **settings(THIRD, input={"where": "id < 0"}))
     assert (len(done.table), done.table.column_names[-2:]) == (0, ["out_token_logprobs", "out_attempt"])
     assert verify_output(done.folder)["ok"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batching", ["packed", "left_pad"])
+def test_embeddings_fall_back_and_verify_at_either_level(mill, batching):
+    sections = {"task": {"kind": "embed"}, "input": {"id_column": None}, "hardware": {"batching": batching}}
+    sections["prompt"] = {"overflow": "error", "max_tokens": 30}
+    entry = {"when": ["prompt_too_long"], "prompt": {"overflow": "truncate_right"}}
+    rows, tried = expected(mill, PROMPTS, entry, **sections)
+    done = mill.run(PROMPTS, **settings(entry, **sections))
+    assert (tried, done.result.reproducibility) == ([6, 2], {"packed": "row", "left_pad": "batch"}[batching])
+    assert done["out_embedding"] == [pytest.approx(row["out_embedding"], abs=1e-4) for row in rows]
+    verdict = verify_output(done.folder)
+    assert (verdict["problems"], verdict["comparison"]) == ([], "bit for bit")
+
+
+@pytest.mark.slow
+def test_an_episode_falls_back_in_real_processes(spawning_mill, agent):
+    sections = {"episode": {"tools": "tools.py"}, "sampling": {"max_new_tokens": 40}, "prompt": {"max_tokens": 1}}
+    entry = {"when": "prompt_too_long", "prompt": {"max_tokens": None}, "episode": {"max_turns": 2}}
+    job = spawning_mill.job(["What is 1 + 2?"], "out", errors={"fallback": [entry]}, **sections)
+    assert (done := spawning_mill.command("run", job)).returncode == 0, done.stderr
+    (row,) = open_output(spawning_mill.folder / "out").table().to_pylist()
+    assert (row["out_attempt"], row["out_turns"]) == (1, 2)
+    assert (done := spawning_mill.command("verify", "out")).returncode == 0, done.stdout + done.stderr
