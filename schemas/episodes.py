@@ -44,7 +44,7 @@ class McpServer(Section):
     cwd: Name | None = None
     """The folder in which the server starts. By default that of the job file."""
     env: dict[Name, Word] = Field(default_factory=dict, repr=False)
-    """Environment variables for the server, beside a few such as `PATH`. Never written to logs or results."""
+    """Environment variables for the server, beside a few such as `PATH`. They are not stored with the job."""
     shared: bool = False
     """One server for all episodes of a worker, in place of one for each. Only for a server that keeps no state."""
 

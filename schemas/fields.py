@@ -68,7 +68,7 @@ def names_a_function(text: str) -> bool:
 
 def _check_function(text: str) -> str:
     if not names_a_function(text):
-        raise ValueError("it should name a file and a function in it, as in clean.py:tidy")
+        raise ValueError("it should name a file and a function or class in it, as in clean.py:tidy")
     return text
 
 

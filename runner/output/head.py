@@ -16,7 +16,7 @@ from rowmill.runner.tasks.episode import EpisodeTask
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.stored import Plan
 
-_CELL_LENGTH = 300
+_CELL_LENGTH, _SHORT_CELL = 300, 16
 _INPUT_COLUMNS, _TABLE_COLUMNS = 2, 6
 # Tool calls and entities get a line each. They are known by a key that only they have.
 _LISTED = {"arguments": "{name}({arguments})", "start": "{text} ({label})"}
@@ -74,6 +74,10 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     if not plan.runs_model:
         errors = _error_columns(table, plan)
         others = [name for name in table.column_names if name not in errors]
+        if chat := next((name for name in reversed(others) if holds_chats(table[name].type)), None):
+            # A conversation needs most of a terminal's width.
+            short = [name for name in others if all(len(_cell(cell)) <= _SHORT_CELL for cell in table[name])]
+            others = [*[name for name in short if not holds_chats(table[name].type)][:_INPUT_COLUMNS], chat]
         return others[:_TABLE_COLUMNS] + [name for name in errors if table[name].null_count < len(table)]
     kept = list(table.schema)[: table.column_names.index(f"{prefix}row")]
     # Earlier steps' keys are digests, which say nothing to a reader.

@@ -10,7 +10,7 @@ from rowmill.runner.metrics import metric_lines
 from rowmill.runner.notices import as_data, notice, notice_lines
 from rowmill.runner.output.attempts import folder_of_attempt, total_counts
 from rowmill.runner.output.batch_store import BatchStore
-from rowmill.runner.output.folder import OVERVIEW, PLAN, STALE, OutputFolder
+from rowmill.runner.output.folder import OVERVIEW, PLAN, SAVED, STALE, OutputFolder
 from rowmill.runner.output.footers import finished_parts, level_of, notices_of
 from rowmill.runner.output.ledger import Ledger, describe_spending, is_within, outermost
 from rowmill.runner.output.parts import merge_errors
@@ -66,8 +66,16 @@ def _status_of(folder: OutputFolder) -> dict[str, Any]:
             "metrics": [metric.model_dump() for metric in manifest.metrics] if manifest else [],
         }
         | ({"attempts": _attempts(folder, plan, parts)} if plan.attempts else {})
+        | ({"rows_saved": saved} if (saved := _rows_saved(folder, plan, parts)) else {})
         | _publication_of(folder, manifest)
     )
+
+
+def _rows_saved(folder: OutputFolder, plan: Plan, parts: list[PartFooter]) -> int:
+    """The finished rows that wait for the rest of their part."""
+    written, stamps = {part.index for part in parts}, folder.listing(SAVED) if len(parts) < plan.parts else ()
+    footers = folder.for_each(lambda stamp: folder.footer(stamp.path, stamp.size), stamps)
+    return sum(saved.rows for saved in footers if saved and saved.plan_id == plan.id and saved.index not in written)
 
 
 def _attempts(folder: OutputFolder, plan: Plan, parts: list[PartFooter]) -> list[dict[str, Any]]:
@@ -145,7 +153,8 @@ def describe_status(status: dict[str, Any]) -> str:
         f"output    {status['output']}",
         f"state     {state}",
         f"model     {status['model']}",
-        f"rows      {status['rows_finished']:,} of {status['rows']:,} written, {status['rows_failed']:,} failed",
+        f"rows      {status['rows_finished']:,} of {status['rows']:,} written, {status['rows_failed']:,} failed"
+        + (f"; {status['rows_saved']:,} more are saved" if "rows_saved" in status else ""),
         f"parts     {status['parts_finished']:,} of {status['parts']:,}",
     ]
     lines += [

@@ -68,7 +68,7 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
             require_column("input.error_column", column, schema)
             columns.add(column)
         if task.reads_prompts:
-            source = PromptSource(task.prompt, template, examples, schema, job.episode.user_turns_column)
+            source = PromptSource(task.prompt, template, examples, schema, job.episode)
             columns |= source.columns | (conditioner.columns(schema) if conditioner else set())
             if source.tools_column:
                 task.expect_tools()

@@ -146,7 +146,8 @@ def job_tools(job: Job) -> Tools:
     """The tools of an episode, or else `prompt.tools`, read from its file if the job gives a path."""
     if toolset := toolset_of(job):
         return toolset.tools
-    tools = job.prompt.tools or ()
+    if isinstance(tools := job.prompt.tools or (), str) and tools.endswith(".py"):
+        raise JobError("prompt.tools: it takes the tools' schemas. To run the functions of a file, use episode.tools.")
     try:
         if isinstance(tools, str):
             return read_tools(read_once(job, "prompt.tools", lambda: parse_data(read_text(tools), tools)), "it")

@@ -324,6 +324,10 @@ class Prompter:
         try:
             chat = self.fit(self._conversation("Hello", {}, offers_tools=True))
         except RowError as error:
+            if error.args[0] == "bad_tools" and self._job.episode.has_tools:
+                raise JobError(
+                    "episode: the model's chat template leaves out tools. Use a model that calls them."
+                ) from None
             raise JobError(f"prompt{'.tools' * (error.args[0] == 'bad_tools')}: {error.args[1]}") from None
         try:
             if encode:

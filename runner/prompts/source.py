@@ -19,6 +19,7 @@ from rowmill.runner.prompts.messages import (
     without_padding,
 )
 from rowmill.runner.prompts.templates import Template
+from rowmill.schemas.episodes import Episode
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.job import Prompt
 
@@ -35,11 +36,19 @@ class PromptSource:
 
     def __init__(
         self, settings: Prompt, template: Template | None, examples: Examples | None, schema: pa.Schema,
-        turns_column: str | None = None,
+        episode: Episode | None = None,
     ) -> None:  # fmt: skip
-        """`turns_column` has lists of the user's messages. As the prompt's column, it gives the first of each."""
-        self._template, self._examples, self._turns_column = template, examples, turns_column
+        self._template, self._examples = template, examples
+        # It has lists of the user's messages. As the prompt's column, it gives the first of each.
+        self._turns_column = episode.user_turns_column if episode else None
         self._places_examples = bool(template and examples and template.mentions("examples"))
+        has_text = any(is_text(field.type) or hasattr(field.type, "value_type") for field in schema)
+        if (
+            episode
+            and episode.environment
+            and not (template or has_text or settings.column or settings.messages_column)
+        ):
+            self._template = template = Template("prompt.template", "", {})  # `reset` gives the whole prompt.
         if template:
             known = schema.append(pa.field("examples", pa.string())) if self._places_examples else schema
             self.key, self._column, self.columns = "template", "", template.columns(known) & set(schema.names)
@@ -61,7 +70,7 @@ class PromptSource:
     def read(self, values: dict[str, Any]) -> Any:
         if self._turns_column in self.columns:
             turns = user_turns(values[self._turns_column], self._turns_column)
-            values = values | {self._turns_column: turns if self._template else next(iter(turns), None)}
+            values = values | {self._turns_column: turns if self._template else next(iter(turns), "")}
         block = self._examples.block({name: values[name] for name in self.columns}) if self._examples else ""
         prompt = self._read_prompt(values | {"examples": block} if self._places_examples else values)
         prompt = block + prompt if block and not self._places_examples else prompt

@@ -17,7 +17,7 @@ from rowmill.runner.tasks.episode_loop import EpisodeLoop, EpisodeRequest, Openi
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.replay import StoredSession
 from rowmill.runner.tasks.transcript import EPISODE_FIELDS
-from rowmill.runner.tools import Toolbox
+from rowmill.runner.tools import Toolbox, Toolset
 from rowmill.runner.tools.toolsets import toolset_of
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
@@ -36,17 +36,25 @@ class EpisodeTask(GenerateTask):
         super().__init__(job)
         self._episode = episode = job.episode
         _check_settings(job)
-        self.toolset, self.has_side_effects = toolset_of(job), episode.has_tools
+        self.has_side_effects = episode.has_tools
         self._user_system = episode.user and Template("episode.user.system", episode.user.system, job.params)
         self.templates += [self._user_system] if self._user_system else []
         self._reset_columns: list[str] = []
-        self._tools_text = json.dumps(self.toolset and self.toolset.tools, ensure_ascii=False)
         fields = {name: kind for name, kind in EPISODE_FIELDS.items() if name not in self.fields.names}
-        if self.toolset:
+        if episode.has_tools:
             super().expect_tools()
             fields |= {"tool_errors": pa.int32(), "tools": pa.string()}
         fields |= {"reward": pa.float64()} if episode.environment else {}
         self.fields = pa.schema([*self.fields, *fields.items()])
+
+    @cached_property
+    def toolset(self) -> Toolset | None:
+        """Finding it runs the user's code, which a stored job may not. So the columns do not depend on it."""
+        return toolset_of(self.job)
+
+    @cached_property
+    def _tools_text(self) -> str:
+        return json.dumps(self.toolset and self.toolset.tools, ensure_ascii=False)
 
     @property
     def prompt(self) -> Prompt:
@@ -79,9 +87,17 @@ class EpisodeTask(GenerateTask):
         if self.toolset:
             for name in self.toolset.required_columns:
                 require_column("episode.environment: reset", name, schema)
+            self._check_reward(self.toolset)
             taken = self.toolset.reset_columns
             self._reset_columns = [name for name in schema.names if taken is None or name in taken]
         return columns.union(self._reset_columns, self._user_system.columns(schema) if self._user_system else ())
+
+    def _check_reward(self, toolset: Toolset) -> None:
+        for index, metric in enumerate(
+            self.job.metrics if self._episode.environment and not toolset.has_reward else ()
+        ):
+            if metric.column == f"{self.job.output.prefix}reward":
+                raise JobError(f"metrics.{index}.column: the environment gives no reward. Add the method get_reward.")
 
     def check(self, model: ModelView) -> None:
         if model.facts.family == "seq2seq" or not model.prompter.chat:

@@ -94,6 +94,8 @@ class EpisodeLoop:
             cells, retryable = {"error": cells.get("error") or str(failure)}, failure.retryable
         vision = self._model.facts.vision
         cells = self._transcript.cells(vision.token if vision else 0) | cells
+        if cells.get("error") and cells.get("finish_reason") != "length":
+            cells["finish_reason"] = None  # Its last turn may have ended well, but the episode has not.
         notes = f"{cells['notes']} {'max_turns' * (cells.get('finish_reason') == 'max_turns')}".strip()
         cells |= {"notes": notes or None, "error": cells.get("error") and self._task.clean_error(cells["error"])}
         return Outcome(
@@ -109,9 +111,7 @@ class EpisodeLoop:
         if not (addition or last["content"] or earlier[1:]):
             addition = (yield from self._play_user([])) if self._opening.user_system else None
             if not addition:
-                raise RowError(
-                    "empty_prompt", "the episode has no first message. Set prompt.column or prompt.template."
-                )
+                raise RowError("empty_prompt", "the episode's first message is empty. Give this row a prompt.")
         if addition:
             self._chat = Chat.of([*earlier, with_text(last, text_of(last["content"]) + addition)], self._chat.options)
             self._transcript.messages = list(self._chat)

@@ -146,10 +146,11 @@ class GenerateTask(Task):
         if model.prompter.source.tools_column:
             return  # Each row's tools are checked with the row.
         tools, choice = job_tools(self.job), sampling.tool_choice
+        tools_key = "episode" if self.job.episode.has_tools else "prompt.tools"
         try:
             self._calling.constraint(offer_of(tools if choice != "none" else [], sampling), choice == "required")
         except RowError as error:
-            key = "sampling." if error.args[1].startswith("tool_choice") else "prompt.tools: "
+            key = "sampling." if error.args[1].startswith("tool_choice") else f"{tools_key}: "
             raise JobError(key + error.args[1]) from None
         if not tools and (choice == "none" or "tool_choice" in sampling.columns):
             raise JobError("sampling.tool_choice: no tool is offered. Give prompt.tools, or remove the key.")

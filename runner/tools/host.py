@@ -83,7 +83,8 @@ def main() -> None:
     for descriptor in (control.fileno(), lifeline):
         os.set_inheritable(descriptor, False)
     _end_with_worker(lifeline)
-    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    for stream in (sys.stdout, sys.stderr):  # All forks write to one pipe, so each line must go out whole.
+        stream.reconfigure(line_buffering=True, write_through=False, errors="backslashreplace")  # type: ignore[union-attr]
     channel = Channel(control)
     # The worker sends nothing more before the answer, so the buffer takes no byte that carries a socket.
     if (request := channel.receive()) is None:

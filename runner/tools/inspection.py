@@ -1,5 +1,6 @@
 """Finds the tools that a job names, by running its files and servers once, in other processes."""
 
+import os
 import weakref
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from rowmill.runner.tools.host import Launch
 from rowmill.runner.tools.loop import Loop
 from rowmill.runner.tools.mcp_tools import McpTools
 from rowmill.runner.tools.processes import Ended, ForkServer
-from rowmill.runner.tools.programs import mcp_program, python_program
+from rowmill.runner.tools.programs import CREDENTIAL, mcp_program, python_program
 from rowmill.runner.tools.python_tools import PythonTools
 from rowmill.runner.tools.replies import SetupError, ToolFailure
 from rowmill.runner.user_code.scripts import is_library
@@ -16,6 +17,9 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RunError
 from rowmill.schemas.job import Job, read_once, redactor_of
 from rowmill.schemas.secrets import Redactor
+
+# A shorter value of a variable that the job does not name, such as SORT_KEY, may be an ordinary word.
+_KEY_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -66,10 +70,11 @@ def inspection_for(job: Job, toolset: Toolset) -> Inspection:
 
 
 class Cleaner:
-    """Takes the job's secrets, and the values of its servers' variables, out of a message."""
+    """Takes the job's secrets, its servers' variables and the credentials that Python tools inherit out of a text."""
 
     def __init__(self, job: Job) -> None:
-        variables = Redactor({}, [server.env for server in job.episode.mcp])
+        inherited = [text for name, text in os.environ.items() if CREDENTIAL.search(name) and len(text) >= _KEY_LENGTH]
+        variables = Redactor({}, [inherited, *(server.env for server in job.episode.mcp)])
         self._redactors = (redactor_of(job, job._environment), variables)
 
     def __call__(self, text: str) -> str:

@@ -126,7 +126,10 @@ class _Client:
         status, words = await self._server.stop(), self._server.last_words[:300].rstrip(".")
         how = "stopped answering" if status is None else ending(status)
         sentence = f"{self._program.key}: the server {how} {when}{f': {words}' if words else ''}"
-        return ToolFailure("tool_crashed", f"{sentence}. Run its command by itself to see why.", retryable=True)
+        fix = (
+            "Run its command by itself to see why" if words or status else "It must keep serving, as with server.run()"
+        )
+        return ToolFailure("tool_crashed", f"{sentence}. {fix}.", retryable=True)
 
     async def describe(self) -> dict[str, Any]:
         tools, cursor = [], None

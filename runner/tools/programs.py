@@ -28,8 +28,10 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.layers import read_text
 
 # A new credential changes no result, but any other variable may.
-_CREDENTIAL = re.compile(r"(?i)(?:^|_)(?:\w*KEY|\w*TOKEN|SECRET|PASSWORD|PASSWD|PAT|CREDENTIALS?)$")
+CREDENTIAL = re.compile(r"(?i)(?:^|_)(?:\w*KEY|\w*TOKEN|SECRET|PASSWORD|PASSWD|PAT|CREDENTIALS?)$")
 _SHORTEST_CREDENTIAL = 6
+# The password in a URI or in a connection string.
+_PASSWORD = re.compile(r"(?i)(?:(?<=://)[^/@\s:]*:(?=[^/\s]+@)|(?:password|pwd|key|token|sig)=)([^/;&@\s]+)")
 _SOURCE_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 
 
@@ -147,14 +149,15 @@ def mcp_program(job: Job, position: int) -> tuple[McpTools, str]:
         raise JobError(f"{key}: MCP servers need the extra `mcp`. Run: pip install 'rowmill[mcp]'.")
     files = _files_of(server.command, Path(server.cwd or Path.cwd()))
     digests = {file: digest_of_file(file) or "" for file in files}
-    credentials = {name: value for name, value in server.env.items() if _CREDENTIAL.search(name)}
+    credentials = {name: value for name, value in server.env.items() if CREDENTIAL.search(name)}
+    passwords = [password for value in server.env.values() for password in _PASSWORD.findall(value)]
     program = McpTools(
         key=key,
         command=list(server.command),
         cwd=server.cwd,
         env=dict(server.env),
         shared=server.shared,
-        credentials=[value for value in credentials.values() if len(value) >= _SHORTEST_CREDENTIAL],
+        credentials=[value for value in (*credentials.values(), *passwords) if len(value) >= _SHORTEST_CREDENTIAL],
         files={file: text for file, text in digests.items() if file.endswith(_SOURCE_SUFFIXES)},
     )
     variables = {name: value for name, value in server.env.items() if name not in credentials}

@@ -224,6 +224,7 @@ class _Episode:
         except Refusal as refusal:
             reply = error_reply(str(refusal))
         except BaseException as error:
+            print(f"{name} raised an exception: {_located(error)}", file=sys.stderr)  # For the log.
             is_telling = isinstance(error, Exception) and _message(error)
             reply = error_reply(_message(error) if is_telling else _with_type(error))
         return reply._replace(text=checked_text(reply.text, name))

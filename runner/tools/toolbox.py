@@ -185,7 +185,9 @@ class ToolSession:
                 reply = error_reply(f"Tool {name[:_MAX_SHOWN_NAME]} not found.")  # TRL's words.
                 replies.append(reply._replace(text=checked_text(reply.text, "a refusal")))
             else:
-                replies.append(ToolReply(*await self._request(position, name, "call", name, arguments)))
+                text, failed = await self._request(position, name, "call", name, arguments)
+                # An exception may quote a request with its key.
+                replies.append(ToolReply(self._settings.clean(text) if failed else text, failed))
         return replies
 
     async def _reward(self) -> float | None:

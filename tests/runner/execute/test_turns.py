@@ -7,6 +7,7 @@ import pytest
 
 from rowmill.runner import run_job, verify_output
 from rowmill.runner.execute import turns
+from rowmill.runner.output.status import read_status
 from tests.support import agents
 from tests.support.mill import read_output
 from tests.support.processes import has_ended, running, wait_until
@@ -153,6 +154,8 @@ def test_a_kill_at_a_turn_changes_no_bit_and_repeats_no_finished_episode(mill, a
             assert run.poll() is None, run.stderr.read()
             started = run.children(recursive=True)
         wait_until(lambda: all(map(has_ended, started)), 30)  # noqa: B023
+    status = read_status(str(mill.folder / "out"))
+    assert status["rows_finished"] + status.get("rows_saved", 0) == ended > 0
     mill.write("before_call", "pass")
     run_job(job)
     assert read_output(mill.folder / "out") == expected.table

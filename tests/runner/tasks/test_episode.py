@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from transformers.utils import get_json_schema
 
-from rowmill.runner import plan_job, run_job, verify_output
+from rowmill.runner import compare_outputs, plan_job, run_job, verify_output
 from rowmill.runner.tasks import transcript
 from rowmill.runner.tasks.episode_loop import GREETING
 from rowmill.schemas import JobError, load_job
@@ -139,7 +139,22 @@ def test_an_exception_goes_to_the_model_and_a_broken_environment_is_the_rows_err
     assert run.error_codes == [None, None, "environment_failed", "environment_failed"]
     assert (run["out_tool_errors"], run["out_turns"]) == ([0, 2, 0, 0], [3, 3, 0, 3])
     assert run["out_messages"][1][2]["content"] == "{'error': 'no room'}"
+    assert run["out_finish_reason"] == ["max_turns", "max_turns", None, None]
     assert verify_output(run.folder)["problems"] == []
+
+
+def test_an_exception_is_logged_with_its_line_and_shows_no_key(mill, agent, monkeypatch, log):
+    agent(calls=[agents.ADD_ONE], answers=[])
+    monkeypatch.setenv("STOCK_API_KEY", key := "sk-0123456789abcdef")
+    mill.write("tools.py", "import os\ndef add(amount: int):\n    return {}[os.environ['STOCK_API_KEY']]")
+    run = mill.run(ROWS[:1], episode=TOOLS | {"max_turns": 2})
+    assert "episode.tools: add raised an exception: in tools.py, line 3: KeyError: '***'" in log
+    assert run["out_tool_errors"] == [1] and key not in str(run.table.to_pylist())
+
+
+def test_reset_may_give_the_whole_prompt(mill):
+    run = mill.run([{"goal": 3}], episode=PILE)
+    assert run["out_messages"][0][0]["content"].startswith(" There are ")
 
 
 def test_running_out_of_context_keeps_the_episode_and_its_reward(mill, agent):
@@ -282,6 +297,7 @@ def test_verify_replays_the_stored_replies_and_runs_no_python(mill, in_float32):
     assert verify_output(run.folder, ["hardware.batching=left_pad"])["problems"] == []
     with pytest.raises(JobError, match="an output folder names"):
         run_job(load_job(run.folder / "_rowmill/job.yaml", [f"output.uri={mill.folder}/other"]))
+    assert compare_outputs(run.folder, run.folder)["comparisons"][0]["rows_paired"] == len(ROWS)
     assert not (mill.folder / "ran").exists()
 
 
@@ -373,6 +389,7 @@ def test_chats_from_a_column_go_on_and_bring_no_tools(mill):
     ("sections", "message"),
     [
         ({"episode": TOOLS, "sampling": {"regex": "a+"}}, "sampling.regex: under it the model could call no tool"),
+        ({"prompt": {"tools": "tools.py"}}, "use episode.tools"),
         ({"episode": {"user": {"system": "Ask.", "turns": 8}}}, "would answer 9 times"),
         ({"episode": {"user": {"system": "{{ wish }}"}}}, "episode.user.system: .*wish"),
         ({"episode": {"user_turns_column": "later"}}, "episode.user_turns_column: .*later"),
@@ -381,6 +398,15 @@ def test_chats_from_a_column_go_on_and_bring_no_tools(mill):
 def test_what_an_episode_cannot_honour_is_refused(mill, sections, message):
     with pytest.raises(JobError, match=message):
         mill.run(ROWS, **sections)
+
+
+def test_a_reward_that_the_environment_lacks_and_tools_that_the_template_drops_are_refused(mill, agent):
+    mill.write("pile.py", agents.ENVIRONMENT.replace("get_reward", "_reward"))
+    with pytest.raises(JobError, match="Add the method get_reward"):
+        mill.run(ROWS, episode=PILE, metrics=[{"kind": "mean", "column": "out_reward"}])
+    agent(chat_template=agents.template().replace("tools or", ""))
+    with pytest.raises(JobError, match="episode: the model's chat template leaves out tools"):
+        mill.run(ROWS, episode=TOOLS)
 
 
 def test_a_model_without_a_chat_template_is_refused(mill, zoo):

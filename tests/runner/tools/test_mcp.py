@@ -88,7 +88,7 @@ def failure_of(session, code):
 
 
 def test_each_episode_has_a_server_of_its_own(tmp_path):
-    job = job_with(tmp_path)
+    job = job_with(tmp_path, env={"API_KEY": "open-sesame", "DB": "postgres://miller:hunter2pw@db/x"})
     toolset = inspect_tools(job)
     assert [tool["function"]["name"] for tool in toolset.tools] == ["add", "fail", "meet", "run"]
     assert toolset.tools[0]["function"]["description"] == "Adds to the total."
@@ -98,6 +98,7 @@ def test_each_episode_has_a_server_of_its_own(tmp_path):
         assert [call(one, "add", step=2).text for one in (first, second, first)] == ["12", "12", "14"]
         assert "step: '2' is not of type 'integer'" in call(first, "add", step="2").text
         assert "by: no such argument" in call(first, "add", step=1, by=1).text
+        assert call(first, "run", code="os.environ['DB']").text == "postgres://miller:***@db/x"
         reply = call(first, "fail")
         assert reply.failed and reply.text.endswith("refused ***")
         failure = failure_of(second, "print('bye', os.environ['API_KEY'], file=sys.stderr, flush=True), os._exit(5)")
