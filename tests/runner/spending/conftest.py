@@ -1,8 +1,14 @@
+import ssl
+from functools import cache
+
 import pytest
 
 from tests.support.billing_servers import KEY, KEY_VARIABLE, billing_server
 from tests.support.buying import Buyer
 from tests.support.storage_faults import Bucket, Store
+
+# Loading the certificates for each client would take longer than its job.
+_cached_context = cache(ssl.create_default_context)
 
 
 @pytest.fixture
@@ -14,6 +20,7 @@ def api():
 @pytest.fixture
 def provider(api, monkeypatch):
     monkeypatch.setenv(KEY_VARIABLE, KEY)
+    monkeypatch.setattr(ssl, "create_default_context", _cached_context)
     with billing_server(api) as provider:
         yield provider
 
