@@ -24,9 +24,11 @@ MAX_OPEN_ROWS = 256
 _WAIT_SECONDS = 0.02
 
 
-def with_turns(compute: Compute, task: Task, execution: ExecutionConfig) -> Compute:
-    """`compute`, with each request played to its end if the task's rows take several turns."""
-    return (lambda groups: TurnScheduler(task, execution, groups).run(compute)) if task.has_turns else compute
+def with_turns(
+    compute: Compute, task: Task, execution: ExecutionConfig, wrap: Callable[[Turns], Turns] | None = None
+) -> Compute:
+    """`compute`, with each request played to its end if the task's rows take several turns. `wrap` sees each row."""
+    return (lambda groups: TurnScheduler(task, execution, groups, wrap).run(compute)) if task.has_turns else compute
 
 
 @dataclass(eq=False)
@@ -47,7 +49,11 @@ class TurnScheduler:
     At level `batch` a row's bits depend on its neighbours, so the rows of a group go in lockstep.
     """
 
-    def __init__(self, task: Task, execution: ExecutionConfig, groups: Iterator[RequestGroup]) -> None:
+    def __init__(
+        self, task: Task, execution: ExecutionConfig, groups: Iterator[RequestGroup],
+        wrap: Callable[[Turns], Turns] | None = None,
+    ) -> None:  # fmt: skip
+        self._wrap = wrap or (lambda turns: turns)
         self._task, self._groups, self._is_lockstep = task, groups, BatchPolicy(execution).is_fixed
         self._batch_rows = execution.limits.max_batch_rows * len(execution.devices) * execution.mesh[0]
         # The requests of each cohort that has not started, with their group's id.
@@ -102,7 +108,7 @@ class TurnScheduler:
                 break
             number, requests = self._unstarted.popleft()
             cohort: list[_Row] = []
-            cohort += [_Row(number, self._task.turns(request), cohort) for request in requests]
+            cohort += [_Row(number, self._wrap(self._task.turns(request)), cohort) for request in requests]
             self._open.update(cohort)
             self._starting.update(cohort)
             for row in cohort.copy():

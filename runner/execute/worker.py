@@ -15,6 +15,7 @@ from rowmill.backends.types.results import EngineOutput
 from rowmill.runner.background import BackgroundQueue, prefetch
 from rowmill.runner.execute.assignment import Assignment
 from rowmill.runner.execute.messages import PartPublished, ProgressUpdate, ShardLease
+from rowmill.runner.execute.paid_turns import PaidTurns
 from rowmill.runner.execute.part_builder import PartBuilder
 from rowmill.runner.execute.pieces import Piece
 from rowmill.runner.execute.shard_reader import ShardReader
@@ -71,7 +72,9 @@ class Worker:
         `compute` gives each key one result, and is not called unless a row needs the model.
         """
         self._uploads = BackgroundQueue(_WAITING_UPLOADS)
-        compute = with_turns(compute, self._task, self._assignment.execution)
+        folder = self._assignment.folder
+        paid_turns = PaidTurns(folder) if self._assignment.is_paid and self._task.has_turns else None
+        compute = with_turns(compute, self._task, self._assignment.execution, paid_turns and paid_turns.replaying)
         try:
             with _rare_collections(), closing(self._groups()) as groups:
                 if first := next(groups, None):
@@ -81,6 +84,8 @@ class Worker:
             self._uploads.finish()
         except BaseException:
             self._save()
+            if file := paid_turns and paid_turns.take_unsaved():
+                self._uploads.submit(partial(folder.write, *file), wait_for_room=False)
             raise
         finally:
             self._uploads.close(LAST_WRITES_SECONDS)

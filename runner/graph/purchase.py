@@ -12,6 +12,7 @@ from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.output.accounts import Allowance, Payer
 from rowmill.runner.output.batch_store import BatchStore
+from rowmill.runner.output.folder import TURNS
 from rowmill.runner.plan.planner import PlannedJob
 from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.errors import RowmillError
@@ -57,7 +58,7 @@ class Purchase:
         return assignment
 
     def finish(self) -> None:
-        """For a complete table: collect the batches that an edit has left over, and drop old replies."""
+        """For a complete table: collect the batches that an edit has left over, and drop old replies and turns."""
         if not self._server or self._executor.payer.is_sample:
             return
         if (store := BatchStore(self._executor.payer.ledger.folder)).open_batches():
@@ -66,6 +67,8 @@ class Purchase:
             with closing(self._batches()) as batches:
                 collect_leftovers(batches)
         store.tidy(self._fingerprint)
+        for stamp in self._planned.folder.listing(TURNS) if self._planned.job.episode.is_set else ():
+            self._planned.folder.remove(stamp.path)
 
     def _batches(self) -> "Batches":
         payer = self._executor.payer

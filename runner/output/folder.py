@@ -31,6 +31,8 @@ PUBLISHED = "_rowmill/published.json"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 # With `errors.fallback`, each attempt has a folder in this one.
 ATTEMPTS = "_rowmill/attempts"
+# The paid replies of unfinished episodes.
+TURNS = "_rowmill/turns"
 _READERS = 16
 # A finished part is worth minutes of trying.
 _PART_PATIENCE = 3

@@ -99,13 +99,17 @@ def test_steps_and_combinations_share_one_budget(buyer, provider):
     assert provider.total == pytest.approx(result.spending["cost"])
 
 
-def test_episodes_keep_to_the_budget(buyer, provider):
-    rows = [{"prompt": row, "later": [f"more on {row}"]} for row in ROWS]
-    episode = {"episode": {"user_turns_column": "later"}}
-    with pytest.raises(BudgetError):
-        buyer.run(rows, episode, max_cost=1.0)
-    assert 0 < provider.total <= 1.0
-    assert buyer.run(rows, episode, max_cost=9.0).spending["cost"] == pytest.approx(provider.total)
+def test_episodes_keep_to_the_budget_and_no_turn_is_bought_twice(buyer, provider):
+    rows = [{"prompt": row, "later": [f"more on {row}", f"last on {row}"]} for row in ROWS[:6]]
+    episode, provider.thought_tokens = {"episode": {"user_turns_column": "later"}}, 0
+    for max_cost in (0.7, 0.9):
+        with pytest.raises(BudgetError):
+            buyer.run(rows, episode, max_cost=max_cost)
+        assert 0.2 < provider.total <= max_cost
+    result = buyer.run(rows, episode, max_cost=9.0)
+    assert result.spending["cost"] == pytest.approx(provider.total)
+    assert (len(provider.bill), len(provider.billed), result.rows_failed) == (18, 18, 0)
+    assert not list(buyer.mill.folder.glob("out/_rowmill/turns/*"))
 
 
 def test_each_shard_has_its_share_however_late_it_starts_and_however_often(buyer, provider):
