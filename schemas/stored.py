@@ -278,6 +278,8 @@ class Plan(Versioned):
     replaced: tuple[tuple[str, ...], ...] = ()
     # For a step of SQL or Python: the rows that it read from the job's own input.
     rows_read: int = 0
+    # For a paid server: the length of its embeddings, so that it is asked only once.
+    embedding_width: int = 0
     # For episodes: what the tools' code told of itself, so that `verify` need not run it.
     toolset: dict[str, Any] | None = None
     snapshots: tuple[Snapshot, ...] = ()

@@ -124,6 +124,8 @@ class ModelStage(Stage):
                 tasks = min(options.shard[1], plan.parts) if options.shard else 1
                 execution = replace(execution, share=tasks * len(execution.devices))
             plan = plan.model_copy(update={"batch_limits": BatchPolicy(execution).frozen_limits})
+            if purchase.costs_money:
+                plan = plan.model_copy(update={"embedding_width": planned.model.facts.width})
             assignment = self._assign(planned, execution, footers, options)
             _announce(planned, execution, kept)
         load_graders(planned.job)

@@ -35,9 +35,13 @@ class Purchase:
         plan_id = options.table_plan_id or planned.plan.id
         self.shard = options.shard and Shard(plan_id=plan_id, index=options.shard[0], count=options.shard[1])
 
+    @property
+    def costs_money(self) -> bool:
+        return bool(self._server and (self._server.price or self._server.batch))
+
     def claim(self) -> None:
         """Raises ClaimError if the rows cost money, and another run is paying for them."""
-        if self._server and (self._server.price or self._server.batch):
+        if self.costs_money:
             self._executor.payer.claim(self.shard)
 
     def buy_batches(self, assignment: Assignment, wanted: Sequence[int]) -> Assignment:

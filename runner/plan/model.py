@@ -236,6 +236,8 @@ class _ServedModel(ResolvedModel):
 
     @cached_property
     def facts(self) -> ModelFacts:
+        if (earlier := self._earlier) and earlier.embedding_width and earlier.fingerprint.id == self.fingerprint.id:
+            return self._fitted(earlier.embedding_width)
         width = 0
         if self.job.task.kind == "embed" and not (self._is_dry and may_be_billed(self.job)):
             probe = RequestGroup(0, [EncodeRequest("", (), content="Hello")])
@@ -245,6 +247,9 @@ class _ServedModel(ResolvedModel):
             if not isinstance(result, Encoding):
                 raise RunError(f"The server gave no embedding: {getattr(result, 'error', result)}")
             width = len(result.values)
+        return self._fitted(width)
+
+    def _fitted(self, width: int) -> ModelFacts:
         facts = ModelFacts(None, 0, None, frozenset(), None, None, 0, width=width)
         self._written.task.fit(facts)
         return facts

@@ -254,6 +254,7 @@ def _plan(model: ResolvedModel, source: ScannedInput, linked_files: str, earlier
         notices=source.notices,
         lists_as_text=(source.known or source.scan).lists_as_text,
         has_images=model.has_images,
+        embedding_width=earlier.embedding_width if earlier else 0,
         toolset=(toolset := toolset_of(model.job)) and asdict(toolset),
     )
 

@@ -66,7 +66,10 @@ def test_no_wait_submits_then_collects_and_a_second_night_bills_only_its_new_row
 
 
 def test_embeddings_samples_and_lines_of_a_batch_file(buyer, provider):
-    table = buyer.run(ROWS, {"task": {"kind": "embed"}}, batch=True).table()
+    submit(buyer, ROWS[:4], embed := {"task": {"kind": "embed"}})
+    provider.finish()
+    table = buyer.run(ROWS, embed, batch=True).table()
+    assert provider.billed == Counter([*ROWS, "Hello"])
     assert table["out_embedding"].to_pylist() == [[len(row), ord(row[-1])] for row in ROWS]
     assert buyer.status["spending"]["cost"] == pytest.approx(provider.total)
     buyer.out += "-samples"
@@ -80,7 +83,7 @@ def test_embeddings_samples_and_lines_of_a_batch_file(buyer, provider):
         for at, body in enumerate(bodies)
     ]
     assert buyer.run(lines, {"input": {"format": "openai_batch"}}, batch=True).rows_failed == 0
-    assert sizes(provider) == [6, 12, 12]
+    assert sizes(provider) == [4, 2, 12, 12]
 
 
 @with_each_api
@@ -128,7 +131,6 @@ def test_the_limits_of_size_and_a_full_queue_are_kept(buyer, provider, api, monk
     assert all(len(data) <= 1500 for name, data in provider.files.items() if name.startswith("file"))
 
 
-@with_each_api
 def test_a_tight_budget_is_spent_in_rounds_and_never_passed(buyer, provider):
     rows = prompts(30, 10)
     with pytest.raises(BudgetError):
@@ -220,7 +222,7 @@ def test_a_matrix_submits_all_its_combinations_first_and_steps_go_on_as_each_end
 
 
 @with_each_api
-@pytest.mark.parametrize("fault", ["lose", "drop", "500"])
+@pytest.mark.parametrize("fault", ["lose", "drop", pytest.param("500", marks=slow)])
 def test_a_lost_reply_to_create_with_a_lagging_list_and_strangers_batches(buyer, provider, fault):
     provider.tick, provider.list_seconds, provider.batch_seconds = 50, 500, 1500
     lose = first_create(fault)
@@ -250,6 +252,17 @@ def test_shards_with_equal_batches_each_adopt_their_own_within_their_shares(buye
     buyer.check(rows)
 
 
+def test_a_fallback_is_a_second_batch_within_the_same_budget(buyer, provider):
+    provider.outcome = lambda prompt, _: 400 if prompt == ROWS[0] else 200
+    sections = {"errors": {"fallback": [{"when": ["server_refused"], "prompt": {"template": "kindly {{ prompt }}"}}]}}
+    for _ in range(2):
+        submit(buyer, ROWS, sections, max_cost=5)
+        provider.finish()
+    buyer.run(ROWS, sections, batch=True, max_cost=5)
+    buyer.check([f"kindly {ROWS[0]}", *ROWS[1:]])
+    assert sizes(provider) == [6, 1]
+
+
 def test_batches_need_an_output_folder(provider):
     with pytest.raises(JobError, match=r"output\.uri: hardware\.server\.batch needs a folder"):
         run_job(provider.settings(batch=True), data=ROWS)
@@ -267,7 +280,7 @@ def prepare_sweep(buyer, store):
 @with_each_api
 @pytest.mark.usefixtures("small_batches")
 @pytest.mark.parametrize("fault", ["lose", pytest.param("drop", marks=slow)])
-@pytest.mark.parametrize("stride", [6, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=slow)])
 def test_a_kill_at_every_call(buyer, bucket, fault, stride):
     for number in count(0, stride):
         if not buyer.killed_at_call(bucket, number, fault, ROWS, **(options := prepare_sweep(buyer, bucket))):

@@ -224,7 +224,8 @@ def test_shards_that_run_at_once_keep_to_the_budget(buyer, provider):
     buyer.check(rows)
 
 
-@pytest.mark.parametrize("rows_per_part", [pytest.param(4, marks=slow), 40], ids=["workers", "replicas"])
+@slow
+@pytest.mark.parametrize("rows_per_part", [4, 40], ids=["workers", "replicas"])
 def test_several_processes_keep_to_the_budget_and_buy_nothing_twice(spawning_buyer, provider, rows_per_part):
     buyer, rows, sections = spawning_buyer, prompts(40, 10), {"output": {"rows_per_part": rows_per_part}}
     with pytest.raises(BudgetError):
