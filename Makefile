@@ -62,11 +62,31 @@ bench-gpu: build/typing
 test-variants: $(INSTALLED)
 	ROWMILL_TEST_EVERY_VARIANT=1 $(BIN)/pytest tests/gpu/test_compiling.py --numprocesses auto $(ARGS)
 
-# The storage, Ray and server tests again, against real servers. Needs micromamba and npm.
+# The storage, Ray and server tests again, against real servers, and the manual's recipes under their schedulers.
+# Needs micromamba, npm and Debian's apt.
 SERVICES := $(CURDIR)/build/services/bin:$(CURDIR)/build/services/node_modules/.bin:$(CURDIR)/build/ollama/bin
-test-services: $(INSTALLED) build/services build/ollama
+SERVICES := $(SERVICES):$(CURDIR)/build/slurm/usr/bin:$(CURDIR)/build/slurm/usr/sbin:$(CURDIR)/build/commands
+test-services: $(INSTALLED) build/services build/ollama build/slurm build/airflow build/kubernetes-validate
 	PATH="$(SERVICES):$$PATH" ROWMILL_TEST_SERVICES=1 \
-		$(BIN)/pytest tests/runner/output/test_storage.py tests/runner/execute/test_ray.py tests/backends/server/test_backend.py $(ARGS)
+		$(BIN)/pytest tests/runner/output/test_storage.py tests/runner/execute/test_ray.py tests/backends/server/test_backend.py \
+		tests/test_scheduling.py $(ARGS)
+
+# Debian's packages are unpacked and not installed, so no service starts and no root is needed.
+SLURM := slurmctld slurmd slurm-client slurm-wlm-basic-plugins munge
+build/slurm:
+	rm -rf $@.new && mkdir -p $@.new
+	cd $@.new && apt-get download $$(apt-get install --simulate --reinstall --no-install-recommends $(SLURM) | awk '/^Inst/ {print $$2}')
+	cd $@.new && for package in *.deb; do dpkg --extract $$package . && rm $$package || exit 1; done
+	mv $@.new $@
+
+# Airflow and the schemas of Kubernetes get a venv each, of which only the command goes on the path. uv installs them,
+# since pip searches for Airflow's versions for many minutes.
+build/airflow: PACKAGES := apache-airflow==3.3.2
+build/kubernetes-validate: PACKAGES := kubernetes-validate==1.37.0
+build/airflow build/kubernetes-validate:
+	$(PYTHON) -m venv $@
+	($@/bin/pip install --quiet uv && $@/bin/uv pip install --quiet --python $@/bin/python $(PACKAGES)) || (rm -r $@ && false)
+	mkdir -p build/commands && ln -sf ../$(@F)/bin/$(@F) build/commands/
 
 build/services: | $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint constraints-dev.txt --editable '.[gcs,azure]' gcp-storage-emulator

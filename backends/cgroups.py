@@ -1,6 +1,7 @@
 """Reads the CPU and memory limits that a container or a scheduler has put on this process."""
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -8,6 +9,10 @@ MEMBERSHIP, MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def core_limits() -> Iterator[int]:
+    # Unless a site binds tasks to their cores, only these variables say what Slurm has granted.
+    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+    if granted.isdecimal() and int(granted):
+        yield int(granted)
     for folder in _groups("cpu"):
         quota = _numbers(folder / "cpu.max") or _numbers(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if quota and quota[0] > 0:

@@ -32,3 +32,10 @@ def test_the_limits_of_every_group_above_the_process_count(tmp_path, monkeypatch
     monkeypatch.setattr(cgroups, "MEMBERSHIP", written(tmp_path, "own", membership))
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     assert (host_machine(()).memory, host_machine(()).cores) == (1_000_000, 1)
+
+
+@pytest.mark.parametrize("variable", ["SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"])
+def test_slurms_grant_counts_where_nothing_enforces_it(monkeypatch, variable):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setenv(variable, "1")
+    assert host_machine(()).cores == 1

@@ -9,12 +9,12 @@ import psutil
 from tests.support.mill import ROWMILL
 
 
-def wait_until(condition, seconds=600):
+def wait_until(condition, seconds=600, pause=0.005):
     """The first job of a test run compiles the kernels, which takes minutes on a busy machine."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def has_ended(process):
