@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from rowmill.backends.types.prompts import is_continued, options_of
+from rowmill.backends.types.prompts import Chat, is_continued, options_of
 from rowmill.backends.types.requests import Constraint, GenerateRequest, Sample, SamplingParams, Thinking
 from rowmill.backends.types.results import Generation
 from rowmill.runner.inputs.identity import Identity
@@ -15,6 +15,7 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.sampling import CHAT_TOKENS
 
+_INSTRUCTION = "Answer with exactly one of these:"
 _FIELDS = {"choice": pa.string(), "choice_index": pa.int32(), "choices": pa.list_(pa.string())}
 
 
@@ -39,10 +40,11 @@ class ServedChooseTask(ChoiceTask):
             raise JobError("prompt.tools: a server might call one, and not choose. Offer none, or use backend torch.")
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        choices, chat = self.choices_of(values), model.prompter.content(values)
-        if is_continued(chat):  # type: ignore[arg-type]
+        choices, chat = self.choices_of(values), model.prompter.read(values)
+        if is_continued(chat):
             raise RowError("bad_messages", "a server cannot choose within a begun answer. End with the user's turn.")
-        constraint = Constraint("choices", json.dumps(list(dict.fromkeys(choices))))
+        distinct = list(dict.fromkeys(choices))
+        chat, constraint = _listing(chat, distinct), Constraint("choices", json.dumps(distinct))
         params = SamplingParams(
             CHAT_TOKENS, constraint=constraint, thinking=Thinking(is_guess=True), has_auto_limit=True
         )
@@ -62,3 +64,14 @@ class ServedChooseTask(ChoiceTask):
             if answer in choices:
                 return cells | {"choice": answer, "choice_index": choices.index(answer)}
         return cells | {"error": "bad_output: the reply is none of the choices. Check that the server supports them."}
+
+
+def _listing(chat: Chat, choices: list[str]) -> Chat:
+    """The chat with the choices at the end of the user's turn.
+
+    A model that has not seen them begins an answer of its own, which the constraint bends into any that starts alike.
+    """
+    text, (*earlier, last) = f"{_INSTRUCTION} {json.dumps(choices, ensure_ascii=False)[1:-1]}", chat
+    if last["role"] != "user":
+        return Chat.of([*chat, {"role": "user", "content": text}], chat.options)
+    return Chat.of([*earlier, last | {"content": f"{last['content']}\n\n{text}"}], chat.options)

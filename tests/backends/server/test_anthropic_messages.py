@@ -96,7 +96,7 @@ def test_thoughts_and_their_limits(mill):
 def test_structured_output_and_choices(mill):
     schema = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 5}}, "required": ["n"]}
     replies = {"fits": '{"n": 3}', "breaks": '{"n": 7}', "pick": '{"choice": "no"}'}
-    with anthropic(lambda _, text: anthropic_message(replies[text])) as (mock, sections):
+    with anthropic(lambda _, text: anthropic_message(replies[text.split()[0]])) as (mock, sections):
         run = mill.run(["fits", "breaks"], sampling={"json_schema": schema}, **sections)
         assert (run["out_json"][0], run.error_codes) == ({"n": 3}, [None, "bad_output"])
         chosen = mill.run(["pick"], task={"kind": "choose", "choices": ["yes", "no"]}, **sections)

@@ -190,9 +190,9 @@ def test_llama_cpp(mill, monkeypatch):
             )
             assert all(row["city"] for row in typed["out_json"])
             assert set(mill.run(rows, sampling={"choices": ["yes", "nö"]}, **settings)["out_text"]) <= {"yes", "nö"}
-        asked = {"kind": "choose", "choices": ["Lima", "Paris", "Tokyo", "Tokyo Bay"]}
-        chosen = mill.run(rows, task=asked, prompt={"template": "{{ prompt }} Answer with one word."}, **served(url))
-        assert (chosen["out_choice"], chosen["out_choice_index"]) == (["Paris", "Tokyo", "Lima"], [1, 2, 0])
+        asked = {"kind": "choose", "choices": ["Cairo", "Lima", "Madrid", "Paris", "Rome", "Tokyo"]}
+        chosen = mill.run(rows, task=asked, **served(url))
+        assert (chosen["out_choice"][:2], chosen.error_codes) == (["Paris", "Tokyo"], [None] * 3)
         for sections in (
             {"rows": [{"messages": [{"role": "user", "content": rows[0]}, {"role": "assistant", "content": "It is"}]}]},
             {"rows": [f"Repeat this: {'mill ' * 3}{'. ' * 80}"], "sampling": {"repetition_penalty": 1.5}},

@@ -17,7 +17,7 @@ def test_only_a_whole_reply_that_is_a_choice_counts(mill):
     replies = {"ten": answer("10"), "thought": answer("<think>1</think> 10"), "cut": answer("1", "length")}
     replies["free"] = answer("10, I think")
     rows, price = [{"prompt": text, "gold": "10"} for text in replies], {"input": 1e6, "output": 1e6}
-    with mock_server(owner="vllm", fault=lambda _, text: replies.get(text)) as mock:
+    with mock_server(owner="vllm", fault=lambda _, text: replies.get(text.split()[0])) as mock:
         sections = served(mock.url, price=price) | {"task": CHOOSE, "metrics": [{"kind": "accuracy", "target": "gold"}]}
         run = mill.run(rows, "out", **sections)
         assert mill.run(rows[::-1], "out", **sections)["out_choice"] == run["out_choice"][::-1]
@@ -25,6 +25,7 @@ def test_only_a_whole_reply_that_is_a_choice_counts(mill):
     assert (run.error_codes[2:], run["out_cost"]) == (["cut_short", "bad_output"], [5] * 4)
     assert run.result.metrics[0]["value"] == 0.5 and "out_choice_probabilities" not in run.table.column_names
     assert [body["structured_outputs"] for _, _, body, _ in mock.seen] == [{"choice": ["1", "10"]}] * 4
+    assert 'ten\n\nAnswer with exactly one of these: "1", "10"' in mock.texts
 
 
 def test_each_row_has_its_own_choices(mill):
