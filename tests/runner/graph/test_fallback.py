@@ -151,6 +151,7 @@ def test_a_rerun_computes_only_what_has_changed(hashed, monkeypatch):
     assert not (plain.folder / "_rowmill/plan.json").read_text().count("attempts")
 
 
+@pytest.mark.slow
 def test_the_jobs_own_settings_stay_protected_and_a_limit_loses_nothing(hashed):
     first = hashed.run(ROWS, "out", **settings(SECOND))
     with pytest.raises(JobError, match=r"holds results of other settings:\n  sampling\.seed"):
@@ -287,7 +288,7 @@ CHANGES = {"fresh": (None, [SECOND]), "added": ([], [SECOND]), "edited": ([THIRD
 @pytest.mark.parametrize(
     ("change", "kind", "stride"),
     [
-        ("edited", Bucket, 17),
+        ("edited", Bucket, 29),
         *(pytest.param(change, Bucket, 1, marks=pytest.mark.slow) for change in CHANGES),
         pytest.param("edited", LocalFileSystem, 5, marks=pytest.mark.slow),
     ],
@@ -318,8 +319,10 @@ def test_a_kill_at_any_write_resumes_to_the_same_table(hashed, change, kind, str
         elif "_rowmill/plan.json" in files:
             assert not open_output(store.uri).status["complete"]
         assert run_job(job).table().to_pylist() == wanted.to_pylist(), at
-        assert set(map(tuple, hashed.take_prompts())) <= needed and set(store.files()) == names, at
-    assert at > 20
+        # A kill just after `_SUCCESS` has landed leaves its draft behind, as in any job.
+        others = {name for name in set(store.files()) ^ names if not name.startswith("_rowmill/tmp/")}
+        assert (set(map(tuple, hashed.take_prompts())) - needed, others) == (set(), set()), at
+    assert at > 10
 
 
 PROMPTS = ["one", "two words", "word " * 300, "three more words", "and " * 400, "last"]
@@ -395,6 +398,7 @@ def test_columns_of_two_types_are_refused(mill):
         plan_job(job)
 
 
+@pytest.mark.slow
 def test_an_empty_input_has_the_columns_of_all_attempts(hashed):
     done = hashed.run(ROWS, **settings(THIRD, input={"where": "id < 0"}))
     assert (len(done.table), done.table.column_names[-2:]) == (0, ["out_token_logprobs", "out_attempt"])

@@ -50,3 +50,13 @@ def test_an_entry_that_would_get_a_batchs_stored_refusal_is_refused(buyer):
     entry = {"when": "server_refused", "hardware": {"server": {"batch": False}}}
     with pytest.raises(JobError, match=r"errors\.fallback\.0: it asks what an earlier attempt's batch has asked"):
         plan_job(buyer.job(ROWS, {"errors": {"fallback": [entry]}}, batch=True))
+
+
+def test_a_rows_cost_adds_up_over_its_attempts(buyer, provider):
+    rows, entry = prompts(3, 30), {"when": "bad_output", "sampling": {"json_schema": None}}
+    # The provider's answers are no JSON, so each row is billed under the schema and then without it.
+    sections = {"sampling": {"json_schema": {"type": "object"}}, "errors": {"fallback": [entry]}}
+    table = buyer.run(rows, sections).table()
+    assert (table["out_attempt"].to_pylist(), provider.billed) == ([1] * 3, Counter(rows * 2))
+    bills = [sum(cost for prompt, cost in provider.bill if prompt == row) for row in rows]
+    assert table["out_cost"].to_pylist() == pytest.approx(bills)
