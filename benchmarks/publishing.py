@@ -1,6 +1,7 @@
 """`output.publish` on a table of 1,000,000 tickets, of which the most recent 1% change on the second night."""
 
 import json
+import os
 import sys
 import tempfile
 import time
@@ -65,6 +66,7 @@ def run(folder: Path, publish: dict[str, Any] | None) -> tuple[dict[str, Any], f
 
 
 def main() -> None:
+    os.environ["POLARS_ICEBERG_PLANNER"] = "pyiceberg"
     results = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

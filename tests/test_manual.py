@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
+import polars as pl
 import pytest
 
 from rowmill.runner.cli import main
@@ -47,6 +48,8 @@ def commands_of(title, folder, model):
     section = (ROOT / "docs/walkthroughs.md").read_text("utf-8").split(f"\n## {title}\n")[1].split("\n## ")[0]
     for name, language, body in re.findall(r"(?ms)(?:`([\w.]+)`:\n\n)?^```(\w+)\n(.*?)^```", section):
         if language != "console":
+            # The tiny model's tokens are about a third as long.
+            body = body if model == SMOLLM2 else body.replace("max_tokens: 32", "max_tokens: 100")
             (folder / name).write_text(body.replace(SMOLLM2, str(model)))
             continue
         commands = re.findall(r"(?m)^\$ rowmill (.*)\n((?:[^$].*\n)*)(?:\$ echo \$\?\n(\d+)\n)?", body)
@@ -66,7 +69,9 @@ def shown(stdout, stderr, folder):
 
 def counts(output):
     """The figures in a command's output that are the same for any model."""
-    return re.findall(r"\d+ (?:rows in \S+|computed|reused|failed|of \d+ rows recomputed|pairs|input rows)", output)
+    return re.findall(
+        r"\d+ (?:rows in \S+|computed|reused|failed|of \d+ rows recomputed|pairs|input rows|\w+ted)", output
+    )
 
 
 def without_chance(output):
@@ -112,6 +117,10 @@ def test_the_nightly_job(follow):
     assert (folder / "labels/_SUCCESS").exists()
     assert list(labels["id"]) == ["104", "101", "102", "103"]
     assert set(labels["out_choice"]) <= {"payment", "delivery", "login"}
+    assert labels["out_attempt"][0] == 1
+    first, last = (pl.read_delta(str(folder / "lake/tickets"), version=version).sort("id") for version in (0, None))
+    assert list(first["id"]) == ["101", "102", "103"]
+    assert last.equals(pl.read_parquet(folder / "labels/data").drop("out_row").sort("id"))
 
 
 def test_the_data_set_with_a_judge(follow):

@@ -1,9 +1,13 @@
 """A local Delta table and a local Iceberg table, read and edited through their own libraries and through polars."""
 
+import os
+
 import polars as pl
 import pyarrow as pa
 from deltalake import DeltaTable, write_deltalake
 from pyiceberg.catalog.sql import SqlCatalog
+
+os.environ["POLARS_ICEBERG_PLANNER"] = "pyiceberg"
 
 
 class DeltaLake:
