@@ -4,6 +4,7 @@ import os
 
 import polars as pl
 import pyarrow as pa
+import pytest
 from deltalake import DeltaTable, write_deltalake
 from pyiceberg.catalog.sql import SqlCatalog
 
@@ -93,6 +94,9 @@ class IcebergLake:
 
 
 LAKES = {"delta": DeltaLake, "iceberg": IcebergLake}
+slow_on_iceberg = pytest.mark.parametrize(
+    "lake", ["delta", pytest.param("iceberg", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def by_id(rows):

@@ -11,6 +11,7 @@ import pytest
 
 from rowmill.runner import plan_job, run_job
 from rowmill.schemas.errors import JobError
+from tests.support.lakes import by_id, slow_on_iceberg
 
 MOMENT = datetime(2024, 3, 31, 1, 30, 0, 123456)
 # By name: the value and its type.
@@ -52,10 +53,11 @@ def model_job(mill, lake, columns):
 def test_each_type_and_name_keeps_its_value(hashing_mill, lake):
     columns = {name: pa.array([value, None], kind) for name, (value, kind) in CELLS.items()}
     run_job(model_job(hashing_mill, lake, columns))
-    stored = lake.table().sort_by("id").to_pydict()
+    rows = by_id(lake.table().to_pylist())
+    stored = {name: [row[name] for row in rows] for name in CELLS}
     # pyiceberg reads a null list of structs as an empty one.
     stored["nested"] = lake.frame().sort("id").collect()["nested"].to_list()
-    assert {name: stored[name] for name in CELLS} == {name: [value, None] for name, (value, _) in CELLS.items()}
+    assert stored == {name: [value, None] for name, (value, _) in CELLS.items()}
     assert lake.frame().filter(pl.col("id") == 0).select("uint64", "Ticket No.").collect().rows() == [(2**64 - 1, 1)]
     # What is read back compares equal to what was written.
     assert not run_job(model_job(hashing_mill, lake, columns)).published["committed"]
@@ -115,6 +117,7 @@ def test_a_column_with_values_is_not_dropped_unasked(hashing_mill, delta):
         run_job(model_job(hashing_mill, delta, {"other": ["x"]}))
 
 
+@slow_on_iceberg
 def test_columns_and_fields_are_added_or_widened_in_the_commit_of_the_rows(hashing_mill, lake):
     before = {"n": pa.array([1], pa.int32()), "later": [None], "tags": [[]], "meta": [{"a": 1}], "gone": [None]}
     after = {"n": [1, 2**40], "later": [None, 2], "tags": [[], [3]], "meta": [{"a": 1, "b": None}, {"a": 2, "b": "x"}]}

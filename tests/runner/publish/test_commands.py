@@ -65,6 +65,7 @@ def test_only_run_publishes_and_a_finished_job_computes_nothing_for_it(hashing_m
     assert json.loads(command("plan", path, "--json")[1])["publish"]["exists"]
 
 
+@pytest.mark.slow
 def test_a_folders_own_job_file_publishes_nowhere(hashing_mill, job, delta, command):
     run_job(job(delta))
     hashing_mill.write_rows(id_rows(range(5)))

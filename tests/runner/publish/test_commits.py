@@ -11,7 +11,7 @@ import pytest
 from rowmill.runner import open_output, run_job
 from rowmill.runner.publish.publisher import TARGETS
 from rowmill.schemas.errors import RunError
-from tests.support.lakes import by_id, data_files
+from tests.support.lakes import by_id, data_files, slow_on_iceberg
 
 # Runs a job, and ends the process as SIGKILL would, at a given number among the calls and returns of a table's writes.
 KILLED = """
@@ -54,6 +54,7 @@ def before(monkeypatch, lake, method, action, times=1):
     monkeypatch.setattr(target, method, call)
 
 
+@slow_on_iceberg
 def test_a_reader_in_a_loop_sees_one_night_and_never_a_mix(publish, lake, small_files, monkeypatch):
     publish(lake, night(0))
     seen, has_read, is_over = [], threading.Event(), threading.Event()
@@ -85,6 +86,7 @@ def test_a_reader_in_a_loop_sees_one_night_and_never_a_mix(publish, lake, small_
 
 
 @pytest.mark.parametrize("rival", ["creates", *map(slow, ["removes a file", "adds a file", "adds a column"])])
+@slow_on_iceberg
 def test_a_publisher_that_is_overtaken_compares_again(publish, lake, small_files, monkeypatch, rival):
     """The two commits share no file, so the format itself would let both stand."""
     ours, theirs = (
@@ -121,6 +123,7 @@ def test_an_output_that_a_newer_run_replaces_is_not_published_over_it(publish, d
 
 
 @pytest.mark.parametrize("method", ["_commit", slow("_write")])
+@slow_on_iceberg
 def test_a_failed_publication_is_retried_by_the_same_command(copy_job, lake, monkeypatch, method):
     def fail():
         raise ConnectionResetError("the connection broke")

@@ -12,7 +12,7 @@ from rowmill.runner.publish import publisher
 from rowmill.runner.publish.comparison import Comparison
 from rowmill.schemas.errors import JobError
 from tests.support.hashing import id_rows
-from tests.support.lakes import by_id
+from tests.support.lakes import by_id, slow_on_iceberg
 
 
 def tickets(ids, text="old"):
@@ -86,6 +86,7 @@ def test_an_unchanged_output_and_table_are_not_read(copy_job, delta, monkeypatch
     assert (run_job(job).published["committed"], delta.commits()) == (False, 1)
 
 
+@slow_on_iceberg
 def test_removing_many_rows_needs_overwrite_from_any_folder(publish, lake):
     publish(lake, tickets(range(20)))
     # As many rows as before, but three are others.
