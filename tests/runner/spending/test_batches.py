@@ -109,6 +109,7 @@ def test_a_batch_that_fails_as_a_whole_is_explained_and_a_malformed_line_is_its_
     assert buyer.status["spending"]["cost"] == pytest.approx(provider.total)
 
 
+@slow
 @with_each_api
 def test_a_missing_model_is_the_jobs_error_and_no_rows(buyer, provider):
     provider.outcome = lambda *_: 404
@@ -119,7 +120,7 @@ def test_a_missing_model_is_the_jobs_error_and_no_rows(buyer, provider):
     buyer.check(ROWS)
 
 
-@with_each_api
+@pytest.mark.parametrize("api", ["openai", pytest.param("anthropic", marks=slow)])
 def test_the_limits_of_size_and_a_full_queue_are_kept(buyer, provider, api, monkeypatch):
     monkeypatch.setattr(BATCH_APIS[api], "max_bytes", 1500)
     provider.queue_size = 0
@@ -152,6 +153,7 @@ def test_input_that_changes_while_a_batch_is_out(buyer, provider):
     assert sizes(provider) == [6, 2]
 
 
+@slow
 def test_other_settings_while_a_batch_is_out_and_back_again(buyer, provider):
     submit(buyer, ROWS)
     buyer.run(ROWS, {"prompt": {"template": "other {{ prompt }}"}}, overwrite=True)
@@ -173,6 +175,7 @@ def test_turning_batch_off_waits_for_the_one_that_is_out(buyer, provider):
     assert provider.total == pytest.approx((6 / 2 + 2) * 0.0412)
 
 
+@slow
 def test_old_replies_go_at_a_later_commit(buyer, monkeypatch):
     buyer.run(ROWS, batch=True)
     assert [path.suffix for path in buyer.mill.folder.glob("out/_rowmill/batches/*/*")] == [".replies"]
@@ -182,6 +185,7 @@ def test_old_replies_go_at_a_later_commit(buyer, monkeypatch):
     buyer.check(ROWS[::-1])
 
 
+@slow
 def test_a_batch_that_the_key_cannot_reach_is_not_bought_again(buyer, provider):
     submit(buyer, ROWS)
     hidden, provider.batches = provider.batches, {}
@@ -193,6 +197,7 @@ def test_a_batch_that_the_key_cannot_reach_is_not_bought_again(buyer, provider):
     buyer.check(ROWS)
 
 
+@slow
 @with_each_api
 def test_results_that_the_provider_has_dropped_count_as_spent(buyer, provider):
     submit(buyer, ROWS)
@@ -222,7 +227,7 @@ def test_a_matrix_submits_all_its_combinations_first_and_steps_go_on_as_each_end
 
 
 @with_each_api
-@pytest.mark.parametrize("fault", ["lose", "drop", pytest.param("500", marks=slow)])
+@pytest.mark.parametrize("fault", ["lose", *(pytest.param(fault, marks=slow) for fault in ("drop", "500"))])
 def test_a_lost_reply_to_create_with_a_lagging_list_and_strangers_batches(buyer, provider, fault):
     provider.tick, provider.list_seconds, provider.batch_seconds = 50, 500, 1500
     lose = first_create(fault)
@@ -238,6 +243,7 @@ def test_a_lost_reply_to_create_with_a_lagging_list_and_strangers_batches(buyer,
     assert sum(is_create(*call) for call in provider.calls) == 1 + (fault == "drop")
 
 
+@slow
 @anthropic
 def test_shards_with_equal_batches_each_adopt_their_own_within_their_shares(buyer, provider):
     rows = prompts(16, 10)
@@ -252,6 +258,7 @@ def test_shards_with_equal_batches_each_adopt_their_own_within_their_shares(buye
     buyer.check(rows)
 
 
+@slow
 def test_a_fallback_is_a_second_batch_within_the_same_budget(buyer, provider):
     provider.outcome = lambda prompt, _: 400 if prompt == ROWS[0] else 200
     sections = {"errors": {"fallback": [{"when": ["server_refused"], "prompt": {"template": "kindly {{ prompt }}"}}]}}
@@ -277,12 +284,12 @@ def prepare_sweep(buyer, store):
     return {"batch": True, "max_cost": 1.1}
 
 
+@slow
 @with_each_api
 @pytest.mark.usefixtures("small_batches")
-@pytest.mark.parametrize("fault", ["lose", pytest.param("drop", marks=slow)])
-@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=slow)])
-def test_a_kill_at_every_call(buyer, bucket, fault, stride):
-    for number in count(0, stride):
+@pytest.mark.parametrize("fault", ["lose", "drop"])
+def test_a_kill_at_every_call(buyer, bucket, fault):
+    for number in count():
         if not buyer.killed_at_call(bucket, number, fault, ROWS, **(options := prepare_sweep(buyer, bucket))):
             break
         buyer.run(ROWS, **options)

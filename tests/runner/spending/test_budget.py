@@ -24,8 +24,8 @@ from tests.support.processes import wait_until
 ROWS = prompts(12, 10)
 # What the provider charges for one of these rows, and a little more than is reserved for it.
 ROW_COST, MAX_ROW_COST = 0.0412, 0.4
-with_each_api = pytest.mark.parametrize("api", ["openai", "anthropic"])
 slow = pytest.mark.slow
+with_each_api = pytest.mark.parametrize("api", ["openai", pytest.param("anthropic", marks=slow)])
 
 
 def is_request(method, path):
@@ -65,6 +65,7 @@ def test_a_budget_ends_the_run_with_status_4_and_raising_it_buys_nothing_twice(b
     buyer.check(ROWS)
 
 
+@slow
 def test_overwrite_does_not_renew_the_budget(buyer, provider):
     buyer.run(ROWS, max_cost=1.0)
     with pytest.raises(BudgetError):
@@ -101,7 +102,7 @@ def test_steps_and_combinations_share_one_budget(buyer, provider):
 
 def test_episodes_keep_to_the_budget_and_no_turn_is_bought_twice(buyer, provider):
     rows = [{"prompt": row, "later": [f"more on {row}", f"last on {row}"]} for row in ROWS[:6]]
-    episode, provider.thought_tokens = {"episode": {"user_turns_column": "later"}}, 0
+    episode = {"episode": {"user_turns_column": "later"}}
     for max_cost in (0.7, 0.9):
         with pytest.raises(BudgetError):
             buyer.run(rows, episode, max_cost=max_cost)
@@ -162,6 +163,7 @@ def test_what_cannot_be_kept_is_refused_at_plan(buyer, sections, options, messag
         plan_job(buyer.job(ROWS, sections, **options))
 
 
+@slow
 def test_many_requests_share_one_write_to_the_ledger(buyer):
     buyer.run(prompts(200), {"output": {"rows_per_part": 200}}, max_cost=100)
     (entry,) = Ledger(OutputFolder(buyer.out)).read().entries.values()
@@ -210,6 +212,7 @@ def test_a_lost_reply_at_every_call(buyer, provider, bucket):
         bucket.restore({}), provider.reset()
 
 
+@slow
 def test_shards_that_run_at_once_keep_to_the_budget(buyer, provider):
     job = buyer.job(rows := prompts(60, 10), max_cost=2.0)
 

@@ -28,7 +28,11 @@ def claim_from_afar(folder, age=0.0):
     folder.write_record(f"{claims.CLAIMS}/afar.json", ClaimRecord(owner=owner, shard=None, written=time.time() - age))
 
 
-@pytest.mark.parametrize("sections", [{}, {"matrix": {"prompt.system": ["Be brief."]}}], ids=["job", "matrix"])
+@pytest.mark.parametrize(
+    "sections",
+    [{}, pytest.param({"matrix": {"prompt.system": ["Be brief."]}}, marks=pytest.mark.slow)],
+    ids=["job", "matrix"],
+)
 def test_the_second_of_two_runs_ends_with_status_1_and_pays_nothing(buyer, provider, sections, capsys):
     job, has_begun, may_go_on = buyer.job(ROWS, sections), threading.Event(), threading.Event()
     provider.fault = lambda *_: has_begun.set() or (may_go_on.wait(60) and None)
@@ -68,6 +72,7 @@ def test_a_run_that_has_lost_its_claim_stops_paying(buyer, provider, monkeypatch
     assert len(provider.bill) < 30
 
 
+@pytest.mark.slow
 def test_shards_may_claim_together_unless_they_share_a_part(tmp_path):
     shards = [Shard(plan_id="plan", index=index, count=count) for count in (2, 3, 4) for index in range(2)]
     for first, second in product(shards, repeat=2):
@@ -81,6 +86,7 @@ def test_shards_may_claim_together_unless_they_share_a_part(tmp_path):
         assert is_refused == bool(parts[0] & parts[1])
 
 
+@pytest.mark.slow
 def test_runs_that_reserve_spend_and_compact_at_once_lose_nothing_and_pass_no_budget(buyer):
     job = load_job(buyer.job(ROWS, max_cost=60))
 
