@@ -74,7 +74,8 @@ class Worker:
         self._uploads = BackgroundQueue(_WAITING_UPLOADS)
         folder = self._assignment.folder
         paid_turns = PaidTurns(folder) if self._assignment.is_paid and self._task.has_turns else None
-        compute = with_turns(compute, self._task, self._assignment.execution, paid_turns and paid_turns.replaying)
+        wrap = paid_turns.replaying if paid_turns else None
+        compute = with_turns(compute, self._task, self._assignment.execution, wrap)
         try:
             with _rare_collections(), closing(self._groups()) as groups:
                 if first := next(groups, None):

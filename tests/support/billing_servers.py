@@ -78,7 +78,7 @@ class Provider:
         self.batch_seconds, self.list_seconds = 250.0, 0.0
         # The most requests in batches that have not ended.
         self.queue_size = float("inf")
-        self.tries, self.thought_tokens = Counter(), THOUGHT_TOKENS
+        self.tries = Counter()
         # Given a prompt and which try this is: a status, "expired", "canceled", or "malformed" for its whole batch.
         self.outcome = lambda prompt, attempt: 200
         # Given a call's number, method and path: None, a status, "drop" before it takes effect, or after that "lose"
@@ -160,12 +160,12 @@ class Provider:
             return 200, _built(CreateEmbeddingResponse, object="list", model="paid", data=data, usage=usage)
         if path == "/v1/messages":
             usage = {"input_tokens": tokens - cached, "cache_read_input_tokens": cached, "output_tokens": new}
-            usage["output_tokens_details"] = {"thinking_tokens": self.thought_tokens}
+            usage["output_tokens_details"] = {"thinking_tokens": THOUGHT_TOKENS}
             fields = {"content": [{"type": "text", "text": answer_to(prompt)}], "stop_reason": "end_turn"}
             return 200, _built(Message, id="msg", type="message", role="assistant", model="paid", usage=usage, **fields)
         usage = {"prompt_tokens": tokens, "completion_tokens": new, "total_tokens": tokens + new}
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
-        usage["completion_tokens_details"] = {"reasoning_tokens": self.thought_tokens}
+        usage["completion_tokens_details"] = {"reasoning_tokens": THOUGHT_TOKENS}
         choice = {"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": answer_to(prompt)}}
         fields = {"id": "chat", "object": "chat.completion", "created": int(self.now), "model": "paid"}
         return 200, _built(ChatCompletion, choices=[choice], usage=usage, **fields)

@@ -99,6 +99,7 @@ def test_only_expired_cancelled_and_failed_requests_are_sent_again_and_not_for_e
     assert (sizes(provider)[3:], set(provider.billed.values())) == ([1], {1})
 
 
+@slow
 def test_a_batch_that_fails_as_a_whole_is_explained_and_a_malformed_line_is_its_rows_error(buyer, provider):
     provider.outcome = lambda *_: "malformed"
     with pytest.raises(JobError, match="failed as a whole, and cost nothing: This line is malformed"):
@@ -166,6 +167,7 @@ def test_other_settings_while_a_batch_is_out_and_back_again(buyer, provider):
     buyer.check(ROWS, ROWS + [f"other {row}" for row in ROWS])
 
 
+@slow
 def test_turning_batch_off_waits_for_the_one_that_is_out(buyer, provider):
     submit(buyer, ROWS)
     submit(buyer, rows := ROWS + prompts(2, 50), batch=False)

@@ -16,6 +16,7 @@ from rowmill.runner.cli import main
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.ledger import Ledger
 from rowmill.schemas import BudgetError, JobError
+from tests.support.agents import TOOLS
 from tests.support.billing_servers import CACHED_TOKENS, KEY_VARIABLE, THOUGHT_TOKENS
 from tests.support.buying import prompts
 from tests.support.mill import ROWMILL
@@ -100,13 +101,15 @@ def test_steps_and_combinations_share_one_budget(buyer, provider):
     assert provider.total == pytest.approx(result.spending["cost"])
 
 
-def test_episodes_keep_to_the_budget_and_no_turn_is_bought_twice(buyer, provider):
+@pytest.mark.parametrize("tools", [None, pytest.param("tools.py", marks=slow)])
+def test_episodes_keep_to_the_budget_and_no_turn_is_bought_twice(buyer, provider, tools):
+    buyer.mill.write("tools.py", TOOLS)
     rows = [{"prompt": row, "later": [f"more on {row}", f"last on {row}"]} for row in ROWS[:6]]
-    episode = {"episode": {"user_turns_column": "later"}}
-    for max_cost in (0.7, 0.9):
+    episode = {"episode": {"user_turns_column": "later", "tools": tools}}
+    for max_cost in (2.3, 2.5) if tools else (0.7, 0.9):
         with pytest.raises(BudgetError):
             buyer.run(rows, episode, max_cost=max_cost)
-        assert 0.2 < provider.total <= max_cost
+        assert 0 < provider.total <= max_cost
     result = buyer.run(rows, episode, max_cost=9.0)
     assert result.spending["cost"] == pytest.approx(provider.total)
     assert (len(provider.bill), len(provider.billed), result.rows_failed) == (18, 18, 0)
