@@ -67,8 +67,8 @@ def configure_execution(job: Job) -> ExecutionConfig:
         if isinstance(container[name], str) and ("${oc.env:" in container[name] or container[name] == "***"):
             setting = ".".join(["hardware.server.extra_body", *key])
             raise JobError(f"{setting}: it held a secret, and was not stored. Add {setting}=VALUE.")
-    if server.api == "anthropic" and not find_spec("anthropic"):
-        raise missing_sdk("anthropic")
+    if (server.batch or server.api == "anthropic") and not find_spec(server.api):
+        raise missing_sdk(server.api)
     replicas = unless_auto(job.hardware.data_parallel, 1)
     return ExecutionConfig(
         task=job.task,

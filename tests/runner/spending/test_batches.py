@@ -8,8 +8,9 @@ from itertools import count
 
 import pytest
 
+from rowmill.backends.server import configure
 from rowmill.backends.server.batch_apis import BATCH_APIS
-from rowmill.runner import open_output, run_job
+from rowmill.runner import open_output, plan_job, run_job
 from rowmill.runner.cli import main
 from rowmill.runner.output import batch_store
 from rowmill.schemas import BudgetError, JobError, PendingError, RunError
@@ -270,6 +271,12 @@ def test_a_fallback_is_a_second_batch_within_the_same_budget(buyer, provider):
     buyer.run(ROWS, sections, batch=True, max_cost=5)
     buyer.check([f"kindly {ROWS[0]}", *ROWS[1:]])
     assert sizes(provider) == [6, 1]
+
+
+def test_plan_asks_for_the_sdk(buyer, monkeypatch):
+    monkeypatch.setattr(configure, "find_spec", lambda _: None)
+    with pytest.raises(JobError, match=r"rowmill\[openai\]"):
+        plan_job(buyer.job(ROWS, batch=True))
 
 
 def test_batches_need_an_output_folder(provider):
