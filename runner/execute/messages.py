@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from rowmill.backends.model.sources import ModelSources
@@ -108,13 +109,22 @@ class ProgressUpdate:
     reusable: int = 0
 
 
+class Origin(IntEnum):
+    """Where a run has got an output row's result."""
+
+    STORED = 0
+    # The row failed before it reached the model.
+    PREPARED = 1
+    MODEL = 2
+
+
 class PartPublished(NamedTuple):
     part: int
     rows_computed: int
     # None if another run's part was left in its place.
     stamp: FileStamp | None
-    # A bit for each of its rows, set where the result was a stored one.
-    reused: bytes = b""
+    # An `Origin` for each of its rows, in a byte.
+    origins: bytes = b""
 
 
 class Heartbeat:

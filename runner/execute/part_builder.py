@@ -43,8 +43,8 @@ class PartBuilder:
         return sum(piece.num_rows - piece.rows_reused for piece in self._pieces)
 
     @property
-    def reused_bits(self) -> bytes:
-        return np.packbits(np.concatenate([piece.is_reused for piece in self._pieces])).tobytes()
+    def origins(self) -> bytes:
+        return np.concatenate([piece.origins for piece in self._pieces]).tobytes()
 
     def keep(self, batch: Batch) -> None:
         kept = self._binding.kept

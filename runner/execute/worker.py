@@ -168,7 +168,7 @@ class Worker:
         with data:
             old = assignment.old_parts.get(part_name(part.index))
             stamp = publish(assignment.folder, assignment.plan, footer, data, old)
-        self._report(PartPublished(part.index, part.rows_computed, stamp, part.reused_bits))
+        self._report(PartPublished(part.index, part.rows_computed, stamp, part.origins))
         part.clear()
         for name in part.saved_files if self._saves_promptly else ():  # A long job would collect millions.
             assignment.folder.remove(name)

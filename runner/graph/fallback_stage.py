@@ -12,6 +12,7 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.runner.execute import Executor
+from rowmill.runner.execute.messages import Origin
 from rowmill.runner.execute.pool import WarmPool
 from rowmill.runner.graph.attempt_stage import AttemptStage
 from rowmill.runner.graph.merging import merge_parts
@@ -99,8 +100,8 @@ class FallbackStage(ModelStage):
         output, runs = self.job.output, []
         earlier = [OutputFolder(uri, output.storage_options, key="output.reuse_from") for uri in output.reuse_from]
         shared = [self.folder, *options.shared_folders(table.plan.fingerprint.id)]
-        # By part: whether any attempt has computed each output row in this run.
-        computed: dict[int, np.ndarray] = {}
+        # By part: the highest `Origin` of each output row in any attempt of this run.
+        origins: dict[int, np.ndarray] = {}
         for number, planned in enumerate(table.attempts):
             wanted = _failed_rows(attempts[:number], attempts[number].when, share) if number else None
             if wanted == {}:
@@ -113,10 +114,14 @@ class FallbackStage(ModelStage):
             stage = AttemptStage(planned, attempts, number, wanted)
             with closing(cast(Executor, planned.model.site)) as executor:
                 runs.append(stage.write_parts(planned, executor, inner, wanted or share).run)
+            # Failing again before the model is no work, if this attempt has the row's result.
+            for index, is_wanted in (wanted or {}).items():
+                if index in origins:
+                    origins[index][is_wanted & (origins[index] == Origin.PREPARED)] = Origin.STORED
             for index, part in stage.published.items():
-                is_new = np.unpackbits(np.frombuffer(part.reused, np.uint8), count=planned.plan.rows_of(index)) == 0
-                computed[index] = computed.get(index, False) | (is_new & wanted[index] if wanted else is_new)
-        return self._record(rows_computed=int(sum(map(np.count_nonzero, computed.values()))), **_summed(runs))
+                new = np.frombuffer(part.origins, np.uint8)
+                origins[index] = np.maximum(origins.get(index, 0), new * wanted[index] if wanted else new)
+        return self._record(rows_computed=int(sum(map(np.count_nonzero, origins.values()))), **_summed(runs))
 
 
 def _failed_rows(attempts: list[StoredAttempt], codes: Sequence[str], share: Collection[int]) -> dict[int, np.ndarray]:

@@ -428,3 +428,11 @@ def test_an_episode_falls_back_in_real_processes(spawning_mill, agent):
     (row,) = open_output(spawning_mill.folder / "out").table().to_pylist()
     assert (row["out_attempt"], row["out_turns"]) == (1, 2)
     assert (done := spawning_mill.command("verify", "out")).returncode == 0, done.stdout + done.stderr
+
+
+def test_a_row_whose_prompt_is_too_long_again_counts_as_reused(mill):
+    errors = {"fallback": [{"when": ["prompt_too_long"], "prompt": {"overflow": "truncate_left"}}]}
+    rows, settings = ["a", "the mill " * 9], {"prompt": {"max_tokens": 4}, "errors": errors}
+    assert mill.run(rows, "out", **settings).result.rows_computed == 2
+    again = mill.run(["the", *rows], "out", **settings)
+    assert (again["out_attempt"], again.result.rows_computed) == ([0, 0, 1], 1)
