@@ -37,7 +37,7 @@ class Owner(Record):
     started: float
 
 
-class Shard(Record):
+class PayingShard(Record):
     """The parts of one `--shard` task."""
 
     plan_id: str
@@ -52,7 +52,7 @@ class LedgerEntry(Record):
     number: int
     # The stage's folder, from the outermost one. Empty for a job without steps, and for a sample.
     path: str
-    shard: Shard | None = None
+    shard: PayingShard | None = None
     spent: Spending = Spending()
     # The most that may be spent beyond that without a further entry.
     reserved: float = 0.0
@@ -76,7 +76,7 @@ class ClaimRecord(Versioned):
     """A file in `_rowmill/claims`: a run's sole right to pay for a folder's rows, or for one shard's."""
 
     owner: Owner
-    shard: Shard | None
+    shard: PayingShard | None
     # Seconds since 1970.
     written: float
 
@@ -92,7 +92,7 @@ class OpenBatch(Versioned):
     # The id of the run that submits it.
     owner: str
     path: str
-    shard: Shard | None
+    shard: PayingShard | None
     fingerprint: str
     # A digest of the API, the URL and the name of the key's variable.
     server: str

@@ -40,7 +40,7 @@ class LostReplyError(Exception):
     """The batch may have been created, or not."""
 
 
-class Outcome(NamedTuple):
+class LineOutcome(NamedTuple):
     """What became of one request. Only a `reply` was billed.
 
     `refused` is the request's own fault, `denied` the job's or the account's, and `failed` may not happen again.
@@ -128,7 +128,7 @@ class BatchApi(ABC):
         return self.retried(listed)
 
     @abstractmethod
-    def outcomes(self, batch: RemoteBatch) -> Generator[Outcome, None, None]:
+    def outcomes(self, batch: RemoteBatch) -> Generator[LineOutcome, None, None]:
         """An ended batch's outcomes, in any order. Read them within `retried`."""
 
     def first_id(self, batch: RemoteBatch) -> str:
@@ -219,7 +219,7 @@ class OpenAiBatches(BatchApi):
 
         return self.retried(send)
 
-    def outcomes(self, batch: RemoteBatch) -> Generator[Outcome, None, None]:
+    def outcomes(self, batch: RemoteBatch) -> Generator[LineOutcome, None, None]:
         for file in batch.files:
             with self._client.files.with_streaming_response.content(file) as reply:
                 yield from map(self._outcome, _decoded_lines(reply.iter_bytes()))
@@ -250,17 +250,17 @@ class OpenAiBatches(BatchApi):
             found_queue_full=any(one.code == "token_limit_exceeded" for one in errors),
         )
 
-    def _outcome(self, line: dict[str, Any]) -> Outcome:
+    def _outcome(self, line: dict[str, Any]) -> LineOutcome:
         custom_id, response = "" + line["custom_id"], line.get("response") or {}
         status, body = response.get("status_code"), response.get("body")
         if status == 200:
-            return Outcome(custom_id, "reply", body)
+            return LineOutcome(custom_id, "reply", body)
         if status is None:
-            return Outcome(custom_id, "failed", self.clean(_message_in(line.get("error"))))
+            return LineOutcome(custom_id, "failed", self.clean(_message_in(line.get("error"))))
         reason = f"the server answered {status}: {self.clean(_message_in(body))}"
         if status in (401, 402, 403, 404) or _NO_CREDIT.search(str(body)):
-            return Outcome(custom_id, "denied", reason)
-        return Outcome(custom_id, "failed" if status in (408, 409, 429) or status >= 500 else "refused", reason)
+            return LineOutcome(custom_id, "denied", reason)
+        return LineOutcome(custom_id, "failed" if status in (408, 409, 429) or status >= 500 else "refused", reason)
 
 
 class AnthropicBatches(BatchApi):
@@ -277,7 +277,7 @@ class AnthropicBatches(BatchApi):
         lines.seek(0)
         return list(map(json.loads, lines))
 
-    def outcomes(self, batch: RemoteBatch) -> Generator[Outcome, None, None]:
+    def outcomes(self, batch: RemoteBatch) -> Generator[LineOutcome, None, None]:
         with closing(self._batches.results(batch.id)) as results:
             yield from map(self._outcome, _decoded_lines(results.http_response.iter_bytes()))
 
@@ -300,15 +300,15 @@ class AnthropicBatches(BatchApi):
             return MissingError(f"hardware.server.batch: {self.name} no longer has the batch's results.")
         return super()._refusal(error)
 
-    def _outcome(self, line: dict[str, Any]) -> Outcome:
+    def _outcome(self, line: dict[str, Any]) -> LineOutcome:
         custom_id, result = "" + line["custom_id"], line["result"]
         if result["type"] == "succeeded":
-            return Outcome(custom_id, "reply", result["message"])
+            return LineOutcome(custom_id, "reply", result["message"])
         if result["type"] != "errored":
-            return Outcome(custom_id, "failed", f"its batch was {self.clean(result['type'])}")
+            return LineOutcome(custom_id, "failed", f"its batch was {self.clean(result['type'])}")
         error = result["error"].get("error") or result["error"]
         kind: Any = "denied" if _NO_CREDIT.search(str(error)) else self._KINDS.get(error.get("type"), "failed")
-        return Outcome(custom_id, kind, f"the server answered: {self.clean(_message_in(error))}")
+        return LineOutcome(custom_id, kind, f"the server answered: {self.clean(_message_in(error))}")
 
 
 BATCH_APIS: dict[str, type[BatchApi]] = {"openai": OpenAiBatches, "anthropic": AnthropicBatches}

@@ -19,7 +19,7 @@ from rowmill.backends.server.apis import api_of
 from rowmill.backends.server.configure import api_key
 from rowmill.backends.server.gates import Gate
 from rowmill.backends.server.sdks import CONNECT_SECONDS
-from rowmill.backends.server.transports import AnthropicTransport, Fault, HttpTransport, Reply
+from rowmill.backends.server.transports import AnthropicTransport, Fault, HttpReply, HttpTransport
 from rowmill.backends.types.execution import ExecutionConfig
 from rowmill.backends.types.requests import GenerateRequest
 from rowmill.backends.types.results import Encoding, Failure, Generation, Usage
@@ -103,7 +103,7 @@ class Endpoint:
         self.down, self.strikes, self._busy_since = None, 0, None
         return replace(result, usage=billed[-1])
 
-    async def _post(self, path: str, body: Any, seconds: float, bound: Usage, billed: list[Usage]) -> Reply:
+    async def _post(self, path: str, body: Any, seconds: float, bound: Usage, billed: list[Usage]) -> HttpReply:
         """Send a billable request. All of them come through here, and so through the gate."""
         paused_until = self.paused_until
         async with self._gate.admit(bound) as ticket:
@@ -190,7 +190,7 @@ class Endpoint:
                 raise
         return None
 
-    async def _send(self, path: str, body: Any, seconds: float) -> Reply:
+    async def _send(self, path: str, body: Any, seconds: float) -> HttpReply:
         """The reply, whatever its status.
 
         It times out only after `seconds` in which the server has answered no request, since this one may be in its
@@ -210,7 +210,7 @@ class Endpoint:
                 waiting.reschedule(asyncio.get_running_loop().time() + patience)
         return reply
 
-    def _check_status(self, reply: Reply, is_billable: bool) -> None:
+    def _check_status(self, reply: HttpReply, is_billable: bool) -> None:
         """Raise JobError for an account without credit, and Fault for a status that a retry may cure."""
         status, retry_after, data = reply
         if is_billable and status in _NO_CREDIT and _NO_CREDIT[status].search(data):

@@ -29,7 +29,7 @@ class Fault(Exception):
         self.sent: float | None = None
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status: int
     # The header, or "".
     retry_after: str
@@ -42,7 +42,7 @@ class HttpTransport:
     def __init__(self, url: str, settings: Server, session: aiohttp.ClientSession) -> None:
         self._url, self._key, self._session = urlsplit(url), api_key(settings), session
 
-    async def exchange(self, path: str, body: Any) -> Reply:
+    async def exchange(self, path: str, body: Any) -> HttpReply:
         """POST `body` to `path`, or without one GET it. Raises Fault if no whole reply comes."""
         try:
             async with self._session.request(
@@ -54,7 +54,9 @@ class HttpTransport:
                 # The key and the rows go only where the job says.
                 allow_redirects=False,
             ) as reply:
-                return Reply(reply.status, reply.headers.get("Retry-After", ""), await _read(reply.content.iter_any()))
+                return HttpReply(
+                    reply.status, reply.headers.get("Retry-After", ""), await _read(reply.content.iter_any())
+                )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Fault("unreachable", f"cannot be reached ({describe(getattr(error, 'os_error', error))})") from None
         except (aiohttp.ClientError, OSError) as error:
@@ -70,7 +72,7 @@ class AnthropicTransport:
     def __init__(self, url: str, settings: Server) -> None:
         self._sdk, self._client = import_sdk("anthropic"), sdk_client(settings, url, is_async=True)
 
-    async def exchange(self, path: str, body: Any) -> Reply:
+    async def exchange(self, path: str, body: Any) -> HttpReply:
         """Create a message. The SDK knows the path. Raises Fault if no whole reply comes."""
         import httpx2  # It comes with the SDK.
 
@@ -80,9 +82,9 @@ class AnthropicTransport:
         try:
             create = self._client.messages.with_streaming_response.create
             async with create(**named, extra_body=others, timeout=timeout) as reply:
-                return Reply(reply.status_code, "", await _read(reply.iter_bytes()))
+                return HttpReply(reply.status_code, "", await _read(reply.iter_bytes()))
         except self._sdk.APIStatusError as error:
-            return Reply(error.status_code, error.response.headers.get("Retry-After", ""), error.response.content)
+            return HttpReply(error.status_code, error.response.headers.get("Retry-After", ""), error.response.content)
         except (self._sdk.APIConnectionError, httpx2.HTTPError) as error:
             cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error
             if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):

@@ -20,7 +20,7 @@ from rowmill.runner.execute.pool import ProcessPool, Value, WarmPool, loading_ke
 from rowmill.runner.execute.processes import Process, Role, Send
 from rowmill.runner.execute.request_scheduler import RequestScheduler
 from rowmill.schemas.job import DTYPE_BYTES, Dtype, Job
-from rowmill.schemas.spending import Shard
+from rowmill.schemas.spending import PayingShard
 
 if TYPE_CHECKING:  # Every replica imports this module, and need not wait for Arrow.
     from rowmill.runner.output.accounts import Payer
@@ -52,7 +52,7 @@ class Executor:
         return Payer.of(self.job, is_sample=True)
 
     @contextmanager
-    def paying(self, shard: Shard | None = None) -> Iterator[Funds]:
+    def paying(self, shard: PayingShard | None = None) -> Iterator[Funds]:
         """Open an account for the job's requests, if its server has a price."""
         if not (self.job.hardware.server and self.job.hardware.server.price):
             yield no_funds

@@ -109,7 +109,7 @@ class ProgressUpdate:
     reusable: int = 0
 
 
-class Origin(IntEnum):
+class ResultOrigin(IntEnum):
     """Where a run has got an output row's result."""
 
     STORED = 0
@@ -123,7 +123,7 @@ class PartPublished(NamedTuple):
     rows_computed: int
     # None if another run's part was left in its place.
     stamp: FileStamp | None
-    # An `Origin` for each of its rows, in a byte.
+    # A `ResultOrigin` for each of its rows, in a byte.
     origins: bytes = b""
 
 

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from rowmill.backends.types.requests import Request
 from rowmill.backends.types.results import Failure, Result
-from rowmill.runner.execute.messages import Origin
+from rowmill.runner.execute.messages import ResultOrigin
 from rowmill.runner.execute.reuse import Reused
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.output.parts import result_table, working_schema
@@ -36,7 +36,7 @@ class Piece:
         self.rows_reused, self.splits_a_group = 0, False
         # For each output row, once `finish` has been called.
         is_asked = np.repeat([row.request is not None for row in rows], task.results_per_row)
-        self.origins = np.where(is_asked, Origin.MODEL, Origin.PREPARED).astype(np.uint8)
+        self.origins = np.where(is_asked, ResultOrigin.MODEL, ResultOrigin.PREPARED).astype(np.uint8)
         if self._reused:
             self._leave_out(self._reused["key"].to_pylist())
         self.rows_waiting = sum(map(len, self._waiting.values()))
@@ -71,7 +71,7 @@ class Piece:
         table = result_table(rows, working_schema(self._task))
         if self._reused:
             reused = self._reused.take(pc.index_in(table["key"], self._reused["key"]))
-            self.origins[reused["key"].is_valid().to_numpy()] = Origin.STORED
+            self.origins[reused["key"].is_valid().to_numpy()] = ResultOrigin.STORED
             # What is known without the model is today's, and goes first.
             merged = {name: pc.coalesce(table[name], reused[name]) for name in reused.column_names}
             table = pa.table([merged.get(name, table[name]) for name in table.column_names], schema=table.schema)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.runner.execute import Executor
-from rowmill.runner.execute.messages import Origin
+from rowmill.runner.execute.messages import ResultOrigin
 from rowmill.runner.execute.pool import WarmPool
 from rowmill.runner.graph.attempt_stage import AttemptStage
 from rowmill.runner.graph.merging import merge_parts
@@ -100,7 +100,7 @@ class FallbackStage(ModelStage):
         output, runs = self.job.output, []
         earlier = [OutputFolder(uri, output.storage_options, key="output.reuse_from") for uri in output.reuse_from]
         shared = [self.folder, *options.shared_folders(table.plan.fingerprint.id)]
-        # By part: the highest `Origin` of each output row in any attempt of this run.
+        # By part: the highest `ResultOrigin` of each output row in any attempt of this run.
         origins: dict[int, np.ndarray] = {}
         for number, planned in enumerate(table.attempts):
             wanted = _failed_rows(attempts[:number], attempts[number].when, share) if number else None
@@ -117,7 +117,7 @@ class FallbackStage(ModelStage):
             # Failing again before the model is no work, if this attempt has the row's result.
             for index, is_wanted in (wanted or {}).items():
                 if index in origins:
-                    origins[index][is_wanted & (origins[index] == Origin.PREPARED)] = Origin.STORED
+                    origins[index][is_wanted & (origins[index] == ResultOrigin.PREPARED)] = ResultOrigin.STORED
             for index, part in stage.published.items():
                 new = np.frombuffer(part.origins, np.uint8)
                 origins[index] = np.maximum(origins.get(index, 0), new * wanted[index] if wanted else new)

@@ -17,7 +17,7 @@ from rowmill.runner.plan.planner import PlannedJob
 from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.errors import RowmillError
 from rowmill.schemas.job import Job
-from rowmill.schemas.spending import Shard
+from rowmill.schemas.spending import PayingShard
 
 if TYPE_CHECKING:  # Other jobs need not wait for an HTTP client.
     from rowmill.runner.execute.batches.lifecycle import Batches
@@ -33,7 +33,7 @@ class Purchase:
         self._planned, self._executor, self._waits = planned, executor, options.wait
         self._server, self._fingerprint = planned.job.hardware.server, planned.plan.fingerprint.id
         plan_id = options.table_plan_id or planned.plan.id
-        self.shard = options.shard and Shard(plan_id=plan_id, index=options.shard[0], count=options.shard[1])
+        self.shard = options.shard and PayingShard(plan_id=plan_id, index=options.shard[0], count=options.shard[1])
 
     @property
     def costs_money(self) -> bool:
@@ -115,7 +115,7 @@ def note_spending(result: RunResult, payer: Payer) -> None:
         result.spending["this_run"] = payer.cost
 
 
-def _batches_of(payer: Payer, job: Job, shard: Shard | None, path: str, fingerprint: str) -> "Batches":
+def _batches_of(payer: Payer, job: Job, shard: PayingShard | None, path: str, fingerprint: str) -> "Batches":
     from rowmill.runner.execute.batches.lifecycle import Batches
 
     assert job.hardware.server is not None

@@ -15,7 +15,7 @@ from rowmill.runner.metrics import grade
 from rowmill.runner.metrics.estimates import NumberedTerms, average, difference_of_averages
 from rowmill.runner.output.comparison import RowNumbers, pair_rows, pair_step_rows
 from rowmill.runner.output.folder import MATRIX_RESULTS, OutputFolder
-from rowmill.runner.output.matrix_report import Difference, Entry, MatrixSummary
+from rowmill.runner.output.matrix_report import Difference, MatrixSummary, ReportEntry
 from rowmill.runner.output.matrix_rows import key_columns
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import JobError
@@ -45,16 +45,16 @@ def summarise(matrix: Matrix, graphs: dict[str, JobGraph], done: dict[str, RunRe
     for group in groups.values():
         values = {key: value for key, value in group[0].values.items() if key not in matrix.over}
         if any(one.name not in done for one in group):
-            entries.append(Entry(values, has_failed=True))
+            entries.append(ReportEntry(values, has_failed=True))
         elif not matrix.over:
             result = done[group[0].name]
-            entries.append(Entry(values, _by_name(result), result.rows, group[0].name, result.output))
+            entries.append(ReportEntry(values, _by_name(result), result.rows, group[0].name, result.output))
             with suppress(JobError):  # Unlike an average, no figure of the table needs these grades.
                 differences.add(values, grading.terms([group[0]]) if len(finished) > 1 else {})
         else:
             terms, results = grading.terms(group), [done[one.name] for one in group]
             figures = {name: _average(name, tables, results) for name, tables in terms.items()}
-            entries.append(Entry(values, figures, sum(result.rows for result in results)))
+            entries.append(ReportEntry(values, figures, sum(result.rows for result in results)))
             if len(groups) > 1:
                 differences.add(values, terms)
     for combination in matrix.combinations if matrix.over and len(groups) == 1 else ():
@@ -126,7 +126,7 @@ class _Differences:
             self._baselines.append(terms)
 
 
-def results_table(matrix: Matrix, entries: Sequence[Entry]) -> pa.Table:
+def results_table(matrix: Matrix, entries: Sequence[ReportEntry]) -> pa.Table:
     """`results.parquet`: a row for each entry and metric."""
     rows = [(at, name, figures) for at, entry in enumerate(entries) for name, figures in entry.metrics.items()]
     positions = pa.array([at for at, _, _ in rows], pa.int64())

@@ -17,7 +17,7 @@ from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.ledger import Ledger, money, outermost
 from rowmill.schemas.errors import BudgetError, RowmillError
 from rowmill.schemas.job import Job
-from rowmill.schemas.spending import LedgerEntry, Owner, Shard, Spending
+from rowmill.schemas.spending import LedgerEntry, Owner, PayingShard, Spending
 
 # How soon the ledger learns of spending that it already covers.
 _UPDATE_SECONDS = 5.0
@@ -29,7 +29,7 @@ class Allowance:
 
     ledger: Ledger
     max_cost: float | None
-    shard: Shard | None
+    shard: PayingShard | None
 
     def limit(self, account: str = "", hopeful: bool = False) -> float:
         """The most that `account` may come to, by the ledger as it was last read.
@@ -86,7 +86,7 @@ class Payer:
         self._owner = self._owner or begin_run()
         return self._owner
 
-    def claim(self, shard: Shard | None) -> None:
+    def claim(self, shard: PayingShard | None) -> None:
         """Claim the folder until `close`. Raises ClaimError if another run has."""
         if not (self._claim or self.is_sample):
             self._claim = Claim(self.ledger.folder, self.owner, shard)
@@ -97,7 +97,7 @@ class Payer:
             self._claim.check()
 
     @contextmanager
-    def account(self, job: Job, shard: Shard | None = None) -> Iterator["Account"]:
+    def account(self, job: Job, shard: PayingShard | None = None) -> Iterator["Account"]:
         """An account for a job's live requests."""
         path = self.ledger.path_of(OutputFolder(job.output.uri, job.output.storage_options))
         account = Account(self, Allowance(self.ledger, job.budget.max_cost, shard), path)

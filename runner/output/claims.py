@@ -21,7 +21,7 @@ from rowmill.runner.output.folder import OutputFolder
 from rowmill.schemas import retries
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import ClaimError, RowmillError
-from rowmill.schemas.spending import ClaimRecord, Owner, Shard
+from rowmill.schemas.spending import ClaimRecord, Owner, PayingShard
 
 CLAIMS = "_rowmill/claims"
 EXPIRY_SECONDS, RENEWAL_SECONDS = 120.0, 15.0
@@ -78,7 +78,7 @@ def live_claims(folder: OutputFolder) -> list[ClaimRecord]:
 class Claim:
     """A run's claim on an outermost output folder, or on one shard of it. A thread renews it."""
 
-    def __init__(self, folder: OutputFolder, owner: Owner, shard: Shard | None) -> None:
+    def __init__(self, folder: OutputFolder, owner: Owner, shard: PayingShard | None) -> None:
         """Raises ClaimError if another run pays for any of the same parts."""
         self._folder, self._owner, self._shard, self._name = folder, owner, shard, f"{CLAIMS}/{owner.id}.json"
         self._lock, self._released, self._is_lost = threading.Lock(), threading.Event(), False
@@ -136,7 +136,7 @@ class Claim:
                 self._renew()
 
 
-def _overlap(first: Shard | None, second: Shard | None) -> bool:
+def _overlap(first: PayingShard | None, second: PayingShard | None) -> bool:
     if not (first and second and first.plan_id == second.plan_id):
         return True
     return (first.index - second.index) % math.gcd(first.count, second.count) == 0

@@ -20,7 +20,7 @@ Difference = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Entry:
+class ReportEntry:
     """A combination, or the average of those that differ only in the keys of `summary.over`."""
 
     # By key, without the keys that it averages over.
@@ -39,7 +39,7 @@ class MatrixSummary:
     """A matrix's figures."""
 
     over: tuple[str, ...]
-    entries: list[Entry]
+    entries: list[ReportEntry]
     # The values of the entries or combinations that have differences.
     compared: list[dict[str, Any]]
     # [later][earlier][metric]: the later of `compared` minus the earlier. A list may end before the later's own place.
@@ -78,7 +78,7 @@ def _told_apart(texts: list[str]) -> list[str]:
 
 
 class GridCell(NamedTuple):
-    entry: Entry
+    entry: ReportEntry
     # None in a matrix without metrics.
     metric: str | None
     # From 0 to 1, over the range of all the metric's intervals, so that values within the noise look alike.
@@ -116,7 +116,7 @@ def matrix_sections(summary: MatrixSummary, labels: ValueLabels) -> dict[str, An
     def label(values: dict[str, Any]) -> str:
         return labels.of({key: value for key, value in values.items() if key not in fixed})
 
-    def point_labels(entry: Entry) -> list[str]:
+    def point_labels(entry: ReportEntry) -> list[str]:
         return [labels.of_value(key, entry.values[key]) for key in keys] or ["average"]
 
     script = page_source("differences.js")
@@ -133,7 +133,7 @@ def matrix_sections(summary: MatrixSummary, labels: ValueLabels) -> dict[str, An
     }
 
 
-def _grids(entries: list[Entry], keys: list[str], metrics: list[str], labels: ValueLabels) -> list[Grid]:
+def _grids(entries: list[ReportEntry], keys: list[str], metrics: list[str], labels: ValueLabels) -> list[Grid]:
     """For one key, a grid of its values by the metrics. For more, a grid for each metric, with one key across."""
     by_labels = {frozenset((key, labels.of_value(key, entry.values[key])) for key in keys): entry for entry in entries}
     values = {name: [number for entry in entries for number in _marks(entry, name).values()] for name in metrics}
@@ -164,13 +164,15 @@ def _grids(entries: list[Entry], keys: list[str], metrics: list[str], labels: Va
     ]
 
 
-def _marks(entry: Entry, metric: str) -> dict[str, float]:
+def _marks(entry: ReportEntry, metric: str) -> dict[str, float]:
     """Those among the metric's value, low and high that the entry has."""
     figures = entry.metrics.get(metric, {})
     return {name: figures[name] for name in ("value", "low", "high") if figures.get(name) is not None}
 
 
-def _chart(metric: str, entries: list[Entry], labels_of: Callable[[Entry], list[str]]) -> IntervalChart | None:
+def _chart(
+    metric: str, entries: list[ReportEntry], labels_of: Callable[[ReportEntry], list[str]]
+) -> IntervalChart | None:
     drawn = [(entry, marks) for entry in entries if (marks := _marks(entry, metric))]
     if not (numbers := [number for _, marks in drawn for number in marks.values()]):
         return None

@@ -15,7 +15,7 @@ _MORE_NAMES = ("additionalProperties", "patternProperties", "allOf", "anyOf", "o
 _MAX_PROBLEMS, _MAX_PROBLEM_LENGTH = 5, 300
 
 
-class Refusal(Exception):
+class InvalidCall(Exception):
     """The call is not made. The text is for the model."""
 
 
@@ -34,26 +34,26 @@ class ArgumentChecker:
             arguments = json.loads(text.strip() or "{}", parse_constant=_finite, parse_float=_finite)
             json.dumps(arguments, ensure_ascii=False).encode()  # An escape may be half of a surrogate pair.
         except (ValueError, RecursionError):
-            raise Refusal("The arguments are not valid JSON.") from None
+            raise InvalidCall("The arguments are not valid JSON.") from None
         if not isinstance(arguments, dict):
-            raise Refusal("The arguments must be a JSON object.")
+            raise InvalidCall("The arguments must be a JSON object.")
         if self._names is not None and (unknown := [name for name in arguments if name not in self._names]):
             raise refusal([(unknown[0], f"no such argument; the tool takes {', '.join(self._names) or 'none'}")])
         try:
             errors = [best_match([error]) for error in islice(self._validator.iter_errors(arguments), _MAX_PROBLEMS)]
         except RecursionError:
-            raise Refusal("The arguments are nested too deeply.") from None
+            raise InvalidCall("The arguments are nested too deeply.") from None
         if errors:
             raise refusal([(".".join(map(str, error.absolute_path)), error.message) for error in errors])
         return arguments
 
 
-def refusal(problems: list[tuple[str, str]]) -> Refusal:
+def refusal(problems: list[tuple[str, str]]) -> InvalidCall:
     """`problems` are pairs of an argument's dotted name, which may be empty, and what is wrong with it."""
     lines = (f"{name}: {problem}" if name else problem for name, problem in problems[:_MAX_PROBLEMS])
     half = _MAX_PROBLEM_LENGTH // 2
     short = (line if len(line) <= _MAX_PROBLEM_LENGTH else f"{line[:half]}...{line[-half:]}" for line in lines)
-    return Refusal(f"Invalid arguments: {'; '.join(short)}.")
+    return InvalidCall(f"Invalid arguments: {'; '.join(short)}.")
 
 
 def _finite(text: str) -> float:

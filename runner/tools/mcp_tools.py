@@ -14,7 +14,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.validators import validator_for
 
-from rowmill.runner.tools.arguments import ArgumentChecker, Refusal
+from rowmill.runner.tools.arguments import ArgumentChecker, InvalidCall
 from rowmill.runner.tools.host import Channel, Request
 from rowmill.runner.tools.replies import (
     SetupError,
@@ -165,7 +165,7 @@ class _Client:
 
         try:
             result = await self._client.call_tool(name, ArgumentChecker(self._program.schemas[name]).read(text))
-        except Refusal as refusal:
+        except InvalidCall as refusal:
             reply = error_reply(str(refusal))
         except ConnectionClosedError:
             raise await self._crash(f"in {name}") from None

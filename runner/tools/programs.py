@@ -17,7 +17,7 @@ import cloudpickle
 from rowmill.runner.tools.mcp_tools import McpTools, digest_of_file
 from rowmill.runner.tools.python_tools import ENVIRONMENT, TOOLS, PythonTools, Reference
 from rowmill.runner.tools.signatures import definition_of
-from rowmill.runner.tools.sources import Source
+from rowmill.runner.tools.sources import ModuleSource
 from rowmill.runner.user_code import may_run
 from rowmill.runner.user_code.callables import callable_version, is_installed
 from rowmill.runner.user_code.scripts import Script, find_top_module, is_library, is_library_module
@@ -78,12 +78,12 @@ def _file_and_name(text: str) -> tuple[str, str | None]:
     return (file, name) if names_a_function(text) else (text, None)
 
 
-def _collect(keys: dict[str, str], folders: list[str]) -> tuple[dict[str, Source], dict[str, str], list[str]]:
+def _collect(keys: dict[str, str], folders: list[str]) -> tuple[dict[str, ModuleSource], dict[str, str], list[str]]:
     """The user's modules by name, the module of each file in `keys`, and the folders that hold those files.
 
     All of them share one process, so a file that is both named and imported is one module.
     """
-    sources: dict[str, Source] = {}
+    sources: dict[str, ModuleSource] = {}
     scripts = []
     for file, key in keys.items():
         try:
@@ -92,7 +92,9 @@ def _collect(keys: dict[str, str], folders: list[str]) -> tuple[dict[str, Source
             raise JobError(f"{key}: {error}") from None
         for name, spec in script.specs.items():
             locations = spec.submodule_search_locations
-            source = Source(spec.origin, script.imported.get(name, ""), None if locations is None else list(locations))
+            source = ModuleSource(
+                spec.origin, script.imported.get(name, ""), None if locations is None else list(locations)
+            )
             if (other := sources.setdefault(name, source)).file != source.file:
                 raise JobError(f"{key}: both {other.file} and {source.file} are imported as {name}. Rename one.")
     modules = {}
@@ -102,7 +104,7 @@ def _collect(keys: dict[str, str], folders: list[str]) -> tuple[dict[str, Source
             name = re.sub(r"\W", "_", posixpath.basename(script.file).removesuffix(".py"))
             while name in ("", "__main__", *sources) or is_library_module(name, find_top_module(name)):
                 name += "_"
-            sources[name] = Source(script.file, script.source)
+            sources[name] = ModuleSource(script.file, script.source)
         modules[script.file] = name
     return sources, modules, [folder for file in keys for folder in _folders_of(file)]
 

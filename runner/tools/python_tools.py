@@ -19,7 +19,7 @@ from pathlib import Path
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from rowmill.runner.tools.arguments import Refusal
+from rowmill.runner.tools.arguments import InvalidCall
 from rowmill.runner.tools.host import Channel
 from rowmill.runner.tools.replies import (
     SetupError,
@@ -32,7 +32,7 @@ from rowmill.runner.tools.replies import (
 )
 from rowmill.runner.tools.seeding import Seeder
 from rowmill.runner.tools.signatures import BadSignature, Signature, definition_of, named_parameters
-from rowmill.runner.tools.sources import Source, SourceFinder
+from rowmill.runner.tools.sources import ModuleSource, SourceFinder
 
 TOOLS, ENVIRONMENT = "episode.tools", "episode.environment"
 _NOT_THE_USERS = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), "<frozen", "<string>")
@@ -51,7 +51,7 @@ class PythonTools:
 
     tools: list[Reference]
     environment: Reference | None
-    sources: dict[str, Source]
+    sources: dict[str, ModuleSource]
     # Where else to look for modules.
     path: list[str]
     # The functions and classes of a job's dict, and pairs of a function and its resolved hints.
@@ -221,7 +221,7 @@ class _Episode:
             reply = ToolReply(text_of(self._run(function, *positional, **keywords), name))
         except ToolFailure:
             raise
-        except Refusal as refusal:
+        except InvalidCall as refusal:
             reply = error_reply(str(refusal))
         except BaseException as error:
             print(f"{name} raised an exception: {_located(error)}", file=sys.stderr)  # For the log.

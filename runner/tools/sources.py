@@ -5,7 +5,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 
-class Source(NamedTuple):
+class ModuleSource(NamedTuple):
     """One of the user's modules."""
 
     # None for a package without an `__init__.py`.
@@ -18,7 +18,7 @@ class Source(NamedTuple):
 class SourceFinder:
     """A hook of `sys.meta_path`."""
 
-    def __init__(self, sources: dict[str, Source]) -> None:
+    def __init__(self, sources: dict[str, ModuleSource]) -> None:
         self._sources = sources
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:

@@ -18,7 +18,7 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RowError, RunError, describe
 
 
-class Line(NamedTuple):
+class BatchLine(NamedTuple):
     """One request as a batch holds it."""
 
     data: bytes
@@ -52,13 +52,13 @@ class BatchAnswers:
     def path(self, request: SingleRequest) -> str:
         return self._api.path(request)
 
-    def line(self, request: SingleRequest, custom_id: str) -> Line:
+    def line(self, request: SingleRequest, custom_id: str) -> BatchLine:
         """Raises RowError for a request that no batch can hold."""
         path, body = self._api.path(request), self._api.body(request, self._model, self._execution)
         data = json.dumps(self._batch_api.entry(custom_id, path, body), separators=(",", ":")).encode() + b"\n"
         if len(data) > self._batch_api.max_bytes:
             raise RowError("server_refused", f"its request has {len(data):,} bytes, too many for a batch. Shorten it.")
-        return Line(data, replace(self._api.max_usage(body), is_batch=True))
+        return BatchLine(data, replace(self._api.max_usage(body), is_batch=True))
 
     def answer(self, requests: list[Request]) -> tuple[list[Result], list[Request]]:
         """The results that batches give, and the requests that are left. With `batch`, none is left."""

@@ -17,7 +17,7 @@ from rowmill.runner.output.accounts import Payer
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.ledger import LEDGER, Ledger
 from rowmill.schemas import BudgetError, JobError, RunError, load_job
-from rowmill.schemas.spending import ClaimRecord, Owner, Shard, Spending
+from rowmill.schemas.spending import ClaimRecord, Owner, PayingShard, Spending
 from tests.support.buying import prompts
 
 ROWS = prompts(12, 10)
@@ -74,7 +74,7 @@ def test_a_run_that_has_lost_its_claim_stops_paying(buyer, provider, monkeypatch
 
 @pytest.mark.slow
 def test_shards_may_claim_together_unless_they_share_a_part(tmp_path):
-    shards = [Shard(plan_id="plan", index=index, count=count) for count in (2, 3, 4) for index in range(2)]
+    shards = [PayingShard(plan_id="plan", index=index, count=count) for count in (2, 3, 4) for index in range(2)]
     for first, second in product(shards, repeat=2):
         with closing(Payer(OutputFolder(str(tmp_path)))) as one, closing(Payer(OutputFolder(str(tmp_path)))) as other:
             one.claim(first)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 from transformers.utils import get_json_schema
 
-from rowmill.runner.tools.arguments import Refusal
+from rowmill.runner.tools.arguments import InvalidCall
 from rowmill.runner.tools.signatures import BadSignature, Signature
 
 
@@ -108,9 +108,9 @@ def test_models_and_dataclasses_are_spelt_out_and_arrive_as_objects():
     assert address["properties"]["street"] == {"description": "With the number.", "type": "string"}
     _, given = bind(send, parcel={"to": {"street": "A 1"}}, day="2024-01-02", units=["ft"])
     assert given == {"parcel": Parcel(Address(street="A 1")), "day": datetime.date(2024, 1, 2), "units": [Unit.FOOT]}
-    with pytest.raises(Refusal, match=r"parcel\.to: .*'flor' was unexpected"):
+    with pytest.raises(InvalidCall, match=r"parcel\.to: .*'flor' was unexpected"):
         bind(send, parcel={"to": {"street": "A 1", "flor": 1}}, day="2024-01-02", units=[])
-    with pytest.raises(Refusal, match="day: Input should be a valid date"):
+    with pytest.raises(InvalidCall, match="day: Input should be a valid date"):
         bind(send, parcel={"to": {"street": "A 1"}}, day="Monday", units=[])
 
 
@@ -120,7 +120,7 @@ def test_annotations_describe_and_limit():
     properties = Signature("find", find).tool["function"]["parameters"]["properties"]
     assert [one["description"] for one in properties.values()] == ["What to find.", "How many."]
     assert bind(find, text="a") == ([], {"text": "a", "k": 3})
-    with pytest.raises(Refusal, match="k: 6 is greater than the maximum of 5"):
+    with pytest.raises(InvalidCall, match="k: 6 is greater than the maximum of 5"):
         bind(find, text="a", k=6)
 
 
@@ -161,7 +161,7 @@ def test_plain_values_arrive_as_written_but_integers_are_whole():
     ],
 )
 def test_a_refusal_says_what_was_wrong(text, message):
-    with pytest.raises(Refusal) as refusal:
+    with pytest.raises(InvalidCall) as refusal:
         Signature("scale", scale).bind(text)
     assert message in str(refusal.value) and len(str(refusal.value)) < 400
 
@@ -169,7 +169,7 @@ def test_a_refusal_says_what_was_wrong(text, message):
 def test_a_model_cannot_set_what_a_partial_has_settled():
     signature = Signature("scale", functools.partial(scale, n=4))
     assert signature.tool["function"]["description"] == "Scales."
-    with pytest.raises(Refusal, match="n: no such argument"):
+    with pytest.raises(InvalidCall, match="n: no such argument"):
         signature.bind('{"x": 1, "n": 5}')
 
 
