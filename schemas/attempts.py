@@ -66,7 +66,10 @@ def _inherited(job: Job, changes: dict[str, Any]) -> dict[str, Any]:
         server.pop("api_key_env", None)  # A key goes only to the hosts that it was given for.
         if "extra_body" in server:
             server["extra_body"] = without_credentials(server["extra_body"], None)
+    if _server_in(changes).get("api", api := server.get("api", "openai")) != api:
+        server.pop("extra_body", None)
     if backend != "" and (backend == "server") != (job.hardware.backend == "server"):
+        values["prompt"].pop("max_tokens", None)  # A server's tokens are not counted here.
         values["hardware"] = {}
         values["model"] = {key: value for key, value in values["model"].items() if key not in _OF_ONE_BACKEND}
     return values

@@ -76,7 +76,9 @@ def _expectation(problem: Any) -> str:
 
 
 def _about_value(key: Key, value: Any, reason: str) -> str:
-    is_secret = "storage_options" in key or is_server_variable(key) or is_catalog_property(key)
+    is_secret = (
+        {"storage_options", "api_key_env"}.intersection(key) or is_server_variable(key) or is_catalog_property(key)
+    )
     if is_secret or not isinstance(value, str | int | float):
         return "."
     close = closest(str(value), re.findall(r"'([^']+)'", reason))

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Protocol, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     ByteSize,
     Field,
     JsonValue,
@@ -64,6 +65,12 @@ class Price(Section):
         return total * (_BATCH_FACTOR if usage.is_batch else 1) / 1e6
 
 
+def _names_a_variable(text: str) -> str:
+    if not text.isidentifier():
+        raise ValueError("it should be the name of the variable that holds the key, such as OPENAI_API_KEY")
+    return text
+
+
 class Server(Section):
     """Servers that all serve the job's model: vLLM, SGLang, llama.cpp and their like, or a provider's paid API."""
 
@@ -71,7 +78,7 @@ class Server(Section):
     """One or more base URLs, such as `http://gpu-1:8000/v1`. One without a path gets `/v1`."""
     model: Name | None = None
     """The model's name on the servers, if that is not `model.uri`."""
-    api_key_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    api_key_env: Annotated[str, AfterValidator(_names_a_variable)] | None = None
     """The name of the environment variable that holds the key. Without it no key is sent."""
     concurrency: Count = 64
     """The maximum number of requests in flight at each URL, from each worker."""

@@ -250,7 +250,8 @@ class Job(Section):
                 "prompt.image_column", f"it is for generate, score and choose. For {kind}, see task.image_column"
             )
         for key in self.sampling.departures():
-            if kind != "generate" and not (kind == "score" and key in ("logprobs", "top_logprobs")):
+            is_limit = (kind, key, self.hardware.backend) == ("choose", "max_new_tokens", "server")
+            if kind != "generate" and not is_limit and not (kind == "score" and key in ("logprobs", "top_logprobs")):
                 raise wrong(f"sampling.{key}", f"the task {kind} samples nothing. Remove it, or set it to null")
         return self
 

@@ -1,7 +1,8 @@
 """For `rowmill verify`: the attempts of a job with `errors.fallback`, each as a table of its own."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -101,9 +102,14 @@ def _overrides_of(number: int, plan: Plan, table: Plan, overrides: Sequence[str]
     """An attempt's overrides. One that names no entry is for each attempt that has the job's own value of its key."""
     entry, chosen = f"{_ENTRY}{number - 1}.", []
     for override in own_overrides(overrides):
-        section, key, *_ = *override.partition("=")[0].strip().split("."), ""
+        section, *names = override.partition("=")[0].strip().split(".")
+        keys = [[section, *names[: 1 + (names[:1] == ["server"])]]] if section in FALLBACK_SECTIONS else []
         # So a key for the job's servers goes to no others.
-        keys = [key, *["server"] * (section == "hardware")] if section in FALLBACK_SECTIONS else []
-        is_same = all(plan.job.get(section, {}).get(name) == table.job.get(section, {}).get(name) for name in keys)
+        keys += [["hardware", "server", "urls"]] * (section == "hardware")
+        is_same = all(_setting(plan, key) == _setting(table, key) for key in keys)
         chosen += [override] if is_same and section not in ("metrics", "errors", "output") else []
     return chosen + [override.removeprefix(entry) for override in overrides if override.startswith(entry)]
+
+
+def _setting(plan: Plan, key: list[str]) -> Any:
+    return reduce(lambda section, name: (section or {}).get(name), key, plan.job)

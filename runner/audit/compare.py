@@ -59,7 +59,11 @@ def _settings(folder: OutputFolder) -> dict[str, Any]:
     if (manifest := folder.manifest()) is None:
         return {}
     machines = [{"processor": machine.processor, **machine.versions} for machine in manifest.environments]
-    environment = {key: " and ".join(sorted({machine.get(key, "") for machine in machines})) for key in machines[0]}
+    environment = {
+        key: " and ".join(sorted({machine[key] for machine in machines if key in machine}))
+        for machine in machines
+        for key in machine
+    }
     recorded = {"engine": " and ".join(manifest.engines), "reproducibility": manifest.reproducibility}
     return dict(_flatten(folder.require_plan().job | recorded | environment, manifest.fingerprint.shown))
 

@@ -104,7 +104,8 @@ class Recomputation:
             reason = "an earlier release quantised them in another way"
             self._tolerance = OLD_INT8_TOLERANCE if job.task.kind in DECODING else self._tolerance
         self.comparison = "bit for bit" if self._exact else f"within {self._tolerance:g}, since {reason}"
-        self.rows = 0
+        # The input row and the sample of each output row that was computed again.
+        self.recomputed: set[tuple[int, int | None]] = set()
 
     def check(self, count: int, generator: random.Random) -> Iterator[str]:
         """Every row's key and text are checked, and `count` input rows are computed again."""
@@ -199,7 +200,7 @@ class Recomputation:
         return None if stored["text"] in texts else _MISSPELT
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
-        self.rows = sum(map(len, groups.values()))
+        self.recomputed = {(one.index, one.stored.get("sample_index")) for claims in groups.values() for one in claims}
         requests = {index: _requests(claims, self._model.task, self._replays) for index, claims in groups.items()}
         results = run_requests(self._executor, self._model, self._execution, requests)
         task, diverged, unscorable = self._model.task, [], []
@@ -240,9 +241,9 @@ class Recomputation:
         if unscorable:
             self.comparison += f"; {len(unscorable):,} came out with other texts, which cannot be scored here"
         greedy = [claim for claim in unscorable if claim.stored.get("temperature") == 0]
-        if len(greedy) > self.rows / 2:
+        if len(greedy) > len(self.recomputed) / 2:
             yield greedy[0].fault(
-                f"its text differs, like that of {len(greedy):,} of the {self.rows:,} recomputed rows"
+                f"its text differs, like that of {len(greedy):,} of the {len(self.recomputed):,} recomputed rows"
             )
 
     def _rescore(self, diverged: list[tuple[_Claim, Sequence[int]]]) -> Iterator[str]:

@@ -61,16 +61,16 @@ def _recompute(
 ) -> tuple[list[str], dict[str, Any]]:
     """The mismatches, and the fields of the verdict that say what was run. A job without a fallback is one attempt."""
     problems: list[str] = []
-    comparisons, recomputed = {}, 0
+    comparisons, recomputed = {}, set[tuple[int, int | None]]()
     for number, (results, footers) in enumerate(attempts):
         if footers:
             with named_entry(number), open_recomputation(results, footers) as recomputation:
                 label = f"attempt {number}, " * (len(attempts) > 1)
                 problems += (label + problem for problem in recomputation.check(rows, random.Random(seed)))
-            comparisons[number], recomputed = recomputation.comparison, recomputed + recomputation.rows
+            comparisons[number], recomputed = recomputation.comparison, recomputed | recomputation.recomputed
     comparison = "; ".join(f"attempt {number} {text}" for number, text in comparisons.items())
     is_uniform = len(set(comparisons.values())) == 1
-    return problems, {"rows_recomputed": recomputed, "comparison": comparisons[0] if is_uniform else comparison}
+    return problems, {"rows_recomputed": len(recomputed), "comparison": comparisons[0] if is_uniform else comparison}
 
 
 def _verify_members(

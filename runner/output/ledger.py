@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from rowmill.runner.output.claims import is_alive
-from rowmill.runner.output.folder import OutputFolder
+from rowmill.runner.output.folder import ATTEMPTS, OutputFolder
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.spending import LedgerEntry, LedgerFile, Spending
 
@@ -20,7 +20,9 @@ _MAX_FILES = 32
 
 
 def outermost(folder: OutputFolder) -> OutputFolder:
-    """The folder of the whole job, of which `folder` may be a step or a combination."""
+    """The folder of the whole job, of which `folder` may be a step, a combination or an attempt."""
+    if posixpath.dirname(folder.uri).endswith(f"/{ATTEMPTS}"):
+        return outermost(folder.member("..").member("..").member(".."))
     with suppress(JobError):  # Credentials need not reach beyond an output.
         overview = (around := folder.member("..")).overview()
         if overview and posixpath.basename(folder.uri) in (member.name for member in overview.members):

@@ -179,7 +179,7 @@ def _spending_lines(status: dict[str, Any]) -> list[str]:
 
 def describe_publication(published: dict[str, Any]) -> str:
     if published["version"] is None:
-        return f"nothing of this output to {published['table']}"
+        return f"not yet: {published['table']} stays as it was until this output is complete and published"
     word = "version" if published["format"] == "delta" else "snapshot"
     counts = "{rows_inserted:,} inserted, {rows_updated:,} updated, {rows_deleted:,} deleted".format(**published)
     return f"{word} {published['version']} of {published['table']}: {counts if published['committed'] else 'no change'}"

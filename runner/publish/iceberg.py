@@ -4,10 +4,10 @@ pyarrow writes and reads the data files, since pyiceberg would turn a null list 
 """
 
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,7 +16,7 @@ from rowmill.runner.inputs.iceberg import catalog_error, open_catalog, require_p
 from rowmill.runner.publish.columns import table_schema
 from rowmill.runner.publish.target import KEY, MARK, READ_ROWS, ConflictError, Target
 from rowmill.schemas.catalogs import sqlite_file
-from rowmill.schemas.errors import RowmillError
+from rowmill.schemas.errors import JobError, RowmillError
 
 if TYPE_CHECKING:
     from pyiceberg.manifest import DataFile
@@ -32,23 +32,34 @@ class IcebergTarget(Target):
 
     def _open(self) -> None:
         require_pyiceberg(KEY)
+        from pyiceberg.catalog import MetastoreCatalog
         from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError
 
         self._properties, self._identifier = self.settings.catalog or {}, str(self.settings.table)
         self._table: Table | None = None
         # Opening the catalogue would create its file.
         if (file := sqlite_file(self._properties.get("uri"))) and not Path(file).exists():
-            return
+            return self._require_location(self._properties)
+        catalog = open_catalog(self._properties, _CATALOG)
         try:
-            self._table = table = open_catalog(self._properties, _CATALOG).load_table(self._identifier)
+            self._table = table = catalog.load_table(self._identifier)
         except (NoSuchTableError, NoSuchNamespaceError):
-            return
+            namespace = self._identifier.rpartition(".")[0]
+            properties = catalog.load_namespace_properties(namespace) if catalog.namespace_exists(namespace) else {}
+            # A REST catalogue chooses the place itself.
+            is_metastore = isinstance(catalog, MetastoreCatalog)
+            return self._require_location(catalog.properties | properties) if is_metastore else None
         self.schema, mark = table.schema().as_arrow(), table.properties.get(MARK)
         self.is_marked, self.has_identity = mark is not None, mark == self.identity
         self.unsupported = None if table.spec().is_unpartitioned() else "partitions"
         self._set_version(table)
         self._tasks = {task.file.file_path: task for task in table.scan().plan_files()} if self.is_marked else {}
         self.files = list(self._tasks)
+        return None
+
+    def _require_location(self, properties: Mapping[str, Any]) -> None:
+        if not (properties.get("warehouse") or properties.get("location")):
+            raise JobError(f"{_CATALOG}: it does not say where a new table's files go. Add warehouse: FOLDER.")
 
     def _set_version(self, table: "Table") -> None:
         self.version, self.state = table.metadata.current_snapshot_id, table.metadata_location

@@ -45,9 +45,9 @@ class ServedChooseTask(ChoiceTask):
             raise RowError("bad_messages", "a server cannot choose within a begun answer. End with the user's turn.")
         distinct = list(dict.fromkeys(choices))
         chat, constraint = _listing(chat, distinct), Constraint("choices", json.dumps(distinct))
-        params = SamplingParams(
-            CHAT_TOKENS, constraint=constraint, thinking=Thinking(is_guess=True), has_auto_limit=True
-        )
+        is_auto, thinking = (limit := self.job.sampling.max_new_tokens) == "auto", Thinking(is_guess=True)
+        limit = CHAT_TOKENS if limit == "auto" else limit
+        params = SamplingParams(limit, constraint=constraint, thinking=thinking, has_auto_limit=is_auto)
         key = digest(model.fingerprint, chat, options_of(chat), choices)
         request = GenerateRequest((), params, (Sample(key),), content=chat)
         return RowWork([Slot(key, {"choices": choices, "truncated_tokens": 0})], request)
@@ -59,7 +59,9 @@ class ServedChooseTask(ChoiceTask):
         choices, text = slot.cells["choices"], result.text or ""
         # A reply that was cut may be the start of a longer choice.
         if result.finish_reason == "length":
-            return cells | {"error": "cut_short: the reply did not end. Check that the server supports constraints."}
+            return cells | {
+                "error": "cut_short: the reply did not end. Check the token limit and the server's constraints."
+            }
         for answer in (text, text.strip()):
             if answer in choices:
                 return cells | {"choice": answer, "choice_index": choices.index(answer)}

@@ -18,6 +18,7 @@ from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.part_format import PartWriter
 from rowmill.schemas import JobError, load_job
+from rowmill.schemas.attempts import attempt_jobs
 from tests.support import mill as mill_module
 from tests.support.hashing import HashingBackend, id_rows
 from tests.support.inference_servers import mock_server, served
@@ -111,7 +112,8 @@ def test_each_sample_has_the_result_of_the_last_attempt_that_named_its_error(has
     assert main(["status", str(done.folder)]) == main(["show", str(done.folder)]) == 0
     assert f"attempt   1: {tried[1]} rows tried" in (shown := capsys.readouterr().out) and "out_attempt" in shown
     verdict = verify_output(done.folder, rows=100)
-    assert (verdict["problems"], verdict["rows_recomputed"], verdict["comparison"]) == ([], sum(tried), "bit for bit")
+    assert len(hashed.take_prompts()) == sum(tried)
+    assert (verdict["problems"], verdict["rows_recomputed"], verdict["comparison"]) == ([], len(rows), "bit for bit")
 
 
 def test_a_rerun_computes_only_what_has_changed(hashed, monkeypatch):
@@ -436,3 +438,15 @@ def test_a_row_whose_prompt_is_too_long_again_counts_as_reused(mill):
     assert mill.run(rows, "out", **settings).result.rows_computed == 2
     again = mill.run(["the", *rows], "out", **settings)
     assert (again["out_attempt"], again.result.rows_computed) == ([0, 0, 1], 1)
+
+
+def test_an_entry_inherits_nothing_that_its_server_cannot_take(mill):
+    hardware = served("http://127.0.0.1:1", extra_body={"service_tier": "flex"})["hardware"]
+    other = {"when": "server_refused", "hardware": {"server": {"api": "anthropic"}}}
+    job = load_job(mill.job(["a"], hardware=hardware, errors={"fallback": [other]}))
+    assert [bool(attempt.hardware.server.extra_body) for attempt in attempt_jobs(job)] == [True, False]
+    errors = {
+        "fallback": [{"when": "prompt_too_long", "hardware": {"backend": "server", "server": hardware["server"]}}]
+    }
+    job = load_job(mill.job(["a"], prompt={"max_tokens": 9}, errors=errors))
+    assert [attempt.prompt.max_tokens for attempt in attempt_jobs(job)] == [9, None]

@@ -12,7 +12,7 @@ from rowmill.runner.publish.publisher import TARGETS
 from rowmill.schemas import load_job
 from rowmill.schemas.errors import JobError
 from tests.support.hashing import id_rows
-from tests.support.lakes import LAKES
+from tests.support.lakes import LAKES, IcebergLake
 
 SECRET = "s3cr3t-0f-the-lake"
 
@@ -71,7 +71,7 @@ def test_a_folders_own_job_file_publishes_nowhere(hashing_mill, job, delta, comm
     hashing_mill.write_rows(id_rows(range(5)))
     assert run_job(hashing_mill.folder / "out/_rowmill/job.yaml").published is None
     assert len(delta.table()) == 4
-    assert f"published nothing of this output to {delta.path}" in command("status", hashing_mill.folder / "out")[1]
+    assert f"published not yet: {delta.path} stays as it was" in command("status", hashing_mill.folder / "out")[1]
 
 
 def test_too_many_failed_rows_leave_the_table_as_it_was(job, delta, command):
@@ -79,7 +79,7 @@ def test_too_many_failed_rows_leave_the_table_as_it_was(job, delta, command):
     path = job(delta, [*id_rows(range(4)), {"id": 4, "ids": None}])
     status, printed = command("run", path)
     assert (status, len(delta.table())) == (3, 4)
-    assert f"published nothing of this output to {delta.path}" in printed
+    assert f"published not yet: {delta.path} stays as it was" in printed
     assert command("run", path, "errors.max_fraction=0.2")[0] == 0
     assert delta.table()["out_error"].null_count == 4 < len(delta.table())
 
@@ -105,6 +105,13 @@ def test_a_folders_name_may_have_any_characters(hashing_mill, job):
     run_job(job(lake))
     assert run_job(job(lake, id_rows(range(5)))).published["rows_inserted"] == 1
     assert len(list(lake.path.glob("*.parquet"))) == len(list(lake.path.glob("_delta_log/*.json"))) == 2
+
+
+def test_a_catalogue_without_a_warehouse_is_refused_before_any_row(job, tmp_path, refused):
+    del (lake := IcebergLake(tmp_path)).properties["warehouse"]
+    refused(job(lake), "Add warehouse")
+    lake.catalog().create_namespace("support")
+    refused(job(lake), "Add warehouse")
 
 
 def test_a_strangers_table_is_never_touched(job, lake, refused):

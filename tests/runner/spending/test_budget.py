@@ -130,6 +130,21 @@ def test_each_shard_has_its_share_however_late_it_starts_and_however_often(buyer
     buyer.check(rows)
 
 
+def test_verify_pays_for_every_attempt_out_of_the_one_budget(buyer, provider):
+    provider.outcome = lambda prompt, _: 400 if prompt == ROWS[0] else 200
+    entry = {"prompt": {"template": "kindly {{ prompt }}"}, "hardware": {"server": {"concurrency": 1}}}
+    buyer.run(ROWS, {"errors": {"fallback": [{"when": ["server_refused"]} | entry]}}, max_cost=5)
+    before, verdict = provider.total, verify_output(buyer.out, [f"hardware.server.api_key_env={KEY_VARIABLE}"])
+    assert (verdict["problems"], verdict["rows_recomputed"]) == ([], len(ROWS))
+    assert before < provider.total == pytest.approx(buyer.status["spending"]["cost"])
+
+
+def test_a_key_in_place_of_its_variables_name_is_not_repeated(buyer):
+    with pytest.raises(JobError, match="the name of the variable") as error:
+        plan_job(buyer.job(ROWS, api_key_env="sk-made-up-123"))
+    assert "made-up" not in str(error.value)
+
+
 def test_try_verify_measure_and_the_probe_are_in_the_ledger_and_the_budget(buyer, provider):
     job = str(buyer.job(ROWS, batch=True))
     assert main(["try", job, "--rows", "2"]) == 0

@@ -28,6 +28,12 @@ def test_only_a_whole_reply_that_is_a_choice_counts(mill):
     assert 'ten\n\nAnswer with exactly one of these: "1", "10"' in mock.texts
 
 
+def test_the_limit_on_tokens_can_be_lowered(mill):
+    with mock_server(owner="vllm", fault=lambda *_: answer("1")) as mock:
+        mill.run(["one"], task=CHOOSE, sampling={"max_new_tokens": 5}, **served(mock.url))
+    assert [body["max_tokens"] for _, _, body, _ in mock.seen] == [5]
+
+
 def test_each_row_has_its_own_choices(mill):
     rows = [{"prompt": "a", "options": options} for options in (["x", "y"], ["y", "x"])]
     with mock_server(fault=lambda *_: answer('{"choice": "y"}')) as mock:
