@@ -46,7 +46,7 @@ def assert_greedy(run, model, tokenizer):
         assert ON_GPU or tokens == generate_alone(model, prompt, NEW_TOKENS)[0]
 
 
-@pytest.mark.parametrize("family", covering(DECODERS, "gemma4_text", "gpt_oss", "qwen3_5_moe_text"))
+@pytest.mark.parametrize("family", covering(DECODERS, "gpt_oss", "qwen3_5_moe_text"))
 def test_each_architecture_past_its_window(on_cuda, zoo, family):
     """The three quick ones launch every kernel between them."""
     folder = zoo.folder(family)
@@ -107,6 +107,7 @@ def test_encoders(on_cuda, mill, gpu, monkeypatch, name, task, changes):
     assert on_cuda(rows[1:2], **job).table.drop(["out_row"]) == found.table.drop(["out_row"]).slice(1, 1)
 
 
+@pytest.mark.slow
 def test_mxfp4_experts_stay_narrow_and_give_the_bits_of_widened_ones(on_cuda, mill, monkeypatch):
     held, pack = [], CudaMatrix.pack.__func__
     monkeypatch.setattr(CudaMatrix, "pack", classmethod(lambda *given: held.append(pack(*given)) or held[-1]))

@@ -279,11 +279,12 @@ def test_attention_equals_the_twin_and_a_shared_prefix_changes_no_bit(gpu, dtype
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF_TYPES)
 @pytest.mark.parametrize(
     "shape",
     [
-        slow(shape_of(2, 1, 16, 16)),
+        shape_of(2, 1, 16, 16),
         shape_of(4, 1, 32, 0, window=2 * SEGMENT + 300, cap=3.0),
         *by_device([], [shape_of(32, 8, 128, 128), shape_of(16, 2, 64, 64, cap=9.0), shape_of(8, 2, 256, 64, 1500)]),
     ],

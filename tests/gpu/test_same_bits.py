@@ -153,6 +153,7 @@ def test_good_damaged_and_no_drafts(trusting_mill, monkeypatch, sampling):
         assert (accepted or share == 1) and (accepted < drafted or share != 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", covering(["run", "logits", "capture", "load", "cache"], "run"))
 def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, log, place):
     rows, own = by_device([{"ids": [BOS, 5, 6]}, {"ids": [BOS, 7]}], ROWS), settings(zoo, HALF_TYPES[0])

@@ -98,6 +98,7 @@ def test_a_script_needs_no_main_guard(spawning_mill):
     assert (done.returncode, done.stdout) == (0, "2\n") and "2/2 rows" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_a_bar(spawning_mill):
     manager, client = start_new_kernel(cwd=spawning_mill.folder)
     messages = []

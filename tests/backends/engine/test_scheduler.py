@@ -218,6 +218,7 @@ def test_a_recurrent_model_computes_a_shared_prefix_once_and_its_samples_share_a
     assert tokens_computed([[(prefix, 2, 8)]], config, plan_ahead) <= 71 + 8
 
 
+@pytest.mark.slow
 def test_a_sliding_layer_holds_only_its_window():
     """Five layers in six slide, so twelve long rows run together in a cache that holds three of them whole."""
     rows, config = [[([n] * 20, 600, 1) for n in range(12)]], SchedulerConfig(3 * 40 + 20, 16, 64, 16, page_groups=6)

@@ -139,6 +139,7 @@ def test_tasks_match_the_torch_back_end(mill, settings):
         assert on_jax[column] == close
 
 
+@pytest.mark.slow
 def test_a_shared_prefix_is_computed_once_and_batch_slots_are_reused(mill):
     rows = [{"prompt": "stone " * 99 + text, "budget": 1 + 29 * (n % 4 == 0)} for n, text in enumerate(prompts(16))]
     run = mill.run(rows, sampling={"columns": {"max_new_tokens": "budget"}}, hardware=JAX | {"max_batch_rows": 4})

@@ -83,6 +83,7 @@ def test_a_refused_job_is_no_row_error(mill, status, message):
         mill.run(ROWS, **served(mock.url))
 
 
+@pytest.mark.slow
 def test_the_command_keeps_the_key_to_itself(spawning_mill):
     mill, environment = spawning_mill, os.environ | {"KEY": SECRET}
     with mock_server(fault=lambda _, text: 400 if text == "row 1" else None) as mock:

@@ -112,6 +112,7 @@ def test_choose_and_score(run, zoo, family):
     )
 
 
+@pytest.mark.slow
 def test_a_plain_prompt_follows_its_images(run, mill):
     for task in (
         {},
@@ -123,6 +124,7 @@ def test_a_plain_prompt_follows_its_images(run, mill):
         assert finished["out_prompt_tokens"][1] > 15
 
 
+@pytest.mark.slow
 def test_every_way_to_give_an_image_has_the_same_result(run, mill, zoo):
     row = ROWS[0]
     expected, data = run("gemma3", [row])["out_token_logprobs"], (mill.folder / row["image"][0]).read_bytes()

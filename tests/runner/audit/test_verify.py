@@ -146,6 +146,7 @@ def test_an_altered_prompt(mill):
     assert check(run)["problems"] == [f"{PART}, row 5: its key is not that of its input, so one of them was changed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("damage", "message"), [(os.unlink, "it is missing"), (lambda path: os.truncate(path, 900), "cut short")]
 )

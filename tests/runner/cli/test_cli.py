@@ -76,6 +76,7 @@ def test_show_keeps_text_as_text(mill, cli, monkeypatch):
     assert "[red]x[/red] \\x1b[2J" in out and "\x1b" not in out
 
 
+@pytest.mark.slow
 def test_show_in_an_ascii_locale(mill):
     mill.run(["Zoë"], "out")
     assert "Zo\\xeb" in mill.command("show", "out", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
@@ -139,6 +140,7 @@ def test_a_script_needs_no_main_guard_and_may_have_its_own_schemas_module(mill):
     assert subprocess.check_output([sys.executable, "script.py"], cwd=mill.folder, text=True) == "2\n"
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_changes_no_status(mill):
     folder = mill.run(["a"]).folder
     read, write = os.pipe()

@@ -128,6 +128,7 @@ def test_shares_reuse_each_others_rows_after_an_insertion(mill):
     assert runs[1].table == mill.run([FRESH, *ROWS]).table
 
 
+@pytest.mark.slow
 def test_a_share_never_replaces_an_unfinished_plan_or_reads_the_clock(mill):
     mill.run(ROWS, "out", shard=(0, 2), **PARTS)
     with pytest.raises(JobError, match="never replaces"):

@@ -76,6 +76,7 @@ def test_a_replica_does_not_wait_for_the_planners_libraries():
     assert subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split() == []
 
 
+@pytest.mark.slow
 def test_storage_that_only_the_parent_sees_is_read_there(mill, log):
     uri = f"memory://{mill.folder.name}/rows.jsonl"
     fsspec.filesystem("memory").pipe_file(uri, mill.write_rows(ROWS).read_bytes())

@@ -63,7 +63,8 @@ def test_a_row_that_always_stops_its_worker_becomes_a_row_error(mill, token, wor
     assert (again.result.rows_computed, again["out_token_ids"]) == (1, again["ids"])
 
 
-@pytest.mark.parametrize("cause", [pytest.param("every row", marks=slow), "loading"])
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["every row", "loading"])
 def test_a_job_whose_workers_keep_crashing_stops_early(mill, cause, log):
     if cause == "loading":
         (mill.folder / "cannot-load").touch()
@@ -86,7 +87,7 @@ def start(job, seconds):
 @pytest.mark.parametrize(
     ("mill", "sent", "batching", "kept"),
     [
-        (UNDER_A_WORKER, signal.SIGTERM, "left_pad", 30),
+        pytest.param(UNDER_A_WORKER, signal.SIGTERM, "left_pad", 30, marks=slow),
         pytest.param(UNDER_THE_PARENT, signal.SIGKILL, "packed", 33, marks=slow),
         (UNDER_THE_PARENT, signal.SIGINT, "packed", 33),
         pytest.param(UNDER_A_WORKER, signal.SIGTERM, "packed", 33, marks=slow),

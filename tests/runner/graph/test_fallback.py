@@ -206,6 +206,7 @@ def test_retry_errors_reaches_a_failure_that_a_twin_attempt_has_mended(hashed):
     assert hashed.take_prompts() == [ROWS[5]["ids"]]
 
 
+@pytest.mark.slow
 def test_reuse_from_takes_every_attempts_rows(hashed):
     longer = id_rows(range(23))
     hashed.run(ROWS, "monday", **settings(SECOND))
@@ -216,6 +217,7 @@ def test_reuse_from_takes_every_attempts_rows(hashed):
         assert {prompt[1] for prompt in hashed.take_prompts()} == {20, 21, 22}
 
 
+@pytest.mark.slow
 def test_later_steps_see_the_final_table_and_combinations_share_attempts(hashed):
     rows, tried = expected(hashed, ROWS, SECOND)
     steps = {"out": {}, "kept": {"sql": "select id from out where out_attempt = 1 and out_error is null order by id"}}
@@ -229,6 +231,7 @@ def test_later_steps_see_the_final_table_and_combinations_share_attempts(hashed)
     assert verify_output(hashed.folder / "out")["ok"]
 
 
+@pytest.mark.slow
 def test_try_compare_a_frame_and_the_stored_job_file(hashed, capsys):
     rows, _ = expected(hashed, ROWS, SECOND, THIRD)
     done = hashed.run(ROWS, "out", **settings(SECOND))
@@ -260,6 +263,7 @@ def rewrite(folder, name, column, at, value):
         OutputFolder(str(folder)).write(name, data)
 
 
+@pytest.mark.slow
 def test_verify_finds_what_an_attempt_has_not_made_and_a_run_mends_it(hashed):
     done = hashed.run(ROWS, "out", **settings(SECOND))
     row = next(row["id"] for row in done.table.to_pylist() if row["out_attempt"] and row["out_text"])

@@ -41,6 +41,7 @@ def computed(result, *names):
     return [result.steps[name].rows_computed for name in names]
 
 
+@pytest.mark.slow
 @with_each_step_between
 def test_trying_a_judge_on_three_rows_keeps_the_rows_of_the_other_steps(mill, between, capsys):
     def steps(seed):
@@ -67,6 +68,7 @@ def test_a_limit_keeps_the_rows_of_a_job_without_steps(mill):
     assert not list(again.folder.glob("_rowmill/saved/*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "later",
     [

@@ -177,6 +177,7 @@ def test_calls_that_an_earlier_release_stored_are_reused(mill):
     assert run.rows_reused == 1 and len(list(calls.iterdir())) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_inside_a_bare_except_stores_no_fallback(mill, number, status):
     mill.write(

@@ -183,7 +183,7 @@ def play(mill, monkeypatch, capsys, seed, is_matrix, rounds):
     ("seed", "is_matrix", "rounds"),
     [
         (0, False, 7),
-        (1, True, 4),
+        pytest.param(1, True, 4, marks=pytest.mark.slow),
         *(pytest.param(seed, seed % 2 == 1, 14, marks=pytest.mark.slow) for seed in range(2, 4)),
     ],
 )

@@ -56,6 +56,7 @@ def test_cells_stay_text_and_the_order_is_the_querys_own(mill):
     assert query(mill, "from input where id > 5").notices.keys() == {"empty_step"}
 
 
+@pytest.mark.slow
 def test_the_size_of_the_parts_changes_neither_sums_nor_order(mill):
     generator = random.Random(0)
     rows = [{"group": generator.randrange(900), "value": generator.lognormvariate(0, 9)} for _ in range(5000)]
@@ -71,6 +72,7 @@ def test_the_size_of_the_parts_changes_neither_sums_nor_order(mill):
     assert tables[0] == tables[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "first"),
     [([], {"prompt": {"column": "text"}}), ([], {"sql": "from input"}),
@@ -94,6 +96,7 @@ def test_queries_after_an_empty_step(mill, rows, first):
     assert verify_output(result.output)["ok"]
 
 
+@pytest.mark.slow
 def test_a_full_temporary_folder_is_no_mistake_in_the_sql(mill):
     rows = [{"text": random.Random(at).randbytes(500).hex()} for at in range(2000)]
     command = [*ROWMILL, "run", mill.job(rows, steps={"only": {"sql": "from input"}})]
@@ -101,6 +104,7 @@ def test_a_full_temporary_folder_is_no_mistake_in_the_sql(mill):
     assert done.returncode == 1 and "set TMPDIR" in done.stderr and "Mend the SQL" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_next_run_clears_the_scratch_folder_of_a_killed_one(mill, monkeypatch):
     (temporary := mill.folder / "tmp").mkdir()
     mill.write("mine.py", "import os\ndef f(row): os.kill(os.getpid(), 9)")

@@ -5,14 +5,13 @@ from rowmill.runner import open_output
 from rowmill.runner.cli import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "overrides", "columns"),
     [
         ("synthetic", ["input.limit=2"], ["id", "question", "answer"]),
-        pytest.param(
-            "grid", ["input.limit=4"], ["model.uri", "params.lead", "metric", "value"], marks=pytest.mark.slow
-        ),
-        pytest.param("documents", [], ["path", "text", "chunk_index", "out_embedding"], marks=pytest.mark.slow),
+        ("grid", ["input.limit=4"], ["model.uri", "params.lead", "metric", "value"]),
+        ("documents", [], ["path", "text", "chunk_index", "out_embedding"]),
     ],
 )
 def test_each_starter_runs_as_it_is_written(mill, name, overrides, columns):

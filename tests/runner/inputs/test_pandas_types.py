@@ -45,6 +45,7 @@ def test_periods_in_prompts_metrics_and_exports(mill):
     assert pd.read_csv(file)[["M", "f_verdict"]].to_numpy().tolist() == [["2024-03", True], ["1969-12", False]]
 
 
+@pytest.mark.slow
 def test_periods_in_a_process_where_arrow_does_not_know_their_type(mill):
     PERIODS.to_parquet(file := mill.folder / "rows.parquet")
     script = f"""if True:
@@ -197,6 +198,7 @@ def write_arrow(frame, path, kind):
         writer.write_table(table, max_chunksize=2)
 
 
+@pytest.mark.slow
 def test_bins_in_arrow_files_are_their_text_with_or_without_pandas_loaded(mill):
     frame = pd.DataFrame({"bin": pd.cut([1, np.nan, 9], [0, 5.5, 10]), "month": PERIODS["M"].astype("category")})
     frame.to_feather(mill.folder / "a.feather")

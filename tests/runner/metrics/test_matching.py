@@ -86,6 +86,7 @@ def test_maths_is_math_verifys_without_its_known_faults(mill):
     assert theirs == [True, True, False, True, False]
 
 
+@pytest.mark.slow
 def test_a_reply_that_takes_for_ever_to_compare_is_wrong(mill, monkeypatch):
     monkeypatch.setattr(maths, "MAX_SECONDS", 2)
     pairs = [(r"\boxed{9^{9^{9^9}}}", "1"), ("1", "1")]

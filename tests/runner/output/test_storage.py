@@ -79,6 +79,7 @@ def test_steps_in_a_matrix(mill, store):
     assert (found["problems"], len(found["unchecked"])) == ([], 2), found["unchecked"]
 
 
+@pytest.mark.slow
 def test_shares_reuse_and_a_second_job(mill, store):
     store.put("a.jsonl", ROWS)
     assert [run_job(store.job(), shard=(index, 2)).complete for index in (1, 0)] == [False, True]
@@ -117,6 +118,7 @@ def through_proxy(store, fault):
     return servers.web_server(servers.proxy_to(store.options["endpoint_url"], fault))
 
 
+@pytest.mark.slow
 def test_passing_faults_on_the_wire_are_retried(mill, store, log, monkeypatch):
     monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # Its own retries would hide ours.
     generator, faults = random.Random(0), []

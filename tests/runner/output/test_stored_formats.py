@@ -145,6 +145,7 @@ def half_finished(grid, pattern):
     return own
 
 
+@pytest.mark.slow
 def test_a_half_finished_combination_in_old_int8_is_computed_again_whole(grid):
     name = half_finished(grid, "int8-*").name
     assert [step.rows_computed for step in run_job(grid).combinations[name].steps.values()] == [3, 3, 3]

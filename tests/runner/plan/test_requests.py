@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pyarrow as pa
+import pytest
 
 from rowmill.runner.execute import executor_of
 from rowmill.runner.plan.binding import bind
@@ -19,6 +20,7 @@ print([list(row.request.prompt) for row in rows], "torch" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_workers_copy_gives_the_same_prompts_without_importing_torch(mill):
     job = load_job(mill.job(ROWS, model={"uri": "HuggingFaceTB/SmolLM2-135M-Instruct"}))
     builder = ResolvedModel(bind(job, pa.schema({"prompt": pa.string()})), executor_of(job), None).request_builder

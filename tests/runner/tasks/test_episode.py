@@ -279,6 +279,7 @@ def test_editing_what_a_tool_imports_plays_again_with_the_stored_tokens_as_draft
         mill.run(ROWS, "out", **settings | {"episode": TOOLS | {"max_turns": 9}})
 
 
+@pytest.mark.slow
 def test_more_samples_keep_the_episodes_that_are_there(mill):
     mill.run(ROWS[:3], "out", episode=PILE, sampling=SAMPLED)
     more = mill.run(ROWS[:3], "out", True, episode=PILE, sampling=SAMPLED | {"n": 2})

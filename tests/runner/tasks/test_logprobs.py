@@ -62,6 +62,7 @@ def test_bad_tokens_fail_their_row(mill):
     assert run.error_codes == ["null_value", "empty_continuation", "bad_value", "bad_value", "prompt_too_long", None]
 
 
+@pytest.mark.slow
 def test_every_new_column_keeps_its_bits(mill, monkeypatch):
     sampling = SAMPLED | {"presence_penalty": 1, "reasoning": {"start": "", "end": "the", "budget": 2}}
     job = {"sampling": sampling, "output": {"rows_per_part": 2}}

@@ -171,6 +171,7 @@ def test_a_fault_costs_only_its_own_episode(toolbox, session, code, message, ret
     assert call(session, "run", code="seen").text == "['kept']"
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_a_call_that_holds_the_gil_with_all_that_it_started(tmp_path):
     # The file's top takes longer than a call may, and that is not held against the call.
     job = job_in(tmp_path, EPISODE | {"timeout": 0.5}, tools=SOURCE + "time.sleep(0.6)")

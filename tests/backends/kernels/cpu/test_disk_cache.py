@@ -94,6 +94,7 @@ def test_a_read_only_cache_is_used_and_missing_kernels_are_kept_elsewhere(image,
     assert [len(list(folder.rglob("*.nbc"))) for folder in (image.root, elsewhere)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_cache_follows_the_sources_content_and_neither_their_path_nor_the_users_cache(image):
     image.source = Path(shutil.copytree(image.source, image.root / "other", copy_function=shutil.copyfile))
     assert image.call("1", XDG_CACHE_HOME=str(image.scratch)) == "2 compiled 0"

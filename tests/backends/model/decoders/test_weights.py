@@ -201,6 +201,7 @@ def test_each_stored_type_is_read_without_parsing_the_header_again(tmp_path):
         readers["other"]()
 
 
+@pytest.mark.slow
 def test_only_a_process_that_reads_bfloat16_loads_that_type(tmp_path):
     save_file({"wide": torch.ones(1), "half": torch.tensor([1.5]).bfloat16()}, tmp_path / "model.safetensors")
     script = """
