@@ -1,7 +1,7 @@
 """For `rowmill verify`: the attempts of a job with `errors.fallback`, each as a table of its own."""
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -112,4 +112,7 @@ def _overrides_of(number: int, plan: Plan, table: Plan, overrides: Sequence[str]
 
 
 def _setting(plan: Plan, key: list[str]) -> Any:
-    return reduce(lambda section, name: (section or {}).get(name), key, plan.job)
+    value: Any = plan.job
+    for name in key:
+        value = (value or {}).get(name)
+    return value
