@@ -20,7 +20,7 @@ from tests.support.agents import TOOLS
 from tests.support.billing_servers import CACHED_TOKENS, KEY_VARIABLE, THOUGHT_TOKENS
 from tests.support.buying import prompts
 from tests.support.mill import ROWMILL
-from tests.support.processes import wait_until
+from tests.support.processes import has_ended, wait_until
 
 ROWS = prompts(12, 10)
 # What the provider charges for one of these rows, and a little more than is reserved for it.
@@ -268,15 +268,22 @@ def test_kill_9_forfeits_little_more_than_was_in_flight(spawning_buyer, provider
             held.append(number)
             killed.wait(60)
 
+    def stored_rows():
+        return (status := buyer.status)["rows_finished"] + status.get("rows_saved", 0)
+
     provider.fault = hold
     with subprocess.Popen([*ROWMILL, "run", job, "--json"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
-        wait_until(lambda: len(held) == 4 * workers and buyer.status["rows_finished"] >= 8)
+        wait_until(lambda: len(held) == 4 * workers and stored_rows() == len(provider.bill))
         process = psutil.Process(run.pid)
-        (process if victim == "run" else process.children()[0]).send_signal(signal.SIGKILL)
+        process = process if victim == "run" else process.children()[0]
+        ending = [process, *process.children(recursive=True)]
+        process.send_signal(signal.SIGKILL)
+        # A replica outlives its parent by a moment, in which a reply would let it send another request.
+        wait_until(lambda: all(map(has_ended, ending)))
         killed.set()
         output = run.communicate()[0]
     # The rerun waits for no claim to expire.
     spending = buyer.run(rows, max_cost=20).spending if victim == "run" else json.loads(output)["spending"]
     buyer.check_table(rows)
     assert provider.total <= spending["cost"] <= provider.total + 1.25 * 4 * MAX_ROW_COST + 16 * ROW_COST
-    assert len(provider.bill) <= 40 + 8
+    assert len(provider.bill) <= 40 + 4
