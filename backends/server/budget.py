@@ -43,7 +43,7 @@ class BudgetGate:
         # The most that each request can cost.
         self._in_flight: dict[Ticket, float] = {}
         self._waiting: dict[Ticket, float] = {}
-        self._wakers: list[asyncio.Future[None]] = []
+        self._wakers: dict[asyncio.Future[None], float] = {}
         # Spending, decayed over `_tranche_seconds`.
         self._recent, self._tranche_seconds = 0.0, _MIN_TRANCHE_SECONDS
         self._stated = self._refused = -math.inf
@@ -57,7 +57,8 @@ class BudgetGate:
             if cost > self._balance:
                 await asyncio.sleep(0)  # Requests that start together share one tranche.
             while not self._can_afford(cost):
-                self._wakers.append(waker := asyncio.get_running_loop().create_future())
+                waker = asyncio.get_running_loop().create_future()
+                self._wakers[waker] = cost
                 await waker
         finally:
             del self._waiting[ticket]
@@ -113,6 +114,7 @@ class BudgetGate:
             self._tranche_seconds = max(_MIN_TRANCHE_SECONDS, _TRANCHE_PER_WAIT * (self._stated - began))
 
     def _wake(self) -> None:
-        wakers, self._wakers = self._wakers, []
-        for waker in (waker for waker in wakers if not waker.done()):
+        """The cheapest request goes first. A dearer one would trade its tranche for a refusal, again and again."""
+        wakers, self._wakers = self._wakers, {}
+        for waker in (waker for waker in sorted(wakers, key=wakers.__getitem__) if not waker.done()):
             waker.set_result(None)
