@@ -21,8 +21,8 @@ from rowmill.runner.execute.pieces import Piece
 from rowmill.runner.execute.shard_reader import ShardReader
 from rowmill.runner.execute.spool import Spool
 from rowmill.runner.execute.turns import Compute, with_turns
+from rowmill.runner.output.fencing import publish
 from rowmill.runner.output.folder import SAVED, part_name
-from rowmill.runner.output.publishing import publish
 
 if TYPE_CHECKING:  # Other jobs need not wait for an HTTP client.
     from rowmill.runner.execute.batches.answers import BatchAnswers

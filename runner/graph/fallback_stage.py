@@ -22,9 +22,9 @@ from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.stage import RunOptions, Upstream
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.output.attempts import PartHistory, StoredAttempt
+from rowmill.runner.output.fencing import begin
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.footers import finished_parts
-from rowmill.runner.output.publishing import begin
 from rowmill.runner.plan.attempts import PlannedTable, checked_schema, named_entry, placed_jobs, plan_attempts
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.job_file import job_files

@@ -20,9 +20,9 @@ from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.stage import RunOptions, Stage, redacted
 from rowmill.runner.graph.wiring import upstream_error_columns, wired, with_errors_in
+from rowmill.runner.output.fencing import overtaken
 from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
 from rowmill.runner.output.head import first_rows
-from rowmill.runner.output.publishing import overtaken
 from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import BudgetError, ClaimError, PendingError, RowmillError, RunError
 from rowmill.schemas.inputs import Input

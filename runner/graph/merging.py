@@ -12,10 +12,10 @@ from rowmill.runner.execute.spool import Spooled
 from rowmill.runner.inputs.splits import InputSplit, SplitReader
 from rowmill.runner.notices import Notices, counted
 from rowmill.runner.output.attempts import PartHistory, StoredAttempt
+from rowmill.runner.output.fencing import publish
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, finished_parts, level_of
 from rowmill.runner.output.parts import PartCounts
-from rowmill.runner.output.publishing import publish
 from rowmill.runner.part_format import PartWriter
 from rowmill.runner.plan.attempts import PlannedTable
 from rowmill.schemas.retries import temporary_space

@@ -22,10 +22,10 @@ from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import log_notices
+from rowmill.runner.output.fencing import begin
 from rowmill.runner.output.folder import SUCCESS, part_name
 from rowmill.runner.output.footers import environments_of, finished_parts
 from rowmill.runner.output.manifest import commit
-from rowmill.runner.output.publishing import begin
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.job_file import job_files

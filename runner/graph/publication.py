@@ -12,7 +12,7 @@ from rowmill.runner.graph.graph import JobGraph, folder_of
 from rowmill.runner.graph.result import RunResult, located
 from rowmill.runner.graph.stage import redacted
 from rowmill.runner.graph.wiring import identity_after
-from rowmill.runner.output.publishing import overtaken
+from rowmill.runner.output.fencing import overtaken
 from rowmill.runner.publish.publisher import Publisher
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.steps import Step, TableJob, is_sql

@@ -19,11 +19,11 @@ from rowmill.runner.inputs.readers.base import Batch
 from rowmill.runner.inputs.splits import InputScan, SplitReader
 from rowmill.runner.metrics import check_metrics, load_graders
 from rowmill.runner.notices import Notices, log_notices, merge_notices, notice
+from rowmill.runner.output.fencing import begin, publish
 from rowmill.runner.output.folder import PLAN, OutputFolder
 from rowmill.runner.output.footers import finished_parts, sound_footers
 from rowmill.runner.output.manifest import commit, is_settled
 from rowmill.runner.output.parts import count_errors
-from rowmill.runner.output.publishing import begin, publish
 from rowmill.runner.part_format import PartWriter
 from rowmill.runner.plan.planner import check_replaceable, has_shrunk, shrinkage
 from rowmill.runner.plan.scanning import auto_rows_per_part

@@ -6,6 +6,7 @@ from typing import Any
 from rowmill.runner.metrics import evaluate
 from rowmill.runner.metrics.python import GRADES, grader_versions
 from rowmill.runner.output.attempts import settle_attempts
+from rowmill.runner.output.fencing import check_plan
 from rowmill.runner.output.folder import (
     DATA,
     EXAMPLES,
@@ -19,7 +20,6 @@ from rowmill.runner.output.folder import (
 )
 from rowmill.runner.output.footers import damaged_parts, environments_of, finished_parts, level_of, notices_of
 from rowmill.runner.output.parts import merge_errors
-from rowmill.runner.output.publishing import check_plan
 from rowmill.runner.output.report import render_report
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.saved import kept_saved_files

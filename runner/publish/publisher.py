@@ -16,8 +16,8 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.runner.inputs.sql import connect
+from rowmill.runner.output.fencing import overtaken
 from rowmill.runner.output.folder import PUBLISHED, OutputFolder, part_name
-from rowmill.runner.output.publishing import overtaken
 from rowmill.runner.publish.columns import conformed, loses_values, table_schema
 from rowmill.runner.publish.comparison import Comparison
 from rowmill.runner.publish.delta import DeltaTarget
