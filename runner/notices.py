@@ -19,6 +19,9 @@ _MESSAGES = {
     "unmarked_failures": "rows that the query read had failed, and have null results. Select {0} to keep them marked, "
     "or add `where {0} is null`.",
     "dropped_rows": "rows are left out, since the step's function returned None or an empty list for them.",
+    "repeated_rows": "rows repeat an earlier one, and are left out. {} in the step's folder lists them.",
+    "uncompared_rows": "rows are kept without being compared, since their {} is null or a vector without a direction.",
+    "unsearched_rows": "rows of {} are not searched, since they failed earlier or their vector has no direction.",
     "filtered_rows": "rows do not meet input.where, and are left out.",
     "skipped_outputs": "files lie in output folders and are skipped, such as {}. Name one in input.uri to read it.",
     "skipped_formats": "files of another format are skipped, such as {}. input.uri and input.format choose the files.",

@@ -11,6 +11,7 @@ from rowmill.schemas.fields import Section
 from rowmill.schemas.job import Job
 from rowmill.schemas.keys import Key, is_catalog_property, is_server_variable
 from rowmill.schemas.layers import Layer
+from rowmill.schemas.search import Dedupe, Nearest
 
 # What other tools call our settings.
 _OTHER_NAMES = {
@@ -26,6 +27,7 @@ _OTHER_NAMES = {
 # One-word keys that mean the same in whichever section they are put. `format`, `columns` or `name` do not.
 _UNMISTAKABLE = ("temperature", "seed", "stop", "dtype", "quantize", "template", "system", "backend", "threads")
 _OTHER_TOP_KEYS = ["extends", "steps", "matrix", "summary"]
+_STEP_SECTIONS: dict[Key, type[Section]] = {("nearest",): Nearest, ("dedupe",): Dedupe}
 _NAMES_FOR_URI = ("path", "name", "url", "file", "dir")
 # pydantic puts the branch of a union into an error's location, among the keys.
 _UNION_BRANCH = re.compile(r"[\[(]|^(bool|int|float|str|constrained-\w+|function-\w+|TemperatureRange)$")
@@ -102,6 +104,8 @@ def _all_keys(section: type[Section] = Job, parent: Key = ()) -> Iterator[Key]:
 
 def _child_names(parent: Key) -> list[str]:
     named = tuple(part for part in parent if not part.isdigit())
+    if named in _STEP_SECTIONS:
+        return list(_STEP_SECTIONS[named].model_fields)
     return [key[-1] for key in _all_keys() if key[:-1] == named] + ([] if parent else _OTHER_TOP_KEYS)
 
 

@@ -86,6 +86,7 @@ def job_file_schema() -> dict[str, Any]:
     shared = {name: {"$ref": f"#/properties/{name}"} for name in Job.model_fields}
     step = StepKeys.model_json_schema()
     schema["$defs"]["Step"] = step | {"properties": step["properties"] | shared}
+    schema["$defs"] |= schema["$defs"]["Step"].pop("$defs")
     entry = schema["$defs"]["Fallback"]["properties"]
     entry |= {name: {"description": entry[name]["description"], **shared[name]} for name in FALLBACK_SECTIONS}
     schema["properties"]["steps"] = {

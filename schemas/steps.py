@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from rowmill.schemas.episodes import EPISODE_SOURCES, Episode
 from rowmill.schemas.errors import JobError, suggest
@@ -12,12 +12,15 @@ from rowmill.schemas.fields import Function, Name, Names, Section, wrong
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import Layer
 from rowmill.schemas.resolving import NOWHERE, Loading, resolve_job
+from rowmill.schemas.search import Dedupe, Nearest
 
 # What `from` and SQL call the job's own input.
 INPUT = "input"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _MAX_STEPS = 100
 _FOR_MODELS = ("model", "prompt", "task", "sampling", "episode", "xl_memory", "conditioning", "hardware")
+# The keys that make a step one without a model, and those of them that name the tables which it reads.
+_TABLE_KINDS, _NAMING_TABLES = ("sql", "python", "nearest", "dedupe"), ("sql", "nearest")
 
 
 class StepKeys(Section):
@@ -29,22 +32,30 @@ class StepKeys(Section):
     """A DuckDB query. The earlier steps and `input` are its tables."""
     python: Function | None = None
     """`FILE:NAME` of a function from a row to a dict, a list of dicts or None."""
+    nearest: Nearest | None = None
+    """For each row of one earlier step, the rows of another that have the most similar vectors."""
+    dedupe: Dedupe | None = None
+    """Drops the rows whose text or vector repeats that of an earlier row."""
     id_column: Names = ()
-    """`sql` and `python`: the columns that identify a row of the result. Without them its position does."""
+    """For a step without a model: the columns that identify a row of the result."""
 
 
 class TableJob(Job):
-    """The job of a step that runs no model. `model.uri` is the word `sql` or `python`."""
+    """The job of a step that runs no model. `model.uri` is the key that says what it does, such as `sql`."""
 
     sql: Name | None = None
     python: Function | None = None
+    nearest: Nearest | None = Field(None, exclude_if=lambda settings: settings is None)
+    dedupe: Dedupe | None = Field(None, exclude_if=lambda settings: settings is None)
     id_column: Names = ()
+    # For `try` and estimates: `nearest` takes only this many queries.
+    _sampled_queries: int | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
-        if self.sql and self.python:
-            raise wrong("python", "the step already has `sql`. Make it two steps")
-        if self.python and self.input.chunk and not self.input.chunk.tokenizer:
+        if len(kinds := [kind for kind in _TABLE_KINDS if getattr(self, kind)]) > 1:
+            raise wrong(kinds[1], f"the step already has `{kinds[0]}`. Make it two steps")
+        if (self.python or self.dedupe) and self.input.chunk and not self.input.chunk.tokenizer:
             raise wrong("input.chunk.tokenizer", "this step has no model to count tokens. Name one")
         return self
 
@@ -55,7 +66,7 @@ class Step:
 
     name: str
     job: Job
-    # The step whose folder is its input. None: it has an input of its own, or is SQL.
+    # The step whose folder is its input. None: it has an input of its own, or names its tables.
     source: str | None
     # Whether its metrics are those of the whole file, of which it takes the ones that fit.
     inherits_metrics: bool
@@ -72,6 +83,15 @@ class Steps:
 
 def is_sql(job: Job) -> bool:
     return isinstance(job, TableJob) and bool(job.sql)
+
+
+def nearest_of(job: Job) -> Nearest | None:
+    return job.nearest if isinstance(job, TableJob) else None
+
+
+def names_tables(job: Job) -> bool:
+    """Whether a step's settings name the tables that it reads, so that it has no single source."""
+    return is_sql(job) or bool(nearest_of(job))
 
 
 def job_or_steps(layer: Layer, loading: Loading) -> Job | Steps:
@@ -119,23 +139,28 @@ def inside(uri: str, name: str) -> str:
 
 def _step(layer: Layer, whole: Job, name: str, settings: dict[str, Any], earlier: list[str], loading: Loading) -> Step:
     key, settings = ("steps", name), dict(settings)
-    source, kind = settings.pop("from", None), next((kind for kind in ("sql", "python") if settings.get(kind)), None)
+    source = settings.pop("from", None)
+    kind = next((kind for kind in _TABLE_KINDS if settings.get(kind) not in (None, "")), None)
     _check_keys(layer, key, settings, kind, source)
     if source is not None and source not in (INPUT, *earlier):
         raise _wrong(
             layer, (*key, "from"), f"no earlier step is called that. {suggest(str(source), [*earlier, INPUT])}"
         )
     has_input = bool(_section(settings, "input").get("uri"))
-    source = None if has_input or kind == "sql" or source == INPUT else source or next(reversed(earlier), None)
+    source = None if has_input or kind in _NAMING_TABLES or source == INPUT else source or next(reversed(earlier), None)
     merged = _defaults(layer, settings, kind)
-    # A query keeps the job's input, which is one of its tables.
-    if source or has_input or (kind == "sql" and not _section(layer.values, "input").get("uri")):
+    # A step that names its tables keeps the job's input, which is one of them.
+    if source or has_input or (kind in _NAMING_TABLES and not _section(layer.values, "input").get("uri")):
         merged.values["input"] = {"uri": NOWHERE}
     merged.update(layer.moved(settings, key, ()))
     try:
         job = _placed_under(whole, resolve_job(merged, TableJob if kind else Job, loading), name)
     except JobError as error:
         raise JobError(f"step {name}: {error}") from None
+    for side in ("queries", "corpus") if kind == "nearest" else ():
+        if (table := getattr(nearest_of(job), side)) not in (INPUT, *earlier):
+            reason = f"no earlier step is called that. {suggest(table, [*earlier, INPUT])}"
+            raise _wrong(layer, (*key, "nearest", side), reason)
     if "prefix" not in job.output.model_fields_set:
         job = job.model_copy(update={"output": job.output.model_copy(update={"prefix": f"{name}_"})})
     if source:
@@ -150,15 +175,16 @@ def _step(layer: Layer, whole: Job, name: str, settings: dict[str, Any], earlier
 def _check_keys(layer: Layer, key: tuple[str, str], settings: dict[str, Any], kind: str | None, source: Any) -> None:
     if _section(settings, "output").get("uri"):
         raise _wrong(layer, (*key, "output", "uri"), "a step's folder has its name, under the job's own. Remove it")
-    if source is not None and (kind == "sql" or _section(settings, "input").get("uri")):
-        raise _wrong(layer, (*key, "from"), "the query or input.uri already says what the step reads. Remove it")
+    if source is not None and (kind in _NAMING_TABLES or _section(settings, "input").get("uri")):
+        what = "`nearest`" if kind == "nearest" else "the query or input.uri"
+        raise _wrong(layer, (*key, "from"), f"{what} already says what the step reads. Remove it")
     for name in (name for name, value in settings.items() if value is not None):
-        if kind and (name in _FOR_MODELS or (kind == "sql" and name == "input")):
+        if kind and (name in _FOR_MODELS or (kind in _NAMING_TABLES and name == "input")):
             raise _wrong(layer, (*key, name), f"it does not apply to a step with `{kind}`. Remove it")
         if kind and name == "errors" and _section(settings, name).get("fallback"):
             raise _wrong(layer, (*key, name, "fallback"), f"it does not apply to a step with `{kind}`. Remove it")
         if name == "id_column" and not kind:
-            raise _wrong(layer, (*key, name), "it is for sql and python. For a model, write input: {id_column: ...}")
+            raise _wrong(layer, (*key, name), "it is for a step without a model. Write input: {id_column: ...}")
         if name in ("steps", "matrix", "summary", "extends", "budget"):
             raise _wrong(layer, (*key, name), "it belongs at the top of the file. Move it there")
 

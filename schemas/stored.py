@@ -276,7 +276,7 @@ class Plan(Versioned):
     rows_set_aside: int = 0
     # For a step that reads another: the plan ids of its last few tables, whose results an undone edit may need again.
     replaced: tuple[tuple[str, ...], ...] = ()
-    # For a step of SQL or Python: the rows that it read from the job's own input.
+    # For a step without a model: the rows that it read from the job's own input.
     rows_read: int = 0
     # For a paid server: the length of its embeddings, so that it is asked only once.
     embedding_width: int = 0
@@ -288,7 +288,7 @@ class Plan(Versioned):
 
     @property
     def runs_model(self) -> bool:
-        """False for a step of SQL or Python. Its input rows and their schema are then those of its own table."""
+        """False for a step such as SQL. Its input rows and their schema are then those of its own table."""
         return "sql" not in self.job
 
     @property

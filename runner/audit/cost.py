@@ -25,7 +25,7 @@ from rowmill.schemas.attempts import attempt_jobs
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.job import Job
 from rowmill.schemas.sampling import CHAT_TOKENS, THINKING_TOKENS
-from rowmill.schemas.steps import Step, TableJob
+from rowmill.schemas.steps import INPUT, Step, TableJob, nearest_of
 
 NO_COST: dict[str, Any] = {"low": 0.0, "high": 0.0, "assumptions": ()}
 # Prose has about four bytes for each token, and few texts have more than this.
@@ -150,18 +150,28 @@ def _input_of(graph: JobGraph, step: Step, finished: set[str]) -> Flow:
     """A step's input. A query gets the rows of its largest table, with the columns of all."""
     settings, sources = step.job.input, [graph.steps[name] for name in graph.reads(step)]
     if not sources or (step.source in finished):
-        scan = open_inputs(step.job, step.job.output.uri).scan()
-        return Flow(scan.rows, -(-scan.size // max(1, scan.rows)), True)
+        return _scanned(step)
     flows = [_output_of(graph, source, finished) for source in sources]
+    if (nearest := nearest_of(step.job)) and INPUT in (nearest.queries, nearest.corpus):
+        flows.append(_scanned(step))
     rows = max(flow.rows for flow in flows)
     is_exact = all(flow.is_exact for flow in flows) and not (settings.where or settings.chunk)
     return Flow(min(rows, settings.limit or rows), sum(flow.row_tokens for flow in flows), is_exact)
+
+
+def _scanned(step: Step) -> Flow:
+    scan = open_inputs(step.job, step.job.output.uri).scan()
+    return Flow(scan.rows, -(-scan.size // max(1, scan.rows)), True)
 
 
 def _output_of(graph: JobGraph, step: Step, finished: set[str]) -> Flow:
     flow, job = _input_of(graph, step, finished), step.job
     if isinstance(job, TableJob):
         plan = folder_of(step).plan() if step.name in finished else None
+        if job.nearest and not plan:
+            queries = graph.steps.get(job.nearest.queries)
+            count = _output_of(graph, queries, finished).rows if queries else _scanned(step).rows
+            flow = flow._replace(rows=count * job.nearest.k)
         return flow._replace(rows=plan.rows if plan else flow.rows, is_exact=bool(plan))
     written = _new_tokens(job) * (job.episode.max_turns if job.episode.is_set else 1) * (job.task.kind == "generate")
     return Flow(flow.rows * job.sampling.n, flow.row_tokens + written, flow.is_exact)

@@ -17,7 +17,7 @@ from rowmill.runner.execute.pool import resident_bytes
 from rowmill.runner.graph.graph import JobGraph
 from rowmill.runner.plan.planner import PlannedJob
 from rowmill.runner.tasks.base import RowWork
-from rowmill.schemas.steps import is_sql
+from rowmill.schemas.steps import TableJob
 
 # The sample is runs of neighbours, which keep their shared prefixes, from all over the input.
 _RUNS = 8
@@ -91,8 +91,9 @@ class Estimator:
 def estimate_steps(graph: JobGraph) -> Iterator[tuple[str, dict[str, Any]]]:
     """The duration and memory of each step that a run would change, from the first rows run through them all."""
     for step, result, scale in run_sample(graph, _STEP_SAMPLE_ROWS):
-        # A query's time on a few rows is that of starting it, and says nothing about more.
-        computing = result.inference_seconds * (1 if is_sql(step.job) else scale)
+        # On a few rows, the time of a query or a search is that of starting it, and says nothing about more.
+        is_per_row = not isinstance(step.job, TableJob) or step.job.python
+        computing = result.inference_seconds * (scale if is_per_row else 1)
         loading = result.seconds - result.inference_seconds
         estimate = {"sample_rows": result.rows, "sample_seconds": result.inference_seconds, "loading_seconds": loading}
         yield step.name, estimate | {"seconds": loading + computing, "memory_bytes": used_memory()}

@@ -1,4 +1,4 @@
-"""For `rowmill verify`: runs an SQL or Python step again, and compares its rows with the stored table."""
+"""For `rowmill verify`: runs a step without a model again, and compares its rows with the stored table."""
 
 import posixpath
 import random
@@ -8,10 +8,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from rowmill.runner.execute.spool import scratch_folder
+from rowmill.runner.graph.dedupe import DedupeStage
+from rowmill.runner.graph.nearest import NearestStage
 from rowmill.runner.graph.python import PythonStage, to_batch
 from rowmill.runner.graph.sql import SqlStage
+from rowmill.runner.graph.table_stage import TableStage
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.rows import plain_tables, rows_where
 from rowmill.runner.user_code import may_run
@@ -38,11 +42,17 @@ def redo_step(results: Results, count: int, generator: random.Random) -> tuple[l
         return [], {}
     try:
         if job.sql:
-            return _redo_query(results, SqlStage(job, steps | {INPUT: job.input}))
+            return _redo_table(results, SqlStage(job, steps | {INPUT: job.input}), "its query")
+        if job.nearest:
+            if missing := {job.nearest.queries, job.nearest.corpus} - {*steps, INPUT}:
+                raise JobError(f"the folder of step {min(missing)} is not beside it")
+            return _redo_table(results, NearestStage(job, steps | {INPUT: job.input}), "the search")
         folder, name = posixpath.split(job.input.uri[0])
         if folder == posixpath.dirname(job.output.uri) and name in steps:
             location = steps[name].model_dump(include={"uri", "storage_options"})
             job = job.model_copy(update={"input": job.input.model_copy(update=location)})
+        if job.dedupe:
+            return _redo_table(results, DedupeStage(job), "the search for repeats")
         return _redo_function(results, PythonStage(job), count, generator)
     except JobError as error:
         if str(error).startswith("python:"):
@@ -50,12 +60,19 @@ def redo_step(results: Results, count: int, generator: random.Random) -> tuple[l
         return [], {"unchecked": [f"the step was not run again, since its input cannot be read here ({error})"]}
 
 
-def _redo_query(results: Results, step: SqlStage) -> tuple[list[str], dict[str, Any]]:
+def _redo_table(results: Results, step: TableStage, what: str) -> tuple[list[str], dict[str, Any]]:
     with scratch_folder() as scratch:
-        fresh = step.make(scratch).batches
-        pairs = enumerate(zip_longest(_as_texts(plain_tables(results)), _as_texts(fresh)))
-        problems = next(([f"row {at} is not what its query gives"] for at, (a, b) in pairs if a != b), [])
+        made = step.make(scratch)
+        pairs = enumerate(zip_longest(_as_texts(plain_tables(results)), _as_texts(made.batches)))
+        problems = next(([f"row {at} is not what {what} gives"] for at, (a, b) in pairs if a != b), [])
+    for name, data in made.files.items():
+        if (stored := results.read(name)) is None or _parquet_rows(stored) != _parquet_rows(data):
+            problems.append(f"{name} is {'missing' if stored is None else f'not what {what} gives'}")
     return problems, {"rows_recomputed": results.plan.rows, "comparison": "bit for bit"}
+
+
+def _parquet_rows(data: bytes) -> pa.Table:
+    return pq.read_table(pa.BufferReader(data))
 
 
 def _redo_function(

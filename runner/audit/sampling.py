@@ -23,7 +23,7 @@ from rowmill.runner.output.folder import PLAN
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.plan.model import ResolvedModel
 from rowmill.runner.prompts.named_columns import open_inputs
-from rowmill.schemas.steps import Step, is_sql
+from rowmill.schemas.steps import Step, TableJob, is_sql, nearest_of
 
 
 def run_requests(
@@ -78,8 +78,14 @@ def run_sample(graph: JobGraph, rows: int, last: Step | None = None) -> Iterator
             scale = max((scales.get(name, 0.0) for name in graph.reads(real)), default=0.0)
             with redacted(real.job, step.name):
                 # The first model or function on each path takes the sample. A query reads its tables whole.
-                if not (scale or is_sql(step.job)):
-                    scale = max(1.0, open_inputs(step.job, real.job.output.uri).scan().rows / rows)
+                if nearest := nearest_of(step.job):
+                    # The queries are sampled. The corpus is searched whole, unless an earlier step has sampled it.
+                    if not (scale := scales.get(nearest.queries, 0.0)):
+                        queries = sample.steps.get(nearest.queries)
+                        total = folder_of(queries).require_plan().rows if queries else _input_rows(real, real)
+                        scale, step = max(1.0, total / rows), _with_sampled_queries(step, rows)
+                elif not (scale or is_sql(step.job)):
+                    scale = max(1.0, _input_rows(step, real) / rows)
                     step = sample.steps[step.name] = _limited(step, rows)
                 # With the real folder's plan, the model keeps its pinned files and its dtype.
                 if plan := folder_of(real).plan():
@@ -98,6 +104,17 @@ def _moved(step: Step, changing: set[str], scratch: Path) -> Step:
     if step.source in changing:
         source = job.input.model_copy(update={"uri": (f"{scratch}/step-{step.source}",), "storage_options": {}})
         job = job.model_copy(update={"input": source})
+    return replace(step, job=job)
+
+
+def _input_rows(step: Step, real: Step) -> int:
+    return open_inputs(step.job, real.job.output.uri).scan().rows
+
+
+def _with_sampled_queries(step: Step, rows: int) -> Step:
+    job = step.job.model_copy()
+    assert isinstance(job, TableJob)
+    job._sampled_queries = rows
     return replace(step, job=job)
 
 

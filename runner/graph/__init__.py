@@ -1,4 +1,4 @@
-"""Runs a job as a graph of stages: model, SQL and Python. One stage is the simplest graph, and a matrix is several."""
+"""Runs a job as a graph of stages, with a model or without. One stage is the simplest graph; a matrix is several."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager

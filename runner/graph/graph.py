@@ -12,14 +12,17 @@ from typing import Any
 import pyarrow as pa
 from loguru import logger
 
+from rowmill.runner.graph.dedupe import DedupeStage
 from rowmill.runner.graph.fallback_stage import FallbackStage
 from rowmill.runner.graph.model_stage import ModelStage
+from rowmill.runner.graph.nearest import NearestStage
 from rowmill.runner.graph.overview import OverviewFolder
 from rowmill.runner.graph.python import PythonStage
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.stage import RunOptions, Stage, redacted
-from rowmill.runner.graph.wiring import upstream_error_columns, wired, with_errors_in
+from rowmill.runner.graph.table_stage import NamedTablesStage
+from rowmill.runner.graph.wiring import error_columns, upstream_error_columns, wired, with_errors_in
 from rowmill.runner.output.fencing import overtaken
 from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
 from rowmill.runner.output.head import first_rows
@@ -27,7 +30,7 @@ from rowmill.runner.output.results import Results
 from rowmill.schemas.errors import BudgetError, ClaimError, PendingError, RowmillError, RunError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job
-from rowmill.schemas.steps import INPUT, Step, Steps, TableJob, is_sql
+from rowmill.schemas.steps import INPUT, Step, Steps, TableJob, is_sql, names_tables, nearest_of
 from rowmill.schemas.stored import FileStamp, Member
 
 _SAMPLE_ROWS = 10
@@ -64,16 +67,22 @@ class JobGraph:
             return model_stage_of(step.job)
         if step.job.python:
             return PythonStage(step.job)
+        if step.job.dedupe:
+            return DedupeStage(step.job)
         outputs = {earlier.name: earlier.job.output for earlier in self._before(step)}
         tables = {name: Input(uri=(out.uri,), storage_options=out.storage_options) for name, out in outputs.items()}
-        return SqlStage(step.job, tables | {INPUT: step.job.input})
+        tables[INPUT] = step.job.input
+        if step.job.nearest:
+            jobs = (earlier.job for earlier in self._before(step) if earlier.job.task.kind == "embed")
+            return NearestStage(step.job, tables, {f"{job.output.prefix}embedding": job for job in jobs})
+        return SqlStage(step.job, tables)
 
     def reads(self, step: Step) -> list[str]:
         """The names of the steps whose tables `step` reads."""
         if step.name not in self._reads:
             with redacted(step.job, step.name):
-                stage = self.stage(step) if is_sql(step.job) else None
-            names = stage.tables if isinstance(stage, SqlStage) else filter(None, [step.source])
+                stage = self.stage(step) if names_tables(step.job) else None
+            names = stage.tables if isinstance(stage, NamedTablesStage) else filter(None, [step.source])
             self._reads[step.name] = [name for name in names if name != INPUT]
         return self._reads[step.name]
 
@@ -226,6 +235,11 @@ class JobGraph:
 
     def with_upstream_errors(self, step: Step) -> Step:
         """The step with its `input.error_column`, which depends on the columns of the finished step that it reads."""
+        if nearest := nearest_of(step.job):
+            tables = {"query_error_column": nearest.queries, "corpus_error_column": nearest.corpus}
+            unset = {key: name for key, name in tables.items() if key not in nearest.model_fields_set and name != INPUT}
+            nearest = nearest.model_copy(update={key: self._error_columns_of(name) for key, name in unset.items()})
+            return replace(step, job=step.job.model_copy(update={"nearest": nearest}))
         if not step.source:
             return step
         columns = upstream_error_columns(self.lineage(step), self.reads)
@@ -233,6 +247,15 @@ class JobGraph:
         may_lack_some = is_sql(source.job) or step.job.input.where
         kept = Results.open(folder_of(source)).schema.names if may_lack_some else columns[-1:]
         return replace(step, job=with_errors_in(step.job, source.job, [name for name in columns if name in kept]))
+
+    def _error_columns_of(self, name: str) -> tuple[str, ...]:
+        """The columns that mark a row of a finished step as failed. A step's own errors include those before it."""
+        step = self.steps[name]
+        columns = error_columns(self.lineage(step), self.reads)[name]
+        if not is_sql(step.job):
+            return tuple(columns[-1:])
+        kept = Results.open(folder_of(step)).schema.names
+        return tuple(column for column in columns if column in kept)
 
     def _schema_of(self, name: str) -> pa.Schema | None:
         if name not in self.schemas:

@@ -2,18 +2,15 @@
 
 import pickle
 import platform
-import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from loguru import logger
 
-from rowmill.runner.execute.progress import LOG_SECONDS
 from rowmill.runner.execute.spool import Spool
 from rowmill.runner.graph.calls import CallLog, decode_rows, encode_rows
 from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
@@ -78,17 +75,12 @@ class PythonStage(TableStage):
     def make(self, scratch: Path) -> Made:
         """All rows are spooled first, since the last one may still widen a column's type."""
         columns, log, spool, spooled = _Columns(), CallLog(self.folder, self.shared_folders), Spool(), []
-        logged, done = time.monotonic(), 0
         try:
             for batch, positions in self.batches():
                 rows = self.call(batch, positions, log)
                 columns.add([row.cells for row in rows if not row.error])
                 pickled = pa.table({"rows": [pickle.dumps(rows)]})
                 spooled.append((spool.put(pickled), spool.put(self.passed_on(batch, rows))))
-                done += len(batch)
-                if time.monotonic() - logged >= LOG_SECONDS:
-                    logged = time.monotonic()
-                    logger.info("{:,}/{:,} rows", done, self.sources[INPUT].scan.rows)
             if not self.is_limited:
                 log.drop_earlier()
         finally:
@@ -97,13 +89,10 @@ class PythonStage(TableStage):
         batches = (to_batch(pickle.loads(rows()["rows"][0].as_py()), inputs(), schema) for rows, inputs in spooled)
         return Made(schema, batches, self._reused, counted({("dropped_rows", ""): self._dropped}))
 
-    def failures(self, rows: pa.Table, first: int, upstream_errors: Sequence[str]) -> list[dict[str, Any]]:
-        return rows.select(self._result_fields.names).rename_columns(["row", "error"]).drop_null().to_pylist()
-
     def batches(self) -> Iterator[tuple[Batch, list[int]]]:
         """The input's batches, each with the positions of its rows."""
         first = 0
-        for batch in self.sources[INPUT].batches([*self._input_schema.names, *self.job.input.error_columns]):
+        for batch in self.sources[INPUT].logged_batches([*self._input_schema.names, *self.job.input.error_columns]):
             yield batch, list(positions_of(batch, first))
             first += len(batch)
 

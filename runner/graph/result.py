@@ -15,7 +15,7 @@ from rowmill.runner.output.reader import OutputReader, as_pandas
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.loader import Work
 from rowmill.schemas.matrix import Matrix
-from rowmill.schemas.steps import Steps, is_sql
+from rowmill.schemas.steps import INPUT, Steps, is_sql, names_tables, nearest_of
 from rowmill.schemas.stored import Manifest, PartFooter, Plan, RunRecord
 
 
@@ -135,8 +135,9 @@ def indexed(result: RunResult, work: Work, index: Any) -> RunResult:
         return result
     links: dict[str, RunResult | None] = {}
     for step in work.steps:
-        if not is_sql(step.job) and (step.source or step.job.input.uri == work.whole.input.uri):
-            links = links | {f"{step.job.output.prefix}row": result.steps[step.source] if step.source else None}
+        source = nearest.queries if (nearest := nearest_of(step.job)) and nearest.queries != INPUT else step.source
+        if not is_sql(step.job) and (source or step.job.input.uri == work.whole.input.uri):
+            links = links | {f"{step.job.output.prefix}row": result.steps[source] if source else None}
         vars(result.steps[step.name])["_origin"] = vars(result)["_origin"] = _Origin(index, step.name, links)
     return result
 
@@ -161,7 +162,7 @@ def result_of(
         if metric.rows_left_out == metric.rows > metric.rows_failed
     ]
     # A row that failed upstream counts only against the job where it first failed.
-    passes_failures_on = job.input.error_column or is_sql(job)
+    passes_failures_on = job.input.error_column or names_tables(job)
     own_failures = failed - (errors["upstream"].rows if passes_failures_on and "upstream" in errors else 0)
     own_failures += notices["grader_failed"].count if "grader_failed" in notices else 0
     if isinstance(written, Manifest) and own_failures / max(1, rows) > (allowed := job.errors.max_fraction):

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,7 @@ from rowmill.runner.graph.sql_columns import (
     storable_type,
     with_categories,
 )
-from rowmill.runner.graph.stage import Upstream
-from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
+from rowmill.runner.graph.table_stage import Made, NamedTablesStage, RowSource
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.inputs.identity import upstream_error
 from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
@@ -29,13 +28,13 @@ from rowmill.runner.notices import Note, Notices, counted
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RowmillError, describe
 from rowmill.schemas.inputs import Input
-from rowmill.schemas.steps import INPUT, TableJob
+from rowmill.schemas.steps import TableJob
 
 _BATCH_ROWS = 2048
 _MISSING_COLUMN = re.compile(r'[Cc]olumn (?:named )?"([^"]+)"')
 
 
-class SqlStage(TableStage):
+class SqlStage(NamedTablesStage):
     """Copies the tables that the query names into DuckDB, and runs the query on them."""
 
     level = "row"
@@ -50,15 +49,6 @@ class SqlStage(TableStage):
         self._lineage, self._order = Lineage(nodes), OrderCheck("sql", nodes)
         # The values of each ordered dictionary column, in their order.
         self._categories: defaultdict[str | None, dict[Any, None]] = defaultdict(dict)
-
-    @cached_property
-    def sources(self) -> dict[str, RowSource]:
-        return {name: RowSource(self.job, settings) for name, settings in self.tables.items()}
-
-    def source_schemas(self, upstream: Upstream) -> Upstream:
-        if INPUT not in self.tables:
-            return upstream
-        return upstream | {INPUT: RowSource(self.job, self.tables[INPUT]).known_schema}
 
     def definition(self) -> str:
         return digest(self._query)

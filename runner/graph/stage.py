@@ -1,4 +1,4 @@
-"""A stage writes one table: from a model, an SQL query or a Python function."""
+"""A stage writes one table: from a model, an SQL query, a Python function or a search."""
 
 import time
 from abc import ABC, abstractmethod

@@ -1,6 +1,7 @@
 """A stage without a model, whose rows are written as an ordinary output folder."""
 
 import base64
+import copy
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +11,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import pyarrow as pa
+from loguru import logger
 
+from rowmill.runner.execute.progress import LOG_SECONDS
 from rowmill.runner.execute.spool import Spool, Spooled, scratch_folder
 from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.inputs.columns import require_column
+from rowmill.runner.inputs.identity import check_upstream
+from rowmill.runner.inputs.readers.arrow import ArrowBatch
 from rowmill.runner.inputs.readers.base import Batch
 from rowmill.runner.inputs.splits import InputScan, SplitReader
 from rowmill.runner.metrics import check_metrics, load_graders
@@ -28,8 +33,8 @@ from rowmill.runner.part_format import PartWriter
 from rowmill.runner.plan.planner import check_replaceable, has_shrunk, shrinkage
 from rowmill.runner.plan.scanning import auto_rows_per_part
 from rowmill.runner.prompts.named_columns import open_inputs
-from rowmill.schemas.digests import digest
-from rowmill.schemas.errors import JobError, describe
+from rowmill.schemas.digests import digest, file_digest
+from rowmill.schemas.errors import JobError, RowError, describe
 from rowmill.schemas.inputs import ACCESS_KEYS, Input
 from rowmill.schemas.job import Job
 from rowmill.schemas.public import public_settings
@@ -51,7 +56,7 @@ from rowmill.schemas.stored import (
 
 
 class RowSource:
-    """A table that an SQL or Python stage reads: the job's input, or an earlier step's folder."""
+    """A table that a stage without a model reads: the job's input, or an earlier step's folder."""
 
     def __init__(self, job: Job, settings: Input) -> None:
         """`job` is the step that reads the table."""
@@ -88,6 +93,39 @@ class RowSource:
         for split in self.inputs.splits(scan, max(1, scan.rows), [0]):
             yield from reader.batches(split)
 
+    def logged_batches(self, columns: list[str]) -> Iterator[Batch]:
+        """`batches`, with a line in the log now and then on how many rows are done."""
+        logged, done = time.monotonic(), 0
+        for batch in self.batches(columns):
+            yield batch
+            done += len(batch)
+            if time.monotonic() - logged >= LOG_SECONDS:
+                logged = time.monotonic()
+                logger.info("{:,}/{:,} rows", done, self.scan.rows)
+
+    def with_errors_in(self, columns: tuple[str, ...]) -> "RowSource":
+        """The same rows, of which those with an error in one of these further columns have failed."""
+        self.scan  # noqa: B018  The copy shares it.
+        source = copy.copy(self)
+        source.settings = self.settings.model_copy(update={"error_column": (*self.settings.error_columns, *columns)})
+        return source
+
+    def errors_in(self, batch: Batch) -> dict[int, RowError]:
+        """By offset, the errors of rows that failed earlier or could not be read. `batch` has the columns of errors."""
+        columns, errors = self.settings.error_columns, {}
+        if isinstance(batch, ArrowBatch):
+            arrays = (batch.rows[name] for name in columns if name in batch.rows.schema.names)
+            if all(array.null_count == len(array) for array in arrays):
+                return {}
+        for offset, values in enumerate(batch.values(columns)):
+            try:
+                if isinstance(values, RowError):
+                    raise values
+                check_upstream(values, self.settings)
+            except RowError as error:
+                errors[offset] = error
+        return errors
+
 
 @dataclass
 class Made:
@@ -97,12 +135,16 @@ class Made:
     batches: Iterator[pa.RecordBatch]
     rows_reused: int = 0
     notices: Notices = field(default_factory=dict)
+    # The contents of the stage's `side_files`.
+    files: dict[str, bytes] = field(default_factory=dict)
 
 
 class TableStage(Stage):
-    """What SQL and Python stages have in common. A subclass says what it reads, and makes the rows."""
+    """What the stages without a model have in common. A subclass says what it reads, and makes the rows."""
 
     level: ClassVar[Level]
+    # The files that belong to the result beside the table's parts.
+    side_files: ClassVar[tuple[str, ...]] = ()
     job: TableJob
     # Other folders of the same stage, whose stored work `make` may reuse.
     shared_folders: Sequence[OutputFolder] = ()
@@ -131,7 +173,10 @@ class TableStage(Stage):
 
     def failures(self, rows: pa.Table, first: int, upstream_errors: Sequence[str]) -> list[dict[str, Any]]:
         """The `row` and `error` of each failed row among `rows`, which begin at the position `first`."""
-        raise NotImplementedError
+        names = ["row", "error"]
+        return (
+            rows.select([self.job.output.prefix + name for name in names]).rename_columns(names).drop_null().to_pylist()
+        )
 
     def unmarked_failures(self, schema: pa.Schema, upstream_errors: Sequence[str]) -> Notices:
         """A notice of the rows that failed earlier, if a table with these columns no longer says so."""
@@ -150,7 +195,8 @@ class TableStage(Stage):
             return False
         if manifest.plan_id != self._plan_id or (options.retry_errors and manifest.rows_failed):
             return False
-        return is_settled(self.job, self.folder, manifest, self._settings)
+        has_files = all(map(self.folder.exists, self.side_files))
+        return has_files and is_settled(self.job, self.folder, manifest, self._settings)
 
     def run(self, options: RunOptions) -> RunResult:
         if self.is_finished(options) and (manifest := self.folder.last_manifest()):
@@ -162,14 +208,15 @@ class TableStage(Stage):
         if earlier and options.feeds_model and has_shrunk(self.job, earlier.rows_read, rows_read):
             check_replaceable(self.folder, options, shrinkage(earlier.rows_read, rows_read))
         options.before_write(schema)
-        if earlier and earlier.id == self._plan_id and not options.retry_errors:
+        files = self._stored_side_files()
+        if earlier and earlier.id == self._plan_id and files is not None and not options.retry_errors:
             footers, sound = sound_footers(self.folder, earlier, (), range(earlier.parts))
             if len(finished_parts(earlier, footers)) == earlier.parts:
                 begin(
                     self.folder,
                     plan := earlier.model_copy(update={"job": self._settings, "snapshots": self._snapshots}),
                 )
-                return self._commit(plan, self._record(), sound)
+                return self._commit(plan, self._record(), sound, files)
         self.folder.mark_stale()
         self.shared_folders, self.is_limited = options.shared_folders(self._fingerprint.id), options.is_limited
         with scratch_folder() as scratch:
@@ -184,12 +231,18 @@ class TableStage(Stage):
             log_notices(plan.notices)
             begin(self.folder, plan)
             sound = set(self._publish(plan, made.schema, spooled, options.upstream_errors))
-        return self._commit(
-            plan, self._record(rows_computed=plan.rows - made.rows_reused, inference_seconds=seconds), sound
-        )
+        run = self._record(rows_computed=plan.rows - made.rows_reused, inference_seconds=seconds)
+        return self._commit(plan, run, sound, made.files)
 
-    def _commit(self, plan: Plan, run: RunRecord, sound: set[FileStamp]) -> RunResult:
-        return result_of(self.job, self.folder, plan, commit(self.job, self.folder, plan, run, sound, {}), run)
+    def _commit(self, plan: Plan, run: RunRecord, sound: set[FileStamp], files: dict[str, bytes]) -> RunResult:
+        return result_of(self.job, self.folder, plan, commit(self.job, self.folder, plan, run, sound, files), run)
+
+    def _stored_side_files(self) -> dict[str, bytes] | None:
+        """The side files that a commit of this plan wrote, or None if one is missing or has changed since."""
+        manifest = self.folder.last_manifest() if self.side_files else None
+        digests = manifest.files if manifest and manifest.plan_id == self._plan_id else {}
+        files = {name: self.folder.read(name) or b"" for name in self.side_files}
+        return files if all(file_digest(data) == digests.get(name) for name, data in files.items()) else None
 
     def _check(self, schemas: Upstream, options: RunOptions) -> pa.Schema | None:
         if (earlier := self.folder.plan()) is None:
@@ -278,6 +331,21 @@ class TableStage(Stage):
             )
             with writer.finish(footer) as data:
                 yield from filter(None, [publish(self.folder, plan, footer, data, None)])
+
+
+class NamedTablesStage(TableStage):
+    """A stage that names the tables which it reads: earlier steps, and `input`."""
+
+    tables: dict[str, Input]
+
+    @cached_property
+    def sources(self) -> dict[str, RowSource]:
+        return {name: RowSource(self.job, settings) for name, settings in self.tables.items()}
+
+    def source_schemas(self, upstream: Upstream) -> Upstream:
+        if INPUT not in self.tables:
+            return upstream
+        return upstream | {INPUT: RowSource(self.job, self.tables[INPUT]).known_schema}
 
 
 def _spool(made: Made) -> tuple[list[Spooled], int, int]:

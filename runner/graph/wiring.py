@@ -21,6 +21,8 @@ def wired(steps: Steps) -> list[Step]:
         job = step.job
         if step.source:
             job = _with_input(job, "id_column", identity_after(done[step.source].job))
+        if isinstance(job, TableJob) and (job.nearest or job.dedupe) and not job.id_column:
+            job = job.model_copy(update={"id_column": _inherited_identity(job, done)})
         if step.source and may_read_images(job):
             job = _with_earlier_roots(job, list(done.values()))
         if step.inherits_metrics:
@@ -31,7 +33,13 @@ def wired(steps: Steps) -> list[Step]:
 
 
 def upstream_error_columns(lineage: list[Step], reads: Callable[[Step], list[str]]) -> tuple[str, ...]:
-    """The columns of errors that mark a row as failed for the last step of `lineage`, the earliest first.
+    """The columns of errors that mark a row as failed for the last step of `lineage`, the earliest first."""
+    columns = error_columns(lineage, reads)
+    return tuple(dict.fromkeys(column for name in reads(lineage[-1]) for column in columns[name]))
+
+
+def error_columns(lineage: list[Step], reads: Callable[[Step], list[str]]) -> dict[str, list[str]]:
+    """By step, the columns of errors that mark a row of its table as failed, the earliest first.
 
     A step that decides about failed rows itself, by `where` or `error_column`, ends the effect of earlier errors.
     """
@@ -42,7 +50,7 @@ def upstream_error_columns(lineage: list[Step], reads: Callable[[Step], list[str
         error_column = f"{step.job.output.prefix}error"
         upstream = list(dict.fromkeys(upstream))
         columns[step.name] = upstream if is_sql(step.job) else [*([] if decides else upstream), error_column]
-    return tuple(upstream)
+    return columns
 
 
 def with_errors_in(job: Job, source: Job, columns: list[str]) -> Job:
@@ -75,10 +83,24 @@ def identity_after(job: Job) -> tuple[str, ...]:
     """The columns that identify a row of the job's output."""
     if isinstance(job, TableJob):
         return job.id_column
-    ids, kept, prefix = with_custom_ids(job).input.id_column, job.input.keep_columns, job.output.prefix
-    ids = ids if ids and (kept == "all" or set(ids) <= set(kept)) else (f"{prefix}row",)
-    samples = [f"{prefix}sample_index"] if "sample_index" in task_of(job).fields.names else []
-    return (*ids, *(["chunk_index"] if job.input.chunk else []), *samples)
+    samples = [f"{job.output.prefix}sample_index"] if "sample_index" in task_of(job).fields.names else []
+    return (*_input_identity(with_custom_ids(job)), *samples)
+
+
+def _input_identity(job: Job) -> tuple[str, ...]:
+    """The columns of the job's output that identify a row of its input."""
+    ids, kept = job.input.id_column, job.input.keep_columns
+    ids = ids if ids and (kept == "all" or set(ids) <= set(kept)) else (f"{job.output.prefix}row",)
+    return (*ids, *(["chunk_index"] if job.input.chunk else []))
+
+
+def _inherited_identity(job: TableJob, earlier: dict[str, Step]) -> tuple[str, ...]:
+    """A row of `dedupe` keeps its identity, and one of `nearest` has its query's and its rank."""
+    if not job.nearest:
+        return _input_identity(job)
+    queries, prefix = earlier.get(job.nearest.queries), job.output.prefix
+    ids = identity_after(queries.job) if queries else _input_identity(job)
+    return (*(ids or [f"{prefix}row"]), f"{prefix}rank")
 
 
 def _steps_for(metric: Metric, steps: Steps) -> list[Step]:

@@ -28,6 +28,8 @@ OVERVIEW, MATRIX_RESULTS = "_rowmill/overview.json", "results.parquet"
 # Marks a table that an edit of its job, or of an earlier step, has made out of date.
 STALE = "_rowmill/stale"
 PUBLISHED = "_rowmill/published.json"
+# The rows that a `dedupe` step has dropped.
+DROPPED = "_rowmill/dropped.parquet"
 DATA, SAVED, TEMPORARY = "data", "_rowmill/saved", "_rowmill/tmp"
 # With `errors.fallback`, each attempt has a folder in this one.
 ATTEMPTS = "_rowmill/attempts"

@@ -74,6 +74,8 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
     if not plan.runs_model:
         errors = _error_columns(table, plan)
         others = [name for name in table.column_names if name not in errors]
+        if "nearest" in plan.job:
+            others = _search_columns(table, prefix)
         if chat := next((name for name in reversed(others) if holds_chats(table[name].type)), None):
             # A conversation needs most of a terminal's width.
             short = [name for name in others if all(len(_cell(cell)) <= _SHORT_CELL for cell in table[name])]
@@ -94,6 +96,18 @@ def main_columns(table: pa.Table, plan: Plan) -> list[str]:
         inputs = []  # An episode begins with its prompt.
     attempt = [f"{prefix}attempt"] if plan.attempts else []
     return [f"{prefix}row", *(field.name for field in kept if field.name in inputs), *attempt, *results]
+
+
+def _search_columns(table: pa.Table, prefix: str) -> list[str]:
+    """For the table of `nearest`: the query's longest text, the rank and the score, and the hit's longest texts."""
+    names = table.column_names
+    texts = [
+        field.name for field in table.schema if is_text(field.type) and not field.name.endswith(("_key", "_error"))
+    ]
+    texts.sort(key=lambda name: -sum(len(text or "") for text in table[name].to_pylist()))
+    of_hit = [name for name in texts if name.startswith(prefix)][:_INPUT_COLUMNS]
+    of_query = [name for name in texts if not name.startswith(prefix)][:1]
+    return [*of_query, f"{prefix}rank", f"{prefix}score", *(sorted(of_hit, key=names.index) or [f"{prefix}corpus_row"])]
 
 
 def main_results(plan: Plan) -> list[str]:

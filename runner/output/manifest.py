@@ -9,6 +9,7 @@ from rowmill.runner.output.attempts import settle_attempts
 from rowmill.runner.output.fencing import check_plan
 from rowmill.runner.output.folder import (
     DATA,
+    DROPPED,
     EXAMPLES,
     MANIFEST,
     REPORT,
@@ -118,7 +119,7 @@ def _write_manifest(
     files = job_files | grades | {REPORT: render_report(folder, plan, manifest, footers).encode(errors="replace")}
     for name, data in files.items():
         folder.write(name, data)
-    for name in {f"{EXAMPLES}.jsonl", f"{EXAMPLES}.parquet", GRADES} - files.keys():
+    for name in {f"{EXAMPLES}.jsonl", f"{EXAMPLES}.parquet", GRADES, DROPPED} - files.keys():
         folder.remove(name)
     manifest = manifest.model_copy(update={"files": {name: file_digest(data) for name, data in files.items()}})
     folder.write(MANIFEST, manifest.serialize(), partial(check_plan, folder, plan))

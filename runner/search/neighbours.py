@@ -1,0 +1,70 @@
+"""The k nearest neighbours of some queries, in one pass over a corpus of any size."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from rowmill.runner.search.cosines import Vectors, close_cosines
+from rowmill.runner.search.threads import Map
+
+_QUERIES_PER_TASK = 1024
+
+
+class Pairs(NamedTuple):
+    """Pairs of rows by their positions, each with its similarity."""
+
+    rows: np.ndarray
+    others: np.ndarray
+    similarities: np.ndarray
+
+    @classmethod
+    def joined(cls, pieces: Iterable["Pairs"]) -> "Pairs":
+        empty = (np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))
+        return cls(*map(np.concatenate, zip(empty, *pieces, strict=True)))
+
+    def take(self, indexes: np.ndarray) -> "Pairs":
+        return Pairs(*(column[indexes] for column in self))
+
+    def ranks(self) -> np.ndarray:
+        """Each pair's place among those of its row, from 0. `rows` must be sorted."""
+        return np.arange(len(self.rows)) - np.searchsorted(self.rows, self.rows)
+
+
+def nearest_neighbours(queries: Vectors, corpus: Iterable[Vectors], k: int, mapped: Map) -> Pairs:
+    """Each query with its best k corpus rows, the highest cosine first, and of equals the earliest row.
+
+    `corpus` comes in the order of its positions.
+    """
+    # Each query's k-th cosine so far. It is that of an earlier row, so a row must exceed it.
+    floors = np.full(len(queries), -np.inf)
+
+    def candidates(task: tuple[Vectors, int]) -> Pairs:
+        tile, first = task
+        own = floors[first : first + _QUERIES_PER_TASK]
+        pieces = []
+        for rows, columns, cosines in close_cosines(queries[first : first + _QUERIES_PER_TASK], tile, own, k):
+            order = np.argsort(-cosines, axis=1, kind="stable")[:, :k]
+            best = np.take_along_axis(cosines, order, axis=1)
+            at = np.nonzero(best > own[rows, None])
+            pieces.append(Pairs(first + rows[at[0]], tile.positions[columns[order[at]]], best[at]))
+        return Pairs.joined(pieces)
+
+    tasks = ((tile, first) for tile in corpus for first in range(0, len(queries), _QUERIES_PER_TASK))
+    held, added = [], 0
+    for pairs in mapped(candidates, tasks):
+        held.append(pairs)
+        if 2 * (added := added + len(pairs.rows)) >= k * len(queries):
+            held, added = [best := _best(held, k)], 0
+            # A new array, since running tasks read the old one.
+            raised, last = floors.copy(), best.take(best.ranks() == k - 1)
+            raised[last.rows] = last.similarities
+            floors = raised
+    best = _best(held, k)
+    return best._replace(rows=queries.positions[best.rows])
+
+
+def _best(pieces: list[Pairs], k: int) -> Pairs:
+    pairs = Pairs.joined(pieces)
+    pairs = pairs.take(np.lexsort((pairs.others, -pairs.similarities, pairs.rows)))
+    return pairs.take(pairs.ranks() < k)
