@@ -66,7 +66,7 @@ def interprets_cuda() -> bool:
 
 
 def host_machine(libraries: tuple[str, ...]) -> Machine:
-    return Machine("cpu", _cpu_name(), 1, host_memory(), _cores(), libraries)
+    return Machine("cpu", _cpu_name(), 1, host_memory(), usable_cores(), libraries)
 
 
 def find_machine(accelerator: str) -> Machine:
@@ -77,7 +77,7 @@ def find_machine(accelerator: str) -> Machine:
         return host_machine(("torch",))
     if accelerator == "cuda" and interprets_cuda():
         return Machine(
-            "cuda", "Triton's interpreter", 1, 2**30, _cores(), _CUDA_LIBRARIES, ("float16", "float32"), True
+            "cuda", "Triton's interpreter", 1, 2**30, usable_cores(), _CUDA_LIBRARIES, ("float16", "float32"), True
         )
     import torch
 
@@ -94,7 +94,7 @@ def find_machine(accelerator: str) -> Machine:
         # torch also calls AMD's GPUs cuda.
         return _cuda_machine(gpus, is_nvidia=bool(torch.version.cuda))
     if accelerator == "mps":
-        return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), _cores())
+        return Machine("mps", f"{_cpu_name()} (MPS)", 1, torch.mps.recommended_max_memory(), usable_cores())
     return host_machine(("torch",))
 
 
@@ -107,7 +107,7 @@ def _cuda_machine(gpus: list[Any], is_nvidia: bool) -> Machine:
     gpu, memory = gpus[indices[0]], min(gpus[index].total_memory for index in indices)
     capability = 10 * gpu.major + gpu.minor if is_nvidia else 0
     dtypes: tuple[Dtype, ...] = ("bfloat16", "float16") if capability >= 80 else ()
-    sizes = len(indices), memory, _cores()
+    sizes = len(indices), memory, usable_cores()
     return Machine("cuda", gpu.name, *sizes, _CUDA_LIBRARIES, dtypes, capability >= 89, tuple(indices))
 
 
@@ -119,7 +119,7 @@ def _cpu_name() -> str:
     return platform.machine()
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *core_limits()])
 

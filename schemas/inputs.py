@@ -62,6 +62,8 @@ class Input(StorageSection):
     """CSV and xlsx: the line of the column names, from 1. `auto` finds it below a title."""
     column_names: Names = ()
     """CSV and xlsx: the names of the columns of a table that has no header."""
+    page_images: bool = Field(False, exclude_if=lambda page_images: not page_images)
+    """`documents`: adds the column `image`, a picture of each PDF page. A vision-language model is shown it."""
     id_column: Names = ()
     """One or more columns that identify a row, unique and stable. Without it a row's identity is its position."""
     keep_columns: Literal["all"] | Names = "all"
@@ -93,6 +95,12 @@ class Input(StorageSection):
         except LookupError:
             raise ValueError("no such text encoding. Try utf-8, utf-16 or cp1252") from None
         return name
+
+    @model_validator(mode="after")
+    def _check_page_images(self) -> Self:
+        if self.page_images and self.format != "documents":
+            raise wrong("page_images", "it is for the pages of PDFs. Set input.format: documents, or remove it")
+        return self
 
     @model_validator(mode="after")
     def _check_column_names(self) -> Self:

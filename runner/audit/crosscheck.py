@@ -16,6 +16,7 @@ from rowmill.runner.audit.sampling import run_requests
 from rowmill.runner.execute import executor_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import ResolvedModel
+from rowmill.runner.plan.page_images import with_page_images
 from rowmill.runner.plan.scanning import linked_files_version
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
@@ -43,11 +44,12 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
         raise JobError(
             "crosscheck: a server's model is not here to compare with. Run the job on both, and use `compare`."
         )
-    job = fit_to_batch_file(job)
+    executor = executor_of(job)
+    job = with_page_images(fit_to_batch_file(job), executor, None)
     limit = max(rows, _ROWS_READ) if job.input.limit is None else job.input.limit
     job = job.model_copy(update={"xl_memory": None, "input": job.input.model_copy(update={"limit": limit})})
     inputs = open_inputs(job, job.output.uri)
-    scan, executor = inputs.scan(), executor_of(job)
+    scan = inputs.scan()
     binding = bind(job, scan.schema, has_rows=bool(scan.rows))
     model = ResolvedModel(binding, executor, None)
     if model.facts.trained_window:

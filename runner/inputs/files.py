@@ -6,13 +6,15 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain, islice, repeat
 from typing import Any
 
 import pyarrow as pa
 from loguru import logger
 
+from rowmill.backends.devices import usable_cores
 from rowmill.backends.filesystems import is_object_store
+from rowmill.runner.background import in_parallel
 from rowmill.runner.inputs.chunking import Chunker, PromptBudget
 from rowmill.runner.inputs.columns import ColumnNames, fold
 from rowmill.runner.inputs.hub import at_known_commit, at_known_commits, is_in_repository, known_commits
@@ -20,6 +22,8 @@ from rowmill.runner.inputs.identity import IdCheck
 from rowmill.runner.inputs.listing import InputFile, format_of, list_files, partitions_of, relative_paths, table_schemas
 from rowmill.runner.inputs.readers import READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
+from rowmill.runner.inputs.readers.documents import DocumentReader, picture_use
+from rowmill.runner.inputs.readers.pdf import PdfEntry, is_named_pdf
 from rowmill.runner.inputs.selection import SelectedBatch, Selection, positions_of
 from rowmill.runner.inputs.snapshots import listing_key, snapshots_of
 from rowmill.runner.inputs.splits import (
@@ -40,6 +44,7 @@ from rowmill.schemas.stored import FileContent, ModelPin, Snapshot
 
 _READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "column_names", "sheet")
 _MAX_GUESSES_LOGGED = 3
+_PDFS_PER_CORE = 8
 
 
 @dataclass(frozen=True)
@@ -113,10 +118,11 @@ class Inputs:
 
     @property
     def version(self) -> list[str]:
-        """The chunker's version and the schemas of managed tables, which can change the rows of unchanged files."""
+        """What can change the rows of unchanged files: the chunker, managed tables' schemas, the use of pictures."""
         # A commit on the hub is in every stamp, and decides the schemas too.
         schemas = [] if all(map(is_in_repository, self._settings.uri)) else table_schemas(self._files)
-        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas)]
+        uses = filter(None, [picture_use(self._job)])
+        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas), *uses]
 
     @property
     def is_downloaded(self) -> bool:
@@ -148,7 +154,10 @@ class Inputs:
     def reader(self, preferred: Collection[str] = ()) -> Reader:
         """A new reader. A column is spelt as in the job, or else as in `preferred`, usually the scan's columns."""
         names = ColumnNames([*sorted(self._named, reverse=True), *preferred], [*self._named, "prompt", "messages"])
-        return READERS[self._format](self._settings, names)
+        reader = READERS[self._format](self._settings, names)
+        if isinstance(reader, DocumentReader):
+            reader.picture_use = picture_use(self._job)
+        return reader
 
     def respells(self, schema: pa.Schema) -> bool:
         """Whether the job spells a column differently from the `schema` of an earlier scan."""
@@ -184,12 +193,13 @@ class Inputs:
     def _scan_files(self, earlier: Sequence[FileContent]) -> InputScan:
         reader, ids, size = self.reader(), IdCheck(self._settings.id_column), 0
         scanners: list[_FileScanner] = []
-        for index, batch in self._read(reader, ids.columns, verify=True):
+        # The scan sees no picture, so a digest would miss a change of one.
+        with_digest = self._format != "images" and not self._settings.page_images
+        for index, batch in self._read(reader, ids.columns, is_scan=True):
             scanners += [
                 _FileScanner(earlier[i] if i < len(earlier) else None) for i in range(len(scanners), index + 1)
             ]
-            # The row of an image holds only its name, so a digest would miss a change of the picture.
-            scanners[index].add(batch, with_digest=self._format != "images")
+            scanners[index].add(batch, with_digest)
             reader.observe(batch)
             ids.add(batch, self._files[index].is_part)
             size += batch.size
@@ -213,8 +223,11 @@ class Inputs:
         settings = self._settings if scan.rows else self._settings.model_copy(update={"where": None})
         selection, size, left_out = Selection(settings, scan.schema, self.chunker), 0, 0
         files: list[FileScan] = []
-        for index, position, batch, kept in self._filter(selection, ()):
-            files += [FileScan(seek_points=[SeekPoint(0, None, position)]) for _ in range(len(files), index + 1)]
+        entries = [file.seek_points[0].entry for file in scan.files]
+        for index, position, batch, kept in self._filter(selection, (), entries):
+            files += [
+                FileScan(seek_points=[SeekPoint(0, entry, position)]) for entry in entries[len(files) : index + 1]
+            ]
             file = files[index]
             if position > file.seek_points[0].position and batch.entry is not None:
                 file.seek_points.append(SeekPoint(file.rows, batch.entry, position))
@@ -226,11 +239,11 @@ class Inputs:
         return InputScan(rows, selection.schema, size, files, notices, scan.lists_as_text, selection)
 
     def _filter(
-        self, selection: Selection, columns: Collection[str]
+        self, selection: Selection, columns: Collection[str], entries: Sequence[Any] = ()
     ) -> Iterator[tuple[int, int, Batch, SelectedBatch]]:
         """Yield (file index, position, batch, the batch's rows that meet input.where)."""
         columns, position, left = {*columns, *selection.columns}, 0, self._settings.limit
-        for index, batch in self._read(self.reader(selection.schema.names), columns):
+        for index, batch in self._read(self.reader(selection.schema.names), columns, entries):
             kept = selection.filter(batch, position)
             if left is not None and len(kept) >= left:
                 needed = kept.positions[left - 1] + 1 - position if left else 0
@@ -239,16 +252,36 @@ class Inputs:
             yield index, position, batch, kept
             position, left = position + len(batch), left and left - len(kept)
 
-    def _read(self, reader: Reader, columns: Collection[str], verify: bool = False) -> Iterator[tuple[int, Batch]]:
-        """The batches of all files, each with its file's index."""
+    def _read(
+        self, reader: Reader, columns: Collection[str], entries: Sequence[Any] = (), is_scan: bool = False
+    ) -> Iterator[tuple[int, Batch]]:
+        """The batches of all files, each with its file's index. `entries` are the scan's, for each file's first row."""
         left = None if self._settings.where else self._settings.limit
-        for index, (file, constants) in enumerate(zip(self._files, self._constants[0], strict=True)):
-            for batch in read_file(file, constants, reader, columns, verify=verify):
+        files: Iterable[Iterable[Batch]] = (
+            read_file(file, constants, reader, columns, entry, verify=is_scan)
+            for file, constants, entry in zip(
+                self._files, self._constants[0], chain(entries, repeat(None)), strict=False
+            )
+        )
+        if is_scan and left is None and self._format == "documents":
+            files = self._with_pdfs_read_ahead(files)
+        for index, batches in enumerate(files):
+            for batch in batches:
                 if left is not None and len(batch) >= left:
                     yield index, batch.slice(0, left)
                     return
                 left = left and left - len(batch)
                 yield index, batch
+
+    def _with_pdfs_read_ahead(self, files: Iterable[Iterable[Batch]]) -> Iterator[Iterable[Batch]]:
+        """The batches of each file, with those of PDFs read on all cores. Other files wait for their turn."""
+
+        def read(pair: tuple[InputFile, Iterable[Batch]]) -> Iterable[Batch]:
+            return list(pair[1]) if is_named_pdf(pair[0].name) else pair[1]
+
+        pairs, cores = zip(self._files, files, strict=True), usable_cores()
+        while group := list(islice(pairs, _PDFS_PER_CORE * cores)):
+            yield from in_parallel(read, group, cores)
 
     @cached_property
     def _constants(self) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
@@ -292,6 +325,8 @@ class _FileScanner:
         scan = self.scan
         if scan.rows and batch.entry is not None:
             scan.seek_points.append(SeekPoint(scan.rows, batch.entry))
+        elif isinstance(batch.entry, PdfEntry):
+            scan.seek_points = [SeekPoint(0, batch.entry)]
         cut = self._earlier.rows - scan.rows if self._earlier else 0
         for piece in (batch.slice(0, cut), batch.slice(cut, len(batch))) if 0 < cut < len(batch) else (batch,):
             scan.rows += len(piece)

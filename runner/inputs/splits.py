@@ -16,6 +16,7 @@ from rowmill.runner.inputs.outputs import check_part
 from rowmill.runner.inputs.readers.base import Batch, Reader
 from rowmill.runner.inputs.readers.compression import open_plain
 from rowmill.runner.inputs.readers.documents import ImageReader
+from rowmill.runner.inputs.readers.pdf import PdfEntry
 from rowmill.runner.inputs.selection import Selection
 from rowmill.runner.notices import Notices
 from rowmill.schemas.errors import RunError
@@ -66,6 +67,12 @@ class InputScan:
         bounds = ([*(point.row for point in file.seek_points), file.rows] for file in self.files)
         longest = max((stop - start for rows in bounds for start, stop in pairwise(rows)), default=0)
         return min(longest, 1024) * self.size // max(1, self.rows)
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether another scan of the same files may count other rows, as where PDFium ran out of time."""
+        entries = (file.seek_points[0].entry for file in self.files)
+        return any(isinstance(entry, PdfEntry) and entry.may_vary for entry in entries)
 
     @property
     def contents(self) -> tuple[FileContent, ...]:

@@ -18,6 +18,7 @@ from rowmill.runner.plan.batching import with_frozen_limits
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.model import ResolvedModel, Site, resolve_model
+from rowmill.runner.plan.page_images import with_page_images
 from rowmill.runner.plan.scanning import ScannedInput, auto_rows_per_part
 from rowmill.runner.tasks.costs import cost_fields
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
@@ -111,6 +112,7 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
     manifest = folder.last_manifest()
     is_committed = earlier and manifest and (manifest.plan_id, manifest.input_rows) == (earlier.id, earlier.input_rows)
     was_complete = bool(is_committed and folder.exists(SUCCESS))
+    job = with_page_images(job, site, earlier)
     source = ScannedInput(job, site, folder, earlier, was_complete)
     binding = bind(job, source.schema, has_rows=bool(source.rows))
     if warm_up and not was_complete:

@@ -1,5 +1,6 @@
 """A job's input as the planner knows it: its files, rows and columns, and how they are cut into parts."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 from rowmill.runner.inputs.files import Inputs
@@ -15,7 +16,7 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.inputs import ACCESS_KEYS
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import RULES_VERSION, Plan
+from rowmill.schemas.stored import RULES_VERSION, FileContent, Plan
 
 # (up to this many input rows, rows per part)
 _PART_SIZES = ((1_000, 64), (10_000, 256), (100_000, 1024), (1_000_000, 4096))
@@ -32,13 +33,27 @@ class ScannedInput:
         self._site, self._earlier = site, earlier
         self.files = open_inputs(job, folder.uri, earlier.model if earlier else None)
         settings = job.input.model_dump(mode="json", exclude=ACCESS_KEYS, exclude_defaults=True)
-        self.layout = digest(settings, job.output.prefix, *self.files.version)
+        self.layout = self._layout(digest(settings, job.output.prefix, *self.files.version), was_complete)
         self.is_unchanged = bool(earlier and (earlier.inputs, earlier.layout) == (self.files.stamps, self.layout))
         # The earlier plan, if what it says of the input still holds.
         self.known = earlier if earlier and self.is_unchanged and earlier.rules_version == RULES_VERSION else None
         self.rows = self.known.input_rows if self.known and was_complete else self._scan.rows
         schema = input_schema(self.known) if self.known else None
         self.schema = self._scan.schema if schema is None or self.files.respells(schema) else schema
+
+    def _layout(self, of_settings: str, was_complete: bool) -> str:
+        """A digest of how the files become rows. Where the settings alone do not decide that, the counts are in it."""
+
+        def with_counts(contents: Sequence[FileContent]) -> str:
+            return digest(of_settings, [file.rows for file in contents])
+
+        earlier = self._earlier
+        is_settled = (
+            earlier and was_complete and (earlier.inputs, earlier.rules_version) == (self.files.stamps, RULES_VERSION)
+        )
+        if earlier and is_settled and earlier.layout in (of_settings, with_counts(earlier.contents)):
+            return earlier.layout
+        return with_counts(self._scan.contents) if self._scan.may_vary else of_settings
 
     @property
     def scan(self) -> InputScan:

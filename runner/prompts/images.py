@@ -22,6 +22,7 @@ from rowmill.runner.inputs.columns import is_text, nested, require_column
 from rowmill.runner.inputs.hub import at_known_commit
 from rowmill.runner.inputs.listing import input_folder
 from rowmill.runner.inputs.readers.documents import LISTED
+from rowmill.runner.inputs.readers.pdf import NOT_DRAWN
 from rowmill.runner.inputs.snapshots import snapshots_of
 from rowmill.runner.prompts.messages import image_sources
 from rowmill.schemas.digests import digest
@@ -74,6 +75,8 @@ class ImageSource:
         data = self._fetched.get(cell) or self._fetch(cell) if isinstance(cell, str) else cell
         if isinstance(data, RowError):
             raise RowError(data.args[0], data.args[1].replace(_CELL, name))
+        if data == NOT_DRAWN and self._job.input.page_images:
+            raise RowError("bad_image", "PDFium crashed or ran out of time while drawing this PDF. Mend the file.")
         if not isinstance(data, bytes):
             code, what = ("null_value", "null") if data is None else ("bad_value", "no URI, bytes or {bytes, path}")
             raise RowError(code, f"{name} is {what}.")

@@ -1,17 +1,22 @@
 """Formats in which a file is a row: documents and images."""
 
-import threading
 from collections.abc import Collection, Iterator
-from itertools import starmap
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import pyarrow as pa
 
+from rowmill.runner.inputs.columns import ColumnNames, fold
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import Reader, Values
-from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, in_batches
+from rowmill.runner.inputs.readers.pdf import PdfEntry, is_named_pdf, open_pdf, starts_as_pdf
+from rowmill.runner.inputs.readers.pdf_cache import TextCache
+from rowmill.runner.inputs.readers.pdfium import Pdfium
+from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, in_batches, with_cells
 from rowmill.runner.inputs.readers.text import TextFile, has_bad_bytes
-from rowmill.schemas.errors import JobError, RowError, describe
+from rowmill.schemas.errors import JobError, RowError
+from rowmill.schemas.inputs import Input
+from rowmill.schemas.job import Job
+from rowmill.schemas.steps import TableJob
 
 # In a folder, these are skipped and counted. Any other file without text gives a row error.
 NOT_TEXT = (
@@ -21,9 +26,9 @@ NOT_TEXT = (
 
 # The schema metadata of a folder of images.
 LISTED = {b"rowmill": b"listed images"}
-_PDF_BYTES = 1 << 30
-# PDFium is not thread-safe.
-_PDF_LOCK = threading.Lock()
+# The usual size of a page's picture. The scan, which sizes the parts, draws none.
+_PICTURE_BYTES = 256 << 10
+PictureUse = Literal["model", "table"] | None
 
 
 class DocumentReader(RecordReader):
@@ -31,12 +36,21 @@ class DocumentReader(RecordReader):
 
     settings = ("encoding",)
 
+    def __init__(self, settings: Input, names: ColumnNames) -> None:
+        super().__init__(settings, names)
+        # Without a use for its picture, a page that has no text is an error.
+        self.picture_use: PictureUse = None
+        self._pdfium, self._cache = Pdfium(), TextCache()
+        (self._image,) = names.settle(["image"], "input.page_images")
+
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         path, column = self.names.settle(["path", "text"], name)
         self._shapes |= {path: "text", column: "text"}
-        if name.partition("?")[0].lower().endswith(".pdf"):
-            yield from starmap(RecordBatch, in_batches(self._pages(stream, name, column)))
+        if is_named_pdf(name) or starts_as_pdf(stream):
+            yield from self._pages(stream, name, column, self._settings.page_images and self._image in columns, entry)
             return
+        # An id may not be null, so among ids a text file is one page.
+        page = {self._page_column(name): 1} if "page" in map(fold, self._settings.id_column) else {}
         chunks, size = [], 0
         row: Values = RowError(
             "bad_encoding", "the bytes are no text in its encoding. Remove it, or set input.encoding."
@@ -51,26 +65,65 @@ class DocumentReader(RecordReader):
         if size > limits.ROW_BYTES:
             raise limits.row_too_large(name, "its text")
         text = "".join(chunks).replace("\r\n", "\n").replace("\r", "\n")
-        yield RecordBatch([row if "\0" in text or has_bad_bytes(text) else {column: text}], size)
+        yield RecordBatch([row if "\0" in text or has_bad_bytes(text) else {column: text} | page], size)
 
-    def _pages(self, stream: IO[bytes], name: str, column: str) -> Iterator[tuple[Values, int]]:
-        """The row of each page, with its size."""
-        import pypdfium2
+    def schema(self) -> pa.Schema:
+        schema = super().schema()
+        return schema.append(pa.field(self._image, pa.binary())) if self._settings.page_images else schema
 
+    def observe(self, batch: RecordBatch) -> None:
+        """The types are fixed, and `read` has noted the columns."""
+
+    def _page_column(self, name: str) -> str:
         (page,) = self.names.settle(["page"], name)
         self._shapes |= {page: "int"}
-        texts: list[str] = []
-        if len(data := stream.read(_PDF_BYTES + 1)) > _PDF_BYTES:
-            yield RowError("bad_row", f"the PDF has over {_PDF_BYTES >> 30} GiB. Split it."), 0
+        return page
+
+    def _pages(
+        self, stream: IO[bytes], name: str, column: str, draws: bool, scanned: PdfEntry | None
+    ) -> Iterator[RecordBatch]:
+        page = self._page_column(name)
+        if scanned and scanned.error:
+            yield RecordBatch([RowError("bad_row", scanned.error)], entry=scanned)
             return
-        try:
-            with _PDF_LOCK, pypdfium2.PdfDocument(data) as pdf:
-                texts = [pdf_page.get_textpage().get_text_bounded().replace("\r\n", "\n") for pdf_page in pdf]
-        except pypdfium2.PdfiumError as error:
-            yield RowError("bad_row", f"the PDF cannot be read: {describe(error)}. Mend or decrypt it."), 0
-        for number, text in enumerate(texts, 1):
-            without_text = RowError("bad_row", f"page {number} has no text. If it is a scan, run OCR on the file.")
-            yield {column: text, page: number} if text.strip() else without_text, len(text)
+        with open_pdf(stream, name, self._pdfium, self._cache) as pdf:
+            texts, error, is_cut_off = pdf.text(scanned)
+            entry = scanned or PdfEntry(len(texts), error, is_cut_off or not is_named_pdf(name))
+            if error:
+                yield RecordBatch([RowError("bad_row", error)], entry=entry)
+            elif not (self._settings.page_images or any(map(str.strip, texts))):
+                self.guesses.append(f"{name} has no text. A vision model can read a scan, with input.page_images: true")
+            picture_bytes = _PICTURE_BYTES if self._settings.page_images else 0
+            sizes = ((index, len(texts[index]) + picture_bytes) for index in range(entry.start, len(texts)))
+            for indexes, size in in_batches(sizes):
+                cells: list[dict[str, Any]] = [{page: index + 1} for index in indexes]
+                if draws:
+                    cells = [row | {self._image: one} for row, one in zip(cells, pdf.pictures(indexes), strict=True)]
+                rows = [self._row(column, texts[index], index, row) for index, row in zip(indexes, cells, strict=True)]
+                yield RecordBatch(rows, size, entry._replace(start=indexes[0]))
+
+    def _row(self, column: str, text: str, index: int, cells: dict[str, Any]) -> Values:
+        if text.strip():
+            return {column: text} | cells
+        if self.picture_use:
+            # In a table, a null fails any later prompt that needs the text.
+            return {column: "" if self.picture_use == "model" else None} | cells
+        fix = "run OCR on the file"
+        if self._settings.page_images:
+            fix = "give its picture to a vision model, in prompt.image_column"
+        return with_cells(RowError("bad_row", f"page {index + 1} has no text. If it is a scan, {fix}."), cells)
+
+
+def picture_use(job: Job) -> PictureUse:
+    """What becomes of the pictures of pages: the job's model sees them, or its SQL or Python gets them, or neither."""
+    if not job.input.page_images:
+        return None
+    if isinstance(job, TableJob):
+        return "table"
+    # A fallback shares the job's rows, and may be for a model that takes no images.
+    columns = [(entry.prompt or {}).get("image_column", "image") for entry in job.errors.fallback]
+    columns.append(job.prompt.image_column or job.task.image_column)
+    return "model" if all(fold(column or "") == "image" for column in columns) else None
 
 
 class ImageReader(Reader):

@@ -27,8 +27,15 @@ class _UnreadRow(RowError):
     @classmethod
     def of(cls, error: RowError, file: str, constants: dict[str, Any]) -> Self:
         row = cls(error.args[0], f"in {file}, {error.args[1]}")
-        row.constants = constants
+        row.constants = constants | getattr(error, "constants", {})
         return row
+
+
+def with_cells(error: RowError, cells: dict[str, Any]) -> RowError:
+    """A failed row whose `cells` the output still shows."""
+    row = _UnreadRow(*error.args)
+    row.constants = cells
+    return row
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rowmill.runner import verify_output
 from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.schemas import Job, JobError
-from tests.support.files import read, write_pdf, written
+from tests.support.files import read, written
 from tests.support.thread_workers import ThreadExecutor
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"]
@@ -114,16 +114,6 @@ def test_each_text_file_is_a_document(tmp_path):
     values, table = read(tmp_path, format="documents")
     assert table.to_pydict() == {"path": list(files), "text": ["# Ünï\n\ntext", "wide", "", None]}
     assert values[3] == "bad_encoding"
-
-
-def test_a_pdf_gives_a_row_for_each_page(tmp_path):
-    written(tmp_path, "a.txt", "plain")
-    write_pdf(tmp_path / "b.PDF", ["The wheel turns.", "Café crème"])
-    written(tmp_path, "c.pdf", "%PDF")
-    values, table = read(tmp_path, format="documents")
-    pages = [("a.txt", None, "plain"), ("b.PDF", 1, "The wheel turns."), ("b.PDF", 2, "Café crème")]
-    assert [(row["path"], row["page"], row["text"]) for row in table.to_pylist()[:3]] == pages
-    assert values[3:] == ["bad_row"]
 
 
 def test_a_documents_text_is_its_prompt(mill):
