@@ -359,6 +359,8 @@ class PartFooter(Versioned):
     tallies: dict[str, dict[str, int]] = {}
     # For a part that is merged from attempts.
     attempts: tuple[AttemptCount, ...] = Field((), exclude_if=not_)
+    # With a price: the paid replies that the rows hold, as runner/output/receipts.py packs them.
+    receipts: str = Field("", exclude_if=not_)
     # The SHA-256 of the file's first `data_bytes` bytes, which hold all of its rows.
     data_bytes: int = 0
     data_digest: str = ""

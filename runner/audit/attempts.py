@@ -89,7 +89,8 @@ def open_attempts(table: Results, overrides: Sequence[str], problems: list[str])
 def _differences(table: Results, index: int, history: PartHistory) -> list[str]:
     schema, prefix = table.result_schema, table.job.output.prefix
     expected, actual = history.merged(schema), table.table(index, [prefix + name for name in schema.names])
-    for name in (name for name in schema.names if not expected[name].equals(actual[prefix + name])):
+    # Only the merged table counts a shared reply's cost once.
+    for name in (name for name in schema.names if name != "cost" and not expected[name].equals(actual[prefix + name])):
         # As text, a NaN equals itself.
         pairs = zip(expected[name].to_pylist(), actual[prefix + name].to_pylist(), strict=True)
         if (at := next((at for at, (a, b) in enumerate(pairs) if repr(a) != repr(b)), None)) is not None:

@@ -140,9 +140,12 @@ def with_fallback_cost(graph: JobGraph, step: Step, finished: set[str], plan: di
         failed = max([manifest.rows_failed, *(attempt.rows_tried for attempt in manifest.attempts[1:])])
         flow = flow._replace(rows=min(flow.rows, plan["rows"] - plan["rows_reused"] + failed))
     for at, job in entries:
-        (entry := CostRange(job)).add_unknown_rows(flow, 0)
-        assumed = f"none or all of {flow.rows:,} rows go on to errors.fallback.{at}, for up to {_amount(entry.high)}"
-        cost = cost | {"high": cost["high"] + entry.high, "assumptions": [*cost["assumptions"], assumed]}
+        known = plan["fallback"][at] if "fallback" in plan else {}
+        cost = cost | {end: cost[end] + known.get("cost", NO_COST)[end] for end in ("low", "high")}
+        if rows := min(flow.rows, known.get("rows_undecided", flow.rows)):
+            (entry := CostRange(job)).add_unknown_rows(flow._replace(rows=rows), 0)
+            assumed = f"none or all of {rows:,} rows go on to errors.fallback.{at}, for up to {_amount(entry.high)}"
+            cost = cost | {"high": cost["high"] + entry.high, "assumptions": [*cost["assumptions"], assumed]}
     return plan | {"cost": cost}
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
 from textwrap import indent
@@ -13,13 +14,13 @@ from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.audit.cost import (
     NO_COST,
-    CostRange,
     describe_cost,
     total_cost,
     waiting_step_cost,
     with_fallback_cost,
 )
 from rowmill.runner.audit.estimate import Estimator, describe_estimate, estimate_steps
+from rowmill.runner.audit.purchases import WorkLeft, left_for_attempt, work_left
 from rowmill.runner.execute import executor_of
 from rowmill.runner.execute.assignment import assign
 from rowmill.runner.execute.shard_reader import ShardReader
@@ -31,6 +32,7 @@ from rowmill.runner.graph.publication import check_publication
 from rowmill.runner.graph.stage import RunOptions, redacted
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import as_data, merge_notices, notice_lines
+from rowmill.runner.output.attempts import AttemptProgress, progress_of
 from rowmill.runner.output.footers import finished_parts
 from rowmill.runner.output.parts import count_errors, merge_errors
 from rowmill.runner.output.status import describe_members, error_lines, label_of, members_of
@@ -159,32 +161,36 @@ def _preview(graph: JobGraph, step: Step, measure: bool) -> tuple[dict[str, Any]
         load_graders(job)
         planned = model_stage_of(job).plan(executor, options)
         graph.schemas[step.name] = known_columns(planned)
-        return redact(job, _tokenise(planned, options, measure)), is_done(planned, options)
+        footers, _ = planned.stored_parts(range(planned.plan.parts))
+        assignment = assign(planned, planned.execution, footers, options.shared_folders(planned.plan.fingerprint.id))
+        with work_left(planned, assignment) as work:
+            preview = _tokenise(planned, finished_parts(planned.plan, footers), work, measure)
+        is_finished = is_done(planned, options)
+        if isinstance(planned, PlannedTable):
+            preview["fallback"] = entries = _fallbacks(planned, options, is_finished)
+            preview["rows_reused"] = max(0, preview["rows_reused"] - sum(entry["rows_left"] for entry in entries))
+            preview["most_new_tokens_left"] += sum(entry.get("most_new_tokens_left", 0) for entry in entries)
+        return redact(job, preview), is_finished
 
 
-def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[str, Any]:
+def _tokenise(planned: PlannedJob, finished: Collection[int], work: WorkLeft, measure: bool) -> dict[str, Any]:
     """Prepare every row, so that the totals are exact."""
     plan, binding, execution = planned.plan, planned.model.binding, planned.execution
-    footers, _ = planned.stored_parts(range(plan.parts))
-    assignment = assign(planned, execution, footers, options.shared_folders(plan.fingerprint.id))
-    finished, model, reader = finished_parts(plan, footers), assignment.builder.model, ShardReader(assignment, set())
+    model, reader = work.assignment.builder.model, ShardReader(work.assignment, set())
     tokenizer = model.tokenizer if model else None
     totals: dict[str, Any] = dict.fromkeys(["prompt_tokens", "longest_prompt", "most_new_tokens", "rows_truncated"], 0)
     errors: dict[str, ErrorCount] = {}
     samples: list[dict[str, Any]] = []
     notices = plan.notices
     estimator = Estimator(planned) if measure else None
-    costs = CostRange(binding.job) if price_of(binding.job) else None
-    rows_reused, new_tokens_left, rows_left = 0, 0, Counter[int]()
+    rows_reused, rows_left = 0, Counter[int]()
     splits = planned.input.files.splits(planned.input.scan, plan.rows_per_part, range(plan.parts))
     for index, piece in ((split.index, piece) for split in splits for piece in reader.pieces(split)):
         rows = list(zip(piece.positions, piece.rows, strict=True))
         left = [] if index in finished else [request for group in piece.groups for request in group]
         rows_reused += piece.num_rows if index in finished else piece.rows_reused
-        new_tokens_left += sum(request.max_generated_tokens for request in left)
         rows_left[index] += len(left)
-        if costs:
-            costs.add_requests(left, execution)
+        work.add(left)
         if estimator:
             estimator.offer(piece.rows, left)
         failed = count_errors(slot.cells | {"row": position} for position, row in rows for slot in row.slots)
@@ -210,13 +216,12 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
         "parts": plan.parts,
         "parts_finished": len(finished),
         "rows_reused": rows_reused,
-        "most_new_tokens_left": new_tokens_left,
+        **work.as_data(),
         "workers": len(execution.devices) if rows_left.total() else 0,
         "rows_per_part": plan.rows_per_part,
         "output": planned.folder.name,
         "columns": planned.output_schema.names,
         "model": plan.model.weights.uri,
-        **({"fallback": _fallbacks(planned)} if isinstance(planned, PlannedTable) else {}),
         "commit": plan.model.weights.commit,
         "route": execution.summary,
         "engine": execution.engine,
@@ -233,14 +238,16 @@ def _tokenise(planned: PlannedJob, options: RunOptions, measure: bool) -> dict[s
         "errors": {code: count.model_dump() for code, count in errors.items()},
         "notices": as_data(notices),
         "samples": samples,
-        **({"cost": costs.as_data()} if costs else {}),
     } | ({"estimate": estimator.estimate(execution)} if estimator else {})
 
 
-def _fallbacks(planned: PlannedTable) -> list[dict[str, Any]]:
+def _fallbacks(planned: PlannedTable, options: RunOptions, is_finished: bool) -> list[dict[str, Any]]:
+    progress = [AttemptProgress()] * len(planned.attempts) if is_finished else progress_of(planned.stored_attempts)
     return [
         {"when": list(record.when), "model": record.model.weights.uri, "route": attempt.execution.summary}
-        for attempt, record in zip(planned.attempts[1:], planned.plan.attempts[1:], strict=True)
+        | left_for_attempt(planned, number, progress[number], options)
+        for number, (attempt, record) in enumerate(zip(planned.attempts, planned.plan.attempts, strict=True))
+        if number
     ]
 
 
@@ -268,6 +275,16 @@ def _thought_lines(plan: dict[str, Any]) -> list[str]:
     return [f"thoughts  the model thinks; {where}{sampling and f'; it samples as it asks to: {sampling}'}"] * plan[
         "may_think"
     ]
+
+
+def _fallback_line(entry: dict[str, Any]) -> str:
+    waiting = f"; {entry['rows_left']:,} rows wait for it" if entry["rows_left"] else ""
+    return f"fallback  after {', '.join(entry['when'])}: {entry['model']}; {entry['route']}{waiting}"
+
+
+def _batch_lines(plan: dict[str, Any]) -> list[str]:
+    count = sum(attempt.get("requests_in_batches", 0) for attempt in (plan, *plan.get("fallback", ())))
+    return [f"batches   {count:,} requests have been submitted already, and are not bought again"] * bool(count)
 
 
 def _publish_lines(plan: dict[str, Any]) -> list[str]:
@@ -305,13 +322,14 @@ def _describe_preview(plan: dict[str, Any]) -> str:
         f"input     {plan['input_rows']:,} rows in {plan['input_files']:,} files",
         f"model     {plan['model']}{commit}",
         f"runs on   {plan['route']}",
-        *(f"fallback  after {', '.join(e['when'])}: {e['model']}; {e['route']}" for e in plan.get("fallback", ())),
+        *map(_fallback_line, plan.get("fallback", ())),
         *_memory_lines(plan["weight_bytes"], plan["device_bytes"]),
         *([f"cost      {_LEFT_PAD_COST}"] if plan["left_pad_reason"] else []),
         f"prompts   {sizes}; {'through the chat template' if plan['chat'] else 'plain'}",
         *_thought_lines(plan),
         f"reused    {plan['rows_reused']:,} of {plan['rows']:,} rows"
         + (f", from the combination {plan['shared_with']}" if "shared_with" in plan else ""),
+        *_batch_lines(plan),
         f"new       at most {plan['most_new_tokens_left']:,} tokens",
         *describe_cost(plan.get("cost")),
         f"output    {plan['rows']:,} rows in {plan['parts']:,} parts ({plan['parts_finished']:,} finished), "

@@ -28,8 +28,11 @@ class PaidTurns:
             with suppress(ValueError):  # A damaged file's turns are bought again.
                 self._stored |= self._adapter.validate_json(data or b"")
 
-    def replaying(self, turns: Turns) -> Turns:
-        """The same episode, which asks the model only for the replies that are not stored."""
+    def replaying(self, turns: Turns, part: int | None) -> Turns:
+        """The same episode, which asks the model only for the replies that are not stored.
+
+        With a `part`, it takes only those that were bought for that part.
+        """
         resume: Any = turns.__next__
         bought: list[str] = []
         with closing(turns):
@@ -46,7 +49,7 @@ class PaidTurns:
                     except Exception as error:
                         resume = partial(turns.throw, error)
                     continue
-                if (result := self._stored.get(name := _name_of(wanted))) is None:
+                if (result := self._stored.get(name := _name_of(wanted, part))) is None:
                     result = yield wanted
                     if isinstance(result, Generation) and result.top is None:
                         self._unsaved[name] = result
@@ -59,7 +62,8 @@ class PaidTurns:
         return (f"{TURNS}/{uuid.uuid4().hex}.json", self._adapter.dump_json(unsaved)) if unsaved else None
 
 
-def _name_of(request: Any) -> str:
+def _name_of(request: Any, part: int | None) -> str:
     """The sample's key stands for the row and the job's settings."""
     chat = json.dumps([request.content, options_of(request.content)], default=str)
-    return digest(request.keys, request.samples[0].seed, request.params.max_new_tokens, chat)
+    name = digest(request.keys, request.samples[0].seed, request.params.max_new_tokens, chat)
+    return name if part is None else f"{name}-{part}"

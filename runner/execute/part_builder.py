@@ -13,6 +13,7 @@ from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, Batch
 from rowmill.runner.notices import merge_notices, notice
 from rowmill.runner.output.parts import PartCounts, noted_positions, repeat_rows, result_schema
+from rowmill.runner.output.receipts import packed, take_receipts
 from rowmill.runner.part_format import PartWriter
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.schemas.retries import temporary_space
@@ -67,10 +68,11 @@ class PartBuilder:
         schema, times = self._binding.output_schema, self._plan.results_per_row
         writer, counts, kept = PartWriter(schema), PartCounts(times), iter(self._kept)
         retryable: list[int] = []
-        rows, notes = 0, []
+        rows, notes, receipts = 0, [], []
         for piece in self._pieces:
             assert piece.table is not None
-            results = piece.table()
+            results, paid = take_receipts(piece.table(), rows)
+            receipts.append(paid)
             notes += results["notes"].chunks
             results = results.drop_columns("notes")
             counts.add(results)
@@ -81,7 +83,8 @@ class PartBuilder:
                 writer.add(pa.table(columns, schema=schema))
         noted = noted_positions(pa.chunked_array(notes, pa.string()))
         notices = [piece.notices for piece in self._pieces] + [notice(code, len(at)) for code, at in noted.items()]
-        footer = self._footer(rows, retryable=retryable, noted=noted, notices=merge_notices(notices), **counts.fields)
+        details = {"retryable": retryable, "noted": noted, "receipts": packed(receipts)}
+        footer = self._footer(rows, notices=merge_notices(notices), **details, **counts.fields)
         return footer, writer.finish(footer)
 
     def clear(self) -> None:
@@ -92,13 +95,14 @@ class PartBuilder:
         """The results since the last call, as a file."""
         if not (tables := [table for piece in self._pieces if (table := piece.take_unsaved())]):
             return None
-        prefix = self._binding.job.output.prefix
-        schema = pa.schema([field.with_name(prefix + field.name) for field in result_schema(self._binding.task)])
+        prefix, fields = self._binding.job.output.prefix, result_schema(self._binding.task)
+        schema = pa.schema([field.with_name(prefix + field.name) for field in fields])
         writer = PartWriter(schema)
         for table in tables:
-            writer.add(table.drop_columns("notes").rename_columns(schema.names))
-        noted = noted_positions(pa.concat_tables(tables)["notes"])
-        return writer.finish(self._footer(sum(map(len, tables)), noted=noted))
+            writer.add(table.select(fields.names).rename_columns(schema.names))
+        results, receipts = take_receipts(pa.concat_tables(tables))
+        noted = noted_positions(results["notes"])
+        return writer.finish(self._footer(len(results), noted=noted, receipts=packed([receipts])))
 
     def _footer(self, rows: int, **details: Any) -> PartFooter:
         plan = self._plan

@@ -12,7 +12,7 @@ from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.output.parts import result_table, working_schema
 from rowmill.runner.plan.batching import BatchPolicy
 from rowmill.runner.tasks.base import SKIPPED, Cells, Outcome, RowWork, Slot, Task, row_notices
-from rowmill.runner.tasks.costs import cost_cells, with_each_cost_once
+from rowmill.runner.tasks.costs import cost_cells
 
 
 class Piece:
@@ -49,8 +49,8 @@ class Piece:
     def done(self) -> bool:
         return not self._waiting
 
-    def accept(self, result: Result | Outcome) -> int:
-        """Take a result of the model. Returns how many output rows it completes."""
+    def accept(self, result: Result | Outcome, reply_id: int | None = None) -> int:
+        """Take a result of the model, or a batch's with its `reply_id`. Returns how many output rows it completes."""
         slots = self._waiting.pop(result.key)
         if getattr(result, "retryable", False):
             self.retryable.add(result.key)
@@ -58,7 +58,7 @@ class Piece:
             self._results[result.key] = {"error": self._task.clean_error(result.error)}
         else:
             self._results[result.key] = self._task.cells(result, slots[0])
-        self._results[result.key] |= cost_cells(result, self._task.job)
+        self._results[result.key] |= cost_cells(result, self._task.job, reply_id)
         return len(slots)
 
     def finish(self, spool: Spool) -> None:
@@ -75,7 +75,7 @@ class Piece:
             # What is known without the model is today's, and goes first.
             merged = {name: pc.coalesce(table[name], reused[name]) for name in reused.column_names}
             table = pa.table([merged.get(name, table[name]) for name in table.column_names], schema=table.schema)
-        self.table = spool.put(with_each_cost_once(table))
+        self.table = spool.put(table)
         self.rows, self._results, self._reused = [], {}, None
 
     def take_unsaved(self) -> pa.Table | None:

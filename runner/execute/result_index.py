@@ -14,6 +14,7 @@ from rowmill.runner.output.folder import DATA, SAVED, OutputFolder, displaced_na
 from rowmill.runner.output.key_index import KeyIndex, key_hashes
 from rowmill.runner.output.migrations import with_added_columns
 from rowmill.runner.output.parts import notes_column
+from rowmill.runner.output.receipts import receipts_in, with_receipts
 from rowmill.runner.part_format import Part, read_unchecked_columns
 from rowmill.schemas.stored import PartFooter
 
@@ -97,11 +98,13 @@ class ResultIndex:
         return []
 
     def _result_tables(self, part: Part) -> Iterator[pa.Table]:
-        """A part's result columns without their prefix, and its notes."""
+        """A part's result columns without their prefix, its notes, and with a price its replies' ids."""
         prefix, notes, start = part.footer.prefix, notes_column(part.footer), 0
         stored = part.schema.names[part.schema.names.index(f"{prefix}row") :]
         names = [name for name in self._schema.names if prefix + name in stored]
+        receipts = receipts_in(part.footer)
         for table in part.tables([prefix + name for name in names]):
             table = with_added_columns(table.rename_columns(names), self._schema)
+            table = with_receipts(table, receipts, start) if "cost" in table.column_names else table
             yield table.append_column("notes", notes.slice(start, len(table)))
             start += len(table)

@@ -32,7 +32,7 @@ class Reuse:
     """Finds the stored results that hold for prepared rows."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self._plan, self._task = assignment.plan, assignment.builder.binding.task
+        self._plan, self._task, self._is_paid = assignment.plan, assignment.builder.binding.task, assignment.is_paid
         self._server, self._whole_shards = assignment.execution.server, BatchPolicy(assignment.execution).is_fixed
         # At level `batch`, the other settings of the job's own folder have cut the very same batches.
         self._batched_alike = assignment.reuse_sources[0].fingerprints.keys() - {self._plan.fingerprint.id}
@@ -61,13 +61,15 @@ class Reuse:
         twins = [
             n for n, file in enumerate(files) if file.footer.index == shard and file.footer.input_digest in digests
         ]
-        candidates = list(self.index.candidates(wanted["stored_key"].to_pylist(), twins if self._whole_shards else ()))
+        # Equal rows in several parts have each been paid for, and a resumed part keeps the replies that it has saved.
+        own = [n for n, file in enumerate(files) if self._is_paid and self._is_of_shard(file.footer, shard)]
+        candidates = list(self.index.candidates(wanted["stored_key"].to_pylist(), twins if self._whole_shards else own))
         if not candidates:
             return None
         stored = pa.concat_tables(table for _, table in candidates)
         numbers = np.repeat([number for number, _ in candidates], [len(table) for _, table in candidates])
         matches = wanted.join(
-            self._ranked(stored, numbers, input_digest), "stored_key", join_type="inner", use_threads=False
+            self._ranked(stored, numbers, input_digest, own), "stored_key", join_type="inner", use_threads=False
         )
         if "length" in matches.column_names:
             matches = matches.filter(pc.field("has_same_limit") | _ENDS_ALIKE)
@@ -84,6 +86,9 @@ class Reuse:
             for footer in (files[number].footer for number in np.unique(numbers))
         ]
         return Reused(table, footers) if len(table) else None
+
+    def _is_of_shard(self, footer: PartFooter, shard: int) -> bool:
+        return (footer.plan_id, footer.index) == (self._plan.id, shard)
 
     def _by_todays_rules(
         self, table: pa.Table, numbers: np.ndarray, rows: list[RowWork]
@@ -106,11 +111,11 @@ class Reuse:
         ]
         return result_table(list(filter(None, cells)), table.schema), numbers[np.array(list(map(bool, cells)), bool)]
 
-    def _ranked(self, stored: pa.Table, numbers: np.ndarray, input_digest: str) -> pa.Table:
+    def _ranked(self, stored: pa.Table, numbers: np.ndarray, input_digest: str, own: list[int]) -> pa.Table:
         """The columns that decide among the candidates. A join cannot carry their lists."""
         present, of_row = np.unique(numbers, return_inverse=True)
         files = [self.index.files[number] for number in present]
-        # Today's rules come first, then a part of the very same rows, then level `row`.
+        # Today's rules come first, then a part of the very same rows, then level `row`, then the `own` files.
         ranks = [
             4 * file.footer.rules_version
             + 2 * (file.footer.input_digest == input_digest)
@@ -120,7 +125,7 @@ class Reuse:
         columns = {
             "stored_key": stored["key"],
             "position": np.arange(len(stored)),
-            "rank": np.array(ranks, np.int64)[of_row],
+            "rank": (2 * np.array(ranks, np.int64) + np.isin(present, own))[of_row],
             "has_same_limit": np.array([file.has_same_limit for file in files], bool)[of_row],
         }
         if "finish_reason" in stored.column_names:

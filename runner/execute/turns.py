@@ -18,15 +18,15 @@ from rowmill.schemas.stored import Environment
 
 # Gives each key of some request groups one result.
 Compute = Callable[[Iterator[RequestGroup]], EngineOutputs]
+# Given a row's turns and the id of its group: the turns to play in their place.
+Wrap = Callable[[Turns, int], Turns]
 
 # Each row under way may hold a process. A batch of more rows raises the limit.
 MAX_OPEN_ROWS = 256
 _WAIT_SECONDS = 0.02
 
 
-def with_turns(
-    compute: Compute, task: Task, execution: ExecutionConfig, wrap: Callable[[Turns], Turns] | None = None
-) -> Compute:
+def with_turns(compute: Compute, task: Task, execution: ExecutionConfig, wrap: Wrap | None = None) -> Compute:
     """`compute`, with each request played to its end if the task's rows take several turns. `wrap` sees each row."""
     return (lambda groups: TurnScheduler(task, execution, groups, wrap).run(compute)) if task.has_turns else compute
 
@@ -50,10 +50,9 @@ class TurnScheduler:
     """
 
     def __init__(
-        self, task: Task, execution: ExecutionConfig, groups: Iterator[RequestGroup],
-        wrap: Callable[[Turns], Turns] | None = None,
-    ) -> None:  # fmt: skip
-        self._wrap = wrap or (lambda turns: turns)
+        self, task: Task, execution: ExecutionConfig, groups: Iterator[RequestGroup], wrap: Wrap | None = None
+    ) -> None:
+        self._wrap = wrap or (lambda turns, _: turns)
         self._task, self._groups, self._is_lockstep = task, groups, BatchPolicy(execution).is_fixed
         self._batch_rows = execution.limits.max_batch_rows * len(execution.devices) * execution.mesh[0]
         # The requests of each cohort that has not started, with their group's id.
@@ -108,7 +107,7 @@ class TurnScheduler:
                 break
             number, requests = self._unstarted.popleft()
             cohort: list[_Row] = []
-            cohort += [_Row(number, self._wrap(self._task.turns(request)), cohort) for request in requests]
+            cohort += [_Row(number, self._wrap(self._task.turns(request), number), cohort) for request in requests]
             self._open.update(cohort)
             self._starting.update(cohort)
             for row in cohort.copy():

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, starmap
 from typing import TYPE_CHECKING
 
 from rowmill.backends.types.requests import RequestGroup
@@ -23,6 +23,7 @@ from rowmill.runner.execute.spool import Spool
 from rowmill.runner.execute.turns import Compute, with_turns
 from rowmill.runner.output.fencing import publish
 from rowmill.runner.output.folder import SAVED, part_name
+from rowmill.runner.tasks.base import Turns
 
 if TYPE_CHECKING:  # Other jobs need not wait for an HTTP client.
     from rowmill.runner.execute.batches.answers import BatchAnswers
@@ -77,7 +78,7 @@ class Worker:
         self._uploads = BackgroundQueue(_WAITING_UPLOADS)
         folder = self._assignment.folder
         paid_turns = PaidTurns(folder) if self._assignment.is_paid and self._task.has_turns else None
-        wrap = paid_turns.replaying if paid_turns else None
+        wrap = partial(self._replaying, paid_turns) if paid_turns else None
         compute = with_turns(compute, self._task, self._assignment.execution, wrap)
         try:
             with _rare_collections(), closing(self._groups()) as groups:
@@ -93,6 +94,10 @@ class Worker:
             raise
         finally:
             self._uploads.close(LAST_WRITES_SECONDS)
+
+    def _replaying(self, paid_turns: PaidTurns, turns: Turns, group: int) -> Turns:
+        # Without tools, equal rows in two parts have one key, and each would be charged for the same stored reply.
+        return paid_turns.replaying(turns, None if self._task.has_side_effects else self._pieces[group][0].index)
 
     def _collect(self, outputs: Iterator[EngineOutput]) -> None:
         saved_at, updated_at = time.monotonic(), 0.0
@@ -128,7 +133,7 @@ class Worker:
                 groups, piece.groups = piece.groups, []
                 if answers and groups:
                     results, left = answers.answer([request for group in groups for request in group])
-                    self._update.computed += sum(map(piece.accept, results))
+                    self._update.computed += sum(starmap(piece.accept, results))
                     groups = [left] if left else []
                 if not groups:
                     self._finish_if_done(number)

@@ -12,6 +12,7 @@ from rowmill.runner.graph.model_stage import ModelStage
 from rowmill.runner.graph.stage import RunOptions
 from rowmill.runner.output.attempts import FIRST, StoredAttempt
 from rowmill.runner.output.folder import ATTEMPTS, OutputFolder, part_name
+from rowmill.runner.output.footers import finished_parts
 from rowmill.runner.output.results import tables_of
 from rowmill.runner.plan.planner import PlannedJob
 from rowmill.runner.plan.skipping import SkippingBuilder, row_numbers
@@ -29,8 +30,6 @@ class AttemptStage(ModelStage):
         self._first, self._own, self._wanted = attempts[0], attempts[number], wanted
         fingerprints = [attempt.plan.fingerprint.id for attempt in attempts]
         self._has_twin = fingerprints.count(planned.plan.fingerprint.id) > 1
-        # The plan's parts that hold other rows than those that are wanted now, by name.
-        self._outdated: dict[str, PartFooter] = {}
 
     def _kept_parts(self, finished: dict[int, PartFooter], options: RunOptions) -> dict[int, PartFooter]:
         kept = super()._kept_parts(finished, options)
@@ -38,8 +37,7 @@ class AttemptStage(ModelStage):
             return kept
         kept = {index: kept[index] for index in self._wanted if index in kept}
         fit = self.folder.for_each(self._holds_wanted_rows, list(kept))
-        self._outdated = {part_name(index): kept[index] for index, fits in zip(kept, fit, strict=True) if not fits}
-        return {index: footer for index, footer in kept.items() if part_name(index) not in self._outdated}
+        return {index: kept[index] for index, fits in zip(kept, fit, strict=True) if fits}
 
     def _holds_wanted_rows(self, index: int) -> bool:
         assert self._wanted is not None
@@ -48,18 +46,25 @@ class AttemptStage(ModelStage):
         except RunError:
             return False
 
-    def _assign(
+    def assignment(
         self, planned: PlannedJob, execution: ExecutionConfig, footers: dict[str, PartFooter | None],
         options: RunOptions,
     ) -> Assignment:  # fmt: skip
-        assignment = super()._assign(planned, execution, footers, options)
+        assignment = super().assignment(planned, execution, footers, options)
         sources = assignment.reuse_sources
         # Attempts that differ only in where they run have equal keys, and one must not take over another's failure.
         if self._has_twin:
             sources = tuple(source for source in sources if _name_of(source.folder) == _name_of(self.folder))
-        assignment = replace(assignment, reuse_sources=sources, old_parts=assignment.old_parts | self._outdated)
+        assignment = replace(assignment, reuse_sources=sources)
         if self._wanted is None:
             return assignment
+        finished = finished_parts(planned.plan, footers)
+        kept = self._kept_parts(finished, options)
+        # The plan's own parts that hold other rows than those that are wanted now.
+        outdated = {
+            part_name(index): finished[index] for index in sorted((finished.keys() - kept) & self._wanted.keys())
+        }
+        assignment = replace(assignment, old_parts=assignment.old_parts | outdated)
         samples = np.concatenate(list(self._wanted.values())).reshape(-1, planned.plan.results_per_row)
         numbers, tried = (
             np.concatenate(self.folder.for_each(self._row_numbers, list(self._wanted))),

@@ -80,10 +80,7 @@ class FallbackStage(ModelStage):
         # All at once, so that each model stays pinned however long the attempts before it take.
         for attempt in planned.attempts:
             begin(attempt.folder, attempt.plan)
-        attempts = [
-            StoredAttempt(attempt.folder, attempt.plan, record.when)
-            for attempt, record in zip(planned.attempts, plan.attempts, strict=True)
-        ]
+        attempts = planned.stored_attempts
         run = self._run_attempts(planned, attempts, options, share)
         stamps = list(merge_parts(planned, attempts, share, footers))
         run = run.model_copy(update={"seconds": self._record().seconds})
@@ -97,9 +94,7 @@ class FallbackStage(ModelStage):
     def _run_attempts(
         self, table: PlannedTable, attempts: list[StoredAttempt], options: RunOptions, share: Collection[int]
     ) -> RunRecord:
-        output, runs = self.job.output, []
-        earlier = [OutputFolder(uri, output.storage_options, key="output.reuse_from") for uri in output.reuse_from]
-        shared = [self.folder, *options.shared_folders(table.plan.fingerprint.id)]
+        runs = []
         # By part: the highest `ResultOrigin` of each output row in any attempt of this run.
         origins: dict[int, np.ndarray] = {}
         for number, planned in enumerate(table.attempts):
@@ -109,8 +104,7 @@ class FallbackStage(ModelStage):
             if wanted:
                 rows, model = sum(map(np.count_nonzero, wanted.values())), planned.plan.model.weights.uri
                 logger.info("Attempt {}, with {}, is for {:,} rows that have failed", number, model, rows)
-            folders = shared + earlier if number else shared
-            inner = replace(options, before_write=lambda _: None, shared_folders=lambda _, known=folders: known)  # type: ignore[misc]
+            inner = attempt_options(table, number, options)
             stage = AttemptStage(planned, attempts, number, wanted)
             with closing(cast(Executor, planned.model.site)) as executor:
                 runs.append(stage.write_parts(planned, executor, inner, wanted or share).run)
@@ -122,6 +116,16 @@ class FallbackStage(ModelStage):
                 new = np.frombuffer(part.origins, np.uint8)
                 origins[index] = np.maximum(origins.get(index, 0), new * wanted[index] if wanted else new)
         return self._record(rows_computed=int(sum(map(np.count_nonzero, origins.values()))), **_summed(runs))
+
+
+def attempt_options(table: PlannedTable, number: int, options: RunOptions) -> RunOptions:
+    """The table's `options` for one of its attempts, with all the folders whose rows that may reuse."""
+    output = table.job.output
+    folders = [table.folder, *options.shared_folders(table.plan.fingerprint.id)]
+    # The first attempt has the job's own `reuse_from`.
+    for uri in output.reuse_from if number else ():
+        folders.append(OutputFolder(uri, output.storage_options, key="output.reuse_from"))
+    return replace(options, before_write=lambda _: None, shared_folders=lambda _: folders)
 
 
 def _failed_rows(attempts: list[StoredAttempt], codes: Sequence[str], share: Collection[int]) -> dict[int, np.ndarray]:

@@ -5,10 +5,11 @@ import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from loguru import logger
 
@@ -23,10 +24,12 @@ from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.stage import RunOptions, Stage, redacted
 from rowmill.runner.graph.table_stage import NamedTablesStage
 from rowmill.runner.graph.wiring import error_columns, upstream_error_columns, wired, with_errors_in
+from rowmill.runner.output.charging import mischarged_parts, reply_ids_in
 from rowmill.runner.output.fencing import overtaken
 from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
 from rowmill.runner.output.head import first_rows
 from rowmill.runner.output.results import Results
+from rowmill.runner.tasks.costs import has_costs
 from rowmill.schemas.errors import BudgetError, ClaimError, PendingError, RowmillError, RunError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job
@@ -45,6 +48,8 @@ class JobGraph:
         self.steps, self.options, self.overview = {step.name: step for step in steps}, options, overview
         # Given a step and its fingerprint: other folders of the same step, whose rows it may reuse.
         self.shared_folders: Callable[[Step, str], Sequence[OutputFolder]] = lambda *_: ()
+        # In a matrix: the graphs of the combinations before this one.
+        self.earlier: Sequence[JobGraph] | None = None
         # Given the last step's columns, or None if they are not known, before a step computes anything.
         self.check_result: Callable[[pa.Schema | None], None] = lambda _: None
         # The columns of the steps that have been checked. None where they are not known before the step has run.
@@ -52,6 +57,7 @@ class JobGraph:
         # They outlast a run that has ended to wait for a batch, so that the next one counts their rows as computed.
         self._results: dict[str, RunResult] = {}
         self._reads: dict[str, list[str]] = {}
+        self._reply_ids: dict[str, np.ndarray] = {}
 
     @classmethod
     def of(cls, work: Job | Steps, options: RunOptions) -> "JobGraph":
@@ -96,6 +102,7 @@ class JobGraph:
     def options_for(self, step: Step) -> RunOptions:
         lineage, options = self.lineage(step), self.options
         models = (later for later in self._after(step) if not isinstance(later.job, TableJob))
+        stands_alone = self.overview is None and self.earlier is None
         return replace(
             options,
             overwrite=options.overwrite or any(other.name in options.overwrite_only for other in lineage),
@@ -106,6 +113,7 @@ class JobGraph:
             and any(step.name == other.name for later in models for other in self.lineage(later)),
             upstream_errors=upstream_error_columns(lineage, self.reads),
             shared_folders=partial(self.shared_folders, step),
+            earlier_replies=None if stands_alone else partial(self._earlier_replies, step),
         )
 
     def check(self, step: Step) -> str:
@@ -137,12 +145,20 @@ class JobGraph:
         """Bring one step up to date. The steps that it reads must be finished."""
         with redacted(step.job, step.name):
             options = replace(self.options_for(step), before_write=partial(self._before_write, step))
-            return self.stage(self.with_upstream_errors(step)).run(options)
+            try:
+                return self.stage(self.with_upstream_errors(step)).run(options)
+            finally:
+                self._reply_ids.pop(step.name, None)
+
+    def is_mischarged(self) -> bool:
+        """Whether a finished step's costs do not fit the replies that the tables before it hold now."""
+        priced = ((folder_of(step), self._earlier_replies(step)) for step in self._priced_steps)
+        return any(mischarged_parts(folder, folder.require_plan(), earlier) for folder, earlier in priced)
 
     def run(self) -> RunResult:
         """Run all steps. The first that has work waits until the later ones are checked."""
         if self.overview is None:
-            return self.run_step(self.steps[""])
+            return self._run_and_note(self.steps[""])
         results = self._results
         for restarts in range(_MAX_RESTARTS + 1):
             if self._run_steps(self.overview, results):
@@ -152,6 +168,13 @@ class JobGraph:
             time.sleep(random.uniform(0, 0.1 * 2**restarts))
         raise RunError(f"Another run keeps writing to {self.overview.folder.name}. Let it end, and run this again.")
 
+    def _run_and_note(self, step: Step) -> RunResult:
+        """Run a step. If that computes nothing, the counts of its last run by this graph stand."""
+        if (result := self.run_step(step)).rows_computed or step.name not in self._results:
+            self._results[step.name] = result
+        self._results[step.name].metrics[:] = result.metrics
+        return self._results[step.name]
+
     def _run_steps(self, overview: OverviewFolder, results: dict[str, RunResult]) -> bool:
         """Fill `results`. Returns False if another run has touched a finished step meanwhile."""
         overview.has_begun = False
@@ -159,8 +182,7 @@ class JobGraph:
         try:
             for number, step in enumerate(self.steps.values(), 1):
                 logger.info("Step {} of {}: {}", number, len(self.steps), step.name)
-                if (result := self.run_step(step)).rows_computed or step.name not in results:
-                    results[step.name] = result
+                self._run_and_note(step)
                 committed[step.name] = _commit_stamps(step)
             if self._is_disturbed(committed, results):
                 return False
@@ -256,6 +278,20 @@ class JobGraph:
             return tuple(columns[-1:])
         kept = Results.open(folder_of(step)).schema.names
         return tuple(column for column in columns if column in kept)
+
+    @cached_property
+    def _priced_steps(self) -> list[Step]:
+        return [step for step in self.steps.values() if not isinstance(step.job, TableJob) and has_costs(step.job)]
+
+    def _earlier_replies(self, step: Step) -> list[np.ndarray]:
+        before = {other.name for other in self._before(step)}
+        ids = [graph._replies_of(other) for graph in self.earlier or () for other in graph._priced_steps]
+        return ids + [self._replies_of(other) for other in self._priced_steps if other.name in before]
+
+    def _replies_of(self, step: Step) -> np.ndarray:
+        if step.name not in self._reply_ids:
+            self._reply_ids[step.name] = reply_ids_in(folder_of(step))
+        return self._reply_ids[step.name]
 
     def _schema_of(self, name: str) -> pa.Schema | None:
         if name not in self.schemas:

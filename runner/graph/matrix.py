@@ -93,6 +93,9 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
     if not done:
         raise failed[combination.name]
     finished = [combination for combination in combinations if combination.name in done]
+    # A combination that ended before an earlier one may be charged for replies that this one now holds too.
+    for name in (combination.name for combination in finished if graphs[combination.name].is_mischarged()):
+        done[name] = graphs[name].run()
 
     def files() -> dict[str, bytes]:
         summary = summarise(matrix, graphs, done)
@@ -139,8 +142,8 @@ def share_steps(folder: OutputFolder, graphs: dict[str, JobGraph]) -> "SharedSte
     `folder` is the matrix's. Combinations that the matrix no longer lists count too.
     """
     shared = SharedSteps(folder, list(dict.fromkeys([*graphs, *folder.subfolders()])))
-    for name, graph in graphs.items():
-        graph.shared_folders = partial(shared.folders, name, graph)
+    for at, (name, graph) in enumerate(graphs.items()):
+        graph.shared_folders, graph.earlier = partial(shared.folders, name, graph), [*graphs.values()][:at]
     return shared
 
 

@@ -16,6 +16,7 @@ from rowmill.runner.output.fencing import publish
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, finished_parts, level_of
 from rowmill.runner.output.parts import PartCounts
+from rowmill.runner.output.receipts import packed
 from rowmill.runner.part_format import PartWriter
 from rowmill.runner.plan.attempts import PlannedTable
 from rowmill.schemas.retries import temporary_space
@@ -98,6 +99,7 @@ def _footer(plan: Plan, index: int, history: PartHistory, results: pa.Table) -> 
         noted={code: tuple(positions) for code, positions in noted.items() if positions},
         notices=_notices(list(footers.values()), noted, results["truncated_tokens"][:: plan.results_per_row]),
         attempts=tuple(history.counts(len(plan.attempts))),
+        receipts=packed(history.receipts()),
         **counts.fields,
     )
 

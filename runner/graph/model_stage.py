@@ -22,6 +22,7 @@ from rowmill.runner.graph.result import RunResult, result_of
 from rowmill.runner.graph.stage import RunOptions, Stage, Upstream
 from rowmill.runner.metrics import load_graders
 from rowmill.runner.notices import log_notices
+from rowmill.runner.output.charging import charge_each_reply_once, mischarged_parts
 from rowmill.runner.output.fencing import begin
 from rowmill.runner.output.folder import SUCCESS, part_name
 from rowmill.runner.output.footers import environments_of, finished_parts
@@ -31,6 +32,7 @@ from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.job_file import job_files
 from rowmill.runner.plan.model import resolve_model
 from rowmill.runner.plan.planner import PlannedJob, check_replaceable, make_plan, other_settings
+from rowmill.runner.tasks.costs import has_costs
 from rowmill.schemas.errors import JobError, RunError
 from rowmill.schemas.stored import FileStamp, PartFooter, Plan, RunRecord
 
@@ -126,7 +128,7 @@ class ModelStage(Stage):
             plan = plan.model_copy(update={"batch_limits": BatchPolicy(execution).frozen_limits})
             if purchase.costs_money:
                 plan = plan.model_copy(update={"embedding_width": planned.model.facts.width})
-            assignment = self._assign(planned, execution, footers, options)
+            assignment = self.assignment(planned, execution, footers, options)
             _announce(planned, execution, kept)
         load_graders(planned.job)
         options.before_write(binding.output_schema if binding.has_rows else None)
@@ -145,7 +147,7 @@ class ModelStage(Stage):
     def _kept_parts(self, finished: dict[int, PartFooter], options: RunOptions) -> dict[int, PartFooter]:
         return {index: part for index, part in finished.items() if not (options.retry_errors and part.retryable)}
 
-    def _assign(
+    def assignment(
         self, planned: PlannedJob, execution: ExecutionConfig, footers: dict[str, PartFooter | None],
         options: RunOptions,
     ) -> Assignment:  # fmt: skip
@@ -165,6 +167,9 @@ class ModelStage(Stage):
                     f"{folder.name}/{part_name(missing[0])} was replaced during the run. Run the command again."
                 )
             return result_of(self.job, folder, plan, [parts[index] for index in share], run)
+        if has_costs(self.job):
+            earlier = options.earlier_replies() if options.earlier_replies else []
+            sound |= near_storage(partial(charge_each_reply_once, folder, plan, earlier))
         # The manifest describes the run that computed the table.
         recorded = manifest.run if manifest and manifest.plan_id == plan.id and not is_new else run
         manifest = near_storage(partial(commit, binding.job, folder, plan, recorded, sound, files))
@@ -194,7 +199,10 @@ class ModelStage(Stage):
 
 def is_done(planned: PlannedJob, options: RunOptions) -> bool:
     """Whether a run would find nothing to do."""
-    return not (options.retry_errors and planned.has_failures) and planned.is_finished
+    if (options.retry_errors and planned.has_failures) or not planned.is_finished:
+        return False
+    earlier = options.earlier_replies
+    return not (earlier and has_costs(planned.job) and mischarged_parts(planned.folder, planned.plan, earlier()))
 
 
 def known_columns(planned: PlannedJob) -> pa.Schema | None:

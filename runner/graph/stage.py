@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from loguru import logger
 
@@ -47,6 +48,8 @@ class RunOptions(PlanOptions):
     upstream_errors: tuple[str, ...] = ()
     # Given the stage's fingerprint: other folders of the same stage, whose rows it may reuse.
     shared_folders: Callable[[str], Sequence[OutputFolder]] = lambda _: ()
+    # In steps or a matrix: the ids of the paid replies in each table before this one, which is charged for them.
+    earlier_replies: Callable[[], list[np.ndarray]] | None = None
     # Called with the output's columns before anything is written, and not at all if there is nothing to do.
     before_write: Callable[[pa.Schema | None], None] = lambda _: None
 

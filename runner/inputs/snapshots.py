@@ -24,8 +24,8 @@ class Snapshots:
         self.adopt(known)
         # These two spare a finished job the hub. By `listing_key`:
         self.listings: dict[str, StoredListing] = {}
-        # By output folder: the URI of its copy of the few-shot examples, if they are the ones that its job asks for.
-        self.example_copies: dict[str, str] = {}
+        # By output folder and `prompt.examples` as JSON: the URI of that folder's copy of those few-shot examples.
+        self.example_copies: dict[tuple[str, str], str] = {}
 
     def adopt(self, snapshots: Iterable[Snapshot]) -> None:
         """Use these stored snapshots for the sources that have none yet."""

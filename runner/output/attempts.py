@@ -5,7 +5,8 @@ attempt has only the parts in which it tries a row, and the other rows there hav
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rowmill.runner.output.folder import ATTEMPTS, DATA, SAVED, TEMPORARY, OutputFolder, attempt_folders, part_name
+from rowmill.runner.output.footers import finished_parts
+from rowmill.runner.output.receipts import receipts_in, take_receipts, with_receipts
 from rowmill.runner.output.saved import kept_saved_files
 from rowmill.runner.part_format import read_unchecked_columns
 from rowmill.runner.tasks.base import SKIPPED
@@ -80,12 +83,17 @@ class PartHistory:
         self.parts = {0: first}
         # For each output row: the number of the last attempt that has tried it.
         self.latest = np.zeros(first.footer.rows, np.int32)
+        self._index, self._whole = index, whole
         for number, attempt in enumerate(attempts[1:], 1):
-            if (wanted := self.failed_with(attempt.when)).any():
-                self.parts[number] = attempt.read(index, whole)
-                if not np.array_equal(self.parts[number].tried, wanted):
-                    raise attempt.damaged(index, "it does not hold the rows that had failed before it")
-                self.latest[wanted] = number
+            self.add(number, attempt)
+
+    def add(self, number: int, attempt: StoredAttempt) -> None:
+        """Take in the next attempt. Raises RunError unless it has stored the rows that it is for."""
+        if (wanted := self.failed_with(attempt.when)).any():
+            part = attempt.read(self._index, self._whole)
+            if not np.array_equal(part.tried, wanted):
+                raise attempt.damaged(self._index, "it does not hold the rows that had failed before it")
+            self.parts[number], self.latest[wanted] = part, number
 
     def failed_with(self, codes: Sequence[str]) -> np.ndarray:
         """For each output row, whether its latest error has one of these codes."""
@@ -108,6 +116,11 @@ class PartHistory:
             counts[number] = AttemptCount(rows_tried=int(part.tried.sum()), rows=rows, engines=(part.footer.engine,))
         return counts
 
+    def receipts(self) -> list[np.ndarray]:
+        """Those of each attempt that has a price. The parts must have been read whole."""
+        priced = (part for part in self.parts.values() if "cost" in part.results.column_names)
+        return [take_receipts(with_receipts(part.results, receipts_in(part.footer)))[1] for part in priced]
+
     def merged(self, schema: pa.Schema) -> pa.Table:
         """Each row's latest result, with the cost of all its attempts. `schema` has no prefix."""
         size, tables = len(self.latest), {}
@@ -126,14 +139,52 @@ class PartHistory:
         return table
 
 
+@dataclass
+class AttemptProgress:
+    """How far an attempt of an unfinished table has come, in output rows."""
+
+    # The rows in its finished parts.
+    rows_tried: int = 0
+    # For a later attempt, by the index of each part that it has yet to write: whether each row is for it.
+    waiting: dict[int, np.ndarray] = field(default_factory=dict)
+    # The most rows that may still come to it from unfinished attempts before it.
+    rows_undecided: int = 0
+
+    @property
+    def rows_waiting(self) -> int:
+        return sum(int(wanted.sum()) for wanted in self.waiting.values())
+
+
+def progress_of(attempts: Sequence[StoredAttempt]) -> list[AttemptProgress]:
+    """Each attempt's progress, from its own folder."""
+    first, named = attempts[0], {code for attempt in attempts for code in attempt.when}
+    finished = finished_parts(first.plan, first.folder.footers())
+    rows = sum(footer.rows for footer in finished.values())
+    progress = [AttemptProgress(rows), *(AttemptProgress(rows_undecided=first.plan.rows - rows) for _ in attempts[1:])]
+    for index in (index for index, footer in finished.items() if named & footer.errors.keys()):
+        with suppress(RunError):  # A running job has just replaced the part.
+            history, is_decided = PartHistory([first], index), True
+            for number, attempt in enumerate(attempts[1:], 1):
+                if not is_decided:
+                    progress[number].rows_undecided += int(history.failed_with(list(named)).sum())
+                    continue
+                wanted = history.failed_with(attempt.when)
+                try:
+                    history.add(number, attempt)
+                    progress[number].rows_tried += int(wanted.sum())
+                except RunError:
+                    progress[number].waiting[index], is_decided = wanted, False
+    return progress
+
+
 def merged_schema(schemas: Sequence[pa.Schema], prefix: str) -> pa.Schema:
     """The result columns of all attempts, and `attempt`. None has the `prefix`. Raises JobError if types clash."""
     types: dict[str, pa.DataType] = {}
-    for number, field in ((number, field) for number, schema in enumerate(schemas) for field in schema):
-        if types.setdefault(field.name, field.type) != field.type:
+    for number, column in ((number, column) for number, schema in enumerate(schemas) for column in schema):
+        if types.setdefault(column.name, column.type) != column.type:
             raise JobError(
-                f"errors.fallback.{number - 1}: it would make {prefix}{field.name} {field.type}, and an earlier "
-                f"attempt {types[field.name]}. Give them one shape, or retry the rows in a step of its own."
+                f"errors.fallback.{number - 1}: it would make {prefix}{column.name} {column.type}, and an earlier "
+                f"attempt {types[column.name]}. Give them one shape, or retry the rows in a step of its own."
             )
     return pa.schema(types | {"attempt": pa.int32()})
 

@@ -86,6 +86,10 @@ class BatchStore:
                 raise ValueError
         return [data[at : at + _KEY_BYTES].hex() for at in range(0, len(data), _KEY_BYTES)]
 
+    def key_hashes(self, batches: Iterable[OpenBatch], fingerprint: str) -> dict[str, np.ndarray]:
+        """By label: the sorted hashes of the keys of each of these batches that has the fingerprint."""
+        return {one.label: np.sort(key_hashes(self.keys(one))) for one in batches if one.fingerprint == fingerprint}
+
     def put_outcomes(self, batch: OpenBatch, kind: str, outcomes: Iterable[StoredOutcome]) -> None:
         """Store a batch's `replies` or `failures`, unless there are none."""
         with tempfile.TemporaryFile() as file:

@@ -14,6 +14,11 @@ def key_hashes(keys: Sequence[str]) -> np.ndarray:
     return np.frombuffer(bytes.fromhex("".join(keys)), np.int64)[::2]
 
 
+def is_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """For each of the `hashes`, whether it is in `known`, which is sorted."""
+    return np.searchsorted(known, hashes, "right") > np.searchsorted(known, hashes)
+
+
 class KeyIndex:
     """Maps 64-bit hashes to rows of numbered files, in 16 bytes a row. Callers confirm a match by the full key."""
 

@@ -22,8 +22,9 @@ def result_schema(task: Task) -> pa.Schema:
 
 
 def working_schema(task: Task) -> pa.Schema:
-    """The result columns and `notes`, which a file keeps in its footer."""
-    return result_schema(task).append(pa.field("notes", pa.string()))
+    """The result columns, `notes` and with a price `reply_id`. A file keeps those two in its footer."""
+    schema = result_schema(task).append(pa.field("notes", pa.string()))
+    return schema.append(pa.field("reply_id", pa.int64())) if cost_fields(task.job) else schema
 
 
 def noted_positions(notes: pa.ChunkedArray) -> dict[str, list[int]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rowmill.runner.metrics import metric_lines
 from rowmill.runner.notices import as_data, notice, notice_lines
-from rowmill.runner.output.attempts import folder_of_attempt, total_counts
+from rowmill.runner.output.attempts import StoredAttempt, folder_of_attempt, progress_of, total_counts
 from rowmill.runner.output.batch_store import BatchStore
 from rowmill.runner.output.folder import OVERVIEW, PLAN, SAVED, STALE, OutputFolder
 from rowmill.runner.output.footers import finished_parts, level_of, notices_of
@@ -79,15 +79,20 @@ def _rows_saved(folder: OutputFolder, plan: Plan, parts: list[PartFooter]) -> in
 
 
 def _attempts(folder: OutputFolder, plan: Plan, parts: list[PartFooter]) -> list[dict[str, Any]]:
-    """Each attempt's share of the written rows. Until those are merged, the first attempt's own parts show progress."""
+    """Each attempt's share of the written rows. Until those are merged, the attempts' own parts show progress."""
     attempts = [
         {"model": attempt.model.weights.uri, "when": list(attempt.when), "fingerprint": attempt.fingerprint.id}
         | count.model_dump(exclude={"engines"})
         for attempt, count in zip(plan.attempts, total_counts(plan, parts), strict=True)
     ]
-    first = folder_of_attempt(folder, plan.attempts[0].name)
-    if len(parts) < plan.parts and (begun := first.plan()) and begun.id == plan.attempts[0].plan_id:
-        attempts[0]["rows_tried"] = sum(part.rows for part in finished_parts(begun, first.footers()).values())
+    folders = [folder_of_attempt(folder, attempt.name) for attempt in plan.attempts if len(parts) < plan.parts]
+    begun = [
+        StoredAttempt(own, stored, attempt.when)
+        for own, attempt in zip(folders, plan.attempts, strict=False)
+        if (stored := own.plan()) and stored.id == attempt.plan_id
+    ]
+    for shown, progress in zip(attempts, progress_of(begun), strict=True) if len(begun) == len(attempts) else ():
+        shown |= {"rows_tried": progress.rows_tried, "rows_waiting": progress.rows_waiting}
     return attempts
 
 
@@ -159,6 +164,7 @@ def describe_status(status: dict[str, Any]) -> str:
     ]
     lines += [
         f"attempt   {number}: {one['rows_tried']:,} rows tried with {one['model']}, {one['rows']:,} in the table"
+        + (f"; {one['rows_waiting']:,} more wait for it" if one.get("rows_waiting") else "")
         for number, one in enumerate(status.get("attempts", ()))
     ]
     if status["reproducibility"]:

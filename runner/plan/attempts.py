@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rowmill.runner.inputs.columns import kept_columns
 from rowmill.runner.metrics import check_metrics
-from rowmill.runner.output.attempts import FIRST, merged_schema
+from rowmill.runner.output.attempts import FIRST, StoredAttempt, merged_schema
 from rowmill.runner.output.folder import ATTEMPTS, DATA, OutputFolder, attempt_folders
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.plan.binding import Binding, bind
@@ -37,6 +37,11 @@ class PlannedTable(PlannedJob):
     @cached_property
     def output_schema(self) -> pa.Schema:
         return checked_schema(self.model.binding, [attempt.model for attempt in self.attempts])
+
+    @property
+    def stored_attempts(self) -> list[StoredAttempt]:
+        pairs = zip(self.attempts, self.plan.attempts, strict=True)
+        return [StoredAttempt(attempt.folder, attempt.plan, record.when) for attempt, record in pairs]
 
     @property
     def has_failures(self) -> bool:

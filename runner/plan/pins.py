@@ -48,8 +48,8 @@ def _adopt(job: Job, snapshots: Snapshots, joins: bool) -> None:
     if stamps and (uris := at_known_commits(stored, settings["uri"])):
         notices = {code: notice for code, notice in plan.notices.items() if code in SKIPPED}
         snapshots.listings[listing_key(uris, settings["format"])] = StoredListing(stamps, notices)
-    if copy := _copy_of_examples(job, snapshots, folder, manifest):
-        snapshots.example_copies[job.output.uri] = f"{folder.given_uri}/{copy}"
+    if job.prompt.examples and (copy := _copy_of_examples(job, snapshots, folder, manifest)):
+        snapshots.example_copies[job.output.uri, job.prompt.examples.model_dump_json()] = f"{folder.given_uri}/{copy}"
 
 
 def _copy_of_examples(job: Job, snapshots: Snapshots, folder: OutputFolder, manifest: Manifest) -> str | None:

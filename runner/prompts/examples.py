@@ -76,7 +76,9 @@ class Examples:
     def _read(self) -> tuple[dict[str, list[_Example]], pa.Schema]:
         job, settings = self._job, self._settings
         source = Input(uri=settings.uri, storage_options=job.input.storage_options, catalog=job.input.catalog)
-        if copy := snapshots_of(job).example_copies.get(job.output.uri):
+        # A fallback's attempts share the table's copy, unless they choose other examples.
+        table = job._enclosing[0] if job._is_attempt else job.output.uri
+        if copy := snapshots_of(job).example_copies.get((table, settings.model_dump_json())):
             source = Input(uri=(copy,), storage_options=job.output.storage_options)
         named = self._template.variables().union(filter(None, [self.match_column]))
         inputs = Inputs(job.model_copy(update={"input": source}), job.output.uri, named)

@@ -60,10 +60,13 @@ class BatchAnswers:
             raise RowError("server_refused", f"its request has {len(data):,} bytes, too many for a batch. Shorten it.")
         return BatchLine(data, replace(self._api.max_usage(body), is_batch=True))
 
-    def answer(self, requests: list[Request]) -> tuple[list[Result], list[Request]]:
-        """The results that batches give, and the requests that are left. With `batch`, none is left."""
+    def answer(self, requests: list[Request]) -> tuple[list[tuple[Result, int]], list[Request]]:
+        """The results that batches give, with their replies' ids, and the requests that are left: none with `batch`."""
         singles = {key: single for request in requests for key, single in single_requests(request)}
-        found = {one.key: self._result(singles[one.key], one) for one in self._replies.find(list(singles))}
+        found: dict[str, Result] = {}
+        digests: dict[str, str] = {}
+        for one in self._replies.find(list(singles)):
+            found[one.key], digests[one.key] = self._result(singles[one.key], one), digest(one.key, one.text)
         if self._server.batch:
             found |= self._failed({key: single for key, single in singles.items() if key not in found})
         results: list[Result] = []
@@ -80,7 +83,10 @@ class BatchAnswers:
                 results.append(replace(failures[0], key=request.key, usage=usage_of(Bundled(request.key, known))))
             else:
                 results.append(Bundled(request.key, known))
-        return results, left
+            if isinstance(request, Bundle):
+                digests[request.key] = digest([digests.get(key) for key, _ in single_requests(request)])
+        # Every worker that reads a stored reply gives it the same id. A request that no batch answered has no cost.
+        return [(result, int(digests.get(result.key, "0")[:15], 16)) for result in results], left
 
     def close(self) -> None:
         self._replies.close()

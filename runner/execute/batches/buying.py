@@ -14,7 +14,7 @@ from rowmill.runner.execute.batches.answers import BatchAnswers, single_requests
 from rowmill.runner.execute.batches.lifecycle import Batches, Draft
 from rowmill.runner.execute.shard_reader import ShardReader
 from rowmill.runner.inputs.splits import InputSplit
-from rowmill.runner.output.key_index import key_hashes
+from rowmill.runner.output.key_index import is_among, key_hashes
 from rowmill.runner.plan.scanning import ScannedInput
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import ClaimError, PendingError, RowError, RowmillError, RunError
@@ -107,12 +107,7 @@ class _Round:
         # Read before the replies: a batch's record goes only after those are stored.
         open_batches = batches.store.open_batches()
         self._queued = sum(batch.size for batch in open_batches if batches.is_at_our_server(batch))
-        # By label: the sorted hashes of an open batch's keys.
-        self._out = {
-            batch.label: np.sort(key_hashes(batches.store.keys(batch)))
-            for batch in open_batches
-            if batch.fingerprint == batches.fingerprint
-        }
+        self._out = batches.store.key_hashes(open_batches, batches.fingerprint)
         self._answers, self._drafts = BatchAnswers(assignment), dict[str, Draft]()
         self._queue_limit, self._lost_replies = batches.store.queue_limit(batches.fingerprint), 0
         self._money = self._money_left()
@@ -145,7 +140,7 @@ class _Round:
         hashes = key_hashes(list(requests))
         is_out = np.zeros(len(hashes), bool)
         for label, held in self._out.items():
-            is_held = np.searchsorted(held, hashes, "right") > np.searchsorted(held, hashes)
+            is_held = is_among(hashes, held)
             is_out |= is_held
             self.awaited |= {label} if is_held.any() else set()
         return {key: request for (key, request), skip in zip(requests.items(), is_out, strict=True) if not skip}

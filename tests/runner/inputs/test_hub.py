@@ -84,11 +84,13 @@ def test_shards_and_verify_read_the_pinned_commit(hashing_mill, hub):
     assert (verdict["ok"], verdict["rows_recomputed"]) == (True, 6)
 
 
-def test_a_finished_job_asks_the_hub_nothing_and_examples_keep_their_commit(mill, hub):
+@pytest.mark.parametrize("entry", [None, pytest.param({"sampling": {"max_new_tokens": 9}}, marks=pytest.mark.slow)])
+def test_a_finished_job_asks_the_hub_nothing_and_examples_keep_their_commit(mill, hub, entry):
     rows = [{"prompt": word} for word in ("mill", "river", "stone")]
     hub.commit({"test.parquet": parquet(rows[:1]), "dev.parquet": parquet(rows[1:])})
     examples = {"uri": f"{REPOSITORY}/dev.parquet", "count": 1, "template": "Say {{ prompt }}"}
     sections = {"out": "out", "input": {"uri": f"{REPOSITORY}/test.parquet"}}
+    sections |= {"errors": {"fallback": [{"when": "cut_short", **entry}]}} if entry else {}
     first = mill.run(prompt={"examples": examples}, **sections)
     hub.commit({"dev.parquet": parquet([{"prompt": "bread"}, {"prompt": "flour"}])})
     HfFileSystem.clear_instance_cache()

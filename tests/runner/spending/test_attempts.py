@@ -1,10 +1,12 @@
 """A fallback at a paid provider: each attempt is bought once, within the budget."""
 
 from collections import Counter
+from itertools import count
 
 import pytest
 
 from rowmill.runner import plan_job
+from rowmill.runner.cli import main
 from rowmill.schemas import BudgetError, JobError, PendingError
 from tests.support.buying import prompts
 
@@ -60,3 +62,47 @@ def test_a_rows_cost_adds_up_over_its_attempts(buyer, provider):
     assert (table["out_attempt"].to_pylist(), provider.billed) == ([1] * 3, Counter(rows * 2))
     bills = [sum(cost for prompt, cost in provider.bill if prompt == row) for row in rows]
     assert table["out_cost"].to_pylist() == pytest.approx(bills)
+
+
+def test_plan_and_status_follow_a_later_attempt(buyer, provider, capsys):
+    def planned(**options):
+        return plan_job(buyer.job(ROWS, FALLBACK, batch=True, **options))
+
+    fresh = planned()
+    provider.batch_seconds = float("inf")
+    with pytest.raises(PendingError):
+        buyer.run(ROWS, FALLBACK, wait=False, batch=True)
+    out = planned()
+    assert (out["requests_in_batches"], out["most_new_tokens_left"], out["cost"]["low"]) == (len(ROWS), 0, 0)
+    assert 0 < out["cost"]["high"] < fresh["cost"]["high"] and out["fallback"][0]["rows_undecided"] == len(ROWS)
+    provider.finish()
+    # The first attempt is collected, and the money ends before the second is submitted.
+    with pytest.raises(BudgetError):
+        buyer.run(ROWS, FALLBACK, batch=True, max_cost=provider.total + 0.01)
+    counts = [(attempt["rows_tried"], attempt["rows_waiting"]) for attempt in buyer.status["attempts"]]
+    stopped, spent = planned(), provider.total
+    assert counts == [(len(ROWS), 0), (0, len(REFUSED))] and main(["status", buyer.out]) == 0
+    assert (stopped["rows_reused"], stopped["fallback"][0]["rows_left"]) == (len(ROWS) - len(REFUSED), len(REFUSED))
+    assert (stopped["most_new_tokens_left"], stopped["cost"]["assumptions"]) == (8 * len(REFUSED), [])
+    provider.batch_seconds = float("inf")
+    with pytest.raises(PendingError):
+        buyer.run(ROWS, FALLBACK, wait=False, batch=True)
+    assert planned()["cost"]["high"] == 0 and main(["plan", str(buyer.mill.folder / "job.yaml")]) == 0
+    printed = capsys.readouterr().out
+    assert "3 more wait for it" in printed and "3 requests have been submitted already" in printed
+    provider.finish()
+    assert 0 < stopped["cost"]["low"] < provider.total - spent < stopped["cost"]["high"]
+
+
+@pytest.mark.slow
+def test_plan_leaves_out_the_rows_that_a_later_attempt_has_bought(buyer, provider):
+    entries = [*FALLBACK["errors"]["fallback"], {"when": "server_refused", "prompt": {"system": "I insist."}}]
+    provider.outcome = lambda prompt, attempt: 400 if prompt in ROWS and attempt == 1 else 200
+    budgets = count(0.5, 0.04)  # Each has the money for about one more row.
+    while (bought := sum(provider.billed[row] for row in ROWS)) <= 4:
+        with pytest.raises(BudgetError):
+            buyer.run(ROWS, {"errors": {"fallback": entries}}, max_cost=next(budgets), concurrency=1)
+    second, third = plan_job(buyer.job(ROWS, {"errors": {"fallback": entries}}, concurrency=1))["fallback"]
+    assert bought < len(ROWS) and (second["rows_left"], third["rows_left"]) == (len(ROWS) - bought, 0)
+    assert [attempt["rows_tried"] for attempt in buyer.status["attempts"]] == [len(ROWS), 4, 0]
+    assert (second["rows_undecided"], third["rows_undecided"]) == (0, 4)
