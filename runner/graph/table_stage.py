@@ -307,6 +307,7 @@ class TableStage(Stage):
         self, plan: Plan, schema: pa.Schema, spooled: list[Spooled], upstream_errors: Sequence[str]
     ) -> Iterator[FileStamp]:
         tables, rest = (read() for read in spooled), None
+        environment = Environment(processor="any processor", versions=self.versions())
         for index in range(plan.parts):
             writer, first = PartWriter(schema), index * plan.rows_per_part
             stop, failures = first + plan.rows_of(index), []
@@ -325,7 +326,7 @@ class TableStage(Stage):
                 input_digest="",
                 level=self.level,
                 engine=self.job.model.uri,
-                environments=(Environment(processor="any processor", versions=self.versions()),),
+                environments=(environment,),
                 errors=count_errors(failures),
                 rules_version=RULES_VERSION,
             )
