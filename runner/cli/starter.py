@@ -12,16 +12,14 @@ class Starter(NamedTuple):
     files: tuple[str, ...]
 
 
+_NOTES = ("data/searches.jsonl", *(f"data/notes/{name}" for name in ("bees.pdf", "bread.md", "water-mills.md")))
 STARTERS = {
     "quickstart": Starter("answers questions (the default)", ("data/questions.jsonl",)),
     "synthetic": Starter("drafts answers, judges them and keeps the best", ("data/questions.jsonl",)),
     "grid": Starter("evaluates two models with two prompts", ("data/quiz.jsonl",)),
     "agent": Starter("evaluates a model that uses tools", ("data/shop.py", "data/shop-requests.jsonl")),
     "chats": Starter("writes chats of two turns for fine-tuning", ("data/questions.jsonl",)),
-    "documents": Starter(
-        "cuts text files into pieces and embeds them",
-        tuple(f"data/notes/{name}.md" for name in ("water-mills", "bread")),
-    ),
+    "documents": Starter("searches a folder of PDFs and text files", _NOTES),
 }
 
 

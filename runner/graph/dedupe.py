@@ -87,15 +87,15 @@ class DedupeStage(TableStage):
             self._compared += len(tile)
             yield tile
 
-    def _texts(self) -> Iterator[tuple[list[str], np.ndarray]]:
-        """Batches of the texts that are not null and have not failed, with the indexes of their rows."""
+    def _texts(self) -> Iterator[tuple[int, str]]:
+        """The texts that are not null and have not failed, each after the index of its row."""
         source, first = self.sources[INPUT], 0
         schema = pa.schema([source.scan.schema.field(self._dedupe.column)])
         for batch in source.logged_batches([*schema.names, *source.settings.error_columns]):
             texts, errors = batch.arrays(schema)[0].to_pylist(), source.errors_in(batch)
-            if offsets := [at for at, text in enumerate(texts) if text is not None and at not in errors]:
-                self._compared += len(offsets)
-                yield [texts[at] for at in offsets], first + np.array(offsets)
+            entries = [(first + at, text) for at, text in enumerate(texts) if text is not None and at not in errors]
+            self._compared += len(entries)
+            yield from entries
             first += len(batch)
 
     def _batches(self, repeats: Pairs, kept: pa.Schema, made: Made) -> Iterator[pa.RecordBatch]:

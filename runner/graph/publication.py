@@ -15,7 +15,7 @@ from rowmill.runner.graph.wiring import identity_after
 from rowmill.runner.output.fencing import overtaken
 from rowmill.runner.publish.publisher import Publisher
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.steps import Step, TableJob, is_sql
+from rowmill.schemas.steps import Step, TableJob, is_sql, nearest_of
 
 
 def run_and_publish(graph: JobGraph) -> RunResult:
@@ -63,6 +63,8 @@ def _publisher_of(graph: JobGraph) -> Publisher | None:
     if (settings := last.job.output.publish) is None:
         return None
     row_numbers = {f"{step.job.output.prefix}row" for step in graph.lineage(last) if not is_sql(step.job)}
+    for prefix in (step.job.output.prefix for step in graph.lineage(last) if nearest_of(step.job)):
+        row_numbers |= {prefix + name for name in ("corpus_row", *row_numbers)}
     identity = identity_after(last.job)
     if not identity or row_numbers.intersection(identity):
         if isinstance(last.job, TableJob):

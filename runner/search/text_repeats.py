@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.search.neighbours import Pairs
-from rowmill.runner.search.shingles import Shingles, mixed, shingles_of
+from rowmill.runner.search.shingles import MAX_TEXTS, Shingles, mixed, shingles_of
 from rowmill.runner.search.threads import Map
 
 _PERMUTATIONS = 128
@@ -20,7 +20,7 @@ _MAX_MISS = 0.01
 # A bucket takes no more kept texts, or texts that share a template would each be compared with all the others. A copy
 # of such a text is found by the bands that come from its own words.
 _BUCKET_TEXTS = 16
-_PRODUCTS_AT_ONCE = 1 << 18
+_BATCH_CHARACTERS, _PRODUCTS_AT_ONCE = 1 << 19, 1 << 18
 # A permutation of 32-bit numbers is a product with an odd one.
 _FACTORS = mixed(np.arange(1, _PERMUTATIONS + 1, dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
 
@@ -36,16 +36,14 @@ class _Sketch(NamedTuple):
     band_keys: np.ndarray
 
 
-def repeated_texts(
-    batches: Iterable[tuple[list[str], np.ndarray]], threshold: float, ngram: int, scratch: Path, mapped: Map
-) -> Pairs:
+def repeated_texts(texts: Iterable[tuple[int, str]], threshold: float, ngram: int, scratch: Path, mapped: Map) -> Pairs:
     """Each row to drop, in order, with a kept row before it whose similarity is at least `threshold`.
 
-    A batch is some texts with the positions of their rows.
+    Each text comes after the position of its row.
     """
     spool, keys, pieces = Spool(), [], []
     with (scratch / "shingles").open("w+b") as file:
-        for sketch in mapped(partial(_sketch, ngram, _band_size(threshold)), batches):
+        for sketch in mapped(partial(_sketch, ngram, _band_size(threshold)), _batches(texts)):
             file.write(sketch.shingles.hashes.data)
             keys.append(spool.put(pa.table({"keys": sketch.band_keys.ravel()})))
             pieces.append((sketch.positions, np.diff(sketch.shingles.bounds), sketch.digests))
@@ -64,14 +62,25 @@ def repeated_texts(
     return Pairs(positions[dropped], positions[originals[dropped]], similarities[dropped])
 
 
+def _batches(texts: Iterable[tuple[int, str]]) -> Iterator[list[tuple[int, str]]]:
+    batch, size = [], 0
+    for entry in texts:
+        batch.append(entry)
+        if (size := size + len(entry[1])) >= _BATCH_CHARACTERS or len(batch) == MAX_TEXTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 def _band_size(threshold: float) -> int:
     """The most minima in a band, and so the fewest false candidates, that still miss few pairs."""
     sizes = range(1, _PERMUTATIONS + 1)
     return max(size for size in sizes if (1 - threshold**size) ** (_PERMUTATIONS // size) <= _MAX_MISS)
 
 
-def _sketch(ngram: int, band_size: int, batch: tuple[list[str], np.ndarray]) -> _Sketch:
-    texts, positions = batch
+def _sketch(ngram: int, band_size: int, batch: list[tuple[int, str]]) -> _Sketch:
+    positions, texts = np.array([position for position, _ in batch]), [text for _, text in batch]
     hashes, bounds = shingles = shingles_of(texts, ngram)
     short, starts = hashes.astype(np.uint32), bounds[:-1]
     factors, step = _FACTORS[: _PERMUTATIONS // band_size * band_size, None], -(-_PRODUCTS_AT_ONCE // len(short))

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -187,6 +188,18 @@ def test_embeddings_of_two_models_or_widths_are_refused_before_any_is_computed(m
     assert "top_prompt" in dry_run(job(other, mixed_models=True))["steps"]["top"]["columns"]
 
 
+@pytest.mark.slow
+def test_results_are_published_by_query_and_rank(mill):
+    output = {"publish": {"format": "delta", "uri": "lake"}}
+    for corpus, updated in ((CORPUS, 0), (-CORPUS, 6)):
+        rows = rows_of([*QUERIES[:2], None], corpus)
+        published = mill.steps(rows, steps_of(), output=output, errors={"max_fraction": 0.5}).published
+        assert (published["rows_inserted"], published["rows_updated"]) == (7 - 7 * bool(updated), updated)
+    names = pl.read_delta(str(mill.folder / "lake")).columns
+    assert "top_text" in names and not [name for name in names if name.endswith("_row")]
+
+
+@pytest.mark.slow
 def test_a_matrix_over_k_with_a_metric(mill):
     steps = steps_of()
     steps["top"]["metrics"] = [{"kind": "mean", "column": "top_score"}]

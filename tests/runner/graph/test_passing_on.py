@@ -1,4 +1,4 @@
-"""What an SQL or Python step only passes on keeps its value, its Arrow type and its name."""
+"""What a step without a model only passes on keeps its value, its Arrow type and its name."""
 
 import random
 import uuid
@@ -91,20 +91,42 @@ def assert_same(actual, expected):
         assert "nan" in texts or "dictionary" in str(expected[name].type) or actual[name] == expected[name]
 
 
-@pytest.mark.parametrize("step", ["select * from input", None], ids=["sql", "python"])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
-def test_columns_of_every_type_come_out_as_they_went_in(mill, step, seed):
+def table_of_every_type(seed):
     generator = random.Random(seed)
     # Arrow cannot write a view inside a struct to Parquet.
     nested = [generator.choice(CONTAINERS[: -1 if "view" in str(kind) else None])(kind) for kind in SCALARS]
     deeper = [wrap(generator.choice(nested)) for wrap in CONTAINERS * 3]
     columns = {f"c{at}": random_array(kind, 20, generator) for at, kind in enumerate([*SCALARS, *nested, *deeper])}
-    table = pa.table({"id": range(20), "ID": range(20, 40), "Id": ["x"] * 20, "id_1": range(20)} | columns)
+    return pa.table({"id": range(20), "ID": range(20, 40), "Id": ["x"] * 20, "id_1": range(20)} | columns)
+
+
+@pytest.mark.parametrize("step", ["select * from input", None], ids=["sql", "python"])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_columns_of_every_type_come_out_as_they_went_in(mill, step, seed):
+    table = table_of_every_type(seed)
     result = run_on(mill, table, step)
     expected = pq.read_table(mill.folder / "rows.parquet")
     assert_same(result.table().select(range(table.num_columns)), expected)
     named = [] if step else [f"steps.only.python={mill.folder}/mine.py:f"]
     assert result.ok and verify_output(result.output, named)["problems"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_nearest_and_dedupe_pass_on_columns_of_every_type(mill, seed):
+    levels = pd.Categorical(["low", "high"] * 10, ["low", "high"], ordered=True)
+    table = table_of_every_type(seed).append_column("level", pa.array(levels))
+    vectors = pa.array([None, *([1.0, row] for row in range(19))])
+    pq.write_table(table.append_column("v", vectors), mill.folder / "rows.parquet", row_group_size=7)
+    steps = {
+        "top": {"nearest": {"queries": "input", "corpus": "input", "k": 1, "query_column": "v", "corpus_column": "v"}},
+        "unique": {"from": "input", "dedupe": {"column": "v", "threshold": 1}},
+    }
+    result, names = mill.steps(None, steps, input={"uri": "rows.parquet"}), table.column_names
+    expected, top = pq.read_table(mill.folder / "rows.parquet").select(names), result.steps["top"].table()
+    assert_same(result.table().select(names), expected)
+    assert_same(top.select(names), expected)
+    assert_same(top.select([f"top_{name}" for name in names]).rename_columns(names).slice(1), expected.slice(1))
 
 
 TICKETS = pa.table({

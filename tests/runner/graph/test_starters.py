@@ -1,8 +1,13 @@
+from itertools import pairwise, product
+
 import datasets
+import pypdfium2
 import pytest
 
-from rowmill.runner import open_output
+from rowmill.runner import open_output, run_job, verify_output
 from rowmill.runner.cli import main
+from rowmill.schemas import load_job
+from tests.support.encoders import saved
 
 
 @pytest.mark.slow
@@ -11,7 +16,7 @@ from rowmill.runner.cli import main
     [
         ("synthetic", ["input.limit=2"], ["id", "question", "answer"]),
         ("grid", ["input.limit=4"], ["model.uri", "params.lead", "metric", "value"]),
-        ("documents", [], ["path", "text", "chunk_index", "out_embedding"]),
+        ("documents", [], ["question", "rank", "path", "page", "text", "score"]),
     ],
 )
 def test_each_starter_runs_as_it_is_written(mill, name, overrides, columns):
@@ -27,6 +32,28 @@ def test_the_agent_starter_solves_requests_with_two_calls(mill):
     assert main(["run", str(mill.folder / "new/job.yaml"), "input.limit=3"]) == 0
     rows = open_output(mill.folder / "new/out/agent").table().to_pylist()
     assert any(row["out_reward"] == 1 and len(row["out_tool_calls"]) == 2 for row in rows)
+
+
+def test_the_documents_starter_keeps_file_and_page_and_computes_only_what_is_new(mill):
+    folder = mill.folder / "new"
+    assert main(["init", str(folder), "--starter", "documents"]) == 0
+    saved(mill.folder / "embedder", "BertModel", max_position_embeddings=256)
+    saved(mill.folder / "reranker", "BertForSequenceClassification", max_position_embeddings=256, num_labels=1)
+    overrides = [f"model.uri={mill.folder}/embedder", f"steps.rerank.model.uri={mill.folder}/reranker"]
+    job = load_job(folder / "job.yaml", [*overrides, "input.chunk.tokens=96"])
+    rows = (result := run_job(job)).table().to_pylist()
+    assert result.ok and [(row["id"], row["rank"]) for row in rows] == list(product(range(1, 5), range(1, 11)))
+    assert all(a["score"] >= b["score"] for a, b in pairwise(rows) if a["id"] == b["id"])
+    pages = {(path.name, 1): path.read_text() for path in (folder / "data/notes").glob("*.md")}
+    for number, page in enumerate(pypdfium2.PdfDocument(folder / "data/notes/bees.pdf"), 1):
+        pages["bees.pdf", number] = page.get_textpage().get_text_bounded().replace("\r\n", "\n")
+    assert all(row["text"] in pages[row["path"], row["page"]] for row in rows)
+    assert {row["path"] for row in rows} == {"bees.pdf", "bread.md", "water-mills.md"}
+
+    (folder / "data/notes/a.txt").write_text("A short note that comes first.")
+    computed = {name: step.rows_computed for name, step in run_job(job).steps.items()}
+    assert (computed["pieces"], computed["asked"]) == (1, 0) and computed["rerank"] <= 4
+    assert verify_output(folder / "out/documents/top")["ok"]
 
 
 def test_trl_loads_the_export_of_the_chats_starter(mill, agent):

@@ -10,10 +10,9 @@ from rowmill.runner.search.text_repeats import repeated_texts
 
 @pytest.fixture
 def repeats(tmp_path):
-    def find(texts, threshold=0.8, ngram=3, size=1000):
-        batches = [(texts[at : at + size], np.arange(len(texts))[at : at + size]) for at in range(0, len(texts), size)]
+    def find(texts, threshold=0.8, ngram=3):
         with threads.parallel_map() as mapped:
-            return repeated_texts(batches, threshold, ngram, tmp_path, mapped)
+            return repeated_texts(enumerate(texts), threshold, ngram, tmp_path, mapped)
 
     return find
 
@@ -39,7 +38,10 @@ def families(count):
     return texts
 
 
-@pytest.mark.parametrize(("threshold", "ngram"), [(0.8, 3), (0.5, 5), (0.95, 1), (0.05, 2), (1, 3)])
+@pytest.mark.parametrize(
+    ("threshold", "ngram"),
+    [(0.8, 3), (1, 3), *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(0.5, 5), (0.95, 1), (0.05, 2)])],
+)
 def test_each_dropped_text_is_similar_to_a_kept_one_and_few_are_missed(repeats, threshold, ngram):
     texts = families(600)
     grams = CountVectorizer(ngram_range=(ngram, ngram), binary=True).fit_transform(texts)
@@ -53,13 +55,19 @@ def test_each_dropped_text_is_similar_to_a_kept_one_and_few_are_missed(repeats, 
     assert np.tril(jaccard[np.ix_(kept, kept)] >= threshold, -1).sum() <= 0.01 * len(found.rows)
 
 
+def test_a_full_batch_of_short_texts(repeats):
+    count = shingles.MAX_TEXTS
+    assert repeats([f"w{at % (count - 1)}" for at in range(count + 2)]).others.tolist() == [0, 1, 2]
+
+
 def test_nothing_follows_the_batches_or_the_threads(repeats, monkeypatch):
     texts = [*families(150), "", "a", "a b", "?", "", "a"]
     whole = repeats(texts)
     monkeypatch.setattr(threads, "thread_count", lambda: 5)
     monkeypatch.setattr(shingles, "_WORDS_AT_ONCE", 50)
     for size in (1, 7):
-        assert [column.tolist() for column in repeats(texts, size=size)] == [column.tolist() for column in whole]
+        monkeypatch.setattr(text_repeats, "MAX_TEXTS", size)
+        assert [column.tolist() for column in repeats(texts)] == [column.tolist() for column in whole]
 
 
 CHINESE = "水磨坊借用河流的一点落差把它变成动力上游的堰抬高水位引水渠把一部分水流引向水轮流过水轮之后尾水渠把水送回河里"
@@ -82,7 +90,7 @@ def test_short_texts_signs_and_scripts_without_spaces(repeats, first, second, is
     assert repeats([first, second]).rows.tolist() == [1] * is_copy
 
 
-@pytest.mark.parametrize("kind", ["equal", "nearly equal", "one template"])
+@pytest.mark.parametrize("kind", ["equal", "nearly equal", pytest.param("one template", marks=pytest.mark.slow)])
 def test_the_work_for_a_text_is_bounded_in_a_large_group(repeats, kind, monkeypatch):
     generator, compared = random.Random(1), []
     jaccard = text_repeats._StoredShingles.jaccard
