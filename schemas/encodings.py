@@ -1,60 +1,76 @@
-"""Turns the bytes of a text file into text, in the encodings that `input.encoding: auto` takes."""
+"""Turns the bytes of a text file into text, where the job names no encoding."""
 
+import codecs
 import math
 import re
 from itertools import filterfalse, islice
 
-_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+from rowmill.schemas.errors import JobError
+
+WESTERN = "cp1252"
+_WIDE_ENCODINGS = ["utf-16", "utf-32", "utf-16-le", "utf-16-be"]
 _WIDE_START = re.compile(rb"\xff\xfe|\xfe\xff|[^\0]{0,1023}\0")
 # An accented letter, a curly quote or a dash in UTF-8.
 _COMMON_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
-_ACCENTED, _SIGN = "[À-ÖØ-öø-ÿŠšŽžŒœŸ]", "[¡-ª¬-º¼-¿×÷]"  # noqa: RUF001
-_LETTER = f"(?:[A-Za-z]|{_ACCENTED})"
-# What other languages look like when they are read as Windows-1252, and Western words do not.
-_GARBLED = re.compile(
-    rf"""[\x00-\x08\x0e-\x1a\ufffd]  # a control character, or an undefined byte
-    | {_ACCENTED}{{4}} | (?<!\\)[a-zà-öø-ÿ][À-ÖØ-Þ]  # many accents in a row, or a capital one inside a word
-    | (?<!{_LETTER})(?![àáåèéíóöøÀÁÅÈÉÍÓÖØ]\b|Þú|þ[áúó]){_ACCENTED}+(?!{_LETTER})  # a word of accents alone
-    | [ƒˆ˜‚‹‰][^\x00-?] | [†‡¤¦§¨¬¯¶¸¢£¥±¼½¾¹³•™®]{_LETTER} | {_LETTER}[“‘«¿¡©]{_LETTER}  # a sign inside a word
-    | ({_SIGN})(?!\1){_SIGN} | (?![¡¿]){_SIGN}{_ACCENTED}  # a sign before another, or before an accent
-    | (?<!\w)[‘’“”–—][B-HJ-~](?![\w”’]) | [‘’“”–—][@-~][‘’“”–—ŠšŽžŒœŸ][^\x00-?]  # the byte pairs of Shift JIS
-    | [ìù][a-z] | ø[áéí] | [aeiouöüý]þ | ý\w{{1,3}}ý  # Czech and Turkish
-    """,  # noqa: RUF001
-    re.VERBOSE,
-)
-_SAMPLE_WORDS = 2000
-_MAX_GARBLED_SHARE = 0.2
+# Most legacy files are Western, and chardetng has no setting for a mild prior. Without a few of this word before the
+# text, it misreads one Western file in twenty, such as "£5" as "Ł5". The word's bytes are valid in every code page.
+_WESTERN_WORD, _WORDS_PER_WESTERN_WORD = "informação ".encode(WESTERN), 35
+_SAMPLE_WORDS, _SAMPLE_BYTES = 2000, 1 << 15
+_MAX_STRAY_SHARE = 0.2
+# chardetng uses the web's names, which for these mean the wider code pages that Windows writes.
+_CODECS = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "GBK": "gb18030", "Big5": "cp950", "windows-874": "cp874"}
 
 
-def detect_encoding(data: bytes) -> str | None:
-    """The name of the codec for text that begins with `data`, or None if it has none of the encodings we take.
-
-    Detection libraries are not asked about 8-bit text, since they misread many short texts in either direction.
-    """
+def detect_encoding(data: bytes) -> str:
+    """The name of the codec for text that begins with `data`. Any but a UTF is a guess."""
     if _WIDE_START.match(data):
         from charset_normalizer import from_bytes
 
-        encodings = ["utf_8", "cp1252", *_WIDE_ENCODINGS]  # Text in the first two may have a stray zero byte.
+        encodings = ["utf-8", WESTERN, *_WIDE_ENCODINGS]  # Text in the first two may have a stray zero byte.
         best = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False).best()
-        if best and best.encoding in _WIDE_ENCODINGS:
-            return best.encoding
+        if best and (name := codecs.lookup(best.encoding).name) in _WIDE_ENCODINGS:
+            return name
     valid = data.decode(errors="ignore")
     if len(data.decode(errors="replace")) - len(valid) <= len(valid) - len(valid.encode("ascii", "ignore")):
-        return "utf_8"  # Its bad bytes are no more than its other characters outside ASCII, and spoil only their rows.
-    words = list(islice(filterfalse(bytes.isascii, data.split()), _SAMPLE_WORDS))
-    garbled = sum(bool(_GARBLED.search(word.decode("cp1252", "replace"))) for word in words)
-    if garbled > _MAX_GARBLED_SHARE * len(words):
-        return None
-    return "utf_8" if _COMMON_UTF8.search(data) else "cp1252"
+        return "utf-8"  # Its bad bytes are no more than its other characters outside ASCII, and spoil only their rows.
+    guess = _guess_code_page(data)
+    return "utf-8" if guess == WESTERN and _COMMON_UTF8.search(data) else guess
+
+
+def _guess_code_page(data: bytes) -> str:
+    """Firefox's guess, from the first words that are not UTF-8. It reads only a few megabytes a second."""
+    try:
+        from chardetng_py.detector import EncodingDetector
+    except ImportError:
+        raise JobError(
+            "input.encoding: a file is not UTF-8, and chardetng-py, which guesses encodings, is not installed. "
+            "Install it, set the key, or save the file as UTF-8."
+        ) from None
+    words = list(islice(filterfalse(_is_utf8, filterfalse(bytes.isascii, data.split())), _SAMPLE_WORDS))
+    # One byte that Windows-1252 lacks would rule it out, where it should spoil only its row.
+    sound = [word for word in words if "\ufffd" not in word.decode(WESTERN, "replace")]
+    sample = b" ".join(sound if len(words) - len(sound) <= _MAX_STRAY_SHARE * len(words) else words)
+    detector, prior = EncodingDetector(), _WESTERN_WORD * (2 + len(words) // _WORDS_PER_WESTERN_WORD)
+    # Not the last, since the sample may end within a character.
+    detector.feed(prior + sample[:_SAMPLE_BYTES], last=False)
+    name = detector.guess(tld=None, allow_utf8=False)
+    return codecs.lookup(_CODECS.get(name, name)).name
+
+
+def _is_utf8(word: bytes) -> bool:
+    return word.decode(errors="ignore").encode() == word
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a small file. Raises UnicodeDecodeError if it has none of the encodings we take."""
-    if (encoding := detect_encoding(data)) == "cp1252":
+    """The text of a job file or a template. Raises UnicodeDecodeError unless it is Unicode or Western.
+
+    No setting could correct a wrong guess for such a file, so other code pages are not taken.
+    """
+    if (encoding := detect_encoding(data)) == WESTERN:
         from loguru import logger
 
         logger.warning("{} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.", name)
-    return data.decode(encoding or "utf_8").removeprefix("\ufeff")
+    return data.decode(encoding if encoding in (WESTERN, *_WIDE_ENCODINGS) else "utf-8").removeprefix("\ufeff")
 
 
 def without_code_fence(text: str) -> str:

@@ -59,6 +59,8 @@ class InputScan:
     notices: Notices
     # See `Reader.lists_as_text`.
     lists_as_text: dict[str, bool]
+    # The code pages other than Windows-1252 that were guessed for files, sorted.
+    encodings: tuple[str, ...]
     selection: Selection | None = None
 
     @property

@@ -46,11 +46,8 @@ Stored = TypeVar("Stored", bound=Versioned)
 def upgraded(record: Stored) -> Stored:
     """A stored plan, footer or manifest, with what the first release left out or named differently."""
     changes: dict[str, Any] = {}
-    if isinstance(record, Plan) and (limits := record.batch_limits) and limits.cache_bytes:
-        # Two of the limits were stored only in the job.
-        hardware = record.job["hardware"]
-        stored = {"cache_is_ceiling": hardware["cache_memory"] == "auto", "prefix_sharing": hardware["prefix_sharing"]}
-        changes = {"batch_limits": limits.model_copy(update=stored)} if limits.prefix_sharing is None else {}
+    if isinstance(record, Plan):
+        changes = dict(_changes_to_plan(record))
     elif isinstance(record, PartFooter) and "accelerator" not in record.model_fields_set:
         # Neither the accelerator nor the kernels were named, and JAX's engine was called left_pad.
         kernels = "reference 1" if record.engine == "packed" else None
@@ -64,6 +61,17 @@ def upgraded(record: Stored) -> Stored:
     elif isinstance(record, Manifest) and record.engines == ("left_pad", "packed"):
         changes = {"reproducibility": "none"}  # It claimed level `batch` for a table of two engines.
     return record.model_copy(update=changes) if changes else record
+
+
+def _changes_to_plan(plan: Plan) -> Iterator[tuple[str, Any]]:
+    if (limits := plan.batch_limits) and limits.cache_bytes and limits.prefix_sharing is None:
+        # Two of the limits were stored only in the job.
+        hardware = plan.job["hardware"]
+        stored = {"cache_is_ceiling": hardware["cache_memory"] == "auto", "prefix_sharing": hardware["prefix_sharing"]}
+        yield "batch_limits", limits.model_copy(update=stored)
+    if "encodings" not in plan.model_fields_set and not all(stamp.path.endswith(".parquet") for stamp in plan.inputs):
+        # Windows-1252 was the only guess, also for Central European text.
+        yield "encodings", None
 
 
 def _ran_on_jax(record: PartFooter | Manifest) -> bool:

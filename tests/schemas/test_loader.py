@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from rowmill.schemas import Job, JobError, load_job
-from tests.support.encodings import OTHER_SCRIPTS
+from tests.support.encodings import OTHER_CODE_PAGES
 
 MINIMAL = "input: {uri: in.jsonl}\nmodel: {uri: org/name}\noutput: {uri: out}\n"
 
@@ -142,8 +142,8 @@ def test_a_job_file_saved_on_windows(tmp_path, encoding):
     assert load_job(tmp_path / "job.yaml").prompt.template == "é\nx\n"
 
 
-@pytest.mark.parametrize(("text", "encoding"), OTHER_SCRIPTS)
-def test_a_job_file_in_another_script_must_be_unicode(tmp_path, text, encoding):
+@pytest.mark.parametrize(("text", "encoding"), OTHER_CODE_PAGES)
+def test_a_job_file_in_another_code_page_must_be_unicode(tmp_path, text, encoding):
     (tmp_path / "job.yaml").write_text(f"{MINIMAL}prompt:\n  system: {text}\n", encoding=encoding)
     with pytest.raises(JobError, match="Save the file as UTF-8"):
         load_job(tmp_path / "job.yaml")

@@ -2,9 +2,7 @@
 
 import codecs
 import io
-import posixpath
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -13,8 +11,7 @@ from typing import IO, Any
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Values
 from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding
-from rowmill.runner.notices import Note
-from rowmill.schemas.encodings import detect_encoding, without_code_fence
+from rowmill.schemas.encodings import WESTERN, detect_encoding, without_code_fence
 from rowmill.schemas.errors import JobError
 
 _CHUNK_BYTES = 1 << 20
@@ -25,9 +22,10 @@ _OTHER_FORMATS = {
     b"PAR1\x15": "a Parquet file",
     b"ARROW1\x00": "an Arrow file",
 }
-_NAME_ENCODING = "Set input.encoding, such as cp1251, shift_jis or gbk. With utf-8, only rows with bad bytes fail."
+_NAME_ENCODING = "Set input.encoding. With utf-8, only rows with bad bytes fail."
+_ONE_BYTE_ENCODINGS = ("iso8859", "cp125")
 # In these, reading can begin at any line, and a line's text tells how many bytes it had.
-_SEEKABLE_ENCODINGS = ("utf-8", "ascii", "iso8859", "cp125")
+_SEEKABLE_ENCODINGS = ("utf-8", "ascii", *_ONE_BYTE_ENCODINGS)
 
 
 @dataclass
@@ -61,12 +59,15 @@ class Block:
 
 
 class TextFile:
-    """A text file, from its start or from `entry`. An invalid byte becomes a lone surrogate: see `has_bad_bytes`."""
+    """A text file, from its start or from `entry`. An invalid byte becomes a lone surrogate: see `has_bad_bytes`.
+
+    A code page that had to be guessed is entered in `guessed`, under the file's name.
+    """
 
     def __init__(
-        self, stream: IO[bytes], name: str, encoding: str, notices: Counter[Note], entry: LineEntry | None = None
+        self, stream: IO[bytes], name: str, encoding: str, guessed: dict[str, str], entry: LineEntry | None = None
     ) -> None:
-        self._name, self._notices, self._seekable = name, notices, stream.seekable()
+        self._name, self._guessed, self._seekable = name, guessed, stream.seekable()
         codec = "utf-8" if encoding == "auto" else codecs.lookup(encoding).name.removesuffix("-sig")
         self._entry = entry or LineEntry(_Encoding(codec))
         if entry:
@@ -81,7 +82,7 @@ class TextFile:
         if is_first and (kind := next((kind for magic, kind in _OTHER_FORMATS.items() if chunk.startswith(magic)), "")):
             raise JobError(f"{self._name}: it is {kind}, not text. Correct its extension or input.format.")
         # A file without a byte-order mark does not say which UTF-16 it has.
-        if encoding.name == "utf-16" and (detected := detect_encoding(chunk) or "").startswith("utf_16"):
+        if encoding.name == "utf-16" and (detected := detect_encoding(chunk)).startswith("utf-16"):
             encoding.name = detected
         decoder = codecs.getincrementaldecoder(encoding.name)("surrogateescape")
         try:
@@ -90,7 +91,7 @@ class TextFile:
                     chunk += stream.read(1024)  # So that the word which decides is not cut off.
                     encoding.name = self._detect(chunk, is_first)
                     decoder = codecs.getincrementaldecoder(encoding.name)("surrogateescape")
-                    detect = encoding.name == "cp1252"  # The rest may yet turn out to be something else.
+                    detect = encoding.name.startswith(_ONE_BYTE_ENCODINGS)  # The rest may yet be something else.
                 yield decoder.decode(chunk)
                 chunk, is_first = stream.read(_CHUNK_BYTES), False
             yield decoder.decode(b"", final=True)
@@ -100,18 +101,22 @@ class TextFile:
             ) from None
 
     def _detect(self, chunk: bytes, is_first: bool) -> str:
-        is_western = self._entry.encoding.name == "cp1252"
+        """The encoding from `chunk` on. Raises JobError if the chunk contradicts the guess for the earlier ones."""
+        earlier = self._entry.encoding.name
         # Only at the start of a file can zero bytes mean UTF-16.
         detected = detect_encoding(chunk if is_first else chunk.replace(b"\0", b" "))
-        if is_western and detected == "utf_8":
+        if earlier == "utf-8":
+            if not detected.startswith("utf"):
+                self._guessed[self._name] = detected
+            return detected
+        if detected == "utf-8":
             raise JobError(f"{self._name}: parts of it are UTF-8, and parts are not. {_NAME_ENCODING}")
-        # In a long Western file, a chunk may by chance have a few odd signs and no other byte outside ASCII.
-        if is_western and len(chunk) - len(chunk.decode("ascii", "ignore")) <= _MAX_ODD_BYTES:
-            return "cp1252"
-        if detected is None:
-            raise JobError(f"{self._name}: it is neither UTF-8 nor Western European text. {_NAME_ENCODING}")
-        self._notices["guessed_encoding", posixpath.basename(self._name)] += detected == "cp1252" and not is_western
-        return codecs.lookup(detected).name
+        # A few accents are taken for Western. They cannot overturn a guess, but a Western start may have had too few.
+        if earlier == WESTERN != detected and len(chunk) - len(chunk.decode("ascii", "ignore")) > _MAX_ODD_BYTES:
+            raise JobError(
+                f"{self._name}: its start looks like {earlier}, and a later part like {detected}. {_NAME_ENCODING}"
+            )
+        return earlier
 
     def drop_code_fence(self) -> None:
         """Remove a Markdown code fence around a file of one chunk. That shifts offsets, so it ends seeking."""
@@ -132,8 +137,8 @@ class TextFile:
 
     def blocks(self, separators: str = "") -> Iterator[Block]:
         encoding, offset, number = self._entry.encoding, self._entry.offset, self._entry.number
-        can_enter = self._seekable and encoding.name.startswith(_SEEKABLE_ENCODINGS)
         for lines in split_lines(self.chunks(), self._name, separators, number - 1):
+            can_enter = self._seekable and encoding.name.startswith(_SEEKABLE_ENCODINGS)
             if (skipped := max(0, self._entry.wanted - number)) < len(lines):
                 start = LineEntry(encoding, offset, number, number) if can_enter else None
                 yield Block(lines[skipped:], number + skipped, start)
@@ -206,4 +211,5 @@ class TextReader(RecordReader):
         def row(line: str, number: int) -> Values:
             return bad_encoding(number) if has_bad_bytes(line) else {column: line.rstrip("\r\n")}
 
-        return line_batches(TextFile(stream, name, self._settings.encoding, self.notices, entry).blocks(), row)
+        file = TextFile(stream, name, self._settings.encoding, self.guessed_encodings, entry)
+        return line_batches(file.blocks(), row)

@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import re
+import sys
 import zipfile
 from datetime import date, datetime
 from itertools import permutations
@@ -22,7 +23,7 @@ from openpyxl import Workbook
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.text import split_lines
 from rowmill.schemas import JobError
-from tests.support.encodings import OTHER_SCRIPTS, WESTERN
+from tests.support.encodings import OTHER_CODE_PAGES, WESTERN
 from tests.support.files import open_inputs, read, written
 
 CYRILLIC = "Привет мир"
@@ -105,7 +106,6 @@ def test_files_as_people_save_them(tmp_path, name):
 
 
 SETTLED = [
-    ("a.csv", f"q\n{CYRILLIC}\n".encode("cp1251"), "input.encoding", {"encoding": "cp1251"}, CYRILLIC),
     ("a.csv", "a,b;q\n1,2;3\n", "input.delimiter", {"delimiter": ";"}, "3"),
     ("a.csv", "Title\n\nq\nx\ny\n", "input.header_row", {"header_row": 3}, "x"),
     ("a.tsv", 'q\tn\n"a" b\t1\n', "input.quoting", {"quoting": False}, '"a" b'),
@@ -241,12 +241,28 @@ def test_bad_bytes_among_utf8_garble_no_accent(tmp_path, count):
     assert [row for row in read(path)[0] if row != "bad_encoding"] == [{"text": "café"}]
 
 
-@pytest.mark.parametrize(("text", "encoding"), OTHER_SCRIPTS)
-def test_a_short_line_in_another_script_needs_its_encoding(tmp_path, text, encoding):
-    path = written(tmp_path, "a.csv", ("text\n" + "plain\n" * 50 + text).encode(encoding))
-    with pytest.raises(JobError, match=r"Set input\.encoding"):
-        read(path)
-    assert read(path, encoding=encoding)[0][-1] == {"text": text}
+@pytest.mark.parametrize(("text", "encoding"), OTHER_CODE_PAGES, ids=[name for _, name in OTHER_CODE_PAGES])
+def test_another_code_page_is_guessed_and_named(tmp_path, text, encoding):
+    path = written(tmp_path, "a.tsv", ("text\n" + "plain\n" * 50 + text).encode(encoding))
+    assert read(path)[0][-1] == {"text": text}
+    assert f"{encoding} for a.tsv" in open_inputs(str(path)).scan().notices["guessed_encoding"].message
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Да", "cp1251"), ("猫", "shift_jis"), ("Zoë à", "mac_roman")])
+def test_the_setting_settles_what_no_guess_can(tmp_path, text, encoding):
+    assert read(written(tmp_path, "a.txt", text.encode(encoding)), encoding=encoding)[0] == [{"text": text}]
+
+
+def test_a_byte_that_windows_1252_lacks_spoils_one_row(tmp_path):
+    rows = read(written(tmp_path, "a.txt", "señor à côté\n".encode("cp1252") * 3 + b"said\x9d\n"))[0]
+    assert rows == [{"text": "señor à côté"}] * 3 + ["bad_encoding"]
+
+
+def test_without_the_detector_an_encoding_must_be_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardetng_py.detector", None)
+    with pytest.raises(JobError, match=r"input\.encoding: .* not installed"):
+        read(path := written(tmp_path, "a.txt", b"caf\xe9"))
+    assert read(path, encoding="cp1252")[0] == [{"text": "café"}]
 
 
 @pytest.mark.parametrize("text", WESTERN)
@@ -265,6 +281,13 @@ def test_another_script_after_a_long_western_start(tmp_path):
     with pytest.raises(JobError, match=r"Set input\.encoding"):
         read(written(tmp_path, "a.txt", start + "次の文章を要約してください。".encode("shift_jis")))
     assert read(written(tmp_path, "a.txt", start + "¾cup".encode("cp1252")))[0][-1] == {"text": "¾cup"}
+
+
+def test_a_few_accents_do_not_overturn_a_guess(tmp_path):
+    text = OTHER_CODE_PAGES[0][0] + "\n" + ("x" * 99 + "\n") * 12_000
+    assert read(written(tmp_path, "a.txt", (text + "koń").encode("cp1250")))[0][-1] == {"text": "koń"}
+    with pytest.raises(JobError, match="parts of it are UTF-8"):
+        read(written(tmp_path, "a.txt", text.encode("cp1250") + "koń".encode()))
 
 
 def test_windows_1252_after_a_long_start_in_ascii(tmp_path):
