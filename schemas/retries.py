@@ -2,12 +2,13 @@
 
 import errno
 import os
+import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
+from itertools import islice
+from typing import Literal, TypeVar
 
-import tenacity
 from loguru import logger
 
 from rowmill.schemas.errors import RowmillError, RunError, describe
@@ -19,12 +20,17 @@ _NO_CREDENTIALS = ("NoCredentialsError", "DefaultCredentialsError", "ClientAuthe
 Value = TypeVar("Value")
 
 
-def pauses() -> Iterator[None]:
-    """For polling: each step sleeps twice as long as the last, up to a limit."""
+def _waits() -> Iterator[float]:
     seconds = FIRST_WAIT
     while True:
-        time.sleep(seconds)
+        yield seconds
         seconds = min(2 * seconds, _LONGEST_WAIT)
+
+
+def pauses() -> Iterator[None]:
+    """For polling: each step sleeps twice as long as the last, up to a limit."""
+    for seconds in _waits():
+        time.sleep(seconds)
         yield
 
 
@@ -62,23 +68,23 @@ def fault_of(error: BaseException) -> Literal["missing", "refused", "passing", "
 
 def retried(call: Callable[[], Value], patience: int = 1) -> Value:
     """Retry transient faults; `patience` multiplies the attempts. A missing file raises FileNotFoundError."""
+    # No error outlives its `except`. A kept one, as in tenacity, makes a cycle that holds every caller's buffers.
+    waits = islice(_waits(), ATTEMPTS * patience - 1)
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            fault = fault_of(error)
+            if fault == "missing" and not isinstance(error, FileNotFoundError):
+                raise FileNotFoundError(describe(error)) from None
+            if fault != "passing" or (seconds := next(waits, None)) is None:
+                raise
+            seconds += random.uniform(0, FIRST_WAIT)
+            logger.warning("Storage failed with {}; trying again in {:.1f} s", _name_of(error), seconds)
+        time.sleep(seconds)
 
-    def announce(state: Any) -> None:
-        # An error's own text may hold a signed address.
-        error = state.outcome.exception()
-        number = error.errno if isinstance(error, OSError) else None
-        fault = f'"{os.strerror(number)}"' if number and number in errno.errorcode else type(error).__name__
-        logger.warning("Storage failed with {}; trying again in {:.1f} s", fault, state.upcoming_sleep)
 
-    try:
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: fault_of(error) == "passing"),
-            stop=tenacity.stop_after_attempt(ATTEMPTS * patience),
-            wait=tenacity.wait_exponential(FIRST_WAIT, _LONGEST_WAIT) + tenacity.wait_random(0, FIRST_WAIT),
-            before_sleep=announce,
-            reraise=True,
-        )(call)
-    except Exception as error:
-        if fault_of(error) == "missing" and not isinstance(error, FileNotFoundError):
-            raise FileNotFoundError(describe(error)) from None
-        raise
+def _name_of(error: Exception) -> str:
+    """An error's own text may hold a signed address, and so is not logged."""
+    number = error.errno if isinstance(error, OSError) else None
+    return f'"{os.strerror(number)}"' if number and number in errno.errorcode else type(error).__name__

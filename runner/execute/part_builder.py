@@ -87,10 +87,6 @@ class PartBuilder:
         footer = self._footer(rows, notices=merge_notices(notices), **details, **counts.fields)
         return footer, writer.finish(footer)
 
-    def clear(self) -> None:
-        """Let go of the rows. A write leaves cycles that hold its callers, and a worker rarely collects those."""
-        self._pieces, self._kept = [], []
-
     def take_unsaved(self) -> IO[bytes] | None:
         """The results since the last call, as a file."""
         if not (tables := [table for piece in self._pieces if (table := piece.take_unsaved())]):

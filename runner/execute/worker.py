@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
-from itertools import chain, count, starmap
+from itertools import chain, starmap
 from typing import TYPE_CHECKING
 
 from rowmill.backends.types.requests import RequestGroup
@@ -35,8 +35,6 @@ _URGENT_SAVE_SECONDS = 0.1
 LAST_WRITES_SECONDS = 6.0
 _UPDATE_SECONDS = 0.25
 _WAITING_UPLOADS = 4
-# Storage calls leave cycles with large buffers, and too few objects to set off a collection.
-_PARTS_PER_COLLECTION = 16
 
 
 @contextmanager
@@ -65,7 +63,6 @@ class Worker:
         self._task = assignment.builder.binding.task
         self._saves_promptly = self._task.has_side_effects or assignment.is_paid
         self._parts: dict[int, PartBuilder] = {}
-        self._published = count(1)
         # The pieces that wait for the model, by the id of their groups.
         self._pieces: dict[int, tuple[PartBuilder, Piece]] = {}
         self._update, self._reusable = ProgressUpdate(), 0
@@ -177,9 +174,6 @@ class Worker:
             old = assignment.old_parts.get(part_name(part.index))
             stamp = publish(assignment.folder, assignment.plan, footer, data, old)
         self._report(PartPublished(part.index, part.rows_computed, stamp, part.origins))
-        part.clear()
-        if next(self._published) % _PARTS_PER_COLLECTION == 0:
-            gc.collect(1)
         for name in part.saved_files if self._saves_promptly else ():  # A long job would collect millions.
             assignment.folder.remove(name)
 
