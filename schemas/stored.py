@@ -94,7 +94,9 @@ class Source(Record):
     commit: str | None = None
     files: tuple[FileStamp, ...] = ()
     digests: dict[str, str] = {}
-    # Files that the first release left out of the fingerprint. They stay out for as long as they are unchanged.
+    # Set by the migrations: a regex of the names that `digests` was limited to.
+    covers: str = Field("", exclude=True)
+    # The files that such a pin had missed. They stay out of the fingerprint for as long as they are unchanged.
     adopted: dict[str, str] = {}
     # Which of "model", "adapter" and "tokenizer" it holds. The first release did not look.
     holds: tuple[str, ...] | None = None

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from fnmatch import fnmatch
 
-_FIRST_RELEASE = {
+_USUAL = {
     "chat template": ("chat_template.*",),
     "tokenizer": (
         "tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model", "*.tiktoken",
@@ -16,7 +16,7 @@ _FIRST_RELEASE = {
 }  # fmt: skip
 MORE_TEMPLATES = "additional_chat_templates"
 # With these, the tokenizers' patterns cover every name that one of transformers' tokenizer classes reads.
-_LATER = {
+_RARE = {
     "chat template": (f"{MORE_TEMPLATES}/*.jinja",),
     "tokenizer": (
         "*.spm", "tekken.json", "bpe.codes", "dict.txt", "*vocab*.json", "*.tokenizer", "word_*.json",
@@ -24,7 +24,7 @@ _LATER = {
     ),
     "weights": ("model.bin", "[0-9]*/pytorch_model.bin"),
 }  # fmt: skip
-PATTERNS = tuple(pattern for kinds in (_FIRST_RELEASE, _LATER) for group in kinds.values() for pattern in group)
+PATTERNS = tuple(pattern for kinds in (_USUAL, _RARE) for group in kinds.values() for pattern in group)
 FOLDERS = ("shard_*", "[0-9]*_*", MORE_TEMPLATES)
 ADAPTER_CONFIG, ADAPTER_TENSORS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR_FILES = ("*.safetensors", "*.bin", "*.npz")
@@ -38,14 +38,8 @@ def matches(name: str, patterns: Collection[str]) -> bool:
 
 def kind_of(name: str) -> str | None:
     """One of "chat template", "tokenizer" and "weights", or None for a file that affects no result."""
-    matching = (kind for kinds in (_FIRST_RELEASE, _LATER) for kind, group in kinds.items() if matches(name, group))
+    matching = (kind for kinds in (_USUAL, _RARE) for kind, group in kinds.items() if matches(name, group))
     return next(matching, None)
-
-
-def was_always_pinned(name: str) -> bool:
-    """Whether even the first release digested this file. Its stored fingerprints cover no others."""
-    is_listed = any(matches(name, group) for group in _FIRST_RELEASE.values())
-    return is_listed and not name.startswith(f"{MORE_TEMPLATES}/")
 
 
 def holds_tensors(name: str) -> bool:

@@ -1,6 +1,7 @@
 """Pins and fetches a model in a folder or a GGUF file, local or in storage. The pin is a digest of each file."""
 
 import hashlib
+import re
 import tempfile
 from contextlib import suppress
 from functools import partial
@@ -47,8 +48,8 @@ def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, A
                     content.update(chunk)
                 digests[file.path] = content.hexdigest()
     holds, adopted = file_kinds.contents_of(digests), earlier.adopted if earlier else {}
-    if earlier and earlier.holds is None:
-        adopted = {name: file_digest for name, file_digest in digests.items() if not file_kinds.was_always_pinned(name)}
+    if earlier and earlier.covers:
+        adopted = {name: file_digest for name, file_digest in digests.items() if not re.match(earlier.covers, name)}
     config = f"{folder}/{file_kinds.ADAPTER_CONFIG}"
     base = file_kinds.base_in(filesystem.cat_file(config)) if "adapter" in holds else None
     return source.model_copy(

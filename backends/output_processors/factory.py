@@ -1,8 +1,8 @@
 """Chooses the output processor for a decoder's task."""
 
 from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.outputs import end_tokens
 from rowmill.backends.model.text import load_tokenizer
-from rowmill.backends.model.traits import end_tokens
 from rowmill.backends.output_processors.generation import GenerationProcessor
 from rowmill.backends.output_processors.scoring import ScoringProcessor
 from rowmill.backends.types.batch import OutputProcessor

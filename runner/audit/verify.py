@@ -12,6 +12,7 @@ from rowmill.runner.metrics import evaluate
 from rowmill.runner.metrics.python import GRADES
 from rowmill.runner.output.folder import DATA, MANIFEST, STALE, SUCCESS, OutputFolder, part_name
 from rowmill.runner.output.footers import level_of
+from rowmill.runner.output.migrations import added_figures, has_earlier_rules
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.status import MEMBERS, members_of
@@ -19,7 +20,7 @@ from rowmill.runner.plan.attempts import named_entry
 from rowmill.runner.user_code import may_run, override_for
 from rowmill.schemas.errors import DamagedRecordError, JobError, RowmillError, RunError, suggest
 from rowmill.schemas.job import Job, redact
-from rowmill.schemas.stored import RULES_VERSION, Manifest, Overview, PartFooter, Plan
+from rowmill.schemas.stored import Manifest, Overview, PartFooter, Plan
 
 _PROBLEMS_SHOWN = 20
 
@@ -47,7 +48,7 @@ def verify(output: str | OutputFolder, rows: int, seed: int | None, overrides: S
             tables = [(attempt, attempt.footers) for attempt in attempts]
             problems, done = _recompute(tables if tables else [(results, footers)], rows, seed)
             verdict |= done
-        if problems and results.plan.rules_version < RULES_VERSION:
+        if problems and has_earlier_rules(results.plan):
             problems.append("an earlier release wrote it, and may have misread its input. Run its job again to mend it")
     except DamagedRecordError as error:
         raise RunError(str(error)) from None  # An attempt's plan.
@@ -203,7 +204,7 @@ def _check_manifest(results: Results, manifest: Manifest, footers: list[PartFoot
     yield from (f"{name}: it has changed since it was written" for name in results.folder.altered(manifest.files))
     if GRADES in results.folder.altered(manifest.files):
         return
-    added = {"low", "high", "rows_cut"} if results.plan.rules_version < RULES_VERSION else set()
+    added = added_figures(results.plan)
     stored, fresh = (
         [metric.model_dump(exclude=dict.fromkeys(added, True) | {"groups": {"__all__": added}}) for metric in metrics]
         for metrics in (manifest.metrics, evaluate(results).metrics)

@@ -16,7 +16,7 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.steps import TableJob
-from rowmill.schemas.stored import RULES_VERSION, Plan
+from rowmill.schemas.stored import Plan
 
 # The output rows of one input row.
 Samples = list[dict[str, Any]]
@@ -39,6 +39,8 @@ class FinishedTable(Protocol):
     def labels(self) -> tuple[str, ...]: ...
     @property
     def holds_numbers_as_text(self) -> bool: ...
+    @property
+    def is_graded_leniently(self) -> bool: ...
     def holds_lists_as_text(self, column: str) -> bool: ...
     def is_dropped(self, column: str) -> bool: ...
     def rows(self, columns: Collection[str]) -> Iterator[Samples]: ...
@@ -65,8 +67,7 @@ class Grader:
         self.reasons: Counter[str] = Counter()
         # The text of the notice `grader_failed`.
         self.detail = ""
-        # A table written under earlier rules must still open. Running its job again grades it strictly.
-        self._is_lenient = table.plan.rules_version < RULES_VERSION
+        self._is_lenient = table.is_graded_leniently
         self._target, self._path = split_path(metric.target, table.column_names) if metric.target else ("", [])
         parses_text = bool(self._target) and (metric.target_is != "text" or self.job.task.kind != "generate")
         self._lists_as_text = parses_text and table.holds_lists_as_text(self._target)
@@ -126,7 +127,7 @@ class Grader:
         return 0.0, 0.0
 
     def refuse(self, problem: str) -> None:
-        """Raise a JobError about the targets, unless the table was written under earlier rules."""
+        """Raise a JobError about the targets, unless the table is graded leniently."""
         if not self._is_lenient:
             key = f"metrics.{self.job.metrics.index(self.metric)}" if self.metric in self.job.metrics else "metrics"
             raise JobError(f"{key}.target: {problem}. Then run the job again: no row is computed twice.")

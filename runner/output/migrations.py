@@ -8,16 +8,23 @@ leave the key as it is: they read the same tokens, or the same reply of a server
 """
 
 import asyncio
+import fnmatch
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from rowmill.backends.model.traits import INT8_METHOD
+from rowmill.backends.model.decoders.quantized import read_quantization
+from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.outputs import activation_of, end_tokens
+from rowmill.backends.model.sources import has_tokenizer
+from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.server.replies import FILTERED, with_thought
+from rowmill.backends.types.execution import ModelFiles
 from rowmill.backends.types.requests import GenerateRequest, Request
 from rowmill.backends.types.results import Bundled, Generation, Scores, Thought, ToolCall, Usage
 from rowmill.backends.wrappers.bundles import unbundle
@@ -25,10 +32,20 @@ from rowmill.runner.tasks.base import Cells, RowWork, Slot, Task, softmax
 from rowmill.runner.tasks.choose import ChooseTask
 from rowmill.runner.tasks.generate import GenerateTask
 from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
+from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import RunError
 from rowmill.schemas.hardware import Server
 from rowmill.schemas.job import Job
-from rowmill.schemas.stored import FileStamp, Fingerprint, Manifest, ModelPin, PartFooter, Plan, Versioned
+from rowmill.schemas.stored import (
+    RULES_VERSION,
+    FileStamp,
+    Fingerprint,
+    Manifest,
+    ModelPin,
+    PartFooter,
+    Plan,
+    Versioned,
+)
 
 # The columns that follow from a result's tokens or scores, with the notices that come with it.
 _DERIVED = (
@@ -39,6 +56,15 @@ _DERIVED = (
 _LOST = {"server_defaults", "server_tool_calls", "server_no_answer"}
 # How far `verify` lets a number be off in the first release's int8, which moves log-probabilities by several tenths.
 OLD_INT8_TOLERANCE = 1.0
+# A trait of every job in int8. Rows without it were quantised by the first release, with no Hadamard transform.
+INT8_METHOD = "int8 method"
+# The files of a model's folder that the first release put into a fingerprint.
+_FIRST_PATTERNS = (
+    "chat_template.*", "tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json", "*.model",
+    "*.tiktoken", "*config.json", "*.index.json", "*.py", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin",
+    "shard_*/*.npz", "modules.json", "config_sentence_transformers.json",
+)  # fmt: skip
+_FIRST_FILES = f"(?!additional_chat_templates/)(?:{'|'.join(map(fnmatch.translate, _FIRST_PATTERNS))})"
 
 Stored = TypeVar("Stored", bound=Versioned)
 
@@ -69,6 +95,12 @@ def _changes_to_plan(plan: Plan) -> Iterator[tuple[str, Any]]:
         hardware = plan.job["hardware"]
         stored = {"cache_is_ceiling": hardware["cache_memory"] == "auto", "prefix_sharing": hardware["prefix_sharing"]}
         yield "batch_limits", limits.model_copy(update=stored)
+    sources = {name: getattr(plan.model, name) for name in ("weights", "tokenizer", "adapter")}
+    if first := {
+        name: source for name, source in sources.items() if source and source.digests and source.holds is None
+    }:
+        marked = {name: source.model_copy(update={"covers": _FIRST_FILES}) for name, source in first.items()}
+        yield "model", plan.model.model_copy(update=marked)
     if "encodings" not in plan.model_fields_set and not all(stamp.path.endswith(".parquet") for stamp in plan.inputs):
         # Windows-1252 was the only guess, also for Central European text.
         yield "encodings", None
@@ -81,6 +113,41 @@ def _ran_on_jax(record: PartFooter | Manifest) -> bool:
 def has_old_int8(record: Plan | Manifest) -> bool:
     """Whether the rows are in the first release's int8. No such row can be computed today, or stand beside new ones."""
     return record.fingerprint.shown.get("model.quantize") == "int8" and INT8_METHOD not in record.fingerprint.digests
+
+
+def traits_of(job: Job, facts: ModelFacts, files: ModelFiles, tokenizer: Tokenizer | None) -> dict[str, Any]:
+    """The fingerprint's entries for what this job's model was once read without, by name.
+
+    The files' digests cover all of it. But earlier releases read the same files without applying it, so a job that has
+    such a trait needs another fingerprint than it had then.
+    """
+    traits: dict[str, Any] = {}
+    kind, ends = job.task.kind, end_tokens(facts, tokenizer)
+    may_end = not job.sampling.ignore_eos or "ignore_eos" in job.sampling.columns or job.input.format == "openai_batch"
+    if kind == "generate" and may_end and facts.eos_ids and (ends != facts.eos_ids or facts.has_wrapper_eos):
+        traits["end tokens"] = sorted(ends)
+    if not isinstance(facts.config, dict | None) and read_quantization(facts.config).method == "modelopt":
+        traits["scales of the weights"] = "modelopt"
+    if job.model.quantize == "int8":
+        traits[INT8_METHOD] = "Hadamard"
+    if kind == "embed" and facts.sentence and facts.sentence.dimensions:
+        traits["embedding size"] = facts.sentence.dimensions
+    if kind == "classify" and activation_of(facts) != activation_of(replace(facts, activation=None)):
+        traits["activation"] = facts.activation
+    if tokenizer and files.tokenizer == files.adapter and not job.model.tokenizer:
+        # Training often saves an unchanged copy.
+        base = Tokenizer(replace(files, tokenizer=files.weights)) if has_tokenizer(Path(files.weights)) else None
+        if base is None or _behaviour(base) != _behaviour(tokenizer):
+            traits["adapter's tokenizer"] = _behaviour(tokenizer)
+    return traits
+
+
+def _behaviour(tokenizer: Tokenizer) -> str:
+    """A digest of everything that decides how the tokenizer encodes."""
+    inner = tokenizer.inner
+    rules = tokenizer.to_json() if tokenizer.is_compiled else (type(inner).__name__, inner.get_vocab())
+    named = {name: token for name, token in inner.special_tokens_map.items() if name != "pad_token"}
+    return digest(rules, inner.chat_template, named, tokenizer.longest, tokenizer.frame([]))
 
 
 def earlier_pins(pin: ModelPin, earlier: Plan, keeps_old_int8: bool) -> Iterator[ModelPin]:
@@ -128,6 +195,21 @@ def with_added_columns(stored: pa.Table, schema: pa.Schema) -> pa.Table:
         rows = [logprobs and softmax(logprobs) for logprobs in stored["choice_logprobs"].to_pylist()]
         columns["choice_probabilities"] = pa.array(rows, pa.list_(pa.float64()))
     return pa.table({name: columns.get(name, pa.nulls(len(stored))) for name in schema.names}).cast(schema)
+
+
+def has_earlier_rules(plan: Plan) -> bool:
+    """Whether the table may hold misread rows. It must still open, so unclear targets are left out and not refused."""
+    return plan.rules_version < RULES_VERSION
+
+
+def added_figures(plan: Plan) -> set[str]:
+    """The fields of a metric that the table's manifest lacks."""
+    return {"low", "high", "rows_cut"} if has_earlier_rules(plan) else set()
+
+
+def lacks_lists_as_text(plan: Plan) -> bool:
+    """Whether the plan does not record which columns of a JSON input were written as text."""
+    return not plan.rules_version
 
 
 def labels_in(entries: Iterable[dict[str, Any]]) -> tuple[str, ...]:

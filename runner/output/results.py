@@ -13,7 +13,7 @@ from rowmill.runner.inputs.listing import format_of
 from rowmill.runner.inputs.snapshots import Snapshots
 from rowmill.runner.metrics.base import Samples
 from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
-from rowmill.runner.output.migrations import labels_in
+from rowmill.runner.output.migrations import has_earlier_rules, labels_in, lacks_lists_as_text
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, RunError
@@ -141,13 +141,18 @@ class Results:
         """Whether `rows` gives this column's lists as JSON text. A CSV file or a sheet has no other way to hold one."""
         if self._format in _WITHOUT_LISTS:
             return True
-        is_mixed = column in self.plan.lists_as_text or (self._format in _JSON and not self.plan.rules_version)
+        is_mixed = column in self.plan.lists_as_text or (self._format in _JSON and lacks_lists_as_text(self.plan))
         return is_mixed and not self._comes_from_input(column)
 
     @property
     def holds_numbers_as_text(self) -> bool:
         """Whether the input has no types, or a column whose numbers stand among texts."""
         return self._format in ("csv", "tsv") or "mixed_columns" in self.plan.notices
+
+    @property
+    def is_graded_leniently(self) -> bool:
+        """Whether a row with an unclear target is left out, where today's run would stop."""
+        return has_earlier_rules(self.plan)
 
     @cached_property
     def _format(self) -> str:
@@ -157,7 +162,7 @@ class Results:
     def _comes_from_input(self, column: str) -> bool:
         """Whether the output lacks a column, or its copy cannot tell a list from a text that looks like one."""
         is_target = any(metric.target == column for metric in self.job.metrics)
-        if is_target and self._format in _JSON and not self.plan.rules_version:
+        if is_target and self._format in _JSON and lacks_lists_as_text(self.plan):
             is_text = (column, pa.string()) in ((field.name, field.type) for field in input_schema(self.plan))
             return self.is_dropped(column) or (is_text and self._has_input)
         return self.is_dropped(column) or (is_target and self.plan.lists_as_text.get(column, False))

@@ -13,10 +13,11 @@ from rowmill.runner.output.batch_store import BatchStore
 from rowmill.runner.output.folder import OVERVIEW, PLAN, SAVED, STALE, OutputFolder
 from rowmill.runner.output.footers import finished_parts, level_of, notices_of
 from rowmill.runner.output.ledger import Ledger, describe_spending, is_within, outermost
+from rowmill.runner.output.migrations import has_earlier_rules
 from rowmill.runner.output.parts import merge_errors
 from rowmill.runner.terminal import shorten
 from rowmill.schemas.spending import OpenBatch
-from rowmill.schemas.stored import RULES_VERSION, Manifest, Overview, PartFooter, Plan
+from rowmill.schemas.stored import Manifest, Overview, PartFooter, Plan
 
 # The key under which commands list the members of each kind of overview.
 MEMBERS = {"steps": "steps", "matrix": "combinations"}
@@ -46,7 +47,7 @@ def _status_of(folder: OutputFolder) -> dict[str, Any]:
     parts = list(finished_parts(plan, folder.footers()).values())
     errors = merge_errors(part.errors for part in parts)
     notices = manifest.notices if manifest and manifest.plan_id == plan.id else notices_of(plan, parts)
-    if parts and plan.rules_version < RULES_VERSION:
+    if parts and has_earlier_rules(plan):
         notices = notices | notice("unchecked", sum(part.rows for part in parts))
     return (
         {

@@ -15,7 +15,6 @@ from rowmill.backends.model.facts import ModelFacts, read_facts
 from rowmill.backends.model.families import check_fit
 from rowmill.backends.model.sources import ModelSources, NamedModel
 from rowmill.backends.model.text import Tokenizer, load_tokenizer
-from rowmill.backends.model.traits import traits_of
 from rowmill.backends.registry import open_backend
 from rowmill.backends.server import configure as server_configure
 from rowmill.backends.torch.configure import require_peft
@@ -25,7 +24,7 @@ from rowmill.backends.types.requests import EncodeRequest, RequestGroup
 from rowmill.backends.types.results import Encoding
 from rowmill.runner.metrics import check_metrics
 from rowmill.runner.output.folder import OutputFolder
-from rowmill.runner.output.migrations import earlier_pins, has_old_int8
+from rowmill.runner.output.migrations import earlier_pins, has_old_int8, traits_of
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.plan.binding import Binding, bind
 from rowmill.runner.plan.fingerprint import make_fingerprint

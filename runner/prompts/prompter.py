@@ -14,9 +14,9 @@ from rowmill.backends.model.calls.detection import call_format
 from rowmill.backends.model.calls.formats import CallFormat
 from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.facts import ModelFacts
+from rowmill.backends.model.outputs import end_tokens
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.model.thought_markers import confirmed_markers, options_for_answering
-from rowmill.backends.model.traits import end_tokens
 from rowmill.backends.model.turns import TurnEncoder
 from rowmill.backends.server.protocol import chat_for_server
 from rowmill.backends.types.prompts import Chat, Messages, image_parts, is_continued, options_of, text_of, with_text

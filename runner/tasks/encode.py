@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowmill.backends.model.facts import ModelFacts, max_text_tokens, sentence_settings
-from rowmill.backends.model.traits import activation_of
+from rowmill.backends.model.outputs import activation_of
 from rowmill.backends.types.requests import EncodeRequest
 from rowmill.backends.types.results import Encoding
 from rowmill.runner.inputs.columns import require_column

@@ -14,7 +14,7 @@ from rowmill.runner.prompts.messages import user_turns
 from rowmill.runner.prompts.templates import Template
 from rowmill.runner.tasks.base import Cells, ModelView, Outcome, RowWork, Slot, Turns
 from rowmill.runner.tasks.episode_loop import EpisodeLoop, EpisodeRequest, Opening
-from rowmill.runner.tasks.generate import GenerateTask
+from rowmill.runner.tasks.generate import GenerateTask, RowSampling
 from rowmill.runner.tasks.replay import StoredSession
 from rowmill.runner.tasks.transcript import EPISODE_FIELDS
 from rowmill.runner.tools import Toolbox, Toolset
@@ -22,7 +22,7 @@ from rowmill.runner.tools.toolsets import toolset_of
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job, Prompt
-from rowmill.schemas.sampling import CONSTRAINTS, Sampling
+from rowmill.schemas.sampling import CONSTRAINTS
 from rowmill.schemas.stored import TOOL_CODE
 
 
@@ -105,16 +105,8 @@ class EpisodeTask(GenerateTask):
         super().check(model)
         self._model = model
 
-    def prepare_with(
-        self,
-        sampling: Sampling,
-        overrides: dict[str, Any],
-        values: dict[str, Any],
-        identity: Identity,
-        model: ModelView,
-        parallel_calls: bool,
-    ) -> RowWork:
-        work = super().prepare_with(sampling, overrides, values, identity, model, parallel_calls)
+    def prepare_with(self, own: RowSampling, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
+        work, sampling = super().prepare_with(own, values, identity, model), own.sampling
         first, column = work.request, self._episode.user_turns_column
         assert isinstance(first, GenerateRequest)
         later = user_turns(values[column], column) if column else []

@@ -150,8 +150,9 @@ class EpisodeLoop:
         context = self._model.context if self._prompter.tokenises else None
         if context and len(prompt) >= context:
             raise _context_full(f"the episode has {len(prompt):,} tokens", context)
-        offer = offer and offer._replace(prompt=tuple(prompt))
-        params, offer = self._task.after_prompt(ReplyContext(params, offer), prompt, chat, self._model)
+        if chat is not self._opening.chat:  # The task has fitted both to the row's own prompt.
+            offer = offer and offer._replace(prompt=tuple(prompt))
+            params, offer = self._task.after_prompt(ReplyContext(params, offer), prompt, chat, self._model)
         if context:
             params = replace(params, max_new_tokens=min(params.max_new_tokens, context - len(prompt)))
         content = None if self._prompter.tokenises else self._prompter.fit(chat)

@@ -13,8 +13,8 @@ import pyarrow as pa
 from pydantic import ValidationError
 
 from rowmill.backends.configure import capabilities_of
+from rowmill.backends.model.outputs import end_tokens
 from rowmill.backends.model.thought_markers import after_prompt, likely_markers, split_thought
-from rowmill.backends.model.traits import end_tokens
 from rowmill.backends.output_processors.generation import CompletionFactory
 from rowmill.backends.server import anthropic_messages
 from rowmill.backends.server.provider_checks import ANTHROPIC_TEMPERATURE
@@ -54,6 +54,15 @@ class ReplyContext(NamedTuple):
 
     params: SamplingParams
     offer: ToolOffer | None
+
+
+class RowSampling(NamedTuple):
+    """One row's own sampling settings."""
+
+    sampling: Sampling
+    # Where `sampling` departs from the job's, for the row's key.
+    overrides: dict[str, Any]
+    parallel_calls: bool = True
 
 
 class GenerateTask(Task):
@@ -199,18 +208,11 @@ class GenerateTask(Task):
                 raise RowError("bad_setting", f"{key} from column {columns[key]}: {problem['msg']}.") from None
             sampling = sampling.model_copy(update={setting: getattr(checked, setting) for setting in overrides})
             overrides = checked.model_dump(mode="json", include=set(overrides))
-        return self.prepare_with(sampling, overrides, values, identity, model, parallel_calls=True)
+        return self.prepare_with(RowSampling(sampling, overrides), values, identity, model)
 
-    def prepare_with(
-        self,
-        sampling: Sampling,
-        overrides: dict[str, Any],
-        values: dict[str, Any],
-        identity: Identity,
-        model: ModelView,
-        parallel_calls: bool,
-    ) -> RowWork:
-        """`prepare` under a row's own `sampling`. `overrides` is where that departs from the job's, for the key."""
+    def prepare_with(self, own: RowSampling, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
+        """`prepare` under a row's own sampling settings."""
+        sampling, overrides, parallel_calls = own
         if (overrides or self._sampling.columns) and (reason := self._unsupported_reason(sampling, model)):
             raise RowError("bad_setting", reason)
         params, prompter = self._params, model.prompter

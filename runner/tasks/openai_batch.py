@@ -17,7 +17,7 @@ from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.prompts.source import OPTIONS
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.runner.tasks.encode import EmbedTask, truncate_embedding
-from rowmill.runner.tasks.generate import GenerateTask
+from rowmill.runner.tasks.generate import GenerateTask, RowSampling
 from rowmill.runner.tasks.openai_requests import CHAT, EMBEDDINGS, RESPONSES, BatchRequest
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError
@@ -131,7 +131,7 @@ def _prepare_generation(
             notes += (("lowered_limit", ""),)
     sampling, overrides = request.sampling.model_copy(update=changes), request.overrides | changes
     overrides |= {"parallel_tool_calls": False} if "tools" in request.options and not request.parallel_calls else {}
-    work = task.prepare_with(sampling, overrides, values, identity, model, request.parallel_calls)
+    work = task.prepare_with(RowSampling(sampling, overrides, request.parallel_calls), values, identity, model)
     return replace(work, notes=work.notes + notes)
 
 
