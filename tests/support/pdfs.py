@@ -43,10 +43,10 @@ def raw_pdf(content=_TEXT, box=(612, 792), pages=1, resources=b"", objects=()):
     return b"%PDF-1.4\n" + numbered + b"trailer\n<< /Root 1 0 R >>\n%%EOF\n"
 
 
-def slow_to_read():
+def slow_to_read(pages=1):
     """Its page draws a form of 4 MB of operators without effect, a million times."""
     form = _stream(b"q Q " * 1_000_000, b"/Subtype /Form /BBox [0 0 9 9]")
-    return raw_pdf(_TEXT + b" /X Do" * 1_000_000, resources=b"/XObject << /X 5 0 R >>", objects=[form])
+    return raw_pdf(_TEXT + b" /X Do" * 1_000_000, pages=pages, resources=b"/XObject << /X 5 0 R >>", objects=[form])
 
 
 def slow_to_draw(pages=1):

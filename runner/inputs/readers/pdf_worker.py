@@ -10,6 +10,7 @@ import math
 import mmap
 import os
 import resource
+import select
 import signal
 import socket
 from contextlib import suppress
@@ -80,6 +81,7 @@ def _serve(channel: socket.socket) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     while (received := socket.recv_fds(channel, 4096, 2))[0]:
         request, (pdf, pipe) = json.loads(received[0]), received[1]
+        ended, running = os.pipe()
         if not (fork := os.fork()):
             try:
                 with os.fdopen(pipe, "wb") as output:
@@ -87,8 +89,11 @@ def _serve(channel: socket.socket) -> None:
                 os._exit(0)
             finally:
                 os._exit(1)
-        os.close(pdf)
-        os.close(pipe)
+        for descriptor in (pdf, pipe, running):
+            os.close(descriptor)
+        if channel in select.select([channel, ended], [], [])[0]:  # The job has gone.
+            os.kill(fork, signal.SIGKILL)
+        os.close(ended)
         channel.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
 
 

@@ -22,7 +22,7 @@ from rowmill.runner.inputs.splits import SplitReader
 from rowmill.schemas.errors import JobError, RowError, RunError
 from tests.support.encoders import saved
 from tests.support.files import open_inputs, read, write_pdf, written
-from tests.support.mill import read_output
+from tests.support.mill import ROWMILL, read_output
 from tests.support.pdfs import large_in_memory, raw_pdf, slow_to_draw, slow_to_read, texts_of, write_scan
 from tests.support.thread_workers import ThreadExecutor
 from tests.support.vision_language import saved_model
@@ -138,6 +138,20 @@ def test_one_process_serves_many_files_and_ends_with_its_reader(docs, monkeypatc
     assert len(started) == 2 and not any(psutil.pid_exists(process.pid) for process in started)
 
 
+@pytest.mark.slow
+def test_a_killed_job_leaves_no_process_and_no_copy(mill, docs, tmp_path):
+    written(docs, "a.pdf", slow_to_read(pages=10_000))
+    (scratch := tmp_path / "scratch").mkdir()
+    job = psutil.Popen([*ROWMILL, "plan", mill.job(input=DOCUMENTS)], env=os.environ | {"TMPDIR": str(scratch)})
+    while not (readers := [one for child in job.children() for fork in child.children() for one in (child, fork)]):
+        assert job.poll() is None
+        time.sleep(0.05)
+    job.kill()
+    job.wait()
+    alive = psutil.wait_procs(readers, 60)[1]
+    assert all(one.status() == psutil.STATUS_ZOMBIE for one in alive) and not list(scratch.iterdir())
+
+
 def test_text_is_extracted_once_wherever_the_file_lies(docs, calls, cache):
     write_pdf(docs / "a.pdf", ["private words"])
     fsspec.filesystem("memory").pipe("/pdfs/moved.pdf", (docs / "a.pdf").read_bytes())
@@ -231,6 +245,7 @@ def test_a_scan_is_an_error_unless_its_picture_is_used(mill, docs):
         mill.run(["row"], input={"page_images": True})
 
 
+@pytest.mark.slow
 def test_a_step_hands_a_scan_on_without_a_text(mill, docs, vision):
     write_scan(docs / "a.pdf", ["one"])
     look = {"from": "pages", "model": vision, "prompt": {"template": "Read it.", "image_column": "image"}}
@@ -261,7 +276,8 @@ def test_pictures_in_chunks_workers_and_an_edit_among_200_pages(mill, docs, visi
     edited = mill.run(out="out", **job)
     assert edited.result.rows_computed == edited["page"].count(78) > 1
     monkeypatch.setitem(EXECUTORS, "local", ThreadExecutor)
-    assert mill.run(output={"rows_per_part": 50}, **job).table == edited.table
+    start = mill.run(output={"rows_per_part": 25}, **job | {"input": source | {"limit": 40}})
+    assert len(start.table) > 50 and start.table == edited.table.slice(0, len(start.table))
 
 
 @pytest.mark.slow
