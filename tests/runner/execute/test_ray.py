@@ -16,6 +16,7 @@ import pytest
 
 from rowmill.schemas import JobError
 from tests.support import servers
+from tests.support.files import write_pdf
 from tests.support.mill import merged, read_output
 from tests.support.processes import part_stamps, running, wait_until
 from tests.support.servers import free_port
@@ -133,6 +134,28 @@ def test_episodes_have_the_local_bits(mill, agent, cluster):
     )
     assert (done.returncode, "the workers cannot" in done.stderr) == (0, False), done.stderr
     assert read_output(mill.folder / "on-ray") == expected
+
+
+@pytest.mark.slow
+def test_pdfs_in_a_bucket_give_the_local_pages_and_pictures(mill, cluster):
+    (docs := mill.folder / "docs").mkdir()
+    write_pdf(docs / "a.pdf", [f"page {number}" for number in range(20)])
+    (docs / "b.pdf").write_text("damaged")
+    source = {"uri": "docs", "format": "documents", "page_images": True}
+    settings = {"input": source, "output": {"rows_per_part": 18}, "errors": {"max_fraction": 0.1}}
+    expected = mill.run(**settings).table
+    with servers.moto(mill.folder, cluster.s3_port) as (bucket, options):
+        store = fsspec.filesystem("s3", use_listings_cache=False, **options)
+        store.put(str(docs), f"{bucket}/docs", recursive=True)
+        stored = {
+            key: {"uri": f"{bucket}/{name}", "storage_options": options}
+            for key, name in [("input", "docs"), ("output", "out")]
+        }
+        done = mill.command(
+            "run", mill.job(**merged(settings, stored)), "hardware.executor=ray", "hardware.data_parallel=1"
+        )
+        assert (done.returncode, "the workers cannot" in done.stderr) == (0, False), done.stderr
+        assert pq.read_table("mill/out/data", filesystem=store) == expected
 
 
 @pytest.mark.skipif(not os.environ.get("ROWMILL_TEST_SERVICES"), reason="part of make test-services")
