@@ -76,7 +76,7 @@ class ImageSource:
         if isinstance(data, RowError):
             raise RowError(data.args[0], data.args[1].replace(_CELL, name))
         if data == NOT_DRAWN and self._job.input.page_images:
-            raise RowError("bad_image", "PDFium crashed or ran out of time while drawing this PDF. Mend the file.")
+            raise RowError("bad_image", "PDFium crashed or passed a limit while drawing this PDF. Mend the file.")
         if not isinstance(data, bytes):
             code, what = ("null_value", "null") if data is None else ("bad_value", "no URI, bytes or {bytes, path}")
             raise RowError(code, f"{name} is {what}.")

@@ -54,9 +54,12 @@ def _texts(pdf: Any, limits: dict[str, Any]) -> dict[str, Any]:
     return {"texts": texts}
 
 
-def _draw(pdf: Any, index: int, output: IO[bytes]) -> None:
+def _draw(pdf: Any, index: int, limits: dict[str, Any], output: IO[bytes]) -> None:
     pdf.init_forms()  # Or what was typed into a form would be left out.
     width, height = (page := pdf[index]).get_size()
+    images = page.get_objects([pypdfium2.raw.FPDF_PAGEOBJ_IMAGE])
+    if any(math.prod(image.get_px_size()) > limits["pixels"] for image in images):
+        raise MemoryError  # PDFium would leave out an image that it has no room for, and report nothing.
     scale = min(math.sqrt(_PIXELS / (width * height)), _MAX_SIDE / max(width, height))
     page.render(scale).to_pil().save(output, "JPEG", quality=_JPEG_QUALITY)
 
@@ -66,7 +69,7 @@ def _answer(request: dict[str, Any], pdf: int, output: IO[bytes]) -> None:
     limits = request["limits"]
     _set_deadline(limits["seconds"])
     if request["page"] is not None:
-        _draw(_open(pdf, limits), request["page"], output)
+        _draw(_open(pdf, limits), request["page"], limits, output)
         return
     try:
         reply = _texts(_open(pdf, limits), limits)
@@ -91,7 +94,7 @@ def _serve(channel: socket.socket) -> None:
                 os._exit(1)
         for descriptor in (pdf, pipe, running):
             os.close(descriptor)
-        if channel in select.select([channel, ended], [], [])[0]:  # The job has gone.
+        if channel.fileno() in select.select([channel.fileno(), ended], [], [])[0]:  # The job has gone.
             os.kill(fork, signal.SIGKILL)
         os.close(ended)
         channel.sendall(b"%d" % os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))

@@ -21,6 +21,8 @@ class Limits(NamedTuple):
     pages: int = 20_000
     characters: int = 100_000_000
     memory: int = 2 << 30
+    # Of an image within a page that is drawn.
+    pixels: int = 500_000_000
     # Of processor time: for one picture, and with an allowance for each page, for the file's text.
     seconds: float = 30
     seconds_per_page: float = 0.1

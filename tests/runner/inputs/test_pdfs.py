@@ -223,6 +223,13 @@ def test_a_picture_is_the_page_whatever_its_size(docs):
     assert expected.min() < 20 and np.abs(np.asarray(pictures[0]) - expected).max() < 40
 
 
+def test_a_page_with_a_vast_image_is_not_drawn_as_blank(docs):
+    image = b"<< /Subtype /Image /Width 60000 /Height 60000 /ColorSpace /DeviceRGB /BitsPerComponent 8 /Length 0 >>"
+    objects = [image + b"\nstream\n\nendstream"]
+    written(docs, "a.pdf", raw_pdf(b"612 0 0 792 0 0 cm /X Do", resources=b"/XObject << /X 5 0 R >>", objects=objects))
+    assert read(docs, format="documents", page_images=True)[1]["image"].to_pylist() == [b""]
+
+
 def test_a_vision_model_reads_scans_and_an_edited_one_alone(mill, docs, vision, calls):
     write_scan(docs / "a.pdf", ["one", "two", "three"])
     job = {"input": PICTURES, "model": vision, "out": "out", "output": {"rows_per_part": 1}}
