@@ -15,7 +15,8 @@ FALLBACK_CODES = (
     "environment_failed", "reply_too_long", "reply_not_text", "template_error", "null_value", "bad_value",
     "bad_messages", "bad_tools", "bad_setting", "bad_request", "unsupported_parameter", "unknown_token",
     "empty_prompt", "empty_continuation", "too_few_examples", "no_mask", "missing_image", "bad_image",
-    "image_too_large", "image_outside_roots", "bad_conditioning", "no_placeholder",
+    "image_too_large", "image_outside_roots", "bad_conditioning", "no_placeholder", "missing_audio", "bad_audio",
+    "audio_too_large", "audio_too_long", "audio_outside_roots",
 )  # fmt: skip
 # The row errors that arise before any setting of an entry is read.
 INPUT_CODES = ("bad_json", "bad_csv", "bad_row", "bad_encoding", "upstream", "python_error")

@@ -44,7 +44,7 @@ class Input(StorageSection):
     """A file, folder, glob or list of them, on any fsspec file system, or `iceberg://NAMESPACE.TABLE` in `catalog`."""
     format: Literal[
         "auto", "parquet", "delta", "iceberg", "arrow", "jsonl", "json", "csv", "tsv", "xlsx", "text", "documents",
-        "openai_batch", "images",
+        "openai_batch", "images", "audio",
     ] = "auto"  # fmt: skip
     """`auto` goes by the file extension, and finds Delta and Iceberg. `documents` and `openai_batch` must be named."""
     # Only a job that has a catalogue stores the key.

@@ -25,6 +25,7 @@ PATH_KEYS = (
     "prompt.tools",
     "prompt.examples.uri",
     "task.image_roots",
+    "task.audio_roots",
     "conditioning.codebooks",
     "sampling.json_schema",
     "episode.mcp.cwd",

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rowmill.schemas.fields import Auto, Count, Function, Name, Section, check_applies, wrong
 from rowmill.schemas.patterns import Pattern
@@ -16,6 +16,7 @@ _KEYS = {
     "pass_at_k": (*_MATCHING, "k"),
     "majority_vote": _MATCHING,
     "tool_accuracy": ("target",),
+    "wer": ("target", "normalize"),
     "perplexity": ("per",),
     "mean": ("column",),
     "python": ("function",),
@@ -29,7 +30,7 @@ class Metric(Section):
 
     kind: Literal[
         "accuracy", "f1", "exact_match", "math_match", "pass_at_k", "majority_vote", "tool_accuracy", "perplexity",
-        "mean", "python",
+        "mean", "python", "wer",
     ]  # fmt: skip
     """What to compute."""
     name: Name | None = None
@@ -54,6 +55,9 @@ class Metric(Section):
     """A regular expression for what is removed from both answers before they are compared, such as `[,$]`."""
     ignore_case: bool = False
     """Compare answers without regard to letter case."""
+    # Only a metric that sets the key stores it.
+    normalize: Literal["basic", "english", "none"] = Field("basic", exclude_if=lambda name: name == "basic")
+    """`wer`: `basic` ignores case and punctuation. `english` is Whisper's normaliser, which also unifies numbers."""
     k: Count | None = None
     """`pass_at_k`: the number of tries, at most `sampling.n`, which is the default."""
     per: Literal["token", "word", "byte", "row"] = "token"

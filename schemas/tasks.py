@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from rowmill.schemas.fields import Auto, Count, Name, Names, Section, check_applies, wrong
 
@@ -14,6 +14,7 @@ _KEYS = {
     "tag": ("aggregation",),
     "fill_mask": ("top_n",),
     "embed": ("pooling", "normalize", "dimensions", "image_column", "image_roots"),
+    "transcribe": ("audio_column", "audio_roots", "language"),
 }
 
 
@@ -22,8 +23,8 @@ class TaskSettings(Section):
 
     usual: ClassVar[dict[str, Any]] = {"delimiter": " "}
 
-    kind: Literal["generate", "score", "choose", "classify", "tag", "fill_mask", "embed"] = "generate"
-    """What to compute. It must fit the model's family."""
+    kind: Literal["generate", "score", "choose", "classify", "tag", "fill_mask", "embed", "transcribe"] = "generate"
+    """What to compute. It must fit the model's family. For recordings, the default is `transcribe`."""
     continuation: Name | None = None
     """`score`: a template for the text that is scored after the prompt. Without it the whole prompt is scored."""
     continuation_tokens_column: Name | None = None
@@ -52,6 +53,24 @@ class TaskSettings(Section):
     """`embed`: scale to length 1. `auto` is what the model's sentence-transformers config says, else no."""
     dimensions: Count | None = None
     """`embed`: cut each embedding to this length, before it is normalised. By default the model's own setting."""
+    # Only a job that sets these stores them.
+    audio_column: Name | None = Field(None, exclude_if=lambda column: column is None)
+    """`transcribe`: a column of URIs, bytes or `{bytes, path}`. By default `audio`, or the only column."""
+    audio_roots: Names = Field((), exclude_if=lambda roots: not roots)
+    """Folders that a recording's URI may point into, besides the input's folder."""
+    language: Name = Field("auto", exclude_if=lambda language: language == "auto")
+    """`transcribe`: the code of the spoken language, such as `en`. `auto` detects it for each recording."""
+
+    @property
+    def roots_key(self) -> str:
+        """The key of the folders that this task's URIs may point into."""
+        return "audio_roots" if self.kind == "transcribe" else "image_roots"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_kind(cls, values: Any) -> Any:
+        is_for_audio = isinstance(values, dict) and not values.keys().isdisjoint(_KEYS["transcribe"])
+        return {"kind": "transcribe"} | values if is_for_audio else values
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:

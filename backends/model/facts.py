@@ -14,6 +14,7 @@ from rowmill.backends.model.families import Family, family_of, sees_images
 from rowmill.backends.model.lora import Lora
 from rowmill.backends.model.parameters import estimate_parameters
 from rowmill.backends.model.sentence_config import SentenceConfig, read_activation, read_sentence_config
+from rowmill.backends.model.speech import SpeechFacts, read_speech_facts
 from rowmill.backends.model.torchvision_models import TORCHVISION, feature_size, weights_of
 from rowmill.backends.types.execution import ModelFiles
 from rowmill.backends.types.sequence import Window
@@ -82,6 +83,8 @@ class ModelFacts:
     # Whether a multimodal config names end tokens that its text model's config lacks.
     has_wrapper_eos: bool = False
     has_adapter: bool = False
+    # Set for a model that transcribes.
+    speech: SpeechFacts | None = None
 
     @property
     def reads_images(self) -> bool:
@@ -144,7 +147,8 @@ def read_facts(files: ModelFiles) -> ModelFacts:
             config = AutoConfig.from_pretrained(files.weights, trust_remote_code=files.trust_remote_code)
             adopt_quantization_file(config, path.parent)
         has_generation_config = (Path(files.weights) / "generation_config.json").exists()
-        generation_eos = GenerationConfig.from_pretrained(files.weights).eos_token_id if has_generation_config else None
+        generation = GenerationConfig.from_pretrained(files.weights) if has_generation_config else None
+        generation_eos = generation.eos_token_id if generation else None
     except JobError:
         raise
     except Exception as error:
@@ -156,6 +160,8 @@ def read_facts(files: ModelFiles) -> ModelFacts:
     _check_quantization(config)
     if family.startswith("image"):
         return _image_facts(config, labels, _image_width(config, bool(labels)))
+    if family == "speech":
+        return _speech_facts(config, read_speech_facts(generation))
     text = config.get_text_config()
     inner_eos, outer_eos = (_ids(getattr(part, "eos_token_id", None)) for part in (text, config))
     context = next((value for key in _CONTEXT_KEYS if (value := getattr(text, key, None)) and value > 0), None)
@@ -227,6 +233,13 @@ def _image_facts(config: Any, labels: tuple[str, ...], width: int) -> ModelFacts
     family: Family = "image classifier" if labels else "image encoder"
     facts = ModelFacts(config, 0, None, frozenset(), None, "it reads images", 10**8, family=family, width=width)
     return replace(facts, labels=labels, problem_type=getattr(config, "problem_type", None))
+
+
+def _speech_facts(config: Any, speech: SpeechFacts) -> ModelFacts:
+    width, vocabulary = config.d_model, config.vocab_size
+    parameters = width * (width * (12 * config.encoder_layers + 16 * config.decoder_layers) + vocabulary)
+    facts = ModelFacts(config, vocabulary, None, frozenset(), None, "it reads audio", parameters, family="speech")
+    return replace(facts, width=width, speech=speech)
 
 
 def _image_width(config: Any, classifies: bool) -> int:

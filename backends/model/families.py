@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from rowmill.schemas.errors import JobError
 
-Family = Literal["causal", "seq2seq", "classifier", "tagger", "masked", "encoder", "image classifier", "image encoder"]
+Family = Literal[
+    "causal", "seq2seq", "classifier", "tagger", "masked", "encoder", "image classifier", "image encoder", "speech"
+]
 
 # The tasks that the engine's loop runs. Encoders do the others.
 DECODING = ("generate", "score", "choose")
@@ -18,6 +20,7 @@ SUPPORT: dict[Family, dict[str, tuple[str, ...]]] = {
     "encoder": {"torch": ("embed",)},
     "image classifier": {"torch": ("classify", "embed")},
     "image encoder": {"torch": ("embed",)},
+    "speech": {"torch": ("transcribe",)},
 }
 _NAMES: dict[Family, str] = {
     "causal": "a causal language model",
@@ -28,6 +31,7 @@ _NAMES: dict[Family, str] = {
     "encoder": "a text encoder without a head that rowmill can use",
     "image classifier": "an image classifier",
     "image encoder": "an image encoder without a classifier",
+    "speech": "a speech recogniser",
 }
 
 
@@ -36,6 +40,12 @@ def family_of(config: Any, has_remote_code: bool) -> Family:
     from transformers.models.auto import modeling_auto as auto
 
     kind, saved = config.model_type, (config.architectures or [""])[0]
+    if kind == "whisper" and saved in ("", "WhisperForConditionalGeneration"):
+        return "speech"
+    if kind == "whisper" or saved.endswith("ForCTC"):
+        raise JobError(
+            f"model.uri: of speech models, only a whole Whisper runs, and this is a {saved}. Choose another."
+        )
     if kind == "timm_wrapper" or saved.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):
         return "image classifier" if config.num_labels else "image encoder"
     if saved.endswith("ForSequenceClassification"):
@@ -83,6 +93,7 @@ def check_fit(family: Family, task: str, backend: str) -> None:
             if task == "classify" and "choose" in fitting
             else ""
         )
+        hint += " Recordings need a Whisper model, such as openai/whisper-base." * (task == "transcribe")
         raise JobError(
             f"task.kind: the model is {_NAMES[family]}, which cannot {task}. It fits: {', '.join(fitting)}.{hint}"
         )

@@ -53,6 +53,8 @@ def _open(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig, devi
         module = "packed"
     elif execution.task.kind in DECODING:
         module = "left_pad"
+    elif facts.speech:
+        module = "transcriber"
     else:
         module = "image_encoder" if facts.reads_images else "text_encoder"
     return import_module(f"rowmill.backends.torch.{module}").open_model(files, facts, execution, device)

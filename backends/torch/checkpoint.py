@@ -31,6 +31,7 @@ _AUTO_CLASSES = {
     "tagger": "AutoModelForTokenClassification",
     "masked": "AutoModelForMaskedLM",
     "image classifier": "AutoModelForImageClassification",
+    "speech": "AutoModelForSpeechSeq2Seq",
 }
 _FUSED_EXPERTS = re.compile(r"layers\.(\d+)\.mlp\.experts\.(gate_up_proj|down_proj)$")
 _EXPERT_SCALES = re.compile(r"\.mlp\.experts\.(gate_up_proj|down_proj)_scale(_inv)?$")

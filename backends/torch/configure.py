@@ -269,6 +269,11 @@ def _auto_limits(task: str, facts: ModelFacts, kernels: KernelSet | None, machin
         return next(limits for min_gib, limits in _CUDA_LIMITS.items() if machine.memory >= min_gib * 2**30)
     if task in DECODING or (kernels and facts.is_decoder):
         return _AUTO_LIMITS["packed" if kernels else "left_pad", on_cpu]
+    if facts.speech:
+        # Each window in a batch keeps the keys and values of its audio, for every layer of the decoder.
+        positions = facts.config.max_source_positions
+        window_bytes = 2 * positions * facts.width * facts.config.decoder_layers * DTYPE_BYTES["float32"]
+        return max(1, min(16 if on_cpu else 64, machine.memory // 8 // window_bytes)), 1024 * positions
     rows = (16 if on_cpu else 128) if facts.reads_images else 256
     # A masked model's logits are tokens times vocabulary.
     return rows, 2048 if on_cpu or task == "fill_mask" else 32768

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from rowmill.backends.types.prompts import Conditions
@@ -10,6 +10,8 @@ from rowmill.schemas.sampling import PLAIN_TOKENS, Reasoning, Sampling
 
 # Part of the fingerprint. Raise it when the same logits and seed would give another token.
 SAMPLER_VERSION = 1
+# A speech model hears this much at once.
+WINDOW_SECONDS = 30
 
 # Text, a chat or token ids.
 Content = str | list[dict[str, Any]] | list[int]
@@ -199,6 +201,24 @@ class EncodeRequest(_WithOneResult):
 
 
 @dataclass(frozen=True)
+class TranscribeRequest(_WithOneResult):
+    """Transcribe the bytes of an audio file."""
+
+    key: str
+    audio: bytes = field(repr=False)
+    # A code, or None to detect it.
+    language: str | None
+    # The length that the file states.
+    seconds: float
+    max_generated_tokens = 0
+
+    @property
+    def prompt(self) -> Sequence[int]:
+        """A placeholder token for each window, so that batches and estimates can tell long recordings from short."""
+        return (0,) * (1 + int(self.seconds // WINDOW_SECONDS))
+
+
+@dataclass(frozen=True)
 class Bundle(_WithOneResult):
     """Several requests with one result between them, such as a line of a batch file that has a list of prompts."""
 
@@ -214,7 +234,7 @@ class Bundle(_WithOneResult):
         return sum(request.max_generated_tokens for request in self.requests)
 
 
-Request = GenerateRequest | ScoreRequest | EncodeRequest | Bundle
+Request = GenerateRequest | ScoreRequest | EncodeRequest | TranscribeRequest | Bundle
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,27 @@ class Scores:
     top: np.ndarray | None = None
 
 
+class Segment(NamedTuple):
+    """A stretch of a transcript, with its start and end in seconds. The text keeps the space that precedes it."""
+
+    start: float
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Transcription:
+    """The result of a `TranscribeRequest`."""
+
+    key: str
+    segments: list[Segment]
+    # None if the language was to be detected, and nobody spoke.
+    language: str | None
+    seconds: float
+    # The start of the first window that is left out, since the model's text for it never ended.
+    loops_at: float | None = None
+
+
 @dataclass(frozen=True)
 class Failure:
     """The result of a request that failed."""
@@ -136,7 +157,7 @@ class Bundled:
     results: dict[str, Any]
 
 
-Result = Generation | Scores | Encoding | Bundled | Failure
+Result = Generation | Scores | Encoding | Transcription | Bundled | Failure
 
 
 def total_usage(usages: Iterable[Usage | None]) -> Usage | None:

@@ -17,6 +17,7 @@ from rowmill.runner.execute import executor_of
 from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.model import ResolvedModel
 from rowmill.runner.plan.page_images import with_page_images
+from rowmill.runner.plan.recordings import with_default_task
 from rowmill.runner.plan.scanning import linked_files_version
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
@@ -43,6 +44,11 @@ def crosscheck(job: Work, rows: int) -> dict[str, Any]:
     if not capabilities_of(job).loads_model:
         raise JobError(
             "crosscheck: a server's model is not here to compare with. Run the job on both, and use `compare`."
+        )
+    if with_default_task(job).task.kind == "transcribe":
+        raise JobError(
+            "crosscheck: a transcript has no numbers to compare, and comes from transformers' own model. "
+            "To check another type or device, run the job on both, and use `compare`."
         )
     executor = executor_of(job)
     job = with_page_images(fit_to_batch_file(job), executor, None)

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
+from datetime import timedelta
 from textwrap import indent
 from typing import Any
 
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.requests import Request
+from rowmill.backends.types.requests import Request, TranscribeRequest
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.audit.cost import (
     NO_COST,
@@ -198,6 +199,8 @@ def _tokenise(planned: PlannedJob, finished: Collection[int], work: WorkLeft, me
         for position, row in rows:
             if row.request is None:
                 continue
+            if isinstance(row.request, TranscribeRequest):
+                totals["audio_seconds"] = totals.get("audio_seconds", 0.0) + row.request.seconds
             length = row.slots[0].cells.get("prompt_tokens", len(row.request.prompt) * binding.task.has_turns)
             totals["prompt_tokens"] += length
             totals["longest_prompt"] = max(totals["longest_prompt"], length)
@@ -317,6 +320,9 @@ def _describe_preview(plan: dict[str, Any]) -> str:
     sizes = "tokenised by the server"
     if plan["prompt_tokens"] is not None:
         sizes = "{prompt_tokens:,} tokens, the longest {longest_prompt:,}; {rows_truncated:,} truncated".format(**plan)
+    reads = f"prompts   {sizes}; {'through the chat template' if plan['chat'] else 'plain'}"
+    if is_audio := "audio_seconds" in plan:
+        reads = f"audio     {timedelta(seconds=round(plan['audio_seconds']))} in all"
     commit = f" at {plan['commit'][:12]}" if plan["commit"] else ""
     lines = [
         f"input     {plan['input_rows']:,} rows in {plan['input_files']:,} files",
@@ -324,13 +330,13 @@ def _describe_preview(plan: dict[str, Any]) -> str:
         f"runs on   {plan['route']}",
         *map(_fallback_line, plan.get("fallback", ())),
         *_memory_lines(plan["weight_bytes"], plan["device_bytes"]),
-        *([f"cost      {_LEFT_PAD_COST}"] if plan["left_pad_reason"] else []),
-        f"prompts   {sizes}; {'through the chat template' if plan['chat'] else 'plain'}",
+        *([f"cost      {_LEFT_PAD_COST}"] if plan["left_pad_reason"] and not is_audio else []),
+        reads,
         *_thought_lines(plan),
         f"reused    {plan['rows_reused']:,} of {plan['rows']:,} rows"
         + (f", from the combination {plan['shared_with']}" if "shared_with" in plan else ""),
         *_batch_lines(plan),
-        f"new       at most {plan['most_new_tokens_left']:,} tokens",
+        *([] if is_audio else [f"new       at most {plan['most_new_tokens_left']:,} tokens"]),
         *describe_cost(plan.get("cost")),
         f"output    {plan['rows']:,} rows in {plan['parts']:,} parts ({plan['parts_finished']:,} finished), "
         f"to {plan['output']}",

@@ -14,7 +14,7 @@ import pyarrow as pa
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.families import DECODING
 from rowmill.backends.model.text import UNFINISHED, Continuation, Tokenizer
-from rowmill.backends.types.requests import Bundle, GenerateRequest, Passage, Request, ScoreRequest
+from rowmill.backends.types.requests import Bundle, GenerateRequest, Passage, Request, ScoreRequest, TranscribeRequest
 from rowmill.backends.types.results import Failure, Scores
 from rowmill.runner.audit.sampling import run_requests
 from rowmill.runner.execute import Executor, executor_of
@@ -181,6 +181,10 @@ class Recomputation:
             return None if stored["error"] else "it has a result, but its input cannot be processed"
         if wrong := [name for name, value in claim.slot.cells.items() if stored.get(name, value) != value]:
             return f"{wrong[0]} does not follow from its input"
+        if isinstance(claim.request, TranscribeRequest):
+            spoken = "".join(segment["text"] for segment in stored["segments"] or ())
+            is_joined = "".join(spoken.split()) == "".join((stored["text"] or "").split())
+            return None if is_joined else "its text is not that of its segments"
         tokenizer = model and model.tokenizer
         if not (tokenizer and isinstance(claim.request, GenerateRequest) and stored["token_ids"]):
             return None
@@ -224,14 +228,14 @@ class Recomputation:
                 # A near tie may also decide whether a constrained row is cut short.
                 other_tokens = (
                     not self._exact
-                    and task.job.task.kind == "generate"
-                    and {"token_ids", "text", "response", "messages"} & set(wrong)
+                    and task.job.task.kind in ("generate", "transcribe")
+                    and {"token_ids", "text", "response", "messages", "segments"} & set(wrong)
                     and not isinstance(result, Failure)
                 )
                 if other_tokens and "token_ids" in wrong and isinstance(claim.request, GenerateRequest):
                     diverged.append((claim, result.prompt if isinstance(result, Outcome) else claim.request.prompt))
                 elif other_tokens and (
-                    not capabilities_of(task.job).scores_tokens or isinstance(claim.request, Bundle)
+                    not capabilities_of(task.job).scores_tokens or isinstance(claim.request, Bundle | TranscribeRequest)
                 ):
                     unscorable.append(claim)
                 elif wrong:
@@ -240,7 +244,7 @@ class Recomputation:
         yield from self._rescore(diverged)
         if unscorable:
             self.comparison += f"; {len(unscorable):,} came out with other texts, which cannot be scored here"
-        greedy = [claim for claim in unscorable if claim.stored.get("temperature") == 0]
+        greedy = [claim for claim in unscorable if claim.stored.get("temperature") == 0 or "segments" in claim.stored]
         if len(greedy) > len(self.recomputed) / 2:
             yield greedy[0].fault(
                 f"its text differs, like that of {len(greedy):,} of the {len(self.recomputed):,} recomputed rows"

@@ -2,7 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from rowmill.backends.types.requests import Bundle, EncodeRequest, GenerateRequest, Request, ScoreRequest
+from rowmill.backends.types.requests import (
+    Bundle,
+    EncodeRequest,
+    GenerateRequest,
+    Request,
+    ScoreRequest,
+    TranscribeRequest,
+)
 from rowmill.runner.execute.assignment import Assignment
 from rowmill.runner.execute.drafts import RowName, StoredDrafts
 from rowmill.runner.execute.pieces import Piece
@@ -87,6 +94,8 @@ def _bytes_of(request: Request) -> int:
         return sum(map(_bytes_of, request.requests))
     if isinstance(request, ScoreRequest):
         return _NUMBER_BYTES * sum(len(passage.tokens) + passage.scored for passage in request.passages)
+    if isinstance(request, TranscribeRequest):
+        return len(request.audio)
     other = len(str(request.content)) + (len(request.image) if isinstance(request, EncodeRequest) else 0)
     new_tokens = request.max_generated_tokens
     if isinstance(request, GenerateRequest) and request.params.has_auto_limit:

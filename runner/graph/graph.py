@@ -29,6 +29,7 @@ from rowmill.runner.output.fencing import overtaken
 from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
 from rowmill.runner.output.head import first_rows
 from rowmill.runner.output.results import Results
+from rowmill.runner.plan.recordings import with_default_task
 from rowmill.runner.tasks.costs import has_costs
 from rowmill.schemas.errors import BudgetError, ClaimError, PendingError, RowmillError, RunError
 from rowmill.schemas.inputs import Input
@@ -62,7 +63,7 @@ class JobGraph:
     @classmethod
     def of(cls, work: Job | Steps, options: RunOptions) -> "JobGraph":
         if isinstance(work, Job):
-            return cls([Step("", work, None, False)], options)
+            return cls([Step("", with_default_task(work), None, False)], options)
         return cls(
             wired(work), options, OverviewFolder(work.whole, "steps", [Member(name=step.name) for step in work.steps])
         )

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rowmill.runner.inputs.identity import is_named_in
 from rowmill.runner.metrics.graders import unsupported_reason
+from rowmill.runner.plan.recordings import with_default_task
 from rowmill.runner.prompts.images import input_folders, may_read_images, with_image_roots
 from rowmill.runner.tasks import task_of
 from rowmill.runner.tasks.openai_requests import with_custom_ids
@@ -17,6 +18,8 @@ from rowmill.schemas.steps import Step, Steps, TableJob, is_sql
 def wired(steps: Steps) -> list[Step]:
     """The steps with their id columns, image folders and metrics filled in."""
     done: dict[str, Step] = {}
+    with_tasks = (step if step.source else replace(step, job=with_default_task(step.job)) for step in steps.steps)
+    steps = replace(steps, steps=tuple(with_tasks))
     for step in steps.steps:
         job = step.job
         if step.source:
@@ -74,8 +77,9 @@ def _with_earlier_roots(job: Job, earlier: list[Step]) -> Job:
     """Allow the image folders of earlier steps, since paths that they pass on still point there."""
     readers = [step.job for step in earlier if not step.source and step.job.input.uri != (NOWHERE,)]
     roots = [folder for reader in readers for folder in input_folders(reader)]
-    job = with_image_roots(job, [*roots, *(root for step in earlier for root in step.job.task.image_roots)])
-    job._interpolated |= {"task.image_roots"} if any(step.job._interpolated for step in earlier) else set()
+    key = job.task.roots_key
+    job = with_image_roots(job, [*roots, *(root for step in earlier for root in getattr(step.job.task, key))])
+    job._interpolated |= {f"task.{key}"} if any(step.job._interpolated for step in earlier) else set()
     return job
 
 
@@ -113,4 +117,6 @@ def _steps_for(metric: Metric, steps: Steps) -> list[Step]:
     if metric.column and producers:
         return [candidates[max(producers)]]
     models = [step for step in candidates[max(producers, default=0) :] if not isinstance(step.job, TableJob)]
+    if metric.kind == "wer" and not producers:  # A later step's text, such as a summary, is no transcript.
+        models = [step for step in models if step.job.task.kind == "transcribe"] or models
     return [step for step in models if not unsupported_reason(metric, step.job)] or candidates[-1:]

@@ -20,7 +20,7 @@ from rowmill.runner.inputs.columns import ColumnNames, fold
 from rowmill.runner.inputs.hub import at_known_commit, at_known_commits, is_in_repository, known_commits
 from rowmill.runner.inputs.identity import IdCheck
 from rowmill.runner.inputs.listing import InputFile, format_of, list_files, partitions_of, relative_paths, table_schemas
-from rowmill.runner.inputs.readers import READERS
+from rowmill.runner.inputs.readers import LISTINGS, READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
 from rowmill.runner.inputs.readers.documents import DocumentReader, picture_use
 from rowmill.runner.inputs.readers.pdf import PdfEntry, is_named_pdf
@@ -195,7 +195,7 @@ class Inputs:
         reader, ids, size = self.reader(), IdCheck(self._settings.id_column), 0
         scanners: list[_FileScanner] = []
         # The scan sees no picture, so a digest would miss a change of one.
-        with_digest = self._format != "images" and not self._settings.page_images
+        with_digest = self._format not in LISTINGS and not self._settings.page_images
         for index, batch in self._read(reader, ids.columns, is_scan=True):
             scanners += [
                 _FileScanner(earlier[i] if i < len(earlier) else None) for i in range(len(scanners), index + 1)
@@ -292,7 +292,7 @@ class Inputs:
         """The columns that come from each file's path, and the types of those that no reader declares."""
         if self._format == "documents":
             return [{"path": path} for path in relative_paths(self._files)], {}
-        return ([{}] * len(self._files), {}) if self._format == "images" else partitions_of(self._files)
+        return ([{}] * len(self._files), {}) if self._format in LISTINGS else partitions_of(self._files)
 
     @cached_property
     def _format(self) -> str:

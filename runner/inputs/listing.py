@@ -19,7 +19,7 @@ from rowmill.runner.inputs.hub import is_in_repository, pinned
 from rowmill.runner.inputs.iceberg_files import THREADS, data_files
 from rowmill.runner.inputs.iceberg_tables import IN_CATALOG, IcebergTable, find_table
 from rowmill.runner.inputs.outputs import REPAIR, OutputFinder, finished_part_paths, table_folder
-from rowmill.runner.inputs.readers import READERS, compression
+from rowmill.runner.inputs.readers import LISTINGS, READERS, compression
 from rowmill.runner.inputs.readers.documents import NOT_TEXT
 from rowmill.runner.inputs.snapshots import Snapshots, snapshots_of
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
@@ -34,8 +34,9 @@ from rowmill.schemas.stored import FileStamp
 # The codes of the notices about skipped files.
 SKIPPED = _IN_OUTPUTS, _OTHER_FORMAT, _UNLISTED = "skipped_outputs", "skipped_formats", "skipped_unlisted"
 # Only the lowest rank in a folder is data, and tables have rank 0. Images beside a table are what its rows point
-# to, and JSON or text files beside either describe them.
-_FORMAT_RANKS = {"images": 1, "json": 2, "text": 3, "": 4}
+# to, and JSON or text files beside either describe them. Recordings come last, unless the job transcribes.
+_FORMAT_RANKS = {"images": 2, "json": 3, "text": 4, "audio": 5, "": 6}
+_TRANSCRIBING_RANKS = _FORMAT_RANKS | {"audio": 1}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -150,7 +151,7 @@ class _Lister:
         self._format, self._uri, self._skipped, self._hide = job.input.format, uri, skipped, hider(job, "input.uri")
         self._filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
         self._path, self._outputs = path.rstrip("/") or "/", OutputFinder(self._filesystem, output_uri)
-        self._has_catalog = job.input.catalog is not None
+        self._has_catalog, self._transcribes = job.input.catalog is not None, job.task.kind == "transcribe"
 
     def files(self) -> list[InputFile]:
         # A name that exists is never a pattern, even with brackets in it.
@@ -243,29 +244,30 @@ class _Lister:
         for path in infos:
             if not (_is_hidden(path[len(folder) :]) or path[-1] == "/"):
                 (self._skipped[_IN_OUTPUTS] if path.startswith(outputs) else paths).append(path)
-        data, others = _choose_data(paths, self._format)
+        data, others = _choose_data(paths, self._format, self._transcribes)
         self._skipped[_OTHER_FORMAT] += others
         return [infos[path] for path in data]
 
 
-def _choose_data(paths: list[str], input_format: str) -> tuple[list[str], list[str]]:
+def _choose_data(paths: list[str], input_format: str, transcribes: bool) -> tuple[list[str], list[str]]:
     """Pick a folder's data files. Also returns the skipped files that deserve a notice."""
     formats = {path: format_of(path) for path in paths}
-    images = {path for path in paths if formats[path] == "images"}
+    # The files that a table's rows may point to.
+    media = {path for path in paths if formats[path] == "images" or (transcribes and formats[path] == "audio")}
     records = {path for path in paths if posixpath.basename(path) in DATASET_RECORDS}
     expected: set[str] = set()
     if input_format == "documents":
-        binary = ("parquet", "arrow", "xlsx", "images")
+        binary = ("parquet", "arrow", "xlsx", *LISTINGS)
         data = [path for path in paths if formats[path] not in binary and not path.lower().endswith(NOT_TEXT)]
-    elif input_format == "images":
-        data = [path for path in paths if path in images]
+    elif input_format in LISTINGS:
+        data = [path for path in paths if formats[path] == input_format]
     elif input_format in ("auto", "delta"):
-        ranks = {path: _FORMAT_RANKS.get(formats[path], 0) for path in paths}
-        best = min([*ranks.values(), _FORMAT_RANKS["text"]])
-        data, expected = [path for path in paths if ranks[path] == best], images | records
+        ranks = {path: (_TRANSCRIBING_RANKS if transcribes else _FORMAT_RANKS).get(formats[path], 0) for path in paths}
+        best = min([*ranks.values(), _FORMAT_RANKS["audio"]])
+        data, expected = [path for path in paths if ranks[path] == best], media | records
     else:
         is_dataset = input_format == "arrow" and any(path.endswith("/dataset_info.json") for path in paths)
-        expected = images | records if is_dataset else images
+        expected = media | records if is_dataset else media
         data = [path for path in paths if path not in expected]
     return data, list(set(paths).difference(data, expected))
 

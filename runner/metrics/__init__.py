@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rowmill.backends.model.audio import require_audio_extra
 from rowmill.runner.inputs.columns import require_column, require_path
 from rowmill.runner.metrics.base import FinishedTable, Grader
 from rowmill.runner.metrics.estimates import Terms, estimate
@@ -46,6 +47,8 @@ def check_metrics(job: Job, inputs: pa.Schema | None, results: pa.Schema) -> Non
             raise JobError(f"{key}: two metrics are called {metric.label}. Give one a name.")
         if reason := unsupported_reason(metric, job):
             raise JobError(f"{key}: {reason}")
+        if metric.kind == "wer":
+            require_audio_extra(key, "jiwer")
         if metric.length_normalize and job.hardware.server:
             raise JobError(f"{key}.length_normalize: a server gives no probabilities of choices. Remove the key.")
         if inputs is None:

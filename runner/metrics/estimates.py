@@ -37,6 +37,8 @@ class Terms:
     is_share: bool = False
     # For a macro F1, [rows, 2]: the index of the right label, and of the picked one or -1.
     labels: np.ndarray | None = None
+    # Whether the metric counts events for each whole unit of weight. It is never below 0, and needs one such unit.
+    is_rate: bool = False
 
     def take(self, rows: np.ndarray) -> "Terms":
         return replace(self, **{name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)})
@@ -153,7 +155,7 @@ def _linearise_average(tables: Sequence[NumberedTerms], numbers: np.ndarray) -> 
 def _linearise(terms: Terms) -> tuple[float | None, float, np.ndarray]:
     """The delta method: the metric's value, and every counted row's influence on it, as a factor and an array."""
     counted = terms.take(terms.weights > 0)
-    if not len(counted.weights):
+    if not len(counted.weights) or (terms.is_rate and counted.weights.sum() < 1):
         return None, 0.0, counted.weights
     if counted.labels is not None:
         return _macro_f1(*counted.labels.T)
@@ -185,7 +187,8 @@ def _interval(tables: Sequence[Terms], value: float, influence: np.ndarray, rows
     if all(terms.is_bounded for terms in tables):
         return _share_interval(value, influence, rows)
     if not tables[0].exponential:
-        return _mean_interval(value, influence, rows)
+        interval = _mean_interval(value, influence, rows)
+        return [max(0.0, interval[0]), interval[1]] if interval and tables[0].is_rate else interval
     logs = _mean_interval(math.log(value), influence, rows)
     return logs and [math.exp(logs[0]), math.exp(min(logs[1], _MAX_EXPONENT))]
 

@@ -11,6 +11,7 @@ from rowmill.runner.metrics.calls import ToolAccuracy
 from rowmill.runner.metrics.matching import ExactMatch, MajorityVote, PassAtK, WordF1
 from rowmill.runner.metrics.maths import MathMatch
 from rowmill.runner.metrics.python import PythonGrader
+from rowmill.runner.metrics.wer import WordErrorRate
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.steps import TableJob
@@ -87,6 +88,7 @@ GRADERS: dict[str | tuple[str, str], type[Grader]] = {
     "pass_at_k": PassAtK,
     "majority_vote": MajorityVote,
     "tool_accuracy": ToolAccuracy,
+    "wer": WordErrorRate,
     "perplexity": Perplexity,
     "mean": Mean,
     "python": PythonGrader,
@@ -111,6 +113,8 @@ def unsupported_reason(metric: Metric, job: Job) -> str | None:
         return f"k is {metric.k}, and sampling.n only {job.sampling.n}. Raise sampling.n."
     if grader.task not in (None, task):
         return f"{metric.kind} needs task.kind {grader.task}. Choose another metric."
+    if grader is WordErrorRate and task not in ("transcribe", "generate"):
+        return "wer needs task.kind transcribe or generate. Choose another metric."
     if picks and (metric.regex or metric.target_regex or metric.ignore or metric.ignore_case):
         return f"{task} picks an answer, so there is no text to match. Remove the patterns."
     if metric.target_is in ("index", "letter") and not picks:

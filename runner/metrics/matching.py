@@ -22,7 +22,7 @@ _ARTICLES = ("a", "an", "the")
 _PUNCTUATION = regex.compile(rf"(?!(?<=\d)\.\d|(?<!\S)-\d)[\p{{P}}{regex.escape(string.punctuation)}]")
 # In scripts that are written without spaces, each character counts as a word.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
-_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
+WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
 # A column of float32 holds 0.1 as 0.10000000149.
 _FLOAT_TOLERANCE = 2**-23
 
@@ -154,7 +154,7 @@ class WordF1(ExactMatch):
 
 
 def _words(text: str) -> Counter[str]:
-    words = _WORD.findall(_PUNCTUATION.sub("", text.lower()))
+    words = WORD.findall(_PUNCTUATION.sub("", text.lower()))
     return Counter([word for word in words if word not in _ARTICLES] or words)  # A lone `A` is an answer.
 
 

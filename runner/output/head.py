@@ -18,8 +18,12 @@ from rowmill.schemas.stored import Plan
 
 _CELL_LENGTH, _SHORT_CELL = 300, 16
 _INPUT_COLUMNS, _TABLE_COLUMNS = 2, 6
-# Tool calls and entities get a line each. They are known by a key that only they have.
-_LISTED = {"arguments": "{name}({arguments})", "start": "{text} ({label})"}
+# Tool calls, entities and a transcript's segments get a line each. They are known by their keys, in this order.
+_LISTED = {
+    ("name", "arguments"): "{name}({arguments})",
+    ("start", "text", "label"): "{text} ({label})",
+    ("start", "end", "text"): "{start} {text}",
+}
 
 # A text, or a conversation.
 Cell = str | list[Turn]
@@ -129,6 +133,7 @@ def _error_columns(table: pa.Table, plan: Plan) -> list[str]:
 
 
 def cell_text(value: Any) -> str:
-    if isinstance(value, list) and all(isinstance(item, dict) and item.keys() & _LISTED for item in value):
-        value = "\n".join(_LISTED[min(item.keys() & _LISTED)].format(**item) for item in value)
+    for keys, line in _LISTED.items():
+        if isinstance(value, list) and all(isinstance(item, dict) and item.keys() >= set(keys) for item in value):
+            value = "\n".join(line.format(**item) for item in value)
     return "" if value is None else shorten(f"{value:.4g}" if isinstance(value, float) else str(value), _CELL_LENGTH)

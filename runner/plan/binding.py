@@ -8,6 +8,7 @@ import pyarrow as pa
 from rowmill.backends.configure import check_settings
 from rowmill.backends.model.families import DECODING
 from rowmill.runner.inputs.columns import kept_columns, require_column
+from rowmill.runner.inputs.readers.documents import LISTED
 from rowmill.runner.metrics import check_metrics
 from rowmill.runner.output.parts import result_schema
 from rowmill.runner.prompts.conditioning import Conditioner
@@ -19,6 +20,7 @@ from rowmill.runner.tasks import task_of
 from rowmill.runner.tasks.base import Task
 from rowmill.runner.tasks.generate import THOUGHT_FIELDS
 from rowmill.runner.tasks.openai_requests import with_custom_ids
+from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 
 
@@ -51,6 +53,15 @@ class Binding:
         return bind, (self.job, self.schema, self.has_rows)
 
 
+def _refuse_recordings(job: Job, schema: pa.Schema) -> None:
+    """Refuse a folder of recordings, whose file names would otherwise be taken for the prompts."""
+    if schema.metadata == LISTED and schema.names == ["audio"]:
+        raise JobError(
+            f"task.kind: input.uri holds recordings, which {job.task.kind} cannot read. Set it to transcribe, "
+            "or choose other files with input.format, such as `documents`."
+        )
+
+
 def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
     """Check a job against its input's columns. Only the job's own template and schema files are read.
 
@@ -68,6 +79,7 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
             require_column("input.error_column", column, schema)
             columns.add(column)
         if task.reads_prompts:
+            _refuse_recordings(job, schema)
             source = PromptSource(task.prompt, template, examples, schema, job.episode)
             columns |= source.columns | (conditioner.columns(schema) if conditioner else set())
             if source.tools_column:

@@ -19,6 +19,7 @@ from rowmill.runner.plan.binding import bind
 from rowmill.runner.plan.fingerprint import differences
 from rowmill.runner.plan.model import ResolvedModel, Site, resolve_model
 from rowmill.runner.plan.page_images import with_page_images
+from rowmill.runner.plan.recordings import rows_that_fit
 from rowmill.runner.plan.scanning import ScannedInput, auto_rows_per_part
 from rowmill.runner.tasks.costs import cost_fields
 from rowmill.runner.tasks.openai_requests import fit_to_batch_file
@@ -271,6 +272,9 @@ def _rows_per_part(model: ResolvedModel, source: ScannedInput, earlier: Plan | N
     else:
         staying = earlier.rows_per_part if earlier and unchanged_rows >= earlier.rows_per_part else None
         size = auto_rows_per_part(source.rows, source.scan.size * model.task.results_per_row, staying)
+        if model.job.task.kind == "transcribe" and source.rows:
+            fitting = partial(rows_that_fit, model.binding, source.files, source.rows, min(size, _MAX_IMAGES_PER_PART))
+            size = model.site.near_storage(source.files.is_shared, fitting)
     return size if model.task.reads_prompts and not model.has_images else min(size, _MAX_IMAGES_PER_PART)
 
 

@@ -46,6 +46,9 @@ _SAME_STORE = {"s3a": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs"}
 class ImageSource:
     """Reads the images in a column. A URI may point only under the input's location or one of `task.image_roots`."""
 
+    # The word in the codes of errors and in the key of the roots, and the limit on a file.
+    medium, max_bytes = "image", MAX_BYTES
+
     def __init__(self, job: Job, schema: pa.Schema, key: str, column: str | None) -> None:
         """`key` is the setting that names `column`."""
         self._job, self._key, self.column = job, key, column
@@ -71,7 +74,7 @@ class ImageSource:
             try:
                 return base64.b64decode(cell.rpartition(",")[2] + "==", altchars=b"-_")
             except (binascii.Error, ValueError):
-                raise RowError("bad_image", f"{name} is not valid base64.") from None
+                raise RowError(f"bad_{self.medium}", f"{name} is not valid base64.") from None
         data = self._fetched.get(cell) or self._fetch(cell) if isinstance(cell, str) else cell
         if isinstance(data, RowError):
             raise RowError(data.args[0], data.args[1].replace(_CELL, name))
@@ -84,15 +87,15 @@ class ImageSource:
 
     def version(self, shards: Iterable[list[dict[str, Any]]]) -> str:
         """A digest that changes when a file that these rows point to does."""
+        return digest([digest(in_parallel(self._stamp, self._uris(rows), _THREADS)) for rows in shards])
 
-        def stamp(uri: str) -> Any:
-            try:
-                filesystem, path = self._open(uri)
-                return (info := info_of(filesystem, path)) and (info["size"], file_version(filesystem, info))
-            except Exception as error:
-                return type(error).__name__
-
-        return digest([digest(in_parallel(stamp, self._uris(rows), _THREADS)) for rows in shards])
+    def _stamp(self, uri: str) -> Any:
+        """The file's size and version, None if there is no such file, or the name of an error."""
+        try:
+            filesystem, path = self._open(uri)
+            return (info := info_of(filesystem, path)) and (info["size"], file_version(filesystem, info))
+        except Exception as error:
+            return type(error).__name__
 
     def _uris(self, rows: list[dict[str, Any]]) -> list[str]:
         contents = (_content(cell) for values in rows for cell in self.cells(values))
@@ -103,16 +106,16 @@ class ImageSource:
             filesystem, path = self._open(uri)
             info = info_of(filesystem, path)
             if info is None or info["type"] != "file":
-                return RowError("missing_image", f"{_CELL} names no file.")
-            if (info["size"] or 0) > MAX_BYTES:
-                return RowError("image_too_large", f"its file has more than {MAX_BYTES >> 20} MiB.")
+                return RowError(f"missing_{self.medium}", f"{_CELL} names no file.")
+            if (info["size"] or 0) > self.max_bytes:
+                return RowError(f"{self.medium}_too_large", f"its file has more than {self.max_bytes >> 20} MiB.")
             return retried(lambda: filesystem.cat_file(path))
         except RowError as error:
             return error
         except Exception as error:
             if isinstance(error, JobError) or fault_of(error) == "passing":
-                raise storage_error("input.uri", "read an image", error) from None
-            return RowError("missing_image", f"its file cannot be read ({type(error).__name__}).")
+                raise storage_error("input.uri", f"read an {self.medium} file", error) from None
+            return RowError(f"missing_{self.medium}", f"its file cannot be read ({type(error).__name__}).")
 
     def _open(self, uri: str) -> tuple[Any, str]:
         if self._is_listing:
@@ -127,7 +130,8 @@ class ImageSource:
             climbs = "::" in uri or ".." in unquote(uri).replace("\\", "/").split("/")
             if climbs or not uri.startswith(tuple(f"{root}/" for root in self._roots)):
                 raise RowError(
-                    "image_outside_roots", "it lies outside the input's location. List its folder in task.image_roots."
+                    f"{self.medium}_outside_roots",
+                    f"it lies outside the input's location. List its folder in task.{self.medium}_roots.",
                 )
         is_input_store = _canonical(uri).partition("://")[0] == self._roots[0].partition("://")[0]
         # A listed path has lost the account that the input's address may name.
@@ -150,7 +154,7 @@ class ImageSource:
 
     @cached_property
     def _roots(self) -> list[str]:
-        roots = [*input_folders(self._job), *self._job.task.image_roots]
+        roots = [*input_folders(self._job), *getattr(self._job.task, self._job.task.roots_key)]
         roots = [at_known_commit(snapshots_of(self._job), root) for root in roots]
         return list(dict.fromkeys(_canonical(root.removeprefix("file://")).rstrip("/") for root in roots))
 
@@ -168,7 +172,9 @@ def may_read_images(job: Job) -> bool:
 
 
 def with_image_roots(job: Job, roots: Iterable[str]) -> Job:
-    task = job.task.model_copy(update={"image_roots": tuple(dict.fromkeys([*job.task.image_roots, *roots]))})
+    """The job with more folders that its images, or its recordings, may lie in."""
+    key = job.task.roots_key
+    task = job.task.model_copy(update={key: tuple(dict.fromkeys([*getattr(job.task, key), *roots]))})
     return job.model_copy(update={"task": task})
 
 

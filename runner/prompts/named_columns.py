@@ -26,7 +26,7 @@ def named_columns(job: Job) -> set[str]:
         job.input.chunk.column if job.input.chunk else None,
         *(() if job.input.keep_columns == "all" else job.input.keep_columns),
         *(prompt.column, prompt.messages_column, prompt.tokens_column, prompt.tools_column or None),
-        *(task.choices_column, task.pair_column, task.image_column, prompt.image_column),
+        *(task.choices_column, task.pair_column, task.image_column, task.audio_column, prompt.image_column),
         *job.sampling.columns.values(),
         *(name for metric in job.metrics for name in (metric.target, metric.by, metric.column)),
         *((conditioning.vector_column, conditioning.codes_column) if conditioning else ()),

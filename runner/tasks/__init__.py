@@ -9,6 +9,7 @@ from rowmill.runner.tasks.openai_batch import OpenAiBatchTask
 from rowmill.runner.tasks.score import ScoreTask
 from rowmill.runner.tasks.served_choose import ServedChooseTask
 from rowmill.runner.tasks.tag import TagTask
+from rowmill.runner.tasks.transcribe import TranscribeTask
 from rowmill.schemas.job import Job
 
 TASKS: dict[str, type[Task]] = {
@@ -19,6 +20,7 @@ TASKS: dict[str, type[Task]] = {
     "tag": TagTask,
     "fill_mask": FillMaskTask,
     "embed": EmbedTask,
+    "transcribe": TranscribeTask,
 }
 
 

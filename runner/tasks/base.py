@@ -137,7 +137,7 @@ class Task:
         """The settings that the task adds to the fingerprint."""
         changed = {"task": self.job.task.departures(), "sampling": self.job.sampling.departures()}
         settings = {f"{section}.{key}": value for section, keys in changed.items() for key, value in keys.items()}
-        settings.pop("task.image_roots", None)
+        settings.pop(f"task.{self.job.task.roots_key}", None)
         for template in self.templates:
             settings |= template.settings(template.key)
         return settings

@@ -1,6 +1,7 @@
 """One reader per input format."""
 
 from rowmill.runner.inputs.readers.arrow import ArrowReader, ParquetReader
+from rowmill.runner.inputs.readers.audio import AudioReader
 from rowmill.runner.inputs.readers.base import Reader
 from rowmill.runner.inputs.readers.csv import CsvReader, TsvReader
 from rowmill.runner.inputs.readers.documents import DocumentReader, ImageReader
@@ -22,4 +23,7 @@ READERS: dict[str, type[Reader]] = {
     "documents": DocumentReader,
     "openai_batch": OpenAiBatchReader,
     "images": ImageReader,
+    "audio": AudioReader,
 }
+# The formats in which a row only names its file.
+LISTINGS = ("images", "audio")

@@ -1,7 +1,7 @@
 """Formats in which a file is a row: documents and images."""
 
 from collections.abc import Collection, Iterator
-from typing import IO, Any, Literal
+from typing import IO, Any, ClassVar, Literal
 
 import pyarrow as pa
 
@@ -129,10 +129,11 @@ def picture_use(job: Job) -> PictureUse:
 class ImageReader(Reader):
     """An image file is a row, whose only column `image` holds its URI."""
 
-    extensions = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+    extensions: ClassVar[tuple[str, ...]] = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+    column = "image"
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
-        yield RecordBatch([{"image": name}])
+        yield RecordBatch([{self.column: name}])
 
     def schema(self) -> pa.Schema:
-        return pa.schema({"image": pa.string()}, LISTED)
+        return pa.schema({self.column: pa.string()}, LISTED)

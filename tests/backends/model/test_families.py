@@ -20,6 +20,7 @@ from rowmill.schemas import JobError, load_job
 from tests.support.encoders import file_of, picture, saved, word_tokenizer
 from tests.support.marks import slow_except
 from tests.support.models import load_reference, random_model, tokenizer_of
+from tests.support.recordings import beeps, save_whisper, wav
 from tests.support.texts import byte_level_tokenizer, prompts
 
 pytestmark = pytest.mark.usefixtures("in_float32")
@@ -191,12 +192,15 @@ def job_for(mill, family, task, **sections):
         if family == "causal":
             random_model("llama").save_pretrained(mill.folder / "model")
             byte_level_tokenizer().save_pretrained(mill.folder / "model")
+        elif family == "speech":
+            save_whisper(mill.folder / "model")
         else:
             saved(mill.folder / "model", CLASSES[family])
+    (mill.folder / "a.wav").write_bytes(wav(beeps(1)))
     (mill.folder / "a.png").write_bytes(file_of(picture()))
     keys = {"score": {"continuation": " mill"}, "choose": {"choices": ["mill", "river"]}}.get(task, {})
     keys |= {"image_column": "image"} if family.startswith("image") and task in ("classify", "embed") else {}
-    rows = [{"prompt": f"[MASK] {text}", "image": "a.png"} for text in TEXTS[:3]]
+    rows = [{"prompt": f"[MASK] {text}", "image": "a.png", "audio": "a.wav"} for text in TEXTS[:3]]
     return {"rows": rows, "task": {"kind": task, **keys}, "model": MODEL} | sections
 
 
@@ -233,7 +237,7 @@ def test_a_head_that_would_be_random_is_refused(mill):
 
 
 @pytest.mark.parametrize("dtype", slow_except(["float32", "bfloat16"], ["float32", "bfloat16", "float16"]))
-@pytest.mark.parametrize("family", SUPPORT)
+@pytest.mark.parametrize("family", [family for family in SUPPORT if family != "speech"])
 def test_crosscheck_passes_for_every_family_and_type(mill, family, dtype):
     job = job_for(mill, family, SUPPORT[family]["torch"][0], model=MODEL | {"dtype": dtype})
     report = crosscheck(load_job(mill.job(out="out", **job)), 3)
