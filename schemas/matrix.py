@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rowmill.schemas.catalogs import public_properties, secret_properties
-from rowmill.schemas.digests import digest
+from rowmill.schemas.digests import canonical_json, digest
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.fields import Names, Section
 from rowmill.schemas.job import Job
@@ -41,7 +41,7 @@ class Combination:
     # By key, as they were written, without secrets.
     values: dict[str, Any]
     work: Job | Steps
-    # By key: the position of its value in the key's list. Unlike `values`, it tells two secrets apart.
+    # By key: the position of its value in the key's list.
     choices: dict[str, int]
 
 
@@ -72,13 +72,11 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
     if _whole_of(combined([len(values) - 1 for values in axes.values()]), loading).output.uri != whole.output.uri:
         raise JobError("output.uri: it changes with the matrix. Give one folder; each combination gets its own in it.")
     names: set[str] = set()
+    shown = {key: _numbered_if_alike([_public({key: value})[key] for value in axes[key]]) for key in axes}
     for choices in product(*(range(len(values)) for values in axes.values())):
-        merged, values = combined(choices), {key: axes[key][at] for key, at in zip(axes, choices, strict=True)}
-        shown = _without_secrets(values)
-        for holder, field, key in leaves(shown):
-            if is_server_variable((*str(key[0]).split("."), *key[1:])):
-                holder[field] = "***"
-        name = _name_of(values, shown)
+        merged, chosen = combined(choices), dict(zip(axes, choices, strict=True))
+        values = {key: axes[key][at] for key, at in chosen.items()}
+        name = _name_of(values, _public(values))
         # Some disks ignore case, and six digits of a digest may be another combination's too.
         name += digest(values)[6:] if name.casefold() in names else ""
         names.add(name.casefold())
@@ -91,7 +89,7 @@ def matrix_of(layer: Layer, axes: Any, loading: Loading) -> Matrix:
                     "output.publish: each combination of the matrix would replace the rows of the one before. "
                     "Set it to null, and publish one combination from a job without `matrix`."
                 )
-        combinations.append(Combination(name, shown, work, dict(zip(axes, choices, strict=True))))
+        combinations.append(Combination(name, {key: shown[key][at] for key, at in chosen.items()}, work, chosen))
     return Matrix(whole, tuple(combinations), over)
 
 
@@ -144,6 +142,22 @@ def _check(layer: Layer, axes: Any) -> None:
         raise wrong(("matrix",), f"it has {count:,} combinations, and the most is {_MAX_COMBINATIONS:,}. Split it")
     if isinstance(steps := layer.values.get("steps"), dict) and count * len(steps) > _MAX_STEPS_IN_ALL:
         raise wrong(("matrix",), f"its combinations have over {_MAX_STEPS_IN_ALL:,} steps in all. Split it")
+
+
+def _public(values: dict[str, Any]) -> dict[str, Any]:
+    """Values by the matrix's keys, as they may be shown."""
+    shown = _without_secrets(values)
+    for holder, field, key in leaves(shown):
+        if is_server_variable((*str(key[0]).split("."), *key[1:])):
+            holder[field] = "***"
+    return shown
+
+
+def _numbered_if_alike(shown: list[Any]) -> list[Any]:
+    """One key's values. If some differ only in a secret, each gets its place in the list, so results tell them apart."""
+    if len(set(map(digest, shown))) == len(shown):
+        return shown
+    return [f"#{at} {value if isinstance(value, str) else canonical_json(value)}" for at, value in enumerate(shown, 1)]
 
 
 def _without_secrets(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """The providers' Batch APIs behind one interface, through their own SDKs."""
 
 import json
-import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
@@ -13,7 +12,7 @@ from typing import IO, Any, ClassVar, Literal, NamedTuple, TypeVar
 from loguru import logger
 
 from rowmill.backends.server.configure import api_key
-from rowmill.backends.server.endpoint import backoff
+from rowmill.backends.server.endpoint import backoff, lacks_credit
 from rowmill.backends.server.sdks import import_sdk, sdk_client
 from rowmill.schemas.errors import JobError, RowmillError, RunError, describe
 from rowmill.schemas.hardware import Server
@@ -23,9 +22,6 @@ Value = TypeVar("Value")
 _PAGE = 100
 # A batch's requests are read within its 24 hours.
 _INPUT_SECONDS = 3 * 24 * 3600
-_NO_CREDIT = re.compile(
-    "insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota|credit balance|spend limit", re.I
-)
 
 
 class MissingError(JobError):
@@ -96,7 +92,7 @@ class BatchApi(ABC):
                 raise ValueError("the reply has no id")
             return batch_id
         except Exception as error:
-            if _status(error) == 429 and not _NO_CREDIT.search(str(error)):
+            if _status(error) == 429 and not lacks_credit(429, str(error)):
                 raise QueueFullError(self._describe(error)) from None
             if type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout"):
                 raise self._unavailable(error) from None
@@ -179,7 +175,7 @@ class BatchApi(ABC):
         status, said = _status(error), self._describe(error)
         if isinstance(cause := error if isinstance(error, JobError) else error.__cause__, JobError):
             return cause
-        if status == 402 or (400 <= status < 500 and _NO_CREDIT.search(str(error))):
+        if lacks_credit(status, str(error)):
             return JobError(
                 f"hardware.server: {said}. The account has no credit or quota left. Add some, and run the command "
                 "again: finished work is kept."
@@ -258,7 +254,7 @@ class OpenAiBatches(BatchApi):
         if status is None:
             return LineOutcome(custom_id, "failed", self.clean(_message_in(line.get("error"))))
         reason = f"the server answered {status}: {self.clean(_message_in(body))}"
-        if status in (401, 402, 403, 404) or _NO_CREDIT.search(str(body)):
+        if status in (401, 403, 404) or lacks_credit(status, str(body)):
             return LineOutcome(custom_id, "denied", reason)
         return LineOutcome(custom_id, "failed" if status in (408, 409, 429) or status >= 500 else "refused", reason)
 
@@ -307,7 +303,7 @@ class AnthropicBatches(BatchApi):
         if result["type"] != "errored":
             return LineOutcome(custom_id, "failed", f"its batch was {self.clean(result['type'])}")
         error = result["error"].get("error") or result["error"]
-        kind: Any = "denied" if _NO_CREDIT.search(str(error)) else self._KINDS.get(error.get("type"), "failed")
+        kind: Any = "denied" if lacks_credit(400, str(error)) else self._KINDS.get(error.get("type"), "failed")
         return LineOutcome(custom_id, kind, f"the server answered: {self.clean(_message_in(error))}")
 
 

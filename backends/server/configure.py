@@ -3,6 +3,7 @@
 import os
 from importlib.metadata import version
 from importlib.util import find_spec
+from urllib.parse import urlsplit
 
 from rowmill.backends.server.provider_checks import check_provider
 from rowmill.backends.types.execution import Capabilities, ExecutionConfig
@@ -63,6 +64,8 @@ def configure_execution(job: Job) -> ExecutionConfig:
     api_key(server)
     if any("${oc.env:" in url or "***" in url for url in server.urls):
         raise JobError("hardware.server.urls: they held secrets, and were not stored. Add hardware.server.urls=URL.")
+    if server.api_key_env and any("@" in urlsplit(url).netloc for url in server.urls):
+        raise JobError("hardware.server.urls: a login there and api_key_env need the same header. Remove one of them.")
     for container, name, key in leaves(server.extra_body):
         if isinstance(container[name], str) and ("${oc.env:" in container[name] or container[name] == "***"):
             setting = ".".join(["hardware.server.extra_body", *key])

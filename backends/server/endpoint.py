@@ -34,14 +34,15 @@ _MAX_BACKOFF, _MAX_RETRY_AFTER = 30.0, 3600.0
 _MAY_HAVE_BEEN_SERVED = (502, 504, 524)
 # vLLM, SGLang and Ollama answer 503 when their queue is full, llama.cpp while it loads, and Anthropic 529.
 _BUSY = (429, 503, 529)
-# By status: what a reply says if the account can pay for no more.
-_NO_CREDIT = {
-    400: re.compile(rb"credit balance is too low|reached your specified (workspace )?API usage limits"),
-    402: re.compile(b""),
-    429: re.compile(
-        rb"insufficient_quota|billing_hard_limit|billing_not_active|exceeded_current_quota|spend_limit_reached"
-    ),
-}
+_NO_CREDIT = re.compile(
+    "credit balance is too low|reached your specified (workspace )?API usage limits|insufficient_quota|"
+    "billing_hard_limit|billing_not_active|exceeded_current_quota|spend_limit_reached"
+)
+
+
+def lacks_credit(status: int, said: str) -> bool:
+    """Whether an error's status and text say that the account can pay for no more."""
+    return status == 402 or (400 <= status < 500 and bool(_NO_CREDIT.search(said)))
 
 
 def backoff(failures: int) -> float:
@@ -213,7 +214,7 @@ class Endpoint:
     def _check_status(self, reply: HttpReply, is_billable: bool) -> None:
         """Raise JobError for an account without credit, and Fault for a status that a retry may cure."""
         status, retry_after, data = reply
-        if is_billable and status in _NO_CREDIT and _NO_CREDIT[status].search(data):
+        if is_billable and status != 200 and lacks_credit(status, data.decode(errors="replace")):
             raise JobError(
                 f"hardware.server: {self.name} {self._describe_reply(status, data)}. The account has no "
                 "credit or quota left. Add some, and run the command again: finished work is kept."

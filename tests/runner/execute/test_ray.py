@@ -16,7 +16,9 @@ import pytest
 
 from rowmill.schemas import JobError
 from tests.support import servers
+from tests.support.billing_servers import KEY, KEY_VARIABLE, answer_to, billing_server
 from tests.support.files import write_pdf
+from tests.support.lakes import DeltaLake
 from tests.support.mill import merged, read_output
 from tests.support.processes import part_stamps, running, wait_until
 from tests.support.servers import free_port
@@ -198,6 +200,32 @@ def test_no_row_passes_the_driver_and_a_lost_node_loses_none(mill, cluster, othe
     transfers = {path for method, path in asked if method in ("GET", "PUT") and "?" not in path}
     assert "/mill/out/_rowmill/plan.json" in transfers
     assert not [path for path in transfers if path.endswith((".jsonl", ".parquet"))]
+
+
+@pytest.mark.slow
+def test_rows_that_fail_on_ray_go_to_a_paid_batch_and_are_published(mill, cluster, monkeypatch):
+    """A server's rows are bought by the driver, which alone has the key. A node charges and commits the table."""
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    lake, texts = DeltaLake(mill.folder), ["the mill", "a stone " * 9, "the river", "bread " * 20] * 2
+    with servers.moto(mill.folder, cluster.s3_port) as (bucket, options), billing_server("openai") as provider:
+        paid = provider.settings(batch=True)
+        entry = {"when": "prompt_too_long", "model": paid["model"], "hardware": paid["hardware"]}
+        job = mill.job(
+            [{"id": number, "prompt": text} for number, text in enumerate(texts)],
+            f"{bucket}/paid",
+            input={"id_column": "id"},
+            prompt={"max_tokens": 8, "chat": False},
+            errors={"fallback": [entry | {"prompt": {"chat": True}}]},
+            output={"storage_options": options, "rows_per_part": 4, "publish": lake.settings},
+        )
+        done = mill.command("run", job, "hardware.executor=ray", "hardware.data_parallel=1", "budget.max_cost=1")
+    assert (done.returncode, "the workers cannot" in done.stderr) == (0, False), done.stderr
+    table = lake.frame().sort("id").collect()
+    assert table["out_attempt"].to_list() == [0, 1] * 4
+    assert table["out_text"].to_list()[1::2] == list(map(answer_to, texts[1::2]))
+    first, second = (dict(provider.bill)[text] for text in texts[1:4:2])
+    assert table["out_cost"].to_list() == pytest.approx([None, first, None, second, None, 0, None, 0])
+    assert len(provider.bill) == 2
 
 
 def test_a_missing_cluster_library_is_named(mill, monkeypatch):

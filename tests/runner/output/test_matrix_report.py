@@ -66,6 +66,13 @@ def test_more_keys_have_one_across_and_their_values_stay_text(hashing_mill):
     assert not page.xpath("//img | //link | //*[@src]") and len(page.xpath("//script")) == 2
 
 
+def test_values_that_differ_only_in_a_secret_each_have_their_row(hashing_mill):
+    result, page = run(hashing_mill, {"model.storage_options.token": ["hush-one", "hush-two"], "sampling.seed": [1]})
+    assert set(result.table()["model.storage_options.token"].to_pylist()) == {"#1 ***", "#2 ***"}
+    assert [row[0] for row in cells(page.find(".//table"))[1:]] == ["#1 ***", "#2 ***"]
+    assert "hush" not in html.tostring(page, encoding=str)
+
+
 def test_averages_are_what_is_drawn_and_compared(hashing_mill):
     sampling = {"seed": "1${params.shift}${params.seed}"}
     matrix = {"params.shift": [0, 1], "params.seed": [1, 2, 3]}

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import sys
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
@@ -17,8 +18,11 @@ import pytest
 
 from rowmill.runner import run_job, verify_output
 from rowmill.runner.cli import main
-from rowmill.schemas import JobError, load_job
+from rowmill.schemas import BudgetError, JobError, load_job
 from tests.support import encoders, servers
+from tests.support.billing_servers import KEY, KEY_VARIABLE, answer_to, billing_server
+from tests.support.buying import Buyer
+from tests.support.lakes import LAKES
 from tests.support.mill import merged
 from tests.support.texts import prompts
 
@@ -88,6 +92,34 @@ def test_shares_reuse_and_a_second_job(mill, store):
     assert store.table("later") == store.table() == mill.run(ROWS).table
     chained = {"uri": f"{store.root}/next", "prefix": "next_"}
     assert run_job(store.job(input={"uri": f"{store.root}/out"}, output=chained)).rows == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("batch", "name"), [(False, "delta"), (True, "iceberg")], ids=["live", "batch"])
+def test_a_paid_job_with_a_fallback_is_billed_once_and_published(mill, store, monkeypatch, batch, name):
+    """The ledger, the claims, the batches and the attempts are in the bucket. The published table is local."""
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    lake, texts = LAKES[name](mill.folder), [f"ticket {number}" for number in range(10)]
+    # The provider's answers are no JSON, so each row takes both attempts.
+    entry = {"when": "bad_output", "sampling": {"json_schema": None}}
+    sections = {"sampling": {"json_schema": {"type": "object"}}, "errors": {"fallback": [entry]}}
+    sections |= {"input": {"id_column": "id"}, "output": {"publish": lake.settings, "storage_options": store.options}}
+    with billing_server("openai") as provider:
+        (buyer := Buyer(mill, provider)).out = f"{store.root}/out"
+
+        def run(texts, **options):
+            rows = [{"id": number, "prompt": text} for number, text in enumerate(texts)]
+            return buyer.run(rows, sections, batch=batch, **options)
+
+        with pytest.raises(BudgetError):
+            run(texts, max_cost=(max_cost := 0.95 if batch else 1.9))
+        assert 0 < provider.total <= max_cost
+        assert [run(texts, max_cost=9, shard=(index, 2)).complete for index in (1, 0)] == [False, True]
+        result = run(tonight := [*texts, "a new ticket", texts[0]], max_cost=9)
+    table = lake.frame().sort("id").collect()
+    assert (table["out_text"].to_list(), result.published["rows_inserted"]) == (list(map(answer_to, tonight)), 2)
+    assert provider.billed == Counter(tonight[:-1] * 2)
+    assert [table["out_cost"].sum(), result.spending["cost"]] == pytest.approx([provider.total] * 2)
 
 
 def test_a_job_file_in_a_bucket_and_the_commands_that_read_one(mill, store, monkeypatch, capsys, log):

@@ -113,6 +113,18 @@ def test_a_batch_that_fails_as_a_whole_is_explained_and_a_malformed_line_is_its_
 
 @slow
 @with_each_api
+def test_only_the_providers_own_words_for_a_spent_account_end_the_run(buyer, provider, monkeypatch):
+    error, said = provider.error, ["You have reached your specified API usage limits."]
+    monkeypatch.setattr(provider, "error", lambda status, *_: error(status, said[0]))
+    provider.outcome = lambda prompt, attempt: 400 if prompt == ROWS[0] and attempt else 200
+    with pytest.raises(JobError, match="account's credit"):
+        buyer.run(ROWS, batch=True)
+    said[0] = "This prompt is invalid: what is my credit balance, and my spend limit?"
+    assert (buyer.run(ROWS, batch=True).errors, provider.tries[ROWS[0]]) == ({"server_refused": 1}, 2)
+
+
+@slow
+@with_each_api
 def test_a_missing_model_is_the_jobs_error_and_no_rows(buyer, provider):
     provider.outcome = lambda *_: 404
     with pytest.raises(JobError, match="Check the model's name"):

@@ -117,6 +117,7 @@ def test_extra_body_does_not_overrule_a_row(mill):
         ({"price": {"input": 1}}, {}, "price.output"),
         ({"price": {"input": 1, "cached_input": 2, "output": 1}}, {}, "cached_input: it is above"),
         ({"price": PRICE, "extra_body": {"cache_control": {"ttl": "1h"}}}, {}, "price.cache_write"),
+        ({"urls": "http://me:secret@127.0.0.1:9", "api_key_env": "PATH"}, {}, "a login there and api_key_env"),
         ({"api": "anthropic"}, {"task": {"kind": "embed"}}, "no embeddings"),
     ],
 )
