@@ -10,7 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from rowmill.runner import run_job
 from rowmill.runner.cli import main
 from rowmill.runner.inputs import listing
-from rowmill.schemas import load_job
+from rowmill.schemas import JobError, load_job
 from rowmill.schemas.stored import FORMAT_VERSION, Plan
 from tests.support.encodings import OTHER_CODE_PAGES
 from tests.support.mill import read_output
@@ -185,3 +185,16 @@ def test_rows_that_were_misread_as_windows_1252_are_computed_again(mill, monkeyp
     assert (read_output(last.output)["prompt"].to_pylist(), last.rows_computed) == (["plain", text, "more"], misread)
     monkeypatch.setattr("rowmill.runner.inputs.readers.text.detect_encoding", None)  # Nothing is read again.
     assert run_job(job).rows_computed == 0
+
+
+def test_a_file_that_the_first_release_did_not_pin_counts_once_it_changes(mill):
+    mill.model = shutil.copytree(mill.model, mill.folder / "model")
+    path = mill.run(["a"], "out").folder / "_rowmill/plan.json"
+    fields = json.loads(path.read_text())
+    del fields["checksum"], fields["model"]["weights"]["holds"], fields["model"]["tokenizer"]["holds"]
+    path.write_text(json.dumps(fields))
+    (mill.model / "dict.txt").write_text("a")
+    assert mill.run(["a", "b"], "out").result.rows_computed == 1
+    (mill.model / "dict.txt").write_text("changed")
+    with pytest.raises(JobError, match="tokenizer was"):
+        mill.run(["a", "b"], "out")
