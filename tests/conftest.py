@@ -1,6 +1,8 @@
+import atexit
 import gc
 import os
 import tempfile
+from functools import cache
 
 # Numba reads this once, when it is imported. The tests then choose any count up to it.
 os.environ["NUMBA_NUM_THREADS"] = "7"
@@ -15,9 +17,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Triton reads this when it is imported. `make test-gpu` runs the same tests of the CUDA engine on a real GPU.
 os.environ["TRITON_INTERPRET"] = "0" if os.environ.get("ROWMILL_TEST_GPU") else "1"
 
-import jax
 import pytest
-import torch
 from hypothesis import settings
 from loguru import logger
 
@@ -25,23 +25,40 @@ from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.plan import model
 from rowmill.schemas import retries
 from tests.support import mill as mill_module
-from tests.support.agents import ENVIRONMENT, TOOLS, save_agent
 from tests.support.hashing import HashingMill
+from tests.support.loading import remember_models
 from tests.support.mill import InlineExecutor, Mill
-from tests.support.models import Zoo
-
-# Each full collection walks through torch, JAX and transformers.
-gc.set_threshold(200_000, *gc.get_threshold()[1:])
-# JAX makes its devices once. Jobs that run in this process then take as many as they need.
-jax.config.update("jax_num_cpu_devices", 4)
-jax.devices()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 
+@cache
+def _before_the_first_import():
+    gc.disable()  # Importing makes millions of objects that stay, and each collection would walk through them.
+    import jax
+
+    # JAX makes its devices once. Jobs that run in this process then take as many as they need.
+    jax.config.update("jax_num_cpu_devices", 4)
+    jax.devices()
+
+
+def pytest_collectstart():
+    """The frameworks are not imported at the top, or xdist would start its workers only after importing them too."""
+    _before_the_first_import()
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.set_threshold(200_000, *gc.get_threshold()[1:])
+    gc.enable()
+    atexit.register(gc.unfreeze)  # Or Triton reports its frozen objects as leaks.
+
+
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
+    from tests.support.models import Zoo
+
     return Zoo(tmp_path_factory.mktemp("models"))
 
 
@@ -56,20 +73,25 @@ def cache_home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
+    """Neither for a retry, nor for the disk, since no test cuts the power."""
     monkeypatch.setattr(retries, "FIRST_WAIT", 0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(autouse=True)
 def no_process_group_stays():
     """A split model's would end with its worker. Here it would make other libraries call its dead peers."""
+    import torch
+
     yield
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 
 
 @pytest.fixture
-def spawning_mill(tmp_path, zoo):
+def spawning_mill(tmp_path, zoo, monkeypatch):
     """Runs jobs as users do, in worker processes."""
+    remember_models(monkeypatch)
     return Mill(tmp_path, zoo.folder("llama"))
 
 
@@ -83,6 +105,7 @@ def mill(spawning_mill, monkeypatch):
 @pytest.fixture
 def hashing_mill(tmp_path, zoo, monkeypatch):
     """Runs jobs in the test's own process, on a model that only hashes its prompts."""
+    remember_models(monkeypatch)
     mill = HashingMill(tmp_path, zoo.folder("llama", tokenizer=False))
     monkeypatch.setitem(EXECUTORS, "local", InlineExecutor)
     monkeypatch.setattr(mill_module, "open_backend", lambda *_: mill.backend)
@@ -92,6 +115,7 @@ def hashing_mill(tmp_path, zoo, monkeypatch):
 @pytest.fixture
 def agent(spawning_mill):
     """Gives the mill a model that calls `add`, with `tools.py` and `pile.py:Pile`. Call it for another such model."""
+    from tests.support.agents import ENVIRONMENT, TOOLS, save_agent
 
     def use(**options):
         spawning_mill.model = save_agent(tempfile.mkdtemp(dir=spawning_mill.folder), **options)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -96,11 +96,9 @@ def sql_errors(key: str) -> Iterator[None]:
 
 def parse_query(key: str, query: str, tables: Collection[str]) -> list[Node]:
     """All nodes of the syntax tree. Raises JobError unless the query is one SELECT over `tables` alone."""
-    with connect() as connection:
-        parsed = connection.execute("select json_serialize_sql(?)", [query]).fetchone()[0]
     try:
         nodes: list[Node] = []
-        tree = json.loads(parsed, object_hook=lambda node: nodes.append(node) or node)  # type: ignore[func-returns-value]
+        tree = json.loads(_syntax_tree(query), object_hook=lambda node: nodes.append(node) or node)  # type: ignore[func-returns-value]
     except RecursionError:
         raise JobError(f"{key}: it is nested too deeply. Simplify it.") from None
     if tree["error"] and tree["error_type"] == "parser":
@@ -114,6 +112,13 @@ def parse_query(key: str, query: str, tables: Collection[str]) -> list[Node]:
     if unknown := [name for name in table_names(nodes) if name.casefold() not in known]:
         raise JobError(f"{key}: it reads no file, and has no table {unknown[0]!r:.200}. {suggest(unknown[0], tables)}")
     return nodes
+
+
+@lru_cache(maxsize=256)
+def _syntax_tree(query: str) -> str:
+    """As JSON. A run asks several times for each query, and a connection takes far longer than the parse."""
+    with connect() as connection:
+        return connection.execute("select json_serialize_sql(?)", [query]).fetchone()[0]
 
 
 def table_names(nodes: list[Node]) -> list[str]:

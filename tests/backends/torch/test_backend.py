@@ -31,7 +31,7 @@ from tests.support.twin import use_torch_twin
 pytestmark = pytest.mark.usefixtures("in_float32")
 
 
-@pytest.mark.parametrize("batching", ["packed", "left_pad"])
+@pytest.mark.parametrize("batching", slow_except(["packed"], ["packed", "left_pad"]))
 @pytest.mark.parametrize("model", slow_except([PYTHIA], [SMOLLM2, GPT2, PYTHIA]))
 def test_real_models(mill, model, batching):
     run = run_rows(mill, model, REAL_PROMPTS, batching=batching, threads=2)

@@ -26,9 +26,9 @@ def verified(run):
     ("first", "later", "warning"),
     [
         ({"prefix_sharing": False}, {}, "prefix_sharing stays false"),
-        ({}, {"prefix_sharing": False}, "prefix_sharing stays true"),
+        pytest.param({}, {"prefix_sharing": False}, "prefix_sharing stays true", marks=pytest.mark.slow),
         ({"cache_memory": "40KiB"}, {"cache_memory": "1GiB"}, "cache_memory stays 40960"),
-        ({}, {"cache_memory": "40KiB"}, "cache_memory stays auto"),
+        pytest.param({}, {"cache_memory": "40KiB"}, "cache_memory stays auto", marks=pytest.mark.slow),
         ({"cache_memory": "40KiB"}, {}, None),
     ],
 )

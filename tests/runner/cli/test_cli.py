@@ -12,6 +12,8 @@ import torch
 
 from rowmill.runner.cli import main
 from rowmill.schemas import load_job
+from tests.support.inference_servers import mock_server, served
+from tests.support.marks import slow_except
 from tests.support.mill import ROWMILL
 from tests.support.texts import prompts
 
@@ -120,16 +122,23 @@ def test_help_and_mistakes_import_no_heavy_library(mill, arguments):
     assert not imported & {"torch", "transformers", "pyarrow", "numpy", "jax"}
 
 
-def test_a_terminal_gets_a_bar(mill):
+@pytest.mark.parametrize("where", slow_except(["server"], ["server", "here"]))
+def test_a_terminal_gets_a_bar(mill, where):
+    with mock_server() as mock:
+        screen = screen_of_run(mill.job(prompts(5), **served(mock.url) if where == "server" else {}))
+    assert all(word in screen for word in ("━", "5/5 rows", "tokens/s", "left"))
+
+
+def screen_of_run(job):
     ours, theirs = pty.openpty()
-    command, screen = [Path(sys.executable).with_name("rowmill"), "run", mill.job(prompts(5))], b""
+    command, screen = [Path(sys.executable).with_name("rowmill"), "run", job], b""
     with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}):
         os.close(theirs)
         with suppress(OSError):
             while chunk := os.read(ours, 4096):
                 screen += chunk
     os.close(ours)
-    assert all(word in screen.decode() for word in ("━", "5/5 rows", "tokens/s", "left"))
+    return screen.decode()
 
 
 @pytest.mark.slow

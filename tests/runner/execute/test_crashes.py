@@ -47,12 +47,12 @@ SAMPLED = [
     ("a job", Bucket, 0, "nothing", "kill"),
     ("a job", Bucket, 2, "a table", "error"),
     ("a job", LocalFileSystem, 2, "a table", "lost worker"),
-    ("steps", LocalFileSystem, 0, "a table", "kill"),
     ("steps", Bucket, 0, "a table", "passing errors"),
     ("a matrix", Bucket, 0, "a table", "kill"),
     ("a matrix", LocalFileSystem, 0, "a table", "passing errors"),
 ]
 OTHERS = [
+    ("steps", LocalFileSystem, 0, "a table", "kill"),
     ("a job", LocalFileSystem, 0, "nothing", "kill"),
     ("a job", LocalFileSystem, 0, "a table", "kill"),
     ("a job", Bucket, 0, "a table", "kill"),

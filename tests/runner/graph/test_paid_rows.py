@@ -133,7 +133,12 @@ def test_combinations_that_have_left_the_matrix_still_share_and_the_plan_counts_
 
 @pytest.mark.parametrize(
     "slip",
-    ["assert row['id'] == 0", "assert row['id'] != 7", "row['draft_token_ids'] = [5]", "raise ValueError"],
+    [
+        "assert row['id'] == 0",
+        pytest.param("assert row['id'] != 7", marks=pytest.mark.slow),
+        "row['draft_token_ids'] = [5]",
+        pytest.param("raise ValueError", marks=pytest.mark.slow),
+    ],
     ids=["most fail", "one fails", "other prompts", "all fail"],
 )
 def test_undoing_a_slip_in_one_step_computes_nothing_in_the_next(mill, slip, log):

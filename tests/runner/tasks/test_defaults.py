@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support.chat_templates import HERMES, cutting_thoughts
+from tests.support.marks import slow_except
 from tests.support.models import load_reference, token_logprobs
 from tests.support.scripted import chat_model, follow
 from tests.support.texts import CHAT_TEMPLATE, EOS
@@ -65,7 +66,7 @@ def test_a_call_that_is_only_considered_is_none(mill, zoo, monkeypatch, reasonin
         assert (run["out_tool_calls"][1], run.error_codes) == ([{"name": "grind", "arguments": "{}"}], [None, None])
 
 
-@pytest.mark.parametrize("batching", ["packed", "left_pad"])
+@pytest.mark.parametrize("batching", slow_except(["packed"], ["packed", "left_pad"]))
 def test_a_chats_reply_may_end_and_one_that_never_does_is_an_error(mill, zoo, batching):
     mill.model = zoo.folder("llama", tokenizer={"chat": True}, max_position_embeddings=300)
     settings = {"hardware": {"batching": batching}, "sampling": {"max_new_tokens": "auto", "logit_bias": {EOS: -100}}}
