@@ -44,10 +44,13 @@ def nearest_neighbours(queries: Vectors, corpus: Iterable[Vectors], k: int, mapp
         own = floors[first : first + _QUERIES_PER_TASK]
         pieces = []
         for rows, columns, cosines in close_cosines(queries[first : first + _QUERIES_PER_TASK], tile, own, k):
-            order = np.argsort(-cosines, axis=1, kind="stable")[:, :k]
-            best = np.take_along_axis(cosines, order, axis=1)
-            at = np.nonzero(best > own[rows, None])
-            pieces.append(Pairs(first + rows[at[0]], tile.positions[columns[order[at]]], best[at]))
+            is_wanted = cosines > own[rows, None]
+            if np.count_nonzero(is_wanted) > k * len(rows):
+                last = np.partition(cosines, -k, axis=1)[:, -k, None]
+                is_tied = cosines == last
+                is_wanted &= (cosines > last) | (is_tied & (is_tied.cumsum(axis=1) <= k))
+            row, column = np.nonzero(is_wanted)
+            pieces.append(Pairs(first + rows[row], tile.positions[columns[column]], cosines[row, column]))
         return Pairs.joined(pieces)
 
     tasks = ((tile, first) for tile in corpus for first in range(0, len(queries), _QUERIES_PER_TASK))
@@ -65,6 +68,8 @@ def nearest_neighbours(queries: Vectors, corpus: Iterable[Vectors], k: int, mapp
 
 
 def _best(pieces: list[Pairs], k: int) -> Pairs:
+    """Each row's k most similar pairs, in order. Equally similar ones stay in the order of `pieces`."""
     pairs = Pairs.joined(pieces)
-    pairs = pairs.take(np.lexsort((pairs.others, -pairs.similarities, pairs.rows)))
+    # NumPy sorts complex numbers by the real part and then the imaginary, and runs that are in order cost little.
+    pairs = pairs.take(np.argsort(pairs.rows - 1j * pairs.similarities, kind="stable"))
     return pairs.take(pairs.ranks() < k)

@@ -36,16 +36,26 @@ def mixed(numbers: np.ndarray) -> np.ndarray:
     return numbers ^ (numbers >> np.uint64(31))
 
 
+def tagged(hashes: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """The hashes of n-grams, each under the index of its text, which is less than `MAX_TEXTS`."""
+    return (owners.astype(np.uint64) << np.uint64(_HASH_BITS)) | hashes
+
+
+def ranges(starts: np.ndarray | int, sizes: np.ndarray) -> np.ndarray:
+    """The ranges with these starts and sizes, one after another."""
+    return np.arange(sizes.sum()) + np.repeat(starts - _starts(sizes), sizes)
+
+
 def shingles_of(texts: list[str], ngram: int) -> Shingles:
     """The n-grams of 1 to `MAX_TEXTS` texts. A text of fewer words is one n-gram."""
     words, counts = _words(texts)
     grams = np.maximum(counts - ngram + 1, 1)
     owners = np.repeat(np.arange(len(texts)), grams)
-    first_words = np.arange(len(owners)) + (_starts(counts) - _starts(grams))[owners]
+    first_words = ranges(_starts(counts), grams)
     hashes, lengths = np.zeros(len(owners), np.uint64), counts[owners]
     for offset in range(ngram):
         hashes = mixed(hashes + np.where(offset < lengths, words.take(first_words + offset, mode="clip"), np.uint64(0)))
-    keys = np.sort((owners.astype(np.uint64) << np.uint64(_HASH_BITS)) | (hashes >> np.uint64(64 - _HASH_BITS)))
+    keys = np.sort(tagged(hashes >> np.uint64(64 - _HASH_BITS), owners))
     keys = keys[np.append(True, keys[1:] != keys[:-1])]
     bounds = np.searchsorted(keys >> np.uint64(_HASH_BITS), np.arange(len(texts) + 1, dtype=np.uint64))
     return Shingles(keys & np.uint64((1 << _HASH_BITS) - 1), bounds)
@@ -71,7 +81,7 @@ def _words(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _word_hashes(letters: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    places = (np.arange(1, len(letters) + 1) - np.repeat(bounds[:-1], np.diff(bounds))).view(np.uint64)
+    places = ranges(1, np.diff(bounds)).view(np.uint64)
     return np.add.reduceat(mixed(places * _ODD + letters), bounds[:-1])
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from rowmill.runner.execute.spool import Spool, Spooled
 from rowmill.runner.search.neighbours import Pairs
-from rowmill.runner.search.shingles import MAX_TEXTS, Shingles, mixed, shingles_of
+from rowmill.runner.search.shingles import MAX_TEXTS, Shingles, mixed, ranges, shingles_of, tagged
 from rowmill.runner.search.threads import Map
 
 _PERMUTATIONS = 128
@@ -20,7 +20,9 @@ _MAX_MISS = 0.01
 # A bucket takes no more kept texts, or texts that share a template would each be compared with all the others. A copy
 # of such a text is found by the bands that come from its own words.
 _BUCKET_TEXTS = 16
-_BATCH_CHARACTERS, _PRODUCTS_AT_ONCE = 1 << 19, 1 << 18
+# Texts are compared in blocks of this many, at most `MAX_TEXTS`.
+_BLOCK_TEXTS = 1024
+_BATCH_CHARACTERS, _PRODUCTS_AT_ONCE, _SHINGLES_AT_ONCE = 1 << 19, 1 << 18, 1 << 17
 # A permutation of 32-bit numbers is a product with an odd one.
 _FACTORS = mixed(np.arange(1, _PERMUTATIONS + 1, dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
 
@@ -56,7 +58,9 @@ def repeated_texts(texts: Iterable[tuple[int, str]], threshold: float, ngram: in
         distinct = np.flatnonzero(firsts == np.arange(len(firsts)))
         bands = _PERMUTATIONS // _band_size(threshold)
         buckets = _Buckets(mapped(partial(_shared_buckets, keys, bands, distinct), range(bands)), len(firsts))
-        originals, similarities = _match(buckets, _StoredShingles(file, sizes), threshold)
+        originals, similarities = np.arange(len(firsts)), np.ones(len(firsts))
+        for pairs in _repeats(buckets, _StoredShingles(file, sizes), threshold, mapped):
+            originals[pairs.rows], similarities[pairs.rows] = pairs.others, pairs.similarities
     originals, similarities = originals[firsts], similarities[firsts]
     dropped = np.flatnonzero(originals != np.arange(len(originals)))
     return Pairs(positions[dropped], positions[originals[dropped]], similarities[dropped])
@@ -121,24 +125,42 @@ class _Buckets:
             firsts, end = end + np.cumsum(rooms) - rooms, end + int(rooms.sum())
             starts.append(np.zeros(count, np.min_scalar_type(end)))
             starts[-1][texts] = np.repeat(firsts, sizes)
-        self._starts, self._cells = starts, np.zeros(end + _BUCKET_TEXTS, np.min_scalar_type(count))
-        self._places = np.arange(1, _BUCKET_TEXTS + 1)
+        self._starts, self._cells = starts, np.zeros(end, np.min_scalar_type(count))
 
-    def texts(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each text that shares a bucket, in order, with those buckets."""
-        for first in range(0, len(self._starts[0]), 1 << 14):
-            block = np.stack([band[first : first + (1 << 14)] for band in self._starts], axis=1, dtype=np.int64)
-            for at in np.flatnonzero(block.any(axis=1)).tolist():
-                yield first + at, block[at][block[at] > 0]
+    def blocks(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The texts that share a bucket, in order and a few at a time, with their buckets as [texts, bands]."""
+        for first in range(0, len(self._starts[0]), _BLOCK_TEXTS):
+            block = np.stack([band[first : first + _BLOCK_TEXTS] for band in self._starts], axis=1, dtype=np.int64)
+            sharing = np.flatnonzero(block.any(axis=1))
+            yield first + sharing, block[sharing]
 
-    def kept_in(self, buckets: np.ndarray) -> list[int]:
-        cells = self._cells[buckets[:, None] + self._places]
-        return sorted(set(cells[self._places <= self._cells[buckets, None]].tolist()))
+    def candidates(
+        self, texts: np.ndarray, buckets: np.ndarray, among: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each of `texts` beside each kept text in its buckets, or each `among` some: two arrays, sorted by both."""
+        counts = self._cells[buckets].astype(np.int64)
+        others = self._cells[ranges(buckets.ravel() + 1, counts.ravel())].astype(np.int64)
+        owners, size = np.repeat(np.arange(len(texts)), counts.sum(axis=1)), len(self._starts[0])
+        pairs = owners * size + others
+        pairs = np.sort(pairs if among is None else pairs[np.isin(others, among)])
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+        return texts[pairs // size], pairs % size
 
-    def keep(self, text: int, buckets: np.ndarray) -> None:
-        buckets = buckets[self._cells[buckets] < _BUCKET_TEXTS]
+    def is_next(self, buckets: np.ndarray) -> np.ndarray:
+        """For each of some texts in order, whether it is their first in each of its buckets that has room."""
+        is_first = ~self._has_room(buckets)
+        is_first.flat[np.unique(buckets, return_index=True)[1]] = True
+        return is_first.all(axis=1)
+
+    def keep(self, texts: np.ndarray, buckets: np.ndarray) -> None:
+        """Add texts to their buckets, as far as those have room. No two texts may share one that has."""
+        has_room = self._has_room(buckets)
+        texts, buckets = texts[np.nonzero(has_room)[0]], buckets[has_room]
         self._cells[buckets] += 1
-        self._cells[buckets + self._cells[buckets].astype(np.int64)] = text
+        self._cells[buckets + self._cells[buckets].astype(np.int64)] = texts
+
+    def _has_room(self, buckets: np.ndarray) -> np.ndarray:
+        return (buckets > 0) & (self._cells[buckets] < _BUCKET_TEXTS)
 
 
 class _StoredShingles:
@@ -147,26 +169,37 @@ class _StoredShingles:
     def __init__(self, file: IO[bytes], sizes: np.ndarray) -> None:
         self._descriptor, self.sizes, self._offsets = file.fileno(), sizes, 8 * (np.cumsum(sizes) - sizes)
 
-    def jaccard(self, text: int, others: list[int]) -> np.ndarray:
-        """The similarity of one text with each of some others."""
-        own, theirs, sizes = self._read([text]), self._read(others), self.sizes[others]
-        is_shared = own.take(own.searchsorted(theirs), mode="clip") == theirs
-        shared = np.add.reduceat(is_shared, sizes.cumsum() - sizes, dtype=np.int64)
-        return shared / (len(own) + sizes - shared)
+    def similar(self, threshold: float, texts: np.ndarray, others: np.ndarray, mapped: Map) -> Pairs:
+        """For each text, the first of its pairs whose similarity reaches `threshold`. The texts are of one block."""
+        work = np.cumsum(self.sizes[texts] + self.sizes[others]) // _SHINGLES_AT_ONCE
+        cuts = [*np.flatnonzero(np.diff(work, prepend=-1)).tolist(), len(texts)]
+        pairs = Pairs.joined(mapped(lambda run: self._jaccard(texts[run], others[run]), map(slice, cuts, cuts[1:])))
+        pairs = pairs.take(pairs.similarities >= threshold)
+        return pairs.take(pairs.ranks() == 0)
 
-    def _read(self, texts: list[int]) -> np.ndarray:
+    def _jaccard(self, texts: np.ndarray, others: np.ndarray) -> Pairs:
+        (own, owners), (distinct, places) = (np.unique(side, return_inverse=True) for side in (texts, others))
+        sizes, starts = self.sizes[others], np.cumsum(self.sizes[distinct]) - self.sizes[distinct]
+        held = tagged(self._read(own), np.repeat(np.arange(len(own)), self.sizes[own]))
+        sought = tagged(self._read(distinct)[ranges(starts[places], sizes)], np.repeat(owners, sizes))
+        is_shared = held.take(held.searchsorted(sought), mode="clip") == sought
+        shared = np.add.reduceat(is_shared, np.cumsum(sizes) - sizes, dtype=np.int64)
+        return Pairs(texts, others, shared / (self.sizes[texts] + sizes - shared))
+
+    def _read(self, texts: np.ndarray) -> np.ndarray:
         places = zip(self.sizes[texts].tolist(), self._offsets[texts].tolist(), strict=True)
         return np.frombuffer(b"".join([os.pread(self._descriptor, 8 * size, at) for size, at in places]), np.uint64)
 
 
-def _match(buckets: _Buckets, shingles: _StoredShingles, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """For each text: the first kept text in its buckets that it repeats, or else itself; and their similarity."""
-    originals, similarities = np.arange(len(shingles.sizes)), np.ones(len(shingles.sizes))
-    for text, own in buckets.texts():
-        if others := buckets.kept_in(own):
-            jaccard = shingles.jaccard(text, others)
-            if jaccard[first := int((jaccard >= threshold).argmax())] >= threshold:
-                originals[text], similarities[text] = others[first], jaccard[first]
-                continue
-        buckets.keep(text, own)
-    return originals, similarities
+def _repeats(buckets: _Buckets, shingles: _StoredShingles, threshold: float, mapped: Map) -> Iterator[Pairs]:
+    """Each text that repeats a kept text in one of its buckets. The same texts are kept as if each took its turn."""
+    for texts, own in buckets.blocks():
+        kept = None
+        while len(texts):
+            yield (found := shingles.similar(threshold, *buckets.candidates(texts, own, kept), mapped))
+            is_open = ~np.isin(texts, found.rows)
+            texts, own = texts[is_open], own[is_open]
+            # A text that waits for an earlier one in a bucket is compared with it, should that be kept.
+            is_next = buckets.is_next(own)
+            buckets.keep(kept := texts[is_next], own[is_next])
+            texts, own = texts[~is_next], own[~is_next]

@@ -50,6 +50,20 @@ def test_steps_without_input_yet_say_what_is_assumed(mill):
     assert text.count("is taken as 12 rows") == 2 and text.count("may give fewer rows, or more") == 1
 
 
+def test_a_step_after_a_search_is_taken_to_have_k_rows_for_each_query(mill):
+    steps = {
+        "asked": {"task": {"kind": "embed"}, "sampling": None, "input": {"limit": 2}},
+        "pieces": {"task": {"kind": "embed"}, "sampling": None, "from": "input"},
+        "top": {"nearest": {"queries": "asked", "corpus": "pieces", "k": 5}},
+        "judge": {"prompt": {"template": "{{ prompt }} {{ top_prompt }}"}},
+    }
+    with mock_server() as mock:
+        sections = served(mock.url, price=PRICE)
+        plan = planned(mill, mock, ROWS, steps=steps, **sections)["steps"]["judge"]
+        paid = sum(mill.steps(ROWS, steps, **sections).table()["judge_cost"].to_pylist())
+    assert "is taken as 10 rows" in describe_dry_run(plan) and 0 < paid <= plan["cost"]["high"]
+
+
 def test_an_episodes_range_counts_every_turn(mill):
     with mock_server() as mock:
         sections = served(mock.url, price=PRICE) | {"episode": {"user": {"system": "Ask.", "turns": 2}, "max_turns": 3}}

@@ -62,12 +62,16 @@ def test_a_full_batch_of_short_texts(repeats):
 
 def test_nothing_follows_the_batches_or_the_threads(repeats, monkeypatch):
     texts = [*families(150), "", "a", "a b", "?", "", "a"]
+    monkeypatch.setattr(text_repeats, "_BUCKET_TEXTS", 2)
     whole = repeats(texts)
     monkeypatch.setattr(threads, "thread_count", lambda: 5)
     monkeypatch.setattr(shingles, "_WORDS_AT_ONCE", 50)
+    monkeypatch.setattr(text_repeats, "_SHINGLES_AT_ONCE", 200)
     for size in (1, 7):
         monkeypatch.setattr(text_repeats, "MAX_TEXTS", size)
         assert [column.tolist() for column in repeats(texts)] == [column.tolist() for column in whole]
+    monkeypatch.setattr(text_repeats, "_BLOCK_TEXTS", 1)
+    assert repeats(texts).rows.tolist() == whole.rows.tolist()
 
 
 CHINESE = "水磨坊借用河流的一点落差把它变成动力上游的堰抬高水位引水渠把一部分水流引向水轮流过水轮之后尾水渠把水送回河里"
@@ -93,13 +97,13 @@ def test_short_texts_signs_and_scripts_without_spaces(repeats, first, second, is
 @pytest.mark.parametrize("kind", ["equal", "nearly equal", pytest.param("one template", marks=pytest.mark.slow)])
 def test_the_work_for_a_text_is_bounded_in_a_large_group(repeats, kind, monkeypatch):
     generator, compared = random.Random(1), []
-    jaccard = text_repeats._StoredShingles.jaccard
+    jaccard = text_repeats._StoredShingles._jaccard
     monkeypatch.setattr(
-        text_repeats._StoredShingles, "jaccard", lambda *call: compared.append(len(call[2])) or jaccard(*call)
+        text_repeats._StoredShingles, "_jaccard", lambda *call: compared.extend(call[1]) or jaccard(*call)
     )
     template, own = words(generator, 80), {"equal": 0, "nearly equal": 1, "one template": 18}[kind]
     texts = [" ".join(template + words(generator, own)) for _ in range(1500)]
     found = repeats([*texts, *(f"{text} more" for text in texts[-100:])])
     assert found.others.tolist() == (list(range(1400, 1500)) if kind == "one template" else [0] * 1599)
-    assert max(compared) <= (300 if kind == "one template" else 1)
+    assert np.bincount(compared).max() <= (300 if kind == "one template" else 1)
     assert len(compared) == 1 or kind != "equal"
