@@ -86,8 +86,8 @@ def main() -> None:
     (own, whole, search), (own_peak, their_peak) = np.median(seconds, axis=0), np.max(peaks, axis=0)
     ratios = [[one[0] / one[peer] for one in seconds] for peer in (1, 2)]
     summary = (
-        f"{own:.1f} s in {own_peak / 1e9:.2f} GB. FAISS takes {whole:.1f} s in {their_peak / 1e9:.2f} GB, {search:.1f} s "
-        f"of them to search, and has NumPy's row in {np.mean(rows == theirs.report['rows']):.2%} of places. "
+        f"{own:.1f} s in {own_peak / 1e9:.2f} GB. FAISS takes {whole:.1f} s in {their_peak / 1e9:.2f} GB, "
+        f"{search:.1f} s of them to search, and has {np.mean(rows == theirs.report['rows']):.2%} of NumPy's rows. "
         f"{spread(ratios[0])} of its time, and {spread(ratios[1])} of its search alone"
     )
     on_target = median(ratios[0]) <= _TARGET_RATIO and own_peak < _TARGET_BYTES

@@ -20,6 +20,7 @@ STARTERS = {
     "agent": Starter("evaluates a model that uses tools", ("data/shop.py", "data/shop-requests.jsonl")),
     "chats": Starter("writes chats of two turns for fine-tuning", ("data/questions.jsonl",)),
     "documents": Starter("searches a folder of PDFs and text files", _NOTES),
+    "recordings": Starter("searches recordings too", (*_NOTES, "data/notes/apples.opus")),
 }
 
 

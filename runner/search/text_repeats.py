@@ -150,7 +150,7 @@ class _Buckets:
         """For each of some texts in order, whether it is their first in each of its buckets that has room."""
         is_first = ~self._has_room(buckets)
         is_first.flat[np.unique(buckets, return_index=True)[1]] = True
-        return is_first.all(axis=1)
+        return np.logical_and.reduce(is_first, axis=1)
 
     def keep(self, texts: np.ndarray, buckets: np.ndarray) -> None:
         """Add texts to their buckets, as far as those have room. No two texts may share one that has."""

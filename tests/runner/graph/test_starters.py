@@ -8,6 +8,7 @@ from rowmill.runner import open_output, run_job, verify_output
 from rowmill.runner.cli import main
 from rowmill.schemas import load_job
 from tests.support.encoders import saved
+from tests.support.recordings import noise, wav
 
 
 @pytest.mark.slow
@@ -39,8 +40,8 @@ def test_the_documents_starter_keeps_file_and_page_and_computes_only_what_is_new
     assert main(["init", str(folder), "--starter", "documents"]) == 0
     saved(mill.folder / "embedder", "BertModel", max_position_embeddings=256)
     saved(mill.folder / "reranker", "BertForSequenceClassification", max_position_embeddings=256, num_labels=1)
-    overrides = [f"model.uri={mill.folder}/embedder", f"steps.rerank.model.uri={mill.folder}/reranker"]
-    job = load_job(folder / "job.yaml", [*overrides, "input.chunk.tokens=96"])
+    models = [f"model.uri={mill.folder}/embedder", f"steps.rerank.model.uri={mill.folder}/reranker"]
+    job = load_job(folder / "job.yaml", [*models, "input.chunk.tokens=96"])
     rows = (result := run_job(job)).table().to_pylist()
     assert result.ok and [(row["id"], row["rank"]) for row in rows] == list(product(range(1, 5), range(1, 11)))
     assert all(a["score"] >= b["score"] for a, b in pairwise(rows) if a["id"] == b["id"])
@@ -54,6 +55,19 @@ def test_the_documents_starter_keeps_file_and_page_and_computes_only_what_is_new
     computed = {name: step.rows_computed for name, step in run_job(job).steps.items()}
     assert (computed["pieces"], computed["asked"]) == (1, 0) and computed["rerank"] <= 4
     assert verify_output(folder / "out/documents/top")["ok"]
+
+
+@pytest.mark.slow
+def test_the_recordings_starter_finds_what_was_said_and_takes_silence(mill):
+    folder = mill.folder / "new"
+    assert main(["init", str(folder), "--starter", "recordings"]) == 0
+    mill.write_rows([{"id": 1, "question": "When should apple trees be pruned?"}], "new/data/searches.jsonl")
+    best = run_job(folder / "job.yaml").table().to_pylist()[0]
+    assert (best["path"], best["page"], best["start"]) == (str(folder / "data/notes/apples.opus"), None, 0)
+    assert "late winter" in best["text"]
+    (folder / "data/notes/apples.opus").write_bytes(wav(noise(2, 0)))
+    result = run_job(folder / "job.yaml")
+    assert (result.ok, result.rows, result.table()["page"].null_count) == (True, 10, 0)
 
 
 def test_trl_loads_the_export_of_the_chats_starter(mill, agent):

@@ -8,6 +8,7 @@ from rowmill.runner.search import cosines, neighbours, threads, vector_repeats
 from rowmill.runner.search.cosines import Vectors
 from rowmill.runner.search.neighbours import nearest_neighbours
 from rowmill.runner.search.vector_repeats import repeated_vectors
+from tests.support.marks import slow_except
 
 
 def tiles(values, size):
@@ -38,7 +39,7 @@ KINDS = ["random", "closer than float32 can tell", "copies", "any length", "spar
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("k", [1, 10, 2000])
+@pytest.mark.parametrize("k", slow_except([10], [1, 10, 2000]))
 def test_the_neighbours_are_those_of_brute_force(kind, k):
     generator = np.random.default_rng(0)
     corpus, queries = corpus_of(kind, generator), generator.normal(size=(20, 48)).astype(np.float32)
@@ -81,7 +82,7 @@ def test_only_finite_vectors_that_are_not_zero_count():
     assert search(np.array([[1e300, 0]]), np.array([[0, 1e-320], [1e-320, 0]]), 1).others.tolist() == [1]
 
 
-@pytest.mark.parametrize("size", [1, 37, 600])
+@pytest.mark.parametrize("size", slow_except([37], [1, 37, 600]))
 def test_a_vector_is_dropped_for_the_first_kept_one_that_is_similar(size, monkeypatch):
     monkeypatch.setattr(vector_repeats, "_STORED_ROWS", 16)
     values = np.random.default_rng(3).normal(size=(300, 5)).astype(np.float32)

@@ -1,0 +1,53 @@
+# Searches a folder of recordings, PDFs and text files. A result has its file, and its page or the second at which it
+# starts. It needs the extra `audio`.
+input:
+  uri: data/notes
+model:
+  uri: sentence-transformers/all-MiniLM-L6-v2
+task:
+  kind: embed
+output:
+  uri: out/recordings
+steps:
+  heard:
+    input: {format: audio, id_column: audio}
+    model: {uri: openai/whisper-base}
+    task: {kind: transcribe}
+  passages: # Half a minute each.
+    sql: |
+      select audio as path, min(segment.start) as start, string_agg(segment.text, ' ' order by segment.start) as text
+      from (select audio, unnest(heard_segments) as segment from heard)
+      group by audio, floor(segment.start / 30) order by all
+    id_column: [path, start]
+  spoken:
+    input:
+      chunk: {column: text, tokens: 128, overlap: 16}
+    prompt: {column: text}
+  written:
+    from: input
+    input:
+      format: documents
+      id_column: [path, page]
+      chunk: {column: text, tokens: 128, overlap: 16}
+    prompt: {column: text}
+  pieces:
+    sql: |
+      select path, page, text, written_embedding as embedding, written_error from written
+      union all by name
+      select path, start, text, spoken_embedding as embedding, spoken_error from spoken
+  asked:
+    input: {uri: data/searches.jsonl, id_column: id}
+    prompt: {column: question}
+  top:
+    nearest: {queries: asked, corpus: pieces, k: 10}
+  rerank:
+    model: {uri: cross-encoder/ms-marco-MiniLM-L6-v2}
+    prompt: {column: question}
+    task: {kind: classify, pair_column: top_text}
+  results:
+    sql: |
+      select question, row_number() over (partition by top_row order by rerank_score desc, top_rank) as rank,
+        top_path as path, top_page as page, top_start as start, top_text as text,
+        rerank_score as score, id, rerank_error
+      from rerank order by top_row, rank
+    id_column: [id, rank]
