@@ -154,7 +154,7 @@ def _public(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _numbered_if_alike(shown: list[Any]) -> list[Any]:
-    """One key's values. If some differ only in a secret, each gets its place in the list, so results tell them apart."""
+    """One key's values. If some differ only in a secret, all are numbered, so that results tell them apart."""
     if len(set(map(digest, shown))) == len(shown):
         return shown
     return [f"#{at} {value if isinstance(value, str) else canonical_json(value)}" for at, value in enumerate(shown, 1)]
