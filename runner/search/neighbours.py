@@ -1,5 +1,6 @@
 """The k nearest neighbours of some queries, in one pass over a corpus of any size."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -53,7 +54,8 @@ def nearest_neighbours(queries: Vectors, corpus: Iterable[Vectors], k: int, mapp
             pieces.append(Pairs(first + rows[row], tile.positions[columns[column]], cosines[row, column]))
         return Pairs.joined(pieces)
 
-    tasks = ((tile, first) for tile in corpus for first in range(0, len(queries), _QUERIES_PER_TASK))
+    tiles = (_first_copies(tile, k) for tile in corpus)
+    tasks = ((tile, first) for tile in tiles for first in range(0, len(queries), _QUERIES_PER_TASK))
     held, added = [], 0
     for pairs in mapped(candidates, tasks):
         held.append(pairs)
@@ -65,6 +67,18 @@ def nearest_neighbours(queries: Vectors, corpus: Iterable[Vectors], k: int, mapp
             floors = raised
     best = _best(held, k)
     return best._replace(rows=queries.positions[best.rows])
+
+
+def _first_copies(tile: Vectors, k: int) -> Vectors:
+    """The tile with at most k copies of each vector. Later ones lose every tie, and would each be scored exactly."""
+    leading = np.sort(tile.values[:, 0])
+    if not (leading[k:] == leading[:-k]).any():
+        return tile
+    seen, is_kept = Counter[bytes](), np.empty(len(tile), bool)
+    for at, vector in enumerate(map(np.ndarray.tobytes, tile.values)):
+        seen[vector] += 1
+        is_kept[at] = seen[vector] <= k
+    return tile[is_kept]
 
 
 def _best(pieces: list[Pairs], k: int) -> Pairs:

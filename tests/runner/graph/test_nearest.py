@@ -15,6 +15,7 @@ from rowmill.runner.cli import main
 from rowmill.runner.graph import nearest, picked_rows
 from rowmill.schemas import JobError, load_job
 from tests.support.encoders import saved
+from tests.support.marks import slow_except
 from tests.support.mill import read_output
 
 GENERATOR = np.random.default_rng(0)
@@ -113,12 +114,13 @@ def test_a_row_that_failed_earlier_stays_failed_though_it_has_a_vector(mill):
     assert mill.steps(None, steps).steps["top"].rows == 6
 
 
-@pytest.mark.parametrize(("queries", "corpus", "rows"), [(0, 5, 0), (2, 0, 0), (2, 2, 4)])
+@pytest.mark.parametrize(("queries", "corpus", "rows"), slow_except([(2, 2, 4)], [(0, 5, 0), (2, 0, 0), (2, 2, 4)]))
 def test_few_rows_or_none(mill, queries, corpus, rows):
     result = mill.steps(rows_of(QUERIES[:queries], CORPUS[:corpus]), steps_of(k=10**12))
     assert (result.ok, result.rows, len(result.table(["top_text", "top_rank"]))) == (True, rows, rows)
 
 
+@pytest.mark.slow
 def test_the_input_can_be_searched_for_itself_and_keeps_its_types_and_index(mill):
     frame = pd.DataFrame(
         {
