@@ -42,15 +42,12 @@ class Whisper:
     def __init__(self, model: Any, facts: SpeechFacts) -> None:
         self._model, self._facts, generation = model, facts, model.generation_config
         self.window_frames = model.config.max_source_positions * FRAMES_PER_POSITION
-        prompt_length = 3 if facts.languages else 1
-        self._rules = transformers.LogitsProcessorList(
-            [
-                transformers.SuppressTokensAtBeginLogitsProcessor(
-                    generation.begin_suppress_tokens or [], prompt_length, model.device
-                ),
-                transformers.SuppressTokensLogitsProcessor(generation.suppress_tokens or [], model.device),
-                transformers.WhisperTimeStampLogitsProcessor(generation, prompt_length),
-            ]
+        self._timestamp_rules = transformers.WhisperTimeStampLogitsProcessor(generation, 3 if facts.languages else 1)
+        # The tokens that are never drawn, and those that are not drawn first. transformers' processors for them search
+        # the whole vocabulary at each step.
+        self._never, self._not_first = (
+            torch.tensor(tokens or [], dtype=torch.long, device=model.device)
+            for tokens in (generation.suppress_tokens, generation.begin_suppress_tokens)
         )
 
     @torch.inference_mode()
@@ -67,8 +64,9 @@ class Whisper:
         prompt_length, generators = ids.shape[1], [torch.Generator().manual_seed(one.seed) for one in windows]
         # `rows` are the indexes of the windows that are still in the batch.
         rows, logprobs, decoded = list(range(len(windows))), torch.zeros(len(windows), device=model.device), {}
+        logits.index_fill_(1, self._not_first, -torch.inf)
         while True:
-            scores = self._rules(ids, logits).log_softmax(-1)
+            scores = self._timestamp_rules(ids, logits.index_fill_(1, self._never, -torch.inf)).log_softmax(-1)
             tokens = scores.argmax(-1)
             for at, row in enumerate(rows):
                 if temperature := windows[row].temperature:
