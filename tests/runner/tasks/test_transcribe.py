@@ -18,6 +18,7 @@ from rowmill.runner import run_job, verify_output
 from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
 from rowmill.runner.cli import main
 from rowmill.runner.plan import recordings
+from rowmill.runner.tasks.transcribe import TranscribeTask
 from rowmill.schemas import JobError, load_job
 from tests.support.marks import slow_except
 from tests.support.mill import read_output
@@ -141,6 +142,7 @@ def test_a_replaced_file_is_computed_again(mill, clips):
     assert verify_output(second.folder)["ok"]
 
 
+@pytest.mark.slow
 def test_verify_notices_rows_that_the_model_did_not_write(mill, clips, monkeypatch):
     clips(1)
     decode = Whisper.decode
@@ -152,6 +154,9 @@ def test_verify_notices_rows_that_the_model_did_not_write(mill, clips, monkeypat
         patched.setattr(Whisper, "decode", with_another_word)
         run = mill.run(**CLIPS)
     assert "out_text is" in str(verify_output(run.folder)["problems"])
+    cells = TranscribeTask.cells
+    monkeypatch.setattr(TranscribeTask, "cells", lambda *arguments: cells(*arguments) | {"text": "another"})
+    assert "not that of its segments" in str(verify_output(mill.run(**CLIPS).folder)["problems"])
 
 
 def test_cells_of_paths_and_bytes(mill, clips):
