@@ -235,6 +235,8 @@ class Job(Section):
     _callables: dict[str, Any] = PrivateAttr(default_factory=dict)
     # The output folders of the enclosing job of steps or matrix.
     _enclosing: tuple[str, ...] = PrivateAttr(default=())
+    # The formats, of `documents`, `audio` and `images`, in which the other steps of its job read the same `input.uri`.
+    _sibling_formats: frozenset[str] = PrivateAttr(default=frozenset())
     # Whether this is one attempt of a job with a fallback. Its table then keeps no input columns but the ids.
     _is_attempt: bool = PrivateAttr(default=False)
     # During a run: the contents of the small files that the job names, by key. Copies of the job share it.

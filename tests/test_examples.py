@@ -14,7 +14,7 @@ from tests.support.vision_language import saved_model
 EXAMPLES = sorted(
     path
     for path in (Path(__file__).parents[1] / "jobs").glob("*.yaml")
-    if path.stem not in ("synthetic", "grid", "documents", "recordings", "agent", "chats")
+    if path.stem not in ("synthetic", "grid", "documents", "agent", "chats")
 )
 ON_JAX = ("gpt-j", "pythia-mesh")
 # To spare the downloads, these run on tiny models of the same class.

@@ -12,15 +12,14 @@ class Starter(NamedTuple):
     files: tuple[str, ...]
 
 
-_NOTES = ("data/searches.jsonl", *(f"data/notes/{name}" for name in ("bees.pdf", "bread.md", "water-mills.md")))
+_NOTES = tuple(f"data/notes/{name}" for name in ("bees.pdf", "bread.md", "water-mills.md"))
 STARTERS = {
     "quickstart": Starter("answers questions (the default)", ("data/questions.jsonl",)),
     "synthetic": Starter("drafts answers, judges them and keeps the best", ("data/questions.jsonl",)),
     "grid": Starter("evaluates two models with two prompts", ("data/quiz.jsonl",)),
     "agent": Starter("evaluates a model that uses tools", ("data/shop.py", "data/shop-requests.jsonl")),
     "chats": Starter("writes chats of two turns for fine-tuning", ("data/questions.jsonl",)),
-    "documents": Starter("searches a folder of PDFs and text files", _NOTES),
-    "recordings": Starter("searches recordings too", (*_NOTES, "data/notes/apples.opus")),
+    "documents": Starter("searches a folder of PDFs, text files and recordings", ("data/searches.jsonl", *_NOTES)),
 }
 
 

@@ -63,9 +63,10 @@ def compute_parts(
     rows = sum(map(plan.rows_of, wanted)) // plan.results_per_row
     # At level `batch` several replicas can share a shard, if it is prepared in one place.
     divides = len(wanted) >= replicas and source.scan.page_bytes <= executor.max_page_bytes
-    if executor.role_for(rows, replicas) == "worker" and divides and not source.files.is_downloaded:
+    sample = source.files.first_file if executor.role_for(rows, replicas) == "worker" and divides else None
+    if sample and not source.files.is_downloaded:
         try:
-            ShardScheduler(executor, assignment, load, progress).run(splits(), len(wanted), source.files.first_file)
+            ShardScheduler(executor, assignment, load, progress).run(splits(), len(wanted), sample)
             return len(executor.replicas_used)
         except _UnreachableError as error:
             logger.warning("This process reads and writes all rows, since the workers cannot: {}", error)

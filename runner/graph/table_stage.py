@@ -207,7 +207,8 @@ class TableStage(Stage):
         earlier = self.folder.plan()
         rows_read = self.sources[INPUT].scan.rows if INPUT in self.sources and not options.reads_step else 0
         # Later steps may shrink at will, so their results are protected where the job's input comes in.
-        if earlier and options.feeds_model and has_shrunk(self.job, earlier.rows_read, rows_read):
+        is_protected = options.feeds_model and all(source.inputs.stamps for source in self.sources.values())
+        if earlier and is_protected and has_shrunk(self.job, earlier.rows_read, rows_read):
             check_replaceable(self.folder, options, shrinkage(earlier.rows_read, rows_read))
         options.before_write(schema)
         files = self._stored_side_files()
@@ -292,6 +293,15 @@ class TableStage(Stage):
         sources, output = {name: source.version for name, source in self.sources.items()}, self.job.output
         return digest(self.definition(), sources, output.prefix, output.rows_per_part, RULES_VERSION, *encodings)
 
+    @property
+    def _reads_nothing(self) -> bool:
+        """Whether its tables are empty before its own filter, and are steps' or a kind of file that is absent."""
+        return bool(self.sources) and all(
+            not (source.scan.rows or "filtered_rows" in source.notices)
+            and ((first := source.inputs.first_file) is None or first.is_part)
+            for source in self.sources.values()
+        )
+
     def _plan(self, made: Made, rows: int, size: int, rows_read: int) -> Plan:
         kind, asked = self.job.model.uri, self.job.output.rows_per_part
         pinned = Source(uri=kind)
@@ -312,7 +322,7 @@ class TableStage(Stage):
             rows_read=rows_read,
             encodings=self._encodings,
             rules_version=RULES_VERSION,
-            notices=notices if rows else notices | notice("empty_step", 0),
+            notices=notices if rows or self._reads_nothing else notices | notice("empty_step", 0),
         )
 
     def _publish(

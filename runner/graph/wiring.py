@@ -1,9 +1,10 @@
-"""What a step inherits: the ids and errors of the rows that it reads, folders of images, and the job's metrics."""
+"""What a step inherits: the ids and errors of the rows that it reads, shared folders, and the job's metrics."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from rowmill.runner.inputs.identity import is_named_in
+from rowmill.runner.inputs.listing import FILE_KINDS
 from rowmill.runner.metrics.graders import unsupported_reason
 from rowmill.runner.plan.recordings import with_default_task
 from rowmill.runner.prompts.images import input_folders, may_read_images, with_image_roots
@@ -12,7 +13,7 @@ from rowmill.runner.tasks.openai_requests import with_custom_ids
 from rowmill.schemas.job import Job
 from rowmill.schemas.metrics import Metric
 from rowmill.schemas.resolving import NOWHERE
-from rowmill.schemas.steps import Step, Steps, TableJob, is_sql
+from rowmill.schemas.steps import Step, Steps, TableJob, is_sql, names_tables
 
 
 def wired(steps: Steps) -> list[Step]:
@@ -24,6 +25,9 @@ def wired(steps: Steps) -> list[Step]:
         job = step.job
         if step.source:
             job = _with_input(job, "id_column", identity_after(done[step.source].job))
+        if siblings := _sibling_formats(step, steps):
+            job = job.model_copy()
+            job._sibling_formats = siblings
         if isinstance(job, TableJob) and (job.nearest or job.dedupe) and not job.id_column:
             job = job.model_copy(update={"id_column": _inherited_identity(job, done)})
         if step.source and may_read_images(job):
@@ -71,6 +75,17 @@ def _with_input(job: Job, key: str, value: object) -> Job:
     if key in job.input.model_fields_set:
         return job
     return job.model_copy(update={"input": job.input.model_copy(update={key: value})})
+
+
+def _sibling_formats(step: Step, steps: Steps) -> frozenset[str]:
+    """If the step reads one kind of file: the formats of the other kinds that steps read from the same folders."""
+
+    def folders(reader: Step) -> set[str]:
+        reads_kind = reader.job.input.format in FILE_KINDS and not names_tables(reader.job)
+        return {uri.rstrip("/") for uri in reader.job.input.uri if reads_kind}
+
+    formats = {other.job.input.format for other in steps.steps if folders(step) and folders(other) == folders(step)}
+    return frozenset(formats - {step.job.input.format})
 
 
 def _with_earlier_roots(job: Job, earlier: list[Step]) -> Job:

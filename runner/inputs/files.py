@@ -106,8 +106,8 @@ class Inputs:
         return self._listing[0]
 
     @property
-    def first_file(self) -> InputFile:
-        return self._files[0]
+    def first_file(self) -> InputFile | None:
+        return next(iter(self._files), None)
 
     @property
     def snapshots(self) -> tuple[Snapshot, ...]:

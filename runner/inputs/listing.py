@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from glob import has_magic
@@ -37,6 +37,9 @@ SKIPPED = _IN_OUTPUTS, _OTHER_FORMAT, _UNLISTED = "skipped_outputs", "skipped_fo
 # to, and JSON or text files beside either describe them. Recordings come last, unless the job transcribes.
 _FORMAT_RANKS = {"images": 2, "json": 3, "text": 4, "audio": 5, "": 6}
 _TRANSCRIBING_RANKS = _FORMAT_RANKS | {"audio": 1}
+# The formats that take one kind of file from a folder, so that several steps can share it, and what they take.
+FILE_KINDS = {"documents": "PDFs or text files", "audio": "recordings", "images": "images"}
+_MAX_EXTENSIONS_NAMED = 5
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -95,6 +98,7 @@ def list_files(job: Job, output_uri: str, snapshots: Snapshots) -> tuple[list[In
     """The input files in reading order, and the paths of skipped files by the code of their notice.
 
     A source that `snapshots` has is read in that version, and the versions of the others are added to it.
+    There is no file only where a folder has none of a step's kind, and some of a sibling step's.
     """
     files: dict[str, InputFile] = {}
     skipped: dict[str, list[str]] = defaultdict(list)
@@ -152,6 +156,7 @@ class _Lister:
         self._filesystem, path = open_filesystem("input.uri", uri, job.input.storage_options)
         self._path, self._outputs = path.rstrip("/") or "/", OutputFinder(self._filesystem, output_uri)
         self._has_catalog, self._transcribes = job.input.catalog is not None, job.task.kind == "transcribe"
+        self._sibling_formats = job._sibling_formats
 
     def files(self) -> list[InputFile]:
         # A name that exists is never a pattern, even with brackets in it.
@@ -160,7 +165,9 @@ class _Lister:
             files = self._without_unlisted(self._input_files(self._glob(root), root), root, is_folder=False)
         elif info["type"] == "directory":
             root = table_folder(self._filesystem, self._path, self._uri)
-            files = self._without_unlisted(self._input_files(self._list_folder(root), root), root, is_folder=True)
+            if (infos := self._list_folder(root)) is None:
+                return self._finished([])
+            files = self._without_unlisted(self._input_files(infos, root), root, is_folder=True)
         else:
             files = self._input_files([info], self._path)
         if self._format == "delta" and not all(file.table for file in files):
@@ -172,6 +179,9 @@ class _Lister:
             fix = "output folders. To read another job's, name its folder." if self._skipped[_IN_OUTPUTS] else fix
             fix += f" A table in input.catalog is {IN_CATALOG}NAMESPACE.TABLE." if self._has_catalog else ""
             raise JobError(f"input.uri: {self._uri} matches no input file outside {fix}")
+        return self._finished(files)
+
+    def _finished(self, files: list[InputFile]) -> list[InputFile]:
         # Skipping the job's own output needs no notice.
         self._skipped[_IN_OUTPUTS] = [p for p in self._skipped[_IN_OUTPUTS] if not self._outputs.is_in_job_output(p)]
         return files
@@ -231,7 +241,8 @@ class _Lister:
                 self._skipped[_IN_OUTPUTS].append(path)
         return wanted
 
-    def _list_folder(self, folder: str) -> list[dict[str, Any]]:
+    def _list_folder(self, folder: str) -> list[dict[str, Any]] | None:
+        """The folder's data files. None if it has files only for sibling steps."""
         if parts := finished_part_paths(self._filesystem, folder, self._uri):
             folder += "/data"
         infos = retried(lambda: self._filesystem.find(folder, detail=True))
@@ -245,8 +256,25 @@ class _Lister:
             if not (_is_hidden(path[len(folder) :]) or path[-1] == "/"):
                 (self._skipped[_IN_OUTPUTS] if path.startswith(outputs) else paths).append(path)
         data, others = _choose_data(paths, self._format, self._transcribes)
-        self._skipped[_OTHER_FORMAT] += others
+        of_siblings = {path for name in self._sibling_formats for path in _choose_data(paths, name, False)[0]}
+        self._skipped[_OTHER_FORMAT] += [path for path in others if path not in of_siblings]
+        if not data and of_siblings:
+            return None
+        if not data and others and self._format in FILE_KINDS:
+            raise self._other_kinds_only(others)
         return [infos[path] for path in data]
+
+    def _other_kinds_only(self, paths: list[str]) -> JobError:
+        wanted = " and no ".join(FILE_KINDS[name] for name in [self._format, *sorted(self._sibling_formats)])
+        counts = Counter(posixpath.splitext(path)[1].lower() for path in sorted(paths))
+        held = [f"{count:,} of {'*' + suffix!r:.24}" for suffix, count in counts.most_common(_MAX_EXTENSIONS_NAMED)]
+        held += ["others"] * (len(counts) > len(held))
+        formats = {format_of(path) for path in paths if format_of(path) or _is_document(path)}
+        formats = {"documents" if name in ("", "text") else name for name in formats}
+        fix = f", or set input.format to {' or '.join(sorted(formats))}" if formats else ""
+        return JobError(
+            f"input.format: {self._uri} has no {wanted}. Its files are {', '.join(held)}. Check input.uri{fix}."
+        )
 
 
 def _choose_data(paths: list[str], input_format: str, transcribes: bool) -> tuple[list[str], list[str]]:
@@ -257,8 +285,7 @@ def _choose_data(paths: list[str], input_format: str, transcribes: bool) -> tupl
     records = {path for path in paths if posixpath.basename(path) in DATASET_RECORDS}
     expected: set[str] = set()
     if input_format == "documents":
-        binary = ("parquet", "arrow", "xlsx", *LISTINGS)
-        data = [path for path in paths if formats[path] not in binary and not path.lower().endswith(NOT_TEXT)]
+        data = list(filter(_is_document, paths))
     elif input_format in LISTINGS:
         data = [path for path in paths if formats[path] == input_format]
     elif input_format in ("auto", "delta"):
@@ -270,6 +297,10 @@ def _choose_data(paths: list[str], input_format: str, transcribes: bool) -> tupl
         expected = media | records if is_dataset else media
         data = [path for path in paths if path not in expected]
     return data, list(set(paths).difference(data, expected))
+
+
+def _is_document(path: str) -> bool:
+    return format_of(path) not in ("parquet", "arrow", "xlsx", *LISTINGS) and not path.lower().endswith(NOT_TEXT)
 
 
 def _is_hidden(relative_path: str) -> bool:

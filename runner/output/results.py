@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rowmill.runner.inputs.files import Shard
-from rowmill.runner.inputs.listing import format_of
+from rowmill.runner.inputs.listing import FILE_KINDS, format_of
 from rowmill.runner.inputs.snapshots import Snapshots
 from rowmill.runner.metrics.base import Samples
 from rowmill.runner.output.folder import EXAMPLES, OutputFolder, part_name
@@ -77,6 +77,8 @@ class Results:
         settings["input"] = {key: value for key, value in settings["input"].items() if key != "catalog"}
         job = stored_job(settings, list(overrides))
         job._snapshots = Snapshots(plan.snapshots)
+        if not plan.inputs:  # The step's folder had files only for other steps.
+            job._sibling_formats = frozenset(FILE_KINDS) - {job.input.format}
         return cls(job, folder, plan)
 
     def with_access_of(self, job: Job) -> "Results":

@@ -108,6 +108,7 @@ def placed_jobs(job: Job) -> dict[str, Job]:
         output = output.model_copy(update={"reuse_from": ()}) if number else output
         placed[name] = attempt = for_one_run(attempt.model_copy(update={"output": output, "metrics": ()}))
         attempt._is_attempt, attempt._enclosing = True, (job.output.uri, *job._enclosing)
+        attempt._sibling_formats = job._sibling_formats
     return placed
 
 

@@ -215,7 +215,7 @@ class ResolvedModel:
         if job.model.dtype == "float32":
             return "float32"
         # Whether chats have images is found only later, by the fingerprint that this is part of.
-        may_have_images = bool(self._written.images)
+        may_have_images = bool(self._written.images or job.prompt.image_column)
         return kept_dtype(job, weights, self._record) or choose_dtype(
             job, self.facts, self._machine_for(job.model.dtype), may_have_images and bool(self.facts.vision),
             reusable_dtypes(job, weights), allows_int16(job),

@@ -117,7 +117,7 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
     job = with_page_images(job, site, earlier)
     source = ScannedInput(job, site, folder, earlier, was_complete)
     binding = bind(job, source.schema, has_rows=bool(source.rows))
-    if warm_up and not was_complete:
+    if warm_up and source.rows and not was_complete:
         warm_up(source.rows)
     model = resolve_model(binding, site, earlier, manifest, is_dry=options.is_dry)
     if earlier and has_old_int8(earlier) and not _has_every_row(folder, earlier, source, model):
@@ -135,7 +135,10 @@ def cut_into_parts(
     linked_files = _linked_files_version(source, model, earlier)
     model = model.with_chat_images(bool(linked_files))
     plan = _plan(model, source, linked_files, earlier)
-    plan = plan.model_copy(update=_set_aside(model.job, earlier, source.rows, options))
+    plan = plan.model_copy(update=_set_aside(model.job, earlier, source, options))
+    if _may_shrink(source, options) and "filtered_rows" not in plan.notices:
+        # Where rows were lost, the step that lost them says so.
+        plan = plan.model_copy(update={"notices": {c: n for c, n in plan.notices.items() if c != "empty_input"}})
     if earlier and options.reads_step and not options.overwrite:
         just_replaced = [] if earlier.id == plan.id else [(earlier.id, *earlier.inherited)]
         plan = plan.model_copy(update={"replaced": (*earlier.replaced, *just_replaced)[-_MAX_REPLACED:]})
@@ -186,14 +189,20 @@ def _replaced_results(
         yield f"other settings, and has lost the {PLAN} that named them."
     orphaned = sum(footer.rows for footer in orphans) // model.task.results_per_row
     rows_before = max(orphaned, record.input_rows if record else 0)
-    if has_shrunk(model.job, rows_before, source.rows) and not options.reads_step:
+    if has_shrunk(model.job, rows_before, source.rows) and not _may_shrink(source, options):
         yield shrinkage(rows_before, source.rows)
 
 
-def _set_aside(job: Job, earlier: Plan | None, rows: int, options: PlanOptions) -> dict[str, Any]:
-    """The plan's fields that keep the rows which a limit, or a shrinking earlier step, has removed for now."""
-    if not earlier or not (options.is_limited or (options.reads_step and not options.overwrite)):
+def _may_shrink(source: ScannedInput, options: PlanOptions) -> bool:
+    """Whether the input is an earlier step's table, or a kind of file that a shared folder does not have at present."""
+    return options.reads_step or not source.files.stamps
+
+
+def _set_aside(job: Job, earlier: Plan | None, source: ScannedInput, options: PlanOptions) -> dict[str, Any]:
+    """The plan's fields that keep the rows which a limit, or an input that may shrink, has removed for now."""
+    if not earlier or not (options.is_limited or (_may_shrink(source, options) and not options.overwrite)):
         return {}
+    rows = source.rows
     if not has_shrunk(job, rows_before := max(earlier.rows_set_aside, earlier.input_rows), rows):
         return {}
     plan_ids = (earlier.id, *earlier.inherited) if has_shrunk(job, earlier.input_rows, rows) else ()

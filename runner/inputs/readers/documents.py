@@ -68,6 +68,9 @@ class DocumentReader(RecordReader):
         yield RecordBatch([row if "\0" in text or has_bad_bytes(text) else {column: text} | page], size)
 
     def schema(self) -> pa.Schema:
+        if not self._shapes:  # No file was read.
+            self._shapes |= dict.fromkeys(self.names.settle(["path", "text"], "input.uri"), "text")
+            self._page_column("input.uri")
         schema = super().schema()
         return schema.append(pa.field(self._image, pa.binary())) if self._settings.page_images else schema
 

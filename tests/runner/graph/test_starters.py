@@ -1,3 +1,5 @@
+import shutil
+import subprocess
 from itertools import pairwise, product
 
 import datasets
@@ -8,7 +10,7 @@ from rowmill.runner import open_output, run_job, verify_output
 from rowmill.runner.cli import main
 from rowmill.schemas import load_job
 from tests.support.encoders import saved
-from tests.support.recordings import noise, wav
+from tests.support.recordings import noise, save_whisper, wav
 
 
 @pytest.mark.slow
@@ -41,9 +43,13 @@ def test_the_documents_starter_keeps_file_and_page_and_computes_only_what_is_new
     saved(mill.folder / "embedder", "BertModel", max_position_embeddings=256)
     saved(mill.folder / "reranker", "BertForSequenceClassification", max_position_embeddings=256, num_labels=1)
     models = [f"model.uri={mill.folder}/embedder", f"steps.rerank.model.uri={mill.folder}/reranker"]
-    job = load_job(folder / "job.yaml", [*models, "input.chunk.tokens=96"])
+    save_whisper(mill.folder / "whisper")
+    models.append(f"steps.heard.model.uri={mill.folder}/whisper")
+    chunks = [f"steps.{name}.input.chunk.tokens=96" for name in ("written", "spoken")]
+    job = load_job(folder / "job.yaml", [*models, *chunks])
     rows = (result := run_job(job)).table().to_pylist()
-    assert result.ok and [(row["id"], row["rank"]) for row in rows] == list(product(range(1, 5), range(1, 11)))
+    assert result.ok and not result.notices
+    assert [(row["id"], row["rank"]) for row in rows] == list(product(range(1, 5), range(1, 11)))
     assert all(a["score"] >= b["score"] for a, b in pairwise(rows) if a["id"] == b["id"])
     pages = {(path.name, 1): path.read_text() for path in (folder / "data/notes").glob("*.md")}
     for number, page in enumerate(pypdfium2.PdfDocument(folder / "data/notes/bees.pdf"), 1):
@@ -53,21 +59,44 @@ def test_the_documents_starter_keeps_file_and_page_and_computes_only_what_is_new
 
     (folder / "data/notes/a.txt").write_text("A short note that comes first.")
     computed = {name: step.rows_computed for name, step in run_job(job).steps.items()}
-    assert (computed["pieces"], computed["asked"]) == (1, 0) and computed["rerank"] <= 4
+    assert (computed["written"], computed["asked"]) == (1, 0) and computed["rerank"] <= 4
     assert verify_output(folder / "out/documents/top")["ok"]
 
 
 @pytest.mark.slow
-def test_the_recordings_starter_finds_what_was_said_and_takes_silence(mill):
-    folder = mill.folder / "new"
-    assert main(["init", str(folder), "--starter", "recordings"]) == 0
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng to make speech")
+def test_the_documents_starter_takes_any_mix_of_files_and_reports_those_that_fail(mill, capsys):
+    assert main(["init", str(mill.folder / "new"), "--starter", "documents"]) == 0
+    job, notes = mill.folder / "new/job.yaml", mill.folder / "new/data/notes"
     mill.write_rows([{"id": 1, "question": "When should apple trees be pruned?"}], "new/data/searches.jsonl")
-    best = run_job(folder / "job.yaml").table().to_pylist()[0]
-    assert (best["path"], best["page"], best["start"]) == (str(folder / "data/notes/apples.opus"), None, 0)
-    assert "late winter" in best["text"]
-    (folder / "data/notes/apples.opus").write_bytes(wav(noise(2, 0)))
-    result = run_job(folder / "job.yaml")
-    assert (result.ok, result.rows, result.table()["page"].null_count) == (True, 10, 0)
+    written = run_job(job).table()
+
+    speech = "Prune apple trees in late winter, before the buds open."
+    subprocess.run(["espeak-ng", "-s", "140", "-w", notes / "apples.wav", speech], check=True)
+    (notes / "silence.wav").write_bytes(wav(noise(2, 0)))
+    best = (result := run_job(job)).table().to_pylist()[0]
+    assert (best["path"], best["page"], best["start"]) == (str(notes / "apples.wav"), None, 0)
+    assert "winter" in best["text"] and result.ok and result.steps["written"].rows_computed == 0
+
+    for name in ("apples.wav", "silence.wav"):
+        (notes / name).rename(mill.folder / name)
+    assert (result := run_job(job)).table() == written
+    assert not any(result.steps[name].rows_computed for name in ("written", "heard", "spoken"))
+
+    shutil.rmtree(notes)
+    notes.mkdir()
+    (mill.folder / "apples.wav").rename(notes / "apples.wav")
+    assert (result := run_job(job)).ok and result.table()["path"].to_pylist() == [best["path"]]
+
+    for name in ("torn.mp3", "torn.pdf"):
+        (notes / name).write_bytes(b"\0 neither sound nor pages")
+        assert [main(["run", str(job)]) for _ in range(2)] == [3, 3]
+        capsys.readouterr()
+        main(["show", str(mill.folder / "new/out/documents"), "--errors"])
+        assert name in capsys.readouterr().out
+        assert open_output(mill.folder / "new/out/documents").table()["path"].to_pylist() == [best["path"]]
+        (notes / name).unlink()
+        assert (result := run_job(job, overwrite=True)).ok and result.steps["heard"].rows_computed == 0
 
 
 def test_trl_loads_the_export_of_the_chats_starter(mill, agent):
