@@ -37,3 +37,5 @@ class Dedupe(Section):
     """The least similarity of a dropped row: for texts the Jaccard similarity of their n-grams, else the cosine."""
     ngram: Annotated[Count, Field(le=64)] = 3
     """Texts only: the number of words in an n-gram."""
+    mixed_models: bool = False
+    """Vectors only: allow a column that unites those of two models."""

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rowmill.runner.graph.embedders import Embedders
 from rowmill.runner.graph.picked_rows import PickedRows, runs_of, with_positions
 from rowmill.runner.graph.table_stage import Made, RowSource, TableStage
 from rowmill.runner.graph.vector_columns import VectorColumn, holds_vectors
@@ -35,10 +36,11 @@ class DedupeStage(TableStage):
     level = "row"
     side_files = (DROPPED,)
 
-    def __init__(self, job: TableJob) -> None:
+    def __init__(self, job: TableJob, table: str = INPUT, embedders: Embedders | None = None) -> None:
+        """`table` is the name of the step that it reads."""
         super().__init__(job)
         assert job.dedupe is not None
-        self._dedupe = job.dedupe
+        self._dedupe, self._table, self._embedders = job.dedupe, table, embedders or Embedders()
         self._compared = 0
 
     @cached_property
@@ -46,7 +48,8 @@ class DedupeStage(TableStage):
         return {INPUT: RowSource(self.job, self.job.input)}
 
     def definition(self) -> str:
-        return digest(self._dedupe.model_dump(mode="json", exclude_defaults=True), self.job.id_column)
+        settings = self._dedupe.model_dump(mode="json", exclude_defaults=True, exclude={"mixed_models"})
+        return digest(settings, self.job.id_column)
 
     def versions(self) -> dict[str, str]:
         return {"numpy": version("numpy"), "regex": version("regex"), "unicode": unidata_version}
@@ -59,6 +62,8 @@ class DedupeStage(TableStage):
             raise JobError(f"dedupe.column: {column!r} holds {kind}. Name a column of texts or of vectors.")
         if holds_vectors(kind) and "ngram" in self._dedupe.departures():
             raise JobError(f"dedupe.ngram: it applies to texts, and {column!r} holds vectors. Remove it.")
+        if holds_vectors(kind) and not self._dedupe.mixed_models:
+            self._embedders.check_same_model("dedupe", (self._table, column))
         for name in self.job.input.error_columns:
             require_column("input.error_column", name, schema)
         return self._with_results(kept_columns(self.job, schema, _RESULTS))

@@ -14,6 +14,7 @@ import pyarrow as pa
 from loguru import logger
 
 from rowmill.runner.graph.dedupe import DedupeStage
+from rowmill.runner.graph.embedders import Embedders
 from rowmill.runner.graph.fallback_stage import FallbackStage
 from rowmill.runner.graph.model_stage import ModelStage
 from rowmill.runner.graph.nearest import NearestStage
@@ -75,13 +76,12 @@ class JobGraph:
         if step.job.python:
             return PythonStage(step.job)
         if step.job.dedupe:
-            return DedupeStage(step.job)
+            return DedupeStage(step.job, step.source or INPUT, Embedders(self._before(step), self.reads))
         outputs = {earlier.name: earlier.job.output for earlier in self._before(step)}
         tables = {name: Input(uri=(out.uri,), storage_options=out.storage_options) for name, out in outputs.items()}
         tables[INPUT] = step.job.input
         if step.job.nearest:
-            jobs = (earlier.job for earlier in self._before(step) if earlier.job.task.kind == "embed")
-            return NearestStage(step.job, tables, {f"{job.output.prefix}embedding": job for job in jobs})
+            return NearestStage(step.job, tables, Embedders(self._before(step), self.reads))
         return SqlStage(step.job, tables)
 
     def reads(self, step: Step) -> list[str]:

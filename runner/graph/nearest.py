@@ -1,7 +1,7 @@
 """A step that finds the nearest rows of a corpus for each query, by the cosine of their vectors."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rowmill.runner.graph.embedders import Embedders
 from rowmill.runner.graph.picked_rows import PickedRows, runs_of
 from rowmill.runner.graph.table_stage import Made, NamedTablesStage, RowSource
 from rowmill.runner.graph.vector_columns import VectorColumn, fixed_width, holds_vectors
@@ -23,7 +24,6 @@ from rowmill.runner.search.threads import parallel_map
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, suggest
 from rowmill.schemas.inputs import Input
-from rowmill.schemas.job import Job
 from rowmill.schemas.steps import TableJob
 
 _RESULTS = pa.schema(
@@ -50,11 +50,11 @@ class NearestStage(NamedTablesStage):
 
     level = "row"
 
-    def __init__(self, job: TableJob, tables: dict[str, Input], embedders: Mapping[str, Job] | None = None) -> None:
-        """`tables` are all that the step may name. `embedders` are the earlier `embed` steps, by their column."""
+    def __init__(self, job: TableJob, tables: dict[str, Input], embedders: Embedders | None = None) -> None:
+        """`tables` are all that the step may name."""
         super().__init__(job)
         assert job.nearest is not None
-        self._nearest, self._embedders = job.nearest, embedders or {}
+        self._nearest, self._embedders = job.nearest, embedders or Embedders()
         self.tables = {name: tables[name] for name in (job.nearest.queries, job.nearest.corpus)}
 
     def definition(self) -> str:
@@ -72,7 +72,9 @@ class NearestStage(NamedTablesStage):
         if queries is None or corpus is None:
             return None
         assert queries.vectors is not None and corpus.vectors is not None
-        self._check_models(queries.vectors.name, corpus.vectors.name)
+        if not self._nearest.mixed_models:
+            columns = (self._nearest.queries, queries.vectors.name), (self._nearest.corpus, corpus.vectors.name)
+            self._embedders.check_same_model("nearest", *columns)
         self._check_widths(fixed_width(queries.vectors.type), fixed_width(corpus.vectors.type))
         return self._schema(queries.others, corpus.others)
 
@@ -111,16 +113,6 @@ class NearestStage(NamedTablesStage):
     @cached_property
     def _corpus(self) -> _Side:
         return self._side("corpus", self._corpus_source.scan.schema, self._corpus_source.scan.rows > 0)
-
-    def _check_models(self, *columns: str) -> None:
-        if self._nearest.mixed_models or not set(columns) <= self._embedders.keys():
-            return
-        first, second = (_space_of(self._embedders[column]) for column in columns)
-        if differing := [key for key in first if first[key] != second[key]]:
-            raise JobError(
-                f"nearest: the steps that made {columns[0]} and {columns[1]} differ in {differing[0]}, so "
-                "their cosines mean nothing. Make it equal, or set nearest.mixed_models: true if they share a space."
-            )
 
     def _check_widths(self, of_queries: int | None, of_corpus: int | None) -> None:
         if of_queries and of_corpus and of_queries != of_corpus:
@@ -225,10 +217,3 @@ def _vector_field(key: str, name: str | None, table: str, schema: pa.Schema) -> 
     if len(candidates) > 1:
         raise JobError(f"{key}: {table} has {' and '.join(repr(field.name) for field in candidates)}. Name one.")
     return candidates[0]
-
-
-def _space_of(job: Job) -> dict[str, object]:
-    """The settings of an `embed` step that decide what its vectors' directions mean."""
-    model = {f"model.{key}": getattr(job.model, key) for key in ("uri", "revision", "subfolder", "adapter")}
-    served = job.hardware.server and job.hardware.server.model
-    return model | {"hardware.server.model": served, "task.pooling": job.task.pooling}

@@ -27,9 +27,19 @@ class Lineage:
         tables = (node for node in nodes if node.get("type") in ("BASE_TABLE", "SUBQUERY") and "alias" in node)
         rows = {(table["alias"] or table.get("table_name", "")).casefold() for table in tables}
         # These reach columns without naming them: `to_json(input)`, `columns(*)`, `t(a, b)`, `union`.
-        self._uses_all = bool(rows & set(map(_column_name, nodes))) or any(
-            node.get(key) for node in nodes for key in ("columns", "column_name_alias", "aliases", "setop_type")
+        self._named = set(map(_column_name, nodes))
+        self.unites = any(node.get("setop_type") for node in nodes)
+        takes_rows = bool(rows & self._named)
+        self._uses_all = (takes_rows or self.unites) or any(
+            node.get(key) for node in nodes for key in ("columns", "column_name_alias", "aliases")
         )
+        self._reads_all = takes_rows or any(
+            node.get("class") in ("STAR", "POSITIONAL_REFERENCE") or node.get("column_name_alias") for node in nodes
+        )
+
+    def may_read(self, column: str) -> bool:
+        """Whether the query names a column, or reaches columns without naming them, as `*` does."""
+        return self._reads_all or column.casefold() in self._named
 
     def is_used(self, column: str) -> bool:
         """Whether the query may do more with a column than select it under its own name."""

@@ -176,8 +176,8 @@ def test_embeddings_of_two_models_or_widths_are_refused_before_any_is_computed(m
     for name in ("first", "second"):
         saved(mill.folder / name, "BertModel")
 
-    def job(pieces, **settings):
-        steps = {"asked": {}, "pieces": {"from": "input"} | pieces, "top": steps_of(**settings)["top"]}
+    def job(pieces, later=None, **settings):
+        steps = {"asked": {}, "pieces": {"from": "input"} | pieces, **(later or {"top": steps_of(**settings)["top"]})}
         shared = {"model": {"uri": str(mill.folder / "first")}, "task": {"kind": "embed"}}
         return load_job(mill.job(["a b", "c"], "out", steps=steps, **shared))
 
@@ -186,6 +186,11 @@ def test_embeddings_of_two_models_or_widths_are_refused_before_any_is_computed(m
         run_job(job(other))
     with pytest.raises(JobError, match="and those of pieces have 8"):
         run_job(job({"task": {"dimensions": 8}}))
+    united = {"united": {"sql": "select asked_embedding as v from asked union all select pieces_embedding from pieces"}}
+    for kind, settings in (("nearest", {"queries": "asked", "corpus": "united"}), ("dedupe", {"column": "v"})):
+        with pytest.raises(JobError, match=rf"asked and pieces, which differ in model\.uri.*{kind}\.mixed_models"):
+            run_job(job(other, united | {"last": {kind: settings}}))
+    assert dry_run(job(other, united | {"last": {"dedupe": {"column": "v", "mixed_models": True}}}))["steps"]["last"]
     assert not (mill.folder / "out").exists()
     assert "top_prompt" in dry_run(job(other, mixed_models=True))["steps"]["top"]["columns"]
 
