@@ -13,6 +13,8 @@ steps:
     input:
       format: documents
       id_column: [path, page]
+      # A page without text is an error, since it may be a scan. To leave blank pages out:
+      # where: text is not null
       chunk: {column: text, tokens: 128, overlap: 16}
     prompt: {column: text}
   heard:

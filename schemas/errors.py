@@ -46,10 +46,21 @@ class PendingError(RowmillError):
 class RowError(Exception):
     """One row cannot be processed. The error goes into that row's `out_error`, and the job goes on."""
 
-    def __init__(self, code: str, sentence: str) -> None:
+    def __init__(self, code: str, sentence: str, note: str = "") -> None:
+        """`note` is said after the sentence. It is no part of the row's key, so it can be reworded freely."""
         super().__init__(code, sentence)
+        self.note = note
 
     def __str__(self) -> str:
+        return f"{self.args[0]}: {self.reason}"
+
+    @property
+    def reason(self) -> str:
+        return " ".join(filter(None, [self.args[1], self.note]))
+
+    @property
+    def keyed_text(self) -> str:
+        """What the key of the failed row is made from."""
         return ": ".join(self.args)
 
 

@@ -164,7 +164,7 @@ class SqlStage(NamedTablesStage):
         try:
             for batch in source.batches(loaded.names):
                 if unread := [row for row in batch.values(()) if isinstance(row, RowError)]:
-                    raise JobError(f"input.uri: SQL cannot pass a bad line on: {unread[0].args[1]}")
+                    raise JobError(f"input.uri: SQL cannot pass a bad line on: {unread[0].reason}")
                 pairs = zip(batch.arrays(source.scan.schema), loaded, strict=True)
                 arrays = [self._load(array, field, field.name in passed_on) for array, field in pairs]
                 yield pa.record_batch(arrays, schema=loaded)

@@ -71,8 +71,8 @@ class RowSource:
     def version(self) -> Any:
         """Data that changes whenever the table's rows may."""
         layout = self.settings.model_dump(mode="json", exclude=ACCESS_KEYS, exclude_defaults=True)
-        chunker = self.inputs.chunker
-        return [stamp.model_dump() for stamp in self.inputs.stamps], layout, chunker and chunker.version
+        chunker, stamps = self.inputs.chunker, [stamp.model_dump() for stamp in self.inputs.stamps]
+        return stamps, layout, chunker and chunker.version, *self.inputs.filter_version
 
     @cached_property
     def scan(self) -> InputScan:

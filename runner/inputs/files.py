@@ -123,7 +123,13 @@ class Inputs:
         # A commit on the hub is in every stamp, and decides the schemas too.
         schemas = [] if all(map(is_in_repository, self._settings.uri)) else table_schemas(self._files)
         uses = filter(None, [picture_use(self._job)])
-        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas), *uses]
+        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas), *uses, *self.filter_version]
+
+    @property
+    def filter_version(self) -> list[str]:
+        """A mark where input.where judges blank pages. A plan without it has kept them, and so has other rows."""
+        filters_pages = self._settings.where and any(is_named_pdf(stamp.path) for stamp in self.stamps)
+        return ["blank pages"] if filters_pages else []
 
     @property
     def is_downloaded(self) -> bool:

@@ -13,6 +13,7 @@ from rowmill.runner.inputs.columns import is_text, require_column
 from rowmill.runner.inputs.conditions import RowFilter
 from rowmill.runner.inputs.identity import stays_failed
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batch, Values
+from rowmill.runner.inputs.readers.records import is_blank
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import CHUNK_COLUMNS, Input
 
@@ -93,7 +94,7 @@ class Selection:
             return rows
         holds = self._condition.holds(batch.arrays(self._condition.schema), len(batch))
         errors = batch.values(self._settings.error_columns)
-        failed = [isinstance(row, RowError) or stays_failed(row, self._settings) for row in errors]
+        failed = [not is_blank(row) if isinstance(row, RowError) else stays_failed(row, self._settings) for row in errors]
         return rows.take(np.flatnonzero(holds | failed).tolist(), {})
 
     def cut(self, batch: SelectedBatch) -> Iterator[SelectedBatch]:

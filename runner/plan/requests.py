@@ -84,7 +84,7 @@ class RequestBuilder:
                     work.notes += model.prompter.notes(values)
                 works.append(work)
             except RowError as error:
-                key, text = digest(model.fingerprint, str(error)), task.clean_error(str(error))
+                key, text = digest(model.fingerprint, error.keyed_text), task.clean_error(str(error))
                 cells = (task.failed_cells(index) | {"error": text} for index in range(task.results_per_row))
                 works.append(RowWork([Slot(key, sample) for sample in cells]))
         return works

@@ -11,7 +11,7 @@ from rowmill.runner.inputs.readers.base import Reader, Values
 from rowmill.runner.inputs.readers.pdf import PdfEntry, is_named_pdf, open_pdf, starts_as_pdf
 from rowmill.runner.inputs.readers.pdf_cache import TextCache
 from rowmill.runner.inputs.readers.pdfium import Pdfium
-from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, in_batches, with_cells
+from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, blank_row, in_batches
 from rowmill.runner.inputs.readers.text import TextFile, has_bad_bytes
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import Input
@@ -28,6 +28,7 @@ NOT_TEXT = (
 LISTED = {b"rowmill": b"listed images"}
 # The usual size of a page's picture. The scan, which sizes the parts, draws none.
 _PICTURE_BYTES = 256 << 10
+_WITHOUT_BLANKS = 'To leave blank pages out, set input.where: "text is not null".'
 PictureUse = Literal["model", "table"] | None
 
 
@@ -111,10 +112,10 @@ class DocumentReader(RecordReader):
         if self.picture_use:
             # In a table, a null fails any later prompt that needs the text.
             return {column: "" if self.picture_use == "model" else None} | cells
-        fix = "run OCR on the file"
+        fix, note = "run OCR on the file", f"Or give a vision model input.page_images: true. {_WITHOUT_BLANKS}"
         if self._settings.page_images:
-            fix = "give its picture to a vision model, in prompt.image_column"
-        return with_cells(RowError("bad_row", f"page {index + 1} has no text. If it is a scan, {fix}."), cells)
+            fix, note = "give its picture to a vision model, in prompt.image_column", _WITHOUT_BLANKS
+        return blank_row(RowError("bad_row", f"page {index + 1} has no text. If it is a scan, {fix}.", note), cells)
 
 
 def picture_use(job: Job) -> PictureUse:

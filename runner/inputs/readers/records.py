@@ -23,19 +23,26 @@ class _UnreadRow(RowError):
     """A row that could not be read. The output still shows its `constants`, the columns from its file's path."""
 
     constants: dict[str, Any]
+    # Whether the cells that it lacks are known to be null.
+    is_blank = False
 
     @classmethod
     def of(cls, error: RowError, file: str, constants: dict[str, Any]) -> Self:
-        row = cls(error.args[0], f"in {file}, {error.args[1]}")
-        row.constants = constants | getattr(error, "constants", {})
+        row = cls(error.args[0], f"in {file}, {error.args[1]}", error.note)
+        row.constants, row.is_blank = constants | getattr(error, "constants", {}), is_blank(error)
         return row
 
 
-def with_cells(error: RowError, cells: dict[str, Any]) -> RowError:
-    """A failed row whose `cells` the output still shows."""
-    row = _UnreadRow(*error.args)
-    row.constants = cells
+def blank_row(error: RowError, cells: dict[str, Any]) -> RowError:
+    """A row that was read, and fails since it has nothing but these `cells`. The output still shows them."""
+    row = _UnreadRow(error.args[0], error.args[1], error.note)
+    row.constants, row.is_blank = cells, True
     return row
+
+
+def is_blank(error: RowError) -> bool:
+    """Whether a failed row is a `blank_row`, which a condition can judge like any other."""
+    return isinstance(error, _UnreadRow) and error.is_blank
 
 
 @dataclass(frozen=True)

@@ -86,17 +86,37 @@ def test_each_page_is_a_row_and_a_bad_file_is_one_error(docs):
         canvas = Canvas(str(docs / name), encrypt=password or StandardEncryption("", "owner", canCopy=0))
         canvas.drawString(72, 720, "locked")
         canvas.save()
+    advice = (
+        "Or give a vision model input.page_images: true. "
+        'To leave blank pages out, set input.where: "text is not null".'
+    )
     unread = "bad_row: in {}, the PDF cannot be read: Failed to load document (PDFium: {} error). Mend or decrypt it."
     assert rows_of(docs) == [
         ("a.txt", None, "plain"),
         ("b.PDF", 1, "The wheel turns."),
-        ("b.PDF", 2, "bad_row: in b.PDF, page 2 has no text. If it is a scan, run OCR on the file."),
+        ("b.PDF", 2, f"bad_row: in b.PDF, page 2 has no text. If it is a scan, run OCR on the file. {advice}"),
         ("b.PDF", 3, "Café crème"),
         ("c.pdf", None, unread.format("c.pdf", "Data format")),
         ("d.pdf", None, unread.format("d.pdf", "Data format")),
         ("e.pdf", None, unread.format("e.pdf", "Incorrect password")),
         ("f.pdf", 1, "locked"),
     ]
+
+
+def test_a_condition_leaves_out_blank_pages_and_no_damaged_file(mill, docs):
+    write_pdf(docs / "a.pdf", [" ", "one", " ", "two"])
+    steps, filtered = {"all": {"sql": "from input"}}, DOCUMENTS | {"where": "text is not null"}
+    with pytest.raises(JobError, match=r'page 1 has no text.*input\.where: "text is not null"'):
+        mill.steps(None, steps, input=DOCUMENTS)
+    result = mill.steps(None, steps, input=filtered)
+    assert (result.ok, result.table()["page"].to_pylist()) == (True, [2, 4])
+    assert result.steps["all"].notices["filtered_rows"]["count"] == 2
+
+    written(docs, "b.pdf", b"")
+    for where, pages in (("text is not null", [2, 4, None]), ("page > 2", [3, 4, None])):
+        rows = rows_of(docs, where=where)
+        assert [page for _, page, _ in rows] == pages
+        assert [text.startswith("bad_row") for *_, text in rows] == [page in (3, None) for page in pages]
 
 
 def test_a_pdf_is_known_by_its_content_and_a_text_file_has_a_page_among_ids(docs):
