@@ -66,8 +66,9 @@ def _show_table(folder: OutputFolder, options: ShowOptions, label: str, is_compl
     plan = folder.require_plan()
     tables: Iterable[pa.Table] = finished_tables(folder, plan)
     wanted: list[str] = []
-    is_graded = any(name.endswith(("_answer", "_verdict")) for name in options.columns) and plan.job["metrics"]
-    if options.only == "wrong" or is_graded:
+    rates = {f"{metric.get('name') or 'wer'}_rate" for metric in plan.job["metrics"] if metric["kind"] == "wer"}
+    names_grade = any(name.endswith(("_answer", "_verdict")) or name in rates for name in options.columns)
+    if options.only == "wrong" or (names_grade and plan.job["metrics"]):
         graded = GradedTable(finished(folder))
         tables = graded.wrong() if options.only == "wrong" else graded.tables()
         wanted = [*(metric["target"] for metric in plan.job["metrics"]), *graded.added.names]

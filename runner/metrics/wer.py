@@ -23,7 +23,7 @@ _NO_WORDS = 1e-30
 class WordErrorRate(Grader):
     """All substitutions, deletions and insertions, over all words of the targets. A failed row has no words."""
 
-    is_share, verdict_type, result_columns = False, pa.float64(), ("text",)
+    is_share, result_columns = False, ("text",)
 
     def __init__(self, metric: Metric, table: FinishedTable) -> None:
         super().__init__(metric, table)
@@ -47,10 +47,17 @@ class WordErrorRate(Grader):
     def terms(self) -> Terms:
         return replace(super().terms(), is_rate=True)
 
-    def verdict(self, sample: dict[str, Any], position: int) -> float | None:
-        """The sample's own rate. For a target without words, as in jiwer, the number of insertions."""
-        errors, words = self.term([sample])
-        return errors / max(1, words) if words else None
+    def grade_fields(self) -> dict[str, pa.DataType]:
+        return super().grade_fields() | {f"{self.metric.label}_rate": pa.float64()}
+
+    def grades(self, samples: Samples, position: int) -> list[tuple[Any, ...]]:
+        return list(map(self._grade, samples))
+
+    def _grade(self, sample: dict[str, Any]) -> tuple[str | None, bool | None, float | None]:
+        """The answer, whether it is right, and its rate. For a target without words, that counts the insertions."""
+        (errors, words), has_failed = self.term([sample]), self.has_failed(sample)
+        answer = None if has_failed else self.answer(sample)
+        return (answer, not (errors or has_failed), errors / max(1, words)) if words else (answer, None, None)
 
     def _normalized(self, text: str) -> str:
         if self.metric.normalize == "none":

@@ -6,6 +6,7 @@ import pytest
 from rowmill.backends.model import audio
 from rowmill.backends.types.results import EngineOutput, Failure, Segment, Transcription
 from rowmill.runner import open_output
+from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support import mill as mill_module
 from tests.support.recordings import beeps, save_whisper, wav
@@ -55,7 +56,21 @@ def test_errors_are_summed_over_all_words(graded):
     assert wer["value"] == jiwer.wer([said for said, _ in pairs], [heard or "" for _, heard in pairs]) == 7 / 10
     assert (wer["rows_failed"], wer["rows_left_out"], run.notices) == (1, 1, {"no_target": 1})
     assert 0 <= wer["low"] < wer["value"] < wer["high"]
-    assert open_output(run.folder).grades()["wer_verdict"].to_pylist() == [1 / 7, 2, 1, 2, 0, None]
+    grades = open_output(run.folder).grades()
+    assert grades["wer_rate"].to_pylist() == [1 / 7, 2, 1, 2, 0, None]
+    assert grades["wer_verdict"].to_pylist() == [False, False, False, False, True, None]
+
+
+def test_the_wrong_rows_are_those_with_errors(graded, capsys):
+    run = graded([("perfect", "Perfect!"), ("one slip", "one ship"), ("", None)])
+    assert main(["show", str(run.folder), "--wrong"]) == 0
+    shown = capsys.readouterr().out
+    assert "2 wrong rows" in shown and "ship" in shown and "perfect" not in shown
+    assert main(["show", str(run.folder), "--columns", "wer_rate"]) == 0
+    assert "0.5" in capsys.readouterr().out
+    file = run.folder.parent / "wrong.csv"
+    assert main(["export", str(run.folder), str(file), "--where", "not wer_verdict", "--columns", "audio"]) == 0
+    assert file.read_text("utf-8-sig").replace('"', "").split() == ["audio", "1.wav", "2.wav"]
 
 
 def test_normalisers(graded):
