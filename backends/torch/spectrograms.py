@@ -49,13 +49,13 @@ def spectrogram_of(blocks: Iterable[np.ndarray], extractor: Any) -> Spectrogram:
     return Spectrogram(features.clamp_(min=features.max() - _RANGE), samples // hop, samples / rate)
 
 
-def burst_decibels(features: torch.Tensor) -> float:
-    """The largest rise and fall of the level within a second, in any band of [mel bins, frames].
+def burst_decibels(features: torch.Tensor) -> torch.Tensor:
+    """For each of [mel bins, frames], the largest rise and fall of the level within a second around it, in any band.
 
     Syllables make such bursts at any volume. Silence, steady noise, hum, a slow swell and a lone click make none.
     """
     if features.shape[1] < _CLICK_FRAMES:
-        return 0.0
+        return torch.zeros(features.shape[1])
     power = 10 ** (features.double() * _DECIBELS / 10)
     bands = torch.stack([band.mean(0) for band in power.chunk(_BANDS)])
     without_clicks = bands.unfold(1, _CLICK_FRAMES, 1).median(2).values
@@ -63,4 +63,5 @@ def burst_decibels(features: torch.Tensor) -> float:
     levels = 10 * smooth.log10()
     # A morphological opening: the levels with every peak cut off that is narrower than a second.
     troughs = -max_pool1d(-levels, _SYLLABLE_FRAMES, 1, _SYLLABLE_FRAMES // 2)
-    return float((levels - max_pool1d(troughs, _SYLLABLE_FRAMES, 1, _SYLLABLE_FRAMES // 2)).max())
+    bursts = (levels - max_pool1d(troughs, _SYLLABLE_FRAMES, 1, _SYLLABLE_FRAMES // 2)).amax(0)
+    return pad(bursts, (_CLICK_FRAMES // 2, _CLICK_FRAMES // 2))

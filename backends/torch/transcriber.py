@@ -4,8 +4,10 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any, cast
 
+import torch
 from transformers import AutoFeatureExtractor, AutoTokenizer
 
 from rowmill.backends.memory import if_it_fits, reuse_freed_memory
@@ -23,6 +25,9 @@ from rowmill.schemas.errors import RowError
 # Whisper invents a sentence for silence, and is often sure of it. So a window whose bursts stay under the first level
 # never reaches the model. Under the second, the model's own guess that nobody speaks is believed.
 _STEADY_DECIBELS, _FAINT_DECIBELS = 6.0, 12.0
+# Whisper cannot time a first word that comes late, and overlooks words that follow a pause at the end of a window. So a
+# window begins shortly before such words. In frames: the shortest pause, how much of it stays, and a window's end.
+_PAUSE_FRAMES, _LEAD_FRAMES, _LATE_FRAMES = 200, 50, 500
 # OpenAI's rule for any other window: probably no speech, and an unlikely text.
 _NO_SPEECH_PROBABILITY, _MIN_LOGPROB = 0.6, -1.0
 # A window whose text loops, and never ends a segment, is decoded again at each of these.
@@ -43,6 +48,20 @@ def open_model(files: ModelFiles, facts: ModelFacts, execution: ExecutionConfig,
     return Transcriber(Whisper(model, facts.speech), facts.speech, extractor, tokenizer, execution)
 
 
+def _window_length(bursts: torch.Tensor, window_frames: int) -> int:
+    """How many of the frames of `bursts` belong together: those up to the end of a pause that opens them or ends late.
+
+    Rumble has faint bursts of its own, so late in a window a stretch with no others is a pause too.
+    """
+    ends = [len(bursts)]
+    for level in (_STEADY_DECIBELS, _FAINT_DECIBELS):
+        for before, after in pairwise([-1, *(bursts >= level).nonzero()[:, 0].tolist()]):
+            opens = before < 0 and level == _STEADY_DECIBELS
+            if after - before > _PAUSE_FRAMES and (opens or after >= window_frames - _LATE_FRAMES):
+                ends.append(after - _LEAD_FRAMES)
+    return min(ends)
+
+
 class _Recording:
     """One recording under way."""
 
@@ -52,35 +71,36 @@ class _Recording:
         self.failure: Failure | None = None
         # The start of the first window in which the model looped at every temperature, in seconds.
         self.loops_at: float | None = None
-        # The current window: its first frame, how often it has been tried, and its largest burst.
-        self.start, self.tries, self.burst = 0, 0, 0.0
+        # The current window: its first frame, its length without padding, its tries so far, and its largest burst.
+        self.start, self.frames, self.tries, self.burst = 0, 0, 0, 0.0
         self.advance(0)
 
     @property
-    def frames(self) -> int:
-        """The length of the current window, without padding."""
-        return min(self._window_frames, self.spectrogram.frames - self.start)
-
-    @property
     def is_done(self) -> bool:
-        return self.frames <= 0 or self.failure is not None
+        return self.start >= self.spectrogram.frames or self.failure is not None
 
     def window(self) -> Window:
-        features = self.spectrogram.features[:, self.start : self.start + self._window_frames]
+        # A short recording's features go on with silence.
+        is_last = self.start + self.frames == self.spectrogram.frames
+        features = self.spectrogram.features[:, self.start :][:, : self._window_frames if is_last else self.frames]
         return Window(features, self.language, _TEMPERATURES[self.tries], self.start * len(_TEMPERATURES) + self.tries)
 
     def advance(self, frames: int) -> None:
-        """Move on by so many frames, and then past every window without a burst."""
+        """Move on by so many frames, and then to the next window that may hold speech."""
         self.start, self.tries = self.start + frames, 0
         while not self.is_done:
-            self.burst = burst_decibels(self.window().features[:, : self.frames])
+            left = self.spectrogram.frames - self.start
+            bursts = burst_decibels(self.spectrogram.features[:, self.start :][:, : min(self._window_frames, left)])
+            self.frames = _window_length(bursts, self._window_frames)
+            self.burst = float(bursts[: self.frames].max())
             if self.burst >= _STEADY_DECIBELS:
                 return
-            self.start += self.frames
+            # A word may have begun in the last frames of a whole window, too late to show as a burst.
+            self.start += self.frames - _LEAD_FRAMES * (self.frames == self._window_frames < left)
 
     def seconds_at(self, frame: int) -> float:
         """The time of a frame of the current window. Whisper may name one in the padding."""
-        return min(self.start + frame, self.spectrogram.frames) / FRAMES_PER_SECOND
+        return (self.start + min(frame, self.frames)) / FRAMES_PER_SECOND
 
     def result(self) -> Transcription | Failure:
         seconds = self.spectrogram.seconds
@@ -158,4 +178,4 @@ class Transcriber:
             if text.strip() and start < recording.frames:
                 recording.segments.append(Segment(recording.seconds_at(start), recording.seconds_at(end), text))
                 recording.language = window.language
-        recording.advance(covered or recording.frames)
+        recording.advance(min(covered, recording.frames) or recording.frames)

@@ -13,7 +13,7 @@ EXTRACTOR = WhisperFeatureExtractor()
 
 def burst_of(samples):
     features, frames, _ = spectrogram_of([samples.astype(np.float32)], EXTRACTOR)
-    return burst_decibels(features[:, :frames])
+    return float(burst_decibels(features[:, :frames]).max())
 
 
 @pytest.mark.parametrize("seconds", slow_except([1.234, 121.007], [0, 1.234, 30, 60, 60.04, 60.041, 121.007]))

@@ -13,6 +13,8 @@ import torch
 import transformers
 
 from rowmill.backends.model import audio
+from rowmill.backends.torch.spectrograms import spectrogram_of
+from rowmill.backends.torch.transcriber import _Recording
 from rowmill.backends.torch.whisper import Whisper
 from rowmill.runner import run_job, verify_output
 from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
@@ -92,6 +94,33 @@ def test_batches_of_short_and_long_recordings_equal_transformers(mill, clips, va
     assert segments[0][-1]["end"] > 45 and len(set(run["out_text"])) == 3
     assert run.result.reproducibility == "batch"
     assert run.result.counters["step_rows"] > run.result.counters["steps"]
+
+
+@pytest.mark.parametrize(
+    ("sounds", "starts"),
+    [
+        ({1.5: 1}, [0]),
+        ({10: 1}, [9.5]),
+        ({28: 1}, [27.5]),
+        ({29.97: 1}, [29.5]),
+        ({70: 1}, [69.5]),
+        ({0: 1, 28: 1}, [0, 27.5]),
+        ({0: 1, 15: 1}, [0]),
+        ({5: 0.01, 12: 1}, [4.5]),
+    ],
+)
+def test_a_window_begins_shortly_before_sound_that_follows_a_long_pause(sounds, starts):
+    """`sounds` has the volume of three seconds of beeps, by their start."""
+    samples = noise(max(sounds) + 3.1, 1e-4)
+    for second, volume in sounds.items():
+        samples[round(second * RATE) :][: 3 * RATE] += volume * beeps(3)
+    recording = _Recording("", spectrogram_of([samples], transformers.WhisperFeatureExtractor()), None, 3000)
+    windows = []
+    while not recording.is_done:
+        windows.append((recording.seconds_at(0), recording.seconds_at(3000)))
+        recording.advance(recording.frames)
+    assert [start for start, _ in windows] == pytest.approx(starts, abs=0.1)
+    assert all(any(start <= second and second + 3 <= end for start, end in windows) for second in sounds)
 
 
 def test_a_folder_needs_no_format_and_no_task(mill, clips, capsys, log):
@@ -319,4 +348,20 @@ def test_whisper_tiny_on_speech_equals_the_pipeline(mill, clips):
     expected = theirs(list(map(samples_of, files.values())), return_timestamps=True, generate_kwargs={"num_beams": 1})
     assert run["out_text"][:3] == [one["text"].strip() for one in expected]
     assert run["out_language"] == ["de", "en", "en", "de"] and "Tuesday" in run["out_text"][2]
-    assert all(60 <= segment["start"] < 66 for segment in run["out_segments"][3]) and "Morgen" in run["out_text"][3]
+    assert all(59 <= segment["start"] < 66 for segment in run["out_segments"][3]) and "Morgen" in run["out_text"][3]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng to make speech")
+def test_whisper_tiny_keeps_and_times_speech_after_a_long_pause(mill, clips):
+    speech = samples_of(subprocess.check_output(["espeak-ng", "--stdout", "We met at the station on Tuesday morning."]))
+    starts = [[27.5], [29.3], [70], [0, 28]]
+    for at, seconds in enumerate(starts):
+        samples = np.zeros(round(seconds[-1] * RATE) + len(speech), np.float32)
+        for second in seconds:
+            samples[round(second * RATE) :][: len(speech)] = speech
+        clips({f"{at}.wav": wav(samples)})
+    run = mill.run(model={"uri": "openai/whisper-tiny"}, **CLIPS)
+    assert [text.count("Tuesday") for text in run["out_text"]] == list(map(len, starts))
+    for segments, seconds in zip(run["out_segments"], starts, strict=True):
+        assert [segment["start"] for segment in segments] == pytest.approx(seconds, abs=0.7)
