@@ -25,6 +25,7 @@ _MESSAGES = {
     "filtered_rows": "rows do not meet input.where, and are left out.",
     "skipped_outputs": "files lie in output folders and are skipped, such as {}. Name one in input.uri to read it.",
     "skipped_formats": "files of another format are skipped, such as {}. input.uri and input.format choose the files.",
+    "skipped_pdfs": "PDFs are skipped, such as {}. Set input.format: documents to read their pages.",
     "skipped_unlisted": "files are not in their table's own index and are skipped, such as {}. "
     "Name one in input.uri to read it.",
     "guessed_encoding": "files are not UTF-8, and their encoding is a guess, such as {}. "

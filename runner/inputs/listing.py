@@ -21,6 +21,7 @@ from rowmill.runner.inputs.iceberg_tables import IN_CATALOG, IcebergTable, find_
 from rowmill.runner.inputs.outputs import REPAIR, OutputFinder, finished_part_paths, table_folder
 from rowmill.runner.inputs.readers import LISTINGS, READERS, compression
 from rowmill.runner.inputs.readers.documents import NOT_TEXT
+from rowmill.runner.inputs.readers.pdf import is_named_pdf
 from rowmill.runner.inputs.snapshots import Snapshots, snapshots_of
 from rowmill.runner.inputs.streams import Download, is_web, open_stream
 from rowmill.runner.inputs.tables import DATASET_RECORDS, NOT_IN_TABLE, ManagedTable, TableFile, TableFinder
@@ -32,7 +33,8 @@ from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import FileStamp
 
 # The codes of the notices about skipped files.
-SKIPPED = _IN_OUTPUTS, _OTHER_FORMAT, _UNLISTED = "skipped_outputs", "skipped_formats", "skipped_unlisted"
+SKIPPED = "skipped_outputs", "skipped_formats", "skipped_pdfs", "skipped_unlisted"
+_IN_OUTPUTS, _OTHER_FORMAT, _PDFS, _UNLISTED = SKIPPED
 # Only the lowest rank in a folder is data, and tables have rank 0. Images beside a table are what its rows point
 # to, and JSON or text files beside either describe them. Recordings come last, unless the job transcribes.
 _FORMAT_RANKS = {"images": 2, "json": 3, "text": 4, "audio": 5, "": 6}
@@ -257,11 +259,17 @@ class _Lister:
                 (self._skipped[_IN_OUTPUTS] if path.startswith(outputs) else paths).append(path)
         data, others = _choose_data(paths, self._format, self._transcribes)
         of_siblings = {path for name in self._sibling_formats for path in _choose_data(paths, name, False)[0]}
-        self._skipped[_OTHER_FORMAT] += [path for path in others if path not in of_siblings]
+        for path in set(others) - of_siblings:
+            self._skipped[_PDFS if is_named_pdf(path) else _OTHER_FORMAT].append(path)
         if not data and of_siblings:
             return None
         if not data and others and self._format in FILE_KINDS:
             raise self._other_kinds_only(others)
+        if not data and any(map(is_named_pdf, others)):
+            raise JobError(
+                f"input.format: {self._uri} has PDFs, and no table. "
+                "To read a row from each of their pages, set input.format: documents."
+            )
         return [infos[path] for path in data]
 
     def _other_kinds_only(self, paths: list[str]) -> JobError:

@@ -87,8 +87,7 @@ def test_each_page_is_a_row_and_a_bad_file_is_one_error(docs):
         canvas.drawString(72, 720, "locked")
         canvas.save()
     advice = (
-        "Or give a vision model input.page_images: true. "
-        'To leave blank pages out, set input.where: "text is not null".'
+        'Or give a vision model input.page_images: true. To leave blank pages out, set input.where: "text is not null".'
     )
     unread = "bad_row: in {}, the PDF cannot be read: Failed to load document (PDFium: {} error). Mend or decrypt it."
     assert rows_of(docs) == [
@@ -117,6 +116,17 @@ def test_a_condition_leaves_out_blank_pages_and_no_damaged_file(mill, docs):
         rows = rows_of(docs, where=where)
         assert [page for _, page, _ in rows] == pages
         assert [text.startswith("bad_row") for *_, text in rows] == [page in (3, None) for page in pages]
+
+
+def test_pdfs_in_a_folder_of_no_stated_format_name_the_one_that_reads_them(docs):
+    written(docs, "a.PDF", b"")
+    with pytest.raises(JobError, match=r"docs has PDFs.*set input\.format: documents"):
+        open_inputs(str(docs))
+    written(docs, "b.txt", "plain")
+    written(docs, "c.docx", b"")
+    notices = open_inputs(str(docs)).notices
+    assert {code: notice.count for code, notice in notices.items()} == {"skipped_pdfs": 1, "skipped_formats": 1}
+    assert "a.PDF. Set input.format: documents" in notices["skipped_pdfs"].message
 
 
 def test_a_pdf_is_known_by_its_content_and_a_text_file_has_a_page_among_ids(docs):
