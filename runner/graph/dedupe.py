@@ -28,6 +28,8 @@ from rowmill.schemas.errors import JobError
 from rowmill.schemas.steps import INPUT, TableJob
 
 _RESULTS = pa.schema({"row": pa.int64(), "error": pa.string()})
+# The columns in which the formats for documents, recordings and images say where a row comes from.
+_ORIGINS = ("path", "page", "audio", "image")
 
 
 class DedupeStage(TableStage):
@@ -119,15 +121,21 @@ class DedupeStage(TableStage):
         )
 
     def _dropped(self, repeats: Pairs, kept: pa.Schema) -> bytes:
-        """A Parquet file with each dropped row's ids and position, those of the row that it repeats, and a figure."""
+        """A Parquet file with the ids, origin and position of each dropped row and of the one that it repeats."""
         prefix = self.job.output.prefix
-        ids = pa.schema([field for field in kept if field.name in self.job.id_column])
+        names = {*self.job.id_column} & {*kept.names}
+        columns = self.sources[INPUT].scan.schema
+        ids = pa.schema([field for field in columns if field.name in names or _is_origin(field)])
         own = [*ids, pa.field(f"{prefix}row", pa.int64())]
         repeated = [field.with_name(f"kept_{field.name}") for field in own]
         schema = pa.schema([*own, *repeated, (f"{prefix}similarity", pa.float64())])
         rows = PickedRows(self.sources[INPUT].batches(ids.names), ids, np.append(repeats.rows, repeats.others))
         with pq.ParquetWriter(sink := pa.BufferOutputStream(), schema, compression="zstd") as writer:
             for run in runs_of(rows.sizes(repeats.rows) + rows.sizes(repeats.others)):
-                columns = [*rows.take(repeats.rows[run]), *rows.take(repeats.others[run]), repeats.similarities[run]]
-                writer.write_batch(pa.record_batch(columns, schema=schema))
+                arrays = [*rows.take(repeats.rows[run]), *rows.take(repeats.others[run]), repeats.similarities[run]]
+                writer.write_batch(pa.record_batch(arrays, schema=schema))
         return sink.getvalue().to_pybytes()
+
+
+def _is_origin(field: pa.Field) -> bool:
+    return field.name in _ORIGINS and (is_text(field.type) or pa.types.is_integer(field.type))

@@ -29,6 +29,13 @@ def test_the_first_of_each_group_stays_and_the_others_are_listed(mill):
     assert {code: notice["count"] for code, notice in notices.items()} == {"repeated_rows": 3, "uncompared_rows": 2}
 
 
+def test_dropped_rows_name_their_files_without_an_id_column(mill):
+    rows = [{"audio": name, "page": 7, "image": {"width": 1}, "text": "a"} for name in ("a.wav", "b.wav")]
+    mill.steps(rows, STEPS, input={"keep_columns": ["text"]})
+    own, kept = {"audio": "b.wav", "page": 7, "unique_row": 1}, {"kept_audio": "a.wav", "kept_page": 7}
+    assert dropped(mill) == [own | kept | {"kept_unique_row": 0, "unique_similarity": 1}]
+
+
 def test_vectors_go_by_their_cosine_and_a_frame_keeps_its_index(mill):
     vectors = [[1.0, 0.0], [0.0, 0.0], [7.0, 1.0], [0.0, 0.0], [1.0, 1.0], None, [3.0, 0.0]]
     frame = pd.DataFrame({"v": vectors}, index=list("abcdefg"))
