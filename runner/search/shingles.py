@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-# What a character is to the words: a gap between them, a part of one, or a word of its own.
-_GAP, _LETTER, _SINGLE = range(3)
+# What a character is to the words: nothing, a gap between them, a part of one, or a word of its own.
+_IGNORED, _GAP, _LETTER, _SINGLE = range(4)
+# U+0002 is PDFium's mark for a hyphen at the end of a line.
+_INVISIBLE = r"[\x02\p{Cf}\p{Default_Ignorable_Code_Point}]+"
 # Other signs, such as + - / and emoji, are words, since `5 - 3` and `5 / 3` are no copies.
-_GAPS = r"[\s\p{Cc}\p{Cf}\p{Terminal_Punctuation}\p{Quotation_Mark}\u00a1\u00bf]+"
+_GAPS = r"[\s\p{Cc}\p{Terminal_Punctuation}\p{Quotation_Mark}\u00a1\u00bf]+"
 # The scripts that put no space between words are left out, so that each of their characters counts as a word.
 _LETTERS = r"(?V1)[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}]]+"
 # An n-gram's hash leaves the other bits to its text's index, so that one sort orders a whole batch.
@@ -67,9 +69,15 @@ def _words(texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
     points = np.frombuffer("".join(folded).encode("utf-32-le", "surrogatepass"), np.uint32)
     sizes = np.fromiter(map(len, folded), np.int64, len(folded))
     kinds, firsts = _kinds().take(points), _starts(sizes)
-    is_bare = np.maximum.reduceat(kinds, firsts) == _GAP
+    is_bare = np.maximum.reduceat(kinds, firsts) <= _GAP
     if is_bare.any():
         kinds[np.repeat(is_bare, sizes)] = _LETTER
+    if len(ignored := np.flatnonzero(kinds == _IGNORED)):
+        points, kinds, firsts = (
+            np.delete(points, ignored),
+            np.delete(kinds, ignored),
+            firsts - ignored.searchsorted(firsts),
+        )
     continues = np.append(False, (kinds[1:] == _LETTER) & (kinds[:-1] == _LETTER))
     continues[firsts] = False
     in_word = kinds != _GAP
@@ -94,7 +102,7 @@ def _kinds() -> np.ndarray:
     """The kind of each code point."""
     points = np.arange(sys.maxunicode + 1, dtype="<u4")
     everything, kinds = points.tobytes().decode("utf-32-le", "surrogatepass"), np.full(len(points), _SINGLE, np.uint8)
-    for kind, pattern in ((_LETTER, _LETTERS), (_GAP, _GAPS)):
+    for kind, pattern in ((_LETTER, _LETTERS), (_GAP, _GAPS), (_IGNORED, _INVISIBLE)):
         for match in regex.finditer(pattern, everything):
             kinds[slice(*match.span())] = kind
     return kinds

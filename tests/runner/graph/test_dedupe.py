@@ -36,6 +36,13 @@ def test_dropped_rows_name_their_files_without_an_id_column(mill):
     assert dropped(mill) == [own | kept | {"kept_unique_row": 0, "unique_similarity": 1}]
 
 
+def test_invisible_characters_do_not_part_a_word(mill):
+    copies = [f"{mark}data struc{mark}tures{mark}" for mark in "\x02\xad\u200b\u200d\u2060\ufeff\ufe0f"]
+    texts = [copies[0], "\xad", "data struc tures", "\x02", "data structures", *copies[1:]]
+    result = mill.steps([{"text": text} for text in texts], {"unique": {"dedupe": {"threshold": 1}}})
+    assert result.table()["text"].to_pylist() == texts[:4]
+
+
 def test_vectors_go_by_their_cosine_and_a_frame_keeps_its_index(mill):
     vectors = [[1.0, 0.0], [0.0, 0.0], [7.0, 1.0], [0.0, 0.0], [1.0, 1.0], None, [3.0, 0.0]]
     frame = pd.DataFrame({"v": vectors}, index=list("abcdefg"))
