@@ -41,7 +41,7 @@ def explain(error: ValidationError, layer: Layer, under: Key = ()) -> str:
         *inner, last = (str(part) for part in problem["loc"] or [""])
         key = tuple(part for part in inner if not _UNION_BRANCH.search(part))
         if problem["type"] == "extra_forbidden":
-            reasons[(*key, last)] = [f"unknown key. {_suggest_key(key, last)}"]
+            reasons[(*key, last)] = [f"unknown key. {suggest_key(key, last, _child_names(key))}"]
             continue
         if last and not _UNION_BRANCH.search(last):
             key = (*key, last)
@@ -109,8 +109,8 @@ def _child_names(parent: Key) -> list[str]:
     return [key[-1] for key in _all_keys() if key[:-1] == named] + ([] if parent else _OTHER_TOP_KEYS)
 
 
-def _suggest_key(parent: Key, name: str) -> str:
-    siblings = _child_names(parent)
+def suggest_key(parent: Key, name: str, siblings: list[str]) -> str:
+    """A sentence on what the unknown key `name` may mean. `siblings` are the keys that `parent` takes."""
     if name in _OTHER_NAMES:
         return f"Did you mean {_OTHER_NAMES[name]}?"
     if name in _NAMES_FOR_URI and "uri" in siblings:

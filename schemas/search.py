@@ -31,8 +31,8 @@ class Nearest(Section):
 class Dedupe(Section):
     """Drops each row that is similar to an earlier row which was kept."""
 
-    column: Name = "text"
-    """A column of texts or of vectors."""
+    column: Name | None = None
+    """A column of texts or of vectors. By default `text`, or else the only column of texts."""
     threshold: Annotated[Fraction, Field(ge=0.05)] = 0.8
     """The least similarity of a dropped row: for texts the Jaccard similarity of their n-grams, else the cosine."""
     ngram: Annotated[Count, Field(le=64)] = 3

@@ -8,6 +8,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from rowmill.schemas.episodes import EPISODE_SOURCES, Episode
 from rowmill.schemas.errors import JobError, suggest
+from rowmill.schemas.explain import suggest_key
 from rowmill.schemas.fields import Function, Name, Names, Section, wrong
 from rowmill.schemas.job import Job
 from rowmill.schemas.layers import Layer
@@ -21,6 +22,7 @@ _MAX_STEPS = 100
 _FOR_MODELS = ("model", "prompt", "task", "sampling", "episode", "xl_memory", "conditioning", "hardware")
 # The keys that make a step one without a model, and those of them that name the tables which it reads.
 _TABLE_KINDS, _NAMING_TABLES = ("sql", "python", "nearest", "dedupe"), ("sql", "nearest")
+_FOR_WHOLE_FILE = ("steps", "matrix", "summary", "extends", "budget")
 
 
 class StepKeys(Section):
@@ -185,8 +187,24 @@ def _check_keys(layer: Layer, key: tuple[str, str], settings: dict[str, Any], ki
             raise _wrong(layer, (*key, name, "fallback"), f"it does not apply to a step with `{kind}`. Remove it")
         if name == "id_column" and not kind:
             raise _wrong(layer, (*key, name), "it is for a step without a model. Write input: {id_column: ...}")
-        if name in ("steps", "matrix", "summary", "extends", "budget"):
+        if name in _FOR_WHOLE_FILE:
             raise _wrong(layer, (*key, name), "it belongs at the top of the file. Move it there")
+        if name not in TableJob.model_fields:
+            known = [*_TABLE_KINDS, "from", *(known for known in TableJob.model_fields if known not in _FOR_WHOLE_FILE)]
+            raise _wrong(layer, (*key, name), f"unknown key. {suggest_key((), name, known)}")
+    if not kind:
+        _check_empty_kinds(layer, key, settings)
+
+
+def _check_empty_kinds(layer: Layer, key: tuple[str, str], settings: dict[str, Any]) -> None:
+    """A null clears an inherited key. Where nothing then says what the step does, the key was left empty by mistake."""
+    if any(settings.get(name) is not None for name in _FOR_MODELS):
+        return
+    fixes = {"dedupe": "dedupe: {} for its defaults", "nearest": "nearest: {queries: STEP, corpus: STEP}"}
+    if not _section(layer.values, "model"):
+        fixes |= {"sql": "a query", "python": "FILE:NAME of a function"}
+    for name in (name for name in fixes if name in settings):
+        raise _wrong(layer, (*key, name), f"it is empty. Write {fixes[name]}")
 
 
 def _defaults(layer: Layer, settings: dict[str, Any], kind: str | None) -> Layer:

@@ -51,6 +51,8 @@ class DedupeStage(TableStage):
 
     def definition(self) -> str:
         settings = self._dedupe.model_dump(mode="json", exclude_defaults=True, exclude={"mixed_models"})
+        if self._dedupe.column == "text":  # Which is what the default takes.
+            del settings["column"]
         return digest(settings, self.job.id_column)
 
     def versions(self) -> dict[str, str]:
@@ -59,7 +61,7 @@ class DedupeStage(TableStage):
     def output_schema(self, schemas: dict[str, pa.Schema | None]) -> pa.Schema | None:
         if (schema := schemas[INPUT]) is None or not schema.names:
             return None
-        kind = require_column("dedupe.column", column := self._dedupe.column, schema)
+        kind = require_column("dedupe.column", column := self._column_in(schema), schema)
         if not (is_text(kind) or holds_vectors(kind) or pa.types.is_null(kind)):
             raise JobError(f"dedupe.column: {column!r} holds {kind}. Name a column of texts or of vectors.")
         if holds_vectors(kind) and "ngram" in self._dedupe.departures():
@@ -78,18 +80,30 @@ class DedupeStage(TableStage):
         made.batches = self._batches(repeats, kept, made)
         return made
 
+    def _column_in(self, schema: pa.Schema) -> str:
+        """The compared column. Without a name it is `text`, or else the only texts, if there are no vectors either."""
+        if self._dedupe.column or "text" in schema.names:
+            return self._dedupe.column or "text"
+        texts = [field.name for field in schema if is_text(field.type) and not field.name.endswith(("_error", "_key"))]
+        texts = [name for name in texts if name not in (*_ORIGINS, *self.job.input.id_column)]
+        return texts[0] if len(texts) == 1 and not any(map(holds_vectors, schema.types)) else "text"
+
+    @cached_property
+    def _column(self) -> str:
+        return self._column_in(self.sources[INPUT].scan.schema)
+
     def _with_results(self, kept: pa.Schema) -> pa.Schema:
         return pa.schema([*kept, *(field.with_name(self.job.output.prefix + field.name) for field in _RESULTS)])
 
     def _repeats(self, scratch: Path) -> Pairs:
         source, settings = self.sources[INPUT], self._dedupe
         with parallel_map() as mapped:
-            if holds_vectors(source.scan.schema.field(settings.column).type):
+            if holds_vectors(source.scan.schema.field(self._column).type):
                 return repeated_vectors(self._vectors(), settings.threshold, mapped)
             return repeated_texts(self._texts(), settings.threshold, settings.ngram, scratch, mapped)
 
     def _vectors(self) -> Iterator[Vectors]:
-        column = VectorColumn(self.sources[INPUT], self._dedupe.column, "dedupe.column")
+        column = VectorColumn(self.sources[INPUT], self._column, "dedupe.column")
         for tile in column.tiles(column.batches()):
             self._compared += len(tile)
             yield tile
@@ -97,7 +111,7 @@ class DedupeStage(TableStage):
     def _texts(self) -> Iterator[tuple[int, str]]:
         """The texts that are not null and have not failed, each after the index of its row."""
         source, first = self.sources[INPUT], 0
-        schema = pa.schema([source.scan.schema.field(self._dedupe.column)])
+        schema = pa.schema([source.scan.schema.field(self._column)])
         for batch in source.logged_batches([*schema.names, *source.settings.error_columns]):
             texts, errors = batch.arrays(schema)[0].to_pylist(), source.errors_in(batch)
             entries = [(first + at, text) for at, text in enumerate(texts) if text is not None and at not in errors]
@@ -117,7 +131,7 @@ class DedupeStage(TableStage):
             first, failed = first + len(batch), failed + len(errors)
         uncompared = source.scan.rows - self._compared - failed
         made.notices |= counted(
-            {("repeated_rows", DROPPED): len(repeats.rows), ("uncompared_rows", self._dedupe.column): uncompared}
+            {("repeated_rows", DROPPED): len(repeats.rows), ("uncompared_rows", self._column): uncompared}
         )
 
     def _dropped(self, repeats: Pairs, kept: pa.Schema) -> bytes:

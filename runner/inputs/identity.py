@@ -14,6 +14,8 @@ from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import Input
 
 Identity = int | tuple[str, ...]
+# Finds the code of the first error in the text of an `upstream` one, which `upstream_error` has written.
+_FIRST_CAUSE = re.compile(r"upstream: (?:.* The first cause was|it failed earlier with) (\w+)[.,]")
 
 
 def is_named_in(where: str | None, column: str) -> bool:
@@ -25,8 +27,10 @@ def upstream_error(values: dict[str, Any], columns: Sequence[str]) -> RowError |
     """The error for a row that failed earlier, going by the last of these columns that holds one."""
     if not (failed := [column for column in columns if values[column]]):
         return None
-    code = str(values[failed[-1]]).partition(":")[0][:80]
-    return RowError("upstream", f"it failed earlier with {code}, as {failed[-1]} says.")
+    text = str(values[failed[-1]])
+    code, first = text.partition(":")[0][:80], _FIRST_CAUSE.match(text)
+    note = f"The first cause was {first[1]}." if first and first[1] != code else ""
+    return RowError("upstream", f"it failed earlier with {code}, as {failed[-1]} says.", note)
 
 
 def stays_failed(values: dict[str, Any], settings: Input) -> bool:

@@ -94,7 +94,9 @@ class Selection:
             return rows
         holds = self._condition.holds(batch.arrays(self._condition.schema), len(batch))
         errors = batch.values(self._settings.error_columns)
-        failed = [not is_blank(row) if isinstance(row, RowError) else stays_failed(row, self._settings) for row in errors]
+        failed = [
+            not is_blank(row) if isinstance(row, RowError) else stays_failed(row, self._settings) for row in errors
+        ]
         return rows.take(np.flatnonzero(holds | failed).tolist(), {})
 
     def cut(self, batch: SelectedBatch) -> Iterator[SelectedBatch]:

@@ -31,7 +31,7 @@ def named_columns(job: Job) -> set[str]:
         *(name for metric in job.metrics for name in (metric.target, metric.by, metric.column)),
         *((conditioning.vector_column, conditioning.codes_column) if conditioning else ()),
         prompt.examples.match_column if prompt.examples else None,
-        job.dedupe.column if isinstance(job, TableJob) and job.dedupe else None,
+        (job.dedupe.column or "text") if isinstance(job, TableJob) and job.dedupe else None,
     }
     sources = {f"task.choices.{index}": text for index, text in enumerate(task.choices)}
     sources["task.continuation"] = task.continuation or ""

@@ -43,6 +43,32 @@ def test_invisible_characters_do_not_part_a_word(mill):
     assert result.table()["text"].to_pylist() == texts[:4]
 
 
+def test_without_a_column_called_text_the_only_texts_are_compared(mill):
+    job = {"steps": {"unique": {"dedupe": {}}}}
+    assert run_job(job, data=["a b c", "a b c"]).table()["prompt"].to_pylist() == ["a b c"]
+    rows = [{"id": name, "path": name, "body": "a"} for name in "ab"]
+    assert mill.steps(rows, STEPS, input={"id_column": "id"}).rows == 1
+    assert verify_output(mill.folder / "out")["ok"]
+    for data in (rows, [{"name": "a", "v": [1.0]}]):
+        with pytest.raises(JobError, match=r"dedupe\.column: the input has no column 'text'"):
+            run_job(job, data=data)
+
+
+@pytest.mark.parametrize(
+    ("step", "shared", "message"),
+    [
+        ({"dedup": {"column": "text"}}, {}, r"steps\.u\.dedup: unknown key\. Did you mean 'dedupe'\?$"),
+        ({"filter": "a"}, {}, "unknown key. Choose from 'sql', 'python', 'nearest', 'dedupe', 'from', "),
+        ({"dedupe": None}, {}, r"steps\.u\.dedupe: it is empty\. Write dedupe: {}"),
+        ({"dedupe": None}, {"model": {"uri": "org/model"}}, "it is empty"),
+        ({"sql": None}, {}, "sql: it is empty"),
+    ],
+)
+def test_a_misspelt_or_empty_kind_of_step_is_named(step, shared, message):
+    with pytest.raises(JobError, match=message):
+        load_job({"input": {"uri": "a.csv"}, "output": {"uri": "out"}, "steps": {"u": step}} | shared)
+
+
 def test_vectors_go_by_their_cosine_and_a_frame_keeps_its_index(mill):
     vectors = [[1.0, 0.0], [0.0, 0.0], [7.0, 1.0], [0.0, 0.0], [1.0, 1.0], None, [3.0, 0.0]]
     frame = pd.DataFrame({"v": vectors}, index=list("abcdefg"))
