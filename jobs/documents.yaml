@@ -24,9 +24,9 @@ steps:
     task: {kind: transcribe}
   passages: # Half a minute each.
     sql: |
-      select audio as path, min(segment.start) as start, string_agg(segment.text, ' ' order by segment.start) as text
-      from (select audio, unnest(heard_segments) as segment from heard where heard_error is null)
-      group by audio, floor(segment.start / 30) order by all
+      select path, min(segment.start) as start, string_agg(segment.text, ' ' order by segment.start) as text
+      from (select path, unnest(heard_segments) as segment from heard where heard_error is null)
+      group by path, floor(segment.start / 30) order by all
     id_column: [path, start]
   spoken:
     input:

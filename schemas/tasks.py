@@ -55,7 +55,7 @@ class TaskSettings(Section):
     """`embed`: cut each embedding to this length, before it is normalised. By default the model's own setting."""
     # Only a job that sets these stores them.
     audio_column: Name | None = Field(None, exclude_if=lambda column: column is None)
-    """`transcribe`: a column of URIs, bytes or `{bytes, path}`. By default `audio`, or the only column."""
+    """`transcribe`: a column of URIs, bytes, `{bytes, path}` or samples. By default `audio`, or the only column."""
     audio_roots: Names = Field((), exclude_if=lambda roots: not roots)
     """Folders that a recording's URI may point into, besides the input's folder."""
     language: Name = Field("auto", exclude_if=lambda language: language == "auto")

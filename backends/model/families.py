@@ -94,6 +94,7 @@ def check_fit(family: Family, task: str, backend: str) -> None:
             else ""
         )
         hint += " Recordings need a Whisper model, such as openai/whisper-base." * (task == "transcribe")
+        hint += " Set task.kind: transcribe." * (family == "speech")
         raise JobError(
             f"task.kind: the model is {_NAMES[family]}, which cannot {task}. It fits: {', '.join(fitting)}.{hint}"
         )

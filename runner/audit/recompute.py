@@ -212,6 +212,8 @@ class Recomputation:
             for claim in claims:
                 result = results[index, claim.slot.key]
                 cells = {"error": result.error} if isinstance(result, Failure) else task.cells(result, claim.slot)
+                if cells.get("error"):
+                    cells["error"] = task.error_in(claim.slot, cells["error"])
                 row = cells | claim.slot.cells | {name: claim.stored[name] for name in ("row", "key")}
                 (fresh,) = result_table([row], result_schema(task)).to_pylist()
                 # Rows of an earlier release have no value in a column that was added since.

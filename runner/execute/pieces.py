@@ -75,6 +75,12 @@ class Piece:
             # What is known without the model is today's, and goes first.
             merged = {name: pc.coalesce(table[name], reused[name]) for name in reused.column_names}
             table = pa.table([merged.get(name, table[name]) for name in table.column_names], schema=table.schema)
+        if table["error"].null_count < len(table):
+            pairs = zip((slot for row in self.rows for slot in row.slots), table["error"].to_pylist(), strict=True)
+            errors = pa.array(
+                [error and self._task.error_in(slot, error) for slot, error in pairs], table["error"].type
+            )
+            table = table.set_column(table.column_names.index("error"), table.field("error"), errors)
         self.table = spool.put(table)
         self.rows, self._results, self._reused = [], {}, None
 

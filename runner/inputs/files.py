@@ -296,7 +296,7 @@ class Inputs:
     @cached_property
     def _constants(self) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
         """The columns that come from each file's path, and the types of those that no reader declares."""
-        if self._format == "documents":
+        if self._format in ("documents", "audio"):
             return [{"path": path} for path in relative_paths(self._files)], {}
         return ([{}] * len(self._files), {}) if self._format in LISTINGS else partitions_of(self._files)
 

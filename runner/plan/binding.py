@@ -1,5 +1,7 @@
 """Binding a job to the columns of its input, with every check that needs neither a row nor the model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,7 @@ from rowmill.runner.tasks.base import Task
 from rowmill.runner.tasks.generate import THOUGHT_FIELDS
 from rowmill.runner.tasks.openai_requests import with_custom_ids
 from rowmill.schemas.errors import JobError
-from rowmill.schemas.job import Job
+from rowmill.schemas.job import Job, Prompt
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,27 @@ class Binding:
 
 def _refuse_recordings(job: Job, schema: pa.Schema) -> None:
     """Refuse a folder of recordings, whose file names would otherwise be taken for the prompts."""
-    if schema.metadata == LISTED and schema.names == ["audio"]:
+    if schema.metadata == LISTED and "audio" in schema.names:
         raise JobError(
             f"task.kind: input.uri holds recordings, which {job.task.kind} cannot read. Set it to transcribe, "
             "or choose other files with input.format, such as `documents`."
         )
+
+
+@contextmanager
+def _pointing_to_transcribe(job: Job, schema: pa.Schema) -> Iterator[None]:
+    """Reword an error about the prompt's column if the job seems to be about recordings. No model has been read yet."""
+    try:
+        yield
+    except JobError:
+        seems_so = "whisper" in job.model.uri.casefold() or "audio" in schema.names
+        if not (seems_so and job.task.kind == "generate" and job.prompt == Prompt()):
+            raise
+        raise JobError(
+            "task.kind: it is generate, and no column is clearly its prompt. To transcribe, set task.audio_column, or "
+            "input.format: audio to read a folder's recordings themselves. For a text model, set prompt.column or "
+            f"prompt.template. The columns are {', '.join(map(repr, schema.names[:20]))}."
+        ) from None
 
 
 def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
@@ -80,7 +98,8 @@ def bind(job: Job, schema: pa.Schema, has_rows: bool = True) -> Binding:
             columns.add(column)
         if task.reads_prompts:
             _refuse_recordings(job, schema)
-            source = PromptSource(task.prompt, template, examples, schema, job.episode)
+            with _pointing_to_transcribe(job, schema):
+                source = PromptSource(task.prompt, template, examples, schema, job.episode)
             columns |= source.columns | (conditioner.columns(schema) if conditioner else set())
             if source.tools_column:
                 task.expect_tools()

@@ -70,7 +70,7 @@ class ImageSource:
 
     def read(self, cell: Any, name: str) -> bytes:
         """The bytes of one image. `name` is what an error calls the cell."""
-        if _is_inline(cell := _content(cell)):
+        if is_inline(cell := _content(cell)):
             try:
                 return base64.b64decode(cell.rpartition(",")[2] + "==", altchars=b"-_")
             except (binascii.Error, ValueError):
@@ -99,7 +99,7 @@ class ImageSource:
 
     def _uris(self, rows: list[dict[str, Any]]) -> list[str]:
         contents = (_content(cell) for values in rows for cell in self.cells(values))
-        return list(dict.fromkeys(uri for uri in contents if isinstance(uri, str) and not _is_inline(uri)))
+        return list(dict.fromkeys(uri for uri in contents if isinstance(uri, str) and not is_inline(uri)))
 
     def _fetch(self, uri: str) -> bytes | RowError:
         try:
@@ -187,7 +187,7 @@ def _content(cell: Any) -> Any:
     return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
 
 
-def _is_inline(content: Any) -> bool:
+def is_inline(content: Any) -> bool:
     return isinstance(content, str) and bool(_INLINE.match(content))
 
 

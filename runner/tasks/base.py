@@ -170,6 +170,10 @@ class Task:
         """The cells of output row `index` of a row that could not be prepared."""
         return {}
 
+    def error_in(self, slot: Slot, error: str) -> str:
+        """A new or reused error as the row of `slot` shows it. Rows with the same key share a result."""
+        return error
+
     def turns(self, request: Request) -> Turns:
         """Take a request of one key to its result. Each request that this yields must have that key."""
         return (yield request)

@@ -10,12 +10,18 @@ from rowmill.backends.model.audio import duration_of, require_audio_extra
 from rowmill.backends.types.requests import TranscribeRequest
 from rowmill.backends.types.results import Transcription
 from rowmill.runner.inputs.identity import Identity
-from rowmill.runner.prompts.audio import AudioSource
+from rowmill.runner.prompts.audio import AudioSource, file_named
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.schemas.digests import digest
-from rowmill.schemas.errors import JobError, suggest
+from rowmill.schemas.errors import JobError, RowError, suggest
 
 _SEGMENT = pa.struct({"start": pa.float64(), "end": pa.float64(), "text": pa.string()})
+_FILE_IS = " The file is "
+
+
+def _naming(error: str, file: str) -> str:
+    """The error with its file's name. A reused result may still have the name of another file with the same bytes."""
+    return error.partition(_FILE_IS)[0] + (_FILE_IS + file if file else "")
 
 
 class TranscribeTask(Task):
@@ -60,10 +66,18 @@ class TranscribeTask(Task):
         self._language = "en" if not known else None if asked == "auto" else asked
 
     def prepare(self, values: dict[str, Any], identity: Identity, model: ModelView) -> RowWork:
-        data = self.recordings.read(values[self._column], self._column)
+        file = file_named(values[self._column])
+        try:
+            data = self.recordings.read(values[self._column], self._column)
+            seconds = duration_of(data)
+        except RowError as error:
+            raise RowError(error.args[0], _naming(error.args[1], file)) from None
         key = digest(model.fingerprint, hashlib.sha256(data).hexdigest())
-        request = TranscribeRequest(key, data, self._language, duration_of(data))
-        return RowWork([Slot(key, {"prompt_tokens": 0, "truncated_tokens": 0})], request)
+        request = TranscribeRequest(key, data, self._language, seconds)
+        return RowWork([Slot(key, {"prompt_tokens": 0, "truncated_tokens": 0}, file)], request)
+
+    def error_in(self, slot: Slot, error: str) -> str:
+        return self.clean_error(_naming(error, slot.detail)) if slot.detail is not None else error
 
     def cells(self, result: Transcription, slot: Slot) -> Cells:
         cells = {

@@ -1,10 +1,15 @@
 """A folder of recordings."""
 
+import pyarrow as pa
+
 from rowmill.runner.inputs.readers.documents import ImageReader
 
 
 class AudioReader(ImageReader):
-    """An audio file is a row, whose only column `audio` holds its URI."""
+    """An audio file is a row, whose column `audio` holds its URI. The column `path` is added as a constant."""
 
     extensions = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".oga", ".opus")
     column = "audio"
+
+    def schema(self) -> pa.Schema:
+        return super().schema().append(pa.field("path", pa.string()))

@@ -75,7 +75,7 @@ def test_the_documents_starter_takes_any_mix_of_files_and_reports_those_that_fai
     subprocess.run(["espeak-ng", "-s", "140", "-w", notes / "apples.wav", speech], check=True)
     (notes / "silence.wav").write_bytes(wav(noise(2, 0)))
     best = (result := run_job(job)).table().to_pylist()[0]
-    assert (best["path"], best["page"], best["start"]) == (str(notes / "apples.wav"), None, 0)
+    assert (best["path"], best["page"], best["start"]) == ("apples.wav", None, 0)
     assert "winter" in best["text"] and result.ok and result.steps["written"].rows_computed == 0
 
     for name in ("apples.wav", "silence.wav"):

@@ -221,6 +221,58 @@ def test_frames(mill, clips, monkeypatch):
     assert frame["out_text"][7] == run_job(job, data=[wav(beeps(1))]).to_pandas()["out_text"][0] != ""
 
 
+def test_decoded_samples_give_the_text_of_their_file(mill, clips):
+    data = wav(beeps(1, rate=8000), 8000)
+    clips({"a.wav": data})
+    samples = (np.frombuffer(data[44:], "<i2") / 32768).tolist()
+    cells = [(None, None, "clips/a.wav"), (samples, 8000, "gone.wav"), (samples, None, None), ([9000.0], 8000, None)]
+    cells = [dict(zip(("array", "sampling_rate", "path"), cell, strict=True)) for cell in cells]
+    pq.write_table(pa.table({"audio": cells, "other": [{"wave": [0.0]}] * 4}), mill.folder / "decoded.parquet")
+    run = mill.run(input={"uri": "decoded.parquet"}, task=CLIPS["task"])
+    assert run.error_codes == [None, None, "bad_value", "bad_value"]
+    assert run["out_segments"][0] == run["out_segments"][1] != []
+    other = mill.run(input={"uri": "decoded.parquet"}, task={"kind": "transcribe", "audio_column": "other"})
+    assert "or {array, sampling_rate}" in other["out_error"][0]
+
+
+def test_an_error_names_its_file_of_today(mill, clips):
+    cut = encoded(beeps(4), "flac")[:9000]
+    folder = clips({"a.mp3": b"ID3 and no more", "b.flac": cut, "c.flac": cut})
+
+    def named():
+        run = mill.run(out="out", **CLIPS)
+        assert [error.partition(" The file is ")[2] for error in run["out_error"]] == run["audio"]
+        assert verify_output(run.folder)["ok"]
+        return run["path"]
+
+    assert named() == ["a.mp3", "b.flac", "c.flac"]
+    (folder / "c.flac").rename(folder / "d.flac")
+    assert named() == ["a.mp3", "b.flac", "d.flac"]
+
+
+def test_a_table_without_a_task_is_told_how_to_transcribe(mill, clips):
+    folder = clips(1)
+    for table, fix in (
+        ("file_name,said\n00.wav,a", r"set task\.audio_column, or input\.format: audio"),
+        ("audio,ref\n00.wav,a", r"set task\.audio_column"),
+        ("audio\n00.wav", r"Set task\.kind: transcribe"),
+    ):
+        (folder / "metadata.csv").write_text(table)
+        with pytest.raises(JobError, match=fix):
+            mill.run(**NO_KIND)
+
+
+@pytest.mark.slow
+def test_wer_at_the_top_grades_the_transcript_and_a_later_step_needs_its_own(mill, clips, zoo):
+    (clips(1) / "metadata.csv").write_text("audio,said\n00.wav,the mill")
+    metrics = [{"kind": "wer", "target": "said"}]
+    later = {"model": {"uri": str(zoo.folder("llama"))}, "prompt": {"column": "heard_text"}}
+    later |= {"sampling": {"max_new_tokens": 2}}
+    steps = {"heard": {"task": CLIPS["task"]}, "summary": later, "fixed": later | {"metrics": metrics}}
+    result = mill.steps(None, steps, metrics=metrics, **NO_KIND)
+    assert [name for name in steps if result.steps[name].metrics] == ["heard", "fixed"]
+
+
 def test_a_transcript_feeds_later_steps(mill, clips, zoo):
     clips(2)
     llama = {"uri": str(zoo.folder("llama")), "dtype": "float32"}
