@@ -134,7 +134,7 @@ def test_a_folder_needs_no_format_and_no_task(mill, clips, capsys, log):
     assert run.error_codes == [None, "bad_audio", "bad_audio", None, None, None]
     assert run["out_text"][0] and run["out_text"][1:] == [None, None, "", "", ""]
     assert run["out_segments"][3:] == [[]] * 3 and run["out_language"][3:] == [None] * 3
-    assert run.notices == {"skipped_formats": 1}
+    assert run.notices == {"skipped_pdfs": 1}
     assert main(["show", str(run.folder), "--columns", "out_segments"]) == 0
     assert run["out_segments"][0][0]["text"].split()[0] in capsys.readouterr().out
     assert main(["try", str(job), "task.language=zh", "--rows", "1"]) == 0
