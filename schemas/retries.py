@@ -68,7 +68,7 @@ def fault_of(error: BaseException) -> Literal["missing", "refused", "passing", "
 
 def retried(call: Callable[[], Value], patience: int = 1) -> Value:
     """Retry transient faults; `patience` multiplies the attempts. A missing file raises FileNotFoundError."""
-    # No error outlives its `except`. A kept one, as in tenacity, makes a cycle that holds every caller's buffers.
+    # No error outlives its `except`. A kept one makes a cycle that holds every caller's buffers.
     waits = islice(_waits(), ATTEMPTS * patience - 1)
     while True:
         try:

@@ -25,7 +25,8 @@ TOLERANCE, IMAGE_TOLERANCE = 1e-3, 2e-2
 
 
 def assert_close(found, expected, column, tolerance=TOLERANCE):
-    assert found.manifest["environments"][0]["processor"] == torch.cuda.get_device_name() and not any(found["out_error"])
+    assert found.manifest["environments"][0]["processor"] == torch.cuda.get_device_name()
+    assert not any(found["out_error"])
     np.testing.assert_allclose(np.hstack(found[column]), np.hstack(expected[column]), atol=tolerance)
 
 
