@@ -12,7 +12,6 @@ from rowmill.runner import open_output
 from rowmill.runner.metrics import grade, maths
 from rowmill.runner.metrics.estimates import estimate
 from rowmill.schemas import Job, JobError, patterns
-from rowmill.schemas.stored import RULES_VERSION
 from tests.support.inference_servers import mock_server, served
 
 SQUAD = {"text": ["Oslo", "in Oslo"], "answer_start": [3, 0]}
@@ -101,7 +100,7 @@ def credit(texts, target, **metric):
     samples = [{"t": target, "out_text": text, "out_error": "x: y" if text is None else None} for text in texts]
     table = SimpleNamespace(
         job=job,
-        plan=SimpleNamespace(rules_version=RULES_VERSION),
+        is_graded_leniently=False,
         input_schema=pa.schema([]),
         column_names=list(samples[0]),
         holds_numbers_as_text=False,
