@@ -58,27 +58,17 @@ class Block:
         return self.start and replace(self.start, wanted=number)
 
 
-class TextFile:
-    """A text file, from its start or from `entry`. An invalid byte becomes a lone surrogate: see `has_bad_bytes`.
+class _Decoder:
+    """Decodes a file, and settles its encoding on the way.
 
-    A code page that had to be guessed is entered in `guessed`, under the file's name.
+    As a method of `TextFile`, the generator would form a cycle with it, which keeps a half-read file and its buffers.
     """
 
-    def __init__(
-        self, stream: IO[bytes], name: str, encoding: str, guessed: dict[str, str], entry: LineEntry | None = None
-    ) -> None:
-        self._name, self._guessed, self._seekable = name, guessed, stream.seekable()
-        codec = "utf-8" if encoding == "auto" else codecs.lookup(encoding).name.removesuffix("-sig")
-        self._entry = entry or LineEntry(_Encoding(codec))
-        if entry:
-            stream.seek(entry.offset)
-        self._chunks = self._decode(stream, detect=encoding == "auto" and not entry)
-        self.first_chunk = next(self._chunks, "")
-        if not entry and self.first_chunk.startswith("\ufeff"):
-            self.first_chunk, self._entry = self.first_chunk[1:], replace(self._entry, offset=len(codecs.BOM_UTF8))
+    def __init__(self, name: str, encoding: _Encoding, guessed: dict[str, str]) -> None:
+        self._name, self._encoding, self._guessed = name, encoding, guessed
 
-    def _decode(self, stream: IO[bytes], detect: bool) -> Iterator[str]:
-        encoding, chunk, is_first = self._entry.encoding, stream.read(_CHUNK_BYTES), not self._entry.offset
+    def chunks(self, stream: IO[bytes], detect: bool, is_first: bool) -> Iterator[str]:
+        encoding, chunk = self._encoding, stream.read(_CHUNK_BYTES)
         if is_first and (kind := next((kind for magic, kind in _OTHER_FORMATS.items() if chunk.startswith(magic)), "")):
             raise JobError(f"{self._name}: it is {kind}, not text. Correct its extension or input.format.")
         # A file without a byte-order mark does not say which UTF-16 it has.
@@ -102,7 +92,7 @@ class TextFile:
 
     def _detect(self, chunk: bytes, is_first: bool) -> str:
         """The encoding from `chunk` on. Raises JobError if the chunk contradicts the guess for the earlier ones."""
-        earlier = self._entry.encoding.name
+        earlier = self._encoding.name
         # Only at the start of a file can zero bytes mean UTF-16.
         detected = detect_encoding(chunk if is_first else chunk.replace(b"\0", b" "))
         if earlier == "utf-8":
@@ -117,6 +107,27 @@ class TextFile:
                 f"{self._name}: its start looks like {earlier}, and a later part like {detected}. {_NAME_ENCODING}"
             )
         return earlier
+
+
+class TextFile:
+    """A text file, from its start or from `entry`. An invalid byte becomes a lone surrogate: see `has_bad_bytes`.
+
+    A code page that had to be guessed is entered in `guessed`, under the file's name.
+    """
+
+    def __init__(
+        self, stream: IO[bytes], name: str, encoding: str, guessed: dict[str, str], entry: LineEntry | None = None
+    ) -> None:
+        self._name, self._seekable = name, stream.seekable()
+        codec = "utf-8" if encoding == "auto" else codecs.lookup(encoding).name.removesuffix("-sig")
+        self._entry = entry or LineEntry(_Encoding(codec))
+        if entry:
+            stream.seek(entry.offset)
+        decoder = _Decoder(name, self._entry.encoding, guessed)
+        self._chunks = decoder.chunks(stream, detect=encoding == "auto" and not entry, is_first=not self._entry.offset)
+        self.first_chunk = next(self._chunks, "")
+        if not entry and self.first_chunk.startswith("\ufeff"):
+            self.first_chunk, self._entry = self.first_chunk[1:], replace(self._entry, offset=len(codecs.BOM_UTF8))
 
     def drop_code_fence(self) -> None:
         """Remove a Markdown code fence around a file of one chunk. That shifts offsets, so it ends seeking."""

@@ -1,11 +1,13 @@
 import bz2
 import csv
+import gc
 import gzip
 import io
 import json
 import lzma
 import re
 import sys
+import weakref
 import zipfile
 from datetime import date, datetime
 from itertools import permutations
@@ -20,9 +22,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openpyxl import Workbook
 
-from rowmill.runner.inputs.readers import limits
+from rowmill.runner.inputs.columns import ColumnNames
+from rowmill.runner.inputs.readers import READERS, limits
 from rowmill.runner.inputs.readers.text import split_lines
 from rowmill.schemas import JobError
+from rowmill.schemas.inputs import Input
 from tests.support.encodings import OTHER_CODE_PAGES, WESTERN
 from tests.support.files import open_inputs, read, written
 
@@ -401,3 +405,22 @@ def test_a_file_copied_with_its_code_fence(tmp_path, name, text):
 @pytest.mark.parametrize(("name", "rows"), [("a.json", '[{"q": "# a"}]'), ("a.jsonl", '{"q": "# a"}\n')])
 def test_comments_before_json_are_skipped(tmp_path, comment, name, rows):
     assert read(written(tmp_path, name, comment + rows))[0] == [{"q": "# a"}]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [("csv", CLEAN * 2000), ("json", LINES * 2000), ("text", LINES * 2000)],
+    ids=["csv", "json", "text"],
+)
+def test_a_half_read_file_is_let_go_without_a_collection(kind, text):
+    """A worker leaves its file at the end of each shard, and seldom collects."""
+    reader = READERS[kind](Input(uri="rows"), ColumnNames([]))  # First, since pydantic may copy this frame's locals.
+    batches = reader.read(stream := io.BytesIO(text.encode()), "rows", ["q"])
+    gc.disable()
+    try:
+        assert len(next(batches)) < text.count("\n") - 1
+        alive = weakref.ref(stream)
+        del stream, batches
+        assert alive() is None
+    finally:
+        gc.enable()
