@@ -22,6 +22,7 @@ _MAX_MISSING_SECONDS = 0.5
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 # A WAV file that was written to a pipe states about 2 or 4 GiB, for "unknown".
 _UNKNOWN_WAV_SIZE = 0x7FFF0000
+_OGG_PAGE, _OGG_HEADER_BYTES = b"OggS\0", 27
 _BLOCK_SAMPLES = 1 << 16
 
 
@@ -67,6 +68,7 @@ def _opened(data: bytes) -> Iterator[tuple[Any, Any]]:
         if (stream := container.streams.best("audio")) is None or stream.codec_context is None:
             raise RowError("bad_audio", "it has no sound in a known codec.")
         _check_wav_size(data, stream)
+        _check_ogg_end(data)
         try:
             yield container, stream
         except (av.FFmpegError, OSError, ValueError) as error:
@@ -117,6 +119,16 @@ def _check_wav_size(data: bytes, stream: Any) -> None:
     missing_bits = 8 * (stated - len(data))
     if stated < _UNKNOWN_WAV_SIZE and missing_bits > _MAX_MISSING_SECONDS * (stream.bit_rate or 0):
         raise RowError("bad_audio", f"it is cut short: it has {len(data):,} of its {stated + 8:,} bytes.")
+
+
+def _check_ogg_end(data: bytes) -> None:
+    """Refuse an Ogg file that ends within a page. It states no length, and would pass for a shorter recording."""
+    if data.startswith(_OGG_PAGE):
+        page = data[data.rfind(_OGG_PAGE) :]
+        # The header's last byte counts the bytes after it, which add up to the size of the page's content.
+        start = _OGG_HEADER_BYTES + sum(page[_OGG_HEADER_BYTES - 1 : _OGG_HEADER_BYTES])
+        if len(page) < start + sum(page[_OGG_HEADER_BYTES:start]):
+            raise RowError("bad_audio", "it is cut short: its last Ogg page is incomplete.")
 
 
 def _shape_of(frame: Any) -> tuple[str, int, str, int]:

@@ -66,8 +66,7 @@ def test_sound_files_that_look_odd_are_read():
 def test_a_damaged_file_is_an_error_and_no_shorter_recording(extension):
     data = encoded([beeps(5) + noise(5, 0.01)] * 2, extension)
     half, quarter = len(data) // 2, len(data) // 4
-    if extension not in ("ogg", "opus"):
-        assert code_of(data[:half]) == "bad_audio"
+    assert code_of(data[:half]) == "bad_audio"
     if extension != "wav":
         assert code_of(data[:half] + bytes(quarter) + data[half + quarter :]) == "bad_audio"
 
