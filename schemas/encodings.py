@@ -17,6 +17,8 @@ _COMMON_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
 _WESTERN_WORD, _WORDS_PER_WESTERN_WORD = "informação ".encode(WESTERN), 35
 _SAMPLE_WORDS, _SAMPLE_BYTES = 2000, 1 << 15
 _MAX_STRAY_SHARE = 0.2
+# Windows-1252 has capitals and signs where Mac Roman and DOS have small letters: "cafŽ", "k„se".
+_SIGN_IN_WORD = re.compile(rb"[a-z](?:[\x82\x88\x8a\x8e\x9f]|[\x81\x84\x87\x8d\x8f\xa1\xa2\xa4][a-z])")
 # chardetng uses the web's names, which for these mean the wider code pages that Windows writes.
 _CODECS = {"Shift_JIS": "cp932", "EUC-KR": "cp949", "GBK": "gb18030", "Big5": "cp950", "windows-874": "cp874"}
 
@@ -57,6 +59,12 @@ def _guess_code_page(data: bytes) -> str:
     return codecs.lookup(_CODECS.get(name, name)).name
 
 
+def is_garbled_as_western(data: bytes) -> bool:
+    """Whether Windows-1252 would garble the words of `data`. chardetng knows neither Mac Roman nor DOS's Latin."""
+    words = list(islice(filterfalse(bytes.isascii, data.split()), _SAMPLE_WORDS))
+    return sum(bool(_SIGN_IN_WORD.search(word)) for word in words) > _MAX_STRAY_SHARE * len(words)
+
+
 def _is_utf8(word: bytes) -> bool:
     return word.decode(errors="ignore").encode() == word
 
@@ -66,7 +74,9 @@ def decode(data: bytes, name: str) -> str:
 
     No setting could correct a wrong guess for such a file, so other code pages are not taken.
     """
-    if (encoding := detect_encoding(data)) == WESTERN:
+    if (encoding := detect_encoding(data)) == WESTERN and is_garbled_as_western(data):
+        encoding = "utf-8"
+    if encoding == WESTERN:
         from loguru import logger
 
         logger.warning("{} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.", name)

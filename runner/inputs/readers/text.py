@@ -11,7 +11,7 @@ from typing import IO, Any
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Values
 from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding
-from rowmill.schemas.encodings import WESTERN, detect_encoding, without_code_fence
+from rowmill.schemas.encodings import WESTERN, detect_encoding, is_garbled_as_western, without_code_fence
 from rowmill.schemas.errors import JobError
 
 _CHUNK_BYTES = 1 << 20
@@ -96,6 +96,11 @@ class _Decoder:
         # Only at the start of a file can zero bytes mean UTF-16.
         detected = detect_encoding(chunk if is_first else chunk.replace(b"\0", b" "))
         if earlier == "utf-8":
+            if detected == WESTERN and is_garbled_as_western(chunk):
+                raise JobError(
+                    f"{self._name}: it is neither UTF-8 nor Windows-1252. Set input.encoding, "
+                    "such as mac_roman for an export from a Mac, or cp850 for one from DOS."
+                )
             if not detected.startswith("utf"):
                 self._guessed[self._name] = detected
             return detected

@@ -257,6 +257,14 @@ def test_the_setting_settles_what_no_guess_can(tmp_path, text, encoding):
     assert read(written(tmp_path, "a.txt", text.encode(encoding)), encoding=encoding)[0] == [{"text": text}]
 
 
+@pytest.mark.parametrize("encoding", ["mac_roman", "cp850"])
+@pytest.mark.parametrize("text", ["Le café est fermé", "Käse für Müller", "José está aquí"])
+def test_mac_roman_and_dos_are_not_taken_for_windows_1252(tmp_path, text, encoding):
+    with pytest.raises(JobError, match=r"Set input\.encoding, such as mac_roman"):
+        read(written(tmp_path, "a.txt", text.encode(encoding)))
+    assert read(written(tmp_path, "b.txt", text.encode("cp1252")))[0] == [{"text": text}]
+
+
 def test_a_byte_that_windows_1252_lacks_spoils_one_row(tmp_path):
     rows = read(written(tmp_path, "a.txt", "señor à côté\n".encode("cp1252") * 3 + b"said\x9d\n"))[0]
     assert rows == [{"text": "señor à côté"}] * 3 + ["bad_encoding"]
