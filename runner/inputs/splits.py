@@ -59,8 +59,6 @@ class InputScan:
     notices: Notices
     # See `Reader.lists_as_text`.
     lists_as_text: dict[str, bool]
-    # The code pages other than Windows-1252 that were guessed for files, sorted.
-    encodings: tuple[str, ...]
     selection: Selection | None = None
 
     @property

@@ -73,8 +73,6 @@ class Reader:
         self.guesses: list[str] = []
         # Counts of what was changed or may have been misread.
         self.notices: Counter[Note] = Counter()
-        # By a file's name: the code page that was guessed for it.
-        self.guessed_encodings: dict[str, str] = {}
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[Batch]:
         """The rows of one file, with at least `columns`, from its start or from the `entry` of a batch."""
