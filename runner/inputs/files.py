@@ -20,10 +20,8 @@ from rowmill.runner.inputs.columns import ColumnNames, fold
 from rowmill.runner.inputs.hub import at_known_commit, at_known_commits, is_in_repository, known_commits
 from rowmill.runner.inputs.identity import IdCheck
 from rowmill.runner.inputs.listing import InputFile, format_of, list_files, partitions_of, relative_paths, table_schemas
-from rowmill.runner.inputs.readers import LISTINGS, READERS
+from rowmill.runner.inputs.readers import READERS
 from rowmill.runner.inputs.readers.base import Batch, Reader, Values
-from rowmill.runner.inputs.readers.documents import DocumentReader, picture_use
-from rowmill.runner.inputs.readers.pdf import PdfEntry, is_named_pdf
 from rowmill.runner.inputs.selection import SelectedBatch, Selection, positions_of
 from rowmill.runner.inputs.snapshots import listing_key, snapshots_of
 from rowmill.runner.inputs.splits import (
@@ -44,7 +42,7 @@ from rowmill.schemas.stored import FileContent, ModelPin, Snapshot
 
 _READER_SETTINGS = ("encoding", "delimiter", "quoting", "header_row", "column_names", "sheet")
 _MAX_GUESSES_LOGGED = 3
-_PDFS_PER_CORE = 8
+_FILES_AHEAD_PER_CORE = 8
 
 
 @dataclass(frozen=True)
@@ -118,17 +116,16 @@ class Inputs:
 
     @property
     def version(self) -> list[str]:
-        """What can change the rows of unchanged files: the chunker, managed tables' schemas, the use of pictures."""
+        """What can change the rows of unchanged files: the chunker, managed tables' schemas, `reader_version`."""
         # A commit on the hub is in every stamp, and decides the schemas too.
         schemas = [] if all(map(is_in_repository, self._settings.uri)) else table_schemas(self._files)
-        uses = filter(None, [picture_use(self._job)])
-        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas), *uses, *self.filter_version]
+        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas), *self.reader_version]
 
     @property
-    def filter_version(self) -> list[str]:
-        """A mark where input.where judges blank pages. A plan without it has kept them, and so has other rows."""
-        filters_pages = self._settings.where and any(is_named_pdf(stamp.path) for stamp in self.stamps)
-        return ["blank pages"] if filters_pages else []
+    def reader_version(self) -> list[str]:
+        """See `Reader.version`. A format that has one must be named, since finding it out would list the files."""
+        reader = READERS.get(self._settings.format, Reader)
+        return reader.version(self._job, (stamp.path for stamp in self.stamps))
 
     @property
     def is_downloaded(self) -> bool:
@@ -160,10 +157,7 @@ class Inputs:
     def reader(self, preferred: Collection[str] = ()) -> Reader:
         """A new reader. A column is spelt as in the job, or else as in `preferred`, usually the scan's columns."""
         names = ColumnNames([*sorted(self._named, reverse=True), *preferred], [*self._named, "prompt", "messages"])
-        reader = READERS[self._format](self._settings, names)
-        if isinstance(reader, DocumentReader):
-            reader.picture_use = picture_use(self._job)
-        return reader
+        return READERS[self._format].for_job(self._job, names)
 
     def respells(self, schema: pa.Schema) -> bool:
         """Whether the job spells a column differently from the `schema` of an earlier scan."""
@@ -200,10 +194,11 @@ class Inputs:
         reader, ids, size = self.reader(), IdCheck(self._settings.id_column), 0
         scanners: list[_FileScanner] = []
         # The scan sees no picture, so a digest would miss a change of one.
-        with_digest = self._format not in LISTINGS and not self._settings.page_images
+        with_digest = not (reader.lists_files or self._settings.page_images)
         for index, batch in self._read(reader, ids.columns, is_scan=True):
             scanners += [
-                _FileScanner(earlier[i] if i < len(earlier) else None) for i in range(len(scanners), index + 1)
+                _FileScanner(earlier[i] if i < len(earlier) else None, reader.replays_scan)
+                for i in range(len(scanners), index + 1)
             ]
             scanners[index].add(batch, with_digest)
             reader.observe(batch)
@@ -221,7 +216,7 @@ class Inputs:
         if (kept := self._settings.keep_columns) != "all":
             for name in set(schema.names).difference(kept):
                 del reader.notices["mixed_columns", repr(name)]
-        return InputScan(rows, schema, size, files, counted(reader.notices), reader.lists_as_text())
+        return InputScan(rows, schema, size, files, counted(reader.notices), reader.lists_as_text(), reader.may_vary)
 
     def _scan_selected(self, scan: InputScan) -> InputScan:
         """A second pass for input.where and input.chunk, which need the types from the first."""
@@ -242,7 +237,7 @@ class Inputs:
                 size += pieces.size
             left_out += len(batch) - len(kept)
         rows, notices = sum(file.rows for file in files), scan.notices | counted({("filtered_rows", ""): left_out})
-        return InputScan(rows, selection.schema, size, files, notices, scan.lists_as_text, selection)
+        return InputScan(rows, selection.schema, size, files, notices, scan.lists_as_text, scan.may_vary, selection)
 
     def _filter(
         self, selection: Selection, columns: Collection[str], entries: Sequence[Any] = ()
@@ -269,8 +264,8 @@ class Inputs:
                 self._files, self._constants[0], chain(entries, repeat(None)), strict=False
             )
         )
-        if is_scan and left is None and self._format == "documents":
-            files = self._with_pdfs_read_ahead(files)
+        if is_scan and left is None and any(reader.reads_ahead(file.name) for file in self._files):
+            files = self._read_ahead(files, reader)
         for index, batches in enumerate(files):
             for batch in batches:
                 if left is not None and len(batch) >= left:
@@ -279,22 +274,23 @@ class Inputs:
                 left = left and left - len(batch)
                 yield index, batch
 
-    def _with_pdfs_read_ahead(self, files: Iterable[Iterable[Batch]]) -> Iterator[Iterable[Batch]]:
-        """The batches of each file, with those of PDFs read on all cores. Other files wait for their turn."""
+    def _read_ahead(self, files: Iterable[Iterable[Batch]], reader: Reader) -> Iterator[Iterable[Batch]]:
+        """The batches of each file, read on all cores where the reader asks for that. Others wait for their turn."""
 
         def read(pair: tuple[InputFile, Iterable[Batch]]) -> Iterable[Batch]:
-            return list(pair[1]) if is_named_pdf(pair[0].name) else pair[1]
+            return list(pair[1]) if reader.reads_ahead(pair[0].name) else pair[1]
 
         pairs, cores = zip(self._files, files, strict=True), usable_cores()
-        while group := list(islice(pairs, _PDFS_PER_CORE * cores)):
+        while group := list(islice(pairs, _FILES_AHEAD_PER_CORE * cores)):
             yield from in_parallel(read, group, cores)
 
     @cached_property
     def _constants(self) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
         """The columns that come from each file's path, and the types of those that no reader declares."""
-        if self._format in ("documents", "audio"):
+        reader = READERS[self._format]
+        if reader.has_path_column:
             return [{"path": path} for path in relative_paths(self._files)], {}
-        return ([{}] * len(self._files), {}) if self._format in LISTINGS else partitions_of(self._files)
+        return ([{}] * len(self._files), {}) if reader.lists_files else partitions_of(self._files)
 
     @cached_property
     def _format(self) -> str:
@@ -324,14 +320,15 @@ class Inputs:
 class _FileScanner:
     """Builds a `FileScan` from a file's batches. `earlier` is what the file held in the earlier plan."""
 
-    def __init__(self, earlier: FileContent | None) -> None:
-        self._earlier, self._hash, self.scan = earlier, hashlib.sha256(), FileScan()
+    def __init__(self, earlier: FileContent | None, keeps_first_entry: bool) -> None:
+        self._earlier, self._keeps_first_entry = earlier, keeps_first_entry
+        self._hash, self.scan = hashlib.sha256(), FileScan()
 
     def add(self, batch: Batch, with_digest: bool) -> None:
         scan = self.scan
         if scan.rows and batch.entry is not None:
             scan.seek_points.append(SeekPoint(scan.rows, batch.entry))
-        elif isinstance(batch.entry, PdfEntry):
+        elif self._keeps_first_entry and not scan.rows:
             scan.seek_points = [SeekPoint(0, batch.entry)]
         cut = self._earlier.rows - scan.rows if self._earlier else 0
         for piece in (batch.slice(0, cut), batch.slice(cut, len(batch))) if 0 < cut < len(batch) else (batch,):

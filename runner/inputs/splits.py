@@ -15,8 +15,6 @@ from rowmill.runner.inputs.listing import InputFile
 from rowmill.runner.inputs.outputs import check_part
 from rowmill.runner.inputs.readers.base import Batch, Reader
 from rowmill.runner.inputs.readers.compression import open_plain
-from rowmill.runner.inputs.readers.documents import ImageReader
-from rowmill.runner.inputs.readers.pdf import PdfEntry
 from rowmill.runner.inputs.selection import Selection
 from rowmill.runner.notices import Notices
 from rowmill.schemas.errors import RunError
@@ -57,8 +55,9 @@ class InputScan:
     # Ends with the file in which input.limit is reached.
     files: Sequence[FileScan]
     notices: Notices
-    # See `Reader.lists_as_text`.
+    # See `Reader.lists_as_text` and `Reader.may_vary`.
     lists_as_text: dict[str, bool]
+    may_vary: bool
     selection: Selection | None = None
 
     @property
@@ -67,12 +66,6 @@ class InputScan:
         bounds = ([*(point.row for point in file.seek_points), file.rows] for file in self.files)
         longest = max((stop - start for rows in bounds for start, stop in pairwise(rows)), default=0)
         return min(longest, 1024) * self.size // max(1, self.rows)
-
-    @property
-    def may_vary(self) -> bool:
-        """Whether another scan of the same files may count other rows, as where PDFium ran out of time."""
-        entries = (file.seek_points[0].entry for file in self.files)
-        return any(isinstance(entry, PdfEntry) and entry.may_vary for entry in entries)
 
     @property
     def contents(self) -> tuple[FileContent, ...]:
@@ -160,7 +153,7 @@ def read_file(
 
     With `verify`, a part of another job's output is first checked against its checksums.
     """
-    name, is_image = file.name, isinstance(reader, ImageReader)
+    name = file.name
     # Row errors quote this name and are part of the row's key, so it must not change when the input is moved.
     short_name = posixpath.join(*file.folders, posixpath.basename(name).partition("?")[0])
     try:
@@ -168,8 +161,8 @@ def read_file(
             with file.open() as stream:
                 check_part(stream, name)
         is_zip = file.plain_path.endswith(".zip")
-        with file.open() if is_image else open_plain(file.open, name, is_zip, reader.seeks) as stream:
-            checked = time.monotonic() if is_image else -math.inf
+        with file.open() if reader.lists_files else open_plain(file.open, name, is_zip, reader.seeks) as stream:
+            checked = time.monotonic() if reader.lists_files else -math.inf
             reader.table_file = file.table_file
             for batch in reader.read(stream, name, columns, entry):
                 # Stop early, so that no model runs on the rows of a file that is being rewritten.

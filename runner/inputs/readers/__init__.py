@@ -25,5 +25,4 @@ READERS: dict[str, type[Reader]] = {
     "images": ImageReader,
     "audio": AudioReader,
 }
-# The formats in which a row only names its file.
-LISTINGS = ("images", "audio")
+LISTINGS = tuple(name for name, reader in READERS.items() if reader.lists_files)

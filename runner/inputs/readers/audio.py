@@ -10,6 +10,7 @@ class AudioReader(ImageReader):
 
     extensions = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".oga", ".opus")
     column = "audio"
+    has_path_column = True
 
     def schema(self) -> pa.Schema:
         return super().schema().append(pa.field("path", pa.string()))

@@ -1,8 +1,8 @@
 """The interface of a reader, and of the batches that it yields."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from typing import IO, Any, ClassVar, Protocol
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import IO, Any, ClassVar, Protocol, Self
 
 import pyarrow as pa
 
@@ -11,6 +11,7 @@ from rowmill.runner.inputs.tables import NOT_IN_TABLE
 from rowmill.runner.notices import Note
 from rowmill.schemas.errors import RowError
 from rowmill.schemas.inputs import Input
+from rowmill.schemas.job import Job
 
 # A batch ends at whichever comes first.
 BATCH_ROWS, BATCH_BYTES = 1024, 4 << 20
@@ -64,6 +65,12 @@ class Reader:
     settings: ClassVar[tuple[str, ...]] = ()
     # Whether `read` needs a stream that can seek.
     seeks: ClassVar[bool] = False
+    # Whether a row only names its file, whose bytes the task reads.
+    lists_files: ClassVar[bool] = False
+    # Whether each row gets its file's path in the column `path`, in place of the columns of Hive partitions.
+    has_path_column: ClassVar[bool] = False
+    # Whether a file's first `entry` holds what the scan found, which later passes need even at the file's start.
+    replays_scan: ClassVar[bool] = False
 
     def __init__(self, settings: Input, names: ColumnNames) -> None:
         self._settings, self.names = settings, names
@@ -73,6 +80,21 @@ class Reader:
         self.guesses: list[str] = []
         # Counts of what was changed or may have been misread.
         self.notices: Counter[Note] = Counter()
+        # Whether another scan of the same files may count other rows, as where a parser ran out of time.
+        self.may_vary = False
+
+    @classmethod
+    def for_job(cls, job: Job, names: ColumnNames) -> Self:
+        return cls(job.input, names)
+
+    @classmethod
+    def version(cls, job: Job, paths: Iterable[str]) -> list[str]:
+        """What decides the rows of the files at `paths`, beside their bytes and the keys of `input`."""
+        return []
+
+    def reads_ahead(self, name: str) -> bool:
+        """Whether the scan should read this file in a thread, beside others, since that is slow and thread-safe."""
+        return False
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[Batch]:
         """The rows of one file, with at least `columns`, from its start or from the `entry` of a batch."""

@@ -1,7 +1,7 @@
 """Formats in which a file is a row: documents and images."""
 
-from collections.abc import Collection, Iterator
-from typing import IO, Any, ClassVar, Literal
+from collections.abc import Collection, Iterable, Iterator
+from typing import IO, Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 
@@ -36,13 +36,30 @@ class DocumentReader(RecordReader):
     """A text file is a row, and so is each page of a PDF. The column `path` is added later, as a constant."""
 
     settings = ("encoding",)
+    has_path_column = replays_scan = True
 
     def __init__(self, settings: Input, names: ColumnNames) -> None:
         super().__init__(settings, names)
         # Without a use for its picture, a page that has no text is an error.
-        self.picture_use: PictureUse = None
+        self._picture_use: PictureUse = None
         self._pdfium, self._cache = Pdfium(), TextCache()
         (self._image,) = names.settle(["image"], "input.page_images")
+
+    @classmethod
+    def for_job(cls, job: Job, names: ColumnNames) -> Self:
+        reader = cls(job.input, names)
+        reader._picture_use = _picture_use(job)
+        return reader
+
+    @classmethod
+    def version(cls, job: Job, paths: Iterable[str]) -> list[str]:
+        use = _picture_use(job)
+        # A plan without this mark has kept the blank pages that input.where leaves out, and so has other rows.
+        filters_pages = job.input.where and any(map(is_named_pdf, paths))
+        return ([use] if use else []) + (["blank pages"] if filters_pages else [])
+
+    def reads_ahead(self, name: str) -> bool:
+        return is_named_pdf(name)
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         path, column = self.names.settle(["path", "text"], name)
@@ -92,7 +109,10 @@ class DocumentReader(RecordReader):
             return
         with open_pdf(stream, name, self._pdfium, self._cache) as pdf:
             texts, error, is_cut_off = pdf.text(scanned)
-            entry = scanned or PdfEntry(len(texts), error, is_cut_off or not is_named_pdf(name))
+            entry = scanned or PdfEntry(len(texts), error)
+            # Earlier releases did not know a PDF by its bytes, so their plans have other rows for one.
+            if is_cut_off or not is_named_pdf(name):
+                self.may_vary = True
             if error:
                 yield RecordBatch([RowError("bad_row", error)], entry=entry)
             elif not (self._settings.page_images or any(map(str.strip, texts))):
@@ -109,16 +129,16 @@ class DocumentReader(RecordReader):
     def _row(self, column: str, text: str, index: int, cells: dict[str, Any]) -> Values:
         if text.strip():
             return {column: text} | cells
-        if self.picture_use:
+        if self._picture_use:
             # In a table, a null fails any later prompt that needs the text.
-            return {column: "" if self.picture_use == "model" else None} | cells
+            return {column: "" if self._picture_use == "model" else None} | cells
         fix, note = "run OCR on the file", f"Or give a vision model input.page_images: true. {_WITHOUT_BLANKS}"
         if self._settings.page_images:
             fix, note = "give its picture to a vision model, in prompt.image_column", _WITHOUT_BLANKS
         return blank_row(RowError("bad_row", f"page {index + 1} has no text. If it is a scan, {fix}.", note), cells)
 
 
-def picture_use(job: Job) -> PictureUse:
+def _picture_use(job: Job) -> PictureUse:
     """What becomes of the pictures of pages: the job's model sees them, or its SQL or Python gets them, or neither."""
     if not job.input.page_images:
         return None
@@ -135,6 +155,7 @@ class ImageReader(Reader):
 
     extensions: ClassVar[tuple[str, ...]] = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
     column = "image"
+    lists_files = True
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         yield RecordBatch([{self.column: name}])

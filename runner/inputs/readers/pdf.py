@@ -31,8 +31,6 @@ class PdfEntry(NamedTuple):
 
     pages: int
     error: str | None
-    # Whether the file's name and bytes alone do not tell its number of rows under every release and on every machine.
-    may_vary: bool
     # The index of the page to begin at.
     start: int = 0
 
