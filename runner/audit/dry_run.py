@@ -11,7 +11,7 @@ from typing import Any
 
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.text import Tokenizer
-from rowmill.backends.types.requests import Request, TranscribeRequest
+from rowmill.backends.types.requests import Request
 from rowmill.backends.wrappers.bundles import unbundle
 from rowmill.runner.audit.cost import (
     NO_COST,
@@ -199,8 +199,8 @@ def _tokenise(planned: PlannedJob, finished: Collection[int], work: WorkLeft, me
         for position, row in rows:
             if row.request is None:
                 continue
-            if isinstance(row.request, TranscribeRequest):
-                totals["audio_seconds"] = totals.get("audio_seconds", 0.0) + row.request.seconds
+            for name, amount in binding.task.totals(row.request).items():
+                totals[name] = totals.get(name, 0) + amount
             length = row.slots[0].cells.get("prompt_tokens", len(row.request.prompt) * binding.task.has_turns)
             totals["prompt_tokens"] += length
             totals["longest_prompt"] = max(totals["longest_prompt"], length)

@@ -13,8 +13,7 @@ import pyarrow as pa
 
 from rowmill.backends.configure import capabilities_of
 from rowmill.backends.model.families import DECODING
-from rowmill.backends.model.text import UNFINISHED, Continuation, Tokenizer
-from rowmill.backends.types.requests import Bundle, GenerateRequest, Passage, Request, ScoreRequest, TranscribeRequest
+from rowmill.backends.types.requests import GenerateRequest, Passage, Request, ScoreRequest
 from rowmill.backends.types.results import Failure, Scores
 from rowmill.runner.audit.sampling import run_requests
 from rowmill.runner.execute import Executor, executor_of
@@ -39,7 +38,6 @@ from rowmill.schemas.tasks import TaskSettings
 
 # Where bits are not promised: how far a number may be off, relative to its size or to 1.
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int16": 2e-2, "bfloat16": 1e-1, "fp8": 1e-1, "int8": 1e-1}
-_MISSPELT = "its text is not what its token ids spell"
 
 
 @dataclass(frozen=True)
@@ -181,27 +179,7 @@ class Recomputation:
             return None if stored["error"] else "it has a result, but its input cannot be processed"
         if wrong := [name for name, value in claim.slot.cells.items() if stored.get(name, value) != value]:
             return f"{wrong[0]} does not follow from its input"
-        if isinstance(claim.request, TranscribeRequest):
-            spoken = "".join(segment["text"] for segment in stored["segments"] or ())
-            is_joined = "".join(spoken.split()) == "".join((stored["text"] or "").split())
-            return None if is_joined else "its text is not that of its segments"
-        tokenizer = model and model.tokenizer
-        if not (tokenizer and isinstance(claim.request, GenerateRequest) and stored["token_ids"]):
-            return None
-        tokens, reason = stored["token_ids"], stored["finish_reason"]
-        if not all(0 <= token < tokenizer.vocabulary for token in tokens):
-            return "a token id is not in the vocabulary"
-        prompt = () if self._model.facts.family == "seq2seq" else claim.request.prompt
-        if stored.get("tool_calls") or "reasoning" in stored or "token_mask" in stored:
-            return None if _spells_each_line(tokenizer, prompt, stored) else _MISSPELT
-        written = Continuation(tokenizer, prompt)
-        written.extend(tokens[:-1])
-        texts = [] if reason == "length" else [written.text]
-        written.extend(tokens[-1:])
-        texts += [] if reason == "eos" else [written.text]
-        stops = claim.request.params.stop if reason == "stop" else ()
-        texts += [written.text.partition(stop)[0] for stop in stops]
-        return None if stored["text"] in texts else _MISSPELT
+        return self._model.task.inconsistency(stored, claim.request, model) if model else None
 
     def _recompute(self, groups: dict[int, list[_Claim]]) -> Iterator[str]:
         self.recomputed = {(one.index, one.stored.get("sample_index")) for claims in groups.values() for one in claims}
@@ -230,14 +208,14 @@ class Recomputation:
                 # A near tie may also decide whether a constrained row is cut short.
                 other_tokens = (
                     not self._exact
-                    and task.job.task.kind in ("generate", "transcribe")
+                    and task.draws_text
                     and {"token_ids", "text", "response", "messages", "segments"} & set(wrong)
                     and not isinstance(result, Failure)
                 )
                 if other_tokens and "token_ids" in wrong and isinstance(claim.request, GenerateRequest):
                     diverged.append((claim, result.prompt if isinstance(result, Outcome) else claim.request.prompt))
                 elif other_tokens and (
-                    not capabilities_of(task.job).scores_tokens or isinstance(claim.request, Bundle | TranscribeRequest)
+                    not capabilities_of(task.job).scores_tokens or not isinstance(claim.request, GenerateRequest)
                 ):
                     unscorable.append(claim)
                 elif wrong:
@@ -290,17 +268,6 @@ def nearly_equal(stored: Any, fresh: Any, relative: float, absolute: float) -> b
     if isinstance(stored, float) and isinstance(fresh, float):
         return math.isclose(stored, fresh, rel_tol=relative, abs_tol=absolute)
     return stored == fresh
-
-
-def _spells_each_line(tokenizer: Tokenizer, prompt: Sequence[int], stored: Cells) -> bool:
-    """Whether the tokens spell each line. Where thoughts and calls were cut out is checked only by recomputing."""
-    texts = [Continuation(tokenizer, prompt, with_special) for with_special in (False, True)]
-    for text in texts:
-        text.extend(stored["token_ids"])
-    lines = (line for name in ("reasoning", "text") for line in (stored.get(name) or "").splitlines())
-    words = (word for line in lines for word in (line.split() if stored.get("tool_calls") else [line]))
-    spelt = "\n".join(text.text for text in texts)
-    return all(word.rstrip(UNFINISHED) in spelt for word in words)
 
 
 def _as_stored(stored: list[Cells], row: RowWork) -> RowWork:

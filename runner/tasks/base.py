@@ -118,6 +118,8 @@ class Task:
     has_own_prompts = False
     # Whether requests go through `turns`, and whether that may act on the world.
     has_turns = has_side_effects = False
+    # Whether the result is a text drawn token by token, which goes another way after a near tie.
+    draws_text = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -181,6 +183,14 @@ class Task:
     def with_stored_replies(self, request: Request, stored: dict[str, Cells]) -> Request:
         """The request for `verify`: all that does not come from the model is taken from the `stored` cells, by key."""
         return request
+
+    def totals(self, request: Request) -> dict[str, float]:
+        """What a request adds to the sums that `plan` reports, beside its tokens."""
+        return {}
+
+    def inconsistency(self, stored: Cells, request: Request, model: ModelView) -> str | None:
+        """For `verify`: how the `stored` cells of a result contradict each other, if they do."""
+        return None
 
     def close(self) -> None:
         """End whatever `turns` has started. The task may be used again afterwards."""

@@ -23,6 +23,7 @@ from rowmill.backends.types.requests import (
     SAMPLER_VERSION,
     Constraint,
     GenerateRequest,
+    Request,
     Sample,
     SamplingParams,
     Thinking,
@@ -37,6 +38,7 @@ from rowmill.runner.prompts.source import OPTIONS
 from rowmill.runner.tasks.base import Cells, ModelView, RowWork, Slot, Task
 from rowmill.runner.tasks.defaults import has_auto_limit, is_for_anthropic, served_limit
 from rowmill.runner.tasks.score import TOP_FIELDS, top_cells, top_logprobs_error
+from rowmill.runner.tasks.spelling import misspelling
 from rowmill.runner.tasks.structured import JsonColumn, constraint_of, job_constraint, output_error
 from rowmill.runner.tasks.tool_calls import CALLS, ToolCalling, ToolOffer, offer_of
 from rowmill.schemas.digests import canonical_json, digest
@@ -69,6 +71,7 @@ class GenerateTask(Task):
     """Writes `sampling.n` replies to every prompt, each as an output row."""
 
     headline: ClassVar[tuple[str, ...]] = ("reasoning", "text", "tool_calls")
+    draws_text = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -281,6 +284,12 @@ class GenerateTask(Task):
 
     def failed_cells(self, index: int) -> Cells:
         return {"sample_index": index}
+
+    def inconsistency(self, stored: Cells, request: Request, model: ModelView) -> str | None:
+        if not (model.tokenizer and isinstance(request, GenerateRequest) and stored["token_ids"]):
+            return None
+        prompt = () if model.facts.family == "seq2seq" else request.prompt
+        return misspelling(stored, model.tokenizer, prompt, request.params.stop)
 
     def cells(self, result: Any, slot: Slot) -> Cells:
         return self.reply_cells(result, slot.detail)

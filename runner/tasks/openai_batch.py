@@ -40,6 +40,7 @@ class OpenAiBatchTask(Task):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.inner = GenerateTask(job) if job.task.kind == "generate" else EmbedTask(job)
+        self.draws_text = self.inner.draws_text
         self._views: dict[str, ModelView | JobError] = {}
 
     @property

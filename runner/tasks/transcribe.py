@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from rowmill.backends.model.audio import duration_of, require_audio_extra
-from rowmill.backends.types.requests import TranscribeRequest
+from rowmill.backends.types.requests import Request, TranscribeRequest
 from rowmill.backends.types.results import Transcription
 from rowmill.runner.inputs.identity import Identity
 from rowmill.runner.prompts.audio import AudioSource, file_named
@@ -32,6 +32,7 @@ class TranscribeTask(Task):
         {"text": pa.string(), "language": pa.string(), "segments": pa.list_(_SEGMENT), "seconds": pa.float64()}
     )
     reads_prompts = False
+    draws_text = True
     recordings: AudioSource
 
     def input_columns(self, schema: pa.Schema) -> set[str]:
@@ -78,6 +79,15 @@ class TranscribeTask(Task):
 
     def error_in(self, slot: Slot, error: str) -> str:
         return self.clean_error(_naming(error, slot.detail)) if slot.detail is not None else error
+
+    def totals(self, request: Request) -> dict[str, float]:
+        assert isinstance(request, TranscribeRequest)
+        return {"audio_seconds": request.seconds}
+
+    def inconsistency(self, stored: Cells, request: Request, model: ModelView) -> str | None:
+        spoken = "".join(segment["text"] for segment in stored["segments"] or ())
+        is_joined = "".join(spoken.split()) == "".join((stored["text"] or "").split())
+        return None if is_joined else "its text is not that of its segments"
 
     def cells(self, result: Transcription, slot: Slot) -> Cells:
         cells = {
