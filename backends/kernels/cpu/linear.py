@@ -61,8 +61,12 @@ def linear(
 
 
 def _padded(rows: np.ndarray, multiple: int) -> np.ndarray:
-    missing = -rows.shape[1] % multiple
-    return np.pad(rows, [(0, 0), (0, missing)]) if missing else np.ascontiguousarray(rows)
+    count, width = rows.shape
+    if not width % multiple:
+        return np.ascontiguousarray(rows)
+    padded = np.zeros((count, width + -width % multiple), rows.dtype)  # np.pad takes longer than a small product.
+    padded[:, :width] = rows
+    return padded
 
 
 @subroutine
