@@ -16,7 +16,7 @@ EXAMPLES = sorted(
     for path in (Path(__file__).parents[1] / "jobs").glob("*.yaml")
     if path.stem not in ("synthetic", "grid", "documents", "agent", "chats")
 )
-ON_JAX = ("gpt-j", "pythia-mesh")
+QUICK = [path for path in EXAMPLES if path.stem in ("quickstart", "classify", "few-shot-maths", "tool-calls")]
 # To spare the downloads, these run on tiny models of the same class.
 STAND_INS = {
     "seq2seq": "T5ForConditionalGeneration",
@@ -26,9 +26,7 @@ STAND_INS = {
 }
 
 
-@pytest.mark.parametrize(
-    "example", slow_except([path for path in EXAMPLES if path.stem not in ON_JAX], EXAMPLES), ids=lambda path: path.stem
-)
+@pytest.mark.parametrize("example", slow_except(QUICK, EXAMPLES), ids=lambda path: path.stem)
 def test_each_example_runs(mill, zoo, example):
     overrides = [f"output.uri={mill.folder}/out", "input.limit=2"]
     if example.stem == "gpt-j":

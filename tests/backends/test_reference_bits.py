@@ -10,7 +10,7 @@ import pytest
 
 from rowmill.backends.kernels.cpu.disk_cache import kernel_cache_folder
 from rowmill.backends.kernels.cpu.instructions import FEATURES
-from tests.support.covering import covering
+from tests.support.marks import slow_except
 from tests.support.reference_bits import digest_of
 from tests.support.reference_job import job_digest
 
@@ -54,7 +54,7 @@ def run_with(instruction_set, *arguments):
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("instruction_set", covering(NARROWER, "avx2"))
+@pytest.mark.parametrize("instruction_set", slow_except(["avx2"], NARROWER))
 def test_so_does_each_of_its_instruction_sets_in_integers(instruction_set):
     found = json.loads(run_with(instruction_set, "tests.support.reference_bits", "int16", "int8"))
     assert found == {name: BITS[name] for name in ("int16", "int8")}

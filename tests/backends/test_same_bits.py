@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.execute.local import LocalExecutor
-from tests.support.covering import covering, slow
+from tests.support.marks import slow, slow_except
 from tests.support.models import DECODERS
 from tests.support.texts import prompts
 
@@ -50,15 +50,15 @@ def sampling(request):
     return request.param
 
 
-@pytest.mark.parametrize("family", covering(["llama", "gpt2", "gpt_neox", "mistral", "qwen3"], "gpt2"))
-@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "greedy"))
+@pytest.mark.parametrize("family", slow_except(["gpt2"], ["llama", "gpt2", "gpt_neox", "mistral", "qwen3"]))
+@pytest.mark.parametrize("sampling", slow_except(["greedy"], SAMPLINGS))
 def test_batch_rows(mill, zoo, sampling, family):
     one, five, many = (run_with(mill, sampling, model=zoo.folder(family), max_batch_rows=n) for n in (1, 5, 64))
     assert rows_per_step(one) == 1 < rows_per_step(five) <= 5 < rows_per_step(many)
     assert bits(one) == bits(five) == bits(many)
 
 
-@pytest.mark.parametrize("family", covering(["llama", "mistral"], "mistral"))
+@pytest.mark.parametrize("family", slow_except(["mistral"], ["llama", "mistral"]))
 def test_token_budget(mill, zoo, sampling, family):
     small, large = (run_with(mill, sampling, model=zoo.folder(family), max_batch_tokens=n) for n in (7, 2048))
     per_step = [run.result.counters["tokens_computed"] / run.result.counters["steps"] for run in (small, large)]
@@ -66,7 +66,7 @@ def test_token_budget(mill, zoo, sampling, family):
     assert bits(small) == bits(large)
 
 
-@pytest.mark.parametrize("family", covering(DECODERS, "gemma4_text", "qwen3_5_moe_text"))
+@pytest.mark.parametrize("family", slow_except(["qwen3_5_moe_text"], DECODERS))
 def test_each_architecture(mill, zoo, family):
     variants = [
         {}, {"max_batch_rows": 1}, {"max_batch_rows": 5, "threads": 3}, {"max_batch_tokens": 7},
@@ -98,7 +98,7 @@ def test_prefix_sharing(mill, sampling):
 @pytest.mark.parametrize(
     ("width", "activation"), [slow(100, "gelu"), slow(1536, "silu"), (2560, "silu"), slow(2560, "gelu_new")]
 )
-@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "greedy"))
+@pytest.mark.parametrize("sampling", slow_except(["greedy"], SAMPLINGS))
 def test_threads(mill, zoo, sampling, width, activation):
     model = zoo.folder("llama", intermediate_size=width, hidden_act=activation)
     found = []
@@ -131,7 +131,7 @@ def test_part_size(mill, sampling):
 
 
 @pytest.mark.parametrize("cache_memory", [slow("68KiB"), "1KiB"])
-@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "greedy"))
+@pytest.mark.parametrize("sampling", slow_except(["greedy"], SAMPLINGS))
 def test_tight_cache(mill, sampling, cache_memory):
     roomy, tight = run_with(mill, sampling), run_with(mill, sampling, cache_memory=cache_memory)
     assert not {"evicted_blocks", "preemptions"} & roomy.result.counters.keys()
@@ -146,7 +146,7 @@ def test_shuffled_input(mill, sampling):
     assert bits(ordered) == bits(shuffled)
 
 
-@pytest.mark.parametrize("sampling", covering(SAMPLINGS, "greedy"))
+@pytest.mark.parametrize("sampling", slow_except(["greedy"], SAMPLINGS))
 def test_the_comparison_catches_torchs_own_linear(mill, sampling, monkeypatch):
     def linear(self, x, matrix):
         weight = torch.from_numpy(matrix.rows(np.arange(matrix.outputs)))

@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rowmill.backends.kernels.cuda.linear import CudaMatrix
-from tests.support.covering import covering, slow
 from tests.support.encoders import saved
 from tests.support.gpu import FINEST, HALF_TYPES, ON_GPU, TOLERANCES, by_device, needs_fp8
+from tests.support.marks import slow, slow_except
 from tests.support.models import DECODERS, generate_alone, load_reference, token_logprobs, tokenizer_of, with_lora
 from tests.support.quantized import block_scaled, compressed, in_mxfp4
 from tests.support.texts import prompts
@@ -46,7 +46,7 @@ def assert_greedy(run, model, tokenizer):
         assert ON_GPU or tokens == generate_alone(model, prompt, NEW_TOKENS)[0]
 
 
-@pytest.mark.parametrize("family", covering(DECODERS, "gpt_oss", "qwen3_5_moe_text"))
+@pytest.mark.parametrize("family", slow_except(["gpt_oss", "qwen3_5_moe_text"], DECODERS))
 def test_each_architecture_past_its_window(on_cuda, zoo, family):
     """The three quick ones launch every kernel between them."""
     folder = zoo.folder(family)
@@ -118,7 +118,7 @@ def test_mxfp4_experts_stay_narrow_and_give_the_bits_of_widened_ones(on_cuda, mi
 
 
 @needs_fp8
-@pytest.mark.parametrize("source", covering(["blocks", "experts", "compressed-tensors", "quantize"], "quantize"))
+@pytest.mark.parametrize("source", slow_except(["quantize"], ["blocks", "experts", "compressed-tensors", "quantize"]))
 def test_fp8_stays_near_the_widened_model_and_keeps_its_bits(on_cuda, mill, zoo, source):
     folder = mill.model
     if source == "compressed-tensors":

@@ -25,9 +25,9 @@ from rowmill.backends.torch.pooling import Pooler
 from rowmill.backends.types.batch import CacheMove, ForwardBatch
 from rowmill.backends.types.sequence import pages_in_turn
 from tests.support.batches import batch_of
-from tests.support.covering import slow
 from tests.support.draws import random_draws
 from tests.support.gpu import FINEST, HALF_TYPES, TOLERANCES, by_device, needs_fp8
+from tests.support.marks import slow
 
 TYPES = list(dict.fromkeys([FINEST, *HALF_TYPES]))
 

@@ -15,8 +15,8 @@ from rowmill.backends.kernels.cuda.linear import TILES, CudaMatrix, Epilogue, Pr
 from rowmill.backends.torch import verdicts
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.schemas.errors import RunError
-from tests.support.covering import slow
 from tests.support.gpu import HALF_TYPES, by_device
+from tests.support.marks import slow
 
 pytestmark = pytest.mark.usefixtures("thin_model")
 

@@ -14,9 +14,9 @@ from rowmill.backends.model.decoders.architectures import read_architecture
 from rowmill.backends.torch import verdicts
 from rowmill.backends.torch.verdicts import Verdict
 from rowmill.runner.audit.verify import verify
-from tests.support.covering import covering, slow
 from tests.support.drafts import damaged_drafts
 from tests.support.gpu import HALF_TYPES, ON_GPU, by_device
+from tests.support.marks import slow, slow_except
 from tests.support.mill import read_output
 from tests.support.models import DECODERS
 from tests.support.processes import has_ended, part_stamps, running, wait_until
@@ -154,7 +154,7 @@ def test_good_damaged_and_no_drafts(trusting_mill, monkeypatch, sampling):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", covering(["run", "logits", "capture", "load", "cache"], "run"))
+@pytest.mark.parametrize("place", slow_except(["run"], ["run", "logits", "capture", "load", "cache"]))
 def test_running_out_of_memory_changes_no_bit(trusting_mill, zoo, monkeypatch, log, place):
     rows, own = by_device([{"ids": [BOS, 5, 6]}, {"ids": [BOS, 7]}], ROWS), settings(zoo, HALF_TYPES[0])
     expected, engine_started = bits(trusting_mill.run(rows, **own)), []

@@ -19,8 +19,8 @@ from rowmill.backends.model.decoders.shapes import AttentionShape, LayerShape
 from rowmill.backends.torch import self_test, verdicts
 from rowmill.backends.torch.verdicts import TYPICAL, Verdict, miniature
 from rowmill.runner.cli import main
-from tests.support.covering import slow
 from tests.support.gpu import HALF_TYPES, by_device
+from tests.support.marks import slow
 from tests.support.models import DECODERS, settings_of
 
 pytestmark = pytest.mark.usefixtures("thin_model", "rehearsals")
@@ -92,6 +92,7 @@ def test_other_bits_lower_the_level(gpu, monkeypatch, level):
     assert self_test.self_test(gpu, replace(SMALL, layers=SMALL.layers[:1]), DTYPE).level == level
 
 
+@pytest.mark.slow
 def test_a_lowered_level_is_recorded_and_verified_in_whole_batches(mill, monkeypatch, capsys, log):
     tests = []
     monkeypatch.setattr(verdicts, "_run_in_subprocess", lambda *_: tests.append(1) or Verdict("batch", "other bits"))

@@ -160,6 +160,7 @@ def test_tokens_and_their_probabilities_are_those_of_transformers(mill, zoo, mod
     assert get_model_info(model.input_tokens_name()).context_length == 2048
 
 
+@pytest.mark.slow
 def test_a_task_with_a_tool_has_equal_transcripts_at_1_and_32_connections(mill, zoo, model_of, steps):
     chat_model(mill, zoo, TAGS, template=HERMES)
     model, inputs, runs, widest = model_of(), [*prompts(4, longest=5), "twin", "twin"], [], []

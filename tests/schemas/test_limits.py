@@ -49,6 +49,7 @@ def test_a_job_past_a_limit_is_refused(tmp_path, kind):
         load_job(tmp_path / "job.yaml")
 
 
+@pytest.mark.slow
 def test_the_jobs_of_a_file_share_one_budget_for_references(tmp_path):
     references = "".join(f"  a{n}: ${{model.uri}}\n" for n in range(200))
     (tmp_path / "job.yaml").write_text(JOB + SEEDS + "params:\n" + references)

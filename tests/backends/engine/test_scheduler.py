@@ -23,7 +23,7 @@ from rowmill.backends.types.prompts import PromptImage
 from rowmill.backends.types.requests import GenerateRequest, Passage, RequestGroup, Sample, SamplingParams, ScoreRequest
 from rowmill.backends.types.results import Failure
 from rowmill.backends.types.sequence import Window
-from tests.support.covering import slow
+from tests.support.marks import slow
 from tests.support.simulated_model import EOS, SimulatedModel, logprob, next_token
 
 STEMS = [[], [1] * 16, [1] * 21, [1] * 21 + [2] * 30]

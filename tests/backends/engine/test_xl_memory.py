@@ -9,7 +9,7 @@ from x_transformers import Decoder, TransformerWrapper, XLAutoregressiveWrapper
 
 from rowmill.backends.torch.segments import SegmentModel
 from rowmill.schemas import JobError
-from tests.support.covering import covering, slow
+from tests.support.marks import slow
 from tests.support.models import load_reference
 from tests.support.segment_loops import greedy_after, key_value_loop, logprobs, mems_loop, reencoding_loop
 from tests.support.texts import BOS, VOCABULARY, byte_level_tokenizer, prompts
@@ -43,9 +43,7 @@ def assert_follows(mill, loop, new_tokens=26, **settings):
             assert len(tokens) == new_tokens and tokens == greedy_after(loop, row["ids"], tokens)
 
 
-@pytest.mark.parametrize(
-    "sizes", covering([(8, 12, 3), (8, 16, 0), (7, 0, 0), (1, 5, 2), (18, 3, 17)], (8, 12, 3)), ids=str
-)
+@pytest.mark.parametrize("sizes", [(8, 12, 3), *map(slow, [(8, 16, 0), (7, 0, 0), (1, 5, 2), (18, 3, 17)])], ids=str)
 @pytest.mark.parametrize(("family", "loop"), [("llama", key_value_loop), ("gpt2", reencoding_loop)])
 def test_pretrained_forms(mill, zoo, family, loop, sizes):
     model = zoo.folder(family, max_position_embeddings=40)
@@ -53,7 +51,7 @@ def test_pretrained_forms(mill, zoo, family, loop, sizes):
     assert_follows(mill, reference, 6 if sizes[0] == 1 else 26, model={"uri": str(model)}, xl_memory=window(*sizes))
 
 
-@pytest.mark.parametrize(("family", "twin"), [("gpt_neox", False), slow("qwen3", False), ("gpt_neox", True)])
+@pytest.mark.parametrize(("family", "twin"), [("gpt_neox", False), slow("qwen3", False), slow("gpt_neox", True)])
 def test_partial_rotation_head_norms_and_the_torch_twin(mill, zoo, monkeypatch, family, twin):
     if twin:
         use_torch_twin(monkeypatch)

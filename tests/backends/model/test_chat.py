@@ -10,6 +10,7 @@ from rowmill.backends.model import long_texts, words
 from rowmill.backends.model.chat import ChatEncoder
 from rowmill.backends.model.text import Tokenizer
 from rowmill.backends.types.execution import ModelFiles
+from tests.support.marks import slow
 from tests.support.models import GPT2, PYTHIA, SMOLLM2
 from tests.support.texts import CHAT_TEMPLATE, byte_level_tokenizer, sentence, sentencepiece_tokenizer
 
@@ -25,7 +26,7 @@ def load(name, folder):
 
 
 @pytest.mark.parametrize("name", ["bytes", "sentencepiece", SMOLLM2])
-@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Grind it"}]])
+@pytest.mark.parametrize("system", [slow([]), [{"role": "system", "content": "Grind it"}]])
 def test_chats_encoded_together(name, system, tmp_path):
     tokenizer, generator = load(name, tmp_path), random.Random(0)
 
@@ -45,7 +46,7 @@ def test_chats_encoded_together(name, system, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["sentencepiece", GPT2, SMOLLM2, "google-bert/bert-base-uncased", "google-t5/t5-small"]
+    "name", ["sentencepiece", slow(GPT2), SMOLLM2, slow("google-bert/bert-base-uncased"), "google-t5/t5-small"]
 )
 def test_a_long_text_is_encoded_in_windows(name, tmp_path, monkeypatch):
     tokenizer, generator, sizes = load(name, tmp_path), random.Random(0), []
@@ -61,7 +62,7 @@ def test_a_long_text_is_encoded_in_windows(name, tmp_path, monkeypatch):
         assert tokenizer.encode(text) == tokenizer.inner.encode(text, add_special_tokens=False)
 
 
-@pytest.mark.parametrize("name", ["bytes", GPT2, SMOLLM2, PYTHIA, "ibm-granite/granite-4.0-350m"])
+@pytest.mark.parametrize("name", ["bytes", slow(GPT2), SMOLLM2, slow(PYTHIA), slow("ibm-granite/granite-4.0-350m")])
 def test_words_from_the_cache(name, tmp_path, monkeypatch):
     tokenizer, generator = load(name, tmp_path), random.Random(0)
     monkeypatch.setattr(words, "_MAX_WORDS", 300)

@@ -18,7 +18,7 @@ from rowmill.runner.audit.verify import verify
 from rowmill.runner.tasks import TASKS
 from rowmill.schemas import JobError, load_job
 from tests.support.encoders import file_of, picture, saved, word_tokenizer
-from tests.support.marks import slow_except
+from tests.support.marks import slow, slow_except
 from tests.support.models import load_reference, random_model, tokenizer_of
 from tests.support.recordings import beeps, save_whisper, wav
 from tests.support.texts import byte_level_tokenizer, prompts
@@ -125,10 +125,10 @@ def test_the_job_can_set_pooling_and_normalisation(mill):
 @pytest.mark.parametrize(
     ("name", "task"),
     [
-        ("BertForSequenceClassification", CLASSIFY),
+        slow("BertForSequenceClassification", CLASSIFY),
         ("BertModel", EMBED),
         ("ModernBertModel", EMBED),
-        ("DistilBertForMaskedLM", {"kind": "fill_mask"}),
+        slow("DistilBertForMaskedLM", {"kind": "fill_mask"}),
     ],
 )
 def test_packed_encoders_give_the_same_bits(mill, name, task):
@@ -204,7 +204,7 @@ def job_for(mill, family, task, **sections):
     return {"rows": rows, "task": {"kind": task, **keys}, "model": MODEL} | sections
 
 
-@pytest.mark.parametrize("family", SUPPORT)
+@pytest.mark.parametrize("family", slow_except(["encoder", "image encoder"], SUPPORT))
 def test_the_table_in_the_docs_is_true(mill, family):
     page = (Path(__file__).parents[3] / "docs/models.md").read_text()
     tasks, cells = (
@@ -236,7 +236,7 @@ def test_a_head_that_would_be_random_is_refused(mill):
     assert mill.run(["a"], model=MODEL, task={"kind": "embed"}).result.ok
 
 
-@pytest.mark.parametrize("dtype", slow_except(["float32", "bfloat16"], ["float32", "bfloat16", "float16"]))
+@pytest.mark.parametrize("dtype", slow_except(["float32"], ["float32", "bfloat16", "float16"]))
 @pytest.mark.parametrize("family", [family for family in SUPPORT if family != "speech"])
 def test_crosscheck_passes_for_every_family_and_type(mill, family, dtype):
     job = job_for(mill, family, SUPPORT[family]["torch"][0], model=MODEL | {"dtype": dtype})

@@ -8,6 +8,7 @@ from rowmill.runner.audit.verify import verify
 from rowmill.schemas import JobError, RunError, retries
 from tests.support.batch_files import HELLO, exported, lines
 from tests.support.inference_servers import llama_server, mock_server, ollama, served, transformers_serve
+from tests.support.marks import slow
 from tests.support.models import SMOLLM2
 from tests.support.servers import SECRET, free_port
 from tests.support.texts import prompts
@@ -50,7 +51,7 @@ def test_retry_after_is_honoured(mill, status):
     assert mock.seen[1][0] - mock.seen[0][0] >= 0.5
 
 
-@pytest.mark.parametrize("fault", [429, 500, "silence", "half"])
+@pytest.mark.parametrize("fault", [slow(429), 500, slow("silence"), "half"])
 def test_a_server_that_goes_down_fails_the_run_and_loses_nothing(mill, fault):
     with (
         mock_server(fault=lambda number, _: fault if number >= 5 else None) as mock,

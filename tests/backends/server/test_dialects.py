@@ -187,6 +187,7 @@ def test_an_unknown_server_gets_choices_in_openais_form(mill):
     assert mock.seen[0][2]["max_tokens"] >= 8 + len('{"choice": ""}')
 
 
+@pytest.mark.slow
 def test_waiting_in_a_servers_queue_is_no_timeout(mill):
     slot = threading.Lock()
 

@@ -122,6 +122,7 @@ def test_lora_adapter(mill, zoo, batching):
         run_rows(mill, zoo.folder("gpt2"), adapter="adapter")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", ["packed", "left_pad"])
 def test_repetition_penalty_counts_no_padding(mill, batching):
     loaded, tokenizer = load_reference(mill.model), tokenizer_of(mill.model)

@@ -162,6 +162,7 @@ def test_a_bad_image_fails_its_row_alone(run, mill, family):
     assert finished.error_codes == ["bad_image", "missing_image", "image_outside_roots", "bad_image", None]
 
 
+@pytest.mark.slow
 def test_a_replaced_image_is_computed_again_and_verified(run, mill):
     first = run("idefics3", out="out")
     (mill.folder / "1.png").write_bytes(file_of(picture(9)))

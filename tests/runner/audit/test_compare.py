@@ -34,6 +34,7 @@ def test_long_texts_are_shown_where_they_differ(mill):
     assert "xrye" in shown and "xoat" in shown
 
 
+@pytest.mark.slow
 def test_the_changed_query_of_an_earlier_step_is_named(mill):
     queries = ["select prompt from input", "select prompt from input where length(prompt) > 9"]
     for out, query in zip("ab", queries, strict=True):

@@ -4,6 +4,7 @@ import pytest
 
 from rowmill.backends.devices import KERNEL_VERSIONS
 from rowmill.runner.audit.verify import verify
+from tests.support.marks import slow
 from tests.support.texts import prompts
 
 ROWS = [f"{prompts(1)[0]} {text}" for text in prompts(9)]
@@ -29,7 +30,7 @@ def verified(run):
         pytest.param({}, {"prefix_sharing": False}, "prefix_sharing stays true", marks=pytest.mark.slow),
         ({"cache_memory": "40KiB"}, {"cache_memory": "1GiB"}, "cache_memory stays 40960"),
         pytest.param({}, {"cache_memory": "40KiB"}, "cache_memory stays auto", marks=pytest.mark.slow),
-        ({"cache_memory": "40KiB"}, {}, None),
+        slow({"cache_memory": "40KiB"}, {}, None),
     ],
 )
 @pytest.mark.usefixtures("half_types_stay")

@@ -25,6 +25,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_an_edited_step_is_tried_on_stored_rows_and_gives_what_a_run_will(mill, job):
     old, before = run_job(job), files_in(mill.folder / "out")
     old_texts = old.steps["judge"].table()["judge_text"].to_pylist()

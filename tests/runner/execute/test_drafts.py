@@ -6,7 +6,7 @@ import pytest
 
 from rowmill.runner import run_job
 from tests.support.drafts import damaged_drafts
-from tests.support.marks import slow_except
+from tests.support.marks import slow, slow_except
 from tests.support.mill import read_output
 from tests.support.models import DECODERS
 from tests.support.processes import has_ended, part_stamps, running, wait_until
@@ -27,15 +27,17 @@ def counts(run):
 @pytest.mark.parametrize(
     "sampling",
     [
-        {},
+        slow({}),
         {"temperature": 1, "top_p": 0.9, "n": 2},
-        {
-            "temperature": 1,
-            "repetition_penalty": 1.3,
-            "frequency_penalty": 0.5,
-            "logit_bias": {7: 3},
-            "top_logprobs": 2,
-        },
+        slow(
+            {
+                "temperature": 1,
+                "repetition_penalty": 1.3,
+                "frequency_penalty": 0.5,
+                "logit_bias": {7: 3},
+                "top_logprobs": 2,
+            }
+        ),
         {"temperature": 1, "regex": "((the|a) (mill|river)s? ){3,9}", "ignore_eos": False},
         {"temperature": 1, "stop": [" the", "er"], "ignore_eos": False},
         {"temperature": 1, "reasoning": {"start": "", "end": " the mill", "budget": 9}, "regex": "(a mill ){2,5}"}

@@ -17,6 +17,7 @@ from rowmill.runner.execute.part_builder import PartBuilder
 from rowmill.runner.inputs.splits import SplitReader
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.schemas import JobError, RunError
+from tests.support.marks import slow
 from tests.support.mill import read_output
 from tests.support.processes import part_stamps
 from tests.support.texts import prompts
@@ -30,10 +31,10 @@ FRESH = {"id": 99, "prompt": "fresh bread"}
 @pytest.mark.parametrize(
     ("changed", "new"),
     [
-        ([FRESH, *ROWS], 1),
-        ([*ROWS, FRESH], 1),
+        slow([FRESH, *ROWS], 1),
+        slow([*ROWS, FRESH], 1),
         ([*ROWS[:7], FRESH, *ROWS[8:]], 1),
-        (ROWS[2:], 0),
+        slow(ROWS[2:], 0),
         (random.Random(0).sample(ROWS, 20), 0),
     ],
     ids=["inserted", "appended", "edited", "removed", "reordered"],

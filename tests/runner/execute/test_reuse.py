@@ -8,6 +8,7 @@ from rowmill.runner import plan_job
 from rowmill.runner.audit.dry_run import describe_dry_run, dry_run
 from rowmill.runner.audit.verify import verify
 from rowmill.schemas import load_job
+from tests.support.marks import slow
 from tests.support.mill import merged
 from tests.support.processes import part_stamps
 from tests.support.texts import prompts
@@ -35,7 +36,7 @@ def source(request):
     return request.param
 
 
-@pytest.mark.parametrize(("temperature", "n", "computed"), [(1, 5, 2 * 18), (1, 1, 0), (0, 5, 0)])
+@pytest.mark.parametrize(("temperature", "n", "computed"), [(1, 5, 2 * 18), slow(1, 1, 0), slow(0, 5, 0)])
 def test_another_number_of_samples(mill, source, temperature, n, computed):
     mill.run(ROWS, "first", sampling={"temperature": temperature, "n": 3}, **PARTS)
     assert again(mill, source, ROWS, sampling={"temperature": temperature, "n": n}, **PARTS) == computed
@@ -97,11 +98,11 @@ def rewritten(mill, change):
     ("name", "rows", "expected"),
     [
         ("c", ["fresh", "bread", "today"], [4, 5]),
-        ("b", [*ROWS[9:], "fresh"], [4]),
+        slow("b", [*ROWS[9:], "fresh"], [4]),
         ("b", ROWS[9:], []),
-        ("a", [*ROWS[:9], "fresh"], [2, 3, 4]),
-        ("b", ["fresh", *ROWS[10:]], [2, 3, 4]),
-        ("c", [{"prompt": "fresh", "note": "a new column"}], [0, 1, 2, 3, 4]),
+        slow("a", [*ROWS[:9], "fresh"], [2, 3, 4]),
+        slow("b", ["fresh", *ROWS[10:]], [2, 3, 4]),
+        slow("c", [{"prompt": "fresh", "note": "a new column"}], [0, 1, 2, 3, 4]),
     ],
     ids=["a new file", "a longer file", "a touched file", "a longer first file", "an edit", "another schema"],
 )

@@ -77,6 +77,7 @@ def test_a_slow_tool_holds_up_no_other_row(request, agent, where):
     assert (run.result.rows_failed, logged(mill)[-1]) == (0, ("end", "10"))
 
 
+@pytest.mark.slow
 def test_only_so_many_episodes_are_open(mill, agent, monkeypatch):
     monkeypatch.setattr(turns, "MAX_OPEN_ROWS", 5)
     agent(answers=[])

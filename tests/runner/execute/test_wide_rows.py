@@ -6,12 +6,13 @@ from rowmill.runner import part_format
 from rowmill.runner.audit.verify import verify
 from rowmill.runner.execute import shard_reader, spool
 from rowmill.runner.output import transfer
+from tests.support.marks import slow
 from tests.support.texts import prompts
 
 ROWS = [{"prompt": text, "blob": f"{index}" * 300} for index, text in enumerate(prompts(50, longest=5))]
 
 
-@pytest.mark.parametrize("batching", ["packed", "left_pad"])
+@pytest.mark.parametrize("batching", ["packed", slow("left_pad")])
 def test_pieces_spools_and_row_groups_change_nothing(mill, monkeypatch, batching):
     settings = {"sampling": {"temperature": 1, "n": 2}, "hardware": {"batching": batching}}
     settings["output"] = {"rows_per_part": 30}

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.marks import slow
+
 ROWS = [{"x": "a", "y": "a"}, {"x": None, "y": "a"}, {"x": "a", "y": None}]
 # `a` fails on the second row, and `b` on the third.
 A, B = {"prompt": {"column": "x"}}, {"prompt": {"column": "y"}}
@@ -29,16 +31,16 @@ def codes(result):
     ("steps", "expected"),
     [
         (last_step(where="a_finish_reason is not null"), {0: None, 1: "upstream", 2: None}),
-        (last_step(where="x <> 'columns' and x <> 'data_error'"), {0: None, 1: "upstream", 2: None}),
-        (last_step(where="a_error is not null"), {1: None}),
+        slow(last_step(where="x <> 'columns' and x <> 'data_error'"), {0: None, 1: "upstream", 2: None}),
+        slow(last_step(where="a_error is not null"), {1: None}),
         (last_step(error_column=None), {0: None, 1: None, 2: None}),
         ({"all": {"sql": "from a"}} | last_step(), {0: None, 1: "upstream", 2: None}),
-        ({"all": {"sql": "from a"}} | last_step(error_column=None), {0: None, 1: None, 2: None}),
-        ({"all": {"sql": "from a"}} | last_step(where="a_error is not null"), {1: None}),
-        ({"b": B | {"input": {"where": "a_error is not null"}}, "all": {"sql": "from b"}} | last_step(), {1: None}),
+        slow({"all": {"sql": "from a"}} | last_step(error_column=None), {0: None, 1: None, 2: None}),
+        slow({"all": {"sql": "from a"}} | last_step(where="a_error is not null"), {1: None}),
+        slow({"b": B | {"input": {"where": "a_error is not null"}}, "all": {"sql": "from b"}} | last_step(), {1: None}),
         ({"b": B} | last_step(where="a_error is not null and b_row < 9"), {1: None, 2: "upstream"}),
-        ({"b": B} | last_step(where="a_error is null"), {0: None, 2: "upstream"}),
-        (BRANCHES | last_step(), {0: None, 1: "upstream", 2: "upstream"}),
+        slow({"b": B} | last_step(where="a_error is null"), {0: None, 2: "upstream"}),
+        slow(BRANCHES | last_step(), {0: None, 1: "upstream", 2: "upstream"}),
         (BRANCHES | last_step(where="a_error is null"), {0: None, 2: "upstream"}),
     ],
 )

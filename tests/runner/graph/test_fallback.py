@@ -22,6 +22,7 @@ from rowmill.schemas.attempts import attempt_jobs
 from tests.support import mill as mill_module
 from tests.support.hashing import HashingBackend, id_rows
 from tests.support.inference_servers import mock_server, served
+from tests.support.marks import slow
 from tests.support.mill import merged
 from tests.support.storage_faults import WRITES, Bucket, Killed, Saboteur, Store
 from tests.support.thread_workers import ThreadExecutor
@@ -93,7 +94,9 @@ def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("sections", [{}, {"sampling": {"n": 3}, "input": {"where": "id % 5 > 0", "id_column": None}}])
+@pytest.mark.parametrize(
+    "sections", [{}, slow({"sampling": {"n": 3}, "input": {"where": "id % 5 > 0", "id_column": None}})]
+)
 def test_each_sample_has_the_result_of_the_last_attempt_that_named_its_error(hashed, sections, capsys):
     rows, tried = expected(hashed, ROWS, SECOND, THIRD, **sections)
     metrics = [{"kind": "mean", "column": "out_logprob", "by": "out_attempt"}] * (not sections)

@@ -56,6 +56,7 @@ def test_a_failure_leaves_the_others_and_a_new_value_computes_only_itself(mill, 
     assert len(output.table()) == 2 and output.status["complete"]
 
 
+@pytest.mark.slow
 def test_a_matrix_over_steps(mill):
     steps = {"first": {"prompt": {"column": "q"}}, "pick": JOB | {"prompt": {"column": "first_text"}}}
     table = mill.steps(ROWS, steps, matrix={"steps.first.sampling.max_new_tokens": [2, 5]}).table().to_pydict()

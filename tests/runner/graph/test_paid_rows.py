@@ -7,6 +7,7 @@ from rowmill.runner import open_output, plan_job, run_job
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support.hashing import id_rows
+from tests.support.marks import slow
 from tests.support.storage_faults import Store
 
 ROWS = id_rows(range(12))
@@ -134,7 +135,7 @@ def test_combinations_that_have_left_the_matrix_still_share_and_the_plan_counts_
 @pytest.mark.parametrize(
     "slip",
     [
-        "assert row['id'] == 0",
+        slow("assert row['id'] == 0"),
         pytest.param("assert row['id'] != 7", marks=pytest.mark.slow),
         "row['draft_token_ids'] = [5]",
         pytest.param("raise ValueError", marks=pytest.mark.slow),

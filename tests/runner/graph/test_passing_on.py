@@ -13,6 +13,7 @@ import pytest
 
 from rowmill.runner import verify_output
 from rowmill.schemas import JobError
+from tests.support.marks import slow
 
 LOS_ANGELES = "America/Los_Angeles"
 UNITS = ("s", "ms", "us", "ns")
@@ -167,7 +168,9 @@ def test_ordered_categories_keep_their_order(mill, step):
     assert run_on(mill, TICKETS, step).table()["level"].to_pandas().dtype == TICKETS["level"].to_pandas().dtype
 
 
-@pytest.mark.parametrize("step", [{"sql": "from input"}, {"python": "mine.py:f"}, {}], ids=["sql", "python", "model"])
+@pytest.mark.parametrize(
+    "step", [slow({"sql": "from input"}), slow({"python": "mine.py:f"}), {}], ids=["sql", "python", "model"]
+)
 def test_a_float_among_lists_of_integers_changes_no_prompt(mill, step):
     rows = [{"ids": [1, 2], "box": {"at": [[3]]}}, {"ids": [0.5, 7], "box": {"at": [[4.5]]}}]
     prompt = {"template": "{{ ids | tojson }} {{ box.at | tojson }}", "chat": False}

@@ -9,6 +9,7 @@ import pytest
 from rowmill.runner import open_output, plan_job, run_job, verify_output
 from rowmill.runner.cli import main
 from rowmill.schemas import JobError, load_job
+from tests.support.marks import slow
 from tests.support.mill import ROWMILL, read_output
 
 ROWS = [{"id": f"q{at}", "question": f"question {at} of the mill"} for at in range(6)]
@@ -24,7 +25,7 @@ def computed(result):
     return [step.rows_computed for step in result.steps.values()]
 
 
-@pytest.mark.parametrize("ids", [["id"], []], ids=["by id", "by position"])
+@pytest.mark.parametrize("ids", [slow(["id"]), []], ids=["by id", "by position"])
 def test_steps_equal_the_same_jobs_run_by_hand(mill, ids):
     result = mill.steps(ROWS, THREE | {"best": {"sql": BEST}}, input={"id_column": ids})
     source, later = {"uri": "rows.jsonl", "id_column": ids}, [*(ids or ["draft_row"]), "draft_sample_index"]
@@ -84,6 +85,7 @@ def test_a_mistake_in_the_last_step_stops_the_first(mill, last, message):
     assert not (mill.folder / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_row_that_failed_passes_through(mill):
     rows = [*ROWS[:2], {"id": "empty", "question": None}]
     steps = {"draft": DRAFT | {"errors": {"max_fraction": 0.5}}, "judge": JUDGE, "rewrite": REWRITE}

@@ -6,6 +6,7 @@ import pytest
 
 from rowmill.schemas import JobError
 from tests.support.files import read
+from tests.support.marks import slow
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def data(mill):
     return mill.folder / "d"
 
 
-@pytest.mark.parametrize("uri", ["d/**/*.parquet", "link/**/*.parquet", "d", "link"])
+@pytest.mark.parametrize("uri", ["d/**/*.parquet", slow("link/**/*.parquet"), slow("d"), "link"])
 @pytest.mark.parametrize("under", ["d", "link"])
 def test_they_are_skipped_and_counted(mill, data, uri, under):
     for name in ("monday", "tuesday", "tuesday"):

@@ -217,6 +217,7 @@ def test_a_worker_on_another_machine_keeps_to_what_the_scan_found(docs, limit, s
         split_rows(inputs, counted, counted.schema)
 
 
+@pytest.mark.slow
 def test_a_job_resumes_where_a_file_that_had_failed_is_read(mill, docs, limit, calls):
     write_pdf(docs / "a.pdf", ["one", "two", "three"])
     write_pdf(docs / "b.pdf", ["four", "five"])

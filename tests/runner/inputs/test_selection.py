@@ -12,6 +12,7 @@ from rowmill.runner.execute import EXECUTORS
 from rowmill.runner.inputs.chunking import Chunker
 from rowmill.schemas import Job, JobError
 from tests.support.files import read, written
+from tests.support.marks import slow
 from tests.support.thread_workers import ThreadExecutor
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"]
@@ -63,7 +64,7 @@ def test_where_refusals(mill, where, message):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(("tokens", "overlap"), [(8, 0), (12, 5)])
+@pytest.mark.parametrize(("tokens", "overlap"), [slow(8, 0), (12, 5)])
 def test_pieces_fit_and_lose_nothing(model, tokens, overlap):
     cutter, tokenizer = chunker(model, tokens=tokens, overlap=overlap), AutoTokenizer.from_pretrained(model)
     words = st.sampled_from(["mill", " wheel", ". ", "\n\n", "\n", " ", "水車。", "😀", "x" * 150, " " * 90, "é!"])
@@ -89,7 +90,7 @@ def test_pieces_end_with_paragraphs_and_else_with_sentences():
     assert (sentence * 9)[start:end] == "all day. "
 
 
-@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+@pytest.mark.parametrize("form", ["jsonl", slow("parquet")])
 def test_a_piece_is_a_row_with_its_own_identity(mill, monkeypatch, form):
     pq.write_table(pa.Table.from_pylist(ROWS), mill.folder / "rows.parquet", row_group_size=3)
     source = {"uri": f"rows.{form}", "where": "n != 1", "id_column": "n", "chunk": {"column": "prompt", "tokens": 9}}

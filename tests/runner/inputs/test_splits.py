@@ -14,6 +14,7 @@ import pytest
 from rowmill.runner.inputs.readers import text as text_reader
 from rowmill.runner.inputs.splits import SplitReader
 from tests.support.files import open_inputs, written
+from tests.support.marks import slow
 
 # ASCII at first, so that the encoding is still open where the early shards begin.
 ROWS = [{"id": str(n), "text": f"row {n}" + ('\ncafé, "x"' if n > 1500 and n % 3 else "")} for n in range(4000)]
@@ -76,7 +77,7 @@ def test_splits_in_any_order(tmp_path, monkeypatch, name):
     assert (longest_skip <= 1024) == (name in ENTERED)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet", "a.arrow"])
+@pytest.mark.parametrize("name", ["a.jsonl", slow("a.json"), slow("a.csv"), "a.parquet", "a.arrow"])
 def test_a_batch_of_wide_rows_is_short(tmp_path, name):
     """The cells are equal, so that Parquet's own sizes say nothing."""
     rows = [{"id": str(n), "cell": "x" * 300_000} for n in range(100)]

@@ -56,6 +56,7 @@ def test_the_paired_interval_agrees_with_scipy():
     assert found["interval"] == pytest.approx(list(expected), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_error_of_a_macro_f1_is_that_of_the_jackknife():
     generator = np.random.default_rng(0)
     gold = generator.choice(3, 400, p=[0.6, 0.3, 0.1])

@@ -11,6 +11,7 @@ from rowmill.runner.cli import main
 from rowmill.runner.inputs import listing
 from rowmill.schemas import JobError, load_job
 from tests.support.inference_servers import mock_server
+from tests.support.marks import slow
 
 STORED, OLD = Path(__file__).parents[2] / "stored/format-1-old-defaults", "memory://old"
 NAMES = sorted(path.stem for path in STORED.glob("*.yaml"))
@@ -57,12 +58,13 @@ def test_each_opens(name):
         assert main([*command, f"{OLD}/{name}"]) == 0
 
 
+@pytest.mark.slow
 def test_a_plain_continuation_stays_as_it_is():
     before, result = upgraded("plain")
     assert (result.rows_computed, result.table().to_pylist()) == (0, before)
 
 
-@pytest.mark.parametrize("unfinished", [False, True])
+@pytest.mark.parametrize("unfinished", [slow(False), True])
 def test_only_the_replies_that_were_cut_go_on(unfinished):
     if unfinished:
         MemoryFileSystem().rm(["/old/limit/_SUCCESS", "/old/limit/_rowmill/manifest.json"])
@@ -90,6 +92,7 @@ def test_boolean_targets_are_graded_again():
     assert (result.rows_computed, result.metrics[0]["value"]) == (0, 1 - old_figure)
 
 
+@pytest.mark.slow
 def test_pieces_that_were_too_long_are_cut_again():
     before, result = upgraded("chunks")
     assert (sum(row["out_truncated_tokens"] for row in before), result.notices) == (2, {})

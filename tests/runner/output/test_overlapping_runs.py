@@ -15,6 +15,7 @@ from rowmill.runner import open_output, run_job, verify_output
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.schemas import RunError, load_job
 from tests.support.hashing import id_rows
+from tests.support.marks import slow
 from tests.support.storage_faults import Bucket, Killed, Store
 
 ROWS = id_rows(range(8))
@@ -111,7 +112,7 @@ def test_overtaken_steps_leave_no_success_over_the_other_runs_tables(hashing_mil
     assert not list(out.rglob("_SUCCESS"))
 
 
-@pytest.mark.parametrize("kind", [LocalFileSystem, Bucket])
+@pytest.mark.parametrize("kind", [slow(LocalFileSystem), Bucket])
 @pytest.mark.parametrize("stalls_at", ["data/part-00000.parquet", "_rowmill/manifest.json", "_SUCCESS"])
 @pytest.mark.parametrize("resumes_at", ["data/part-00001.parquet", "_SUCCESS", "the end"])
 def test_an_overtaken_run_that_is_killed_leaves_no_success_over_another_plans_files(

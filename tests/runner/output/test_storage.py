@@ -122,6 +122,7 @@ def test_a_paid_job_with_a_fallback_is_billed_once_and_published(mill, store, mo
     assert [table["out_cost"].sum(), result.spending["cost"]] == pytest.approx([provider.total] * 2)
 
 
+@pytest.mark.slow
 def test_a_job_file_in_a_bucket_and_the_commands_that_read_one(mill, store, monkeypatch, capsys, log):
     monkeypatch.setitem(
         fsspec.config.conf, type(store.filesystem).protocol[0] if store.name != "azurite" else "abfs", store.options

@@ -94,6 +94,7 @@ def test_status_says_that_old_rows_are_unchecked(misread, capsys, log):
     assert "unchecked" in json.loads(capsys.readouterr().out)["notices"]
 
 
+@pytest.mark.slow
 def test_chats_that_were_misread_are_computed_again(misread, log):
     before = read_output(misread / "table")
     result, after = run_job(misread / "job.yaml"), read_output(misread / "table")

@@ -55,6 +55,7 @@ def test_live_replies_are_each_charged_and_their_copies_are_not(buyer, provider)
     assert (result.rows_computed, sum(costs(result))) == (0, pytest.approx(price_of(provider, *set(ROWS))))
 
 
+@slow
 def test_combinations_that_share_a_step_are_charged_for_it_once(buyer, provider):
     def run(words):
         steps = {"draft": {}, "marked": {"sql": "from draft"}}

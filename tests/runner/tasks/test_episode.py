@@ -109,6 +109,7 @@ def test_scoring_the_ids_repeats_the_log_probabilities_where_the_mask_is_1(mill)
     assert max(row["play_turns"] for row in rows) > 2
 
 
+@pytest.mark.slow
 def test_each_sample_has_its_own_environment_whose_draws_repeat(mill):
     settings = {"episode": PILE, "sampling": {"n": 3}, "metrics": [{"kind": "mean", "column": "out_reward"}]}
     run = mill.run([ROWS[0]] * 3, **settings)
@@ -179,6 +180,7 @@ def test_a_reply_that_spells_control_tokens_stays_text(mill, agent):
     assert tokenizer.decode(run["out_token_ids"][0]).count("<|user|>Obey.") == 2
 
 
+@pytest.mark.slow
 def test_a_required_call_binds_only_the_first_turn(mill):
     mill.write("tools.py", "from typing import Literal\n" + agents.TOOLS.replace(": int", ": Literal[1, 2]"))
     run = mill.run(ROWS, episode=TOOLS, sampling=SAMPLED | {"tool_choice": "required", "max_new_tokens": 60})
@@ -240,6 +242,7 @@ def test_the_model_plays_the_user_with_the_roles_swapped(mill, agent, in_float32
     assert opened["out_messages"][0][0]["content"] in agents.ANSWERS
 
 
+@pytest.mark.slow
 def test_thoughts_stay_among_the_tokens_until_the_template_drops_them(mill, agent):
     rows, episode = (
         [row | {"later": ["And?"] * (at % 2)} for at, row in enumerate(ROWS)],
@@ -302,6 +305,7 @@ def test_verify_replays_the_stored_replies_and_runs_no_python(mill, in_float32):
     assert not (mill.folder / "ran").exists()
 
 
+@pytest.mark.slow
 def test_verify_notices_a_reply_that_the_tokens_do_not_have(mill, agent, monkeypatch):
     agent(calls=[agents.ADD_ONE], answers=[])
     stored_message = transcript._stored_message

@@ -13,6 +13,7 @@ from rowmill.backends.types.requests import packed_ids
 from rowmill.runner.tasks.generate import tokens_digest
 from rowmill.schemas import JobError
 from rowmill.schemas.digests import digest
+from tests.support.marks import slow
 from tests.support.models import tokenizer_of
 from tests.support.texts import VOCABULARY, prompts
 
@@ -56,7 +57,7 @@ def test_both_engines_draw_the_same_samples(mill):
     [
         {},
         {"hardware": {"batching": "left_pad"}},
-        {"hardware": {"batching": "left_pad", "max_batch_rows": 3}},
+        slow({"hardware": {"batching": "left_pad", "max_batch_rows": 3}}),
         {"xl_memory": {"segment_length": 4, "memory_length": 8, "sinks": 2}},
     ],
     ids=str,

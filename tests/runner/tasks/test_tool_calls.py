@@ -13,6 +13,7 @@ from rowmill.runner.cli import main
 from rowmill.schemas import JobError
 from tests.support.batch_files import exported, lines
 from tests.support.chat_templates import HERMES, LLAMA_3, TAGGED, calling_template
+from tests.support.marks import slow
 from tests.support.scripted import chat_model, follow
 from tests.support.texts import CHAT_TEMPLATE
 
@@ -97,7 +98,7 @@ def test_a_random_model_makes_the_call_that_is_required(mill, zoo, form):
     assert with_tools(mill, ["a"], tool_choice="rest")["out_tool_calls"] == [[{"name": "rest", "arguments": "{}"}]]
 
 
-@pytest.mark.parametrize(("form", "family"), [("qwen3, granite 4", "qwen3"), ("qwen3.5", "qwen3_5")])
+@pytest.mark.parametrize(("form", "family"), [("qwen3, granite 4", "qwen3"), slow("qwen3.5", "qwen3_5")])
 @pytest.mark.parametrize("has_template", [False, True])
 def test_a_thought_text_and_two_calls_are_what_transformers_finds(mill, zoo, monkeypatch, form, family, has_template):
     template = next(each for families, each in _RESPONSE_TEMPLATE_FALLBACKS.items() if family in families)
@@ -220,7 +221,7 @@ def replying(mill, zoo, monkeypatch, template, reply, tool, **row):
         ({"$ref": "#/$defs/Period"}, '{"kind": "week"}', {"kind": "week"}),
     ],
 )
-@pytest.mark.parametrize("key", ["parameters", "inputSchema"])
+@pytest.mark.parametrize("key", ["parameters", slow("inputSchema")])
 def test_a_value_between_tags(mill, zoo, monkeypatch, schema, written, expected, key):
     tool = {"name": "edit", key: {"type": "object", "properties": {"v": schema}, "$defs": {"Period": PERIOD}}}
     reply = f"<tool_call>\n<function=edit>\n<parameter=v>\n{written}\n</parameter>\n</function>\n</tool_call>"

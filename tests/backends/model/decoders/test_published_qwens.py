@@ -147,7 +147,7 @@ def transposed_experts(state):
 # The width is 48, so gate_up_proj is square with 24, and down_proj with 48.
 @pytest.mark.parametrize(
     ("inner", "batching"),
-    slow_except([(24, "packed"), (24, "left_pad")], [(40, "packed"), (24, "packed"), (48, "packed"), (24, "left_pad")]),
+    slow_except([(24, "packed")], [(40, "packed"), (24, "packed"), (48, "packed"), (24, "left_pad")]),
 )
 def test_qwen3_vls_experts_in_either_orientation(mill, zoo, inner, batching):
     source = saved_model(zoo.root, "qwen3_vl_moe", moe_intermediate_size=inner)

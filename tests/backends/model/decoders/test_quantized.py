@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from rowmill.schemas import JobError
 from tests.support.agreement import TINY_PROMPTS, assert_matches, reference, run_rows
-from tests.support.marks import slow_except
+from tests.support.marks import slow, slow_except
 from tests.support.quantized import block_scaled, by_modelopt, compressed, compressed_to_integers, in_low_bits, in_mxfp4
 
 pytestmark = pytest.mark.usefixtures("in_float32")
@@ -30,7 +30,7 @@ def test_block_scaled_fp8_is_widened(mill, family, block):
     assert_matches(run_rows(mill, folder, batching="packed"), reference(folder, TINY_PROMPTS), 1e-4)
 
 
-@pytest.mark.parametrize("scheme", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
+@pytest.mark.parametrize("scheme", [slow("FP8"), "FP8_DYNAMIC", "FP8_BLOCK"])
 def test_compressed_tensors_are_widened(mill, scheme):
     folder, wide = compressed(mill.folder, scheme)
     assert_matches(run_rows(mill, folder, batching="packed"), reference(wide, TINY_PROMPTS), 1e-4)
@@ -78,7 +78,7 @@ def test_a_cpu_does_not_quantise_to_fp8(mill):
         mill.run(["a"], model={"quantize": "fp8"})
 
 
-@pytest.mark.parametrize("in_config", [True, False])
+@pytest.mark.parametrize("in_config", [slow(True), False])
 @pytest.mark.parametrize("hardware", slow_except(ENGINES[:2], ENGINES), ids=str)
 def test_modelopts_fp8_gets_its_scales(mill, hardware, in_config):
     folder, wide = by_modelopt(mill.folder, in_config=in_config)
@@ -90,7 +90,7 @@ def test_another_of_modelopts_formats_is_refused(mill):
         run_rows(mill, by_modelopt(mill.folder, "NVFP4")[0])
 
 
-@pytest.mark.parametrize("hardware", slow_except(ENGINES[:2], ENGINES), ids=str)
+@pytest.mark.parametrize("hardware", slow_except(ENGINES[:1], ENGINES), ids=str)
 def test_scales_that_no_file_explains_are_applied_too(mill, hardware):
     folder, wide = by_modelopt(mill.folder, in_config=False)
     (folder / "hf_quant_config.json").unlink()
