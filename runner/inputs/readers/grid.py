@@ -15,6 +15,8 @@ from rowmill.schemas.errors import JobError, RowError
 # How many rows are looked at to find the header.
 TOP_ROWS = 50
 _UNIT = re.compile(r"[-%]|\([^()]{1,12}\)|\[[^][,\"]{1,12}\]")
+# As in "# Exported: today". A column's name may also start with #, as in "# of people".
+_COMMENT = re.compile(r"#[^:]+: *\S")
 _TOTALS = ("total", "totals", "sum", "grand total")
 
 
@@ -86,10 +88,11 @@ def find_header(top: list[Line], hints: Container[str]) -> int | None:
         # One cell above a gap and a single column may be a title or the column's name.
         titled = len(top) > 2 and len(top[0].filled) == 1 and top[1].after_gap and not top[2].after_gap
         return None if titled else 0
-    line = top[fitting[0]]
-    padded = all(len(above.cells) >= line.extent for above in top[: fitting[0]])
+    line, preamble = top[fitting[0]], top[: fitting[0]]
+    padded = all(len(above.cells) >= line.extent for above in preamble)
+    commented = all(_COMMENT.match(str(above.cells[0])) for above in preamble)
     is_text = all(isinstance(line.cells[i], str) for i in line.filled)
-    return fitting[0] if (line.after_gap or padded) and is_text else None
+    return fitting[0] if (line.after_gap or padded or commented) and is_text else None
 
 
 def _covers_rows_below(top: list[Line], index: int) -> bool:

@@ -426,3 +426,9 @@ def test_a_half_read_file_is_let_go_without_a_collection(kind, text):
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_comments_above_a_header_whose_columns_the_job_does_not_name(tmp_path):
+    assert read(written(tmp_path, "a.csv", "# Exported: today\n# Source: shop\n" + CLEAN))[0] == ROWS
+    with pytest.raises(JobError, match="put quotes around cells"):
+        read(written(tmp_path, "b.csv", "# of people\nHello, world\nOne, two\n"))
