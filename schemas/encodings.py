@@ -20,7 +20,7 @@ _SAMPLE = re.compile(rb"(?:.{4}){256,}?(?<=[^\xd8-\xdb]{2})|.*", re.DOTALL)
 
 def detect_encoding(data: bytes) -> str | None:
     """The codec of text that begins with `data`: a UTF or Windows-1252. None if it looks garbled in each."""
-    if _is_mostly_utf8(data):
+    if data.startswith(codecs.BOM_UTF8) or _is_mostly_utf8(data):
         return "utf-8"
     from charset_normalizer import from_bytes
 

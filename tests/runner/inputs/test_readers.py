@@ -260,6 +260,11 @@ def test_the_setting_settles_what_no_guess_can(tmp_path, text, encoding):
     assert read(written(tmp_path, "a.txt", text.encode(encoding)), encoding=encoding)[0] == [{"text": text}]
 
 
+def test_a_byte_order_mark_outweighs_bad_bytes(tmp_path):
+    rows = read(written(tmp_path, "a.csv", b"\xef\xbb\xbfq\nplain\nun caf\xe9\nun th\xe9\n"))[0]
+    assert rows == [{"q": "plain"}, "bad_encoding", "bad_encoding"]
+
+
 def test_a_byte_that_windows_1252_lacks_spoils_one_row(tmp_path):
     rows = read(written(tmp_path, "a.txt", "le café du coin\n".encode("cp1252") * 300 + b"said\x9d\n"))[0]
     assert rows == [{"text": "le café du coin"}] * 300 + ["bad_encoding"]
