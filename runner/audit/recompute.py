@@ -18,6 +18,7 @@ from rowmill.backends.types.results import Failure, Scores
 from rowmill.runner.audit.sampling import run_requests
 from rowmill.runner.execute import Executor, executor_of
 from rowmill.runner.inputs.readers.arrow import ArrowBatch
+from rowmill.runner.inputs.splits import InputChanged
 from rowmill.runner.output.accounts import Payer
 from rowmill.runner.output.folder import part_name
 from rowmill.runner.output.footers import environments_of, level_of
@@ -38,6 +39,7 @@ from rowmill.schemas.tasks import TaskSettings
 
 # Where bits are not promised: how far a number may be off, relative to its size or to 1.
 _TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "int16": 2e-2, "bfloat16": 1e-1, "fp8": 1e-1, "int8": 1e-1}
+_OTHER_INPUT = "the input has other rows by now. Restore the input, or run the job again."
 
 
 @dataclass(frozen=True)
@@ -157,9 +159,10 @@ class Recomputation:
                 try:
                     shards = shards or results.shards(model.binding.columns)
                     shard = next(shard for shard in shards if shard.index == footer.index)
-                except JobError as error:
+                except (JobError, InputChanged) as error:
                     if dropped:
-                        raise JobError(f"The output lacks the column {min(dropped)!r}, and {error}") from None
+                        reason = _OTHER_INPUT if isinstance(error, InputChanged) else error
+                        raise JobError(f"The output lacks the column {min(dropped)!r}, and {reason}") from None
                     shards = None
                 else:
                     rows = model.request_builder.prepare(shard.values(model.binding.columns), shard.positions)

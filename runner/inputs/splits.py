@@ -179,5 +179,11 @@ def read_file(
         raise storage_error("input.uri", f"read {name}", error) from None
 
 
-def changed(name: str) -> RunError:
-    return RunError(f"{name} changed while the job was reading it. Run the command again; finished rows are reused.")
+class InputChanged(RunError):
+    """The input no longer has the rows that were counted."""
+
+
+def changed(name: str) -> InputChanged:
+    return InputChanged(
+        f"{name} changed while the job was reading it. Run the command again; finished rows are reused."
+    )

@@ -67,6 +67,13 @@ def test_an_honest_output_passes(mill, settings):
     assert found["rows_recomputed"] >= 11
 
 
+def test_a_dropped_column_whose_input_has_lost_rows_since(mill):
+    run = mill.run([{"prompt": text, "n": 1} for text in "ab"], input={"keep_columns": ["n"]})
+    mill.write_rows([{"prompt": "a", "n": 1}])
+    with pytest.raises(JobError, match="lacks the column 'prompt', and the input has other rows by now"):
+        check(run)
+
+
 def test_a_copy_passes_without_the_input_the_template_file_or_the_models_old_place(mill):
     (mill.folder / "t.j2").write_text("Q: {{ prompt }}")
     shutil.copytree(mill.model, mill.folder / "model")

@@ -169,6 +169,8 @@ def test_a_replaced_file_is_computed_again(mill, clips):
     assert (second.result.rows_computed, second.result.rows_reused, second.result.reproducibility) == (1, 2, "none")
     assert second["out_segments"][1] != first["out_segments"][1]
     assert verify_output(second.folder)["ok"]
+    (folder / "00.wav").unlink()
+    assert "row 0: its key is not that of its input" in str(verify_output(second.folder)["problems"])
 
 
 @pytest.mark.slow
