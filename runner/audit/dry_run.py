@@ -336,7 +336,7 @@ def _describe_preview(plan: dict[str, Any]) -> str:
         f"reused    {plan['rows_reused']:,} of {plan['rows']:,} rows"
         + (f", from the combination {plan['shared_with']}" if "shared_with" in plan else ""),
         *_batch_lines(plan),
-        *([] if is_audio else [f"new       at most {plan['most_new_tokens_left']:,} tokens"]),
+        *([f"new       at most {plan['most_new_tokens_left']:,} tokens"] if plan["most_new_tokens"] else []),
         *describe_cost(plan.get("cost")),
         f"output    {plan['rows']:,} rows in {plan['parts']:,} parts ({plan['parts_finished']:,} finished), "
         f"to {plan['output']}",

@@ -72,7 +72,7 @@ class RowSource:
         """Data that changes whenever the table's rows may."""
         layout = self.settings.model_dump(mode="json", exclude=ACCESS_KEYS, exclude_defaults=True)
         chunker, stamps = self.inputs.chunker, [stamp.model_dump() for stamp in self.inputs.stamps]
-        return stamps, layout, chunker and chunker.version, *self.inputs.reader_version
+        return stamps, layout, chunker and chunker.version
 
     @cached_property
     def scan(self) -> InputScan:

@@ -27,6 +27,8 @@ class RowFilter:
         nodes = check_condition(key, source)
         self._zone, self._order = time_zone(nodes, schema), OrderCheck(key, nodes)
         self._order.check_fields(schema)
+        references = {node["column_names"][-1].casefold() for node in nodes if node.get("type") == "COLUMN_REF"}
+        self.reads_only_path = references == {"path"} and all(node.get("type") != "STAR" for node in nodes)
         folded = source.casefold()
         named = [field for field in schema if field.name.casefold().replace('"', '""') in folded]
         # The columns that the condition may read.

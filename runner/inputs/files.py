@@ -116,16 +116,12 @@ class Inputs:
 
     @property
     def version(self) -> list[str]:
-        """What can change the rows of unchanged files: the chunker, managed tables' schemas, `reader_version`."""
+        """What can change the rows of unchanged files: the chunker, managed tables' schemas, the reader's own."""
         # A commit on the hub is in every stamp, and decides the schemas too.
         schemas = [] if all(map(is_in_repository, self._settings.uri)) else table_schemas(self._files)
-        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas), *self.reader_version]
-
-    @property
-    def reader_version(self) -> list[str]:
-        """See `Reader.version`. A format that has one must be named, since finding it out would list the files."""
-        reader = READERS.get(self._settings.format, Reader)
-        return reader.version(self._job, (stamp.path for stamp in self.stamps))
+        # A format that has a version must be named in the job. Finding out any other would list the files.
+        of_reader = READERS.get(self._settings.format, Reader).version(self._job)
+        return [*(self.chunker.version if self.chunker else ()), *map(str, schemas), *of_reader]
 
     @property
     def is_downloaded(self) -> bool:

@@ -83,6 +83,8 @@ class Selection:
         self._condition = RowFilter("input.where", settings.where, schema) if settings.where else None
         self._chunker, self.schema = chunker, _selected_schema(settings, schema)
         self._settings = settings
+        # A document's path is known even where the file cannot be read.
+        self._judges_unread = settings.format == "documents" and self._condition and self._condition.reads_only_path
         # The columns that filtering and cutting read.
         self.columns = {*self._condition.schema.names, *settings.error_columns} if self._condition else set()
         self.columns |= chunker.columns if chunker else set()
@@ -95,7 +97,10 @@ class Selection:
         holds = self._condition.holds(batch.arrays(self._condition.schema), len(batch))
         errors = batch.values(self._settings.error_columns)
         failed = [
-            not is_blank(row) if isinstance(row, RowError) else stays_failed(row, self._settings) for row in errors
+            not (self._judges_unread or is_blank(row))
+            if isinstance(row, RowError)
+            else stays_failed(row, self._settings)
+            for row in errors
         ]
         return rows.take(np.flatnonzero(holds | failed).tolist(), {})
 

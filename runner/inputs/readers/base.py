@@ -1,7 +1,7 @@
 """The interface of a reader, and of the batches that it yields."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any, ClassVar, Protocol, Self
 
 import pyarrow as pa
@@ -88,8 +88,8 @@ class Reader:
         return cls(job.input, names)
 
     @classmethod
-    def version(cls, job: Job, paths: Iterable[str]) -> list[str]:
-        """What decides the rows of the files at `paths`, beside their bytes and the keys of `input`."""
+    def version(cls, job: Job) -> list[str]:
+        """What decides the rows of the files, beside their bytes and the keys of `input`."""
         return []
 
     def reads_ahead(self, name: str) -> bool:

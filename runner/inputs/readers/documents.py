@@ -1,6 +1,6 @@
 """Formats in which a file is a row: documents and images."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import IO, Any, ClassVar, Literal, Self
 
 import pyarrow as pa
@@ -29,6 +29,7 @@ LISTED = {b"rowmill": b"listed images"}
 # The usual size of a page's picture. The scan, which sizes the parts, draws none.
 _PICTURE_BYTES = 256 << 10
 _WITHOUT_BLANKS = 'To leave blank pages out, set input.where: "text is not null".'
+_ONE_ENCODING = "That key applies to every file, so if the others differ, save this one as UTF-8."
 PictureUse = Literal["model", "table"] | None
 
 
@@ -52,11 +53,8 @@ class DocumentReader(RecordReader):
         return reader
 
     @classmethod
-    def version(cls, job: Job, paths: Iterable[str]) -> list[str]:
-        use = _picture_use(job)
-        # A plan without this mark has kept the blank pages that input.where leaves out, and so has other rows.
-        filters_pages = job.input.where and any(map(is_named_pdf, paths))
-        return ([use] if use else []) + (["blank pages"] if filters_pages else [])
+    def version(cls, job: Job) -> list[str]:
+        return [use] if (use := _picture_use(job)) else []
 
     def reads_ahead(self, name: str) -> bool:
         return is_named_pdf(name)
@@ -71,7 +69,7 @@ class DocumentReader(RecordReader):
         page = {self._page_column(name): 1} if "page" in map(fold, self._settings.id_column) else {}
         chunks, size = [], 0
         row: Values = RowError(
-            "bad_encoding", "the bytes are no text in its encoding. Remove it, or set input.encoding."
+            "bad_encoding", "the bytes are no text in its encoding. Remove it, or set input.encoding.", _ONE_ENCODING
         )
         try:
             for chunk in TextFile(stream, name, self._settings.encoding, self.notices).chunks():

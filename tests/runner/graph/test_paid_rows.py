@@ -169,3 +169,9 @@ def test_a_removed_step_is_out_of_date_once_its_source_changes(mill):
     for name in ("judge", "last"):
         with pytest.raises(JobError, match="out of date"):
             open_output(mill.folder / "out" / name).table()
+
+
+def test_a_function_that_is_not_given_the_rows_position_is_not_called_again_when_that_moves(mill):
+    tidy = {"python": "tidy.py:tidy", "input": {"keep_columns": ["id", "draft_token_ids"]}}
+    run_job(job(mill, steps := {"draft": {}, "tidy": tidy}, ROWS[1:]))
+    assert computed(run_job(job(mill, steps)), "draft", "tidy") == [1, 1]

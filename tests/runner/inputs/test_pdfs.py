@@ -118,6 +118,21 @@ def test_a_condition_leaves_out_blank_pages_and_no_damaged_file(mill, docs):
         assert [text.startswith("bad_row") for *_, text in rows] == [page in (3, None) for page in pages]
 
 
+@pytest.mark.parametrize(
+    ("where", "paths"),
+    [
+        ("PATH like '%.txt' and path <> 'text.txt'", ["a.txt"]),
+        ("path like '%.pdf'", ["b.pdf"]),
+        ("path = 'a.txt' and length(text) > 1", ["a.txt", "b.pdf", "text.txt"]),
+        ("path = 'a.txt' and concat(*columns(*)) <> ''", ["a.txt", "b.pdf", "text.txt"]),
+    ],
+)
+def test_a_condition_on_the_path_alone_leaves_out_unreadable_files(docs, where, paths):
+    for name, data in {"a.txt": "plain", "b.pdf": b"", "text.txt": "Привет мир".encode("cp1251")}.items():
+        written(docs, name, data)
+    assert [path for path, *_ in rows_of(docs, where=where)] == paths
+
+
 def test_pdfs_in_a_folder_of_no_stated_format_name_the_one_that_reads_them(docs):
     written(docs, "a.PDF", b"")
     with pytest.raises(JobError, match=r"docs has PDFs.*set input\.format: documents"):
