@@ -28,7 +28,7 @@ _MESSAGES = {
     "skipped_pdfs": "PDFs are skipped, such as {}. Set input.format: documents to read their pages.",
     "skipped_unlisted": "files are not in their table's own index and are skipped, such as {}. "
     "Name one in input.uri to read it.",
-    "guessed_encoding": "files are not valid UTF-8 and are read as Windows-1252, such as {}. "
+    "guessed_encoding": "files are not UTF-8, and their encoding is a guess, such as {}. "
     "If their text looks garbled, set input.encoding.",
     "nan_values": "values are NaN and are read as null, first in {}. Put quotes around one that is meant as text.",
     "mixed_columns": "columns hold values of several types and are written as text, such as {}. "

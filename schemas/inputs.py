@@ -51,7 +51,7 @@ class Input(StorageSection):
     catalog: Catalog | None = Field(None, repr=False, exclude_if=lambda catalog: catalog is None)
     """An Iceberg catalogue, as pyiceberg's properties or a name in .pyiceberg.yaml. Credentials are never stored."""
     encoding: Name = "auto"
-    """The encoding of a text format. `auto` finds UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    """The encoding of a text format. `auto` finds UTF-8, UTF-16 and UTF-32, and guesses any other."""
     delimiter: Auto | Annotated[str, Field(min_length=1, max_length=1)] = "auto"
     """CSV only. `auto` finds a comma, semicolon, tab or bar."""
     quoting: Auto | Literal[False] = "auto"

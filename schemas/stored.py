@@ -269,6 +269,8 @@ class Plan(Versioned):
     rules_version: int = 0
     # About the input's files and values.
     notices: dict[str, Notice] = {}
+    # See `InputScan.encodings`. None: not known, so the input must be scanned.
+    encodings: tuple[str, ...] | None = ()
     # Text columns that hold lists as JSON, each with whether it also has texts that only look like lists.
     lists_as_text: dict[str, bool] = {}
     # Whether any prompt has an image. None: an earlier release did not look.

@@ -193,6 +193,8 @@ class TableStage(Stage):
         manifest = self.folder.readable_manifest() if self.folder.exists(PLAN) else None
         if not manifest or manifest.snapshots != self._snapshots:
             return False
+        if self.folder.require_plan().encodings is None:
+            return False
         if manifest.plan_id != self._plan_id or (options.retry_errors and manifest.rows_failed):
             return False
         has_files = all(map(self.folder.exists, self.side_files))
@@ -213,10 +215,8 @@ class TableStage(Stage):
         if earlier and earlier.id == self._plan_id and files is not None and not options.retry_errors:
             footers, sound = sound_footers(self.folder, earlier, (), range(earlier.parts))
             if len(finished_parts(earlier, footers)) == earlier.parts:
-                begin(
-                    self.folder,
-                    plan := earlier.model_copy(update={"job": self._settings, "snapshots": self._snapshots}),
-                )
+                current = {"job": self._settings, "snapshots": self._snapshots, "encodings": self._encodings}
+                begin(self.folder, plan := earlier.model_copy(update=current))
                 return self._commit(plan, self._record(), sound, files)
         self.folder.mark_stale()
         self.shared_folders, self.is_limited = options.shared_folders(self._fingerprint.id), options.is_limited
@@ -278,9 +278,20 @@ class TableStage(Stage):
         return Fingerprint(id=digest(digests), digests=digests, shown={kind: self._settings[kind]})
 
     @cached_property
+    def _encodings(self) -> tuple[str, ...]:
+        """See `InputScan.encodings`. The sources are not read if the folder's plan is of the same files."""
+        earlier = self.folder.plan()
+        if earlier and earlier.encodings is not None and earlier.id == self._id_under(earlier.encodings):
+            return earlier.encodings
+        return tuple(encoding for source in self.sources.values() for encoding in source.scan.encodings)
+
+    @cached_property
     def _plan_id(self) -> str:
-        sources = {name: source.version for name, source in self.sources.items()}
-        return digest(self.definition(), sources, self.job.output.prefix, self.job.output.rows_per_part, RULES_VERSION)
+        return self._id_under(self._encodings)
+
+    def _id_under(self, encodings: tuple[str, ...]) -> str:
+        sources, output = {name: source.version for name, source in self.sources.items()}, self.job.output
+        return digest(self.definition(), sources, output.prefix, output.rows_per_part, RULES_VERSION, *encodings)
 
     @property
     def _reads_nothing(self) -> bool:
@@ -309,6 +320,7 @@ class TableStage(Stage):
             results_per_row=1,
             rows_per_part=auto_rows_per_part(rows, size) if asked == "auto" else asked,
             rows_read=rows_read,
+            encodings=self._encodings,
             rules_version=RULES_VERSION,
             notices=notices if rows or self._reads_nothing else notices | notice("empty_step", 0),
         )

@@ -36,6 +36,7 @@ from rowmill.runner.inputs.splits import (
 )
 from rowmill.runner.inputs.streams import is_web
 from rowmill.runner.notices import counted
+from rowmill.schemas.encodings import WESTERN
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
 from rowmill.schemas.stored import FileContent, ModelPin, Snapshot
@@ -212,7 +213,10 @@ class Inputs:
         if (kept := self._settings.keep_columns) != "all":
             for name in set(schema.names).difference(kept):
                 del reader.notices["mixed_columns", repr(name)]
-        return InputScan(rows, schema, size, files, counted(reader.notices), reader.lists_as_text(), reader.may_vary)
+        guessed = reader.guessed_encodings
+        notices = counted(reader.notices) | counted({("guessed_encoding", _examples_of(guessed)): len(guessed)})
+        encodings = tuple(sorted(set(guessed.values()) - {WESTERN}))
+        return InputScan(rows, schema, size, files, notices, reader.lists_as_text(), encodings, reader.may_vary)
 
     def _scan_selected(self, scan: InputScan) -> InputScan:
         """A second pass for input.where and input.chunk, which need the types from the first."""
@@ -233,7 +237,9 @@ class Inputs:
                 size += pieces.size
             left_out += len(batch) - len(kept)
         rows, notices = sum(file.rows for file in files), scan.notices | counted({("filtered_rows", ""): left_out})
-        return InputScan(rows, selection.schema, size, files, notices, scan.lists_as_text, scan.may_vary, selection)
+        return InputScan(
+            rows, selection.schema, size, files, notices, scan.lists_as_text, scan.encodings, scan.may_vary, selection
+        )
 
     def _filter(
         self, selection: Selection, columns: Collection[str], entries: Sequence[Any] = ()
@@ -311,6 +317,12 @@ class Inputs:
             if getattr(self._settings, key) not in ("auto", ()) and key not in READERS[name].settings:
                 raise JobError(f"input.{key}: it does not apply to {name} files. Remove it.")
         return name
+
+
+def _examples_of(guessed: dict[str, str]) -> str:
+    """Each guessed encoding, with the first file that has it."""
+    first_files = {encoding: name for name, encoding in reversed(guessed.items())}
+    return ", ".join(f"{encoding} for {posixpath.basename(name)}" for encoding, name in sorted(first_files.items()))
 
 
 class _FileScanner:

@@ -55,8 +55,11 @@ class InputScan:
     # Ends with the file in which input.limit is reached.
     files: Sequence[FileScan]
     notices: Notices
-    # See `Reader.lists_as_text` and `Reader.may_vary`.
+    # See `Reader.lists_as_text`.
     lists_as_text: dict[str, bool]
+    # The code pages other than Windows-1252 that were guessed for files, sorted.
+    encodings: tuple[str, ...]
+    # See `Reader.may_vary`.
     may_vary: bool
     selection: Selection | None = None
 

@@ -101,6 +101,9 @@ def _changes_to_plan(plan: Plan) -> Iterator[tuple[str, Any]]:
     }:
         marked = {name: source.model_copy(update={"covers": _FIRST_FILES}) for name, source in first.items()}
         yield "model", plan.model.model_copy(update=marked)
+    if "encodings" not in plan.model_fields_set and not all(stamp.path.endswith(".parquet") for stamp in plan.inputs):
+        # Windows-1252 was the only guess, also for Central European text.
+        yield "encodings", None
 
 
 def _ran_on_jax(record: PartFooter | Manifest) -> bool:

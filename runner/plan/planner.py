@@ -91,7 +91,8 @@ class PlannedJob:
             self.was_complete and earlier and manifest and (earlier.id, earlier.notices) == (plan.id, plan.notices)
         ):
             return False
-        return earlier.snapshots == plan.snapshots and is_settled(self.job, self.folder, manifest, plan.job)
+        is_same = (earlier.snapshots, earlier.encodings) == (plan.snapshots, plan.encodings)
+        return is_same and is_settled(self.job, self.folder, manifest, plan.job)
 
     def stored_parts(self, share: Container[int]) -> tuple[dict[str, PartFooter | None], set[FileStamp]]:
         """The footers in data/, with None for a damaged part of `share`, and the stamps of parts known to be sound."""
@@ -264,6 +265,7 @@ def _plan(model: ResolvedModel, source: ScannedInput, linked_files: str, earlier
         related=tuple(old.model_copy(update={"shown": {}}) for old in related.values()),
         rules_version=RULES_VERSION,
         notices=source.notices,
+        encodings=source.encodings,
         lists_as_text=(source.known or source.scan).lists_as_text,
         has_images=model.has_images,
         embedding_width=earlier.embedding_width if earlier else 0,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from typing import Any
 
 from rowmill.runner.inputs.files import Inputs
 from rowmill.runner.inputs.listing import SKIPPED
@@ -33,7 +34,7 @@ class ScannedInput:
         self._site, self._earlier = site, earlier
         self.files = open_inputs(job, folder.uri, earlier.model if earlier else None)
         settings = job.input.model_dump(mode="json", exclude=ACCESS_KEYS, exclude_defaults=True)
-        self.layout = self._layout(digest(settings, job.output.prefix, *self.files.version), was_complete)
+        self.layout, self.encodings = self._layout([settings, job.output.prefix, *self.files.version], was_complete)
         self.is_unchanged = bool(earlier and (earlier.inputs, earlier.layout) == (self.files.stamps, self.layout))
         # The earlier plan, if what it says of the input still holds.
         self.known = earlier if earlier and self.is_unchanged and earlier.rules_version == RULES_VERSION else None
@@ -41,19 +42,23 @@ class ScannedInput:
         schema = input_schema(self.known) if self.known else None
         self.schema = self._scan.schema if schema is None or self.files.respells(schema) else schema
 
-    def _layout(self, of_settings: str, was_complete: bool) -> str:
-        """A digest of how the files become rows. Where the settings alone do not decide that, the counts are in it."""
+    def _layout(self, settings: list[Any], was_complete: bool) -> tuple[str, tuple[str, ...]]:
+        """A digest of how the files become rows, and the guessed encodings, which are in it.
 
-        def with_counts(contents: Sequence[FileContent]) -> str:
-            return digest(of_settings, [file.rows for file in contents])
+        Where the settings and the encodings do not decide the rows, their counts are in it too.
+        """
+
+        def layouts(encodings: Sequence[str], contents: Sequence[FileContent]) -> tuple[str, str]:
+            of_settings = digest(*settings, *encodings)
+            return of_settings, digest(of_settings, [file.rows for file in contents])
 
         earlier = self._earlier
-        is_settled = (
-            earlier and was_complete and (earlier.inputs, earlier.rules_version) == (self.files.stamps, RULES_VERSION)
-        )
-        if earlier and is_settled and earlier.layout in (of_settings, with_counts(earlier.contents)):
-            return earlier.layout
-        return with_counts(self._scan.contents) if self._scan.may_vary else of_settings
+        if earlier and was_complete and earlier.encodings is not None:
+            is_settled = (earlier.inputs, earlier.rules_version) == (self.files.stamps, RULES_VERSION)
+            if is_settled and earlier.layout in layouts(earlier.encodings, earlier.contents):
+                return earlier.layout, earlier.encodings
+        of_settings, with_counts = layouts(self._scan.encodings, self._scan.contents)
+        return with_counts if self._scan.may_vary else of_settings, self._scan.encodings
 
     @property
     def scan(self) -> InputScan:

@@ -10,12 +10,15 @@ _POLISH = "Nie można otworzyć pliku, ponieważ ścieżka jest błędna. Prosz�
 _CZECH = "Příliš žluťoučký kůň úpěl ďábelské ódy. Děkujeme za váš příspěvek, odpověď přijde během týdne."
 _RUSSIAN = "Съешь же ещё этих мягких французских булок, да выпей чаю."
 _JAPANESE = "次の文章を三つの文に要約してください。"
+# Each text with its encoding, under the name that a notice gives it.
 OTHER_CODE_PAGES = [
     (_POLISH, "cp1250"),
     (_POLISH, "iso8859-2"),
     (_CZECH, "cp1250"),
+    ("Pijamalı hasta yağız şoföre çabucak güvendi. Dosya açılamadı, bağlantıyı değiştirip yeniden başlatın.", "cp1254"),
+    ("Lūdzu, mēģiniet vēlreiz vēlāk, jo šī datne pašlaik nav pieejama un tās saturs ir bojāts vai dzēsts.", "cp1257"),
     (_RUSSIAN, "cp1251"),
-    (_RUSSIAN, "koi8-r"),
+    (_RUSSIAN, "koi8-u"),
     ("Άνοιξε το αρχείο και γράψε μια σύντομη περίληψη του κειμένου.", "cp1253"),
     ("אנא סכמו את הטקסט הבא בשלושה משפטים קצרים.", "cp1255"),
     ("يرجى تلخيص النص التالي في ثلاث جمل قصيرة.", "cp1256"),

@@ -80,6 +80,8 @@ class Reader:
         self.guesses: list[str] = []
         # Counts of what was changed or may have been misread.
         self.notices: Counter[Note] = Counter()
+        # By a file's name: the code page that was guessed for it.
+        self.guessed_encodings: dict[str, str] = {}
         # Whether another scan of the same files may count other rows, as where a parser ran out of time.
         self.may_vary = False
 

@@ -44,7 +44,7 @@ class CsvReader(GridReader):
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
         csv.field_size_limit(limits.ROW_BYTES)
-        file = TextFile(stream, name, self._settings.encoding, self.notices, entry and entry.line)
+        file = TextFile(stream, name, self._settings.encoding, self.guessed_encodings, entry and entry.line)
         file.drop_code_fence()
         # The blocks that the parser has begun, to find the seek point of each batch.
         blocks: deque[Block] = deque()

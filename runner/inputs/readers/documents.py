@@ -72,7 +72,7 @@ class DocumentReader(RecordReader):
             "bad_encoding", "the bytes are no text in its encoding. Remove it, or set input.encoding.", _ONE_ENCODING
         )
         try:
-            for chunk in TextFile(stream, name, self._settings.encoding, self.notices).chunks():
+            for chunk in TextFile(stream, name, self._settings.encoding, self.guessed_encodings).chunks():
                 chunks.append(chunk)
                 if (size := size + len(chunk)) > limits.ROW_BYTES:
                     break

@@ -38,7 +38,7 @@ class JsonlReader(RecordReader):
     settings = ("encoding",)
 
     def read(self, stream: IO[bytes], name: str, columns: Collection[str], entry: Any = None) -> Iterator[RecordBatch]:
-        file = TextFile(stream, name, self._settings.encoding, self.notices, entry)
+        file = TextFile(stream, name, self._settings.encoding, self.guessed_encodings, entry)
         file.drop_code_fence()
         if not entry and (comments := _LEADING_COMMENTS.match(file.first_chunk)):
             file.drop_start(comments.end())

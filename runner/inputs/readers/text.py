@@ -2,9 +2,7 @@
 
 import codecs
 import io
-import posixpath
 import re
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -13,8 +11,7 @@ from typing import IO, Any
 from rowmill.runner.inputs.readers import limits
 from rowmill.runner.inputs.readers.base import BATCH_ROWS, Values
 from rowmill.runner.inputs.readers.records import RecordBatch, RecordReader, bad_encoding
-from rowmill.runner.notices import Note
-from rowmill.schemas.encodings import WESTERN, detect_encoding, without_code_fence
+from rowmill.schemas.encodings import WESTERN, detect_encoding, is_garbled_as_western, without_code_fence
 from rowmill.schemas.errors import JobError
 
 _CHUNK_BYTES = 1 << 20
@@ -25,9 +22,10 @@ _OTHER_FORMATS = {
     b"PAR1\x15": "a Parquet file",
     b"ARROW1\x00": "an Arrow file",
 }
-_NAME_ENCODING = "Set input.encoding, such as cp1251, shift_jis or gbk. With utf-8, only rows with bad bytes fail."
+_NAME_ENCODING = "Set input.encoding. With utf-8, only rows with bad bytes fail."
+_ONE_BYTE_ENCODINGS = ("iso8859", "cp125")
 # In these, reading can begin at any line, and a line's text tells how many bytes it had.
-_SEEKABLE_ENCODINGS = ("utf-8", "ascii", "iso8859", "cp125")
+_SEEKABLE_ENCODINGS = ("utf-8", "ascii", *_ONE_BYTE_ENCODINGS)
 
 
 @dataclass
@@ -66,15 +64,15 @@ class _Decoder:
     As a method of `TextFile`, the generator would form a cycle with it, which keeps a half-read file and its buffers.
     """
 
-    def __init__(self, name: str, encoding: _Encoding, notices: Counter[Note]) -> None:
-        self._name, self._encoding, self._notices = name, encoding, notices
+    def __init__(self, name: str, encoding: _Encoding, guessed: dict[str, str]) -> None:
+        self._name, self._encoding, self._guessed = name, encoding, guessed
 
     def chunks(self, stream: IO[bytes], detect: bool, is_first: bool) -> Iterator[str]:
         encoding, chunk = self._encoding, stream.read(_CHUNK_BYTES)
         if is_first and (kind := next((kind for magic, kind in _OTHER_FORMATS.items() if chunk.startswith(magic)), "")):
             raise JobError(f"{self._name}: it is {kind}, not text. Correct its extension or input.format.")
         # A file without a byte-order mark does not say which UTF-16 it has.
-        if encoding.name == "utf-16" and (detected := detect_encoding(chunk) or "").startswith("utf-16"):
+        if encoding.name == "utf-16" and (detected := detect_encoding(chunk)).startswith("utf-16"):
             encoding.name = detected
         decoder = codecs.getincrementaldecoder(encoding.name)("surrogateescape")
         try:
@@ -83,7 +81,7 @@ class _Decoder:
                     chunk += stream.read(1024)  # So that the word which decides is not cut off.
                     encoding.name = self._detect(chunk, is_first)
                     decoder = codecs.getincrementaldecoder(encoding.name)("surrogateescape")
-                    detect = encoding.name == WESTERN  # The rest may yet be something else.
+                    detect = encoding.name.startswith(_ONE_BYTE_ENCODINGS)  # The rest may yet be something else.
                 yield decoder.decode(chunk)
                 chunk, is_first = stream.read(_CHUNK_BYTES), False
             yield decoder.decode(b"", final=True)
@@ -93,34 +91,44 @@ class _Decoder:
             ) from None
 
     def _detect(self, chunk: bytes, is_first: bool) -> str:
-        """The encoding from `chunk` on. Raises JobError if none fits, or the chunk contradicts the earlier ones."""
-        is_western = self._encoding.name == WESTERN
+        """The encoding from `chunk` on. Raises JobError if the chunk contradicts the guess for the earlier ones."""
+        earlier = self._encoding.name
         # Only at the start of a file can zero bytes mean UTF-16.
         detected = detect_encoding(chunk if is_first else chunk.replace(b"\0", b" "))
-        if is_western and detected == "utf-8":
+        if earlier == "utf-8":
+            if detected == WESTERN and is_garbled_as_western(chunk):
+                raise JobError(
+                    f"{self._name}: it is neither UTF-8 nor Windows-1252. Set input.encoding, "
+                    "such as mac_roman for an export from a Mac, or cp850 for one from DOS."
+                )
+            if not detected.startswith("utf"):
+                self._guessed[self._name] = detected
+            return detected
+        if detected == "utf-8":
             raise JobError(f"{self._name}: parts of it are UTF-8, and parts are not. {_NAME_ENCODING}")
-        # In a long Western file, a chunk may by chance have a few odd signs and no other byte outside ASCII.
-        if is_western and len(chunk) - len(chunk.decode("ascii", "ignore")) <= _MAX_ODD_BYTES:
-            return WESTERN
-        if detected is None:
-            raise JobError(f"{self._name}: it is neither Unicode nor Windows-1252. {_NAME_ENCODING}")
-        if detected == WESTERN and not is_western:
-            self._notices["guessed_encoding", posixpath.basename(self._name)] += 1
-        return detected
+        # A few accents are taken for Western. They cannot overturn a guess, but a Western start may have had too few.
+        if earlier == WESTERN != detected and len(chunk) - len(chunk.decode("ascii", "ignore")) > _MAX_ODD_BYTES:
+            raise JobError(
+                f"{self._name}: its start looks like {earlier}, and a later part like {detected}. {_NAME_ENCODING}"
+            )
+        return earlier
 
 
 class TextFile:
-    """A text file, from its start or from `entry`. An invalid byte becomes a lone surrogate: see `has_bad_bytes`."""
+    """A text file, from its start or from `entry`. An invalid byte becomes a lone surrogate: see `has_bad_bytes`.
+
+    A code page that had to be guessed is entered in `guessed`, under the file's name.
+    """
 
     def __init__(
-        self, stream: IO[bytes], name: str, encoding: str, notices: Counter[Note], entry: LineEntry | None = None
+        self, stream: IO[bytes], name: str, encoding: str, guessed: dict[str, str], entry: LineEntry | None = None
     ) -> None:
         self._name, self._seekable = name, stream.seekable()
         codec = "utf-8" if encoding == "auto" else codecs.lookup(encoding).name.removesuffix("-sig")
         self._entry = entry or LineEntry(_Encoding(codec))
         if entry:
             stream.seek(entry.offset)
-        decoder = _Decoder(name, self._entry.encoding, notices)
+        decoder = _Decoder(name, self._entry.encoding, guessed)
         self._chunks = decoder.chunks(stream, detect=encoding == "auto" and not entry, is_first=not self._entry.offset)
         self.first_chunk = next(self._chunks, "")
         if not entry and self.first_chunk.startswith("\ufeff"):
@@ -219,5 +227,5 @@ class TextReader(RecordReader):
         def row(line: str, number: int) -> Values:
             return bad_encoding(number) if has_bad_bytes(line) else {column: line.rstrip("\r\n")}
 
-        file = TextFile(stream, name, self._settings.encoding, self.notices, entry)
+        file = TextFile(stream, name, self._settings.encoding, self.guessed_encodings, entry)
         return line_batches(file.blocks(), row)

@@ -25,7 +25,6 @@ from tests.support.texts import byte_level_tokenizer
 CHAT = [{"role": "user", "content": "a"}]
 # The input file, what it holds, the advice, and the settings that follow it.
 FILES = [
-    ("a.csv", b"prompt\n" + "Привет мир".encode("cp1251"), "Set input.encoding", {"encoding": "cp1251"}),
     ("a.csv", 'prompt,n\n"a,1\nb,2\n', "set input.quoting: false", {"quoting": False}),
     ("a.csv", "a,b;c\n1,2;3\n", "Set input.delimiter", {"delimiter": ";"}),
     ("a.csv", "Title\n\nname\na\nb\n", "Set input.header_row", {"header_row": 3}),

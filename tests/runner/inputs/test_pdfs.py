@@ -128,7 +128,7 @@ def test_a_condition_leaves_out_blank_pages_and_no_damaged_file(mill, docs):
     ],
 )
 def test_a_condition_on_the_path_alone_leaves_out_unreadable_files(docs, where, paths):
-    for name, data in {"a.txt": "plain", "b.pdf": b"", "text.txt": "Привет мир".encode("cp1251")}.items():
+    for name, data in {"a.txt": "plain", "b.pdf": b"", "text.txt": bytes(64)}.items():
         written(docs, name, data)
     assert [path for path, *_ in rows_of(docs, where=where)] == paths
 

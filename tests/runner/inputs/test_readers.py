@@ -6,6 +6,7 @@ import io
 import json
 import lzma
 import re
+import sys
 import weakref
 import zipfile
 from datetime import date, datetime
@@ -238,54 +239,47 @@ def test_a_file_that_is_read_as_windows_1252_gets_a_notice(tmp_path):
     assert open_inputs(str(path)).scan().notices["guessed_encoding"].count == 1
 
 
-@pytest.mark.parametrize("text", ["café", "It’s naïve", "perché così", "5 € each"])  # noqa: RUF001
-@pytest.mark.parametrize("bad", [b"caf\xe9", b"\xff", b"cut \xc3"])
-def test_a_bad_byte_among_utf8_garbles_no_accent(tmp_path, text, bad):
-    assert read(written(tmp_path, "a.txt", bad + f"\n{text}\n".encode()))[0] == ["bad_encoding", {"text": text}]
+@pytest.mark.parametrize("count", [1, 5])
+def test_bad_bytes_among_utf8_garble_no_accent(tmp_path, count):
+    path = written(tmp_path, "a.txt", b"caf\xe9\n" * count + "café\n".encode() + b"caf\xe9\n" * (count - 1))
+    assert [row for row in read(path)[0] if row != "bad_encoding"] == [{"text": "café"}]
 
 
 @pytest.mark.parametrize(("text", "encoding"), OTHER_CODE_PAGES, ids=[name for _, name in OTHER_CODE_PAGES])
-def test_another_code_page_must_be_named(tmp_path, text, encoding):
-    path = written(tmp_path, "a.tsv", ("text\n" + "plain\n" * 500 + text).encode(encoding))
-    with pytest.raises(JobError, match=r"Set input\.encoding"):
-        read(path)
-    assert read(path, encoding=encoding)[0][-1] == {"text": text}
+def test_another_code_page_is_guessed_and_named(tmp_path, text, encoding):
+    path = written(tmp_path, "a.tsv", ("text\n" + "plain\n" * 50 + text).encode(encoding))
+    assert read(path)[0][-1] == {"text": text}
+    assert f"{encoding} for a.tsv" in open_inputs(str(path)).scan().notices["guessed_encoding"].message
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Да", "cp1251"), ("猫", "shift_jis"), ("£5", "cp1252"), ("yağız", "cp1254"), ("Zoë à", "mac_roman")],  # noqa: RUF001
-)
+@pytest.mark.parametrize(("text", "encoding"), [("Да", "cp1251"), ("猫", "shift_jis"), ("Zoë à", "mac_roman")])
 def test_the_setting_settles_what_no_guess_can(tmp_path, text, encoding):
     assert read(written(tmp_path, "a.txt", text.encode(encoding)), encoding=encoding)[0] == [{"text": text}]
 
 
-def test_a_byte_order_mark_outweighs_bad_bytes(tmp_path):
-    rows = read(written(tmp_path, "a.csv", b"\xef\xbb\xbfq\nplain\nun caf\xe9\nun th\xe9\n"))[0]
-    assert rows == [{"q": "plain"}, "bad_encoding", "bad_encoding"]
+@pytest.mark.parametrize("encoding", ["mac_roman", "cp850"])
+@pytest.mark.parametrize("text", ["Le café est fermé", "Käse für Müller", "José está aquí"])
+def test_mac_roman_and_dos_are_not_taken_for_windows_1252(tmp_path, text, encoding):
+    with pytest.raises(JobError, match=r"Set input\.encoding, such as mac_roman"):
+        read(written(tmp_path, "a.txt", text.encode(encoding)))
+    assert read(written(tmp_path, "b.txt", text.encode("cp1252")))[0] == [{"text": text}]
 
 
 def test_a_byte_that_windows_1252_lacks_spoils_one_row(tmp_path):
-    rows = read(written(tmp_path, "a.txt", "le café du coin\n".encode("cp1252") * 300 + b"said\x9d\n"))[0]
-    assert rows == [{"text": "le café du coin"}] * 300 + ["bad_encoding"]
+    rows = read(written(tmp_path, "a.txt", "señor à côté\n".encode("cp1252") * 3 + b"said\x9d\n"))[0]
+    assert rows == [{"text": "señor à côté"}] * 3 + ["bad_encoding"]
+
+
+def test_without_the_detector_an_encoding_must_be_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardetng_py.detector", None)
+    with pytest.raises(JobError, match=r"input\.encoding: .* not installed"):
+        read(path := written(tmp_path, "a.txt", b"caf\xe9"))
+    assert read(path, encoding="cp1252")[0] == [{"text": "café"}]
 
 
 @pytest.mark.parametrize("text", WESTERN)
 def test_a_short_line_in_windows_1252(tmp_path, text):
-    line = f"What does {text} mean?"
-    assert read(written(tmp_path, "a.txt", line.encode("cp1252")))[0] == [{"text": line}]
-
-
-def test_a_table_of_prices_in_windows_1252(tmp_path):
-    rows = read(written(tmp_path, "a.csv", ("item,net,gross\n" + "Green tea,£5.00,£6.00\n" * 50).encode("cp1252")))[0]
-    assert rows == [{"item": "Green tea", "net": "£5.00", "gross": "£6.00"}] * 50
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("start", ["", "a"])
-def test_utf16_with_characters_of_four_bytes_throughout(tmp_path, encoding, start):
-    lines = [start + "so good 😊 and 😊"] + ["very nice 😊 yes 😊"] * 30_000
-    assert [row["text"] for row in read(written(tmp_path, "a.txt", "\n".join(lines).encode(encoding)))[0]] == lines
+    assert read(written(tmp_path, "a.txt", text.encode("cp1252")))[0] == [{"text": text}]
 
 
 def test_a_stray_zero_byte_makes_no_utf16(tmp_path):
@@ -299,6 +293,13 @@ def test_another_script_after_a_long_western_start(tmp_path):
     with pytest.raises(JobError, match=r"Set input\.encoding"):
         read(written(tmp_path, "a.txt", start + "次の文章を要約してください。".encode("shift_jis")))
     assert read(written(tmp_path, "a.txt", start + "¾cup".encode("cp1252")))[0][-1] == {"text": "¾cup"}
+
+
+def test_a_few_accents_do_not_overturn_a_guess(tmp_path):
+    text = OTHER_CODE_PAGES[0][0] + "\n" + ("x" * 99 + "\n") * 12_000
+    assert read(written(tmp_path, "a.txt", (text + "koń").encode("cp1250")))[0][-1] == {"text": "koń"}
+    with pytest.raises(JobError, match="parts of it are UTF-8"):
+        read(written(tmp_path, "a.txt", text.encode("cp1250") + "koń".encode()))
 
 
 def test_windows_1252_after_a_long_start_in_ascii(tmp_path):
@@ -431,6 +432,31 @@ def test_a_half_read_file_is_let_go_without_a_collection(kind, text):
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("text", ["café", "It’s naïve", "perché così", "5 € each"])  # noqa: RUF001
+@pytest.mark.parametrize("bad", [b"caf\xe9", b"\xff", b"cut \xc3"])
+def test_a_bad_byte_among_utf8_garbles_no_accent(tmp_path, text, bad):
+    assert read(written(tmp_path, "a.txt", bad + f"\n{text}\n".encode()))[0] == ["bad_encoding", {"text": text}]
+
+
+def test_a_byte_order_mark_outweighs_bad_bytes(tmp_path):
+    rows = read(written(tmp_path, "a.csv", b"\xef\xbb\xbfq\nplain\nun caf\xe9\nun th\xe9\n"))[0]
+    assert rows == [{"q": "plain"}, "bad_encoding", "bad_encoding"]
+
+
+@pytest.mark.parametrize("item", ["Green tea", "Café crème"])
+@pytest.mark.parametrize("value", ["£5.00", "€5.00", "±0.5", "5°C", "5 m²", "5 µg", "3×4"])  # noqa: RUF001
+def test_a_table_of_signs_in_windows_1252(tmp_path, item, value):
+    path = written(tmp_path, "a.csv", ("item,net,gross\n" + f"{item},{value},{value}\n" * 50).encode("cp1252"))
+    assert read(path)[0] == [{"item": item, "net": value, "gross": value}] * 50
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("start", ["", "a"])
+def test_utf16_with_characters_of_four_bytes_throughout(tmp_path, encoding, start):
+    lines = [start + "so good 😊 and 😊"] + ["very nice 😊 yes 😊"] * 30_000
+    assert [row["text"] for row in read(written(tmp_path, "a.txt", "\n".join(lines).encode(encoding)))[0]] == lines
 
 
 def test_comments_above_a_header_whose_columns_the_job_does_not_name(tmp_path):

@@ -12,6 +12,7 @@ from rowmill.runner.cli import main
 from rowmill.runner.inputs import listing
 from rowmill.schemas import JobError, load_job
 from rowmill.schemas.stored import FORMAT_VERSION, Plan
+from tests.support.encodings import OTHER_CODE_PAGES
 from tests.support.mill import read_output
 
 STORED = Path(__file__).parents[2] / "stored"
@@ -167,6 +168,26 @@ def test_a_half_finished_matrix_of_steps_resumes_to_the_same_bits(grid):
     assert tables_of(grid) == before
 
 
+@pytest.mark.parametrize("steps", [None, {"all": {"sql": "select * from input"}, "ask": {}}], ids=["job", "steps"])
+@pytest.mark.parametrize(
+    ("text", "encoding", "misread"), [(*OTHER_CODE_PAGES[0], 1), ("café", "cp1252", 0)], ids=["pl", "fr"]
+)
+def test_rows_that_were_misread_as_windows_1252_are_computed_again(mill, monkeypatch, steps, text, encoding, misread):
+    (mill.folder / "a.tsv").write_text(f"prompt\nplain\n{text}\nmore\n", encoding)
+    job = mill.job(out="out", input={"uri": "a.tsv"}, **{"steps": steps} if steps else {})
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("rowmill.runner.inputs.readers.text.detect_encoding", lambda _: "cp1252")
+        run_job(job)
+    for path in (mill.folder / "out").rglob("plan.json"):
+        fields = json.loads(path.read_text())
+        path.write_text(json.dumps({key: fields[key] for key in fields.keys() - {"encodings", "checksum"}}))
+    result = run_job(job)
+    last = result.steps["ask"] if steps else result
+    assert (read_output(last.output)["prompt"].to_pylist(), last.rows_computed) == (["plain", text, "more"], misread)
+    monkeypatch.setattr("rowmill.runner.inputs.readers.text.detect_encoding", None)  # Nothing is read again.
+    assert run_job(job).rows_computed == 0
+
+
 def test_a_file_that_the_first_release_did_not_pin_counts_once_it_changes(mill):
     mill.model = shutil.copytree(mill.model, mill.folder / "model")
     path = mill.run(["a"], "out").folder / "_rowmill/plan.json"
@@ -178,16 +199,3 @@ def test_a_file_that_the_first_release_did_not_pin_counts_once_it_changes(mill):
     (mill.model / "dict.txt").write_text("changed")
     with pytest.raises(JobError, match="tokenizer was"):
         mill.run(["a", "b"], "out")
-
-
-@pytest.mark.parametrize("steps", [None, {"all": {"sql": "select * from input"}, "ask": {}}], ids=["job", "steps"])
-def test_naming_the_encoding_computes_only_the_rows_that_were_misread(mill, steps):
-    (mill.folder / "a.tsv").write_text("prompt\nplain\nbir dağ köyü\nmore\n", "cp1254")
-    extra = {"steps": steps} if steps else {}
-    run_job(mill.job(out="out", input={"uri": "a.tsv"}, **extra))
-    result = run_job(mill.job(out="out", input={"uri": "a.tsv", "encoding": "cp1254"}, **extra))
-    last = result.steps["ask"] if steps else result
-    assert (read_output(last.output)["prompt"].to_pylist(), last.rows_computed) == (
-        ["plain", "bir dağ köyü", "more"],
-        1,
-    )
