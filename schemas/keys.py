@@ -31,8 +31,6 @@ PATH_KEYS = (
     "episode.mcp.cwd",
 )
 HUB_OR_PATH_KEYS = ("model.uri", "model.tokenizer", "model.adapter", "input.chunk.tokenizer")
-# The extension that tells a model file from a hub name.
-GGUF = ".gguf"
 # Keys that name a function or a class as FILE:NAME, or a whole file of functions.
 PYTHON_KEYS = ("metrics.function", "python", "episode.tools", "episode.environment")
 # Keys that hold the properties of an Iceberg catalogue.
@@ -80,3 +78,8 @@ def leaves(container: Any, key: Key = ()) -> Iterator[tuple[Any, Any, Key]]:
             yield from leaves(value, (*key, str(name)))
         else:
             yield container, name, (*key, str(name))
+
+
+def is_gguf(uri: str) -> bool:
+    """Whether a model's URI names a GGUF file, and so neither a folder nor a model on the hub."""
+    return uri.lower().endswith(".gguf")

@@ -18,13 +18,13 @@ from rowmill.schemas.job import Job
 from rowmill.schemas.keys import (
     CATALOG_KEYS,
     FALLBACK,
-    GGUF,
     HUB_OR_PATH_KEYS,
     PATH_KEYS,
     PYTHON_KEYS,
     Key,
     dotted,
     is_data,
+    is_gguf,
     is_literal,
     leaves,
     setting_of,
@@ -106,7 +106,7 @@ def _locate_paths(values: dict[str, Any], layer: Layer) -> None:
             text = str(container[name])
             path = locate(text, _folder_of(key, layer, written))
             is_path = dotted(key) not in HUB_OR_PATH_KEYS or text.startswith((".", "~"))
-            if is_path or (os.path.isfile(path) and text.endswith(GGUF)) or os.path.isdir(path):  # noqa: PTH112, PTH113  Unlike pathlib, they never raise.
+            if is_path or (os.path.isfile(path) and is_gguf(text)) or os.path.isdir(path):  # noqa: PTH112, PTH113  Unlike pathlib, they never raise.
                 container[name] = path
 
 

@@ -12,7 +12,7 @@ from rowmill.backends.filesystems import cache_folder, file_version, open_filesy
 from rowmill.backends.model import file_kinds
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RunError
-from rowmill.schemas.keys import GGUF
+from rowmill.schemas.keys import is_gguf
 from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import FileStamp, Source
 
@@ -25,7 +25,7 @@ def pin(key: str, source: Source, markers: tuple[str, ...], options: dict[str, A
     if source.revision:
         raise JobError(f"model.revision: {source.uri} is a folder, and only hub models have revisions. Remove the key.")
     filesystem, folder = _open(key, source, options)
-    is_file = source.uri.endswith(GGUF)
+    is_file = is_gguf(source.uri)
     listing = _list_file(key, filesystem, folder, Path(source.uri).name) if is_file else _list(filesystem, folder)
     if not is_file and (not listing or (markers and listing.keys().isdisjoint([*markers, "shard_0"]))):
         cause = f"{folder} has no {markers[0]}" if listing else f"there is no folder {folder}"
@@ -77,7 +77,7 @@ def _list(filesystem: Any, folder: str) -> dict[str, Any]:
 
 def _open(key: str, source: Source, options: dict[str, Any]) -> tuple[Any, str]:
     filesystem, path = open_filesystem(key, source.uri, options)
-    if source.uri.endswith(GGUF):
+    if is_gguf(source.uri):
         if source.subfolder:
             raise JobError(f"model.subfolder: {source.uri} is a file. Remove the key.")
         return filesystem, path.rpartition("/")[0]

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from rowmill.backends.model import file_kinds
 from rowmill.schemas.errors import JobError, RunError, describe
-from rowmill.schemas.keys import GGUF
+from rowmill.schemas.keys import is_gguf
 from rowmill.schemas.stored import Source
 
 _SMALL_FILES = [pattern for pattern in file_kinds.PATTERNS if not file_kinds.holds_tensors(pattern)]
 
 
 def is_hub_name(uri: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", uri) is not None and not (uri.endswith(GGUF) or Path(uri).is_dir())
+    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", uri) is not None and not (is_gguf(uri) or Path(uri).is_dir())
 
 
 def pin(key: str, source: Source, markers: tuple[str, ...], earlier: Source | None) -> Source:

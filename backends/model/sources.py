@@ -10,7 +10,7 @@ from rowmill.backends.types.execution import ModelFiles
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.job import Job
-from rowmill.schemas.keys import GGUF, HUB_OR_PATH_KEYS
+from rowmill.schemas.keys import HUB_OR_PATH_KEYS, is_gguf
 from rowmill.schemas.public import hider
 from rowmill.schemas.retries import retried
 from rowmill.schemas.stored import ModelPin, Source
@@ -27,7 +27,7 @@ def content_of(source: Source, kind: str) -> str:
     """A string that changes whenever the source's files of that kind do, such as "weights" or "tokenizer"."""
     if source.commit:
         return "/".join(filter(None, [source.commit, source.subfolder]))
-    if source.uri.endswith(GGUF):
+    if is_gguf(source.uri):
         return digest(*source.digests.values())
     counted = {name: content for name, content in source.digests.items() if source.adopted.get(name) != content}
     return digest({name: content for name, content in counted.items() if (kind_of(name) or "weights") == kind})
@@ -92,7 +92,7 @@ class ModelSources:
         if source.commit:
             return hub.fetch(key, source, tensors, adapter)
         folder = folders.fetch(key, source, tensors, adapter, self._job.model.storage_options)
-        if source.uri.endswith(GGUF):
+        if is_gguf(source.uri):
             ((name, content),) = source.digests.items()
             return gguf_files.as_folder(folder / name, content)
         return folder

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from rowmill.runner.graph.model_stage import ModelStage
 from rowmill.runner.graph.nearest import NearestStage
 from rowmill.runner.graph.overview import OverviewFolder
 from rowmill.runner.graph.python import PythonStage
+from rowmill.runner.graph.removed import withdraw_readers
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.stage import RunOptions, Stage, redacted
@@ -32,7 +32,7 @@ from rowmill.runner.output.head import first_rows
 from rowmill.runner.output.results import Results
 from rowmill.runner.plan.recordings import with_default_task
 from rowmill.runner.tasks.costs import has_costs
-from rowmill.schemas.errors import BudgetError, ClaimError, PendingError, RowmillError, RunError
+from rowmill.schemas.errors import BudgetError, ClaimError, JobError, PendingError, RowmillError, RunError
 from rowmill.schemas.inputs import Input
 from rowmill.schemas.job import Job
 from rowmill.schemas.steps import INPUT, Step, Steps, TableJob, is_sql, names_tables, nearest_of
@@ -193,6 +193,8 @@ class JobGraph:
         except RowmillError as error:
             if self._is_disturbed(committed, results):
                 return False
+            if isinstance(error, JobError) and overview.has_begun:
+                overview.note_failure(step.name, str(error).removeprefix(f"step {step.name}: "))
             # A Python step in which every row failed has none of the columns that later steps expect.
             if spoilt := [name for name, result in results.items() if result.rows_failed == result.rows > 0]:
                 cause = f"Every row of step {spoilt[0]} failed, which may be the cause. See `rowmill show --errors`."
@@ -234,22 +236,8 @@ class JobGraph:
             self.options.before_write(None)
             self.overview.begin()
             self.withdraw(outdated)
-            self._withdraw_removed(self.overview.folder, {step.name, *(later.name for later in outdated)})
+            withdraw_readers(self.overview.folder, self.steps, [step.name, *(later.name for later in outdated)])
         return None
-
-    def _withdraw_removed(self, folder: OutputFolder, changing: set[str]) -> None:
-        """Mark as out of date the folders of steps that the job no longer has, if they read a `changing` step."""
-        plans = {name: folder.member(name).plan() for name in folder.subfolders() if name not in self.steps}
-        # A step's input files are OUT/SOURCE/data/PART.
-        sources = {
-            name: {PurePosixPath(file.path).parent.parent.name for file in plan.inputs}
-            for name, plan in plans.items()
-            if plan
-        }
-        while names := [name for name, read in sources.items() if read & changing and name not in changing]:
-            changing.update(names)
-            for name in names:
-                folder.member(name).mark_stale()
 
     def _report(self, overview: OverviewFolder) -> dict[str, bytes]:
         self.options.before_write(None)

@@ -64,6 +64,7 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
             failed[combination.name] = error
     shared = share_steps(overview.folder, graphs)
     numbered, pause = list(enumerate(_by_model(combinations), 1)), pauses()
+    first_with_error: dict[str, int] = {}
     # Each round submits or collects the batches of all combinations, so that the provider works on them together.
     while numbered:
         for number, combination in numbered:
@@ -77,8 +78,10 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
                 raise
             except RowmillError as error:
                 failed[name] = error
-            if name in failed and not isinstance(failed[name], PendingError) and (done or number < len(combinations)):
-                logger.error("{}", failed[name])
+            if name in failed and not isinstance(failed[name], PendingError):
+                first = first_with_error.setdefault(str(failed[name]), number)
+                if done or number < len(combinations):  # Or else it is raised below.
+                    logger.error("{}", failed[name] if first == number else f"It fails as combination {first} did")
             shared.forget(name)
         if not (pending := sum(isinstance(error, PendingError) for error in failed.values())):
             break
@@ -91,7 +94,8 @@ def run_matrix(matrix: Matrix, options: RunOptions) -> RunResult:
         # A batch that ends may free the money that another combination lacked.
         numbered = [one for one in numbered if isinstance(failed.get(one[1].name), PendingError | BudgetError)]
     if not done:
-        raise failed[combination.name]
+        last, label = failed[combination.name], label_of(combination.name, combination.values)
+        raise last if len(first_with_error) == 1 else type(last)(f"Every combination failed. With {label}: {last}")
     finished = [combination for combination in combinations if combination.name in done]
     # A combination that ended before an earlier one may be charged for replies that this one now holds too.
     for name in (combination.name for combination in finished if graphs[combination.name].is_mischarged()):

@@ -3,8 +3,10 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
+from rowmill.runner.graph.removed import withdraw_behind_input
 from rowmill.runner.graph.result import RunResult, located
 from rowmill.runner.notices import as_data, merge_notices
 from rowmill.runner.output.folder import MATRIX_RESULTS, OVERVIEW, PLAN, REPORT, SUCCESS, OutputFolder
@@ -13,7 +15,7 @@ from rowmill.runner.output.matrix_report import MatrixSummary, ValueLabels, matr
 from rowmill.runner.output.report import LocalPaths, page
 from rowmill.runner.output.status import members_of, named_metrics, read_status
 from rowmill.schemas.digests import digest
-from rowmill.schemas.errors import JobError
+from rowmill.schemas.errors import JobError, RowmillError
 from rowmill.schemas.job import Job, redact
 from rowmill.schemas.public import public_settings
 from rowmill.schemas.stored import LEVELS, Member, Notice, Overview
@@ -42,22 +44,30 @@ class OverviewFolder:
         self.folder.write_record(OVERVIEW, self._record)
         self.has_begun = True
 
+    def note_failure(self, name: str, error: str) -> None:
+        """Record the error of a member that ends the run, for `status`. A failure to write must not hide that error."""
+        with suppress(RowmillError):
+            self.folder.write_record(OVERVIEW, self._with_errors({name: error}))
+
     def finish(self, errors: dict[str, str], files: Callable[[], dict[str, bytes]]) -> None:
         """Write `files()` and the record, unless nothing has changed. `errors` are those of the members that failed."""
-        folder = self.folder
-        members = tuple(member.model_copy(update={"error": errors.get(member.name)}) for member in self._record.members)
-        self._record = self._record.model_copy(update={"members": members})
+        folder, self._record = self.folder, self._with_errors(errors)
         written = None
         # Another run of the job may commit a member, and write its own record, before this one's lands.
         while (final := self._record.model_copy(update={"digest": folder.members_digest(self._record)})) != written:
             if final == folder.overview() and folder.exists(SUCCESS) and folder.exists(REPORT):
                 return
             self.begin()
+            withdraw_behind_input(folder, [member.name for member in final.members if not member.error])
             for name, data in files().items():
                 folder.write(name, data)
             folder.write_record(OVERVIEW, written := final)
         if not errors:
             folder.write(SUCCESS, b"")
+
+    def _with_errors(self, errors: dict[str, str]) -> Overview:
+        members = tuple(member.model_copy(update={"error": errors.get(member.name)}) for member in self._record.members)
+        return self._record.model_copy(update={"members": members})
 
     def report(
         self, jobs: Sequence[Job], title: str, rows: Sequence[Row] = (), summary: MatrixSummary | None = None

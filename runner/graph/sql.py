@@ -22,7 +22,7 @@ from rowmill.runner.graph.sql_columns import (
 from rowmill.runner.graph.table_stage import Made, NamedTablesStage, RowSource
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.inputs.identity import upstream_error
-from rowmill.runner.inputs.readers.records import is_blank
+from rowmill.runner.inputs.readers.records import is_blank_row
 from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
 from rowmill.runner.inputs.sql_meaning import OrderCheck, time_zone
 from rowmill.runner.notices import Note, Notices, counted
@@ -165,7 +165,7 @@ class SqlStage(NamedTablesStage):
         try:
             for batch in source.batches(loaded.names):
                 if unread := [row for row in batch.values(()) if isinstance(row, RowError)]:
-                    place = " For SQL, `input` is at the top of the file." if is_blank(unread[0]) else ""
+                    place = " For SQL, `input` is at the top of the file." if is_blank_row(unread[0]) else ""
                     raise JobError(f"input.uri: SQL cannot pass a bad line on: {unread[0].reason}{place}")
                 pairs = zip(batch.arrays(source.scan.schema), loaded, strict=True)
                 arrays = [self._load(array, field, field.name in passed_on) for array, field in pairs]

@@ -13,7 +13,7 @@ from rowmill.runner.inputs.columns import is_text, require_column
 from rowmill.runner.inputs.conditions import RowFilter
 from rowmill.runner.inputs.identity import stays_failed
 from rowmill.runner.inputs.readers.base import BATCH_BYTES, BATCH_ROWS, Batch, Values
-from rowmill.runner.inputs.readers.records import is_blank
+from rowmill.runner.inputs.readers.records import is_blank_row
 from rowmill.schemas.errors import JobError, RowError
 from rowmill.schemas.inputs import CHUNK_COLUMNS, Input
 
@@ -97,7 +97,7 @@ class Selection:
         holds = self._condition.holds(batch.arrays(self._condition.schema), len(batch))
         errors = batch.values(self._settings.error_columns)
         failed = [
-            not (self._judges_unread or is_blank(row))
+            not (self._judges_unread or is_blank_row(row))
             if isinstance(row, RowError)
             else stays_failed(row, self._settings)
             for row in errors

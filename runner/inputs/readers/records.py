@@ -24,25 +24,25 @@ class _UnreadRow(RowError):
 
     constants: dict[str, Any]
     # Whether the cells that it lacks are known to be null.
-    is_blank = False
+    is_blank_row = False
 
     @classmethod
     def of(cls, error: RowError, file: str, constants: dict[str, Any]) -> Self:
         row = cls(error.args[0], f"in {file}, {error.args[1]}", error.note)
-        row.constants, row.is_blank = constants | getattr(error, "constants", {}), is_blank(error)
+        row.constants, row.is_blank_row = constants | getattr(error, "constants", {}), is_blank_row(error)
         return row
 
 
 def blank_row(error: RowError, cells: dict[str, Any]) -> RowError:
     """A row that was read, and fails since it has nothing but these `cells`. The output still shows them."""
     row = _UnreadRow(error.args[0], error.args[1], error.note)
-    row.constants, row.is_blank = cells, True
+    row.constants, row.is_blank_row = cells, True
     return row
 
 
-def is_blank(error: RowError) -> bool:
+def is_blank_row(error: RowError) -> bool:
     """Whether a failed row is a `blank_row`, which a condition can judge like any other."""
-    return isinstance(error, _UnreadRow) and error.is_blank
+    return isinstance(error, _UnreadRow) and error.is_blank_row
 
 
 @dataclass(frozen=True)

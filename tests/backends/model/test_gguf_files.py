@@ -69,11 +69,11 @@ def test_a_real_model_chats_as_from_its_own_files(mill):
 
 
 def test_a_file_in_storage_is_pinned_by_its_content(mill, zoo):
-    model = {"uri": "memory://models/a.gguf", "quantize": "int8"}
-    MemoryFileSystem().pipe_file("/models/a.gguf", written(mill).read_bytes())
+    model = {"uri": "memory://models/a.GGUF", "quantize": "int8"}
+    MemoryFileSystem().pipe_file("/models/a.GGUF", written(mill).read_bytes())
     assert mill.run(TINY_PROMPTS, "out", model=model).result.reproducibility == "row"
     assert crosscheck(load_job(mill.job(model=model)), 3)["ok"]
-    MemoryFileSystem().pipe_file("/models/a.gguf", written(mill, zoo.folder("llama", seed=1)).read_bytes())
+    MemoryFileSystem().pipe_file("/models/a.GGUF", written(mill, zoo.folder("llama", seed=1)).read_bytes())
     with pytest.raises(JobError, match="weights was"):
         mill.run(out="out", model=model)
 

@@ -56,6 +56,17 @@ def test_a_failure_leaves_the_others_and_a_new_value_computes_only_itself(mill, 
     assert len(output.table()) == 2 and output.status["complete"]
 
 
+def test_if_all_fail_an_error_is_told_once_and_the_last_names_its_combination(hashing_mill, log):
+    def run(**matrix):
+        run_job(hashing_mill.job(id_rows([1]), "out", matrix={"prompt.tokens_column": ["a"], **matrix}))
+
+    with pytest.raises(JobError, match=r"^prompt.tokens_column: .*'a'"):
+        run(**{"sampling.max_new_tokens": [1, 2, 3]})
+    assert sum("'a'" in line for line in log) == 1 and "It fails as combination 1 did" in log
+    with pytest.raises(JobError, match=r"^Every combination failed. With prompt.tokens_column=b: .*'b'"):
+        run(**{"prompt.tokens_column": ["a", "b"]})
+
+
 @pytest.mark.slow
 def test_a_matrix_over_steps(mill):
     steps = {"first": {"prompt": {"column": "q"}}, "pick": JOB | {"prompt": {"column": "first_text"}}}

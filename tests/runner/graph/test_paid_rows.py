@@ -1,5 +1,7 @@
 """No row that a model has computed is thrown away or computed twice, and a shrinking input is still refused."""
 
+from pathlib import Path
+
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
@@ -40,6 +42,10 @@ def job(mill, steps, rows=ROWS, out="out", limit=None, **sections):
 
 def computed(result, *names):
     return [result.steps[name].rows_computed for name in names]
+
+
+def stale(folder, names):
+    return [name for name in names if open_output(folder / name).status["stale"]]
 
 
 @pytest.mark.slow
@@ -169,6 +175,38 @@ def test_a_removed_step_is_out_of_date_once_its_source_changes(mill):
     for name in ("judge", "last"):
         with pytest.raises(JobError, match="out of date"):
             open_output(mill.folder / "out" / name).table()
+
+
+def test_a_removed_step_is_out_of_date_once_the_input_that_it_read_changes(mill):
+    mill.write_rows(ROWS, "other.jsonl")
+    removed = {
+        "side": {"from": "input"},
+        "after": {"sql": "from side"},
+        "apart": {"input": {"uri": "other.jsonl"}, "prompt": {"tokens_column": "ids"}},
+    }
+    run_job(job(mill, {"draft": {}} | removed, ROWS[:11]))
+    run_job(job(mill, {"draft": {}}, ROWS[:11]))
+    assert stale(mill.folder / "out", removed) == []
+    run_job(job(mill, {"draft": {}}))
+    assert stale(mill.folder / "out", removed) == ["side", "after"]
+    assert computed(run_job(job(mill, {"draft": {}} | removed)), "side", "apart") == [1, 0]
+
+
+@pytest.mark.parametrize("steps", [None, {"draft": {}, "last": {"sql": "from draft"}}], ids=["job", "steps"])
+def test_a_combination_that_has_left_the_matrix_is_out_of_date_once_the_input_changes(mill, steps):
+    def run(lengths, rows):
+        matrix = {"matrix": {"sampling.max_new_tokens": lengths}} | ({"steps": steps} if steps else {})
+        return list(run_job(mill.job(rows, "out", input={"id_column": "id"}, **matrix)).combinations.values())
+
+    left = Path(run([1, 2], ROWS[:11])[1].output)
+    run([1], ROWS[:11])
+    assert len(open_output(left).table()) == 11
+    run([1], ROWS)
+    assert not open_output(left).status["complete"] and not list(left.rglob("_SUCCESS"))
+    with pytest.raises(JobError, match="is unfinished" if steps else "out of date"):
+        open_output(left).table()
+    back = run([1, 2], ROWS)[1]
+    assert (back.steps.get("draft", back).rows_computed, len(back.table())) == (1, 12)
 
 
 def test_a_function_that_is_not_given_the_rows_position_is_not_called_again_when_that_moves(mill):

@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import subprocess
 import tempfile
 
@@ -9,6 +10,7 @@ from rowmill.runner import verify_output
 from rowmill.runner.cli import main
 from rowmill.runner.execute.spool import scratch_folder
 from rowmill.schemas import JobError
+from tests.support.hashing import id_rows
 from tests.support.mill import ROWMILL
 
 ROWS = [{"id": 1, "text": "'); drop table input; --"}, {"id": 2, "text": "select * from read_text('rows.jsonl')"}]
@@ -129,3 +131,18 @@ def test_a_query_over_failed_rows_says_so(mill, capsys, log, query, failed, noti
     last = mill.steps(["the mill", {"prompt": None}], {"a": {}, "b": {"sql": query}}).steps["b"]
     assert (last.rows_failed, {code: notice["count"] for code, notice in last.notices.items()}) == (failed, notices)
     assert main(["show", last.output, "--errors"]) == 0 and f"{failed} failed rows" in capsys.readouterr().out
+
+
+def test_status_gives_a_querys_error_until_it_is_mended(hashing_mill, capsys):
+    def run(condition):
+        hashing_mill.steps(id_rows([1, 2]), {"draft": {}, "kept": {"sql": f"from draft where {condition}"}})
+
+    def printed_status():
+        assert main(["status", str(hashing_mill.folder / "out")]) == 0
+        return capsys.readouterr().out
+
+    with pytest.raises(JobError):
+        run("error('no ' || id)")
+    assert re.search(r"step kept\n  state +failed: sql: .*no 1", printed_status())
+    run("true")
+    assert "failed:" not in printed_status()
