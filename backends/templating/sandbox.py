@@ -1,12 +1,12 @@
 """A Jinja sandbox that charges every step to the row's budget, and never prints an object's memory address."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import islice
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, meta, nodes
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.runtime import BlockReference, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Cycler, Joiner, Namespace
@@ -164,6 +164,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return BUDGET.weigh(_guarded(super().call_binop(context, operator, left, right), operator))
 
 
+@lru_cache(maxsize=64)
+def _compile(source: str, sandbox: Sandbox) -> tuple[nodes.Template, Template, frozenset[str]]:
+    """A template's syntax tree, metered code and variables. Each step and combination asks for them several times."""
+    tree = sandbox.parse(source)
+    compiled = sandbox.from_string(_Metering().visit(sandbox.parse(source)).set_environment(sandbox))
+    compiled.globals = dict(compiled.globals)  # Each render copies them, which is slow for a ChainMap.
+    return tree, compiled, frozenset(meta.find_undeclared_variables(tree))
+
+
 class BoundedTemplate:
     """A compiled template that renders under the budget. `key` names its setting in errors."""
 
@@ -176,9 +185,7 @@ class BoundedTemplate:
                     f"{key}: it has over {_MAX_CHARACTERS:,} characters or {_MAX_TOKENS:,} Jinja tokens. "
                     "Keep data in the input."
                 )
-            self.tree = sandbox.parse(source)
-            self._compiled = sandbox.from_string(_Metering().visit(sandbox.parse(source)).set_environment(sandbox))
-            self.variables = meta.find_undeclared_variables(self.tree)
+            self.tree, self._compiled, self.variables = _compile(source, sandbox)
         except (RecursionError, SyntaxError, MemoryError):
             raise JobError(
                 f"{key}: the template is nested too deeply. Use fewer brackets, blocks or filters in a row."
@@ -188,7 +195,6 @@ class BoundedTemplate:
         except TemplateError as error:
             line = getattr(error, "lineno", 1)
             raise JobError(f"{key}: line {line} of the template is not valid Jinja: {describe(error)}.") from None
-        self._compiled.globals = dict(self._compiled.globals)  # Each render copies them, which is slow for a ChainMap.
 
     def render(self, variables: dict[str, Any], row: dict[str, Any]) -> str:
         """Render with `variables`. The limits grow with the size of `row`."""

@@ -23,7 +23,7 @@ from rowmill.runner.graph.table_stage import Made, NamedTablesStage, RowSource
 from rowmill.runner.inputs.columns import is_text
 from rowmill.runner.inputs.identity import upstream_error
 from rowmill.runner.inputs.readers.records import is_blank_row
-from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, sql_errors, table_names
+from rowmill.runner.inputs.sql import connect, map_leaves, parse_query, session, sql_errors, table_names
 from rowmill.runner.inputs.sql_meaning import OrderCheck, time_zone
 from rowmill.runner.notices import Note, Notices, counted
 from rowmill.schemas.digests import digest
@@ -123,9 +123,9 @@ class SqlStage(NamedTablesStage):
         self._order.check_fields(field for name in self.tables for field in schemas[name])
         # The input fields by the name and type that DuckDB sees. DuckDB renames `ID` beside `id` to `ID_1`.
         inputs: defaultdict[tuple[str, pa.DataType], list[tuple[str, pa.Field]]] = defaultdict(list)
-        with sql_errors("sql"), connect(zone=(zone := self._zone(schemas))) as connection:
+        with sql_errors("sql"), session(zone := self._zone(schemas)) as connection:
             for name, loaded in self._loaded(schemas).items():
-                _create(connection, name, pa.Table.from_batches([], loaded))
+                _create(connection, name, pa.Table.from_batches([], loaded), "temporary table")
                 for seen, field in zip(_schema_of(connection.table(name)), schemas[name], strict=False):
                     inputs[seen.name.casefold(), seen.type].append((seen.name, field))
             relation = connection.sql(self._query)
@@ -207,8 +207,8 @@ def _schema_of(relation: Any) -> pa.Schema:
     return relation.limit(0).to_arrow_table().schema
 
 
-def _create(connection: Any, name: str, rows: Any) -> None:
+def _create(connection: Any, name: str, rows: Any, kind: str = "table") -> None:
     """`name` needs no escaping, since a step's name is a plain word."""
     connection.register("_rows", rows)
-    connection.execute(f'create table "{name}" as from _rows')
+    connection.execute(f'create {kind} "{name}" as from _rows')
     connection.unregister("_rows")

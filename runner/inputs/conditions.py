@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rowmill.runner.inputs.sql import Node, connect, parse_query, readable, sql_errors
+from rowmill.runner.inputs.sql import Node, parse_query, readable, session, sql_errors
 from rowmill.runner.inputs.sql_meaning import OrderCheck, time_zone
 from rowmill.schemas.errors import JobError
 
@@ -58,7 +58,7 @@ class RowFilter:
 
     @cached_property
     def _connection(self) -> Any:
-        return connect(zone=self._zone)
+        return session(self._zone)
 
     def _run(self, query: str, table: pa.Table) -> pa.Table:
         with sql_errors(self._key):

@@ -40,9 +40,19 @@ def connect(scratch: str | None = None, zone: str = "UTC") -> Any:
 
     database = f"{scratch}/tables.duckdb" if scratch else ":memory:"
     connection = duckdb.connect(database, config=_SETTINGS)
-    connection.execute("set TimeZone = ?", [f"GMT{zone}" if zone.startswith(("+", "-")) else zone])
+    connection.execute("set global TimeZone = ?", [f"GMT{zone}" if zone.startswith(("+", "-")) else zone])
     connection.execute("set enable_progress_bar = false; set lock_configuration = true")
     return connection
+
+
+def session(zone: str = "UTC") -> Any:
+    """A connection for temporary tables and views, which no other sees. Unlike a new database, it opens at once."""
+    return _shared_database(zone).cursor()
+
+
+@lru_cache(maxsize=4)
+def _shared_database(zone: str) -> Any:
+    return connect(zone=zone)
 
 
 def readable(table: pa.Table) -> pa.Table:
@@ -84,6 +94,7 @@ def sql_errors(key: str) -> Iterator[None]:
             raise
         raise KeyboardInterrupt from None
     except (duckdb.Error, OSError) as error:  # Arrow raises the errors of a running query as OSError.
+        _shared_database.cache_clear()  # After some errors, DuckDB refuses all further queries.
         if _DISK_FAULT.search(str(error)):
             raise RunError(f"{key}: {describe(error)}. Make room in the temporary folder, or set TMPDIR.") from None
         reason, fix = describe(type(error)(str(error).partition("\n\nLINE")[0])), "Mend the SQL."
@@ -114,10 +125,9 @@ def parse_query(key: str, query: str, tables: Collection[str]) -> list[Node]:
     return nodes
 
 
-@lru_cache(maxsize=256)
 def _syntax_tree(query: str) -> str:
-    """As JSON. A run asks several times for each query, and a connection takes far longer than the parse."""
-    with connect() as connection:
+    """DuckDB's parse of a query, as JSON."""
+    with session() as connection:
         return connection.execute("select json_serialize_sql(?)", [query]).fetchone()[0]
 
 
@@ -153,6 +163,6 @@ def _check(key: str, node: Node) -> None:
 
 @cache
 def _volatile() -> frozenset[str]:
-    with connect() as connection:
+    with session() as connection:
         names = connection.execute("select function_name from duckdb_functions() where stability = 'VOLATILE'")
         return frozenset(name for (name,) in names.fetchall()) - {"error"}

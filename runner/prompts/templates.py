@@ -124,7 +124,7 @@ class Template:
     def variables(self) -> set[str]:
         """The columns that the template names."""
         fields = {field for field in self._fields_of("row") if field is not None}
-        return self._variables - {"row", "params"} | fields
+        return fields | (self._variables - {"row", "params"})
 
     def columns(self, schema: pa.Schema) -> set[str]:
         """The input columns that the template reads. Refuses any that `schema` lacks."""

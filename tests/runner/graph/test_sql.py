@@ -9,6 +9,7 @@ import pytest
 from rowmill.runner import verify_output
 from rowmill.runner.cli import main
 from rowmill.runner.execute.spool import scratch_folder
+from rowmill.runner.inputs.sql import session, sql_errors
 from rowmill.schemas import JobError
 from tests.support.hashing import id_rows
 from tests.support.mill import ROWMILL
@@ -146,3 +147,11 @@ def test_status_gives_a_querys_error_until_it_is_mended(hashing_mill, capsys):
     assert re.search(r"step kept\n  state +failed: sql: .*no 1", printed_status())
     run("true")
     assert "failed:" not in printed_status()
+
+
+def test_sessions_see_no_table_of_another_and_outlive_its_error():
+    first, second = session("Asia/Tokyo"), session("Asia/Tokyo")
+    first.execute("create temporary table rows as select 1")
+    with pytest.raises(JobError, match="rows does not exist"), sql_errors("sql"):
+        second.execute("from rows")
+    assert first.sql("select *, current_setting('TimeZone') from rows").fetchall() == [(1, "Asia/Tokyo")]
