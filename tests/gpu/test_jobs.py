@@ -70,7 +70,7 @@ def test_images(on_cuda, trusting_mill, zoo, family):
 @pytest.mark.parametrize(
     ("name", "task", "changes"),
     [
-        ("BertModel", {"kind": "embed", "pooling": "mean"}, {}),
+        slow("BertModel", {"kind": "embed", "pooling": "mean"}, {}),
         slow("ModernBertModel", {"kind": "embed", "pooling": "cls", "normalize": True}, {}),
         slow("RobertaForSequenceClassification", {"kind": "classify"}, {}),
         ("BertForSequenceClassification", {"kind": "classify", "pair_column": "other"}, {}),
@@ -176,6 +176,7 @@ def test_tasks_equal_those_on_the_cpu(on_cuda, mill, zoo, family, sections, colu
     assert found == [pytest.approx(each, abs=TOLERANCE) for each in expected]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -24,6 +24,7 @@ JOB = {"model": {"dtype": HALF_TYPES[0]}, "hardware": {"accelerator": "cuda", "d
 ROWS = ["the mill", "a river"]
 
 
+@pytest.mark.slow
 def test_a_collection_during_each_capture_destroys_no_graph(trusting_mill, gpu, monkeypatch):
     """The first job's graphs are garbage by then. Destroying one would spoil the capture."""
     capture, graphs, destroyed = type(gpu).capture, [], []

@@ -16,6 +16,7 @@ from jupyter_client.manager import start_new_kernel
 from rowmill.runner import Engine, open_output, plan_job, run_job
 from rowmill.runner.execute.local import LocalExecutor
 from rowmill.schemas import JobError
+from tests.support.marks import slow
 
 ROWS = [{"q": "the mill", "n": 1}, {"q": "a wheel", "n": 2}]
 FRAMES = {
@@ -69,8 +70,12 @@ def test_mistakes(mill, sections, data, message):
         run_job(job_of(mill, **sections), data=data)
 
 
-@pytest.mark.parametrize("fewest", [20_000, pytest.param(0, marks=pytest.mark.slow)], ids=["replica", "worker"])
-def test_an_engine_keeps_its_model_across_tasks_and_outlives_a_lost_one(spawning_mill, monkeypatch, log, fewest):
+@pytest.mark.parametrize(
+    ("fewest", "is_lost"), [(20_000, False), slow(20_000, True), slow(0, True)], ids=["kept", "replica", "worker"]
+)
+def test_an_engine_keeps_its_model_across_tasks_and_outlives_a_lost_one(
+    spawning_mill, monkeypatch, log, fewest, is_lost
+):
     def processes():
         return set(psutil.Process().children()) - before
 
@@ -81,7 +86,8 @@ def test_an_engine_keeps_its_model_across_tasks_and_outlives_a_lost_one(spawning
         tables = [engine.run(job, data=ROWS).table() for job in (generate, choose, generate)]
         assert tables[0] == tables[2] and sum(line.startswith("Loaded the model") for line in log) == 1
         (kept,) = processes()
-        kept.kill()
+        if is_lost:
+            kept.kill()
         assert engine.run(choose, data=ROWS).table() == tables[1]
     assert not processes()
 

@@ -180,6 +180,7 @@ def test_a_task_with_a_tool_has_equal_transcripts_at_1_and_32_connections(mill, 
     assert len({chat[-1]["content"] for chat, _ in runs[0].values()}) == 12
 
 
+@pytest.mark.slow
 def test_equal_calls_within_a_sample_draw_differently_and_repeat(mill, zoo, model_of):
     chat_model(mill, zoo)
 

@@ -20,6 +20,7 @@ def test_the_job_reference_is_current():
     assert PAGE.read_text() == current_page(), "run `make docs`"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_the_json_schema_takes_the_examples(example):
     assert not list(jsonschema.Draft202012Validator(job_file_schema()).iter_errors(yaml.safe_load(example.read_text())))

@@ -4,6 +4,7 @@ import pytest
 
 from rowmill.schemas import JobError, load_job
 from rowmill.schemas.patterns import Pattern
+from tests.support.marks import slow
 
 JOB = "input: {uri: i}\nmodel: {uri: m}\noutput: {uri: o}\n"
 DOUBLING = range(1, 40)
@@ -41,7 +42,7 @@ PAST_A_LIMIT = {
 }
 
 
-@pytest.mark.parametrize("kind", PAST_A_LIMIT)
+@pytest.mark.parametrize("kind", [slow(kind) if kind == "copies of a text" else kind for kind in PAST_A_LIMIT])
 def test_a_job_past_a_limit_is_refused(tmp_path, kind):
     text, cause = PAST_A_LIMIT[kind]
     (tmp_path / "job.yaml").write_text(JOB + text)

@@ -69,6 +69,7 @@ def test_a_memory_as_long_as_the_text_is_full_attention(mill, zoo, family):
     assert full == long != short
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", slow("gpt2")])
 def test_the_same_bits_with_samples_and_a_tight_cache(mill, zoo, family):
     sampling = {"max_new_tokens": 40, "temperature": 1, "n": 3}

@@ -201,6 +201,7 @@ def test_bfloat16(mill):
     assert run["out_logprob"] != pytest.approx(exact, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", slow_except(["sharded"], ["sharded", "pickled"]))
 def test_checkpoint_formats(mill, form):
     model = random_model("gptj").to(torch.bfloat16)

@@ -31,6 +31,7 @@ from tests.support.twin import use_torch_twin
 pytestmark = pytest.mark.usefixtures("in_float32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batching", slow_except(["packed"], ["packed", "left_pad"]))
 @pytest.mark.parametrize("model", slow_except([PYTHIA], [SMOLLM2, GPT2, PYTHIA]))
 def test_real_models(mill, model, batching):
@@ -58,6 +59,7 @@ def test_packed_families_past_their_window(mill, zoo, monkeypatch, family, path)
     assert_matches(run, reference(model, TINY_PROMPTS), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
     slow_except(

@@ -28,7 +28,7 @@ def verified(run):
     [
         ({"prefix_sharing": False}, {}, "prefix_sharing stays false"),
         pytest.param({}, {"prefix_sharing": False}, "prefix_sharing stays true", marks=pytest.mark.slow),
-        ({"cache_memory": "40KiB"}, {"cache_memory": "1GiB"}, "cache_memory stays 40960"),
+        slow({"cache_memory": "40KiB"}, {"cache_memory": "1GiB"}, "cache_memory stays 40960"),
         pytest.param({}, {"cache_memory": "40KiB"}, "cache_memory stays auto", marks=pytest.mark.slow),
         slow({"cache_memory": "40KiB"}, {}, None),
     ],

@@ -116,6 +116,7 @@ def test_an_altered_token_with_text_and_digests_redone(mill, monkeypatch, proces
     assert problem.startswith(f"{PART}, row 4: ")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sampling",
     [

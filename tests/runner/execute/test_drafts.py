@@ -38,7 +38,7 @@ def counts(run):
                 "top_logprobs": 2,
             }
         ),
-        {"temperature": 1, "regex": "((the|a) (mill|river)s? ){3,9}", "ignore_eos": False},
+        slow({"temperature": 1, "regex": "((the|a) (mill|river)s? ){3,9}", "ignore_eos": False}),
         {"temperature": 1, "stop": [" the", "er"], "ignore_eos": False},
         {"temperature": 1, "reasoning": {"start": "", "end": " the mill", "budget": 9}, "regex": "(a mill ){2,5}"}
         | {"ignore_eos": False},
@@ -59,6 +59,7 @@ def test_good_damaged_random_and_no_drafts_give_the_same_table(mill, monkeypatch
     assert found[1][0] - found[1][1] < 2 * plain.result.counters["tokens_generated"], "it did not back off"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", slow_except(["llama", "gemma4_text", "qwen3_next"], DECODERS))
 def test_each_architecture(mill, zoo, family):
     """A random model that takes its likeliest token soon repeats itself, so its own text is a good draft."""
@@ -121,6 +122,7 @@ def test_kill_9_while_drafting(mill):
     assert read_output(out) == expected
 
 
+@pytest.mark.slow
 def test_a_row_that_ends_on_a_rejected_draft_leaves_no_wrong_keys_in_the_cache(mill, monkeypatch):
     rows = [{"ids": [100 + row, 5, 6]} for row in range(48)]
     sampling = {"max_new_tokens": 12, "stop_token_ids": list(range(0, 320, 6))}

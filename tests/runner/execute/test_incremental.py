@@ -122,6 +122,7 @@ def test_the_last_share_completes_the_table(mill, batching):
     assert mill.run(ROWS, "out", shard=(8, 9), **settings).result.complete
 
 
+@pytest.mark.slow
 def test_shares_reuse_each_others_rows_after_an_insertion(mill):
     mill.run(ROWS, "out", **PARTS)
     runs = [mill.run([FRESH, *ROWS], "out", shard=(index, 2), **PARTS) for index in (0, 1)]

@@ -51,12 +51,14 @@ def test_another_limit_computes_only_the_rows_that_it_changes(mill, source, limi
     assert again(mill, source, ROWS, sampling=ENDING | {"max_new_tokens": limit}, **PARTS) == changed
 
 
+@pytest.mark.slow
 def test_another_overflow_computes_only_the_long_rows(mill, source):
     rows = [*ROWS, "flour " * 400]
     assert mill.run(rows, "first", **PARTS).result.rows_failed == 1
     assert again(mill, source, rows, prompt={"overflow": "truncate_left"}, **PARTS) == 1
 
 
+@pytest.mark.slow
 def test_a_limit_that_cuts_the_prompt_elsewhere_is_no_match(mill, source):
     rows, cut = ["flour and " * 200 + "bread"], {"overflow": "truncate_left"}
     stops = {"stop_token_ids": list(range(320))}

@@ -66,6 +66,7 @@ def test_a_turn_computes_only_its_new_tokens(mill, agent, family):
     assert run.result.counters["tokens_computed"] == run["out_prompt_tokens"][0] + len(run["out_token_ids"][0]) - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["mill", pytest.param("spawning_mill", marks=pytest.mark.slow)])
 def test_a_slow_tool_holds_up_no_other_row(request, agent, where):
     mill = request.getfixturevalue(where)

@@ -67,6 +67,7 @@ def test_only_an_edit_computes_the_rows_again(mill, source):
         )
 
 
+@pytest.mark.slow
 def test_a_new_process_finds_the_same_versions(mill):
     script = """
         import sys

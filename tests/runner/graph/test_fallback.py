@@ -337,6 +337,7 @@ def test_a_kill_at_any_write_resumes_to_the_same_table(hashed, change, kind, str
 PROMPTS = ["one", "two words", "word " * 300, "three more words", "and " * 400, "last"]
 
 
+@pytest.mark.slow
 def test_a_real_models_rows_have_the_bits_of_plain_jobs(mill, zoo):
     larger = str(zoo.folder("qwen2"))
     entry = {"when": ["prompt_too_long"], "model": {"uri": larger}, "prompt": {"overflow": "truncate_left"}}
@@ -363,6 +364,7 @@ def test_chunks_are_cut_once_for_all_attempts(mill):
     assert 2 < tried[1] < tried[0] and verify_output(done.folder)["ok"]
 
 
+@pytest.mark.slow
 def test_a_local_model_falls_back_to_a_server_and_the_reverse(mill):
     plain = {"input": {"id_column": None}}
     with mock_server(fault=lambda _, text: 400 if text == "last" else None) as server:

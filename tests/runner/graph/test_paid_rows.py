@@ -108,6 +108,7 @@ def test_an_input_that_shrinks_is_refused_and_the_folder_stays_as_it_was(mill, f
     assert run_job(job(mill, steps, ROWS[:4]), overwrite=True).rows == 4
 
 
+@pytest.mark.slow
 @with_each_step_between
 def test_combinations_that_agree_up_to_a_step_compute_it_once(mill, between, capsys):
     def run(seeds):

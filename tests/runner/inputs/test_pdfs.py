@@ -256,6 +256,7 @@ def test_editing_one_page_of_200_computes_one_row(mill, docs, calls):
     assert run["text"] == pages and run.result.rows_computed == 1 and calls == [None] * 2
 
 
+@pytest.mark.slow
 def test_a_picture_is_the_page_whatever_its_size(docs):
     write_scan(docs / "a.pdf", ["wheel"], (400, 500))
     for name, box in {"huge": (10**9, 10**9), "strip": (14400, 3), "tiny": (3, 3)}.items():

@@ -452,6 +452,7 @@ def test_a_table_of_signs_in_windows_1252(tmp_path, item, value):
     assert read(path)[0] == [{"item": item, "net": value, "gross": value}] * 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("start", ["", "a"])
 def test_utf16_with_characters_of_four_bytes_throughout(tmp_path, encoding, start):

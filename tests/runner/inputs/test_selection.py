@@ -130,6 +130,7 @@ def test_default_pieces_fit_the_embedder_with_their_template(mill, prompt):
     assert "".join(run["text"]) == "word " * 1200
 
 
+@pytest.mark.slow
 def test_a_danda_ends_a_sentence():
     sentence = "चक्की दिन भर चलती है। "
     tokens = len(AutoTokenizer.from_pretrained(MODELS[0]).tokenize(sentence))

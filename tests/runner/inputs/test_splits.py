@@ -77,6 +77,7 @@ def test_splits_in_any_order(tmp_path, monkeypatch, name):
     assert (longest_skip <= 1024) == (name in ENTERED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", slow("a.json"), slow("a.csv"), "a.parquet", "a.arrow"])
 def test_a_batch_of_wide_rows_is_short(tmp_path, name):
     """The cells are equal, so that Parquet's own sizes say nothing."""

@@ -56,6 +56,7 @@ def test_one_key_is_a_grid_by_metric_and_any_two_differ_as_compare_says(hashing_
     assert np.interp([float(mark[:-1]) for mark in marks], places, ticks) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_more_keys_have_one_across_and_their_values_stay_text(hashing_mill):
     result, page = run(hashing_mill, {"params.a": [MARKUP, "b"], "params.b": [True, False], "sampling.seed": [1, 2]})
     values = [figure(one.metrics[0]["value"]) for one in result.combinations.values()]
@@ -73,6 +74,7 @@ def test_values_that_differ_only_in_a_secret_each_have_their_row(hashing_mill):
     assert "hush" not in html.tostring(page, encoding=str)
 
 
+@pytest.mark.slow
 def test_averages_are_what_is_drawn_and_compared(hashing_mill):
     sampling = {"seed": "1${params.shift}${params.seed}"}
     matrix = {"params.shift": [0, 1], "params.seed": [1, 2, 3]}

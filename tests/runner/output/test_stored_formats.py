@@ -33,6 +33,7 @@ def test_it_still_opens(old, capsys, log):
     assert [row["out_text"] for row in exported] == read_output(old / "table")["out_text"].to_pylist()
 
 
+@pytest.mark.slow
 def test_its_rows_are_reused(old):
     before = read_output(old / "table")
     with (old / "rows.jsonl").open("a") as rows:

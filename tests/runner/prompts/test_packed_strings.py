@@ -19,11 +19,13 @@ def test_base16384_round_trips(data):
     assert from_base16384(to_base16384(data)) == data
 
 
+@pytest.mark.slow
 @given(arrays(np.float16, st.integers(0, 50), elements=st.floats(-60_000, 60_000, width=16)))
 def test_vectors_round_trip(vector):
     assert np.array_equal(decode_vector(encode_vector(vector)), vector)
 
 
+@pytest.mark.slow
 @given(arrays(np.uint16, array_shapes(min_dims=2, max_dims=2, min_side=0)))
 def test_codes_round_trip(codes):
     assert np.array_equal(decode_codes(encode_codes(codes)), codes)

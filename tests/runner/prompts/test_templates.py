@@ -7,6 +7,7 @@ from rowmill.backends.templating import budget
 from rowmill.runner.prompts.templates import Template
 from rowmill.schemas import JobError
 from rowmill.schemas.errors import RowError
+from tests.support.marks import slow
 from tests.support.texts import byte_level_tokenizer
 
 ROW = {"text": " the mill ", "words": ["a", "b", "a"], "n": 3, "pairs": {"x": 1}}
@@ -63,7 +64,9 @@ def test_no_address_is_printed(source, mended):
             "{% set ns = namespace(t=text) %}{% for _ in range(99) %}{% set ns.t = ns.t ~ ns.t %}{% endfor %}",
             "characters",
         ),
-        ("{% set ns = namespace(t=[]) %}{% for _ in range(99) %}{% set ns.t = [ns.t, ns.t] %}{% endfor %}", "steps"),
+        slow(
+            "{% set ns = namespace(t=[]) %}{% for _ in range(99) %}{% set ns.t = [ns.t, ns.t] %}{% endfor %}", "steps"
+        ),
     ],
 )
 def test_a_row_past_a_limit_fails(source, cause):

@@ -71,6 +71,7 @@ def test_episodes_equal_a_plain_loop_over_transformers(mill, agent, in_float32):
     assert run.manifest["generated_tokens"] == sum(run["out_new_tokens"])
 
 
+@pytest.mark.slow
 def test_the_messages_are_in_openais_form_and_the_tokens_as_they_were_drawn(mill, agent):
     agent(calls=[agents.ADD_TWO], answers=[])
     run = mill.run(ROWS[:1], episode=TOOLS | {"max_turns": 2}, prompt={"system": "Be brief."})

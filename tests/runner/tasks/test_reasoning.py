@@ -114,6 +114,7 @@ def test_gpt_osss_channels(mill, zoo, monkeypatch):
     assert parts(thinking(mill, ["q1"], choices=["flour", "x"], reasoning={"budget": 2})) == [("the", "flour", "stop")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "hardware",
     [{"max_batch_rows": 1}, {"batching": "left_pad"}, pytest.param({"backend": "jax"}, marks=pytest.mark.slow)],

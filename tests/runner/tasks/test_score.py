@@ -10,12 +10,14 @@ from lm_eval.models.huggingface import HFLM
 from rowmill.backends.kernels.cpu.kernels import CpuKernels
 from rowmill.backends.kernels.cpu.outputs import LOGIT_ROWS
 from rowmill.schemas import JobError
+from tests.support.marks import slow_except
 from tests.support.models import GPT2, load_reference, token_logprobs, tokenizer_of
 from tests.support.texts import BOS, prompts, sentence
 
 PAIR = {"kind": "score", "continuation": "{{ ending }}"}
 CHOOSE = {"kind": "choose", "choices_column": "options"}
-both_engines = pytest.mark.parametrize("hardware", [{"batching": "packed"}, {"batching": "left_pad"}], ids=str)
+ENGINES = [{"batching": "packed"}, {"batching": "left_pad"}]
+both_engines = pytest.mark.parametrize("hardware", ENGINES, ids=str)
 
 
 def harness(model):
@@ -34,7 +36,7 @@ def questions(count):
     ]
 
 
-@both_engines
+@pytest.mark.parametrize("hardware", slow_except(ENGINES[:1], ENGINES), ids=str)
 @pytest.mark.usefixtures("in_float32")
 def test_pairs_equal_lm_eval(mill, hardware):
     generator = random.Random(0)
@@ -75,7 +77,7 @@ def test_choices_equal_lm_eval(mill, zoo, family, hardware):
     assert run["out_choice"] == [row["options"][i] for row, i in zip(rows, run["out_choice_index"], strict=True)]
 
 
-@both_engines
+@pytest.mark.parametrize("hardware", slow_except(ENGINES[:1], ENGINES), ids=str)
 @pytest.mark.usefixtures("in_float32")
 def test_rolling_documents_equal_lm_eval(mill, zoo, hardware):
     generator, model = random.Random(0), zoo.folder("gpt2", max_position_embeddings=32)

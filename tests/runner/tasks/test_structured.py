@@ -48,6 +48,7 @@ def test_results_follow_the_schema(mill, hardware):
     assert run.result.reproducibility == ("batch" if hardware else "row")
 
 
+@pytest.mark.slow
 def test_the_same_bits_in_any_batch_and_after_a_change_of_input(mill):
     sampling, rows = SAMPLED | {"json_schema": SCHEMA, "logprobs": True}, prompts(9)
     mill.run(rows[:5], "out", sampling=sampling, hardware={"max_batch_rows": 1})

@@ -85,6 +85,7 @@ def test_a_call_is_read_and_one_that_cannot_be_fails_its_row(mill, zoo, monkeypa
     assert enforced["out_token_ids"][0] in (run["out_token_ids"][0], run["out_token_ids"][0][:-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", [form if form in ("qwen3.5", "llama 3") else pytest.param(form, marks=pytest.mark.slow) for form in FORMATS]
 )
@@ -232,6 +233,7 @@ def test_a_value_between_tags(mill, zoo, monkeypatch, schema, written, expected,
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value", "grade"), [("arguments", SENTENCE, 1), ("args", SENTENCE, 1), ("args", "x", 0)]
 )

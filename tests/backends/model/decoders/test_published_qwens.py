@@ -107,6 +107,7 @@ def old_name(name):
     return name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["published", "nested"])
 def test_qwen2_5_vl_under_its_old_and_new_names(mill, zoo, form):
     source = saved_model(zoo.root, "qwen2_5_vl")
@@ -145,6 +146,7 @@ def transposed_experts(state):
 
 
 # The width is 48, so gate_up_proj is square with 24, and down_proj with 48.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inner", "batching"),
     slow_except([(24, "packed")], [(40, "packed"), (24, "packed"), (48, "packed"), (24, "left_pad")]),

@@ -90,6 +90,7 @@ def test_another_of_modelopts_formats_is_refused(mill):
         run_rows(mill, by_modelopt(mill.folder, "NVFP4")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hardware", slow_except(ENGINES[:1], ENGINES), ids=str)
 def test_scales_that_no_file_explains_are_applied_too(mill, hardware):
     folder, wide = by_modelopt(mill.folder, in_config=False)

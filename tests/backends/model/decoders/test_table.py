@@ -49,6 +49,7 @@ def other_values(family):
             yield {key: not value if isinstance(value, bool) else value / 2 + 0.1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", slow_except(COVERING, DECODERS))
 @torch.no_grad()
 def test_every_switch_and_factor_is_followed(family):
@@ -131,6 +132,7 @@ def test_a_row_that_passes_longropes_threshold_is_read_anew_with_the_long_freque
     assert_matches(run, expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_short_context_without_longrope_as_phi_4_has_it(mill, zoo):
     folder = zoo.folder("phi3", original_max_position_embeddings=256, sliding_window=None)
     assert_matches(run_rows(mill, folder, batching="packed"), reference(folder, TINY_PROMPTS), 1e-4)
