@@ -109,6 +109,12 @@ class Part:
             yield table
 
 
+def read_parquet(data: bytes) -> pa.Table:
+    """A small Parquet file's table. One of Arrow's threads could still hold `data` as Python ends, and abort it."""
+    file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, page_checksum_verification=True)
+    return file.read(use_threads=False)
+
+
 def read_unchecked_columns(stream: IO[bytes], names: list[str]) -> pa.Table:
     """Some columns of a part, without reading the rest. Only Parquet's own checksums guard them."""
     with _as_damage():

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from rowmill.runner.execute.spool import scratch_folder
 from rowmill.runner.graph.dedupe import DedupeStage
@@ -18,6 +17,7 @@ from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.table_stage import TableStage
 from rowmill.runner.output.results import Results
 from rowmill.runner.output.rows import plain_tables, rows_where
+from rowmill.runner.part_format import read_parquet
 from rowmill.runner.user_code import may_run
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.inputs import Input
@@ -66,13 +66,9 @@ def _redo_table(results: Results, step: TableStage, what: str) -> tuple[list[str
         pairs = enumerate(zip_longest(_as_texts(plain_tables(results)), _as_texts(made.batches)))
         problems = next(([f"row {at} is not what {what} gives"] for at, (a, b) in pairs if a != b), [])
     for name, data in made.files.items():
-        if (stored := results.read(name)) is None or _parquet_rows(stored) != _parquet_rows(data):
+        if (stored := results.read(name)) is None or read_parquet(stored) != read_parquet(data):
             problems.append(f"{name} is {'missing' if stored is None else f'not what {what} gives'}")
     return problems, {"rows_recomputed": results.plan.rows, "comparison": "bit for bit"}
-
-
-def _parquet_rows(data: bytes) -> pa.Table:
-    return pq.read_table(pa.BufferReader(data))
 
 
 def _redo_function(

@@ -12,7 +12,14 @@ from rich.text import Text
 
 from rowmill.runner.output.folder import PLAN, STALE, OutputFolder
 from rowmill.runner.output.head import Cell, Row, as_texts, failed_rows, finished_tables, main_columns, some_rows
-from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed, unfinished
+from rowmill.runner.output.rows import (
+    GradedTable,
+    advice_without_metrics,
+    finished,
+    matrix_results,
+    narrowed,
+    unfinished,
+)
 from rowmill.runner.terminal import printable, say, shorten, write_line
 from rowmill.schemas.errors import JobError
 
@@ -33,6 +40,8 @@ def show(uri: str, options: ShowOptions) -> None:
     """Print some rows: for steps, of the last that has current rows. Failed and wrong rows come from every table."""
     folder = OutputFolder(uri)
     if not options.only and (results := matrix_results(folder)) is not None:
+        if not results:
+            return say(advice_without_metrics(folder))
         shown = next(narrowed([results], options.columns, None, "--"))
         left_out = [name for name in shown.column_names if name in _MINOR_FIGURES and not options.columns]
         draw(as_texts(shown.slice(options.offset), [name for name in shown.column_names if name not in left_out]))

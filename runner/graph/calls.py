@@ -20,6 +20,7 @@ from rowmill.runner.graph.values import PassedOn, Row, scalar_type
 from rowmill.runner.output.folder import OutputFolder
 from rowmill.runner.output.key_index import KeyIndex, key_hashes
 from rowmill.runner.output.migrations import old_call_value
+from rowmill.runner.part_format import read_parquet
 
 CALLS = "_rowmill/calls"
 SAVE_SECONDS = 60.0
@@ -38,7 +39,7 @@ class CallLog:
         for number, (source, name) in enumerate(files):
             # A damaged file's rows are computed again.
             with suppress(pa.ArrowException, OSError, KeyError, ValueError):
-                table = pq.read_table(pa.BufferReader(source.read(name) or b""), page_checksum_verification=True)
+                table = read_parquet(source.read(name) or b"")
                 self._tables[number] = spool.put(table.select(["key", "result"]))
                 self._index.add(number, key_hashes(table["key"].to_pylist()))
         self._unsaved: dict[str, bytes] = {}

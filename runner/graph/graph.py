@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -23,6 +23,7 @@ from rowmill.runner.graph.removed import withdraw_readers
 from rowmill.runner.graph.result import RunResult
 from rowmill.runner.graph.sql import SqlStage
 from rowmill.runner.graph.stage import RunOptions, Stage, redacted
+from rowmill.runner.graph.stored_steps import input_readers, plans_in
 from rowmill.runner.graph.table_stage import NamedTablesStage
 from rowmill.runner.graph.wiring import error_columns, upstream_error_columns, wired, with_errors_in
 from rowmill.runner.output.charging import mischarged_parts, reply_ids_in
@@ -102,7 +103,6 @@ class JobGraph:
 
     def options_for(self, step: Step) -> RunOptions:
         lineage, options = self.lineage(step), self.options
-        models = (later for later in self._after(step) if not isinstance(later.job, TableJob))
         stands_alone = self.overview is None and self.earlier is None
         return replace(
             options,
@@ -110,8 +110,8 @@ class JobGraph:
             step=step.name,
             reads_step=bool(step.source),
             is_limited=any(other.job.input.limit is not None for other in lineage),
-            feeds_model=isinstance(step.job, TableJob)
-            and any(step.name == other.name for later in models for other in self.lineage(later)),
+            feeds_model=isinstance(step.job, TableJob) and any(self._models_fed_by(step)),
+            later_tables=partial(self._later_tables, step),
             upstream_errors=upstream_error_columns(lineage, self.reads),
             shared_folders=partial(self.shared_folders, step),
             earlier_replies=None if stands_alone else partial(self._earlier_replies, step),
@@ -287,6 +287,21 @@ class JobGraph:
             results = Results.open(folder_of(self.steps[name]))
             self.schemas[name] = results.schema if results.plan.rows else None
         return self.schemas[name]
+
+    def _models_fed_by(self, step: Step) -> Iterator[Step]:
+        models = (later for later in self._after(step) if not isinstance(later.job, TableJob))
+        return (later for later in models if any(step.name == other.name for other in self.lineage(later)))
+
+    def _later_tables(self, step: Step) -> Iterator[tuple[OutputFolder, int]]:
+        """See `PlanOptions.later_tables`. A step that still reads the input guards itself, and is left out."""
+        if not (self.overview and (models := list(self._models_fed_by(step)))):
+            return
+        plans = plans_in(self.overview.folder, self.overview.folder.subfolders())
+        guarded = {name for name, other in self.steps.items() if not other.source}
+        for later in models:
+            for plan in (plans[name] for name in input_readers(plans, later.name) - guarded):
+                if bool(plan.job["input"].get("chunk")) == bool(step.job.input.chunk):  # Or else the counts differ.
+                    yield folder_of(later), plan.input_rows if plan.runs_model else plan.rows_read
 
     def _before(self, step: Step) -> list[Step]:
         return [*self.steps.values()][: [*self.steps].index(step.name)]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from rowmill.runner.graph.removed import withdraw_behind_input
+from rowmill.runner.graph.removed import InputRead, inputs_of, withdraw_behind_input
 from rowmill.runner.graph.result import RunResult, located
 from rowmill.runner.notices import as_data, merge_notices
 from rowmill.runner.output.folder import MATRIX_RESULTS, OVERVIEW, PLAN, REPORT, SUCCESS, OutputFolder
@@ -32,6 +32,7 @@ class OverviewFolder:
         self._record = Overview(
             kind=kind, members=tuple(members), over=over, allows_int16=not earlier or earlier.allows_int16
         )
+        self._inputs_before: set[InputRead] = set()
         if self.folder.exists(PLAN) or (earlier and earlier.kind != kind):
             raise JobError(f"output.uri: {self.folder.name} holds another kind of job. Choose another folder.")
         if not earlier and self.folder.exists(SUCCESS):
@@ -39,6 +40,7 @@ class OverviewFolder:
 
     def begin(self) -> None:
         """Withdraw `_SUCCESS` and the summaries of the members. Call it before any member changes."""
+        self._inputs_before |= inputs_of(self.folder, [member.name for member in self._record.members])
         for name in (SUCCESS, REPORT, *[MATRIX_RESULTS] * (self._record.kind == "matrix")):
             self.folder.remove(name)
         self.folder.write_record(OVERVIEW, self._record)
@@ -58,7 +60,8 @@ class OverviewFolder:
             if final == folder.overview() and folder.exists(SUCCESS) and folder.exists(REPORT):
                 return
             self.begin()
-            withdraw_behind_input(folder, [member.name for member in final.members if not member.error])
+            finished = [member.name for member in final.members if not member.error]
+            withdraw_behind_input(folder, finished, self._inputs_before)
             for name, data in files().items():
                 folder.write(name, data)
             folder.write_record(OVERVIEW, written := final)

@@ -1,76 +1,85 @@
 """Marks the tables of steps and combinations that a job no longer has as out of date, once what they read changes."""
 
-from collections.abc import Collection, Iterable
-from pathlib import PurePosixPath
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
-from rowmill.runner.output.folder import DATA, SUCCESS, OutputFolder
+from rowmill.runner.graph.stored_steps import input_files, plans_in, steps_read
+from rowmill.runner.output.folder import SUCCESS, OutputFolder
 from rowmill.schemas.digests import digest
-from rowmill.schemas.stored import FileStamp, Plan
+from rowmill.schemas.stored import Plan
 
-# The plans of the tables in one folder, by name.
-Plans = dict[str, Plan]
+
+@dataclass(frozen=True)
+class InputRead:
+    """The input files that a stored table was made from."""
+
+    # A digest of the settings that chose the files.
+    address: str
+    # Digests of the files' stamps and, if known, of their contents. Inputs that share one are the same.
+    versions: frozenset[str]
+
+    @classmethod
+    def of(cls, plan: Plan, steps: Collection[str]) -> "InputRead | None":
+        """None for a table that read nothing but `steps`."""
+        if not (files := input_files(plan, steps)):
+            return None
+        contents = [file.digest for file in plan.contents]
+        versions = [[file.model_dump() for file in files], *([contents] if contents and all(contents) else [])]
+        return cls(digest([plan.job["input"].get(key) for key in ("uri", "format")]), frozenset(map(digest, versions)))
+
+    def is_among(self, others: Collection["InputRead"]) -> bool:
+        return any(self.versions & other.versions for other in others)
 
 
 def withdraw_readers(folder: OutputFolder, steps: Collection[str], changing: Collection[str]) -> None:
     """Withdraw the tables in `folder` that are not among the job's `steps`, and read a `changing` step."""
-    _withdraw(folder, _plans(folder, (name for name in folder.subfolders() if name not in steps)), changing)
+    _withdraw(folder, plans_in(folder, _others(folder, steps)), changing)
 
 
-def withdraw_behind_input(folder: OutputFolder, members: Collection[str]) -> None:
-    """Withdraw the tables in `folder` that are not among the job's `members`, and read other input files than they.
+def inputs_of(folder: OutputFolder, members: Collection[str]) -> set[InputRead]:
+    """What the tables of these steps or combinations have read. Empty if `folder` has no others to compare it with."""
+    tables = _tables(folder, members) if _others(folder, members) else ()
+    return {read for parent, plans in tables for read in _inputs(parent, plans).values()}
 
-    The members are the steps or combinations that have just been brought up to date.
+
+def withdraw_behind_input(folder: OutputFolder, members: Collection[str], before: Collection[InputRead]) -> None:
+    """Withdraw the tables in `folder` whose input the `members` have left behind.
+
+    The members have just been brought up to date, and `before` is what they had read until then.
     """
-    if not (removed := [name for name in folder.subfolders() if name not in members]):
-        return
-    current = {
-        _input_key(plan): files
-        for parent, plans in _tables(folder, members)
-        for plan in plans.values()
-        if (files := _input_files(plan, parent.subfolders()))
-    }
-    for parent, plans in _tables(folder, removed):
-        steps = parent.subfolders()
-        read = {name: _input_files(plan, steps) for name, plan in plans.items()}
+    now = inputs_of(folder, members)
+    addresses = {read.address for read in now}
+    for parent, plans in _tables(folder, _others(folder, members)):
         behind = [
-            name for name, files in read.items() if files and current.get(_input_key(plans[name]), files) != files
+            name
+            for name, read in _inputs(parent, plans).items()
+            if not read.is_among(now) and (read.address in addresses or read.is_among(before))
         ]
         if behind and parent is not folder:
             parent.remove(SUCCESS)
         _withdraw(parent, plans, behind)
 
 
-def _tables(folder: OutputFolder, members: Collection[str]) -> Iterable[tuple[OutputFolder, Plans]]:
+def _others(folder: OutputFolder, members: Collection[str]) -> list[str]:
+    return [name for name in folder.subfolders() if name not in members]
+
+
+def _tables(folder: OutputFolder, members: Collection[str]) -> Iterator[tuple[OutputFolder, dict[str, Plan]]]:
     """The members that are tables, and the steps of each other member, with the folder that they lie in."""
-    yield folder, (plans := _plans(folder, members))
+    yield folder, (plans := plans_in(folder, members))
     for combination in (folder.member(name) for name in members if name not in plans):
-        yield combination, _plans(combination, combination.subfolders())
+        yield combination, plans_in(combination, combination.subfolders())
 
 
-def _plans(folder: OutputFolder, names: Iterable[str]) -> Plans:
-    return {name: plan for name in names if (plan := folder.member(name).plan())}
+def _inputs(folder: OutputFolder, plans: dict[str, Plan]) -> dict[str, InputRead]:
+    steps = folder.subfolders() if plans else []
+    return {name: read for name, plan in plans.items() if (read := InputRead.of(plan, steps))}
 
 
-def _withdraw(folder: OutputFolder, plans: Plans, changing: Collection[str]) -> None:
+def _withdraw(folder: OutputFolder, plans: dict[str, Plan], changing: Collection[str]) -> None:
     """Mark the tables among `plans` that are `changing`, or read one that is, directly or not."""
-    sources = {name: set(map(_step_of, plan.inputs)) for name, plan in plans.items()}
-    stale = set(changing)
+    sources, stale = {name: steps_read(plan) for name, plan in plans.items()}, set(changing)
     while readers := {name for name, read in sources.items() if read & stale} - stale:
         stale |= readers
     for name in sorted(stale & plans.keys()):
         folder.member(name).mark_stale()
-
-
-def _step_of(file: FileStamp) -> str | None:
-    """The step that a file is a part of, if its path is OUT/STEP/data/PART."""
-    parent = PurePosixPath(file.path).parent
-    return parent.parent.name if parent.name == DATA else None
-
-
-def _input_files(plan: Plan, steps: Collection[str]) -> set[FileStamp]:
-    return {file for file in plan.inputs if _step_of(file) not in steps}
-
-
-def _input_key(plan: Plan) -> str:
-    """A digest of the settings that choose a table's input files."""
-    return digest([plan.job["input"].get(key) for key in ("uri", "format")])

@@ -18,6 +18,7 @@ from rowmill.runner.output.folder import MATRIX_RESULTS, OutputFolder
 from rowmill.runner.output.matrix_report import Difference, MatrixSummary, ReportEntry
 from rowmill.runner.output.matrix_rows import key_columns
 from rowmill.runner.output.results import Results
+from rowmill.runner.part_format import read_parquet
 from rowmill.schemas.errors import JobError
 from rowmill.schemas.matrix import Combination, Matrix
 from rowmill.schemas.steps import TableJob
@@ -141,7 +142,7 @@ def results_table(matrix: Matrix, entries: Sequence[ReportEntry]) -> pa.Table:
 
 def relocate_results(folder: OutputFolder) -> None:
     """Make the `output` column of a matrix that was moved to `folder` name its combinations' new places."""
-    table = pq.read_table(pa.BufferReader(folder.read(MATRIX_RESULTS)))
+    table = read_parquet(folder.read(MATRIX_RESULTS) or b"")
     if "output" in table.column_names:
         places = [folder.member(posixpath.basename(old)).name for old in table["output"].to_pylist()]
         table = table.set_column(table.column_names.index("output"), "output", pa.array(places, pa.string()))

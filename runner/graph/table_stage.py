@@ -30,7 +30,7 @@ from rowmill.runner.output.footers import finished_parts, sound_footers
 from rowmill.runner.output.manifest import commit, is_settled
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.part_format import PartWriter
-from rowmill.runner.plan.planner import check_replaceable, has_shrunk, shrinkage
+from rowmill.runner.plan.planner import check_later_tables, check_replaceable, has_shrunk, shrinkage
 from rowmill.runner.plan.scanning import auto_rows_per_part
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest, file_digest
@@ -205,11 +205,14 @@ class TableStage(Stage):
             return self._nothing_to_do(self.folder.require_plan(), manifest)
         schema = self._check({name: source.known_schema for name, source in self.sources.items()}, options)
         earlier = self.folder.plan()
-        rows_read = self.sources[INPUT].scan.rows if INPUT in self.sources and not options.reads_step else 0
+        reads_input = INPUT in self.sources and not options.reads_step
+        rows_read = self.sources[INPUT].scan.rows if reads_input else 0
         # Later steps may shrink at will, so their results are protected where the job's input comes in.
         is_protected = options.feeds_model and all(source.inputs.stamps for source in self.sources.values())
         if earlier and is_protected and has_shrunk(self.job, earlier.rows_read, rows_read):
             check_replaceable(self.folder, options, shrinkage(earlier.rows_read, rows_read))
+        if not earlier and is_protected and reads_input:
+            check_later_tables(self.job, options, rows_read)
         options.before_write(schema)
         files = self._stored_side_files()
         if earlier and earlier.id == self._plan_id and files is not None and not options.retry_errors:

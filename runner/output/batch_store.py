@@ -145,7 +145,7 @@ class OutcomeIndex:
                 file = self._file(number)
                 for group in range(file.num_row_groups if file else 0):
                     assert file is not None
-                    hashes.append(key_hashes(file.read_row_group(group, ["key"])["key"].to_pylist()))
+                    hashes.append(key_hashes(file.read_row_group(group, ["key"], use_threads=False)["key"].to_pylist()))
                     places.append(np.full(len(hashes[-1]), number << 32 | group))
         order = np.argsort(joined := np.concatenate(hashes), kind="stable")
         self._hashes, self._places = joined[order], np.concatenate(places)[order]
@@ -165,7 +165,7 @@ class OutcomeIndex:
         for place in np.unique(self._places[first]).tolist():
             number, group = divmod(place, 1 << 32)
             with _damage(self._folder, self._names[number]):
-                rows = file.read_row_group(group).to_pydict() if (file := self._file(number)) else {}
+                rows = file.read_row_group(group, use_threads=False).to_pydict() if (file := self._file(number)) else {}
             for outcome in map(StoredOutcome, *rows.values()) if rows else ():
                 if outcome.key in wanted:
                     wanted.remove(outcome.key)

@@ -23,7 +23,7 @@ from rowmill.runner.output.chats import for_templates
 from rowmill.runner.output.folder import MATRIX_RESULTS, OutputFolder
 from rowmill.runner.output.matrix_rows import MatrixRows, is_matrix
 from rowmill.runner.output.results import Results
-from rowmill.runner.output.rows import GradedTable, finished, matrix_results, narrowed
+from rowmill.runner.output.rows import GradedTable, advice_without_metrics, finished, matrix_results, narrowed
 from rowmill.runner.prompts.messages import holds_chats
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError
@@ -115,6 +115,8 @@ def _sources(folder: OutputFolder, of_combinations: bool) -> list[_Source]:
         rows = MatrixRows(folder)
         return [_Source(rows.tables_of(at), results, list(rows.keys)) for at, results in enumerate(rows.combinations)]
     if (table := matrix_results(folder)) is not None:
+        if not table:
+            logger.warning("{}", advice_without_metrics(folder))
         return [_Source(iter([table]), None)]
 
     def graded(results: Results) -> Iterator[pa.Table]:

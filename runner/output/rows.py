@@ -7,13 +7,13 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from rowmill.runner.inputs.conditions import RowFilter
 from rowmill.runner.inputs.readers.arrow import take_rows
 from rowmill.runner.metrics import grade
 from rowmill.runner.output.folder import MATRIX_RESULTS, STALE, OutputFolder
 from rowmill.runner.output.results import Results
+from rowmill.runner.part_format import read_parquet
 from rowmill.schemas.errors import JobError, suggest
 
 
@@ -28,7 +28,12 @@ def finished(folder: OutputFolder) -> Results:
 
 
 def unfinished(folder: OutputFolder) -> JobError:
-    state = "out of date, since its job or an earlier step has changed" if folder.exists(STALE) else "unfinished"
+    if folder.exists(STALE):
+        state = "out of date, since its job, its input or an earlier step has changed"
+    else:
+        overview = folder.overview()
+        failed = [member.name for member in overview.members if member.error] if overview else []
+        state = f"unfinished: {failed[0]} failed, and `rowmill status` says why" if failed else "unfinished"
     return JobError(f"{folder.name} is {state}. Run its job to the end first.")
 
 
@@ -38,8 +43,16 @@ def matrix_results(folder: OutputFolder) -> pa.Table | None:
         return None
     with suppress(pa.ArrowException, OSError):
         if overview.digest == folder.members_digest(overview):
-            return pq.read_table(pa.BufferReader(folder.read(MATRIX_RESULTS) or b""))
+            return read_parquet(folder.read(MATRIX_RESULTS) or b"")
     raise unfinished(folder)
+
+
+def advice_without_metrics(folder: OutputFolder) -> str:
+    """What to tell someone who asks for the results of a matrix that has none."""
+    return (
+        f"{folder.name} has no metrics, so its table of results is empty. "
+        "For the rows, use `rowmill export --rows`, or name a combination's folder."
+    )
 
 
 def plain_tables(results: Results) -> Iterator[pa.Table]:

@@ -149,8 +149,10 @@ def describe_status(status: dict[str, Any]) -> str:
     if status.get("error"):
         return f"state     failed: {status['error']}"
     if status.get("stale"):
-        return "state     out of date: its job or an earlier step has changed, and `rowmill run` brings it up to date"
+        return "state     out of date: its job, its input or an earlier step has changed, so run the job again"
     if members_of(status):
+        if any(member["error"] for member in members_of(status).values()):
+            state = "unfinished: its last run failed, as told below"
         heading = "\n".join([f"output    {status['output']}", f"state     {state}", *_spending_lines(status)])
         return "\n\n".join([heading, *describe_members(status, describe_status)])
     if "rows" not in status:

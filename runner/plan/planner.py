@@ -1,7 +1,7 @@
 """The planner: scan the input, bind the job to its columns, resolve the model, and decide the parts."""
 
 import base64
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -49,6 +49,8 @@ class PlanOptions:
     is_limited: bool = False
     # The plan is only shown, so nothing may be bought for it.
     is_dry: bool = False
+    # The folders of the later steps with a model, each with the rows of the job's input that its table came from.
+    later_tables: Callable[[], Iterable[tuple[OutputFolder, int]]] = tuple
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,8 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
         model = resolve_model(binding, site, earlier, manifest, keeps_old_int8=False)
     for reason in _replaced_results(model, source, earlier or manifest, orphans, options):
         check_replaceable(folder, options, reason)
+    if not earlier and not _may_shrink(source, options):
+        check_later_tables(job, options, source.rows)
     model, plan = cut_into_parts(model, source, earlier and earlier.unmerged(), options)
     return PlannedJob(job, source, model, plan, folder, earlier, manifest, was_complete, options)
 
@@ -152,6 +156,13 @@ def check_replaceable(folder: OutputFolder, options: PlanOptions, what_it_has: s
         raise JobError(
             f"{folder.name} holds results of {what_it_has}\nChoose another output.uri, or add {flag} to replace them."
         )
+
+
+def check_later_tables(job: Job, options: PlanOptions, rows: int) -> None:
+    """For a new step that reads `rows` of the job's input: refuse if far more led to a later step's results."""
+    for folder, rows_before in options.later_tables():
+        if has_shrunk(job, rows_before, rows):
+            check_replaceable(folder, options, shrinkage(rows_before, rows))
 
 
 def has_shrunk(job: Job, rows_before: int, rows: int) -> bool:

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from rowmill.runner.user_code.callables import callable_version, is_installed
-from rowmill.runner.user_code.scripts import current_script
+from rowmill.runner.user_code.scripts import USER_CODE_LOCK, current_script
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import JobError, RowError, describe, suggest
 from rowmill.schemas.fields import CALLABLE
@@ -62,8 +62,8 @@ class UserFunction:
         if self._script is None:
             return self._function
         if self._script.module is None:
-            with self._isolated():
-                self._script.module = self._guarded(self._script.run, self._load_error)
+            with self._isolated():  # Another thread may have run it meanwhile.
+                self._script.module = self._script.module or self._guarded(self._script.run, self._load_error)
         module = self._script.module
         if not callable(function := getattr(module, self._name, None)):
             names = [name for name, item in vars(module).items() if getattr(item, "__module__", "") == module.__name__]
@@ -77,7 +77,7 @@ class UserFunction:
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        with ExitStack() as stack:
+        with USER_CODE_LOCK, ExitStack() as stack:
             stack.enter_context(self._script.imports() if self._script else nullcontext())
             stack.enter_context(redirect_stdout(sys.stderr))
             for number in (signal.SIGINT, signal.SIGTERM):

@@ -16,7 +16,7 @@ from typing import Any
 
 from loguru import logger
 
-from rowmill.runner.user_code.scripts import find_top_module, is_library_module
+from rowmill.runner.user_code.scripts import USER_CODE_LOCK, find_top_module, is_library_module
 from rowmill.schemas.digests import digest
 from rowmill.schemas.errors import describe
 
@@ -38,7 +38,8 @@ _BOOKKEEPING = (
 def callable_version(function: Any, key: str) -> str:
     """Equal in any process for an unchanged function. New each time if it refers to a value that cannot be read."""
     try:
-        return _digest(function, {})
+        with USER_CODE_LOCK:
+            return _digest(function, {})
     except Exception as error:  # An object's own `__reduce__` may raise anything.
         logger.info("{}: no result is reused, since changes to the function cannot be seen: {}", key, describe(error))
         return uuid.uuid4().hex

@@ -5,6 +5,7 @@ import importlib.util
 import posixpath
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -17,6 +18,8 @@ from rowmill.schemas.digests import digest
 from rowmill.schemas.layers import read_text
 
 _MAX_LOADED_SCRIPTS = 32
+# Held to run a user's Python or to look for its modules, since all threads share `sys.modules` and `sys.stdout`.
+USER_CODE_LOCK = threading.RLock()
 
 
 class Script:
@@ -32,7 +35,8 @@ class Script:
         self.module: ModuleType | None = None
         self._modules: dict[str, ModuleType] = {}
         self._outer_path: set[str] = set()
-        self._find_imports()
+        with USER_CODE_LOCK:
+            self._find_imports()
 
     def run(self) -> ModuleType:
         module = ModuleType(f"rowmill_user_{digest(self.file, self.source)}")
@@ -43,7 +47,7 @@ class Script:
 
     @contextmanager
     def imports(self) -> Iterator[None]:
-        """Swap the private modules into `sys.modules`, and this process's modules of the same names out."""
+        """Swap the private modules into `sys.modules`, and those of the same names out. Needs `USER_CODE_LOCK`."""
         hidden = {name: sys.modules.pop(name) for name in self.specs if name in sys.modules}
         self._outer_path = set(sys.path)
         sys.path += [folder for folder in self.folders if folder not in self._outer_path]
@@ -148,12 +152,14 @@ _scripts: dict[str, Script] = {}
 
 def current_script(file: str) -> Script:
     """A file may load a model at its top, so its Script is kept until it or one of its imports is edited."""
-    source, script = read_text(file), _scripts.pop(file, None)
-    if not script or (source, Script(file, source, script.folders).imported) != (script.source, script.imported):
-        script = Script(file, source, [] if "://" in file else [posixpath.dirname(file)])
-    _scripts[file] = script
-    if len(_scripts) > _MAX_LOADED_SCRIPTS:
-        del _scripts[next(iter(_scripts))]
+    source = read_text(file)
+    with USER_CODE_LOCK:
+        script = _scripts.pop(file, None)
+        if not script or (source, Script(file, source, script.folders).imported) != (script.source, script.imported):
+            script = Script(file, source, [] if "://" in file else [posixpath.dirname(file)])
+        _scripts[file] = script
+        if len(_scripts) > _MAX_LOADED_SCRIPTS:
+            del _scripts[next(iter(_scripts))]
     return script
 
 

@@ -67,6 +67,13 @@ def test_if_all_fail_an_error_is_told_once_and_the_last_names_its_combination(ha
         run(**{"prompt.tokens_column": ["a", "b"]})
 
 
+def test_without_metrics_show_and_export_say_where_the_rows_are(hashing_mill, capsys):
+    out = run_job(hashing_mill.job(id_rows([1]), matrix={"sampling.max_new_tokens": [1, 2]})).output
+    for arguments in (["show", out], ["export", out, str(hashing_mill.folder / "results.csv")]):
+        capsys.readouterr()
+        assert main(arguments) == 0 and "use `rowmill export --rows`" in "".join(capsys.readouterr())
+
+
 @pytest.mark.slow
 def test_a_matrix_over_steps(mill):
     steps = {"first": {"prompt": {"column": "q"}}, "pick": JOB | {"prompt": {"column": "first_text"}}}

@@ -1,7 +1,9 @@
 """No row that a model has computed is thrown away or computed twice, and a shrinking input is still refused."""
 
+import os
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 
@@ -210,7 +212,50 @@ def test_a_combination_that_has_left_the_matrix_is_out_of_date_once_the_input_ch
     assert (back.steps.get("draft", back).rows_computed, len(back.table())) == (1, 12)
 
 
+@pytest.mark.parametrize(
+    ("second_input", "expected"), [("saved again", []), ("another file", ["side"]), ("another frame", ["side"])]
+)
+def test_a_removed_step_follows_the_inputs_rows_and_not_its_name_or_time(mill, second_input, expected):
+    def run(steps, rows, name):
+        path = mill.job(None, "out", steps=steps, input={"uri": mill.write_rows(rows, name).name})
+        run_job(path, data=pd.DataFrame(rows) if second_input == "another frame" else None)
+
+    run({"draft": {}, "side": {"from": "input"}}, ROWS[:11], "monday.jsonl")
+    if second_input == "saved again":
+        os.utime(mill.folder / "monday.jsonl", (0, 0))
+    run({"draft": {}}, *((ROWS[:11], "monday.jsonl") if second_input == "saved again" else (ROWS, "tuesday.jsonl")))
+    assert stale(mill.folder / "out", ["side"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "new"),
+    [({}, {"sql": "from input"}), ({}, {}), ({"old": {"sql": "from input"}}, {"sql": "from input"})],
+    ids=["a query", "a model", "renamed"],
+)
+def test_an_input_that_shrinks_is_refused_also_under_a_new_first_step(mill, before, new):
+    last = {"last": {"prompt": {"tokens_column": "ids"}}}
+    first = run_job(job(mill, before | last)).table()
+    path = job(mill, {"new": new} | last, ROWS[:2])
+    with pytest.raises(JobError, match=r"(?s)last holds results of 12 input rows, and this run has 2.*only new"):
+        run_job(path)
+    assert open_output(mill.folder / "out").table() == first
+    assert run_job(path, overwrite=["new"]).rows == 2
+
+
+def test_a_new_step_may_read_a_small_table_beside_the_input(mill):
+    labels = {"labels": {"input": {"uri": mill.write_rows(ROWS[:1], "labels.jsonl").name}}}
+    run_job(job(mill, {"draft": {}, "both": {"sql": "from draft"}, "judge": JUDGE}))
+    both = {"sql": "select draft.* from draft, labels"}
+    assert run_job(job(mill, {"draft": {}, **labels, "both": both, "judge": JUDGE})).rows == 12
+
+
 def test_a_function_that_is_not_given_the_rows_position_is_not_called_again_when_that_moves(mill):
     tidy = {"python": "tidy.py:tidy", "input": {"keep_columns": ["id", "draft_token_ids"]}}
     run_job(job(mill, steps := {"draft": {}, "tidy": tidy}, ROWS[1:]))
     assert computed(run_job(job(mill, steps)), "draft", "tidy") == [1, 1]
+
+
+def test_a_renamed_step_can_reuse_its_old_folder(mill):
+    first = run_job(job(mill, {"draft": {}})).table()
+    renamed = run_job(job(mill, {"answer": {"output": {"reuse_from": "out/draft"}}}))
+    assert renamed.rows_computed == 0 and renamed.table()["answer_token_ids"] == first["draft_token_ids"]

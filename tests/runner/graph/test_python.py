@@ -2,6 +2,7 @@ import importlib.util
 import json
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, timedelta
 
 import pyarrow as pa
@@ -235,3 +236,26 @@ def test_combinations_share_the_calls_of_a_step_that_they_agree_on(mill):
     mill.write("mine.py", SOURCE)
     mill.steps(ROWS[:1], STEP | {"pick": {"sql": "select ${params.n}"}}, matrix={"params.n": [1, 2]})
     assert take_calls(mill) == "1"
+
+
+def test_jobs_in_two_threads_each_get_their_own_helper_and_leave_the_process_as_it_was(hashing_mill):
+    source = """
+        import time
+
+        def name(row):
+            time.sleep(0.02)
+            import helper
+            return {"name": helper.NAME}
+    """
+
+    def run(name):
+        job = {"steps": {"only": {"python": f"{hashing_mill.folder / name}/step.py:name"}}}
+        return set(run_job(job, data=list("abcdefgh")).table()["name"].to_pylist())
+
+    for name in "xy":
+        hashing_mill.write(f"{name}/step.py", source)
+        hashing_mill.write(f"{name}/helper.py", f"NAME = {name!r}")
+    before = sys.stdout, [*sys.path]
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(run, "xy")) == [{"x"}, {"y"}]
+    assert (sys.stdout, sys.path) == before and "helper" not in sys.modules

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from rowmill.runner import verify_output
+from rowmill.runner import open_output, verify_output
 from rowmill.runner.cli import main
 from rowmill.runner.execute.spool import scratch_folder
 from rowmill.runner.inputs.sql import session, sql_errors
@@ -144,7 +144,9 @@ def test_status_gives_a_querys_error_until_it_is_mended(hashing_mill, capsys):
 
     with pytest.raises(JobError):
         run("error('no ' || id)")
-    assert re.search(r"step kept\n  state +failed: sql: .*no 1", printed_status())
+    assert re.search(r"its last run failed(?s:.*)step kept\n  state +failed: sql: .*no 1", printed_status())
+    with pytest.raises(JobError, match="unfinished: kept failed"):
+        open_output(hashing_mill.folder / "out").table()
     run("true")
     assert "failed:" not in printed_status()
 
