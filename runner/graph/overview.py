@@ -40,7 +40,8 @@ class OverviewFolder:
 
     def begin(self) -> None:
         """Withdraw `_SUCCESS` and the summaries of the members. Call it before any member changes."""
-        self._inputs_before |= inputs_of(self.folder, [member.name for member in self._record.members])
+        if not self.has_begun:
+            self._inputs_before |= inputs_of(self.folder, [member.name for member in self._record.members])
         for name in (SUCCESS, REPORT, *[MATRIX_RESULTS] * (self._record.kind == "matrix")):
             self.folder.remove(name)
         self.folder.write_record(OVERVIEW, self._record)

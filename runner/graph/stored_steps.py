@@ -1,15 +1,22 @@
 """What the stored plans of steps tell of the graph that wrote them, which may differ from today's."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from rowmill.runner.output.folder import DATA, OutputFolder
+from rowmill.schemas.errors import DamagedRecordError
 from rowmill.schemas.stored import FileStamp, Plan
 
 
 def plans_in(folder: OutputFolder, names: Iterable[str]) -> dict[str, Plan]:
-    """The plans of those members of `folder` that have one, by name."""
-    return {name: plan for name in names if (plan := folder.member(name).plan())}
+    """The plans of those members of `folder` that have a sound one, by name."""
+    plans = {}
+    for name in names:
+        with suppress(DamagedRecordError):  # Only that member's own run is to fail by it.
+            if plan := folder.member(name).plan():
+                plans[name] = plan
+    return plans
 
 
 def steps_read(plan: Plan) -> set[str]:

@@ -259,3 +259,9 @@ def test_a_renamed_step_can_reuse_its_old_folder(mill):
     first = run_job(job(mill, {"draft": {}})).table()
     renamed = run_job(job(mill, {"answer": {"output": {"reuse_from": "out/draft"}}}))
     assert renamed.rows_computed == 0 and renamed.table()["answer_token_ids"] == first["draft_token_ids"]
+
+
+def test_a_damaged_plan_of_a_removed_step_stops_no_run(mill):
+    run_job(job(mill, {"draft": {}, "judge": JUDGE}, ROWS[:11]))
+    (mill.folder / "out/judge/_rowmill/plan.json").write_text("{")
+    assert computed(run_job(job(mill, {"draft": {}})), "draft") == [1]
