@@ -136,7 +136,7 @@ def table_names(nodes: list[Node]) -> list[str]:
 
 
 def arguments_of(node: Node) -> list[Node]:
-    """The operands of a function or an operator. DuckDB 1 has only `children`."""
+    """The operands of a function or an operator."""
     return [argument["expression"] for argument in node.get("arguments", ())] or node.get("children", [])
 
 

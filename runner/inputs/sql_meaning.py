@@ -112,8 +112,7 @@ def _ordered_operands(node: Node) -> list[Node]:
 def _items_at(key: Node, items: list[Node]) -> list[Node]:
     if key["type"] != "VALUE_CONSTANT":
         return items if key["type"] == "STAR" else []
-    # DuckDB 2 has a constant's text, and DuckDB 1 its value.
-    text = str(key["literal"]["text"] if "literal" in key else key["value"].get("value"))
+    text = key["literal"]["text"]
     before = items[: int(text)] if text.isdecimal() else []
     return before if any(item["type"] == "STAR" for item in before) else before[-1:]
 
