@@ -77,7 +77,8 @@ class PartBuilder:
             results = results.drop_columns("notes")
             counts.add(results)
             failed = pc.is_in(results["key"], pa.array(piece.retryable, pa.string()))
-            retryable += [rows + position for position in pc.indices_nonzero(failed).to_pylist()]
+            # Before pyarrow 27, `indices_nonzero` crashes on a column without rows.
+            retryable += (rows + np.flatnonzero(failed.to_numpy())).tolist()
             rows += len(results)
             for columns in beside_kept(results, kept, times):
                 writer.add(pa.table(columns, schema=schema))

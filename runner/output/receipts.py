@@ -33,9 +33,9 @@ def take_receipts(results: pa.Table, first_row: int = 0) -> tuple[pa.Table, np.n
     """The results without their column `reply_id`, and a receipt for each that has a cost."""
     if "reply_id" not in results.column_names:
         return results, np.empty(0, RECEIPT)
-    rows = pc.indices_nonzero(results["cost"].is_valid())
+    rows = np.flatnonzero(results["cost"].is_valid().to_numpy())
     receipts = np.empty(len(rows), RECEIPT)
-    receipts["row"], receipts["is_charged"] = rows.to_numpy() + first_row, True
+    receipts["row"], receipts["is_charged"] = rows + first_row, True
     for name in ("reply_id", "cost"):
         receipts[name] = results[name].take(rows).to_numpy()
     return results.drop_columns("reply_id"), receipts
