@@ -8,6 +8,7 @@ import tomllib
 import zipfile
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -51,6 +52,15 @@ def test_examples_run_with_every_dependency_at_its_lower_bound(wheel, tmp_path):
         call("venv/bin/rowmill", "run", job, out, "input.limit=2", cwd=tmp_path)
         call("venv/bin/rowmill", "export", name, f"{name}.xlsx", "--where", "out_row < 1", cwd=tmp_path)
         assert pq.read_table(tmp_path / name / "data")["out_error"].null_count == 2
+
+    # Old versions of pyarrow and DuckDB fail on a null embedding, a table without rows, or a zone that is an offset.
+    times = pa.array([0, 0], pa.timestamp("ms", "+05:30"))
+    pq.write_table(pa.table({"question": ["Why?", None], "asked": times}), tmp_path / "rows.parquet")
+    for hour, are_null in ((5, [False, True]), (0, [])):
+        settings = ["input.uri=rows.parquet", f"input.where=hour(asked) = {hour}", "errors.max_fraction=1"]
+        call("venv/bin/rowmill", "run", CHECKOUT / "jobs/embed.yaml", *settings, f"output.uri=at-{hour}", cwd=tmp_path)
+        call("venv/bin/rowmill", "export", f"at-{hour}", "rows-out.parquet", cwd=tmp_path)
+        assert pq.read_table(tmp_path / "rows-out.parquet")["out_embedding"].is_null().to_pylist() == are_null
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
