@@ -6,6 +6,7 @@ transformers has no way to render in another Jinja environment, so this module f
 import json
 from collections.abc import Mapping
 from functools import cache
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +19,7 @@ from rowmill.backends.types.prompts import Messages
 from rowmill.schemas.errors import RowError
 
 # The names under which a message may hold its reasoning, in order of precedence.
+_SCALARS = frozenset([type(None), str, int, float, bool])
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # Appended to a message that the model is to continue. The rendered text is cut where this appears.
 _CUT_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
@@ -60,8 +62,10 @@ class ChatTemplate:
 
 def _plain(value: Any) -> Any:
     """A copy in JSON's types. A template is a stranger's code, so any other object is replaced by its type's name."""
-    if value is None or type(value) in (str, int, float, bool):
+    if type(value) in _SCALARS:
         return value
+    if type(value) is dict and _SCALARS.issuperset(map(type, chain(value, value.values()))):
+        return value.copy()
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

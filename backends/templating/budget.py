@@ -74,7 +74,8 @@ class _Budget(threading.local):
         if self.row is None:
             raise Impossible
         characters, items = (len(value), 0) if type(value) is str else _measure(value, 4 * self._max_steps)
-        self.expect(characters)
+        if characters > self._max_characters:  # Most values are spared the call.
+            self.expect(characters)
         self.step(characters, 1 + items // 4)
         return value
 

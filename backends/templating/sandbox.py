@@ -17,6 +17,8 @@ from rowmill.schemas.errors import JobError, RowError, describe
 
 _FUNCTIONS = (BuiltinFunctionType, FunctionType, MethodType, BlockReference, Joiner)
 _SHORT_TEXT = 1024
+# Chat templates read these for each message. As numbers and booleans, they need none of the sandbox's slow checks.
+_LOOP_POSITIONS = frozenset(["first", "last", "index", "index0"])
 _MAX_CHARACTERS, _MAX_TOKENS = 4 << 20, 50_000
 # If this many rows exceed their budget before any succeeds, the template is to blame and the job stops.
 _MAX_OVERRUNS = 3
@@ -138,6 +140,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.globals = {name: _Function(maker, name) for name, maker in makers.items()} | functions
 
     def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return _guarded(super().getattr(obj, attribute), attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:

@@ -371,7 +371,7 @@ def _cut_short_error(result: Generation, params: SamplingParams) -> str | None:
 def tokens_digest(fingerprint: str, tokens: "array[int]", settings: dict[str, Any]) -> str:
     """A fast `digest(fingerprint, list(tokens), settings)`. Stored row keys depend on the two being equal."""
     ids = np.frombuffer(tokens, np.int64)
-    if (bits := int(ids.max()).bit_length()) > _MAX_TABLE_BITS:
+    if (bits := tokens[ids.argmax()].bit_length()) > _MAX_TABLE_BITS:  # On a short array, `max` takes far longer.
         return digest(fingerprint, tokens.tolist(), settings)
     listed = _decimal_table(bits).take(ids).tobytes().translate(None, b"\0")[1:]
     text = b'["%b",[%b],%b]' % (fingerprint.encode(), listed, canonical_json(settings).encode() if settings else b"{}")
