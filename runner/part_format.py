@@ -110,7 +110,8 @@ class Part:
 
 
 def read_parquet(data: bytes) -> pa.Table:
-    """A small Parquet file's table. One of Arrow's threads could still hold `data` as Python ends, and abort it."""
+    """A small Parquet file's table, read on the calling thread."""
+    # One of Arrow's own threads could still hold `data` as Python exits, which aborts the process.
     file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, page_checksum_verification=True)
     return file.read(use_threads=False)
 

@@ -111,7 +111,7 @@ class JobGraph:
             reads_step=bool(step.source),
             is_limited=any(other.job.input.limit is not None for other in lineage),
             feeds_model=isinstance(step.job, TableJob) and any(self._models_fed_by(step)),
-            later_tables=partial(self._later_tables, step),
+            downstream_input_rows=partial(self._downstream_input_rows, step),
             upstream_errors=upstream_error_columns(lineage, self.reads),
             shared_folders=partial(self.shared_folders, step),
             earlier_replies=None if stands_alone else partial(self._earlier_replies, step),
@@ -292,8 +292,11 @@ class JobGraph:
         models = (later for later in self._after(step) if not isinstance(later.job, TableJob))
         return (later for later in models if any(step.name == other.name for other in self.lineage(later)))
 
-    def _later_tables(self, step: Step) -> Iterator[tuple[OutputFolder, int]]:
-        """See `PlanOptions.later_tables`. A step that still reads the input guards itself, and is left out."""
+    def _downstream_input_rows(self, step: Step) -> Iterator[tuple[OutputFolder, int]]:
+        """The folder of each model step that `step` feeds, with the count of input rows that its table came from.
+
+        Rows that came in through a step which still reads the input are left out, since that step checks them itself.
+        """
         if not (self.overview and (models := list(self._models_fed_by(step)))):
             return
         plans = plans_in(self.overview.folder, self.overview.folder.subfolders())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
-from rowmill.runner.graph.removed import InputRead, inputs_of, withdraw_behind_input
+from rowmill.runner.graph.removed import StoredInput, inputs_of, withdraw_after_new_input
 from rowmill.runner.graph.result import RunResult, located
 from rowmill.runner.notices import as_data, merge_notices
 from rowmill.runner.output.folder import MATRIX_RESULTS, OVERVIEW, PLAN, REPORT, SUCCESS, OutputFolder
@@ -32,7 +32,7 @@ class OverviewFolder:
         self._record = Overview(
             kind=kind, members=tuple(members), over=over, allows_int16=not earlier or earlier.allows_int16
         )
-        self._inputs_before: set[InputRead] = set()
+        self._inputs_before: set[StoredInput] = set()
         if self.folder.exists(PLAN) or (earlier and earlier.kind != kind):
             raise JobError(f"output.uri: {self.folder.name} holds another kind of job. Choose another folder.")
         if not earlier and self.folder.exists(SUCCESS):
@@ -62,7 +62,7 @@ class OverviewFolder:
                 return
             self.begin()
             finished = [member.name for member in final.members if not member.error]
-            withdraw_behind_input(folder, finished, self._inputs_before)
+            withdraw_after_new_input(folder, finished, self._inputs_before)
             for name, data in files().items():
                 folder.write(name, data)
             folder.write_record(OVERVIEW, written := final)

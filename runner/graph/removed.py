@@ -10,7 +10,7 @@ from rowmill.schemas.stored import Plan
 
 
 @dataclass(frozen=True)
-class InputRead:
+class StoredInput:
     """The input files that a stored table was made from."""
 
     # A digest of the settings that chose the files.
@@ -19,7 +19,7 @@ class InputRead:
     versions: frozenset[str]
 
     @classmethod
-    def of(cls, plan: Plan, steps: Collection[str]) -> "InputRead | None":
+    def of(cls, plan: Plan, steps: Collection[str]) -> "StoredInput | None":
         """None for a table that read nothing but `steps`."""
         if not (files := input_files(plan, steps)):
             return None
@@ -27,7 +27,7 @@ class InputRead:
         versions = [[file.model_dump() for file in files], *([contents] if contents and all(contents) else [])]
         return cls(digest([plan.job["input"].get(key) for key in ("uri", "format")]), frozenset(map(digest, versions)))
 
-    def is_among(self, others: Collection["InputRead"]) -> bool:
+    def is_among(self, others: Collection["StoredInput"]) -> bool:
         return any(self.versions & other.versions for other in others)
 
 
@@ -36,28 +36,30 @@ def withdraw_readers(folder: OutputFolder, steps: Collection[str], changing: Col
     _withdraw(folder, plans_in(folder, _others(folder, steps)), changing)
 
 
-def inputs_of(folder: OutputFolder, members: Collection[str]) -> set[InputRead]:
+def inputs_of(folder: OutputFolder, members: Collection[str]) -> set[StoredInput]:
     """What the tables of these steps or combinations have read. Empty if `folder` has no others to compare it with."""
     tables = _tables(folder, members) if _others(folder, members) else ()
     return {read for parent, plans in tables for read in _inputs(parent, plans).values()}
 
 
-def withdraw_behind_input(folder: OutputFolder, members: Collection[str], before: Collection[InputRead]) -> None:
-    """Withdraw the tables in `folder` whose input the `members` have left behind.
+def withdraw_after_new_input(folder: OutputFolder, members: Collection[str], before: Collection[StoredInput]) -> None:
+    """Withdraw the other tables in `folder` that were made from an earlier version of the `members`' input.
 
-    The members have just been brought up to date, and `before` is what they had read until then.
+    The members are the steps or combinations that have just run, and `before` is what they had read until then.
     """
+    if not (others := _others(folder, members)):
+        return
     now = inputs_of(folder, members)
     addresses = {read.address for read in now}
-    for parent, plans in _tables(folder, _others(folder, members)):
-        behind = [
+    for parent, plans in _tables(folder, others):
+        outdated = [
             name
             for name, read in _inputs(parent, plans).items()
             if not read.is_among(now) and (read.address in addresses or read.is_among(before))
         ]
-        if behind and parent is not folder:
+        if outdated and parent is not folder:
             parent.remove(SUCCESS)
-        _withdraw(parent, plans, behind)
+        _withdraw(parent, plans, outdated)
 
 
 def _others(folder: OutputFolder, members: Collection[str]) -> list[str]:
@@ -71,9 +73,9 @@ def _tables(folder: OutputFolder, members: Collection[str]) -> Iterator[tuple[Ou
         yield combination, plans_in(combination, combination.subfolders())
 
 
-def _inputs(folder: OutputFolder, plans: dict[str, Plan]) -> dict[str, InputRead]:
+def _inputs(folder: OutputFolder, plans: dict[str, Plan]) -> dict[str, StoredInput]:
     steps = folder.subfolders() if plans else []
-    return {name: read for name, plan in plans.items() if (read := InputRead.of(plan, steps))}
+    return {name: read for name, plan in plans.items() if (read := StoredInput.of(plan, steps))}
 
 
 def _withdraw(folder: OutputFolder, plans: dict[str, Plan], changing: Collection[str]) -> None:

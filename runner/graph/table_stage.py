@@ -30,7 +30,7 @@ from rowmill.runner.output.footers import finished_parts, sound_footers
 from rowmill.runner.output.manifest import commit, is_settled
 from rowmill.runner.output.parts import count_errors
 from rowmill.runner.part_format import PartWriter
-from rowmill.runner.plan.planner import check_later_tables, check_replaceable, has_shrunk, shrinkage
+from rowmill.runner.plan.planner import check_downstream_shrinkage, check_replaceable, has_shrunk, shrinkage
 from rowmill.runner.plan.scanning import auto_rows_per_part
 from rowmill.runner.prompts.named_columns import open_inputs
 from rowmill.schemas.digests import digest, file_digest
@@ -212,7 +212,7 @@ class TableStage(Stage):
         if earlier and is_protected and has_shrunk(self.job, earlier.rows_read, rows_read):
             check_replaceable(self.folder, options, shrinkage(earlier.rows_read, rows_read))
         if not earlier and is_protected and reads_input:
-            check_later_tables(self.job, options, rows_read)
+            check_downstream_shrinkage(self.job, options, rows_read)
         options.before_write(schema)
         files = self._stored_side_files()
         if earlier and earlier.id == self._plan_id and files is not None and not options.retry_errors:

@@ -50,7 +50,7 @@ class PlanOptions:
     # The plan is only shown, so nothing may be bought for it.
     is_dry: bool = False
     # The folders of the later steps with a model, each with the rows of the job's input that its table came from.
-    later_tables: Callable[[], Iterable[tuple[OutputFolder, int]]] = tuple
+    downstream_input_rows: Callable[[], Iterable[tuple[OutputFolder, int]]] = tuple
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def make_plan(job: Job, site: Site, options: PlanOptions, warm_up: Callable[[int
     for reason in _replaced_results(model, source, earlier or manifest, orphans, options):
         check_replaceable(folder, options, reason)
     if not earlier and not _may_shrink(source, options):
-        check_later_tables(job, options, source.rows)
+        check_downstream_shrinkage(job, options, source.rows)
     model, plan = cut_into_parts(model, source, earlier and earlier.unmerged(), options)
     return PlannedJob(job, source, model, plan, folder, earlier, manifest, was_complete, options)
 
@@ -158,9 +158,9 @@ def check_replaceable(folder: OutputFolder, options: PlanOptions, what_it_has: s
         )
 
 
-def check_later_tables(job: Job, options: PlanOptions, rows: int) -> None:
+def check_downstream_shrinkage(job: Job, options: PlanOptions, rows: int) -> None:
     """For a new step that reads `rows` of the job's input: refuse if far more led to a later step's results."""
-    for folder, rows_before in options.later_tables():
+    for folder, rows_before in options.downstream_input_rows():
         if has_shrunk(job, rows_before, rows):
             check_replaceable(folder, options, shrinkage(rows_before, rows))
 
